@@ -1,0 +1,27 @@
+"""Float32 matmul at tensor-core speed, with a precision that is explicit and checkable.
+
+Importing this package loads neither PyTorch nor Triton: each name is imported on first use.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dotwise.explanation import explain
+    from dotwise.ops import linear, matmul
+
+__version__ = "0.1.0"
+__all__ = ["explain", "linear", "matmul"]
+
+_HOMES = {"explain": "explanation", "linear": "ops", "matmul": "ops"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'dotwise' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"dotwise.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,53 @@
+"""Each scheme's error bound, as docs/bounds.md derives it.
+
+For every element, |computed - exact| <= relative_bound * (|A| @ |B|) + underflow_bound.
+"""
+
+from math import ceil
+
+from dotwise.hardware import TARGETS, Unit
+from dotwise.schemes import FP32, GUARD_SHARE, GUARD_TERMS, ROW_TOP, Scheme
+
+U = 2.0**-FP32.bits
+"""Float32's unit roundoff."""
+
+
+def relative_bound(scheme: Scheme, k: int, unit: Unit | None = None) -> float:
+    """The bound for sums of `k` terms on that matrix unit, or on the worst that is known."""
+    if not scheme.pieces or k == 0:
+        return k * U
+    if unit is None:
+        return max(relative_bound(scheme, k, target.unit) for target in TARGETS.values() if target.unit)
+
+    left = _leftovers(scheme)
+    size = [1 + left[0], *left[:-1]]
+    corrections = sum(size[i] * size[j] for i, j in scheme.corrections)
+    dropped = sum(size) ** 2 - size[0] ** 2 - corrections
+    splitting = 2 * left[-1] + left[-1] ** 2 + dropped
+
+    width = unit.step(scheme.format)
+    step = (width + 1) * 2.0**-unit.fraction_bits + 2 * U
+    steps = ceil(k / width)
+    stay = min(steps, scheme.steps or steps)
+    main = (1 + stay * step) * (1 + ceil(steps / stay) * U) - 1
+    small = len(scheme.corrections) * steps * step * (1 + main)
+    adding = main * (size[0] ** 2 + corrections) + small * corrections
+
+    # A faint value's pieces may be out of proportion to it, and are added up like the others.
+    excess = 2.0 ** (scheme.format.min_exponent - scheme.format.bits + ROW_TOP) / scheme.loss
+    guard = GUARD_SHARE * min(k, GUARD_TERMS) * (1 + excess * (main + small))
+    return (splitting + adding + guard) / (1 - guard) if guard < 1 else float("inf")
+
+
+def underflow_bound(k: int) -> float:
+    """What results below float32's least normal number can lose, in any scheme."""
+    return k * 2.0 ** (FP32.min_exponent - FP32.bits + 1)
+
+
+def _leftovers(scheme: Scheme) -> list[float]:
+    """The most that remains of a value, relative to it, after each piece is taken off."""
+    leftovers, depth = [], -1
+    for rounding in scheme.roundings:
+        depth += scheme.format.bits + (rounding != "truncate")
+        leftovers.append(2.0**-depth if depth < FP32.bits else 0.0)
+    return leftovers

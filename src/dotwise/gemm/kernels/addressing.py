@@ -1,0 +1,183 @@
+"""Where a program finds its operands and puts its result.
+
+Both operands are seen as rows that run along K, so B's rows are its columns. A slice of K, under split-K,
+is one more batch dimension, the last.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+# Tiles are visited in bands of this many rows of tiles, so that running programs share operands in the cache.
+BAND = tl.constexpr(8)
+
+
+class Extent(NamedTuple):
+    """The sizes that both operands share."""
+
+    batch: Any
+    k: Any
+    slice_k: Any
+
+
+class View(NamedTuple):
+    """One operand, as the caller laid it out."""
+
+    rows: Any
+    row_stride: Any
+    k_stride: Any
+    batch_strides: Any
+    across: Any
+    """Whether neighbours in memory belong to different rows."""
+
+
+class Shelf(NamedTuple):
+    """One operand's place among the pieces and notes, in rows. A broadcast matrix is kept once."""
+
+    first: Any
+    batch: Any
+    batch_strides: Any
+
+
+class Workspace(NamedTuple):
+    """The pieces form one matrix, of `rows` rows for each piece, `pitch` values apart."""
+
+    rows: Any
+    pitch: Any
+
+
+class Output(NamedTuple):
+    """The layout of the result's matrices, which lie one after another, and of the bias."""
+
+    rows: Any
+    columns: Any
+    row_stride: Any
+    column_stride: Any
+    matrix_stride: Any
+    bias_axis: Any
+    """The axis along which the bias runs, or -1 for none."""
+
+
+class Panel(NamedTuple):
+    """The rows of an operand from a program's first one on, over one slice of K."""
+
+    base: Any
+    rows: Any
+    depth: Any
+    row_stride: Any
+    k_stride: Any
+
+
+class Window(NamedTuple):
+    """The result and the bias, from a program's first element on."""
+
+    base: Any
+    rows: Any
+    columns: Any
+    row_stride: Any
+    column_stride: Any
+    bias: Any
+    bias_axis: Any
+
+
+@triton.jit
+def find_tile(out: Output, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+    """This program's matrix, first row and first column."""
+    down, across = tl.cdiv(out.rows, ROWS), tl.cdiv(out.columns, COLUMNS)
+    matrix, tile = tl.program_id(0) // (down * across), tl.program_id(0) % (down * across)
+    top, place = tile // (BAND * across) * BAND, tile % (BAND * across)
+    height = tl.minimum(down - top, BAND)
+    return matrix, (top + place % height) * ROWS, place // height * COLUMNS
+
+
+@triton.jit
+def batch_offset(matrix: tl.tensor, sizes: tl.tuple, strides: tl.tuple) -> tl.tensor:
+    offset = tl.zeros((), tl.int64)
+    for axis in tl.static_range(len(sizes) - 1, 0, -1):
+        offset += (matrix % sizes[axis]).to(tl.int64) * strides[axis]
+        matrix //= sizes[axis]
+    return offset + matrix.to(tl.int64) * strides[0]
+
+
+@triton.jit
+def shelf_row(shelf: Shelf, extent: Extent, matrix: tl.tensor, row: tl.tensor) -> tl.tensor:
+    return shelf.first + batch_offset(matrix, extent.batch, shelf.batch_strides) + row
+
+
+@triton.jit
+def slice_depth(extent: Extent, matrix: tl.tensor) -> tl.tensor:
+    slices = extent.batch[len(extent.batch) - 1]
+    return tl.minimum(extent.slice_k, extent.k - matrix % slices * extent.slice_k)
+
+
+@triton.jit
+def open_panel(x: tl.tensor, view: View, extent: Extent, matrix: tl.tensor, row: tl.tensor) -> Panel:
+    base = x + batch_offset(matrix, extent.batch, view.batch_strides) + row.to(tl.int64) * view.row_stride
+    return Panel(base, view.rows - row, slice_depth(extent, matrix), view.row_stride, view.k_stride)
+
+
+@triton.jit
+def load_at(panel: Panel, rows: tl.tensor, ks: tl.tensor) -> tl.tensor:
+    """The values at these rows and depths, which broadcast together; zero outside the operand."""
+    pointers = panel.base + rows.to(tl.int64) * panel.row_stride + ks.to(tl.int64) * panel.k_stride
+    return tl.load(pointers, mask=(rows < panel.rows) & (ks < panel.depth), other=0.0)
+
+
+@triton.jit
+def load_block(panel: Panel, k: tl.tensor, ROWS: tl.constexpr, DEPTH: tl.constexpr) -> tl.tensor:
+    rows, ks = tl.arange(0, ROWS)[:, None], tl.arange(0, DEPTH)[None, :]
+    offsets = rows.to(tl.int64) * panel.row_stride + ks.to(tl.int64) * panel.k_stride
+    start = panel.base + tl.cast(k, tl.int64) * panel.k_stride
+    return tl.load(start + offsets, mask=(rows < panel.rows) & (ks < panel.depth - k), other=0.0)
+
+
+@triton.jit
+def open_window(
+    c: tl.tensor, bias: tl.tensor, out: Output, matrix: tl.tensor, row: tl.tensor, column: tl.tensor
+) -> Window:
+    c += matrix.to(tl.int64) * out.matrix_stride
+    c += row.to(tl.int64) * out.row_stride + column.to(tl.int64) * out.column_stride
+    bias += row if out.bias_axis == 0 else column
+    return Window(
+        c, out.rows - row, out.columns - column, out.row_stride, out.column_stride, bias, out.bias_axis
+    )
+
+
+@triton.jit
+def locate(window: Window, rows: tl.tensor, columns: tl.tensor) -> tl.tuple:
+    """Pointers to these elements of the result, and which of them exist."""
+    offsets = rows.to(tl.int64) * window.row_stride + columns.to(tl.int64) * window.column_stride
+    return window.base + offsets, (rows < window.rows) & (columns < window.columns)
+
+
+@triton.jit
+def load_stored(window: Window, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    pointers, inside = locate(window, rows, columns)
+    return tl.load(pointers, mask=inside, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def store_at(window: Window, rows: tl.tensor, columns: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    """Add the bias to float32 values, round them to the result's type and store them."""
+    if window.bias_axis == 0:
+        values += tl.load(window.bias + rows, mask=rows < window.rows, other=0.0)
+    elif window.bias_axis == 1:
+        values += tl.load(window.bias + columns, mask=columns < window.columns, other=0.0)
+    pointers, inside = locate(window, rows, columns)
+    tl.store(pointers, values, mask=inside & mask)
+
+
+@triton.jit
+def store_tile(window: Window, values: tl.tensor, mask: tl.tensor) -> None:
+    rows, columns = tl.arange(0, values.shape[0]), tl.arange(0, values.shape[1])
+    store_at(window, rows[:, None], columns[None, :], values, mask)
+
+
+def describe_product(grid: tuple, kernel: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    """A product kernel's name and useful FLOPs, for Triton's profiler."""
+    out, extent = arguments["out"], arguments["extent"]
+    flops = 2.0 * out.rows * out.columns * extent.k
+    for size in extent.batch[:-1]:
+        flops *= size
+    return {"name": f"{kernel.name} {out.rows}x{out.columns}x{extent.k}", "flops32": flops}

@@ -1,0 +1,79 @@
+"""The split pass: reads operands of any strides, writes their pieces along K and a note on each row."""
+
+import triton
+import triton.language as tl
+
+from dotwise.gemm.kernels.addressing import Extent, Shelf, View, Workspace, load_block, open_panel, shelf_row
+from dotwise.gemm.kernels.notes import FIELDS, store_notes, summarise
+from dotwise.gemm.kernels.pieces import cut, magnitude_bits, power_of_two, shift_for
+
+
+@triton.jit
+def split_rows(
+    program: tl.tensor,
+    x: tl.tensor,
+    pieces: tl.tensor,
+    notes: tl.tensor,
+    view: View,
+    shelf: Shelf,
+    shared: Extent,
+    space: Workspace,
+    SCHEME: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    ROWS: tl.constexpr = BLOCK.rows
+    DEPTH: tl.constexpr = BLOCK.depth
+    extent = Extent(shelf.batch, shared.k, shared.slice_k)
+    blocks = tl.cdiv(view.rows, ROWS)
+    matrix, row = program // blocks, program % blocks * ROWS
+    panel = open_panel(x, view, extent, matrix, row)
+    home = shelf_row(shelf, extent, matrix, row)
+
+    top = tl.zeros((ROWS, DEPTH), tl.float32)
+    nonzero = tl.zeros((ROWS, DEPTH), tl.int32)
+    for k in range(0, panel.depth, DEPTH):
+        values = load_block(panel, k, ROWS, DEPTH)
+        top = tl.maximum(top, tl.abs(values), tl.PropagateNan.ALL)
+        nonzero = tl.where(values != 0, nonzero + 1, nonzero)
+    shift, terms = shift_for(tl.max(magnitude_bits(top), 1)), tl.sum(nonzero, 1)
+
+    rows, ks = tl.arange(0, ROWS)[:, None], tl.arange(0, DEPTH)[None, :]
+    strong = tl.zeros((ROWS, DEPTH), tl.int32)
+    chunks = tl.cdiv(space.pitch, DEPTH)
+    for chunk in range(chunks):
+        # Backwards: what was read last is likeliest to be in the cache still.
+        k = (chunks - 1 - chunk) * DEPTH
+        scaled = load_block(panel, k, ROWS, DEPTH) * power_of_two(shift)[:, None]
+        strong = tl.where(tl.abs(scaled) >= SCHEME.faint, strong + 1, strong)
+        parts = cut(scaled, SCHEME)
+        for piece in tl.static_range(len(parts)):
+            start = pieces + (piece * space.rows + home) * space.pitch + k
+            inside = (rows < panel.rows) & (ks < space.pitch - k)
+            tl.store(start + (rows.to(tl.int64) * space.pitch + ks), parts[piece], mask=inside)
+
+    taken = summarise(shift, terms - tl.sum(strong, 1), terms == 0, terms == 1)
+    store_notes(notes + home * FIELDS, panel, taken, DEPTH)
+
+
+@triton.jit
+def dotwise_split(
+    x: tl.tensor,
+    y: tl.tensor,
+    pieces: tl.tensor,
+    notes: tl.tensor,
+    x_view: View,
+    y_view: View,
+    shelves: tl.tuple,
+    extent: Extent,
+    space: Workspace,
+    x_programs: tl.tensor,
+    SCHEME: tl.constexpr,
+    X_BLOCK: tl.constexpr,
+    Y_BLOCK: tl.constexpr,
+) -> None:
+    """Split x, and y too if it has a shelf, in one launch."""
+    program = tl.program_id(0)
+    if program < x_programs:
+        split_rows(program, x, pieces, notes, x_view, shelves[0], extent, space, SCHEME, X_BLOCK)
+    elif len(shelves) > 1:
+        split_rows(program - x_programs, y, pieces, notes, y_view, shelves[1], extent, space, SCHEME, Y_BLOCK)

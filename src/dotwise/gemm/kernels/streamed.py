@@ -1,0 +1,148 @@
+"""The product for skinny shapes, which splits A, or both operands, in registers as it reads them.
+
+A row's largest value is not known in advance, so its scale follows the largest so far, and the sum is
+rescaled when that changes.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from dotwise.gemm.kernels.addressing import (
+    Extent,
+    Output,
+    Panel,
+    View,
+    Workspace,
+    describe_product,
+    find_tile,
+    load_block,
+    open_panel,
+    open_window,
+    shelf_row,
+    store_tile,
+)
+from dotwise.gemm.kernels.guard import any_unusual, review
+from dotwise.gemm.kernels.notes import FIELDS, Notes, load_notes, store_notes, summarise
+from dotwise.gemm.kernels.pieces import (
+    add_corrections,
+    cut,
+    fetch,
+    magnitude_bits,
+    multiply,
+    power_of_two,
+    shift_for,
+    unscale,
+)
+
+SEARCH_DEPTH = tl.constexpr(32)
+
+
+class Survey(NamedTuple):
+    """The magnitudes that each row has shown so far.
+
+    Only the largest is needed on the way. The others stay in lanes, one to a thread, until the end.
+    """
+
+    top: Any
+    least: Any
+    """The `rank` of the least that is not zero."""
+    total: Any
+
+
+@triton.jit
+def rank(x: tl.tensor) -> tl.tensor:
+    """Unsigned integers that order as |x| does, except that zero wraps around to the end."""
+    return x.to(tl.uint32, bitcast=True) * 2 - 1
+
+
+@triton.jit
+def start_survey(ROWS: tl.constexpr, DEPTH: tl.constexpr, ACROSS: tl.constexpr) -> Survey:
+    zeros = tl.zeros((ROWS, 8 if ACROSS else DEPTH // 4), tl.float32)
+    return Survey(tl.zeros((ROWS,), tl.float32), rank(zeros), zeros)
+
+
+@triton.jit
+def split_block(x: tl.tensor, before: Survey, SCHEME: tl.constexpr, ACROSS: tl.constexpr) -> tl.tuple:
+    """A block's pieces, the survey with it, and the factor that brings earlier sums to its scale."""
+    # A thread loads four neighbours along K, or across rows every eighth value of K.
+    OWN: tl.constexpr = 1 if ACROSS else 2
+    lanes = tl.reshape(x, (x.shape[0], x.shape[1] // (8 if ACROSS else 4), 8 if ACROSS else 4))
+    least = tl.minimum(before.least, tl.min(rank(lanes), OWN))
+    total = before.total + tl.sum(tl.abs(lanes), OWN)
+    # This maximum may pass over NaN, which the total does not.
+    top = tl.maximum(before.top, tl.max(tl.abs(x), 1))
+    shift = shift_for(magnitude_bits(top))
+    drop = tl.maximum(shift - shift_for(magnitude_bits(before.top)), -126)
+    return cut(x * power_of_two(shift)[:, None], SCHEME), Survey(top, least, total), power_of_two(drop)
+
+
+@triton.jit
+def close_survey(survey: Survey, panel: Panel, SCHEME: tl.constexpr) -> Notes:
+    total = tl.sum(survey.total, 1)
+    least = ((tl.min(survey.least, 1) + 1) >> 1).to(tl.float32, bitcast=True)
+    top = tl.where(total != total, float("inf"), survey.top)
+    shift = shift_for(magnitude_bits(top))
+    empty = top == 0
+    faint = tl.where(~empty & (least * power_of_two(shift) < SCHEME.faint), panel.depth, 0)
+    single = ~empty & (least == top) & (total == top)
+    return summarise(shift, faint, empty, single)
+
+
+@triton.jit(launch_metadata=describe_product)
+def dotwise_streamed(
+    a: tl.tensor,
+    b: tl.tensor,
+    c: tl.tensor,
+    bias: tl.tensor,
+    b_pieces: tl.tensor,
+    notes: tl.tensor,
+    a_view: View,
+    b_view: View,
+    shelves: tl.tuple,
+    extent: Extent,
+    space: Workspace,
+    out: Output,
+    SCHEME: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    DESCRIPTORS: tl.constexpr,
+) -> None:
+    """`b_pieces` is None if B is to be split here too."""
+    matrix, row, column = find_tile(out, ROWS, COLUMNS)
+    a_home, b_home = shelf_row(shelves[0], extent, matrix, row), shelf_row(shelves[1], extent, matrix, column)
+    a_panel = open_panel(a, a_view, extent, matrix, row)
+    b_panel = open_panel(b, b_view, extent, matrix, column)
+    a_survey = start_survey(ROWS, DEPTH, a_view.across)
+    b_survey = start_survey(COLUMNS, DEPTH, b_view.across)
+
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for k in range(0, a_panel.depth, DEPTH):
+        a_block = load_block(a_panel, k, ROWS, DEPTH)
+        x, a_survey, a_drop = split_block(a_block, a_survey, SCHEME, a_view.across)
+        if b_pieces is None:
+            b_block = load_block(b_panel, k, COLUMNS, DEPTH)
+            y, b_survey, b_drop = split_block(b_block, b_survey, SCHEME, b_view.across)
+            total *= b_drop[None, :]
+        else:
+            y = fetch(b_pieces, space, b_home, k, SCHEME, COLUMNS, DEPTH, DESCRIPTORS)
+        # No registers are left for a second accumulator, so the main product starts from the corrections.
+        block = add_corrections(x, y, tl.zeros_like(total), SCHEME) * (1 / SCHEME.lift)
+        total = tl.fma(total, a_drop[:, None], multiply(x[0], y[0], block, SCHEME))
+
+    a_notes, b_notes = notes + a_home * FIELDS, notes + b_home * FIELDS
+    a_noted = close_survey(a_survey, a_panel, SCHEME)
+    if b_pieces is None:
+        b_noted = close_survey(b_survey, b_panel, SCHEME)
+    else:
+        b_noted = load_notes(b_notes, b_panel, tl.arange(0, COLUMNS))
+    window = open_window(c, bias, out, matrix, row, column)
+    store_tile(window, unscale(total, a_noted.shift[:, None], b_noted.shift[None, :]), True)
+    if any_unusual(a_noted) | any_unusual(b_noted):
+        # Programs that share rows store the same notes.
+        store_notes(a_notes, a_panel, a_noted, SEARCH_DEPTH)
+        if b_pieces is None:
+            store_notes(b_notes, b_panel, b_noted, SEARCH_DEPTH)
+        review(window, a_panel, b_panel, a_notes, b_notes, SCHEME, ROWS, COLUMNS)

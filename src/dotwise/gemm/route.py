@@ -1,0 +1,101 @@
+"""Who computes a product, and why: PyTorch's kernel, ours, or the scheme spelt out in PyTorch operations."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from dotwise.gemm import cost
+from dotwise.gemm.plan import FMA, Plan, fast_plans, fixed_plan, with_slices
+from dotwise.gemm.problem import MAX_DIMENSION, Problem
+from dotwise.hardware import TARGETS, Gpu
+from dotwise.schemes import IEEE, SCHEMES, Level, Scheme
+
+MIN_K = 128
+"""The bound allows 64, but below this PyTorch's kernel is about as accurate in practice, or more so."""
+
+INTERPRETER = Gpu(TARGETS["sm_90"], processors=1)
+"""The card whose plans Triton's interpreter runs."""
+
+
+class Machine(NamedTuple):
+    """What a device offers."""
+
+    name: str
+    gpu: Gpu | None
+    """None where the kernels do not run."""
+    obstacle: str = ""
+    """Why they do not."""
+    float64: bool = True
+
+
+@dataclass(frozen=True)
+class Route:
+    engine: Literal["torch", "triton", "reference"]
+    reason: str
+    scheme: Scheme | None = None
+    plan: Plan | None = None
+
+
+def route_scheme(problem: Problem, scheme: Scheme, machine: Machine) -> Route:
+    if machine.gpu is None and (machine.name.startswith("cuda") or not machine.float64):
+        raise ValueError(
+            f"scheme {scheme.name!r} cannot run on {machine.name}: {machine.obstacle}; use a level"
+        )
+    if machine.gpu is not None and not machine.gpu.target.runs(scheme):
+        target = machine.gpu.target
+        usable = ", ".join(name for name, other in SCHEMES.items() if target.runs(other))
+        raise ValueError(
+            f"scheme {scheme.name!r} cannot run on {machine.name} ({target.name}); use a level or {usable}"
+        )
+    if not problem.flops:
+        return Route("torch", "there is nothing to multiply")
+    if machine.gpu is None:
+        return Route("reference", f"the scheme was named, and {machine.obstacle}", scheme)
+    if problem.longest > MAX_DIMENSION:
+        raise ValueError(
+            f"a dimension of {problem.longest} is too long for a scheme; the limit is {MAX_DIMENSION}"
+        )
+    return Route("triton", "the scheme was named", scheme, fixed_plan(scheme, machine.gpu.target))
+
+
+def route_level(problem: Problem, level: Level, machine: Machine, setting: str, torch_will_do: bool) -> Route:
+    """`setting` is PyTorch's own, and `torch_will_do` whether its kernel keeps the promise under it."""
+    if not problem.flops:
+        return Route("torch", "there is nothing to multiply")
+    gpu = machine.gpu if problem.longest <= MAX_DIMENSION else None
+    if gpu is None:
+        why = machine.obstacle or "a dimension is too long for the kernels"
+    elif gpu.target.rates is None:
+        why = f"the hardware table does not say that splitting pays on this {gpu.target.name} card"
+    elif problem.k < MIN_K:
+        why = f"K = {problem.k} is under {MIN_K}, where splitting would cost accuracy"
+    else:
+        rates, count = gpu.target.rates, gpu.processors
+        times = {
+            plan: cost.plan_time(problem, plan, rates, count) for plan in fast_plans(problem, level.fast, gpu)
+        }
+        best = min(times, key=times.__getitem__)
+        theirs = cost.torch_time(problem, rates, count, tf32=torch_will_do and setting != "ieee")
+        why = f"{level.fast.name} is estimated at {times[best] * 1e6:.0f} us and PyTorch at {theirs * 1e6:.0f} us"
+        if times[best] < theirs or not torch_will_do:
+            return Route(
+                "triton", why + ("" if torch_will_do else _too_coarse(setting, level)), level.fast, best
+            )
+
+    if torch_will_do:
+        return Route("torch", why)
+    why += _too_coarse(setting, level)
+    if gpu is not None:
+        plans = with_slices(FMA, problem, gpu)
+        return Route(
+            "triton",
+            why,
+            IEEE,
+            next((p for p in plans if p.tiles(problem) * p.slices >= gpu.processors), FMA),
+        )
+    if not machine.float64:
+        raise ValueError(f"level {level.name!r} cannot be met on {machine.name}, which lacks float64: {why}")
+    return Route("reference", why, IEEE)
+
+
+def _too_coarse(setting: str, level: Level) -> str:
+    return f"; PyTorch is set to {setting!r}, which is too coarse for {level.name!r}"

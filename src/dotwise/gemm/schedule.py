@@ -1,0 +1,217 @@
+"""Turn a plan into launches: what each kernel is told, and how much memory lies between them."""
+
+from dataclasses import dataclass
+from math import gcd, prod
+
+import torch
+
+from dotwise.gemm.kernels.addressing import Extent, Output, Shelf, View, Workspace
+from dotwise.gemm.kernels.fma import dotwise_fma
+from dotwise.gemm.kernels.presplit import dotwise_presplit
+from dotwise.gemm.kernels.reduce import dotwise_reduce
+from dotwise.gemm.kernels.split import dotwise_split
+from dotwise.gemm.kernels.streamed import dotwise_streamed
+from dotwise.gemm.launch import Argument, Constant, Launch
+from dotwise.gemm.plan import Plan
+from dotwise.gemm.problem import Operand, Problem
+
+
+@dataclass(frozen=True)
+class Block:
+    """What a program of the split pass reads at once."""
+
+    rows: int
+    depth: int
+
+
+PITCH_UNIT = 16
+"""Rows of pieces are padded to a multiple of this, so that each starts on a 32-byte memory sector."""
+
+SPLIT_WARPS = 8
+SPLIT_BLOCK = 4096
+ACROSS_BLOCK = Block(16, 256)
+REDUCE_SLICES, REDUCE_ELEMENTS = 4, 512
+
+_TYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.int32: "i32"}
+_BIAS = Argument("*fp32")
+
+
+@dataclass(frozen=True)
+class Schedule:
+    split: Launch | None
+    product: Launch
+    reduce: Launch | None
+    presplit: tuple[int, ...]
+    """The operands of the product kernel that the split pass cuts, in the order that it takes them."""
+    split_rows: int
+    noted_rows: int
+    pitch: int
+    slices: int
+    descriptors: bool
+
+
+def schedule(
+    problem: Problem, plan: Plan, piece_type: torch.dtype, out_type: torch.dtype, bias: bool
+) -> Schedule:
+    shape = _Shape(problem, plan)
+    # A descriptor's coordinates have 32 bits.
+    descriptors = plan.descriptors and shape.split_rows * plan.scheme.pieces < 2**31
+    # Programs that read across rows are few and long, so they start first.
+    order = tuple(sorted(plan.presplit, key=lambda side: not shape.operands[side].across))
+    split = _split(shape, plan, order, piece_type) if order else None
+    if shape.slices == 1:
+        product, reduce = _product(shape, plan, piece_type, out_type, bias, descriptors), None
+    else:
+        product = _product(shape, plan, piece_type, torch.float32, False, descriptors)
+        reduce = _reduce(shape, out_type, bias)
+    return Schedule(
+        split,
+        product,
+        reduce,
+        order,
+        shape.split_rows,
+        shape.noted_rows,
+        shape.pitch,
+        shape.slices,
+        descriptors,
+    )
+
+
+class _Shape:
+    """A problem as the kernels see it: operands in the plan's order, slices of K as a last batch dimension."""
+
+    def __init__(self, problem: Problem, plan: Plan) -> None:
+        self.problem, self.swapped = problem, plan.swapped
+        self.operands = (problem.b, problem.a) if plan.swapped else (problem.a, problem.b)
+        self.slice_k = plan.slice_k(problem.k)
+        self.slices = -(-problem.k // self.slice_k)
+        self.pitch = -(-self.slice_k // PITCH_UNIT) * PITCH_UNIT
+        self.shelves: dict[int, Shelf] = {}
+        self.noted_rows = self.split_rows = 0
+        # Every operand has notes. Those that have pieces too come first, so that one row number serves both.
+        for side in (1, 0):
+            self._shelve(side)
+            if side in plan.presplit:
+                self.split_rows = self.noted_rows
+
+    def _shelve(self, side: int) -> None:
+        batch, rows = self.own_batch(side), self.operands[side].rows
+        strides = tuple(rows * prod(batch[axis + 1 :]) if size > 1 else 0 for axis, size in enumerate(batch))
+        self.shelves[side] = Shelf(
+            Argument("i64", self.noted_rows), _each("i32", batch), _each("i64", strides)
+        )
+        self.noted_rows += rows * prod(batch)
+
+    def pointer(self, side: int) -> Argument:
+        return _pointer(torch.float32, self.operands[side].aligned)
+
+    def space(self) -> Workspace:
+        return Workspace(Argument("i64", self.split_rows), Argument("i32", self.pitch, PITCH_UNIT))
+
+    def own_batch(self, side: int) -> tuple[int, ...]:
+        return (*self.problem.own_batch(self.operands[side]), self.slices)
+
+    def extent(self) -> Extent:
+        divisor = _vector(self.problem.k)
+        return Extent(
+            _each("i32", (*self.problem.batch, self.slices)),
+            Argument("i32", self.problem.k, divisor),
+            Argument("i32", self.slice_k, divisor),
+        )
+
+    def view(self, side: int) -> View:
+        operand = self.operands[side]
+        batch_strides = (*operand.batch_strides, self.slice_k * operand.k_stride)
+        if operand.across:
+            divisor = _vector(operand.rows, operand.k_stride, *batch_strides)
+            rows, strides = (
+                Argument("i32", operand.rows, divisor),
+                (Constant(1), Argument("i64", operand.k_stride, divisor)),
+            )
+        else:
+            divisor = _vector(operand.row_stride, *batch_strides) if operand.k_stride == 1 else 1
+            along = Constant(1) if operand.k_stride == 1 else Argument("i64", operand.k_stride)
+            rows, strides = (
+                Argument("i32", operand.rows),
+                (Argument("i64", operand.row_stride, divisor), along),
+            )
+        return View(rows, *strides, _each("i64", batch_strides, divisor), Constant(operand.across))
+
+    def output(self, bias: bool) -> Output:
+        m, n = self.problem.a.rows, self.problem.b.rows
+        divisor = 8 if n % 8 == 0 else _vector(n)
+        sizes = [Argument("i32", m), Argument("i32", n, divisor)]
+        strides = [Argument("i64", n, divisor), Constant(1)]
+        step = -1 if self.swapped else 1
+        bias_axis = Constant(int(not self.swapped) if bias else -1)
+        return Output._make([*sizes[::step], *strides[::step], Argument("i64", m * n, divisor), bias_axis])
+
+
+def _split(shape: _Shape, plan: Plan, order: tuple[int, ...], piece_type: torch.dtype) -> Launch:
+    blocks = {side: _split_block(shape.operands[side], shape.pitch) for side in order}
+    programs = [
+        prod(shape.own_batch(side)) * -(-shape.operands[side].rows // blocks[side].rows) for side in order
+    ]
+    x, y = order[0], order[-1]
+    buffers = (shape.pointer(x), shape.pointer(y), _pointer(piece_type), _pointer(torch.int32))
+    layout = (
+        shape.view(x),
+        shape.view(y),
+        tuple(shape.shelves[side] for side in order),
+        shape.extent(),
+        shape.space(),
+    )
+    fixed = (*layout, Argument("i32", programs[0]), *map(Constant, (plan.scheme, blocks[x], blocks[y])))
+    return Launch(dotwise_split, sum(programs), buffers, fixed, SPLIT_WARPS, stages=1)
+
+
+def _split_block(operand: Operand, pitch: int) -> Block:
+    if operand.across:
+        return ACROSS_BLOCK
+    depth = 128 if pitch < 1024 else 512 if pitch < 4096 else SPLIT_BLOCK
+    return Block(SPLIT_BLOCK // depth, depth)
+
+
+def _product(
+    shape: _Shape, plan: Plan, piece_type: torch.dtype, out_type: torch.dtype, bias: bool, descriptors: bool
+) -> Launch:
+    tile, views, out = plan.tile, (shape.view(0), shape.view(1)), shape.output(bias)
+    buffers: tuple = (shape.pointer(0), shape.pointer(1), _pointer(out_type), _BIAS)
+    for side in plan.presplit:
+        descriptor = Argument(f"tensordesc<{_TYPES[piece_type]}[{tile.height(side)}, {tile.depth}]>")
+        buffers += (descriptor if descriptors else _pointer(piece_type),)
+    layout = (*views, (shape.shelves[0], shape.shelves[1]), shape.extent(), shape.space(), out)
+    sizes = tuple(map(Constant, (tile.rows, tile.columns, tile.depth)))
+    constants = (Constant(plan.scheme), *sizes, Constant(descriptors))
+    fixed: tuple
+    if plan.family == "fma":
+        kernel, fixed = dotwise_fma, (*views, shape.extent(), out, *sizes)
+    elif plan.family == "presplit":
+        kernel, fixed = dotwise_presplit, (*layout, Argument("fp32", 1.0), *constants)
+        buffers += (_pointer(torch.int32),)
+    else:
+        kernel, fixed = dotwise_streamed, (*layout, *constants)
+        buffers += (_pointer(torch.int32),) if plan.presplit else (Constant(None), _pointer(torch.int32))
+    return Launch(kernel, plan.tiles(shape.problem) * shape.slices, buffers, fixed, tile.warps, tile.stages)
+
+
+def _reduce(shape: _Shape, out_type: torch.dtype, bias: bool) -> Launch:
+    n = shape.problem.b.rows
+    size = shape.problem.a.rows * n
+    sizes = (Argument("i32", shape.slices), Argument("i64", size, _vector(n)), Argument("i32", n))
+    fixed = (*sizes, *map(Constant, (bias, REDUCE_SLICES, REDUCE_ELEMENTS)))
+    programs = shape.problem.matrices * -(-size // REDUCE_ELEMENTS)
+    return Launch(dotwise_reduce, programs, (_pointer(torch.float32), _pointer(out_type), _BIAS), fixed, 4, 1)
+
+
+def _vector(*counts: int) -> int:
+    """4 if float32 values can be moved four at a time, given these sizes and strides, else 1."""
+    return 4 if gcd(4, *counts) == 4 else 1
+
+
+def _each(type: str, values: tuple[int, ...], divisor: int = 1) -> tuple[Argument, ...]:
+    return tuple(Argument(type, value, divisor) for value in values)
+
+
+def _pointer(dtype: torch.dtype, aligned: bool = True) -> Argument:
+    return Argument(f"*{_TYPES[dtype]}", divisor=16 if aligned else dtype.itemsize)

@@ -1,0 +1,170 @@
+"""What each precision means: number formats, schemes and levels.
+
+The kernels, the CPU path and the error bounds all read these records. docs/bounds.md derives the constants.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Rounding = Literal["even", "away", "truncate"]
+"""To nearest with ties to even, to nearest with ties away from zero, or toward zero."""
+
+ROW_TOP = 15
+"""Each row is scaled by the power of two that brings its largest magnitude just under 2^ROW_TOP."""
+
+MAX_SHIFT = 126
+"""The largest such power, so that it and its inverse are normal float32 numbers."""
+
+GUARD_SHARE = 2.0**-27
+GUARD_TERMS = 4096
+"""Faint values may cost an element GUARD_SHARE * min(K, GUARD_TERMS) of itself before it is recomputed."""
+
+NEAR_OVERFLOW = 2.0**127
+"""From here up an element is recomputed, so that no rounding of a scheme decides what overflows."""
+
+
+@dataclass(frozen=True)
+class Format:
+    """A floating-point format that a matrix unit multiplies."""
+
+    name: str
+    bits: int
+    """Significant bits, the hidden one included."""
+    min_exponent: int
+    """The least normal number is 2^min_exponent."""
+    itemsize: int
+    """Bytes that a value takes in memory."""
+
+    @property
+    def narrow(self) -> bool:
+        """Whether the format's range is smaller than float32's."""
+        return self.min_exponent > FP32.min_exponent
+
+
+FP32 = Format("fp32", 24, -126, 4)
+TF32 = Format("tf32", 11, -126, 4)
+BF16 = Format("bf16", 8, -126, 2)
+FP16 = Format("fp16", 11, -14, 2)
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """One way to multiply float32 matrices: cut each value into pieces, and multiply the pieces."""
+
+    name: str
+    format: Format
+    """The format of each piece."""
+    roundings: tuple[Rounding, ...] = ()
+    """How each piece, largest first, is rounded from what the ones before left over. None: plain FMA."""
+    corrections: tuple[tuple[int, int], ...] = ()
+    """The products besides first x first, as (piece of A, piece of B), in the order that they are added."""
+    steps: int | None = None
+    """How many steps the main product takes in the matrix unit before it joins a rounded float32 sum.
+
+    None leaves it there for all of K.
+    """
+
+    @property
+    def pieces(self) -> int:
+        return len(self.roundings)
+
+    @property
+    def products(self) -> int:
+        return 1 + len(self.corrections)
+
+    @property
+    def lift(self) -> float:
+        """The factor on the later pieces that keeps them clear of a narrow format's subnormals."""
+        return 2.0**self.format.bits if self.format.narrow else 1.0
+
+    @property
+    def faint(self) -> float:
+        """A scaled value under this is faint: its pieces, or their products, may underflow."""
+        return 2.0 ** (self.format.min_exponent + 1) if self.format.narrow else 2.0**-40
+
+    @property
+    def loss(self) -> float:
+        """The most that one faint value can cost an element, in scaled units."""
+        if self.format.narrow:
+            lost = 2.0 ** (self.format.min_exponent - self.format.bits) / self.lift ** (self.pieces - 1)
+        else:
+            lost = 2.0**self.format.min_exponent
+        return 4 * lost * 2.0**ROW_TOP
+
+    @property
+    def exact_single_terms(self) -> bool:
+        """Whether a sum with one nonzero term is float32's product.
+
+        The schemes that share a name with a mode of Triton's dot round such a term as that mode does.
+        """
+        return self.format.narrow
+
+    @property
+    def cache_key(self) -> str:
+        """What Triton files a compiled kernel under: all that a kernel reads here."""
+        return repr((self, self.format.narrow, self.lift, self.faint, self.loss, self.exact_single_terms))
+
+
+_TWO_PIECES = ((1, 0), (0, 1))
+
+IEEE = Scheme("ieee", FP32)
+FP16X3 = Scheme("fp16x3", FP16, ("even", "even"), _TWO_PIECES, steps=4)
+FP16X1 = Scheme("fp16x1", FP16, ("even",))
+
+SCHEMES = {
+    scheme.name: scheme
+    for scheme in (
+        IEEE,
+        Scheme("tf32", TF32, ("truncate",)),
+        Scheme("tf32rn", TF32, ("away",)),
+        Scheme("tf32x3", TF32, ("away", "truncate"), _TWO_PIECES, steps=4),
+        Scheme("bf16x3", BF16, ("even", "even"), _TWO_PIECES, steps=4),
+        Scheme("bf16x6", BF16, ("even", "even", "even"), ((1, 1), (2, 0), (0, 2), *_TWO_PIECES), steps=4),
+        FP16X3,
+        FP16X1,
+    )
+}
+
+
+@dataclass(frozen=True)
+class Level:
+    """A promised error bound, met by whichever route is fastest."""
+
+    name: str
+    promise: Scheme
+    """The scheme whose bound is promised."""
+    fast: Scheme
+    """The scheme that is used where it beats PyTorch."""
+    settings: tuple[str, ...]
+    """The values of PyTorch's `fp32_precision` under which its own kernel keeps the promise.
+
+    The last one is the value that stands for this level.
+    """
+
+
+LEVELS = {
+    level.name: level
+    for level in (
+        Level("highest", IEEE, FP16X3, ("ieee",)),
+        Level("high", SCHEMES["tf32rn"], FP16X1, ("ieee", "tf32")),
+        Level("medium", Scheme("bf16", BF16, ("even",)), FP16X1, ("ieee", "tf32", "bf16")),
+    )
+}
+
+_PRECISIONS: dict[str, Level | Scheme] = {**LEVELS, **SCHEMES}
+
+
+def lookup(precision: object) -> Level | Scheme:
+    """The level or scheme of that name."""
+    if isinstance(precision, str) and precision in _PRECISIONS:
+        return _PRECISIONS[precision]
+    error = ValueError if isinstance(precision, str) else TypeError
+    raise error(
+        f"unknown precision {precision!r}; "
+        f"use a level ({', '.join(LEVELS)}) or a scheme ({', '.join(SCHEMES)})"
+    )
+
+
+def level_of(setting: str) -> Level:
+    """The level that a value of PyTorch's `fp32_precision` stands for; the highest for an unknown one."""
+    return next((level for level in LEVELS.values() if level.settings[-1] == setting), LEVELS["highest"])
