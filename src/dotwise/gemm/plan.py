@@ -63,16 +63,21 @@ def fixed_plan(scheme: Scheme, target: Target) -> Plan:
     return _plan("presplit", scheme, target, 128, 128) if scheme.pieces else FMA
 
 
-def fast_plans(problem: Problem, scheme: Scheme, gpu: Gpu) -> Iterator[Plan]:
-    """The plans among which a level chooses."""
-    target = gpu.target
-    for plan in (
+def families(scheme: Scheme, target: Target) -> tuple[Plan, ...]:
+    """One plan for each product kernel that a level may compile."""
+    return (
         fixed_plan(scheme, target),
         _plan("presplit", scheme, target, 64, 64),
-        replace(_plan("streamed", scheme, target, 64, 128), swapped=problem.b.rows > problem.a.rows),
+        _plan("streamed", scheme, target, 64, 128),
         _plan("streamed-both", scheme, target, 128, 128),
-    ):
-        yield from with_slices(plan, problem, gpu)
+    )
+
+
+def fast_plans(problem: Problem, scheme: Scheme, gpu: Gpu) -> Iterator[Plan]:
+    """The plans among which a level chooses."""
+    for plan in families(scheme, gpu.target):
+        swapped = plan.family == "streamed" and problem.b.rows > problem.a.rows
+        yield from with_slices(replace(plan, swapped=swapped), problem, gpu)
 
 
 def with_slices(plan: Plan, problem: Problem, gpu: Gpu) -> Iterator[Plan]:

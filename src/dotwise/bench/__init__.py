@@ -1,0 +1,1 @@
+"""The benchmark: speed and error of dotwise beside its peers."""

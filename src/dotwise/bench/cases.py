@@ -1,0 +1,97 @@
+"""What the benchmark multiplies: shapes, kinds of data, and the suites made of them."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+Pair = tuple[Tensor, Tensor]
+
+
+def _hostile(a: Tensor, b: Tensor) -> Pair:
+    """(A D) and (B / D): the product is unchanged, but the guard must redo all of it."""
+    scale = torch.exp2(torch.randint(-40, 40, a.shape[-1:], device=a.device).float())
+    return a * scale, b / scale[:, None]
+
+
+def _zero_rows(a: Tensor, b: Tensor) -> Pair:
+    return a * (torch.arange(a.shape[-2], device=a.device) % 2)[:, None], b
+
+
+def _one_hot(a: Tensor, b: Tensor) -> Pair:
+    return torch.zeros_like(a).scatter_(-1, a.argmax(-1, keepdim=True), 1), b
+
+
+DATA: dict[str, Callable[[Tensor, Tensor], Pair]] = {
+    "normal": lambda a, b: (a, b),
+    "positive": lambda a, b: (a.abs(), b.abs()),
+    "softmax": lambda a, b: ((20 * a).softmax(-1), b),
+    "zero-rows": _zero_rows,
+    "one-hot": _one_hot,
+    "heavy-tails": lambda a, b: (a * (4 * torch.randn_like(a)).exp(), b * (4 * torch.randn_like(b)).exp()),
+    "hostile": _hostile,
+}
+"""Each makes its operands from two of standard normal values, and keeps their strides."""
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    load: Callable[[torch.device], Pair]
+
+
+def synthetic(shape: str, data: str = "normal", transposed: bool = False) -> Case:
+    """A case of the shape "MxNxK" or "BATCHxMxNxK"; with `transposed`, as `a @ b.T`."""
+    if not re.fullmatch(r"[1-9][0-9]*(x[1-9][0-9]*){2,3}", shape, re.IGNORECASE):
+        raise ValueError(
+            f"bad shape {shape!r}; write positive sizes as MxNxK or BATCHxMxNxK, such as 4096x4096x4096"
+        )
+    if data not in DATA:
+        raise ValueError(f"unknown data {data!r}; use one of {', '.join(DATA)}")
+    name = " ".join([shape, *([data] if data != "normal" else []), "a@b.T" if transposed else "a@b"])
+    return Case(name, partial(_generate, tuple(map(int, shape.lower().split("x"))), data, transposed))
+
+
+def _generate(sizes: tuple[int, ...], data: str, transposed: bool, device: torch.device) -> Pair:
+    *batch, m, n, k = sizes
+    torch.manual_seed(0)
+    a = torch.randn(*batch, m, k, device=device)
+    b = (
+        torch.randn(*batch, n, k, device=device).mT
+        if transposed
+        else torch.randn(*batch, k, n, device=device)
+    )
+    return DATA[data](a, b)
+
+
+WORKLOAD = (
+    "8192x3072x768",
+    "8192x768x3072",
+    "8192x50257x768",
+    "768x3072x8192",
+    "147456x512x128",
+    "128x128x147456",
+    "128x32768x4096",
+    "4095x4097x4093",
+    "128x384x384x384",
+)
+"""Layers of a language model and their weight gradients, pair features of a protein model, an odd size."""
+
+SUITES = {
+    "square": [(f"{n}x{n}x{n}", "normal") for n in (2048, 4096, 8192)],
+    "workload": [(shape, "normal") for shape in WORKLOAD],
+    "data": [("4096x4096x4096", data) for data in DATA if data != "normal"],
+    "small": [(f"{n}x{n}x{n}", "normal") for n in (1, 64, 256, 512, 768, 1024, 1280, 1536)]
+    + [(shape, "normal") for shape in ("1x4096x4096", "32x4096x4096", "4096x4096x32", "512x64x64x64")],
+}
+
+
+def suite(name: str) -> list[Case]:
+    if name not in SUITES:
+        raise ValueError(f"unknown suite {name!r}; use one of {', '.join(SUITES)}")
+    return [
+        synthetic(shape, data, transposed) for shape, data in SUITES[name] for transposed in (False, True)
+    ]

@@ -1,0 +1,62 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+if not torch.cuda.is_available():
+    # Triton reads this when it is imported, and when the kernels are.
+    os.environ["TRITON_INTERPRET"] = "1"
+
+pytest.register_assert_rewrite("tests.support")
+
+from dotwise import policy
+from dotwise.schemes import FP16X3
+from tests.support import DEVICE, setting
+
+if not policy.triton_shortfall():
+    import dotwise.gemm.pipeline  # noqa: F401
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not (
+        DEVICE.type == "cuda" and policy.describe_gpu(DEVICE).target.runs(FP16X3)
+    ):
+        pytest.skip("needs a GPU with matrix units")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def kernels():
+    """The device on which a scheme runs the Triton kernels: the GPU, or the CPU under the interpreter."""
+    if shortfall := policy.triton_shortfall():
+        pytest.skip(shortfall)
+    return DEVICE
+
+
+@pytest.fixture
+def cpu(monkeypatch):
+    """The CPU as users have it, where a scheme runs in PyTorch operations."""
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    return torch.device("cpu")
+
+
+@pytest.fixture(params=["cpu", "kernels"])
+def device(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["highest", "medium"])
+def any_setting(request):
+    """Runs a test with PyTorch at its most and at its least precise."""
+    with setting(request.param):
+        yield

@@ -1,0 +1,127 @@
+"""The inputs that scaling by rows would spoil, through each guarded kernel and the CPU path."""
+
+import pytest
+import torch
+
+import dotwise
+from dotwise.schemes import SCHEMES
+from tests.support import INF, LARGEST, NAN, assert_same_bits, assert_within_bound, get_plan, run_plan
+
+M, N, K = 72, 136, 200
+
+
+@pytest.fixture(params=["reference", "presplit", "small", "split-k", "streamed", "swapped", "both"])
+def multiply(request):
+    """fp16x3 by one route, on CPU tensors."""
+    if request.param == "reference":
+        request.getfixturevalue("cpu")
+        return lambda a, b: dotwise.matmul(a, b, precision="fp16x3")
+    device = request.getfixturevalue("kernels")
+    return lambda a, b: run_plan(get_plan(request.param), a.to(device), b.to(device).contiguous()).cpu()
+
+
+@pytest.fixture
+def a():
+    return torch.randn(M, K)
+
+
+@pytest.fixture
+def b():
+    return torch.randn(K, N)
+
+
+@pytest.mark.parametrize("spread", [15, 20, 60])
+def test_operands_scaled_against_each_other_along_k(multiply, a, b, spread):
+    scale = torch.exp2(torch.randint(-spread, spread, (K,)).float())
+    a, b = a * scale, b / scale[:, None]
+    assert_within_bound(multiply(a, b), a, b, "fp16x3")
+
+
+@pytest.mark.parametrize("place", [0, K - 1])
+def test_a_huge_value_beside_tiny_ones_keeps_their_sum(multiply, a, b, place):
+    a *= 1e-30
+    a[:, place], b[place] = 1e30, 0
+    assert_within_bound(multiply(a, b), a, b, "fp16x3")
+
+
+def test_a_few_outliers_meeting_zeros_are_redone_one_by_one(multiply, a, b):
+    a[70, 3], b[3, [0, 77, 135]] = 1e15, 0
+    b[199, 130], a[[1, 40], 199] = -1e15, 0
+    assert_within_bound(multiply(a, b), a, b, "fp16x3")
+
+
+def test_redoing_some_elements_leaves_the_bits_of_the_others(multiply, a, b):
+    b[0] = 0
+    before = multiply(a, b)
+    a[:3, 0] = 1e20
+    assert_same_bits(multiply(a, b)[3:], before[3:])
+
+
+@pytest.mark.parametrize(
+    ("a_scale", "b_scale"), [(1e-42, 1e30), (1e35, 1e-43), (1e-22, 1e-20), (1e-30, 1e-30), (1e18, 1e18)]
+)
+def test_the_ends_of_the_range(multiply, a, b, a_scale, b_scale):
+    a, b = a * a_scale, b * b_scale
+    assert_within_bound(multiply(a, b), a, b, "fp16x3")
+
+
+def test_the_largest_float_neither_overflows_nor_hides_an_overflow(multiply, a, b):
+    a[:, 0], b[0, :2], b[0, 2:] = LARGEST, torch.tensor([1, -(1 + 2**-23)]), 0.5
+    result = multiply(a, b)
+    assert (result[:, 0] == LARGEST).all()
+    assert (result[:, 1] == -INF).all()
+    assert_within_bound(result, a, b, "fp16x3")
+
+
+def test_inf_and_nan_land_where_ieee_puts_them_and_nowhere_else(multiply, a, b):
+    a[1, 5], a[2, 150], a[3, :2], b[7, 130] = INF, NAN, torch.tensor([INF, -INF]), -INF
+    b[5, 9], b[5, 10], a[50] = 0, 1e-44, 0
+    result = multiply(a, b)
+    assert result[1, 9].isnan()
+    assert result[1, 10] == INF
+    assert result[50, 130].isnan()
+    assert result[4:, :130].isfinite().all()
+    assert_within_bound(result, a, b, "fp16x3")
+
+
+def test_a_row_of_nothing_but_nan_is_not_taken_for_empty(multiply, a, b):
+    a[0], a[1], a[1, 9] = NAN, 0, NAN
+    assert multiply(a, b).isnan().all(1).tolist() == [True, True] + [False] * (M - 2)
+
+
+def test_one_hot_rows_give_float32s_product(multiply, b):
+    places, weights = torch.randint(K, (M,)), torch.randn(M, 1)
+    b *= torch.exp2(torch.randint(-60, 60, (K, N)).float())
+    assert_same_bits(multiply(torch.eye(K)[places] * weights, b), weights * b[places])
+
+
+def test_one_hot_columns_give_float32s_product(multiply, a):
+    places, weights = torch.randperm(K)[:N], torch.randn(N)
+    assert_same_bits(multiply(a, torch.eye(K)[:, places] * weights), a[:, places] * weights)
+
+
+def test_two_equal_terms_are_not_taken_for_one(multiply, b):
+    a = torch.eye(K)[:M] + torch.eye(K)[-M:]
+    assert_within_bound(multiply(a, b), a, b, "fp16x3")
+
+
+def test_an_identity_spreads_inf_as_ieee_does(multiply, b):
+    a = torch.eye(K)[:M]
+    b[4, 6] = INF
+    assert_within_bound(multiply(a, b), a, b, "fp16x3")
+
+
+def test_zero_rows_give_zero_whatever_they_meet(multiply, a, b):
+    a[::2] = 0
+    b[0] *= 1e30
+    assert_same_bits(multiply(a, b)[::2], torch.zeros(M // 2, N))
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_every_scheme_keeps_special_values(device, scheme):
+    values = torch.tensor([INF, -INF, NAN, LARGEST, -LARGEST, 1e-40, 1.0], device=device)
+    a = torch.nn.functional.pad(values[:, None], (0, 63))
+    b = torch.ones(64, 3, device=device)
+    result = dotwise.matmul(a, b, precision=scheme)
+    assert result[3:].isfinite().all()
+    assert_within_bound(result, a, b, scheme)

@@ -1,0 +1,106 @@
+"""What the tests share: the check against float64, forced plans, and awkward layouts."""
+
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+
+from dotwise import dispatch, policy
+from dotwise.bounds import U, relative_bound, underflow_bound
+from dotwise.gemm.plan import FMA, families
+from dotwise.gemm.route import INTERPRETER
+from dotwise.schemes import FP16X3, IEEE, Level, lookup
+
+DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+LARGEST = torch.finfo(torch.float32).max
+INF, NAN = float("inf"), float("nan")
+
+
+def plans_for(target, scheme=FP16X3):
+    """A plan to reach each kernel, and each branch that is compiled into one."""
+    presplit, small, streamed, both = families(scheme, target)
+    return {
+        "presplit": presplit,
+        "small": small,
+        "pointers": replace(presplit, descriptors=False),
+        "split-k": replace(presplit, slices=3),
+        "streamed": streamed,
+        "swapped": replace(streamed, swapped=True, descriptors=False),
+        "both": both,
+        "both-split-k": replace(both, slices=3),
+        "fma": FMA,
+        "fma-split-k": replace(FMA, slices=3),
+    }
+
+
+PLAN_NAMES = list(plans_for(INTERPRETER.target))
+
+
+def get_plan(name, scheme=FP16X3):
+    return plans_for((policy.describe_gpu(DEVICE) if DEVICE.type == "cuda" else INTERPRETER).target, scheme)[
+        name
+    ]
+
+
+def run_plan(plan, a, b, bias=None, out_dtype=torch.float32):
+    """a @ b + bias by that plan, into memory that starts out as NaN."""
+    decision = dispatch.decide(a, b, plan.scheme).with_plan(plan)
+    out = torch.full(decision.shape, NAN, dtype=out_dtype, device=a.device)
+    return dispatch.run_kernels(a, b, bias, decision, out_dtype, out)
+
+
+def assert_within_bound(actual, a, b, precision, bias=None, may_overflow=False):
+    """Each element is within the derived bound of float64's, or is the very Inf or NaN that float64 gives.
+
+    `may_overflow` excuses the elements at which a partial sum in float32 could overflow.
+    """
+    chosen = lookup(precision)
+    scheme = chosen.promise if isinstance(chosen, Level) else chosen
+    a, b, actual, k = a.detach().double(), b.detach().double(), actual.detach(), a.shape[-1]
+    exact, size = a @ b, a.abs() @ b.abs()
+    bound = relative_bound(scheme, k) * size + underflow_bound(k)
+    if bias is not None:
+        exact = exact + bias.detach().double()
+        bound = bound + U * (bound + exact.abs()) + underflow_bound(1)
+    assert actual.shape == exact.shape
+    assert actual.dtype == torch.float32
+    good = (exact.isfinite() & ((actual - exact).abs() <= bound)) | (actual == exact.float())
+    good |= actual.isnan() & exact.isnan()
+    if may_overflow:
+        good |= size * (1 + relative_bound(IEEE, k)) > LARGEST
+    if not good.all():
+        place = tuple((~good).nonzero()[0].tolist())
+        raise AssertionError(
+            f"{int((~good).sum())} elements are wrong; at {place}: {actual[place].item()!r} "
+            f"for {exact[place].item()!r}, with a bound of {bound[place].item():.3g}"
+        )
+
+
+def assert_same_bits(actual, expected):
+    assert actual.dtype == expected.dtype
+    assert actual.shape == expected.shape
+    bits = {2: torch.int16, 4: torch.int32}[actual.dtype.itemsize]
+    assert torch.equal(actual.view(bits), expected.view(bits))
+
+
+def _inside_nan(x, shape, index):
+    frame = torch.full(shape, NAN, device=x.device)
+    return frame[index].copy_(x)
+
+
+LAYOUTS = {
+    "plain": lambda x: x,
+    "transposed": lambda x: x.mT.contiguous().mT,
+    "offset": lambda x: _inside_nan(x, (*x.shape[:-1], x.shape[-1] + 3), (..., slice(1, -2))),
+    "stepped": lambda x: _inside_nan(x, (*x.shape[:-1], 2 * x.shape[-1]), (..., slice(None, None, 2))),
+}
+"""The same values in other strides. Any gaps hold NaN, so a stray read shows."""
+
+
+@contextmanager
+def setting(level):
+    torch.set_float32_matmul_precision(level)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision("highest")

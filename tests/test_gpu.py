@@ -1,0 +1,153 @@
+"""What only a real GPU can show."""
+
+import pytest
+import torch
+
+import dotwise
+from dotwise import dispatch, policy
+from dotwise.bench.cases import DATA
+from dotwise.schemes import SCHEMES
+from tests.support import DEVICE, assert_same_bits, assert_within_bound, get_plan, run_plan, setting
+
+pytestmark = pytest.mark.gpu
+
+# M, N and K that a level sends to each family of kernels.
+ROUTED = [(2048, 2048, 2048), (2047, 2049, 2045), (128, 16384, 2048), (65536, 256, 256), (128, 128, 262144)]
+
+
+@pytest.fixture
+def fast():
+    if policy.describe_gpu(DEVICE).target.rates is None:
+        pytest.skip("splitting does not pay on this GPU")
+
+
+def normal(m, n, k):
+    return torch.randn(m, k, device=DEVICE), torch.randn(k, n, device=DEVICE)
+
+
+def normwise_error(c, a, b):
+    exact = a.double() @ b.double()
+    return ((c - exact).norm() / exact.norm()).item()
+
+
+@pytest.mark.parametrize("shape", ROUTED, ids=str)
+def test_a_routed_product_is_repeatable_and_as_accurate_as_pytorchs(fast, shape):
+    a, b = normal(*shape)
+    assert dotwise.explain(a, b).scheme == "fp16x3"
+    result = dotwise.matmul(a, b)
+    assert_within_bound(result, a, b, "highest")
+    assert normwise_error(result, a, b) <= normwise_error(a @ b, a, b)
+    for _ in range(10):
+        assert_same_bits(dotwise.matmul(a, b), result)
+
+
+@pytest.mark.parametrize("name", ["presplit", "split-k", "streamed", "both"])
+def test_every_kind_of_data_is_repeatable_and_within_the_bound_on_a_full_gpu(name):
+    for make in DATA.values():
+        a, b = make(*normal(2048, 2048, 1024))
+        result = run_plan(get_plan(name), a, b)
+        assert_within_bound(result, a, b, "fp16x3")
+        assert_same_bits(run_plan(get_plan(name), a, b), result)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_sums_that_the_matrix_unit_cuts_hardest_stay_within_the_bound(scheme):
+    # Row i holds one large term and then terms of almost 2^-i, which are cut off whole at some i.
+    a = torch.exp2(-torch.arange(64.0, device=DEVICE))[:, None].repeat(1, 64) * (2 - 2**-10)
+    a[:, 0] = 1
+    b = torch.ones(64, 16, device=DEVICE)
+    assert_within_bound(dotwise.matmul(a, b, precision=scheme), a, b, scheme)
+
+
+@pytest.mark.parametrize("level", ["high", "medium"])
+def test_lower_levels_keep_their_bounds(fast, any_setting, level):
+    a, b = normal(2048, 2048, 2048)
+    assert_within_bound(dotwise.matmul(a, b, precision=level), a, b, level)
+
+
+@pytest.mark.parametrize("shape", [(64, 64, 32), (2048, 2048, 48), (8, 8, 100_000), (300, 200, 256)], ids=str)
+def test_highest_holds_while_pytorch_is_set_to_tf32(shape):
+    a, b = normal(*shape)
+    with setting("high"):
+        assert dotwise.explain(a, b, precision="highest").route == "triton"
+        assert_within_bound(dotwise.matmul(a, b, precision="highest"), a, b, "highest")
+
+
+def test_a_new_m_costs_no_new_compile(monkeypatch):
+    from dotwise.gemm.launch import Launch
+
+    a, b = normal(5000, 256, 512)
+    dotwise.matmul(a, b, precision="fp16x3")
+    monkeypatch.setattr(Launch, "compile", None)
+    for m in (1, 2, 16, 17, 128, 4097):
+        assert_within_bound(dotwise.matmul(a[:m], b, precision="fp16x3"), a[:m], b, "fp16x3")
+
+
+@pytest.mark.parametrize("name", ["presplit", "streamed", "both-split-k", "fma"])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_an_operand_of_more_than_2_to_the_31_elements(name, transposed):
+    m, k = 2**21 + 256, 1024
+    a = torch.empty(k, m, device=DEVICE).T if transposed else torch.empty(m, k, device=DEVICE)
+    a.fill_(1)[-256:].normal_()
+    b = torch.randn(k, 8, device=DEVICE)
+    a[-1, -1], b[-1] = 1e20, 0
+    plan = get_plan(name)
+    assert_within_bound(run_plan(plan, a, b)[-256:], a[-256:], b, plan.scheme.name)
+
+
+def test_the_guard_never_waits_for_the_host_and_replays_in_a_graph(fast):
+    a, b = normal(2048, 2048, 2048)
+    dotwise.matmul(a, b)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = dotwise.matmul(a, b)
+    for operand, hostile in zip((a, b), DATA["hostile"](a, b), strict=True):
+        operand.copy_(hostile)
+    graph.replay()
+    assert_within_bound(result, a, b, "highest")
+
+
+@pytest.mark.parametrize("shape", ROUTED, ids=str)
+def test_extra_memory_is_the_operands_size_and_the_partial_sums(fast, shape):
+    from dotwise.gemm.schedule import PITCH_UNIT
+
+    (m, n, k), (a, b) = shape, normal(*shape)
+    out = torch.empty(m, n, device=DEVICE)
+    slices = dispatch.decide(a, b, None).route.plan.slices
+    torch.cuda.reset_peak_memory_stats()
+    dotwise.matmul(a, b, out=out)
+    stats = torch.cuda.memory_stats()
+    extra = stats["requested_bytes.all.peak"] - stats["requested_bytes.all.current"]
+    padding_and_notes = (m + n) * slices * 4 * (PITCH_UNIT - 1 + 3)
+    assert 0 < extra <= a.nbytes + b.nbytes + padding_and_notes + (slices > 1) * slices * out.nbytes
+
+
+def test_a_level_survives_running_out_of_memory_and_a_scheme_says_so(fast, any_setting):
+    a, b = normal(4096, 4096, 4096)
+    out = torch.zeros(4096, 4096, device=DEVICE)
+    a @ b
+    torch.cuda.empty_cache()
+    total = torch.cuda.get_device_properties(DEVICE).total_memory
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 1.5 * out.nbytes) / total)
+    try:
+        with pytest.raises(torch.OutOfMemoryError):
+            dotwise.matmul(a, b, precision="fp16x3", out=out)
+        assert not out[0].any()
+        result = dotwise.matmul(a, b, precision="highest")
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert_within_bound(result, a, b, "highest")
+
+
+def test_a_routed_layer_trains_on_a_side_stream(fast):
+    x = torch.randn(4, 1024, 1024, device=DEVICE, requires_grad=True)
+    layer = torch.nn.Linear(1024, 1024, device=DEVICE)
+    grad = torch.randn_like(x)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        y = dotwise.linear(x, layer.weight, layer.bias)
+        y.backward(grad)
+    torch.cuda.synchronize()
+    assert_within_bound(y, x, layer.weight.T, "fp16x3", layer.bias)
+    assert_within_bound(x.grad, grad, layer.weight, "fp16x3")
+    assert_within_bound(layer.weight.grad, grad.flatten(0, 1).T, x.flatten(0, 1), "fp16x3")
