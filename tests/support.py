@@ -5,9 +5,11 @@ from dataclasses import replace
 
 import torch
 
-from dotwise import dispatch, policy
+from dotwise import policy
 from dotwise.bounds import U, relative_bound, underflow_bound
-from dotwise.gemm.plan import FMA, families
+from dotwise.decision import decide
+from dotwise.execution import execute
+from dotwise.gemm.plan import FMA, make_plan
 from dotwise.gemm.route import INTERPRETER
 from dotwise.schemes import FP16X3, IEEE, Level, lookup
 
@@ -18,16 +20,16 @@ INF, NAN = float("inf"), float("nan")
 
 def plans_for(target, scheme=FP16X3):
     """A plan to reach each kernel, and each branch that is compiled into one."""
-    presplit, small, streamed, both = families(scheme, target)
+    presplit, streamed = make_plan("presplit", scheme, target), make_plan("streamed", scheme, target)
     return {
         "presplit": presplit,
-        "small": small,
+        "short": make_plan("presplit", scheme, target, short=True),
         "pointers": replace(presplit, descriptors=False),
         "split-k": replace(presplit, slices=3),
         "streamed": streamed,
         "swapped": replace(streamed, swapped=True, descriptors=False),
-        "both": both,
-        "both-split-k": replace(both, slices=3),
+        "streamed-short": make_plan("streamed", scheme, target, short=True),
+        "streamed-split-k": replace(streamed, slices=3),
         "fma": FMA,
         "fma-split-k": replace(FMA, slices=3),
     }
@@ -44,9 +46,9 @@ def get_plan(name, scheme=FP16X3):
 
 def run_plan(plan, a, b, bias=None, out_dtype=torch.float32):
     """a @ b + bias by that plan, into memory that starts out as NaN."""
-    decision = dispatch.decide(a, b, plan.scheme).with_plan(plan)
+    decision = decide(a, b, plan.scheme.name).with_plan(plan)
     out = torch.full(decision.shape, NAN, dtype=out_dtype, device=a.device)
-    return dispatch.run_kernels(a, b, bias, decision, out_dtype, out)
+    return execute(decision, a, b, bias, out_dtype, out)
 
 
 def assert_within_bound(actual, a, b, precision, bias=None, may_overflow=False):

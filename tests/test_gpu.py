@@ -4,15 +4,16 @@ import pytest
 import torch
 
 import dotwise
-from dotwise import dispatch, policy
+from dotwise import policy
 from dotwise.bench.cases import DATA
+from dotwise.decision import decide
 from dotwise.schemes import SCHEMES
 from tests.support import DEVICE, assert_same_bits, assert_within_bound, get_plan, run_plan, setting
 
 pytestmark = pytest.mark.gpu
 
 # M, N and K that a level sends to each family of kernels.
-ROUTED = [(2048, 2048, 2048), (2047, 2049, 2045), (128, 16384, 2048), (65536, 256, 256), (128, 128, 262144)]
+ROUTED = [(2048, 2048, 2048), (2047, 2049, 2045), (128, 32768, 2048), (65536, 512, 128), (768, 768, 32768)]
 
 
 @pytest.fixture
@@ -41,7 +42,7 @@ def test_a_routed_product_is_repeatable_and_as_accurate_as_pytorchs(fast, shape)
         assert_same_bits(dotwise.matmul(a, b), result)
 
 
-@pytest.mark.parametrize("name", ["presplit", "split-k", "streamed", "both"])
+@pytest.mark.parametrize("name", ["presplit", "split-k", "streamed"])
 def test_every_kind_of_data_is_repeatable_and_within_the_bound_on_a_full_gpu(name):
     for make in DATA.values():
         a, b = make(*normal(2048, 2048, 1024))
@@ -83,7 +84,7 @@ def test_a_new_m_costs_no_new_compile(monkeypatch):
         assert_within_bound(dotwise.matmul(a[:m], b, precision="fp16x3"), a[:m], b, "fp16x3")
 
 
-@pytest.mark.parametrize("name", ["presplit", "streamed", "both-split-k", "fma"])
+@pytest.mark.parametrize("name", ["presplit", "streamed", "streamed-split-k", "fma"])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_an_operand_of_more_than_2_to_the_31_elements(name, transposed):
     m, k = 2**21 + 256, 1024
@@ -111,9 +112,9 @@ def test_the_guard_never_waits_for_the_host_and_replays_in_a_graph(fast):
 def test_extra_memory_is_the_operands_size_and_the_partial_sums(fast, shape):
     from dotwise.gemm.schedule import PITCH_UNIT
 
-    (m, n, k), (a, b) = shape, normal(*shape)
+    (m, n, _), (a, b) = shape, normal(*shape)
     out = torch.empty(m, n, device=DEVICE)
-    slices = dispatch.decide(a, b, None).route.plan.slices
+    slices = decide(a, b, None).route.plan.slices
     torch.cuda.reset_peak_memory_stats()
     dotwise.matmul(a, b, out=out)
     stats = torch.cuda.memory_stats()

@@ -6,31 +6,32 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from dotwise import dispatch
-from dotwise.schemes import Level, Scheme
-
-
-def is_traced(a: Tensor, b: Tensor, bias: Tensor | None) -> bool:
-    """Whether autograd, in either mode, may be following these tensors."""
-    backward = a.requires_grad or b.requires_grad or (bias is not None and bias.requires_grad)
-    return (backward and torch.is_grad_enabled()) or forward_ad._current_level >= 0
+from dotwise.decision import Decision, decide
+from dotwise.execution import as_matrices, execute
 
 
 def product(
     a: Tensor,
     b: Tensor,
     bias: Tensor | None,
-    precision: Level | Scheme | None,
-    out_dtype: torch.dtype = torch.float32,
+    precision: str | None,
+    out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """a @ b + bias for float32 tensors of two or more dimensions. With a bias, b has two."""
+    """`execute`, checked and differentiable."""
+    decision = decide(a, b, precision)
+    # PyTorch's own derivative follows its flags as they stand by then, which only None allows.
+    if decision.problem is None or (precision is None and decision.route.scheme is None):
+        return execute(decision, a, b, bias, out_dtype, out)
     # The kernels read memory, which knows nothing of a lazily negated view.
-    if a.is_neg() or b.is_neg():
-        a, b = a.resolve_neg(), b.resolve_neg()
-    if is_traced(a, b, bias):
-        return _Product.apply(a, b, bias, precision, out_dtype)
-    return dispatch.multiply(a, b, bias, precision, out_dtype, out)
+    if decision.route.plan is not None and (a.is_neg() or b.is_neg()):
+        return product(a.resolve_neg(), b.resolve_neg(), bias, precision, out_dtype, out)
+    backward = a.requires_grad or b.requires_grad or (bias is not None and bias.requires_grad)
+    if not (backward and torch.is_grad_enabled()) and forward_ad._current_level < 0:
+        return execute(decision, a, b, bias, out_dtype, out)
+    if a.ndim == 1 or b.ndim == 1:
+        return product(*as_matrices(a, b), bias, precision, out_dtype).view(decision.shape)
+    return _Product.apply(a, b, bias, decision, precision, out_dtype or torch.float32)
 
 
 class _Product(torch.autograd.Function):
@@ -40,13 +41,14 @@ class _Product(torch.autograd.Function):
         a: Tensor,
         b: Tensor,
         bias: Tensor | None,
-        precision: Level | Scheme | None,
+        decision: Decision,
+        precision: str | None,
         out_dtype: torch.dtype,
     ) -> Tensor:
         ctx.precision, ctx.out_dtype, ctx.shapes = precision, out_dtype, (a.shape, b.shape)
         ctx.save_for_backward(a if ctx.needs_input_grad[1] else None, b if ctx.needs_input_grad[0] else None)
         ctx.save_for_forward(a, b)
-        result = dispatch.multiply(a, b, bias, precision, out_dtype)
+        result = execute(decision, a, b, bias, out_dtype)
         # Autograd forbids in-place changes to a view that was made in here.
         return result if result._base is None else result.detach()
 
@@ -62,7 +64,7 @@ class _Product(torch.autograd.Function):
             b_grad = _summed(a.mT, grad, b_shape, ctx.precision)
         if ctx.needs_input_grad[2]:
             bias_grad = grad.sum_to_size(b_shape[-1:])
-        return a_grad, b_grad, bias_grad, None, None
+        return a_grad, b_grad, bias_grad, None, None, None
 
     @staticmethod
     def jvp(ctx: Any, a_tangent: Tensor, b_tangent: Tensor, bias_tangent: Tensor | None, *_: None) -> Tensor:
@@ -73,7 +75,7 @@ class _Product(torch.autograd.Function):
         return tangent.to(ctx.out_dtype)
 
 
-def _summed(x: Tensor, y: Tensor, shape: torch.Size, precision: Level | Scheme | None) -> Tensor:
+def _summed(x: Tensor, y: Tensor, shape: torch.Size, precision: str | None) -> Tensor:
     """x @ y, summed over the batch dimensions along which a tensor of this shape was broadcast."""
     if len(shape) == 2 and x.ndim > 2:
         # One long sum, in place of a matrix of the weight's size for every batch.

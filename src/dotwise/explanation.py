@@ -2,20 +2,19 @@
 
 from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
 
-from dotwise import arguments, dispatch, policy
+from dotwise import arguments, policy
 from dotwise.bounds import U, relative_bound
+from dotwise.decision import decide
 from dotwise.gemm.plan import Plan
-from dotwise.ops import as_matrices, follows_autocast
-from dotwise.schemes import Level, level_of, lookup
+from dotwise.ops import follows_autocast
+from dotwise.schemes import Level
 
 _ENGINES = {"torch": "PyTorch's kernel", "triton": "Triton kernels", "reference": "PyTorch operations"}
 _FAMILIES = {
     "presplit": "both operands split beforehand",
     "streamed": "the larger operand split in registers",
-    "streamed-both": "both operands split in registers",
     "fma": "fused multiply-adds",
 }
 
@@ -32,7 +31,7 @@ class Explanation:
     """None on PyTorch's kernel."""
     reason: str
     bound: float | None
-    """Each element's error is at most this times |a| @ |b|, underflow aside. None unless it is float32's."""
+    """Each element's error is at most this times |a| @ |b|, underflow aside. None for other dtypes."""
     _call: str = field(repr=False)
     _plan: Plan | None = field(repr=False)
 
@@ -52,26 +51,18 @@ class Explanation:
 
 def explain(a: Tensor, b: Tensor, *, precision: str | None = None) -> Explanation:
     """What `matmul(a, b, precision=precision)` would do. Nothing is computed or compiled."""
-    chosen = None if precision is None else lookup(precision)
-    arguments.check_tensor("a", a)
-    arguments.check_tensor("b", b)
-    arguments.check_shapes(a.shape, b.shape)
-    in_force = chosen or level_of(policy.torch_setting(a.device.type))
-    call = f"{tuple(a.shape)} @ {tuple(b.shape)}, {a.dtype} on {a.device}"
-    if follows_autocast(a, chosen):
-        return Explanation(
-            in_force.name, "torch", None, "autocast is on and no precision was given", None, call, None
-        )
-    arguments.check_alike("a", a, "b", b)
-    arguments.check_scheme_input(chosen, a, b)
-    if a.dtype != torch.float32 or a.is_meta or a.layout != torch.strided or b.layout != torch.strided:
-        return Explanation(
-            in_force.name, "torch", None, "only dense float32 data is routed", None, call, None
-        )
-
-    route = dispatch.decide(*as_matrices(a, b), chosen).route
-    unit = policy.describe_gpu(a.device).target.unit if a.is_cuda else None
-    scheme = route.scheme or (in_force.promise if isinstance(in_force, Level) else in_force)
-    bound = relative_bound(scheme, a.shape[-1], unit)
+    if follows_autocast(a, precision):
+        return Explanation("autocast", "torch", None, "no precision was given", None, _call(a, b), None)
+    decision = decide(a, b, precision)
+    chosen, route, bound = decision.precision, decision.route, None
+    if decision.problem is not None:
+        unit = policy.describe_gpu(a.device).target.unit if a.is_cuda else None
+        scheme = route.scheme or (chosen.promise if isinstance(chosen, Level) else chosen)
+        bound = relative_bound(scheme, decision.problem.k, unit)
     name = route.scheme.name if route.scheme else None
-    return Explanation(in_force.name, route.engine, name, route.reason, bound, call, route.plan)
+    return Explanation(chosen.name, route.engine, name, route.reason, bound, _call(a, b), route.plan)
+
+
+def _call(a: Tensor, b: Tensor) -> str:
+    arguments.check_tensor("b", b)
+    return f"{tuple(a.shape)} @ {tuple(b.shape)}, {a.dtype} on {a.device}"

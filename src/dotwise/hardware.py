@@ -25,10 +25,6 @@ class Unit:
         """Products in one step."""
         return self.width * 2 // format.itemsize
 
-    def period(self, scheme: Scheme) -> int | None:
-        """Values of K after which the scheme's main product leaves the unit."""
-        return scheme.steps and scheme.steps * self.step(scheme.format)
-
 
 @dataclass(frozen=True)
 class Rates:
@@ -77,7 +73,7 @@ TARGETS = {
         Target("sm_80", _AMPERE, 163 * 1024, rates=_rates(19.5, 94, 187, 1.4, 108, "published")),
         Target("sm_86", _AMPERE, 99 * 1024),
         Target("sm_89", _AMPERE, 99 * 1024),
-        Target("sm_90", _HOPPER, 227 * 1024, True, _rates(52, 380, 640, 2.8, 132, "recorded")),
+        Target("sm_90", _HOPPER, 227 * 1024, True, _rates(53, 420, 680, 2.8, 132, "recorded")),
         Target("sm_100", _HOPPER, 227 * 1024, True, _rates(75, 700, 900, 6.0, 148, "published")),
         Target("sm_120", _CAUTIOUS, 99 * 1024),
         # This unit flushes subnormals, which float16 pieces depend on.

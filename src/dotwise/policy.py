@@ -10,7 +10,7 @@ from dotwise.hardware import Gpu, find_target
 
 MIN_TRITON = (3, 6)
 
-_HAS_FP32_PRECISION = hasattr(torch.backends, "fp32_precision")
+_HAS_FP32_PRECISION = hasattr(torch._C, "_get_fp32_precision_getter")
 
 
 def torch_setting(device_type: str) -> str:
@@ -20,9 +20,9 @@ def torch_setting(device_type: str) -> str:
     if device_type not in ("cuda", "cpu"):
         return "ieee"
     if _HAS_FP32_PRECISION:
-        # The older getters raise once a program has used this interface.
-        backend = torch.backends.cuda if device_type == "cuda" else torch.backends.mkldnn
-        setting = backend.matmul.fp32_precision
+        # `torch.backends.cuda.matmul.fp32_precision` without its wrappers, which every call would pay for.
+        # The older getters raise once a program has used that interface.
+        setting = torch._C._get_fp32_precision_getter("cuda" if device_type == "cuda" else "mkldnn", "matmul")
         return "ieee" if setting == "none" else setting
     if device_type == "cuda":
         return "tf32" if torch.backends.cuda.matmul.allow_tf32 else "ieee"

@@ -10,7 +10,7 @@ from tests.support import INF, LARGEST, NAN, assert_same_bits, assert_within_bou
 M, N, K = 72, 136, 200
 
 
-@pytest.fixture(params=["reference", "presplit", "small", "split-k", "streamed", "swapped", "both"])
+@pytest.fixture(params=["reference", "presplit", "split-k", "streamed", "swapped"])
 def multiply(request):
     """fp16x3 by one route, on CPU tensors."""
     if request.param == "reference":

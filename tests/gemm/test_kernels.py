@@ -83,7 +83,7 @@ def test_aligned_operands_with_a_bias(kernels, name):
     assert_within_bound(run_plan(plan, a, b, bias), a, b, plan.scheme.name, bias)
 
 
-@pytest.mark.parametrize("name", ["presplit", "split-k", "swapped", "both-split-k"])
+@pytest.mark.parametrize("name", ["presplit", "split-k", "swapped", "streamed-split-k"])
 def test_one_piece_plans_keep_the_bound_of_rounded_tf32(kernels, name):
     a, b = torch.randn(136, 200, device=kernels), torch.randn(200, 144, device=kernels)
     a[:, 0], b[0] = 1e12, 0
@@ -99,7 +99,7 @@ def test_a_narrow_result_is_the_float32_one_rounded_once(kernels, name, out_dtyp
     assert_same_bits(run_plan(plan, a, b, out_dtype=out_dtype), run_plan(plan, a, b).to(out_dtype))
 
 
-@pytest.mark.parametrize("name", ["presplit", "swapped", "both-split-k", "fma"])
+@pytest.mark.parametrize("name", ["presplit", "swapped", "streamed-split-k", "fma"])
 def test_batches_that_no_stride_can_merge_need_no_copy(kernels, name):
     a = torch.randn(2, 9, 2, 1, 140, device=kernels).permute(2, 0, 3, 1, 4)
     b = torch.randn(2, 1, 2, 140, 7, device=kernels)

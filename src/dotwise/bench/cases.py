@@ -43,16 +43,16 @@ class Case:
     load: Callable[[torch.device], Pair]
 
 
-def synthetic(shape: str, data: str = "normal", transposed: bool = False) -> Case:
-    """A case of the shape "MxNxK" or "BATCHxMxNxK"; with `transposed`, as `a @ b.T`."""
-    if not re.fullmatch(r"[1-9][0-9]*(x[1-9][0-9]*){2,3}", shape, re.IGNORECASE):
+def synthetic(shape: str, data: str = "normal") -> list[Case]:
+    """`a @ b` and `a @ b.T`, of the shape "MxNxK" or "BATCHxMxNxK"."""
+    if not re.fullmatch(r"[1-9][0-9]{0,11}(x[1-9][0-9]{0,11}){2,3}", shape, re.IGNORECASE):
         raise ValueError(
             f"bad shape {shape!r}; write positive sizes as MxNxK or BATCHxMxNxK, such as 4096x4096x4096"
         )
-    if data not in DATA:
-        raise ValueError(f"unknown data {data!r}; use one of {', '.join(DATA)}")
-    name = " ".join([shape, *([data] if data != "normal" else []), "a@b.T" if transposed else "a@b"])
-    return Case(name, partial(_generate, tuple(map(int, shape.lower().split("x"))), data, transposed))
+    sizes = tuple(map(int, shape.lower().split("x")))
+    name = shape if data == "normal" else f"{shape} {data}"
+    forms = {"a@b": False, "a@b.T": True}
+    return [Case(f"{name} {form}", partial(_generate, sizes, data, flip)) for form, flip in forms.items()]
 
 
 def _generate(sizes: tuple[int, ...], data: str, transposed: bool, device: torch.device) -> Pair:
@@ -92,6 +92,4 @@ SUITES = {
 def suite(name: str) -> list[Case]:
     if name not in SUITES:
         raise ValueError(f"unknown suite {name!r}; use one of {', '.join(SUITES)}")
-    return [
-        synthetic(shape, data, transposed) for shape, data in SUITES[name] for transposed in (False, True)
-    ]
+    return [case for shape, data in SUITES[name] for case in synthetic(shape, data)]

@@ -1,25 +1,56 @@
-"""Estimated times, in seconds. They lean PyTorch's way, so that a close call is left to it."""
+"""Estimated times in seconds, from the hardware table's rates and from factors measured on an H100.
 
-from dotwise.gemm.plan import Plan
+They lean PyTorch's way, so that a close call is left to it: its kernel is taken to run at its best rate on
+every shape, and our time on the host is taken to overlap with nothing.
+"""
+
+from math import ceil
+from typing import NamedTuple
+
+from dotwise.gemm.plan import Plan, split_block
 from dotwise.gemm.problem import Problem
 from dotwise.hardware import Rates
 
-TORCH_CALL = 10e-6
-OUR_CALL = 40e-6
+HOST = 50e-6
+"""What a routed call costs the host beyond a call of `torch.matmul`."""
+REDUCE_HOST = 15e-6
+
+SPLIT_STEP = 1.4e-6
+"""What a program of the split pass waits for each block."""
+ACROSS = 1.5
+"""How much longer the split pass takes to read across rows."""
+
+
+class Kernel(NamedTuple):
+    """A product kernel's time for a tile, in units of one full-rate product of depth 1."""
+
+    per_k: dict[int, float]
+    """By the number of products in the scheme."""
+    fixed: float
+    resident: int
+    """Programs that share a processor."""
+
+
+KERNELS = {"presplit": Kernel({3: 3.0, 1: 1.4}, 700, 1), "streamed": Kernel({3: 5.8, 1: 5.0}, 700, 2)}
 
 
 def torch_time(problem: Problem, rates: Rates, processors: int, tf32: bool) -> float:
     arithmetic = problem.flops / (rates.tf32 if tf32 else rates.fp32)
     elements = problem.elements(problem.a) + problem.elements(problem.b) + problem.results
-    return TORCH_CALL + max(arithmetic, 4 * elements / rates.memory) / processors
+    return max(arithmetic, 4 * elements / rates.memory) / processors
 
 
 def plan_time(problem: Problem, plan: Plan, rates: Rates, processors: int) -> float:
-    tile = plan.tile
-    waves = -(-plan.tiles(problem) * plan.slices // processors)
-    flops = 2 * tile.rows * tile.columns * (plan.slice_k(problem.k) + 200) * plan.scheme.products
-    return (
-        OUR_CALL
-        + waves * flops / rates.fp16
-        + 8 * (problem.elements(problem.a) + problem.elements(problem.b)) / rates.memory / processors
-    )
+    k, bandwidth, kernel = plan.slice_k(problem.k), rates.memory * processors, KERNELS[plan.family]
+
+    split = [plan.operands(problem)[side] for side in plan.presplit]
+    size = 4 + plan.scheme.pieces * plan.scheme.format.itemsize
+    traffic = sum(size * problem.elements(x) * (ACROSS if x.across else 1) for x in split)
+    splitting = max(traffic / bandwidth, *(2 * ceil(k / split_block(x, k).depth) * SPLIT_STEP for x in split))
+
+    waves = ceil(plan.tiles(problem) * ceil(problem.k / k) / (processors * kernel.resident))
+    depth = ceil(k / plan.tile.depth) * plan.tile.depth * kernel.per_k[plan.scheme.products] + kernel.fixed
+    multiplying = waves * kernel.resident * 2 * plan.tile.rows * plan.tile.columns * depth / rates.fp16
+
+    reducing = REDUCE_HOST + 4 * problem.results * (plan.slices + 1) / bandwidth if plan.slices > 1 else 0
+    return HOST + splitting + multiplying + reducing

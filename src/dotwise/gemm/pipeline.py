@@ -22,41 +22,50 @@ def piece_type(format: Format) -> torch.dtype:
     return torch.float16 if format == FP16 else torch.float32
 
 
+class _Descriptor(TensorDescriptor):
+    def __post_init__(self) -> None:
+        """Valid by construction, and checking that takes as long as a launch."""
+
+
 class Pipeline:
     """The compiled launches of one plan, for one problem, on the current device."""
 
     def __init__(
-        self, problem: Problem, plan: Plan, device: torch.device, out_type: torch.dtype, bias: bool
+        self,
+        problem: Problem,
+        plan: Plan,
+        device: int,
+        out_type: torch.dtype,
+        bias: bool,
+        aligned: tuple[bool, bool],
     ) -> None:
-        self.plan, self.device, self.piece_type = plan, device, piece_type(plan.scheme.format)
-        self.schedule = steps = schedule(problem, plan, self.piece_type, out_type, bias)
-        self.split = steps.split and steps.split.bind(device.index)
-        self.product = steps.product.bind(device.index)
-        self.reduce = steps.reduce and steps.reduce.bind(device.index)
+        self.plan, self.piece_type = plan, piece_type(plan.scheme.format)
+        self.schedule = steps = schedule(problem, plan, self.piece_type, out_type, bias, aligned)
+        self.split = steps.split.bind(device) if steps.split else None
+        self.product = steps.product.bind(device)
+        self.reduce = steps.reduce.bind(device) if steps.reduce else None
 
     def __call__(self, a: Tensor, b: Tensor, bias: Tensor | None, c: Tensor) -> None:
-        """Write a @ b + bias to c, which is contiguous and aligned. All memory is taken before c is touched."""
+        """Write a @ b + bias to c, which is contiguous and aligned. Memory is taken before c is touched."""
         operands = (b, a) if self.plan.swapped else (a, b)
-        workspace = self._split(operands) if self.plan.scheme.pieces else ()
+        workspace = self._split(operands) if self.split else ()
         if bias is None:
             bias = a  # Never read, but the kernels take a pointer.
         if self.reduce:
-            partials = torch.empty(self.schedule.slices * c.numel(), dtype=torch.float32, device=self.device)
+            partials = a.new_empty(self.schedule.slices * c.numel())
             self.product(*operands, partials, bias, *workspace)
             self.reduce(partials, c, bias)
         else:
             self.product(*operands, c, bias, *workspace)
 
-    def _split(self, operands: tuple[Tensor, Tensor]) -> tuple:
-        """Run the split pass if there is one, and return the product kernel's arguments for pieces and notes."""
+    def _split(self, operands: tuple[Tensor, Tensor]) -> tuple[Tensor | TensorDescriptor, Tensor]:
+        """Run the split pass, and return the pieces and the notes as the product kernel takes them."""
         plan, steps = self.plan, self.schedule
-        notes = torch.empty(len(Notes._fields) * steps.noted_rows, dtype=torch.int32, device=self.device)
-        if not self.split:
-            return None, notes
         shape = [plan.scheme.pieces * steps.split_rows, steps.pitch]
-        pieces = torch.empty(shape, dtype=self.piece_type, device=self.device)
+        pieces = operands[0].new_empty(shape, dtype=self.piece_type)
+        notes = operands[0].new_empty(len(Notes._fields) * steps.noted_rows, dtype=torch.int32)
+        assert self.split is not None
         self.split(operands[steps.presplit[0]], operands[steps.presplit[-1]], pieces, notes)
-        if not steps.descriptors:
-            return *(pieces for _ in plan.presplit), notes
-        blocks = ([plan.tile.height(side), plan.tile.depth] for side in plan.presplit)
-        return *(TensorDescriptor(pieces, shape, [steps.pitch, 1], block) for block in blocks), notes
+        if steps.descriptors:
+            return _Descriptor(pieces, shape, [steps.pitch, 1], [plan.tile.columns, plan.tile.depth]), notes
+        return pieces, notes

@@ -1,21 +1,33 @@
-"""Which kernels compute a problem, and with which tiles. A rule on numbers alone: nothing is timed."""
+"""Which kernels can compute a problem, and with which tiles. Rules on numbers alone: nothing is timed."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import ceil
 from typing import Literal
 
-from dotwise.gemm.problem import Problem
+from dotwise.gemm.problem import Operand, Problem
 from dotwise.hardware import Gpu, Target
 from dotwise.schemes import IEEE, Scheme
 
-Family = Literal["presplit", "streamed", "streamed-both", "fma"]
-"""Both operands split beforehand; one, or both, split in registers; or neither split."""
+Family = Literal["presplit", "streamed", "fma"]
+"""Both operands split beforehand; the larger split in registers; or neither split."""
 
 SLICE_UNIT = 64
 """Slices of K are multiples of this, so that no block straddles two."""
 
 MIN_SLICE = 512
+
+SHORT_K = 256
+"""Under this, the unit's truncation on data of one sign would outweigh the roundings of a float32 sum, so a
+level lets the main product stay in the unit half as long."""
+
+
+@dataclass(frozen=True)
+class Block:
+    """What a program of the split pass reads at once."""
+
+    rows: int
+    depth: int
 
 
 @dataclass(frozen=True)
@@ -25,10 +37,6 @@ class Tile:
     depth: int
     warps: int
     stages: int
-
-    def height(self, side: int) -> int:
-        """Rows of A (0) or columns of B (1)."""
-        return self.columns if side else self.rows
 
 
 @dataclass(frozen=True)
@@ -45,14 +53,18 @@ class Plan:
     @property
     def presplit(self) -> tuple[int, ...]:
         """Which of the kernel's two operands the split pass cuts."""
-        return {"presplit": (0, 1), "streamed": (1,)}.get(self.family, ())
+        return {"presplit": (0, 1), "streamed": (1,), "fma": ()}[self.family]
+
+    def operands(self, problem: Problem) -> tuple[Operand, Operand]:
+        """In the kernel's order."""
+        return (problem.b, problem.a) if self.swapped else (problem.a, problem.b)
 
     def slice_k(self, k: int) -> int:
         return k if self.slices == 1 else ceil(k / self.slices / SLICE_UNIT) * SLICE_UNIT
 
     def tiles(self, problem: Problem) -> int:
-        m, n = (problem.b.rows, problem.a.rows) if self.swapped else (problem.a.rows, problem.b.rows)
-        return problem.matrices * -(-m // self.tile.rows) * -(-n // self.tile.columns)
+        a, b = self.operands(problem)
+        return problem.matrices * ceil(a.rows / self.tile.rows) * ceil(b.rows / self.tile.columns)
 
 
 FMA = Plan("fma", IEEE, Tile(64, 64, 16, 4, 3))
@@ -60,39 +72,44 @@ FMA = Plan("fma", IEEE, Tile(64, 64, 16, 4, 3))
 
 def fixed_plan(scheme: Scheme, target: Target) -> Plan:
     """The plan of a named scheme. It ignores the shape, so an element's bits do too."""
-    return _plan("presplit", scheme, target, 128, 128) if scheme.pieces else FMA
-
-
-def families(scheme: Scheme, target: Target) -> tuple[Plan, ...]:
-    """One plan for each product kernel that a level may compile."""
-    return (
-        fixed_plan(scheme, target),
-        _plan("presplit", scheme, target, 64, 64),
-        _plan("streamed", scheme, target, 64, 128),
-        _plan("streamed-both", scheme, target, 128, 128),
-    )
+    return make_plan("presplit", scheme, target) if scheme.pieces else FMA
 
 
 def fast_plans(problem: Problem, scheme: Scheme, gpu: Gpu) -> Iterator[Plan]:
     """The plans among which a level chooses."""
-    for plan in families(scheme, gpu.target):
-        swapped = plan.family == "streamed" and problem.b.rows > problem.a.rows
-        yield from with_slices(replace(plan, swapped=swapped), problem, gpu)
+    short = problem.k < SHORT_K and scheme.steps is not None
+    yield from with_slices(make_plan("presplit", scheme, gpu.target, short), problem, gpu)
+    swapped = problem.elements(problem.b) > problem.elements(problem.a)
+    yield from with_slices(
+        replace(make_plan("streamed", scheme, gpu.target, short), swapped=swapped), problem, gpu
+    )
 
 
 def with_slices(plan: Plan, problem: Problem, gpu: Gpu) -> Iterator[Plan]:
-    """The plan, and the split-K forms of it that fill whole waves of processors."""
-    counts = {
-        min(waves * gpu.processors // plan.tiles(problem), problem.k // MIN_SLICE) for waves in range(1, 9)
-    }
+    """The plan, and then the split-K forms of it that fill whole waves of processors."""
+    most = problem.k // MIN_SLICE
+    counts = {min(waves * gpu.processors // plan.tiles(problem), most) for waves in range(1, 9)}
     yield plan
     yield from (replace(plan, slices=count) for count in sorted(counts) if count > 1)
 
 
-def _plan(family: Family, scheme: Scheme, target: Target, rows: int, columns: int) -> Plan:
+def make_plan(family: Family, scheme: Scheme, target: Target, short: bool = False) -> Plan:
+    """A block of K is as deep as the scheme's main product may stay in the unit."""
     assert target.unit is not None
-    depth = target.unit.period(scheme) or 4 * target.unit.step(scheme.format)
+    # The streamed kernel waits on its own splitting, so it is cut small enough for two to share a processor.
+    rows, columns, warps, stages = (128, 128, 8, 3) if family == "presplit" else (64, 128, 4, 2)
+    if scheme.pieces > 2:
+        rows, columns, warps, stages = 64, 64, 4, 2
+    depth = (scheme.steps or 4) * target.unit.step(scheme.format)
+    if short:
+        depth, stages = depth // 2, 4
     stage = scheme.pieces * (rows + columns) * depth * scheme.format.itemsize
-    stages = min(3 if family == "presplit" else 2, target.shared_memory // stage)
-    warps = 8 if rows == 128 else 4
-    return Plan(family, scheme, Tile(rows, columns, depth, warps, stages), target.descriptors)
+    tile = Tile(rows, columns, depth, warps, min(stages, target.shared_memory // stage))
+    return Plan(family, scheme, tile, target.descriptors)
+
+
+def split_block(operand: Operand, k: int) -> Block:
+    """The split pass reads each row twice: few rows at a time keep the second read in the cache."""
+    if operand.across:
+        return Block(32, 128) if k < 1024 else Block(16, 256)
+    return Block(16, 128) if k < 1024 else Block(2, 1024) if k < 4000 else Block(1, 2048)

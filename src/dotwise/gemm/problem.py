@@ -1,5 +1,6 @@
 """A matmul reduced to numbers: sizes, strides and alignment."""
 
+from itertools import zip_longest
 from math import prod
 from typing import NamedTuple
 
@@ -14,8 +15,6 @@ class Operand(NamedTuple):
     row_stride: int
     k_stride: int
     batch_strides: tuple[int, ...]
-    aligned: bool
-    """Whether it starts on a multiple of 16 bytes."""
 
     @property
     def across(self) -> bool:
@@ -56,25 +55,27 @@ class Problem(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """All that a plan needs of a tensor of two or more dimensions."""
+    """All that a plan needs of a tensor."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    aligned: bool = True
 
 
 def broadcast_batch(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...] | None:
-    """The batch dimensions of the product of these shapes, or None if they do not broadcast."""
-    rank = max(len(a), len(b))
-    pairs = list(zip(*((1,) * (rank - len(shape)) + tuple(shape[:-2]) for shape in (a, b)), strict=True))
+    """The sizes to which these broadcast, or None."""
+    pairs = list(zip_longest(reversed(a), reversed(b), fillvalue=1))
     if any(x != y and 1 not in (x, y) for x, y in pairs):
         return None
-    return tuple(y if x == 1 else x for x, y in pairs)
+    return tuple(y if x == 1 else x for x, y in reversed(pairs))
 
 
 def describe(a: Layout, b: Layout) -> Problem:
     """The problem a @ b, with as few batch dimensions as its strides allow without a copy."""
-    sizes = broadcast_batch(a.shape, b.shape) or ()
+    if len(a.shape) == 1:
+        a = Layout((1, *a.shape), (0, *a.strides))
+    if len(b.shape) == 1:
+        b = Layout((*b.shape, 1), (*b.strides, 0))
+    sizes = broadcast_batch(a.shape[:-2], b.shape[:-2]) or ()
     axes: list[tuple[int, int, int]] = []
     for size, a_stride, b_stride in zip(
         sizes, _batch_strides(a, sizes), _batch_strides(b, sizes), strict=True
@@ -100,8 +101,8 @@ def describe(a: Layout, b: Layout) -> Problem:
     return Problem(
         batch,
         k,
-        Operand(m, row_stride, a.strides[-1], a_strides, a.aligned),
-        Operand(n, b.strides[-1], b.strides[-2], b_strides, b.aligned),
+        Operand(m, row_stride, a.strides[-1], a_strides),
+        Operand(n, b.strides[-1], b.strides[-2], b_strides),
     )
 
 

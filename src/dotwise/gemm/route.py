@@ -70,16 +70,16 @@ def route_level(problem: Problem, level: Level, machine: Machine, setting: str, 
         why = f"K = {problem.k} is under {MIN_K}, where splitting would cost accuracy"
     else:
         rates, count = gpu.target.rates, gpu.processors
-        times = {
-            plan: cost.plan_time(problem, plan, rates, count) for plan in fast_plans(problem, level.fast, gpu)
-        }
-        best = min(times, key=times.__getitem__)
         theirs = cost.torch_time(problem, rates, count, tf32=torch_will_do and setting != "ieee")
-        why = f"{level.fast.name} is estimated at {times[best] * 1e6:.0f} us and PyTorch at {theirs * 1e6:.0f} us"
+        if torch_will_do and theirs <= cost.HOST:
+            return Route("torch", "PyTorch is done before our kernels would be launched")
+        plans = fast_plans(problem, level.fast, gpu)
+        times = {plan: cost.plan_time(problem, plan, rates, count) for plan in plans}
+        best = min(times, key=times.__getitem__)
+        why = f"{level.fast.name} is estimated at {times[best] * 1e6:.0f} us"
+        why += f" and PyTorch at {theirs * 1e6:.0f} us" if torch_will_do else _too_coarse(setting, level)
         if times[best] < theirs or not torch_will_do:
-            return Route(
-                "triton", why + ("" if torch_will_do else _too_coarse(setting, level)), level.fast, best
-            )
+            return Route("triton", why, level.fast, best)
 
     if torch_will_do:
         return Route("torch", why)

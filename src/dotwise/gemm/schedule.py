@@ -12,27 +12,17 @@ from dotwise.gemm.kernels.reduce import dotwise_reduce
 from dotwise.gemm.kernels.split import dotwise_split
 from dotwise.gemm.kernels.streamed import dotwise_streamed
 from dotwise.gemm.launch import Argument, Constant, Launch
-from dotwise.gemm.plan import Plan
-from dotwise.gemm.problem import Operand, Problem
-
-
-@dataclass(frozen=True)
-class Block:
-    """What a program of the split pass reads at once."""
-
-    rows: int
-    depth: int
-
+from dotwise.gemm.plan import Plan, split_block
+from dotwise.gemm.problem import Problem
 
 PITCH_UNIT = 16
 """Rows of pieces are padded to a multiple of this, so that each starts on a 32-byte memory sector."""
 
 SPLIT_WARPS = 8
-SPLIT_BLOCK = 4096
-ACROSS_BLOCK = Block(16, 256)
 REDUCE_SLICES, REDUCE_ELEMENTS = 4, 512
 
 _TYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.int32: "i32"}
+_PRODUCTS = {"presplit": dotwise_presplit, "streamed": dotwise_streamed, "fma": dotwise_fma}
 _BIAS = Argument("*fp32")
 
 
@@ -51,9 +41,15 @@ class Schedule:
 
 
 def schedule(
-    problem: Problem, plan: Plan, piece_type: torch.dtype, out_type: torch.dtype, bias: bool
+    problem: Problem,
+    plan: Plan,
+    piece_type: torch.dtype,
+    out_type: torch.dtype,
+    bias: bool,
+    aligned: tuple[bool, bool],
 ) -> Schedule:
-    shape = _Shape(problem, plan)
+    """`aligned` says whether A and B start on a multiple of 16 bytes."""
+    shape = _Shape(problem, plan, aligned)
     # A descriptor's coordinates have 32 bits.
     descriptors = plan.descriptors and shape.split_rows * plan.scheme.pieces < 2**31
     # Programs that read across rows are few and long, so they start first.
@@ -78,11 +74,12 @@ def schedule(
 
 
 class _Shape:
-    """A problem as the kernels see it: operands in the plan's order, slices of K as a last batch dimension."""
+    """A problem as the kernels see it: operands in the plan's order, slices of K as one more batch."""
 
-    def __init__(self, problem: Problem, plan: Plan) -> None:
+    def __init__(self, problem: Problem, plan: Plan, aligned: tuple[bool, bool]) -> None:
+        self.aligned = aligned[::-1] if plan.swapped else aligned
         self.problem, self.swapped = problem, plan.swapped
-        self.operands = (problem.b, problem.a) if plan.swapped else (problem.a, problem.b)
+        self.operands = plan.operands(problem)
         self.slice_k = plan.slice_k(problem.k)
         self.slices = -(-problem.k // self.slice_k)
         self.pitch = -(-self.slice_k // PITCH_UNIT) * PITCH_UNIT
@@ -103,7 +100,7 @@ class _Shape:
         self.noted_rows += rows * prod(batch)
 
     def pointer(self, side: int) -> Argument:
-        return _pointer(torch.float32, self.operands[side].aligned)
+        return _pointer(torch.float32, self.aligned[side])
 
     def space(self) -> Workspace:
         return Workspace(Argument("i64", self.split_rows), Argument("i32", self.pitch, PITCH_UNIT))
@@ -122,6 +119,7 @@ class _Shape:
     def view(self, side: int) -> View:
         operand = self.operands[side]
         batch_strides = (*operand.batch_strides, self.slice_k * operand.k_stride)
+        strides: tuple[Argument | Constant, Argument | Constant]
         if operand.across:
             divisor = _vector(operand.rows, operand.k_stride, *batch_strides)
             rows, strides = (
@@ -148,7 +146,7 @@ class _Shape:
 
 
 def _split(shape: _Shape, plan: Plan, order: tuple[int, ...], piece_type: torch.dtype) -> Launch:
-    blocks = {side: _split_block(shape.operands[side], shape.pitch) for side in order}
+    blocks = {side: split_block(shape.operands[side], shape.slice_k) for side in order}
     programs = [
         prod(shape.own_batch(side)) * -(-shape.operands[side].rows // blocks[side].rows) for side in order
     ]
@@ -165,34 +163,23 @@ def _split(shape: _Shape, plan: Plan, order: tuple[int, ...], piece_type: torch.
     return Launch(dotwise_split, sum(programs), buffers, fixed, SPLIT_WARPS, stages=1)
 
 
-def _split_block(operand: Operand, pitch: int) -> Block:
-    if operand.across:
-        return ACROSS_BLOCK
-    depth = 128 if pitch < 1024 else 512 if pitch < 4096 else SPLIT_BLOCK
-    return Block(SPLIT_BLOCK // depth, depth)
-
-
 def _product(
     shape: _Shape, plan: Plan, piece_type: torch.dtype, out_type: torch.dtype, bias: bool, descriptors: bool
 ) -> Launch:
     tile, views, out = plan.tile, (shape.view(0), shape.view(1)), shape.output(bias)
     buffers: tuple = (shape.pointer(0), shape.pointer(1), _pointer(out_type), _BIAS)
-    for side in plan.presplit:
-        descriptor = Argument(f"tensordesc<{_TYPES[piece_type]}[{tile.height(side)}, {tile.depth}]>")
-        buffers += (descriptor if descriptors else _pointer(piece_type),)
-    layout = (*views, (shape.shelves[0], shape.shelves[1]), shape.extent(), shape.space(), out)
     sizes = tuple(map(Constant, (tile.rows, tile.columns, tile.depth)))
-    constants = (Constant(plan.scheme), *sizes, Constant(descriptors))
     fixed: tuple
     if plan.family == "fma":
-        kernel, fixed = dotwise_fma, (*views, shape.extent(), out, *sizes)
-    elif plan.family == "presplit":
-        kernel, fixed = dotwise_presplit, (*layout, Argument("fp32", 1.0), *constants)
-        buffers += (_pointer(torch.int32),)
+        fixed = (*views, shape.extent(), out, *sizes)
     else:
-        kernel, fixed = dotwise_streamed, (*layout, *constants)
-        buffers += (_pointer(torch.int32),) if plan.presplit else (Constant(None), _pointer(torch.int32))
-    return Launch(kernel, plan.tiles(shape.problem) * shape.slices, buffers, fixed, tile.warps, tile.stages)
+        descriptor = Argument(f"tensordesc<{_TYPES[piece_type]}[{tile.columns}, {tile.depth}]>")
+        buffers += (descriptor if descriptors else _pointer(piece_type), _pointer(torch.int32))
+        layout = (*views, (shape.shelves[0], shape.shelves[1]), shape.extent(), shape.space(), out)
+        one = (Argument("fp32", 1.0),) if plan.family == "presplit" else ()
+        fixed = (*layout, *one, Constant(plan.scheme), *sizes, Constant(descriptors))
+    programs = plan.tiles(shape.problem) * shape.slices
+    return Launch(_PRODUCTS[plan.family], programs, buffers, fixed, tile.warps, tile.stages)
 
 
 def _reduce(shape: _Shape, out_type: torch.dtype, bias: bool) -> Launch:

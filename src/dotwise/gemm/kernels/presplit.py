@@ -26,8 +26,7 @@ def dotwise_presplit(
     b: tl.tensor,
     c: tl.tensor,
     bias: tl.tensor,
-    a_pieces: tl.tensor,
-    b_pieces: tl.tensor,
+    pieces: tl.tensor,
     notes: tl.tensor,
     a_view: View,
     b_view: View,
@@ -42,6 +41,7 @@ def dotwise_presplit(
     DEPTH: tl.constexpr,
     DESCRIPTORS: tl.constexpr,
 ) -> None:
+    tl.static_assert(ROWS == COLUMNS, "one descriptor serves both operands")
     matrix, row, column = find_tile(out, ROWS, COLUMNS)
     a_home, b_home = shelf_row(shelves[0], extent, matrix, row), shelf_row(shelves[1], extent, matrix, column)
     a_panel, b_panel = (
@@ -53,8 +53,8 @@ def dotwise_presplit(
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     corrections = tl.zeros((ROWS, COLUMNS), tl.float32)
     for k in range(0, a_panel.depth, DEPTH):
-        x = fetch(a_pieces, space, a_home, k, SCHEME, ROWS, DEPTH, DESCRIPTORS)
-        y = fetch(b_pieces, space, b_home, k, SCHEME, COLUMNS, DEPTH, DESCRIPTORS)
+        x = fetch(pieces, space, a_home, k, SCHEME, ROWS, DEPTH, DESCRIPTORS)
+        y = fetch(pieces, space, b_home, k, SCHEME, COLUMNS, DEPTH, DESCRIPTORS)
         if SCHEME.steps is None:
             total = multiply(x[0], y[0], total, SCHEME)
         else:

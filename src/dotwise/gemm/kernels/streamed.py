@@ -1,4 +1,4 @@
-"""The product for skinny shapes, which splits A, or both operands, in registers as it reads them.
+"""The product for skinny shapes, which splits the large operand, A, in registers as it reads it.
 
 A row's largest value is not known in advance, so its scale follows the largest so far, and the sum is
 rescaled when that changes.
@@ -96,7 +96,7 @@ def dotwise_streamed(
     b: tl.tensor,
     c: tl.tensor,
     bias: tl.tensor,
-    b_pieces: tl.tensor,
+    pieces: tl.tensor,
     notes: tl.tensor,
     a_view: View,
     b_view: View,
@@ -110,39 +110,27 @@ def dotwise_streamed(
     DEPTH: tl.constexpr,
     DESCRIPTORS: tl.constexpr,
 ) -> None:
-    """`b_pieces` is None if B is to be split here too."""
     matrix, row, column = find_tile(out, ROWS, COLUMNS)
-    a_home, b_home = shelf_row(shelves[0], extent, matrix, row), shelf_row(shelves[1], extent, matrix, column)
+    a_home = shelf_row(shelves[0], extent, matrix, row)
+    b_home = shelf_row(shelves[1], extent, matrix, column)
     a_panel = open_panel(a, a_view, extent, matrix, row)
     b_panel = open_panel(b, b_view, extent, matrix, column)
-    a_survey = start_survey(ROWS, DEPTH, a_view.across)
-    b_survey = start_survey(COLUMNS, DEPTH, b_view.across)
 
+    survey = start_survey(ROWS, DEPTH, a_view.across)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for k in range(0, a_panel.depth, DEPTH):
-        a_block = load_block(a_panel, k, ROWS, DEPTH)
-        x, a_survey, a_drop = split_block(a_block, a_survey, SCHEME, a_view.across)
-        if b_pieces is None:
-            b_block = load_block(b_panel, k, COLUMNS, DEPTH)
-            y, b_survey, b_drop = split_block(b_block, b_survey, SCHEME, b_view.across)
-            total *= b_drop[None, :]
-        else:
-            y = fetch(b_pieces, space, b_home, k, SCHEME, COLUMNS, DEPTH, DESCRIPTORS)
+        x, survey, drop = split_block(load_block(a_panel, k, ROWS, DEPTH), survey, SCHEME, a_view.across)
+        y = fetch(pieces, space, b_home, k, SCHEME, COLUMNS, DEPTH, DESCRIPTORS)
         # No registers are left for a second accumulator, so the main product starts from the corrections.
         block = add_corrections(x, y, tl.zeros_like(total), SCHEME) * (1 / SCHEME.lift)
-        total = tl.fma(total, a_drop[:, None], multiply(x[0], y[0], block, SCHEME))
+        total = tl.fma(total, drop[:, None], multiply(x[0], y[0], block, SCHEME))
 
     a_notes, b_notes = notes + a_home * FIELDS, notes + b_home * FIELDS
-    a_noted = close_survey(a_survey, a_panel, SCHEME)
-    if b_pieces is None:
-        b_noted = close_survey(b_survey, b_panel, SCHEME)
-    else:
-        b_noted = load_notes(b_notes, b_panel, tl.arange(0, COLUMNS))
+    a_noted = close_survey(survey, a_panel, SCHEME)
+    b_noted = load_notes(b_notes, b_panel, tl.arange(0, COLUMNS))
     window = open_window(c, bias, out, matrix, row, column)
     store_tile(window, unscale(total, a_noted.shift[:, None], b_noted.shift[None, :]), True)
     if any_unusual(a_noted) | any_unusual(b_noted):
         # Programs that share rows store the same notes.
         store_notes(a_notes, a_panel, a_noted, SEARCH_DEPTH)
-        if b_pieces is None:
-            store_notes(b_notes, b_panel, b_noted, SEARCH_DEPTH)
         review(window, a_panel, b_panel, a_notes, b_notes, SCHEME, ROWS, COLUMNS)

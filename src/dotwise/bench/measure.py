@@ -1,0 +1,115 @@
+"""Time each contender by the wall clock, and hold its result against float64."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from math import ceil, isfinite
+from statistics import median
+
+import torch
+from torch import Tensor
+
+from dotwise.bench.cases import Case
+from dotwise.bench.contenders import Contender, Run
+from dotwise.bounds import U, underflow_bound
+from dotwise.explanation import explain
+
+ROUNDS = 5
+BURST = 0.025
+"""Seconds of calls back to back. The contenders take turns, so that each meets the same clocks and heat."""
+CHECKED_ROWS = 1024
+
+
+@dataclass(frozen=True)
+class Figures:
+    name: str
+    microseconds: float
+    tflops: float
+    speedup: float
+    """Over the first contender."""
+    error: float | None
+    """Normwise. None if the result has Inf or NaN where float32 can hold the right value."""
+    worst: float | None
+    """The worst element's error, in units of 2^-24 |A||B|."""
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    a_shape: tuple[int, ...]
+    b_shape: tuple[int, ...]
+    route: str
+    """The scheme that dotwise took, or "torch"."""
+    figures: list[Figures]
+
+
+def measure(
+    case: Case, contenders: list[Contender], device: torch.device, done: Callable[[], None]
+) -> Result:
+    """`done` is called once for each contender."""
+    a, b = case.load(device)
+    judge = _Judge(a, b)
+    runs, errors, counts = [], [], []
+    for contender in contenders:
+        with _setting(contender.setting):
+            runs.append(contender.prepare(a, b))
+            errors.append(judge.errors(runs[-1]()))
+            counts.append(ceil(BURST / _seconds(runs[-1], 3, device)))
+        done()
+
+    samples: list[list[float]] = [[] for _ in contenders]
+    for _ in range(ROUNDS):
+        for contender, run, count, times in zip(contenders, runs, counts, samples, strict=True):
+            with _setting(contender.setting):
+                times.append(_seconds(run, count, device))
+    seconds = [median(times) for times in samples]
+    figures = [
+        Figures(contender.name, each * 1e6, judge.flops / each / 1e12, seconds[0] / each, *error)
+        for contender, each, error in zip(contenders, seconds, errors, strict=True)
+    ]
+    with _setting("highest"):
+        route = explain(a, b, precision="highest").scheme or "torch"
+    return Result(case.name, tuple(a.shape), tuple(b.shape), route, figures)
+
+
+class _Judge:
+    """Compares evenly spaced rows of a result with float64's."""
+
+    def __init__(self, a: Tensor, b: Tensor) -> None:
+        self.step, self.k = ceil(a.shape[-2] / CHECKED_ROWS), a.shape[-1]
+        self.shape = (*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+        self.flops = 2 * torch.Size(self.shape).numel() * self.k
+        a, b = a[..., :: self.step, :].double(), b.double()
+        exact = a @ b
+        self.finite = exact.float().isfinite()
+        self.exact, self.size = exact[self.finite], (a.abs() @ b.abs())[self.finite]
+
+    def errors(self, result: Tensor) -> tuple[float | None, float | None]:
+        difference = (result.reshape(self.shape)[..., :: self.step, :][self.finite] - self.exact).abs()
+        if not difference.any():
+            return 0.0, 0.0
+        normwise = (difference.norm() / self.exact.norm()).item()
+        worst = (difference / (U * self.size + underflow_bound(self.k))).max().item()
+        return (normwise, worst) if isfinite(normwise) else (None, None)
+
+
+def _seconds(run: Run, count: int, device: torch.device) -> float:
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize(device)
+    start = time.perf_counter()
+    for _ in range(count):
+        run()
+    synchronize(device)
+    return (time.perf_counter() - start) / count
+
+
+@contextmanager
+def _setting(level: str) -> Iterator[None]:
+    """The benchmark is a program, not the library: it sets PyTorch's flag to time PyTorch under it."""
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision(level)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)

@@ -1,0 +1,70 @@
+"""The benchmark's results, and their table."""
+
+from dataclasses import dataclass
+from importlib import import_module
+from statistics import geometric_mean
+
+import torch
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from dotwise import __version__, policy
+from dotwise.bench.measure import Result
+
+
+@dataclass(frozen=True)
+class Report:
+    device: str
+    versions: dict[str, str]
+    note: str | None
+    """Why there is no speed-up on this machine."""
+    cases: list[Result]
+    geometric_mean_speedup: dict[str, float]
+
+
+def make_report(device: torch.device, results: list[Result]) -> Report:
+    versions = {"dotwise": __version__, "torch": str(torch.__version__)}
+    name, note = "CPU", None
+    if device.type != "cuda":
+        note = "No GPU found. The speed-up needs one: on a CPU dotwise uses PyTorch's kernel."
+    else:
+        name, target = torch.cuda.get_device_name(device), policy.describe_gpu(device).target
+        if shortfall := policy.triton_shortfall():
+            note = f"dotwise uses PyTorch's kernel here: {shortfall}."
+        else:
+            versions["triton"] = import_module("triton").__version__
+            if target.rates is None:
+                note = "dotwise uses PyTorch's kernel here: splitting is not known to pay on this card."
+    columns = zip(*(result.figures for result in results), strict=True)
+    means = {column[0].name: geometric_mean(each.speedup for each in column) for column in columns}
+    return Report(name, versions, note, results, means)
+
+
+def printable(name: str) -> str:
+    """A name from a user's file, with control characters spelt out."""
+    return name if name.isprintable() else repr(name)
+
+
+def print_table(report: Report, console: Console) -> None:
+    versions = ", ".join(f"{name} {version}" for name, version in report.versions.items())
+    console.print(Text(f"{report.device}; {versions}"))
+    for result in report.cases:
+        route = "PyTorch's kernel" if result.route == "torch" else result.route
+        console.print(Text.assemble("\n", (printable(result.name), "bold"), f": dotwise takes {route}"))
+        table = Table("", box=box.SIMPLE_HEAD, show_edge=False)
+        for heading in ("time, us", "TFLOP/s", "speed-up", "error", "worst"):
+            table.add_column(heading, justify="right")
+        for each in result.figures:
+            errors = ("not finite", "") if each.error is None else (f"{each.error:.1e}", f"{each.worst:.1f}")
+            cells = (f"{each.microseconds:.1f}", f"{each.tflops:.3g}", f"{each.speedup:.2f}", *errors)
+            table.add_row(each.name, *cells, style="bold" if each.name == "dotwise" else None)
+        console.print(table)
+    console.print(Text("\nerror: normwise, against float64. worst: of one element, in 2^-24 |A||B|."))
+    if len(report.cases) > 1:
+        console.print(
+            Text(f"dotwise's mean speed-up (geometric): {report.geometric_mean_speedup['dotwise']:.2f}")
+        )
+    if report.note:
+        console.print(Text(report.note), soft_wrap=True)

@@ -1,0 +1,101 @@
+"""`dotwise bench`."""
+
+import json
+from dataclasses import asdict
+from enum import Enum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+CPU_SHAPES = ["256x256x256", "1024x1024x1024"]
+
+
+class Format(str, Enum):
+    table = "table"
+    json = "json"
+
+
+def bench(
+    context: typer.Context,
+    shape: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="MxNxK", help="Run this shape, or BATCHxMxNxK, as a @ b and a @ b.T. Repeatable."
+        ),
+    ] = None,
+    suite: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help="square (the default on a GPU), workload, data or small. Repeatable."
+        ),
+    ] = None,
+    inputs: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="FILE",
+            help="A .safetensors or .npz file of pairs named a and b, or NAME.a and NAME.b. Repeatable.",
+        ),
+    ] = None,
+    format: Annotated[Format, typer.Option(help="How to print the results.")] = Format.table,
+    plot: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Also plot error against speed, as .png, .svg or .pdf."),
+    ] = None,
+) -> None:
+    """Measure the speed and error of float32 matmuls on this machine."""
+    import torch
+
+    from dotwise.bench import cases, contenders, measure, report
+    from dotwise.bench.inputs import read_cases
+
+    device = (
+        torch.device("cuda", torch.cuda.current_device())
+        if torch.cuda.is_available()
+        else torch.device("cpu")
+    )
+    if not (shape or suite or inputs):
+        shape, suite = ([], ["square"]) if device.type == "cuda" else (CPU_SHAPES, [])
+    try:
+        chosen = [case for each in shape or [] for case in cases.synthetic(each)]
+        chosen += [case for name in suite or [] for case in cases.suite(name)]
+        chosen += [case for path in inputs or [] for case in read_cases(path)]
+        if plot is not None:
+            from dotwise.bench import plot as plotting
+
+            plotting.check_path(plot)
+    except ValueError as error:
+        context.fail(str(error))
+
+    field, results = contenders.contenders(device), []
+    columns = (TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn())
+    errors = Console(stderr=True)
+    # It is redrawn between measurements only: a drawing thread would disturb the clock.
+    with Progress(
+        *columns, console=errors, transient=True, auto_refresh=False, disable=not errors.is_terminal
+    ) as bar:
+        task = bar.add_task("", total=len(chosen) * len(field))
+        for case in chosen:
+            bar.update(task, description=report.printable(case.name), refresh=True)
+            try:
+                results.append(
+                    measure.measure(case, field, device, lambda: bar.update(task, advance=1, refresh=True))
+                )
+            except RuntimeError as error:
+                # Only a GPU's allocator has an exception of its own.
+                if not any(sign in str(error) for sign in ("out of memory", "allocate memory", "overflow")):
+                    raise
+                context.fail(f"{case.name!r} does not fit in the memory of {device}")
+
+    found = report.make_report(device, results)
+    if format is Format.json:
+        print(json.dumps(asdict(found), indent=2))
+    else:
+        report.print_table(found, Console())
+    if plot is not None:
+        try:
+            plotting.save(found, plot)
+        except OSError as error:
+            context.fail(f"cannot plot to {str(plot)!r}: {error.strerror}")

@@ -1,0 +1,106 @@
+"""Check a call and find its route, once for each combination of shapes, strides, precision and device.
+
+A small product takes PyTorch a few microseconds, so a repeated call costs one lookup and no more.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dotwise import arguments, policy
+from dotwise.gemm.plan import Plan
+from dotwise.gemm.problem import Layout, Problem, describe
+from dotwise.gemm.route import INTERPRETER, Machine, Route, route_level, route_scheme
+from dotwise.schemes import SCHEMES, Level, Scheme, level_of, lookup
+
+PLAIN = (Tensor, torch.nn.Parameter)
+
+
+@dataclass(frozen=True)
+class Decision:
+    precision: Level | Scheme
+    route: Route
+    shape: tuple[int, ...]
+    """Of the result."""
+    problem: Problem | None = None
+    """None for what is not dense float32 data."""
+    torch_will_do: bool = True
+    """Whether PyTorch's kernel, as it is set, meets the precision."""
+    pipelines: dict[tuple, Callable[..., None]] = field(default_factory=dict, init=False)
+    """The compiled launches that `execute` has prepared."""
+
+    def with_plan(self, plan: Plan) -> "Decision":
+        return replace(self, route=Route("triton", "the plan was given", plan.scheme, plan))
+
+
+class _Traits(NamedTuple):
+    shape: torch.Size
+    strides: tuple[int, ...] | torch.layout
+    """The layout, for a tensor that is not dense."""
+    dtype: torch.dtype
+    device: torch.device
+
+
+def decide(a: Tensor, b: Tensor, precision: str | None) -> Decision:
+    """Raises if a @ b cannot be computed at that precision."""
+    if precision is not None:
+        lookup(precision)
+    opaque = type(a) not in PLAIN or type(b) not in PLAIN or torch._C._are_functorch_transforms_active()
+    if opaque:
+        arguments.check_tensor("a", a)
+        arguments.check_tensor("b", b)
+    device, on_gpu = a.device, a.is_cuda
+    return _decide(
+        (a.shape, a.stride() if a.layout is torch.strided else a.layout, a.dtype, device),
+        (b.shape, b.stride() if b.layout is torch.strided else b.layout, b.dtype, b.device),
+        precision,
+        policy.torch_setting("cuda" if on_gpu else device.type),
+        opaque,
+        not on_gpu and precision in SCHEMES and policy.interpreting(),
+    )
+
+
+@lru_cache(maxsize=8192)
+def _decide(
+    first: tuple, second: tuple, name: str | None, setting: str, opaque: bool, interpreted: bool
+) -> Decision:
+    a, b = _Traits(*first), _Traits(*second)
+    arguments.check_alike("a", a, "b", b)
+    shape = arguments.result_shape(a.shape, b.shape)
+    precision = level_of(setting) if name is None else lookup(name)
+
+    if a.dtype != torch.float32 or isinstance(a.strides, torch.layout) or isinstance(b.strides, torch.layout):
+        kind = next((x.strides for x in (a, b) if isinstance(x.strides, torch.layout)), a.dtype)
+        if isinstance(precision, Scheme):
+            raise TypeError(
+                f"scheme {name!r} multiplies dense torch.float32, not {kind}; convert, or use a level"
+            )
+        return Decision(precision, Route("torch", f"only dense float32 is routed, and this is {kind}"), shape)
+    if a.device.type == "meta":
+        return Decision(precision, Route("torch", "meta tensors hold no data"), shape)
+
+    problem = describe(Layout(a.shape, a.strides), Layout(b.shape, b.strides))
+    machine = _machine(a.device, opaque, interpreted)
+    if isinstance(precision, Scheme):
+        return Decision(precision, route_scheme(problem, precision, machine), shape, problem, False)
+    will_do = name is None or setting in precision.settings
+    return Decision(
+        precision, route_level(problem, precision, machine, setting, will_do), shape, problem, will_do
+    )
+
+
+def _machine(device: torch.device, opaque: bool, interpreted: bool) -> Machine:
+    obstacle: str | None
+    if device.type != "cuda" and not interpreted:
+        obstacle = f"there are no kernels for {device.type} tensors"
+    elif opaque:
+        obstacle = "the kernels cannot read a tensor subclass, or run inside torch.func"
+    else:
+        obstacle = policy.triton_shortfall()
+    if obstacle:
+        return Machine(str(device), None, obstacle, policy.has_float64(device))
+    return Machine(str(device), INTERPRETER if interpreted else policy.describe_gpu(device))

@@ -1,0 +1,82 @@
+"""Routing is a rule on numbers, so every card can be described here."""
+
+import pytest
+
+from dotwise.gemm.problem import Layout, describe
+from dotwise.gemm.route import Machine, route_level, route_scheme
+from dotwise.hardware import Gpu, find_target
+from dotwise.schemes import FP16X3, LEVELS, SCHEMES
+
+
+def card(name):
+    return Machine("cuda:0", Gpu(find_target(name), 132))
+
+
+def problem(m, n, k):
+    return describe(Layout((m, k), (k, 1)), Layout((k, n), (1, k)))
+
+
+def route(shape, target="sm_90", level="highest", setting="ieee"):
+    return route_level(
+        problem(*shape), LEVELS[level], card(target), setting, setting in LEVELS[level].settings
+    )
+
+
+@pytest.mark.parametrize(
+    ("shape", "family", "swapped", "sliced"),
+    [
+        ((4096, 4096, 4096), "presplit", False, False),
+        ((768, 768, 32768), "presplit", False, True),
+        ((32768, 128, 4096), "streamed", False, False),
+        ((128, 32768, 4096), "streamed", True, False),
+    ],
+)
+def test_each_kind_of_shape_gets_its_kernel(shape, family, swapped, sliced):
+    plan = route(shape).plan
+    assert (plan.scheme, plan.family, plan.swapped, plan.slices > 1) == (FP16X3, family, swapped, sliced)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [(1, 1, 1), (512, 512, 512), (1, 65536, 65536), (65536, 65536, 63), (0, 4096, 4096), (2**31, 512, 512)],
+)
+def test_small_thin_shallow_and_overlong_shapes_go_to_pytorch(shape):
+    assert route(shape).engine == "torch"
+
+
+@pytest.mark.parametrize("target", ["sm_75", "sm_86", "sm_89", "sm_120", "gfx942", "gfx950", "gfx1100"])
+def test_a_level_takes_the_fast_path_only_where_the_table_says_that_it_pays(target):
+    assert route((8192, 8192, 8192), target).engine == "torch"
+
+
+@pytest.mark.parametrize(
+    ("shape", "target", "scheme"),
+    [((8, 8, 8), "sm_90", "ieee"), ((8, 8, 512), "sm_90", "fp16x3"), ((4096, 4096, 4096), "sm_86", "ieee")],
+)
+@pytest.mark.parametrize("setting", ["tf32", "unheard-of"])
+def test_a_setting_too_coarse_for_the_level_never_reaches_pytorchs_kernel(shape, target, scheme, setting):
+    assert route(shape, target, setting=setting).plan.scheme.name == scheme
+
+
+def test_high_is_measured_against_pytorchs_kernel_as_it_is_set():
+    assert route((2048, 2048, 2048), level="high").scheme.name == "fp16x1"
+    assert route((2048, 2048, 2048), level="high", setting="tf32").engine == "torch"
+
+
+def test_a_named_scheme_has_one_plan_whatever_the_shape():
+    shapes = [(1, 1, 1), (128, 32768, 4096), (768, 768, 32768)]
+    assert len({route_scheme(problem(*shape), FP16X3, card("sm_90")).plan for shape in shapes}) == 1
+
+
+@pytest.mark.parametrize(
+    ("machine", "scheme", "words"),
+    [
+        (card("sm_75"), "fp16x3", r"'fp16x3' cannot run on cuda:0 \(sm_75\); use a level or ieee$"),
+        (card("gfx950"), "tf32", "'tf32' cannot run on cuda:0"),
+        (Machine("cuda:0", None, "Triton is missing"), "ieee", "Triton is missing"),
+        (Machine("mps:0", None, "no kernels", float64=False), "fp16x3", "cannot run on mps:0"),
+    ],
+)
+def test_a_scheme_that_the_device_cannot_run_is_an_error(machine, scheme, words):
+    with pytest.raises(ValueError, match=words):
+        route_scheme(problem(0, 8, 8), SCHEMES[scheme], machine)
