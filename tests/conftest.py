@@ -17,6 +17,9 @@ from tests.support import DEVICE, setting
 if not policy.triton_shortfall():
     import dotwise.gemm.pipeline  # noqa: F401
 
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )

@@ -7,13 +7,14 @@ import dotwise
 from dotwise import policy
 from dotwise.bench.cases import DATA
 from dotwise.decision import decide
+from dotwise.gemm.plan import SLICE_UNIT
 from dotwise.schemes import SCHEMES
 from tests.support import DEVICE, assert_same_bits, assert_within_bound, get_plan, run_plan, setting
 
 pytestmark = pytest.mark.gpu
 
 # M, N and K that a level sends to each family of kernels.
-ROUTED = [(2048, 2048, 2048), (2047, 2049, 2045), (128, 32768, 2048), (65536, 512, 128), (768, 768, 32768)]
+ROUTED = [(2048, 2048, 2048), (2047, 2049, 2045), (128, 32768, 2048), (147456, 512, 128), (768, 768, 32768)]
 
 
 @pytest.fixture
@@ -74,6 +75,15 @@ def test_highest_holds_while_pytorch_is_set_to_tf32(shape):
         assert_within_bound(dotwise.matmul(a, b, precision="highest"), a, b, "highest")
 
 
+def test_ieee_has_the_same_bits_whether_or_not_b_is_copied_first():
+    a, weight = torch.randn(2, 1024, 1024, device=DEVICE)
+    assert decide(a, weight.T, "ieee").route.copy_b
+    assert not decide(a[:8], weight.T, "ieee").route.copy_b
+    result = dotwise.linear(a, weight, precision="ieee")
+    assert_within_bound(result, a, weight.T, "ieee")
+    assert_same_bits(dotwise.linear(a[:8], weight, precision="ieee"), result[:8])
+
+
 def test_a_new_m_costs_no_new_compile(monkeypatch):
     from dotwise.gemm.launch import Launch
 
@@ -119,7 +129,7 @@ def test_extra_memory_is_the_operands_size_and_the_partial_sums(fast, shape):
     dotwise.matmul(a, b, out=out)
     stats = torch.cuda.memory_stats()
     extra = stats["requested_bytes.all.peak"] - stats["requested_bytes.all.current"]
-    padding_and_notes = (m + n) * slices * 4 * (PITCH_UNIT - 1 + 3)
+    padding_and_notes = (m + n) * slices * 4 * ((SLICE_UNIT if slices > 1 else PITCH_UNIT) - 1 + 3)
     assert 0 < extra <= a.nbytes + b.nbytes + padding_and_notes + (slices > 1) * slices * out.nbytes
 
 

@@ -14,12 +14,13 @@ def case(request, any_setting):
     return request.getfixturevalue(request.param[0]), request.param[1]
 
 
+def is_interpreted(device, precision):
+    x = torch.ones(1, device=device)
+    return device.type == "cpu" and dotwise.explain(x, x, precision=precision).route == "triton"
+
+
 def skip_if_interpreted(case):
-    device, precision = case
-    if (
-        dotwise.explain(*torch.ones(2, 1, 1, device=device), precision=precision).route == "triton"
-        and device.type == "cpu"
-    ):
+    if is_interpreted(*case):
         pytest.skip("too large for Triton's interpreter")
 
 
@@ -52,7 +53,8 @@ def test_rotary_angles_are_the_elementwise_product(case, length):
 
 
 def test_a_row_has_the_same_bits_whatever_rows_come_with_it(device):
-    a, b = torch.randn(512, 4096, device=device), torch.randn(4096, 256, device=device)
+    k = 256 if is_interpreted(device, "fp16x3") else 4096
+    a, b = torch.randn(512, k, device=device), torch.randn(k, 256, device=device)
     first, *others = (dotwise.matmul(a[:m], b, precision="fp16x3")[0] for m in (1, 10, 512))
     for other in others:
         assert_same_bits(other, first)

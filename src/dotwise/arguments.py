@@ -58,9 +58,8 @@ def check_out(out: Tensor, a: Tensor, b: Tensor, shape: tuple[int, ...], dtype: 
         raise ValueError("a tensor requires grad, but out= has no derivative; drop it or use torch.no_grad()")
 
 
-def check_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-    check_tensor("x", x)
-    check_tensor("weight", weight)
+def check_linear(x: Any, weight: Any, bias: Any) -> None:
+    """For anything with a shape, a dtype and a device."""
     check_alike("x", x, "weight", weight)
     sizes = weight.shape
     if len(sizes) not in (1, 2) or x.shape[-1:] != sizes[-1:]:
@@ -70,7 +69,6 @@ def check_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         )
     if bias is None:
         return
-    check_tensor("bias", bias)
     check_alike("x", x, "bias", bias)
     if bias.shape != sizes[:-1]:
         shape = (*x.shape[:-1], *sizes[:-1])

@@ -20,18 +20,34 @@ def product(
 ) -> Tensor:
     """`execute`, checked and differentiable."""
     decision = decide(a, b, precision)
-    # PyTorch's own derivative follows its flags as they stand by then, which only None allows.
-    if decision.problem is None or (precision is None and decision.route.scheme is None):
-        return execute(decision, a, b, bias, out_dtype, out)
-    # The kernels read memory, which knows nothing of a lazily negated view.
-    if decision.route.plan is not None and (a.is_neg() or b.is_neg()):
-        return product(a.resolve_neg(), b.resolve_neg(), bias, precision, out_dtype, out)
-    backward = a.requires_grad or b.requires_grad or (bias is not None and bias.requires_grad)
-    if not (backward and torch.is_grad_enabled()) and forward_ad._current_level < 0:
+    if decision.route.plan is not None:
+        # The kernels read memory, which knows nothing of a lazily negated view.
+        if a.is_neg() or b.is_neg():
+            return product(a.resolve_neg(), b.resolve_neg(), bias, precision, out_dtype, out)
+        if decision.route.copy_b and not b.is_contiguous() and 0 not in b.stride():
+            return product(a, b.contiguous(), bias, precision, out_dtype, out)
+    if not _needs_our_derivative(decision, precision, a, b, bias):
         return execute(decision, a, b, bias, out_dtype, out)
     if a.ndim == 1 or b.ndim == 1:
         return product(*as_matrices(a, b), bias, precision, out_dtype).view(decision.shape)
     return _Product.apply(a, b, bias, decision, precision, out_dtype or torch.float32)
+
+
+def is_torchs(decision: Decision, precision: str | None, a: Tensor, b: Tensor, bias: Tensor | None) -> bool:
+    """Whether PyTorch's own function, called as it stands, does all that `product` would."""
+    if decision.route.engine != "torch" or torch._C._is_any_autocast_enabled():
+        return False
+    return not _needs_our_derivative(decision, precision, a, b, bias)
+
+
+def _needs_our_derivative(
+    decision: Decision, precision: str | None, a: Tensor, b: Tensor, bias: Tensor | None
+) -> bool:
+    # PyTorch's own derivative follows its flags as they stand by then, which only None allows.
+    if decision.problem is None or (precision is None and decision.route.engine == "torch"):
+        return False
+    backward = a.requires_grad or b.requires_grad or (bias is not None and bias.requires_grad)
+    return (backward and torch.is_grad_enabled()) or forward_ad._current_level >= 0
 
 
 class _Product(torch.autograd.Function):

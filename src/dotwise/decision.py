@@ -13,7 +13,7 @@ from torch import Tensor
 
 from dotwise import arguments, policy
 from dotwise.gemm.plan import Plan
-from dotwise.gemm.problem import Layout, Problem, describe
+from dotwise.gemm.problem import VECTOR, Layout, Problem, describe
 from dotwise.gemm.route import INTERPRETER, Machine, Route, route_level, route_scheme
 from dotwise.schemes import SCHEMES, Level, Scheme, level_of, lookup
 
@@ -38,52 +38,74 @@ class Decision:
 
 
 class _Traits(NamedTuple):
-    shape: torch.Size
-    strides: tuple[int, ...] | torch.layout
-    """The layout, for a tensor that is not dense."""
+    """All that a decision may depend on, of one tensor."""
+
+    shape: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
+    layout: torch.layout
+    strides: tuple[int, ...] = ()
+    misalignment: int = 0
 
 
-def decide(a: Tensor, b: Tensor, precision: str | None) -> Decision:
-    """Raises if a @ b cannot be computed at that precision."""
+def _traits(x: Tensor) -> tuple:
+    if x.layout is torch.strided:
+        return x.shape, x.dtype, x.device, torch.strided, x.stride(), x.storage_offset() % VECTOR
+    return x.shape, x.dtype, x.device, x.layout
+
+
+def decide(
+    a: Tensor, b: Tensor, precision: str | None, layer: bool = False, bias: Tensor | None = None
+) -> Decision:
+    """For a @ b, or as a `layer` for a @ b.T + bias. Raises if that cannot be computed at the precision."""
     if precision is not None:
         lookup(precision)
-    opaque = type(a) not in PLAIN or type(b) not in PLAIN or torch._C._are_functorch_transforms_active()
+    opaque = type(a) not in PLAIN or type(b) not in PLAIN or (bias is not None and type(bias) not in PLAIN)
     if opaque:
-        arguments.check_tensor("a", a)
-        arguments.check_tensor("b", b)
-    device, on_gpu = a.device, a.is_cuda
+        arguments.check_tensor("x" if layer else "a", a)
+        arguments.check_tensor("weight" if layer else "b", b)
+        arguments.check_tensor("bias", a if bias is None else bias)
+    on_gpu = a.is_cuda
     return _decide(
-        (a.shape, a.stride() if a.layout is torch.strided else a.layout, a.dtype, device),
-        (b.shape, b.stride() if b.layout is torch.strided else b.layout, b.dtype, b.device),
+        _traits(a),
+        _traits(b),
+        layer,
+        bias if bias is None else (bias.shape, bias.dtype, bias.device, torch.strided),
         precision,
-        policy.torch_setting("cuda" if on_gpu else device.type),
-        opaque,
+        policy.torch_setting("cuda" if on_gpu else a.device.type),
+        opaque or torch._C._are_functorch_transforms_active(),
         not on_gpu and precision in SCHEMES and policy.interpreting(),
     )
 
 
 @lru_cache(maxsize=8192)
 def _decide(
-    first: tuple, second: tuple, name: str | None, setting: str, opaque: bool, interpreted: bool
+    first: tuple,
+    second: tuple,
+    layer: bool,
+    bias: tuple | None,
+    name: str | None,
+    setting: str,
+    opaque: bool,
+    interpreted: bool,
 ) -> Decision:
     a, b = _Traits(*first), _Traits(*second)
+    if layer:
+        arguments.check_linear(a, b, bias and _Traits(*bias))
+        b = b._replace(shape=b.shape[::-1], strides=b.strides[::-1])
     arguments.check_alike("a", a, "b", b)
     shape = arguments.result_shape(a.shape, b.shape)
     precision = level_of(setting) if name is None else lookup(name)
 
-    if a.dtype != torch.float32 or isinstance(a.strides, torch.layout) or isinstance(b.strides, torch.layout):
-        kind = next((x.strides for x in (a, b) if isinstance(x.strides, torch.layout)), a.dtype)
+    kind = next((x.layout for x in (a, b) if x.layout is not torch.strided), a.dtype)
+    if kind is not torch.float32:
         if isinstance(precision, Scheme):
-            raise TypeError(
-                f"scheme {name!r} multiplies dense torch.float32, not {kind}; convert, or use a level"
-            )
+            raise TypeError(f"scheme {name!r} takes dense torch.float32, not {kind}; convert, or use a level")
         return Decision(precision, Route("torch", f"only dense float32 is routed, and this is {kind}"), shape)
     if a.device.type == "meta":
         return Decision(precision, Route("torch", "meta tensors hold no data"), shape)
 
-    problem = describe(Layout(a.shape, a.strides), Layout(b.shape, b.strides))
+    problem = describe(*(Layout(x.shape, x.strides, not x.misalignment) for x in (a, b)))
     machine = _machine(a.device, opaque, interpreted)
     if isinstance(precision, Scheme):
         return Decision(precision, route_scheme(problem, precision, machine), shape, problem, False)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from dotwise import arguments
-from dotwise.autograd import product
+from dotwise.autograd import is_torchs, product
 from dotwise.decision import decide
 
 
@@ -53,7 +53,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, precision: 
         return torch.compiler.disable(linear)(x, weight, bias, precision=precision)
     if follows_autocast(x, precision):
         return torch.nn.functional.linear(x, weight, bias)
-    arguments.check_linear(x, weight, bias)
+    decision = decide(x, weight, precision, layer=True, bias=bias)
+    if weight.ndim == 2 and is_torchs(decision, precision, x, weight, bias):
+        return torch.nn.functional.linear(x, weight, bias)
     if bias is None or (weight.ndim == 2 and bias.shape == weight.shape[:1]):
         return product(x, weight.t(), bias, precision)
     return product(x, weight.t(), None, precision) + bias

@@ -58,6 +58,19 @@ def test_a_setting_too_coarse_for_the_level_never_reaches_pytorchs_kernel(shape,
     assert route(shape, target, setting=setting).plan.scheme.name == scheme
 
 
+@pytest.mark.parametrize(
+    "a",
+    [
+        Layout((32768, 4093), (4093, 1)),
+        Layout((32768, 4096), (4096, 1), False),
+        Layout((32768, 4096), (8192, 2)),
+    ],
+)
+def test_an_operand_that_cannot_be_read_in_vectors_is_never_streamed(a):
+    found = describe(a, Layout((a.shape[1], 128), (128, 1)))
+    assert route_level(found, LEVELS["highest"], card("sm_90"), "tf32", False).plan.family == "presplit"
+
+
 def test_high_is_measured_against_pytorchs_kernel_as_it_is_set():
     assert route((2048, 2048, 2048), level="high").scheme.name == "fp16x1"
     assert route((2048, 2048, 2048), level="high", setting="tf32").engine == "torch"

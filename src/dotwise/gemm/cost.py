@@ -1,24 +1,32 @@
 """Estimated times in seconds, from the hardware table's rates and from factors measured on an H100.
 
-They lean PyTorch's way, so that a close call is left to it: its kernel is taken to run at its best rate on
-every shape, and our time on the host is taken to overlap with nothing.
+They lean PyTorch's way, so that a close call is left to it: its kernel is taken to run at its best on every
+shape, and ours must win both in a loop of calls and in one call that is waited for.
 """
 
 from math import ceil
 from typing import NamedTuple
 
 from dotwise.gemm.plan import Plan, split_block
-from dotwise.gemm.problem import Problem
+from dotwise.gemm.problem import Operand, Problem
 from dotwise.hardware import Rates
 
-HOST = 50e-6
-"""What a routed call costs the host beyond a call of `torch.matmul`."""
-REDUCE_HOST = 15e-6
+LAUNCHES = 75e-6
+"""What a routed call costs the host. No loop of calls runs faster."""
+DELAY = 35e-6
+"""How much longer than under `torch.matmul` the GPU waits for the host."""
+REDUCE_LAUNCH = 15e-6
+
+TORCH_START = 10e-6
+TORCH_FIXED_K = 25
+"""Starting and storing a tile cost PyTorch's kernel as much as this many values of K."""
 
 SPLIT_STEP = 1.4e-6
 """What a program of the split pass waits for each block."""
 ACROSS = 1.5
 """How much longer the split pass takes to read across rows."""
+SCATTERED = 8
+"""The same where neither stride is 1, so that each value may take a memory sector of its own."""
 
 
 class Kernel(NamedTuple):
@@ -35,9 +43,9 @@ KERNELS = {"presplit": Kernel({3: 3.0, 1: 1.4}, 700, 1), "streamed": Kernel({3: 
 
 
 def torch_time(problem: Problem, rates: Rates, processors: int, tf32: bool) -> float:
-    arithmetic = problem.flops / (rates.tf32 if tf32 else rates.fp32)
+    arithmetic = problem.flops * (1 + TORCH_FIXED_K / problem.k) / (rates.tf32 if tf32 else rates.fp32)
     elements = problem.elements(problem.a) + problem.elements(problem.b) + problem.results
-    return max(arithmetic, 4 * elements / rates.memory) / processors
+    return TORCH_START + max(arithmetic, 4 * elements / rates.memory) / processors
 
 
 def plan_time(problem: Problem, plan: Plan, rates: Rates, processors: int) -> float:
@@ -45,12 +53,18 @@ def plan_time(problem: Problem, plan: Plan, rates: Rates, processors: int) -> fl
 
     split = [plan.operands(problem)[side] for side in plan.presplit]
     size = 4 + plan.scheme.pieces * plan.scheme.format.itemsize
-    traffic = sum(size * problem.elements(x) * (ACROSS if x.across else 1) for x in split)
+    traffic = sum(size * problem.elements(x) * _slowness(x) for x in split)
     splitting = max(traffic / bandwidth, *(2 * ceil(k / split_block(x, k).depth) * SPLIT_STEP for x in split))
 
     waves = ceil(plan.tiles(problem) * ceil(problem.k / k) / (processors * kernel.resident))
     depth = ceil(k / plan.tile.depth) * plan.tile.depth * kernel.per_k[plan.scheme.products] + kernel.fixed
     multiplying = waves * kernel.resident * 2 * plan.tile.rows * plan.tile.columns * depth / rates.fp16
 
-    reducing = REDUCE_HOST + 4 * problem.results * (plan.slices + 1) / bandwidth if plan.slices > 1 else 0
-    return HOST + splitting + multiplying + reducing
+    time = max(LAUNCHES, DELAY + splitting + multiplying)
+    if plan.slices > 1:
+        time += REDUCE_LAUNCH + 4 * problem.results * (plan.slices + 1) / bandwidth
+    return time
+
+
+def _slowness(operand: Operand) -> float:
+    return 1 if operand.k_stride == 1 else ACROSS if operand.across else SCATTERED

@@ -80,9 +80,10 @@ def fast_plans(problem: Problem, scheme: Scheme, gpu: Gpu) -> Iterator[Plan]:
     short = problem.k < SHORT_K and scheme.steps is not None
     yield from with_slices(make_plan("presplit", scheme, gpu.target, short), problem, gpu)
     swapped = problem.elements(problem.b) > problem.elements(problem.a)
-    yield from with_slices(
-        replace(make_plan("streamed", scheme, gpu.target, short), swapped=swapped), problem, gpu
-    )
+    # Value by value, the streamed kernel's addresses overflow its registers and it is five times slower.
+    if problem.vectorised(problem.b if swapped else problem.a):
+        streamed = replace(make_plan("streamed", scheme, gpu.target, short), swapped=swapped)
+        yield from with_slices(streamed, problem, gpu)
 
 
 def with_slices(plan: Plan, problem: Problem, gpu: Gpu) -> Iterator[Plan]:

@@ -1,11 +1,14 @@
 """A matmul reduced to numbers: sizes, strides and alignment."""
 
 from itertools import zip_longest
-from math import prod
+from math import gcd, prod
 from typing import NamedTuple
 
 MAX_DIMENSION = 2**31 - 2**12
 """Rows, columns and places along K are 32-bit indices, with room for a last block that overhangs."""
+
+VECTOR = 4
+"""Float32 values in the widest load."""
 
 
 class Operand(NamedTuple):
@@ -15,6 +18,8 @@ class Operand(NamedTuple):
     row_stride: int
     k_stride: int
     batch_strides: tuple[int, ...]
+    aligned: bool
+    """Whether it starts a whole number of vectors into its storage."""
 
     @property
     def across(self) -> bool:
@@ -50,6 +55,14 @@ class Problem(NamedTuple):
             size if stride else 1 for size, stride in zip(self.batch, operand.batch_strides, strict=True)
         )
 
+    def vectorised(self, operand: Operand) -> bool:
+        """Whether the operand can be read a vector at a time."""
+        if operand.across:
+            counts = (operand.rows, operand.k_stride)
+        else:
+            counts = (self.k, operand.row_stride) if operand.k_stride == 1 else (1, 1)
+        return operand.aligned and gcd(VECTOR, *counts, *operand.batch_strides) == VECTOR
+
     def elements(self, operand: Operand) -> int:
         return prod(self.own_batch(operand)) * operand.rows * self.k
 
@@ -59,6 +72,7 @@ class Layout(NamedTuple):
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+    aligned: bool = True
 
 
 def broadcast_batch(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...] | None:
@@ -72,9 +86,9 @@ def broadcast_batch(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...] |
 def describe(a: Layout, b: Layout) -> Problem:
     """The problem a @ b, with as few batch dimensions as its strides allow without a copy."""
     if len(a.shape) == 1:
-        a = Layout((1, *a.shape), (0, *a.strides))
+        a = Layout((1, *a.shape), (0, *a.strides), a.aligned)
     if len(b.shape) == 1:
-        b = Layout((*b.shape, 1), (*b.strides, 0))
+        b = Layout((*b.shape, 1), (*b.strides, 0), b.aligned)
     sizes = broadcast_batch(a.shape[:-2], b.shape[:-2]) or ()
     axes: list[tuple[int, int, int]] = []
     for size, a_stride, b_stride in zip(
@@ -101,8 +115,8 @@ def describe(a: Layout, b: Layout) -> Problem:
     return Problem(
         batch,
         k,
-        Operand(m, row_stride, a.strides[-1], a_strides),
-        Operand(n, b.strides[-1], b.strides[-2], b_strides),
+        Operand(m, row_stride, a.strides[-1], a_strides, a.aligned),
+        Operand(n, b.strides[-1], b.strides[-2], b_strides, b.aligned),
     )
 
 

@@ -12,6 +12,8 @@ from dotwise.schemes import IEEE, SCHEMES, Level, Scheme
 MIN_K = 128
 """The bound allows 64, but below this PyTorch's kernel is about as accurate in practice, or more so."""
 
+COPY_FLOPS = 2**29
+
 INTERPRETER = Gpu(TARGETS["sm_90"], processors=1)
 """The card whose plans Triton's interpreter runs."""
 
@@ -33,6 +35,8 @@ class Route:
     reason: str
     scheme: Scheme | None = None
     plan: Plan | None = None
+    copy_b: bool = False
+    """Whether it pays to make B contiguous first."""
 
 
 def route_scheme(problem: Problem, scheme: Scheme, machine: Machine) -> Route:
@@ -54,7 +58,7 @@ def route_scheme(problem: Problem, scheme: Scheme, machine: Machine) -> Route:
         raise ValueError(
             f"a dimension of {problem.longest} is too long for a scheme; the limit is {MAX_DIMENSION}"
         )
-    return Route("triton", "the scheme was named", scheme, fixed_plan(scheme, machine.gpu.target))
+    return _on_kernels(problem, fixed_plan(scheme, machine.gpu.target), "the scheme was named")
 
 
 def route_level(problem: Problem, level: Level, machine: Machine, setting: str, torch_will_do: bool) -> Route:
@@ -71,7 +75,7 @@ def route_level(problem: Problem, level: Level, machine: Machine, setting: str, 
     else:
         rates, count = gpu.target.rates, gpu.processors
         theirs = cost.torch_time(problem, rates, count, tf32=torch_will_do and setting != "ieee")
-        if torch_will_do and theirs <= cost.HOST:
+        if torch_will_do and theirs <= cost.LAUNCHES:
             return Route("torch", "PyTorch is done before our kernels would be launched")
         plans = fast_plans(problem, level.fast, gpu)
         times = {plan: cost.plan_time(problem, plan, rates, count) for plan in plans}
@@ -79,22 +83,24 @@ def route_level(problem: Problem, level: Level, machine: Machine, setting: str, 
         why = f"{level.fast.name} is estimated at {times[best] * 1e6:.0f} us"
         why += f" and PyTorch at {theirs * 1e6:.0f} us" if torch_will_do else _too_coarse(setting, level)
         if times[best] < theirs or not torch_will_do:
-            return Route("triton", why, level.fast, best)
+            return _on_kernels(problem, best, why)
 
     if torch_will_do:
         return Route("torch", why)
     why += _too_coarse(setting, level)
     if gpu is not None:
         plans = with_slices(FMA, problem, gpu)
-        return Route(
-            "triton",
-            why,
-            IEEE,
-            next((p for p in plans if p.tiles(problem) * p.slices >= gpu.processors), FMA),
-        )
+        plan = next((each for each in plans if each.tiles(problem) * each.slices >= gpu.processors), FMA)
+        return _on_kernels(problem, plan, why)
     if not machine.float64:
         raise ValueError(f"level {level.name!r} cannot be met on {machine.name}, which lacks float64: {why}")
     return Route("reference", why, IEEE)
+
+
+def _on_kernels(problem: Problem, plan: Plan, reason: str) -> Route:
+    # Triton's FMA dot runs at a third of its speed on a transposed B, for bank conflicts.
+    copy_b = plan.family == "fma" and problem.b.k_stride == 1 and problem.flops > COPY_FLOPS
+    return Route("triton", reason, plan.scheme, plan, copy_b)
 
 
 def _too_coarse(setting: str, level: Level) -> str:

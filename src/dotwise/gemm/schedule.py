@@ -1,7 +1,7 @@
 """Turn a plan into launches: what each kernel is told, and how much memory lies between them."""
 
 from dataclasses import dataclass
-from math import gcd, prod
+from math import prod
 
 import torch
 
@@ -13,7 +13,7 @@ from dotwise.gemm.kernels.split import dotwise_split
 from dotwise.gemm.kernels.streamed import dotwise_streamed
 from dotwise.gemm.launch import Argument, Constant, Launch
 from dotwise.gemm.plan import Plan, split_block
-from dotwise.gemm.problem import Problem
+from dotwise.gemm.problem import VECTOR, Problem
 
 PITCH_UNIT = 16
 """Rows of pieces are padded to a multiple of this, so that each starts on a 32-byte memory sector."""
@@ -118,22 +118,15 @@ class _Shape:
 
     def view(self, side: int) -> View:
         operand = self.operands[side]
-        batch_strides = (*operand.batch_strides, self.slice_k * operand.k_stride)
-        strides: tuple[Argument | Constant, Argument | Constant]
-        if operand.across:
-            divisor = _vector(operand.rows, operand.k_stride, *batch_strides)
-            rows, strides = (
-                Argument("i32", operand.rows, divisor),
-                (Constant(1), Argument("i64", operand.k_stride, divisor)),
-            )
-        else:
-            divisor = _vector(operand.row_stride, *batch_strides) if operand.k_stride == 1 else 1
-            along = Constant(1) if operand.k_stride == 1 else Argument("i64", operand.k_stride)
-            rows, strides = (
-                Argument("i32", operand.rows),
-                (Argument("i64", operand.row_stride, divisor), along),
-            )
-        return View(rows, *strides, _each("i64", batch_strides, divisor), Constant(operand.across))
+        divisor = VECTOR if self.problem.vectorised(operand) else 1
+        along = not operand.across and operand.k_stride == 1
+        return View(
+            Argument("i32", operand.rows, divisor if operand.across else 1),
+            Constant(1) if operand.across else Argument("i64", operand.row_stride, divisor),
+            Constant(1) if along else Argument("i64", operand.k_stride, divisor),
+            _each("i64", (*operand.batch_strides, self.slice_k * operand.k_stride), divisor),
+            Constant(operand.across),
+        )
 
     def output(self, bias: bool) -> Output:
         m, n = self.problem.a.rows, self.problem.b.rows
@@ -191,9 +184,8 @@ def _reduce(shape: _Shape, out_type: torch.dtype, bias: bool) -> Launch:
     return Launch(dotwise_reduce, programs, (_pointer(torch.float32), _pointer(out_type), _BIAS), fixed, 4, 1)
 
 
-def _vector(*counts: int) -> int:
-    """4 if float32 values can be moved four at a time, given these sizes and strides, else 1."""
-    return 4 if gcd(4, *counts) == 4 else 1
+def _vector(count: int) -> int:
+    return 1 if count % VECTOR else VECTOR
 
 
 def _each(type: str, values: tuple[int, ...], divisor: int = 1) -> tuple[Argument, ...]:
