@@ -18,9 +18,11 @@ STRIP_DEPTH = tl.constexpr(32)
 @triton.jit
 def redo_element(window: Window, a: Panel, b: Panel, row: tl.tensor, column: tl.tensor) -> None:
     total = tl.zeros((ELEMENT_DEPTH,), tl.float64)
+    # The interpreter of Triton 3.9 cannot mask a vector by a scalar comparison.
+    rows, columns = tl.full(total.shape, row, tl.int32), tl.full(total.shape, column, tl.int32)
     for k in range(0, a.depth, ELEMENT_DEPTH):
         ks = k + tl.arange(0, ELEMENT_DEPTH)
-        total += load_at(a, row, ks).to(tl.float64) * load_at(b, column, ks).to(tl.float64)
+        total += load_at(a, rows, ks).to(tl.float64) * load_at(b, columns, ks).to(tl.float64)
     store_at(window, row, column, tl.sum(total).to(tl.float32), True)
 
 
