@@ -84,6 +84,13 @@ def test_the_same_operands_give_the_same_errors_however_they_were_saved(bench):
     assert len({case["figures"][-1]["error"] for case in found}) == 1
 
 
+def test_the_rows_that_are_checked_follow_no_pattern(bench, monkeypatch):
+    monkeypatch.setattr(measure, "CHECKED", 1024)
+    a = torch.randn(4096, 64) * (torch.arange(4096) % 2)[:, None]
+    numpy.savez("masked.npz", a=a, b=B)
+    assert cases(bench, "--inputs", "masked.npz")[0]["figures"][0]["error"] > 0
+
+
 def test_vectors_zeros_and_inf_give_valid_figures(bench):
     special = A.clone()
     special[0, 0] = float("inf")
@@ -154,7 +161,7 @@ def test_a_file_cut_short_is_refused(bench, tmp_path, name, size):
 @pytest.mark.gpu
 def test_on_a_gpu_every_peer_computes_the_product(capsys):
     with pytest.raises(SystemExit):
-        main(["bench", "--shape", "2x200x136x128", "--format", "json"])
+        main(["bench", "--shape", "2x200x136x130", "--format", "json"])
     for case in json.loads(capsys.readouterr().out)["cases"]:
         worst = {each["name"]: each["worst"] for each in case["figures"]}
         assert {"PyTorch float32", "Triton bf16x6", "dotwise"} <= set(worst)

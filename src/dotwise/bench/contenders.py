@@ -47,4 +47,4 @@ def _triton(mode: str, a: Tensor, b: Tensor) -> Run:
         a = a.flatten(0, -2)
     batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     a, b = (x.expand(*batch, -1, -1).reshape(-1, *x.shape[-2:]) for x in (a, b))
-    return partial(triton_peer.matmul, a, b, mode)
+    return triton_peer.tuned(a, b, mode, policy.describe_gpu(a.device).target.descriptors)

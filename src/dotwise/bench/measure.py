@@ -10,15 +10,18 @@ from statistics import median
 import torch
 from torch import Tensor
 
+from dotwise.arguments import result_shape
 from dotwise.bench.cases import Case
 from dotwise.bench.contenders import Contender, Run
 from dotwise.bounds import U, underflow_bound
 from dotwise.explanation import explain
 
-ROUNDS = 5
-BURST = 0.025
-"""Seconds of calls back to back. The contenders take turns, so that each meets the same clocks and heat."""
-CHECKED_ROWS = 1024
+ROUNDS = 3
+BURST = 0.08
+"""Seconds of calls back to back. An untimed burst comes before each timed one: a GPU lowers its clock to
+hold its power, and each contender must run at the clock that it causes, not at the one before's."""
+CHECKED = 2**24
+"""Elements of a result that are checked."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,7 @@ def measure(
     for _ in range(ROUNDS):
         for contender, run, count, times in zip(contenders, runs, counts, samples, strict=True):
             with _setting(contender.setting):
+                _seconds(run, count, device)
                 times.append(_seconds(run, count, device))
     seconds = [median(times) for times in samples]
     figures = [
@@ -74,19 +78,20 @@ def measure(
 
 
 class _Judge:
-    """Compares evenly spaced rows of a result with float64's."""
+    """Compares a result with float64's: all of it, or a random sample of the rows of a large one."""
 
     def __init__(self, a: Tensor, b: Tensor) -> None:
-        self.step, self.k = ceil(a.shape[-2] / CHECKED_ROWS), a.shape[-1]
-        self.shape = (*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
-        self.flops = 2 * torch.Size(self.shape).numel() * self.k
-        a, b = a[..., :: self.step, :].double(), b.double()
+        self.shape, m, self.k = torch.Size(result_shape(a.shape, b.shape)), *a.shape[-2:]
+        self.flops = 2 * self.shape.numel() * self.k
+        order = torch.randperm(m, generator=torch.Generator().manual_seed(0))
+        self.rows = order[: ceil(m * CHECKED / self.shape.numel())].to(a.device)
+        a, b = a[..., self.rows, :].double(), b.double()
         exact = a @ b
         self.finite = exact.float().isfinite()
         self.exact, self.size = exact[self.finite], (a.abs() @ b.abs())[self.finite]
 
     def errors(self, result: Tensor) -> tuple[float | None, float | None]:
-        difference = (result.reshape(self.shape)[..., :: self.step, :][self.finite] - self.exact).abs()
+        difference = (result.reshape(self.shape)[..., self.rows, :][self.finite] - self.exact).abs()
         if not difference.any():
             return 0.0, 0.0
         normwise = (difference.norm() / self.exact.norm()).item()

@@ -1,29 +1,26 @@
-"""The matmul that a kernel author would write around one of Triton's own split modes, autotuned per shape."""
+"""The matmul that a kernel author would write around one of Triton's own split modes, tuned for each shape.
+
+It either reads the operands as they are, or through tensor descriptors after copying any that is not laid
+out along K. The copy is part of its time.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from math import inf
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from dotwise.gemm.kernels.addressing import Output, find_tile
+from dotwise.gemm.plan import Tile
+from dotwise.gemm.problem import VECTOR
 
-_TILES = [
-    (128, 128, 64, 8, 2),
-    (128, 128, 32, 8, 3),
-    (128, 128, 32, 8, 4),
-    (128, 64, 32, 4, 3),
-    (64, 64, 32, 4, 3),
-]
+TILES = (Tile(128, 128, 64, 8, 2), Tile(128, 128, 32, 8, 3), Tile(128, 64, 32, 4, 3), Tile(64, 64, 32, 4, 3))
 
 
-@triton.autotune(
-    [
-        triton.Config({"ROWS": rows, "COLUMNS": columns, "DEPTH": depth}, num_warps=warps, num_stages=stages)
-        for rows, columns, depth, warps, stages in _TILES
-    ],
-    key=["m", "n", "k", "a_strides", "b_strides", "MODE"],
-    do_bench=lambda run, quantiles: triton.testing.do_bench(run, warmup=2, rep=10, quantiles=quantiles),
-)
 @triton.jit
 def _kernel(
     a: tl.tensor,
@@ -38,31 +35,60 @@ def _kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    DESCRIPTORS: tl.constexpr,
 ) -> None:
     matrix, row, column = find_tile(Output(m, n, 0, 0, 0, 0), ROWS, COLUMNS)
-    matrix = matrix.to(tl.int64)
     rows = (row + tl.arange(0, ROWS)[:, None]).to(tl.int64)
     columns = (column + tl.arange(0, COLUMNS)[None, :]).to(tl.int64)
-    ks = tl.arange(0, DEPTH).to(tl.int64)
-    a += matrix * a_strides[0] + rows * a_strides[1] + ks[None, :] * a_strides[2]
-    b += matrix * b_strides[0] + ks[:, None] * b_strides[1] + columns * b_strides[2]
+    ks, wide = tl.arange(0, DEPTH).to(tl.int64), matrix.to(tl.int64)
+    if not DESCRIPTORS:
+        a += wide * a_strides[0] + rows * a_strides[1] + ks[None, :] * a_strides[2]
+        b += wide * b_strides[0] + ks[:, None] * b_strides[1] + columns * b_strides[2]
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for left in range(k, 0, -DEPTH):
-        x = tl.load(a, mask=(rows < m) & (ks[None, :] < left), other=0.0)
-        y = tl.load(b, mask=(ks[:, None] < left) & (columns < n), other=0.0)
+    for start in range(0, k, DEPTH):
+        if DESCRIPTORS:
+            x, y = a.load([matrix * m + row, start]), b.load([matrix * n + column, start]).T
+        else:
+            x = tl.load(a, mask=(rows < m) & (ks[None, :] < k - start), other=0.0)
+            y = tl.load(b, mask=(ks[:, None] < k - start) & (columns < n), other=0.0)
+            a += DEPTH * a_strides[2]
+            b += DEPTH * b_strides[1]
         total = tl.dot(x, y, total, input_precision=MODE)
-        a += DEPTH * a_strides[2]
-        b += DEPTH * b_strides[1]
-    tl.store(c + (matrix * m + rows) * n + columns, total, mask=(rows < m) & (columns < n))
+    tl.store(c + (wide * m + rows) * n + columns, total, mask=(rows < m) & (columns < n))
 
 
-def matmul(a: Tensor, b: Tensor, mode: str) -> Tensor:
-    """For two stacks of as many matrices."""
+def tuned(a: Tensor, b: Tensor, mode: str, has_descriptors: bool) -> Callable[[], Tensor]:
+    """The fastest way to multiply these two stacks of as many matrices."""
+    loads = (False, True) if has_descriptors else (False,)
+    return min((partial(matmul, a, b, mode, tile, each) for tile in TILES for each in loads), key=_time)
+
+
+def matmul(a: Tensor, b: Tensor, mode: str, tile: Tile, descriptors: bool) -> Tensor:
     (count, m, k), n = a.shape, b.shape[-1]
-    c = torch.empty(count, m, n, dtype=a.dtype, device=a.device)
-
-    def grid(tile: dict[str, int]) -> tuple[int]:
-        return (count * triton.cdiv(m, tile["ROWS"]) * triton.cdiv(n, tile["COLUMNS"]),)
-
-    _kernel[grid](a, b, c, m, n, k, a.stride(), b.stride(), mode)
+    c = a.new_empty(count, m, n)
+    x, y = (
+        (_describe(a, tile.rows, tile.depth), _describe(b.mT, tile.columns, tile.depth))
+        if descriptors
+        else (a, b)
+    )
+    strides = ((0,), (0,)) if descriptors else (a.stride(), b.stride())
+    launch = _kernel[count * triton.cdiv(m, tile.rows) * triton.cdiv(n, tile.columns),]
+    sizes, options = (
+        (tile.rows, tile.columns, tile.depth),
+        {"num_warps": tile.warps, "num_stages": tile.stages},
+    )
+    launch(x, y, c, m, n, k, *strides, mode, *sizes, descriptors, **options)
     return c
+
+
+def _describe(x: Tensor, rows: int, depth: int) -> TensorDescriptor:
+    if spare := -x.shape[-1] % VECTOR:
+        x = torch.nn.functional.pad(x, (0, spare))
+    return TensorDescriptor.from_tensor(x.contiguous().view(-1, x.shape[-1]), [rows, depth])
+
+
+def _time(run: Callable[[], Tensor]) -> float:
+    try:
+        return triton.testing.do_bench(run, warmup=1, rep=5, return_mode="median")
+    except triton.OutOfResources:
+        return inf

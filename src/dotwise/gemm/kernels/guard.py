@@ -32,9 +32,8 @@ def is_sound(stored: tl.tensor, a: Notes, b: Notes, depth: tl.tensor, SCHEME: tl
     # A faint value costs nothing against a row of zeros.
     loss = tl.where((a.term != EMPTY) & (b.term != EMPTY), faint * SCHEME.loss, 0.0)
     share = tl.minimum(depth, GUARD_TERMS).to(tl.float32) * GUARD_SHARE
-    return (unscale(loss * (1 / share), a.shift, b.shift) <= tl.abs(stored)) & (
-        tl.abs(stored) < NEAR_OVERFLOW
-    )
+    least = unscale(loss * (1 / share), a.shift, b.shift)
+    return (least <= tl.abs(stored)) & (tl.abs(stored) < NEAR_OVERFLOW)
 
 
 @triton.jit

@@ -1,0 +1,39 @@
+import pytest
+import torch
+
+from dotwise.gemm.problem import Layout, describe
+from dotwise.gemm.route import Machine, route_level, route_scheme
+from dotwise.hardware import TARGETS, Gpu
+from dotwise.schemes import FP16X3, LEVELS
+
+pytestmark = pytest.mark.usefixtures("kernels")
+
+H100 = Machine("cuda:0", Gpu(TARGETS["sm_90"], 132))
+HEIGHTS = [*range(1, 300), *range(300, 100_000, 97)]
+
+
+def kernels_over_all_heights(route):
+    """What is compiled into each distinct kernel that M x 768 @ 768 x 3072 needs, for any M."""
+    from dotwise.gemm.launch import Constant, _map
+    from dotwise.gemm.schedule import schedule
+
+    def compiled_in(_, leaf):
+        return leaf if isinstance(leaf, Constant) else (leaf.type, leaf.divisor)
+
+    found = set()
+    for m in HEIGHTS:
+        problem = describe(Layout((m, 768), (768, 1)), Layout((768, 3072), (1, 768)))
+        if plan := route(problem).plan:
+            steps = schedule(problem, plan, torch.float16, torch.float32, False, (True, True))
+            launches = filter(None, (steps.split, steps.product, steps.reduce))
+            found |= {_map(compiled_in, launch.buffers + launch.fixed) for launch in launches}
+    return found
+
+
+def test_one_split_and_one_product_kernel_serve_a_scheme_for_every_m():
+    assert len(kernels_over_all_heights(lambda problem: route_scheme(problem, FP16X3, H100))) == 2
+
+
+def test_they_serve_a_level_too_while_its_route_stays_the_same():
+    level = LEVELS["highest"]
+    assert len(kernels_over_all_heights(lambda problem: route_level(problem, level, H100, "ieee", True))) == 2
