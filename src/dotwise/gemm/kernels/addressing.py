@@ -86,7 +86,7 @@ def find_tile(out: Output, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tupl
     """This program's matrix, first row and first column."""
     down, across = tl.cdiv(out.rows, ROWS), tl.cdiv(out.columns, COLUMNS)
     matrix, tile = tl.program_id(0) // (down * across), tl.program_id(0) % (down * across)
-    top, place = tile // (BAND * across) * BAND, tile % (BAND * across)
+    top, place = tile // (across * BAND) * BAND, tile % (across * BAND)
     height = tl.minimum(down - top, BAND)
     return matrix, (top + place % height) * ROWS, place // height * COLUMNS
 

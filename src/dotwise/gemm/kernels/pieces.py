@@ -29,7 +29,7 @@ def magnitude_bits(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def shift_for(top_bits: tl.tensor) -> tl.tensor:
     """The power of two that scales a row with this largest magnitude."""
-    return tl.minimum(ROW_TOP + 126 - (top_bits >> 23), MAX_SHIFT)
+    return tl.minimum(-(top_bits >> 23) + ROW_TOP + 126, MAX_SHIFT)
 
 
 @triton.jit
@@ -54,7 +54,7 @@ def round_piece(x: tl.tensor, SCHEME: tl.constexpr, PIECE: tl.constexpr) -> tl.t
         HALF: tl.constexpr = tl.constexpr(1) << (SPARE - 1)
         bits = x.to(tl.int32, bitcast=True)
         if SCHEME.roundings[PIECE] == "even":
-            bits += HALF - 1 + ((bits >> SPARE) & 1)
+            bits += ((bits >> SPARE) & 1) + (HALF - 1)
         elif SCHEME.roundings[PIECE] == "away":
             bits += HALF
         piece = (bits >> SPARE << SPARE).to(tl.float32, bitcast=True)
