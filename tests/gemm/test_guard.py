@@ -73,6 +73,18 @@ def test_the_largest_float_neither_overflows_nor_hides_an_overflow(multiply, a, 
     assert_within_bound(result, a, b, "fp16x3")
 
 
+def test_two_terms_that_add_up_to_the_largest_float_stay_finite(multiply):
+    a = torch.zeros(M, K)
+    a[:, 0] = LARGEST * (0.5 + torch.rand(M) / 4)
+    a[:, 1] = LARGEST - a[:, 0]
+    assert (multiply(a, torch.ones(K, N)) == LARGEST).all()
+
+
+def test_a_row_of_nothing_but_inf_stays_inf(multiply, a, b):
+    a[0] = INF
+    assert (multiply(a, b.abs() + 1)[0] == INF).all()
+
+
 def test_inf_and_nan_land_where_ieee_puts_them_and_nowhere_else(multiply, a, b):
     a[1, 5], a[2, 150], a[3, :2], b[7, 130] = INF, NAN, torch.tensor([INF, -INF]), -INF
     b[5, 9], b[5, 10], a[50] = 0, 1e-44, 0
