@@ -19,7 +19,7 @@ from transformers import AutoModel, AutoTokenizer
 
 import dotwise
 
-# One of each kind of layer. The input of h.2.mlp.c_proj holds the model's largest outliers.
+# One of each kind of layer. The input of h.2.mlp.c_proj has large outliers.
 LAYERS = ["h.0.attn.c_attn", "h.2.mlp.c_proj", "h.3.attn.c_proj", "h.5.mlp.c_fc"]
 
 
