@@ -17,9 +17,10 @@ def product(
     precision: str | None,
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
+    decision: Decision | None = None,
 ) -> Tensor:
-    """`execute`, checked and differentiable."""
-    decision = decide(a, b, precision)
+    """`execute`, checked and differentiable. A caller that has the decision for a @ b passes it on."""
+    decision = decision or decide(a, b, precision)
     if decision.route.plan is not None:
         # The kernels read memory, which knows nothing of a lazily negated view.
         if a.is_neg() or b.is_neg():

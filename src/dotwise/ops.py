@@ -31,20 +31,21 @@ def matmul(
     if out_dtype is None and out is None:
         return torch.matmul(a, b) if follows_autocast(a, precision) else product(a, b, None, precision)
 
-    shape = decide(a, b, precision).shape
+    decision = decide(a, b, precision)
     if out_dtype is None:
         out_dtype = a.dtype
-    arguments.check_out_dtype(out_dtype, a.dtype)
-    if out is not None:
-        arguments.check_out(out, a, b, shape, out_dtype)
-    if out_dtype != a.dtype and a.dtype.itemsize < 4:
-        a, b = a.float(), b.float()
-    result = product(
-        a, b, None, precision, out_dtype, out if out is not None and out.shape == shape else None
-    )
-    if out is None or result is out:
-        return result
-    return (out if out.shape == shape else out.resize_(shape)).copy_(result)
+    else:
+        arguments.check_out_dtype(out_dtype, a.dtype)
+        if out_dtype != a.dtype and a.dtype.itemsize < 4:
+            return matmul(a.float(), b.float(), precision=precision, out_dtype=out_dtype, out=out)
+    if out is None:
+        return product(a, b, None, precision, out_dtype, None, decision)
+    arguments.check_out(out, a, b, decision.shape, out_dtype)
+    if out.shape != decision.shape:
+        result = product(a, b, None, precision, out_dtype, None, decision)
+        return out.resize_(decision.shape).copy_(result)
+    result = product(a, b, None, precision, out_dtype, out, decision)
+    return out if result is out else out.copy_(result)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, precision: str | None = None) -> Tensor:
@@ -57,8 +58,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, precision: 
     if weight.ndim == 2 and is_torchs(decision, precision, x, weight, bias):
         return torch.nn.functional.linear(x, weight, bias)
     if bias is None or (weight.ndim == 2 and bias.shape == weight.shape[:1]):
-        return product(x, weight.t(), bias, precision)
-    return product(x, weight.t(), None, precision) + bias
+        return product(x, weight.t(), bias, precision, decision=decision)
+    return product(x, weight.t(), None, precision, decision=decision) + bias
 
 
 def follows_autocast(a: Tensor, precision: str | None) -> bool:
