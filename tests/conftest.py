@@ -1,4 +1,5 @@
 import os
+from functools import partial
 
 import pytest
 import torch
@@ -8,14 +9,20 @@ if not torch.cuda.is_available():
     # Triton reads this when it is imported, and when the kernels are.
     os.environ["TRITON_INTERPRET"] = "1"
 
-pytest.register_assert_rewrite("tests.support")
+pytest.register_assert_rewrite("tests.support", "tests.language.running")
 
-from dotwise import policy
+import tests.compiler
+import tests.interpreter
+import tests.machines
+from dotwise import devices, toolchain
 from dotwise.schemes import FP16X3
 from tests.support import DEVICE, setting
 
-if not policy.triton_shortfall():
+if not toolchain.triton_shortfall():
     import dotwise.gemm.pipeline  # noqa: F401
+
+if toolchain.interpreting():
+    tests.interpreter.speed_up()
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -34,7 +41,7 @@ settings.load_profile("seeded")
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not (
-        DEVICE.type == "cuda" and policy.describe_gpu(DEVICE).target.runs(FP16X3)
+        DEVICE.type == "cuda" and devices.describe_gpu(DEVICE).target.runs(FP16X3)
     ):
         pytest.skip("needs a GPU with matrix units")
 
@@ -47,7 +54,7 @@ def _seeded():
 @pytest.fixture
 def kernels():
     """The device on which a scheme runs the Triton kernels: the GPU, or the CPU under the interpreter."""
-    if shortfall := policy.triton_shortfall():
+    if shortfall := toolchain.triton_shortfall():
         pytest.skip(shortfall)
     return DEVICE
 
@@ -69,3 +76,19 @@ def any_setting(request):
     """Runs a test with PyTorch at its most and at its least precise."""
     with setting(request.param):
         yield
+
+
+@pytest.fixture(scope="session")
+def compiler():
+    """Calls a function in a process where Triton compiles."""
+    if shortfall := toolchain.triton_shortfall():
+        pytest.skip(shortfall)
+    with tests.compiler.start() as process:
+        yield lambda function, *arguments: process.submit(function, *arguments).result()
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """Mocks a machine with the cards that it is given, for one test."""
+    yield partial(tests.machines.install, monkeypatch)
+    tests.machines.forget()

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from dotwise import policy
+from dotwise import devices
 from dotwise.bounds import U, relative_bound, underflow_bound
 from dotwise.decision import decide
 from dotwise.execution import execute
@@ -16,6 +16,7 @@ from dotwise.schemes import FP16X3, IEEE, Level, lookup
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 LARGEST = torch.finfo(torch.float32).max
 INF, NAN = float("inf"), float("nan")
+NEW_FLAGS = hasattr(torch.backends, "fp32_precision")
 
 
 def plans_for(target, scheme=FP16X3):
@@ -39,7 +40,7 @@ PLAN_NAMES = list(plans_for(INTERPRETER.target))
 
 
 def get_plan(name, scheme=FP16X3):
-    return plans_for((policy.describe_gpu(DEVICE) if DEVICE.type == "cuda" else INTERPRETER).target, scheme)[
+    return plans_for((devices.describe_gpu(DEVICE) if DEVICE.type == "cuda" else INTERPRETER).target, scheme)[
         name
     ]
 
@@ -101,8 +102,13 @@ LAYOUTS = {
 
 @contextmanager
 def setting(level):
+    """PyTorch at that level, and afterwards with every flag as it was."""
+    backends = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul) if NEW_FLAGS else ()
+    before, values = torch.get_float32_matmul_precision(), [each.fp32_precision for each in backends]
     torch.set_float32_matmul_precision(level)
     try:
         yield
     finally:
-        torch.set_float32_matmul_precision("highest")
+        torch.set_float32_matmul_precision(before)
+        for each, value in zip(backends, values, strict=True):
+            each.fp32_precision = value

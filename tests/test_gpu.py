@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import dotwise
-from dotwise import policy
+from dotwise import devices
 from dotwise.bench.cases import DATA
 from dotwise.decision import decide
 from dotwise.gemm.plan import SLICE_UNIT
@@ -19,7 +19,7 @@ ROUTED = [(2048, 2048, 2048), (2047, 2049, 2045), (128, 32768, 2048), (147456, 5
 
 @pytest.fixture
 def fast():
-    if policy.describe_gpu(DEVICE).target.rates is None:
+    if devices.describe_gpu(DEVICE).target.rates is None:
         pytest.skip("splitting does not pay on this GPU")
 
 

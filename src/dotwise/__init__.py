@@ -9,11 +9,33 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from dotwise.explanation import explain
     from dotwise.ops import linear, matmul
+    from dotwise.policy import (
+        current_dot_precision,
+        has_fast_reduced_precision_fp32_dot,
+        is_tf32_supported,
+        torch_fp32_precision,
+    )
 
 __version__ = "0.1.0"
-__all__ = ["explain", "linear", "matmul"]
+__all__ = [
+    "current_dot_precision",
+    "explain",
+    "has_fast_reduced_precision_fp32_dot",
+    "is_tf32_supported",
+    "linear",
+    "matmul",
+    "torch_fp32_precision",
+]
 
-_HOMES = {"explain": "explanation", "linear": "ops", "matmul": "ops"}
+_HOMES = {
+    "current_dot_precision": "policy",
+    "explain": "explanation",
+    "has_fast_reduced_precision_fp32_dot": "policy",
+    "is_tf32_supported": "policy",
+    "linear": "ops",
+    "matmul": "ops",
+    "torch_fp32_precision": "policy",
+}
 
 
 def __getattr__(name: str) -> Any:

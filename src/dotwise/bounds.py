@@ -11,14 +11,43 @@ from dotwise.schemes import FP32, GUARD_SHARE, GUARD_TERMS, ROW_TOP, Scheme
 U = 2.0**-FP32.bits
 """Float32's unit roundoff."""
 
+_UNITS = {target.unit for target in TARGETS.values() if target.unit}
+
 
 def relative_bound(scheme: Scheme, k: int, unit: Unit | None = None) -> float:
     """The bound for sums of `k` terms on that matrix unit, or on the worst that is known."""
     if not scheme.pieces or k == 0:
         return k * U
     if unit is None:
-        return max(relative_bound(scheme, k, target.unit) for target in TARGETS.values() if target.unit)
+        return max(relative_bound(scheme, k, each) for each in _UNITS)
 
+    splitting, adding, growth = _parts(scheme, k, unit, scheme.steps)
+    # A faint value's pieces may be out of proportion to it, and are added up like the others.
+    excess = 2.0 ** (scheme.format.min_exponent - scheme.format.bits + ROW_TOP) / scheme.loss
+    guard = GUARD_SHARE * min(k, GUARD_TERMS) * (1 + excess * growth)
+    return (splitting + adding + guard) / (1 - guard) if guard < 1 else float("inf")
+
+
+def dot_bound(scheme: Scheme, k: int, unit: Unit | None = None, exact_operands: bool = False) -> float:
+    """The bound of one `tl_dot`, relative to |A| @ |B| + |acc|, where nothing underflows or overflows.
+
+    `exact_operands` are in the scheme's format already, so that only the additions err.
+    """
+    if not scheme.pieces:
+        return (1 + k * U) * (1 + U) - 1
+    if unit is None:
+        return max(dot_bound(scheme, k, each, exact_operands) for each in _UNITS)
+    splitting, adding, _ = _parts(scheme, k, unit, None)
+    return adding if exact_operands else splitting + adding
+
+
+def underflow_bound(k: int) -> float:
+    """What results below float32's least normal number can lose, in any scheme."""
+    return k * 2.0 ** (FP32.min_exponent - FP32.bits + 1)
+
+
+def _parts(scheme: Scheme, k: int, unit: Unit, longest_stay: int | None) -> tuple[float, float, float]:
+    """What splitting costs, what adding does, and what adding costs a term of any size, relative to it."""
     left = _leftovers(scheme)
     size = [1 + left[0], *left[:-1]]
     corrections = sum(size[i] * size[j] for i, j in scheme.corrections)
@@ -28,20 +57,11 @@ def relative_bound(scheme: Scheme, k: int, unit: Unit | None = None) -> float:
     width = unit.step(scheme.format)
     step = (width + 1) * 2.0**-unit.fraction_bits + 2 * U
     steps = ceil(k / width)
-    stay = min(steps, scheme.steps or steps)
+    stay = min(steps, longest_stay or steps)
     main = (1 + stay * step) * (1 + ceil(steps / stay) * U) - 1
     small = len(scheme.corrections) * steps * step * (1 + main)
     adding = main * (size[0] ** 2 + corrections) + small * corrections
-
-    # A faint value's pieces may be out of proportion to it, and are added up like the others.
-    excess = 2.0 ** (scheme.format.min_exponent - scheme.format.bits + ROW_TOP) / scheme.loss
-    guard = GUARD_SHARE * min(k, GUARD_TERMS) * (1 + excess * (main + small))
-    return (splitting + adding + guard) / (1 - guard) if guard < 1 else float("inf")
-
-
-def underflow_bound(k: int) -> float:
-    """What results below float32's least normal number can lose, in any scheme."""
-    return k * 2.0 ** (FP32.min_exponent - FP32.bits + 1)
+    return splitting, adding, main + small
 
 
 def _leftovers(scheme: Scheme) -> list[float]:

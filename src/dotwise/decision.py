@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dotwise import arguments, policy
+from dotwise import arguments, devices, policy, toolchain
 from dotwise.gemm.plan import Plan
 from dotwise.gemm.problem import VECTOR, Layout, Problem, describe
 from dotwise.gemm.route import INTERPRETER, Machine, Route, route_level, route_scheme
@@ -74,7 +74,7 @@ def decide(
         precision,
         policy.torch_setting("cuda" if on_gpu else a.device.type),
         opaque or torch._C._are_functorch_transforms_active(),
-        not on_gpu and precision in SCHEMES and policy.interpreting(),
+        not on_gpu and precision in SCHEMES and toolchain.interpreting(),
     )
 
 
@@ -122,7 +122,7 @@ def _machine(device: torch.device, opaque: bool, interpreted: bool) -> Machine:
     elif opaque:
         obstacle = "the kernels cannot read a tensor subclass, or run inside torch.func"
     else:
-        obstacle = policy.triton_shortfall()
+        obstacle = toolchain.triton_shortfall()
     if obstacle:
-        return Machine(str(device), None, obstacle, policy.has_float64(device))
-    return Machine(str(device), INTERPRETER if interpreted else policy.describe_gpu(device))
+        return Machine(str(device), None, obstacle, devices.has_float64(device))
+    return Machine(str(device), INTERPRETER if interpreted else devices.describe_gpu(device))

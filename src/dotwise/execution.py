@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from dotwise import policy
+from dotwise import toolchain
 from dotwise.decision import PLAIN, Decision
 from dotwise.gemm import reference
 from dotwise.gemm.plan import FMA
@@ -56,7 +56,7 @@ def _run_torch(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None) ->
 def _run_kernels(
     decision: Decision, a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: torch.dtype, out: Tensor | None
 ) -> Tensor:
-    if out_dtype == torch.bfloat16 and policy.interpreting():
+    if out_dtype == torch.bfloat16 and toolchain.interpreting():
         # The interpreter truncates to bfloat16, where a GPU rounds.
         return _run_kernels(decision, a, b, bias, torch.float32, None).to(out_dtype)
     if out is not None and _writable(out, a, b):

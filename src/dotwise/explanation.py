@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from dotwise import arguments, policy
+from dotwise import arguments, devices
 from dotwise.bounds import U, relative_bound
 from dotwise.decision import decide
 from dotwise.gemm.plan import Plan
@@ -56,7 +56,7 @@ def explain(a: Tensor, b: Tensor, *, precision: str | None = None) -> Explanatio
     decision = decide(a, b, precision)
     chosen, route, bound = decision.precision, decision.route, None
     if decision.problem is not None:
-        unit = policy.describe_gpu(a.device).target.unit if a.is_cuda else None
+        unit = devices.describe_gpu(a.device).target.unit if a.is_cuda else None
         scheme = route.scheme or (chosen.promise if isinstance(chosen, Level) else chosen)
         bound = relative_bound(scheme, decision.problem.k, unit)
     name = route.scheme.name if route.scheme else None

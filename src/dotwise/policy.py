@@ -1,14 +1,15 @@
-"""What PyTorch is set to, and what a device is. Nothing here writes a flag."""
+"""From PyTorch's settings and a device to a precision. Nothing here writes a flag."""
 
-import os
-from functools import cache
-from importlib import import_module
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 
-from dotwise.hardware import Gpu, find_target
+from dotwise.devices import Device, locate, target_at
+from dotwise.hardware import Target
+from dotwise.schemes import WITHOUT_TF32
 
-MIN_TRITON = (3, 6)
+_Function = TypeVar("_Function", bound=Callable)
 
 _HAS_FP32_PRECISION = hasattr(torch._C, "_get_fp32_precision_getter")
 
@@ -29,33 +30,47 @@ def torch_setting(device_type: str) -> str:
     return "bf16" if torch.get_float32_matmul_precision() == "medium" else "ieee"
 
 
-@cache
-def describe_gpu(device: torch.device) -> Gpu:
-    """The card behind a CUDA or ROCm device."""
-    card = torch.cuda.get_device_properties(device)
-    name = card.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}"
-    return Gpu(find_target(name, card.name), card.multi_processor_count)
+def _read_while_tracing(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without the seconds that importing the compiler takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
-def has_float64(device: torch.device) -> bool:
-    if device.type == "xpu":
-        return torch.xpu.get_device_properties(device).has_fp64
-    return device.type in ("cpu", "cuda")
+@_read_while_tracing
+def torch_fp32_precision(device: Device = None) -> str:
+    """What PyTorch is set to for float32 matmuls on that kind of device: "ieee", "tf32" or "bf16".
 
-
-@cache
-def triton_shortfall() -> str | None:
-    """Why the kernels cannot be built here, or None if they can."""
-    needed = "the kernels need Triton {}.{} or newer".format(*MIN_TRITON)
+    It never raises. A setting or a device that it does not know is "ieee", which permits nothing coarser.
+    """
     try:
-        version = import_module("triton").__version__
-    except ImportError:
-        return f"{needed}, and none is installed"
-    return None if tuple(map(int, version.split(".")[:2])) >= MIN_TRITON else f"{needed}, not {version}"
+        setting = torch_setting(locate(device).type)
+    except (TypeError, ValueError):
+        return "ieee"
+    return setting if setting in ("tf32", "bf16") else "ieee"
 
 
-def interpreting() -> bool:
-    """Whether Triton's interpreter is switched on."""
-    if "TRITON_INTERPRET" not in os.environ or triton_shortfall():
-        return False
-    return import_module("triton").knobs.runtime.interpret
+@_read_while_tracing
+def is_tf32_supported(device: Device = None) -> bool:
+    """Whether PyTorch can use TF32 on that device. False if there is no such device."""
+    target = target_at(locate(device))
+    return target is not None and target.fast_reduced
+
+
+@_read_while_tracing
+def has_fast_reduced_precision_fp32_dot(device: Device = None) -> bool:
+    """Whether a dot of float32 is much faster there at less precision. False if there is no such device."""
+    return is_tf32_supported(device)
+
+
+@_read_while_tracing
+def current_dot_precision(device: Device = None) -> str:
+    """What to pass to `tl_dot` so that a kernel follows PyTorch's setting: "ieee", "tf32" or "bf16x3"."""
+    place = locate(device)
+    return reduced_precision(target_at(place)) if torch_setting(place.type) == "tf32" else "ieee"
+
+
+def reduced_precision(target: Target | None) -> str:
+    """The precision of a dot where PyTorch allows TF32."""
+    if target is None or not target.fast_reduced:
+        return "ieee"
+    return "tf32" if "tf32" in target.precisions else WITHOUT_TF32["tf32"]

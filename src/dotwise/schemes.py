@@ -125,6 +125,12 @@ SCHEMES = {
     )
 }
 
+DOT_SCHEMES = {name: scheme for name, scheme in SCHEMES.items() if not scheme.format.narrow}
+"""Those that `tl_dot` takes. The others need a scale for each whole row, and the guard."""
+
+WITHOUT_TF32 = {"tf32": "bf16x3", "tf32rn": "bf16x3", "tf32x3": "bf16x6"}
+"""For each scheme on TF32 pieces, the cheapest on bfloat16 pieces that is at least as accurate."""
+
 
 @dataclass(frozen=True)
 class Level:

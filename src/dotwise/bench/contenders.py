@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from dotwise import policy
+from dotwise import devices, toolchain
 from dotwise.ops import matmul
 from dotwise.schemes import BF16, TF32
 
@@ -25,17 +25,17 @@ class Contender:
 def contenders(device: torch.device) -> list[Contender]:
     """PyTorch's float32 comes first: it is the baseline."""
     found = [Contender("PyTorch float32", partial(partial, torch.matmul))]
-    unit = policy.describe_gpu(device).target.unit if device.type == "cuda" else None
+    unit = devices.describe_gpu(device).target.unit if device.type == "cuda" else None
     formats = unit.formats if unit else ()
     if TF32 in formats:
         found.append(Contender("PyTorch TF32", partial(partial, torch.matmul), "high"))
-    if not policy.triton_shortfall():
+    if not toolchain.triton_shortfall():
         modes = {"tf32x3": TF32 in formats and not torch.version.hip, "bf16x6": BF16 in formats}
         found += [
             Contender(f"Triton {mode}", partial(_triton, mode)) for mode, exists in modes.items() if exists
         ]
     found.append(Contender("dotwise", lambda a, b: partial(matmul, a, b, precision="highest")))
-    if device.type == "cpu" and not policy.interpreting():
+    if device.type == "cpu" and not toolchain.interpreting():
         found.append(Contender("dotwise fp16x3", lambda a, b: partial(matmul, a, b, precision="fp16x3")))
     return found
 
@@ -47,4 +47,4 @@ def _triton(mode: str, a: Tensor, b: Tensor) -> Run:
         a = a.flatten(0, -2)
     batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     a, b = (x.expand(*batch, -1, -1).reshape(-1, *x.shape[-2:]) for x in (a, b))
-    return triton_peer.tuned(a, b, mode, policy.describe_gpu(a.device).target.descriptors)
+    return triton_peer.tuned(a, b, mode, devices.describe_gpu(a.device).target.descriptors)

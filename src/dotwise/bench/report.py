@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from dotwise import __version__, policy
+from dotwise import __version__, devices, toolchain
 from dotwise.bench.measure import Result
 
 
@@ -30,8 +30,8 @@ def make_report(device: torch.device, results: list[Result]) -> Report:
     if device.type != "cuda":
         note = "No GPU found. The speed-up needs one: on a CPU dotwise uses PyTorch's kernel."
     else:
-        name, target = torch.cuda.get_device_name(device), policy.describe_gpu(device).target
-        if shortfall := policy.triton_shortfall():
+        name, target = torch.cuda.get_device_name(device), devices.describe_gpu(device).target
+        if shortfall := toolchain.triton_shortfall():
             note = f"dotwise uses PyTorch's kernel here: {shortfall}."
         else:
             versions["triton"] = import_module("triton").__version__

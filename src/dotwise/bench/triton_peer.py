@@ -17,6 +17,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from dotwise.gemm.kernels.addressing import Output, find_tile
 from dotwise.gemm.plan import Tile
 from dotwise.gemm.problem import VECTOR
+from dotwise.language import tl_dot
 
 TILES = (Tile(128, 128, 64, 8, 2), Tile(128, 128, 32, 8, 3), Tile(128, 64, 32, 4, 3), Tile(64, 64, 32, 4, 3))
 
@@ -36,6 +37,7 @@ def _kernel(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     DESCRIPTORS: tl.constexpr,
+    WRAPPED: tl.constexpr,
 ) -> None:
     matrix, row, column = find_tile(Output(m, n, 0, 0, 0, 0), ROWS, COLUMNS)
     rows = (row + tl.arange(0, ROWS)[:, None]).to(tl.int64)
@@ -53,17 +55,20 @@ def _kernel(
             y = tl.load(b, mask=(ks[:, None] < k - start) & (columns < n), other=0.0)
             a += DEPTH * a_strides[2]
             b += DEPTH * b_strides[1]
-        total = tl.dot(x, y, total, input_precision=MODE)
+        total = tl_dot(x, y, MODE, total) if WRAPPED else tl.dot(x, y, total, MODE)
     tl.store(c + (wide * m + rows) * n + columns, total, mask=(rows < m) & (columns < n))
 
 
-def tuned(a: Tensor, b: Tensor, mode: str, has_descriptors: bool) -> Callable[[], Tensor]:
-    """The fastest way to multiply these two stacks of as many matrices."""
+def tuned(
+    a: Tensor, b: Tensor, mode: str, has_descriptors: bool, wrapped: bool = False
+) -> Callable[[], Tensor]:
+    """The fastest way to multiply these two stacks of as many matrices. `wrapped` has it call `tl_dot`."""
     loads = (False, True) if has_descriptors else (False,)
-    return min((partial(matmul, a, b, mode, tile, each) for tile in TILES for each in loads), key=_time)
+    ways = (partial(matmul, a, b, mode, tile, each, wrapped) for tile in TILES for each in loads)
+    return min(ways, key=_time)
 
 
-def matmul(a: Tensor, b: Tensor, mode: str, tile: Tile, descriptors: bool) -> Tensor:
+def matmul(a: Tensor, b: Tensor, mode: str, tile: Tile, descriptors: bool, wrapped: bool = False) -> Tensor:
     (count, m, k), n = a.shape, b.shape[-1]
     c = a.new_empty(count, m, n)
     x, y = (
@@ -77,7 +82,7 @@ def matmul(a: Tensor, b: Tensor, mode: str, tile: Tile, descriptors: bool) -> Te
         (tile.rows, tile.columns, tile.depth),
         {"num_warps": tile.warps, "num_stages": tile.stages},
     )
-    launch(x, y, c, m, n, k, *strides, mode, *sizes, descriptors, **options)
+    launch(x, y, c, m, n, k, *strides, mode, *sizes, descriptors, wrapped, **options)
     return c
 
 

@@ -7,11 +7,13 @@ import typer
 
 from dotwise import __version__
 from dotwise.cli.bench import bench
+from dotwise.cli.info import info
 
 WRONG_CALL = 2
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 app.command()(bench)
+app.command()(info)
 
 # Typer raises its own copy of Click's UsageError, or Click's, by version, and exports neither.
 _UsageError = typer.BadParameter.__mro__[1]

@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import asdict
-from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
@@ -10,12 +9,9 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
+from dotwise.cli.options import Format
+
 CPU_SHAPES = ["256x256x256", "1024x1024x1024"]
-
-
-class Format(str, Enum):
-    table = "table"
-    json = "json"
 
 
 def bench(

@@ -14,6 +14,7 @@ from dotwise.gemm.kernels.addressing import (
     open_window,
     store_tile,
 )
+from dotwise.language import tl_dot
 
 
 @triton.jit(launch_metadata=describe_product)
@@ -38,5 +39,5 @@ def dotwise_fma(
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for k in range(0, a_panel.depth, DEPTH):
         x, y = load_block(a_panel, k, ROWS, DEPTH), load_block(b_panel, k, COLUMNS, DEPTH)
-        total = tl.dot(x, y.T, total, input_precision="ieee")
+        total = tl_dot(x, y.T, "ieee", total)
     store_tile(open_window(c, bias, out, matrix, row, column), total, True)

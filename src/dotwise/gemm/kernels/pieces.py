@@ -5,10 +5,11 @@ import triton.language as tl
 
 from dotwise import schemes
 from dotwise.gemm.kernels.addressing import Workspace
+from dotwise.language import tl_dot
+from dotwise.language.rounding import round_bits
 
 ROW_TOP = tl.constexpr(schemes.ROW_TOP)
 MAX_SHIFT = tl.constexpr(schemes.MAX_SHIFT)
-FP32_BITS = tl.constexpr(schemes.FP32.bits)
 
 # The shift that `shift_for` gives to a row with Inf or NaN, and to no other.
 NONFINITE = tl.constexpr(schemes.ROW_TOP - 129)
@@ -50,14 +51,7 @@ def round_piece(x: tl.tensor, SCHEME: tl.constexpr, PIECE: tl.constexpr) -> tl.t
     if SCHEME.format.narrow:
         piece = x.to(tl.float16)
     else:
-        SPARE: tl.constexpr = FP32_BITS - SCHEME.format.bits
-        HALF: tl.constexpr = tl.constexpr(1) << (SPARE - 1)
-        bits = x.to(tl.int32, bitcast=True)
-        if SCHEME.roundings[PIECE] == "even":
-            bits += ((bits >> SPARE) & 1) + (HALF - 1)
-        elif SCHEME.roundings[PIECE] == "away":
-            bits += HALF
-        piece = (bits >> SPARE << SPARE).to(tl.float32, bitcast=True)
+        piece = round_bits(x, SCHEME.format.bits, tl.constexpr(SCHEME.roundings[PIECE]))
     return piece
 
 
@@ -98,7 +92,7 @@ def fetch(
 @triton.jit
 def multiply(a: tl.tensor, b: tl.tensor, total: tl.tensor, SCHEME: tl.constexpr) -> tl.tensor:
     """total + a @ b.T for one pair of pieces, in the matrix unit."""
-    return tl.dot(a, b.T, total, input_precision="tf32" if SCHEME.format.name == "tf32" else "ieee")
+    return tl_dot(a, b.T, "tf32" if SCHEME.format.name == "tf32" else "ieee", total)
 
 
 @triton.jit

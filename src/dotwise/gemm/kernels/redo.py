@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from dotwise.gemm.kernels.addressing import Panel, Window, load_at, store_at
+from dotwise.language import tl_dot
 
 # Up to this many elements are faster one by one than the whole strip is.
 FEW = tl.constexpr(32)
@@ -35,7 +36,7 @@ def redo(window: Window, a: Panel, b: Panel, rows: tl.tensor, columns: tl.tensor
         for k in range(0, a.depth, STRIP_DEPTH):
             ks = k + tl.arange(0, STRIP_DEPTH)
             x, y = load_at(a, rows, ks[None, :]), load_at(b, columns, ks[:, None])
-            total = tl.dot(x.to(tl.float64), y.to(tl.float64), total, "ieee", out_dtype=tl.float64)
+            total = tl_dot(x.to(tl.float64), y.to(tl.float64), "ieee", total)
         store_at(window, rows, columns, total.to(tl.float32), spoiled)
     else:
         WIDTH: tl.constexpr = spoiled.shape[1]

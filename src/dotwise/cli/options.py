@@ -1,0 +1,8 @@
+"""What several subcommands take."""
+
+from enum import Enum
+
+
+class Format(str, Enum):
+    table = "table"
+    json = "json"

@@ -1,0 +1,20 @@
+"""What is known of each GPU architecture: `facts` says what an entry holds, and `table` holds them all."""
+
+from dotwise.hardware.facts import BlockLoad, Gpu, Instruction, Rates, Shape, Target, Unit, Version
+from dotwise.hardware.table import NEWEST_TRITON, OLDEST_TRITON, TARGETS, find_target, is_target_name
+
+__all__ = [
+    "NEWEST_TRITON",
+    "OLDEST_TRITON",
+    "TARGETS",
+    "BlockLoad",
+    "Gpu",
+    "Instruction",
+    "Rates",
+    "Shape",
+    "Target",
+    "Unit",
+    "Version",
+    "find_target",
+    "is_target_name",
+]

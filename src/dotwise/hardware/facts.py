@@ -1,0 +1,204 @@
+"""The records that describe a GPU architecture. Types are named as in Triton, and "tf32" is one of them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from dotwise.schemes import BF16, FP16, TF32, Format, Rounding, Scheme
+
+Evidence = Literal["recorded", "published", "unknown"]
+"""Seen on the hardware, taken from a paper or data sheet, or a cautious stand-in."""
+
+Version = tuple[int, int]
+"""Of Triton."""
+
+FLOAT8 = ("fp8e4nv", "fp8e5", "fp8e4b8", "fp8e5b16", "fp8e4b15")
+WIDTHS = {"fp64": 64, "fp32": 32, "tf32": 32, "fp16": 16, "bf16": 16, "int8": 8} | dict.fromkeys(FLOAT8, 8)
+"""Bits in memory of each type that a dot takes."""
+
+
+class Shape(NamedTuple):
+    m: int
+    n: int
+    k: int
+
+    def __str__(self) -> str:
+        return f"{self.m}x{self.n}x{self.k}"
+
+    def at_least(self, other: "Shape") -> "Shape":
+        return Shape(*map(max, self, other))
+
+
+@dataclass(frozen=True)
+class Unit:
+    """A matrix unit. One step adds several exact products to the accumulator, cutting each addend."""
+
+    width: int
+    """Products of 16-bit values in one step. Those of 32-bit values are half as many."""
+    fraction_bits: int
+    """Bits that an addend keeps below the step's largest exponent."""
+    evidence: Evidence
+    formats: tuple[Format, ...] = (FP16, BF16, TF32)
+    """The formats that it multiplies within the error model, and that Triton offers on it."""
+
+    def step(self, format: Format) -> int:
+        """Products in one step."""
+        return self.width * 2 // format.itemsize
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Sustained rates of one multiprocessor, in FLOP/s and bytes/s."""
+
+    fp32: float
+    tf32: float
+    fp16: float
+    memory: float
+    evidence: Evidence
+
+
+@dataclass(frozen=True)
+class Family:
+    """A kind of matrix instruction."""
+
+    name: str
+    operands: tuple[str, str]
+    """Where it reads A and B."""
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """A matrix instruction, and the dots that Triton gives to it."""
+
+    family: Family
+    name: str
+    """As in the assembly. A capital N stands for a size that grows with the tile."""
+    type: str
+    shape: Shape
+    """The least, if it has several."""
+    tiles: tuple[Shape, ...]
+    """A dot must be at least as large as one of these. There are none if Triton does not use it."""
+    narrow: bool = False
+    """Whether it is only for tiles with M or N under 16."""
+    widens: tuple[str, ...] = ()
+    """Narrower types that Triton converts for it."""
+    warps: tuple[int, ...] | None = None
+    """With which numbers of warps, if not with all. Such an instruction takes no batched dot."""
+    since: Version = (0, 0)
+    before: Version = (99, 0)
+
+
+@dataclass(frozen=True)
+class Smallest:
+    """The least tile that `tl.dot` accepts for operands of one width."""
+
+    bits: int
+    shape: Shape
+    since: Version = (0, 0)
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Tiles that `tl.dot` accepts, and then crashes on or gets wrong."""
+
+    types: tuple[str, ...]
+    hits: Callable[[Shape], bool]
+    sound: Shape
+    """Padding to at least this avoids it."""
+    since: Version = (0, 0)
+    before: Version = (99, 0)
+
+
+@dataclass(frozen=True)
+class BlockLoad:
+    """Intel's 2D block load of what one instruction takes of an operand. It moves integers."""
+
+    operand: Literal["A", "B"]
+    transposed: bool
+    """Whether the operand lies in memory column by column."""
+    bits: int
+    """Of the operand's type."""
+    element_bits: int
+    rows: int
+    columns: int
+    vnni: bool = False
+    """Whether neighbours along K are packed into 32 bits on the way."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """One GPU architecture."""
+
+    name: str
+    cards: str = ""
+    checked: Literal["run", "compiled", "source", "unknown"] = "unknown"
+    """Whether the entry is held against the hardware, against Triton's assembly, or only read from source."""
+
+    instructions: tuple[Instruction, ...] = ()
+    """In Triton's order of preference."""
+    smallest: tuple[Smallest, ...] = ()
+    faults: tuple[Fault, ...] = ()
+    precisions: tuple[str, ...] = ("ieee",)
+    """The values of `input_precision` that `tl.dot` accepts."""
+    splits: bool = True
+    """Whether Triton carries out the split ones among those, and does not just multiply in float32."""
+    float8: tuple[str, ...] = ()
+    """The 8-bit floats that Triton accepts."""
+    int8: bool = True
+    """Whether Triton can compile a dot of int8."""
+    tf32_rounding: Rounding = "truncate"
+    """What becomes of the float32 operands of a "tf32" dot."""
+    fast_reduced: bool = False
+    """Whether PyTorch counts it as having TF32: its float32 products are much faster if less precise."""
+    block_loads: tuple[BlockLoad, ...] = ()
+
+    unit: Unit | None = None
+    """None where Triton reaches no matrix unit, or nothing bounds that unit's error."""
+    shared_memory: int = 64 * 1024
+    """Bytes that one program may use."""
+    descriptors: bool = False
+    """Whether tiles load through tensor descriptors."""
+    rates: Rates | None = None
+    """Present only where splitting pays: a level takes the fast path nowhere else."""
+
+    def runs(self, scheme: Scheme) -> bool:
+        """Whether the host's kernels run the scheme within its bound."""
+        return not scheme.pieces or (self.unit is not None and scheme.format in self.unit.formats)
+
+    def multiplies(self, type: str) -> bool:
+        """Whether Triton reaches a matrix instruction for that type."""
+        return any(each.type == type and each.tiles for each in self.instructions)
+
+    def smallest_tile(self, type: str, triton: Version) -> Shape:
+        limits = [each for each in self.smallest if each.bits == WIDTHS[type] and each.since <= triton]
+        return max(limits, key=lambda each: each.since).shape if limits else Shape(1, 1, 1)
+
+    def sound_tile(self, type: str, tile: Shape, triton: Version) -> Shape:
+        """The tile, or a larger one if Triton has a fault there."""
+        for fault in self.faults:
+            if type in fault.types and fault.since <= triton < fault.before and fault.hits(tile):
+                return tile.at_least(fault.sound)
+        return tile
+
+    def instruction_for(
+        self, type: str, tile: Shape, triton: Version, warps: int = 4, batched: bool = False
+    ) -> Instruction | None:
+        """The one that Triton picks for a dot that it accepts. None if it uses the vector units."""
+        for each in self.instructions:
+            if (
+                type in (each.type, *each.widens)
+                and each.since <= triton < each.before
+                and (each.warps is None or (warps in each.warps and not batched))
+                and not (each.narrow and min(tile.m, tile.n) >= 16)
+                and any(tile.m >= m and tile.n >= n and tile.k >= k for m, n, k in each.tiles)
+            ):
+                return each
+        return None
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """One card."""
+
+    target: Target
+    processors: int

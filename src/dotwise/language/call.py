@@ -1,0 +1,139 @@
+"""Check a call of `tl_dot` while its kernel compiles, and plan it for the target that it compiles for."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import triton.language as tl
+
+from dotwise.dot_plan import SUM_TYPES, DotPlan, interpreted, plan_dot
+from dotwise.hardware import TARGETS, Shape, Target, find_target
+from dotwise.hardware.facts import WIDTHS
+from dotwise.schemes import DOT_SCHEMES, LEVELS, SCHEMES, Scheme
+from dotwise.toolchain import table_version
+
+interpreted_target = TARGETS["sm_90"]
+"""The target whose precisions Triton's interpreter is made to show."""
+
+_NAMES = ", ".join(f'"{name}"' for name in DOT_SCHEMES)
+_ADVICE = f"write one of {_NAMES}, or a tl.constexpr parameter that is given dotwise.current_dot_precision()"
+_RESULTS = {"fp32": (tl.float32, tl.float16, tl.bfloat16), "int32": (tl.int32,), "fp64": (tl.float64,)}
+
+
+@dataclass(frozen=True)
+class Call:
+    """All that `lower` needs to know at compile time."""
+
+    plan: DotPlan
+    operands: tl.dtype
+    """Of both, once the narrower is widened."""
+    given: tl.dtype
+    sums: tl.dtype
+    result: tl.dtype
+    interpreted: bool
+
+
+def read_call(
+    a: Any, b: Any, input_precision: Any, acc: Any, out_dtype: Any, _semantic: Any = None
+) -> tl.constexpr | Call:
+    """The compiler passes `_semantic`, and the interpreter does not."""
+    a, b, input_precision, acc, out_dtype = map(_unwrap, (a, b, input_precision, acc, out_dtype))
+    scheme, tile, operands = _scheme(input_precision), _tile(a, b), _common_type(a.dtype, b.dtype)
+    sums = tl.dtype(SUM_TYPES.get(operands.name, "fp32"))
+    _check_acc(acc, [*_shape(a)[:-1], tile.n], operands, sums)
+    result = _result_type(out_dtype, operands, sums)
+
+    target, smallest = (interpreted_target, None) if _semantic is None else _compiler(_semantic.builder)
+    plan = plan_dot(target, table_version(), operands.name, scheme, tile, smallest)
+    if _semantic is None:
+        plan = interpreted(plan, target)
+    call = Call(plan, operands, tl.dtype(plan.given), sums, result, _semantic is None)
+    return call if _semantic is None else tl.constexpr(call)
+
+
+read_call.__triton_builtin__ = True  # type: ignore[attr-defined]
+
+
+def _compiler(builder: Any) -> tuple[Target, Callable[[str], Shape]]:
+    """The compiler is asked, not the driver, which may be absent or hold another GPU."""
+
+    def smallest(type: str) -> Shape:
+        block = tl.block_type(tl.dtype(type), [16, 16])
+        return Shape(*map(int, builder.codegen_fns["min_dot_size"](block, block)))
+
+    options = builder.options
+    backend = getattr(options, "backend_name", "")
+    if backend == "intel":
+        target = TARGETS["pvc" if smallest("fp32").n == 16 else "dg2"]
+    elif backend == "cuda":
+        target = find_target(options.arch.replace("sm", "sm_"))
+    else:
+        target = find_target(options.arch if backend == "hip" else backend)
+    allowed = tuple(name for name in target.precisions if name in options.allowed_dot_input_precisions)
+    return replace(target, precisions=allowed), smallest
+
+
+def _unwrap(value: Any) -> Any:
+    return value.value if isinstance(value, tl.constexpr) else value
+
+
+def _shape(x: tl.tensor) -> list[int]:
+    return [_unwrap(size) for size in x.shape]
+
+
+def _show(value: Any) -> str:
+    return f"a {value.dtype} tensor of shape {_shape(value)}" if isinstance(value, tl.tensor) else repr(value)
+
+
+def _scheme(name: Any) -> Scheme:
+    if isinstance(name, tl.tensor):
+        raise TypeError(
+            f"tl_dot's third argument is the precision, not a tensor: {_ADVICE}; pass an accumulator as acc="
+        )
+    if not isinstance(name, str):
+        raise TypeError(f"tl_dot needs a precision, not {name!r}: {_ADVICE}")
+    if name not in DOT_SCHEMES:
+        why = " is only for dotwise.matmul" if name in SCHEMES or name in LEVELS else " is unknown"
+        raise ValueError(f"tl_dot's precision {name!r}{why}: {_ADVICE}")
+    return DOT_SCHEMES[name]
+
+
+def _tile(a: Any, b: Any) -> Shape:
+    x, y = (_shape(each) if isinstance(each, tl.tensor) else [] for each in (a, b))
+    if len(x) < 2 or len(x) != len(y) or x[:-2] != y[:-2] or x[-1] != y[-2]:
+        raise ValueError(
+            f"tl_dot takes tiles [M, K] and [K, N], or [B, M, K] and [B, K, N], not {_show(a)} and {_show(b)}"
+        )
+    return Shape(x[-2], y[-1], x[-1])
+
+
+def _common_type(a: tl.dtype, b: tl.dtype) -> tl.dtype:
+    """The narrowest type that holds both. Two kinds of 8-bit float stay as they are, and this is one."""
+    if a.name not in WIDTHS or b.name not in WIDTHS or a.is_int() != b.is_int():
+        raise TypeError(
+            f"tl_dot takes two tiles of floats or two of int8, not {a} and {b}; convert with .to()"
+        )
+    if {a.name, b.name} == {"fp16", "bf16"}:
+        return tl.float32
+    return max(a, b, key=lambda type: WIDTHS[type.name])
+
+
+def _check_acc(acc: Any, shape: list[int], operands: tl.dtype, sums: tl.dtype) -> None:
+    if acc is None:
+        return
+    if not isinstance(acc, tl.tensor) or _shape(acc) != shape:
+        raise ValueError(f"tl_dot's acc must have the result's shape, {shape}, but is {_show(acc)}")
+    if acc.dtype != sums and not (sums.is_floating() and acc.dtype in _RESULTS["fp32"]):
+        raise TypeError(
+            f"a dot of {operands} sums in {sums}, so acc cannot be {acc.dtype}; convert with .to()"
+        )
+
+
+def _result_type(out_dtype: Any, operands: tl.dtype, sums: tl.dtype) -> tl.dtype:
+    choices = _RESULTS[sums.name]
+    if not isinstance(out_dtype, tl.dtype) or out_dtype not in (tl.float32, *choices):
+        raise TypeError(
+            f"a dot of {operands} gives {' or '.join(map(str, choices))}, so out_dtype cannot be "
+            f"{_show(out_dtype)}; leave it out, and convert the result with .to()"
+        )
+    return sums if out_dtype == tl.float32 else out_dtype

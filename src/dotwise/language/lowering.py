@@ -1,0 +1,109 @@
+"""What `tl_dot` compiles to. Every branch is taken at compile time, and most calls are one `tl.dot`."""
+
+import triton
+import triton.language as tl
+
+from dotwise.language.call import read_call
+from dotwise.language.rounding import convert, round_bits, round_or_nan
+
+
+@triton.jit
+def lower(
+    a: tl.tensor, b: tl.tensor, input_precision: tl.constexpr, acc: tl.tensor, out_dtype: tl.constexpr
+) -> tl.tensor:
+    CALL: tl.constexpr = read_call(a, b, input_precision, acc, out_dtype)
+    N: tl.constexpr = b.shape[-1]
+    if a.dtype != b.dtype and not CALL.operands.is_fp8():
+        a, b = convert(a, CALL.operands, CALL.interpreted), convert(b, CALL.operands, CALL.interpreted)
+    if a.shape[-1] < CALL.plan.tile.k:
+        a, b = pad(a, -1, CALL.plan.tile.k), pad(b, -2, CALL.plan.tile.k)
+    if CALL.plan.tile.n > N:
+        b = pad(b, -1, CALL.plan.tile.n)
+    if acc is not None:
+        if acc.dtype != CALL.sums:
+            acc = convert(acc, CALL.sums, CALL.interpreted)
+        if CALL.plan.tile.n > N:
+            acc = pad(acc, -1, CALL.plan.tile.n)
+
+    if CALL.plan.cut is not None:
+        total = multiply_pieces(cut(a, CALL), cut(b, CALL), acc, CALL)
+    elif CALL.given == CALL.operands:
+        total = tl.dot(a, b, acc, CALL.plan.mode, out_dtype=CALL.sums)
+    else:
+        total = multiply_as_float32(a, b, acc, CALL)
+
+    if CALL.plan.tile.n > N:
+        total = first_columns(total, N)
+    if CALL.result != CALL.sums:
+        total = convert(total, CALL.result, CALL.interpreted)
+    return total
+
+
+@triton.jit
+def cut(x: tl.tensor, CALL: tl.constexpr) -> tl.tuple:
+    """The scheme's pieces of x, largest first. NaN stays NaN, and nothing finite becomes Inf."""
+    BITS: tl.constexpr = CALL.plan.cut.format.bits
+    # Past the format's largest value, a piece that is rounded up could be Inf, or make the pieces' sum so.
+    huge = tl.abs(x) > (2.0 - 2.0 ** (1 - BITS)) * 2.0**127
+    pieces = ()
+    for index in tl.static_range(len(CALL.plan.cut.roundings)):
+        rest = tl.where(huge, round_bits(x, BITS, "truncate"), x)
+        if CALL.given == tl.bfloat16:
+            piece = rest.to(tl.bfloat16)
+        else:
+            piece = round_or_nan(rest, BITS, tl.constexpr(CALL.plan.cut.roundings[index]))
+        pieces = pieces + (piece,)
+        x -= piece.to(tl.float32)
+    return pieces
+
+
+@triton.jit
+def multiply_pieces(a: tl.tuple, b: tl.tuple, acc: tl.tensor, CALL: tl.constexpr) -> tl.tensor:
+    """In the order of Triton's own split modes: the corrections, the main product, and then acc."""
+    COUNT: tl.constexpr = len(CALL.plan.cut.corrections)
+    if COUNT == 0:
+        total = tl.dot(a[0], b[0], acc, CALL.plan.mode)
+    else:
+        total = tl.zeros(resized(a[0].shape, -1, b[0].shape[-1]), tl.float32)
+        for index in tl.static_range(COUNT):
+            x, y = a[CALL.plan.cut.corrections[index][0]], b[CALL.plan.cut.corrections[index][1]]
+            total = tl.dot(x, y, total, CALL.plan.mode)
+        # What Inf leaves over is NaN. The main product alone says where Inf and NaN belong.
+        total = tl.dot(a[0], b[0], tl.where(tl.abs(total) < float("inf"), total, 0.0), CALL.plan.mode)
+        if acc is not None:
+            total += acc
+    return total
+
+
+@triton.jit
+def multiply_as_float32(a: tl.tensor, b: tl.tensor, acc: tl.tensor, CALL: tl.constexpr) -> tl.tensor:
+    """For a type that has no dot here: bfloat16 in the interpreter, and int8 before sm_80."""
+    a, b = convert(a, tl.float32, CALL.interpreted), convert(b, tl.float32, CALL.interpreted)
+    total = tl.dot(a, b, None, "ieee").to(CALL.sums)
+    if acc is not None:
+        total += acc
+    return total
+
+
+@triton.constexpr_function
+def resized(shape: tl.tuple, axis: int, *sizes: int) -> list[int]:
+    """The shape with these sizes in place of that of a negative axis."""
+    return [*list(shape)[:axis], *sizes, *list(shape)[len(shape) + axis + 1 :]]
+
+
+@triton.jit
+def pad(x: tl.tensor, AXIS: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
+    """x and then zeros along one of its last two axes."""
+    copies = tl.arange(0, SIZE // x.shape[AXIS])[:, None]
+    if AXIS == -2:
+        copies = copies[:, :, None]
+    # As integers, since 8-bit floats have no arithmetic.
+    bits = x.to(tl.core.get_int_dtype(x.dtype.primitive_bitwidth, True), bitcast=True)
+    bits = tl.where(copies == 0, tl.expand_dims(bits, AXIS - 1), 0)
+    return tl.reshape(bits, resized(x.shape, AXIS, SIZE)).to(x.dtype, bitcast=True)
+
+
+@triton.jit
+def first_columns(x: tl.tensor, N: tl.constexpr) -> tl.tensor:
+    copies = tl.arange(0, x.shape[-1] // N)[:, None]
+    return tl.sum(tl.where(copies == 0, tl.reshape(x, resized(x.shape, -1, x.shape[-1] // N, N)), 0), -2)

@@ -1,0 +1,27 @@
+"""What the compiling process is asked about the host's kernels."""
+
+import torch
+
+from dotwise.gemm.pipeline import piece_type
+from dotwise.gemm.plan import fixed_plan
+from dotwise.gemm.problem import Layout, describe
+from dotwise.gemm.schedule import schedule
+from dotwise.hardware import TARGETS
+from dotwise.schemes import SCHEMES
+from tests.compiler import gpu_target, mnemonics
+from tests.support import plans_for
+
+
+def compile_plan(name, plan_name):
+    target = TARGETS[name]
+    problem = describe(Layout((256, 1024), (1024, 1)), Layout((1024, 256), (256, 1)))
+    plan = plans_for(target).get(plan_name) or fixed_plan(SCHEMES[plan_name], target)
+    steps = schedule(problem, plan, piece_type(plan.scheme.format), torch.float32, True, (True, True))
+    return [
+        launch.compile(gpu_target(name)) for launch in (steps.product, steps.split, steps.reduce) if launch
+    ]
+
+
+def instructions_and_shared_memory(name, plan_name):
+    kernels = compile_plan(name, plan_name)
+    return mnemonics(kernels[0]), max(kernel.metadata.shared for kernel in kernels)

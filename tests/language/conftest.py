@@ -1,0 +1,24 @@
+import pytest
+
+from dotwise import toolchain
+from dotwise.hardware import TARGETS
+
+collect_ignore_glob = ["test_*.py"] if toolchain.triton_shortfall() else []
+
+
+@pytest.fixture
+def interpret_as(monkeypatch):
+    """Makes the interpreter take the steps that `tl_dot` takes on a target."""
+    if not toolchain.interpreting():
+        pytest.skip("needs Triton's interpreter")
+    return lambda name: monkeypatch.setattr("dotwise.language.call.interpreted_target", TARGETS[name])
+
+
+@pytest.fixture
+def like_nvidia():
+    from dotwise import devices
+    from tests.support import DEVICE
+
+    target = devices.target_at(devices.locate(DEVICE))
+    if target and not (target.name.startswith("sm_") and target.fast_reduced):
+        pytest.skip("needs NVIDIA's TF32, or the interpreter")

@@ -1,0 +1,46 @@
+import pytest
+
+from dotwise.bounds import dot_bound
+from dotwise.dot_plan import plan_dot, step_up
+from dotwise.hardware import NEWEST_TRITON, OLDEST_TRITON, TARGETS, Shape, find_target
+from dotwise.schemes import DOT_SCHEMES, IEEE
+
+
+def plan(target, precision, tile=(64, 64, 64), type="fp32", triton=NEWEST_TRITON):
+    return plan_dot(find_target(target), triton, type, DOT_SCHEMES[precision], Shape(*tile))
+
+
+@pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+def test_a_step_up_never_widens_the_bound(target):
+    for scheme in DOT_SCHEMES.values():
+        for k in (2**power for power in range(14)):
+            assert dot_bound(step_up(target, scheme), k) <= dot_bound(scheme, k), (scheme.name, k)
+
+
+@pytest.mark.parametrize("name", ["gfx1030", "gfx1250", "sm_61", "cpu"])
+def test_an_unknown_target_gets_ieee(name):
+    assert {step_up(find_target(name), scheme) for scheme in DOT_SCHEMES.values()} == {IEEE}
+
+
+def test_tritons_bfloat16_modes_get_a_whole_instruction_though_it_accepts_half():
+    depths = {name: plan("sm_90", name, (64, 64, 8)).tile.k for name in DOT_SCHEMES}
+    assert depths == {"ieee": 8, "tf32": 8, "tf32rn": 8, "tf32x3": 8, "bf16x3": 16, "bf16x6": 16}
+
+
+def test_int8_on_amd_is_padded_while_triton_would_add_it_in_float32():
+    depths = [plan("gfx942", "ieee", (4, 4, 2), "int8", v).tile.k for v in (OLDEST_TRITON, NEWEST_TRITON)]
+    assert depths == [4, 2]
+
+
+@pytest.mark.parametrize(
+    ("precision", "multiplied"), [("tf32x3", "tf32"), ("bf16x3", "bf16"), ("bf16x6", "bf16")]
+)
+def test_on_intel_the_pieces_are_cut_here_so_that_they_reach_dpas(precision, multiplied):
+    found = plan("pvc", precision)
+    assert (found.cut, found.multiplied) == (DOT_SCHEMES[precision], multiplied)
+
+
+def test_int8_that_float32_cannot_sum_exactly_is_refused():
+    assert plan("sm_75", "ieee", (1, 1, 1024), "int8").given == "fp32"
+    with pytest.raises(ValueError, match="K up to 1024, not 2048"):
+        plan("sm_75", "ieee", (1, 1, 2048), "int8")
