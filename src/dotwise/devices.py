@@ -51,9 +51,12 @@ def _unknown(device: object) -> str:
 
 def target_at(place: Place) -> Target | None:
     """None for a CPU, and for a device that this machine does not have."""
-    if place.target is not None or not count(place.type):
-        return place.target
-    return _target(place.type, current(place.type) if place.number is None else place.number)
+    type, number, named = place
+    if named is not None:
+        return named
+    if number is None:
+        number = getattr(torch, type).current_device() if _mixed(type) else 0
+    return _target(type, number)
 
 
 @cache
@@ -65,8 +68,10 @@ def count(type: str) -> int:
     return module.device_count() if module.is_available() else 0
 
 
-def current(type: str) -> int:
-    return 0 if count(type) == 1 else getattr(torch, type).current_device()
+@cache
+def _mixed(type: str) -> bool:
+    """Whether it matters which device is the current one, which takes longer to ask than all the rest."""
+    return any(_target(type, number) != _target(type, 0) for number in range(count(type)))
 
 
 @cache

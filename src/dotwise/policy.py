@@ -26,7 +26,7 @@ def torch_setting(device_type: str) -> str:
         setting = torch._C._get_fp32_precision_getter("cuda" if device_type == "cuda" else "mkldnn", "matmul")
         return "ieee" if setting == "none" else setting
     if device_type == "cuda":
-        return "tf32" if torch.backends.cuda.matmul.allow_tf32 else "ieee"
+        return "tf32" if torch._C._get_cublas_allow_tf32() else "ieee"
     return "bf16" if torch.get_float32_matmul_precision() == "medium" else "ieee"
 
 
