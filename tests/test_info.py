@@ -78,6 +78,8 @@ def test_it_lists_a_targets_instructions(info, target):
             ["wgmma", "padded with zeros to 64x64x16", "nearest TF32"],
         ),
         ("sm_90 --dot 2x64x64x16 --dtype bfloat16", ["mma.sync.aligned.m16n8k16", "does not apply"]),
+        ("sm_90 --dot 16x16x4 --precision tf32", ["FMA is faster than padding", "truncated to TF32"]),
+        ("sm_90 --dot 8x16x1x16 --precision tf32", ["padded with zeros to 16x2x16"]),
         ("sm_75 --dot 16x16x16 --precision tf32", ["steps up to ieee", "FMA"]),
         ("pvc --dot 16x16x16 --precision tf32", ["DPAS 8x16x8", "8x16 32-bit integers, no VNNI", "not run"]),
         ("pvc --dot 16x4x16 --dtype float16", ["16x16 16-bit integers, with VNNI", "zeros to 16x16x16"]),

@@ -1,7 +1,7 @@
 """What a user's `device` argument names, and which card is behind it."""
 
-from functools import cache, lru_cache
-from typing import NamedTuple, get_args
+from dataclasses import dataclass
+from functools import cache, cached_property, lru_cache
 
 import torch
 
@@ -10,22 +10,37 @@ from dotwise.hardware import TARGETS, Gpu, Target, find_target, is_target_name
 Device = torch.device | str | int | None
 """What `torch.device` takes, a target's name, or None for the current accelerator."""
 
-_KINDS = get_args(Device)
 
-
-class Place(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Place:
     type: str
     """As PyTorch names it, so "cuda" for ROCm too."""
     number: int | None = None
     """None for the current device."""
-    target: Target | None = None
+    named: Target | None = None
     """Present if a target was named, and no device."""
+
+    @cached_property
+    def moves(self) -> bool:
+        """Whether it matters which device is the current one, which takes longer to ask than all the rest."""
+        if self.named is not None or self.number is not None:
+            return False
+        return any(_target(self.type, each) != _target(self.type, 0) for each in range(count(self.type)))
+
+    @cached_property
+    def _fixed(self) -> Target | None:
+        return self.named or _target(self.type, self.number or 0)
+
+    def target(self) -> Target | None:
+        """None for a CPU, and for a device that this machine does not have."""
+        return _target(self.type, getattr(torch, self.type).current_device()) if self.moves else self._fixed
 
 
 def locate(device: Device) -> Place:
-    if not isinstance(device, _KINDS):
-        raise TypeError(_unknown(device))
-    return _locate(device)
+    try:
+        return _locate(device)
+    except TypeError:
+        raise TypeError(_unknown(device)) from None
 
 
 @lru_cache(maxsize=256, typed=True)
@@ -34,7 +49,7 @@ def _locate(device: Device) -> Place:
         present = "cuda" if torch.cuda.is_available() else "xpu" if torch.xpu.is_available() else "cpu"
         return Place(present, device)
     if isinstance(device, str) and is_target_name(device):
-        return Place("cuda" if device.startswith(("sm_", "gfx")) else "xpu", target=find_target(device))
+        return Place("cuda" if device.startswith(("sm_", "gfx")) else "xpu", named=find_target(device))
     try:
         found = torch.device(device)
     except RuntimeError:
@@ -49,16 +64,6 @@ def _unknown(device: object) -> str:
     )
 
 
-def target_at(place: Place) -> Target | None:
-    """None for a CPU, and for a device that this machine does not have."""
-    type, number, named = place
-    if named is not None:
-        return named
-    if number is None:
-        number = getattr(torch, type).current_device() if _mixed(type) else 0
-    return _target(type, number)
-
-
 @cache
 def count(type: str) -> int:
     """How many GPUs of that type there are."""
@@ -66,12 +71,6 @@ def count(type: str) -> int:
         return 0
     module = getattr(torch, type)
     return module.device_count() if module.is_available() else 0
-
-
-@cache
-def _mixed(type: str) -> bool:
-    """Whether it matters which device is the current one, which takes longer to ask than all the rest."""
-    return any(_target(type, number) != _target(type, 0) for number in range(count(type)))
 
 
 @cache

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from dotwise.hardware import Shape, Target, Version
+from dotwise.hardware import Dot, Shape, Target, Version
+from dotwise.hardware.facts import WIDTHS
 from dotwise.schemes import BF16, DOT_SCHEMES, IEEE, SCHEMES, TF32, WITHOUT_TF32, Scheme
 
 # Sums of this many products of int8 are exact in float32.
@@ -13,24 +14,29 @@ EXACT_INT8_DEPTH = 1024
 SUM_TYPES = {"int8": "int32", "fp64": "fp64"}
 """Of the operands' types that do not sum in float32."""
 
+# Up to so many products for each thread, FMA beats a padded dot on an H100: one that is a single product in
+# the matrix unit, and any other. Far past these it spills its registers.
+FMA_OVER_ONE_PRODUCT, FMA_OVER_OTHERS = 32, 128
+WARP = 32
+
 
 @dataclass(frozen=True)
 class DotPlan:
     scheme: Scheme | None
     """The arithmetic of float32 operands. None for other types."""
     cut: Scheme | None
-    """The pieces that `tl_dot` cuts itself. None if `tl.dot` gets the operands whole."""
+    """The pieces that `tl_dot` cuts itself. None if the operands stay whole."""
     given: str
-    """The type that `tl.dot` gets."""
-    mode: str
-    """And its `input_precision`."""
-    tile: Shape
-    """Its tile, which is padded with zeros if it is larger than the caller's."""
+    """The type that is passed on."""
+    mode: str | None
+    """The `input_precision` for `tl.dot`. None for a chain of FMA in its place."""
+    dot: Dot
+    """With any padding of zeros."""
 
     @property
     def multiplied(self) -> str:
         """The type that the hardware gets."""
-        return SCHEMES[self.mode].format.name if self.given == "fp32" else self.given
+        return SCHEMES[self.mode].format.name if self.mode and self.given == "fp32" else self.given
 
 
 def plan_dot(
@@ -38,22 +44,26 @@ def plan_dot(
     triton: Version,
     type: str,
     scheme: Scheme,
-    tile: Shape,
+    dot: Dot,
     smallest: Callable[[str], Shape] | None = None,
 ) -> DotPlan:
     """`smallest` asks a compiler for the least tile of a type. Without one, the table answers."""
     smallest = smallest or partial(target.smallest_tile, triton=triton)
     if type == "fp32":
-        plan = _plan_float32(target, scheme, tile)
+        plan = _plan_float32(target, scheme, dot)
     elif type == "int8" and not target.int8:
-        if tile.k > EXACT_INT8_DEPTH:
-            raise ValueError(f"on {target.name} a dot of int8 takes K up to {EXACT_INT8_DEPTH}, not {tile.k}")
-        plan = DotPlan(None, None, "fp32", "ieee", tile)
+        if dot.k > EXACT_INT8_DEPTH:
+            raise ValueError(f"on {target.name} a dot of int8 takes K up to {EXACT_INT8_DEPTH}, not {dot.k}")
+        plan = DotPlan(None, None, "fp32", "ieee", dot)
     else:
-        plan = DotPlan(None, None, type, "ieee", tile)
+        plan = DotPlan(None, None, type, "ieee", dot)
     # Triton 3.8 takes float32 at K = 8 in its bfloat16 modes too, though their instruction needs 16.
     least = smallest(plan.multiplied if plan.multiplied == "bf16" else plan.given)
-    return replace(plan, tile=target.sound_tile(plan.multiplied, tile.at_least(least), triton))
+    if dot.k < least.k and _fma_is_faster(type, plan, least.k):
+        # TF32 keeps its rounding, so that a small tile shows the error of a large one.
+        kept = plan.scheme if plan.scheme is None or plan.scheme.pieces == 1 else IEEE
+        return DotPlan(kept, _pieces(kept, target), SUM_TYPES.get(type, "fp32"), None, dot)
+    return replace(plan, dot=target.past_faults(plan.multiplied, dot.at_least(least), triton))
 
 
 def step_up(target: Target, scheme: Scheme) -> Scheme:
@@ -68,18 +78,31 @@ def step_up(target: Target, scheme: Scheme) -> Scheme:
 
 def interpreted(plan: DotPlan, target: Target) -> DotPlan:
     """The same arithmetic for Triton's interpreter, which has no mode but "ieee" and no bfloat16."""
-    cut = plan.scheme if plan.scheme is not None and plan.scheme.pieces else None
-    if cut is not None and cut.name == "tf32":
-        cut = replace(cut, roundings=(target.tf32_rounding,))
-    return replace(plan, cut=cut, given="fp32" if plan.given == "bf16" else plan.given, mode="ieee")
+    given = "fp32" if plan.given == "bf16" else plan.given
+    return replace(plan, cut=_pieces(plan.scheme, target), given=given, mode=plan.mode and "ieee")
 
 
-def _plan_float32(target: Target, asked: Scheme, tile: Shape) -> DotPlan:
+def _pieces(scheme: Scheme | None, target: Target) -> Scheme | None:
+    """The cut that does by hand what the scheme does on that target."""
+    if scheme is None or not scheme.pieces:
+        return None
+    return replace(scheme, roundings=(target.tf32_rounding,)) if scheme.name == "tf32" else scheme
+
+
+def _fma_is_faster(type: str, plan: DotPlan, padded_k: int) -> bool:
+    dot = plan.dot
+    if WIDTHS[type] < 32 and 8 * dot.k > padded_k:
+        return False
+    most = FMA_OVER_ONE_PRODUCT if plan.scheme is None or plan.scheme.pieces == 1 else FMA_OVER_OTHERS
+    return (dot.batch or 1) * dot.m * dot.n * dot.k <= most * WARP * dot.warps
+
+
+def _plan_float32(target: Target, asked: Scheme, dot: Dot) -> DotPlan:
     scheme = step_up(target, asked)
     whole = scheme.name in target.precisions and (target.splits or scheme.pieces < 2)
     # Triton's own splitting turns the largest floats into Inf, which a step up must not do.
     if scheme is IEEE or (whole and scheme is asked):
-        return DotPlan(scheme, None, "fp32", scheme.name, tile)
+        return DotPlan(scheme, None, "fp32", scheme.name, dot)
     if scheme.format == TF32:
-        return DotPlan(scheme, scheme, "fp32", "tf32", tile)
-    return DotPlan(scheme, scheme, "bf16", "ieee", tile)
+        return DotPlan(scheme, scheme, "fp32", "tf32", dot)
+    return DotPlan(scheme, scheme, "bf16", "ieee", dot)

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import torch
 
-from dotwise.devices import Device, locate, target_at
+from dotwise.devices import Device, locate
 from dotwise.hardware import Target
 from dotwise.schemes import WITHOUT_TF32
 
@@ -52,7 +52,7 @@ def torch_fp32_precision(device: Device = None) -> str:
 @_read_while_tracing
 def is_tf32_supported(device: Device = None) -> bool:
     """Whether PyTorch can use TF32 on that device. False if there is no such device."""
-    target = target_at(locate(device))
+    target = locate(device).target()
     return target is not None and target.fast_reduced
 
 
@@ -66,7 +66,7 @@ def has_fast_reduced_precision_fp32_dot(device: Device = None) -> bool:
 def current_dot_precision(device: Device = None) -> str:
     """What to pass to `tl_dot` so that a kernel follows PyTorch's setting: "ieee", "tf32" or "bf16x3"."""
     place = locate(device)
-    return reduced_precision(target_at(place)) if torch_setting(place.type) == "tf32" else "ieee"
+    return reduced_precision(place.target()) if torch_setting(place.type) == "tf32" else "ieee"
 
 
 def reduced_precision(target: Target | None) -> str:

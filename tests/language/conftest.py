@@ -19,6 +19,6 @@ def like_nvidia():
     from dotwise import devices
     from tests.support import DEVICE
 
-    target = devices.target_at(devices.locate(DEVICE))
+    target = devices.locate(DEVICE).target()
     if target and not (target.name.startswith("sm_") and target.fast_reduced):
         pytest.skip("needs NVIDIA's TF32, or the interpreter")

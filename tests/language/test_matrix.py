@@ -54,6 +54,14 @@ def test_every_precision_meets_every_epilogue(tile, warps, layout, precision, ep
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("n", [1, 2, 4, 8])
+@pytest.mark.parametrize("m", [1, 2, 16, 64])
+@pytest.mark.parametrize(("batch", "warps"), [(1, 4), (2, 1), (2, 4), (8, 2), (16, 8)])
+def test_a_batch_of_few_columns_is_right_though_tl_dot_gets_one_column_wrong(batch, warps, m, n):
+    check(Case(m, n, 32, a="fp16", b="fp16", batch=batch, warps=warps))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["ieee", "tf32", "tf32rn", "bf16x3", "bf16x6"])
 def test_the_largest_tile_is_within_its_bound(precision):
     check(Case(128, 128, 128, precision, acc="fp32", warps=8))

@@ -17,6 +17,10 @@ def case_of(type, tile, **options):
     return Case(*tile, "tf32" if type == "tf32" else "ieee", operands, operands, **options)
 
 
+def smallest(target, instruction):
+    return Shape(*map(max, instruction.tiles[0], target.smallest_tile(instruction.type, TRITON)))
+
+
 def told_and_compiled(compiler, target, case):
     dot = "x".join(str(size) for size in (case.batch, case.m, case.n, case.k) if size)
     told = describe_dot(TARGETS[target], TRITON, dot, case.a, case.precision, case.warps).instruction
@@ -26,16 +30,16 @@ def told_and_compiled(compiler, target, case):
 @pytest.mark.parametrize("target", COMPILED)
 def test_precisions_types_and_smallest_tiles_are_the_backends(compiler, target):
     entry = TARGETS[target]
-    precisions, float8, smallest = compiler(compiling.limits, target)
+    precisions, float8, tiles = compiler(compiling.limits, target)
     assert (precisions, float8) == (set(entry.precisions), set(entry.float8))
-    assert smallest == {type: entry.smallest_tile(type, TRITON) for type in smallest}
+    assert tiles == {type: entry.smallest_tile(type, TRITON) for type in tiles}
 
 
 @pytest.mark.parametrize("target", [name for name in COMPILED if TARGETS[name].instructions])
 def test_each_instruction_is_in_the_assembly_of_its_smallest_tile(compiler, target):
     for each in TARGETS[target].instructions:
         if each.since <= TRITON < each.before:
-            case = case_of(each.type, each.tiles[0])
+            case = case_of(each.type, smallest(TARGETS[target], each))
             assert told_and_compiled(compiler, target, case) == ({each.name}, {each.name}), case
 
 
@@ -44,6 +48,8 @@ def test_each_instruction_is_in_the_assembly_of_its_smallest_tile(compiler, targ
     [
         ("sm_75", case_of("fp16", (16, 16, 16))),
         ("sm_75", case_of("int8", (16, 16, 4))),
+        ("sm_80", case_of("tf32", (16, 16, 4))),
+        ("sm_80", case_of("tf32", (64, 64, 4))),
         ("sm_80", case_of("fp8e5", (16, 16, 32))),
         ("sm_86", case_of("fp64", (16, 16, 16))),
         ("sm_90", case_of("fp16", (32, 64, 16))),

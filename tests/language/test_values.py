@@ -120,3 +120,11 @@ def test_float64_passes_through_whatever_the_precision():
 def test_8_bit_floats_pass_through():
     a, b = draw("fp8e5", 64, 64), draw("fp8e5", 64, 64)
     assert_same_bits(dot(a, b, "ieee"), dot(a, b, "ieee", bare=True))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("depth", [1, 2, 4, 8])
+def test_a_shallow_ieee_dot_has_the_bits_of_tl_dot_on_a_padded_tile(depth):
+    a, b, acc = draw("fp32", 16, depth), draw("fp32", 16, depth), draw("fp32", 16, 16)
+    x, y = (torch.nn.functional.pad(each, (0, 16 - depth)) for each in (a, b))
+    assert_same_bits(dot(a, b.T, "ieee", acc), dot(x, y.T, "ieee", acc, bare=True))

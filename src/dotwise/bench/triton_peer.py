@@ -20,6 +20,7 @@ from dotwise.gemm.problem import VECTOR
 from dotwise.language import tl_dot
 
 TILES = (Tile(128, 128, 64, 8, 2), Tile(128, 128, 32, 8, 3), Tile(128, 64, 32, 4, 3), Tile(64, 64, 32, 4, 3))
+FMA_TILES = (Tile(128, 128, 16, 8, 3), Tile(128, 64, 16, 4, 3), Tile(64, 64, 16, 4, 3))
 
 
 @triton.jit
@@ -64,7 +65,8 @@ def tuned(
 ) -> Callable[[], Tensor]:
     """The fastest way to multiply these two stacks of as many matrices. `wrapped` has it call `tl_dot`."""
     loads = (False, True) if has_descriptors else (False,)
-    ways = (partial(matmul, a, b, mode, tile, each, wrapped) for tile in TILES for each in loads)
+    tiles = FMA_TILES if mode == "ieee" else TILES
+    ways = (partial(matmul, a, b, mode, tile, each, wrapped) for tile in tiles for each in loads)
     return min(ways, key=_time)
 
 

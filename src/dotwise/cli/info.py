@@ -68,9 +68,9 @@ def _find(name: str | None) -> "Target":
 
     if name is not None and is_target_name(name):
         return find_target(name)
-    from dotwise.devices import locate, target_at
+    from dotwise.devices import locate
 
-    if (target := target_at(locate(name))) is None:
+    if (target := locate(name).target()) is None:
         what = "this machine has no GPU" if name is None else f"{name!r} is not a GPU of this machine"
         raise ValueError(f"{what}; name a target ({', '.join(TARGETS)})")
     return target

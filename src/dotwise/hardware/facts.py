@@ -25,8 +25,22 @@ class Shape(NamedTuple):
     def __str__(self) -> str:
         return f"{self.m}x{self.n}x{self.k}"
 
-    def at_least(self, other: "Shape") -> "Shape":
-        return Shape(*map(max, self, other))
+
+class Dot(NamedTuple):
+    """The sizes of one dot in a kernel."""
+
+    m: int
+    n: int
+    k: int
+    batch: int | None = None
+    warps: int = 4
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.m, self.n, self.k)
+
+    def at_least(self, least: Shape) -> "Dot":
+        return self._replace(m=max(self.m, least.m), n=max(self.n, least.n), k=max(self.k, least.k))
 
 
 @dataclass(frozen=True)
@@ -102,7 +116,7 @@ class Fault:
     """Tiles that `tl.dot` accepts, and then crashes on or gets wrong."""
 
     types: tuple[str, ...]
-    hits: Callable[[Shape], bool]
+    hits: Callable[[Dot], bool]
     sound: Shape
     """Padding to at least this avoids it."""
     since: Version = (0, 0)
@@ -173,24 +187,22 @@ class Target:
         limits = [each for each in self.smallest if each.bits == WIDTHS[type] and each.since <= triton]
         return max(limits, key=lambda each: each.since).shape if limits else Shape(1, 1, 1)
 
-    def sound_tile(self, type: str, tile: Shape, triton: Version) -> Shape:
-        """The tile, or a larger one if Triton has a fault there."""
+    def past_faults(self, type: str, dot: Dot, triton: Version) -> Dot:
+        """The dot, or a larger one if Triton has a fault there."""
         for fault in self.faults:
-            if type in fault.types and fault.since <= triton < fault.before and fault.hits(tile):
-                return tile.at_least(fault.sound)
-        return tile
+            if type in fault.types and fault.since <= triton < fault.before and fault.hits(dot):
+                dot = dot.at_least(fault.sound)
+        return dot
 
-    def instruction_for(
-        self, type: str, tile: Shape, triton: Version, warps: int = 4, batched: bool = False
-    ) -> Instruction | None:
+    def instruction_for(self, type: str, dot: Dot, triton: Version) -> Instruction | None:
         """The one that Triton picks for a dot that it accepts. None if it uses the vector units."""
         for each in self.instructions:
             if (
                 type in (each.type, *each.widens)
                 and each.since <= triton < each.before
-                and (each.warps is None or (warps in each.warps and not batched))
-                and not (each.narrow and min(tile.m, tile.n) >= 16)
-                and any(tile.m >= m and tile.n >= n and tile.k >= k for m, n, k in each.tiles)
+                and (each.warps is None or (dot.warps in each.warps and dot.batch is None))
+                and not (each.narrow and min(dot.m, dot.n) >= 16)
+                and any(dot.at_least(tile) == dot for tile in each.tiles)
             ):
                 return each
         return None

@@ -7,6 +7,7 @@ from dataclasses import replace
 from dotwise.hardware.facts import (
     WIDTHS,
     BlockLoad,
+    Dot,
     Evidence,
     Family,
     Fault,
@@ -110,6 +111,11 @@ _AMPERE_UNIT = Unit(8, 24, "recorded")
 _HOPPER_UNIT = Unit(16, 25, "recorded")
 _CAUTIOUS_UNIT = replace(_AMPERE_UNIT, evidence="unknown")
 
+# Seen on an H100 with Triton 3.6: a batch of products with one column comes out wrong, with no error.
+_COLUMN_FAULT = Fault((*_PTX, "fp64"), lambda dot: dot.n == 1 and (dot.batch or 1) > 1, Shape(1, 2, 1))
+# This one crashes the compiler.
+_BYTES_FAULT = Fault(("int8", *_OCP), lambda dot: dot.m >= 64 and dot.n == 8, Shape(1, 16, 1), (3, 8))
+
 _NVIDIA = Target(
     "sm",
     checked="compiled",
@@ -123,7 +129,9 @@ _NVIDIA = Target(
     float8=("fp8e5",),
     int8=False,
 )
-_SM_80 = replace(_NVIDIA, int8=True, fast_reduced=True, unit=_AMPERE_UNIT, shared_memory=99 * 1024)
+_SM_80 = replace(
+    _NVIDIA, faults=(_COLUMN_FAULT,), int8=True, fast_reduced=True, unit=_AMPERE_UNIT, shared_memory=99 * 1024
+)
 _SM_90 = replace(_SM_80, float8=_OCP, unit=_HOPPER_UNIT, shared_memory=227 * 1024, descriptors=True)
 
 # Published matrix rates are peaks, entered here at 60% and, for sm_100, 40%.
@@ -153,7 +161,7 @@ _NVIDIA_TARGETS = (
         name="sm_100",
         cards="B200",
         instructions=_BLACKWELL,
-        faults=(Fault(("int8", *_OCP), lambda tile: tile.m >= 64 and tile.n == 8, Shape(1, 16, 1), (3, 8)),),
+        faults=(_COLUMN_FAULT, _BYTES_FAULT),
         rates=_rates(75, 700, 900, 6.0, 148, "published"),
     ),
     replace(_SM_80, name="sm_120", cards="RTX 50", instructions=_ADA, float8=_OCP, unit=_CAUTIOUS_UNIT),
@@ -182,9 +190,9 @@ def _mfma(type: str, suffix: str, *sizes: tuple[int, int]) -> tuple[Instruction,
     return tuple(found)
 
 
-def _one_step(side: int, k: int) -> Callable[[Shape], bool]:
+def _one_step(side: int, k: int) -> Callable[[Dot], bool]:
     """Tiles that get the MFMA of that side, and are as deep as one."""
-    return lambda tile: (min(tile.m, tile.n, 32), tile.k) == (side, k)
+    return lambda dot: (min(dot.m, dot.n, 32), dot.k) == (side, k)
 
 
 def _wmma(**suffixes: str) -> tuple[Instruction, ...]:
@@ -240,8 +248,8 @@ _CDNA4 = _widening(
 _RDNA3 = _wmma(fp16="f16", bf16="bf16", int8="iu8")
 _RDNA4 = (*_widening(_RDNA3, *_FNUZ), *_wmma(fp8e4nv="fp8_fp8", fp8e5="bf8_bf8"))
 
-# These products of int8 join the accumulator in float32. Every other fault crashes the compiler.
-_INT8_FAULT = Fault(("int8",), lambda tile: tile.k < 4, Shape(1, 1, 4), before=(3, 9))
+# These products of int8 join the accumulator in float32. The other faults on AMD crash the compiler.
+_INT8_FAULT = Fault(("int8",), lambda dot: dot.k < 4, Shape(1, 1, 4), before=(3, 9))
 _AMD = Target("gfx", "", "compiled", faults=(_INT8_FAULT,), precisions=_NO_TF32, float8=(*_OCP, *_FNUZ))
 _AMD_TARGETS = (
     replace(_AMD, name="gfx908", cards="MI100", instructions=_CDNA1),

@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 
 from dotwise.bounds import U, dot_bound
-from dotwise.dot_plan import DotPlan, plan_dot
-from dotwise.hardware import Instruction, Shape, Target, Version
+from dotwise.dot_plan import DotPlan, plan_dot, step_up
+from dotwise.hardware import Dot, Instruction, Target, Version
 from dotwise.hardware.facts import WIDTHS
 from dotwise.info.target import (
     DTYPES,
@@ -57,7 +57,7 @@ def describe_dot(
 ) -> DotReport:
     """Raises ValueError for a dot that cannot be written."""
     *batch, m, n, k = _sizes(dot)
-    type, tile = DTYPES.get(dtype, dtype), Shape(m, n, k)
+    type, tile = DTYPES.get(dtype, dtype), Dot(m, n, k, batch[0] if batch else None, warps)
     usable = [name for name, each in DTYPES.items() if accepts(target, each)]
     if type not in map(DTYPES.get, usable):
         raise ValueError(f"no dot takes {dtype!r} on {target.name}; use one of {', '.join(usable)}")
@@ -67,7 +67,7 @@ def describe_dot(
         raise ValueError(f"a kernel cannot have {warps} warps; use a power of two up to {MAX_WARPS}")
 
     plan = plan_dot(target, triton, type, DOT_SCHEMES[precision], tile)
-    instruction = target.instruction_for(plan.multiplied, plan.tile, triton, warps, bool(batch))
+    instruction = target.instruction_for(plan.multiplied, plan.dot, triton) if plan.mode else None
     bounded = plan.scheme is IEEE or target.unit is not None or instruction is None
     return DotReport(
         target.name,
@@ -77,7 +77,7 @@ def describe_dot(
         dtype,
         precision,
         plan.scheme.name if plan.scheme else None,
-        str(plan.tile),
+        str(plan.dot.shape),
         describe_instruction(instruction) if instruction else None,
         _loads(target, type, instruction),
         dot_bound(plan.scheme, k, target.unit) if plan.scheme and bounded else None,
@@ -103,7 +103,7 @@ def _is_power_of_two(number: int) -> bool:
 
 def _loads(target: Target, type: str, instruction: Instruction | None) -> dict[str, str]:
     if instruction is None:
-        return dict.fromkeys("AB", "read value by value, through shared memory")
+        return dict.fromkeys("AB", "read value by value")
     if blocks := [
         each for each in target.block_loads if each.bits == WIDTHS[type] == WIDTHS[instruction.type]
     ]:
@@ -114,22 +114,23 @@ def _loads(target: Target, type: str, instruction: Instruction | None) -> dict[s
 
 
 def _notes(
-    target: Target, type: str, asked: str, tile: Shape, plan: DotPlan, instruction: Instruction | None
+    target: Target, type: str, asked: str, tile: Dot, plan: DotPlan, instruction: Instruction | None
 ) -> list[str]:
     notes, scheme = [], plan.scheme
-    if scheme and scheme.name != asked:
-        notes.append(f"Triton has no {asked} for {target.name}, so tl_dot steps up to {scheme.name}")
+    if scheme and (stepped := step_up(target, DOT_SCHEMES[asked]).name) != asked:
+        notes.append(f"Triton has no {asked} for {target.name}, so tl_dot steps up to {stepped}")
     if scheme and scheme.pieces > 1:
         notes.append(f"each value is cut into {scheme.pieces} pieces, for {scheme.products} products")
-    elif plan.cut:
-        notes.append("the operands are rounded to the nearest TF32 first")
-    elif plan.multiplied == "tf32" and instruction:
+    elif plan.cut or (plan.multiplied == "tf32" and instruction):
+        rounding = plan.cut.roundings[0] if plan.cut else target.tf32_rounding
         notes.append(
-            f"the operands are {'truncated' if target.tf32_rounding == 'truncate' else 'rounded'} to TF32"
+            f"the operands are {'truncated to' if rounding == 'truncate' else 'rounded to the nearest'} TF32"
         )
-    if plan.tile != tile:
-        notes.append(f"the tile is padded with zeros to {plan.tile}")
-    if instruction is None:
+    if plan.dot != tile:
+        notes.append(f"the tile is padded with zeros to {plan.dot.shape}")
+    if plan.mode is None:
+        notes.append("K is too small for tl.dot, and on so small a tile FMA is faster than padding")
+    elif instruction is None:
         unit = target.multiplies(plan.multiplied)
         notes.append(
             "the tile is too small for the matrix unit" if unit else f"no matrix unit takes {type} here"

@@ -52,7 +52,7 @@ def describe_machine() -> MachineReport:
 
 def _describe(device: str) -> DeviceReport:
     place = devices.locate(device)
-    target, setting = devices.target_at(place), policy.torch_setting(place.type)
+    target, setting = place.target(), policy.torch_setting(place.type)
     precision = policy.current_dot_precision(device)
     if target is None:
         why = "a CPU has no faster dot at less precision"

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Any
 
 import triton.language as tl
 
 from dotwise.dot_plan import SUM_TYPES, DotPlan, interpreted, plan_dot
-from dotwise.hardware import TARGETS, Shape, Target, find_target
+from dotwise.hardware import TARGETS, Dot, Shape, Target, find_target
 from dotwise.hardware.facts import WIDTHS
 from dotwise.schemes import DOT_SCHEMES, LEVELS, SCHEMES, Scheme
 from dotwise.toolchain import table_version
@@ -38,17 +39,19 @@ def read_call(
 ) -> tl.constexpr | Call:
     """The compiler passes `_semantic`, and the interpreter does not."""
     a, b, input_precision, acc, out_dtype = map(_unwrap, (a, b, input_precision, acc, out_dtype))
-    scheme, tile, operands = _scheme(input_precision), _tile(a, b), _common_type(a.dtype, b.dtype)
+    scheme, dot, operands = _scheme(input_precision), _sizes(a, b), _common_type(a.dtype, b.dtype)
     sums = tl.dtype(SUM_TYPES.get(operands.name, "fp32"))
-    _check_acc(acc, [*_shape(a)[:-1], tile.n], operands, sums)
+    _check_acc(acc, [*_shape(a)[:-1], dot.n], operands, sums)
     result = _result_type(out_dtype, operands, sums)
 
-    target, smallest = (interpreted_target, None) if _semantic is None else _compiler(_semantic.builder)
-    plan = plan_dot(target, table_version(), operands.name, scheme, tile, smallest)
     if _semantic is None:
-        plan = interpreted(plan, target)
-    call = Call(plan, operands, tl.dtype(plan.given), sums, result, _semantic is None)
-    return call if _semantic is None else tl.constexpr(call)
+        plan = plan_dot(interpreted_target, table_version(), operands.name, scheme, dot)
+        plan = interpreted(plan, interpreted_target)
+        return Call(plan, operands, tl.dtype(plan.given), sums, result, True)
+    target, smallest = _compiler(_semantic.builder)
+    dot = dot._replace(warps=_semantic.builder.options.num_warps)
+    plan = plan_dot(target, table_version(), operands.name, scheme, dot, smallest)
+    return tl.constexpr(Call(plan, operands, tl.dtype(plan.given), sums, result, False))
 
 
 read_call.__triton_builtin__ = True  # type: ignore[attr-defined]
@@ -98,13 +101,13 @@ def _scheme(name: Any) -> Scheme:
     return DOT_SCHEMES[name]
 
 
-def _tile(a: Any, b: Any) -> Shape:
+def _sizes(a: Any, b: Any) -> Dot:
     x, y = (_shape(each) if isinstance(each, tl.tensor) else [] for each in (a, b))
     if len(x) < 2 or len(x) != len(y) or x[:-2] != y[:-2] or x[-1] != y[-2]:
         raise ValueError(
             f"tl_dot takes tiles [M, K] and [K, N], or [B, M, K] and [B, K, N], not {_show(a)} and {_show(b)}"
         )
-    return Shape(x[-2], y[-1], x[-1])
+    return Dot(x[-2], y[-1], x[-1], prod(x[:-2]) if x[:-2] else None)
 
 
 def _common_type(a: tl.dtype, b: tl.dtype) -> tl.dtype:

@@ -13,7 +13,7 @@ import triton.language as tl
 
 from dotwise import dot_plan, schemes
 from dotwise.hardware import facts, table
-from dotwise.language import call, lowering, rounding
+from dotwise.language import call, lowering, rounding, tiles
 
 
 @triton.constexpr_function
@@ -24,7 +24,7 @@ def _dotwise_lowering() -> "Any":
 
 
 # Compiled kernels are cached under a hash of the source that they name, which must change when ours does.
-_SOURCE = "".join(map(inspect.getsource, (call, lowering, rounding, dot_plan, schemes, facts, table)))
+_SOURCE = "".join(map(inspect.getsource, (call, lowering, rounding, tiles, dot_plan, schemes, facts, table)))
 _SOURCE_HASH = hashlib.sha256(_SOURCE.encode()).hexdigest()
 _dotwise_lowering._unsafe_update_src(f"{_dotwise_lowering.src}    # {_SOURCE_HASH}\n")
 

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from dotwise.language.call import read_call
 from dotwise.language.rounding import convert, round_bits, round_or_nan
+from dotwise.language.tiles import first_columns, halves, pad, resized, transpose
 
 
 @triton.jit
@@ -15,24 +16,26 @@ def lower(
     N: tl.constexpr = b.shape[-1]
     if a.dtype != b.dtype and not CALL.operands.is_fp8():
         a, b = convert(a, CALL.operands, CALL.interpreted), convert(b, CALL.operands, CALL.interpreted)
-    if a.shape[-1] < CALL.plan.tile.k:
-        a, b = pad(a, -1, CALL.plan.tile.k), pad(b, -2, CALL.plan.tile.k)
-    if CALL.plan.tile.n > N:
-        b = pad(b, -1, CALL.plan.tile.n)
+    if a.shape[-1] < CALL.plan.dot.k:
+        a, b = pad(a, -1, CALL.plan.dot.k), pad(b, -2, CALL.plan.dot.k)
+    if CALL.plan.dot.n > N:
+        b = pad(b, -1, CALL.plan.dot.n)
     if acc is not None:
         if acc.dtype != CALL.sums:
             acc = convert(acc, CALL.sums, CALL.interpreted)
-        if CALL.plan.tile.n > N:
-            acc = pad(acc, -1, CALL.plan.tile.n)
+        if CALL.plan.dot.n > N:
+            acc = pad(acc, -1, CALL.plan.dot.n)
 
-    if CALL.plan.cut is not None:
+    if CALL.plan.mode is None:
+        total = multiply_by_fma(a, b, acc, CALL)
+    elif CALL.plan.cut is not None:
         total = multiply_pieces(cut(a, CALL), cut(b, CALL), acc, CALL)
     elif CALL.given == CALL.operands:
         total = tl.dot(a, b, acc, CALL.plan.mode, out_dtype=CALL.sums)
     else:
         total = multiply_as_float32(a, b, acc, CALL)
 
-    if CALL.plan.tile.n > N:
+    if CALL.plan.dot.n > N:
         total = first_columns(total, N)
     if CALL.result != CALL.sums:
         total = convert(total, CALL.result, CALL.interpreted)
@@ -85,25 +88,24 @@ def multiply_as_float32(a: tl.tensor, b: tl.tensor, acc: tl.tensor, CALL: tl.con
     return total
 
 
-@triton.constexpr_function
-def resized(shape: tl.tuple, axis: int, *sizes: int) -> list[int]:
-    """The shape with these sizes in place of that of a negative axis."""
-    return [*list(shape)[:axis], *sizes, *list(shape)[len(shape) + axis + 1 :]]
+@triton.jit
+def multiply_by_fma(a: tl.tensor, b: tl.tensor, acc: tl.tensor, CALL: tl.constexpr) -> tl.tensor:
+    """One chain along K from acc, as an "ieee" dot is."""
+    a, b = convert(a, CALL.sums, CALL.interpreted), convert(b, CALL.sums, CALL.interpreted)
+    if CALL.plan.cut is not None:
+        a, b = cut(a, CALL)[0], cut(b, CALL)[0]
+    start = tl.zeros(resized(a.shape, -1, b.shape[-1]), CALL.sums) if acc is None else acc
+    return chain(a, transpose(b), start)
 
 
 @triton.jit
-def pad(x: tl.tensor, AXIS: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
-    """x and then zeros along one of its last two axes."""
-    copies = tl.arange(0, SIZE // x.shape[AXIS])[:, None]
-    if AXIS == -2:
-        copies = copies[:, :, None]
-    # As integers, since 8-bit floats have no arithmetic.
-    bits = x.to(tl.core.get_int_dtype(x.dtype.primitive_bitwidth, True), bitcast=True)
-    bits = tl.where(copies == 0, tl.expand_dims(bits, AXIS - 1), 0)
-    return tl.reshape(bits, resized(x.shape, AXIS, SIZE)).to(x.dtype, bitcast=True)
-
-
-@triton.jit
-def first_columns(x: tl.tensor, N: tl.constexpr) -> tl.tensor:
-    copies = tl.arange(0, x.shape[-1] // N)[:, None]
-    return tl.sum(tl.where(copies == 0, tl.reshape(x, resized(x.shape, -1, x.shape[-1] // N, N)), 0), -2)
+def chain(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """total + a @ b.T"""
+    if a.shape[-1] > 1:
+        x, y = halves(a), halves(b)
+        total = chain(x[1], y[1], chain(x[0], y[0], total))
+    elif total.dtype.is_int():
+        total += a * transpose(b)
+    else:
+        total = tl.fma(a, transpose(b), total)
+    return total

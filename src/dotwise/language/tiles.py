@@ -1,0 +1,44 @@
+"""Padding a tile, and taking it apart. Triton has neither concatenation nor slices."""
+
+import triton
+import triton.language as tl
+
+
+@triton.constexpr_function
+def resized(shape: tl.tuple, axis: int, *sizes: int) -> list[int]:
+    """The shape with these sizes in place of that of a negative axis."""
+    return [*list(shape)[:axis], *sizes, *list(shape)[len(shape) + axis + 1 :]]
+
+
+@triton.jit
+def pad(x: tl.tensor, AXIS: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
+    """x and then zeros along one of its last two axes."""
+    copies = tl.arange(0, SIZE // x.shape[AXIS])[:, None]
+    if AXIS == -2:
+        copies = copies[:, :, None]
+    # As integers, since 8-bit floats have no arithmetic.
+    bits = x.to(tl.core.get_int_dtype(x.dtype.primitive_bitwidth, True), bitcast=True)
+    bits = tl.where(copies == 0, tl.expand_dims(bits, AXIS - 1), 0)
+    return tl.reshape(bits, resized(x.shape, AXIS, SIZE)).to(x.dtype, bitcast=True)
+
+
+@triton.jit
+def first_columns(x: tl.tensor, N: tl.constexpr) -> tl.tensor:
+    copies = tl.arange(0, x.shape[-1] // N)[:, None]
+    return tl.sum(tl.where(copies == 0, tl.reshape(x, resized(x.shape, -1, x.shape[-1] // N, N)), 0), -2)
+
+
+@triton.constexpr_function
+def last_two_swapped(rank: int) -> list[int]:
+    return [*range(rank - 2), rank - 1, rank - 2]
+
+
+@triton.jit
+def transpose(x: tl.tensor) -> tl.tensor:
+    return tl.permute(x, last_two_swapped(len(x.shape)))
+
+
+@triton.jit
+def halves(x: tl.tensor) -> tl.tuple:
+    """The first half of the columns, and the second."""
+    return tl.split(transpose(tl.reshape(x, resized(x.shape, -1, 2, x.shape[-1] // 2))))
