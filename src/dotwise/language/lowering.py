@@ -5,7 +5,7 @@ import triton.language as tl
 
 from dotwise.language.call import read_call
 from dotwise.language.rounding import convert, round_bits, round_or_nan
-from dotwise.language.tiles import first_columns, halves, pad, resized, transpose
+from dotwise.language.tiles import first_columns, halves, pad, resized
 
 
 @triton.jit
@@ -95,7 +95,7 @@ def multiply_by_fma(a: tl.tensor, b: tl.tensor, acc: tl.tensor, CALL: tl.constex
     if CALL.plan.cut is not None:
         a, b = cut(a, CALL)[0], cut(b, CALL)[0]
     start = tl.zeros(resized(a.shape, -1, b.shape[-1]), CALL.sums) if acc is None else acc
-    return chain(a, transpose(b), start)
+    return chain(a, tl.trans(b), start)
 
 
 @triton.jit
@@ -105,7 +105,7 @@ def chain(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
         x, y = halves(a), halves(b)
         total = chain(x[1], y[1], chain(x[0], y[0], total))
     elif total.dtype.is_int():
-        total += a * transpose(b)
+        total += a * tl.trans(b)
     else:
-        total = tl.fma(a, transpose(b), total)
+        total = tl.fma(a, tl.trans(b), total)
     return total

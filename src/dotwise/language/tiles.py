@@ -28,17 +28,7 @@ def first_columns(x: tl.tensor, N: tl.constexpr) -> tl.tensor:
     return tl.sum(tl.where(copies == 0, tl.reshape(x, resized(x.shape, -1, x.shape[-1] // N, N)), 0), -2)
 
 
-@triton.constexpr_function
-def last_two_swapped(rank: int) -> list[int]:
-    return [*range(rank - 2), rank - 1, rank - 2]
-
-
-@triton.jit
-def transpose(x: tl.tensor) -> tl.tensor:
-    return tl.permute(x, last_two_swapped(len(x.shape)))
-
-
 @triton.jit
 def halves(x: tl.tensor) -> tl.tuple:
     """The first half of the columns, and the second."""
-    return tl.split(transpose(tl.reshape(x, resized(x.shape, -1, 2, x.shape[-1] // 2))))
+    return tl.split(tl.trans(tl.reshape(x, resized(x.shape, -1, 2, x.shape[-1] // 2))))
