@@ -17,14 +17,21 @@ def main() -> None:
     device = torch.device("cuda", torch.cuda.current_device())
     target = devices.describe_gpu(device).target
 
-    def tuned(precision: str, wrapped: bool, a: Tensor, b: Tensor) -> contenders.Run:
-        return triton_peer.tuned(a[None], b[None], precision, target.descriptors, wrapped)
+    tuned: dict[str, partial[Tensor]] = {}
 
-    field = [each for each in contenders.contenders(device) if not each.name.startswith("Triton")]
+    def wrapped(precision: str, a: Tensor, b: Tensor) -> contenders.Run:
+        tuned[precision] = triton_peer.tuned(a[None], b[None], precision, target.descriptors, wrapped=True)
+        return tuned[precision]
+
+    def bare(precision: str, a: Tensor, b: Tensor) -> contenders.Run:
+        """With the tile that was just chosen for the wrapper."""
+        return partial(tuned[precision], wrapped=False)
+
+    field = [each for each in contenders.contenders(device) if each.name.startswith("PyTorch")]
     for precision in DOT_SCHEMES:
-        field.append(contenders.Contender(f"tl_dot {precision}", partial(tuned, precision, True)))
+        field.append(contenders.Contender(f"tl_dot {precision}", partial(wrapped, precision)))
         if precision in target.precisions:
-            field.append(contenders.Contender(f"tl.dot {precision}", partial(tuned, precision, False)))
+            field.append(contenders.Contender(f"tl.dot {precision}", partial(bare, precision)))
     results = [measure.measure(case, field, device, lambda: None) for case in cases.synthetic(SHAPE)]
     report.print_table(report.make_report(device, results), Console())
 

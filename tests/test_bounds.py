@@ -5,12 +5,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from dotwise.bounds import U, relative_bound
+from dotwise.bounds import U, dot_bound, relative_bound
 from dotwise.gemm import reference
 from dotwise.gemm.plan import SHORT_K
 from dotwise.gemm.route import MIN_K
 from dotwise.hardware import TARGETS
-from dotwise.schemes import FP16X3, LEVELS, SCHEMES
+from dotwise.schemes import DOT_SCHEMES, FP16X1, FP16X3, LEVELS, SCHEMES
 
 UNITS = {target.unit for target in TARGETS.values() if target.unit}
 LENGTHS = [*range(64, 700), *(2**power + offset for power in range(10, 25) for offset in (-1, 0, 1))]
@@ -48,3 +48,11 @@ def test_the_table_in_the_docs_is_the_codes():
         name: "".join(f" {relative_bound(scheme, k) / U:,.0f} |" for k in (64, 256, 4096, 65536))
         for name, scheme in SCHEMES.items()
     }
+
+
+def test_so_is_the_table_for_tl_dot():
+    page = (Path(__file__).parents[1] / "docs" / "bounds.md").read_text(encoding="utf-8")
+    rows = {f"at `{name}`": (scheme, False) for name, scheme in DOT_SCHEMES.items()}
+    for name, (scheme, exact) in (rows | {"of 16-bit operands": (FP16X1, True)}).items():
+        cells = "".join(f" {dot_bound(scheme, k, exact_operands=exact) / U:,.0f} |" for k in (16, 64, 128))
+        assert f"| {name} |{cells}\n" in page

@@ -14,9 +14,14 @@ EXACT_INT8_DEPTH = 1024
 SUM_TYPES = {"int8": "int32", "fp64": "fp64"}
 """Of the operands' types that do not sum in float32."""
 
-# Up to so many products for each thread, FMA beats a padded dot on an H100: one that is a single product in
-# the matrix unit, and any other. Far past these it spills its registers.
-FMA_OVER_ONE_PRODUCT, FMA_OVER_OTHERS = 32, 128
+FMA_LIMITS = {
+    **{"ieee": (8, 128), "tf32": (8, 32), "tf32rn": (2, 8)},
+    **{type: {64: (8, 32), 16: (2, 16), 8: (4, 32)}[bits] for type, bits in WIDTHS.items() if bits != 32},
+}
+"""The greatest K, and products for each thread, at which FMA beats a padded dot on an H100.
+
+By the scheme for float32, and otherwise by the type. Far past these, FMA spills its registers.
+"""
 WARP = 32
 
 
@@ -59,10 +64,12 @@ def plan_dot(
         plan = DotPlan(None, None, type, "ieee", dot)
     # Triton 3.8 takes float32 at K = 8 in its bfloat16 modes too, though their instruction needs 16.
     least = smallest(plan.multiplied if plan.multiplied == "bf16" else plan.given)
-    if dot.k < least.k and _fma_is_faster(type, plan, least.k):
+    if dot.k < least.k:
         # TF32 keeps its rounding, so that a small tile shows the error of a large one.
         kept = plan.scheme if plan.scheme is None or plan.scheme.pieces == 1 else IEEE
-        return DotPlan(kept, _pieces(kept, target), SUM_TYPES.get(type, "fp32"), None, dot)
+        deepest, most = FMA_LIMITS[kept.name if kept else type]
+        if dot.k <= deepest and (dot.batch or 1) * dot.m * dot.n * dot.k <= most * WARP * dot.warps:
+            return DotPlan(kept, _pieces(kept, target), SUM_TYPES.get(type, "fp32"), None, dot)
     return replace(plan, dot=target.past_faults(plan.multiplied, dot.at_least(least), triton))
 
 
@@ -87,14 +94,6 @@ def _pieces(scheme: Scheme | None, target: Target) -> Scheme | None:
     if scheme is None or not scheme.pieces:
         return None
     return replace(scheme, roundings=(target.tf32_rounding,)) if scheme.name == "tf32" else scheme
-
-
-def _fma_is_faster(type: str, plan: DotPlan, padded_k: int) -> bool:
-    dot = plan.dot
-    if WIDTHS[type] < 32 and 8 * dot.k > padded_k:
-        return False
-    most = FMA_OVER_ONE_PRODUCT if plan.scheme is None or plan.scheme.pieces == 1 else FMA_OVER_OTHERS
-    return (dot.batch or 1) * dot.m * dot.n * dot.k <= most * WARP * dot.warps
 
 
 def _plan_float32(target: Target, asked: Scheme, dot: Dot) -> DotPlan:

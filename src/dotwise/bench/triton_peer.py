@@ -60,13 +60,11 @@ def _kernel(
     tl.store(c + (wide * m + rows) * n + columns, total, mask=(rows < m) & (columns < n))
 
 
-def tuned(
-    a: Tensor, b: Tensor, mode: str, has_descriptors: bool, wrapped: bool = False
-) -> Callable[[], Tensor]:
+def tuned(a: Tensor, b: Tensor, mode: str, has_descriptors: bool, wrapped: bool = False) -> partial[Tensor]:
     """The fastest way to multiply these two stacks of as many matrices. `wrapped` has it call `tl_dot`."""
     loads = (False, True) if has_descriptors else (False,)
     tiles = FMA_TILES if mode == "ieee" else TILES
-    ways = (partial(matmul, a, b, mode, tile, each, wrapped) for tile in tiles for each in loads)
+    ways = (partial(matmul, a, b, mode, tile, each, wrapped=wrapped) for tile in tiles for each in loads)
     return min(ways, key=_time)
 
 
@@ -96,6 +94,6 @@ def _describe(x: Tensor, rows: int, depth: int) -> TensorDescriptor:
 
 def _time(run: Callable[[], Tensor]) -> float:
     try:
-        return triton.testing.do_bench(run, warmup=1, rep=5, return_mode="median")
+        return triton.testing.do_bench(run, warmup=5, rep=25, return_mode="median")
     except triton.OutOfResources:
         return inf

@@ -44,14 +44,17 @@ def lower(
 
 @triton.jit
 def cut(x: tl.tensor, CALL: tl.constexpr) -> tl.tuple:
-    """The scheme's pieces of x, largest first. NaN stays NaN, and nothing finite becomes Inf."""
+    """The scheme's pieces of x, largest first. Rounding leaves NaN as NaN, and makes nothing finite Inf."""
     BITS: tl.constexpr = CALL.plan.cut.format.bits
     # Past the format's largest value, a piece that is rounded up could be Inf, or make the pieces' sum so.
     huge = tl.abs(x) > (2.0 - 2.0 ** (1 - BITS)) * 2.0**127
     pieces = ()
     for index in tl.static_range(len(CALL.plan.cut.roundings)):
-        rest = tl.where(huge, round_bits(x, BITS, "truncate"), x)
-        if CALL.given == tl.bfloat16:
+        truncated = round_bits(x, BITS, "truncate")
+        rest = tl.where(huge, truncated, x)
+        if CALL.plan.cut.roundings[index] == "truncate":
+            piece = truncated
+        elif CALL.given == tl.bfloat16:
             piece = rest.to(tl.bfloat16)
         else:
             piece = round_or_nan(rest, BITS, tl.constexpr(CALL.plan.cut.roundings[index]))
