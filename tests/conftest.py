@@ -92,3 +92,16 @@ def machine(monkeypatch):
     """Mocks a machine with the cards that it is given, for one test."""
     yield partial(tests.machines.install, monkeypatch)
     tests.machines.forget()
+
+
+@pytest.fixture
+def fast():
+    if devices.describe_gpu(DEVICE).target.rates is None:
+        pytest.skip("splitting does not pay on this GPU")
+
+
+@pytest.fixture
+def unwarned(monkeypatch):
+    """As in a process where nothing has fallen back yet."""
+    monkeypatch.setattr("dotwise.execution._warned", set())
+    monkeypatch.setattr("dotwise.execution._unbuildable", set())

@@ -86,6 +86,11 @@ def assert_same_bits(actual, expected):
     assert torch.equal(actual.view(bits), expected.view(bits))
 
 
+def whole(*shape, device="cpu"):
+    """Small whole numbers, whose sums every precision gets exactly."""
+    return torch.randint(-3, 4, shape, device=device).float().requires_grad_()
+
+
 def _inside_nan(x, shape, index):
     frame = torch.full(shape, NAN, device=x.device)
     return frame[index].copy_(x)

@@ -3,12 +3,7 @@ import torch
 from torch.autograd import forward_ad
 
 import dotwise
-from tests.support import assert_same_bits, assert_within_bound, setting
-
-
-def whole(*shape, device="cpu"):
-    """Small whole numbers, whose sums every precision gets exactly."""
-    return torch.randint(-3, 4, shape, device=device).float().requires_grad_()
+from tests.support import assert_same_bits, assert_within_bound, setting, whole
 
 
 def two_orders(function, inputs):

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import dotwise
-from dotwise import devices
 from dotwise.bench.cases import DATA
 from dotwise.decision import decide
 from dotwise.gemm.plan import SLICE_UNIT
@@ -15,12 +14,6 @@ pytestmark = pytest.mark.gpu
 
 # M, N and K that a level sends to each family of kernels.
 ROUTED = [(2048, 2048, 2048), (2047, 2049, 2045), (128, 32768, 2048), (147456, 512, 128), (768, 768, 32768)]
-
-
-@pytest.fixture
-def fast():
-    if devices.describe_gpu(DEVICE).target.rates is None:
-        pytest.skip("splitting does not pay on this GPU")
 
 
 def normal(m, n, k):
@@ -133,21 +126,26 @@ def test_extra_memory_is_the_operands_size_and_the_partial_sums(fast, shape):
     assert 0 < extra <= a.nbytes + b.nbytes + padding_and_notes + (slices > 1) * slices * out.nbytes
 
 
-def test_a_level_survives_running_out_of_memory_and_a_scheme_says_so(fast, any_setting):
+def test_a_level_survives_running_out_of_memory_and_a_scheme_says_so(fast, any_setting, unwarned):
     a, b = normal(4096, 4096, 4096)
     out = torch.zeros(4096, 4096, device=DEVICE)
     a @ b
     torch.cuda.empty_cache()
     total = torch.cuda.get_device_properties(DEVICE).total_memory
-    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 1.5 * out.nbytes) / total)
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 1.7 * out.nbytes) / total)
     try:
         with pytest.raises(torch.OutOfMemoryError):
             dotwise.matmul(a, b, precision="fp16x3", out=out)
         assert not out[0].any()
-        result = dotwise.matmul(a, b, precision="highest")
+        with pytest.warns(RuntimeWarning, match="ran out of GPU memory") as caught:  # noqa: PT031
+            results = [dotwise.matmul(a, b, precision="highest")[:64].clone()]
+            with dotwise.enabled("highest"):
+                results.append((a @ b)[:64].clone())
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
-    assert_within_bound(result, a, b, "highest")
+    assert len(caught) == 1
+    for result in results:
+        assert_within_bound(result, a[:64], b, "highest")
 
 
 def test_a_routed_layer_trains_on_a_side_stream(fast):

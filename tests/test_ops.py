@@ -155,15 +155,3 @@ def test_a_strided_bias_reaches_elements_that_the_guard_rewrites(a, b):
     a[:9, 0], b[0], a[20, 2:] = 1e20, 0, 0
     a[20, 0] = 0
     assert_within_bound(dotwise.linear(a, b.T, bias, precision="fp16x3"), a, b, "fp16x3", bias)
-
-
-def test_a_compiled_function_can_call_it(cpu):
-    a, b = torch.randn(2, 64, 64)
-    compiled = torch.compile(lambda x, y: 2 * dotwise.matmul(x, y, precision="fp16x3"), backend="eager")
-    assert_same_bits(compiled(a, b), 2 * dotwise.matmul(a, b, precision="fp16x3"))
-
-
-def test_a_level_runs_under_vmap():
-    a, b = torch.randn(2, 3, 8, 8)
-    result = torch.vmap(lambda x, y: dotwise.matmul(x, y, precision="highest"))(a, b)
-    assert_within_bound(result, a, b, "highest")

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from dotwise.explanation import explain
     from dotwise.ops import linear, matmul
+    from dotwise.override.switch import disable, enable, enabled
     from dotwise.policy import (
         current_dot_precision,
         has_fast_reduced_precision_fp32_dot,
@@ -19,6 +20,9 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "current_dot_precision",
+    "disable",
+    "enable",
+    "enabled",
     "explain",
     "has_fast_reduced_precision_fp32_dot",
     "is_tf32_supported",
@@ -29,6 +33,9 @@ __all__ = [
 
 _HOMES = {
     "current_dot_precision": "policy",
+    "disable": "override.switch",
+    "enable": "override.switch",
+    "enabled": "override.switch",
     "explain": "explanation",
     "has_fast_reduced_precision_fp32_dot": "policy",
     "is_tf32_supported": "policy",

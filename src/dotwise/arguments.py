@@ -24,6 +24,10 @@ def check_alike(name: str, x: Any, other_name: str, other: Any) -> None:
         raise TypeError(f"{name} is {x.dtype} but {other_name} is {other.dtype}; convert one with .to()")
 
 
+def not_dense_float32(scheme: str | None, kind: object) -> TypeError:
+    return TypeError(f"scheme {scheme!r} takes dense torch.float32, not {kind}; convert, or use a level")
+
+
 def result_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
     """By the rules of `torch.matmul`. Raises if there is none."""
     if not a or not b:

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from dotwise.decision import Decision, decide
+from dotwise import arguments, custom_op
+from dotwise.decision import PLAIN, Decision, decide
 from dotwise.execution import as_matrices, execute
+from dotwise.schemes import Scheme, lookup
 
 
 def product(
@@ -20,18 +22,57 @@ def product(
     decision: Decision | None = None,
 ) -> Tensor:
     """`execute`, checked and differentiable. A caller that has the decision for a @ b passes it on."""
-    decision = decision or decide(a, b, precision)
+    if decision is None:
+        if needs_operator(a, b, bias):
+            return by_operator(a, b, bias, precision, out_dtype)
+        decision = decide(a, b, precision)
     if decision.route.plan is not None:
+        # What records or intercepts operators would not see a kernel.
+        if torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state():
+            return by_operator(a, b, bias, precision, out_dtype)
         # The kernels read memory, which knows nothing of a lazily negated view.
         if a.is_neg() or b.is_neg():
             return product(a.resolve_neg(), b.resolve_neg(), bias, precision, out_dtype, out)
-        if decision.route.copy_b and not b.is_contiguous() and 0 not in b.stride():
-            return product(a, b.contiguous(), bias, precision, out_dtype, out)
     if not _needs_our_derivative(decision, precision, a, b, bias):
         return execute(decision, a, b, bias, out_dtype, out)
     if a.ndim == 1 or b.ndim == 1:
         return product(*as_matrices(a, b), bias, precision, out_dtype).view(decision.shape)
     return _Product.apply(a, b, bias, decision, precision, out_dtype or torch.float32)
+
+
+def needs_operator(a: Tensor, b: Tensor, bias: Tensor | None) -> bool:
+    """Whether the tensors stand for others, so that the route can be decided only further down."""
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        return True
+    if type(a) in PLAIN and type(b) in PLAIN and (bias is None or type(bias) in PLAIN):
+        return False
+    return custom_op.knows(a) or custom_op.knows(b)
+
+
+def by_operator(
+    a: Tensor, b: Tensor, bias: Tensor | None, precision: str | None, out_dtype: torch.dtype | None
+) -> Tensor:
+    """`product` through the custom operator. A compiler fuses the bias and the rounding with what follows."""
+    arguments.check_tensor("a", a)
+    arguments.check_tensor("b", b)
+    arguments.check_alike("a", a, "b", b)
+    arguments.result_shape(a.shape, b.shape)
+    chosen = None if precision is None else lookup(precision)
+    if a.dtype != torch.float32 or a.layout != torch.strided or b.layout != torch.strided:
+        if isinstance(chosen, Scheme):
+            raise arguments.not_dense_float32(chosen.name, a.dtype if a.dtype != torch.float32 else "sparse")
+        with torch.autocast(a.device.type, enabled=False):
+            result = torch.matmul(a, b)
+    else:
+        if torch.compiler.is_dynamo_compiling():
+            custom_op.prepare_for_dtensor()
+            result = _Traceable.apply(*as_matrices(a, b), precision)
+        else:
+            result = _Transformable.apply(*as_matrices(a, b), precision)
+        result = result.squeeze(-2) if a.ndim == 1 else result
+        result = result.squeeze(-1) if b.ndim == 1 else result
+    result = result if bias is None else result + bias
+    return result if out_dtype is None else result.to(out_dtype)
 
 
 def is_torchs(decision: Decision, precision: str | None, a: Tensor, b: Tensor, bias: Tensor | None) -> bool:
@@ -71,17 +112,9 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        a, b = ctx.saved_tensors
-        a_shape, b_shape = ctx.shapes
         grad = grad.float()
-        a_grad = b_grad = bias_grad = None
-        if ctx.needs_input_grad[0]:
-            a_grad = _summed(grad, b.mT, a_shape, ctx.precision)
-        if ctx.needs_input_grad[1]:
-            b_grad = _summed(a.mT, grad, b_shape, ctx.precision)
-        if ctx.needs_input_grad[2]:
-            bias_grad = grad.sum_to_size(b_shape[-1:])
-        return a_grad, b_grad, bias_grad, None, None, None
+        bias_grad = grad.sum_to_size(ctx.shapes[1][-1:]) if ctx.needs_input_grad[2] else None
+        return *_operands_gradients(ctx, grad), bias_grad, None, None, None
 
     @staticmethod
     def jvp(ctx: Any, a_tangent: Tensor, b_tangent: Tensor, bias_tangent: Tensor | None, *_: None) -> Tensor:
@@ -90,6 +123,51 @@ class _Product(torch.autograd.Function):
             a, b_tangent, None, ctx.precision
         )
         return tangent.to(ctx.out_dtype)
+
+
+class _Traceable(torch.autograd.Function):
+    """The operator under torch.func, which its own derivative does not serve."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(a: Tensor, b: Tensor, precision: str | None) -> Tensor:
+        return custom_op.operator(a, b, precision)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
+        a, b, ctx.precision = inputs
+        ctx.shapes = a.shape, b.shape
+        ctx.save_for_backward(a, b)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *_operands_gradients(ctx, grad), None
+
+
+class _Transformable(_Traceable):
+    """With a forward derivative too, which torch.compile would refuse to trace."""
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
+        _Traceable.setup_context(ctx, inputs, output)
+        ctx.save_for_forward(*inputs[:2])
+
+    @staticmethod
+    def jvp(ctx: Any, a_tangent: Tensor, b_tangent: Tensor, _: None) -> Tensor:
+        a, b = ctx.saved_tensors
+        return product(a_tangent, b, None, ctx.precision) + product(a, b_tangent, None, ctx.precision)
+
+
+custom_op.register_derivative(_Traceable.backward, _Traceable.setup_context)
+
+
+def _operands_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    (a, b), (a_shape, b_shape) = ctx.saved_tensors, ctx.shapes
+    return (
+        _summed(grad, b.mT, a_shape, ctx.precision) if ctx.needs_input_grad[0] else None,
+        _summed(a.mT, grad, b_shape, ctx.precision) if ctx.needs_input_grad[1] else None,
+    )
 
 
 def _summed(x: Tensor, y: Tensor, shape: torch.Size, precision: str | None) -> Tensor:

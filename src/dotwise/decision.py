@@ -37,7 +37,7 @@ class Decision:
         return replace(self, route=Route("triton", "the plan was given", plan.scheme, plan))
 
 
-class _Traits(NamedTuple):
+class Traits(NamedTuple):
     """All that a decision may depend on, of one tensor."""
 
     shape: tuple[int, ...]
@@ -48,7 +48,7 @@ class _Traits(NamedTuple):
     misalignment: int = 0
 
 
-def _traits(x: Tensor) -> tuple:
+def traits(x: Tensor) -> tuple:
     if x.layout is torch.strided:
         return x.shape, x.dtype, x.device, torch.strided, x.stride(), x.storage_offset() % VECTOR
     return x.shape, x.dtype, x.device, x.layout
@@ -67,15 +67,22 @@ def decide(
         arguments.check_tensor("bias", a if bias is None else bias)
     on_gpu = a.is_cuda
     return _decide(
-        _traits(a),
-        _traits(b),
+        traits(a),
+        traits(b),
         layer,
         bias if bias is None else (bias.shape, bias.dtype, bias.device, torch.strided),
         precision,
         policy.torch_setting("cuda" if on_gpu else a.device.type),
-        opaque or torch._C._are_functorch_transforms_active(),
+        opaque,
         not on_gpu and precision in SCHEMES and toolchain.interpreting(),
     )
+
+
+def decide_below_dispatch(a: tuple, b: tuple, precision: str | None) -> Decision:
+    """From the `traits` of tensors that have reached a backend's kernel, and so are plain memory."""
+    type = a[2].type
+    interpreted = type == "cpu" and precision in SCHEMES and toolchain.interpreting()
+    return _decide(a, b, False, None, precision, policy.torch_setting(type), False, interpreted)
 
 
 @lru_cache(maxsize=8192)
@@ -89,9 +96,9 @@ def _decide(
     opaque: bool,
     interpreted: bool,
 ) -> Decision:
-    a, b = _Traits(*first), _Traits(*second)
+    a, b = Traits(*first), Traits(*second)
     if layer:
-        arguments.check_linear(a, b, bias and _Traits(*bias))
+        arguments.check_linear(a, b, bias and Traits(*bias))
         b = b._replace(shape=b.shape[::-1], strides=b.strides[::-1])
     arguments.check_alike("a", a, "b", b)
     shape = arguments.result_shape(a.shape, b.shape)
@@ -100,7 +107,7 @@ def _decide(
     kind = next((x.layout for x in (a, b) if x.layout is not torch.strided), a.dtype)
     if kind is not torch.float32:
         if isinstance(precision, Scheme):
-            raise TypeError(f"scheme {name!r} takes dense torch.float32, not {kind}; convert, or use a level")
+            raise arguments.not_dense_float32(name, kind)
         return Decision(precision, Route("torch", f"only dense float32 is routed, and this is {kind}"), shape)
     if a.device.type == "meta":
         return Decision(precision, Route("torch", "meta tensors hold no data"), shape)
@@ -120,7 +127,7 @@ def _machine(device: torch.device, opaque: bool, interpreted: bool) -> Machine:
     if device.type != "cuda" and not interpreted:
         obstacle = f"there are no kernels for {device.type} tensors"
     elif opaque:
-        obstacle = "the kernels cannot read a tensor subclass, or run inside torch.func"
+        obstacle = "the kernels cannot read this tensor subclass"
     else:
         obstacle = toolchain.triton_shortfall()
     if obstacle:

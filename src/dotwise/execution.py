@@ -1,13 +1,37 @@
-"""Take the route that was decided. Autograd lies above this."""
+"""Take the route that was decided, or fall back from it. Autograd lies above this."""
+
+import threading
+import warnings
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from dotwise import toolchain
-from dotwise.decision import PLAIN, Decision
+from dotwise.decision import PLAIN, Decision, decide_below_dispatch, traits
 from dotwise.gemm import reference
-from dotwise.gemm.plan import FMA
-from dotwise.schemes import Scheme
+from dotwise.gemm.plan import FMA, Plan
+from dotwise.gemm.problem import Epilogue
+from dotwise.schemes import IEEE, Scheme
+
+
+class Addition(NamedTuple):
+    """For alpha * a @ b + beta * bias. Alpha is not zero, and the bias broadcasts to the result."""
+
+    bias: Tensor | None = None
+    alpha: float = 1.0
+    beta: float = 1.0
+
+
+class _Thread(threading.local):
+    wants_torch = False
+    """Whether the thread is inside a call of ours, so that the drop-in must leave PyTorch's kernels be."""
+
+
+this_thread = _Thread()
+
+_unbuildable: set[Plan] = set()
+_warned: set[str] = set()
 
 
 def execute(
@@ -19,30 +43,68 @@ def execute(
     out: Tensor | None = None,
 ) -> Tensor:
     """a @ b + bias. With a bias, b is a matrix. The result is `out` if it could be written there directly."""
-    route = decision.route
-    if route.plan is not None:
+    result = None
+    if decision.route.engine != "torch":
+        result = attempt(decision, a, b, Addition(bias), out_dtype or torch.float32, out)
+        if out is not None and result is out:
+            torch.autograd.graph.increment_version(out)
+    if result is None:
+        this_thread.wants_torch = True
         try:
-            return _run_kernels(decision, a, b, bias, out_dtype or torch.float32, out)
-        except torch.OutOfMemoryError:
-            if isinstance(decision.precision, Scheme):
-                raise
-        if not decision.torch_will_do:
-            return _run_kernels(decision.with_plan(FMA), a, b, bias, out_dtype or torch.float32, out)
-    if route.engine == "reference" and route.scheme is not None:
-        result = reference.multiply(*as_matrices(a, b), route.scheme).reshape(decision.shape)
-        result = result if bias is None else result + bias
-    elif torch._C._is_any_autocast_enabled():
-        # torch.autocast(enabled=False) does the same, in longer than a small matmul takes.
-        with torch._C._DisableAutocast():
-            result = _run_torch(a, b, bias, out)
-    else:
-        result = _run_torch(a, b, bias, out)
+            if torch._C._is_any_autocast_enabled():
+                # torch.autocast(enabled=False) does the same, in longer than a small matmul takes.
+                with torch._C._DisableAutocast():
+                    result = _run_torch(a, b, bias, out)
+            else:
+                result = _run_torch(a, b, bias, out)
+        finally:
+            this_thread.wants_torch = False
     return result if out_dtype is None else result.to(out_dtype)
+
+
+def attempt(
+    decision: Decision, a: Tensor, b: Tensor, addition: Addition, out_dtype: torch.dtype, out: Tensor | None
+) -> Tensor | None:
+    """The result by a route of ours. None if a level could not take it, and PyTorch's kernel will do."""
+    scheme, plan = decision.route.scheme, decision.route.plan
+    if plan is None:
+        assert scheme is not None
+        return _run_reference(scheme, decision, a, b, addition)
+    if decision.route.copy_b and not b.is_contiguous() and 0 not in b.stride():
+        b = b.contiguous()
+        decision = decide_below_dispatch(traits(a), traits(b), decision.precision.name)
+        return attempt(decision, a, b, addition, out_dtype, out)
+    if isinstance(decision.precision, Scheme):
+        return _run_kernels(decision, a, b, addition, out_dtype, out)
+    if not (_unbuildable and plan in _unbuildable):
+        try:
+            return _run_kernels(decision, a, b, addition, out_dtype, out)
+        except torch.OutOfMemoryError:
+            _warn_once("memory", "ran out of GPU memory")
+        except _BuildError as error:
+            _unbuildable.add(plan)
+            _warn_once("build", f"could not compile a kernel ({error})")
+    if decision.torch_will_do:
+        return None
+    if plan == FMA:
+        return _run_reference(IEEE, decision, a, b, addition)
+    return attempt(decision.with_plan(FMA), a, b, addition, out_dtype, out)
 
 
 def as_matrices(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """With a first vector as a row and a second as a column."""
     return a if a.ndim > 1 else a[None], b if b.ndim > 1 else b[:, None]
+
+
+class _BuildError(RuntimeError):
+    """A kernel did not compile or load."""
+
+
+def _warn_once(kind: str, what: str) -> None:
+    if kind not in _warned:
+        _warned.add(kind)
+        message = f"dotwise {what}, and takes a slower route at the same precision wherever that happens"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
 def _run_torch(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
@@ -53,33 +115,69 @@ def _run_torch(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None) ->
     return torch.matmul(a, b)
 
 
+def _run_reference(scheme: Scheme, decision: Decision, a: Tensor, b: Tensor, addition: Addition) -> Tensor:
+    result = reference.multiply(*as_matrices(a, b), scheme).reshape(decision.shape)
+    bias, alpha, beta = addition
+    result = result if alpha == 1 else result * alpha
+    return (result if bias is None else result.add(bias, alpha=beta)).contiguous()
+
+
 def _run_kernels(
-    decision: Decision, a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: torch.dtype, out: Tensor | None
+    decision: Decision, a: Tensor, b: Tensor, addition: Addition, out_dtype: torch.dtype, out: Tensor | None
 ) -> Tensor:
     if out_dtype == torch.bfloat16 and toolchain.interpreting():
         # The interpreter truncates to bfloat16, where a GPU rounds.
-        return _run_kernels(decision, a, b, bias, torch.float32, None).to(out_dtype)
-    if out is not None and _writable(out, a, b):
-        torch.autograd.graph.increment_version(out)
-    else:
+        return _run_kernels(decision, a, b, addition, torch.float32, None).to(out_dtype)
+    bias, alpha, beta = addition
+    if out is None or not _writable(out, a, b):
         out = a.new_empty(decision.shape, dtype=out_dtype)
-    key = (out_dtype, bias is not None, (a.data_ptr() % 16 == 0, b.data_ptr() % 16 == 0))
+    elif bias is not None and _share_memory(out, bias):
+        bias = bias.clone()
+    bias, epilogue = _describe(decision, bias, alpha != 1 or beta != 1)
+    key = (out_dtype, epilogue, (a.data_ptr() % 16 == 0, b.data_ptr() % 16 == 0))
     with torch.cuda.device(a.get_device()):
         if key not in decision.pipelines:
-            # Triton is imported only when a kernel is first needed.
-            from dotwise.gemm.pipeline import Pipeline
-
-            assert decision.problem is not None
-            assert decision.route.plan is not None
-            decision.pipelines[key] = Pipeline(decision.problem, decision.route.plan, a.get_device(), *key)
-        decision.pipelines[key](a, b, bias if bias is None else bias.resolve_neg().contiguous(), out)
+            _build(decision, a.get_device(), key)
+        decision.pipelines[key](a, b, out, bias, alpha, beta)
     return out
 
 
+def _describe(decision: Decision, bias: Tensor | None, scaled: bool) -> tuple[Tensor | None, Epilogue]:
+    """The bias as the kernels read it: a copy only if its strides do not fold as the operands' do."""
+    if bias is None:
+        return None, Epilogue(None, False, scaled)
+    bias, problem = bias.resolve_neg(), decision.problem
+    assert problem is not None
+    if bias.shape == (problem.b.rows,):
+        return bias, Epilogue((0, 0, bias.stride(0)), False, scaled)
+    sizes = (problem.matrices, problem.a.rows, problem.b.rows)
+    bias = bias.expand(decision.shape).reshape(sizes)
+    strides = tuple(stride * (size > 1) for size, stride in zip(sizes, bias.stride(), strict=True))
+    return bias, Epilogue(strides, bias.data_ptr() % 16 == 0, scaled)
+
+
+def _build(decision: Decision, device: int, key: tuple) -> None:
+    assert decision.problem is not None
+    assert decision.route.plan is not None
+    try:
+        # Triton is imported only when a kernel is first needed.
+        from dotwise.gemm.pipeline import Pipeline
+
+        decision.pipelines[key] = Pipeline(decision.problem, decision.route.plan, device, *key)
+    except Exception as error:
+        # Triton's errors, ptxas's and those of a missing C compiler have no class in common.
+        cause = str(error).strip().splitlines() or [""]
+        raise _BuildError(f"{type(error).__name__}: {cause[-1]}") from error
+
+
 def _writable(out: Tensor, a: Tensor, b: Tensor) -> bool:
-    """Whether a kernel can write straight to `out`. The guard reads the operands after the first stores."""
+    """Whether a kernel can write straight to `out`. The guard reads its inputs after the first stores."""
     if any(type(x) not in PLAIN or x.layout is not torch.strided for x in (out, a, b)):
         return False
     if not out.is_contiguous() or out.is_neg() or out.data_ptr() % 16:
         return False
-    return all(out.untyped_storage().data_ptr() != x.untyped_storage().data_ptr() for x in (a, b))
+    return not (_share_memory(out, a) or _share_memory(out, b))
+
+
+def _share_memory(x: Tensor, y: Tensor) -> bool:
+    return x.untyped_storage().data_ptr() == y.untyped_storage().data_ptr()

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from dotwise import arguments
-from dotwise.autograd import is_torchs, product
+from dotwise.autograd import by_operator, is_torchs, needs_operator, product
 from dotwise.decision import decide
 
 
@@ -26,12 +26,14 @@ def matmul(
         out_dtype: The result's type. Sums are taken in float32 and rounded once to float16 or bfloat16.
         out: A tensor of the result's shape and type, or an empty one, to write to.
     """
-    if torch.compiler.is_compiling():
-        return torch.compiler.disable(matmul)(a, b, precision=precision, out_dtype=out_dtype, out=out)
     if out_dtype is None and out is None:
         return torch.matmul(a, b) if follows_autocast(a, precision) else product(a, b, None, precision)
 
-    decision = decide(a, b, precision)
+    if needs_operator(a, b, None):
+        arguments.check_tensor("a", a)
+        decision = None
+    else:
+        decision = decide(a, b, precision)
     if out_dtype is None:
         out_dtype = a.dtype
     else:
@@ -40,20 +42,22 @@ def matmul(
             return matmul(a.float(), b.float(), precision=precision, out_dtype=out_dtype, out=out)
     if out is None:
         return product(a, b, None, precision, out_dtype, None, decision)
-    arguments.check_out(out, a, b, decision.shape, out_dtype)
-    if out.shape != decision.shape:
+    shape = decision.shape if decision else arguments.result_shape(a.shape, b.shape)
+    arguments.check_out(out, a, b, shape, out_dtype)
+    if out.shape != shape:
         result = product(a, b, None, precision, out_dtype, None, decision)
-        return out.resize_(decision.shape).copy_(result)
+        return out.resize_(shape).copy_(result)
     result = product(a, b, None, precision, out_dtype, out, decision)
     return out if result is out else out.copy_(result)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, precision: str | None = None) -> Tensor:
     """`x @ weight.T + bias`, as `torch.nn.functional.linear`, with the `precision` of `matmul`."""
-    if torch.compiler.is_compiling():
-        return torch.compiler.disable(linear)(x, weight, bias, precision=precision)
     if follows_autocast(x, precision):
         return torch.nn.functional.linear(x, weight, bias)
+    if needs_operator(x, weight, bias):
+        arguments.check_linear(x, weight, bias)
+        return by_operator(x, weight.t(), bias, precision, None)
     decision = decide(x, weight, precision, layer=True, bias=bias)
     if weight.ndim == 2 and is_torchs(decision, precision, x, weight, bias):
         return torch.nn.functional.linear(x, weight, bias)

@@ -30,13 +30,13 @@ def torch_setting(device_type: str) -> str:
     return "bf16" if torch.get_float32_matmul_precision() == "medium" else "ieee"
 
 
-def _read_while_tracing(function: _Function) -> _Function:
+def read_while_tracing(function: _Function) -> _Function:
     """`torch.compiler.assume_constant_result`, without the seconds that importing the compiler takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
 
-@_read_while_tracing
+@read_while_tracing
 def torch_fp32_precision(device: Device = None) -> str:
     """What PyTorch is set to for float32 matmuls on that kind of device: "ieee", "tf32" or "bf16".
 
@@ -49,20 +49,20 @@ def torch_fp32_precision(device: Device = None) -> str:
     return setting if setting in ("tf32", "bf16") else "ieee"
 
 
-@_read_while_tracing
+@read_while_tracing
 def is_tf32_supported(device: Device = None) -> bool:
     """Whether PyTorch can use TF32 on that device. False if there is no such device."""
     target = locate(device).target()
     return target is not None and target.fast_reduced
 
 
-@_read_while_tracing
+@read_while_tracing
 def has_fast_reduced_precision_fp32_dot(device: Device = None) -> bool:
     """Whether a dot of float32 is much faster there at less precision. False if there is no such device."""
     return is_tf32_supported(device)
 
 
-@_read_while_tracing
+@read_while_tracing
 def current_dot_precision(device: Device = None) -> str:
     """What to pass to `tl_dot` so that a kernel follows PyTorch's setting: "ieee", "tf32" or "bf16x3"."""
     place = locate(device)

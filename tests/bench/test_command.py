@@ -1,12 +1,14 @@
 import json
+from importlib.util import find_spec
 
 import numpy
 import pytest
 import torch
 from safetensors.torch import save_file
 
-from dotwise.bench import measure
+from dotwise.bench import clock, measure, steps
 from dotwise.bench.cases import SUITES, suite
+from dotwise.bench.models import MODELS
 from dotwise.bounds import U, relative_bound
 from dotwise.cli import main
 from dotwise.schemes import FP16X3
@@ -18,7 +20,7 @@ A, B = torch.randn(8, 64), torch.randn(64, 4)
 def bench(cpu, capsys, monkeypatch, tmp_path):
     """Runs the command as on a machine with no GPU, and returns its status, output and errors."""
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(measure, "BURST", 1e-4)
+    monkeypatch.setattr(clock, "BURST", 1e-4)
     monkeypatch.chdir(tmp_path)
 
     def run(*arguments):
@@ -166,3 +168,25 @@ def test_on_a_gpu_every_peer_computes_the_product(capsys):
         worst = {each["name"]: each["worst"] for each in case["figures"]}
         assert {"PyTorch float32", "Triton bf16x6", "dotwise"} <= set(worst)
         assert all((error > 128) == (name == "PyTorch TF32") for name, error in worst.items())
+
+
+def test_models_run_scaled_down_on_a_cpu_with_errors_like_float32s(bench, monkeypatch):
+    monkeypatch.setattr(steps, "ROUNDS", 1)
+    status, output, _ = bench("--models", "--format", "json")
+    models = json.loads(output)["models"]
+    assert (status, [model["name"] for model in models]) == (0, list(MODELS))
+    for model in models:
+        package = MODELS[model["name"]].package
+        assert bool(model["skipped"]) == bool(package and not find_spec(package))
+        if not model["skipped"]:
+            plain, ours = model["figures"]
+            assert 0 < ours["output_error"] <= 1.5 * plain["output_error"]
+            assert ours["output_error"] != plain["output_error"]
+            if "training" in model["title"]:
+                assert 0 < ours["gradient_error"] <= 1.5 * plain["gradient_error"]
+
+
+def test_one_model_can_be_chosen(bench):
+    assert "dotwise fp16x3" in bench("--model", "cdist")[1]
+    assert_refused(bench("--model", "gpt5"), "use one of gpt2, vit")
+    assert_refused(bench("--models", "--plot", "speed.png"), "--plot draws single products")

@@ -4,19 +4,21 @@ import torch
 
 from dotwise.gemm.pipeline import piece_type
 from dotwise.gemm.plan import fixed_plan
-from dotwise.gemm.problem import Layout, describe
+from dotwise.gemm.problem import Epilogue, Layout, describe
 from dotwise.gemm.schedule import schedule
 from dotwise.hardware import TARGETS
 from dotwise.schemes import SCHEMES
 from tests.compiler import gpu_target, mnemonics
 from tests.support import plans_for
 
+BIAS = Epilogue((0, 256, 1), bias_aligned=True, scaled=True)
+
 
 def compile_plan(name, plan_name):
     target = TARGETS[name]
     problem = describe(Layout((256, 1024), (1024, 1)), Layout((1024, 256), (256, 1)))
     plan = plans_for(target).get(plan_name) or fixed_plan(SCHEMES[plan_name], target)
-    steps = schedule(problem, plan, piece_type(plan.scheme.format), torch.float32, True, (True, True))
+    steps = schedule(problem, plan, piece_type(plan.scheme.format), torch.float32, BIAS, (True, True))
     return [
         launch.compile(gpu_target(name)) for launch in (steps.product, steps.split, steps.reduce) if launch
     ]

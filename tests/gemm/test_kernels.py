@@ -6,6 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dotwise
+from dotwise.bounds import U, relative_bound
+from dotwise.decision import decide
+from dotwise.execution import Addition, attempt
 from dotwise.gemm import reference
 from dotwise.schemes import FP16X1, SCHEMES
 from tests.support import (
@@ -121,3 +124,30 @@ def test_rows_longer_than_a_block_of_the_split_pass(kernels, k):
     result = dotwise.matmul(a, b, precision="fp16x3")
     assert_within_bound(result, a, b, "fp16x3")
     assert_same_bits(result[1], a[1, -1] * b[-1])
+
+
+BIASES = {
+    "row": lambda c: c[0, 0],
+    "column": lambda c: c[0, :, :1],
+    "scalar": lambda c: c[0, 0, 0],
+    "whole": lambda c: c,
+    "shared-transposed": lambda c: c[0].mT.contiguous().mT,
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "bias"),
+    [(name, "whole") for name in ("presplit", "streamed", "swapped", "split-k", "fma")]
+    + [("presplit", "column"), ("presplit", "scalar"), ("swapped", "row"), ("split-k", "shared-transposed")],
+)
+def test_alpha_beta_and_any_bias_are_applied_in_place_and_to_what_the_guard_redoes(kernels, name, bias):
+    a, b, c = (torch.randn(shape, device=kernels) for shape in [(2, 130, 192), (2, 192, 36), (2, 130, 36)])
+    # Row 129 must be redone, though beside its bias the loss would look small, and row 1 has a single term.
+    a[1, 129, 0], b[1, 0], a[0, 1, 1:] = 2.0**50, 0, 0
+    c[1, 129] *= 2.0**16
+    plan, given = get_plan(name), BIASES[bias](c)
+    expected = -0.5 * (a.double() @ b.double()) + 2 * given.double()
+    decision = decide(a, b, plan.scheme.name).with_plan(plan)
+    assert attempt(decision, a, b, Addition(given, -0.5, 2.0), torch.float32, c) is c
+    bound = relative_bound(plan.scheme, 192) * 0.5 * (a.abs().double() @ b.abs().double())
+    assert ((c - expected).abs() <= bound + U * (bound + expected.abs())).all()

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from dotwise.gemm.problem import Layout, describe
+from dotwise.gemm.problem import Epilogue, Layout, describe
 from dotwise.gemm.route import Machine, route_level, route_scheme
 from dotwise.hardware import TARGETS, Gpu
 from dotwise.schemes import FP16X3, LEVELS
@@ -24,7 +24,7 @@ def kernels_over_all_heights(route):
     for m in HEIGHTS:
         problem = describe(Layout((m, 768), (768, 1)), Layout((768, 3072), (1, 768)))
         if plan := route(problem).plan:
-            steps = schedule(problem, plan, torch.float16, torch.float32, False, (True, True))
+            steps = schedule(problem, plan, torch.float16, torch.float32, Epilogue(), (True, True))
             launches = filter(None, (steps.split, steps.product, steps.reduce))
             found |= {_map(compiled_in, launch.buffers + launch.fixed) for launch in launches}
     return found

@@ -1,25 +1,21 @@
 """Time each contender by the wall clock, and hold its result against float64."""
 
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from math import ceil, isfinite
-from statistics import median
 
 import torch
 from torch import Tensor
 
 from dotwise.arguments import result_shape
 from dotwise.bench.cases import Case
-from dotwise.bench.contenders import Contender, Run
+from dotwise.bench.clock import Way, alternate, torch_set_to
+from dotwise.bench.contenders import Contender
 from dotwise.bounds import U, underflow_bound
 from dotwise.explanation import explain
 
 ROUNDS = 3
-BURST = 0.08
-"""Seconds of calls back to back. An untimed burst comes before each timed one: a GPU lowers its clock to
-hold its power, and each contender must run at the clock that it causes, not at the one before's."""
 CHECKED = 2**24
 """Elements of a result that are checked."""
 
@@ -53,26 +49,20 @@ def measure(
     """`done` is called once for each contender."""
     a, b = case.load(device)
     judge = _Judge(a, b)
-    runs, errors, counts = [], [], []
+    ways: list[Way] = []
+    errors = []
     for contender in contenders:
-        with _setting(contender.setting):
-            runs.append(contender.prepare(a, b))
-            errors.append(judge.errors(runs[-1]()))
-            counts.append(ceil(BURST / _seconds(runs[-1], 3, device)))
+        with torch_set_to(contender.setting):
+            run = contender.prepare(a, b)
+            errors.append(judge.errors(run()))
+        ways.append((partial(torch_set_to, contender.setting), run))
         done()
-
-    samples: list[list[float]] = [[] for _ in contenders]
-    for _ in range(ROUNDS):
-        for contender, run, count, times in zip(contenders, runs, counts, samples, strict=True):
-            with _setting(contender.setting):
-                _seconds(run, count, device)
-                times.append(_seconds(run, count, device))
-    seconds = [median(times) for times in samples]
+    seconds = alternate(ways, device, ROUNDS)
     figures = [
         Figures(contender.name, each * 1e6, judge.flops / each / 1e12, seconds[0] / each, *error)
         for contender, each, error in zip(contenders, seconds, errors, strict=True)
     ]
-    with _setting("highest"):
+    with torch_set_to("highest"):
         route = explain(a, b, precision="highest").scheme or "torch"
     return Result(case.name, tuple(a.shape), tuple(b.shape), route, figures)
 
@@ -97,24 +87,3 @@ class _Judge:
         normwise = (difference.norm() / self.exact.norm()).item()
         worst = (difference / (U * self.size + underflow_bound(self.k))).max().item()
         return (normwise, worst) if isfinite(normwise) else (None, None)
-
-
-def _seconds(run: Run, count: int, device: torch.device) -> float:
-    synchronize = torch.get_device_module(device).synchronize
-    synchronize(device)
-    start = time.perf_counter()
-    for _ in range(count):
-        run()
-    synchronize(device)
-    return (time.perf_counter() - start) / count
-
-
-@contextmanager
-def _setting(level: str) -> Iterator[None]:
-    """The benchmark is a program, not the library: it sets PyTorch's flag to time PyTorch under it."""
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision(level)
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision(before)

@@ -1,5 +1,6 @@
 """The benchmark's results, and their table."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from statistics import geometric_mean
@@ -12,6 +13,7 @@ from rich.text import Text
 
 from dotwise import __version__, devices, toolchain
 from dotwise.bench.measure import Result
+from dotwise.bench.steps import ModelResult
 
 
 @dataclass(frozen=True)
@@ -22,9 +24,10 @@ class Report:
     """Why there is no speed-up on this machine."""
     cases: list[Result]
     geometric_mean_speedup: dict[str, float]
+    models: list[ModelResult]
 
 
-def make_report(device: torch.device, results: list[Result]) -> Report:
+def make_report(device: torch.device, results: list[Result], models: Sequence[ModelResult] = ()) -> Report:
     versions = {"dotwise": __version__, "torch": str(torch.__version__)}
     name, note = "CPU", None
     if device.type != "cuda":
@@ -39,7 +42,7 @@ def make_report(device: torch.device, results: list[Result]) -> Report:
                 note = "dotwise uses PyTorch's kernel here: splitting is not known to pay on this card."
     columns = zip(*(result.figures for result in results), strict=True)
     means = {column[0].name: geometric_mean(each.speedup for each in column) for column in columns}
-    return Report(name, versions, note, results, means)
+    return Report(name, versions, note, results, means, list(models))
 
 
 def printable(name: str) -> str:
@@ -61,10 +64,31 @@ def print_table(report: Report, console: Console) -> None:
             cells = (f"{each.microseconds:.1f}", f"{each.tflops:.3g}", f"{each.speedup:.2f}", *errors)
             table.add_row(each.name, *cells, style="bold" if each.name == "dotwise" else None)
         console.print(table)
-    console.print(Text("\nerror: normwise, against float64. worst: of one element, in 2^-24 |A||B|."))
+    for model in report.models:
+        _print_model(model, console)
+    if report.models:
+        console.print(Text("\nThe errors of outputs and gradients are normwise, against float64."))
+    if report.cases:
+        console.print(Text("\nerror: normwise, against float64. worst: of one element, in 2^-24 |A||B|."))
     if len(report.cases) > 1:
         console.print(
             Text(f"dotwise's mean speed-up (geometric): {report.geometric_mean_speedup['dotwise']:.2f}")
         )
     if report.note:
         console.print(Text(report.note), soft_wrap=True)
+
+
+def _print_model(model: ModelResult, console: Console) -> None:
+    console.print(
+        Text.assemble("\n", (model.title, "bold"), f": skipped, {model.skipped}" * bool(model.skipped))
+    )
+    table = Table("", box=box.SIMPLE_HEAD, show_edge=False)
+    for heading in ("step, ms", "speed-up", "peak, MiB", "output", "gradients"):
+        table.add_column(heading, justify="right")
+    for each in model.figures:
+        peak = "" if each.peak_bytes is None else f"{each.peak_bytes / 2**20:.0f}"
+        errors = [f"{error:.1e}" for error in (each.output_error, each.gradient_error) if error is not None]
+        cells = (f"{each.milliseconds:.1f}", f"{each.speedup:.2f}", peak, *(errors or ["not finite"]))
+        table.add_row(each.name, *cells, style="bold" if each.name == "dotwise" else None)
+    if model.figures:
+        console.print(table)

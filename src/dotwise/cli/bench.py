@@ -1,6 +1,8 @@
 """`dotwise bench`."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -35,6 +37,12 @@ def bench(
             help="A .safetensors or .npz file of pairs named a and b, or NAME.a and NAME.b. Repeatable.",
         ),
     ] = None,
+    models: Annotated[
+        bool, typer.Option("--models", help="Run whole models and programs under dotwise.enable().")
+    ] = False,
+    model: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Run only this one of those. Repeatable.")
+    ] = None,
     format: Annotated[Format, typer.Option(help="How to print the results.")] = Format.table,
     plot: Annotated[
         Path | None,
@@ -44,15 +52,20 @@ def bench(
     """Measure the speed and error of float32 matmuls on this machine."""
     import torch
 
-    from dotwise.bench import cases, contenders, measure, report
+    from dotwise.bench import cases, contenders, measure, report, steps
     from dotwise.bench.inputs import read_cases
+    from dotwise.bench.models import MODELS
+    from dotwise.override.switch import enabled
 
     device = (
         torch.device("cuda", torch.cuda.current_device())
         if torch.cuda.is_available()
         else torch.device("cpu")
     )
-    if not (shape or suite or inputs):
+    programs = model or (list(MODELS) if models else [])
+    if unknown := [name for name in programs if name not in MODELS]:
+        context.fail(f"unknown model {unknown[0]!r}; use one of {', '.join(MODELS)}")
+    if not (shape or suite or inputs or programs):
         shape, suite = ([], ["square"]) if device.type == "cuda" else (CPU_SHAPES, [])
     try:
         chosen = [case for each in shape or [] for case in cases.synthetic(each)]
@@ -62,30 +75,34 @@ def bench(
             from dotwise.bench import plot as plotting
 
             plotting.check_path(plot)
-    except ValueError as error:
+            if not chosen:
+                context.fail("--plot draws single products; add --suite, --shape or --inputs")
+        if programs:
+            enabled()  # Raises if this PyTorch is too old.
+    except (ValueError, RuntimeError) as error:
         context.fail(str(error))
 
-    field, results = contenders.contenders(device), []
+    field, results, stepped = contenders.contenders(device), [], []
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn())
     errors = Console(stderr=True)
     # It is redrawn between measurements only: a drawing thread would disturb the clock.
     with Progress(
         *columns, console=errors, transient=True, auto_refresh=False, disable=not errors.is_terminal
     ) as bar:
-        task = bar.add_task("", total=len(chosen) * len(field))
+        task = bar.add_task("", total=len(chosen) * len(field) + len(programs))
         for case in chosen:
             bar.update(task, description=report.printable(case.name), refresh=True)
-            try:
+            with _memory_for(case.name, device, context):
                 results.append(
                     measure.measure(case, field, device, lambda: bar.update(task, advance=1, refresh=True))
                 )
-            except RuntimeError as error:
-                # Only a GPU's allocator has an exception of its own.
-                if not any(sign in str(error) for sign in ("out of memory", "allocate memory", "overflow")):
-                    raise
-                context.fail(f"{case.name!r} does not fit in the memory of {device}")
+        for name in programs:
+            bar.update(task, description=name, refresh=True)
+            with _memory_for(name, device, context):
+                stepped.append(steps.measure_model(name, device))
+            bar.advance(task)
 
-    found = report.make_report(device, results)
+    found = report.make_report(device, results, stepped)
     if format is Format.json:
         print(json.dumps(asdict(found), indent=2))
     else:
@@ -95,3 +112,14 @@ def bench(
             plotting.save(found, plot)
         except OSError as error:
             context.fail(f"cannot plot to {str(plot)!r}: {error.strerror}")
+
+
+@contextmanager
+def _memory_for(name: str, device: object, context: typer.Context) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        # Only a GPU's allocator has an exception of its own.
+        if not any(sign in str(error) for sign in ("out of memory", "allocate memory", "overflow")):
+            raise
+        context.fail(f"{name!r} does not fit in the memory of {device}")

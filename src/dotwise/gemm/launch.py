@@ -5,6 +5,7 @@ multiple of 16. Here each argument says what the compiler may assume, so sizes a
 the ahead-of-time tests build the very kernels that run.
 """
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -50,14 +51,13 @@ class Launch:
     def bind(self, device: int) -> Callable[..., None]:
         """A function of the buffers that runs the kernel on that device, which must be the current one."""
         values = _map(_value, self.fixed)
-        if isinstance(self.kernel, triton.JITFunction):
-            key = (device, self._source().hash(), self.warps, self.stages)
+        if not isinstance(self.kernel, triton.JITFunction):
+            return lambda *buffers: _interpret(self.kernel[self.programs,], *buffers, *values)
+        key = (device, self._source().hash(), self.warps, self.stages)
+        with _lock:
             if key not in _compiled:
                 _compiled[key] = self.compile()
             run = _compiled[key][self.programs, 1, 1]
-        else:
-            # The interpreter computes in NumPy, which would warn of every Inf and NaN that the guard expects.
-            run = numpy.errstate(all="ignore")(self.kernel[self.programs,])
         return lambda *buffers: run(*buffers, *values)
 
     def _source(self) -> ASTSource:
@@ -78,6 +78,14 @@ class Launch:
 
 
 _compiled: dict[tuple, Any] = {}
+_lock = threading.Lock()
+"""Neither the loading of a kernel nor Triton's interpreter can be shared between threads."""
+
+
+def _interpret(run: Callable[..., None], *arguments: Any) -> None:
+    # The interpreter computes in NumPy, which would warn of every Inf and NaN that the guard expects.
+    with _lock, numpy.errstate(all="ignore"):
+        run(*arguments)
 
 
 def _value(path: tuple[int, ...], leaf: Argument | Constant) -> Any:

@@ -8,7 +8,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from dotwise.gemm.kernels.notes import Notes
 from dotwise.gemm.kernels.split import dotwise_split
 from dotwise.gemm.plan import Plan
-from dotwise.gemm.problem import Problem
+from dotwise.gemm.problem import Epilogue, Problem
 from dotwise.gemm.schedule import schedule
 from dotwise.schemes import BF16, FP16, Format
 
@@ -36,27 +36,32 @@ class Pipeline:
         plan: Plan,
         device: int,
         out_type: torch.dtype,
-        bias: bool,
+        epilogue: Epilogue,
         aligned: tuple[bool, bool],
     ) -> None:
         self.plan, self.piece_type = plan, piece_type(plan.scheme.format)
-        self.schedule = steps = schedule(problem, plan, self.piece_type, out_type, bias, aligned)
+        self.schedule = steps = schedule(problem, plan, self.piece_type, out_type, epilogue, aligned)
         self.split = steps.split.bind(device) if steps.split else None
         self.product = steps.product.bind(device)
         self.reduce = steps.reduce.bind(device) if steps.reduce else None
 
-    def __call__(self, a: Tensor, b: Tensor, bias: Tensor | None, c: Tensor) -> None:
-        """Write a @ b + bias to c, which is contiguous and aligned. Memory is taken before c is touched."""
+    def __call__(
+        self, a: Tensor, b: Tensor, c: Tensor, bias: Tensor | None, alpha: float, beta: float
+    ) -> None:
+        """Write alpha * a @ b + beta * bias to c, which is contiguous, aligned and none of the others.
+
+        Memory is taken before c is touched.
+        """
         operands = (b, a) if self.plan.swapped else (a, b)
         workspace = self._split(operands) if self.split else ()
-        if bias is None:
-            bias = a  # Never read, but the kernels take a pointer.
+        # Without a bias the kernels take a pointer all the same, and never read it.
+        epilogue = (a if bias is None else bias, alpha, beta)
         if self.reduce:
             partials = a.new_empty(self.schedule.slices * c.numel())
-            self.product(*operands, partials, bias, *workspace)
-            self.reduce(partials, c, bias)
+            self.product(*operands, partials, a, 1.0, 1.0, *workspace)
+            self.reduce(partials, c, *epilogue)
         else:
-            self.product(*operands, c, bias, *workspace)
+            self.product(*operands, c, *epilogue, *workspace)
 
     def _split(self, operands: tuple[Tensor, Tensor]) -> tuple[Tensor | TensorDescriptor, Tensor]:
         """Run the split pass, and return the pieces and the notes as the product kernel takes them."""

@@ -67,6 +67,16 @@ class Problem(NamedTuple):
         return prod(self.own_batch(operand)) * operand.rows * self.k
 
 
+class Epilogue(NamedTuple):
+    """What is done to the product on its way out: alpha * product + beta * bias."""
+
+    bias_strides: tuple[int, ...] | None = None
+    """From matrix to matrix, row to row and column to column of the problem. None for no bias."""
+    bias_aligned: bool = False
+    scaled: bool = False
+    """Whether alpha or beta is other than 1."""
+
+
 class Layout(NamedTuple):
     """All that a plan needs of a tensor."""
 

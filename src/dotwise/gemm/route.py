@@ -12,6 +12,9 @@ from dotwise.schemes import IEEE, SCHEMES, Level, Scheme
 MIN_K = 128
 """The bound allows 64, but below this PyTorch's kernel is about as accurate in practice, or more so."""
 
+MIN_FLOPS = 2**30
+"""Under this, PyTorch is done before our kernels would be launched, or is bound by memory."""
+
 COPY_FLOPS = 2**29
 
 INTERPRETER = Gpu(TARGETS["sm_90"], processors=1)
@@ -75,7 +78,7 @@ def route_level(problem: Problem, level: Level, machine: Machine, setting: str, 
     else:
         rates, count = gpu.target.rates, gpu.processors
         theirs = cost.torch_time(problem, rates, count, tf32=torch_will_do and setting != "ieee")
-        if torch_will_do and theirs <= cost.LAUNCHES:
+        if torch_will_do and (theirs <= cost.LAUNCHES or problem.flops < MIN_FLOPS):
             return Route("torch", "PyTorch is done before our kernels would be launched")
         plans = fast_plans(problem, level.fast, gpu)
         times = {plan: cost.plan_time(problem, plan, rates, count) for plan in plans}

@@ -13,7 +13,7 @@ from dotwise.gemm.kernels.split import dotwise_split
 from dotwise.gemm.kernels.streamed import dotwise_streamed
 from dotwise.gemm.launch import Argument, Constant, Launch
 from dotwise.gemm.plan import Plan, split_block
-from dotwise.gemm.problem import VECTOR, Problem
+from dotwise.gemm.problem import VECTOR, Epilogue, Problem
 
 PITCH_UNIT = 16
 """Rows of pieces are padded to a multiple of this, so that each starts on a 32-byte memory sector."""
@@ -23,7 +23,10 @@ REDUCE_SLICES, REDUCE_ELEMENTS = 4, 512
 
 _TYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.int32: "i32"}
 _PRODUCTS = {"presplit": dotwise_presplit, "streamed": dotwise_streamed, "fma": dotwise_fma}
-_BIAS = Argument("*fp32")
+
+# A kernel's key in Triton's cache depends on which others were hashed before it, so the order is fixed here.
+for _kernel in (dotwise_split, *_PRODUCTS.values(), dotwise_reduce):
+    getattr(_kernel, "cache_key", None)
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ def schedule(
     plan: Plan,
     piece_type: torch.dtype,
     out_type: torch.dtype,
-    bias: bool,
+    epilogue: Epilogue,
     aligned: tuple[bool, bool],
 ) -> Schedule:
     """`aligned` says whether A and B start on a multiple of 16 bytes."""
@@ -56,10 +59,10 @@ def schedule(
     order = tuple(sorted(plan.presplit, key=lambda side: not shape.operands[side].across))
     split = _split(shape, plan, order, piece_type) if order else None
     if shape.slices == 1:
-        product, reduce = _product(shape, plan, piece_type, out_type, bias, descriptors), None
+        product, reduce = _product(shape, plan, piece_type, out_type, epilogue, descriptors), None
     else:
-        product = _product(shape, plan, piece_type, torch.float32, False, descriptors)
-        reduce = _reduce(shape, out_type, bias)
+        product = _product(shape, plan, piece_type, torch.float32, Epilogue(), descriptors)
+        reduce = _reduce(shape, out_type, epilogue)
     return Schedule(
         split,
         product,
@@ -128,14 +131,17 @@ class _Shape:
             Constant(operand.across),
         )
 
-    def output(self, bias: bool) -> Output:
+    def output(self, epilogue: Epilogue) -> Output:
         m, n = self.problem.a.rows, self.problem.b.rows
         divisor = 8 if n % 8 == 0 else _vector(n)
         sizes = [Argument("i32", m), Argument("i32", n, divisor)]
         strides = [Argument("i64", n, divisor), Constant(1)]
         step = -1 if self.swapped else 1
-        bias_axis = Constant(int(not self.swapped) if bias else -1)
-        return Output._make([*sizes[::step], *strides[::step], Argument("i64", m * n, divisor), bias_axis])
+        matrix, *inner = epilogue.bias_strides or (0, 0, 0)
+        down, across = inner[::step]
+        axis = -1 if epilogue.bias_strides is None else 2 if down and across else int(not down)
+        bias = [Constant(axis), *map(_stride, (down, across, matrix))]
+        return Output._make([*sizes[::step], *strides[::step], Argument("i64", m * n, divisor), *bias])
 
 
 def _split(shape: _Shape, plan: Plan, order: tuple[int, ...], piece_type: torch.dtype) -> Launch:
@@ -157,10 +163,15 @@ def _split(shape: _Shape, plan: Plan, order: tuple[int, ...], piece_type: torch.
 
 
 def _product(
-    shape: _Shape, plan: Plan, piece_type: torch.dtype, out_type: torch.dtype, bias: bool, descriptors: bool
+    shape: _Shape,
+    plan: Plan,
+    piece_type: torch.dtype,
+    out_type: torch.dtype,
+    epilogue: Epilogue,
+    descriptors: bool,
 ) -> Launch:
-    tile, views, out = plan.tile, (shape.view(0), shape.view(1)), shape.output(bias)
-    buffers: tuple = (shape.pointer(0), shape.pointer(1), _pointer(out_type), _BIAS)
+    tile, views, out = plan.tile, (shape.view(0), shape.view(1)), shape.output(epilogue)
+    buffers: tuple = (shape.pointer(0), shape.pointer(1), _pointer(out_type), *_epilogue(epilogue))
     sizes = tuple(map(Constant, (tile.rows, tile.columns, tile.depth)))
     fixed: tuple
     if plan.family == "fma":
@@ -175,13 +186,25 @@ def _product(
     return Launch(_PRODUCTS[plan.family], programs, buffers, fixed, tile.warps, tile.stages)
 
 
-def _reduce(shape: _Shape, out_type: torch.dtype, bias: bool) -> Launch:
+def _reduce(shape: _Shape, out_type: torch.dtype, epilogue: Epilogue) -> Launch:
     n = shape.problem.b.rows
     size = shape.problem.a.rows * n
     sizes = (Argument("i32", shape.slices), Argument("i64", size, _vector(n)), Argument("i32", n))
-    fixed = (*sizes, *map(Constant, (bias, REDUCE_SLICES, REDUCE_ELEMENTS)))
+    strides, bias = tuple(map(_stride, epilogue.bias_strides or (0, 0, 0))), epilogue.bias_strides is not None
+    fixed = (*sizes, strides, *map(Constant, (bias, REDUCE_SLICES, REDUCE_ELEMENTS)))
     programs = shape.problem.matrices * -(-size // REDUCE_ELEMENTS)
-    return Launch(dotwise_reduce, programs, (_pointer(torch.float32), _pointer(out_type), _BIAS), fixed, 4, 1)
+    buffers = (_pointer(torch.float32), _pointer(out_type), *_epilogue(epilogue))
+    return Launch(dotwise_reduce, programs, buffers, fixed, 4, 1)
+
+
+def _epilogue(epilogue: Epilogue) -> tuple[Argument | Constant, ...]:
+    """The bias, alpha and beta."""
+    factor = Argument("fp32") if epilogue.scaled else Constant(1.0)
+    return _pointer(torch.float32, epilogue.bias_aligned), factor, factor
+
+
+def _stride(value: int) -> Argument | Constant:
+    return Constant(value) if value in (0, 1) else Argument("i64", value, _vector(value))
 
 
 def _vector(count: int) -> int:

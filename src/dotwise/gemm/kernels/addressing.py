@@ -56,7 +56,10 @@ class Output(NamedTuple):
     column_stride: Any
     matrix_stride: Any
     bias_axis: Any
-    """The axis along which the bias runs, or -1 for none."""
+    """The axis along which the bias runs: 2 for both, or -1 for none."""
+    bias_row_stride: Any
+    bias_column_stride: Any
+    bias_matrix_stride: Any
 
 
 class Panel(NamedTuple):
@@ -70,7 +73,7 @@ class Panel(NamedTuple):
 
 
 class Window(NamedTuple):
-    """The result and the bias, from a program's first element on."""
+    """The result and the bias, from a program's first element on. It gets alpha * product + beta * bias."""
 
     base: Any
     rows: Any
@@ -79,6 +82,10 @@ class Window(NamedTuple):
     column_stride: Any
     bias: Any
     bias_axis: Any
+    bias_row_stride: Any
+    bias_column_stride: Any
+    alpha: Any
+    beta: Any
 
 
 @triton.jit
@@ -134,13 +141,25 @@ def load_block(panel: Panel, k: tl.tensor, ROWS: tl.constexpr, DEPTH: tl.constex
 
 @triton.jit
 def open_window(
-    c: tl.tensor, bias: tl.tensor, out: Output, matrix: tl.tensor, row: tl.tensor, column: tl.tensor
+    c: tl.tensor, epilogue: tl.tuple, out: Output, matrix: tl.tensor, row: tl.tensor, column: tl.tensor
 ) -> Window:
-    c += matrix.to(tl.int64) * out.matrix_stride
-    c += row.to(tl.int64) * out.row_stride + column.to(tl.int64) * out.column_stride
-    bias += row if out.bias_axis == 0 else column
+    bias, alpha, beta = epilogue
+    matrix, top, left = matrix.to(tl.int64), row.to(tl.int64), column.to(tl.int64)
+    c += matrix * out.matrix_stride
+    c += top * out.row_stride + left * out.column_stride
+    bias += matrix * out.bias_matrix_stride + top * out.bias_row_stride + left * out.bias_column_stride
     return Window(
-        c, out.rows - row, out.columns - column, out.row_stride, out.column_stride, bias, out.bias_axis
+        c,
+        out.rows - row,
+        out.columns - column,
+        out.row_stride,
+        out.column_stride,
+        bias,
+        out.bias_axis,
+        out.bias_row_stride,
+        out.bias_column_stride,
+        alpha,
+        beta,
     )
 
 
@@ -152,18 +171,35 @@ def locate(window: Window, rows: tl.tensor, columns: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def load_stored(window: Window, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+def add_bias(
+    window: Window, rows: tl.tensor, columns: tl.tensor, values: tl.tensor, factor: tl.tensor
+) -> tl.tensor:
+    down, across = (
+        rows.to(tl.int64) * window.bias_row_stride,
+        columns.to(tl.int64) * window.bias_column_stride,
+    )
+    if window.bias_axis == 0:
+        values += tl.load(window.bias + down, mask=rows < window.rows, other=0.0) * factor
+    elif window.bias_axis == 1:
+        values += tl.load(window.bias + across, mask=columns < window.columns, other=0.0) * factor
+    elif window.bias_axis == 2:
+        inside = (rows < window.rows) & (columns < window.columns)
+        values += tl.load(window.bias + (down + across), mask=inside, other=0.0) * factor
+    return values
+
+
+@triton.jit
+def load_products(window: Window, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """What `store_at` was given for these elements, but for its roundings."""
     pointers, inside = locate(window, rows, columns)
-    return tl.load(pointers, mask=inside, other=0.0).to(tl.float32)
+    stored = tl.load(pointers, mask=inside, other=0.0).to(tl.float32)
+    return add_bias(window, rows, columns, stored, -window.beta) * (1 / window.alpha)
 
 
 @triton.jit
 def store_at(window: Window, rows: tl.tensor, columns: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
-    """Add the bias to float32 values, round them to the result's type and store them."""
-    if window.bias_axis == 0:
-        values += tl.load(window.bias + rows, mask=rows < window.rows, other=0.0)
-    elif window.bias_axis == 1:
-        values += tl.load(window.bias + columns, mask=columns < window.columns, other=0.0)
+    """Scale float32 products, add the bias, round them to the result's type and store them."""
+    values = add_bias(window, rows, columns, values * window.alpha, window.beta)
     pointers, inside = locate(window, rows, columns)
     tl.store(pointers, values, mask=inside & mask)
 

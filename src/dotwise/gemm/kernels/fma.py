@@ -23,6 +23,8 @@ def dotwise_fma(
     b: tl.tensor,
     c: tl.tensor,
     bias: tl.tensor,
+    alpha: tl.tensor,
+    beta: tl.tensor,
     a_view: View,
     b_view: View,
     extent: Extent,
@@ -40,4 +42,4 @@ def dotwise_fma(
     for k in range(0, a_panel.depth, DEPTH):
         x, y = load_block(a_panel, k, ROWS, DEPTH), load_block(b_panel, k, COLUMNS, DEPTH)
         total = tl_dot(x, y.T, "ieee", total)
-    store_tile(open_window(c, bias, out, matrix, row, column), total, True)
+    store_tile(open_window(c, (bias, alpha, beta), out, matrix, row, column), total, True)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from dotwise import schemes
-from dotwise.gemm.kernels.addressing import Panel, Window, load_at, load_stored, store_at
+from dotwise.gemm.kernels.addressing import Panel, Window, load_at, load_products, store_at
 from dotwise.gemm.kernels.notes import EMPTY, Notes, load_notes
 from dotwise.gemm.kernels.pieces import NONFINITE, unscale
 from dotwise.gemm.kernels.redo import redo
@@ -26,14 +26,14 @@ def any_unusual(notes: Notes) -> tl.tensor:
 
 
 @triton.jit
-def is_sound(stored: tl.tensor, a: Notes, b: Notes, depth: tl.tensor, SCHEME: tl.constexpr) -> tl.tensor:
+def is_sound(product: tl.tensor, a: Notes, b: Notes, depth: tl.tensor, SCHEME: tl.constexpr) -> tl.tensor:
     """Whether what the faint values may have cost an element is small beside it."""
     faint = a.faint.to(tl.float32) + b.faint.to(tl.float32)
     # A faint value costs nothing against a row of zeros.
     loss = tl.where((a.term != EMPTY) & (b.term != EMPTY), faint * SCHEME.loss, 0.0)
     share = tl.minimum(depth, GUARD_TERMS).to(tl.float32) * GUARD_SHARE
     least = unscale(loss * (1 / share), a.shift, b.shift)
-    return (least <= tl.abs(stored)) & (tl.abs(stored) < NEAR_OVERFLOW)
+    return (least <= tl.abs(product)) & (tl.abs(product) < NEAR_OVERFLOW)
 
 
 @triton.jit
@@ -56,7 +56,7 @@ def review(
         rows = first + tl.arange(0, STRIP)[:, None]
         x, y = load_notes(a_notes, a, rows), load_notes(b_notes, b, columns)
         finite = (x.shift != NONFINITE) & (y.shift != NONFINITE)
-        sound = finite & is_sound(load_stored(window, rows, columns), x, y, a.depth, SCHEME)
+        sound = finite & is_sound(load_products(window, rows, columns), x, y, a.depth, SCHEME)
         if SCHEME.exact_single_terms:
             ks = tl.maximum(x.term, y.term)
             single = finite & (ks >= 0)

@@ -26,6 +26,8 @@ def dotwise_presplit(
     b: tl.tensor,
     c: tl.tensor,
     bias: tl.tensor,
+    alpha: tl.tensor,
+    beta: tl.tensor,
     pieces: tl.tensor,
     notes: tl.tensor,
     a_view: View,
@@ -69,7 +71,7 @@ def dotwise_presplit(
 
     a_noted = load_notes(a_notes, a_panel, tl.arange(0, ROWS))
     b_noted = load_notes(b_notes, b_panel, tl.arange(0, COLUMNS))
-    window = open_window(c, bias, out, matrix, row, column)
+    window = open_window(c, (bias, alpha, beta), out, matrix, row, column)
     store_tile(window, unscale(total, a_noted.shift[:, None], b_noted.shift[None, :]), True)
     if any_unusual(a_noted) | any_unusual(b_noted):
         review(window, a_panel, b_panel, a_notes, b_notes, SCHEME, ROWS, COLUMNS)

@@ -9,9 +9,12 @@ def dotwise_reduce(
     partials: tl.tensor,
     c: tl.tensor,
     bias: tl.tensor,
+    alpha: tl.tensor,
+    beta: tl.tensor,
     slices: tl.tensor,
     size: tl.tensor,
     columns: tl.tensor,
+    bias_strides: tl.tuple,
     BIAS: tl.constexpr,
     SLICES: tl.constexpr,
     ELEMENTS: tl.constexpr,
@@ -27,7 +30,8 @@ def dotwise_reduce(
         total += tl.load(pointers, mask=(index < slices) & (elements < size)[None, :], other=0.0).to(
             tl.float64
         )
-    values = tl.sum(total, 0).to(tl.float32)
+    values = tl.sum(total, 0).to(tl.float32) * alpha
     if BIAS:
-        values += tl.load(bias + elements % columns)
+        bias += matrix * bias_strides[0] + elements // columns * bias_strides[1]
+        values += tl.load(bias + elements % columns * bias_strides[2], mask=elements < size, other=0.0) * beta
     tl.store(c + matrix * size + elements, values, mask=elements < size)

@@ -96,6 +96,8 @@ def dotwise_streamed(
     b: tl.tensor,
     c: tl.tensor,
     bias: tl.tensor,
+    alpha: tl.tensor,
+    beta: tl.tensor,
     pieces: tl.tensor,
     notes: tl.tensor,
     a_view: View,
@@ -128,7 +130,7 @@ def dotwise_streamed(
     a_notes, b_notes = notes + a_home * FIELDS, notes + b_home * FIELDS
     a_noted = close_survey(survey, a_panel, SCHEME)
     b_noted = load_notes(b_notes, b_panel, tl.arange(0, COLUMNS))
-    window = open_window(c, bias, out, matrix, row, column)
+    window = open_window(c, (bias, alpha, beta), out, matrix, row, column)
     store_tile(window, unscale(total, a_noted.shift[:, None], b_noted.shift[None, :]), True)
     if any_unusual(a_noted) | any_unusual(b_noted):
         # Programs that share rows store the same notes.

@@ -1,0 +1,159 @@
+"""The programs of `dotwise bench --models`. None knows of dotwise. Weights and inputs are random."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+@dataclass(frozen=True)
+class Program:
+    module: nn.Module
+    inputs: tuple[Tensor, ...]
+    forward: Callable[..., Tensor]
+    """Of the module and the inputs."""
+    mode: Literal["infer", "train"] = "infer"
+    loss: Callable[..., Tensor] | None = None
+    """Of the output and the inputs: a mean over their first dimension."""
+    parts: int = 1
+    """Into how many the batch is cut for float64, to fit in memory."""
+
+
+@dataclass(frozen=True)
+class Model:
+    title: str
+    build: Callable[[bool], Program]
+    """At full size, or at a size for a CPU."""
+    package: str | None = None
+
+
+def _gpt2(layers: int, width: int, small: bool) -> Any:
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    sizes = {
+        "n_layer": 2,
+        "n_embd": 128,
+        "n_head": 2,
+        "vocab_size": 512,
+        "bos_token_id": 0,
+        "eos_token_id": 0,
+    }
+    sizes = sizes if small else {"n_layer": layers, "n_embd": width, "n_head": width // 64}
+    return GPT2LMHeadModel(GPT2Config(**sizes))
+
+
+def _gpt2_training(small: bool) -> Program:
+    model = _gpt2(24, 1024, small)
+    tokens = torch.randint(model.config.vocab_size, (2, 64) if small else (8, 1024))
+
+    def loss(logits: Tensor, tokens: Tensor) -> Tensor:
+        # Transformers' own is the same, but rounds float64 logits to float32.
+        labels = functional.pad(tokens[:, 1:], (0, 1), value=-100)
+        return functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+    return Program(model, (tokens,), lambda m, x: m(x, use_cache=False).logits, "train", loss, len(tokens))
+
+
+def _gpt2_decoding(small: bool) -> Program:
+    model = _gpt2(12, 768, small)
+
+    def decode(model: Any, tokens: Tensor) -> Tensor:
+        from transformers import DynamicCache
+
+        cache, logits = DynamicCache(), []
+        for token in tokens.split(1, dim=1):
+            logits.append(model(token, cache, use_cache=True).logits)
+        return torch.cat(logits, 1)
+
+    return Program(model, (torch.randint(model.config.vocab_size, (1, 4 if small else 32)),), decode)
+
+
+def _vit(small: bool) -> Program:
+    import timm
+
+    model = timm.create_model("vit_base_patch16_224", **({"depth": 1} if small else {}))
+    count = 2 if small else 128
+    inputs = torch.randn(count, 3, 224, 224), torch.randint(1000, (count,))
+
+    def loss(logits: Tensor, _: Tensor, labels: Tensor) -> Tensor:
+        return functional.cross_entropy(logits, labels)
+
+    return Program(model, inputs, lambda m, images, _: m(images), "train", loss, 1 if small else 4)
+
+
+class TriangleMultiplication(nn.Module):
+    def __init__(self, channels: int, equation: str) -> None:
+        super().__init__()
+        self.equation, self.norm_in, self.norm_out = equation, nn.LayerNorm(channels), nn.LayerNorm(channels)
+        self.edges, self.edge_gates = (nn.Linear(channels, 2 * channels, bias=False) for _ in range(2))
+        self.out, self.out_gate = (nn.Linear(channels, channels, bias=False) for _ in range(2))
+
+    def forward(self, pairs: Tensor) -> Tensor:
+        pairs = self.norm_in(pairs)
+        left, right = (self.edges(pairs) * self.edge_gates(pairs).sigmoid()).chunk(2, -1)
+        triangles = torch.einsum(self.equation, left, right)
+        return self.out(self.norm_out(triangles)) * self.out_gate(pairs).sigmoid()
+
+
+class PairBlock(nn.Module):
+    """The outgoing and the incoming triangle multiplication, and a SwiGLU transition, each as a residual."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.outgoing = TriangleMultiplication(channels, "bikc,bjkc->bijc")
+        self.incoming = TriangleMultiplication(channels, "bkic,bkjc->bijc")
+        self.norm, self.down = nn.LayerNorm(channels), nn.Linear(4 * channels, channels, bias=False)
+        self.up, self.gate = (nn.Linear(channels, 4 * channels, bias=False) for _ in range(2))
+
+    def forward(self, pairs: Tensor) -> Tensor:
+        pairs = pairs + self.outgoing(pairs)
+        pairs = pairs + self.incoming(pairs)
+        normal = self.norm(pairs)
+        return pairs + self.down(functional.silu(self.gate(normal)) * self.up(normal))
+
+
+def _pairformer(mode: Literal["infer", "train"], small: bool) -> Program:
+    tokens, channels = (16, 64) if small else (384, 128)
+    pairs, target = torch.randn(2, 1, tokens, tokens, channels).unbind()
+    return Program(
+        PairBlock(channels),
+        (pairs, target),
+        lambda m, x, _: m(x),
+        mode,
+        lambda y, _, t: functional.mse_loss(y, t),
+    )
+
+
+def _newton_schulz(small: bool) -> Program:
+    def orthogonalise(_: nn.Module, x: Tensor) -> Tensor:
+        """Five steps with the coefficients of the Muon optimiser."""
+        x = x / x.norm()
+        for _step in range(5):
+            gram = x @ x.T
+            x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+        return x
+
+    size = 128 if small else 4096
+    return Program(nn.Identity(), (torch.randn(size, size),), orthogonalise)
+
+
+def _cdist(small: bool) -> Program:
+    queries, points = (torch.randn(count // (256 if small else 1), 768) for count in (16384, 65536))
+    return Program(nn.Identity(), (queries, points), lambda _, x, y: torch.cdist(x, y))
+
+
+MODELS = {
+    "gpt2": Model("GPT-2 medium, 8x1024 tokens, training", _gpt2_training, "transformers"),
+    "vit": Model("ViT-B/16, batch 128, training", _vit, "timm"),
+    "pairformer": Model(
+        "Pairformer block, 384 tokens, 128 channels, inference", partial(_pairformer, "infer")
+    ),
+    "pairformer-training": Model("the same block, training", partial(_pairformer, "train")),
+    "newton-schulz": Model("Newton-Schulz orthogonalisation of 4096x4096", _newton_schulz),
+    "cdist": Model("cdist of 16384 by 65536 points in 768 dimensions", _cdist),
+    "decoding": Model("GPT-2 small, decoding 32 tokens one at a time", _gpt2_decoding, "transformers"),
+}

@@ -1,0 +1,66 @@
+"""What each of two processes checks. As in test_features.py, TF32 drops LOST and the sums are exact."""
+
+from copy import deepcopy
+from itertools import product
+
+import torch
+from torch import distributed, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
+
+import dotwise
+from examples.distributed import WAYS, gradients, shared_gradients
+from tests.support import whole
+
+LOST = 1 + 2.0**-13
+
+
+def check_the_drop_in(mesh):
+    model = nn.Sequential(nn.Linear(4, 4, bias=False), nn.ReLU(), nn.Linear(4, 2, bias=False))
+    for weight in model.parameters():
+        weight.data = whole(*weight.shape).detach().clamp(-1, 1)
+    x = whole(4, 4).detach()
+    alone = gradients(deepcopy(model), x)
+    for weight in model.parameters():
+        weight.data *= LOST
+    assert not torch.equal(gradients(deepcopy(model), x)[0], alone[0])
+    with dotwise.enabled("tf32"):
+        for way in WAYS:
+            torch.testing.assert_close(shared_gradients(way, model, x, mesh), alone, rtol=0, atol=0)
+
+
+def check_the_functions(mesh):
+    a, b = whole(2, 4, 6), whole(6, 8)
+    expected = a @ b, *torch.autograd.grad((a @ b).sum(), (a, b))
+    kept = {
+        (Shard(0), Replicate()): Shard(0),
+        (Replicate(), Shard(1)): Shard(2),
+        (Shard(2), Shard(0)): Partial(),
+    }
+    for places in product([Replicate(), *map(Shard, range(3))], [Replicate(), Shard(0), Shard(1)]):
+        x, y = (
+            distribute_tensor(each.detach() * LOST, mesh, [place]).requires_grad_()
+            for each, place in zip((a, b), places, strict=True)
+        )
+        result = dotwise.matmul(x, y, precision="tf32")
+        assert places not in kept or result.placements == (kept[places],)
+        found = [each.full_tensor() for each in (result, *torch.autograd.grad(result.sum(), (x, y)))]
+        torch.testing.assert_close(found, list(expected), rtol=0, atol=0)
+
+    bias = whole(8).detach()
+    x, weight = (
+        distribute_tensor(a.detach(), mesh, [Shard(2)]),
+        distribute_tensor(b.detach().T, mesh, [Shard(1)]),
+    )
+    for linear in (dotwise.linear, torch.compile(dotwise.linear, backend="aot_eager", fullgraph=True)):
+        result = linear(x, weight, distribute_tensor(bias, mesh, [Replicate()]))
+        assert torch.equal(result.full_tensor(), a @ b + bias)
+
+
+if __name__ == "__main__":
+    distributed.init_process_group("gloo")
+    torch.manual_seed(0)
+    for check in (check_the_drop_in, check_the_functions):
+        check(init_device_mesh("cpu", (2,)))
+    print("checked")
+    distributed.destroy_process_group()

@@ -1,0 +1,26 @@
+import pytest
+import torch
+
+import dotwise
+from dotwise.override import calls
+
+collect_ignore_glob = [] if hasattr(torch.library, "get_kernel") else ["test_*.py"]
+
+
+@pytest.fixture(autouse=True)
+def _off_afterwards():
+    yield
+    dotwise.disable()
+
+
+@pytest.fixture
+def taken(monkeypatch):
+    """The operator and the scheme of each call that the drop-in has taken."""
+    found, run = [], calls.Call.run
+
+    def record(call, decision):
+        found.append((call.operator, decision.route.scheme.name))
+        return run(call, decision)
+
+    monkeypatch.setattr(calls.Call, "run", record)
+    return found

@@ -1,0 +1,42 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from dotwise.bounds import relative_bound
+from dotwise.schemes import FP16X3
+
+pytestmark = [
+    pytest.mark.usefixtures("cpu"),
+    pytest.mark.skipif(not hasattr(torch.library, "get_kernel"), reason="PyTorch is too old for the drop-in"),
+]
+
+
+def torchrun(*program):
+    command = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--nproc-per-node",
+        "2",
+        *program,
+    ]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    return subprocess.check_output(
+        command, cwd=Path(__file__).parents[1], env=environment, text=True, timeout=300
+    )
+
+
+def test_two_processes_give_the_bits_of_one():
+    assert torchrun("-m", "tests.distributed_worker").count("checked") == 2
+
+
+def test_the_example_runs_each_way():
+    differences = re.findall(r"by (\S+)$", torchrun("examples/distributed.py"), re.MULTILINE)
+    assert len(differences) == 3
+    assert max(map(float, differences)) < relative_bound(FP16X3, 256)
