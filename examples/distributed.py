@@ -2,8 +2,8 @@
 
     torchrun --standalone --nproc-per-node 2 examples/distributed.py
 
-Each result is compared with the same step in one process. With no GPU for each process it runs on the CPU over
-gloo, where a scheme must be named for the drop-in to do anything.
+Each result is compared with the same step in one process. With no GPU for each process it runs on the CPU
+over gloo, where a scheme must be named for the drop-in to do anything.
 """
 
 import os

@@ -13,7 +13,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import dotwise
-from dotwise import custom_op
+from dotwise.autograd import custom_op
 from tests.support import DEVICE, assert_same_bits, assert_within_bound, whole
 
 LOST = 1 + 2.0**-13
@@ -109,7 +109,7 @@ def test_torch_compile_makes_one_graph_for_every_size(linear, data):
             torch.testing.assert_close(ours, expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("feature", ["vmap", "grad"])
+@pytest.mark.parametrize("feature", ["vmap", "grad", "per-sample-grad", "jvp"])
 def test_torch_compile_takes_torch_func_inside(linear, data, feature):
     torch.compiler.reset()
     compiled = torch.compile(FEATURES[feature], backend="aot_eager", fullgraph=True)
@@ -160,7 +160,8 @@ def test_an_exported_program_runs_at_another_size(linear, data, strict):
         Layer(), tuple(data), dynamic_shapes=sizes, strict=strict
     ).run_decompositions()
     x, weight, bias = data[0].repeat(2, 1, 1), *data[1:]
-    assert_same_bits(program.module()(x, weight * LOST, bias), exactly(lambda f, *t: f(*t), x, weight, bias))
+    ours = gradients(program.module(), x, weight * LOST, bias)
+    torch.testing.assert_close(ours, exactly(gradients, x, weight, bias), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("precision", [None, "fp16x3"])

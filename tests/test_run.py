@@ -33,7 +33,7 @@ PROGRAMS = {
     "message": "import sys; sys.exit('gave up')",
     "traceback": "def f():\n    raise EOFError('[bold]x')\nf()",
     "syntax": "def f(:\n",
-    "exit-handler": "import atexit, pickle\nclass A: pass\natexit.register(lambda: print(len(pickle.dumps(A()))))",
+    "exit-handler": "import atexit, pickle\nclass A: pass\natexit.register(lambda: pickle.dumps(A()))",
     "bom-crlf": b"\xef\xbb\xbfif True:\r\n\tprint(ascii('\xc3\xa9'))\r\n",
     "coding-line": b"# coding: latin-1\nprint(ascii('\xe9'))\n",
 }

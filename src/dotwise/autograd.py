@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from dotwise import arguments, custom_op
+from dotwise import arguments, custom_op, policy
 from dotwise.decision import PLAIN, Decision, decide
 from dotwise.execution import as_matrices, execute
 from dotwise.schemes import Scheme, lookup
@@ -23,10 +23,10 @@ def product(
 ) -> Tensor:
     """`execute`, checked and differentiable. A caller that has the decision for a @ b passes it on."""
     if decision is None:
-        if needs_operator(a, b, bias):
+        if needs_operator(a, b):
             return by_operator(a, b, bias, precision, out_dtype)
         decision = decide(a, b, precision)
-    if decision.route.plan is not None:
+    if decision.route.engine != "torch":
         # What records or intercepts operators would not see a kernel.
         if torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state():
             return by_operator(a, b, bias, precision, out_dtype)
@@ -40,13 +40,11 @@ def product(
     return _Product.apply(a, b, bias, decision, precision, out_dtype or torch.float32)
 
 
-def needs_operator(a: Tensor, b: Tensor, bias: Tensor | None) -> bool:
+def needs_operator(a: Tensor, b: Tensor) -> bool:
     """Whether the tensors stand for others, so that the route can be decided only further down."""
-    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+    if torch.compiler.is_dynamo_compiling() or torch._C._are_functorch_transforms_active():
         return True
-    if type(a) in PLAIN and type(b) in PLAIN and (bias is None or type(bias) in PLAIN):
-        return False
-    return custom_op.knows(a) or custom_op.knows(b)
+    return (type(a) not in PLAIN and custom_op.knows(a)) or (type(b) not in PLAIN and custom_op.knows(b))
 
 
 def by_operator(
@@ -65,10 +63,8 @@ def by_operator(
             result = torch.matmul(a, b)
     else:
         if torch.compiler.is_dynamo_compiling():
-            custom_op.prepare_for_dtensor()
-            result = _Traceable.apply(*as_matrices(a, b), precision)
-        else:
-            result = _Transformable.apply(*as_matrices(a, b), precision)
+            _prepare_compiler()
+        result = _apply(*as_matrices(a, b), precision)
         result = result.squeeze(-2) if a.ndim == 1 else result
         result = result.squeeze(-1) if b.ndim == 1 else result
     result = result if bias is None else result + bias
@@ -125,8 +121,8 @@ class _Product(torch.autograd.Function):
         return tangent.to(ctx.out_dtype)
 
 
-class _Traceable(torch.autograd.Function):
-    """The operator under torch.func, which its own derivative does not serve."""
+class _Transformable(torch.autograd.Function):
+    """The operator with derivatives in the form that torch.func needs, which is slower to call."""
 
     generate_vmap_rule = True
 
@@ -139,19 +135,11 @@ class _Traceable(torch.autograd.Function):
         a, b, ctx.precision = inputs
         ctx.shapes = a.shape, b.shape
         ctx.save_for_backward(a, b)
+        ctx.save_for_forward(a, b)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return *_operands_gradients(ctx, grad), None
-
-
-class _Transformable(_Traceable):
-    """With a forward derivative too, which torch.compile would refuse to trace."""
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
-        _Traceable.setup_context(ctx, inputs, output)
-        ctx.save_for_forward(*inputs[:2])
 
     @staticmethod
     def jvp(ctx: Any, a_tangent: Tensor, b_tangent: Tensor, _: None) -> Tensor:
@@ -159,14 +147,27 @@ class _Transformable(_Traceable):
         return product(a_tangent, b, None, ctx.precision) + product(a, b_tangent, None, ctx.precision)
 
 
-custom_op.register_derivative(_Traceable.backward, _Traceable.setup_context)
+# An exported program calls the bare operator.
+custom_op.register_derivative(_Transformable.backward, _Transformable.setup_context)
+
+
+def _apply(a: Tensor, b: Tensor, precision: str | None) -> Tensor:
+    return _Transformable.apply(a, b, precision)
+
+
+@policy.read_while_tracing
+def _prepare_compiler() -> None:
+    """Under torch.func, the compiler's front end would get the derivatives wrong. Its back end does not."""
+    torch.compiler.allow_in_graph(_apply)
+    custom_op.prepare_for_dtensor()
 
 
 def _operands_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
     (a, b), (a_shape, b_shape) = ctx.saved_tensors, ctx.shapes
+    needed = ctx.needs_input_grad
     return (
-        _summed(grad, b.mT, a_shape, ctx.precision) if ctx.needs_input_grad[0] else None,
-        _summed(a.mT, grad, b_shape, ctx.precision) if ctx.needs_input_grad[1] else None,
+        _summed(grad, b.mT, a_shape, ctx.precision) if needed[0] else None,
+        _summed(a.mT, grad, b_shape, ctx.precision) if needed[1] else None,
     )
 
 

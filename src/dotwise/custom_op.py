@@ -10,8 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 
-from dotwise import arguments, policy
+from dotwise import arguments
 from dotwise.decision import decide
 from dotwise.execution import execute
 
@@ -50,12 +52,11 @@ def register_derivative(backward: Any, setup_context: Any) -> None:
 
 def knows(x: Tensor) -> bool:
     """Whether this is a tensor subclass that the operator works on."""
-    if isinstance(x, torch._subclasses.FakeTensor | torch._subclasses.functional_tensor.FunctionalTensor):
+    if prepare_for_dtensor() and isinstance(x, sys.modules["torch.distributed.tensor"].DTensor):
         return True
-    return prepare_for_dtensor() and isinstance(x, sys.modules["torch.distributed.tensor"].DTensor)
+    return isinstance(x, FakeTensor | FunctionalTensor)
 
 
-@policy.read_while_tracing
 def prepare_for_dtensor() -> bool:
     """Tell DTensor how the operator shards, if the program has imported it, which takes a second."""
     if "torch.distributed.tensor" not in sys.modules:

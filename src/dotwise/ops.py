@@ -29,7 +29,7 @@ def matmul(
     if out_dtype is None and out is None:
         return torch.matmul(a, b) if follows_autocast(a, precision) else product(a, b, None, precision)
 
-    if needs_operator(a, b, None):
+    if needs_operator(a, b):
         arguments.check_tensor("a", a)
         decision = None
     else:
@@ -55,7 +55,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, precision: 
     """`x @ weight.T + bias`, as `torch.nn.functional.linear`, with the `precision` of `matmul`."""
     if follows_autocast(x, precision):
         return torch.nn.functional.linear(x, weight, bias)
-    if needs_operator(x, weight, bias):
+    if needs_operator(x, weight):
         arguments.check_linear(x, weight, bias)
         return by_operator(x, weight.t(), bias, precision, None)
     decision = decide(x, weight, precision, layer=True, bias=bias)

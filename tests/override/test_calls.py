@@ -135,9 +135,14 @@ def test_what_is_built_on_the_operators_follows_forward_and_backward(device, fun
     assert_within_bound(result, a, b, "fp16x3")
 
 
-def test_the_diagonal_of_cdist_is_no_worse_than_float32s(cpu, taken):
-    x = torch.randn(1024, 64)
-    ours, theirs = both(lambda: torch.cdist(x, x).diagonal())
+def test_cdist_follows(device, taken):
+    x, y = (whole(40, 64, device=device).detach() for _ in range(2))
+    assert torch.equal(*both(lambda: torch.cdist(x, y)))
     assert taken
-    assert ours.max() <= theirs.max()
-    assert ours.mean() <= theirs.mean()
+
+
+def test_the_diagonal_of_cdist_with_itself_is_float32s_own(device):
+    x = torch.randn(1024, 64, device=device)
+    expected = torch.cdist(x, x)
+    with dotwise.enabled():
+        assert_same_bits(torch.cdist(x, x), expected)

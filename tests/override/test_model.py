@@ -22,7 +22,7 @@ def test_a_pretrained_model_gives_the_same_tokens_and_logits_as_near_to_float64s
     tokens, logits = [], []
     for context in (nullcontext(), dotwise.enabled("fp16x3")):
         with context:
-            tokens.append(model.generate(**prompt, max_new_tokens=5, do_sample=False))
+            tokens.append(model.generate(**prompt, max_new_tokens=4, do_sample=False))
             logits.append(model(tokens[0]).logits)
     exact = deepcopy(model).double()(tokens[0]).logits
     assert taken

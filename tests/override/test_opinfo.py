@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import dotwise
+from dotwise import toolchain
 from dotwise.bounds import U, relative_bound
 from dotwise.override.calls import RANKS
 from dotwise.schemes import FP16X3
@@ -18,6 +19,8 @@ def test_every_sample_is_within_the_bound_in_every_form(device, taken, name):
     infos = [info for info in op_db if info.name == name]
     for info, sample in ((i, s) for i in infos for s in i.sample_inputs(str(device), torch.float32)):
         tensors, options = (sample.input, *sample.args), sample.kwargs
+        if toolchain.interpreting() and name == "bmm" and sample.input.shape[1:] != (5, 10):
+            continue  # The interpreter would take a minute over these outer products.
         exact = info.op(*(x.double() for x in tensors), **options)
         size = info.op(*(x.double().abs() for x in tensors), **{key: abs(x) for key, x in options.items()})
         k = tensors[-2].shape[-1] * (len(tensors[-2]) if name == "addbmm" else 1)

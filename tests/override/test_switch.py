@@ -97,7 +97,8 @@ def test_a_level_leaves_the_cpu_alone(precision):
     ("cards", "precision", "keys"),
     [
         ([], None, set()),
-        ([nvidia(8, 9), amd("gfx942")], None, set()),
+        ([nvidia(8, 9)], None, set()),
+        ([amd("gfx942")], None, set()),
         ([nvidia(8, 9)], "highest", {"CUDA"}),
         ([nvidia(8, 9), nvidia(9, 0)], None, {"CUDA"}),
     ],

@@ -83,9 +83,8 @@ class Call:
         result = attempt(decision, a, b, self.addition(), torch.float32, out if fits else None)
         if result is None or out is None or result is out:
             return result
-        if not fits:
-            torch.ops.aten._resize_output_(out, decision.shape, out.device)
-        return out.copy_(result)
+        # A copy that resizes as PyTorch's own kernels do, with their warning.
+        return out.copy_(result) if fits else torch.mul(result, 1, out=out)
 
 
 def _is_ordinary(factor: Any) -> bool:
