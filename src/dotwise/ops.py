@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from dotwise import arguments
+from dotwise import arguments, policy
 from dotwise.autograd import by_operator, is_torchs, needs_operator, product
 from dotwise.decision import decide
 
@@ -69,4 +69,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, precision: 
 def follows_autocast(a: Tensor, precision: str | None) -> bool:
     if precision is not None or not torch._C._is_any_autocast_enabled() or not isinstance(a, Tensor):
         return False
-    return torch.amp.is_autocast_available(a.device.type) and torch.is_autocast_enabled(a.device.type)
+    return _has_autocast(a.device.type) and torch.is_autocast_enabled(a.device.type)
+
+
+@policy.read_while_tracing
+def _has_autocast(device_type: str) -> bool:
+    return torch.amp.is_autocast_available(device_type)

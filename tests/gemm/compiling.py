@@ -1,5 +1,7 @@
 """What the compiling process is asked about the host's kernels."""
 
+from dataclasses import replace
+
 import torch
 
 from dotwise.gemm.pipeline import piece_type
@@ -22,6 +24,13 @@ def compile_plan(name, plan_name):
     return [
         launch.compile(gpu_target(name)) for launch in (steps.product, steps.split, steps.reduce) if launch
     ]
+
+
+def compile_gather(name):
+    problem = describe(Layout((16, 64, 64), (1, 1024, 16)), Layout((16, 64, 64), (4096, 64, 1)))
+    plan = replace(plans_for(TARGETS[name])["presplit"], gathered=problem.interleaved)
+    steps = schedule(problem, plan, torch.float16, torch.float32, Epilogue(), (True, True))
+    return mnemonics(steps.gathers[0].compile(gpu_target(name)))
 
 
 def instructions_and_shared_memory(name, plan_name):

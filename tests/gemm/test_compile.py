@@ -7,7 +7,7 @@ from dotwise.schemes import SCHEMES
 
 pytest.importorskip("triton", minversion="3.6")
 
-from tests.gemm.compiling import instructions_and_shared_memory
+from tests.gemm.compiling import compile_gather, instructions_and_shared_memory
 
 
 def compile_for(compiler, target, plan):
@@ -38,3 +38,13 @@ def test_the_largest_schemes_of_the_other_formats_do_too(compiler, target):
         assert compile_for(compiler, target, scheme.name) & fastest(target, scheme.format.name), scheme.name
     reduced = {each.name for each in TARGETS[target].instructions if each.type != "fp32"}
     assert not compile_for(compiler, target, "ieee") & reduced
+
+
+@pytest.mark.parametrize(
+    ("target", "load", "store"),
+    [("sm_90", "ld.global.v4", "st.global.v4"), ("gfx942", "global_load_dwordx4", "global_store_dwordx4")],
+)
+def test_the_gather_reads_and_writes_whole_vectors(compiler, target, load, store):
+    instructions = " ".join(compiler(compile_gather, target))
+    assert load in instructions
+    assert store in instructions

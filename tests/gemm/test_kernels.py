@@ -151,3 +151,18 @@ def test_alpha_beta_and_any_bias_are_applied_in_place_and_to_what_the_guard_redo
     assert attempt(decision, a, b, Addition(given, -0.5, 2.0), torch.float32, c) is c
     bound = relative_bound(plan.scheme, 192) * 0.5 * (a.abs().double() @ b.abs().double())
     assert ((c - expected).abs() <= bound + U * (bound + expected.abs())).all()
+
+
+@pytest.mark.parametrize("equation", ["ikc,jkc->cij", "kic,ckj->cij"])
+@pytest.mark.parametrize(("channels", "depth"), [(8, 68), (9, 5)])
+def test_operands_with_their_channels_last_give_the_bits_of_contiguous_ones(
+    kernels, equation, channels, depth
+):
+    sizes = {"c": channels, "i": 3, "j": 7, "k": depth}
+    first, second = equation[:7].split(",")
+    a = torch.einsum(f"{first}->cik", torch.randn([sizes[axis] for axis in first], device=kernels))
+    b = torch.einsum(f"{second}->ckj", torch.randn([sizes[axis] for axis in second], device=kernels))
+    a[0, 0, 0] = float("inf")
+    assert decide(a, b, "fp16x3").route.plan.gathered == ((0, 1) if second == "jkc" else (0,))
+    result = dotwise.matmul(a, b, precision="fp16x3")
+    assert_same_bits(result, dotwise.matmul(a.contiguous(), b.contiguous(), precision="fp16x3"))

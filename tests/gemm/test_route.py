@@ -1,9 +1,11 @@
+from itertools import product
+
 """Routing is a rule on numbers, so every card can be described here."""
 
 import pytest
 
 from dotwise.gemm.problem import Layout, describe
-from dotwise.gemm.route import Machine, route_level, route_scheme
+from dotwise.gemm.route import MIN_K, Machine, route_level, route_scheme
 from dotwise.hardware import Gpu, find_target
 from dotwise.schemes import FP16X3, LEVELS, SCHEMES
 
@@ -93,3 +95,15 @@ def test_a_named_scheme_has_one_plan_whatever_the_shape():
 def test_a_scheme_that_the_device_cannot_run_is_an_error(machine, scheme, words):
     with pytest.raises(ValueError, match=words):
         route_scheme(problem(0, 8, 8), SCHEMES[scheme], machine)
+
+
+def test_no_level_routes_what_the_drop_in_hands_back_unseen():
+    from dotwise.override.hooks import _LEAST_SIZES
+
+    sizes = [2**power for power in range(0, 25, 2)] + [MIN_K]
+    for m, n, k in product(sizes, repeat=3):
+        if m * k * k * n < _LEAST_SIZES:
+            problem = describe(Layout((m, k), (k, 1)), Layout((k, n), (n, 1)))
+            for target in ("sm_80", "sm_90", "sm_100"):
+                machine = Machine("cuda:0", Gpu(find_target(target), 8))
+                assert route_level(problem, LEVELS["highest"], machine, "ieee", True).engine == "torch"

@@ -52,3 +52,12 @@ def test_torch_compile_with_cuda_graphs_reaches_it(taken):
             result = compiled(x).clone()
     assert taken
     assert_within_bound(result, x, layer.weight.T, "highest", layer.bias)
+
+
+@pytest.mark.parametrize("channels", [128, 130])
+def test_a_triangle_multiplication_is_routed_within_the_bound(taken, channels):
+    left, right = torch.randn(384, 384, 2 * channels, device=DEVICE).chunk(2, -1)
+    with dotwise.enabled():
+        result = torch.einsum("ikc,jkc->cij", left, right)
+    assert taken == [("bmm", "fp16x3")]
+    assert_within_bound(result, left.permute(2, 0, 1), right.permute(2, 1, 0), "highest")

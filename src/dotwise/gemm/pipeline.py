@@ -40,7 +40,9 @@ class Pipeline:
         aligned: tuple[bool, bool],
     ) -> None:
         self.plan, self.piece_type = plan, piece_type(plan.scheme.format)
+        self.sizes = problem.elements(problem.a), problem.elements(problem.b)
         self.schedule = steps = schedule(problem, plan, self.piece_type, out_type, epilogue, aligned)
+        self.gathers = {side: launch.bind(device) for side, launch in steps.gathers.items()}
         self.split = steps.split.bind(device) if steps.split else None
         self.product = steps.product.bind(device)
         self.reduce = steps.reduce.bind(device) if steps.reduce else None
@@ -52,6 +54,8 @@ class Pipeline:
 
         Memory is taken before c is touched.
         """
+        if self.gathers:
+            a, b = self._gather(0, a), self._gather(1, b)
         operands = (b, a) if self.plan.swapped else (a, b)
         workspace = self._split(operands) if self.split else ()
         # Without a bias the kernels take a pointer all the same, and never read it.
@@ -62,6 +66,13 @@ class Pipeline:
             self.reduce(partials, c, *epilogue)
         else:
             self.product(*operands, c, *epilogue, *workspace)
+
+    def _gather(self, side: int, x: Tensor) -> Tensor:
+        if side not in self.gathers:
+            return x
+        copy = x.new_empty(self.sizes[side])
+        self.gathers[side](x, copy)
+        return copy
 
     def _split(self, operands: tuple[Tensor, Tensor]) -> tuple[Tensor | TensorDescriptor, Tensor]:
         """Run the split pass, and return the pieces and the notes as the product kernel takes them."""

@@ -49,6 +49,8 @@ class Plan:
     """Into how many parts K is cut, at most."""
     swapped: bool = False
     """Whether the kernel computes the transpose, so that B is the operand split in registers."""
+    gathered: tuple[int, ...] = ()
+    """Which of A and B are first copied into rows that run along K."""
 
     @property
     def presplit(self) -> tuple[int, ...]:

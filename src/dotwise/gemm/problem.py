@@ -10,6 +10,9 @@ MAX_DIMENSION = 2**31 - 2**12
 VECTOR = 4
 """Float32 values in the widest load."""
 
+SECTOR = 8
+"""Float32 values in the least that memory delivers."""
+
 
 class Operand(NamedTuple):
     """An operand as rows that run along K, with strides in elements."""
@@ -62,6 +65,23 @@ class Problem(NamedTuple):
         else:
             counts = (self.k, operand.row_stride) if operand.k_stride == 1 else (1, 1)
         return operand.aligned and gcd(VECTOR, *counts, *operand.batch_strides) == VECTOR
+
+    @property
+    def interleaved(self) -> tuple[int, ...]:
+        """Which operands, 0 for A and 1 for B, have the batch and no other dimension contiguous."""
+        return tuple(
+            side
+            for side, x in enumerate((self.a, self.b))
+            if x.batch_strides == (1,) and self.matrices >= SECTOR and 1 not in (x.row_stride, x.k_stride)
+        )
+
+    def gathered(self, sides: tuple[int, ...]) -> "Problem":
+        """With these operands copied into rows that run along K."""
+        a, b = (
+            Operand(x.rows, self.k, 1, (x.rows * self.k,), True) if side in sides else x
+            for side, x in enumerate((self.a, self.b))
+        )
+        return self._replace(a=a, b=b)
 
     def elements(self, operand: Operand) -> int:
         return prod(self.own_batch(operand)) * operand.rows * self.k

@@ -1,6 +1,6 @@
 """Who computes a product, and why: PyTorch's kernel, ours, or the scheme spelt out in PyTorch operations."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from dotwise.gemm import cost
@@ -61,7 +61,9 @@ def route_scheme(problem: Problem, scheme: Scheme, machine: Machine) -> Route:
         raise ValueError(
             f"a dimension of {problem.longest} is too long for a scheme; the limit is {MAX_DIMENSION}"
         )
-    return _on_kernels(problem, fixed_plan(scheme, machine.gpu.target), "the scheme was named")
+    plan = fixed_plan(scheme, machine.gpu.target)
+    plan = replace(plan, gathered=problem.interleaved) if scheme.pieces else plan
+    return _on_kernels(problem, plan, "the scheme was named")
 
 
 def route_level(problem: Problem, level: Level, machine: Machine, setting: str, torch_will_do: bool) -> Route:
@@ -80,13 +82,15 @@ def route_level(problem: Problem, level: Level, machine: Machine, setting: str, 
         theirs = cost.torch_time(problem, rates, count, tf32=torch_will_do and setting != "ieee")
         if torch_will_do and (theirs <= cost.LAUNCHES or problem.flops < MIN_FLOPS):
             return Route("torch", "PyTorch is done before our kernels would be launched")
-        plans = fast_plans(problem, level.fast, gpu)
-        times = {plan: cost.plan_time(problem, plan, rates, count) for plan in plans}
+        # PyTorch copies an interleaved operand too, and more slowly, so neither copy is counted.
+        tidy = problem.gathered(problem.interleaved)
+        plans = fast_plans(tidy, level.fast, gpu)
+        times = {plan: cost.plan_time(tidy, plan, rates, count) for plan in plans}
         best = min(times, key=times.__getitem__)
         why = f"{level.fast.name} is estimated at {times[best] * 1e6:.0f} us"
         why += f" and PyTorch at {theirs * 1e6:.0f} us" if torch_will_do else _too_coarse(setting, level)
         if times[best] < theirs or not torch_will_do:
-            return _on_kernels(problem, best, why)
+            return _on_kernels(problem, replace(best, gathered=problem.interleaved), why)
 
     if torch_will_do:
         return Route("torch", why)

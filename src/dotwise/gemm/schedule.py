@@ -7,6 +7,7 @@ import torch
 
 from dotwise.gemm.kernels.addressing import Extent, Output, Shelf, View, Workspace
 from dotwise.gemm.kernels.fma import dotwise_fma
+from dotwise.gemm.kernels.gather import dotwise_gather
 from dotwise.gemm.kernels.presplit import dotwise_presplit
 from dotwise.gemm.kernels.reduce import dotwise_reduce
 from dotwise.gemm.kernels.split import dotwise_split
@@ -19,6 +20,7 @@ PITCH_UNIT = 16
 """Rows of pieces are padded to a multiple of this, so that each starts on a 32-byte memory sector."""
 
 SPLIT_WARPS = 8
+GATHER_SIDE = 64
 REDUCE_SLICES, REDUCE_ELEMENTS = 4, 512
 
 _TYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.int32: "i32"}
@@ -31,6 +33,8 @@ for _kernel in (dotwise_split, *_PRODUCTS.values(), dotwise_reduce):
 
 @dataclass(frozen=True)
 class Schedule:
+    gathers: dict[int, Launch]
+    """For A, which is 0, and B."""
     split: Launch | None
     product: Launch
     reduce: Launch | None
@@ -52,7 +56,9 @@ def schedule(
     aligned: tuple[bool, bool],
 ) -> Schedule:
     """`aligned` says whether A and B start on a multiple of 16 bytes."""
-    shape = _Shape(problem, plan, aligned)
+    gathers = {side: _gather(problem, side, aligned[side]) for side in plan.gathered}
+    aligned = (aligned[0] or 0 in gathers, aligned[1] or 1 in gathers)
+    shape = _Shape(problem.gathered(plan.gathered), plan, aligned)
     # A descriptor's coordinates have 32 bits.
     descriptors = plan.descriptors and shape.split_rows * plan.scheme.pieces < 2**31
     # Programs that read across rows are few and long, so they start first.
@@ -64,6 +70,7 @@ def schedule(
         product = _product(shape, plan, piece_type, torch.float32, Epilogue(), descriptors)
         reduce = _reduce(shape, out_type, epilogue)
     return Schedule(
+        gathers,
         split,
         product,
         reduce,
@@ -142,6 +149,15 @@ class _Shape:
         axis = -1 if epilogue.bias_strides is None else 2 if down and across else int(not down)
         bias = [Constant(axis), *map(_stride, (down, across, matrix))]
         return Output._make([*sizes[::step], *strides[::step], Argument("i64", m * n, divisor), *bias])
+
+
+def _gather(problem: Problem, side: int, aligned: bool) -> Launch:
+    x, count, k = (problem.a, problem.b)[side], problem.matrices, problem.k
+    sizes = (Argument("i32", count, _vector(count)), Argument("i32", x.rows), Argument("i32", k, _vector(k)))
+    strides = (Argument("i64", stride, _vector(stride)) for stride in (x.row_stride, x.k_stride))
+    programs = x.rows * -(-count // GATHER_SIDE) * -(-k // GATHER_SIDE)
+    buffers = (_pointer(torch.float32, aligned), _pointer(torch.float32))
+    return Launch(dotwise_gather, programs, buffers, (*sizes, *strides, Constant(GATHER_SIDE)), 4, 1)
 
 
 def _split(shape: _Shape, plan: Plan, order: tuple[int, ...], piece_type: torch.dtype) -> Launch:

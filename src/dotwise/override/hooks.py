@@ -11,13 +11,16 @@ from torch import Tensor
 from dotwise import policy
 from dotwise.decision import Decision
 from dotwise.execution import this_thread
-from dotwise.gemm.route import MIN_FLOPS
+from dotwise.gemm.route import MIN_FLOPS, MIN_K
 from dotwise.override.calls import RANKS, Call
 from dotwise.schemes import LEVELS
 
 Kernel = Callable[..., Any]
 
 ON_CPU = "the tensors are on the CPU"
+
+_LEAST_SIZES = MIN_FLOPS // 2 * MIN_K
+"""A level routes no factors whose sizes multiply to less, since that is at least K / 2 times their FLOPs."""
 
 
 class Watcher(Protocol):
@@ -34,14 +37,14 @@ class Settings:
 
     precision: str | None = None
     watcher: Watcher | None = None
-    takes_small: bool = False
-    """Whether a product too small to be worth routing must be looked at, whatever PyTorch is set to."""
-    torch_settings: tuple[str, ...] = ()
-    """Those of PyTorch's settings that meet a level that was named."""
+    least: int = 0
+    """A call whose factors' sizes multiply to less goes straight back."""
+    sufficient: tuple[str, ...] = ()
+    """For a level that was named, the settings of PyTorch's under which a small call may go back too."""
 
     def update(self, precision: str | None, watcher: Watcher | None) -> None:
-        self.torch_settings = LEVELS[precision].settings if precision in LEVELS else ()
-        self.takes_small = watcher is not None or (precision is not None and precision not in LEVELS)
+        self.least = _LEAST_SIZES if precision is None and watcher is None else 0
+        self.sufficient = LEVELS[precision].settings if precision in LEVELS and watcher is None else ()
         self.precision, self.watcher = precision, watcher
 
 
@@ -79,27 +82,25 @@ class _Maker:
     """PyTorch's kernel for the form that makes a new tensor."""
 
     def __call__(self, original: Kernel, keys: Any) -> Kernel:
-        device_type = self.device_type
+        # Small products are most calls, and pay for every step here, even for packing their arguments.
+        def of_two(a: Tensor, b: Tensor, **options: Any) -> Tensor:
+            result = self.consider(keys, (a, b), options) if a.numel() * b.numel() >= settings.least else None
+            return original(keys, a, b, **options) if result is None else result
 
-        def hook(*tensors: Tensor, **options: Any) -> Tensor:
-            # Small products are most calls, and pay for every step here.
-            b = tensors[-1]
-            if (
-                settings.takes_small
-                or (b.ndim and 2 * tensors[-2].numel() * b.shape[-1] >= MIN_FLOPS)
-                or (
-                    settings.torch_settings
-                    and policy.torch_setting(device_type) not in settings.torch_settings
-                )
-            ):
-                result = None if this_thread.wants_torch else self.consider(keys, tensors, options)
-                if result is not None:
-                    return result
-            return original(keys, *tensors, **options)
+        def of_three(c: Tensor, a: Tensor, b: Tensor, **options: Any) -> Tensor:
+            result = (
+                self.consider(keys, (c, a, b), options) if a.numel() * b.numel() >= settings.least else None
+            )
+            return original(keys, c, a, b, **options) if result is None else result
 
-        return hook
+        return of_three if "add" in self.operator else of_two
 
     def consider(self, keys: Any, tensors: tuple[Tensor, ...], options: dict[str, Any]) -> Tensor | None:
+        small = tensors[-2].numel() * tensors[-1].numel() < _LEAST_SIZES
+        if this_thread.wants_torch or (
+            small and policy.torch_setting(self.device_type) in settings.sufficient
+        ):
+            return None
         this_thread.wants_torch = True
         try:
             with torch._C.DisableTorchFunction():

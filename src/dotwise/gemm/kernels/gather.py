@@ -1,0 +1,30 @@
+"""Copies an operand whose neighbours in memory belong to different matrices, into rows that run along K.
+
+`einsum` makes these from tensors with their channels last. Read a row at a time, each value would take a
+memory sector of its own.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def dotwise_gather(
+    x: tl.tensor,
+    copy: tl.tensor,
+    matrices: tl.tensor,
+    rows: tl.tensor,
+    depth: tl.tensor,
+    row_stride: tl.tensor,
+    k_stride: tl.tensor,
+    SIDE: tl.constexpr,
+) -> None:
+    """A program turns a square of one row: it reads along the matrices, and writes along K."""
+    across, along = tl.cdiv(matrices, SIDE), tl.cdiv(depth, SIDE)
+    program = tl.program_id(0)
+    matrix = (program % across * SIDE + tl.arange(0, SIDE)[:, None]).to(tl.int64)
+    ks = (program // across % along * SIDE + tl.arange(0, SIDE)[None, :]).to(tl.int64)
+    row = (program // across // along).to(tl.int64)
+    inside = (matrix < matrices) & (ks < depth)
+    values = tl.load(x + row * row_stride + ks * k_stride + matrix, mask=inside)
+    tl.store(copy + (matrix * rows + row) * depth + ks, values, mask=inside)
