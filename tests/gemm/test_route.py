@@ -1,6 +1,6 @@
-from itertools import product
-
 """Routing is a rule on numbers, so every card can be described here."""
+
+from itertools import product
 
 import pytest
 
