@@ -32,8 +32,9 @@ def main() -> None:
         field.append(contenders.Contender(f"tl_dot {precision}", partial(wrapped, precision)))
         if precision in target.precisions:
             field.append(contenders.Contender(f"tl.dot {precision}", partial(bare, precision)))
-    results = [measure.measure(case, field, device, lambda: None) for case in cases.synthetic(SHAPE)]
-    report.print_table(report.make_report(device, results), Console())
+    for case in cases.synthetic(SHAPE):
+        result = measure.measure(case, field, device, lambda: None)
+        report.print_table(report.make_report(device, [result]), Console())
 
 
 if __name__ == "__main__":

@@ -211,3 +211,22 @@ def test_a_level_holds_on_a_subclass_that_the_kernels_cannot_read():
     result = dotwise.matmul(a.as_subclass(Marked), b, precision="highest")
     assert isinstance(result, Marked)
     assert_within_bound(result.as_subclass(torch.Tensor), a, b, "highest")
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "words"),
+    [
+        (lambda x: dotwise.matmul(x, 2.0, out_dtype=torch.float16), TypeError, "b must be a torch.Tensor"),
+        (lambda x: dotwise.linear(x, x, 1.0), TypeError, "bias must be a torch.Tensor"),
+        (lambda x: dotwise.matmul(x, x[:3]), ValueError, "inner sizes 4 and 3 differ"),
+        (lambda x: dotwise.matmul(x, x, precision="fp16x4"), ValueError, "unknown precision"),
+        (
+            lambda x: dotwise.matmul(x.half(), x.half(), precision="tf32"),
+            TypeError,
+            "takes dense torch.float32",
+        ),
+    ],
+)
+def test_a_wrong_call_gets_the_same_error_under_a_transform(call, error, words):
+    with pytest.raises(error, match=words):
+        func.vmap(call)(torch.ones(2, 4, 4))

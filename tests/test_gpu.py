@@ -1,5 +1,7 @@
 """What only a real GPU can show."""
 
+from contextlib import suppress
+
 import pytest
 import torch
 
@@ -132,8 +134,14 @@ def test_a_level_survives_running_out_of_memory_and_a_scheme_says_so(fast, any_s
     a @ b
     torch.cuda.empty_cache()
     total = torch.cuda.get_device_properties(DEVICE).total_memory
-    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 1.7 * out.nbytes) / total)
+    reserved, plugs = torch.cuda.memory_reserved(), []
     try:
+        # Earlier tests may have left room inside blocks that are still reserved.
+        torch.cuda.set_per_process_memory_fraction(reserved / total)
+        with suppress(torch.OutOfMemoryError):
+            while True:
+                plugs.append(torch.empty_like(out))
+        torch.cuda.set_per_process_memory_fraction((reserved + 1.7 * out.nbytes) / total)
         with pytest.raises(torch.OutOfMemoryError):
             dotwise.matmul(a, b, precision="fp16x3", out=out)
         assert not out[0].any()

@@ -15,6 +15,11 @@ def check_tensor(name: str, value: object) -> None:
         raise TypeError(f"{name} must be a torch.Tensor, not {type(value).__name__}")
 
 
+def check_tensors(**values: object) -> None:
+    for name, value in values.items():
+        check_tensor(name, value)
+
+
 def check_alike(name: str, x: Any, other_name: str, other: Any) -> None:
     if x.device != other.device:
         raise ValueError(

@@ -51,8 +51,7 @@ def by_operator(
     a: Tensor, b: Tensor, bias: Tensor | None, precision: str | None, out_dtype: torch.dtype | None
 ) -> Tensor:
     """`product` through the custom operator. A compiler fuses the bias and the rounding with what follows."""
-    arguments.check_tensor("a", a)
-    arguments.check_tensor("b", b)
+    arguments.check_tensors(a=a, b=b)
     arguments.check_alike("a", a, "b", b)
     arguments.result_shape(a.shape, b.shape)
     chosen = None if precision is None else lookup(precision)

@@ -30,7 +30,7 @@ def matmul(
         return torch.matmul(a, b) if follows_autocast(a, precision) else product(a, b, None, precision)
 
     if needs_operator(a, b):
-        arguments.check_tensor("a", a)
+        arguments.check_tensors(a=a, b=b)
         decision = None
     else:
         decision = decide(a, b, precision)
@@ -56,6 +56,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, precision: 
     if follows_autocast(x, precision):
         return torch.nn.functional.linear(x, weight, bias)
     if needs_operator(x, weight):
+        arguments.check_tensors(x=x, weight=weight, bias=x if bias is None else bias)
         arguments.check_linear(x, weight, bias)
         return by_operator(x, weight.t(), bias, precision, None)
     decision = decide(x, weight, precision, layer=True, bias=bias)

@@ -137,3 +137,11 @@ def test_every_scheme_keeps_special_values(device, scheme):
     result = dotwise.matmul(a, b, precision=scheme)
     assert result[3:].isfinite().all()
     assert_within_bound(result, a, b, scheme)
+
+
+@pytest.mark.parametrize("name", ["presplit", "streamed"])
+def test_a_large_bias_does_not_hide_what_a_faint_value_lost(kernels, name):
+    a, b = torch.zeros(1, 1024, device=kernels), torch.zeros(1024, 2, device=kernels)
+    a[0, 0], a[0, 1], b[1:3] = 2.0**40, 1 + 2.0**-11, 1.9
+    bias = torch.tensor([2.0**11, 2.0**21], device=kernels)
+    assert_within_bound(run_plan(get_plan(name), a, b, bias), a, b, "fp16x3", bias)
