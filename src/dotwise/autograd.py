@@ -163,10 +163,9 @@ def _prepare_compiler() -> None:
 
 def _operands_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
     (a, b), (a_shape, b_shape) = ctx.saved_tensors, ctx.shapes
-    needed = ctx.needs_input_grad
     return (
-        _summed(grad, b.mT, a_shape, ctx.precision) if needed[0] else None,
-        _summed(a.mT, grad, b_shape, ctx.precision) if needed[1] else None,
+        _summed(grad, b.mT, a_shape, ctx.precision) if ctx.needs_input_grad[0] else None,
+        _summed(a.mT, grad, b_shape, ctx.precision) if ctx.needs_input_grad[1] else None,
     )
 
 

@@ -2,7 +2,8 @@
 
 import threading
 import warnings
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +14,8 @@ from dotwise.gemm import reference
 from dotwise.gemm.plan import FMA, Plan
 from dotwise.gemm.problem import Epilogue
 from dotwise.schemes import IEEE, Scheme
+
+_Result = TypeVar("_Result")
 
 
 class Addition(NamedTuple):
@@ -48,17 +51,12 @@ def execute(
         result = attempt(decision, a, b, Addition(bias), out_dtype or torch.float32, out)
         if out is not None and result is out:
             torch.autograd.graph.increment_version(out)
-    if result is None:
-        this_thread.wants_torch = True
-        try:
-            if torch._C._is_any_autocast_enabled():
-                # torch.autocast(enabled=False) does the same, in longer than a small matmul takes.
-                with torch._C._DisableAutocast():
-                    result = _run_torch(a, b, bias, out)
-            else:
-                result = _run_torch(a, b, bias, out)
-        finally:
-            this_thread.wants_torch = False
+    if result is None and torch._C._is_any_autocast_enabled():
+        # torch.autocast(enabled=False) does the same, in longer than a small matmul takes.
+        with torch._C._DisableAutocast():
+            result = past_the_drop_in(_run_torch, a, b, bias, out)
+    elif result is None:
+        result = past_the_drop_in(_run_torch, a, b, bias, out)
     return result if out_dtype is None else result.to(out_dtype)
 
 
@@ -89,6 +87,15 @@ def attempt(
     if plan == FMA:
         return _run_reference(IEEE, decision, a, b, addition)
     return attempt(decision.with_plan(FMA), a, b, addition, out_dtype, out)
+
+
+def past_the_drop_in(function: Callable[..., _Result], *arguments: object) -> _Result:
+    """Call it with PyTorch's own kernels, whatever `enable` was given."""
+    before, this_thread.wants_torch = this_thread.wants_torch, True
+    try:
+        return function(*arguments)
+    finally:
+        this_thread.wants_torch = before
 
 
 def as_matrices(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,6 +6,7 @@ from torch import Tensor
 from dotwise import arguments, policy
 from dotwise.autograd import by_operator, is_torchs, needs_operator, product
 from dotwise.decision import decide
+from dotwise.execution import past_the_drop_in
 
 
 def matmul(
@@ -61,7 +62,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, precision: 
         return by_operator(x, weight.t(), bias, precision, None)
     decision = decide(x, weight, precision, layer=True, bias=bias)
     if weight.ndim == 2 and is_torchs(decision, precision, x, weight, bias):
-        return torch.nn.functional.linear(x, weight, bias)
+        return past_the_drop_in(torch.nn.functional.linear, x, weight, bias)
     if bias is None or (weight.ndim == 2 and bias.shape == weight.shape[:1]):
         return product(x, weight.t(), bias, precision, decision=decision)
     return product(x, weight.t(), None, precision, decision=decision) + bias

@@ -111,9 +111,17 @@ def test_nothing_is_replaced_without_a_gpu_that_gains(kernels, machine, monkeypa
     assert _keys(precision) == keys
 
 
-def test_an_explicit_level_is_not_coarsened_by_the_drop_in():
+@pytest.mark.parametrize("needs_grad", [False, True])
+def test_an_explicit_level_is_not_coarsened_by_the_drop_in(needs_grad):
+    ones = torch.ones(1, 2, requires_grad=needs_grad)
     with dotwise.enabled("tf32"):
-        assert SEEN[dotwise.matmul(X, torch.ones(2, 1), precision="highest").item()] is None
+        results = [
+            dotwise.matmul(X, ones.T, precision="highest"),
+            dotwise.linear(X, ones, precision="highest"),
+        ]
+        if needs_grad:
+            results.append(torch.autograd.grad(results[1], ones, torch.ones(1, 1))[0][0, 0])
+    assert {SEEN[result.item()] for result in results} == {None}
 
 
 def test_a_wrong_precision_changes_nothing():

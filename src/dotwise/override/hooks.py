@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dotwise import policy
 from dotwise.decision import Decision
-from dotwise.execution import this_thread
+from dotwise.execution import past_the_drop_in, this_thread
 from dotwise.gemm.route import MIN_FLOPS, MIN_K
 from dotwise.override.calls import RANKS, Call
 from dotwise.schemes import LEVELS
@@ -101,12 +101,8 @@ class _Maker:
             small and policy.torch_setting(self.device_type) in settings.sufficient
         ):
             return None
-        this_thread.wants_torch = True
-        try:
-            with torch._C.DisableTorchFunction():
-                return self.take(keys, tensors, options)
-        finally:
-            this_thread.wants_torch = False
+        with torch._C.DisableTorchFunction():
+            return past_the_drop_in(self.take, keys, tensors, options)
 
     def take(self, keys: Any, tensors: tuple[Tensor, ...], options: dict[str, Any]) -> Tensor | None:
         precision, watcher = settings.precision, settings.watcher
