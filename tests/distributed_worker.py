@@ -10,9 +10,7 @@ from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tenso
 
 import dotwise
 from examples.distributed import WAYS, gradients, shared_gradients
-from tests.support import whole
-
-LOST = 1 + 2.0**-13
+from tests.support import LOST, whole
 
 
 def check_the_drop_in(mesh):

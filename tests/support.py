@@ -16,6 +16,9 @@ from dotwise.schemes import FP16X3, IEEE, Level, lookup
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 LARGEST = torch.finfo(torch.float32).max
 INF, NAN = float("inf"), float("nan")
+LOST = 1 + 2.0**-13
+"""A factor that TF32 drops from small whole numbers."""
+HAS_DROP_IN = hasattr(torch.library, "get_kernel")
 NEW_FLAGS = hasattr(torch.backends, "fp32_precision")
 
 

@@ -5,14 +5,14 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 from dotwise.bounds import relative_bound
 from dotwise.schemes import FP16X3
+from tests.support import HAS_DROP_IN
 
 pytestmark = [
     pytest.mark.usefixtures("cpu"),
-    pytest.mark.skipif(not hasattr(torch.library, "get_kernel"), reason="PyTorch is too old for the drop-in"),
+    pytest.mark.skipif(not HAS_DROP_IN, reason="PyTorch is too old for the drop-in"),
 ]
 
 

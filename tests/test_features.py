@@ -14,10 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import dotwise
 from dotwise.autograd import custom_op
-from tests.support import DEVICE, assert_same_bits, assert_within_bound, whole
-
-LOST = 1 + 2.0**-13
-"""A factor that TF32 drops from small whole numbers."""
+from tests.support import DEVICE, LOST, assert_same_bits, assert_within_bound, whole
 
 
 @pytest.fixture(params=["functions", "drop-in"])

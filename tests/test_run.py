@@ -5,12 +5,11 @@ import subprocess
 import sys
 
 import pytest
-import torch
 
 from dotwise.cli import main
-from tests.support import DEVICE
+from tests.support import DEVICE, HAS_DROP_IN
 
-needs_drop_in = pytest.mark.skipif(not hasattr(torch.library, "get_kernel"), reason="PyTorch is too old")
+needs_drop_in = pytest.mark.skipif(not HAS_DROP_IN, reason="PyTorch is too old")
 
 SHOW = "import sys; print(sys.argv, sys.path[0], __name__, __file__, sys.modules['__main__'].__file__)\n"
 

@@ -37,7 +37,7 @@ class Decision:
         return replace(self, route=Route("triton", "the plan was given", plan.scheme, plan))
 
 
-class Traits(NamedTuple):
+class _Traits(NamedTuple):
     """All that a decision may depend on, of one tensor."""
 
     shape: tuple[int, ...]
@@ -96,9 +96,9 @@ def _decide(
     opaque: bool,
     interpreted: bool,
 ) -> Decision:
-    a, b = Traits(*first), Traits(*second)
+    a, b = _Traits(*first), _Traits(*second)
     if layer:
-        arguments.check_linear(a, b, bias and Traits(*bias))
+        arguments.check_linear(a, b, bias and _Traits(*bias))
         b = b._replace(shape=b.shape[::-1], strides=b.strides[::-1])
     arguments.check_alike("a", a, "b", b)
     shape = arguments.result_shape(a.shape, b.shape)

@@ -1,10 +1,10 @@
 import pytest
-import torch
 
 import dotwise
 from dotwise.override import calls
+from tests.support import HAS_DROP_IN
 
-collect_ignore_glob = [] if hasattr(torch.library, "get_kernel") else ["test_*.py"]
+collect_ignore_glob = [] if HAS_DROP_IN else ["test_*.py"]
 
 
 @pytest.fixture(autouse=True)

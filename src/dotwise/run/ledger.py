@@ -54,13 +54,14 @@ class Ledger:
         self, call: Call, decision: Decision, ours: hooks.Kernel, theirs: hooks.Kernel
     ) -> Tensor | None:
         assert decision.route.scheme is not None
-        kind = Kind(_sizes(call)[0], decision.route.scheme.name, decision.route.reason)
+        shape, flops = _sizes(call)
+        kind = Kind(shape, decision.route.scheme.name, decision.route.reason)
         sample = Sample(call, decision, theirs()) if self._samples(call, kind) else None
         result = ours()
         if result is None:
             self.left(call, "the kernels ran out of memory or did not compile")
         else:
-            tally = self._add(kind, _sizes(call)[1])
+            tally = self._add(kind, flops)
             if sample is not None:
                 tally.samples.append(sample.errors(result))
         return result
