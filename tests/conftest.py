@@ -1,4 +1,5 @@
 import os
+from contextlib import ExitStack
 from functools import partial
 
 import pytest
@@ -15,6 +16,7 @@ import tests.compiler
 import tests.interpreter
 import tests.machines
 from dotwise import devices, toolchain
+from dotwise.emulate.targets import MODELLED
 from dotwise.schemes import FP16X3
 from tests.support import DEVICE, setting
 
@@ -76,6 +78,17 @@ def any_setting(request):
     """Runs a test with PyTorch at its most and at its least precise."""
     with setting(request.param):
         yield
+
+
+@pytest.fixture
+def emulating():
+    """Makes the interpreter compute as the target that it is given, as `--dotwise-target` does."""
+    if not toolchain.interpreting():
+        pytest.skip("needs Triton's interpreter")
+    from dotwise.emulate import interpreter
+
+    with ExitStack() as stack:
+        yield lambda name: stack.enter_context(interpreter.emulating(MODELLED[name]))
 
 
 @pytest.fixture(scope="session")

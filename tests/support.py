@@ -1,19 +1,21 @@
-"""What the tests share: the check against float64, forced plans, and awkward layouts."""
+"""What the tests share: checks, forced plans, and awkward layouts."""
 
 from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
 
-from dotwise import devices
-from dotwise.bounds import U, relative_bound, underflow_bound
+from dotwise import devices, toolchain
+from dotwise.bounds import relative_bound, underflow_bound
 from dotwise.decision import decide
+from dotwise.emulate.targets import MODELLED
 from dotwise.execution import execute
 from dotwise.gemm.plan import FMA, make_plan
-from dotwise.gemm.route import INTERPRETER
-from dotwise.schemes import FP16X3, IEEE, Level, lookup
+from dotwise.schemes import FP16X3, IEEE, SCHEMES
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+GPU = next((name for name, target in MODELLED.items() if target is devices.locate(DEVICE).target()), None)
+"""The name of the GPU at hand, if there is one and the emulator knows it."""
 LARGEST = torch.finfo(torch.float32).max
 INF, NAN = float("inf"), float("nan")
 LOST = 1 + 2.0**-13
@@ -39,13 +41,11 @@ def plans_for(target, scheme=FP16X3):
     }
 
 
-PLAN_NAMES = list(plans_for(INTERPRETER.target))
+PLAN_NAMES = list(plans_for(toolchain.imitation.target))
 
 
 def get_plan(name, scheme=FP16X3):
-    return plans_for((devices.describe_gpu(DEVICE) if DEVICE.type == "cuda" else INTERPRETER).target, scheme)[
-        name
-    ]
+    return plans_for(devices.locate(DEVICE).target() or toolchain.imitation.target, scheme)[name]
 
 
 def run_plan(plan, a, b, bias=None, out_dtype=torch.float32):
@@ -55,19 +55,14 @@ def run_plan(plan, a, b, bias=None, out_dtype=torch.float32):
     return execute(decision, a, b, bias, out_dtype, out)
 
 
-def assert_within_bound(actual, a, b, precision, bias=None, may_overflow=False):
-    """Each element is within the derived bound of float64's, or is the very Inf or NaN that float64 gives.
+def assert_within_hosts_bound(actual, a, b, precision, may_overflow=False):
+    """What `dotwise.matmul` promises at the ends of the range, where the public helpers allow for `tl_dot`.
 
     `may_overflow` excuses the elements at which a partial sum in float32 could overflow.
     """
-    chosen = lookup(precision)
-    scheme = chosen.promise if isinstance(chosen, Level) else chosen
-    a, b, actual, k = a.detach().double(), b.detach().double(), actual.detach(), a.shape[-1]
+    a, b, k = a.double(), b.double(), a.shape[-1]
     exact, size = a @ b, a.abs() @ b.abs()
-    bound = relative_bound(scheme, k) * size + underflow_bound(k)
-    if bias is not None:
-        exact = exact + bias.detach().double()
-        bound = bound + U * (bound + exact.abs()) + underflow_bound(1)
+    bound = relative_bound(SCHEMES[precision], k) * size + underflow_bound(k)
     assert actual.shape == exact.shape
     assert actual.dtype == torch.float32
     good = (exact.isfinite() & ((actual - exact).abs() <= bound)) | (actual == exact.float())

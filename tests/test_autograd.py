@@ -3,7 +3,8 @@ import torch
 from torch.autograd import forward_ad
 
 import dotwise
-from tests.support import assert_same_bits, assert_within_bound, setting, whole
+from dotwise.testing import assert_matmul_close
+from tests.support import assert_same_bits, setting, whole
 
 
 def two_orders(function, inputs):
@@ -57,17 +58,17 @@ def test_an_explicit_level_holds_if_the_flags_change_before_the_backward_pass(de
     result = dotwise.matmul(a.requires_grad_(), b, precision="highest")
     with setting("medium"), torch.autocast(device.type, torch.bfloat16):
         result.backward(grad)
-    assert_within_bound(a.grad, grad, b.T, "highest")
+    assert_matmul_close(a.grad, grad, b.T, precision="highest")
 
 
 def test_a_narrow_result_has_float32_gradients(cpu):
     a, b, grad = torch.randn(3, 64, 64)
     dotwise.matmul(a, b.requires_grad_(), precision="fp16x3", out_dtype=torch.float16).backward(grad.half())
-    assert_within_bound(b.grad, a.T, grad.half(), "fp16x3")
+    assert_matmul_close(b.grad, a.T, grad.half(), precision="fp16x3")
 
 
 def test_a_forward_mode_tangent_is_carried_through_the_kernels(device):
     a, b, tangent = torch.randn(3, 64, 64, device=device)
     with forward_ad.dual_level():
         result = dotwise.matmul(forward_ad.make_dual(a, tangent), b, precision="fp16x3")
-        assert_within_bound(forward_ad.unpack_dual(result).tangent, tangent, b, "fp16x3")
+        assert_matmul_close(forward_ad.unpack_dual(result).tangent, tangent, b, precision="fp16x3")

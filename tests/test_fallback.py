@@ -8,7 +8,8 @@ import torch
 import dotwise
 from dotwise.decision import decide
 from dotwise.execution import execute
-from tests.support import assert_same_bits, assert_within_bound, get_plan, setting
+from dotwise.testing import assert_matmul_close
+from tests.support import assert_same_bits, get_plan, setting
 
 FAULTS = {
     "bind": (OSError("no C compiler"), r"could not compile a kernel \(OSError: no C compiler\)"),
@@ -48,7 +49,7 @@ def test_a_level_falls_back_to_pytorch_with_one_warning(kernels, broken):
 def test_it_keeps_its_bound_even_if_pytorch_is_set_too_coarse(kernels, broken):
     a, b = torch.randn(2, 41, 41, device=kernels)
     with setting("medium"), pytest.warns(RuntimeWarning, match=broken[0]):
-        assert_within_bound(by_level(a, b), a, b, "highest")
+        assert_matmul_close(by_level(a, b), a, b, precision="highest")
 
 
 def test_a_scheme_raises(kernels, broken):

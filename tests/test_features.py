@@ -14,7 +14,8 @@ from torch.utils.checkpoint import checkpoint
 
 import dotwise
 from dotwise.autograd import custom_op
-from tests.support import DEVICE, LOST, assert_same_bits, assert_within_bound, whole
+from dotwise.testing import assert_matmul_close
+from tests.support import DEVICE, LOST, assert_same_bits, whole
 
 
 @pytest.fixture(params=["functions", "drop-in"])
@@ -207,7 +208,7 @@ def test_a_level_holds_on_a_subclass_that_the_kernels_cannot_read():
     a, b = torch.randn(2, 8, 8)
     result = dotwise.matmul(a.as_subclass(Marked), b, precision="highest")
     assert isinstance(result, Marked)
-    assert_within_bound(result.as_subclass(torch.Tensor), a, b, "highest")
+    assert_matmul_close(result.as_subclass(torch.Tensor), a, b, precision="highest")
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,8 @@ from dotwise.bench.cases import DATA
 from dotwise.decision import decide
 from dotwise.gemm.plan import SLICE_UNIT
 from dotwise.schemes import SCHEMES
-from tests.support import DEVICE, assert_same_bits, assert_within_bound, get_plan, run_plan, setting
+from dotwise.testing import assert_matmul_close
+from tests.support import DEVICE, assert_same_bits, get_plan, run_plan, setting
 
 pytestmark = pytest.mark.gpu
 
@@ -32,7 +33,7 @@ def test_a_routed_product_is_repeatable_and_as_accurate_as_pytorchs(fast, shape)
     a, b = normal(*shape)
     assert dotwise.explain(a, b).scheme == "fp16x3"
     result = dotwise.matmul(a, b)
-    assert_within_bound(result, a, b, "highest")
+    assert_matmul_close(result, a, b, precision="highest")
     assert normwise_error(result, a, b) <= normwise_error(a @ b, a, b)
     for _ in range(10):
         assert_same_bits(dotwise.matmul(a, b), result)
@@ -43,7 +44,7 @@ def test_every_kind_of_data_is_repeatable_and_within_the_bound_on_a_full_gpu(nam
     for make in DATA.values():
         a, b = make(*normal(2048, 2048, 1024))
         result = run_plan(get_plan(name), a, b)
-        assert_within_bound(result, a, b, "fp16x3")
+        assert_matmul_close(result, a, b, precision="fp16x3")
         assert_same_bits(run_plan(get_plan(name), a, b), result)
 
 
@@ -53,13 +54,13 @@ def test_sums_that_the_matrix_unit_cuts_hardest_stay_within_the_bound(scheme):
     a = torch.exp2(-torch.arange(64.0, device=DEVICE))[:, None].repeat(1, 64) * (2 - 2**-10)
     a[:, 0] = 1
     b = torch.ones(64, 16, device=DEVICE)
-    assert_within_bound(dotwise.matmul(a, b, precision=scheme), a, b, scheme)
+    assert_matmul_close(dotwise.matmul(a, b, precision=scheme), a, b, precision=scheme)
 
 
 @pytest.mark.parametrize("level", ["high", "medium"])
 def test_lower_levels_keep_their_bounds(fast, any_setting, level):
     a, b = normal(2048, 2048, 2048)
-    assert_within_bound(dotwise.matmul(a, b, precision=level), a, b, level)
+    assert_matmul_close(dotwise.matmul(a, b, precision=level), a, b, precision=level)
 
 
 @pytest.mark.parametrize("shape", [(64, 64, 32), (2048, 2048, 48), (8, 8, 100_000), (300, 200, 256)], ids=str)
@@ -67,7 +68,7 @@ def test_highest_holds_while_pytorch_is_set_to_tf32(shape):
     a, b = normal(*shape)
     with setting("high"):
         assert dotwise.explain(a, b, precision="highest").route == "triton"
-        assert_within_bound(dotwise.matmul(a, b, precision="highest"), a, b, "highest")
+        assert_matmul_close(dotwise.matmul(a, b, precision="highest"), a, b, precision="highest")
 
 
 def test_ieee_has_the_same_bits_whether_or_not_b_is_copied_first():
@@ -75,7 +76,7 @@ def test_ieee_has_the_same_bits_whether_or_not_b_is_copied_first():
     assert decide(a, weight.T, "ieee").route.copy_b
     assert not decide(a[:8], weight.T, "ieee").route.copy_b
     result = dotwise.linear(a, weight, precision="ieee")
-    assert_within_bound(result, a, weight.T, "ieee")
+    assert_matmul_close(result, a, weight.T, precision="ieee")
     assert_same_bits(dotwise.linear(a[:8], weight, precision="ieee"), result[:8])
 
 
@@ -86,7 +87,7 @@ def test_a_new_m_costs_no_new_compile(monkeypatch):
     dotwise.matmul(a, b, precision="fp16x3")
     monkeypatch.setattr(Launch, "compile", None)
     for m in (1, 2, 16, 17, 128, 4097):
-        assert_within_bound(dotwise.matmul(a[:m], b, precision="fp16x3"), a[:m], b, "fp16x3")
+        assert_matmul_close(dotwise.matmul(a[:m], b, precision="fp16x3"), a[:m], b, precision="fp16x3")
 
 
 @pytest.mark.parametrize("name", ["presplit", "streamed", "streamed-split-k", "fma"])
@@ -98,7 +99,7 @@ def test_an_operand_of_more_than_2_to_the_31_elements(name, transposed):
     b = torch.randn(k, 8, device=DEVICE)
     a[-1, -1], b[-1] = 1e20, 0
     plan = get_plan(name)
-    assert_within_bound(run_plan(plan, a, b)[-256:], a[-256:], b, plan.scheme.name)
+    assert_matmul_close(run_plan(plan, a, b)[-256:], a[-256:], b, precision=plan.scheme.name)
 
 
 def test_the_guard_never_waits_for_the_host_and_replays_in_a_graph(fast):
@@ -110,7 +111,7 @@ def test_the_guard_never_waits_for_the_host_and_replays_in_a_graph(fast):
     for operand, hostile in zip((a, b), DATA["hostile"](a, b), strict=True):
         operand.copy_(hostile)
     graph.replay()
-    assert_within_bound(result, a, b, "highest")
+    assert_matmul_close(result, a, b, precision="highest")
 
 
 @pytest.mark.parametrize("shape", ROUTED, ids=str)
@@ -153,7 +154,7 @@ def test_a_level_survives_running_out_of_memory_and_a_scheme_says_so(fast, any_s
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert len(caught) == 1
     for result in results:
-        assert_within_bound(result, a[:64], b, "highest")
+        assert_matmul_close(result, a[:64], b, precision="highest")
 
 
 def test_a_routed_layer_trains_on_a_side_stream(fast):
@@ -165,6 +166,6 @@ def test_a_routed_layer_trains_on_a_side_stream(fast):
         y = dotwise.linear(x, layer.weight, layer.bias)
         y.backward(grad)
     torch.cuda.synchronize()
-    assert_within_bound(y, x, layer.weight.T, "fp16x3", layer.bias)
-    assert_within_bound(x.grad, grad, layer.weight, "fp16x3")
-    assert_within_bound(layer.weight.grad, grad.flatten(0, 1).T, x.flatten(0, 1), "fp16x3")
+    assert_matmul_close(y, x, layer.weight.T, precision="fp16x3", c=layer.bias)
+    assert_matmul_close(x.grad, grad, layer.weight, precision="fp16x3")
+    assert_matmul_close(layer.weight.grad, grad.flatten(0, 1).T, x.flatten(0, 1), precision="fp16x3")

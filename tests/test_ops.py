@@ -3,7 +3,8 @@ import torch
 
 import dotwise
 from dotwise.schemes import LEVELS
-from tests.support import NAN, assert_same_bits, assert_within_bound, setting
+from dotwise.testing import assert_matmul_close
+from tests.support import NAN, assert_same_bits, setting
 
 SHAPES = [
     ((70,), (70,)),
@@ -38,7 +39,7 @@ def test_every_shape_of_torch_matmul(device, any_setting, shapes):
     a, b = (torch.randn(shape, device=device) for shape in shapes)
     for precision in ("highest", "fp16x3"):
         result = dotwise.matmul(a, b, precision=precision)
-        assert_within_bound(result, a, b, precision)
+        assert_matmul_close(result, a, b, precision=precision)
         assert_same_bits(dotwise.matmul(a, b, precision=precision, out=torch.full_like(result, NAN)), result)
 
 
@@ -51,19 +52,19 @@ def test_on_a_cpu_a_level_is_pytorchs_kernel(precision):
 def test_expanded_and_overlapping_operands(device):
     a = torch.randn(100, device=device).unfold(0, 70, 3)
     b = torch.randn(1, 9, device=device).expand(2, 70, 9)
-    assert_within_bound(dotwise.matmul(a, b, precision="fp16x3"), a, b, "fp16x3")
+    assert_matmul_close(dotwise.matmul(a, b, precision="fp16x3"), a, b, precision="fp16x3")
 
 
 def test_the_same_shape_at_another_alignment(device, b):
     memory = torch.randn(24 * 72 + 1, device=device)
     for a in (memory[:-1].view(24, 72), memory[1:].view(24, 72)):
-        assert_within_bound(dotwise.matmul(a, b, precision="fp16x3"), a, b, "fp16x3")
+        assert_matmul_close(dotwise.matmul(a, b, precision="fp16x3"), a, b, precision="fp16x3")
 
 
 def test_a_lazily_negated_view_keeps_its_sign(a, b):
     negated = torch.complex(a, a).conj().imag
     assert negated.is_neg()
-    assert_within_bound(dotwise.matmul(negated, b, precision="fp16x3"), -a, b, "fp16x3")
+    assert_matmul_close(dotwise.matmul(negated, b, precision="fp16x3"), -a, b, precision="fp16x3")
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.complex64, torch.int64])
@@ -92,7 +93,9 @@ def test_out_dtype_rounds_the_float32_result_once(a, b, precision, out_dtype):
 
 def test_narrow_operands_can_give_a_float32_result():
     a, b = torch.randn(2, 64, 64).bfloat16()
-    assert_within_bound(dotwise.matmul(a, b, precision="highest", out_dtype=torch.float32), a, b, "highest")
+    assert_matmul_close(
+        dotwise.matmul(a, b, precision="highest", out_dtype=torch.float32), a, b, precision="highest"
+    )
 
 
 @pytest.mark.parametrize("precision", ["highest", "fp16x3"])
@@ -108,7 +111,7 @@ def test_out_may_be_an_operand(device, precision):
     a, b = torch.randn(72, 72, device=device), torch.randn(72, 72, device=device)
     a[:, 0], b[0] = 1e20, 0
     before = a.clone()
-    assert_within_bound(dotwise.matmul(a, b, precision=precision, out=a), before, b, precision)
+    assert_matmul_close(dotwise.matmul(a, b, precision=precision, out=a), before, b, precision=precision)
 
 
 def test_autograd_notices_that_out_was_overwritten(a, b):
@@ -125,8 +128,8 @@ def test_an_explicit_precision_holds_under_autocast_and_pytorchs_flags(a, b, any
     with torch.autocast(a.device.type, torch.bfloat16):
         product = dotwise.matmul(a, b, precision=precision)
         layer = dotwise.linear(a, b.T, bias, precision=precision)
-    assert_within_bound(product, a, b, precision)
-    assert_within_bound(layer, a, b, precision, bias)
+    assert_matmul_close(product, a, b, precision=precision)
+    assert_matmul_close(layer, a, b, precision=precision, c=bias)
     assert torch.get_float32_matmul_precision() == flag
 
 
@@ -147,11 +150,13 @@ def test_no_precision_follows_autocast_and_pytorchs_flags():
 )
 def test_linear_takes_the_shapes_of_pytorchs(device, shapes, precision):
     x, weight, bias = (torch.randn(shape, device=device) for shape in shapes)
-    assert_within_bound(dotwise.linear(x, weight, bias, precision=precision), x, weight.t(), "fp16x3", bias)
+    assert_matmul_close(
+        dotwise.linear(x, weight, bias, precision=precision), x, weight.t(), precision="fp16x3", c=bias
+    )
 
 
 def test_a_strided_bias_reaches_elements_that_the_guard_rewrites(a, b):
     bias = a.new_empty(80).normal_()[::2]
     a[:9, 0], b[0], a[20, 2:] = 1e20, 0, 0
     a[20, 0] = 0
-    assert_within_bound(dotwise.linear(a, b.T, bias, precision="fp16x3"), a, b, "fp16x3", bias)
+    assert_matmul_close(dotwise.linear(a, b.T, bias, precision="fp16x3"), a, b, precision="fp16x3", c=bias)

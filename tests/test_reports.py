@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import dotwise
-from tests.support import DEVICE, INF, assert_same_bits, assert_within_bound
+from dotwise.testing import assert_matmul_close
+from tests.support import DEVICE, INF, assert_same_bits
 
 gpu = pytest.mark.gpu
 
@@ -87,7 +88,7 @@ def test_an_outlier_meeting_a_zero_keeps_the_small_term(case):
 @pytest.mark.parametrize("precision", ["highest", "fp16x3"])
 def test_a_result_of_more_than_2_to_the_31_elements_has_its_last_rows(any_setting, precision):
     a, b = torch.randn(32769, 64, device=DEVICE), torch.randn(64, 65536, device=DEVICE)
-    assert_within_bound(dotwise.matmul(a, b, precision=precision)[-130:], a[-130:], b, precision)
+    assert_matmul_close(dotwise.matmul(a, b, precision=precision)[-130:], a[-130:], b, precision=precision)
 
 
 @pytest.mark.parametrize("precision", ["highest", "fp16x3"])
@@ -95,4 +96,4 @@ def test_a_result_of_more_than_2_to_the_31_elements_has_its_last_rows(any_settin
 def test_each_of_100000_batches_is_right(request, any_setting, where, precision):
     device = request.getfixturevalue(where)
     a, b = torch.randn(100_000, 3, 8, device=device), torch.randn(100_000, 8, 5, device=device)
-    assert_within_bound(dotwise.matmul(a, b, precision=precision), a, b, precision)
+    assert_matmul_close(dotwise.matmul(a, b, precision=precision), a, b, precision=precision)

@@ -7,6 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from dotwise import emulate as emulate
+    from dotwise import testing as testing
     from dotwise.explanation import explain
     from dotwise.ops import linear, matmul
     from dotwise.override.switch import disable, enable, enabled
@@ -43,9 +45,12 @@ _HOMES = {
     "matmul": "ops",
     "torch_fp32_precision": "policy",
 }
+_MODULES = ("emulate", "testing")
 
 
 def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return import_module(f"dotwise.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'dotwise' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(f"dotwise.{_HOMES[name]}"), name)
@@ -53,4 +58,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    return [*__all__, *_MODULES, "__version__"]

@@ -6,7 +6,7 @@ For every element, |computed - exact| <= relative_bound * (|A| @ |B|) + underflo
 from math import ceil
 
 from dotwise.hardware import TARGETS, Unit
-from dotwise.schemes import FP32, GUARD_SHARE, GUARD_TERMS, ROW_TOP, Scheme
+from dotwise.schemes import FP32, GUARD_SHARE, GUARD_TERMS, ROW_TOP, Format, Scheme
 
 U = 2.0**-FP32.bits
 """Float32's unit roundoff."""
@@ -46,22 +46,36 @@ def underflow_bound(k: int) -> float:
     return k * 2.0 ** (FP32.min_exponent - FP32.bits + 1)
 
 
+def units_for(format: Format) -> set[Unit]:
+    """Every unit that may get values of that format, from Triton or from another library."""
+    idle = (target.idle_unit for target in TARGETS.values())
+    return _UNITS | {unit for unit in idle if unit and format in unit.formats}
+
+
+def step_bound(unit: Unit, format: Format) -> float:
+    """What one step of the unit can lose, relative to the magnitudes that it adds."""
+    return (unit.step(format) + 1) * 2.0**-unit.fraction_bits + 2 * U
+
+
+def splitting_bound(scheme: Scheme) -> float:
+    """What a scheme loses of a product before anything is added."""
+    left = _leftovers(scheme)
+    size = [1 + left[0], *left[:-1]]
+    dropped = sum(size) ** 2 - size[0] ** 2 - sum(size[i] * size[j] for i, j in scheme.corrections)
+    return 2 * left[-1] + left[-1] ** 2 + dropped
+
+
 def _parts(scheme: Scheme, k: int, unit: Unit, longest_stay: int | None) -> tuple[float, float, float]:
     """What splitting costs, what adding does, and what adding costs a term of any size, relative to it."""
     left = _leftovers(scheme)
     size = [1 + left[0], *left[:-1]]
     corrections = sum(size[i] * size[j] for i, j in scheme.corrections)
-    dropped = sum(size) ** 2 - size[0] ** 2 - corrections
-    splitting = 2 * left[-1] + left[-1] ** 2 + dropped
-
-    width = unit.step(scheme.format)
-    step = (width + 1) * 2.0**-unit.fraction_bits + 2 * U
-    steps = ceil(k / width)
+    step, steps = step_bound(unit, scheme.format), ceil(k / unit.step(scheme.format))
     stay = min(steps, longest_stay or steps)
     main = (1 + stay * step) * (1 + ceil(steps / stay) * U) - 1
     small = len(scheme.corrections) * steps * step * (1 + main)
     adding = main * (size[0] ** 2 + corrections) + small * corrections
-    return splitting, adding, main + small
+    return splitting_bound(scheme), adding, main + small
 
 
 def _leftovers(scheme: Scheme) -> list[float]:

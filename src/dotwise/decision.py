@@ -14,7 +14,8 @@ from torch import Tensor
 from dotwise import arguments, devices, policy, toolchain
 from dotwise.gemm.plan import Plan
 from dotwise.gemm.problem import VECTOR, Layout, Problem, describe
-from dotwise.gemm.route import INTERPRETER, Machine, Route, route_level, route_scheme
+from dotwise.gemm.route import Machine, Route, route_level, route_scheme
+from dotwise.hardware import Gpu
 from dotwise.schemes import SCHEMES, Level, Scheme, level_of, lookup
 
 PLAIN = (Tensor, torch.nn.Parameter)
@@ -74,15 +75,19 @@ def decide(
         precision,
         policy.torch_setting("cuda" if on_gpu else a.device.type),
         opaque,
-        not on_gpu and precision in SCHEMES and toolchain.interpreting(),
+        _imitation() if not on_gpu and precision in SCHEMES else None,
     )
 
 
 def decide_below_dispatch(a: tuple, b: tuple, precision: str | None) -> Decision:
     """From the `traits` of tensors that have reached a backend's kernel, and so are plain memory."""
     type = a[2].type
-    interpreted = type == "cpu" and precision in SCHEMES and toolchain.interpreting()
+    interpreted = _imitation() if type == "cpu" and precision in SCHEMES else None
     return _decide(a, b, False, None, precision, policy.torch_setting(type), False, interpreted)
+
+
+def _imitation() -> toolchain.Imitation | None:
+    return toolchain.imitation if toolchain.interpreting() else None
 
 
 @lru_cache(maxsize=8192)
@@ -94,7 +99,7 @@ def _decide(
     name: str | None,
     setting: str,
     opaque: bool,
-    interpreted: bool,
+    interpreted: toolchain.Imitation | None,
 ) -> Decision:
     a, b = _Traits(*first), _Traits(*second)
     if layer:
@@ -122,7 +127,7 @@ def _decide(
     )
 
 
-def _machine(device: torch.device, opaque: bool, interpreted: bool) -> Machine:
+def _machine(device: torch.device, opaque: bool, interpreted: toolchain.Imitation | None) -> Machine:
     obstacle: str | None
     if device.type != "cuda" and not interpreted:
         obstacle = f"there are no kernels for {device.type} tensors"
@@ -132,4 +137,4 @@ def _machine(device: torch.device, opaque: bool, interpreted: bool) -> Machine:
         obstacle = toolchain.triton_shortfall()
     if obstacle:
         return Machine(str(device), None, obstacle, devices.has_float64(device))
-    return Machine(str(device), INTERPRETER if interpreted else devices.describe_gpu(device))
+    return Machine(str(device), Gpu(interpreted.target, 1) if interpreted else devices.describe_gpu(device))

@@ -5,6 +5,7 @@ from functools import cache, cached_property, lru_cache
 
 import torch
 
+from dotwise import toolchain
 from dotwise.hardware import TARGETS, Gpu, Target, find_target, is_target_name
 
 Device = torch.device | str | int | None
@@ -43,8 +44,20 @@ def locate(device: Device) -> Place:
         raise TypeError(_unknown(device)) from None
 
 
+def forget_places() -> None:
+    _locate.cache_clear()
+
+
 @lru_cache(maxsize=256, typed=True)
 def _locate(device: Device) -> Place:
+    place = _read(device)
+    # While the interpreter emulates a GPU, every device stands for it.
+    return (
+        _read(toolchain.imitation.target.name) if toolchain.imitation.emulated and not place.named else place
+    )
+
+
+def _read(device: Device) -> Place:
     if device is None or isinstance(device, int):
         present = "cuda" if torch.cuda.is_available() else "xpu" if torch.xpu.is_available() else "cpu"
         return Place(present, device)

@@ -55,7 +55,7 @@ def plan_dot(
     """`smallest` asks a compiler for the least tile of a type. Without one, the table answers."""
     smallest = smallest or partial(target.smallest_tile, triton=triton)
     if type == "fp32":
-        plan = _plan_float32(target, scheme, dot)
+        plan = plan_float32(target, scheme, dot)
     elif type == "int8" and not target.int8:
         if dot.k > EXACT_INT8_DEPTH:
             raise ValueError(f"on {target.name} a dot of int8 takes K up to {EXACT_INT8_DEPTH}, not {dot.k}")
@@ -96,7 +96,7 @@ def _pieces(scheme: Scheme | None, target: Target) -> Scheme | None:
     return replace(scheme, roundings=(target.tf32_rounding,)) if scheme.name == "tf32" else scheme
 
 
-def _plan_float32(target: Target, asked: Scheme, dot: Dot) -> DotPlan:
+def plan_float32(target: Target, asked: Scheme, dot: Dot) -> DotPlan:
     scheme = step_up(target, asked)
     whole = scheme.name in target.precisions and (target.splits or scheme.pieces < 2)
     # Triton's own splitting turns the largest floats into Inf, which a step up must not do.

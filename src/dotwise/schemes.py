@@ -4,7 +4,7 @@ The kernels, the CPU path and the error bounds all read these records. docs/boun
 """
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 Rounding = Literal["even", "away", "truncate"]
 """To nearest with ties to even, to nearest with ties away from zero, or toward zero."""
@@ -39,6 +39,15 @@ class Format:
     def narrow(self) -> bool:
         """Whether the format's range is smaller than float32's."""
         return self.min_exponent > FP32.min_exponent
+
+    def round_bits(self, bits: Any, rounding: Rounding) -> Any:
+        """Round float32 values, given as a tensor or an array of int32, to as many bits as this has."""
+        spare = FP32.bits - self.bits
+        if rounding == "even":
+            bits = bits + ((1 << (spare - 1)) - 1) + ((bits >> spare) & 1)
+        elif rounding == "away":
+            bits = bits + (1 << (spare - 1))
+        return bits >> spare << spare
 
 
 FP32 = Format("fp32", 24, -126, 4)

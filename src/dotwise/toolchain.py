@@ -1,10 +1,22 @@
-"""Which Triton is installed, and whether it interprets."""
+"""Which Triton is installed, whether it interprets, and as which GPU."""
 
 import os
 from functools import cache
 from importlib import import_module
+from typing import NamedTuple
 
-from dotwise.hardware import NEWEST_TRITON, OLDEST_TRITON, Version
+from dotwise.hardware import NEWEST_TRITON, OLDEST_TRITON, TARGETS, Target, Version
+
+
+class Imitation(NamedTuple):
+    """The GPU that Triton's interpreter stands in for."""
+
+    target: Target
+    emulated: bool = False
+    """Whether the emulator computes its dots. Otherwise they round their operands, and NumPy sums."""
+
+
+imitation = Imitation(TARGETS["sm_90"])
 
 
 def triton_version() -> Version | None:
@@ -36,3 +48,12 @@ def interpreting() -> bool:
     if "TRITON_INTERPRET" not in os.environ or triton_shortfall():
         return False
     return import_module("triton").knobs.runtime.interpret
+
+
+def interpreter_shortfall() -> str | None:
+    """Why the interpreter cannot run kernels although TRITON_INTERPRET is set, or None if it can."""
+    if shortfall := triton_shortfall():
+        return shortfall
+    if isinstance(import_module("triton.language").cdiv, import_module("triton").JITFunction):
+        return "Triton was imported before its interpreter was switched on; set TRITON_INTERPRET=1 yourself"
+    return None

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.support import assert_within_bound
+from dotwise.testing import assert_matmul_close
 
 
 @pytest.mark.parametrize("descriptors", [False, True])
@@ -9,4 +9,6 @@ def test_both_ways_of_loading_give_the_product(kernels, descriptors):
     from dotwise.bench import triton_peer
 
     a, b = torch.randn(2, 70, 67, device=kernels), torch.randn(2, 67, 65, device=kernels)
-    assert_within_bound(triton_peer.matmul(a, b, "ieee", triton_peer.TILES[-1], descriptors), a, b, "ieee")
+    assert_matmul_close(
+        triton_peer.matmul(a, b, "ieee", triton_peer.TILES[-1], descriptors), a, b, precision="ieee"
+    )

@@ -5,7 +5,8 @@ import torch
 
 import dotwise
 from dotwise.schemes import SCHEMES
-from tests.support import INF, LARGEST, NAN, assert_same_bits, assert_within_bound, get_plan, run_plan
+from dotwise.testing import assert_matmul_close
+from tests.support import INF, LARGEST, NAN, assert_same_bits, assert_within_hosts_bound, get_plan, run_plan
 
 M, N, K = 72, 136, 200
 
@@ -34,20 +35,20 @@ def b():
 def test_operands_scaled_against_each_other_along_k(multiply, a, b, spread):
     scale = torch.exp2(torch.randint(-spread, spread, (K,)).float())
     a, b = a * scale, b / scale[:, None]
-    assert_within_bound(multiply(a, b), a, b, "fp16x3")
+    assert_matmul_close(multiply(a, b), a, b, precision="fp16x3")
 
 
 @pytest.mark.parametrize("place", [0, K - 1])
 def test_a_huge_value_beside_tiny_ones_keeps_their_sum(multiply, a, b, place):
     a *= 1e-30
     a[:, place], b[place] = 1e30, 0
-    assert_within_bound(multiply(a, b), a, b, "fp16x3")
+    assert_matmul_close(multiply(a, b), a, b, precision="fp16x3")
 
 
 def test_a_few_outliers_meeting_zeros_are_redone_one_by_one(multiply, a, b):
     a[70, 3], b[3, [0, 77, 135]] = 1e15, 0
     b[199, 130], a[[1, 40], 199] = -1e15, 0
-    assert_within_bound(multiply(a, b), a, b, "fp16x3")
+    assert_matmul_close(multiply(a, b), a, b, precision="fp16x3")
 
 
 def test_redoing_some_elements_leaves_the_bits_of_the_others(multiply, a, b):
@@ -62,7 +63,7 @@ def test_redoing_some_elements_leaves_the_bits_of_the_others(multiply, a, b):
 )
 def test_the_ends_of_the_range(multiply, a, b, a_scale, b_scale):
     a, b = a * a_scale, b * b_scale
-    assert_within_bound(multiply(a, b), a, b, "fp16x3")
+    assert_matmul_close(multiply(a, b), a, b, precision="fp16x3")
 
 
 def test_the_largest_float_neither_overflows_nor_hides_an_overflow(multiply, a, b):
@@ -70,7 +71,7 @@ def test_the_largest_float_neither_overflows_nor_hides_an_overflow(multiply, a, 
     result = multiply(a, b)
     assert (result[:, 0] == LARGEST).all()
     assert (result[:, 1] == -INF).all()
-    assert_within_bound(result, a, b, "fp16x3")
+    assert_matmul_close(result, a, b, precision="fp16x3")
 
 
 def test_two_terms_that_add_up_to_the_largest_float_stay_finite(multiply):
@@ -93,7 +94,7 @@ def test_inf_and_nan_land_where_ieee_puts_them_and_nowhere_else(multiply, a, b):
     assert result[1, 10] == INF
     assert result[50, 130].isnan()
     assert result[4:, :130].isfinite().all()
-    assert_within_bound(result, a, b, "fp16x3")
+    assert_matmul_close(result, a, b, precision="fp16x3")
 
 
 def test_a_row_of_nothing_but_nan_is_not_taken_for_empty(multiply, a, b):
@@ -114,13 +115,13 @@ def test_one_hot_columns_give_float32s_product(multiply, a):
 
 def test_two_equal_terms_are_not_taken_for_one(multiply, b):
     a = torch.eye(K)[:M] + torch.eye(K)[-M:]
-    assert_within_bound(multiply(a, b), a, b, "fp16x3")
+    assert_matmul_close(multiply(a, b), a, b, precision="fp16x3")
 
 
 def test_an_identity_spreads_inf_as_ieee_does(multiply, b):
     a = torch.eye(K)[:M]
     b[4, 6] = INF
-    assert_within_bound(multiply(a, b), a, b, "fp16x3")
+    assert_matmul_close(multiply(a, b), a, b, precision="fp16x3")
 
 
 def test_zero_rows_give_zero_whatever_they_meet(multiply, a, b):
@@ -136,7 +137,7 @@ def test_every_scheme_keeps_special_values(device, scheme):
     b = torch.ones(64, 3, device=device)
     result = dotwise.matmul(a, b, precision=scheme)
     assert result[3:].isfinite().all()
-    assert_within_bound(result, a, b, scheme)
+    assert_within_hosts_bound(result, a, b, scheme)
 
 
 @pytest.mark.parametrize("name", ["presplit", "streamed"])
@@ -144,4 +145,4 @@ def test_a_large_bias_does_not_hide_what_a_faint_value_lost(kernels, name):
     a, b = torch.zeros(1, 1024, device=kernels), torch.zeros(1024, 2, device=kernels)
     a[0, 0], a[0, 1], b[1:3] = 2.0**40, 1 + 2.0**-11, 1.9
     bias = torch.tensor([2.0**11, 2.0**21], device=kernels)
-    assert_within_bound(run_plan(get_plan(name), a, b, bias), a, b, "fp16x3", bias)
+    assert_matmul_close(run_plan(get_plan(name), a, b, bias), a, b, precision="fp16x3", c=bias)

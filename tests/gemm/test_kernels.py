@@ -11,11 +11,12 @@ from dotwise.decision import decide
 from dotwise.execution import Addition, attempt
 from dotwise.gemm import reference
 from dotwise.schemes import FP16X1, SCHEMES
+from dotwise.testing import assert_matmul_close
 from tests.support import (
     LAYOUTS,
     PLAN_NAMES,
     assert_same_bits,
-    assert_within_bound,
+    assert_within_hosts_bound,
     get_plan,
     run_plan,
 )
@@ -58,7 +59,7 @@ def test_any_shape_strides_and_range_stay_within_the_bound(kernels, name, pair, 
     a, b = LAYOUTS[a_layout](pair[0].to(kernels)), LAYOUTS[b_layout](pair[1].to(kernels))
     plan = get_plan(name)
     in_float32 = plan.family == "fma" or plan.slices > 1
-    assert_within_bound(run_plan(plan, a, b), a, b, plan.scheme.name, may_overflow=in_float32)
+    assert_within_hosts_bound(run_plan(plan, a, b), a, b, plan.scheme.name, may_overflow=in_float32)
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -66,7 +67,9 @@ def test_any_shape_strides_and_range_stay_within_the_bound(kernels, name, pair, 
 @given(operands())
 def test_every_scheme_stays_within_its_bound(device, scheme, pair):
     a, b = (x.to(device) for x in pair)
-    assert_within_bound(dotwise.matmul(a, b, precision=scheme), a, b, scheme, may_overflow=scheme == "ieee")
+    assert_within_hosts_bound(
+        dotwise.matmul(a, b, precision=scheme), a, b, scheme, may_overflow=scheme == "ieee"
+    )
 
 
 @pytest.mark.parametrize("scheme", [name for name, scheme in SCHEMES.items() if scheme.pieces])
@@ -83,14 +86,14 @@ def test_kernels_cut_the_same_pieces_as_the_reference(kernels, scheme):
 def test_aligned_operands_with_a_bias(kernels, name):
     a, b, bias = (torch.randn(shape, device=kernels) for shape in [(136, 200), (200, 144), (144,)])
     plan = get_plan(name)
-    assert_within_bound(run_plan(plan, a, b, bias), a, b, plan.scheme.name, bias)
+    assert_matmul_close(run_plan(plan, a, b, bias), a, b, precision=plan.scheme.name, c=bias)
 
 
 @pytest.mark.parametrize("name", ["presplit", "split-k", "swapped", "streamed-split-k"])
 def test_one_piece_plans_keep_the_bound_of_rounded_tf32(kernels, name):
     a, b = torch.randn(136, 200, device=kernels), torch.randn(200, 144, device=kernels)
     a[:, 0], b[0] = 1e12, 0
-    assert_within_bound(run_plan(get_plan(name, FP16X1), a, b), a, b, "high")
+    assert_matmul_close(run_plan(get_plan(name, FP16X1), a, b), a, b, precision="high")
 
 
 @pytest.mark.parametrize("name", ["presplit", "streamed", "split-k"])
@@ -107,13 +110,13 @@ def test_batches_that_no_stride_can_merge_need_no_copy(kernels, name):
     a = torch.randn(2, 9, 2, 1, 140, device=kernels).permute(2, 0, 3, 1, 4)
     b = torch.randn(2, 1, 2, 140, 7, device=kernels)
     plan = get_plan(name)
-    assert_within_bound(run_plan(plan, a, b), a, b, plan.scheme.name)
+    assert_matmul_close(run_plan(plan, a, b), a, b, precision=plan.scheme.name)
 
 
 @pytest.mark.parametrize("name", ["presplit", "streamed"])
 def test_tiles_in_more_than_one_band_are_all_written(kernels, name):
     a, b = torch.randn(1164, 64, device=kernels), torch.randn(64, 144, device=kernels)
-    assert_within_bound(run_plan(get_plan(name), a, b), a, b, "fp16x3")
+    assert_matmul_close(run_plan(get_plan(name), a, b), a, b, precision="fp16x3")
 
 
 @pytest.mark.parametrize("k", [1100, 4200])
@@ -122,7 +125,7 @@ def test_rows_longer_than_a_block_of_the_split_pass(kernels, k):
     a[0, -1], b[-1, 1] = 1e9, 1e9
     a[1, :-1] = 0
     result = dotwise.matmul(a, b, precision="fp16x3")
-    assert_within_bound(result, a, b, "fp16x3")
+    assert_matmul_close(result, a, b, precision="fp16x3")
     assert_same_bits(result[1], a[1, -1] * b[-1])
 
 

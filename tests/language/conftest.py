@@ -11,7 +11,7 @@ def interpret_as(monkeypatch):
     """Makes the interpreter take the steps that `tl_dot` takes on a target."""
     if not toolchain.interpreting():
         pytest.skip("needs Triton's interpreter")
-    return lambda name: monkeypatch.setattr("dotwise.language.call.interpreted_target", TARGETS[name])
+    return lambda name: monkeypatch.setattr(toolchain, "imitation", toolchain.Imitation(TARGETS[name]))
 
 
 @pytest.fixture

@@ -5,9 +5,10 @@ import torch
 from dotwise.bounds import U, dot_bound
 from dotwise.hardware.facts import FLOAT8, WIDTHS
 from dotwise.schemes import BF16, DOT_SCHEMES, FP16, FP16X1
+from dotwise.testing import assert_matmul_close
 from tests.language.cases import Case
 from tests.language.kernel import case_kernel, constants, pointer_types
-from tests.support import DEVICE
+from tests.support import DEVICE, GPU
 
 DTYPES = {
     "fp64": torch.float64,
@@ -70,8 +71,14 @@ def check(case):
     acc = draw(case.acc, *batch, case.m, case.n, whole=case.float8) if case.acc else None
     shapes = {"add-row": (1, case.n), "add-column": (case.m, 1), "chain": (case.n, case.n)}
     extra = draw(types["extra"], *batch, *shapes.get(case.epilogue, (case.m, case.n)))
-    actual = run(case, a, b, acc, extra).double()
+    actual = run(case, a, b, acc, extra)
+    if case.epilogue == "none" and {case.a, case.b} <= {"fp32", "fp16", "bf16"}:
+        assert_matmul_close(actual, a, b, precision=case.precision, c=acc)
+        # A shallower tile may be a chain of FMA.
+        if GPU and case.k >= 16:
+            assert_matmul_close(actual, a, b, precision=case.precision, c=acc, target=GPU)
 
+    actual = actual.double()
     a, b, acc = a.double(), b.double(), 0 if acc is None else acc.double()
     exact = a @ b + acc
     error = bound_of(case.a, case.b, case.precision, case.k) * (a.abs() @ b.abs() + abs(acc))

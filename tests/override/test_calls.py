@@ -5,7 +5,8 @@ import torch
 from torch.nn import functional
 
 import dotwise
-from tests.support import NAN, assert_same_bits, assert_within_bound, whole
+from dotwise.testing import assert_matmul_close
+from tests.support import NAN, assert_same_bits, whole
 
 SHAPES = {
     "mm": [(5, 8), (8, 3)],
@@ -132,7 +133,7 @@ def test_what_is_built_on_the_operators_follows_forward_and_backward(device, fun
         result.backward(grad)
     assert_same_bits(result, dotwise.matmul(a, b, precision="fp16x3"))
     assert_same_bits(a.grad, dotwise.matmul(grad, b.T, precision="fp16x3"))
-    assert_within_bound(result, a, b, "fp16x3")
+    assert_matmul_close(result, a, b, precision="fp16x3")
 
 
 def test_cdist_follows(device, taken):

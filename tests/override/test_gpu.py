@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import dotwise
-from tests.support import DEVICE, assert_same_bits, assert_within_bound, setting
+from dotwise.testing import assert_matmul_close
+from tests.support import DEVICE, assert_same_bits, setting
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("fast")]
 
@@ -17,7 +18,7 @@ def test_large_products_are_routed_and_small_ones_keep_pytorchs_bits(taken):
     small = a[:64] @ b
     dotwise.enable()
     assert_same_bits(a[:64] @ b, small)
-    assert_within_bound(a @ b, a, b, "highest")
+    assert_matmul_close(a @ b, a, b, precision="highest")
     assert taken == [("mm", "fp16x3")]
 
 
@@ -29,7 +30,7 @@ def test_no_precision_follows_the_setting_at_each_call_and_a_level_holds_against
             assert_same_bits(a @ b, coarse)
         with dotwise.enabled("highest"):
             for x in (a, a[:8]):
-                assert_within_bound(x @ b, x, b, "highest")
+                assert_matmul_close(x @ b, x, b, precision="highest")
     assert len(taken) == 2
 
 
@@ -51,7 +52,7 @@ def test_torch_compile_with_cuda_graphs_reaches_it(taken):
         for _ in range(3):
             result = compiled(x).clone()
     assert taken
-    assert_within_bound(result, x, layer.weight.T, "highest", layer.bias)
+    assert_matmul_close(result, x, layer.weight.T, precision="highest", c=layer.bias)
 
 
 @pytest.mark.parametrize("channels", [128, 130])
@@ -60,4 +61,4 @@ def test_a_triangle_multiplication_is_routed_within_the_bound(taken, channels):
     with dotwise.enabled():
         result = torch.einsum("ikc,jkc->cij", left, right)
     assert taken == [("bmm", "fp16x3")]
-    assert_within_bound(result, left.permute(2, 0, 1), right.permute(2, 1, 0), "highest")
+    assert_matmul_close(result, left.permute(2, 0, 1), right.permute(2, 1, 0), precision="highest")

@@ -5,6 +5,7 @@ import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from dotwise import toolchain
 from dotwise.gemm.kernels.notes import Notes
 from dotwise.gemm.kernels.split import dotwise_split
 from dotwise.gemm.plan import Plan
@@ -16,8 +17,8 @@ INTERPRETED = not isinstance(dotwise_split, triton.JITFunction)
 
 
 def piece_type(format: Format) -> torch.dtype:
-    # Triton's interpreter cannot multiply bfloat16. Float32 holds the same values.
-    if format == BF16 and not INTERPRETED:
+    # On its own, Triton's interpreter cannot multiply bfloat16. Float32 holds the same values.
+    if format == BF16 and (not INTERPRETED or toolchain.imitation.emulated):
         return torch.bfloat16
     return torch.float16 if format == FP16 else torch.float32
 

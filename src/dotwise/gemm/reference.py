@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from dotwise.schemes import (
-    FP32,
     GUARD_SHARE,
     GUARD_TERMS,
     MAX_SHIFT,
@@ -68,13 +67,7 @@ def round_to(x: Tensor, format: Format, rounding: Rounding) -> Tensor:
     """Finite float32 values rounded to the format, still as float32."""
     if format.narrow:
         return x.half().float()
-    spare = FP32.bits - format.bits
-    bits = x.view(torch.int32)
-    if rounding == "even":
-        bits = bits + ((1 << (spare - 1)) - 1) + ((bits >> spare) & 1)
-    elif rounding == "away":
-        bits = bits + (1 << (spare - 1))
-    return (bits >> spare << spare).view(torch.float32)
+    return format.round_bits(x.view(torch.int32), rounding).view(torch.float32)
 
 
 def _in_float64(a: Tensor, b: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from dotwise.gemm import cost
 from dotwise.gemm.plan import FMA, Plan, fast_plans, fixed_plan, with_slices
 from dotwise.gemm.problem import MAX_DIMENSION, Problem
-from dotwise.hardware import TARGETS, Gpu
+from dotwise.hardware import Gpu
 from dotwise.schemes import IEEE, SCHEMES, Level, Scheme
 
 MIN_K = 128
@@ -16,9 +16,6 @@ MIN_FLOPS = 2**30
 """Under this, PyTorch is done before our kernels would be launched, or is bound by memory."""
 
 COPY_FLOPS = 2**29
-
-INTERPRETER = Gpu(TARGETS["sm_90"], processors=1)
-"""The card whose plans Triton's interpreter runs."""
 
 
 class Machine(NamedTuple):

@@ -45,15 +45,20 @@ class Dot(NamedTuple):
 
 @dataclass(frozen=True)
 class Unit:
-    """A matrix unit. One step adds several exact products to the accumulator, cutting each addend."""
+    """A matrix unit. One step adds several exact products to the accumulator. docs/testing.md says how."""
 
     width: int
     """Products of 16-bit values in one step. Those of 32-bit values are half as many."""
     fraction_bits: int
-    """Bits that an addend keeps below the step's largest exponent."""
+    """Bits that an addend keeps below the step's largest exponent. A pairwise unit does no worse."""
     evidence: Evidence
     formats: tuple[Format, ...] = (FP16, BF16, TF32)
     """The formats that it multiplies within the error model, and that Triton offers on it."""
+    adding: Literal["truncating", "flooring", "pairwise"] = "truncating"
+    groups: int = 1
+    """Into how many sums a step's products fall, which join the accumulator one after another."""
+    sum_bits: int = 0
+    """For a flooring unit, the fraction bits that the products' sum keeps when it meets the accumulator."""
 
     def step(self, format: Format) -> int:
         """Products in one step."""
@@ -168,12 +173,20 @@ class Target:
 
     unit: Unit | None = None
     """None where Triton reaches no matrix unit, or nothing bounds that unit's error."""
+    idle_unit: Unit | None = None
+    """One that the vendor's libraries use, and Triton does not."""
     shared_memory: int = 64 * 1024
     """Bytes that one program may use."""
     descriptors: bool = False
     """Whether tiles load through tensor descriptors."""
     rates: Rates | None = None
     """Present only where splitting pays: a level takes the fast path nowhere else."""
+
+    @property
+    def modelled_unit(self) -> Unit | None:
+        """The unit, if it is known to the last bit."""
+        unit = self.unit or self.idle_unit
+        return unit if unit and unit.evidence != "unknown" else None
 
     def runs(self, scheme: Scheme) -> bool:
         """Whether the host's kernels run the scheme within its bound."""

@@ -136,7 +136,7 @@ _SM_90 = replace(_SM_80, float8=_OCP, unit=_HOPPER_UNIT, shared_memory=227 * 102
 
 # Published matrix rates are peaks, entered here at 60% and, for sm_100, 40%.
 _NVIDIA_TARGETS = (
-    replace(_NVIDIA, name="sm_70", cards="V100"),
+    replace(_NVIDIA, name="sm_70", cards="V100", idle_unit=Unit(4, 23, "recorded", (FP16,))),
     replace(_NVIDIA, name="sm_75", cards="T4, RTX 20"),
     replace(
         _SM_80,
@@ -260,7 +260,7 @@ _AMD_TARGETS = (
         instructions=_CDNA2,
         faults=(_INT8_FAULT, Fault(("bf16",), _one_step(32, 4), Shape(1, 1, 8))),
         # This unit flushes subnormals, which float16 pieces depend on.
-        unit=Unit(8, 24, "published", (BF16,)),
+        unit=Unit(8, 24, "published", (BF16,), "pairwise", groups=2),
     ),
     replace(
         _AMD,
@@ -274,7 +274,7 @@ _AMD_TARGETS = (
         ),
         precisions=(*_NO_TF32, "tf32"),
         fast_reduced=True,
-        unit=Unit(8, 24, "published"),
+        unit=Unit(8, 24, "published", adding="flooring", sum_bits=31),
     ),
     replace(
         _AMD,

@@ -7,14 +7,11 @@ from typing import Any
 
 import triton.language as tl
 
+from dotwise import toolchain
 from dotwise.dot_plan import SUM_TYPES, DotPlan, interpreted, plan_dot
 from dotwise.hardware import TARGETS, Dot, Shape, Target, find_target
 from dotwise.hardware.facts import WIDTHS
 from dotwise.schemes import DOT_SCHEMES, LEVELS, SCHEMES, Scheme
-from dotwise.toolchain import table_version
-
-interpreted_target = TARGETS["sm_90"]
-"""The target whose precisions Triton's interpreter is made to show."""
 
 _NAMES = ", ".join(f'"{name}"' for name in DOT_SCHEMES)
 _ADVICE = f"write one of {_NAMES}, or a tl.constexpr parameter that is given dotwise.current_dot_precision()"
@@ -45,12 +42,13 @@ def read_call(
     result = _result_type(out_dtype, operands, sums)
 
     if _semantic is None:
-        plan = plan_dot(interpreted_target, table_version(), operands.name, scheme, dot)
-        plan = interpreted(plan, interpreted_target)
+        target, emulated = toolchain.imitation
+        plan = plan_dot(target, toolchain.table_version(), operands.name, scheme, dot)
+        plan = plan if emulated else interpreted(plan, target)
         return Call(plan, operands, tl.dtype(plan.given), sums, result, True)
     target, smallest = _compiler(_semantic.builder)
     dot = dot._replace(warps=_semantic.builder.options.num_warps)
-    plan = plan_dot(target, table_version(), operands.name, scheme, dot, smallest)
+    plan = plan_dot(target, toolchain.table_version(), operands.name, scheme, dot, smallest)
     return tl.constexpr(Call(plan, operands, tl.dtype(plan.given), sums, result, False))
 
 

@@ -1,0 +1,131 @@
+"""Make Triton's interpreter compute every dot as a GPU would."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import triton.language as tl
+from triton.language.semantic import TritonSemantic
+from triton.runtime.interpreter import TensorHandle, interpreter_builder
+
+from dotwise import devices, toolchain
+from dotwise.emulate.dot import dot
+from dotwise.emulate.numbers import Array, fma, round_to
+from dotwise.emulate.units import accumulate, chain
+from dotwise.hardware import Dot, Target
+from dotwise.schemes import BF16, DOT_SCHEMES, FP16, FP32, IEEE
+
+_FORMATS = {format.name: format for format in (FP32, FP16, BF16)}
+
+
+class _Product(TensorHandle):
+    """The result of a dot."""
+
+    onto: Callable[[TensorHandle], TensorHandle]
+    """The same dot with another accumulator."""
+    from_zero = False
+
+
+@contextmanager
+def emulating(target: Target) -> Iterator[None]:
+    """The interpreter then also refuses the precisions and small tiles that the target's compiler would."""
+    builder = interpreter_builder
+
+    def smallest(a: tl.block_type, b: tl.block_type) -> tuple[int, ...]:
+        return target.smallest_tile(a.scalar.name.removeprefix("u"), toolchain.table_version())
+
+    changes = {
+        "options": replace(builder.options, allowed_dot_input_precisions=target.precisions),
+        "codegen_fns": builder.codegen_fns | {"min_dot_size": smallest},
+        "create_dot": partial(_create_dot, target, builder.create_dot),
+        "create_fadd": partial(_create_fadd, builder.create_fadd),
+        "create_fma": partial(_create_fma, builder.create_fma),
+        "cast_impl": partial(_cast, builder.cast_impl),
+    }
+    with ExitStack() as stack:
+        stack.callback(devices.forget_places)
+        stack.enter_context(patch.multiple(builder, **changes))
+        stack.enter_context(patch.object(TritonSemantic, "dot", _noting_the_start(TritonSemantic.dot)))
+        stack.enter_context(patch.object(toolchain, "imitation", toolchain.Imitation(target, emulated=True)))
+        devices.forget_places()
+        yield
+
+
+def _noting_the_start(original: Callable[..., tl.tensor]) -> Callable[..., tl.tensor]:
+    def noting(semantic: Any, a: tl.tensor, b: tl.tensor, acc: tl.tensor, *rest: Any) -> tl.tensor:
+        result = original(semantic, a, b, acc, *rest)
+        if isinstance(result.handle, _Product):
+            result.handle.from_zero = acc is None
+        return result
+
+    return noting
+
+
+def _create_fadd(original: Callable[..., TensorHandle], x: TensorHandle, y: TensorHandle) -> TensorHandle:
+    """The compiler turns `acc + dot(a, b)` into `dot(a, b, acc)`."""
+    for product, other in ((y, x), (x, y)):
+        if isinstance(product, _Product) and product.from_zero:
+            return product.onto(other)
+    return original(x, y)
+
+
+def _create_dot(
+    target: Target,
+    original: Callable[..., TensorHandle],
+    a: TensorHandle,
+    b: TensorHandle,
+    acc: TensorHandle,
+    precision: Any,
+    imprecise: int,
+) -> TensorHandle:
+    if a.dtype.name not in _FORMATS:
+        if a.dtype.is_floating():
+            message = f"dotwise does not emulate a dot of {a.dtype}: its sums are NumPy's"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return original(a, b, acc, precision, imprecise)
+    x, y, start = (_values(each).reshape(-1, *each.data.shape[-2:]) for each in (a, b, acc))
+    with np.errstate(all="ignore"):
+        total = _multiply(target, a.dtype.name, precision.name.lower(), x, y.swapaxes(1, 2), start)
+        result = _Product(total.astype(acc.data.dtype).reshape(acc.data.shape), acc.dtype.scalar)
+    result.onto = lambda other: _create_dot(target, original, a, b, other, precision, imprecise)
+    return result
+
+
+def _multiply(target: Target, type: str, precision: str, a: Array, b: Array, start: Array) -> Array:
+    scheme = DOT_SCHEMES[precision] if type == "fp32" else IEEE
+    a, b, unit = a.astype(np.float32), b.astype(np.float32), target.modelled_unit
+    multiplied = scheme.format.name if type == "fp32" else type
+    tile = Dot(a.shape[1], b.shape[1], a.shape[2])
+    if target.instruction_for(multiplied, tile, toolchain.table_version()) is None and not scheme.corrections:
+        return chain(a, b, start.astype(np.float32))
+    if start.dtype == np.float16 and unit and unit.adding == "truncating":
+        return accumulate(unit, FP16, a, b, start)
+    return dot(target, scheme, _FORMATS[type], a, b, start.astype(np.float32))
+
+
+def _create_fma(original: Callable[..., TensorHandle], *operands: TensorHandle) -> TensorHandle:
+    """Before Triton 3.9 the interpreter rounds twice."""
+    if not operands[-1].dtype.is_fp32():
+        return original(*operands)
+    with np.errstate(all="ignore"):
+        return TensorHandle(fma(*(each.data for each in operands)), tl.float32)
+
+
+def _cast(original: Callable[..., TensorHandle], x: TensorHandle, type: tl.dtype) -> TensorHandle:
+    """The interpreter truncates to bfloat16, where a GPU rounds."""
+    if x.dtype.scalar.is_bf16() and type.scalar.is_fp32():
+        return TensorHandle(_values(x), tl.float32)
+    if x.dtype.scalar.is_fp32() and type.scalar.is_bf16():
+        bits = round_to(x.data, BF16, "even").view(np.uint32)
+        return TensorHandle((bits >> 16).astype(np.uint16), tl.bfloat16)
+    return original(x, type)
+
+
+def _values(x: TensorHandle) -> Array:
+    """The interpreter keeps bfloat16 as integers."""
+    return (x.data.astype(np.uint32) << 16).view(np.float32) if x.dtype.scalar.is_bf16() else x.data

@@ -1,0 +1,68 @@
+"""Roundings that NumPy lacks. Inf and NaN pass through all of them."""
+
+import numpy as np
+
+from dotwise.schemes import FP32, Format, Rounding, Scheme
+
+Array = np.ndarray
+
+NO_EXPONENT = -500
+"""That of zero. Two of them still make a power of two in float64."""
+
+
+def round_to(x: Array, format: Format, rounding: Rounding) -> Array:
+    """Float32 values rounded to the format, still as float32."""
+    if format.narrow:
+        return x.astype(np.float16).astype(np.float32)
+    rounded = format.round_bits(x.view(np.int32), rounding).view(np.float32)
+    return np.where(np.isnan(x), np.float32("nan"), rounded)
+
+
+def piece(x: Array, scheme: Scheme, index: int, saturating: bool = False) -> Array:
+    """One of a scheme's pieces. The last, if the unit is left to truncate it, keeps its low bits.
+
+    `saturating` truncates a value that would round to Inf, as `tl_dot` does where it cuts the pieces itself.
+    """
+    format = scheme.format
+    huge = np.abs(x) > (2.0 - 2.0 ** (1 - format.bits)) * 2.0**127 if saturating else None
+    for rounding in scheme.roundings[: index + 1]:
+        if rounding == "truncate":
+            return x
+        cut = round_to(x, format, rounding)
+        cut = cut if huge is None else np.where(huge, round_to(x, format, "truncate"), cut)
+        x = (x - cut) * np.float32(scheme.lift)
+    return cut
+
+
+def exponents(x: Array, format: Format) -> Array:
+    """As the format stores them, so a subnormal has the least."""
+    found = np.maximum(np.frexp(x)[1] - 1, format.min_exponent)
+    return np.where(x == 0, NO_EXPONENT, found).astype(np.int16)
+
+
+def power_of_two(exponent: Array) -> Array:
+    return ((exponent.astype(np.int64) + 1023) << 52).view(np.float64)
+
+
+def truncate(x: Array) -> Array:
+    """Float64 to float32 toward zero, but Inf from 2^128 up."""
+    nearest = x.astype(np.float32)
+    size = np.abs(x)
+    return (nearest.view(np.int32) - ((np.abs(nearest) > size) & (size < 2.0**128))).view(np.float32)
+
+
+def flush(x: Array, format: Format = FP32) -> Array:
+    """Subnormals become zeros of their sign."""
+    return np.where(np.abs(x) < 2.0**format.min_exponent, x * 0, x)
+
+
+def fma(a: Array, b: Array, c: Array) -> Array:
+    """a * b + c of float32 values, rounded once."""
+    product = np.multiply(a, b, dtype=np.float64)
+    total = np.asarray(product + c)
+    # The float64 sum may have been rounded onto a tie of float32. Making an inexact sum odd prevents that.
+    from_c = total - product
+    lost = (product - (total - from_c)) + (c - from_c)
+    inexact = np.abs(lost) > 0
+    bits = total.view(np.int64) - (inexact & (np.signbit(lost) != np.signbit(total)))
+    return np.asarray(bits | inexact).view(np.float64).astype(np.float32)

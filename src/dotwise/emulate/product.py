@@ -1,0 +1,122 @@
+"""`emulate.matmul`: check a call, and work through its result a tile at a time."""
+
+from collections.abc import Callable, Iterator
+from itertools import product
+from typing import Any
+
+import numpy as np
+import torch
+
+from dotwise.emulate import scaled
+from dotwise.emulate.dot import dot
+from dotwise.emulate.numbers import Array
+from dotwise.emulate.targets import find_modelled
+from dotwise.emulate.units import panels
+from dotwise.hardware import Target
+from dotwise.operands import Operands, Values, read_operands
+from dotwise.schemes import SCHEMES, Scheme
+
+TILE = 4096
+"""Elements of the result. A step's products for this many stay in the processor's cache."""
+
+BLOCK_UNIT = 16
+
+
+def matmul(
+    a: Values,
+    b: Values,
+    c: Values | None = None,
+    *,
+    target: str,
+    precision: str = "ieee",
+    block_k: int | None = None,
+) -> Values:
+    """The bits of `tl_dot(a, b, precision, acc=c)` on that target, in float32, for operands of any size.
+
+    They are tensors or NumPy arrays of float32, float16 or bfloat16, in the shapes that `torch.matmul` takes.
+    With `block_k` it is a loop of such dots along K. "fp16x3" and "fp16x1" give the bits of `dotwise.matmul`,
+    plus c. A NaN stands for any NaN.
+    """
+    entry, scheme = find_modelled(target), find_scheme(precision)
+    operands = read_operands(a, b, c, scheme)
+    check_block(block_k, scheme)
+    result = (
+        as_host(operands, entry, scheme)[0]
+        if scheme.format.narrow
+        else as_dot(operands, entry, scheme, block_k)
+    )
+    return operands.hand_back(torch.from_numpy(result), a)
+
+
+def find_scheme(name: object) -> Scheme:
+    if isinstance(name, str) and name in SCHEMES:
+        return SCHEMES[name]
+    error = ValueError if isinstance(name, str) else TypeError
+    raise error(f"cannot emulate precision {name!r}; only a scheme fixes the bits: use {', '.join(SCHEMES)}")
+
+
+def check_block(block_k: Any, scheme: Scheme) -> None:
+    if block_k is None:
+        return
+    if scheme.format.narrow:
+        raise ValueError(f"scheme {scheme.name!r} has blocks of its own; leave block_k out")
+    if not isinstance(block_k, int) or block_k <= 0 or block_k % BLOCK_UNIT:
+        raise ValueError(f"block_k must be a positive multiple of {BLOCK_UNIT}, not {block_k!r}")
+
+
+def as_dot(operands: Operands, target: Target, scheme: Scheme, block_k: int | None = None) -> Array:
+    def loop(a: Array, b: Array, c: Array | None) -> tuple[Array]:
+        total = np.zeros((*a.shape[:2], b.shape[1]), np.float32) if c is None else c
+        depth = block_k or max(operands.k, 1)
+        for x, y in zip(panels(a, depth), panels(b, depth), strict=True):
+            total = dot(target, scheme, operands.format, x, y, total)
+        return (total,)
+
+    return _by_tiles(loop, operands, np.float32)[0]
+
+
+def as_host(operands: Operands, target: Target, scheme: Scheme) -> list[Array]:
+    """The result of `dotwise.matmul`, and which elements its guard recomputes."""
+    if not scheme.pieces:
+        product = as_dot(operands._replace(c=None), target, scheme)
+        return [
+            product if operands.c is None else product + operands.c.cpu().numpy(),
+            np.zeros_like(product, bool),
+        ]
+    if not target.runs(scheme):
+        usable = ", ".join(
+            name for name, each in SCHEMES.items() if not each.format.narrow or target.runs(each)
+        )
+        raise ValueError(f"scheme {scheme.name!r} cannot run on {target.name}; use {usable}")
+    return _by_tiles(lambda *tile: scaled.multiply(target, scheme, *tile), operands, np.float32, np.bool_)
+
+
+def _by_tiles(function: Callable[..., tuple[Array, ...]], operands: Operands, *dtypes: type) -> list[Array]:
+    operands = operands.to("cpu")
+    a, b = (x.numpy()[None] for x in operands.broadcast())
+    c = None if operands.c is None else operands.c.numpy()[None]
+    results: list[Array] = [np.empty((1, *operands.matrices), dtype) for dtype in dtypes]
+    with np.errstate(all="ignore"):
+        for batch, rows, columns in _tiles(results[0].shape):
+            place = (*batch, rows, columns)
+            tiles = function(a[(*batch, rows)], b[(*batch, columns)], None if c is None else c[place])
+            for result, tile in zip(results, tiles, strict=True):
+                result[place] = tile
+    return [result[0] for result in results]
+
+
+def _tiles(shape: tuple[int, ...]) -> Iterator[tuple[tuple[int | slice, ...], slice, slice]]:
+    """Each is a stack of matrices along the longest of the batch's dimensions."""
+    if 0 in shape:
+        return
+    *batch, m, n = shape
+    width = min(n, max(256, TILE // m))
+    height = min(m, TILE // width)
+    places: list[Any] = [range(size) for size in batch]
+    longest = batch.index(max(batch))
+    places[longest] = _slices(batch[longest], TILE // (width * height))
+    yield from product(product(*places), _slices(m, height), _slices(n, width))
+
+
+def _slices(size: int, step: int) -> list[slice]:
+    return [slice(first, first + step) for first in range(0, size, step)]

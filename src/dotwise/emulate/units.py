@@ -1,0 +1,108 @@
+"""How each kind of matrix unit adds products to an accumulator, as docs/testing.md describes it.
+
+Operands are rows that run along K: (matrices, M, K) and (matrices, N, K).
+"""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from dotwise.emulate.numbers import Array, exponents, flush, fma, power_of_two, truncate
+from dotwise.hardware import Unit
+from dotwise.schemes import FP16, FP32, TF32, Format
+
+PANEL = 128
+"""Operands are cut and widened this many values of K at a time, so that memory does not grow with K."""
+
+Cut = Callable[[Array], Array]
+
+
+class Factors(NamedTuple):
+    """One operand's share of a step, K first, shaped to broadcast against the other's."""
+
+    values: Array
+    exponents: Array
+
+
+def panels(x: Array, depth: int = PANEL) -> Iterator[Array]:
+    return (x[..., k : k + depth] for k in range(0, x.shape[-1], depth))
+
+
+def chain(a: Array, b: Array, total: Array) -> Array:
+    """Fused multiply-adds along K."""
+    for k in range(a.shape[-1]):
+        total = fma(a[:, :, None, k], b[:, None, :, k], total)
+    return total
+
+
+def accumulate(
+    unit: Unit,
+    format: Format,
+    a: Array,
+    b: Array,
+    total: Array,
+    cut_a: Cut = np.asarray,
+    cut_b: Cut = np.asarray,
+) -> Array:
+    """total + cut_a(a) @ cut_b(b).T in the unit. A float16 total makes a truncating unit sum in float16."""
+    width, step = unit.step(format) // unit.groups, _STEPS[unit.adding]
+    for rows, columns in zip(panels(a), panels(b), strict=True):
+        x, y = (
+            _factors(cut_a(rows), unit, format, width, -1),
+            _factors(cut_b(columns), unit, format, width, -2),
+        )
+        for pair in zip(x, y, strict=True):
+            total = step(unit, *pair, total)
+    return total
+
+
+def _factors(x: Array, unit: Unit, format: Format, width: int, axis: int) -> Iterator[Factors]:
+    if format == TF32:
+        x = TF32.round_bits(x.view(np.int32), "truncate").view(np.float32)
+    if unit.adding == "pairwise":
+        x = flush(x, format)
+    values = np.zeros((x.shape[-1] + -x.shape[-1] % width, *x.shape[:-1]))
+    values[: x.shape[-1]] = np.moveaxis(x, -1, 0)
+    values = np.expand_dims(values.reshape(-1, width, *x.shape[:-1]), axis)
+    return map(Factors, values, exponents(values, format))
+
+
+def _aligned_sum(products: Array, top: Array, bits: int) -> tuple[Array, Array]:
+    """Their sum, with each cut to `bits` below `top`, in units of that place; and the factor to those."""
+    scale = power_of_two(bits - np.maximum(top, -900))
+    products *= scale
+    return np.trunc(products, out=products).sum(0), scale
+
+
+def _truncating(unit: Unit, a: Factors, b: Factors, c: Array) -> Array:
+    half = c.dtype == np.float16
+    top = np.maximum((a.exponents + b.exponents).max(0), exponents(c, FP16 if half else FP32))
+    total, scale = _aligned_sum(a.values * b.values, top, unit.fraction_bits)
+    total = (total + np.trunc(c * scale)) / scale
+    return (total.astype(np.float16) if half else truncate(total)) + 0
+
+
+def _flooring(unit: Unit, a: Factors, b: Factors, c: Array) -> Array:
+    products, top = a.values * b.values, (a.exponents + b.exponents).max(0)
+    if top.max() >= 127:
+        products[np.abs(products) >= 2.0**128] *= np.inf
+    total, scale = _aligned_sum(products, top, unit.fraction_bits)
+    top = np.maximum(top, exponents(c, FP32))
+    total = _floor(total / scale, unit.sum_bits - top) + _floor(c, unit.fraction_bits - top)
+    return (total + 0).astype(np.float32)
+
+
+def _floor(x: Array, places: Array) -> Array:
+    scale = power_of_two(places)
+    return np.floor(x * scale) / scale
+
+
+def _pairwise(unit: Unit, a: Factors, b: Factors, c: Array) -> Array:
+    terms = flush((a.values * b.values + 0).astype(np.float32))
+    while len(terms) > 1:
+        terms = flush(terms[::2] + terms[1::2])
+    return flush(flush(c) + terms[0])
+
+
+_STEPS = {"truncating": _truncating, "flooring": _flooring, "pairwise": _pairwise}

@@ -1,0 +1,50 @@
+"""The `dot_precision` fixture and `--dotwise-target`. Only that option loads PyTorch and Triton."""
+
+from contextlib import ExitStack
+
+import pytest
+
+from dotwise.schemes import DOT_SCHEMES
+
+
+@pytest.fixture(params=list(DOT_SCHEMES))
+def dot_precision(request: pytest.FixtureRequest) -> str:
+    """Each precision that `tl_dot` takes."""
+    return request.param
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.getgroup("dotwise").addoption(
+        "--dotwise-target",
+        metavar="TARGET",
+        help="run Triton kernels in its interpreter, with every dot computed as on this GPU, such as sm_90",
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """A conftest.py may import kernels, and Triton decides at that moment whether to interpret them."""
+    if (name := early_config.known_args_namespace.dotwise_target) is None:
+        return
+    stack = ExitStack()
+    early_config.add_cleanup(stack.close)
+    stack.enter_context(pytest.MonkeyPatch.context()).setenv("TRITON_INTERPRET", "1")
+
+    from dotwise.emulate.targets import find_modelled
+    from dotwise.toolchain import interpreter_shortfall
+
+    try:
+        target = find_modelled(name)
+    except ValueError as error:
+        raise pytest.UsageError(f"--dotwise-target: {error}") from None
+    if shortfall := interpreter_shortfall():
+        raise pytest.UsageError(f"--dotwise-target: {shortfall}")
+
+    from dotwise.emulate.interpreter import emulating
+
+    stack.enter_context(emulating(target))
+
+
+def pytest_report_header(config: pytest.Config) -> list[str]:
+    name = config.getoption("dotwise_target")
+    return [f"dotwise: Triton's interpreter computes dots as {name} does"] if name else []

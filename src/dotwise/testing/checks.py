@@ -1,0 +1,139 @@
+"""`assert_matmul_close` and `error_bound`."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dotwise import devices
+from dotwise.emulate.product import check_block, find_scheme
+from dotwise.emulate.targets import find_modelled
+from dotwise.operands import Values, read_operands, read_tensor
+from dotwise.schemes import FP32, lookup
+from dotwise.testing import diagnosis
+from dotwise.testing.bits import differing_bits
+from dotwise.testing.statistical import statistical_bound
+from dotwise.testing.worst_case import Reference
+
+
+def error_bound(a: Values, b: Values, *, precision: str, c: Values | None = None) -> Values:
+    """How far each element of a float32 a @ b + c can be from the exact one, on any input and any target.
+
+    It is float64, and Inf where the element is not finite or need not be.
+    """
+    reference = _reference(a, b, c, precision)
+    bound = torch.where(reference.exact.isfinite() & ~reference.unbounded, reference.bound, torch.inf)
+    return reference.operands.hand_back(bound, a)
+
+
+def assert_matmul_close(
+    actual: Tensor | np.ndarray,
+    a: Tensor | np.ndarray,
+    b: Tensor | np.ndarray,
+    *,
+    precision: str,
+    c: Tensor | np.ndarray | None = None,
+    target: str | None = None,
+    block_k: int | None = None,
+    statistical: bool = True,
+) -> None:
+    """Raise AssertionError unless `actual` can be a @ b + c, computed at that level or scheme.
+
+    Each element must be within `error_bound`, and within a `statistical` bound that fails a correct result
+    once in 10^9 calls at most. A 16-bit `actual` is allowed one rounding more. Inf and NaN must stand where
+    IEEE arithmetic puts them.
+
+    With a `target` it must have the bits of `dotwise.emulate.matmul`, to which `block_k` is passed.
+    """
+    __tracebackhide__ = True
+    reference = _reference(a, b, c, precision)
+    operands, actual = reference.operands, read_tensor("actual", actual, torch.float64)
+    if actual.shape != operands.shape:
+        raise ValueError(
+            f"actual has shape {tuple(actual.shape)}; it must be that of a @ b, {operands.shape}"
+        )
+    if target is None and block_k is not None:
+        raise ValueError(
+            "block_k only changes the bits, so it needs a target; the bounds hold for any blocks"
+        )
+    actual = actual.to(operands.a.device).reshape(operands.matrices)
+    with np.errstate(all="ignore"):
+        if target is None:
+            failure = _outside_bounds(reference, actual, statistical)
+        else:
+            failure = _other_bits(reference, actual, target, block_k)
+    if failure:
+        raise AssertionError("\n".join(line for line in failure if line))
+
+
+def _reference(a: Any, b: Any, c: Any, precision: str) -> Reference:
+    chosen = lookup(precision)
+    operands = read_operands(a, b, c, chosen)
+    return Reference(operands if devices.has_float64(operands.a.device) else operands.to("cpu"), chosen)
+
+
+def _measure(reference: Reference, actual: Tensor) -> tuple[Tensor, Tensor]:
+    """Each element's error, and what its type's rounding may add. Inf and NaN err by nothing or by Inf."""
+    exact, values, type = reference.exact, actual.double(), torch.finfo(actual.dtype)
+    expected = (
+        (values == exact) | (values.isnan() & exact.isnan()) | (reference.unbounded & ~values.isfinite())
+    )
+    expected |= values.isinf() & (values.sign() * exact + reference.bound > type.max)
+    error = torch.where(expected, 0, (values - exact).abs().nan_to_num(torch.inf, torch.inf))
+    if actual.dtype.itemsize >= FP32.itemsize:
+        return error, torch.zeros_like(error)
+    return error, type.eps / 2 * values.abs().nan_to_num(0, 0).clamp(min=type.smallest_normal)
+
+
+def _outside_bounds(reference: Reference, actual: Tensor, statistical: bool) -> list[str]:
+    error, rounding = _measure(reference, actual)
+    bound, kind, least = reference.bound + rounding, "worst-case", ""
+    if statistical and not (error > bound).any():
+        bound, kind, least = (
+            statistical_bound(reference, error - rounding) + rounding,
+            "statistical",
+            "At least ",
+        )
+    if not (wrong := error > bound).any():
+        return []
+    rank, name = error / bound, reference.precision.name
+    return [
+        f"{least}{_count(wrong)} outside the {kind} bound of {name!r}, with K = {reference.operands.k}.",
+        _worst(reference, actual, reference.exact, wrong, rank),
+        diagnosis.whereabouts(wrong),
+        diagnosis.likeness(reference, actual, wrong, rank),
+    ]
+
+
+def _other_bits(reference: Reference, actual: Tensor, name: str, block_k: int | None) -> list[str]:
+    target, scheme, operands = find_modelled(name), find_scheme(reference.precision.name), reference.operands
+    check_block(block_k, scheme)
+    wrong, expected = differing_bits(actual, operands, target, scheme, block_k)
+    if not wrong.any():
+        # What the guard recomputes has no fixed bits, and is held to the bound alone.
+        same = (actual == expected) | (actual.isnan() & expected.isnan())
+        return [] if same.all() else _outside_bounds(reference, actual, statistical=False)
+    error, rounding = _measure(reference, actual)
+    rank = (error / (reference.bound + rounding)).nan_to_num(0, torch.inf)
+    looks = diagnosis.other_bits(operands, actual, wrong, target, scheme)
+    if _outside_bounds(reference, actual, statistical=True):
+        looks += " " * bool(looks) + diagnosis.likeness(reference, actual, wrong, rank)
+    return [
+        f"{_count(wrong)} not the bits of {scheme.name!r} on {name}, with K = {operands.k}.",
+        _worst(reference, actual, expected, wrong, rank),
+        diagnosis.whereabouts(wrong),
+        looks or "It is within the bounds, so only the order of the additions may differ.",
+    ]
+
+
+def _count(wrong: Tensor) -> str:
+    count = int(wrong.sum())
+    return f"{count} of {wrong.numel()} elements {'is' if count == 1 else 'are'}"
+
+
+def _worst(reference: Reference, actual: Tensor, expected: Tensor, wrong: Tensor, rank: Tensor) -> str:
+    place = torch.where(wrong, rank, -1).argmax()
+    index = tuple(map(int, np.unravel_index(int(place), reference.operands.shape)))
+    seen, wanted, units = (x.take(place).item() for x in (actual, expected, rank))
+    return f"The worst is at {index}: {seen:.9g} for {wanted:.9g}, an error of {units:.3g} times its bound."

@@ -1,0 +1,56 @@
+"""A few elements of a product, each with its own row and column, for a closer look than matmuls allow."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dotwise.emulate.numbers import Array, piece, round_to
+from dotwise.operands import Operands
+from dotwise.schemes import TF32, Scheme
+
+MOST_PRODUCTS = 2**19
+FEWEST_ELEMENTS = 16
+
+
+@dataclass(frozen=True)
+class Sample:
+    places: Tensor
+    """In the flattened result."""
+    rows: Array
+    columns: Array
+    c: Array | None
+
+    @cached_property
+    def products(self) -> Array:
+        return self.rows.astype(np.float64) * self.columns
+
+    def of(self, x: Tensor) -> Array:
+        """These elements of a tensor that has the result's shape."""
+        return x.take(self.places).cpu().numpy()
+
+    def splitting_error(self, scheme: Scheme) -> Array:
+        """The error of a scheme whose additions were exact."""
+        # Once scaled, float16 keeps as many bits as TF32.
+        scheme = replace(scheme, format=TF32) if scheme.format.narrow else scheme
+        x, y = (
+            [
+                round_to(piece(values, scheme, i, True), scheme.format, "truncate")
+                for i in range(scheme.pieces)
+            ]
+            for values in (self.rows, self.columns)
+        )
+        kept = sum(x[i].astype(np.float64) * y[j] for i, j in ((0, 0), *scheme.corrections))
+        return (kept - self.products).sum(1)
+
+
+def take_sample(operands: Operands, chosen: Tensor, rank: Tensor, most: int = MOST_PRODUCTS) -> Sample:
+    """Those of the chosen elements that rank highest, the first one first."""
+    count = min(most, max(FEWEST_ELEMENTS, MOST_PRODUCTS // max(operands.k, 1)), int(chosen.sum()))
+    places = torch.where(chosen, rank.nan_to_num(torch.inf), -1).flatten().topk(count).indices
+    *batch, row, column = map(torch.from_numpy, np.unravel_index(places.cpu().numpy(), operands.matrices))
+    a, b = operands.broadcast()
+    c = None if operands.c is None else operands.c.take(places).cpu().numpy()
+    return Sample(places, a[(*batch, row)].cpu().numpy(), b[(*batch, column)].cpu().numpy(), c)

@@ -1,0 +1,131 @@
+"""A tighter bound, which a correct kernel keeps unless its roundings conspire. docs/testing.md derives it.
+
+Whatever errs in one direction is computed from the operands. Only the rest is treated as chance.
+"""
+
+from dataclasses import replace
+from math import log, sqrt
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dotwise.bounds import U, splitting_bound, step_bound, units_for
+from dotwise.emulate.numbers import Array
+from dotwise.schemes import FP16X1, FP32, GUARD_SHARE, GUARD_TERMS, ROW_TOP, SCHEMES, Level, Scheme
+from dotwise.testing.sample import Sample, take_sample
+from dotwise.testing.worst_case import Reference
+
+FALSE_ALARMS = 1e-9
+"""The most that the chance can be of failing a correct result, in one call."""
+
+LANES = 64
+"""A kernel may keep up to this many interleaved sums."""
+
+BINADES = 8
+"""Partial sums that are this many powers of two under the largest round too finely to drift."""
+
+BINADE_MARGIN = 1 + 2.0**-6
+"""A sum of pieces may pass a power of two that the exact sum stays this far under."""
+
+
+def statistical_bound(reference: Reference, error: Tensor) -> Tensor:
+    """For the elements whose error is the most suspect. It is Inf for the others."""
+    bound = torch.full_like(error, torch.inf)
+    least = _chance(reference, torch.maximum(reference.exact.abs(), reference.norm), reference.norm)
+    suspect = error > least + reference.underflow
+    if suspect.any():
+        rank = error / (least + reference.relative * reference.exact.abs())
+        sample = take_sample(reference.operands, suspect, rank)
+        found = torch.from_numpy(_bound_of(sample, reference, sample.of(error)))
+        bound.put_(sample.places, found.to(bound.device))
+    return bound
+
+
+def _bound_of(sample: Sample, reference: Reference, error: Array) -> Array:
+    products, norm = sample.products, sample.of(reference.norm)
+    c = 0 if sample.c is None else np.abs(sample.c)
+    sums = np.pad(products.cumsum(1), ((0, 0), (1, 0)))
+    span = np.maximum.reduce([np.ptp(sums, axis=1), _largest_lane(products), norm]) + c
+    bound = _chance(reference, span, norm) + sample.of(reference.underflow)
+    if scheme := _in_unit(reference):
+        bound += _unit_bias(scheme, products, sums, c)
+        if reference.operands.format == FP32:
+            bound += _splitting_bias(scheme, sample, bound < error)
+            share = GUARD_SHARE * min(reference.operands.k, GUARD_TERMS)
+            bound += (
+                share * np.abs(sums[:, -1]) * (_faint(sample.rows, scheme) | _faint(sample.columns, scheme))
+            )
+    beyond = bound < error
+    bound[beyond] += _drift(products[beyond], span[beyond])
+    return bound
+
+
+def _in_unit(reference: Reference) -> Scheme | None:
+    """The least accurate scheme that may have gone through a matrix unit."""
+    if reference.scheme.pieces:
+        return reference.scheme
+    return reference.precision.fast if isinstance(reference.precision, Level) else None
+
+
+def _chance(reference: Reference, span: Any, norm: Any) -> Any:
+    """Hoeffding's inequality, for K additions of at most `span` and for the products' own roundings."""
+    spread = sqrt(2 * log(2 * max(reference.exact.numel(), 1) / FALSE_ALARMS))
+    scheme, each = _in_unit(reference), U
+    if scheme and reference.operands.format == FP32:
+        # Two uniform roundings. They leave room for a kernel that scales its operands before they are cut.
+        each += min(splitting_bound(scheme), 2.0 ** (1 - scheme.format.bits)) / sqrt(6)
+    return spread * (sqrt(reference.operands.k + 1) * U * span + each * norm)
+
+
+def _faint(x: Array, scheme: Scheme) -> Array:
+    size = np.abs(x, dtype=np.float64)
+    return ((size > 0) & (size < size.max(1, keepdims=True) * scheme.faint * 2.0 ** (1 - ROW_TOP))).any(1)
+
+
+def _largest_lane(products: Array) -> Array:
+    lanes = (
+        np.pad(products, ((0, 0), (0, -products.shape[1] % LANES))).reshape(len(products), -1, LANES).sum(1)
+    )
+    largest = np.zeros(len(lanes))
+    while lanes.shape[1] > 1:
+        largest = np.maximum(largest, np.abs(lanes).max(1))
+        lanes = np.add(*np.split(lanes, 2, axis=1))
+    return largest
+
+
+def _unit_bias(scheme: Scheme, products: Array, sums: Array, c: Array | int) -> Array:
+    """The worst that each step can lose of the partial sum that it really meets."""
+    format, size = scheme.format, np.abs(products).sum(1) + c
+    units = units_for(format)
+    step = max(step_bound(unit, format) for unit in units)
+    if format.narrow and scheme.steps:
+        return scheme.steps * step * size
+    # The partial sum is cut only beside a larger product, and `size` pays for that.
+    each = max((step_bound(unit, format) - 2.0**-unit.fraction_bits) / unit.step(format) for unit in units)
+    both_ways = (np.abs(partial) + np.reshape(c, (-1, 1)) for partial in (sums, sums[:, -1:] - sums))
+    binades = (np.ldexp((x > 0) / 2, np.frexp(x * BINADE_MARGIN)[1]).sum(1) for x in both_ways)
+    return step * size + each * np.maximum(*binades)
+
+
+def _splitting_bias(scheme: Scheme, sample: Sample, wanted: Array) -> Array:
+    """The largest error that the pieces of this scheme, or of a more accurate one, have on these operands."""
+    if not wanted.any():
+        return np.zeros(len(wanted))
+    others = [
+        each for each in SCHEMES.values() if each.pieces and splitting_bound(each) <= splitting_bound(scheme)
+    ]
+    to_even = replace(scheme, roundings=FP16X1.roundings * scheme.pieces)
+    return np.maximum.reduce([np.abs(sample.splitting_error(each)) for each in {scheme, to_even, *others}])
+
+
+def _drift(products: Array, span: Array) -> Array:
+    """What the products lose together when each is rounded to the last place of a partial sum.
+
+    That is not chance where they are all alike, or all too small to count.
+    """
+    top = np.ldexp(1.0, np.frexp(span)[1] - FP32.bits)[:, None]
+    places = (top * 2.0**-binade for binade in range(BINADES))
+    lost = ((np.rint(products / place) * place - products).cumsum(1) for place in places)
+    return sum((each.max(1, initial=0) - each.min(1, initial=0) for each in lost), np.zeros(len(span)))
