@@ -161,13 +161,13 @@ def emulated(recording: Recording, mode: str, target: str) -> np.ndarray:
 
 def differences(recording: Recording, mode: str, target: str) -> np.ndarray:
     """How many results differ, by tile height and kind. Any NaN equals any other."""
-    seen, expected = recording[mode], emulated(recording, mode, target)
+    seen, expected = recording[mode], emulated(recording, mode, target)[..., None]
     wrong = (seen.view(np.int32) != expected.view(np.int32)) & ~(np.isnan(seen) & np.isnan(expected))
-    return wrong.reshape(len(HEIGHTS), -1, len(KINDS), M * N).sum((1, 3))
+    return wrong.reshape(-1, len(KINDS), M * N, len(HEIGHTS)).sum((0, 2)).T
 
 
 def report(recording: Recording, target: str) -> bool:
-    each = recording["ieee"][0].size // len(KINDS)
+    each = recording["ieee"][..., 0].size // len(KINDS)
     print(f"\nResults that differ from the model of {target}, of {each} each:")
     print(f"{'':10} rows", *KINDS, sep="  ")
     found = {mode: differences(recording, mode, target) for mode in MODES}
@@ -188,7 +188,7 @@ def main() -> None:
         parser.error("there is no GPU to record")
 
     recording, device = make_inputs(max(options.copies, 1)), torch.device(place.type)
-    recording |= {mode: np.stack([run(recording, mode, h, device) for h in HEIGHTS]) for mode in MODES}
+    recording |= {mode: np.stack([run(recording, mode, h, device) for h in HEIGHTS], -1) for mode in MODES}
     card = getattr(torch, place.type).get_device_name()
     about = f"{card}, {target.name}, PyTorch {torch.__version__}, Triton {triton.__version__}"
     if options.save:

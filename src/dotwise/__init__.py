@@ -1,6 +1,8 @@
 """Float32 matmul at tensor-core speed, with a precision that is explicit and checkable.
 
 Importing this package loads neither PyTorch nor Triton: each name is imported on first use.
+
+PYTEST_DONT_REWRITE keeps pytest from warning when a program has imported this before pytest loads its plugin.
 """
 
 from importlib import import_module

@@ -40,6 +40,10 @@ class Format:
         """Whether the format's range is smaller than float32's."""
         return self.min_exponent > FP32.min_exponent
 
+    @property
+    def largest(self) -> float:
+        return (2 - 2.0 ** (1 - self.bits)) * 2.0 ** (1 - self.min_exponent)
+
     def round_bits(self, bits: Any, rounding: Rounding) -> Any:
         """Round float32 values, given as a tensor or an array of int32, to as many bits as this has."""
         spare = FP32.bits - self.bits

@@ -9,7 +9,7 @@ from dotwise.emulate.targets import MODELLED
 from dotwise.operands import read_operands
 from dotwise.schemes import DOT_SCHEMES, SCHEMES
 from dotwise.testing import assert_matmul_close
-from tests.support import DEVICE, GPU, assert_same_bits
+from tests.support import DEVICE, GPU, assert_same_bits, setting
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not GPU, reason="needs a GPU that the emulator knows")]
 
@@ -73,8 +73,6 @@ def test_every_bit_of_matmul_that_the_guard_does_not_recompute(precision, data):
 @pytest.mark.parametrize("data", DATA)
 @pytest.mark.parametrize("k", [64, 8192])
 def test_pytorchs_own_kernels_keep_the_statistical_bounds(data, k):
-    from tests.support import setting
-
     a, b, _ = draw(data, k)
     for level in ("highest", "high"):
         with setting(level):

@@ -74,8 +74,8 @@ def check(case):
     actual = run(case, a, b, acc, extra)
     if case.epilogue == "none" and {case.a, case.b} <= {"fp32", "fp16", "bf16"}:
         assert_matmul_close(actual, a, b, precision=case.precision, c=acc)
-        # A shallower tile may be a chain of FMA.
-        if GPU and case.k >= 16:
+        # A shallower tile may be a chain of FMA, and Triton may reorder K in a tile that it has widened.
+        if GPU and case.k >= 16 and case.a == case.b:
             assert_matmul_close(actual, a, b, precision=case.precision, c=acc, target=GPU)
 
     actual = actual.double()

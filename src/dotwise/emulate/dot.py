@@ -26,7 +26,7 @@ def dot(target: Target, scheme: Scheme, format: Format, a: Array, b: Array, c: A
         return chain(a, b, c)
 
     def add(i: int, j: int, total: Array) -> Array:
-        cuts = (partial(piece, scheme=scheme, index=index, saturating=by_hand) for index in (i, j))
+        cuts = (partial(piece, scheme=scheme, index=index, by_hand=by_hand) for index in (i, j))
         return accumulate(unit, scheme.format, a, b, total, *cuts)
 
     if not scheme.corrections:

@@ -84,7 +84,8 @@ def _create_dot(
     imprecise: int,
 ) -> TensorHandle:
     if a.dtype.name not in _FORMATS:
-        if a.dtype.is_floating():
+        # Integers are exact, and float64 differs in its last bits alone.
+        if a.dtype.is_fp8():
             message = f"dotwise does not emulate a dot of {a.dtype}: its sums are NumPy's"
             warnings.warn(message, RuntimeWarning, stacklevel=1)
         return original(a, b, acc, precision, imprecise)

@@ -7,7 +7,7 @@ from dotwise.schemes import FP32, Format, Rounding, Scheme
 Array = np.ndarray
 
 NO_EXPONENT = -500
-"""That of zero. Two of them still make a power of two in float64."""
+"""That of zero: whatever is added to it, it stays under any product's."""
 
 
 def round_to(x: Array, format: Format, rounding: Rounding) -> Array:
@@ -18,18 +18,21 @@ def round_to(x: Array, format: Format, rounding: Rounding) -> Array:
     return np.where(np.isnan(x), np.float32("nan"), rounded)
 
 
-def piece(x: Array, scheme: Scheme, index: int, saturating: bool = False) -> Array:
+def piece(x: Array, scheme: Scheme, index: int, by_hand: bool = False) -> Array:
     """One of a scheme's pieces. The last, if the unit is left to truncate it, keeps its low bits.
 
-    `saturating` truncates a value that would round to Inf, as `tl_dot` does where it cuts the pieces itself.
+    Where `tl_dot` cuts `by_hand`, it truncates a value that would round to Inf. Triton does not, and its
+    rounding to TF32 leaves a NaN's payload for the unit to truncate, which can make it Inf.
     """
     format = scheme.format
-    huge = np.abs(x) > (2.0 - 2.0 ** (1 - format.bits)) * 2.0**127 if saturating else None
+    huge = np.abs(x) > format.largest if by_hand else False
     for rounding in scheme.roundings[: index + 1]:
         if rounding == "truncate":
             return x
         cut = round_to(x, format, rounding)
-        cut = cut if huge is None else np.where(huge, round_to(x, format, "truncate"), cut)
+        cut = (
+            np.where(huge, round_to(x, format, "truncate"), cut) if by_hand else np.where(np.isnan(x), x, cut)
+        )
         x = (x - cut) * np.float32(scheme.lift)
     return cut
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dotwise.emulate.numbers import Array, exponents, flush, fma, power_of_two, truncate
+from dotwise.emulate.numbers import NO_EXPONENT, Array, exponents, flush, fma, power_of_two, truncate
 from dotwise.hardware import Unit
 from dotwise.schemes import FP16, FP32, TF32, Format
 
@@ -70,23 +70,26 @@ def _factors(x: Array, unit: Unit, format: Format, width: int, axis: int) -> Ite
 
 def _aligned_sum(products: Array, top: Array, bits: int) -> tuple[Array, Array]:
     """Their sum, with each cut to `bits` below `top`, in units of that place; and the factor to those."""
-    scale = power_of_two(bits - np.maximum(top, -900))
+    scale = power_of_two(bits - top)
     products *= scale
     return np.trunc(products, out=products).sum(0), scale
 
 
 def _truncating(unit: Unit, a: Factors, b: Factors, c: Array) -> Array:
-    half = c.dtype == np.float16
-    top = np.maximum((a.exponents + b.exponents).max(0), exponents(c, FP16 if half else FP32))
+    sums = FP16 if c.dtype == np.float16 else FP32
+    top = (a.exponents + b.exponents).max(0, initial=sums.min_exponent - unit.reach)
+    top = np.maximum(top, exponents(c, sums))
     total, scale = _aligned_sum(a.values * b.values, top, unit.fraction_bits)
     total = (total + np.trunc(c * scale)) / scale
-    return (total.astype(np.float16) if half else truncate(total)) + 0
+    # Adding zero makes -0 into +0, which is the only zero that the unit gives.
+    return (total.astype(np.float16) if sums is FP16 else truncate(total)) + 0
 
 
 def _flooring(unit: Unit, a: Factors, b: Factors, c: Array) -> Array:
-    products, top = a.values * b.values, (a.exponents + b.exponents).max(0)
+    products, top = a.values * b.values, (a.exponents + b.exponents).max(0, initial=NO_EXPONENT)
     if top.max() >= 127:
-        products[np.abs(products) >= 2.0**128] *= np.inf
+        # A product may overflow, unless the sum is Inf or NaN already.
+        products[(np.abs(products) >= 2.0**128) & np.isfinite(products.sum(0) + c)] *= np.inf
     total, scale = _aligned_sum(products, top, unit.fraction_bits)
     top = np.maximum(top, exponents(c, FP32))
     total = _floor(total / scale, unit.sum_bits - top) + _floor(c, unit.fraction_bits - top)

@@ -57,6 +57,8 @@ class Unit:
     adding: Literal["truncating", "flooring", "pairwise"] = "truncating"
     groups: int = 1
     """Into how many sums a step's products fall, which join the accumulator one after another."""
+    reach: int = 0
+    """For a truncating unit, how far a step's largest exponent may lie under the least of normal results."""
     sum_bits: int = 0
     """For a flooring unit, the fraction bits that the products' sum keeps when it meets the accumulator."""
 

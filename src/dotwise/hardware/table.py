@@ -107,8 +107,8 @@ _BLACKWELL = (
     replace(_mma_fp64(8, 4), since=(3, 8)),
 )
 
-_AMPERE_UNIT = Unit(8, 24, "recorded")
-_HOPPER_UNIT = Unit(16, 25, "recorded")
+_AMPERE_UNIT = Unit(8, 24, "recorded", reach=6)
+_HOPPER_UNIT = Unit(16, 25, "recorded", reach=7)
 _CAUTIOUS_UNIT = replace(_AMPERE_UNIT, evidence="unknown")
 
 # Seen on an H100 with Triton 3.6: a batch of products with one column comes out wrong, with no error.
@@ -136,7 +136,7 @@ _SM_90 = replace(_SM_80, float8=_OCP, unit=_HOPPER_UNIT, shared_memory=227 * 102
 
 # Published matrix rates are peaks, entered here at 60% and, for sm_100, 40%.
 _NVIDIA_TARGETS = (
-    replace(_NVIDIA, name="sm_70", cards="V100", idle_unit=Unit(4, 23, "recorded", (FP16,))),
+    replace(_NVIDIA, name="sm_70", cards="V100", idle_unit=Unit(4, 23, "recorded", (FP16,), reach=5)),
     replace(_NVIDIA, name="sm_75", cards="T4, RTX 20"),
     replace(
         _SM_80,

@@ -47,7 +47,7 @@ def cut(x: tl.tensor, CALL: tl.constexpr) -> tl.tuple:
     """The scheme's pieces of x, largest first. Rounding leaves NaN as NaN, and makes nothing finite Inf."""
     BITS: tl.constexpr = CALL.plan.cut.format.bits
     # Past the format's largest value, a piece that is rounded up could be Inf, or make the pieces' sum so.
-    huge = tl.abs(x) > (2.0 - 2.0 ** (1 - BITS)) * 2.0**127
+    huge = tl.abs(x) > CALL.plan.cut.format.largest
     pieces = ()
     for index in tl.static_range(len(CALL.plan.cut.roundings)):
         truncated = round_bits(x, BITS, "truncate")

@@ -23,8 +23,8 @@ def error_bound(a: Values, b: Values, *, precision: str, c: Values | None = None
     It is float64, and Inf where the element is not finite or need not be.
     """
     reference = _reference(a, b, c, precision)
-    bound = torch.where(reference.exact.isfinite() & ~reference.unbounded, reference.bound, torch.inf)
-    return reference.operands.hand_back(bound, a)
+    finite = (reference.exact.abs() + reference.bound <= FP32.largest) & ~reference.unbounded
+    return reference.operands.hand_back(torch.where(finite, reference.bound, torch.inf), a)
 
 
 def assert_matmul_close(

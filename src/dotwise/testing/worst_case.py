@@ -10,8 +10,6 @@ from dotwise.bounds import U, dot_bound, relative_bound, underflow_bound, units_
 from dotwise.operands import Operands
 from dotwise.schemes import FP32, IEEE, Level, Scheme
 
-LARGEST = torch.finfo(torch.float32).max
-
 TINY = 2.0**-100
 """Under this, a later piece of a float32 value may be subnormal."""
 
@@ -77,11 +75,15 @@ class Reference:
     def unbounded(self) -> Tensor:
         """Where a correct kernel may give Inf or NaN, whatever the exact value."""
         if self.scaled:
-            return torch.zeros_like(self.exact, dtype=torch.bool)
-        found = (self._products + self._c) * (1 + self.relative) > LARGEST
+            if self.operands.c is None:
+                return torch.zeros_like(self.exact, dtype=torch.bool)
+            # The product is rounded to float32 before c joins it.
+            product = self.operands.a.double() @ self.operands.b.double()
+            return product.isfinite() & (product.abs() + self.bound > FP32.largest)
+        found = (self._products + self._c) * (1 + self.relative) > FP32.largest
         if self.scheme.corrections:
             # Triton's own splitting rounds the largest floats to Inf.
-            limit = (2 - 2.0 ** (1 - self.scheme.format.bits)) * 2.0**127
+            limit = self.scheme.format.largest
             found |= self._either(_size(self.operands.a) > limit, _size(self.operands.b) > limit)
         if self.scheme.pieces:
             # Inf times a value that was cut or flushed to zero is NaN.
