@@ -12,7 +12,7 @@ def run(program):
 
 
 def test_importing_the_package_or_its_command_loads_neither_torch_nor_triton():
-    assert run("import sys, dotwise.cli; print({'torch', 'triton'} & set(sys.modules))") == "set()"
+    assert run("import sys, dotwise.cli.app; print({'torch', 'triton'} & set(sys.modules))") == "set()"
 
 
 def test_the_cpu_needs_no_triton():

@@ -51,10 +51,7 @@ def forget_places() -> None:
 @lru_cache(maxsize=256, typed=True)
 def _locate(device: Device) -> Place:
     place = _read(device)
-    # While the interpreter emulates a GPU, every device stands for it.
-    return (
-        _read(toolchain.imitation.target.name) if toolchain.imitation.emulated and not place.named else place
-    )
+    return _read(toolchain.imitation.target.name) if toolchain.imitation.named and not place.named else place
 
 
 def _read(device: Device) -> Place:

@@ -12,6 +12,8 @@ class Imitation(NamedTuple):
     """The GPU that Triton's interpreter stands in for."""
 
     target: Target
+    named: bool = False
+    """Whether the user chose it. Every device then answers as that target."""
     emulated: bool = False
     """Whether the emulator computes its dots. Otherwise they round their operands, and NumPy sums."""
 

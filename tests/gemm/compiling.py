@@ -9,8 +9,9 @@ from dotwise.gemm.plan import fixed_plan
 from dotwise.gemm.problem import Epilogue, Layout, describe
 from dotwise.gemm.schedule import schedule
 from dotwise.hardware import TARGETS
+from dotwise.inspection.assembly import mnemonics
+from dotwise.inspection.compiled import gpu_target
 from dotwise.schemes import SCHEMES
-from tests.compiler import gpu_target, mnemonics
 from tests.support import plans_for
 
 BIAS = Epilogue((0, 256, 1), bias_aligned=True, scaled=True)

@@ -10,7 +10,8 @@ import triton.language as tl
 from triton.compiler import ASTSource, make_backend
 
 from dotwise.hardware.facts import FLOAT8, WIDTHS
-from tests.compiler import gpu_target, mnemonics
+from dotwise.inspection.assembly import mnemonics
+from dotwise.inspection.compiled import gpu_target
 from tests.language.kernel import case_kernel, constants, pointer_types
 
 

@@ -5,8 +5,9 @@ from pathlib import Path
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
-from dotwise.bench.report import Report, printable
+from dotwise.bench.report import Report
 from dotwise.bounds import U
+from dotwise.text import plain
 
 # Exact results have no place on a logarithmic axis, and are drawn here.
 FLOOR = U / 16
@@ -29,7 +30,7 @@ def save(report: Report, path: Path) -> None:
         points = [(each.tflops, max(each.error, FLOOR)) for each in column if each.error is not None]
         speeds, errors = [speed for speed, _ in points], [error for _, error in points]
         axes.scatter(speeds, errors, marker=marker, label=column[0].name, alpha=0.85, zorder=2)
-    cases = printable(report.cases[0].name) if len(report.cases) == 1 else f"{len(report.cases)} cases"
+    cases = plain(report.cases[0].name) if len(report.cases) == 1 else f"{len(report.cases)} cases"
     axes.set_title(f"Float32 matmul on {report.device}: {cases}", parse_math=False)
     axes.set(xlabel="TFLOP/s, every pass counted", ylabel="normwise error against float64", yscale="log")
     axes.set_xlim(left=0)

@@ -14,6 +14,7 @@ from rich.text import Text
 from dotwise import __version__, devices, toolchain
 from dotwise.bench.measure import Result
 from dotwise.bench.steps import ModelResult
+from dotwise.text import plain
 
 
 @dataclass(frozen=True)
@@ -45,17 +46,12 @@ def make_report(device: torch.device, results: list[Result], models: Sequence[Mo
     return Report(name, versions, note, results, means, list(models))
 
 
-def printable(name: str) -> str:
-    """A name from a user's file, with control characters spelt out."""
-    return name if name.isprintable() else repr(name)
-
-
 def print_table(report: Report, console: Console) -> None:
     versions = ", ".join(f"{name} {version}" for name, version in report.versions.items())
     console.print(Text(f"{report.device}; {versions}"))
     for result in report.cases:
         route = "PyTorch's kernel" if result.route == "torch" else result.route
-        console.print(Text.assemble("\n", (printable(result.name), "bold"), f": dotwise takes {route}"))
+        console.print(Text.assemble("\n", (plain(result.name), "bold"), f": dotwise takes {route}"))
         table = Table("", box=box.SIMPLE_HEAD, show_edge=False)
         for heading in ("time, us", "TFLOP/s", "speed-up", "error", "worst"):
             table.add_column(heading, justify="right")

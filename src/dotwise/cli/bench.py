@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from dotwise.cli.options import Format
+from dotwise.text import plain
 
 CPU_SHAPES = ["256x256x256", "1024x1024x1024"]
 
@@ -91,7 +92,7 @@ def bench(
     ) as bar:
         task = bar.add_task("", total=len(chosen) * len(field) + len(programs))
         for case in chosen:
-            bar.update(task, description=report.printable(case.name), refresh=True)
+            bar.update(task, description=plain(case.name), refresh=True)
             with _memory_for(case.name, device, context):
                 results.append(
                     measure.measure(case, field, device, lambda: bar.update(task, advance=1, refresh=True))

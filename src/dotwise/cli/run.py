@@ -40,11 +40,15 @@ def run(
             lookup(precision)
     except ValueError as error:
         context.fail(str(error))
+    check_program(context, program, module)
+    return partial(_supervise, program, arguments or [], module, precision, report or check, check)
+
+
+def check_program(context: typer.Context, program: str, module: bool) -> None:
     if not module and not os.access(program, os.R_OK):
         context.fail(f"cannot read {program!r}; name a Python file, or a module after -m")
     if module and not _can_import(program.partition(".")[0]):
         context.fail(f"there is no module named {program!r}")
-    return partial(_supervise, program, arguments or [], module, precision, report or check, check)
 
 
 def _can_import(name: str) -> bool:

@@ -51,7 +51,7 @@ def emulating(target: Target) -> Iterator[None]:
         stack.callback(devices.forget_places)
         stack.enter_context(patch.multiple(builder, **changes))
         stack.enter_context(patch.object(TritonSemantic, "dot", _noting_the_start(TritonSemantic.dot)))
-        stack.enter_context(patch.object(toolchain, "imitation", toolchain.Imitation(target, emulated=True)))
+        stack.enter_context(patch.object(toolchain, "imitation", toolchain.Imitation(target, True, True)))
         devices.forget_places()
         yield
 

@@ -42,7 +42,7 @@ def read_call(
     result = _result_type(out_dtype, operands, sums)
 
     if _semantic is None:
-        target, emulated = toolchain.imitation
+        target, _, emulated = toolchain.imitation
         plan = plan_dot(target, toolchain.table_version(), operands.name, scheme, dot)
         plan = plan if emulated else interpreted(plan, target)
         return Call(plan, operands, tl.dtype(plan.given), sums, result, True)

@@ -1,0 +1,49 @@
+"""What is reported of a dot, and how it gets from a watched process to the command."""
+
+import json
+import os
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+FOLDER, TARGET = "DOTWISE_INSPECT_FOLDER", "DOTWISE_INSPECT_TARGET"
+"""Variables in the environment of a watched process."""
+
+WRONG_CALL = "wrong-call.txt"
+"""The file in that folder which says why a kernel could not be tried at all."""
+
+FMA = "FMA"
+
+
+class Record(NamedTuple):
+    path: str
+    line: int
+    function: str
+    target: str
+    call: str | None = None
+    """Either tl.dot or tl_dot. None where a kernel was refused, and no one dot is to blame."""
+    operands: str | None = None
+    shape: str | None = None
+    precision: str | None = None
+    """What the call states, or gets by default. None unless the operands are float32."""
+    asked: bool | None = None
+    runs_as: str | None = None
+    """That precision, or the one that the target takes in its place."""
+    instruction: str | None = None
+    """None if it was refused, or removed as unused."""
+    evidence: str = "compiled"
+    """Or "table", for the interpreter's dots."""
+    refusal: str | None = None
+
+
+@cache
+def write(record: Record) -> None:
+    """At once, for the process may end in any way."""
+    with Path(os.environ[FOLDER], f"{os.getpid()}.jsonl").open("a", encoding="ascii") as file:
+        file.write(json.dumps(record) + "\n")
+
+
+def read(folder: Path) -> list[Record]:
+    texts = (file.read_text(encoding="ascii") for file in folder.glob("*.jsonl"))
+    found = {Record(*json.loads(line)) for text in texts for line in text.split("\n")[:-1]}
+    return sorted(found, key=lambda each: (each.path, each.line, str(each)))

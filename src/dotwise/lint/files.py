@@ -1,0 +1,94 @@
+"""Which files to check: those that are named, and the Python files in folders, less the excluded ones."""
+
+import os
+import sys
+from collections.abc import Iterator
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import NamedTuple
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+ALWAYS_EXCLUDED = (".*", "__pycache__", "_build", "dist", "node_modules", "site-packages", "venv")
+KEYS = ("exclude", "extend-exclude")
+
+
+class Excludes(NamedTuple):
+    root: Path
+    patterns: tuple[str, ...] = ()
+
+    def match(self, path: Path) -> bool:
+        """A pattern is for a name at any depth, or for a path from the root."""
+        relative = path.relative_to(self.root).as_posix()
+        return any(
+            fnmatch(path.name, each) or fnmatch(relative, each.removeprefix("./").lstrip("/"))
+            for each in self.patterns
+        )
+
+
+class Finder:
+    """Raises ValueError for settings that it cannot read."""
+
+    def __init__(self) -> None:
+        self.unreadable: list[OSError] = []
+        """Of the folders that could not be listed."""
+        self.known: dict[Path, Excludes] = {}
+
+    def find(self, paths: list[str], force_exclude: bool) -> list[str]:
+        found: dict[str, str] = {}
+        for path in paths:
+            whole = Path(os.path.abspath(path))
+            if not (force_exclude and any(map(self._excluded, (whole, *whole.parents[:-1])))):
+                for file in self._walk(path) if whole.is_dir() else [path]:
+                    found.setdefault(os.path.realpath(file), os.path.normpath(file))
+        return sorted(found.values())
+
+    def _walk(self, top: str) -> Iterator[str]:
+        def wanted(folder: str, name: str) -> bool:
+            usual = any(fnmatch(name, pattern) for pattern in ALWAYS_EXCLUDED)
+            return not (usual or self._excluded(Path(os.path.abspath(folder), name)))
+
+        for folder, folders, names in os.walk(top, onerror=self.unreadable.append):
+            folders[:] = (name for name in folders if wanted(folder, name))
+            files = (
+                os.path.join(folder, name) for name in names if name.endswith(".py") and wanted(folder, name)
+            )
+            # Reading a pipe would wait for ever. A broken link stays, to be reported.
+            yield from (file for file in files if os.path.isfile(file) or not os.path.exists(file))
+
+    def _excluded(self, path: Path) -> bool:
+        return self._excludes(path.parent).match(path)
+
+    def _excludes(self, folder: Path) -> Excludes:
+        """Those of the nearest pyproject.toml that has a table of ours."""
+        if folder not in self.known:
+            patterns = _read_patterns(folder / "pyproject.toml")
+            inherited = patterns is None and folder != folder.parent
+            self.known[folder] = (
+                self._excludes(folder.parent) if inherited else Excludes(folder, patterns or ())
+            )
+        return self.known[folder]
+
+
+def _read_patterns(file: Path) -> tuple[str, ...] | None:
+    try:
+        text = file.read_text(encoding="utf-8-sig") if os.path.isfile(file) else ""
+        table = tomllib.loads(text).get("tool", {}).get("dotwise") if "dotwise" in text else None
+    except (OSError, ValueError) as error:
+        raise ValueError(f"cannot read {file}: {error}") from None
+    if table is None:
+        return None
+    lint = table.pop("lint", {}) if isinstance(table, dict) else None
+    if not isinstance(lint, dict):
+        raise ValueError(f"in {file}, tool.dotwise and tool.dotwise.lint must be tables")
+    patterns: list[str] = []
+    for key, value in (*table.items(), *lint.items()):
+        if key not in KEYS:
+            raise ValueError(f"in {file}, dotwise has no setting {key!r}; use {' or '.join(KEYS)}")
+        if not isinstance(value, list) or not all(isinstance(each, str) for each in value):
+            raise ValueError(f"in {file}, {key} must be a list of patterns, not {value!r}")
+        patterns += (each.rstrip("/") for each in value)
+    return tuple(patterns)

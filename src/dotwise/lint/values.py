@@ -1,0 +1,132 @@
+"""What the tracer knows of an expression: the set of things that it may be. Types follow Triton's rules."""
+
+import ast
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+Value = frozenset
+
+# A tensor is the name of its type, and the rest of these are what an expression may be besides.
+FP32, FP16, BF16, FP8, FP64, INT = "fp32", "fp16", "bf16", "fp8", "fp64", "int"
+OPEN = "open"
+"""Whatever the caller passes, or anything else that the source does not tell."""
+FRACTION, WHOLE, CONSTANT = "fraction", "whole", "constant"
+"""A Python float, a Python int, and a compile-time value that may be either."""
+NONE = "none"
+
+TENSORS = (FP32, FP16, BF16, FP8, FP64, INT)
+NOTHING: Value = Value()
+UNKNOWN, FLOAT32, INTEGER = Value([OPEN]), Value([FP32]), Value([INT])
+
+LANGUAGE = "triton.language"
+MOST_CHOICES = 32
+
+
+class Imported(NamedTuple):
+    name: str
+    """In full."""
+    line: int
+    """Where its import statement starts."""
+    guessed: bool = False
+    """Whether it came from another module, under one of Triton's usual names."""
+
+
+class Function(NamedTuple):
+    node: ast.FunctionDef | ast.AsyncFunctionDef
+
+
+class TypeOf(NamedTuple):
+    """The `dtype` of a tensor."""
+
+    tensor: str
+
+
+class Items(NamedTuple):
+    values: tuple[Value, ...]
+
+
+def join(first: Value, second: Value) -> Value:
+    both = first | second
+    return both if len(both) <= MOST_CHOICES else UNKNOWN | (both & FLOAT32)
+
+
+def named_type(name: str) -> str | None:
+    """For a name in Triton's language, such as "float16"."""
+    if name.startswith("float8"):
+        return FP8
+    if name.rstrip("0123456789") in ("int", "uint"):
+        return INT
+    return {"float32": FP32, "float16": FP16, "bfloat16": BF16, "float64": FP64}.get(name)
+
+
+def of_type(dtype: Value) -> Value:
+    """A tensor of that type."""
+    return Value(each.tensor if isinstance(each, TypeOf) else OPEN for each in dtype)
+
+
+@lru_cache(4096)
+def as_tensor(value: Value) -> Value:
+    kinds = {FRACTION: FP32, WHOLE: INT}
+    return Value(each if each in TENSORS else kinds.get(each, OPEN) for each in value)
+
+
+@lru_cache(4096)
+def widened(value: Value, *types: str) -> Value:
+    """With float32 in place of those types."""
+    return Value(FP32 if each in types else each for each in as_tensor(value))
+
+
+@lru_cache(4096)
+def promoted(left: Value, right: Value, dividing: bool = False) -> Value:
+    return Value(_promote(x, y, dividing) for x in left for y in right)
+
+
+def _promote(x: Any, y: Any, dividing: bool) -> str:
+    pair = {each if isinstance(each, str) and each != NONE else OPEN for each in (x, y)}
+    if not (tensors := pair - {FRACTION, WHOLE, CONSTANT}):
+        return FRACTION if dividing or FRACTION in pair else CONSTANT if CONSTANT in pair else WHOLE
+    if FP64 in tensors:
+        return FP64
+    if FP32 in tensors or dividing or pair == {INT, FRACTION}:
+        return FP32
+    if OPEN in tensors or pair == {INT, CONSTANT}:
+        return OPEN
+    if len(tensors) == 1:
+        return tensors.pop()
+    return FP16 if FP16 in tensors else FP32 if BF16 in tensors else OPEN
+
+
+def imported(name: Any) -> Value:
+    """Only what comes from Triton or from us is followed."""
+    ours = not isinstance(name, Imported) or name.name.partition(".")[0] in ("triton", "dotwise")
+    return Value([name]) if ours else UNKNOWN
+
+
+@lru_cache(4096)
+def attributes(value: Value, name: str) -> Value:
+    return Value(attribute(each, name) for each in value)
+
+
+def attribute(owner: Any, name: str) -> Any:
+    if isinstance(owner, Imported):
+        if owner.name.startswith(LANGUAGE) and (type := named_type(name)):
+            return TypeOf(type)
+        return owner._replace(name=f"{owner.name}.{name}")
+    if isinstance(owner, TypeOf):
+        return owner if name in ("element_ty", "scalar", "value") else OPEN
+    if owner in TENSORS:
+        return {"T": owner, "dtype": TypeOf(owner), "type": TypeOf(owner)}.get(name, OPEN)
+    return OPEN
+
+
+def item(value: Value, place: int, count: int | None = None) -> Value:
+    """Of a tuple, which must have `count` items if that is given."""
+    found = NOTHING
+    for each in value:
+        size = len(each.values) if isinstance(each, Items) else 0
+        found = join(found, each.values[place] if place < size and count in (None, size) else UNKNOWN)
+    return found
+
+
+def flat(value: Value) -> Value:
+    return Value(OPEN if isinstance(each, Items) else each for each in value)
