@@ -20,7 +20,7 @@ from dotwise.inspection.signature import read_signature
 
 
 def compile_ahead(path: str, name: str, target: str, signature: str, warps: str) -> None:
-    """The watch records a kernel that compiles, and this one that does not. Raises ValueError for a wrong call."""
+    """Records a refusal, and leaves a success to the watch. Raises ValueError for a wrong call."""
     # The file may switch the interpreter on when it finds no GPU.
     triton.knobs.runtime.interpret = False
     kernel, tuned, options = _find_kernel(_load(Path(path).absolute()), name)

@@ -1,12 +1,15 @@
 """Which instruction a compiled kernel uses for a dot, from its last Triton IR and its assembly."""
 
+import os
 import re
 from typing import Any
 
 from dotwise.hardware import Dot, Target
+from dotwise.inspection.frontend import Place
 from dotwise.inspection.records import FMA
 
 _OPERATION = re.compile(r"\b(?:tt\.dot|tt\.dot_scaled|ttng\.warp_group_dot|ttng\.tc_gen5_mma) .*")
+_PLACE = re.compile(r'"([^"]*)":(\d+):\d+')
 _LAYOUTS = {"nvidia_mma": "MMA", "amd_mfma": "MFMA", "amd_wmma": "WMMA", "dpas": "DPAS"}
 _TYPES = {"f32": "fp32", "f16": "fp16", "f64": "fp64", "i8": "int8", "f8E4M3FN": "fp8e4nv", "f8E5M2": "fp8e5"}
 
@@ -23,16 +26,20 @@ class _Module:
 
     def __init__(self, text: str) -> None:
         self.aliases = dict(re.findall(r"^(#\w+) = (.*)$", text, re.MULTILINE))
-        self.dots = {each: self._lines(each.rpartition(" loc")[2]) for each in _OPERATION.findall(text)}
+        self.dots = {each: self._places(each.rpartition(" loc")[2]) for each in _OPERATION.findall(text)}
+        self.files = {os.path.basename(path) for path, _ in _PLACE.findall(text)}
 
-    def comes_from(self, dot: str, lines: range) -> bool:
-        """A cached kernel may name a file that has since moved, so only lines are compared."""
-        return not self.dots[dot] or not self.dots[dot].isdisjoint(lines)
+    def comes_from(self, dot: str, place: Place) -> bool:
+        """A cached kernel names the file that it was first compiled from, which may have been another."""
+        name, places = os.path.basename(place.path), self.dots[dot]
+        return not places or any(
+            line in place.lines and (file == name or name not in self.files) for file, line in places
+        )
 
-    def _lines(self, location: str) -> set[int]:
-        lines = {int(line) for line in re.findall(r'":(\d+):\d+', location)}
-        return lines.union(
-            *(self._lines(self.aliases.get(each, "")) for each in re.findall(r"#loc\d*", location))
+    def _places(self, location: str) -> set[tuple[str, int]]:
+        own = {(os.path.basename(path), int(line)) for path, line in _PLACE.findall(location)}
+        return own.union(
+            *(self._places(self.aliases.get(each, "")) for each in re.findall(r"#loc\d*", location))
         )
 
 
@@ -41,16 +48,16 @@ class Assembly:
         self.target, self.mnemonics = target, mnemonics(kernel)
         self.early, self.late = _Module(kernel.asm["ttir"]), _Module(kernel.asm["ttgir"])
 
-    def instruction(self, lines: range, type: str, dot: Dot) -> str | None:
-        """For the dot on those lines. None if the compiler has removed it."""
-        if not any(self.early.comes_from(each, lines) for each in self.early.dots):
+    def instruction(self, place: Place, type: str, dot: Dot) -> str | None:
+        """For the dot at that place. None if the compiler has removed it."""
+        if not any(self.early.comes_from(each, place) for each in self.early.dots):
             return None
         found = list(self.late.dots)
         # Lines count last: one may hold several dots, and the dots of a split mode take their operand's.
         for fits in (
             lambda each: re.search(rf"[<x]{dot.m}x{dot.k}x.*[<x]{dot.k}x{dot.n}x", each),
             lambda each: _multiplied(each) == type,
-            lambda each: self.late.comes_from(each, lines),
+            lambda each: self.late.comes_from(each, place),
         ):
             found = list(filter(fits, found)) or found
         return self._name(found[0], type) if found else None

@@ -32,15 +32,13 @@ def records_of(kernel: Any) -> list[Record]:
     def instruction(each: Seen) -> str | None:
         if each.plan and each.plan.mode is None:
             return FMA
-        return assembly.instruction(
-            each.place.lines, each.multiplied, each.plan.dot if each.plan else each.dot
-        )
+        return assembly.instruction(each.place, each.multiplied, each.plan.dot if each.plan else each.dot)
 
     return [each.record(target.name, instruction(each), "compiled") for each in seen]
 
 
 def read_again(source: Any, gpu: GPUTarget, options: dict[str, Any], seen: list[Seen]) -> None:
-    """Run the front end alone, which a kernel from the cache never met. `seen` stays filled if that raises."""
+    """Run the front end alone, which a cached kernel never met. `seen` stays filled if that raises."""
     backend, context = make_backend(gpu), ir.context()
     parsed = backend.parse_options(options)
     ir.load_dialects(context)

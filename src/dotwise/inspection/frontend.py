@@ -139,7 +139,7 @@ def _places() -> Iterator[Place]:
 
 
 def _was_asked(precision: str) -> bool:
-    """`tl.dot` has put its default in by now, but the frame of its decorator still holds what it was given."""
+    """`tl.dot` has put its default in by now, but its decorator's frame still holds what it was given."""
     call = next(each.f_locals for each in _frames() if each.f_code is _BUILTIN)
     given = _SIGNATURE.bind(*call["args"], **call["kwargs"]).arguments
     stated, allowed = (
