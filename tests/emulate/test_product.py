@@ -93,7 +93,7 @@ def test_a_tf32_product_of_256_cubed_takes_under_two_seconds():
 
 
 @pytest.mark.parametrize("precision", ["tf32", "fp16x1"])
-@pytest.mark.parametrize("grown", [(640, 64, 256), (64, 640, 256), (64, 64, 2560)], ids=str)
+@pytest.mark.parametrize("grown", [(160, 256, 256), (16, 2560, 256), (16, 256, 2560)], ids=str)
 def test_memory_beyond_the_result_stays_flat_as_a_size_grows_tenfold(grown, precision):
     def peak(m, n, k):
         a, b = torch.randn(m, k), torch.randn(k, n)
@@ -103,7 +103,7 @@ def test_memory_beyond_the_result_stays_flat_as_a_size_grows_tenfold(grown, prec
         tracemalloc.stop()
         return most - result.nbytes
 
-    assert peak(*grown) < min(2 * peak(64, 64, 256), 2**24)
+    assert peak(*grown) < min(2 * peak(16, 256, 256), 2**24)
 
 
 A = torch.ones(4, 4)

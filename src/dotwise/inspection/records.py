@@ -30,7 +30,7 @@ class Record(NamedTuple):
     runs_as: str | None = None
     """That precision, or the one that the target takes in its place."""
     instruction: str | None = None
-    """None if it was refused, or removed as unused."""
+    """None if it was refused, or removed as unused or as a repeat of another."""
     evidence: str = "compiled"
     """Or "table", for the interpreter's dots."""
     refusal: str | None = None

@@ -83,7 +83,7 @@ def _precision(record: Record) -> str:
 
 
 def _made(record: Record) -> str:
-    return "refused" if record.refusal else record.instruction or "removed as unused"
+    return "refused" if record.refusal else record.instruction or "none: unused, or a repeat"
 
 
 def _footer(records: list[Record]) -> list[str]:
