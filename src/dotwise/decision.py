@@ -14,7 +14,7 @@ from torch import Tensor
 from dotwise import arguments, devices, policy, toolchain
 from dotwise.gemm.plan import Plan
 from dotwise.gemm.problem import VECTOR, Layout, Problem, describe
-from dotwise.gemm.route import Machine, Route, route_level, route_scheme
+from dotwise.gemm.route import Machine, Route, route_level, route_mirrored, route_scheme
 from dotwise.hardware import Gpu
 from dotwise.schemes import SCHEMES, Level, Scheme, level_of, lookup
 
@@ -31,11 +31,13 @@ class Decision:
     """None for what is not dense float32 data."""
     torch_will_do: bool = True
     """Whether PyTorch's kernel, as it is set, meets the precision."""
+    mirrored: "Decision | None" = None
+    """What to do instead if B turns out to be A's own transpose, and there is no bias."""
     pipelines: dict[tuple, Callable[..., None]] = field(default_factory=dict, init=False)
     """The compiled launches that `execute` has prepared."""
 
     def with_plan(self, plan: Plan) -> "Decision":
-        return replace(self, route=Route("triton", "the plan was given", plan.scheme, plan))
+        return replace(self, route=Route("triton", "the plan was given", plan.scheme, plan), mirrored=None)
 
 
 class _Traits(NamedTuple):
@@ -122,9 +124,11 @@ def _decide(
     if isinstance(precision, Scheme):
         return Decision(precision, route_scheme(problem, precision, machine), shape, problem, False)
     will_do = name is None or setting in precision.settings
-    return Decision(
+    decision = Decision(
         precision, route_level(problem, precision, machine, setting, will_do), shape, problem, will_do
     )
+    twin = route_mirrored(problem, decision.route, machine)
+    return replace(decision, mirrored=replace(decision, route=twin)) if twin else decision
 
 
 def _machine(device: torch.device, opaque: bool, interpreted: toolchain.Imitation | None) -> Machine:

@@ -26,12 +26,18 @@ class Addition(NamedTuple):
     beta: float = 1.0
 
 
+_NO_ADDITION = Addition()
+
+
 class _Thread(threading.local):
     wants_torch = False
     """Whether the thread is inside a call of ours, so that the drop-in must leave PyTorch's kernels be."""
 
 
 this_thread = _Thread()
+
+_exchange_device = torch.cuda._exchange_device
+_WITHOUT_BIAS = (Epilogue(), Epilogue(scaled=True))
 
 _unbuildable: set[Plan] = set()
 _warned: set[str] = set()
@@ -48,7 +54,9 @@ def execute(
     """a @ b + bias. With a bias, b is a matrix. The result is `out` if it could be written there directly."""
     result = None
     if decision.route.engine != "torch":
-        result = attempt(decision, a, b, Addition(bias), out_dtype or torch.float32, out)
+        result = attempt(
+            decision, a, b, _NO_ADDITION if bias is None else Addition(bias), out_dtype or torch.float32, out
+        )
         if out is not None and result is out:
             torch.autograd.graph.increment_version(out)
     if result is None and torch._C._is_any_autocast_enabled():
@@ -142,17 +150,23 @@ def _run_kernels(
         bias = bias.clone()
     bias, epilogue = _describe(decision, bias, alpha != 1 or beta != 1)
     key = (out_dtype, epilogue, (a.data_ptr() % 16 == 0, b.data_ptr() % 16 == 0))
-    with torch.cuda.device(a.get_device()):
-        if key not in decision.pipelines:
-            _build(decision, a.get_device(), key)
-        decision.pipelines[key](a, b, out, bias, alpha, beta)
+    if bias is None and decision.mirrored and a.data_ptr() == b.data_ptr():
+        decision = decision.mirrored
+    # This is `torch.cuda.device`, without the microseconds that its object takes.
+    device = a.get_device()
+    before = _exchange_device(device)
+    try:
+        (decision.pipelines.get(key) or _build(decision, device, key))(a, b, out, bias, alpha, beta)
+    finally:
+        if before != device:
+            _exchange_device(before)
     return out
 
 
 def _describe(decision: Decision, bias: Tensor | None, scaled: bool) -> tuple[Tensor | None, Epilogue]:
     """The bias as the kernels read it: a copy only if its strides do not fold as the operands' do."""
     if bias is None:
-        return None, Epilogue(None, False, scaled)
+        return None, _WITHOUT_BIAS[scaled]
     bias, problem = bias.resolve_neg(), decision.problem
     assert problem is not None
     if bias.shape == (problem.b.rows,):
@@ -163,7 +177,7 @@ def _describe(decision: Decision, bias: Tensor | None, scaled: bool) -> tuple[Te
     return bias, Epilogue(strides, bias.data_ptr() % 16 == 0, scaled)
 
 
-def _build(decision: Decision, device: int, key: tuple) -> None:
+def _build(decision: Decision, device: int, key: tuple) -> Callable[..., None]:
     assert decision.problem is not None
     assert decision.route.plan is not None
     try:
@@ -175,6 +189,7 @@ def _build(decision: Decision, device: int, key: tuple) -> None:
         # Triton's errors, ptxas's and those of a missing C compiler have no class in common.
         cause = str(error).strip().splitlines() or [""]
         raise _BuildError(f"{type(error).__name__}: {cause[-1]}") from error
+    return decision.pipelines[key]
 
 
 def _writable(out: Tensor, a: Tensor, b: Tensor) -> bool:

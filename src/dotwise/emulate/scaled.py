@@ -19,6 +19,7 @@ class Notes(NamedTuple):
     faint: Array
     terms: Array
     finite: Array
+    weight: Array
 
 
 def multiply(target: Target, scheme: Scheme, a: Array, b: Array, c: Array | None) -> tuple[Array, Array]:
@@ -29,7 +30,8 @@ def multiply(target: Target, scheme: Scheme, a: Array, b: Array, c: Array | None
     product = _unscale(total, x.shift, y.shift)
 
     judged = np.abs(product if c is None else product + c - c)
-    loss = np.where((x.terms > 0) & (y.terms > 0), (x.faint + y.faint) * scheme.loss, 0).astype(np.float32)
+    faint = np.minimum(x.faint, y.weight) + np.minimum(y.faint, x.weight)
+    loss = np.where((x.terms > 0) & (y.terms > 0), faint * scheme.loss, 0).astype(np.float32)
     share = np.float32(min(a.shape[-1], GUARD_TERMS) * GUARD_SHARE)
     sound = (_unscale(loss * (1 / share), x.shift, y.shift) <= judged) & (judged < NEAR_OVERFLOW)
     single = ((x.terms == 1) | (y.terms == 1)) & scheme.exact_single_terms
@@ -46,11 +48,14 @@ def _take_notes(x: Array, scheme: Scheme) -> Notes:
     for part in panels(x):
         top = np.maximum(top, np.abs(part).max(-1, keepdims=True))
     shift = np.minimum(ROW_TOP - 1 - exponents(top, FP32), MAX_SHIFT)
-    terms, strong = np.zeros((2, *top.shape), np.int64)
+    terms, strong, total = np.zeros((3, *top.shape))
     for part in panels(x):
         terms += (part != 0).sum(-1, keepdims=True)
-        strong += (np.abs(np.ldexp(part, shift)) >= scheme.faint).sum(-1, keepdims=True)
-    return Notes(shift, terms - strong, terms, np.isfinite(top))
+        size = np.abs(np.ldexp(part, shift))
+        strong += (size >= scheme.faint).sum(-1, keepdims=True)
+        total += (np.floor(size) + 1).sum(-1, keepdims=True)
+    weight = np.where(terms > strong, total // 2**ROW_TOP + 1, np.inf)
+    return Notes(shift, terms - strong, terms, np.isfinite(top), weight)
 
 
 def _scaled_product(

@@ -6,14 +6,17 @@ the ahead-of-time tests build the very kernels that run.
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy
+import torch
 import triton
 import triton.language as tl
 from triton.compiler import ASTSource
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 
 @dataclass(frozen=True)
@@ -34,36 +37,89 @@ class Constant:
 
 
 @dataclass(frozen=True)
+class Descriptor:
+    """A buffer that the kernel reads in blocks, as a contiguous matrix."""
+
+    element: str
+    shape: tuple[int, int]
+    block: tuple[int, int]
+    layout: Any = None
+    """Of a block in shared memory, for a kernel in Gluon."""
+    divisor: int = 1
+
+    @property
+    def type(self) -> str:
+        return f"tensordesc<{self.element}{list(self.block)}{f',{self.layout!r}' if self.layout else ''}>"
+
+    def describe(self, buffer: torch.Tensor) -> TensorDescriptor:
+        return _Unchecked(buffer, list(self.shape), [self.shape[1], 1], list(self.block))
+
+
+class _Unchecked(TensorDescriptor):
+    def __post_init__(self) -> None:
+        """Valid by construction, and checking that takes as long as a launch."""
+
+
+Leaf = Argument | Constant | Descriptor
+
+
+@dataclass(frozen=True)
 class Launch:
     kernel: Any
     programs: int
-    buffers: tuple[Argument | Constant, ...]
+    buffers: tuple[Leaf, ...]
     """The leading arguments, which each call supplies."""
     fixed: tuple
     """The rest: `Argument`s, `Constant`s and tuples of them."""
     warps: int
     stages: int
+    resident: int | None = None
+    """For a kernel whose programs loop over the work, the most of them for each processor."""
+    early: bool = False
+    """Whether it may start while the kernel before it ends, and waits for that itself."""
+    registers: int | None = None
 
     def compile(self, target: Any = None) -> Any:
         """For a `GPUTarget`, or for the current device."""
-        return triton.compile(self._source(), target, {"num_warps": self.warps, "num_stages": self.stages})
+        options = {"num_warps": self.warps, "num_stages": self.stages}
+        options |= {"launch_pdl": True} if self.early else {}
+        return triton.compile(
+            self._source(), target, options | ({"maxnreg": self.registers} if self.registers else {})
+        )
 
-    def bind(self, device: int) -> Callable[..., None]:
-        """A function of the buffers that runs the kernel on that device, which must be the current one."""
-        values = _map(_value, self.fixed)
-        if not isinstance(self.kernel, triton.JITFunction):
-            return lambda *buffers: _interpret(self.kernel[self.programs,], *buffers, *values)
+    def grid(self, device: int) -> int:
+        if self.resident is None:
+            return self.programs
+        processors = torch.cuda.get_device_properties(device).multi_processor_count if device >= 0 else 1
+        return min(self.programs, self.resident * processors)
+
+    def load(self, device: int) -> Any:
+        """The compiled kernel on that device, which must be the current one."""
         key = (device, self._source().hash(), self.warps, self.stages)
         with _lock:
             if key not in _compiled:
                 _compiled[key] = self.compile()
-            run = _compiled[key][self.programs, 1, 1]
-        return lambda *buffers: run(*buffers, *values)
+            _compiled[key]._init_handles()
+            return _compiled[key]
+
+    def bind(self, device: int) -> Callable[..., None]:
+        """A function of the buffers that runs the kernel through Triton's launcher, or in its interpreter."""
+        values, grid = _map(_value, self.fixed), (self.grid(device), 1, 1)
+        if isinstance(self.kernel, triton.JITFunction):
+            run = self.load(device)[grid]
+        else:
+            run = partial(_interpret, self.kernel[grid])
+
+        def launch(*buffers: Any) -> None:
+            pairs = zip(self.buffers, buffers, strict=True)
+            run(*(kind.describe(x) if isinstance(kind, Descriptor) else x for kind, x in pairs), *values)
+
+        return launch
 
     def _source(self) -> ASTSource:
         values, attributes = {}, {}
 
-        def declare(path: tuple[int, ...], leaf: Argument | Constant) -> str:
+        def declare(path: tuple[int, ...], leaf: Leaf) -> str:
             if isinstance(leaf, Constant):
                 values[path] = leaf.value
                 return "constexpr"
@@ -71,10 +127,19 @@ class Launch:
                 attributes[path] = [["tt.divisibility", leaf.divisor]]
             return leaf.type
 
-        types = _map(declare, self.buffers + self.fixed)
-        return ASTSource(
-            self.kernel, dict(zip(self.kernel.arg_names, types, strict=True)), values, attributes
-        )
+        types = dict(zip(self.kernel.arg_names, _map(declare, self.buffers + self.fixed), strict=True))
+        if self.kernel.is_gluon():
+            from triton.experimental.gluon._runtime import GluonASTSource
+
+            return GluonASTSource(self.kernel, types, values, attributes)
+        return ASTSource(self.kernel, types, values, attributes)
+
+
+def leaves(tree: Any) -> Iterator[Any]:
+    if isinstance(tree, tuple):
+        yield from (leaf for item in tree for leaf in leaves(item))
+    else:
+        yield tree
 
 
 _compiled: dict[tuple, Any] = {}

@@ -1,19 +1,35 @@
 """Run a plan on tensors: allocate, split, multiply, and add up the slices."""
 
+import itertools
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
 import torch
 import triton
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from dotwise import toolchain
+from dotwise.gemm.driver import bind_directly
 from dotwise.gemm.kernels.notes import Notes
 from dotwise.gemm.kernels.split import dotwise_split
+from dotwise.gemm.launch import Launch
 from dotwise.gemm.plan import Plan
 from dotwise.gemm.problem import Epilogue, Problem
-from dotwise.gemm.schedule import schedule
+from dotwise.gemm.schedule import Schedule, schedule
 from dotwise.schemes import BF16, FP16, Format
 
 INTERPRETED = not isinstance(dotwise_split, triton.JITFunction)
+
+ALIGNMENT = 128
+"""Bytes. A descriptor needs 16, and reads fastest from whole lines of the cache."""
+
+STAMPS = 2**31
+"""Each call has a stamp for the guard's alarm. Meeting it by chance in old memory costs only time."""
+
+_first_stamps = itertools.count(0x2545F491, 0x1E3779B1)
+_runtime = triton.knobs.runtime
+_gluon_failed = False
 
 
 def piece_type(format: Format) -> torch.dtype:
@@ -23,9 +39,15 @@ def piece_type(format: Format) -> torch.dtype:
     return torch.float16 if format == FP16 else torch.float32
 
 
-class _Descriptor(TensorDescriptor):
-    def __post_init__(self) -> None:
-        """Valid by construction, and checking that takes as long as a launch."""
+class _Runners(NamedTuple):
+    """Each is a function of the stream and the buffers, or None for a step that the plan lacks."""
+
+    gather_a: Any
+    gather_b: Any
+    split: Any
+    product: Any
+    guard: Any
+    reduce: Any
 
 
 class Pipeline:
@@ -40,13 +62,36 @@ class Pipeline:
         epilogue: Epilogue,
         aligned: tuple[bool, bool],
     ) -> None:
-        self.plan, self.piece_type = plan, piece_type(plan.scheme.format)
-        self.sizes = problem.elements(problem.a), problem.elements(problem.b)
-        self.schedule = steps = schedule(problem, plan, self.piece_type, out_type, epilogue, aligned)
-        self.gathers = {side: launch.bind(device) for side, launch in steps.gathers.items()}
-        self.split = steps.split.bind(device) if steps.split else None
-        self.product = steps.product.bind(device)
-        self.reduce = steps.reduce.bind(device) if steps.reduce else None
+        steps = schedule(problem, plan, piece_type(plan.scheme.format), out_type, epilogue, aligned)
+        self.device, self.swapped, self.presplit = device, plan.swapped, steps.presplit
+        specialised = _load_specialised(steps, device)
+        self.specialised = specialised is not None
+        launches = (
+            *map(steps.gathers.get, (0, 1)),
+            steps.split,
+            specialised or steps.product,
+            steps.guard,
+            steps.reduce,
+        )
+        self.by_triton = _Runners(*(each and _without_stream(each.bind(device)) for each in launches))
+        direct = [] if INTERPRETED else [each and bind_directly(each, device) for each in launches]
+        self.direct = _Runners(*direct) if direct.count(None) == launches.count(None) and direct else None
+        self.lock, self.stamp = threading.Lock(), next(_first_stamps) % STAMPS
+
+        # One allocation holds the copies of A and B, the pieces, the notes, the alarm and the partial sums.
+        copies = (
+            problem.elements(x) * (side in steps.gathers) for side, x in enumerate((problem.a, problem.b))
+        )
+        self.regions = [
+            *((torch.float32, count) for count in copies),
+            (piece_type(plan.scheme.format), steps.pieces),
+            (torch.int32, len(Notes._fields) * steps.noted_rows if steps.split else 0),
+            (torch.int32, int(bool(steps.split))),
+            (torch.float32, steps.slices * problem.results if steps.reduce else 0),
+        ]
+        sizes = (-(-type.itemsize * count // ALIGNMENT) * ALIGNMENT for type, count in self.regions)
+        *self.offsets, size = itertools.accumulate(sizes, initial=0)
+        self.floats = size // torch.float32.itemsize
 
     def __call__(
         self, a: Tensor, b: Tensor, c: Tensor, bias: Tensor | None, alpha: float, beta: float
@@ -55,34 +100,72 @@ class Pipeline:
 
         Memory is taken before c is touched.
         """
-        if self.gathers:
-            a, b = self._gather(0, a), self._gather(1, b)
-        operands = (b, a) if self.plan.swapped else (a, b)
-        workspace = self._split(operands) if self.split else ()
+        space, hook = a.new_empty(self.floats), _runtime.launch_enter_hook
+        # A profiler of Triton's sees only what Triton launches.
+        if self.direct is None or getattr(hook, "calls", hook):
+            self._run(self.by_triton, None, a, b, c, bias, alpha, beta, self._views(space))
+            return
+        start, stream = space.data_ptr(), torch._C._cuda_getCurrentRawStream(self.device)
+        regions = [start + offset for offset in self.offsets]
+        given = a.data_ptr(), b.data_ptr(), c.data_ptr(), None if bias is None else bias.data_ptr()
+        with self.lock:
+            self._run(self.direct, stream, *given, alpha, beta, regions)
+
+    def _views(self, space: Tensor) -> list[Tensor]:
+        places = zip(self.regions, self.offsets, strict=True)
+        return [space.view(type)[offset // type.itemsize :][:count] for (type, count), offset in places]
+
+    def _run(
+        self,
+        run: _Runners,
+        stream: Any,
+        a: Any,
+        b: Any,
+        c: Any,
+        bias: Any,
+        alpha: float,
+        beta: float,
+        regions: list,
+    ) -> None:
+        """The buffers are tensors for Triton's launcher, and addresses for the driver."""
+        gather_a, gather_b, split, product, guard, reduce = run
+        a_copy, b_copy, pieces, notes, alarm, partials = regions
+        stamp = self.stamp = (self.stamp + 1) % STAMPS
+        if gather_a:
+            gather_a(stream, a, a := a_copy)
+        if gather_b:
+            gather_b(stream, b, b := b_copy)
+        operands = (b, a) if self.swapped else (a, b)
         # Without a bias the kernels take a pointer all the same, and never read it.
-        epilogue = (a if bias is None else bias, alpha, beta)
-        if self.reduce:
-            partials = a.new_empty(self.schedule.slices * c.numel())
-            self.product(*operands, partials, a, 1.0, 1.0, *workspace)
-            self.reduce(partials, c, *epilogue)
+        result = (c, a if bias is None else bias, alpha, beta)
+        stored = (partials, a, 1.0, 1.0) if reduce else result
+        if split:
+            split(
+                stream, operands[self.presplit[0]], operands[self.presplit[-1]], pieces, notes, alarm, stamp
+            )
+        if self.specialised:
+            product(stream, *stored, pieces, pieces, notes)
         else:
-            self.product(*operands, c, *epilogue, *workspace)
+            product(stream, *operands, *stored, *((pieces, notes) if split else ()))
+        if guard:
+            guard(stream, *operands, *stored, notes, alarm, stamp)
+        if reduce:
+            reduce(stream, partials, *result)
 
-    def _gather(self, side: int, x: Tensor) -> Tensor:
-        if side not in self.gathers:
-            return x
-        copy = x.new_empty(self.sizes[side])
-        self.gathers[side](x, copy)
-        return copy
 
-    def _split(self, operands: tuple[Tensor, Tensor]) -> tuple[Tensor | TensorDescriptor, Tensor]:
-        """Run the split pass, and return the pieces and the notes as the product kernel takes them."""
-        plan, steps = self.plan, self.schedule
-        shape = [plan.scheme.pieces * steps.split_rows, steps.pitch]
-        pieces = operands[0].new_empty(shape, dtype=self.piece_type)
-        notes = operands[0].new_empty(len(Notes._fields) * steps.noted_rows, dtype=torch.int32)
-        assert self.split is not None
-        self.split(operands[steps.presplit[0]], operands[steps.presplit[-1]], pieces, notes)
-        if steps.descriptors:
-            return _Descriptor(pieces, shape, [steps.pitch, 1], [plan.tile.columns, plan.tile.depth]), notes
-        return pieces, notes
+def _without_stream(run: Callable[..., None]) -> Callable[..., None]:
+    return lambda _, *buffers: run(*buffers)
+
+
+def _load_specialised(steps: Schedule, device: int) -> Launch | None:
+    """Gluon is experimental. Where it fails once, the plain kernel serves from then on."""
+    global _gluon_failed
+    if steps.specialised is None or INTERPRETED or _gluon_failed:
+        return None
+    try:
+        launch = steps.specialised()
+        launch.load(device)
+    except Exception:
+        _gluon_failed = True
+        return None
+    return launch

@@ -17,6 +17,8 @@ SLICE_UNIT = 64
 
 MIN_SLICE = 512
 
+SMALL_SIDE = 64
+
 SHORT_K = 256
 """Under this, the unit's truncation on data of one sign would outweigh the roundings of a float32 sum, so a
 level lets the main product stay in the unit half as long."""
@@ -28,6 +30,9 @@ class Block:
 
     rows: int
     depth: int
+    warps: int = 8
+    whole: bool = False
+    """Whether it holds its rows from end to end, so that they are read only once."""
 
 
 @dataclass(frozen=True)
@@ -51,11 +56,20 @@ class Plan:
     """Whether the kernel computes the transpose, so that B is the operand split in registers."""
     gathered: tuple[int, ...] = ()
     """Which of A and B are first copied into rows that run along K."""
+    specialised: Tile | None = None
+    """That of the warp-specialised kernel, which gives the same bits and is used wherever it compiles."""
+    mirrored: bool = False
+    """Whether B is A's transpose, so that it is split once and one triangle is computed."""
+
+    @property
+    def guard_apart(self) -> bool:
+        """Whether the guard has a launch of its own. Small tiles are for products that cannot afford one."""
+        return self.family == "presplit" and self.tile.rows > SMALL_SIDE
 
     @property
     def presplit(self) -> tuple[int, ...]:
         """Which of the kernel's two operands the split pass cuts."""
-        return {"presplit": (0, 1), "streamed": (1,), "fma": ()}[self.family]
+        return {"presplit": (1,) if self.mirrored else (0, 1), "streamed": (1,), "fma": ()}[self.family]
 
     def operands(self, problem: Problem) -> tuple[Operand, Operand]:
         """In the kernel's order."""
@@ -64,9 +78,10 @@ class Plan:
     def slice_k(self, k: int) -> int:
         return k if self.slices == 1 else ceil(k / self.slices / SLICE_UNIT) * SLICE_UNIT
 
-    def tiles(self, problem: Problem) -> int:
-        a, b = self.operands(problem)
-        return problem.matrices * ceil(a.rows / self.tile.rows) * ceil(b.rows / self.tile.columns)
+    def tiles(self, problem: Problem, tile: Tile | None = None) -> int:
+        (a, b), tile = self.operands(problem), tile or self.tile
+        down, across = ceil(a.rows / tile.rows), ceil(b.rows / tile.columns)
+        return problem.matrices * (down * (down + 1) // 2 if self.mirrored else down * across)
 
 
 FMA = Plan("fma", IEEE, Tile(64, 64, 16, 4, 3))
@@ -77,13 +92,16 @@ def fixed_plan(scheme: Scheme, target: Target) -> Plan:
     return make_plan("presplit", scheme, target) if scheme.pieces else FMA
 
 
-def fast_plans(problem: Problem, scheme: Scheme, gpu: Gpu) -> Iterator[Plan]:
+def fast_plans(problem: Problem, scheme: Scheme, gpu: Gpu, mirrored: bool = False) -> Iterator[Plan]:
     """The plans among which a level chooses."""
     short = problem.k < SHORT_K and scheme.steps is not None
-    yield from with_slices(make_plan("presplit", scheme, gpu.target, short), problem, gpu)
+    for small in (False, True):
+        yield from with_slices(
+            make_plan("presplit", scheme, gpu.target, short, small, mirrored), problem, gpu
+        )
     swapped = problem.elements(problem.b) > problem.elements(problem.a)
     # Value by value, the streamed kernel's addresses overflow its registers and it is five times slower.
-    if problem.vectorised(problem.b if swapped else problem.a):
+    if not mirrored and problem.vectorised(problem.b if swapped else problem.a):
         streamed = replace(make_plan("streamed", scheme, gpu.target, short), swapped=swapped)
         yield from with_slices(streamed, problem, gpu)
 
@@ -91,24 +109,42 @@ def fast_plans(problem: Problem, scheme: Scheme, gpu: Gpu) -> Iterator[Plan]:
 def with_slices(plan: Plan, problem: Problem, gpu: Gpu) -> Iterator[Plan]:
     """The plan, and then the split-K forms of it that fill whole waves of processors."""
     most = problem.k // MIN_SLICE
-    counts = {min(waves * gpu.processors // plan.tiles(problem), most) for waves in range(1, 9)}
+    counts = {
+        min(waves * gpu.processors // plan.tiles(problem, plan.specialised), most) for waves in range(1, 9)
+    }
     yield plan
     yield from (replace(plan, slices=count) for count in sorted(counts) if count > 1)
 
 
-def make_plan(family: Family, scheme: Scheme, target: Target, short: bool = False) -> Plan:
+def make_plan(
+    family: Family,
+    scheme: Scheme,
+    target: Target,
+    short: bool = False,
+    small: bool = False,
+    mirrored: bool = False,
+) -> Plan:
     """A block of K is as deep as the scheme's main product may stay in the unit."""
     assert target.unit is not None
     # The streamed kernel waits on its own splitting, so it is cut small enough for two to share a processor.
     rows, columns, warps, stages = (128, 128, 8, 3) if family == "presplit" else (64, 128, 4, 2)
-    if scheme.pieces > 2:
-        rows, columns, warps, stages = 64, 64, 4, 2
+    if small or scheme.pieces > 2:
+        rows, columns, warps, stages = SMALL_SIDE, SMALL_SIDE, 4, 3 if small else 2
     depth = (scheme.steps or 4) * target.unit.step(scheme.format)
     if short:
         depth, stages = depth // 2, 4
-    stage = scheme.pieces * (rows + columns) * depth * scheme.format.itemsize
-    tile = Tile(rows, columns, depth, warps, min(stages, target.shared_memory // stage))
-    return Plan(family, scheme, tile, target.descriptors)
+
+    def fitted(columns: int, stages: int) -> Tile:
+        stage = scheme.pieces * (rows + columns) * depth * scheme.format.itemsize
+        return Tile(rows, columns, depth, warps, min(stages, target.shared_memory // stage))
+
+    plan = Plan(family, scheme, fitted(columns, stages), target.descriptors, mirrored=mirrored)
+    if target.warpgroups and scheme.format.narrow and plan.guard_apart:
+        # One piece needs one accumulator in place of three, which leaves room for a wider tile.
+        return replace(
+            plan, specialised=fitted(columns * (2 if scheme.pieces == 1 and not mirrored else 1), 6)
+        )
+    return plan
 
 
 def split_block(operand: Operand, k: int) -> Block:

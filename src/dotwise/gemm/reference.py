@@ -29,6 +29,7 @@ class Rows(NamedTuple):
     faint: Tensor
     terms: Tensor
     finite: Tensor
+    weight: Tensor
 
 
 def multiply(a: Tensor, b: Tensor, scheme: Scheme) -> Tensor:
@@ -41,7 +42,8 @@ def multiply(a: Tensor, b: Tensor, scheme: Scheme) -> Tensor:
         total += x.pieces[i] @ y.pieces[j].mT
     result = (total / (x.scale * y.scale.mT)).float()
 
-    loss = scheme.loss * (x.faint * (y.terms.mT > 0) + y.faint.mT * (x.terms > 0)).double()
+    faint = x.faint.double().minimum(y.weight.mT) + y.faint.mT.double().minimum(x.weight)
+    loss = scheme.loss * faint * ((x.terms > 0) & (y.terms.mT > 0))
     sound = loss <= total.abs() * (GUARD_SHARE * min(a.shape[-1], GUARD_TERMS))
     sound &= x.finite & y.finite.mT & (result.abs() < NEAR_OVERFLOW)
     if scheme.exact_single_terms:
@@ -55,12 +57,14 @@ def split(x: Tensor, scheme: Scheme) -> Rows:
     rest = x * scale.float()
     nonzero = x != 0
     faint = (nonzero & (rest.abs() < scheme.faint)).sum(-1, keepdim=True)
+    total = (rest.abs().floor().double() + 1).sum(-1, keepdim=True)
+    weight = torch.where(faint > 0, total // 2**ROW_TOP + 1, torch.inf)
     pieces = []
     for index, rounding in enumerate(scheme.roundings):
         piece = round_to(rest, scheme.format, rounding)
         pieces.append(piece.double() / scheme.lift**index)
         rest = (rest - piece) * scheme.lift
-    return Rows(pieces, scale, faint, nonzero.sum(-1, keepdim=True), top.isfinite())
+    return Rows(pieces, scale, faint, nonzero.sum(-1, keepdim=True), top.isfinite(), weight)
 
 
 def round_to(x: Tensor, format: Format, rounding: Rounding) -> Tensor:

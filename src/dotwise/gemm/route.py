@@ -101,6 +101,20 @@ def route_level(problem: Problem, level: Level, machine: Machine, setting: str, 
     return Route("reference", why, IEEE)
 
 
+def route_mirrored(problem: Problem, route: Route, machine: Machine) -> Route | None:
+    """A level's route for the case that B is A's transpose, if their shapes and strides allow that."""
+    gpu, plan = machine.gpu, route.plan
+    if (
+        problem.a != problem.b
+        or not (plan and plan.scheme.pieces and gpu and gpu.target.rates)
+        or plan.gathered
+    ):
+        return None
+    rates, plans = gpu.target.rates, fast_plans(problem, plan.scheme, gpu, mirrored=True)
+    best = min(plans, key=lambda each: cost.plan_time(problem, each, rates, gpu.processors))
+    return replace(route, plan=best)
+
+
 def _on_kernels(problem: Problem, plan: Plan, reason: str) -> Route:
     # Triton's FMA dot runs at a third of its speed on a transposed B, for bank conflicts.
     copy_b = plan.family == "fma" and problem.b.k_stride == 1 and problem.flops > COPY_FLOPS

@@ -1,33 +1,39 @@
 """Turn a plan into launches: what each kernel is told, and how much memory lies between them."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 from math import prod
 
 import torch
+from triton import JITFunction
 
 from dotwise.gemm.kernels.addressing import Extent, Output, Shelf, View, Workspace
 from dotwise.gemm.kernels.fma import dotwise_fma
 from dotwise.gemm.kernels.gather import dotwise_gather
+from dotwise.gemm.kernels.guard import dotwise_guard
 from dotwise.gemm.kernels.presplit import dotwise_presplit
 from dotwise.gemm.kernels.reduce import dotwise_reduce
 from dotwise.gemm.kernels.split import dotwise_split
 from dotwise.gemm.kernels.streamed import dotwise_streamed
-from dotwise.gemm.launch import Argument, Constant, Launch
-from dotwise.gemm.plan import Plan, split_block
+from dotwise.gemm.launch import Argument, Constant, Descriptor, Launch
+from dotwise.gemm.plan import Plan, Tile, split_block
 from dotwise.gemm.problem import VECTOR, Epilogue, Problem
 
 PITCH_UNIT = 16
 """Rows of pieces are padded to a multiple of this, so that each starts on a 32-byte memory sector."""
 
-SPLIT_WARPS = 8
+GUARDS = 2
+"""Programs of the guard for each processor."""
 GATHER_SIDE = 64
 REDUCE_SLICES, REDUCE_ELEMENTS = 4, 512
 
 _TYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.int32: "i32"}
+_NOTES_AND_ALARM = (Argument("*i32", divisor=16), Argument("*i32", divisor=16), Argument("i32"))
 _PRODUCTS = {"presplit": dotwise_presplit, "streamed": dotwise_streamed, "fma": dotwise_fma}
 
 # A kernel's key in Triton's cache depends on which others were hashed before it, so the order is fixed here.
-for _kernel in (dotwise_split, *_PRODUCTS.values(), dotwise_reduce):
+for _kernel in (dotwise_split, *_PRODUCTS.values(), dotwise_guard, dotwise_reduce):
     getattr(_kernel, "cache_key", None)
 
 
@@ -37,14 +43,16 @@ class Schedule:
     """For A, which is 0, and B."""
     split: Launch | None
     product: Launch
+    specialised: Callable[[], Launch] | None
+    """Makes what may stand in for the product. That imports Gluon, which may fail."""
+    guard: Launch | None
     reduce: Launch | None
     presplit: tuple[int, ...]
     """The operands of the product kernel that the split pass cuts, in the order that it takes them."""
-    split_rows: int
+    pieces: int
+    """How many values they come to."""
     noted_rows: int
-    pitch: int
     slices: int
-    descriptors: bool
 
 
 def schedule(
@@ -58,37 +66,32 @@ def schedule(
     """`aligned` says whether A and B start on a multiple of 16 bytes."""
     gathers = {side: _gather(problem, side, aligned[side]) for side in plan.gathered}
     aligned = (aligned[0] or 0 in gathers, aligned[1] or 1 in gathers)
-    shape = _Shape(problem.gathered(plan.gathered), plan, aligned)
-    # A descriptor's coordinates have 32 bits.
-    descriptors = plan.descriptors and shape.split_rows * plan.scheme.pieces < 2**31
+    shape = _Shape(problem.gathered(plan.gathered), plan, aligned, piece_type)
     # Programs that read across rows are few and long, so they start first.
     order = tuple(sorted(plan.presplit, key=lambda side: not shape.operands[side].across))
-    split = _split(shape, plan, order, piece_type) if order else None
-    if shape.slices == 1:
-        product, reduce = _product(shape, plan, piece_type, out_type, epilogue, descriptors), None
-    else:
-        product = _product(shape, plan, piece_type, torch.float32, Epilogue(), descriptors)
-        reduce = _reduce(shape, out_type, epilogue)
+    stored = (out_type, epilogue) if shape.slices == 1 else (torch.float32, Epilogue())
     return Schedule(
         gathers,
-        split,
-        product,
-        reduce,
+        _split(shape, plan, order) if order else None,
+        _product(shape, plan, *stored),
+        partial(_specialised, shape, plan, *stored) if plan.specialised and shape.descriptors else None,
+        _guard(shape, plan, *stored) if plan.guard_apart else None,
+        _reduce(shape, out_type, epilogue) if shape.slices > 1 else None,
         order,
-        shape.split_rows,
+        plan.scheme.pieces * shape.split_rows * shape.pitch,
         shape.noted_rows,
-        shape.pitch,
         shape.slices,
-        descriptors,
     )
 
 
 class _Shape:
     """A problem as the kernels see it: operands in the plan's order, slices of K as one more batch."""
 
-    def __init__(self, problem: Problem, plan: Plan, aligned: tuple[bool, bool]) -> None:
+    def __init__(
+        self, problem: Problem, plan: Plan, aligned: tuple[bool, bool], piece_type: torch.dtype
+    ) -> None:
         self.aligned = aligned[::-1] if plan.swapped else aligned
-        self.problem, self.swapped = problem, plan.swapped
+        self.problem, self.plan, self.piece_type = problem, plan, piece_type
         self.operands = plan.operands(problem)
         self.slice_k = plan.slice_k(problem.k)
         self.slices = -(-problem.k // self.slice_k)
@@ -96,10 +99,12 @@ class _Shape:
         self.shelves: dict[int, Shelf] = {}
         self.noted_rows = self.split_rows = 0
         # Every operand has notes. Those that have pieces too come first, so that one row number serves both.
-        for side in (1, 0):
+        for side in (1,) if plan.mirrored else (1, 0):
             self._shelve(side)
             if side in plan.presplit:
                 self.split_rows = self.noted_rows
+        # A descriptor's coordinates have 32 bits.
+        self.descriptors = plan.descriptors and self.split_rows * plan.scheme.pieces < 2**31
 
     def _shelve(self, side: int) -> None:
         batch, rows = self.own_batch(side), self.operands[side].rows
@@ -108,6 +113,16 @@ class _Shape:
             Argument("i64", self.noted_rows), _each("i32", batch), _each("i64", strides)
         )
         self.noted_rows += rows * prod(batch)
+
+    def both_shelves(self) -> tuple[Shelf, Shelf]:
+        return self.shelves[int(self.plan.mirrored)], self.shelves[1]
+
+    def tiles(self, tile: Tile) -> int:
+        return self.plan.tiles(self.problem, tile) * self.slices
+
+    def descriptor(self, rows: int, depth: int) -> Descriptor:
+        shape = (self.plan.scheme.pieces * self.split_rows, self.pitch)
+        return Descriptor(_TYPES[self.piece_type], shape, (rows, depth))
 
     def pointer(self, side: int) -> Argument:
         return _pointer(torch.float32, self.aligned[side])
@@ -143,12 +158,20 @@ class _Shape:
         divisor = 8 if n % 8 == 0 else _vector(n)
         sizes = [Argument("i32", m), Argument("i32", n, divisor)]
         strides = [Argument("i64", n, divisor), Constant(1)]
-        step = -1 if self.swapped else 1
+        step = -1 if self.plan.swapped else 1
         matrix, *inner = epilogue.bias_strides or (0, 0, 0)
         down, across = inner[::step]
         axis = -1 if epilogue.bias_strides is None else 2 if down and across else int(not down)
         bias = [Constant(axis), *map(_stride, (down, across, matrix))]
-        return Output._make([*sizes[::step], *strides[::step], Argument("i64", m * n, divisor), *bias])
+        return Output._make(
+            [
+                *sizes[::step],
+                *strides[::step],
+                Argument("i64", m * n, divisor),
+                *bias,
+                Constant(self.plan.mirrored),
+            ]
+        )
 
 
 def _gather(problem: Problem, side: int, aligned: bool) -> Launch:
@@ -160,13 +183,13 @@ def _gather(problem: Problem, side: int, aligned: bool) -> Launch:
     return Launch(dotwise_gather, programs, buffers, (*sizes, *strides, Constant(GATHER_SIDE)), 4, 1)
 
 
-def _split(shape: _Shape, plan: Plan, order: tuple[int, ...], piece_type: torch.dtype) -> Launch:
+def _split(shape: _Shape, plan: Plan, order: tuple[int, ...]) -> Launch:
     blocks = {side: split_block(shape.operands[side], shape.slice_k) for side in order}
     programs = [
         prod(shape.own_batch(side)) * -(-shape.operands[side].rows // blocks[side].rows) for side in order
     ]
     x, y = order[0], order[-1]
-    buffers = (shape.pointer(x), shape.pointer(y), _pointer(piece_type), _pointer(torch.int32))
+    buffers = (shape.pointer(x), shape.pointer(y), _pointer(shape.piece_type), *_NOTES_AND_ALARM)
     layout = (
         shape.view(x),
         shape.view(y),
@@ -175,17 +198,10 @@ def _split(shape: _Shape, plan: Plan, order: tuple[int, ...], piece_type: torch.
         shape.space(),
     )
     fixed = (*layout, Argument("i32", programs[0]), *map(Constant, (plan.scheme, blocks[x], blocks[y])))
-    return Launch(dotwise_split, sum(programs), buffers, fixed, SPLIT_WARPS, stages=1)
+    return Launch(dotwise_split, sum(programs), buffers, fixed, blocks[x].warps, stages=1)
 
 
-def _product(
-    shape: _Shape,
-    plan: Plan,
-    piece_type: torch.dtype,
-    out_type: torch.dtype,
-    epilogue: Epilogue,
-    descriptors: bool,
-) -> Launch:
+def _product(shape: _Shape, plan: Plan, out_type: torch.dtype, epilogue: Epilogue) -> Launch:
     tile, views, out = plan.tile, (shape.view(0), shape.view(1)), shape.output(epilogue)
     buffers: tuple = (shape.pointer(0), shape.pointer(1), _pointer(out_type), *_epilogue(epilogue))
     sizes = tuple(map(Constant, (tile.rows, tile.columns, tile.depth)))
@@ -193,13 +209,50 @@ def _product(
     if plan.family == "fma":
         fixed = (*views, shape.extent(), out, *sizes)
     else:
-        descriptor = Argument(f"tensordesc<{_TYPES[piece_type]}[{tile.columns}, {tile.depth}]>")
-        buffers += (descriptor if descriptors else _pointer(piece_type), _pointer(torch.int32))
-        layout = (*views, (shape.shelves[0], shape.shelves[1]), shape.extent(), shape.space(), out)
-        one = (Argument("fp32", 1.0),) if plan.family == "presplit" else ()
-        fixed = (*layout, *one, Constant(plan.scheme), *sizes, Constant(descriptors))
-    programs = plan.tiles(shape.problem) * shape.slices
-    return Launch(_PRODUCTS[plan.family], programs, buffers, fixed, tile.warps, tile.stages)
+        pieces = (
+            shape.descriptor(tile.columns, tile.depth) if shape.descriptors else _pointer(shape.piece_type)
+        )
+        buffers += (pieces, _pointer(torch.int32))
+        layout = (*views, shape.both_shelves(), shape.extent(), shape.space(), out)
+        constants = (Constant(plan.scheme), *sizes, Constant(shape.descriptors))
+        if plan.family == "presplit":
+            fixed = (*layout, Argument("fp32", 1.0), *constants, Constant(not plan.guard_apart))
+        else:
+            fixed = (*layout, *constants)
+    return Launch(_PRODUCTS[plan.family], shape.tiles(tile), buffers, fixed, tile.warps, tile.stages)
+
+
+def _specialised(shape: _Shape, plan: Plan, out_type: torch.dtype, epilogue: Epilogue) -> Launch:
+    from dotwise.gemm.kernels import specialised
+
+    assert (tile := plan.specialised) is not None
+    layout = specialised.shared_layout(tile)
+    pieces = (
+        replace(shape.descriptor(side, tile.depth), layout=layout) for side in (tile.rows, tile.columns)
+    )
+    buffers = (_pointer(out_type), *_epilogue(epilogue), *pieces, _pointer(torch.int32))
+    sizes = (shape.both_shelves(), shape.extent(), shape.space(), shape.output(epilogue))
+    constants = map(Constant, (plan.scheme, tile.rows, tile.columns, tile.depth, tile.stages))
+    fixed = (*sizes, Argument("i32", shape.tiles(tile)), *constants)
+    launch = Launch(specialised.dotwise_specialised, shape.tiles(tile), buffers, fixed, tile.warps, 1)
+    return replace(launch, resident=1, early=True, registers=specialised.REGISTERS)
+
+
+def _guard(shape: _Shape, plan: Plan, out_type: torch.dtype, epilogue: Epilogue) -> Launch:
+    tiles, early = (
+        shape.tiles(plan.tile),
+        plan.specialised is not None and isinstance(dotwise_guard, JITFunction),
+    )
+    buffers = (
+        shape.pointer(0),
+        shape.pointer(1),
+        _pointer(out_type),
+        *_epilogue(epilogue),
+        *_NOTES_AND_ALARM,
+    )
+    layout = (shape.view(0), shape.view(1), shape.both_shelves(), shape.extent(), shape.output(epilogue))
+    fixed = (*layout, Argument("i32", tiles), *map(Constant, (plan.scheme, plan.tile.rows, early)))
+    return Launch(dotwise_guard, tiles, buffers, fixed, plan.tile.warps, 1, resident=GUARDS, early=early)
 
 
 def _reduce(shape: _Shape, out_type: torch.dtype, epilogue: Epilogue) -> Launch:

@@ -181,6 +181,8 @@ class Target:
     """Bytes that one program may use."""
     descriptors: bool = False
     """Whether tiles load through tensor descriptors."""
+    warpgroups: bool = False
+    """Whether it has the asynchronous products that the warp-specialised kernel is written for."""
     rates: Rates | None = None
     """Present only where splitting pays: a level takes the fast path nowhere else."""
 

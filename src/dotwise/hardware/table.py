@@ -154,6 +154,7 @@ _NVIDIA_TARGETS = (
         cards="H100, H200",
         checked="run",
         instructions=_HOPPER,
+        warpgroups=True,
         rates=_rates(53, 420, 680, 2.8, 132, "recorded"),
     ),
     replace(

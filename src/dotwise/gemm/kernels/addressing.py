@@ -60,6 +60,8 @@ class Output(NamedTuple):
     bias_row_stride: Any
     bias_column_stride: Any
     bias_matrix_stride: Any
+    mirrored: Any
+    """Whether the result is symmetric, so that the lower triangle is computed, and stored twice."""
 
 
 class Panel(NamedTuple):
@@ -73,7 +75,10 @@ class Panel(NamedTuple):
 
 
 class Window(NamedTuple):
-    """The result and the bias, from a program's first element on. It gets alpha * product + beta * bias."""
+    """The result and the bias, from a program's first element on. It gets alpha * product + beta * bias.
+
+    What is compiled in stays in `Output`, since Triton 3.6 returns a constant from a function as a tensor.
+    """
 
     base: Any
     rows: Any
@@ -81,26 +86,52 @@ class Window(NamedTuple):
     row_stride: Any
     column_stride: Any
     bias: Any
-    bias_axis: Any
     bias_row_stride: Any
     bias_column_stride: Any
     alpha: Any
     beta: Any
+    mirror: Any
+    """The first element's image across the diagonal."""
+    lead: Any
+    """How far under the diagonal that element lies."""
 
 
 @triton.jit
-def find_tile(out: Output, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
-    """This program's matrix, first row and first column."""
-    down, across = tl.cdiv(out.rows, ROWS), tl.cdiv(out.columns, COLUMNS)
-    matrix, tile = tl.program_id(0) // (down * across), tl.program_id(0) % (down * across)
-    top, place = tile // (across * BAND) * BAND, tile % (across * BAND)
+def find_tile(index: tl.tensor, out: Output, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+    """A tile's matrix, first row and first column."""
+    down, across = (out.rows + (ROWS - 1)) // ROWS, (out.columns + (COLUMNS - 1)) // COLUMNS
+    if out.mirrored:
+        matrix, tile = index // triangle(down), index % triangle(down)
+        top = triangle_row(tile) // BAND * BAND
+        place = tile - triangle(top)
+    else:
+        matrix, tile = index // (down * across), index % (down * across)
+        top, place = tile // (across * BAND) * BAND, tile % (across * BAND)
     height = tl.minimum(down - top, BAND)
-    return matrix, (top + place % height) * ROWS, place // height * COLUMNS
+    row, column = top + place % height, place // height
+    if out.mirrored:
+        # A band ends in a small triangle on the diagonal.
+        if column >= top:
+            place -= top * height
+            row, column = top + triangle_row(place), top + place - triangle(triangle_row(place))
+    return matrix, row * ROWS, column * COLUMNS
+
+
+@triton.jit
+def triangle(side: tl.tensor) -> tl.tensor:
+    return side * (side + 1) // 2
+
+
+@triton.jit
+def triangle_row(place: tl.tensor) -> tl.tensor:
+    """In which row of a lower triangle that place lies. The root is a little low, and is put right."""
+    row = (tl.sqrt(place.to(tl.float32) * 2) - 0.75).to(tl.int32)
+    return row + (triangle(row + 1) <= place).to(tl.int32)
 
 
 @triton.jit
 def batch_offset(matrix: tl.tensor, sizes: tl.tuple, strides: tl.tuple) -> tl.tensor:
-    offset = tl.zeros((), tl.int64)
+    offset = tl.cast(0, tl.int64)
     for axis in tl.static_range(len(sizes) - 1, 0, -1):
         offset += (matrix % sizes[axis]).to(tl.int64) * strides[axis]
         matrix //= sizes[axis]
@@ -146,6 +177,7 @@ def open_window(
     bias, alpha, beta = epilogue
     matrix, top, left = matrix.to(tl.int64), row.to(tl.int64), column.to(tl.int64)
     c += matrix * out.matrix_stride
+    mirror = c + left * out.row_stride + top * out.column_stride
     c += top * out.row_stride + left * out.column_stride
     bias += matrix * out.bias_matrix_stride + top * out.bias_row_stride + left * out.bias_column_stride
     return Window(
@@ -155,11 +187,12 @@ def open_window(
         out.row_stride,
         out.column_stride,
         bias,
-        out.bias_axis,
         out.bias_row_stride,
         out.bias_column_stride,
         alpha,
         beta,
+        mirror,
+        row - column,
     )
 
 
@@ -172,42 +205,48 @@ def locate(window: Window, rows: tl.tensor, columns: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def add_bias(
-    window: Window, rows: tl.tensor, columns: tl.tensor, values: tl.tensor, factor: tl.tensor
+    window: Window, out: Output, rows: tl.tensor, columns: tl.tensor, values: tl.tensor, factor: tl.tensor
 ) -> tl.tensor:
     down, across = (
         rows.to(tl.int64) * window.bias_row_stride,
         columns.to(tl.int64) * window.bias_column_stride,
     )
-    if window.bias_axis == 0:
+    if out.bias_axis == 0:
         values += tl.load(window.bias + down, mask=rows < window.rows, other=0.0) * factor
-    elif window.bias_axis == 1:
+    elif out.bias_axis == 1:
         values += tl.load(window.bias + across, mask=columns < window.columns, other=0.0) * factor
-    elif window.bias_axis == 2:
+    elif out.bias_axis == 2:
         inside = (rows < window.rows) & (columns < window.columns)
         values += tl.load(window.bias + (down + across), mask=inside, other=0.0) * factor
     return values
 
 
 @triton.jit
-def load_products(window: Window, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+def load_products(window: Window, out: Output, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
     """What `store_at` was given for these elements, but for its roundings."""
     pointers, inside = locate(window, rows, columns)
     stored = tl.load(pointers, mask=inside, other=0.0).to(tl.float32)
-    return add_bias(window, rows, columns, stored, -window.beta) * (1 / window.alpha)
+    return add_bias(window, out, rows, columns, stored, -window.beta) * (1 / window.alpha)
 
 
 @triton.jit
-def store_at(window: Window, rows: tl.tensor, columns: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+def store_at(
+    window: Window, out: Output, rows: tl.tensor, columns: tl.tensor, values: tl.tensor, mask: tl.tensor
+) -> None:
     """Scale float32 products, add the bias, round them to the result's type and store them."""
-    values = add_bias(window, rows, columns, values * window.alpha, window.beta)
+    values = add_bias(window, out, rows, columns, values * window.alpha, window.beta)
     pointers, inside = locate(window, rows, columns)
+    if out.mirrored:
+        inside &= rows + window.lead >= columns
+        offsets = columns.to(tl.int64) * window.row_stride + rows.to(tl.int64) * window.column_stride
+        tl.store(window.mirror + offsets, values, mask=inside & mask)
     tl.store(pointers, values, mask=inside & mask)
 
 
 @triton.jit
-def store_tile(window: Window, values: tl.tensor, mask: tl.tensor) -> None:
+def store_tile(window: Window, out: Output, values: tl.tensor, mask: tl.tensor) -> None:
     rows, columns = tl.arange(0, values.shape[0]), tl.arange(0, values.shape[1])
-    store_at(window, rows[:, None], columns[None, :], values, mask)
+    store_at(window, out, rows[:, None], columns[None, :], values, mask)
 
 
 def describe_product(grid: tuple, kernel: Any, arguments: dict[str, Any]) -> dict[str, Any]:

@@ -33,7 +33,7 @@ def dotwise_fma(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    matrix, row, column = find_tile(out, ROWS, COLUMNS)
+    matrix, row, column = find_tile(tl.program_id(0), out, ROWS, COLUMNS)
     a_panel, b_panel = (
         open_panel(a, a_view, extent, matrix, row),
         open_panel(b, b_view, extent, matrix, column),
@@ -42,4 +42,4 @@ def dotwise_fma(
     for k in range(0, a_panel.depth, DEPTH):
         x, y = load_block(a_panel, k, ROWS, DEPTH), load_block(b_panel, k, COLUMNS, DEPTH)
         total = tl_dot(x, y.T, "ieee", total)
-    store_tile(open_window(c, (bias, alpha, beta), out, matrix, row, column), total, True)
+    store_tile(open_window(c, (bias, alpha, beta), out, matrix, row, column), out, total, True)

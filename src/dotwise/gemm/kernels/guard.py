@@ -5,10 +5,24 @@ It works from memory, a strip at a time, so that it takes no registers from the 
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_wait
 
 from dotwise import schemes
-from dotwise.gemm.kernels.addressing import Panel, Window, load_at, load_products, store_at
-from dotwise.gemm.kernels.notes import EMPTY, Notes, load_notes
+from dotwise.gemm.kernels.addressing import (
+    Extent,
+    Output,
+    Panel,
+    View,
+    Window,
+    find_tile,
+    load_at,
+    load_products,
+    open_panel,
+    open_window,
+    shelf_row,
+    store_at,
+)
+from dotwise.gemm.kernels.notes import EMPTY, FIELDS, Notes, any_unusual, load_notes
 from dotwise.gemm.kernels.pieces import NONFINITE, unscale
 from dotwise.gemm.kernels.redo import redo
 
@@ -16,19 +30,11 @@ GUARD_SHARE = tl.constexpr(schemes.GUARD_SHARE)
 GUARD_TERMS = tl.constexpr(schemes.GUARD_TERMS)
 NEAR_OVERFLOW = tl.constexpr(schemes.NEAR_OVERFLOW)
 
-# Between rows with at least this shift, no sum of 2^31 terms comes near overflow.
-LEAST_SAFE_SHIFT = tl.constexpr(schemes.ROW_TOP - 47)
-
-
-@triton.jit
-def any_unusual(notes: Notes) -> tl.tensor:
-    return tl.max(((notes.shift < LEAST_SAFE_SHIFT) | (notes.faint > 0) | (notes.term >= 0)).to(tl.int32)) > 0
-
 
 @triton.jit
 def is_sound(product: tl.tensor, a: Notes, b: Notes, depth: tl.tensor, SCHEME: tl.constexpr) -> tl.tensor:
     """Whether what the faint values may have cost an element is small beside it."""
-    faint = a.faint.to(tl.float32) + b.faint.to(tl.float32)
+    faint = tl.minimum(a.faint, b.weight).to(tl.float32) + tl.minimum(b.faint, a.weight).to(tl.float32)
     # A faint value costs nothing against a row of zeros.
     loss = tl.where((a.term != EMPTY) & (b.term != EMPTY), faint * SCHEME.loss, 0.0)
     share = tl.minimum(depth, GUARD_TERMS).to(tl.float32) * GUARD_SHARE
@@ -39,6 +45,7 @@ def is_sound(product: tl.tensor, a: Notes, b: Notes, depth: tl.tensor, SCHEME: t
 @triton.jit
 def review(
     window: Window,
+    out: Output,
     a: Panel,
     b: Panel,
     a_notes: tl.tensor,
@@ -56,7 +63,7 @@ def review(
         rows = first + tl.arange(0, STRIP)[:, None]
         x, y = load_notes(a_notes, a, rows), load_notes(b_notes, b, columns)
         finite = (x.shift != NONFINITE) & (y.shift != NONFINITE)
-        sound = finite & is_sound(load_products(window, rows, columns), x, y, a.depth, SCHEME)
+        sound = finite & is_sound(load_products(window, out, rows, columns), x, y, a.depth, SCHEME)
         if SCHEME.exact_single_terms:
             ks = tl.maximum(x.term, y.term)
             single = finite & (ks >= 0)
@@ -64,5 +71,44 @@ def review(
             if tl.max(ks) >= 0:
                 # Adding zero turns -0 into +0, as a sum that starts from zero does.
                 product = load_at(a, rows, tl.maximum(ks, 0)) * load_at(b, columns, tl.maximum(ks, 0)) + 0.0
-                store_at(window, rows, columns, product, single)
-        redo(window, a, b, rows, columns, ~sound)
+                store_at(window, out, rows, columns, product, single)
+        redo(window, out, a, b, rows, columns, ~sound)
+
+
+@triton.jit
+def dotwise_guard(
+    a: tl.tensor,
+    b: tl.tensor,
+    c: tl.tensor,
+    bias: tl.tensor,
+    alpha: tl.tensor,
+    beta: tl.tensor,
+    notes: tl.tensor,
+    alarm: tl.tensor,
+    stamp: tl.tensor,
+    a_view: View,
+    b_view: View,
+    shelves: tl.tuple,
+    extent: Extent,
+    out: Output,
+    tiles: tl.tensor,
+    SCHEME: tl.constexpr,
+    SIDE: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """The guard as a launch of its own, which ends at once unless the split pass has raised the alarm."""
+    if EARLY:
+        gdc_wait()
+    if tl.load(alarm) == stamp:
+        for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=1):
+            matrix, row, column = find_tile(tile, out, SIDE, SIDE)
+            a_panel = open_panel(a, a_view, extent, matrix, row)
+            b_panel = open_panel(b, b_view, extent, matrix, column)
+            a_notes = notes + shelf_row(shelves[0], extent, matrix, row) * FIELDS
+            b_notes = notes + shelf_row(shelves[1], extent, matrix, column) * FIELDS
+            rows = tl.arange(0, SIDE)
+            if any_unusual(load_notes(a_notes, a_panel, rows)) | any_unusual(
+                load_notes(b_notes, b_panel, rows)
+            ):
+                window = open_window(c, (bias, alpha, beta), out, matrix, row, column)
+                review(window, out, a_panel, b_panel, a_notes, b_notes, SCHEME, SIDE, SIDE)

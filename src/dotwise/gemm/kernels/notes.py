@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from dotwise import schemes
 from dotwise.gemm.kernels.addressing import Panel, load_block
+from dotwise.gemm.kernels.pieces import power_of_two
 
 
 class Notes(NamedTuple):
@@ -15,38 +17,61 @@ class Notes(NamedTuple):
     """It holds at most this many faint values."""
     term: Any
     """The place along K of its only nonzero value; or SEVERAL, or EMPTY."""
+    weight: Any
+    """Its scaled magnitudes add up to less than this many times 2^ROW_TOP. Only a faint row is weighed."""
 
 
 FIELDS = tl.constexpr(len(Notes._fields))
 SEVERAL = tl.constexpr(-1)
 EMPTY = tl.constexpr(-2)
+UNWEIGHED = tl.constexpr(2**31 - 1)
+ROW_TOP = tl.constexpr(schemes.ROW_TOP)
+
+# Between rows with at least this shift, no sum of 2^31 terms comes near overflow.
+LEAST_SAFE_SHIFT = tl.constexpr(schemes.ROW_TOP - 47)
 
 
 @triton.jit
 def summarise(shift: tl.tensor, faint: tl.tensor, empty: tl.tensor, single: tl.tensor) -> Notes:
-    """Notes in which a single term stands at place 0, until `store_notes` has looked for it."""
-    return Notes(shift, faint, tl.where(empty, EMPTY, tl.where(single, 0, SEVERAL)))
+    """Notes with no weight, in which a single term stands at place 0. `store_notes` completes them."""
+    term = tl.where(empty, EMPTY, tl.where(single, 0, SEVERAL))
+    return Notes(shift, faint, term, tl.full(shift.shape, UNWEIGHED, tl.int32))
+
+
+@triton.jit
+def any_unusual(notes: Notes) -> tl.tensor:
+    return tl.max(((notes.shift < LEAST_SAFE_SHIFT) | (notes.faint > 0) | (notes.term >= 0)).to(tl.int32)) > 0
 
 
 @triton.jit
 def store_notes(notes: tl.tensor, panel: Panel, taken: Notes, DEPTH: tl.constexpr) -> None:
     ROWS: tl.constexpr = taken.term.shape[0]
-    term = taken.term
-    # Single terms are rare, so they are sought in a pass of their own.
-    if tl.max(term) >= 0:
+    term, weight = taken.term, taken.weight
+    # Single terms and faint values are rare, so they get a pass of their own.
+    if tl.max(((term >= 0) | (taken.faint > 0)).to(tl.int32)) > 0:
+        # Whole numbers add up to the same in any order.
+        total = tl.zeros((ROWS,), tl.int64)
         for k in tl.range(0, panel.depth, DEPTH, num_stages=1):
-            places = tl.where(load_block(panel, k, ROWS, DEPTH) != 0, k + tl.arange(0, DEPTH)[None, :], 0)
+            values = load_block(panel, k, ROWS, DEPTH)
+            places = tl.where(values != 0, k + tl.arange(0, DEPTH)[None, :], 0)
             term = tl.where(term >= 0, tl.maximum(term, tl.max(places, 1)), term)
-    rows = tl.arange(0, ROWS)
-    tl.store(notes + rows * FIELDS, taken.shift, mask=rows < panel.rows)
-    tl.store(notes + rows * FIELDS + 1, taken.faint, mask=rows < panel.rows)
-    tl.store(notes + rows * FIELDS + 2, term, mask=rows < panel.rows)
+            total += tl.sum((tl.abs(values) * power_of_two(taken.shift)[:, None]).to(tl.int32), 1)
+        weight = tl.where(taken.faint > 0, ((total + panel.depth) >> ROW_TOP).to(tl.int32) + 1, weight)
+    rows, complete = tl.arange(0, ROWS), Notes(taken.shift, taken.faint, term, weight)
+    for field in tl.static_range(FIELDS):
+        tl.store(notes + rows * FIELDS + field, complete[field], mask=rows < panel.rows)
+
+
+@triton.jit
+def load_shifts(notes: tl.tensor, count: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    return tl.load(notes + rows * FIELDS, mask=rows < count, other=0)
 
 
 @triton.jit
 def load_notes(notes: tl.tensor, panel: Panel, rows: tl.tensor) -> Notes:
     return Notes(
-        tl.load(notes + rows * FIELDS, mask=rows < panel.rows, other=0),
+        load_shifts(notes, panel.rows, rows),
         tl.load(notes + rows * FIELDS + 1, mask=rows < panel.rows, other=0),
         tl.load(notes + rows * FIELDS + 2, mask=rows < panel.rows, other=EMPTY),
+        tl.load(notes + rows * FIELDS + 3, mask=rows < panel.rows, other=0),
     )

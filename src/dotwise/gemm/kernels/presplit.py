@@ -15,8 +15,8 @@ from dotwise.gemm.kernels.addressing import (
     shelf_row,
     store_tile,
 )
-from dotwise.gemm.kernels.guard import any_unusual, review
-from dotwise.gemm.kernels.notes import FIELDS, load_notes
+from dotwise.gemm.kernels.guard import review
+from dotwise.gemm.kernels.notes import FIELDS, any_unusual, load_notes
 from dotwise.gemm.kernels.pieces import add_corrections, fetch, multiply, unscale
 
 
@@ -42,9 +42,10 @@ def dotwise_presplit(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     DESCRIPTORS: tl.constexpr,
+    GUARDED: tl.constexpr,
 ) -> None:
     tl.static_assert(ROWS == COLUMNS, "one descriptor serves both operands")
-    matrix, row, column = find_tile(out, ROWS, COLUMNS)
+    matrix, row, column = find_tile(tl.program_id(0), out, ROWS, COLUMNS)
     a_home, b_home = shelf_row(shelves[0], extent, matrix, row), shelf_row(shelves[1], extent, matrix, column)
     a_panel, b_panel = (
         open_panel(a, a_view, extent, matrix, row),
@@ -72,6 +73,7 @@ def dotwise_presplit(
     a_noted = load_notes(a_notes, a_panel, tl.arange(0, ROWS))
     b_noted = load_notes(b_notes, b_panel, tl.arange(0, COLUMNS))
     window = open_window(c, (bias, alpha, beta), out, matrix, row, column)
-    store_tile(window, unscale(total, a_noted.shift[:, None], b_noted.shift[None, :]), True)
-    if any_unusual(a_noted) | any_unusual(b_noted):
-        review(window, a_panel, b_panel, a_notes, b_notes, SCHEME, ROWS, COLUMNS)
+    store_tile(window, out, unscale(total, a_noted.shift[:, None], b_noted.shift[None, :]), True)
+    if GUARDED:
+        if any_unusual(a_noted) | any_unusual(b_noted):
+            review(window, out, a_panel, b_panel, a_notes, b_notes, SCHEME, ROWS, COLUMNS)

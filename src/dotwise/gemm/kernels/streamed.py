@@ -23,8 +23,8 @@ from dotwise.gemm.kernels.addressing import (
     shelf_row,
     store_tile,
 )
-from dotwise.gemm.kernels.guard import any_unusual, review
-from dotwise.gemm.kernels.notes import FIELDS, Notes, load_notes, store_notes, summarise
+from dotwise.gemm.kernels.guard import review
+from dotwise.gemm.kernels.notes import FIELDS, Notes, any_unusual, load_notes, store_notes, summarise
 from dotwise.gemm.kernels.pieces import (
     add_corrections,
     cut,
@@ -112,7 +112,7 @@ def dotwise_streamed(
     DEPTH: tl.constexpr,
     DESCRIPTORS: tl.constexpr,
 ) -> None:
-    matrix, row, column = find_tile(out, ROWS, COLUMNS)
+    matrix, row, column = find_tile(tl.program_id(0), out, ROWS, COLUMNS)
     a_home = shelf_row(shelves[0], extent, matrix, row)
     b_home = shelf_row(shelves[1], extent, matrix, column)
     a_panel = open_panel(a, a_view, extent, matrix, row)
@@ -131,8 +131,8 @@ def dotwise_streamed(
     a_noted = close_survey(survey, a_panel, SCHEME)
     b_noted = load_notes(b_notes, b_panel, tl.arange(0, COLUMNS))
     window = open_window(c, (bias, alpha, beta), out, matrix, row, column)
-    store_tile(window, unscale(total, a_noted.shift[:, None], b_noted.shift[None, :]), True)
+    store_tile(window, out, unscale(total, a_noted.shift[:, None], b_noted.shift[None, :]), True)
     if any_unusual(a_noted) | any_unusual(b_noted):
         # Programs that share rows store the same notes.
         store_notes(a_notes, a_panel, a_noted, SEARCH_DEPTH)
-        review(window, a_panel, b_panel, a_notes, b_notes, SCHEME, ROWS, COLUMNS)
+        review(window, out, a_panel, b_panel, a_notes, b_notes, SCHEME, ROWS, COLUMNS)
