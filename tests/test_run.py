@@ -98,7 +98,7 @@ def test_the_report_gives_calls_shares_routes_and_errors_even_after_an_exception
         "1",
         shares["wide"],
         "PyTorch",
-        "only float32 is routed, and this is torch.float64",
+        "only float32 and complex64 are routed, and this is torch.float64",
     ]
     assert row(report, "1x4x8x8 by 2x4x3x3") == ["2", shares["convolution"], "out of reach", "convolution"]
     assert row(report, "1x4x8x8 by 8 keys") == ["2", shares["attention"], "out of reach", "fused attention"]

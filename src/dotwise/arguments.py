@@ -30,7 +30,9 @@ def check_alike(name: str, x: Any, other_name: str, other: Any) -> None:
 
 
 def not_dense_float32(scheme: str | None, kind: object) -> TypeError:
-    return TypeError(f"scheme {scheme!r} takes dense torch.float32, not {kind}; convert, or use a level")
+    return TypeError(
+        f"scheme {scheme!r} takes dense torch.float32 or torch.complex64, not {kind}; convert, or use a level"
+    )
 
 
 def result_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:

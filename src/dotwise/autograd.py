@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from dotwise import arguments, custom_op, policy
-from dotwise.decision import PLAIN, Decision, decide
+from dotwise.decision import PLAIN, ROUTED, Decision, decide
 from dotwise.execution import as_matrices, execute
 from dotwise.schemes import Scheme, lookup
 
@@ -37,7 +37,7 @@ def product(
         return execute(decision, a, b, bias, out_dtype, out)
     if a.ndim == 1 or b.ndim == 1:
         return product(*as_matrices(a, b), bias, precision, out_dtype).view(decision.shape)
-    return _Product.apply(a, b, bias, decision, precision, out_dtype or torch.float32)
+    return _Product.apply(a, b, bias, decision, precision, out_dtype or a.dtype)
 
 
 def needs_operator(a: Tensor, b: Tensor) -> bool:
@@ -55,9 +55,9 @@ def by_operator(
     arguments.check_alike("a", a, "b", b)
     arguments.result_shape(a.shape, b.shape)
     chosen = None if precision is None else lookup(precision)
-    if a.dtype != torch.float32 or a.layout != torch.strided or b.layout != torch.strided:
+    if a.dtype not in ROUTED or a.layout != torch.strided or b.layout != torch.strided:
         if isinstance(chosen, Scheme):
-            raise arguments.not_dense_float32(chosen.name, a.dtype if a.dtype != torch.float32 else "sparse")
+            raise arguments.not_dense_float32(chosen.name, "sparse" if a.dtype in ROUTED else a.dtype)
         with torch.autocast(a.device.type, enabled=False):
             result = torch.matmul(a, b)
     else:
@@ -107,7 +107,7 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grad = grad.float()
+        grad = grad if grad.is_complex() else grad.float()
         bias_grad = grad.sum_to_size(ctx.shapes[1][-1:]) if ctx.needs_input_grad[2] else None
         return *_operands_gradients(ctx, grad), bias_grad, None, None, None
 
@@ -164,8 +164,8 @@ def _prepare_compiler() -> None:
 def _operands_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
     (a, b), (a_shape, b_shape) = ctx.saved_tensors, ctx.shapes
     return (
-        _summed(grad, b.mT, a_shape, ctx.precision) if ctx.needs_input_grad[0] else None,
-        _summed(a.mT, grad, b_shape, ctx.precision) if ctx.needs_input_grad[1] else None,
+        _summed(grad, b.mH, a_shape, ctx.precision) if ctx.needs_input_grad[0] else None,
+        _summed(a.mH, grad, b_shape, ctx.precision) if ctx.needs_input_grad[1] else None,
     )
 
 

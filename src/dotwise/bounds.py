@@ -11,6 +11,9 @@ from dotwise.schemes import FP32, GUARD_SHARE, GUARD_TERMS, ROW_TOP, Format, Sch
 U = 2.0**-FP32.bits
 """Float32's unit roundoff."""
 
+COMPLEX_FACTOR = 2**0.5
+"""Each part of a complex product keeps the bound for twice as many terms, and its modulus this times that."""
+
 _UNITS = {target.unit for target in TARGETS.values() if target.unit}
 
 

@@ -20,7 +20,7 @@ from dotwise.execution import execute
 _library = torch.library.Library("dotwise", "DEF")
 _library.define("matmul(Tensor a, Tensor b, str? precision) -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
 operator = torch.ops.dotwise.matmul.default
-"""For float32 operands of two or more dimensions. The result is contiguous."""
+"""For float32 or complex64 operands of two or more dimensions. The result is contiguous."""
 
 
 def _compute(a: Tensor, b: Tensor, precision: str | None) -> Tensor:

@@ -12,12 +12,15 @@ import torch
 from torch import Tensor
 
 from dotwise import arguments, devices, policy, toolchain
+from dotwise.gemm import cost
+from dotwise.gemm.complex import real_problem
 from dotwise.gemm.plan import Plan
 from dotwise.gemm.problem import VECTOR, Layout, Problem, describe
 from dotwise.gemm.route import Machine, Route, route_level, route_mirrored, route_scheme
 from dotwise.hardware import Gpu
 from dotwise.schemes import SCHEMES, Level, Scheme, level_of, lookup
 
+ROUTED = (torch.float32, torch.complex64)
 PLAIN = (Tensor, torch.nn.Parameter)
 
 
@@ -28,12 +31,12 @@ class Decision:
     shape: tuple[int, ...]
     """Of the result."""
     problem: Problem | None = None
-    """None for what is not dense float32 data."""
+    """None for what is not dense float32 or complex64. A complex product has that of its real form."""
     torch_will_do: bool = True
     """Whether PyTorch's kernel, as it is set, meets the precision."""
     mirrored: "Decision | None" = None
     """What to do instead if B turns out to be A's own transpose, and there is no bias."""
-    pipelines: dict[tuple, Callable[..., None]] = field(default_factory=dict, init=False)
+    pipelines: dict[tuple, Callable[..., Tensor]] = field(default_factory=dict, init=False)
     """The compiled launches that `execute` has prepared."""
 
     def with_plan(self, plan: Plan) -> "Decision":
@@ -81,11 +84,11 @@ def decide(
     )
 
 
-def decide_below_dispatch(a: tuple, b: tuple, precision: str | None) -> Decision:
+def decide_below_dispatch(a: tuple, b: tuple, precision: str | None, hooked: bool = False) -> Decision:
     """From the `traits` of tensors that have reached a backend's kernel, and so are plain memory."""
     type = a[2].type
     interpreted = _imitation() if type == "cpu" and precision in SCHEMES else None
-    return _decide(a, b, False, None, precision, policy.torch_setting(type), False, interpreted)
+    return _decide(a, b, False, None, precision, policy.torch_setting(type), False, interpreted, hooked)
 
 
 def _imitation() -> toolchain.Imitation | None:
@@ -102,6 +105,7 @@ def _decide(
     setting: str,
     opaque: bool,
     interpreted: toolchain.Imitation | None,
+    hooked: bool = False,
 ) -> Decision:
     a, b = _Traits(*first), _Traits(*second)
     if layer:
@@ -112,22 +116,30 @@ def _decide(
     precision = level_of(setting) if name is None else lookup(name)
 
     kind = next((x.layout for x in (a, b) if x.layout is not torch.strided), a.dtype)
-    if kind is not torch.float32:
+    if kind not in ROUTED:
         if isinstance(precision, Scheme):
             raise arguments.not_dense_float32(name, kind)
-        return Decision(precision, Route("torch", f"only dense float32 is routed, and this is {kind}"), shape)
+        return Decision(
+            precision,
+            Route("torch", f"only dense float32 and complex64 are routed, and this is {kind}"),
+            shape,
+        )
     if a.device.type == "meta":
         return Decision(precision, Route("torch", "meta tensors hold no data"), shape)
 
-    problem = describe(*(Layout(x.shape, x.strides, not x.misalignment) for x in (a, b)))
-    machine = _machine(a.device, opaque, interpreted)
+    machine = _machine(a.device, opaque, interpreted)._replace(detour=cost.DROP_IN * hooked)
+    if kind is torch.complex64:
+        problem = real_problem(a.shape, b.shape)
+        machine = machine._replace(detour=machine.detour + cost.complex_time(problem, machine.gpu))
+    else:
+        problem = describe(*(Layout(x.shape, x.strides, not x.misalignment) for x in (a, b)))
     if isinstance(precision, Scheme):
         return Decision(precision, route_scheme(problem, precision, machine), shape, problem, False)
     will_do = name is None or setting in precision.settings
     decision = Decision(
         precision, route_level(problem, precision, machine, setting, will_do), shape, problem, will_do
     )
-    twin = route_mirrored(problem, decision.route, machine)
+    twin = route_mirrored(problem, decision.route, machine) if kind is torch.float32 else None
     return replace(decision, mirrored=replace(decision, route=twin)) if twin else decision
 
 

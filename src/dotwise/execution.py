@@ -11,6 +11,7 @@ from torch import Tensor
 from dotwise import toolchain
 from dotwise.decision import PLAIN, Decision, decide_below_dispatch, traits
 from dotwise.gemm import reference
+from dotwise.gemm.complex import as_real
 from dotwise.gemm.plan import FMA, Plan
 from dotwise.gemm.problem import Epilogue
 from dotwise.schemes import IEEE, Scheme
@@ -72,6 +73,8 @@ def attempt(
     decision: Decision, a: Tensor, b: Tensor, addition: Addition, out_dtype: torch.dtype, out: Tensor | None
 ) -> Tensor | None:
     """The result by a route of ours. None if a level could not take it, and PyTorch's kernel will do."""
+    if a.dtype is torch.complex64:
+        return _attempt_complex(decision, a, b, addition)
     scheme, plan = decision.route.scheme, decision.route.plan
     if plan is None:
         assert scheme is not None
@@ -122,6 +125,21 @@ def _warn_once(kind: str, what: str) -> None:
         warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
+def _attempt_complex(decision: Decision, a: Tensor, b: Tensor, addition: Addition) -> Tensor | None:
+    a, b = as_matrices(a, b)
+    try:
+        x, y = as_real(a, b)
+    except torch.OutOfMemoryError:
+        if not decision.torch_will_do:
+            raise
+        _warn_once("memory", "ran out of GPU memory")
+        return None
+    product = execute(decide_below_dispatch(traits(x), traits(y), decision.precision.name), x, y)
+    product = torch.view_as_complex(product.unflatten(-1, (-1, 2)))
+    batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    return _finish(product.expand(*batch, -1, -1), decision, addition)
+
+
 def _run_torch(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
     if bias is not None:
         return torch.nn.functional.linear(a, b.t(), bias)
@@ -131,8 +149,11 @@ def _run_torch(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None) ->
 
 
 def _run_reference(scheme: Scheme, decision: Decision, a: Tensor, b: Tensor, addition: Addition) -> Tensor:
-    result = reference.multiply(*as_matrices(a, b), scheme).reshape(decision.shape)
-    bias, alpha, beta = addition
+    return _finish(reference.multiply(*as_matrices(a, b), scheme), decision, addition)
+
+
+def _finish(product: Tensor, decision: Decision, addition: Addition) -> Tensor:
+    result, (bias, alpha, beta) = product.reshape(decision.shape), addition
     result = result if alpha == 1 else result * alpha
     return (result if bias is None else result.add(bias, alpha=beta)).contiguous()
 
@@ -140,33 +161,32 @@ def _run_reference(scheme: Scheme, decision: Decision, a: Tensor, b: Tensor, add
 def _run_kernels(
     decision: Decision, a: Tensor, b: Tensor, addition: Addition, out_dtype: torch.dtype, out: Tensor | None
 ) -> Tensor:
-    if out_dtype == torch.bfloat16 and toolchain.interpreting():
+    if out_dtype is torch.bfloat16 and toolchain.interpreting():
         # The interpreter truncates to bfloat16, where a GPU rounds.
         return _run_kernels(decision, a, b, addition, torch.float32, None).to(out_dtype)
     bias, alpha, beta = addition
-    if out is None or not _writable(out, a, b):
-        out = a.new_empty(decision.shape, dtype=out_dtype)
-    elif bias is not None and _share_memory(out, bias):
-        bias = bias.clone()
-    bias, epilogue = _describe(decision, bias, alpha != 1 or beta != 1)
-    key = (out_dtype, epilogue, (a.data_ptr() % 16 == 0, b.data_ptr() % 16 == 0))
-    if bias is None and decision.mirrored and a.data_ptr() == b.data_ptr():
-        decision = decision.mirrored
+    if out is not None and not _writable(out, a, b):
+        out = None
+    scaled, device, a_start, b_start = alpha != 1 or beta != 1, a.get_device(), a.data_ptr(), b.data_ptr()
+    if bias is None:
+        epilogue = _WITHOUT_BIAS[scaled]
+        decision = (a_start == b_start and decision.mirrored) or decision
+    else:
+        bias, epilogue = _describe(
+            decision, bias.clone() if out is not None and _share_memory(out, bias) else bias, scaled
+        )
+    key = (out_dtype, epilogue, (a_start % 16 == 0, b_start % 16 == 0))
     # This is `torch.cuda.device`, without the microseconds that its object takes.
-    device = a.get_device()
     before = _exchange_device(device)
     try:
-        (decision.pipelines.get(key) or _build(decision, device, key))(a, b, out, bias, alpha, beta)
+        return (decision.pipelines.get(key) or _build(decision, device, key))(a, b, out, bias, alpha, beta)
     finally:
         if before != device:
             _exchange_device(before)
-    return out
 
 
-def _describe(decision: Decision, bias: Tensor | None, scaled: bool) -> tuple[Tensor | None, Epilogue]:
+def _describe(decision: Decision, bias: Tensor, scaled: bool) -> tuple[Tensor, Epilogue]:
     """The bias as the kernels read it: a copy only if its strides do not fold as the operands' do."""
-    if bias is None:
-        return None, _WITHOUT_BIAS[scaled]
     bias, problem = bias.resolve_neg(), decision.problem
     assert problem is not None
     if bias.shape == (problem.b.rows,):
@@ -177,14 +197,16 @@ def _describe(decision: Decision, bias: Tensor | None, scaled: bool) -> tuple[Te
     return bias, Epilogue(strides, bias.data_ptr() % 16 == 0, scaled)
 
 
-def _build(decision: Decision, device: int, key: tuple) -> Callable[..., None]:
+def _build(decision: Decision, device: int, key: tuple) -> Callable[..., Tensor]:
     assert decision.problem is not None
     assert decision.route.plan is not None
     try:
         # Triton is imported only when a kernel is first needed.
         from dotwise.gemm.pipeline import Pipeline
 
-        decision.pipelines[key] = Pipeline(decision.problem, decision.route.plan, device, *key)
+        decision.pipelines[key] = Pipeline(
+            decision.problem, decision.route.plan, decision.shape, device, *key
+        )
     except Exception as error:
         # Triton's errors, ptxas's and those of a missing C compiler have no class in common.
         cause = str(error).strip().splitlines() or [""]

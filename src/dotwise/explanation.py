@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from dotwise import arguments, devices
-from dotwise.bounds import U, relative_bound
+from dotwise.bounds import COMPLEX_FACTOR, U, relative_bound
 from dotwise.decision import decide
 from dotwise.gemm.plan import Plan
 from dotwise.ops import follows_autocast
@@ -43,7 +43,9 @@ class Explanation:
         }
         if plan := self._plan:
             slices = f", K in up to {plan.slices} slices" if plan.slices > 1 else ""
-            lines["kernel"] = f"{_FAMILIES[plan.family]}, {plan.tile.rows}x{plan.tile.columns} tiles{slices}"
+            kind = "one operand split, and one triangle mirrored" if plan.mirrored else _FAMILIES[plan.family]
+            tile = plan.specialised or plan.tile
+            lines["kernel"] = f"{kind}, {tile.rows}x{tile.columns} tiles{slices}"
         if self.bound is not None:
             lines["bound"] = f"{self.bound / U:.0f} * 2^-24 * |a| @ |b| for each element"
         return "\n".join([self._call, *(f"  {name:10} {text}" for name, text in lines.items())])
@@ -58,9 +60,10 @@ def explain(a: Tensor, b: Tensor, *, precision: str | None = None) -> Explanatio
     if decision.problem is not None:
         unit = devices.describe_gpu(a.device).target.unit if a.is_cuda else None
         scheme = route.scheme or (chosen.promise if isinstance(chosen, Level) else chosen)
-        bound = relative_bound(scheme, decision.problem.k, unit)
+        bound = relative_bound(scheme, decision.problem.k, unit) * (COMPLEX_FACTOR if a.is_complex() else 1)
     name = route.scheme.name if route.scheme else None
-    return Explanation(chosen.name, route.engine, name, route.reason, bound, _call(a, b), route.plan)
+    plan = (decision.mirrored if decision.mirrored and a.data_ptr() == b.data_ptr() else decision).route.plan
+    return Explanation(chosen.name, route.engine, name, route.reason, bound, _call(a, b), plan)
 
 
 def _call(a: Tensor, b: Tensor) -> str:

@@ -5,6 +5,11 @@ def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
 
 
+def printable(name: str) -> str:
+    """A name that stands alone, in quotes if it has control characters to spell out."""
+    return name if name.isprintable() else repr(name)
+
+
 def plain(text: str) -> str:
     """On one line, and with nothing that a terminal would obey."""
     return (

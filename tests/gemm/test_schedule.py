@@ -34,6 +34,6 @@ def test_one_split_and_one_product_kernel_serve_a_scheme_for_every_m():
     assert len(kernels_over_all_heights(lambda problem: route_scheme(problem, FP16X3, H100))) == 2
 
 
-def test_they_serve_a_level_too_while_its_route_stays_the_same():
+def test_a_level_needs_one_more_for_its_small_tiles():
     level = LEVELS["highest"]
-    assert len(kernels_over_all_heights(lambda problem: route_level(problem, level, H100, "ieee", True))) == 2
+    assert len(kernels_over_all_heights(lambda problem: route_level(problem, level, H100, "ieee", True))) == 3

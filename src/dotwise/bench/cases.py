@@ -51,6 +51,8 @@ def synthetic(shape: str, data: str = "normal") -> list[Case]:
         )
     sizes = tuple(map(int, shape.lower().split("x")))
     name = shape if data == "normal" else f"{shape} {data}"
+    if data == "symmetric":
+        return [Case(f"{shape} {form}", partial(_gram, sizes, form)) for form in ("a@a.T", "a.T@a")]
     forms = {"a@b": False, "a@b.T": True}
     return [Case(f"{name} {form}", partial(_generate, sizes, data, flip)) for form, flip in forms.items()]
 
@@ -58,13 +60,16 @@ def synthetic(shape: str, data: str = "normal") -> list[Case]:
 def _generate(sizes: tuple[int, ...], data: str, transposed: bool, device: torch.device) -> Pair:
     *batch, m, n, k = sizes
     torch.manual_seed(0)
-    a = torch.randn(*batch, m, k, device=device)
-    b = (
-        torch.randn(*batch, n, k, device=device).mT
-        if transposed
-        else torch.randn(*batch, k, n, device=device)
+    draw = partial(
+        torch.randn, *batch, device=device, dtype=torch.cfloat if data == "complex" else torch.float
     )
-    return DATA[data](a, b)
+    a, b = draw(m, k), draw(n, k).mT if transposed else draw(k, n)
+    return DATA.get(data, DATA["normal"])(a, b)
+
+
+def _gram(sizes: tuple[int, ...], form: str, device: torch.device) -> Pair:
+    a, b = _generate(sizes, "normal", False, device)
+    return (a, a.mT) if form == "a@a.T" else (b.mT, b)
 
 
 WORKLOAD = (
@@ -84,6 +89,8 @@ SUITES = {
     "square": [(f"{n}x{n}x{n}", "normal") for n in (2048, 4096, 8192)],
     "workload": [(shape, "normal") for shape in WORKLOAD],
     "data": [("4096x4096x4096", data) for data in DATA if data != "normal"],
+    "symmetric": [(f"{n}x{n}x{n}", "symmetric") for n in (4096, 8192)],
+    "complex": [(f"{n}x{n}x{n}", "complex") for n in (2048, 4096)],
     "small": [(f"{n}x{n}x{n}", "normal") for n in (1, 64, 256, 512, 768, 1024, 1280, 1536)]
     + [(shape, "normal") for shape in ("1x4096x4096", "32x4096x4096", "4096x4096x32", "512x64x64x64")],
 }

@@ -20,21 +20,25 @@ class Contender:
     prepare: Callable[[Tensor, Tensor], Run]
     setting: str = "highest"
     """PyTorch's matmul precision while it runs."""
+    complex: bool = True
+    """Whether it takes complex operands too."""
 
 
-def contenders(device: torch.device) -> list[Contender]:
-    """PyTorch's float32 comes first: it is the baseline."""
+def contenders(device: torch.device, level: str = "highest", peers: bool = True) -> list[Contender]:
+    """PyTorch's float32 comes first: it is the baseline. The `peers` are Triton's own split modes."""
     found = [Contender("PyTorch float32", partial(partial, torch.matmul))]
     unit = devices.describe_gpu(device).target.unit if device.type == "cuda" else None
     formats = unit.formats if unit else ()
     if TF32 in formats:
         found.append(Contender("PyTorch TF32", partial(partial, torch.matmul), "high"))
-    if not toolchain.triton_shortfall():
+    if peers and not toolchain.triton_shortfall():
         modes = {"tf32x3": TF32 in formats and not torch.version.hip, "bf16x6": BF16 in formats}
         found += [
-            Contender(f"Triton {mode}", partial(_triton, mode)) for mode, exists in modes.items() if exists
+            Contender(f"Triton {mode}", partial(_triton, mode), complex=False)
+            for mode, exists in modes.items()
+            if exists
         ]
-    found.append(Contender("dotwise", lambda a, b: partial(matmul, a, b, precision="highest")))
+    found.append(Contender("dotwise", lambda a, b: partial(matmul, a, b, precision=level), level))
     if device.type == "cpu" and not toolchain.interpreting():
         found.append(Contender("dotwise fp16x3", lambda a, b: partial(matmul, a, b, precision="fp16x3")))
     return found

@@ -8,12 +8,17 @@ from math import ceil, isfinite
 import torch
 from torch import Tensor
 
+from dotwise import devices
 from dotwise.arguments import result_shape
 from dotwise.bench.cases import Case
 from dotwise.bench.clock import Way, alternate, torch_set_to
 from dotwise.bench.contenders import Contender
 from dotwise.bounds import U, underflow_bound
+from dotwise.decision import decide
 from dotwise.explanation import explain
+from dotwise.gemm import cost
+from dotwise.gemm.reference import widened
+from dotwise.schemes import LEVELS
 
 ROUNDS = 3
 CHECKED = 2**24
@@ -41,6 +46,8 @@ class Result:
     route: str
     """The scheme that dotwise took, or "torch"."""
     figures: list[Figures]
+    floor_microseconds: float | None = None
+    """The least that dotwise's products, or its traffic, could take at the hardware table's rates."""
 
 
 def measure(
@@ -49,6 +56,7 @@ def measure(
     """`done` is called once for each contender."""
     a, b = case.load(device)
     judge = _Judge(a, b)
+    contenders = [each for each in contenders if each.complex or not a.is_complex()]
     ways: list[Way] = []
     errors = []
     for contender in contenders:
@@ -62,9 +70,20 @@ def measure(
         Figures(contender.name, each * 1e6, judge.flops / each / 1e12, seconds[0] / each, *error)
         for contender, each, error in zip(contenders, seconds, errors, strict=True)
     ]
-    with torch_set_to("highest"):
-        route = explain(a, b, precision="highest").scheme or "torch"
-    return Result(case.name, tuple(a.shape), tuple(b.shape), route, figures)
+    level = next(each.setting for each in contenders if each.name == "dotwise")
+    with torch_set_to(level):
+        route, floor = explain(a, b, precision=level).scheme or "torch", _floor(a, b, level)
+    return Result(case.name, tuple(a.shape), tuple(b.shape), route, figures, floor)
+
+
+def _floor(a: Tensor, b: Tensor, level: str) -> float | None:
+    gpu, decision = devices.describe_gpu(a.device) if a.is_cuda else None, decide(a, b, level)
+    if gpu is None or gpu.target.rates is None or decision.problem is None:
+        return None
+    share = 0.5 if decision.mirrored and a.data_ptr() == b.data_ptr() else 1
+    return 1e6 * cost.floor(
+        decision.problem, share * LEVELS[level].fast.products, gpu.target.rates, gpu.processors
+    )
 
 
 class _Judge:
@@ -72,12 +91,13 @@ class _Judge:
 
     def __init__(self, a: Tensor, b: Tensor) -> None:
         self.shape, m, self.k = torch.Size(result_shape(a.shape, b.shape)), *a.shape[-2:]
-        self.flops = 2 * self.shape.numel() * self.k
+        dtype = a.dtype
+        self.flops = (8 if a.is_complex() else 2) * self.shape.numel() * self.k
         order = torch.randperm(m, generator=torch.Generator().manual_seed(0))
         self.rows = order[: ceil(m * CHECKED / self.shape.numel())].to(a.device)
-        a, b = a[..., self.rows, :].double(), b.double()
+        a, b = widened(a[..., self.rows, :]), widened(b)
         exact = a @ b
-        self.finite = exact.float().isfinite()
+        self.finite = exact.to(dtype).isfinite()
         self.exact, self.size = exact[self.finite], (a.abs() @ b.abs())[self.finite]
 
     def errors(self, result: Tensor) -> tuple[float | None, float | None]:

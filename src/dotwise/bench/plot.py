@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from dotwise.bench.report import Report
 from dotwise.bounds import U
-from dotwise.text import plain
+from dotwise.text import printable
 
 # Exact results have no place on a logarithmic axis, and are drawn here.
 FLOOR = U / 16
@@ -25,12 +25,12 @@ def check_path(path: Path) -> None:
 def save(report: Report, path: Path) -> None:
     figure = Figure(figsize=(7.5, 4.2), layout="constrained")
     axes = figure.subplots()
-    columns = zip(*(result.figures for result in report.cases), strict=True)
-    for column, marker in zip(columns, "sv^Do", strict=False):
+    for name, marker in zip(report.geometric_mean_speedup, "sv^Do", strict=False):
+        column = [each for result in report.cases for each in result.figures if each.name == name]
         points = [(each.tflops, max(each.error, FLOOR)) for each in column if each.error is not None]
         speeds, errors = [speed for speed, _ in points], [error for _, error in points]
-        axes.scatter(speeds, errors, marker=marker, label=column[0].name, alpha=0.85, zorder=2)
-    cases = plain(report.cases[0].name) if len(report.cases) == 1 else f"{len(report.cases)} cases"
+        axes.scatter(speeds, errors, marker=marker, label=name, alpha=0.85, zorder=2)
+    cases = printable(report.cases[0].name) if len(report.cases) == 1 else f"{len(report.cases)} cases"
     axes.set_title(f"Float32 matmul on {report.device}: {cases}", parse_math=False)
     axes.set(xlabel="TFLOP/s, every pass counted", ylabel="normwise error against float64", yscale="log")
     axes.set_xlim(left=0)

@@ -14,7 +14,11 @@ from rich.text import Text
 from dotwise import __version__, devices, toolchain
 from dotwise.bench.measure import Result
 from dotwise.bench.steps import ModelResult
-from dotwise.text import plain
+from dotwise.text import printable
+
+LONG_ENOUGH = 2000
+"""Microseconds. PyTorch's kernel shows a card's float32 rate only on a product that takes this long."""
+LEEWAY = 1.25
 
 
 @dataclass(frozen=True)
@@ -22,7 +26,7 @@ class Report:
     device: str
     versions: dict[str, str]
     note: str | None
-    """Why there is no speed-up on this machine."""
+    """Why there is no speed-up on this machine, or how it differs from the hardware table."""
     cases: list[Result]
     geometric_mean_speedup: dict[str, float]
     models: list[ModelResult]
@@ -41,9 +45,27 @@ def make_report(device: torch.device, results: list[Result], models: Sequence[Mo
             versions["triton"] = import_module("triton").__version__
             if target.rates is None:
                 note = "dotwise uses PyTorch's kernel here: splitting is not known to pay on this card."
-    columns = zip(*(result.figures for result in results), strict=True)
-    means = {column[0].name: geometric_mean(each.speedup for each in column) for column in columns}
+            else:
+                note = disagreement(results, target.rates.fp32 * devices.describe_gpu(device).processors)
+    figures = [each for result in results for each in result.figures]
+    names = dict.fromkeys(each.name for each in figures)
+    means = {name: geometric_mean(each.speedup for each in figures if each.name == name) for name in names}
     return Report(name, versions, note, results, means, list(models))
+
+
+def disagreement(results: list[Result], fp32_rate: float) -> str | None:
+    """How this card departs from the hardware table, by which levels choose their routes."""
+    faults = []
+    for result in results:
+        theirs, ours = result.figures[0], next(each for each in result.figures if each.name == "dotwise")
+        slower = ours.microseconds > max(1.05 * theirs.microseconds, theirs.microseconds + 10)
+        if slower and result.route != "torch" and " hostile " not in result.name:
+            faults.append(f"{printable(result.name)} was routed, and is slower than PyTorch")
+    rates = [each.figures[0].tflops for each in results if each.figures[0].microseconds > LONG_ENOUGH]
+    if rates and not 1 / LEEWAY < max(rates) * 1e12 / fp32_rate < LEEWAY:
+        faults.append(f"float32 reaches {max(rates):.3g} TFLOP/s, where the table has {fp32_rate / 1e12:.3g}")
+    advice = "This card disagrees with dotwise's hardware table, so a level may take a slower route"
+    return f"{advice}: {'; '.join(faults)}." if faults else None
 
 
 def print_table(report: Report, console: Console) -> None:
@@ -51,7 +73,7 @@ def print_table(report: Report, console: Console) -> None:
     console.print(Text(f"{report.device}; {versions}"))
     for result in report.cases:
         route = "PyTorch's kernel" if result.route == "torch" else result.route
-        console.print(Text.assemble("\n", (plain(result.name), "bold"), f": dotwise takes {route}"))
+        console.print(Text.assemble("\n", (printable(result.name), "bold"), f": dotwise takes {route}"))
         table = Table("", box=box.SIMPLE_HEAD, show_edge=False)
         for heading in ("time, us", "TFLOP/s", "speed-up", "error", "worst"):
             table.add_column(heading, justify="right")
@@ -60,6 +82,10 @@ def print_table(report: Report, console: Console) -> None:
             cells = (f"{each.microseconds:.1f}", f"{each.tflops:.3g}", f"{each.speedup:.2f}", *errors)
             table.add_row(each.name, *cells, style="bold" if each.name == "dotwise" else None)
         console.print(table)
+        if result.floor_microseconds and result.route != "torch":
+            ours = next(each.microseconds for each in result.figures if each.name == "dotwise")
+            floor = result.floor_microseconds
+            console.print(Text(f"The limit is {floor:.1f} us, of which dotwise reaches {floor / ours:.0%}."))
     for model in report.models:
         _print_model(model, console)
     if report.models:

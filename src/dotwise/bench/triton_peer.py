@@ -40,7 +40,7 @@ def _kernel(
     DESCRIPTORS: tl.constexpr,
     WRAPPED: tl.constexpr,
 ) -> None:
-    matrix, row, column = find_tile(Output(m, n, 0, 0, 0, 0, 0, 0, 0), ROWS, COLUMNS)
+    matrix, row, column = find_tile(tl.program_id(0), Output(m, n, 0, 0, 0, 0, 0, 0, 0, False), ROWS, COLUMNS)
     rows = (row + tl.arange(0, ROWS)[:, None]).to(tl.int64)
     columns = (column + tl.arange(0, COLUMNS)[None, :]).to(tl.int64)
     ks, wide = tl.arange(0, DEPTH).to(tl.int64), matrix.to(tl.int64)

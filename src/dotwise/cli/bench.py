@@ -12,7 +12,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from dotwise.cli.options import Format
-from dotwise.text import plain
+from dotwise.schemes import LEVELS
+from dotwise.text import printable
 
 CPU_SHAPES = ["256x256x256", "1024x1024x1024"]
 
@@ -28,7 +29,8 @@ def bench(
     suite: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="NAME", help="square (the default on a GPU), workload, data or small. Repeatable."
+            metavar="NAME",
+            help="square (the default on a GPU), workload, data, symmetric, complex or small. Repeatable.",
         ),
     ] = None,
     inputs: Annotated[
@@ -44,6 +46,15 @@ def bench(
     model: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Run only this one of those. Repeatable.")
     ] = None,
+    precision: Annotated[
+        str,
+        typer.Option(
+            metavar="LEVEL", help="Run single products with dotwise and PyTorch's setting at this level."
+        ),
+    ] = "highest",
+    peers: Annotated[
+        bool, typer.Option(help="Include Triton's split modes, which take long to compile.")
+    ] = True,
     format: Annotated[Format, typer.Option(help="How to print the results.")] = Format.table,
     plot: Annotated[
         Path | None,
@@ -66,6 +77,8 @@ def bench(
     programs = model or (list(MODELS) if models else [])
     if unknown := [name for name in programs if name not in MODELS]:
         context.fail(f"unknown model {unknown[0]!r}; use one of {', '.join(MODELS)}")
+    if precision not in LEVELS:
+        context.fail(f"unknown level {precision!r}; use one of {', '.join(LEVELS)}")
     if not (shape or suite or inputs or programs):
         shape, suite = ([], ["square"]) if device.type == "cuda" else (CPU_SHAPES, [])
     try:
@@ -83,7 +96,7 @@ def bench(
     except (ValueError, RuntimeError) as error:
         context.fail(str(error))
 
-    field, results, stepped = contenders.contenders(device), [], []
+    field, results, stepped = contenders.contenders(device, precision, peers), [], []
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn())
     errors = Console(stderr=True)
     # It is redrawn between measurements only: a drawing thread would disturb the clock.
@@ -92,7 +105,7 @@ def bench(
     ) as bar:
         task = bar.add_task("", total=len(chosen) * len(field) + len(programs))
         for case in chosen:
-            bar.update(task, description=plain(case.name), refresh=True)
+            bar.update(task, description=printable(case.name), refresh=True)
             with _memory_for(case.name, device, context):
                 results.append(
                     measure.measure(case, field, device, lambda: bar.update(task, advance=1, refresh=True))

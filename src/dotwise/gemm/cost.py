@@ -9,19 +9,24 @@ from typing import NamedTuple
 
 from dotwise.gemm.plan import Plan, split_block
 from dotwise.gemm.problem import Operand, Problem
-from dotwise.hardware import Rates
+from dotwise.hardware import Gpu, Rates
 
-LAUNCHES = 75e-6
-"""What a routed call costs the host. No loop of calls runs faster."""
-DELAY = 35e-6
+LAUNCHES = 26e-6
+"""What a routed call with two launches costs the host. No loop of calls runs faster."""
+LAUNCH = 6e-6
+"""And each further launch."""
+DELAY = 9e-6
 """How much longer than under `torch.matmul` the GPU waits for the host."""
-REDUCE_LAUNCH = 15e-6
+DROP_IN = 30e-6
+"""What the drop-in's hook adds to both."""
+COMPLEX_HOST = 120e-6
+REDUCE_START = 5e-6
 
 TORCH_START = 10e-6
 TORCH_FIXED_K = 25
 """Starting and storing a tile cost PyTorch's kernel as much as this many values of K."""
 
-SPLIT_STEP = 1.4e-6
+SPLIT_STEP = 1.0e-6
 """What a program of the split pass waits for each block."""
 ACROSS = 1.5
 """How much longer the split pass takes to read across rows."""
@@ -39,31 +44,54 @@ class Kernel(NamedTuple):
     """Programs that share a processor."""
 
 
-KERNELS = {"presplit": Kernel({3: 3.0, 1: 1.4}, 700, 1), "streamed": Kernel({3: 5.8, 1: 5.0}, 700, 2)}
+KERNELS = {
+    "specialised": Kernel({3: 2.9, 1: 1.1}, 500, 1),
+    "presplit": Kernel({3: 3.0, 1: 1.4}, 700, 1),
+    "small": Kernel({3: 3.5, 1: 2.0}, 500, 2),
+    "streamed": Kernel({3: 5.8, 1: 5.0}, 700, 2),
+}
 
 
 def torch_time(problem: Problem, rates: Rates, processors: int, tf32: bool) -> float:
     arithmetic = problem.flops * (1 + TORCH_FIXED_K / problem.k) / (rates.tf32 if tf32 else rates.fp32)
-    elements = problem.elements(problem.a) + problem.elements(problem.b) + problem.results
-    return TORCH_START + max(arithmetic, 4 * elements / rates.memory) / processors
+    return TORCH_START + max(arithmetic, _bytes(problem) / rates.memory) / processors
 
 
 def plan_time(problem: Problem, plan: Plan, rates: Rates, processors: int) -> float:
-    k, bandwidth, kernel = plan.slice_k(problem.k), rates.memory * processors, KERNELS[plan.family]
+    k, bandwidth, tile = plan.slice_k(problem.k), rates.memory * processors, plan.specialised or plan.tile
+    small = plan.family == "presplit" and not plan.guard_apart
+    kernel = KERNELS["specialised" if plan.specialised else "small" if small else plan.family]
 
     split = [plan.operands(problem)[side] for side in plan.presplit]
     size = 4 + plan.scheme.pieces * plan.scheme.format.itemsize
     traffic = sum(size * problem.elements(x) * _slowness(x) for x in split)
     splitting = max(traffic / bandwidth, *(2 * ceil(k / split_block(x, k).depth) * SPLIT_STEP for x in split))
 
-    waves = ceil(plan.tiles(problem) * ceil(problem.k / k) / (processors * kernel.resident))
-    depth = ceil(k / plan.tile.depth) * plan.tile.depth * kernel.per_k[plan.scheme.products] + kernel.fixed
-    multiplying = waves * kernel.resident * 2 * plan.tile.rows * plan.tile.columns * depth / rates.fp16
+    waves = ceil(plan.tiles(problem, tile) * ceil(problem.k / k) / (processors * kernel.resident))
+    depth = ceil(k / tile.depth) * tile.depth * kernel.per_k[plan.scheme.products] + kernel.fixed
+    multiplying = waves * kernel.resident * 2 * tile.rows * tile.columns * depth / rates.fp16
 
-    time = max(LAUNCHES, DELAY + splitting + multiplying)
+    time = DELAY + splitting + multiplying
     if plan.slices > 1:
-        time += REDUCE_LAUNCH + 4 * problem.results * (plan.slices + 1) / bandwidth
-    return time
+        time += REDUCE_START + 4 * problem.results * (plan.slices + 1) / bandwidth
+    return max(time, LAUNCHES + LAUNCH * (plan.guard_apart + (plan.slices > 1) + len(plan.gathered)))
+
+
+def complex_time(problem: Problem, gpu: Gpu | None) -> float:
+    """What it takes to bring complex operands into the form of that real problem, with A copied too."""
+    if gpu is None or gpu.target.rates is None:
+        return 0.0
+    traffic = 8 * problem.elements(problem.a) + 12 * problem.elements(problem.b)
+    return COMPLEX_HOST + traffic / (gpu.target.rates.memory * gpu.processors)
+
+
+def floor(problem: Problem, products: float, rates: Rates, processors: int) -> float:
+    """The least time for so many 16-bit products, and for reading the operands and writing the result."""
+    return max(problem.flops * products / rates.fp16, _bytes(problem) / rates.memory) / processors
+
+
+def _bytes(problem: Problem) -> int:
+    return 4 * (problem.elements(problem.a) + problem.elements(problem.b) + problem.results)
 
 
 def _slowness(operand: Operand) -> float:

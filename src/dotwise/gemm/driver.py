@@ -62,19 +62,20 @@ def bind_directly(launch: Launch, device: int) -> Callable[..., None] | None:
     call, given = cuda.cuLaunchKernelEx, (byref(config), c_void_p(kernel.function), arguments.table, None)
     pack, slots, maps = arguments.pack, arguments.slots, arguments.maps
 
-    def attempt(buffers: tuple) -> int:
-        for each in maps:
-            # PyTorch's allocator mostly hands out the same address again.
-            if buffers[each.place] != each.address and (status := each.aim(cuda, buffers[each.place])):
-                return status
-        return call(*given)
-
     def run(stream: int, *buffers: Any) -> None:
         config.stream = stream
         pack(slots, 0, *buffers)
-        if status := attempt(buffers):
+        status = 0
+        for each in maps:
+            # PyTorch's allocator mostly hands out the same address again.
+            if buffers[each.place] != each.address:
+                status = status or each.aim(cuda, buffers[each.place])
+        if status := status or call(*given):
             # A thread has no context until it first needs one.
-            _check((cuda.cuCtxSetCurrent(context) or attempt(buffers)) if status == _NO_CONTEXT else status)
+            _check(cuda.cuCtxSetCurrent(context) if status == _NO_CONTEXT else status)
+            for each in maps:
+                _check(each.aim(cuda, buffers[each.place]))
+            _check(call(*given))
 
     return run
 

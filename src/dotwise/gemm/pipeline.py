@@ -15,7 +15,7 @@ from dotwise.gemm.kernels.notes import Notes
 from dotwise.gemm.kernels.split import dotwise_split
 from dotwise.gemm.launch import Launch
 from dotwise.gemm.plan import Plan
-from dotwise.gemm.problem import Epilogue, Problem
+from dotwise.gemm.problem import Epilogue, Problem, contiguous_strides
 from dotwise.gemm.schedule import Schedule, schedule
 from dotwise.schemes import BF16, FP16, Format
 
@@ -57,12 +57,16 @@ class Pipeline:
         self,
         problem: Problem,
         plan: Plan,
+        shape: tuple[int, ...],
         device: int,
         out_type: torch.dtype,
         epilogue: Epilogue,
         aligned: tuple[bool, bool],
     ) -> None:
         steps = schedule(problem, plan, piece_type(plan.scheme.format), out_type, epilogue, aligned)
+        # Inductor's way to a new tensor. PyTorch's dispatcher would take as long as a launch.
+        self.allocate = getattr(torch._C._dynamo.guards, f"_empty_strided_{'cuda' if device >= 0 else 'cpu'}")
+        self.result = (shape, contiguous_strides(shape), out_type)
         self.device, self.swapped, self.presplit = device, plan.swapped, steps.presplit
         specialised = _load_specialised(steps, device)
         self.specialised = specialised is not None
@@ -91,25 +95,39 @@ class Pipeline:
         ]
         sizes = (-(-type.itemsize * count // ALIGNMENT) * ALIGNMENT for type, count in self.regions)
         *self.offsets, size = itertools.accumulate(sizes, initial=0)
-        self.floats = size // torch.float32.itemsize
+        self.addresses = self.offsets
+        self.floats = (size // torch.float32.itemsize,)
 
     def __call__(
-        self, a: Tensor, b: Tensor, c: Tensor, bias: Tensor | None, alpha: float, beta: float
-    ) -> None:
-        """Write alpha * a @ b + beta * bias to c, which is contiguous, aligned and none of the others.
+        self, a: Tensor, b: Tensor, c: Tensor | None, bias: Tensor | None, alpha: float, beta: float
+    ) -> Tensor:
+        """alpha * a @ b + beta * bias, in c if that is given: contiguous, aligned and none of the others.
 
         Memory is taken before c is touched.
         """
-        space, hook = a.new_empty(self.floats), _runtime.launch_enter_hook
+        c = self.allocate(*self.result) if c is None else c
+        space, hook = self.allocate(self.floats, (1,), torch.float32), _runtime.launch_enter_hook
         # A profiler of Triton's sees only what Triton launches.
         if self.direct is None or getattr(hook, "calls", hook):
             self._run(self.by_triton, None, a, b, c, bias, alpha, beta, self._views(space))
-            return
+            return c
         start, stream = space.data_ptr(), torch._C._cuda_getCurrentRawStream(self.device)
-        regions = [start + offset for offset in self.offsets]
-        given = a.data_ptr(), b.data_ptr(), c.data_ptr(), None if bias is None else bias.data_ptr()
+        address = None if bias is None else bias.data_ptr()
         with self.lock:
-            self._run(self.direct, stream, *given, alpha, beta, regions)
+            if start != self.addresses[0]:
+                self.addresses = [start + offset for offset in self.offsets]
+            self._run(
+                self.direct,
+                stream,
+                a.data_ptr(),
+                b.data_ptr(),
+                c.data_ptr(),
+                address,
+                alpha,
+                beta,
+                self.addresses,
+            )
+        return c
 
     def _views(self, space: Tensor) -> list[Tensor]:
         places = zip(self.regions, self.offsets, strict=True)

@@ -31,6 +31,7 @@ class Block:
     rows: int
     depth: int
     warps: int = 8
+    stages: int = 1
     whole: bool = False
     """Whether it holds its rows from end to end, so that they are read only once."""
 
@@ -42,6 +43,7 @@ class Tile:
     depth: int
     warps: int
     stages: int
+    width: int = 0
 
 
 @dataclass(frozen=True)
@@ -148,7 +150,10 @@ def make_plan(
 
 
 def split_block(operand: Operand, k: int) -> Block:
-    """The split pass reads each row twice: few rows at a time keep the second read in the cache."""
+    """Few rows at a time keep a second read in the cache."""
     if operand.across:
-        return Block(32, 128) if k < 1024 else Block(16, 256)
-    return Block(16, 128) if k < 1024 else Block(2, 1024) if k < 4000 else Block(1, 2048)
+        return Block(32, 128, whole=k <= 128) if k <= 512 else Block(16, 256)
+    if k <= 128 or 512 < k <= 2048:
+        depth = 1 << max(k - 1, 127).bit_length()
+        return Block(4096 // depth, depth, whole=True)
+    return Block(16, 128) if k <= 512 else Block(1, 2048)

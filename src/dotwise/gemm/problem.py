@@ -105,6 +105,10 @@ class Layout(NamedTuple):
     aligned: bool = True
 
 
+def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
 def broadcast_batch(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...] | None:
     """The sizes to which these broadcast, or None."""
     pairs = list(zip_longest(reversed(a), reversed(b), fillvalue=1))

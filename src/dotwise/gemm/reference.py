@@ -76,3 +76,8 @@ def round_to(x: Tensor, format: Format, rounding: Rounding) -> Tensor:
 
 def _in_float64(a: Tensor, b: Tensor) -> Tensor:
     return (a.double() @ b.double()).float()
+
+
+def widened(x: Tensor) -> Tensor:
+    """In float64, or complex128."""
+    return x.to(torch.promote_types(x.dtype, torch.float64))

@@ -12,7 +12,7 @@ from dotwise.schemes import IEEE, SCHEMES, Level, Scheme
 MIN_K = 128
 """The bound allows 64, but below this PyTorch's kernel is about as accurate in practice, or more so."""
 
-MIN_FLOPS = 2**30
+MIN_FLOPS = 2**29
 """Under this, PyTorch is done before our kernels would be launched, or is bound by memory."""
 
 COPY_FLOPS = 2**29
@@ -27,6 +27,8 @@ class Machine(NamedTuple):
     obstacle: str = ""
     """Why they do not."""
     float64: bool = True
+    detour: float = 0.0
+    """Seconds that a call would spend on its way to our kernels, beyond what `matmul` does."""
 
 
 @dataclass(frozen=True)
@@ -77,12 +79,12 @@ def route_level(problem: Problem, level: Level, machine: Machine, setting: str, 
     else:
         rates, count = gpu.target.rates, gpu.processors
         theirs = cost.torch_time(problem, rates, count, tf32=torch_will_do and setting != "ieee")
-        if torch_will_do and (theirs <= cost.LAUNCHES or problem.flops < MIN_FLOPS):
+        if torch_will_do and (theirs <= cost.LAUNCHES + machine.detour or problem.flops < MIN_FLOPS):
             return Route("torch", "PyTorch is done before our kernels would be launched")
         # PyTorch copies an interleaved operand too, and more slowly, so neither copy is counted.
         tidy = problem.gathered(problem.interleaved)
         plans = fast_plans(tidy, level.fast, gpu)
-        times = {plan: cost.plan_time(tidy, plan, rates, count) for plan in plans}
+        times = {plan: cost.plan_time(tidy, plan, rates, count) + machine.detour for plan in plans}
         best = min(times, key=times.__getitem__)
         why = f"{level.fast.name} is estimated at {times[best] * 1e6:.0f} us"
         why += f" and PyTorch at {theirs * 1e6:.0f} us" if torch_will_do else _too_coarse(setting, level)

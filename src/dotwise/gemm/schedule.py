@@ -225,14 +225,15 @@ def _product(shape: _Shape, plan: Plan, out_type: torch.dtype, epilogue: Epilogu
 def _specialised(shape: _Shape, plan: Plan, out_type: torch.dtype, epilogue: Epilogue) -> Launch:
     from dotwise.gemm.kernels import specialised
 
-    assert (tile := plan.specialised) is not None
+    tile = plan.specialised
+    assert tile is not None
     layout = specialised.shared_layout(tile)
     pieces = (
         replace(shape.descriptor(side, tile.depth), layout=layout) for side in (tile.rows, tile.columns)
     )
     buffers = (_pointer(out_type), *_epilogue(epilogue), *pieces, _pointer(torch.int32))
     sizes = (shape.both_shelves(), shape.extent(), shape.space(), shape.output(epilogue))
-    constants = map(Constant, (plan.scheme, tile.rows, tile.columns, tile.depth, tile.stages))
+    constants = map(Constant, (plan.scheme, tile.rows, tile.columns, tile.depth, tile.stages, tile.width))
     fixed = (*sizes, Argument("i32", shape.tiles(tile)), *constants)
     launch = Launch(specialised.dotwise_specialised, shape.tiles(tile), buffers, fixed, tile.warps, 1)
     return replace(launch, resident=1, early=True, registers=specialised.REGISTERS)
@@ -252,7 +253,7 @@ def _guard(shape: _Shape, plan: Plan, out_type: torch.dtype, epilogue: Epilogue)
     )
     layout = (shape.view(0), shape.view(1), shape.both_shelves(), shape.extent(), shape.output(epilogue))
     fixed = (*layout, Argument("i32", tiles), *map(Constant, (plan.scheme, plan.tile.rows, early)))
-    return Launch(dotwise_guard, tiles, buffers, fixed, plan.tile.warps, 1, resident=GUARDS, early=early)
+    return Launch(dotwise_guard, tiles, buffers, fixed, plan.tile.warps, 3, resident=GUARDS, early=early)
 
 
 def _reduce(shape: _Shape, out_type: torch.dtype, epilogue: Epilogue) -> Launch:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dotwise.decision import Decision, decide_below_dispatch, traits
+from dotwise.decision import ROUTED, Decision, decide_below_dispatch, traits
 from dotwise.execution import Addition, attempt
 from dotwise.gemm.problem import broadcast_batch
 
@@ -42,8 +42,8 @@ class Call:
         """Why this is PyTorch's at any precision, if it is."""
         a, b, bias, rank = self.a, self.b, self.bias, RANKS[self.operator]
         for x in (a, b, bias, self.out):
-            if x is not None and x.dtype is not torch.float32:
-                return f"only float32 is routed, and this is {x.dtype}"
+            if x is not None and (x.dtype is not a.dtype or x.dtype not in ROUTED):
+                return f"only float32 and complex64 are routed, and this is {x.dtype}"
             if x is not None and (x.device != a.device or _has_names(x)):
                 return "the tensors have names, or are on different devices"
         first, second = a.shape, b.shape
@@ -59,10 +59,10 @@ class Call:
 
     def decide(self, precision: str | None) -> Decision:
         if self.operator != "addbmm":
-            return decide_below_dispatch(traits(self.a), traits(self.b), precision)
-        (count, m, k), n, kind = self.a.shape, self.b.shape[-1], (torch.float32, self.a.device, torch.strided)
+            return decide_below_dispatch(traits(self.a), traits(self.b), precision, True)
+        (count, m, k), n, kind = self.a.shape, self.b.shape[-1], (self.a.dtype, self.a.device, torch.strided)
         return decide_below_dispatch(
-            ((m, count * k), *kind, (count * k, 1), 0), ((count * k, n), *kind, (n, 1), 0), precision
+            ((m, count * k), *kind, (count * k, 1), 0), ((count * k, n), *kind, (n, 1), 0), precision, True
         )
 
     def factors(self) -> tuple[Tensor, Tensor]:

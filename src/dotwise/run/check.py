@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from dotwise import devices
-from dotwise.bounds import U, relative_bound, underflow_bound
+from dotwise.bounds import COMPLEX_FACTOR, U, relative_bound, underflow_bound
 from dotwise.decision import Decision
+from dotwise.gemm.reference import widened
 from dotwise.override.calls import Call
 
 ROWS, MATRICES = 64, 4
@@ -30,13 +31,13 @@ class Sample:
         (a, b), (bias, alpha, beta) = call.factors(), call.addition()
         self.rows = slice(None, None, ceil(a.shape[-2] / ROWS))
         self.matrices = (slice(None, None, ceil(a.shape[0] / MATRICES)),) if a.ndim == 3 else ()
-        a, b, k = self._part(a), b[self.matrices].double(), a.shape[-1]
+        a, b, k = self._part(a), widened(b[self.matrices]), a.shape[-1] * (1 + a.is_complex())
         added = a.new_zeros(()) if bias is None else beta * self._part(bias.expand(decision.shape))
         self.exact, self.theirs = alpha * (a @ b) + added, self._part(theirs)
 
         assert decision.route.scheme is not None
         unit = devices.describe_gpu(a.device).target.unit if a.is_cuda else None
-        size = abs(alpha) * (a.abs() @ b.abs())
+        size = abs(alpha) * (a.abs() @ b.abs()) * (COMPLEX_FACTOR if a.is_complex() else 1)
         error = relative_bound(decision.route.scheme, k, unit) * size + max(abs(alpha), 1) * underflow_bound(
             k
         )
@@ -53,4 +54,4 @@ class Sample:
         return Errors((ours.norm() / norm).item(), (theirs.norm() / norm).item(), share)
 
     def _part(self, x: Tensor) -> Tensor:
-        return x[(*self.matrices, self.rows)].double()
+        return widened(x[(*self.matrices, self.rows)])

@@ -89,7 +89,7 @@ def multiply_tiles(
     out: Output,
     tiles: gl.tensor,
     SCHEME: gl.constexpr,
-    PART: gl.constexpr,
+    WIDTH: gl.constexpr,
 ) -> None:
     STAGES: gl.constexpr = ring.full.shape[0]
     PIECES: gl.constexpr = ring.a.shape[0] // STAGES
@@ -97,26 +97,27 @@ def multiply_tiles(
     ROWS: gl.constexpr = ring.a.shape[1]
     COLUMNS: gl.constexpr = ring.b.shape[1]
     LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, COLUMNS, 16])
-    OWN: gl.constexpr = gl.num_warps() * 16
+    STORED: gl.constexpr = (
+        gl.BlockedLayout([1, WIDTH], [1, 32], [gl.num_warps(), 1], [1, 0]) if WIDTH > 0 else LAYOUT
+    )
     count = 0
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         matrix, row, column = find_tile(tile, out, ROWS, COLUMNS)
-        row += PART * OWN
-        total = gl.zeros([OWN, COLUMNS], gl.float32, LAYOUT)
-        block = gl.zeros([OWN, COLUMNS], gl.float32, LAYOUT)
+        total = gl.zeros([ROWS, COLUMNS], gl.float32, LAYOUT)
+        block = gl.zeros([ROWS, COLUMNS], gl.float32, LAYOUT)
         # What stays in the unit for all of K: the corrections, or the one product of a scheme that has none.
-        staying = hopper.warpgroup_mma_init(gl.zeros([OWN, COLUMNS], gl.float32, LAYOUT))
+        staying = hopper.warpgroup_mma_init(gl.zeros([ROWS, COLUMNS], gl.float32, LAYOUT))
         for k in range(0, slice_depth(extent, matrix), ring.a.shape[2]):
             slot = count % STAGES * PIECES
             mbarrier.wait(ring.full.index(count % STAGES), count // STAGES & 1)
             if SCHEME.steps is None:
-                staying = start_product(ring, slot, slot, staying, True, PART, OWN)
+                staying = start_product(ring, slot, slot, staying, True)
                 staying = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(PENDING, deps=[staying]))
             else:
-                main = start_product(ring, slot, slot, block, False, PART, OWN)
+                main = start_product(ring, slot, slot, block, False)
                 for each in gl.static_range(PENDING):
                     a_slot, b_slot = slot + SCHEME.corrections[each][0], slot + SCHEME.corrections[each][1]
-                    staying = start_product(ring, a_slot, b_slot, staying, True, PART, OWN)
+                    staying = start_product(ring, a_slot, b_slot, staying, True)
                 block = hopper.warpgroup_mma_wait(PENDING, deps=[main])
             # Only this stage's products are still running, so the one before it is done with.
             mbarrier.arrive(ring.free.index((count + STAGES - 1) % STAGES), pred=k > 0)
@@ -125,15 +126,22 @@ def multiply_tiles(
             count += 1
 
         window = open_window(c, epilogue, out, matrix, row, column)
-        rows = gl.arange(0, OWN, gl.SliceLayout(1, LAYOUT))[:, None]
-        columns = gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))[None, :]
+        rows = gl.arange(0, ROWS, gl.SliceLayout(1, STORED))[:, None]
+        columns = gl.arange(0, COLUMNS, gl.SliceLayout(0, STORED))[None, :]
         a_shift = load_shifts(notes + shelf_row(shelves[0], extent, matrix, row) * FIELDS, window.rows, rows)
         b_notes = notes + shelf_row(shelves[1], extent, matrix, column) * FIELDS
         b_shift = load_shifts(b_notes, window.columns, columns)
         stayed = hopper.warpgroup_mma_wait(0, deps=[staying])
         mbarrier.arrive(ring.free.index((count + STAGES - 1) % STAGES))
         total = stayed if SCHEME.steps is None else total + stayed * (1 / SCHEME.lift)
-        store_at(window, out, rows, columns, unscale(total, a_shift, b_shift), True)
+        if WIDTH == -1:
+            store_at(window, out, rows, columns, unscale(total, a_shift, b_shift), tiles < 0)
+        elif WIDTH == -2:
+            store_at(window, out, rows, columns, total, True)
+        else:
+            store_at(
+                window, out, rows, columns, unscale(gl.convert_layout(total, STORED), a_shift, b_shift), True
+            )
 
 
 @gluon.jit
@@ -143,13 +151,9 @@ def start_product(
     b_slot: gl.tensor,
     total: gl.tensor,
     ONTO: gl.constexpr,
-    PART: gl.constexpr,
-    OWN: gl.constexpr,
 ) -> gl.tensor:
     b = ring.b.index(b_slot).permute((1, 0))
-    return hopper.warpgroup_mma(
-        ring.a.index(a_slot).slice(PART * OWN, OWN), b, total, use_acc=ONTO, is_async=True
-    )
+    return hopper.warpgroup_mma(ring.a.index(a_slot), b, total, use_acc=ONTO, is_async=True)
 
 
 @gluon.jit(launch_metadata=describe_product)
@@ -171,6 +175,7 @@ def dotwise_specialised(
     COLUMNS: gl.constexpr,
     DEPTH: gl.constexpr,
     STAGES: gl.constexpr,
+    WIDTH: gl.constexpr,
 ) -> None:
     SLOTS: gl.constexpr = STAGES * len(SCHEME.roundings)
     ring = Ring(
@@ -181,34 +186,17 @@ def dotwise_specialised(
     )
     for stage in gl.static_range(STAGES):
         mbarrier.init(ring.full.index(stage), count=1)
-        mbarrier.init(ring.free.index(stage), count=8 // gl.num_warps())
+        mbarrier.init(ring.free.index(stage), count=1)
     # The launch is early: the split pass may still be running.
     gdc_wait()
-    if gl.num_warps() == 8:
-        gl.warp_specialize(
-            [
-                (
-                    multiply_tiles,
-                    (c, (bias, alpha, beta), notes, ring, shelves, extent, out, tiles, SCHEME, 0),
-                ),
-                (fetch_tiles, ((a_pieces, b_pieces), ring, shelves, extent, space, out, tiles)),
-            ],
-            [1],
-            [FETCHER_REGISTERS],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (
-                    multiply_tiles,
-                    (c, (bias, alpha, beta), notes, ring, shelves, extent, out, tiles, SCHEME, 0),
-                ),
-                (
-                    multiply_tiles,
-                    (c, (bias, alpha, beta), notes, ring, shelves, extent, out, tiles, SCHEME, 1),
-                ),
-                (fetch_tiles, ((a_pieces, b_pieces), ring, shelves, extent, space, out, tiles)),
-            ],
-            [4, 1],
-            [232, FETCHER_REGISTERS],
-        )
+    gl.warp_specialize(
+        [
+            (
+                multiply_tiles,
+                (c, (bias, alpha, beta), notes, ring, shelves, extent, out, tiles, SCHEME, WIDTH),
+            ),
+            (fetch_tiles, ((a_pieces, b_pieces), ring, shelves, extent, space, out, tiles)),
+        ],
+        [1],
+        [FETCHER_REGISTERS],
+    )

@@ -62,14 +62,14 @@ def split_rows(
         terms = tl.sum(nonzero, 1)
     else:
         top, nonzero = tl.zeros((ROWS, DEPTH), tl.float32), tl.zeros((ROWS, DEPTH), tl.int32)
-        for k in range(0, panel.depth, DEPTH):
+        for k in tl.range(0, panel.depth, DEPTH, num_stages=BLOCK.stages):
             values = load_block(panel, k, ROWS, DEPTH)
             top = tl.maximum(top, tl.abs(values), tl.PropagateNan.ALL)
             nonzero = tl.where(values != 0, nonzero + 1, nonzero)
         shift, terms = shift_for(tl.max(magnitude_bits(top), 1)), tl.sum(nonzero, 1)
 
         strong, chunks = tl.zeros((ROWS, DEPTH), tl.int32), tl.cdiv(space.pitch, DEPTH)
-        for chunk in range(chunks):
+        for chunk in tl.range(chunks, num_stages=BLOCK.stages):
             # Backwards: what was read last is likeliest to be in the cache still.
             k = (chunks - 1 - chunk) * DEPTH
             scaled = load_block(panel, k, ROWS, DEPTH) * power_of_two(shift)[:, None]
