@@ -31,7 +31,6 @@ def plans_for(target, scheme=FP16X3):
         "presplit": presplit,
         "short": make_plan("presplit", scheme, target, short=True),
         "small": make_plan("presplit", scheme, target, small=True),
-        "plain": replace(presplit, specialised=None),
         "pointers": replace(presplit, descriptors=False),
         "split-k": replace(presplit, slices=3),
         "streamed": streamed,

@@ -27,7 +27,7 @@ def broken(request, kernels, unwarned, monkeypatch):
         attempts.append(request.param)
         raise error
 
-    place = {"bind": "launch.Launch.bind", "memory": "pipeline.Pipeline._run"}[request.param]
+    place = {"bind": "launch.Launch.grid", "memory": "pipeline.Pipeline._run"}[request.param]
     monkeypatch.setattr(f"dotwise.gemm.{place}", fail)
     return words, attempts
 

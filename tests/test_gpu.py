@@ -125,7 +125,7 @@ def test_extra_memory_is_the_operands_size_and_the_partial_sums(fast, shape):
     dotwise.matmul(a, b, out=out)
     stats = torch.cuda.memory_stats()
     extra = stats["requested_bytes.all.peak"] - stats["requested_bytes.all.current"]
-    padding_and_notes = (m + n) * slices * 4 * ((SLICE_UNIT if slices > 1 else PITCH_UNIT) - 1 + 3)
+    padding_and_notes = (m + n) * slices * 4 * ((SLICE_UNIT if slices > 1 else PITCH_UNIT) - 1 + 4)
     assert 0 < extra <= a.nbytes + b.nbytes + padding_and_notes + (slices > 1) * slices * out.nbytes
 
 

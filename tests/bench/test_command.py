@@ -190,3 +190,32 @@ def test_one_model_can_be_chosen(bench):
     assert "dotwise fp16x3" in bench("--model", "cdist")[1]
     assert_refused(bench("--model", "gpt5"), "use one of gpt2, vit")
     assert_refused(bench("--models", "--plot", "speed.png"), "--plot draws single products")
+
+
+@pytest.mark.parametrize(
+    ("tflops", "ours", "words"),
+    [
+        (50, 900, None),
+        (30, 900, "float32 reaches 30 TFLOP/s, where the table has 53"),
+        (50, 3300, "it was routed, and is slower"),
+    ],
+)
+def test_a_card_that_disagrees_with_the_table_is_told(tflops, ours, words):
+    from dotwise.bench.measure import Figures, Result
+    from dotwise.bench.report import disagreement
+
+    figures = [Figures("PyTorch float32", 3000, tflops, 1, 0, 0), Figures("dotwise", ours, 1, 1, 0, 0)]
+    note = disagreement([Result("it", (), (), "fp16x3", figures)], 53e12)
+    assert words in note if words else note is None
+
+
+@pytest.mark.parametrize("data", ["symmetric", "complex"])
+def test_symmetric_and_complex_cases_are_held_against_float64(cpu, monkeypatch, data):
+    from dotwise.bench import cases, contenders, measure
+
+    monkeypatch.setattr("dotwise.bench.clock.BURST", 1e-4)
+    for case in cases.synthetic("32x32x64", data):
+        a, b = case.load(cpu)
+        assert a.is_complex() if data == "complex" else a.data_ptr() == b.data_ptr()
+        result = measure.measure(case, contenders.contenders(cpu), cpu, lambda: None)
+        assert all(0 < each.worst < 2 * 64 for each in result.figures)

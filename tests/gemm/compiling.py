@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from dotwise.gemm.pipeline import piece_type
-from dotwise.gemm.plan import fixed_plan
+from dotwise.gemm.plan import fixed_plan, make_plan
 from dotwise.gemm.problem import Epilogue, Layout, describe
 from dotwise.gemm.schedule import schedule
 from dotwise.hardware import TARGETS
@@ -23,8 +23,20 @@ def compile_plan(name, plan_name):
     plan = plans_for(target).get(plan_name) or fixed_plan(SCHEMES[plan_name], target)
     steps = schedule(problem, plan, piece_type(plan.scheme.format), torch.float32, BIAS, (True, True))
     return [
-        launch.compile(gpu_target(name)) for launch in (steps.product, steps.split, steps.reduce) if launch
+        launch.compile(gpu_target(name))
+        for launch in (steps.product, steps.split, steps.guard, steps.reduce)
+        if launch
     ]
+
+
+def compile_specialised(scheme, short, mirrored):
+    problem = describe(Layout((256, 1024), (1024, 1)), Layout((1024, 256), (1, 1024)))
+    plan = make_plan("presplit", SCHEMES[scheme], TARGETS["sm_90"], short, mirrored=mirrored)
+    steps = schedule(
+        problem, plan, torch.float16, torch.float32, Epilogue() if mirrored else BIAS, (True, True)
+    )
+    kernel = steps.specialised().compile(gpu_target("sm_90"))
+    return mnemonics(kernel), kernel.metadata.shared
 
 
 def compile_gather(name):

@@ -7,7 +7,7 @@ from dotwise.schemes import SCHEMES
 
 pytest.importorskip("triton", minversion="3.6")
 
-from tests.gemm.compiling import compile_gather, instructions_and_shared_memory
+from tests.gemm.compiling import compile_gather, compile_specialised, instructions_and_shared_memory
 
 
 def compile_for(compiler, target, plan):
@@ -38,6 +38,16 @@ def test_the_largest_schemes_of_the_other_formats_do_too(compiler, target):
         assert compile_for(compiler, target, scheme.name) & fastest(target, scheme.format.name), scheme.name
     reduced = {each.name for each in TARGETS[target].instructions if each.type != "fp32"}
     assert not compile_for(compiler, target, "ieee") & reduced
+
+
+@pytest.mark.parametrize(
+    "plan", [("fp16x3", False, False), ("fp16x3", True, True), ("fp16x1", False, False)], ids=str
+)
+def test_the_specialised_kernel_compiles_for_hopper(compiler, plan):
+    instructions, shared_memory = compiler(compile_specialised, *plan)
+    assert shared_memory <= TARGETS["sm_90"].shared_memory
+    assert instructions & fastest("sm_90", "fp16")
+    assert any(name.startswith("setmaxnreg") for name in instructions)
 
 
 @pytest.mark.parametrize(

@@ -97,6 +97,11 @@ def test_inf_and_nan_land_where_ieee_puts_them_and_nowhere_else(multiply, a, b):
     assert_matmul_close(result, a, b, precision="fp16x3")
 
 
+def test_heavy_tails_stay_within_the_bound(multiply, a, b):
+    a, b = (x * (6 * torch.randn_like(x)).exp() for x in (a, b))
+    assert_matmul_close(multiply(a, b), a, b, precision="fp16x3")
+
+
 def test_a_row_of_nothing_but_nan_is_not_taken_for_empty(multiply, a, b):
     a[0], a[1], a[1, 9] = NAN, 0, NAN
     assert multiply(a, b).isnan().all(1).tolist() == [True, True] + [False] * (M - 2)
@@ -146,3 +151,14 @@ def test_a_large_bias_does_not_hide_what_a_faint_value_lost(kernels, name):
     a[0, 0], a[0, 1], b[1:3] = 2.0**40, 1 + 2.0**-11, 1.9
     bias = torch.tensor([2.0**11, 2.0**21], device=kernels)
     assert_matmul_close(run_plan(get_plan(name), a, b, bias), a, b, precision="fp16x3", c=bias)
+
+
+def test_faint_values_count_only_as_far_as_the_other_row_weighs(device):
+    # Each row has one large value and many faint ones, and the two large ones meet zeros.
+    a = torch.full((2, K), 2.0**-29, device=device)
+    a[:, :2] = torch.eye(2)
+    for exponent, redone in ((-6, False), (-9, True)):
+        # Float16 rounds this, so only a redone element is exact. By the count alone, both would be redone.
+        a[:, 2] = 2.0**exponent * (1 + 2.0**-12)
+        exact = (a[0].double() @ a[1].double()).float()
+        assert (dotwise.matmul(a[0], a[1], precision="fp16x1") == exact) == redone

@@ -11,13 +11,13 @@ from dotwise.gemm.plan import Plan, split_block
 from dotwise.gemm.problem import Operand, Problem
 from dotwise.hardware import Gpu, Rates
 
-LAUNCHES = 26e-6
+LAUNCHES = 27e-6
 """What a routed call with two launches costs the host. No loop of calls runs faster."""
 LAUNCH = 6e-6
 """And each further launch."""
 DELAY = 9e-6
 """How much longer than under `torch.matmul` the GPU waits for the host."""
-DROP_IN = 30e-6
+DROP_IN = 20e-6
 """What the drop-in's hook adds to both."""
 COMPLEX_HOST = 120e-6
 REDUCE_START = 5e-6

@@ -70,16 +70,12 @@ class Pipeline:
         self.device, self.swapped, self.presplit = device, plan.swapped, steps.presplit
         specialised = _load_specialised(steps, device)
         self.specialised = specialised is not None
-        launches = (
-            *map(steps.gathers.get, (0, 1)),
-            steps.split,
-            specialised or steps.product,
-            steps.guard,
-            steps.reduce,
-        )
-        self.by_triton = _Runners(*(each and _without_stream(each.bind(device)) for each in launches))
-        direct = [] if INTERPRETED else [each and bind_directly(each, device) for each in launches]
-        self.direct = _Runners(*direct) if direct.count(None) == launches.count(None) and direct else None
+        product = specialised or steps.product
+        self.launches = (*map(steps.gathers.get, (0, 1)), steps.split, product, steps.guard, steps.reduce)
+        direct = [each and not INTERPRETED and bind_directly(each, device) for each in self.launches]
+        complete = all(run or not each for each, run in zip(self.launches, direct, strict=True))
+        self.direct = _Runners(*direct) if complete else None
+        self.by_triton = None if complete else self._bind_by_triton()
         self.lock, self.stamp = threading.Lock(), next(_first_stamps) % STAMPS
 
         # One allocation holds the copies of A and B, the pieces, the notes, the alarm and the partial sums.
@@ -94,9 +90,8 @@ class Pipeline:
             (torch.float32, steps.slices * problem.results if steps.reduce else 0),
         ]
         sizes = (-(-type.itemsize * count // ALIGNMENT) * ALIGNMENT for type, count in self.regions)
-        *self.offsets, size = itertools.accumulate(sizes, initial=0)
+        *self.offsets, self.size = itertools.accumulate(sizes, initial=0)
         self.addresses = self.offsets
-        self.floats = (size // torch.float32.itemsize,)
 
     def __call__(
         self, a: Tensor, b: Tensor, c: Tensor | None, bias: Tensor | None, alpha: float, beta: float
@@ -106,47 +101,41 @@ class Pipeline:
         Memory is taken before c is touched.
         """
         c = self.allocate(*self.result) if c is None else c
-        space, hook = self.allocate(self.floats, (1,), torch.float32), _runtime.launch_enter_hook
+        hook = _runtime.launch_enter_hook
         # A profiler of Triton's sees only what Triton launches.
         if self.direct is None or getattr(hook, "calls", hook):
-            self._run(self.by_triton, None, a, b, c, bias, alpha, beta, self._views(space))
+            self.by_triton = self.by_triton or self._bind_by_triton()
+            self._run(self.by_triton, None, (a, b, c, bias), alpha, beta, self._views(a))
             return c
-        start, stream = space.data_ptr(), torch._C._cuda_getCurrentRawStream(self.device)
-        address = None if bias is None else bias.data_ptr()
-        with self.lock:
-            if start != self.addresses[0]:
-                self.addresses = [start + offset for offset in self.offsets]
-            self._run(
-                self.direct,
-                stream,
-                a.data_ptr(),
-                b.data_ptr(),
-                c.data_ptr(),
-                address,
-                alpha,
-                beta,
-                self.addresses,
-            )
+        given = a.data_ptr(), b.data_ptr(), c.data_ptr(), None if bias is None else bias.data_ptr()
+        stream = torch._C._cuda_getCurrentRawStream(self.device)
+        start = torch._C._cuda_cudaCachingAllocator_raw_alloc(self.size, stream)
+        try:
+            with self.lock:
+                if start != self.addresses[0]:
+                    self.addresses = [start + offset for offset in self.offsets]
+                self._run(self.direct, stream, given, alpha, beta, self.addresses)
+        finally:
+            # The allocator gives it only to later work on this stream.
+            torch._C._cuda_cudaCachingAllocator_raw_delete(start)
         return c
 
-    def _views(self, space: Tensor) -> list[Tensor]:
-        places = zip(self.regions, self.offsets, strict=True)
-        return [space.view(type)[offset // type.itemsize :][:count] for (type, count), offset in places]
+    def _bind_by_triton(self) -> _Runners:
+        return _Runners(*(each and _without_stream(each.bind(self.device)) for each in self.launches))
+
+    def _views(self, like: Tensor) -> list[Tensor | None]:
+        space = like.new_empty(self.size, dtype=torch.uint8)
+        return [
+            space[start : start + count * type.itemsize].view(type) if count else None
+            for (type, count), start in zip(self.regions, self.offsets, strict=True)
+        ]
 
     def _run(
-        self,
-        run: _Runners,
-        stream: Any,
-        a: Any,
-        b: Any,
-        c: Any,
-        bias: Any,
-        alpha: float,
-        beta: float,
-        regions: list,
+        self, run: _Runners, stream: Any, given: tuple, alpha: float, beta: float, regions: list
     ) -> None:
         """The buffers are tensors for Triton's launcher, and addresses for the driver."""
         gather_a, gather_b, split, product, guard, reduce = run
+        a, b, c, bias = given
         a_copy, b_copy, pieces, notes, alarm, partials = regions
         stamp = self.stamp = (self.stamp + 1) % STAMPS
         if gather_a:
@@ -158,9 +147,8 @@ class Pipeline:
         result = (c, a if bias is None else bias, alpha, beta)
         stored = (partials, a, 1.0, 1.0) if reduce else result
         if split:
-            split(
-                stream, operands[self.presplit[0]], operands[self.presplit[-1]], pieces, notes, alarm, stamp
-            )
+            x, y = operands[self.presplit[0]], operands[self.presplit[-1]]
+            split(stream, x, y, pieces, notes, alarm, stamp)
         if self.specialised:
             product(stream, *stored, pieces, pieces, notes)
         else:

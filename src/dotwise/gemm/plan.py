@@ -30,8 +30,6 @@ class Block:
 
     rows: int
     depth: int
-    warps: int = 8
-    stages: int = 1
     whole: bool = False
     """Whether it holds its rows from end to end, so that they are read only once."""
 
@@ -43,7 +41,6 @@ class Tile:
     depth: int
     warps: int
     stages: int
-    width: int = 0
 
 
 @dataclass(frozen=True)

@@ -23,8 +23,8 @@ from dotwise.gemm.problem import VECTOR, Epilogue, Problem
 PITCH_UNIT = 16
 """Rows of pieces are padded to a multiple of this, so that each starts on a 32-byte memory sector."""
 
-GUARDS = 2
-"""Programs of the guard for each processor."""
+SPLIT_WARPS = 8
+GUARD_STAGES = 3
 GATHER_SIDE = 64
 REDUCE_SLICES, REDUCE_ELEMENTS = 4, 512
 
@@ -198,7 +198,7 @@ def _split(shape: _Shape, plan: Plan, order: tuple[int, ...]) -> Launch:
         shape.space(),
     )
     fixed = (*layout, Argument("i32", programs[0]), *map(Constant, (plan.scheme, blocks[x], blocks[y])))
-    return Launch(dotwise_split, sum(programs), buffers, fixed, blocks[x].warps, stages=1)
+    return Launch(dotwise_split, sum(programs), buffers, fixed, SPLIT_WARPS, stages=1)
 
 
 def _product(shape: _Shape, plan: Plan, out_type: torch.dtype, epilogue: Epilogue) -> Launch:
@@ -233,7 +233,7 @@ def _specialised(shape: _Shape, plan: Plan, out_type: torch.dtype, epilogue: Epi
     )
     buffers = (_pointer(out_type), *_epilogue(epilogue), *pieces, _pointer(torch.int32))
     sizes = (shape.both_shelves(), shape.extent(), shape.space(), shape.output(epilogue))
-    constants = map(Constant, (plan.scheme, tile.rows, tile.columns, tile.depth, tile.stages, tile.width))
+    constants = map(Constant, (plan.scheme, tile.rows, tile.columns, tile.depth, tile.stages))
     fixed = (*sizes, Argument("i32", shape.tiles(tile)), *constants)
     launch = Launch(specialised.dotwise_specialised, shape.tiles(tile), buffers, fixed, tile.warps, 1)
     return replace(launch, resident=1, early=True, registers=specialised.REGISTERS)
@@ -253,7 +253,9 @@ def _guard(shape: _Shape, plan: Plan, out_type: torch.dtype, epilogue: Epilogue)
     )
     layout = (shape.view(0), shape.view(1), shape.both_shelves(), shape.extent(), shape.output(epilogue))
     fixed = (*layout, Argument("i32", tiles), *map(Constant, (plan.scheme, plan.tile.rows, early)))
-    return Launch(dotwise_guard, tiles, buffers, fixed, plan.tile.warps, 3, resident=GUARDS, early=early)
+    return Launch(
+        dotwise_guard, tiles, buffers, fixed, plan.tile.warps, GUARD_STAGES, resident=1, early=early
+    )
 
 
 def _reduce(shape: _Shape, out_type: torch.dtype, epilogue: Epilogue) -> Launch:

@@ -89,7 +89,6 @@ def multiply_tiles(
     out: Output,
     tiles: gl.tensor,
     SCHEME: gl.constexpr,
-    WIDTH: gl.constexpr,
 ) -> None:
     STAGES: gl.constexpr = ring.full.shape[0]
     PIECES: gl.constexpr = ring.a.shape[0] // STAGES
@@ -97,9 +96,10 @@ def multiply_tiles(
     ROWS: gl.constexpr = ring.a.shape[1]
     COLUMNS: gl.constexpr = ring.b.shape[1]
     LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, COLUMNS, 16])
-    STORED: gl.constexpr = (
-        gl.BlockedLayout([1, WIDTH], [1, 32], [gl.num_warps(), 1], [1, 0]) if WIDTH > 0 else LAYOUT
-    )
+    # A warp stores along one row, so that it fills whole sectors even where rows are not aligned. The unit's
+    # own layout suits a mirror image better.
+    ALONG_ROWS: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [gl.num_warps(), 1], [1, 0])
+    STORED: gl.constexpr = LAYOUT if out.mirrored else ALONG_ROWS
     count = 0
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         matrix, row, column = find_tile(tile, out, ROWS, COLUMNS)
@@ -134,14 +134,9 @@ def multiply_tiles(
         stayed = hopper.warpgroup_mma_wait(0, deps=[staying])
         mbarrier.arrive(ring.free.index((count + STAGES - 1) % STAGES))
         total = stayed if SCHEME.steps is None else total + stayed * (1 / SCHEME.lift)
-        if WIDTH == -1:
-            store_at(window, out, rows, columns, unscale(total, a_shift, b_shift), tiles < 0)
-        elif WIDTH == -2:
-            store_at(window, out, rows, columns, total, True)
-        else:
-            store_at(
-                window, out, rows, columns, unscale(gl.convert_layout(total, STORED), a_shift, b_shift), True
-            )
+        store_at(
+            window, out, rows, columns, unscale(gl.convert_layout(total, STORED), a_shift, b_shift), True
+        )
 
 
 @gluon.jit
@@ -175,7 +170,6 @@ def dotwise_specialised(
     COLUMNS: gl.constexpr,
     DEPTH: gl.constexpr,
     STAGES: gl.constexpr,
-    WIDTH: gl.constexpr,
 ) -> None:
     SLOTS: gl.constexpr = STAGES * len(SCHEME.roundings)
     ring = Ring(
@@ -193,7 +187,7 @@ def dotwise_specialised(
         [
             (
                 multiply_tiles,
-                (c, (bias, alpha, beta), notes, ring, shelves, extent, out, tiles, SCHEME, WIDTH),
+                (c, (bias, alpha, beta), notes, ring, shelves, extent, out, tiles, SCHEME),
             ),
             (fetch_tiles, ((a_pieces, b_pieces), ring, shelves, extent, space, out, tiles)),
         ],

@@ -16,6 +16,7 @@ from dotwise.gemm.kernels.addressing import (
 from dotwise.gemm.kernels.notes import FIELDS, any_unusual, store_notes, summarise
 from dotwise.gemm.kernels.pieces import cut, magnitude_bits, power_of_two, shift_for
 
+# The pass for unusual rows reads so many values at a time, to take few registers from the others.
 RARE_BLOCK = tl.constexpr(2048)
 
 
@@ -62,14 +63,14 @@ def split_rows(
         terms = tl.sum(nonzero, 1)
     else:
         top, nonzero = tl.zeros((ROWS, DEPTH), tl.float32), tl.zeros((ROWS, DEPTH), tl.int32)
-        for k in tl.range(0, panel.depth, DEPTH, num_stages=BLOCK.stages):
+        for k in range(0, panel.depth, DEPTH):
             values = load_block(panel, k, ROWS, DEPTH)
             top = tl.maximum(top, tl.abs(values), tl.PropagateNan.ALL)
             nonzero = tl.where(values != 0, nonzero + 1, nonzero)
         shift, terms = shift_for(tl.max(magnitude_bits(top), 1)), tl.sum(nonzero, 1)
 
         strong, chunks = tl.zeros((ROWS, DEPTH), tl.int32), tl.cdiv(space.pitch, DEPTH)
-        for chunk in tl.range(chunks, num_stages=BLOCK.stages):
+        for chunk in range(chunks):
             # Backwards: what was read last is likeliest to be in the cache still.
             k = (chunks - 1 - chunk) * DEPTH
             scaled = load_block(panel, k, ROWS, DEPTH) * power_of_two(shift)[:, None]
