@@ -76,6 +76,7 @@ def test_an_operand_that_cannot_be_read_in_vectors_is_never_streamed(a):
 def test_high_is_measured_against_pytorchs_kernel_as_it_is_set():
     assert route((2048, 2048, 2048), level="high").scheme.name == "fp16x1"
     assert route((2048, 2048, 2048), level="high", setting="tf32").engine == "torch"
+    assert route((4096, 4096, 4096), level="high", setting="tf32").scheme.name == "fp16x1"
 
 
 def test_a_named_scheme_has_one_plan_whatever_the_shape():

@@ -45,7 +45,7 @@ class Kernel(NamedTuple):
 
 
 KERNELS = {
-    "specialised": Kernel({3: 2.9, 1: 1.1}, 500, 1),
+    "specialised": Kernel({3: 2.9, 1: 1.0}, 400, 1),
     "presplit": Kernel({3: 3.0, 1: 1.4}, 700, 1),
     "small": Kernel({3: 3.5, 1: 2.0}, 500, 2),
     "streamed": Kernel({3: 5.8, 1: 5.0}, 700, 2),
