@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import torch
 
+from dotwise.gemm.driver import lay_out
+from dotwise.gemm.launch import Argument
 from dotwise.gemm.pipeline import piece_type
 from dotwise.gemm.plan import fixed_plan, make_plan
 from dotwise.gemm.problem import Epilogue, Layout, describe
@@ -22,11 +24,11 @@ def compile_plan(name, plan_name):
     problem = describe(Layout((256, 1024), (1024, 1)), Layout((1024, 256), (256, 1)))
     plan = plans_for(target).get(plan_name) or fixed_plan(SCHEMES[plan_name], target)
     steps = schedule(problem, plan, piece_type(plan.scheme.format), torch.float32, BIAS, (True, True))
-    return [
-        launch.compile(gpu_target(name))
-        for launch in (steps.product, steps.split, steps.guard, steps.reduce)
-        if launch
-    ]
+    launches = list(filter(None, (steps.product, steps.split, steps.guard, steps.reduce)))
+    kernels = [launch.compile(gpu_target(name)) for launch in launches]
+    # Each of NVIDIA's can be launched through the driver.
+    assert {bool(lay_out(*each)) for each in zip(launches, kernels, strict=True)} == {name.startswith("sm_")}
+    return kernels
 
 
 def compile_specialised(scheme, short, mirrored):
@@ -35,7 +37,10 @@ def compile_specialised(scheme, short, mirrored):
     steps = schedule(
         problem, plan, torch.float16, torch.float32, Epilogue() if mirrored else BIAS, (True, True)
     )
-    kernel = steps.specialised().compile(gpu_target("sm_90"))
+    launch = steps.specialised()
+    kernel = launch.compile(gpu_target("sm_90"))
+    assert lay_out(launch, kernel)
+    assert not lay_out(replace(launch, fixed=(*launch.fixed, Argument("i32", 0))), kernel)
     return mnemonics(kernel), kernel.metadata.shared
 
 

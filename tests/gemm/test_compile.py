@@ -43,7 +43,7 @@ def test_the_largest_schemes_of_the_other_formats_do_too(compiler, target):
 @pytest.mark.parametrize(
     "plan", [("fp16x3", False, False), ("fp16x3", True, True), ("fp16x1", False, False)], ids=str
 )
-def test_the_specialised_kernel_compiles_for_hopper(compiler, plan):
+def test_the_specialised_kernel_compiles_for_hopper_and_takes_what_the_driver_is_given(compiler, plan):
     instructions, shared_memory = compiler(compile_specialised, *plan)
     assert shared_memory <= TARGETS["sm_90"].shared_memory
     assert instructions & fastest("sm_90", "fp16")

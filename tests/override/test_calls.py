@@ -80,7 +80,7 @@ def test_an_out_of_another_shape_is_resized_with_pytorchs_warning(device):
     [
         lambda x: x.double() @ x.double(),
         lambda x: x.bfloat16() @ x.bfloat16(),
-        lambda x: x.cfloat() @ x.cfloat().conj(),
+        lambda x: x.cdouble() @ x.cdouble().conj(),
         lambda x: x.to_sparse() @ x,
         lambda x: x[:, :0] @ x[:0],
         lambda x: torch.addmm(x, x * NAN, x, alpha=0).nan_to_num(),

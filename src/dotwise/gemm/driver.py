@@ -4,13 +4,13 @@ Triton's launcher converts every argument at every call, which takes longer than
 """
 
 import ctypes
+import re
 import struct
+import sys
 from collections.abc import Callable
-from ctypes import byref, c_size_t, c_uint32, c_uint64, c_void_p
+from ctypes import byref, c_uint32, c_uint64, c_void_p
 from functools import cache
 from typing import Any
-
-import torch
 
 from dotwise.gemm.launch import Argument, Constant, Descriptor, Launch, leaves
 
@@ -33,13 +33,8 @@ class _Config(ctypes.Structure):
 
 
 @cache
-def _cuda() -> ctypes.CDLL | None:
-    """None unless the driver can say what a kernel takes, which it can from CUDA 12.4."""
-    try:
-        library = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return None
-    return library if not torch.version.hip and hasattr(library, "cuFuncGetParamInfo") else None
+def _cuda() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
 
 
 def bind_directly(launch: Launch, device: int) -> Callable[..., None] | None:
@@ -47,15 +42,10 @@ def bind_directly(launch: Launch, device: int) -> Callable[..., None] | None:
 
     None if the kernel does not take exactly what is expected of it, as under another version of Triton.
     """
-    if (cuda := _cuda()) is None:
-        return None
     kernel = launch.load(device)
-    if kernel.metadata.global_scratch_size or kernel.metadata.profile_scratch_size:
+    if sys.platform != "linux" or not (arguments := lay_out(launch, kernel)):
         return None
-    arguments = _Arguments(launch, kernel)
-    if arguments.sizes != _parameter_sizes(cuda, kernel.function):
-        return None
-
+    cuda = _cuda()
     sizes = (launch.grid(device), 1, 1, 32 * kernel.metadata.num_warps, 1, 1, kernel.metadata.shared)
     config, context = _Config(sizes, None, ctypes.addressof(_early_start), launch.early), c_void_p()
     _check(cuda.cuCtxGetCurrent(byref(context)))
@@ -141,12 +131,20 @@ class _Arguments:
         self.sizes = [{"map": _MAP_BYTES, "i32": 4, "fp32": 4}.get(type, _SLOT) for _, type in order]
 
 
-def _parameter_sizes(cuda: ctypes.CDLL, function: int) -> list[int]:
-    sizes: list[int] = []
-    offset, size = c_size_t(), c_size_t()
-    while not cuda.cuFuncGetParamInfo(c_void_p(function), c_size_t(len(sizes)), byref(offset), byref(size)):
-        sizes.append(size.value)
-    return sizes
+def lay_out(launch: Launch, kernel: Any) -> _Arguments | None:
+    """None unless the kernel is NVIDIA's, and its assembly declares parameters of just these sizes."""
+    if "ptx" not in kernel.asm or kernel.metadata.global_scratch_size or kernel.metadata.profile_scratch_size:
+        return None
+    if sum(isinstance(each, Descriptor) for each in launch.buffers) != len(
+        kernel.metadata.tensordesc_meta or ()
+    ):
+        return None
+    declared = kernel.asm["ptx"].partition(".entry")[2].partition(")")[0]
+    found = re.findall(r"\.param .*?\.[bfsu](\d+) .*?(?:\[(\d+)\])?,?$", declared, re.MULTILINE)
+    arguments = _Arguments(launch, kernel)
+    return (
+        arguments if arguments.sizes == [int(bits) // 8 * int(count or 1) for bits, count in found] else None
+    )
 
 
 def _check(status: int) -> None:
