@@ -162,3 +162,10 @@ def test_faint_values_count_only_as_far_as_the_other_row_weighs(device):
         a[:, 2] = 2.0**exponent * (1 + 2.0**-12)
         exact = (a[0].double() @ a[1].double()).float()
         assert (dotwise.matmul(a[0], a[1], precision="fp16x1") == exact) == redone
+
+
+@pytest.mark.parametrize("row", [0, 119, 120, 127, 128, 247, 248, 299])
+def test_one_spoiled_row_is_found_wherever_it_lies_among_the_alarms(kernels, row):
+    a, b = torch.randn(300, 16, device=kernels), torch.randn(16, 8, device=kernels)
+    a[row, 0], b[0] = 1e20, 0
+    assert_matmul_close(run_plan(get_plan("presplit"), a, b), a, b, precision="fp16x3")

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dotwise import toolchain
 from dotwise.gemm.driver import bind_directly
-from dotwise.gemm.kernels.notes import Notes
+from dotwise.gemm.kernels.notes import ALARM_ROWS, Notes
 from dotwise.gemm.kernels.split import dotwise_split
 from dotwise.gemm.launch import Launch
 from dotwise.gemm.plan import Plan
@@ -25,7 +25,7 @@ ALIGNMENT = 128
 """Bytes. A descriptor needs 16, and reads fastest from whole lines of the cache."""
 
 STAMPS = 2**31
-"""Each call has a stamp for the guard's alarm. Meeting it by chance in old memory costs only time."""
+"""Each call has a stamp for the guard's alarms. Meeting it by chance in old memory costs only time."""
 
 _first_stamps = itertools.count(0x2545F491, 0x1E3779B1)
 _runtime = triton.knobs.runtime
@@ -78,7 +78,7 @@ class Pipeline:
         self.by_triton = None if complete else self._bind_by_triton()
         self.lock, self.stamp = threading.Lock(), next(_first_stamps) % STAMPS
 
-        # One allocation holds the copies of A and B, the pieces, the notes, the alarm and the partial sums.
+        # One allocation holds the copies of A and B, the pieces, the notes, the alarms and the partial sums.
         copies = (
             problem.elements(x) * (side in steps.gathers) for side, x in enumerate((problem.a, problem.b))
         )
@@ -86,7 +86,7 @@ class Pipeline:
             *((torch.float32, count) for count in copies),
             (piece_type(plan.scheme.format), steps.pieces),
             (torch.int32, len(Notes._fields) * steps.noted_rows if steps.split else 0),
-            (torch.int32, int(bool(steps.split))),
+            (torch.int32, steps.noted_rows // ALARM_ROWS.value + 3 if steps.split else 0),
             (torch.float32, steps.slices * problem.results if steps.reduce else 0),
         ]
         sizes = (-(-type.itemsize * count // ALIGNMENT) * ALIGNMENT for type, count in self.regions)
@@ -136,7 +136,7 @@ class Pipeline:
         """The buffers are tensors for Triton's launcher, and addresses for the driver."""
         gather_a, gather_b, split, product, guard, reduce = run
         a, b, c, bias = given
-        a_copy, b_copy, pieces, notes, alarm, partials = regions
+        a_copy, b_copy, pieces, notes, alarms, partials = regions
         stamp = self.stamp = (self.stamp + 1) % STAMPS
         if gather_a:
             gather_a(stream, a, a := a_copy)
@@ -148,13 +148,13 @@ class Pipeline:
         stored = (partials, a, 1.0, 1.0) if reduce else result
         if split:
             x, y = operands[self.presplit[0]], operands[self.presplit[-1]]
-            split(stream, x, y, pieces, notes, alarm, stamp)
+            split(stream, x, y, pieces, notes, alarms, stamp)
         if self.specialised:
             product(stream, *stored, pieces, pieces, notes)
         else:
             product(stream, *operands, *stored, *((pieces, notes) if split else ()))
         if guard:
-            guard(stream, *operands, *stored, notes, alarm, stamp)
+            guard(stream, *operands, *stored, notes, alarms, stamp)
         if reduce:
             reduce(stream, partials, *result)
 

@@ -29,7 +29,7 @@ GATHER_SIDE = 64
 REDUCE_SLICES, REDUCE_ELEMENTS = 4, 512
 
 _TYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.int32: "i32"}
-_NOTES_AND_ALARM = (Argument("*i32", divisor=16), Argument("*i32", divisor=16), Argument("i32"))
+_NOTES_AND_ALARMS = (Argument("*i32", divisor=16), Argument("*i32", divisor=16), Argument("i32"))
 _PRODUCTS = {"presplit": dotwise_presplit, "streamed": dotwise_streamed, "fma": dotwise_fma}
 
 # A kernel's key in Triton's cache depends on which others were hashed before it, so the order is fixed here.
@@ -189,7 +189,7 @@ def _split(shape: _Shape, plan: Plan, order: tuple[int, ...]) -> Launch:
         prod(shape.own_batch(side)) * -(-shape.operands[side].rows // blocks[side].rows) for side in order
     ]
     x, y = order[0], order[-1]
-    buffers = (shape.pointer(x), shape.pointer(y), _pointer(shape.piece_type), *_NOTES_AND_ALARM)
+    buffers = (shape.pointer(x), shape.pointer(y), _pointer(shape.piece_type), *_NOTES_AND_ALARMS)
     layout = (
         shape.view(x),
         shape.view(y),
@@ -249,7 +249,7 @@ def _guard(shape: _Shape, plan: Plan, out_type: torch.dtype, epilogue: Epilogue)
         shape.pointer(1),
         _pointer(out_type),
         *_epilogue(epilogue),
-        *_NOTES_AND_ALARM,
+        *_NOTES_AND_ALARMS,
     )
     layout = (shape.view(0), shape.view(1), shape.both_shelves(), shape.extent(), shape.output(epilogue))
     fixed = (*layout, Argument("i32", tiles), *map(Constant, (plan.scheme, plan.tile.rows, early)))

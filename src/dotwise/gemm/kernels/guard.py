@@ -22,7 +22,7 @@ from dotwise.gemm.kernels.addressing import (
     shelf_row,
     store_at,
 )
-from dotwise.gemm.kernels.notes import EMPTY, FIELDS, Notes, any_unusual, load_notes
+from dotwise.gemm.kernels.notes import ALARM_ROWS, EMPTY, FIELDS, Notes, alarmed, any_unusual, load_notes
 from dotwise.gemm.kernels.pieces import NONFINITE, unscale
 from dotwise.gemm.kernels.redo import redo
 
@@ -84,7 +84,7 @@ def dotwise_guard(
     alpha: tl.tensor,
     beta: tl.tensor,
     notes: tl.tensor,
-    alarm: tl.tensor,
+    alarms: tl.tensor,
     stamp: tl.tensor,
     a_view: View,
     b_view: View,
@@ -96,19 +96,26 @@ def dotwise_guard(
     SIDE: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """The guard as a launch of its own, which ends at once unless the split pass has raised the alarm."""
+    """The guard as a launch of its own, which ends at once unless the split pass has raised an alarm."""
+    tl.static_assert(SIDE <= ALARM_ROWS)
     if EARLY:
         gdc_wait()
-    if tl.load(alarm) == stamp:
+    if tl.load(alarms) == stamp:
         for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=1):
             matrix, row, column = find_tile(tile, out, SIDE, SIDE)
-            a_panel = open_panel(a, a_view, extent, matrix, row)
-            b_panel = open_panel(b, b_view, extent, matrix, column)
-            a_notes = notes + shelf_row(shelves[0], extent, matrix, row) * FIELDS
-            b_notes = notes + shelf_row(shelves[1], extent, matrix, column) * FIELDS
-            rows = tl.arange(0, SIDE)
-            if any_unusual(load_notes(a_notes, a_panel, rows)) | any_unusual(
-                load_notes(b_notes, b_panel, rows)
-            ):
-                window = open_window(c, (bias, alpha, beta), out, matrix, row, column)
-                review(window, out, a_panel, b_panel, a_notes, b_notes, SCHEME, SIDE, SIDE)
+            a_home, b_home = (
+                shelf_row(shelves[0], extent, matrix, row),
+                shelf_row(shelves[1], extent, matrix, column),
+            )
+            if alarmed(alarms, stamp, a_home) | alarmed(alarms, stamp, b_home):
+                a_panel = open_panel(a, a_view, extent, matrix, row)
+                b_panel = open_panel(b, b_view, extent, matrix, column)
+                a_notes, b_notes = notes + a_home * FIELDS, notes + b_home * FIELDS
+                # An alarm may be a neighbour's, or left in old memory. No bit may depend on that.
+                x, y = (
+                    load_notes(a_notes, a_panel, tl.arange(0, SIDE)),
+                    load_notes(b_notes, b_panel, tl.arange(0, SIDE)),
+                )
+                if any_unusual(x) | any_unusual(y):
+                    window = open_window(c, (bias, alpha, beta), out, matrix, row, column)
+                    review(window, out, a_panel, b_panel, a_notes, b_notes, SCHEME, SIDE, SIDE)

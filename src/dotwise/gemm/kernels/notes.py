@@ -27,6 +27,9 @@ EMPTY = tl.constexpr(-2)
 UNWEIGHED = tl.constexpr(2**31 - 1)
 ROW_TOP = tl.constexpr(schemes.ROW_TOP)
 
+# The first alarm is for the whole call, and each of the others for this many rows of notes.
+ALARM_ROWS = tl.constexpr(128)
+
 # Between rows with at least this shift, no sum of 2^31 terms comes near overflow.
 LEAST_SAFE_SHIFT = tl.constexpr(schemes.ROW_TOP - 47)
 
@@ -41,6 +44,21 @@ def summarise(shift: tl.tensor, faint: tl.tensor, empty: tl.tensor, single: tl.t
 @triton.jit
 def any_unusual(notes: Notes) -> tl.tensor:
     return tl.max(((notes.shift < LEAST_SAFE_SHIFT) | (notes.faint > 0) | (notes.term >= 0)).to(tl.int32)) > 0
+
+
+@triton.jit
+def raise_alarm(alarms: tl.tensor, stamp: tl.tensor, home: tl.tensor, ROWS: tl.constexpr) -> None:
+    """For the rows from `home` on. An alarm is up if it holds this call's stamp, so none needs clearing."""
+    tl.store(alarms, stamp)
+    tl.store(alarms + 1 + home // ALARM_ROWS, stamp)
+    tl.store(alarms + 1 + (home + ROWS - 1) // ALARM_ROWS, stamp)
+
+
+@triton.jit
+def alarmed(alarms: tl.tensor, stamp: tl.tensor, home: tl.tensor) -> tl.tensor:
+    """Whether any of the ALARM_ROWS rows from `home` on may be unusual."""
+    first, last = home // ALARM_ROWS, (home + ALARM_ROWS - 1) // ALARM_ROWS
+    return (tl.load(alarms + 1 + first) == stamp) | (tl.load(alarms + 1 + last) == stamp)
 
 
 @triton.jit

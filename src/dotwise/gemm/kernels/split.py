@@ -13,7 +13,7 @@ from dotwise.gemm.kernels.addressing import (
     open_panel,
     shelf_row,
 )
-from dotwise.gemm.kernels.notes import FIELDS, any_unusual, store_notes, summarise
+from dotwise.gemm.kernels.notes import FIELDS, any_unusual, raise_alarm, store_notes, summarise
 from dotwise.gemm.kernels.pieces import cut, magnitude_bits, power_of_two, shift_for
 
 # The pass for unusual rows reads so many values at a time, to take few registers from the others.
@@ -79,7 +79,7 @@ def split_rows(
     taken = summarise(shift, terms - tl.sum(strong, 1), terms == 0, terms == 1)
     store_notes(notes + home * FIELDS, panel, taken, min(DEPTH, RARE_BLOCK // ROWS))
     if any_unusual(taken):
-        tl.store(alarm[0], alarm[1])
+        raise_alarm(alarm[0], alarm[1], home, ROWS)
 
 
 @triton.jit
@@ -88,7 +88,7 @@ def dotwise_split(
     y: tl.tensor,
     pieces: tl.tensor,
     notes: tl.tensor,
-    alarm: tl.tensor,
+    alarms: tl.tensor,
     stamp: tl.tensor,
     x_view: View,
     y_view: View,
@@ -100,14 +100,11 @@ def dotwise_split(
     X_BLOCK: tl.constexpr,
     Y_BLOCK: tl.constexpr,
 ) -> None:
-    """Split x, and y too if it has a shelf, in one launch.
-
-    An unusual row raises the alarm, by storing this call's stamp there. That needs no clearing beforehand.
-    """
+    """Split x, and y too if it has a shelf, in one launch."""
     program = tl.program_id(0)
     if program < x_programs:
         split_rows(
-            program, x, pieces, notes, (alarm, stamp), x_view, shelves[0], extent, space, SCHEME, X_BLOCK
+            program, x, pieces, notes, (alarms, stamp), x_view, shelves[0], extent, space, SCHEME, X_BLOCK
         )
     elif len(shelves) > 1:
         split_rows(
@@ -115,7 +112,7 @@ def dotwise_split(
             y,
             pieces,
             notes,
-            (alarm, stamp),
+            (alarms, stamp),
             y_view,
             shelves[1],
             extent,
