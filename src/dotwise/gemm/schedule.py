@@ -26,7 +26,7 @@ PITCH_UNIT = 16
 SPLIT_WARPS = 8
 GUARD_STAGES = 3
 GATHER_SIDE = 64
-REDUCE_SLICES, REDUCE_ELEMENTS = 4, 512
+REDUCE_BLOCK = 2048
 
 _TYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.int32: "i32"}
 _NOTES_AND_ALARMS = (Argument("*i32", divisor=16), Argument("*i32", divisor=16), Argument("i32"))
@@ -263,8 +263,10 @@ def _reduce(shape: _Shape, out_type: torch.dtype, epilogue: Epilogue) -> Launch:
     size = shape.problem.a.rows * n
     sizes = (Argument("i32", shape.slices), Argument("i64", size, _vector(n)), Argument("i32", n))
     strides, bias = tuple(map(_stride, epilogue.bias_strides or (0, 0, 0))), epilogue.bias_strides is not None
-    fixed = (*sizes, strides, *map(Constant, (bias, REDUCE_SLICES, REDUCE_ELEMENTS)))
-    programs = shape.problem.matrices * -(-size // REDUCE_ELEMENTS)
+    # Many slices mean a small result, which must still make programs enough.
+    slices = 4 if shape.slices <= 16 else 32
+    fixed = (*sizes, strides, *map(Constant, (bias, slices, REDUCE_BLOCK // slices)))
+    programs = shape.problem.matrices * -(-size // (REDUCE_BLOCK // slices))
     buffers = (_pointer(torch.float32), _pointer(out_type), *_epilogue(epilogue))
     return Launch(dotwise_reduce, programs, buffers, fixed, 4, 1)
 

@@ -222,10 +222,12 @@ def add_bias(
 
 
 @triton.jit
-def load_products(window: Window, out: Output, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+def load_products(
+    window: Window, out: Output, rows: tl.tensor, columns: tl.tensor, mask: tl.tensor
+) -> tl.tensor:
     """What `store_at` was given for these elements, but for its roundings."""
     pointers, inside = locate(window, rows, columns)
-    stored = tl.load(pointers, mask=inside, other=0.0).to(tl.float32)
+    stored = tl.load(pointers, mask=inside & mask, other=0.0).to(tl.float32)
     return add_bias(window, out, rows, columns, stored, -window.beta) * (1 / window.alpha)
 
 

@@ -22,8 +22,8 @@ from dotwise.gemm.kernels.addressing import (
     shelf_row,
     store_at,
 )
-from dotwise.gemm.kernels.notes import ALARM_ROWS, EMPTY, FIELDS, Notes, alarmed, any_unusual, load_notes
-from dotwise.gemm.kernels.pieces import NONFINITE, unscale
+from dotwise.gemm.kernels.notes import ALARM_ROWS, EMPTY, FIELDS, LEAST_SAFE_SHIFT, Notes, alarmed, load_notes
+from dotwise.gemm.kernels.pieces import NONFINITE, power_of_two, unscale
 from dotwise.gemm.kernels.redo import redo
 
 GUARD_SHARE = tl.constexpr(schemes.GUARD_SHARE)
@@ -32,14 +32,57 @@ NEAR_OVERFLOW = tl.constexpr(schemes.NEAR_OVERFLOW)
 
 
 @triton.jit
+def allowed_share(depth: tl.tensor) -> tl.tensor:
+    return tl.minimum(depth, GUARD_TERMS).to(tl.float32) * GUARD_SHARE
+
+
+@triton.jit
 def is_sound(product: tl.tensor, a: Notes, b: Notes, depth: tl.tensor, SCHEME: tl.constexpr) -> tl.tensor:
     """Whether what the faint values may have cost an element is small beside it."""
     faint = tl.minimum(a.faint, b.weight).to(tl.float32) + tl.minimum(b.faint, a.weight).to(tl.float32)
     # A faint value costs nothing against a row of zeros.
     loss = tl.where((a.term != EMPTY) & (b.term != EMPTY), faint * SCHEME.loss, 0.0)
-    share = tl.minimum(depth, GUARD_TERMS).to(tl.float32) * GUARD_SHARE
-    least = unscale(loss * (1 / share), a.shift, b.shift)
+    least = unscale(loss * (1 / allowed_share(depth)), a.shift, b.shift)
     return (least <= tl.abs(product)) & (tl.abs(product) < NEAR_OVERFLOW)
+
+
+@triton.jit
+def needs_review(
+    window: Window,
+    out: Output,
+    a: Panel,
+    b: Panel,
+    a_notes: tl.tensor,
+    b_notes: tl.tensor,
+    SCHEME: tl.constexpr,
+    SIDE: tl.constexpr,
+) -> tl.tensor:
+    """A coarser test than `is_sound`, and several times as quick. Most unusual tiles pass it."""
+    places = tl.arange(0, SIDE)
+    x, y = load_notes(a_notes, a, places), load_notes(b_notes, b, places)
+    needed = (
+        tl.max(
+            ((tl.minimum(x.shift, y.shift) < LEAST_SAFE_SHIFT) | (tl.maximum(x.term, y.term) >= 0)).to(
+                tl.int32
+            )
+        )
+        > 0
+    )
+    if needed == 0:
+        # Twice what the faintest row and column would need, so that no rounding here matters.
+        least = (
+            tl.max(tl.maximum(x.faint, y.faint)).to(tl.float32) * (4 * SCHEME.loss) / allowed_share(a.depth)
+        )
+        # 2 for a faint row, 1 for another, and 0 for an empty one.
+        x_rank, y_rank = (
+            tl.where(x.faint > 0, 2, (x.term != EMPTY).to(tl.int32)),
+            tl.where(y.faint > 0, 2, (y.term != EMPTY).to(tl.int32)),
+        )
+        doubted = x_rank[:, None] * y_rank[None, :] > 1
+        size = tl.abs(load_products(window, out, places[:, None], places[None, :], doubted))
+        scaled = size * power_of_two(x.shift)[:, None] * power_of_two(y.shift)[None, :]
+        needed = tl.max((doubted & ~((scaled >= least) & (size < NEAR_OVERFLOW))).to(tl.int32)) > 0
+    return needed
 
 
 @triton.jit
@@ -63,7 +106,7 @@ def review(
         rows = first + tl.arange(0, STRIP)[:, None]
         x, y = load_notes(a_notes, a, rows), load_notes(b_notes, b, columns)
         finite = (x.shift != NONFINITE) & (y.shift != NONFINITE)
-        sound = finite & is_sound(load_products(window, out, rows, columns), x, y, a.depth, SCHEME)
+        sound = finite & is_sound(load_products(window, out, rows, columns, True), x, y, a.depth, SCHEME)
         if SCHEME.exact_single_terms:
             ks = tl.maximum(x.term, y.term)
             single = finite & (ks >= 0)
@@ -111,11 +154,6 @@ def dotwise_guard(
                 a_panel = open_panel(a, a_view, extent, matrix, row)
                 b_panel = open_panel(b, b_view, extent, matrix, column)
                 a_notes, b_notes = notes + a_home * FIELDS, notes + b_home * FIELDS
-                # An alarm may be a neighbour's, or left in old memory. No bit may depend on that.
-                x, y = (
-                    load_notes(a_notes, a_panel, tl.arange(0, SIDE)),
-                    load_notes(b_notes, b_panel, tl.arange(0, SIDE)),
-                )
-                if any_unusual(x) | any_unusual(y):
-                    window = open_window(c, (bias, alpha, beta), out, matrix, row, column)
+                window = open_window(c, (bias, alpha, beta), out, matrix, row, column)
+                if needs_review(window, out, a_panel, b_panel, a_notes, b_notes, SCHEME, SIDE):
                     review(window, out, a_panel, b_panel, a_notes, b_notes, SCHEME, SIDE, SIDE)
