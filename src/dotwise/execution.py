@@ -182,7 +182,7 @@ def _run_kernels(
         return (decision.pipelines.get(key) or _build(decision, device, key))(a, b, out, bias, alpha, beta)
     finally:
         if before != device:
-            _exchange_device(before)
+            torch.cuda._maybe_exchange_device(before)
 
 
 def _describe(decision: Decision, bias: Tensor, scaled: bool) -> tuple[Tensor, Epilogue]:

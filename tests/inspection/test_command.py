@@ -190,11 +190,12 @@ def test_on_a_gpu_a_second_run_lists_from_the_cache_what_the_first_compiled(insp
 @pytest.mark.gpu
 def test_torch_compiles_own_dots_and_its_copies_of_ours_are_listed_each_time(inspect):
     Path("main.py").write_text("""
-import torch, it
+import torch, dotwise, it
 torch.set_float32_matmul_precision("high")
 options = {"max_autotune_gemm": True, "max_autotune_gemm_backends": "TRITON"}
 options["test_configs.max_mm_configs"] = 1
 x = torch.ones(256, 256, device="cuda")
+dotwise.matmul(x, x, precision="fp16x3")
 torch.compile(lambda x: it.run(x @ x), options=options, fullgraph=True)(x)
 """)
     for _ in range(2):

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable
 from ctypes import byref, c_uint32, c_uint64, c_void_p
 from functools import cache
+from math import prod
 from typing import Any
 
 from dotwise.gemm.launch import Argument, Constant, Descriptor, Launch, leaves
@@ -19,6 +20,8 @@ _CODES = {"i32": "i4x", "i64": "q", "fp32": "f4x"}
 _SLOT, _MAP_BYTES = 8, 128
 _MAP_TYPES = {"fp16": (6, 2), "fp32": (7, 4), "bf16": (9, 2)}
 """CUDA's number for each, and its bytes."""
+_LEAST_BYTES = 2**17
+"""Drivers up to CUDA 13.1 encode a smaller matrix's descriptor wrongly, which is left to Triton to mend."""
 _SCRATCH_POINTERS = (Argument("i64", 0),) * 2
 _EARLY_START, _PROMOTE_128_BYTES, _NO_CONTEXT = 6, 2, 201
 
@@ -135,8 +138,11 @@ def lay_out(launch: Launch, kernel: Any) -> _Arguments | None:
     """None unless the kernel is NVIDIA's, and its assembly declares parameters of just these sizes."""
     if "ptx" not in kernel.asm or kernel.metadata.global_scratch_size or kernel.metadata.profile_scratch_size:
         return None
-    if sum(isinstance(each, Descriptor) for each in launch.buffers) != len(
-        kernel.metadata.tensordesc_meta or ()
+    described = [
+        prod(x.shape) * _MAP_TYPES[x.element][1] for x in launch.buffers if isinstance(x, Descriptor)
+    ]
+    if len(described) != len(kernel.metadata.tensordesc_meta or ()) or any(
+        x < _LEAST_BYTES for x in described
     ):
         return None
     declared = kernel.asm["ptx"].partition(".entry")[2].partition(")")[0]

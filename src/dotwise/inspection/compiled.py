@@ -21,8 +21,8 @@ def gpu_target(name: str) -> GPUTarget:
 
 def records_of(kernel: Any) -> list[Record]:
     gpu, seen = kernel.metadata.target, list[Seen]()
-    # A kernel that was given as IR has no source to read.
-    if hasattr(kernel.src, "fn"):
+    # A kernel that was given as IR has no source to read, and one in Gluon picks its own instructions.
+    if hasattr(kernel.src, "fn") and not kernel.src.fn.is_gluon():
         read_again(kernel.src, gpu, kernel.metadata._asdict(), seen)
     if not seen:
         return []

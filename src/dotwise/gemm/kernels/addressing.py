@@ -97,6 +97,12 @@ class Window(NamedTuple):
 
 
 @triton.jit
+def wait_for_earlier_launch() -> None:
+    """For a kernel that starts early, on Hopper. Other vendors' Triton may lack its own name for this."""
+    tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
 def find_tile(index: tl.tensor, out: Output, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
     """A tile's matrix, first row and first column."""
     down, across = (out.rows + (ROWS - 1)) // ROWS, (out.columns + (COLUMNS - 1)) // COLUMNS

@@ -5,7 +5,6 @@ It works from memory, a strip at a time, so that it takes no registers from the 
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_wait
 
 from dotwise import schemes
 from dotwise.gemm.kernels.addressing import (
@@ -21,6 +20,7 @@ from dotwise.gemm.kernels.addressing import (
     open_window,
     shelf_row,
     store_at,
+    wait_for_earlier_launch,
 )
 from dotwise.gemm.kernels.notes import ALARM_ROWS, EMPTY, FIELDS, LEAST_SAFE_SHIFT, Notes, alarmed, load_notes
 from dotwise.gemm.kernels.pieces import NONFINITE, power_of_two, unscale
@@ -142,7 +142,7 @@ def dotwise_guard(
     """The guard as a launch of its own, which ends at once unless the split pass has raised an alarm."""
     tl.static_assert(SIDE <= ALARM_ROWS)
     if EARLY:
-        gdc_wait()
+        wait_for_earlier_launch()
     if tl.load(alarms) == stamp:
         for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=1):
             matrix, row, column = find_tile(tile, out, SIDE, SIDE)

@@ -10,7 +10,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
-from triton.language.extra.cuda import gdc_wait
 
 from dotwise.gemm.kernels.addressing import (
     Extent,
@@ -22,6 +21,7 @@ from dotwise.gemm.kernels.addressing import (
     shelf_row,
     slice_depth,
     store_at,
+    wait_for_earlier_launch,
 )
 from dotwise.gemm.kernels.notes import FIELDS, load_shifts
 from dotwise.gemm.kernels.pieces import unscale
@@ -181,8 +181,7 @@ def dotwise_specialised(
     for stage in gl.static_range(STAGES):
         mbarrier.init(ring.full.index(stage), count=1)
         mbarrier.init(ring.free.index(stage), count=1)
-    # The launch is early: the split pass may still be running.
-    gdc_wait()
+    wait_for_earlier_launch()
     gl.warp_specialize(
         [
             (
