@@ -20,7 +20,7 @@ def matmul(
     """The product of two tensors, with the shapes and broadcasting of `torch.matmul`.
 
     Args:
-        a, b: Tensors of one dtype on one device. A level hands dtypes other than float32 to PyTorch.
+        a, b: Tensors of one dtype on one device. A level hands all but float32 and complex64 to PyTorch.
         precision: A level ("highest", "high", "medium"), which promises an error bound and takes the fastest
             route within it, or a scheme such as "fp16x3", which fixes the arithmetic. Either holds, gradients
             included, under autocast and whatever PyTorch's flags say. None follows both.
