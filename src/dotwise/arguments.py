@@ -1,4 +1,4 @@
-"""The checks on what callers pass. They run before anything is written."""
+"""The shapes of what callers pass, and the checks that run before anything is written."""
 
 from typing import Any
 
@@ -46,6 +46,11 @@ def result_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
     else:
         return (*batch, *a[-2:-1], *b[1:][-1:])
     raise ValueError(f"cannot multiply shapes {tuple(a)} and {tuple(b)}: {fault}")
+
+
+def as_matrices(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """With a first vector as a row and a second as a column."""
+    return a if a.ndim > 1 else a[None], b if b.ndim > 1 else b[:, None]
 
 
 def check_out_dtype(out_dtype: object, dtype: torch.dtype) -> None:

@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 
 from dotwise import arguments, custom_op, policy
 from dotwise.decision import PLAIN, ROUTED, Decision, decide
-from dotwise.execution import as_matrices, execute
+from dotwise.execution import execute
 from dotwise.schemes import Scheme, lookup
 
 
@@ -36,7 +36,7 @@ def product(
     if not _needs_our_derivative(decision, precision, a, b, bias):
         return execute(decision, a, b, bias, out_dtype, out)
     if a.ndim == 1 or b.ndim == 1:
-        return product(*as_matrices(a, b), bias, precision, out_dtype).view(decision.shape)
+        return product(*arguments.as_matrices(a, b), bias, precision, out_dtype).view(decision.shape)
     return _Product.apply(a, b, bias, decision, precision, out_dtype or a.dtype)
 
 
@@ -63,7 +63,7 @@ def by_operator(
     else:
         if torch.compiler.is_dynamo_compiling():
             _prepare_compiler()
-        result = _apply(*as_matrices(a, b), precision)
+        result = _apply(*arguments.as_matrices(a, b), precision)
         result = result.squeeze(-2) if a.ndim == 1 else result
         result = result.squeeze(-1) if b.ndim == 1 else result
     result = result if bias is None else result + bias

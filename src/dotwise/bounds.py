@@ -27,7 +27,7 @@ def relative_bound(scheme: Scheme, k: int, unit: Unit | None = None) -> float:
     splitting, adding, growth = _parts(scheme, k, unit, scheme.steps)
     # A faint value's pieces may be out of proportion to it, and are added up like the others.
     excess = 2.0 ** (scheme.format.min_exponent - scheme.format.bits + ROW_TOP) / scheme.loss
-    guard = GUARD_SHARE * min(k, GUARD_TERMS) * (1 + excess * growth)
+    guard = guard_share(k) * (1 + excess * growth)
     return (splitting + adding + guard) / (1 - guard) if guard < 1 else float("inf")
 
 
@@ -42,6 +42,11 @@ def dot_bound(scheme: Scheme, k: int, unit: Unit | None = None, exact_operands: 
         return max(dot_bound(scheme, k, each, exact_operands) for each in _UNITS)
     splitting, adding, _ = _parts(scheme, k, unit, None)
     return adding if exact_operands else splitting + adding
+
+
+def guard_share(k: int) -> float:
+    """What faint values may cost a sum of `k` terms, relative to it, before it is recomputed."""
+    return GUARD_SHARE * min(k, GUARD_TERMS)
 
 
 def underflow_bound(k: int) -> float:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from dotwise import toolchain
+from dotwise.arguments import as_matrices
 from dotwise.decision import PLAIN, Decision, decide_below_dispatch, traits
 from dotwise.gemm import reference
 from dotwise.gemm.complex import as_real
@@ -107,11 +108,6 @@ def past_the_drop_in(function: Callable[..., _Result], *arguments: object) -> _R
         return function(*arguments)
     finally:
         this_thread.wants_torch = before
-
-
-def as_matrices(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """With a first vector as a row and a second as a column."""
-    return a if a.ndim > 1 else a[None], b if b.ndim > 1 else b[:, None]
 
 
 class _BuildError(RuntimeError):

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dotwise.arguments import result_shape
+from dotwise.arguments import as_matrices, result_shape
 from dotwise.gemm.problem import broadcast_batch
 from dotwise.schemes import BF16, FP16, FP32, Format, Level, Scheme
 
@@ -59,7 +59,7 @@ def read_operands(a: Any, b: Any, c: Any, precision: Level | Scheme) -> Operands
     format = FORMATS[a.dtype] if a.dtype == b.dtype else FP32
     if format != FP32 and isinstance(precision, Scheme) and precision.format.narrow:
         raise TypeError(f"scheme {precision.name!r} takes float32, not {a.dtype}; for that, use 'ieee'")
-    a, b = a if a.ndim > 1 else a[None], b if b.ndim > 1 else b[:, None]
+    a, b = as_matrices(a, b)
     operands = Operands(a.float(), b.to(a.device, torch.float32), None, format, shape)
     if c is None:
         return operands

@@ -8,9 +8,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from dotwise.arguments import result_shape
+from dotwise.arguments import as_matrices, result_shape
 from dotwise.bench.cases import Case, Pair
-from dotwise.execution import as_matrices
 
 _NAMING = "name each pair a and b, or NAME.a and NAME.b"
 

@@ -49,6 +49,10 @@ class Result:
     floor_microseconds: float | None = None
     """The least that dotwise's products, or its traffic, could take at the hardware table's rates."""
 
+    @property
+    def ours(self) -> Figures:
+        return next(each for each in self.figures if each.name == "dotwise")
+
 
 def measure(
     case: Case, contenders: list[Contender], device: torch.device, done: Callable[[], None]

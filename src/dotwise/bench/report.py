@@ -57,7 +57,7 @@ def disagreement(results: list[Result], fp32_rate: float) -> str | None:
     """How this card departs from the hardware table, by which levels choose their routes."""
     faults = []
     for result in results:
-        theirs, ours = result.figures[0], next(each for each in result.figures if each.name == "dotwise")
+        theirs, ours = result.figures[0], result.ours
         slower = ours.microseconds > max(1.05 * theirs.microseconds, theirs.microseconds + 10)
         if slower and result.route != "torch" and " hostile " not in result.name:
             faults.append(f"{printable(result.name)} was routed, and is slower than PyTorch")
@@ -83,8 +83,7 @@ def print_table(report: Report, console: Console) -> None:
             table.add_row(each.name, *cells, style="bold" if each.name == "dotwise" else None)
         console.print(table)
         if result.floor_microseconds and result.route != "torch":
-            ours = next(each.microseconds for each in result.figures if each.name == "dotwise")
-            floor = result.floor_microseconds
+            ours, floor = result.ours.microseconds, result.floor_microseconds
             console.print(Text(f"The limit is {floor:.1f} us, of which dotwise reaches {floor / ours:.0%}."))
     for model in report.models:
         _print_model(model, console)

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dotwise.bounds import guard_share
 from dotwise.emulate.numbers import Array, exponents, piece
 from dotwise.emulate.units import Cut, accumulate, panels
 from dotwise.gemm.plan import fixed_plan
 from dotwise.hardware import Target
-from dotwise.schemes import FP32, GUARD_SHARE, GUARD_TERMS, MAX_SHIFT, NEAR_OVERFLOW, ROW_TOP, Scheme
+from dotwise.schemes import FP32, MAX_SHIFT, NEAR_OVERFLOW, ROW_TOP, Scheme
 
 
 class Notes(NamedTuple):
@@ -32,7 +33,7 @@ def multiply(target: Target, scheme: Scheme, a: Array, b: Array, c: Array | None
     judged = np.abs(product if c is None else product + c - c)
     faint = np.minimum(x.faint, y.weight) + np.minimum(y.faint, x.weight)
     loss = np.where((x.terms > 0) & (y.terms > 0), faint * scheme.loss, 0).astype(np.float32)
-    share = np.float32(min(a.shape[-1], GUARD_TERMS) * GUARD_SHARE)
+    share = np.float32(guard_share(a.shape[-1]))
     sound = (_unscale(loss * (1 / share), x.shift, y.shift) <= judged) & (judged < NEAR_OVERFLOW)
     single = ((x.terms == 1) | (y.terms == 1)) & scheme.exact_single_terms
     redone = ~(x.finite & y.finite & (sound | single))

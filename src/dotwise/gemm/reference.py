@@ -9,16 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dotwise.schemes import (
-    GUARD_SHARE,
-    GUARD_TERMS,
-    MAX_SHIFT,
-    NEAR_OVERFLOW,
-    ROW_TOP,
-    Format,
-    Rounding,
-    Scheme,
-)
+from dotwise.bounds import guard_share
+from dotwise.schemes import MAX_SHIFT, NEAR_OVERFLOW, ROW_TOP, Format, Rounding, Scheme
 
 
 class Rows(NamedTuple):
@@ -44,7 +36,7 @@ def multiply(a: Tensor, b: Tensor, scheme: Scheme) -> Tensor:
 
     faint = x.faint.double().minimum(y.weight.mT) + y.faint.mT.double().minimum(x.weight)
     loss = scheme.loss * faint * ((x.terms > 0) & (y.terms.mT > 0))
-    sound = loss <= total.abs() * (GUARD_SHARE * min(a.shape[-1], GUARD_TERMS))
+    sound = loss <= total.abs() * guard_share(a.shape[-1])
     sound &= x.finite & y.finite.mT & (result.abs() < NEAR_OVERFLOW)
     if scheme.exact_single_terms:
         sound &= (x.terms != 1) & (y.terms.mT != 1)

@@ -8,7 +8,6 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from functools import cache
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -82,9 +81,8 @@ class _Listeners(threading.local):
 listeners = _Listeners()
 
 
-@cache
 def listen(interpreting: Callable[[Seen], None]) -> None:
-    """Call this before `tl_dot` is imported."""
+    """Call this once, before `tl_dot` is imported."""
     plan_dot, dot = dot_plan.plan_dot, TritonSemantic.dot
 
     def tell(place: Place | None, *facts: Any) -> None:

@@ -33,25 +33,17 @@ def as_list(records: list[Record]) -> list[str]:
 
 def side_by_side(records: list[Record], targets: list[str]) -> list[str]:
     refused = {each.target for each in records if each.refusal}
-    dots: dict[tuple, dict[str, list[Record]]] = {}
+    dots: dict[tuple, list[Record]] = {}
     for each in sorted((each for each in records if each.call), key=lambda each: each[:2]):
-        dots.setdefault((_place(each), each.operands, each.shape), {}).setdefault(each.target, []).append(
-            each
-        )
-    rows = [("dot", *targets)]
+        dots.setdefault((_place(each), each.operands, each.shape), []).append(each)
+    rows = [["dot", *targets]]
     for (place, operands, shape), found in dots.items():
-        cells = [[each for each in found.get(name, []) if not each.refusal] for name in targets]
-        absent = ["refused" if name in refused else "" for name in targets]
-        rows.append(
-            (
-                place,
-                *(
-                    " / ".join(map(_precision, cell)) or word
-                    for cell, word in zip(cells, absent, strict=True)
-                ),
-            )
-        )
-        rows.append((f"  {operands} {shape}", *(" / ".join(map(_made, cell)) for cell in cells)))
+        precisions, instructions = [place], [f"  {operands} {shape}"]
+        for name in targets:
+            made = [each for each in found if each.target == name and not each.refusal]
+            precisions.append(" / ".join(map(_precision, made)) or ("refused" if name in refused else ""))
+            instructions.append(" / ".join(map(_made, made)))
+        rows += [precisions, instructions]
     return [*(_table(rows) if dots else []), *_footer(records)]
 
 

@@ -74,7 +74,7 @@ def _stated(given: dict[str, ast.expr]) -> tuple[str | None, bool]:
 def _obstacle(site: Site, given: dict[str, ast.expr]) -> str | None:
     """What would make `tl_dot` fail, or compute something else."""
     call, precision = site.call, literal(given.get("input_precision"))
-    if any(isinstance(each, ast.Starred) for each in call.args) or "**" in given:
+    if site.unpacks:
         return "its arguments are unpacked"
     if len(call.args) > len(DOT_PARAMETERS) or not {"input", "other"} <= set(given) <= set(DOT_PARAMETERS):
         return "these are not the arguments of tl.dot"

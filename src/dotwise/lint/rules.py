@@ -65,7 +65,7 @@ def _judge(site: Site) -> tuple[str, str]:
         return "DW002", precision
     if not site.open:
         return "", ""
-    if "**" in given or any(isinstance(each, ast.Starred) for each in site.call.args):
+    if site.unpacks:
         return ("" if "input_precision" in given else "DW003"), ""
     if "allow_tf32" in given and "input_precision" not in given:
         return "DW004", "allow_tf32"

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from dotwise.lint.operations import Arguments, result_of
+from dotwise.lint.operations import Arguments, dot_arguments, result_of
 from dotwise.lint.scope import Scope
 from dotwise.lint.values import (
     CONSTANT,
@@ -71,6 +71,11 @@ class Site:
     """Whether the operands can be float32 whatever the caller passes."""
     open: bool = False
     """Whether they are float32 if the caller's tensors are."""
+
+    @property
+    def unpacks(self) -> bool:
+        """Whether * or ** hides some of the arguments."""
+        return ast.Starred in map(type, self.call.args) or "**" in dot_arguments(self.call)
 
 
 class _Caller(NamedTuple):

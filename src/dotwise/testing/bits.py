@@ -9,6 +9,11 @@ from dotwise.operands import Operands
 from dotwise.schemes import FP32, Scheme
 
 
+def same_values(x: Tensor, y: Tensor) -> Tensor:
+    """Any NaN is the same as any other."""
+    return (x == y) | (x.isnan() & y.isnan())
+
+
 def differing_bits(
     actual: Tensor, operands: Operands, target: Target, scheme: Scheme, block_k: int | None
 ) -> tuple[Tensor, Tensor]:
@@ -19,9 +24,7 @@ def differing_bits(
 
     def compare(bits: object, redone: object = False) -> tuple[Tensor, Tensor]:
         expected = torch.as_tensor(bits).to(actual)
-        same = (actual == expected) & (
-            actual.signbit() == expected.signbit()
-        ) | actual.isnan() & expected.isnan()
+        same = same_values(actual, expected) & ((actual.signbit() == expected.signbit()) | actual.isnan())
         return ~(same | torch.as_tensor(redone, device=actual.device)), expected
 
     if scheme.format.narrow:

@@ -12,7 +12,7 @@ from dotwise.emulate.targets import find_modelled
 from dotwise.operands import Values, read_operands, read_tensor
 from dotwise.schemes import FP32, lookup
 from dotwise.testing import diagnosis
-from dotwise.testing.bits import differing_bits
+from dotwise.testing.bits import differing_bits, same_values
 from dotwise.testing.statistical import statistical_bound
 from dotwise.testing.worst_case import Reference
 
@@ -76,9 +76,7 @@ def _reference(a: Any, b: Any, c: Any, precision: str) -> Reference:
 def _measure(reference: Reference, actual: Tensor) -> tuple[Tensor, Tensor]:
     """Each element's error, and what its type's rounding may add. Inf and NaN err by nothing or by Inf."""
     exact, values, type = reference.exact, actual.double(), torch.finfo(actual.dtype)
-    expected = (
-        (values == exact) | (values.isnan() & exact.isnan()) | (reference.unbounded & ~values.isfinite())
-    )
+    expected = same_values(values, exact) | (reference.unbounded & ~values.isfinite())
     expected |= values.isinf() & (values.sign() * exact + reference.bound > type.max)
     error = torch.where(expected, 0, (values - exact).abs().nan_to_num(torch.inf, torch.inf))
     if actual.dtype.itemsize >= FP32.itemsize:
@@ -112,7 +110,7 @@ def _other_bits(reference: Reference, actual: Tensor, name: str, block_k: int | 
     wrong, expected = differing_bits(actual, operands, target, scheme, block_k)
     if not wrong.any():
         # What the guard recomputes has no fixed bits, and is held to the bound alone.
-        same = (actual == expected) | (actual.isnan() & expected.isnan())
+        same = same_values(actual, expected)
         return [] if same.all() else _outside_bounds(reference, actual, statistical=False)
     error, rounding = _measure(reference, actual)
     rank = (error / (reference.bound + rounding)).nan_to_num(0, torch.inf)

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dotwise.bounds import U, splitting_bound, step_bound, units_for
+from dotwise.bounds import U, guard_share, splitting_bound, step_bound, units_for
 from dotwise.emulate.numbers import Array
-from dotwise.schemes import FP16X1, FP32, GUARD_SHARE, GUARD_TERMS, ROW_TOP, SCHEMES, Level, Scheme
+from dotwise.schemes import FP32, ROW_TOP, SCHEMES, Level, Scheme
 from dotwise.testing.sample import Sample, take_sample
 from dotwise.testing.worst_case import Reference
 
@@ -53,10 +53,8 @@ def _bound_of(sample: Sample, reference: Reference, error: Array) -> Array:
         bound += _unit_bias(scheme, products, sums, c)
         if reference.operands.format == FP32:
             bound += _splitting_bias(scheme, sample, bound < error)
-            share = GUARD_SHARE * min(reference.operands.k, GUARD_TERMS)
-            bound += (
-                share * np.abs(sums[:, -1]) * (_faint(sample.rows, scheme) | _faint(sample.columns, scheme))
-            )
+            faint = _faint(sample.rows, scheme) | _faint(sample.columns, scheme)
+            bound += guard_share(reference.operands.k) * np.abs(sums[:, -1]) * faint
     beyond = bound < error
     bound[beyond] += _drift(products[beyond], span[beyond])
     return bound
@@ -116,7 +114,7 @@ def _splitting_bias(scheme: Scheme, sample: Sample, wanted: Array) -> Array:
     others = [
         each for each in SCHEMES.values() if each.pieces and splitting_bound(each) <= splitting_bound(scheme)
     ]
-    to_even = replace(scheme, roundings=FP16X1.roundings * scheme.pieces)
+    to_even = replace(scheme, roundings=tuple("even" for _ in scheme.roundings))
     return np.maximum.reduce([np.abs(sample.splitting_error(each)) for each in {scheme, to_even, *others}])
 
 
