@@ -3,6 +3,7 @@
 from contextlib import contextmanager
 from dataclasses import replace
 
+import pytest
 import torch
 
 from dotwise import devices, toolchain
@@ -10,7 +11,7 @@ from dotwise.bounds import relative_bound, underflow_bound
 from dotwise.decision import decide
 from dotwise.emulate.targets import MODELLED
 from dotwise.execution import execute
-from dotwise.gemm.plan import FMA, make_plan
+from dotwise.gemm.plan import FMA, make_fused, make_plan
 from dotwise.schemes import FP16X3, IEEE, SCHEMES
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
@@ -42,18 +43,46 @@ def plans_for(target, scheme=FP16X3):
     }
 
 
+def fused_plans_for(target, scheme=FP16X3):
+    one, both = make_fused(scheme, target), make_fused(scheme, target, both=True)
+    return {
+        "fused": one,
+        "fused-swapped": replace(one, swapped=True),
+        "fused-short": make_fused(scheme, target, short=True),
+        "fused-both": both,
+        "fused-both-split-k": replace(both, slices=3),
+    }
+
+
 PLAN_NAMES = list(plans_for(toolchain.imitation.target))
 
 
+def on_gpu(*values):
+    return pytest.param(*values, marks=pytest.mark.gpu)
+
+
 def get_plan(name, scheme=FP16X3):
-    return plans_for(devices.locate(DEVICE).target() or toolchain.imitation.target, scheme)[name]
+    target = devices.locate(DEVICE).target() or toolchain.imitation.target
+    if not name.startswith("fused"):
+        return plans_for(target, scheme)[name]
+    if not target.warpgroups:
+        pytest.skip("needs Hopper")
+    return fused_plans_for(target, scheme)[name]
 
 
 def run_plan(plan, a, b, bias=None, out_dtype=torch.float32):
     """a @ b + bias by that plan, into memory that starts out as NaN."""
     decision = decide(a, b, plan.scheme.name).with_plan(plan)
     out = torch.full(decision.shape, NAN, dtype=out_dtype, device=a.device)
-    return execute(decision, a, b, bias, out_dtype, out)
+    result = execute(decision, a, b, bias, out_dtype, out)
+    assert all(each.fused == plan.fused for each in decision.pipelines.values())
+    return result
+
+
+def built(a, b, plan):
+    """The result, and the pipeline that made it."""
+    decision = decide(a, b, plan.scheme.name).with_plan(plan)
+    return execute(decision, a, b), *decision.pipelines.values()
 
 
 def assert_within_hosts_bound(actual, a, b, precision, may_overflow=False):

@@ -16,7 +16,14 @@ from tests.support import DEVICE, assert_same_bits, get_plan, run_plan, setting
 pytestmark = pytest.mark.gpu
 
 # M, N and K that a level sends to each family of kernels.
-ROUTED = [(2048, 2048, 2048), (2047, 2049, 2045), (128, 32768, 2048), (147456, 512, 128), (768, 768, 32768)]
+ROUTED = [
+    (2048, 2048, 2048),
+    (2047, 2049, 2045),
+    (128, 32768, 2048),
+    (147456, 512, 128),
+    (768, 768, 32768),
+    (128, 128, 147456),
+]
 
 
 def normal(m, n, k):
@@ -39,7 +46,7 @@ def test_a_routed_product_is_repeatable_and_as_accurate_as_pytorchs(fast, shape)
         assert_same_bits(dotwise.matmul(a, b), result)
 
 
-@pytest.mark.parametrize("name", ["presplit", "split-k", "streamed"])
+@pytest.mark.parametrize("name", ["presplit", "split-k", "streamed", "fused", "fused-both"])
 def test_every_kind_of_data_is_repeatable_and_within_the_bound_on_a_full_gpu(name):
     for make in DATA.values():
         a, b = make(*normal(2048, 2048, 1024))
@@ -90,7 +97,7 @@ def test_a_new_m_costs_no_new_compile(monkeypatch):
         assert_matmul_close(dotwise.matmul(a[:m], b, precision="fp16x3"), a[:m], b, precision="fp16x3")
 
 
-@pytest.mark.parametrize("name", ["presplit", "streamed", "streamed-split-k", "fma"])
+@pytest.mark.parametrize("name", ["presplit", "streamed", "streamed-split-k", "fused", "fma"])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_an_operand_of_more_than_2_to_the_31_elements(name, transposed):
     m, k = 2**21 + 256, 1024
@@ -116,7 +123,7 @@ def test_the_guard_never_waits_for_the_host_and_replays_in_a_graph(fast):
 
 @pytest.mark.parametrize("shape", ROUTED, ids=str)
 def test_extra_memory_is_the_operands_size_and_the_partial_sums(fast, shape):
-    from dotwise.gemm.schedule import PITCH_UNIT
+    from dotwise.gemm.shape import PITCH_UNIT
 
     (m, n, _), (a, b) = shape, normal(*shape)
     out = torch.empty(m, n, device=DEVICE)

@@ -39,6 +39,10 @@ class Decision:
     pipelines: dict[tuple, Callable[..., Tensor]] = field(default_factory=dict, init=False)
     """The compiled launches that `execute` has prepared."""
 
+    def at(self, a_address: int, b_address: int) -> "Decision":
+        """For operands that start there, and no bias."""
+        return (a_address == b_address and self.mirrored) or self
+
     def with_plan(self, plan: Plan) -> "Decision":
         return replace(self, route=Route("triton", "the plan was given", plan.scheme, plan), mirrored=None)
 

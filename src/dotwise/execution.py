@@ -166,7 +166,7 @@ def _run_kernels(
     scaled, device, a_start, b_start = alpha != 1 or beta != 1, a.get_device(), a.data_ptr(), b.data_ptr()
     if bias is None:
         epilogue = _WITHOUT_BIAS[scaled]
-        decision = (a_start == b_start and decision.mirrored) or decision
+        decision = decision.at(a_start, b_start)
     else:
         bias, epilogue = _describe(
             decision, bias.clone() if out is not None and _share_memory(out, bias) else bias, scaled

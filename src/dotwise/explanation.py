@@ -14,7 +14,7 @@ from dotwise.schemes import Level
 _ENGINES = {"torch": "PyTorch's kernel", "triton": "Triton kernels", "reference": "PyTorch operations"}
 _FAMILIES = {
     "presplit": "both operands split beforehand",
-    "streamed": "the larger operand split in registers",
+    "streamed": "one operand split in registers",
     "fma": "fused multiply-adds",
 }
 
@@ -43,9 +43,8 @@ class Explanation:
         }
         if plan := self._plan:
             slices = f", K in up to {plan.slices} slices" if plan.slices > 1 else ""
-            kind = "one operand split, and one triangle mirrored" if plan.mirrored else _FAMILIES[plan.family]
             tile = plan.specialised or plan.tile
-            lines["kernel"] = f"{kind}, {tile.rows}x{tile.columns} tiles{slices}"
+            lines["kernel"] = f"{_kind(plan)}, {tile.rows}x{tile.columns} tiles{slices}"
         if self.bound is not None:
             lines["bound"] = f"{self.bound / U:.0f} * 2^-24 * |a| @ |b| for each element"
         return "\n".join([self._call, *(f"  {name:10} {text}" for name, text in lines.items())])
@@ -62,8 +61,14 @@ def explain(a: Tensor, b: Tensor, *, precision: str | None = None) -> Explanatio
         scheme = route.scheme or (chosen.promise if isinstance(chosen, Level) else chosen)
         bound = relative_bound(scheme, decision.problem.k, unit) * (COMPLEX_FACTOR if a.is_complex() else 1)
     name = route.scheme.name if route.scheme else None
-    plan = (decision.mirrored if decision.mirrored and a.data_ptr() == b.data_ptr() else decision).route.plan
+    plan = (decision.at(a.data_ptr(), b.data_ptr()) if decision.mirrored else decision).route.plan
     return Explanation(chosen.name, route.engine, name, route.reason, bound, _call(a, b), plan)
+
+
+def _kind(plan: Plan) -> str:
+    if plan.mirrored:
+        return "one operand split, and one triangle mirrored"
+    return "both operands split in registers" if plan.both else _FAMILIES[plan.family]
 
 
 def _call(a: Tensor, b: Tensor) -> str:

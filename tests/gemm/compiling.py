@@ -7,7 +7,7 @@ import torch
 from dotwise.gemm.driver import lay_out
 from dotwise.gemm.launch import Argument
 from dotwise.gemm.pipeline import piece_type
-from dotwise.gemm.plan import fixed_plan, make_plan
+from dotwise.gemm.plan import fixed_plan, make_fused, make_plan
 from dotwise.gemm.problem import Epilogue, Layout, describe
 from dotwise.gemm.schedule import schedule
 from dotwise.hardware import TARGETS
@@ -41,6 +41,15 @@ def compile_specialised(scheme, short, mirrored):
     kernel = launch.compile(gpu_target("sm_90"))
     assert lay_out(launch, kernel)
     assert not lay_out(replace(launch, fixed=(*launch.fixed, Argument("i32", 0))), kernel)
+    return mnemonics(kernel), kernel.metadata.shared
+
+
+def compile_fused(scheme, short, both, swapped):
+    problem = describe(Layout((256, 1024), (1024, 1)), Layout((1024, 256), (256, 1)))
+    plan = replace(make_fused(SCHEMES[scheme], TARGETS["sm_90"], short, both), swapped=swapped)
+    launch = schedule(problem, plan, torch.float16, torch.float32, BIAS, (True, True)).specialised()
+    kernel = launch.compile(gpu_target("sm_90"))
+    assert lay_out(launch, kernel)
     return mnemonics(kernel), kernel.metadata.shared
 
 

@@ -7,7 +7,12 @@ from dotwise.schemes import SCHEMES
 
 pytest.importorskip("triton", minversion="3.6")
 
-from tests.gemm.compiling import compile_gather, compile_specialised, instructions_and_shared_memory
+from tests.gemm.compiling import (
+    compile_fused,
+    compile_gather,
+    compile_specialised,
+    instructions_and_shared_memory,
+)
 
 
 def compile_for(compiler, target, plan):
@@ -48,6 +53,17 @@ def test_the_specialised_kernel_compiles_for_hopper_and_takes_what_the_driver_is
     assert shared_memory <= TARGETS["sm_90"].shared_memory
     assert instructions & fastest("sm_90", "fp16")
     assert any(name.startswith("setmaxnreg") for name in instructions)
+
+
+@pytest.mark.parametrize(
+    "plan",
+    [("fp16x3", False, True, False), ("fp16x3", True, False, False), ("fp16x1", True, False, True)],
+    ids=str,
+)
+def test_so_does_the_fused_kernel(compiler, plan):
+    instructions, shared_memory = compiler(compile_fused, *plan)
+    assert shared_memory <= TARGETS["sm_90"].shared_memory
+    assert instructions & fastest("sm_90", "fp16")
 
 
 @pytest.mark.parametrize(

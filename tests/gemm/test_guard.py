@@ -4,14 +4,24 @@ import pytest
 import torch
 
 import dotwise
-from dotwise.schemes import SCHEMES
+from dotwise.schemes import FP16X1, SCHEMES
 from dotwise.testing import assert_matmul_close
-from tests.support import INF, LARGEST, NAN, assert_same_bits, assert_within_hosts_bound, get_plan, run_plan
+from tests.support import (
+    INF,
+    LARGEST,
+    NAN,
+    assert_same_bits,
+    assert_within_hosts_bound,
+    get_plan,
+    on_gpu,
+    run_plan,
+)
 
 M, N, K = 72, 136, 200
+FUSED = ("fused", "fused-swapped", "fused-both")
 
 
-@pytest.fixture(params=["reference", "presplit", "split-k", "streamed", "swapped"])
+@pytest.fixture(params=["reference", "presplit", "split-k", "streamed", "swapped", *map(on_gpu, FUSED)])
 def multiply(request):
     """fp16x3 by one route, on CPU tensors."""
     if request.param == "reference":
@@ -162,6 +172,17 @@ def test_faint_values_count_only_as_far_as_the_other_row_weighs(device):
         a[:, 2] = 2.0**exponent * (1 + 2.0**-12)
         exact = (a[0].double() @ a[1].double()).float()
         assert (dotwise.matmul(a[0], a[1], precision="fp16x1") == exact) == redone
+
+
+@pytest.mark.parametrize("name", ["streamed", on_gpu("fused-both")])
+def test_a_row_that_is_split_in_registers_is_weighed_too(kernels, name):
+    # As above. Many large values that meet zeros make a row heavy enough for the element to be redone.
+    a = torch.full((2, K), 2.0**-29, device=kernels)
+    a[:, :2], a[:, 2] = torch.eye(2), 2.0**-6 * (1 + 2.0**-12)
+    for large, redone in ((0, False), (1, True)):
+        a[0, 3:67], a[1, 3:67] = large, 0
+        result = run_plan(get_plan(name, FP16X1), a[:1], a[1:].T)
+        assert (result == (a[0].double() @ a[1].double()).float()) == redone
 
 
 @pytest.mark.parametrize("row", [0, 119, 120, 127, 128, 247, 248, 299])

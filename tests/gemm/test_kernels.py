@@ -10,25 +10,30 @@ from dotwise.bounds import U, relative_bound
 from dotwise.decision import decide
 from dotwise.execution import Addition, attempt
 from dotwise.gemm import reference
+from dotwise.hardware import TARGETS
 from dotwise.schemes import FP16X1, SCHEMES
 from dotwise.testing import assert_matmul_close
 from tests.support import (
+    DEVICE,
     LAYOUTS,
     PLAN_NAMES,
     assert_same_bits,
     assert_within_hosts_bound,
+    fused_plans_for,
     get_plan,
+    on_gpu,
     run_plan,
 )
 
 each_plan = pytest.mark.parametrize("name", PLAN_NAMES)
+BATCHES = [((), ()), ((), ()), ((2,), (2,)), ((), (2,)), ((2, 1), (1, 2))]
 
 
 @st.composite
-def operands(draw):
+def operands(draw, unit=1, batches=BATCHES):
     """Rows, columns, places along K and single values each get exponents of their own."""
-    m, n, k = draw(st.integers(1, 140)), draw(st.integers(1, 140)), draw(st.integers(1, 260))
-    batches = draw(st.sampled_from([((), ()), ((), ()), ((2,), (2,)), ((), (2,)), ((2, 1), (1, 2))]))
+    m, n, k = (unit * draw(st.integers(1, most // unit)) for most in (140, 140, 260))
+    batches = draw(st.sampled_from(batches))
     generator = torch.Generator().manual_seed(draw(st.integers(0, 2**16)))
 
     def exponents(*shape):
@@ -62,6 +67,17 @@ def test_any_shape_strides_and_range_stay_within_the_bound(kernels, name, pair, 
     assert_within_hosts_bound(run_plan(plan, a, b), a, b, plan.scheme.name, may_overflow=in_float32)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", fused_plans_for(TARGETS["sm_90"]))
+@pytest.mark.parametrize("layouts", [("plain", "transposed"), ("transposed", "plain")], ids="-".join)
+@settings(max_examples=40)
+@given(operands(unit=8, batches=BATCHES[:-1]))
+def test_any_range_stays_within_the_bound_in_the_fused_kernel(name, layouts, pair):
+    a, b = (LAYOUTS[layout](x.to(DEVICE)) for layout, x in zip(layouts, pair, strict=True))
+    plan = get_plan(name)
+    assert_within_hosts_bound(run_plan(plan, a, b), a, b, "fp16x3", may_overflow=plan.slices > 1)
+
+
 @pytest.mark.parametrize("scheme", SCHEMES)
 @settings(max_examples=5)
 @given(operands())
@@ -89,14 +105,16 @@ def test_aligned_operands_with_a_bias(kernels, name):
     assert_matmul_close(run_plan(plan, a, b, bias), a, b, precision=plan.scheme.name, c=bias)
 
 
-@pytest.mark.parametrize("name", ["presplit", "split-k", "swapped", "streamed-split-k"])
+@pytest.mark.parametrize(
+    "name", ["presplit", "split-k", "swapped", "streamed-split-k", on_gpu("fused"), on_gpu("fused-both")]
+)
 def test_one_piece_plans_keep_the_bound_of_rounded_tf32(kernels, name):
     a, b = torch.randn(136, 200, device=kernels), torch.randn(200, 144, device=kernels)
     a[:, 0], b[0] = 1e12, 0
     assert_matmul_close(run_plan(get_plan(name, FP16X1), a, b), a, b, precision="high")
 
 
-@pytest.mark.parametrize("name", ["presplit", "streamed", "split-k"])
+@pytest.mark.parametrize("name", ["presplit", "streamed", "split-k", on_gpu("fused-swapped")])
 @pytest.mark.parametrize("out_dtype", [torch.float16, torch.bfloat16])
 def test_a_narrow_result_is_the_float32_one_rounded_once(kernels, name, out_dtype):
     a, b = torch.randn(136, 200, device=kernels), torch.randn(200, 144, device=kernels)
@@ -119,7 +137,7 @@ def test_tiles_in_more_than_one_band_are_all_written(kernels, name):
     assert_matmul_close(run_plan(get_plan(name), a, b), a, b, precision="fp16x3")
 
 
-@pytest.mark.parametrize("k", [1100, 4200])
+@pytest.mark.parametrize("k", [1100, 2100, 4200])
 def test_rows_longer_than_a_block_of_the_split_pass(kernels, k):
     a, b = torch.randn(8, k, device=kernels), torch.randn(k, 8, device=kernels)
     a[0, -1], b[-1, 1] = 1e9, 1e9
@@ -141,7 +159,8 @@ BIASES = {
 @pytest.mark.parametrize(
     ("name", "bias"),
     [(name, "whole") for name in ("presplit", "streamed", "swapped", "split-k", "fma")]
-    + [("presplit", "column"), ("presplit", "scalar"), ("swapped", "row"), ("split-k", "shared-transposed")],
+    + [("presplit", "column"), ("presplit", "scalar"), ("swapped", "row"), ("split-k", "shared-transposed")]
+    + [on_gpu("fused", "row"), on_gpu("fused-swapped", "whole"), on_gpu("fused-both", "column")],
 )
 def test_alpha_beta_and_any_bias_are_applied_in_place_and_to_what_the_guard_redoes(kernels, name, bias):
     a, b, c = (torch.randn(shape, device=kernels) for shape in [(2, 130, 192), (2, 192, 36), (2, 130, 36)])

@@ -7,10 +7,8 @@ import pytest
 import torch
 
 import dotwise
-from dotwise.decision import decide
-from dotwise.execution import execute
 from dotwise.schemes import FP16X1, FP16X3
-from tests.support import DEVICE, assert_same_bits, get_plan, run_plan
+from tests.support import DEVICE, assert_same_bits, built, get_plan, run_plan
 
 pytestmark = pytest.mark.gpu
 
@@ -19,12 +17,6 @@ pytestmark = pytest.mark.gpu
 def hopper():
     if get_plan("presplit").specialised is None:
         pytest.skip("needs Hopper")
-
-
-def built(a, b, plan):
-    """The result, and the pipeline that made it."""
-    decision = decide(a, b, plan.scheme.name).with_plan(plan)
-    return execute(decision, a, b), *decision.pipelines.values()
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,7 @@ def _floor(a: Tensor, b: Tensor, level: str) -> float | None:
     gpu, decision = devices.describe_gpu(a.device) if a.is_cuda else None, decide(a, b, level)
     if gpu is None or gpu.target.rates is None or decision.problem is None:
         return None
-    share = 0.5 if decision.mirrored and a.data_ptr() == b.data_ptr() else 1
+    share = 0.5 if decision.at(a.data_ptr(), b.data_ptr()) is decision.mirrored else 1
     return 1e6 * cost.floor(
         decision.problem, share * LEVELS[level].fast.products, gpu.target.rates, gpu.processors
     )

@@ -32,6 +32,8 @@ ACROSS = 1.5
 """How much longer the split pass takes to read across rows."""
 SCATTERED = 8
 """The same where neither stride is 1, so that each value may take a memory sector of its own."""
+STREAMING = 1.2
+"""How much longer than a copy the fused kernel takes over its bytes, at best."""
 
 
 class Kernel(NamedTuple):
@@ -49,6 +51,8 @@ KERNELS = {
     "presplit": Kernel({3: 3.0, 1: 1.4}, 700, 1),
     "small": Kernel({3: 3.5, 1: 2.0}, 500, 2),
     "streamed": Kernel({3: 5.8, 1: 5.0}, 700, 2),
+    "fused": Kernel({3: 3.9, 1: 2.4}, 500, 1),
+    "both": Kernel({3: 6.5, 1: 4.5}, 900, 1),
 }
 
 
@@ -59,17 +63,19 @@ def torch_time(problem: Problem, rates: Rates, processors: int, tf32: bool) -> f
 
 def plan_time(problem: Problem, plan: Plan, rates: Rates, processors: int) -> float:
     k, bandwidth, tile = plan.slice_k(problem.k), rates.memory * processors, plan.specialised or plan.tile
-    small = plan.family == "presplit" and not plan.guard_apart
-    kernel = KERNELS["specialised" if plan.specialised else "small" if small else plan.family]
+    kernel = KERNELS[_kernel_name(plan)]
 
     split = [plan.operands(problem)[side] for side in plan.presplit]
     size = 4 + plan.scheme.pieces * plan.scheme.format.itemsize
     traffic = sum(size * problem.elements(x) * _slowness(x) for x in split)
-    splitting = max(traffic / bandwidth, *(2 * ceil(k / split_block(x, k).depth) * SPLIT_STEP for x in split))
+    steps = max((2 * ceil(k / split_block(x, k).depth) for x in split), default=0)
+    splitting = max(traffic / bandwidth, steps * SPLIT_STEP)
 
     waves = ceil(plan.tiles(problem, tile) * ceil(problem.k / k) / (processors * kernel.resident))
     depth = ceil(k / tile.depth) * tile.depth * kernel.per_k[plan.scheme.products] + kernel.fixed
     multiplying = waves * kernel.resident * 2 * tile.rows * tile.columns * depth / rates.fp16
+    if plan.fused:
+        multiplying = max(multiplying, STREAMING * _bytes(problem) / bandwidth)
 
     time = DELAY + splitting + multiplying
     if plan.slices > 1:
@@ -88,6 +94,12 @@ def complex_time(problem: Problem, gpu: Gpu | None) -> float:
 def floor(problem: Problem, products: float, rates: Rates, processors: int) -> float:
     """The least time for so many 16-bit products, and for reading the operands and writing the result."""
     return max(problem.flops * products / rates.fp16, _bytes(problem) / rates.memory) / processors
+
+
+def _kernel_name(plan: Plan) -> str:
+    if plan.family == "streamed":
+        return "both" if plan.both else "fused" if plan.fused else "streamed"
+    return "specialised" if plan.specialised else "presplit" if plan.guard_apart else "small"
 
 
 def _bytes(problem: Problem) -> int:

@@ -10,7 +10,6 @@ import sys
 from collections.abc import Callable
 from ctypes import byref, c_uint32, c_uint64, c_void_p
 from functools import cache
-from math import prod
 from typing import Any
 
 from dotwise.gemm.launch import Argument, Constant, Descriptor, Launch, leaves
@@ -20,8 +19,8 @@ _CODES = {"i32": "i4x", "i64": "q", "fp32": "f4x"}
 _SLOT, _MAP_BYTES = 8, 128
 _MAP_TYPES = {"fp16": (6, 2), "fp32": (7, 4), "bf16": (9, 2)}
 """CUDA's number for each, and its bytes."""
-_LEAST_BYTES = 2**17
-"""Drivers up to CUDA 13.1 encode a smaller matrix's descriptor wrongly, which is left to Triton to mend."""
+LEAST_DESCRIBED = 2**17
+"""Bytes. Drivers up to CUDA 13.1 encode the descriptor of fewer wrongly, which is left to Triton to mend."""
 _SCRATCH_POINTERS = (Argument("i64", 0),) * 2
 _EARLY_START, _PROMOTE_128_BYTES, _NO_CONTEXT = 6, 2, 201
 
@@ -88,9 +87,20 @@ class _TensorMap:
         if self.address:
             status = cuda.cuTensorMapReplaceAddress(self.pointer, c_void_p(address))
         else:
-            (rows, pitch), (type, size) = self.descriptor.shape, _MAP_TYPES[self.descriptor.element]
-            matrix = (type, 2, c_void_p(address), (c_uint64 * 2)(pitch, rows), (c_uint64 * 1)(pitch * size))
-            block, steps = (c_uint32 * 2)(*reversed(self.layout["block_size"])), (c_uint32 * 2)(1, 1)
+            shape, (type, size) = self.descriptor.shape, _MAP_TYPES[self.descriptor.element]
+            # The driver counts from the innermost dimension, and leaves out its stride.
+            strides, rank = [size * each for each in self.descriptor.strides[-2::-1]], len(shape)
+            matrix = (
+                type,
+                rank,
+                c_void_p(address),
+                (c_uint64 * rank)(*shape[::-1]),
+                (c_uint64 * rank)(*strides),
+            )
+            block, steps = (
+                (c_uint32 * rank)(*reversed(self.layout["block_size"])),
+                (c_uint32 * rank)(*[1] * rank),
+            )
             options = (0, self.layout["swizzle"], _PROMOTE_128_BYTES, 0)
             status = cuda.cuTensorMapEncodeTiled(self.pointer, *matrix, block, steps, *options)
         self.address = self.address if status else address
@@ -116,11 +126,8 @@ class _Arguments:
             if isinstance(each, Descriptor):
                 self.maps.append(_TensorMap(place, each, kernel.metadata.tensordesc_meta[len(self.maps)]))
                 order.append((self.maps[-1], "map"))
-                add(
-                    *(Argument("i32", size) for size in each.shape),
-                    Argument("i64", each.shape[1]),
-                    Argument("i64", 1),
-                )
+                add(*(Argument("i32", size) for size in each.shape))
+                add(*(Argument("i64", stride) for stride in each.strides))
             elif isinstance(each, Argument):
                 order.append((place, each.type))
         add(*(each for each in leaves(launch.fixed) if isinstance(each, Argument)), *_SCRATCH_POINTERS)
@@ -138,12 +145,8 @@ def lay_out(launch: Launch, kernel: Any) -> _Arguments | None:
     """None unless the kernel is NVIDIA's, and its assembly declares parameters of just these sizes."""
     if "ptx" not in kernel.asm or kernel.metadata.global_scratch_size or kernel.metadata.profile_scratch_size:
         return None
-    described = [
-        prod(x.shape) * _MAP_TYPES[x.element][1] for x in launch.buffers if isinstance(x, Descriptor)
-    ]
-    if len(described) != len(kernel.metadata.tensordesc_meta or ()) or any(
-        x < _LEAST_BYTES for x in described
-    ):
+    spans = [_span(x) for x in launch.buffers if isinstance(x, Descriptor)]
+    if len(spans) != len(kernel.metadata.tensordesc_meta or ()) or any(x < LEAST_DESCRIBED for x in spans):
         return None
     declared = kernel.asm["ptx"].partition(".entry")[2].partition(")")[0]
     found = re.findall(r"\.param .*?\.[bfsu](\d+) .*?(?:\[(\d+)\])?,?$", declared, re.MULTILINE)
@@ -151,6 +154,11 @@ def lay_out(launch: Launch, kernel: Any) -> _Arguments | None:
     return (
         arguments if arguments.sizes == [int(bits) // 8 * int(count or 1) for bits, count in found] else None
     )
+
+
+def _span(descriptor: Descriptor) -> int:
+    last = sum((size - 1) * stride for size, stride in zip(descriptor.shape, descriptor.strides, strict=True))
+    return (last + 1) * _MAP_TYPES[descriptor.element][1]
 
 
 def _check(status: int) -> None:

@@ -18,6 +18,8 @@ import triton.language as tl
 from triton.compiler import ASTSource
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from dotwise import devices
+
 
 @dataclass(frozen=True)
 class Argument:
@@ -38,11 +40,12 @@ class Constant:
 
 @dataclass(frozen=True)
 class Descriptor:
-    """A buffer that the kernel reads in blocks, as a contiguous matrix."""
+    """A buffer that the kernel reads in blocks."""
 
     element: str
-    shape: tuple[int, int]
-    block: tuple[int, int]
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    block: tuple[int, ...]
     layout: Any = None
     """Of a block in shared memory, for a kernel in Gluon."""
     divisor: int = 1
@@ -52,7 +55,7 @@ class Descriptor:
         return f"tensordesc<{self.element}{list(self.block)}{f',{self.layout!r}' if self.layout else ''}>"
 
     def describe(self, buffer: torch.Tensor) -> TensorDescriptor:
-        return _Unchecked(buffer, list(self.shape), [self.shape[1], 1], list(self.block))
+        return _Unchecked(buffer, list(self.shape), list(self.strides), list(self.block))
 
 
 class _Unchecked(TensorDescriptor):
@@ -90,12 +93,12 @@ class Launch:
     def grid(self, device: int) -> int:
         if self.resident is None:
             return self.programs
-        processors = torch.cuda.get_device_properties(device).multi_processor_count if device >= 0 else 1
+        processors = devices.describe_gpu(torch.device("cuda", device)).processors if device >= 0 else 1
         return min(self.programs, self.resident * processors)
 
     def load(self, device: int) -> Any:
         """The compiled kernel on that device, which must be the current one."""
-        key = (device, self._source().hash(), self.warps, self.stages)
+        key = (device, self._source().hash(), self.warps, self.stages, self.registers)
         with _lock:
             if key not in _compiled:
                 _compiled[key] = self.compile()

@@ -63,13 +63,18 @@ class Pipeline:
         epilogue: Epilogue,
         aligned: tuple[bool, bool],
     ) -> None:
-        steps = schedule(problem, plan, piece_type(plan.scheme.format), out_type, epilogue, aligned)
+        given = (piece_type(plan.scheme.format), out_type, epilogue, aligned)
+        steps = schedule(problem, plan, *given)
+        specialised = _load_specialised(steps, device)
+        if plan.fallback and not specialised:
+            plan = plan.fallback
+            steps = schedule(problem, plan, *given)
+            specialised = _load_specialised(steps, device)
         # Inductor's way to a new tensor. PyTorch's dispatcher would take as long as a launch.
         self.allocate = getattr(torch._C._dynamo.guards, f"_empty_strided_{'cuda' if device >= 0 else 'cpu'}")
         self.result = (shape, contiguous_strides(shape), out_type)
         self.device, self.swapped, self.presplit = device, plan.swapped, steps.presplit
-        specialised = _load_specialised(steps, device)
-        self.specialised = specialised is not None
+        self.specialised, self.fused = specialised is not None, plan.fused
         product = specialised or steps.product
         self.launches = (*map(steps.gathers.get, (0, 1)), steps.split, product, steps.guard, steps.reduce)
         direct = [each and not INTERPRETED and bind_directly(each, device) for each in self.launches]
@@ -85,8 +90,8 @@ class Pipeline:
         self.regions = [
             *((torch.float32, count) for count in copies),
             (piece_type(plan.scheme.format), steps.pieces),
-            (torch.int32, len(Notes._fields) * steps.noted_rows if steps.split else 0),
-            (torch.int32, steps.noted_rows // ALARM_ROWS.value + 3 if steps.split else 0),
+            (torch.int32, len(Notes._fields) * steps.noted_rows if plan.scheme.pieces else 0),
+            (torch.int32, steps.noted_rows // ALARM_ROWS.value + 3 if plan.scheme.pieces else 0),
             (torch.float32, steps.slices * problem.results if steps.reduce else 0),
         ]
         sizes = (-(-type.itemsize * count // ALIGNMENT) * ALIGNMENT for type, count in self.regions)
@@ -149,7 +154,18 @@ class Pipeline:
         if split:
             x, y = operands[self.presplit[0]], operands[self.presplit[-1]]
             split(stream, x, y, pieces, notes, alarms, stamp)
-        if self.specialised:
+        if self.fused:
+            product(
+                stream,
+                *operands,
+                *stored,
+                operands[0],
+                pieces if split else operands[1],
+                notes,
+                alarms,
+                stamp,
+            )
+        elif self.specialised:
             product(stream, *stored, pieces, pieces, notes)
         else:
             product(stream, *operands, *stored, *((pieces, notes) if split else ()))

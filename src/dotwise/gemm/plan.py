@@ -10,7 +10,7 @@ from dotwise.hardware import Gpu, Target
 from dotwise.schemes import IEEE, Scheme
 
 Family = Literal["presplit", "streamed", "fma"]
-"""Both operands split beforehand; the larger split in registers; or neither split."""
+"""Both operands split beforehand; the larger split in registers, or both; or neither split."""
 
 SLICE_UNIT = 64
 """Slices of K are multiples of this, so that no block straddles two."""
@@ -18,6 +18,9 @@ SLICE_UNIT = 64
 MIN_SLICE = 512
 
 SMALL_SIDE = 64
+
+SPARE_BYTES = 2**15 + 2**11
+"""Shared memory that the fused kernel needs beside its stages, mostly to turn its result."""
 
 SHORT_K = 256
 """Under this, the unit's truncation on data of one sign would outweigh the roundings of a float32 sum, so a
@@ -56,19 +59,31 @@ class Plan:
     gathered: tuple[int, ...] = ()
     """Which of A and B are first copied into rows that run along K."""
     specialised: Tile | None = None
-    """That of the warp-specialised kernel, which gives the same bits and is used wherever it compiles."""
+    """That of the family's warp-specialised kernel, which is used wherever it compiles."""
     mirrored: bool = False
     """Whether B is A's transpose, so that it is split once and one triangle is computed."""
+
+    both: bool = False
+    """Whether both operands are split in registers, as only the fused kernel can."""
+    fallback: "Plan | None" = None
+    """What runs in place of the fused kernel where that cannot."""
+
+    @property
+    def fused(self) -> bool:
+        """Whether it is for the warp-specialised kernel that splits as it reads."""
+        return self.family == "streamed" and self.specialised is not None
 
     @property
     def guard_apart(self) -> bool:
         """Whether the guard has a launch of its own. Small tiles are for products that cannot afford one."""
-        return self.family == "presplit" and self.tile.rows > SMALL_SIDE
+        return self.tile.rows > SMALL_SIDE
 
     @property
     def presplit(self) -> tuple[int, ...]:
         """Which of the kernel's two operands the split pass cuts."""
-        return {"presplit": (1,) if self.mirrored else (0, 1), "streamed": (1,), "fma": ()}[self.family]
+        if self.family == "fma" or self.both:
+            return ()
+        return (0, 1) if self.family == "presplit" and not self.mirrored else (1,)
 
     def operands(self, problem: Problem) -> tuple[Operand, Operand]:
         """In the kernel's order."""
@@ -103,6 +118,12 @@ def fast_plans(problem: Problem, scheme: Scheme, gpu: Gpu, mirrored: bool = Fals
     if not mirrored and problem.vectorised(problem.b if swapped else problem.a):
         streamed = replace(make_plan("streamed", scheme, gpu.target, short), swapped=swapped)
         yield from with_slices(streamed, problem, gpu)
+    if gpu.target.warpgroups and not mirrored:
+        a, b = problem.describable(problem.a), problem.describable(problem.b)
+        for possible, swapped, both in ((a, False, False), (b, True, False), (a and b, False, True)):
+            if possible:
+                fused = replace(make_fused(scheme, gpu.target, short, both), swapped=swapped)
+                yield from with_slices(fused, problem, gpu)
 
 
 def with_slices(plan: Plan, problem: Problem, gpu: Gpu) -> Iterator[Plan]:
@@ -146,11 +167,24 @@ def make_plan(
     return plan
 
 
-def split_block(operand: Operand, k: int) -> Block:
-    """Few rows at a time keep a second read in the cache."""
+def make_fused(scheme: Scheme, target: Target, short: bool = False, both: bool = False) -> Plan:
+    """For a target with warpgroups."""
+    plain = make_plan("presplit", scheme, target, short)
+    # A stage holds A in float32 and B's pieces. If B is split there, it holds B too, and its factors.
+    row = plain.tile.depth * (4 + scheme.pieces * scheme.format.itemsize) + both * 4 * (plain.tile.depth + 1)
+    stage = plain.tile.rows * row
+    tile = replace(plain.tile, stages=(target.shared_memory - SPARE_BYTES) // stage)
+    return Plan("streamed", scheme, tile, descriptors=True, specialised=tile, both=both, fallback=plain)
+
+
+def split_block(operand: Operand, k: int, crowded: bool = False) -> Block:
+    """Few rows at a time keep a second read in the cache.
+
+    A launch that reads across rows is `crowded`: few of its programs fit a processor, so each must read more.
+    """
     if operand.across:
         return Block(32, 128, whole=k <= 128) if k <= 512 else Block(16, 256)
-    if k <= 128 or 512 < k <= 2048:
+    if k <= 128 or 512 < k <= 4096:
         depth = 1 << max(k - 1, 127).bit_length()
-        return Block(4096 // depth, depth, whole=True)
-    return Block(16, 128) if k <= 512 else Block(1, 2048)
+        return Block(2 if crowded and k > 2048 else 4096 // depth, depth, whole=True)
+    return Block(16, 128) if k <= 512 else Block(1, 4096 if crowded else 2048)

@@ -66,6 +66,11 @@ class Problem(NamedTuple):
             counts = (self.k, operand.row_stride) if operand.k_stride == 1 else (1, 1)
         return operand.aligned and gcd(VECTOR, *counts, *operand.batch_strides) == VECTOR
 
+    def describable(self, operand: Operand) -> bool:
+        """Whether the copy engine can read the operand as it lies, by a descriptor of three dimensions."""
+        length, stride = (operand.rows, operand.k_stride) if operand.across else (self.k, operand.row_stride)
+        return len(self.batch) == 1 and self.vectorised(operand) and stride >= length
+
     @property
     def interleaved(self) -> tuple[int, ...]:
         """Which operands, 0 for A and 1 for B, have the batch and no other dimension contiguous."""

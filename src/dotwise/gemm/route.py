@@ -89,7 +89,9 @@ def route_level(problem: Problem, level: Level, machine: Machine, setting: str, 
         why = f"{level.fast.name} is estimated at {times[best] * 1e6:.0f} us"
         why += f" and PyTorch at {theirs * 1e6:.0f} us" if torch_will_do else _too_coarse(setting, level)
         if times[best] < theirs or not torch_will_do:
-            return _on_kernels(problem, replace(best, gathered=problem.interleaved), why)
+            plain = min((plan for plan in times if not plan.fused), key=times.__getitem__)
+            best, plain = (replace(plan, gathered=problem.interleaved) for plan in (best, plain))
+            return _on_kernels(problem, replace(best, fallback=plain) if best.fused else best, why)
 
     if torch_will_do:
         return Route("torch", why)

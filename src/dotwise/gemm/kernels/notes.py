@@ -7,7 +7,7 @@ import triton.language as tl
 
 from dotwise import schemes
 from dotwise.gemm.kernels.addressing import Panel, load_block
-from dotwise.gemm.kernels.pieces import power_of_two
+from dotwise.gemm.kernels.pieces import ROW_TOP, power_of_two
 
 
 class Notes(NamedTuple):
@@ -25,7 +25,6 @@ FIELDS = tl.constexpr(len(Notes._fields))
 SEVERAL = tl.constexpr(-1)
 EMPTY = tl.constexpr(-2)
 UNWEIGHED = tl.constexpr(2**31 - 1)
-ROW_TOP = tl.constexpr(schemes.ROW_TOP)
 
 # The first alarm is for the whole call, and each of the others for this many rows of notes.
 ALARM_ROWS = tl.constexpr(128)
@@ -35,10 +34,11 @@ LEAST_SAFE_SHIFT = tl.constexpr(schemes.ROW_TOP - 47)
 
 
 @triton.jit
-def summarise(shift: tl.tensor, faint: tl.tensor, empty: tl.tensor, single: tl.tensor) -> Notes:
-    """Notes with no weight, in which a single term stands at place 0. `store_notes` completes them."""
-    term = tl.where(empty, EMPTY, tl.where(single, 0, SEVERAL))
-    return Notes(shift, faint, term, tl.full(shift.shape, UNWEIGHED, tl.int32))
+def summarise(
+    shift: tl.tensor, faint: tl.tensor, empty: tl.tensor, single: tl.tensor, weight: tl.tensor
+) -> Notes:
+    """Notes in which a single term stands at place 0, until it has been looked for."""
+    return Notes(shift, faint, tl.where(empty, EMPTY, tl.where(single, 0, SEVERAL)), weight)
 
 
 @triton.jit
@@ -63,10 +63,12 @@ def alarmed(alarms: tl.tensor, stamp: tl.tensor, home: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def store_notes(notes: tl.tensor, panel: Panel, taken: Notes, DEPTH: tl.constexpr) -> None:
+    """Find single terms, weigh the faint rows that have no weight yet, and store the notes."""
     ROWS: tl.constexpr = taken.term.shape[0]
     term, weight = taken.term, taken.weight
-    # Single terms and faint values are rare, so they get a pass of their own.
-    if tl.max(((term >= 0) | (taken.faint > 0)).to(tl.int32)) > 0:
+    unweighed = (taken.faint > 0) & (weight == UNWEIGHED)
+    # Both are rare, so they get a pass of their own.
+    if tl.max(((term >= 0) | unweighed).to(tl.int32)) > 0:
         # Whole numbers add up to the same in any order.
         total = tl.zeros((ROWS,), tl.int64)
         for k in tl.range(0, panel.depth, DEPTH, num_stages=1):
@@ -74,8 +76,12 @@ def store_notes(notes: tl.tensor, panel: Panel, taken: Notes, DEPTH: tl.constexp
             places = tl.where(values != 0, k + tl.arange(0, DEPTH)[None, :], 0)
             term = tl.where(term >= 0, tl.maximum(term, tl.max(places, 1)), term)
             total += tl.sum((tl.abs(values) * power_of_two(taken.shift)[:, None]).to(tl.int32), 1)
-        weight = tl.where(taken.faint > 0, ((total + panel.depth) >> ROW_TOP).to(tl.int32) + 1, weight)
-    rows, complete = tl.arange(0, ROWS), Notes(taken.shift, taken.faint, term, weight)
+        weight = tl.where(unweighed, ((total + panel.depth) >> ROW_TOP).to(tl.int32) + 1, weight)
+    put_notes(notes, panel, tl.arange(0, ROWS), Notes(taken.shift, taken.faint, term, weight))
+
+
+@triton.jit
+def put_notes(notes: tl.tensor, panel: Panel, rows: tl.tensor, complete: Notes) -> None:
     for field in tl.static_range(FIELDS):
         tl.store(notes + rows * FIELDS + field, complete[field], mask=rows < panel.rows)
 

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from dotwise.gemm.kernels.addressing import wait_for_earlier_launch
+
 
 @triton.jit
 def dotwise_reduce(
@@ -18,8 +20,11 @@ def dotwise_reduce(
     BIAS: tl.constexpr,
     SLICES: tl.constexpr,
     ELEMENTS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """`partials` is (matrices, slices, size) and `c` is (matrices, size)."""
+    if EARLY:
+        wait_for_earlier_launch()
     blocks = tl.cdiv(size, ELEMENTS)
     matrix = (tl.program_id(0) // blocks).to(tl.int64)
     elements = (tl.program_id(0) % blocks).to(tl.int64) * ELEMENTS + tl.arange(0, ELEMENTS)

@@ -4,12 +4,12 @@ A program stays on its processor and takes tile after tile, so the next tile's p
 result is stored. The arithmetic is that of `presplit`, bit for bit.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from dotwise.gemm.kernels.addressing import (
     Extent,
@@ -20,31 +20,28 @@ from dotwise.gemm.kernels.addressing import (
     open_window,
     shelf_row,
     slice_depth,
-    store_at,
     wait_for_earlier_launch,
 )
 from dotwise.gemm.kernels.notes import FIELDS, load_shifts
 from dotwise.gemm.kernels.pieces import unscale
-from dotwise.gemm.plan import Tile
+from dotwise.gemm.kernels.rings import (
+    Ring,
+    fetch_pieces,
+    find_stage,
+    open_ring,
+    wait_until_free,
+    wait_until_full,
+)
+from dotwise.gemm.kernels.storing import prefetch_shifts, store_in_parts, store_part
+from dotwise.gemm.launch import Descriptor
 
 REGISTERS = 168
 """For each thread of three groups of four warps. The fetching group hands most of its share to the others."""
 FETCHER_REGISTERS = gl.constexpr(40)
 
-start_loading = getattr(tma, "async_load", tma.async_copy_global_to_shared)
 
-
-def shared_layout(tile: Tile) -> Any:
-    return gl.NVMMASharedLayout.get_default_for([tile.rows, tile.depth], gl.float16)
-
-
-class Ring(NamedTuple):
-    """Stages of pieces in shared memory, each with a barrier for being full and one for being free."""
-
-    a: Any
-    b: Any
-    full: Any
-    free: Any
+def shared_layout(descriptor: Descriptor) -> Any:
+    return gl.NVMMASharedLayout.get_default_for(list(descriptor.block), gl.dtype(descriptor.element))
 
 
 @gluon.jit
@@ -57,24 +54,21 @@ def fetch_tiles(
     out: Output,
     tiles: gl.tensor,
 ) -> None:
-    STAGES: gl.constexpr = ring.full.shape[0]
-    PIECES: gl.constexpr = ring.a.shape[0] // STAGES
-    ROWS: gl.constexpr = ring.a.shape[1]
-    COLUMNS: gl.constexpr = ring.b.shape[1]
+    a, b = ring.blocks
+    PIECES: gl.constexpr = a.shape[0] // ring.full.shape[0]
     count = 0
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
-        matrix, row, column = find_tile(tile, out, ROWS, COLUMNS)
-        a_home = shelf_row(shelves[0], extent, matrix, row).to(gl.int32)
-        b_home = shelf_row(shelves[1], extent, matrix, column).to(gl.int32)
-        for k in range(0, slice_depth(extent, matrix), ring.a.shape[2]):
-            stage = count % STAGES
+        matrix, row, column = find_tile(tile, out, a.shape[1], b.shape[1])
+        a_home, b_home = (
+            shelf_row(shelves[0], extent, matrix, row),
+            shelf_row(shelves[1], extent, matrix, column),
+        )
+        for k in range(0, slice_depth(extent, matrix), a.shape[2]):
+            stage = wait_until_free(ring, count)
             full = ring.full.index(stage)
-            mbarrier.wait(ring.free.index(stage), (count // STAGES & 1) ^ 1)
             mbarrier.expect(full, PIECES * (pieces[0].block_type.nbytes + pieces[1].block_type.nbytes))
-            for piece in gl.static_range(PIECES):
-                first, slot = (space.rows * piece).to(gl.int32), stage * PIECES + piece
-                start_loading(pieces[0], [first + a_home, k], full, ring.a.index(slot))
-                start_loading(pieces[1], [first + b_home, k], full, ring.b.index(slot))
+            fetch_pieces(pieces[0], space, a_home, k, a, stage, full, PIECES)
+            fetch_pieces(pieces[1], space, b_home, k, b, stage, full, PIECES)
             count += 1
 
 
@@ -89,27 +83,26 @@ def multiply_tiles(
     out: Output,
     tiles: gl.tensor,
     SCHEME: gl.constexpr,
+    STORED: gl.constexpr,
 ) -> None:
-    STAGES: gl.constexpr = ring.full.shape[0]
-    PIECES: gl.constexpr = ring.a.shape[0] // STAGES
+    a, b = ring.blocks
     PENDING: gl.constexpr = max(len(SCHEME.corrections), 1)
-    ROWS: gl.constexpr = ring.a.shape[1]
-    COLUMNS: gl.constexpr = ring.b.shape[1]
+    ROWS: gl.constexpr = a.shape[1]
+    COLUMNS: gl.constexpr = b.shape[1]
     LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, COLUMNS, 16])
-    # A warp stores along one row, so that it fills whole sectors even where rows are not aligned. The unit's
-    # own layout suits a mirror image better.
-    ALONG_ROWS: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [gl.num_warps(), 1], [1, 0])
-    STORED: gl.constexpr = LAYOUT if out.mirrored else ALONG_ROWS
     count = 0
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         matrix, row, column = find_tile(tile, out, ROWS, COLUMNS)
+        a_notes = notes + shelf_row(shelves[0], extent, matrix, row) * FIELDS
+        b_notes = notes + shelf_row(shelves[1], extent, matrix, column) * FIELDS
+        a_shift = load_shifts(a_notes, out.rows - row, gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)))
+        b_shift = prefetch_shifts(b_notes, out.columns - column, COLUMNS)
         total = gl.zeros([ROWS, COLUMNS], gl.float32, LAYOUT)
         block = gl.zeros([ROWS, COLUMNS], gl.float32, LAYOUT)
         # What stays in the unit for all of K: the corrections, or the one product of a scheme that has none.
         staying = hopper.warpgroup_mma_init(gl.zeros([ROWS, COLUMNS], gl.float32, LAYOUT))
-        for k in range(0, slice_depth(extent, matrix), ring.a.shape[2]):
-            slot = count % STAGES * PIECES
-            mbarrier.wait(ring.full.index(count % STAGES), count // STAGES & 1)
+        for k in range(0, slice_depth(extent, matrix), a.shape[2]):
+            slot = wait_until_full(ring, count) * len(SCHEME.roundings)
             if SCHEME.steps is None:
                 staying = start_product(ring, slot, slot, staying, True)
                 staying = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(PENDING, deps=[staying]))
@@ -120,23 +113,22 @@ def multiply_tiles(
                     staying = start_product(ring, a_slot, b_slot, staying, True)
                 block = hopper.warpgroup_mma_wait(PENDING, deps=[main])
             # Only this stage's products are still running, so the one before it is done with.
-            mbarrier.arrive(ring.free.index((count + STAGES - 1) % STAGES), pred=k > 0)
+            mbarrier.arrive(ring.free.index(find_stage(ring, count - 1)[0]), pred=k > 0)
             if SCHEME.steps is not None:
                 total += block
             count += 1
 
-        window = open_window(c, epilogue, out, matrix, row, column)
-        rows = gl.arange(0, ROWS, gl.SliceLayout(1, STORED))[:, None]
-        columns = gl.arange(0, COLUMNS, gl.SliceLayout(0, STORED))[None, :]
-        a_shift = load_shifts(notes + shelf_row(shelves[0], extent, matrix, row) * FIELDS, window.rows, rows)
-        b_notes = notes + shelf_row(shelves[1], extent, matrix, column) * FIELDS
-        b_shift = load_shifts(b_notes, window.columns, columns)
+        b_spread = gl.convert_layout(b_shift, gl.SliceLayout(0, LAYOUT))
         stayed = hopper.warpgroup_mma_wait(0, deps=[staying])
-        mbarrier.arrive(ring.free.index((count + STAGES - 1) % STAGES))
+        mbarrier.arrive(ring.free.index(find_stage(ring, count - 1)[0]))
         total = stayed if SCHEME.steps is None else total + stayed * (1 / SCHEME.lift)
-        store_at(
-            window, out, rows, columns, unscale(gl.convert_layout(total, STORED), a_shift, b_shift), True
-        )
+        products = unscale(total, a_shift[:, None], b_spread[None, :])
+        window = open_window(c, epilogue, out, matrix, row, column)
+        if out.mirrored:
+            # The unit's own layout suits a tile and its image alike.
+            store_part(window, out, products, 0, LAYOUT)
+        else:
+            store_in_parts(window, out, products, STORED)
 
 
 @gluon.jit
@@ -147,8 +139,8 @@ def start_product(
     total: gl.tensor,
     ONTO: gl.constexpr,
 ) -> gl.tensor:
-    b = ring.b.index(b_slot).permute((1, 0))
-    return hopper.warpgroup_mma(ring.a.index(a_slot), b, total, use_acc=ONTO, is_async=True)
+    b = ring.blocks[1].index(b_slot).permute((1, 0))
+    return hopper.warpgroup_mma(ring.blocks[0].index(a_slot), b, total, use_acc=ONTO, is_async=True)
 
 
 @gluon.jit(launch_metadata=describe_product)
@@ -170,23 +162,18 @@ def dotwise_specialised(
     COLUMNS: gl.constexpr,
     DEPTH: gl.constexpr,
     STAGES: gl.constexpr,
+    STORED: gl.constexpr,
 ) -> None:
     SLOTS: gl.constexpr = STAGES * len(SCHEME.roundings)
-    ring = Ring(
-        gl.allocate_shared_memory(gl.float16, [SLOTS, ROWS, DEPTH], a_pieces.layout),
-        gl.allocate_shared_memory(gl.float16, [SLOTS, COLUMNS, DEPTH], b_pieces.layout),
-        gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
-        gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
-    )
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(ring.full.index(stage), count=1)
-        mbarrier.init(ring.free.index(stage), count=1)
+    a = gl.allocate_shared_memory(gl.float16, [SLOTS, ROWS, DEPTH], a_pieces.layout)
+    b = gl.allocate_shared_memory(gl.float16, [SLOTS, COLUMNS, DEPTH], b_pieces.layout)
+    ring = open_ring((a, b), STAGES, 1, 1)
     wait_for_earlier_launch()
     gl.warp_specialize(
         [
             (
                 multiply_tiles,
-                (c, (bias, alpha, beta), notes, ring, shelves, extent, out, tiles, SCHEME),
+                (c, (bias, alpha, beta), notes, ring, shelves, extent, out, tiles, SCHEME, STORED),
             ),
             (fetch_tiles, ((a_pieces, b_pieces), ring, shelves, extent, space, out, tiles)),
         ],

@@ -13,7 +13,7 @@ from dotwise.gemm.kernels.addressing import (
     open_panel,
     shelf_row,
 )
-from dotwise.gemm.kernels.notes import FIELDS, any_unusual, raise_alarm, store_notes, summarise
+from dotwise.gemm.kernels.notes import FIELDS, UNWEIGHED, any_unusual, raise_alarm, store_notes, summarise
 from dotwise.gemm.kernels.pieces import cut, magnitude_bits, power_of_two, shift_for
 
 # The pass for unusual rows reads so many values at a time, to take few registers from the others.
@@ -76,7 +76,9 @@ def split_rows(
             scaled = load_block(panel, k, ROWS, DEPTH) * power_of_two(shift)[:, None]
             strong += store_pieces(start, space, panel, scaled, k, SCHEME)
 
-    taken = summarise(shift, terms - tl.sum(strong, 1), terms == 0, terms == 1)
+    taken = summarise(
+        shift, terms - tl.sum(strong, 1), terms == 0, terms == 1, tl.full((ROWS,), UNWEIGHED, tl.int32)
+    )
     store_notes(notes + home * FIELDS, panel, taken, min(DEPTH, RARE_BLOCK // ROWS))
     if any_unusual(taken):
         raise_alarm(alarm[0], alarm[1], home, ROWS)

@@ -1,10 +1,4 @@
-"""The product for skinny shapes, which splits the large operand, A, in registers as it reads it.
-
-A row's largest value is not known in advance, so its scale follows the largest so far, and the sum is
-rescaled when that changes.
-"""
-
-from typing import Any, NamedTuple
+"""The product for skinny shapes, which splits the large operand, A, in registers as it reads it."""
 
 import triton
 import triton.language as tl
@@ -12,7 +6,6 @@ import triton.language as tl
 from dotwise.gemm.kernels.addressing import (
     Extent,
     Output,
-    Panel,
     View,
     Workspace,
     describe_product,
@@ -24,41 +17,16 @@ from dotwise.gemm.kernels.addressing import (
     store_tile,
 )
 from dotwise.gemm.kernels.guard import review
-from dotwise.gemm.kernels.notes import FIELDS, Notes, any_unusual, load_notes, store_notes, summarise
-from dotwise.gemm.kernels.pieces import (
-    add_corrections,
-    cut,
-    fetch,
-    magnitude_bits,
-    multiply,
-    power_of_two,
-    shift_for,
-    unscale,
-)
+from dotwise.gemm.kernels.notes import FIELDS, any_unusual, load_notes, store_notes
+from dotwise.gemm.kernels.pieces import add_corrections, fetch, multiply, unscale
+from dotwise.gemm.kernels.survey import Survey, close_survey, cut_below, rank
 
 SEARCH_DEPTH = tl.constexpr(32)
 
 
-class Survey(NamedTuple):
-    """The magnitudes that each row has shown so far.
-
-    Only the largest is needed on the way. The others stay in lanes, one to a thread, until the end.
-    """
-
-    top: Any
-    least: Any
-    """The `rank` of the least that is not zero."""
-    total: Any
-
-
-@triton.jit
-def rank(x: tl.tensor) -> tl.tensor:
-    """Unsigned integers that order as |x| does, except that zero wraps around to the end."""
-    return x.to(tl.uint32, bitcast=True) * 2 - 1
-
-
 @triton.jit
 def start_survey(ROWS: tl.constexpr, DEPTH: tl.constexpr, ACROSS: tl.constexpr) -> Survey:
+    """Only the largest value is needed on the way. The others stay in lanes, one to a thread."""
     zeros = tl.zeros((ROWS, 8 if ACROSS else DEPTH // 4), tl.float32)
     return Survey(tl.zeros((ROWS,), tl.float32), rank(zeros), zeros)
 
@@ -71,23 +39,9 @@ def split_block(x: tl.tensor, before: Survey, SCHEME: tl.constexpr, ACROSS: tl.c
     lanes = tl.reshape(x, (x.shape[0], x.shape[1] // (8 if ACROSS else 4), 8 if ACROSS else 4))
     least = tl.minimum(before.least, tl.min(rank(lanes), OWN))
     total = before.total + tl.sum(tl.abs(lanes), OWN)
-    # This maximum may pass over NaN, which the total does not.
     top = tl.maximum(before.top, tl.max(tl.abs(x), 1))
-    shift = shift_for(magnitude_bits(top))
-    drop = tl.maximum(shift - shift_for(magnitude_bits(before.top)), -126)
-    return cut(x * power_of_two(shift)[:, None], SCHEME), Survey(top, least, total), power_of_two(drop)
-
-
-@triton.jit
-def close_survey(survey: Survey, panel: Panel, SCHEME: tl.constexpr) -> Notes:
-    total = tl.sum(survey.total, 1)
-    least = ((tl.min(survey.least, 1) + 1) >> 1).to(tl.float32, bitcast=True)
-    top = tl.where(total != total, float("inf"), survey.top)
-    shift = shift_for(magnitude_bits(top))
-    empty = top == 0
-    faint = tl.where(~empty & (least * power_of_two(shift) < SCHEME.faint), panel.depth, 0)
-    single = ~empty & (least == top) & (total == top)
-    return summarise(shift, faint, empty, single)
+    pieces, drop = cut_below(x, top, before.top, SCHEME)
+    return pieces, Survey(top, least, total), drop
 
 
 @triton.jit(launch_metadata=describe_product)
@@ -128,7 +82,9 @@ def dotwise_streamed(
         total = tl.fma(total, drop[:, None], multiply(x[0], y[0], block, SCHEME))
 
     a_notes, b_notes = notes + a_home * FIELDS, notes + b_home * FIELDS
-    a_noted = close_survey(survey, a_panel, SCHEME)
+    a_noted = close_survey(
+        Survey(survey.top, tl.min(survey.least, 1), tl.sum(survey.total, 1)), a_panel.depth, SCHEME
+    )
     b_noted = load_notes(b_notes, b_panel, tl.arange(0, COLUMNS))
     window = open_window(c, (bias, alpha, beta), out, matrix, row, column)
     store_tile(window, out, unscale(total, a_noted.shift[:, None], b_noted.shift[None, :]), True)

@@ -1,0 +1,67 @@
+"""Stages of shared memory that some warps fill while others use them. For the kernels in Gluon."""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+start_loading = getattr(tma, "async_load", tma.async_copy_global_to_shared)
+
+
+class Ring(NamedTuple):
+    """Each stage has a barrier for being full and one for being free. Each side counts its turns."""
+
+    blocks: Any
+    full: Any
+    free: Any
+
+
+@gluon.jit
+def open_ring(
+    blocks: gl.base_value, STAGES: gl.constexpr, FILLERS: gl.constexpr, USERS: gl.constexpr
+) -> Ring:
+    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    free = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(full.index(stage), count=FILLERS)
+        mbarrier.init(free.index(stage), count=USERS)
+    return Ring(blocks, full, free)
+
+
+@gluon.jit
+def find_stage(ring: Ring, count: gl.tensor) -> gl.tuple:
+    """The stage after so many turns, and the phase of its barriers."""
+    STAGES: gl.constexpr = ring.full.shape[0]
+    count = count.to(gl.uint32)
+    return (count % STAGES).to(gl.int32), (count // STAGES & 1).to(gl.int32)
+
+
+@gluon.jit
+def wait_until_free(ring: Ring, count: gl.tensor) -> gl.tensor:
+    stage, phase = find_stage(ring, count)
+    mbarrier.wait(ring.free.index(stage), phase ^ 1)
+    return stage
+
+
+@gluon.jit
+def wait_until_full(ring: Ring, count: gl.tensor) -> gl.tensor:
+    stage, phase = find_stage(ring, count)
+    mbarrier.wait(ring.full.index(stage), phase)
+    return stage
+
+
+@gluon.jit
+def fetch_pieces(
+    source: gl.base_value,
+    space: gl.tuple,
+    home: gl.tensor,
+    k: gl.tensor,
+    blocks: gl.base_value,
+    stage: gl.tensor,
+    full: gl.base_value,
+    PIECES: gl.constexpr,
+) -> None:
+    for piece in gl.static_range(PIECES):
+        row = (space.rows * piece + home).to(gl.int32)
+        start_loading(source, [row, k], full, blocks.index(stage * PIECES + piece))
