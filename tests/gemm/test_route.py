@@ -28,7 +28,8 @@ def route(shape, target="sm_90", level="highest", setting="ieee"):
     ("shape", "family", "swapped", "sliced"),
     [
         ((4096, 4096, 4096), "presplit", False, False),
-        ((768, 768, 32768), "presplit", False, True),
+        ((1920, 1344, 13312), "presplit", False, True),
+        ((768, 768, 32768), "streamed", False, True),
         ((32768, 128, 4096), "streamed", False, False),
         ((128, 32768, 4096), "streamed", True, False),
     ],
@@ -71,6 +72,26 @@ def test_a_setting_too_coarse_for_the_level_never_reaches_pytorchs_kernel(shape,
 def test_an_operand_that_cannot_be_read_in_vectors_is_never_streamed(a):
     found = describe(a, Layout((a.shape[1], 128), (128, 1)))
     assert route_level(found, LEVELS["highest"], card("sm_90"), "tf32", False).plan.family == "presplit"
+
+
+@pytest.mark.parametrize(("shape", "both"), [((32768, 128, 4096), False), ((128, 128, 147456), True)])
+def test_only_hopper_gets_the_fused_kernel_and_never_without_a_plain_plan_to_fall_back_on(shape, both):
+    plan = route(shape).plan
+    assert (plan.fused, plan.both, plan.fallback.fused) == (True, both, False)
+    assert plan.fallback.slices > 1 or not both
+    for target in ("sm_80", "sm_100"):
+        assert not route(shape, target, setting="tf32").plan.fused
+
+
+@pytest.mark.parametrize(
+    "a",
+    [Layout((32768, 4096), (4, 1)), Layout((2, 3, 8192, 4096), (2**25, 2**26, 4096, 1))],
+    ids=["overlap", "batches"],
+)
+def test_an_operand_that_no_descriptor_fits_is_not_read_by_the_fused_kernel(a):
+    found = describe(a, Layout((4096, 128), (128, 1)))
+    plan = route_level(found, LEVELS["highest"], card("sm_90"), "tf32", False).plan
+    assert not plan.fused or plan.swapped
 
 
 def test_high_is_measured_against_pytorchs_kernel_as_it_is_set():

@@ -47,9 +47,9 @@ class Kernel(NamedTuple):
 
 
 KERNELS = {
-    "specialised": Kernel({3: 2.9, 1: 1.0}, 400, 1),
+    "specialised": Kernel({3: 2.85, 1: 1.0}, 330, 1),
     "presplit": Kernel({3: 3.0, 1: 1.4}, 700, 1),
-    "small": Kernel({3: 3.5, 1: 2.0}, 500, 2),
+    "small": Kernel({3: 3.8, 1: 2.0}, 550, 2),
     "streamed": Kernel({3: 5.8, 1: 5.0}, 700, 2),
     "fused": Kernel({3: 3.9, 1: 2.4}, 500, 1),
     "both": Kernel({3: 6.5, 1: 4.5}, 900, 1),
