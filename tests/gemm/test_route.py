@@ -5,7 +5,7 @@ from itertools import product
 import pytest
 
 from dotwise.gemm.problem import Layout, describe
-from dotwise.gemm.route import MIN_K, Machine, route_level, route_scheme
+from dotwise.gemm.route import MIN_K, Machine, route_level, route_mirrored, route_scheme
 from dotwise.hardware import Gpu, find_target
 from dotwise.schemes import FP16X3, LEVELS, SCHEMES
 
@@ -92,6 +92,14 @@ def test_an_operand_that_no_descriptor_fits_is_not_read_by_the_fused_kernel(a):
     found = describe(a, Layout((4096, 128), (128, 1)))
     plan = route_level(found, LEVELS["highest"], card("sm_90"), "tf32", False).plan
     assert not plan.fused or plan.swapped
+
+
+@pytest.mark.parametrize(("side", "mirrored"), [(128, False), (512, True)])
+def test_a_gram_matrix_is_mirrored_unless_that_would_lose_to_pytorch(side, mirrored):
+    gram = describe(Layout((side, 147456), (1, side)), Layout((147456, side), (side, 1)))
+    whole = route_level(gram, LEVELS["highest"], card("sm_90"), "ieee", True)
+    assert whole.engine == "triton"
+    assert bool(route_mirrored(gram, whole, card("sm_90"))) == mirrored
 
 
 def test_high_is_measured_against_pytorchs_kernel_as_it_is_set():

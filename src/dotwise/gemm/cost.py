@@ -15,6 +15,8 @@ LAUNCHES = 27e-6
 """What a routed call with two launches costs the host. No loop of calls runs faster."""
 LAUNCH = 6e-6
 """And each further launch."""
+FUSED_HOST = 2e-6
+"""And the fused kernel's longer list of arguments."""
 DELAY = 9e-6
 """How much longer than under `torch.matmul` the GPU waits for the host."""
 DROP_IN = 20e-6
@@ -32,8 +34,6 @@ ACROSS = 1.5
 """How much longer the split pass takes to read across rows."""
 SCATTERED = 8
 """The same where neither stride is 1, so that each value may take a memory sector of its own."""
-STREAMING = 1.2
-"""How much longer than a copy the fused kernel takes over its bytes, at best."""
 
 
 class Kernel(NamedTuple):
@@ -47,12 +47,12 @@ class Kernel(NamedTuple):
 
 
 KERNELS = {
-    "specialised": Kernel({3: 2.85, 1: 1.0}, 330, 1),
+    "specialised": Kernel({3: 2.7, 1: 1.0}, 450, 1),
     "presplit": Kernel({3: 3.0, 1: 1.4}, 700, 1),
     "small": Kernel({3: 3.8, 1: 2.0}, 550, 2),
     "streamed": Kernel({3: 5.8, 1: 5.0}, 700, 2),
-    "fused": Kernel({3: 3.9, 1: 2.4}, 500, 1),
-    "both": Kernel({3: 6.5, 1: 4.5}, 900, 1),
+    "fused": Kernel({3: 3.8, 1: 2.0}, 420, 1),
+    "both": Kernel({3: 5.9, 1: 4.0}, 850, 1),
 }
 
 
@@ -74,13 +74,14 @@ def plan_time(problem: Problem, plan: Plan, rates: Rates, processors: int) -> fl
     waves = ceil(plan.tiles(problem, tile) * ceil(problem.k / k) / (processors * kernel.resident))
     depth = ceil(k / tile.depth) * tile.depth * kernel.per_k[plan.scheme.products] + kernel.fixed
     multiplying = waves * kernel.resident * 2 * tile.rows * tile.columns * depth / rates.fp16
-    if plan.fused:
-        multiplying = max(multiplying, STREAMING * _bytes(problem) / bandwidth)
+    # Arithmetic and traffic hide each other, but not fully where they take about as long.
+    multiplying = (multiplying**4 + (_bytes(problem) / bandwidth) ** 4) ** 0.25
 
     time = DELAY + splitting + multiplying
     if plan.slices > 1:
         time += REDUCE_START + 4 * problem.results * (plan.slices + 1) / bandwidth
-    return max(time, LAUNCHES + LAUNCH * (plan.guard_apart + (plan.slices > 1) + len(plan.gathered)))
+    further = plan.guard_apart + (plan.slices > 1) + len(plan.gathered)
+    return max(time, LAUNCHES + LAUNCH * further + FUSED_HOST * plan.fused)
 
 
 def complex_time(problem: Problem, gpu: Gpu | None) -> float:

@@ -155,16 +155,8 @@ class Pipeline:
             x, y = operands[self.presplit[0]], operands[self.presplit[-1]]
             split(stream, x, y, pieces, notes, alarms, stamp)
         if self.fused:
-            product(
-                stream,
-                *operands,
-                *stored,
-                operands[0],
-                pieces if split else operands[1],
-                notes,
-                alarms,
-                stamp,
-            )
+            sources = (operands[0], pieces) if split else operands
+            product(stream, *operands, *stored, *sources, notes, alarms, stamp)
         elif self.specialised:
             product(stream, *stored, pieces, pieces, notes)
         else:

@@ -62,7 +62,6 @@ class Plan:
     """That of the family's warp-specialised kernel, which is used wherever it compiles."""
     mirrored: bool = False
     """Whether B is A's transpose, so that it is split once and one triangle is computed."""
-
     both: bool = False
     """Whether both operands are split in registers, as only the fused kernel can."""
     fallback: "Plan | None" = None

@@ -1,6 +1,7 @@
 """Who computes a product, and why: PyTorch's kernel, ours, or the scheme spelt out in PyTorch operations."""
 
 from dataclasses import dataclass, replace
+from math import inf
 from typing import Literal, NamedTuple
 
 from dotwise.gemm import cost
@@ -39,6 +40,8 @@ class Route:
     plan: Plan | None = None
     copy_b: bool = False
     """Whether it pays to make B contiguous first."""
+    rival: float = inf
+    """The estimate for PyTorch's kernel that a level's plan had to beat."""
 
 
 def route_scheme(problem: Problem, scheme: Scheme, machine: Machine) -> Route:
@@ -91,7 +94,8 @@ def route_level(problem: Problem, level: Level, machine: Machine, setting: str, 
         if times[best] < theirs or not torch_will_do:
             plain = min((plan for plan in times if not plan.fused), key=times.__getitem__)
             best, plain = (replace(plan, gathered=problem.interleaved) for plan in (best, plain))
-            return _on_kernels(problem, replace(best, fallback=plain) if best.fused else best, why)
+            route = _on_kernels(problem, replace(best, fallback=plain) if best.fused else best, why)
+            return replace(route, rival=theirs) if torch_will_do else route
 
     if torch_will_do:
         return Route("torch", why)
@@ -115,8 +119,10 @@ def route_mirrored(problem: Problem, route: Route, machine: Machine) -> Route | 
     ):
         return None
     rates, plans = gpu.target.rates, fast_plans(problem, plan.scheme, gpu, mirrored=True)
-    best = min(plans, key=lambda each: cost.plan_time(problem, each, rates, gpu.processors))
-    return replace(route, plan=best)
+    times = {each: cost.plan_time(problem, each, rates, gpu.processors) + machine.detour for each in plans}
+    best = min(times, key=times.__getitem__)
+    # A triangle needs the split pass, which a small result of a long K may not be worth.
+    return replace(route, plan=best) if times[best] < route.rival else None
 
 
 def _on_kernels(problem: Problem, plan: Plan, reason: str) -> Route:

@@ -210,13 +210,10 @@ def _reduce(shape: Shape, out_type: torch.dtype, epilogue: Epilogue) -> Launch:
     n = shape.problem.b.rows
     size = shape.problem.a.rows * n
     sizes = (Argument("i32", shape.slices), Argument("i64", size, divisor_of(n)), Argument("i32", n))
-    strides, bias = (
-        tuple(map(stride_argument, epilogue.bias_strides or (0, 0, 0))),
-        epilogue.bias_strides is not None,
-    )
+    strides = tuple(map(stride_argument, epilogue.bias_strides or (0, 0, 0)))
     slices, elements = next(block for most, block in REDUCE_BLOCKS.items() if shape.slices <= most)
     early = _starts_early(shape.plan)
-    fixed = (*sizes, strides, *map(Constant, (bias, slices, elements, early)))
+    fixed = (*sizes, strides, *map(Constant, (epilogue.bias_strides is not None, slices, elements, early)))
     programs = shape.problem.matrices * -(-size // elements)
     buffers = (pointer_to(torch.float32), pointer_to(out_type), *_epilogue(epilogue))
     return Launch(dotwise_reduce, programs, buffers, fixed, 4, 1, early=early)

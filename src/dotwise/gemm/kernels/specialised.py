@@ -59,10 +59,8 @@ def fetch_tiles(
     count = 0
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         matrix, row, column = find_tile(tile, out, a.shape[1], b.shape[1])
-        a_home, b_home = (
-            shelf_row(shelves[0], extent, matrix, row),
-            shelf_row(shelves[1], extent, matrix, column),
-        )
+        a_home = shelf_row(shelves[0], extent, matrix, row)
+        b_home = shelf_row(shelves[1], extent, matrix, column)
         for k in range(0, slice_depth(extent, matrix), a.shape[2]):
             stage = wait_until_free(ring, count)
             full = ring.full.index(stage)
