@@ -32,7 +32,7 @@ from dotwise.gemm.kernels.rings import (
     wait_until_free,
     wait_until_full,
 )
-from dotwise.gemm.kernels.storing import prefetch_shifts, store_in_parts, store_part
+from dotwise.gemm.kernels.storing import PART, in_parts, prefetch_shifts, store_part
 from dotwise.gemm.launch import Descriptor
 
 REGISTERS = 168
@@ -93,8 +93,15 @@ def multiply_tiles(
         matrix, row, column = find_tile(tile, out, ROWS, COLUMNS)
         a_notes = notes + shelf_row(shelves[0], extent, matrix, row) * FIELDS
         b_notes = notes + shelf_row(shelves[1], extent, matrix, column) * FIELDS
-        a_shift = load_shifts(a_notes, out.rows - row, gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)))
-        b_shift = prefetch_shifts(b_notes, out.columns - column, COLUMNS)
+        if out.mirrored:
+            a_shift = load_shifts(a_notes, out.rows - row, gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)))
+            b_shift = prefetch_shifts(b_notes, out.columns - column, COLUMNS)
+        else:
+            a_shift = load_shifts(a_notes, out.rows - row, gl.arange(0, ROWS, gl.SliceLayout(1, STORED)))
+            b_shifts = ()
+            for part in gl.static_range(COLUMNS // PART):
+                columns = gl.arange(part * PART, (part + 1) * PART, gl.SliceLayout(0, STORED))
+                b_shifts = b_shifts + (load_shifts(b_notes, out.columns - column, columns),)
         total = gl.zeros([ROWS, COLUMNS], gl.float32, LAYOUT)
         block = gl.zeros([ROWS, COLUMNS], gl.float32, LAYOUT)
         # What stays in the unit for all of K: the corrections, or the one product of a scheme that has none.
@@ -116,17 +123,19 @@ def multiply_tiles(
                 total += block
             count += 1
 
-        b_spread = gl.convert_layout(b_shift, gl.SliceLayout(0, LAYOUT))
         stayed = hopper.warpgroup_mma_wait(0, deps=[staying])
         mbarrier.arrive(ring.free.index(find_stage(ring, count - 1)[0]))
         total = stayed if SCHEME.steps is None else total + stayed * (1 / SCHEME.lift)
-        products = unscale(total, a_shift[:, None], b_spread[None, :])
         window = open_window(c, epilogue, out, matrix, row, column)
         if out.mirrored:
             # The unit's own layout suits a tile and its image alike.
-            store_part(window, out, products, 0, LAYOUT)
+            b_spread = gl.convert_layout(b_shift, gl.SliceLayout(0, LAYOUT))
+            store_part(window, out, unscale(total, a_shift[:, None], b_spread[None, :]), 0, LAYOUT)
         else:
-            store_in_parts(window, out, products, STORED)
+            parts = in_parts(total)
+            for part in gl.static_range(len(parts)):
+                products = unscale(gl.convert_layout(parts[part], STORED), a_shift[:, None], b_shifts[part][None, :])
+                store_part(window, out, products, part * PART, STORED)
 
 
 @gluon.jit

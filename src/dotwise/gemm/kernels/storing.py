@@ -23,9 +23,7 @@ def stored_layout(warps: int, vector: int, transposed: bool) -> Any:
 @gluon.jit
 def prefetch_shifts(notes: gl.tensor, count: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
     """One to a thread, so that they take a single register while the tile is computed."""
-    return load_shifts(
-        notes, count, gl.arange(0, COLUMNS, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
-    )
+    return load_shifts(notes, count, gl.arange(0, COLUMNS, gl.BlockedLayout([1], [32], [gl.num_warps()], [0])))
 
 
 @gluon.jit
@@ -43,9 +41,15 @@ def halves(x: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def store_in_parts(window: Window, out: Output, products: gl.tensor, STORED: gl.constexpr) -> None:
-    parts = halves(products)
-    if products.shape[1] > 2 * PART:
+def in_parts(x: gl.tensor) -> gl.tuple:
+    parts = halves(x)
+    if x.shape[1] > 2 * PART:
         parts = halves(parts[0]) + halves(parts[1])
+    return parts
+
+
+@gluon.jit
+def store_in_parts(window: Window, out: Output, products: gl.tensor, STORED: gl.constexpr) -> None:
+    parts = in_parts(products)
     for part in gl.static_range(len(parts)):
         store_part(window, out, parts[part], part * PART, STORED)
