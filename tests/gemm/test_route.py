@@ -28,8 +28,8 @@ def route(shape, target="sm_90", level="highest", setting="ieee"):
     ("shape", "family", "swapped", "sliced"),
     [
         ((4096, 4096, 4096), "presplit", False, False),
-        ((1920, 1344, 13312), "presplit", False, True),
-        ((768, 768, 32768), "streamed", False, True),
+        ((768, 768, 32768), "presplit", False, True),
+        ((256, 4096, 4096), "streamed", True, True),
         ((32768, 128, 4096), "streamed", False, False),
         ((128, 32768, 4096), "streamed", True, False),
     ],

@@ -51,7 +51,7 @@ KERNELS = {
     "presplit": Kernel({3: 3.0, 1: 1.4}, 700, 1),
     "small": Kernel({3: 3.8, 1: 2.0}, 550, 2),
     "streamed": Kernel({3: 5.8, 1: 5.0}, 700, 2),
-    "fused": Kernel({3: 3.8, 1: 2.0}, 420, 1),
+    "fused": Kernel({3: 4.0, 1: 2.1}, 420, 1),
     "both": Kernel({3: 5.9, 1: 4.0}, 850, 1),
 }
 

@@ -32,7 +32,7 @@ from dotwise.gemm.kernels.rings import (
     wait_until_free,
     wait_until_full,
 )
-from dotwise.gemm.kernels.storing import PART, in_parts, prefetch_shifts, store_part
+from dotwise.gemm.kernels.storing import PART, in_parts, prefetch_shifts, store_in_parts, store_part
 from dotwise.gemm.launch import Descriptor
 
 REGISTERS = 168
@@ -88,20 +88,22 @@ def multiply_tiles(
     ROWS: gl.constexpr = a.shape[1]
     COLUMNS: gl.constexpr = b.shape[1]
     LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, COLUMNS, 16])
+    # A wide tile is unscaled as it is stored. In the unit's layout its shifts would overflow the registers.
+    LATE: gl.constexpr = COLUMNS > ROWS
     count = 0
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         matrix, row, column = find_tile(tile, out, ROWS, COLUMNS)
         a_notes = notes + shelf_row(shelves[0], extent, matrix, row) * FIELDS
         b_notes = notes + shelf_row(shelves[1], extent, matrix, column) * FIELDS
-        if out.mirrored:
-            a_shift = load_shifts(a_notes, out.rows - row, gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)))
-            b_shift = prefetch_shifts(b_notes, out.columns - column, COLUMNS)
-        else:
+        if LATE:
             a_shift = load_shifts(a_notes, out.rows - row, gl.arange(0, ROWS, gl.SliceLayout(1, STORED)))
             b_shifts = ()
             for part in gl.static_range(COLUMNS // PART):
                 columns = gl.arange(part * PART, (part + 1) * PART, gl.SliceLayout(0, STORED))
                 b_shifts = b_shifts + (load_shifts(b_notes, out.columns - column, columns),)
+        else:
+            a_shift = load_shifts(a_notes, out.rows - row, gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)))
+            b_shift = prefetch_shifts(b_notes, out.columns - column, COLUMNS)
         total = gl.zeros([ROWS, COLUMNS], gl.float32, LAYOUT)
         block = gl.zeros([ROWS, COLUMNS], gl.float32, LAYOUT)
         # What stays in the unit for all of K: the corrections, or the one product of a scheme that has none.
@@ -123,19 +125,24 @@ def multiply_tiles(
                 total += block
             count += 1
 
+        if not LATE:
+            b_spread = gl.convert_layout(b_shift, gl.SliceLayout(0, LAYOUT))
         stayed = hopper.warpgroup_mma_wait(0, deps=[staying])
         mbarrier.arrive(ring.free.index(find_stage(ring, count - 1)[0]))
         total = stayed if SCHEME.steps is None else total + stayed * (1 / SCHEME.lift)
         window = open_window(c, epilogue, out, matrix, row, column)
-        if out.mirrored:
-            # The unit's own layout suits a tile and its image alike.
-            b_spread = gl.convert_layout(b_shift, gl.SliceLayout(0, LAYOUT))
-            store_part(window, out, unscale(total, a_shift[:, None], b_spread[None, :]), 0, LAYOUT)
-        else:
+        if LATE:
             parts = in_parts(total)
             for part in gl.static_range(len(parts)):
-                products = unscale(gl.convert_layout(parts[part], STORED), a_shift[:, None], b_shifts[part][None, :])
+                products = unscale(
+                    gl.convert_layout(parts[part], STORED), a_shift[:, None], b_shifts[part][None, :]
+                )
                 store_part(window, out, products, part * PART, STORED)
+        elif out.mirrored:
+            # The unit's own layout suits a tile and its image alike.
+            store_part(window, out, unscale(total, a_shift[:, None], b_spread[None, :]), 0, LAYOUT)
+        else:
+            store_in_parts(window, out, unscale(total, a_shift[:, None], b_spread[None, :]), STORED)
 
 
 @gluon.jit

@@ -23,7 +23,9 @@ def stored_layout(warps: int, vector: int, transposed: bool) -> Any:
 @gluon.jit
 def prefetch_shifts(notes: gl.tensor, count: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
     """One to a thread, so that they take a single register while the tile is computed."""
-    return load_shifts(notes, count, gl.arange(0, COLUMNS, gl.BlockedLayout([1], [32], [gl.num_warps()], [0])))
+    return load_shifts(
+        notes, count, gl.arange(0, COLUMNS, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    )
 
 
 @gluon.jit
