@@ -17,6 +17,7 @@ from torch import Tensor
 
 import dotwise
 from dotwise.bench import clock
+from dotwise.bench.report import too_slow
 
 COUNT, MOST_FLOPS, MOST_ELEMENTS = 200, 2**38, 2**27
 LAYOUTS = ("plain", "plain", "transposed", "transposed", "offset", "stepped")
@@ -61,7 +62,7 @@ def main() -> None:
         theirs, ours = (1e6 * each for each in clock.alternate(ways, a.device, rounds=3))
         scheme = dotwise.explain(a, b).scheme
         speedups += [theirs / ours] * bool(scheme)
-        if ours > max(1.05 * theirs, theirs + 10):
+        if too_slow(ours, theirs):
             slower += 1
             print(f"{case}: {ours:.1f} us by {scheme or 'PyTorch'}, for {theirs:.1f}")
     print(f"Of {COUNT}, all are within the bound, {slower} too slow, and {len(speedups)} routed.")

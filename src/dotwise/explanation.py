@@ -43,7 +43,7 @@ class Explanation:
         }
         if plan := self._plan:
             slices = f", K in up to {plan.slices} slices" if plan.slices > 1 else ""
-            tile = plan.specialised or plan.tile
+            tile = plan.best_tile
             lines["kernel"] = f"{_kind(plan)}, {tile.rows}x{tile.columns} tiles{slices}"
         if self.bound is not None:
             lines["bound"] = f"{self.bound / U:.0f} * 2^-24 * |a| @ |b| for each element"

@@ -53,12 +53,17 @@ def make_report(device: torch.device, results: list[Result], models: Sequence[Mo
     return Report(name, versions, note, results, means, list(models))
 
 
+def too_slow(ours: float, theirs: float) -> bool:
+    """Whether a time in microseconds exceeds PyTorch's by more than a route may."""
+    return ours > max(1.05 * theirs, theirs + 10)
+
+
 def disagreement(results: list[Result], fp32_rate: float) -> str | None:
     """How this card departs from the hardware table, by which levels choose their routes."""
     faults = []
     for result in results:
         theirs, ours = result.figures[0], result.ours
-        slower = ours.microseconds > max(1.05 * theirs.microseconds, theirs.microseconds + 10)
+        slower = too_slow(ours.microseconds, theirs.microseconds)
         if slower and result.route != "torch" and " hostile " not in result.name:
             faults.append(f"{printable(result.name)} was routed, and is slower than PyTorch")
     rates = [each.figures[0].tflops for each in results if each.figures[0].microseconds > LONG_ENOUGH]

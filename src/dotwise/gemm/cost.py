@@ -62,7 +62,7 @@ def torch_time(problem: Problem, rates: Rates, processors: int, tf32: bool) -> f
 
 
 def plan_time(problem: Problem, plan: Plan, rates: Rates, processors: int) -> float:
-    k, bandwidth, tile = plan.slice_k(problem.k), rates.memory * processors, plan.specialised or plan.tile
+    k, bandwidth, tile = plan.slice_k(problem.k), rates.memory * processors, plan.best_tile
     kernel = KERNELS[_kernel_name(plan)]
 
     split = [plan.operands(problem)[side] for side in plan.presplit]

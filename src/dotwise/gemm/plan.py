@@ -10,7 +10,7 @@ from dotwise.hardware import Gpu, Target
 from dotwise.schemes import IEEE, Scheme
 
 Family = Literal["presplit", "streamed", "fma"]
-"""Both operands split beforehand; the larger split in registers, or both; or neither split."""
+"""Both operands split beforehand; one or both split in registers; or neither split."""
 
 SLICE_UNIT = 64
 """Slices of K are multiples of this, so that no block straddles two."""
@@ -73,6 +73,11 @@ class Plan:
         return self.family == "streamed" and self.specialised is not None
 
     @property
+    def best_tile(self) -> Tile:
+        """That of the kernel which runs unless Gluon fails."""
+        return self.specialised or self.tile
+
+    @property
     def guard_apart(self) -> bool:
         """Whether the guard has a launch of its own. Small tiles are for products that cannot afford one."""
         return self.tile.rows > SMALL_SIDE
@@ -129,7 +134,7 @@ def with_slices(plan: Plan, problem: Problem, gpu: Gpu) -> Iterator[Plan]:
     """The plan, and then the split-K forms of it that fill whole waves of processors."""
     most = problem.k // MIN_SLICE
     counts = {
-        min(waves * gpu.processors // plan.tiles(problem, plan.specialised), most) for waves in range(1, 9)
+        min(waves * gpu.processors // plan.tiles(problem, plan.best_tile), most) for waves in range(1, 9)
     }
     yield plan
     yield from (replace(plan, slices=count) for count in sorted(counts) if count > 1)

@@ -80,19 +80,18 @@ def route_level(problem: Problem, level: Level, machine: Machine, setting: str, 
     elif problem.k < MIN_K:
         why = f"K = {problem.k} is under {MIN_K}, where splitting would cost accuracy"
     else:
-        rates, count = gpu.target.rates, gpu.processors
-        theirs = cost.torch_time(problem, rates, count, tf32=torch_will_do and setting != "ieee")
+        theirs = cost.torch_time(
+            problem, gpu.target.rates, gpu.processors, tf32=torch_will_do and setting != "ieee"
+        )
         if torch_will_do and (theirs <= cost.LAUNCHES + machine.detour or problem.flops < MIN_FLOPS):
             return Route("torch", "PyTorch is done before our kernels would be launched")
         # PyTorch copies an interleaved operand too, and more slowly, so neither copy is counted.
-        tidy = problem.gathered(problem.interleaved)
-        plans = fast_plans(tidy, level.fast, gpu)
-        times = {plan: cost.plan_time(tidy, plan, rates, count) + machine.detour for plan in plans}
-        best = min(times, key=times.__getitem__)
+        times = _ranked(problem.gathered(problem.interleaved), level.fast, gpu, machine.detour)
+        best = next(iter(times))
         why = f"{level.fast.name} is estimated at {times[best] * 1e6:.0f} us"
         why += f" and PyTorch at {theirs * 1e6:.0f} us" if torch_will_do else _too_coarse(setting, level)
         if times[best] < theirs or not torch_will_do:
-            plain = min((plan for plan in times if not plan.fused), key=times.__getitem__)
+            plain = next(plan for plan in times if not plan.fused)
             best, plain = (replace(plan, gathered=problem.interleaved) for plan in (best, plain))
             route = _on_kernels(problem, replace(best, fallback=plain) if best.fused else best, why)
             return replace(route, rival=theirs) if torch_will_do else route
@@ -118,11 +117,20 @@ def route_mirrored(problem: Problem, route: Route, machine: Machine) -> Route | 
         or plan.gathered
     ):
         return None
-    rates, plans = gpu.target.rates, fast_plans(problem, plan.scheme, gpu, mirrored=True)
-    times = {each: cost.plan_time(problem, each, rates, gpu.processors) + machine.detour for each in plans}
-    best = min(times, key=times.__getitem__)
+    times = _ranked(problem, plan.scheme, gpu, machine.detour, mirrored=True)
+    best = next(iter(times))
     # A triangle needs the split pass, which a small result of a long K may not be worth.
     return replace(route, plan=best) if times[best] < route.rival else None
+
+
+def _ranked(
+    problem: Problem, scheme: Scheme, gpu: Gpu, detour: float, mirrored: bool = False
+) -> dict[Plan, float]:
+    """A level's plans and their estimates, the fastest first."""
+    assert gpu.target.rates is not None
+    plans = fast_plans(problem, scheme, gpu, mirrored)
+    times = {plan: cost.plan_time(problem, plan, gpu.target.rates, gpu.processors) + detour for plan in plans}
+    return dict(sorted(times.items(), key=lambda each: each[1]))
 
 
 def _on_kernels(problem: Problem, plan: Plan, reason: str) -> Route:

@@ -139,8 +139,7 @@ def _product(shape: Shape, plan: Plan, out_type: torch.dtype, epilogue: Epilogue
 def _specialised(shape: Shape, plan: Plan, out_type: torch.dtype, epilogue: Epilogue) -> Launch:
     from dotwise.gemm.kernels.specialised import dotwise_specialised
 
-    tile = plan.specialised
-    assert tile is not None
+    tile = plan.best_tile
     pieces = (_in_gluon(shape.descriptor(side, tile.depth)) for side in (tile.rows, tile.columns))
     buffers = (pointer_to(out_type), *_epilogue(epilogue), *pieces, pointer_to(torch.int32))
     constants = (plan.scheme, tile.rows, tile.columns, tile.depth, tile.stages)
@@ -177,7 +176,7 @@ def _persistent(
     from dotwise.gemm.kernels.storing import stored_layout
 
     plan = shape.plan
-    tiles = shape.tiles(plan.specialised or plan.tile)
+    tiles = shape.tiles(plan.best_tile)
     layout = (*views, shape.both_shelves(), shape.extent(), shape.space(), shape.output(epilogue))
     stored = stored_layout(warps, divisor_of(shape.problem.b.rows), plan.swapped)
     fixed = (*layout, Argument("i32", tiles), *map(Constant, (*constants, stored)))

@@ -8,7 +8,7 @@ from dotwise.gemm.driver import LEAST_DESCRIBED
 from dotwise.gemm.kernels.addressing import Extent, Output, Shelf, View, Workspace
 from dotwise.gemm.launch import Argument, Constant, Descriptor
 from dotwise.gemm.plan import Plan, Tile
-from dotwise.gemm.problem import VECTOR, Epilogue, Problem
+from dotwise.gemm.problem import VECTOR, Epilogue, Problem, contiguous_strides
 
 PITCH_UNIT = 16
 """Rows of pieces are padded to a multiple of this, so that each starts on a 32-byte memory sector."""
@@ -49,7 +49,9 @@ class Shape:
 
     def _shelve(self, side: int) -> None:
         batch, rows = self.own_batch(side), self.operands[side].rows
-        strides = tuple(rows * prod(batch[axis + 1 :]) if size > 1 else 0 for axis, size in enumerate(batch))
+        strides = tuple(
+            rows * step * (size > 1) for size, step in zip(batch, contiguous_strides(batch), strict=True)
+        )
         self.shelves[side] = Shelf(
             Argument("i64", self.noted_rows), _each("i32", batch), _each("i64", strides)
         )

@@ -182,7 +182,7 @@ class Target:
     descriptors: bool = False
     """Whether tiles load through tensor descriptors."""
     warpgroups: bool = False
-    """Whether it has the asynchronous products that the warp-specialised kernel is written for."""
+    """Whether it has the asynchronous products that the warp-specialised kernels are written for."""
     rates: Rates | None = None
     """Present only where splitting pays: a level takes the fast path nowhere else."""
 
