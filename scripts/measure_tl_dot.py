@@ -6,9 +6,10 @@ import torch
 from rich.console import Console
 from torch import Tensor
 
-from dotwise import devices
-from dotwise.bench import cases, contenders, measure, report, triton_peer
-from dotwise.schemes import DOT_SCHEMES
+from dotwise.hardware import devices
+from dotwise.numerics.schemes import DOT_SCHEMES
+from dotwise.ops.gemm import triton_peer
+from dotwise.tools.bench import cases, contenders, measure, report
 
 SHAPE = "4096x4096x4096"
 

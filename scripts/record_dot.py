@@ -15,11 +15,12 @@ import torch
 import triton
 import triton.language as tl
 
-from dotwise import devices, emulate
+from dotwise import emulate
 from dotwise.emulate.targets import MODELLED
 from dotwise.emulate.units import accumulate
+from dotwise.hardware import devices
 from dotwise.language import tl_dot
-from dotwise.schemes import BF16, DOT_SCHEMES, FP16, FP32, Format
+from dotwise.numerics.schemes import BF16, DOT_SCHEMES, FP16, FP32, Format
 
 M, N, K = 64, 16, 32
 KINDS = ("ties", "inf-nan", "overflow", "zeros", "subnormal-in", "subnormal-out", "cancellation", "wide")

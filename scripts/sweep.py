@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 import dotwise
-from dotwise.bench import clock
-from dotwise.bench.report import too_slow
+from dotwise.tools.bench import clock
+from dotwise.tools.bench.report import too_slow
 
 COUNT, MOST_FLOPS, MOST_ELEMENTS = 200, 2**38, 2**27
 LAYOUTS = ("plain", "plain", "transposed", "transposed", "offset", "stepped")

@@ -15,13 +15,13 @@ pytest.register_assert_rewrite("tests.support", "tests.language.running")
 import tests.compiler
 import tests.interpreter
 import tests.machines
-from dotwise import devices, toolchain
 from dotwise.emulate.targets import MODELLED
-from dotwise.schemes import FP16X3
+from dotwise.hardware import devices, toolchain
+from dotwise.numerics.schemes import FP16X3
 from tests.support import DEVICE, setting
 
 if not toolchain.triton_shortfall():
-    import dotwise.gemm.pipeline  # noqa: F401
+    import dotwise.runtime.pipeline  # noqa: F401
 
 if toolchain.interpreting():
     tests.interpreter.speed_up()
@@ -116,5 +116,5 @@ def fast():
 @pytest.fixture
 def unwarned(monkeypatch):
     """As in a process where nothing has fallen back yet."""
-    monkeypatch.setattr("dotwise.execution._warned", set())
-    monkeypatch.setattr("dotwise.execution._unbuildable", set())
+    monkeypatch.setattr("dotwise.ops.gemm.pipeline._warned", set())
+    monkeypatch.setattr("dotwise.ops.gemm.pipeline._unbuildable", set())

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import torch
 
-from dotwise import devices
+from dotwise.hardware import devices
 
 
 def nvidia(major, minor):

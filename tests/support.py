@@ -6,13 +6,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from dotwise import devices, toolchain
-from dotwise.bounds import relative_bound, underflow_bound
-from dotwise.decision import decide
 from dotwise.emulate.targets import MODELLED
-from dotwise.execution import execute
-from dotwise.gemm.plan import FMA, make_fused, make_plan
-from dotwise.schemes import FP16X3, IEEE, SCHEMES
+from dotwise.hardware import devices, toolchain
+from dotwise.numerics.bounds import relative_bound, underflow_bound
+from dotwise.numerics.schemes import FP16X3, IEEE, SCHEMES
+from dotwise.ops.gemm.lookup import decide
+from dotwise.ops.gemm.pipeline import execute
+from dotwise.ops.gemm.plan import FMA, make_fused, make_plan
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 GPU = next((name for name, target in MODELLED.items() if target is devices.locate(DEVICE).target()), None)

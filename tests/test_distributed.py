@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from dotwise.bounds import relative_bound
-from dotwise.schemes import FP16X3
+from dotwise.numerics.bounds import relative_bound
+from dotwise.numerics.schemes import FP16X3
 from tests.support import HAS_DROP_IN
 
 pytestmark = [

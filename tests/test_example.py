@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
-from dotwise.bench.inputs import read_cases
+from dotwise.tools.bench.inputs import read_cases
 
 MODEL = os.environ.get("DOTWISE_TEST_MODEL")
 

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from dotwise import emulate as emulate
     from dotwise import testing as testing
-    from dotwise.explanation import explain
-    from dotwise.ops import linear, matmul
+    from dotwise.ops.explanation import explain
+    from dotwise.ops.gemm.api import linear, matmul
     from dotwise.override.switch import disable, enable, enabled
-    from dotwise.policy import (
+    from dotwise.runtime.settings import (
         current_dot_precision,
         has_fast_reduced_precision_fp32_dot,
         is_tf32_supported,
@@ -36,16 +36,16 @@ __all__ = [
 ]
 
 _HOMES = {
-    "current_dot_precision": "policy",
+    "current_dot_precision": "runtime.settings",
     "disable": "override.switch",
     "enable": "override.switch",
     "enabled": "override.switch",
-    "explain": "explanation",
-    "has_fast_reduced_precision_fp32_dot": "policy",
-    "is_tf32_supported": "policy",
-    "linear": "ops",
-    "matmul": "ops",
-    "torch_fp32_precision": "policy",
+    "explain": "ops.explanation",
+    "has_fast_reduced_precision_fp32_dot": "runtime.settings",
+    "is_tf32_supported": "runtime.settings",
+    "linear": "ops.gemm.api",
+    "matmul": "ops.gemm.api",
+    "torch_fp32_precision": "runtime.settings",
 }
 _MODULES = ("emulate", "testing")
 

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from dotwise.schemes import DOT_SCHEMES
+from dotwise.numerics.schemes import DOT_SCHEMES
 
 
 @pytest.fixture(params=list(DOT_SCHEMES))
@@ -31,7 +31,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     stack.enter_context(pytest.MonkeyPatch.context()).setenv("TRITON_INTERPRET", "1")
 
     from dotwise.emulate.targets import find_modelled
-    from dotwise.toolchain import interpreter_shortfall
+    from dotwise.hardware.toolchain import interpreter_shortfall
 
     try:
         target = find_modelled(name)

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import dotwise
+from dotwise.emulate.operands import read_operands
 from dotwise.emulate.product import as_host
 from dotwise.emulate.targets import MODELLED
-from dotwise.operands import read_operands
-from dotwise.schemes import DOT_SCHEMES, SCHEMES
+from dotwise.numerics.schemes import DOT_SCHEMES, SCHEMES
 from dotwise.testing import assert_matmul_close
 from tests.support import DEVICE, GPU, assert_same_bits, setting
 

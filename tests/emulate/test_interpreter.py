@@ -5,7 +5,7 @@ import torch
 
 import dotwise
 from dotwise import emulate
-from dotwise.schemes import SCHEMES
+from dotwise.numerics.schemes import SCHEMES
 from dotwise.testing import assert_matmul_close
 from tests.support import INF, assert_same_bits, setting
 

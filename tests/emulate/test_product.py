@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from dotwise import emulate
-from dotwise.schemes import SCHEMES
+from dotwise.numerics.schemes import SCHEMES
 from tests.support import LAYOUTS, assert_same_bits, whole
 
 

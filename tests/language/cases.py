@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass, replace
 
 from dotwise.hardware.facts import FLOAT8, WIDTHS
-from dotwise.schemes import DOT_SCHEMES
+from dotwise.numerics.schemes import DOT_SCHEMES
 
 SIZES = (1, 2, 4, 8, 16, 32, 64, 128)
 EPILOGUES = ("none", "transpose", "add-matrix", "add-row", "add-column", "softmax", "chain")

@@ -1,7 +1,6 @@
 import pytest
 
-from dotwise import toolchain
-from dotwise.hardware import TARGETS
+from dotwise.hardware import TARGETS, toolchain
 
 collect_ignore_glob = ["test_*.py"] if toolchain.triton_shortfall() else []
 
@@ -16,7 +15,7 @@ def interpret_as(monkeypatch):
 
 @pytest.fixture
 def like_nvidia():
-    from dotwise import devices
+    from dotwise.hardware import devices
     from tests.support import DEVICE
 
     target = devices.locate(DEVICE).target()

@@ -2,9 +2,9 @@
 
 import torch
 
-from dotwise.bounds import U, dot_bound
 from dotwise.hardware.facts import FLOAT8, WIDTHS
-from dotwise.schemes import BF16, DOT_SCHEMES, FP16, FP16X1
+from dotwise.numerics.bounds import U, dot_bound
+from dotwise.numerics.schemes import BF16, DOT_SCHEMES, FP16, FP16X1
 from dotwise.testing import assert_matmul_close
 from tests.language.cases import Case
 from tests.language.kernel import case_kernel, constants, pointer_types

@@ -7,7 +7,7 @@ import pytest
 
 from dotwise.hardware import TARGETS, Shape
 from dotwise.language import call, tl_dot
-from dotwise.schemes import DOT_SCHEMES
+from dotwise.numerics.schemes import DOT_SCHEMES
 from tests.language import compiling
 from tests.language.cases import Case
 

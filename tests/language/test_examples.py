@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import dotwise
-from dotwise.bounds import U, dot_bound
-from dotwise.schemes import DOT_SCHEMES
+from dotwise.numerics.bounds import U, dot_bound
+from dotwise.numerics.schemes import DOT_SCHEMES
 from tests.support import DEVICE, INF, LAYOUTS, assert_same_bits, setting
 
 attention, tf32_matmul = import_module("examples.attention"), import_module("examples.tf32_matmul")

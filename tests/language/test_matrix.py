@@ -4,7 +4,7 @@ import pytest
 
 from dotwise.hardware import TARGETS
 from dotwise.hardware.facts import FLOAT8
-from dotwise.schemes import DOT_SCHEMES
+from dotwise.numerics.schemes import DOT_SCHEMES
 from tests.language import compiling
 from tests.language.cases import EPILOGUES, SIZES, Case, sample
 from tests.language.running import check

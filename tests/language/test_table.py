@@ -3,8 +3,8 @@
 import pytest
 
 from dotwise.hardware import TARGETS, Shape
-from dotwise.info.dot import describe_dot
-from dotwise.toolchain import table_version
+from dotwise.hardware.toolchain import table_version
+from dotwise.tools.info.dot import describe_dot
 from tests.language import compiling
 from tests.language.cases import Case
 from tests.language.test_matrix import COMPILED

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from dotwise.bounds import dot_bound
-from dotwise.schemes import DOT_SCHEMES
+from dotwise.numerics.bounds import dot_bound
+from dotwise.numerics.schemes import DOT_SCHEMES
 from tests.language.running import dot, draw
 from tests.support import INF, LARGEST, NAN, assert_same_bits
 

@@ -1,7 +1,7 @@
 import pytest
 
 import dotwise
-from dotwise.override import calls
+from dotwise.ops.gemm import aten
 from tests.support import HAS_DROP_IN
 
 collect_ignore_glob = [] if HAS_DROP_IN else ["test_*.py"]
@@ -16,11 +16,11 @@ def _off_afterwards():
 @pytest.fixture
 def taken(monkeypatch):
     """The operator and the scheme of each call that the drop-in has taken."""
-    found, run = [], calls.Call.run
+    found, run = [], aten.Call.run
 
     def record(call, decision):
         found.append((call.operator, decision.route.scheme.name))
         return run(call, decision)
 
-    monkeypatch.setattr(calls.Call, "run", record)
+    monkeypatch.setattr(aten.Call, "run", record)
     return found

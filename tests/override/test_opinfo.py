@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import dotwise
-from dotwise import toolchain
-from dotwise.bounds import U, relative_bound
-from dotwise.override.calls import RANKS
-from dotwise.schemes import FP16X3
+from dotwise.hardware import toolchain
+from dotwise.numerics.bounds import U, relative_bound
+from dotwise.numerics.schemes import FP16X3
+from dotwise.ops.gemm.aten import RANKS
 
 pytest.importorskip("expecttest")
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import dotwise
-from dotwise.override.calls import RANKS
+from dotwise.ops.gemm.aten import RANKS
 from tests.machines import amd, nvidia
 from tests.support import assert_same_bits, setting
 

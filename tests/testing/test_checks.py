@@ -8,7 +8,7 @@ import torch
 
 import dotwise
 from dotwise import emulate
-from dotwise.schemes import LEVELS, SCHEMES
+from dotwise.numerics.schemes import LEVELS, SCHEMES
 from dotwise.testing import assert_matmul_close
 from tests.support import INF, NAN
 

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from dotwise import emulate
+from dotwise.emulate.operands import read_operands
 from dotwise.emulate.product import as_host
 from dotwise.emulate.targets import MODELLED
-from dotwise.operands import read_operands
-from dotwise.schemes import SCHEMES
+from dotwise.numerics.schemes import SCHEMES
 from dotwise.testing import assert_matmul_close, error_bound
 from tests.support import INF, LARGEST, assert_within_hosts_bound
 

@@ -12,8 +12,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from dotwise.cli.options import Format
-from dotwise.schemes import LEVELS
-from dotwise.text import printable
+from dotwise.numerics.schemes import LEVELS
+from dotwise.tools.text import printable
 
 CPU_SHAPES = ["256x256x256", "1024x1024x1024"]
 
@@ -64,10 +64,10 @@ def bench(
     """Measure the speed and error of float32 matmuls on this machine."""
     import torch
 
-    from dotwise.bench import cases, contenders, measure, report, steps
-    from dotwise.bench.inputs import read_cases
-    from dotwise.bench.models import MODELS
     from dotwise.override.switch import enabled
+    from dotwise.tools.bench import cases, contenders, measure, report, steps
+    from dotwise.tools.bench.inputs import read_cases
+    from dotwise.tools.bench.models import MODELS
 
     device = (
         torch.device("cuda", torch.cuda.current_device())
@@ -86,7 +86,7 @@ def bench(
         chosen += [case for name in suite or [] for case in cases.suite(name)]
         chosen += [case for path in inputs or [] for case in read_cases(path)]
         if plot is not None:
-            from dotwise.bench import plot as plotting
+            from dotwise.tools.bench import plot as plotting
 
             plotting.check_path(plot)
             if not chosen:

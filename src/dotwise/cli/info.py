@@ -11,9 +11,9 @@ from dotwise.cli.options import Format
 
 if TYPE_CHECKING:
     from dotwise.hardware import Target
-    from dotwise.info.dot import DotReport
-    from dotwise.info.machine import MachineReport
-    from dotwise.info.target import TargetReport
+    from dotwise.tools.info.dot import DotReport
+    from dotwise.tools.info.machine import MachineReport
+    from dotwise.tools.info.target import TargetReport
 
 
 def info(
@@ -37,9 +37,9 @@ def info(
     format: Annotated[Format, typer.Option(help="How to print the answer.")] = Format.table,
 ) -> None:
     """Show this machine's devices and precision, a target's facts, or what one dot becomes."""
-    from dotwise import toolchain
-    from dotwise.info.dot import describe_dot
-    from dotwise.info.target import describe_target
+    from dotwise.hardware import toolchain
+    from dotwise.tools.info.dot import describe_dot
+    from dotwise.tools.info.target import describe_target
 
     report: MachineReport | TargetReport | DotReport
     triton = toolchain.table_version()
@@ -52,7 +52,7 @@ def info(
         elif target is not None:
             report = describe_target(_find(target), triton)
         else:
-            from dotwise.info.machine import describe_machine
+            from dotwise.tools.info.machine import describe_machine
 
             report = describe_machine()
     except ValueError as error:
@@ -68,7 +68,7 @@ def _find(name: str | None) -> "Target":
 
     if name is not None and is_target_name(name):
         return find_target(name)
-    from dotwise.devices import locate
+    from dotwise.hardware.devices import locate
 
     if (target := locate(name).target()) is None:
         what = "this machine has no GPU" if name is None else f"{name!r} is not a GPU of this machine"

@@ -45,8 +45,8 @@ def inspect(
     format: Annotated[Format, typer.Option(help="How to print the dots.")] = Format.table,
 ) -> int:
     """List the dots that a program compiles, or what one kernel becomes on several GPUs."""
-    from dotwise.inspection import launch, report
-    from dotwise.inspection.records import Record
+    from dotwise.tools.inspection import launch, report
+    from dotwise.tools.inspection.records import Record
 
     checks, targets = (
         [name for each in fail_on or () for name in _split(each)],
@@ -99,7 +99,7 @@ def _read_targets(context: typer.Context, names: str | None) -> list[str]:
 def _check_kernel_call(
     context: typer.Context, path: str, arguments: list[str] | None, targets: list[str], warps: int | None
 ) -> None:
-    from dotwise.toolchain import triton_shortfall
+    from dotwise.hardware.toolchain import triton_shortfall
 
     check_program(context, path, False)
     if arguments:

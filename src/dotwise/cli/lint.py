@@ -22,10 +22,10 @@ class _Parser(argparse.ArgumentParser):
 
 
 def lint(arguments: list[str]) -> int:
-    from dotwise.lint.checking import Options, Outcome, check_files
-    from dotwise.lint.files import Finder
-    from dotwise.lint.output import report
-    from dotwise.lint.source import SourceError
+    from dotwise.tools.lint.checking import Options, Outcome, check_files
+    from dotwise.tools.lint.files import Finder
+    from dotwise.tools.lint.output import report
+    from dotwise.tools.lint.source import SourceError
 
     parser = _Parser("dotwise lint", description=SUMMARY, allow_abbrev=False)
     parser.add_argument("paths", nargs="*", metavar="PATH", help="files and folders; by default, this folder")
@@ -43,7 +43,7 @@ def lint(arguments: list[str]) -> int:
         parser.error("--precision is what a fix writes; add --fix or --diff")
     try:
         if given.precision is not None:
-            from dotwise.lint.fixes import read_precision
+            from dotwise.tools.lint.fixes import read_precision
 
             given.precision = read_precision(given.precision)
         finder = Finder()

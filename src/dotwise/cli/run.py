@@ -12,11 +12,11 @@ import typer
 from rich.console import Console
 
 from dotwise.cli.options import FAILED_CHECK, WRONG_CALL
-from dotwise.run.program import after_import, run_program
-from dotwise.schemes import lookup
+from dotwise.numerics.schemes import lookup
+from dotwise.tools.run.program import after_import, run_program
 
 if TYPE_CHECKING:
-    from dotwise.run.ledger import Ledger
+    from dotwise.tools.run.ledger import Ledger
 
 PIPE_WIDTH = 160
 
@@ -69,7 +69,7 @@ def _supervise(
             print(f"dotwise: {error}", file=sys.stderr)
             sys.exit(WRONG_CALL)
         if report:
-            from dotwise.run.ledger import Ledger
+            from dotwise.tools.run.ledger import Ledger
 
             ledgers.append(Ledger(check))
             switch.watch(ledgers[0])
@@ -81,7 +81,7 @@ def _supervise(
     if not ledgers:
         print("dotwise: the program did not import torch, so there is nothing to report", file=sys.stderr)
         return status
-    from dotwise.run.summary import failures, print_summary
+    from dotwise.tools.run.summary import failures, print_summary
 
     sys.stdout.flush()
     print_summary(ledgers[0], Console(stderr=True, width=None if sys.stderr.isatty() else PIPE_WIDTH))

@@ -4,11 +4,11 @@ from functools import partial
 
 import numpy as np
 
-from dotwise.dot_plan import plan_float32
 from dotwise.emulate.numbers import Array, piece
 from dotwise.emulate.units import accumulate, chain
 from dotwise.hardware import Dot, Target
-from dotwise.schemes import FP32, Format, Scheme
+from dotwise.hardware.dot_plan import plan_float32
+from dotwise.numerics.schemes import FP32, Format, Scheme
 
 
 def dot(target: Target, scheme: Scheme, format: Format, a: Array, b: Array, c: Array) -> Array:

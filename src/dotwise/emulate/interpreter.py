@@ -13,12 +13,11 @@ import triton.language as tl
 from triton.language.semantic import TritonSemantic
 from triton.runtime.interpreter import TensorHandle, interpreter_builder
 
-from dotwise import devices, toolchain
 from dotwise.emulate.dot import dot
 from dotwise.emulate.numbers import Array, fma, round_to
 from dotwise.emulate.units import accumulate, chain
-from dotwise.hardware import Dot, Target
-from dotwise.schemes import BF16, DOT_SCHEMES, FP16, FP32, IEEE
+from dotwise.hardware import Dot, Target, devices, toolchain
+from dotwise.numerics.schemes import BF16, DOT_SCHEMES, FP16, FP32, IEEE
 
 _FORMATS = {format.name: format for format in (FP32, FP16, BF16)}
 

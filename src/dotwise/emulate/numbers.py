@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dotwise.schemes import FP32, Format, Rounding, Scheme
+from dotwise.numerics.schemes import FP32, Format, Rounding, Scheme
 
 Array = np.ndarray
 

@@ -10,11 +10,11 @@ import torch
 from dotwise.emulate import scaled
 from dotwise.emulate.dot import dot
 from dotwise.emulate.numbers import Array
+from dotwise.emulate.operands import Operands, Values, read_operands
 from dotwise.emulate.targets import find_modelled
 from dotwise.emulate.units import panels
 from dotwise.hardware import Target
-from dotwise.operands import Operands, Values, read_operands
-from dotwise.schemes import SCHEMES, Scheme
+from dotwise.numerics.schemes import SCHEMES, Scheme
 
 TILE = 4096
 """Elements of the result. A step's products for this many stay in the processor's cache."""

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dotwise.bounds import guard_share
 from dotwise.emulate.numbers import Array, exponents, piece
 from dotwise.emulate.units import Cut, accumulate, panels
-from dotwise.gemm.plan import fixed_plan
 from dotwise.hardware import Target
-from dotwise.schemes import FP32, MAX_SHIFT, NEAR_OVERFLOW, ROW_TOP, Scheme
+from dotwise.numerics.bounds import guard_share
+from dotwise.numerics.schemes import FP32, MAX_SHIFT, NEAR_OVERFLOW, ROW_TOP, Scheme
+from dotwise.ops.gemm.plan import fixed_plan
 
 
 class Notes(NamedTuple):

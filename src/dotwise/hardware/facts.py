@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from dotwise.schemes import BF16, FP16, TF32, Format, Rounding, Scheme
+from dotwise.numerics.schemes import BF16, FP16, TF32, Format, Rounding, Scheme
 
 Evidence = Literal["recorded", "published", "unknown"]
 """Seen on the hardware, taken from a paper or data sheet, or a cautious stand-in."""

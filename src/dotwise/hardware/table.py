@@ -18,7 +18,7 @@ from dotwise.hardware.facts import (
     Target,
     Unit,
 )
-from dotwise.schemes import BF16, FP16
+from dotwise.numerics.schemes import BF16, FP16
 
 OLDEST_TRITON, NEWEST_TRITON = (3, 6), (3, 9)
 """The versions that the table describes."""

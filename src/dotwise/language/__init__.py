@@ -1,6 +1,6 @@
 """`tl_dot`: one explicit, portable dot for Triton kernels."""
 
-from dotwise.toolchain import triton_shortfall
+from dotwise.hardware.toolchain import triton_shortfall
 
 if _shortfall := triton_shortfall():
     raise ImportError(f"dotwise.language cannot be imported: {_shortfall}")

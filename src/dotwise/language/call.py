@@ -7,11 +7,10 @@ from typing import Any
 
 import triton.language as tl
 
-from dotwise import toolchain
-from dotwise.dot_plan import SUM_TYPES, DotPlan, interpreted, plan_dot
-from dotwise.hardware import TARGETS, Dot, Shape, Target, find_target
+from dotwise.hardware import TARGETS, Dot, Shape, Target, find_target, toolchain
+from dotwise.hardware.dot_plan import SUM_TYPES, DotPlan, interpreted, plan_dot
 from dotwise.hardware.facts import WIDTHS
-from dotwise.schemes import DOT_SCHEMES, LEVELS, SCHEMES, Scheme
+from dotwise.numerics.schemes import DOT_SCHEMES, LEVELS, SCHEMES, Scheme
 
 _NAMES = ", ".join(f'"{name}"' for name in DOT_SCHEMES)
 _ADVICE = f"write one of {_NAMES}, or a tl.constexpr parameter that is given dotwise.current_dot_precision()"

@@ -11,9 +11,9 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from dotwise import dot_plan, schemes
-from dotwise.hardware import facts, table
+from dotwise.hardware import dot_plan, facts, table
 from dotwise.language import call, lowering, rounding, tiles
+from dotwise.numerics import schemes
 
 
 @triton.constexpr_function

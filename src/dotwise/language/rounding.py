@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from dotwise import schemes
+from dotwise.numerics import schemes
 
 FP32_BITS = tl.constexpr(schemes.FP32.bits)
 BF16_BITS = tl.constexpr(schemes.BF16.bits)

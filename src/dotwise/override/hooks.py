@@ -8,12 +8,12 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from dotwise import policy
-from dotwise.decision import Decision
-from dotwise.execution import past_the_drop_in, this_thread
-from dotwise.gemm.route import MIN_FLOPS, MIN_K
-from dotwise.override.calls import RANKS, Call
-from dotwise.schemes import LEVELS
+from dotwise.numerics.schemes import LEVELS
+from dotwise.ops.gemm.aten import RANKS, Call
+from dotwise.ops.gemm.lookup import Decision
+from dotwise.ops.gemm.pipeline import past_the_drop_in, this_thread
+from dotwise.ops.gemm.route import MIN_FLOPS, MIN_K
+from dotwise.runtime.settings import torch_setting
 
 Kernel = Callable[..., Any]
 
@@ -97,9 +97,7 @@ class _Maker:
 
     def consider(self, keys: Any, tensors: tuple[Tensor, ...], options: dict[str, Any]) -> Tensor | None:
         small = tensors[-2].numel() * tensors[-1].numel() < _LEAST_SIZES
-        if this_thread.wants_torch or (
-            small and policy.torch_setting(self.device_type) in settings.sufficient
-        ):
+        if this_thread.wants_torch or (small and torch_setting(self.device_type) in settings.sufficient):
             return None
         with torch._C.DisableTorchFunction():
             return past_the_drop_in(self.take, keys, tensors, options)

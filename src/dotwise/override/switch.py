@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import torch
 
-from dotwise import devices, toolchain
+from dotwise.hardware import devices, toolchain
+from dotwise.numerics.schemes import SCHEMES, lookup
 from dotwise.override import hooks
-from dotwise.schemes import SCHEMES, lookup
 
 OLDEST_TORCH = "2.9"
 """The first with `torch.library.get_kernel`."""

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
+from dotwise.emulate.operands import Operands
 from dotwise.emulate.product import as_dot, as_host
 from dotwise.hardware import Target
-from dotwise.operands import Operands
-from dotwise.schemes import FP32, Scheme
+from dotwise.numerics.schemes import FP32, Scheme
 
 
 def same_values(x: Tensor, y: Tensor) -> Tensor:

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dotwise import devices
+from dotwise.emulate.operands import Values, read_operands, read_tensor
 from dotwise.emulate.product import check_block, find_scheme
 from dotwise.emulate.targets import find_modelled
-from dotwise.operands import Values, read_operands, read_tensor
-from dotwise.schemes import FP32, lookup
+from dotwise.hardware import devices
+from dotwise.numerics.schemes import FP32, lookup
 from dotwise.testing import diagnosis
 from dotwise.testing.bits import differing_bits, same_values
 from dotwise.testing.statistical import statistical_bound

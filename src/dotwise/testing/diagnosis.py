@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dotwise.bounds import splitting_bound
 from dotwise.emulate.numbers import Array
+from dotwise.emulate.operands import Operands
 from dotwise.hardware import Target
-from dotwise.operands import Operands
-from dotwise.schemes import DOT_SCHEMES, FP32, LEVELS, SCHEMES, Scheme
+from dotwise.numerics.bounds import splitting_bound
+from dotwise.numerics.schemes import DOT_SCHEMES, FP32, LEVELS, SCHEMES, Scheme
 from dotwise.testing.bits import differing_bits
 from dotwise.testing.sample import FEWEST_ELEMENTS, take_sample
 from dotwise.testing.worst_case import Reference

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from dotwise.emulate.numbers import Array, piece, round_to
-from dotwise.operands import Operands
-from dotwise.schemes import TF32, Scheme
+from dotwise.emulate.operands import Operands
+from dotwise.numerics.schemes import TF32, Scheme
 
 MOST_PRODUCTS = 2**19
 FEWEST_ELEMENTS = 16

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dotwise.bounds import U, guard_share, splitting_bound, step_bound, units_for
 from dotwise.emulate.numbers import Array
-from dotwise.schemes import FP32, ROW_TOP, SCHEMES, Level, Scheme
+from dotwise.numerics.bounds import U, guard_share, splitting_bound, step_bound, units_for
+from dotwise.numerics.schemes import FP32, ROW_TOP, SCHEMES, Level, Scheme
 from dotwise.testing.sample import Sample, take_sample
 from dotwise.testing.worst_case import Reference
 

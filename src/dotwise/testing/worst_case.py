@@ -6,9 +6,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from dotwise.bounds import U, dot_bound, relative_bound, underflow_bound, units_for
-from dotwise.operands import Operands
-from dotwise.schemes import FP32, IEEE, Level, Scheme
+from dotwise.emulate.operands import Operands
+from dotwise.numerics.bounds import U, dot_bound, relative_bound, underflow_bound, units_for
+from dotwise.numerics.schemes import FP32, IEEE, Level, Scheme
 
 TINY = 2.0**-100
 """Under this, a later piece of a float32 value may be subnormal."""

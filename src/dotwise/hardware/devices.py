@@ -1,0 +1,108 @@
+"""What a user's `device` argument names, and which card is behind it."""
+
+from dataclasses import dataclass
+from functools import cache, cached_property, lru_cache
+
+import torch
+
+from dotwise.hardware import TARGETS, Gpu, Target, find_target, is_target_name, toolchain
+
+Device = torch.device | str | int | None
+"""What `torch.device` takes, a target's name, or None for the current accelerator."""
+
+
+@dataclass(frozen=True, eq=False)
+class Place:
+    type: str
+    """As PyTorch names it, so "cuda" for ROCm too."""
+    number: int | None = None
+    """None for the current device."""
+    named: Target | None = None
+    """Present if a target was named, and no device."""
+
+    @cached_property
+    def moves(self) -> bool:
+        """Whether it matters which device is the current one, which takes longer to ask than all the rest."""
+        if self.named is not None or self.number is not None:
+            return False
+        return any(_target(self.type, each) != _target(self.type, 0) for each in range(count(self.type)))
+
+    @cached_property
+    def _fixed(self) -> Target | None:
+        return self.named or _target(self.type, self.number or 0)
+
+    def target(self) -> Target | None:
+        """None for a CPU, and for a device that this machine does not have."""
+        return _target(self.type, getattr(torch, self.type).current_device()) if self.moves else self._fixed
+
+
+def locate(device: Device) -> Place:
+    try:
+        return _locate(device)
+    except TypeError:
+        raise TypeError(_unknown(device)) from None
+
+
+def forget_places() -> None:
+    _locate.cache_clear()
+
+
+@lru_cache(maxsize=256, typed=True)
+def _locate(device: Device) -> Place:
+    place = _read(device)
+    return _read(toolchain.imitation.target.name) if toolchain.imitation.named and not place.named else place
+
+
+def _read(device: Device) -> Place:
+    if device is None or isinstance(device, int):
+        present = "cuda" if torch.cuda.is_available() else "xpu" if torch.xpu.is_available() else "cpu"
+        return Place(present, device)
+    if isinstance(device, str) and is_target_name(device):
+        return Place("cuda" if device.startswith(("sm_", "gfx")) else "xpu", named=find_target(device))
+    try:
+        found = torch.device(device)
+    except RuntimeError:
+        raise ValueError(_unknown(device)) from None
+    return Place(found.type, found.index)
+
+
+def _unknown(device: object) -> str:
+    return (
+        f"unknown device {device!r}; use a torch.device, a name such as 'cuda:1' or 'cpu', "
+        f"or a target ({', '.join(TARGETS)})"
+    )
+
+
+@cache
+def count(type: str) -> int:
+    """How many GPUs of that type there are."""
+    if type not in ("cuda", "xpu"):
+        return 0
+    module = getattr(torch, type)
+    return module.device_count() if module.is_available() else 0
+
+
+@cache
+def _target(type: str, index: int) -> Target | None:
+    if not 0 <= index < count(type):
+        return None
+    if type == "cuda":
+        return describe_gpu(torch.device(type, index)).target
+    card = torch.xpu.get_device_properties(index)
+    if not card.has_subgroup_matrix_multiply_accumulate:
+        return find_target("xpu")
+    return TARGETS["dg2" if 8 in getattr(card, "sub_group_sizes", ()) else "pvc"]
+
+
+@cache
+def describe_gpu(device: torch.device) -> Gpu:
+    """The card behind a CUDA or ROCm device."""
+    card = torch.cuda.get_device_properties(device)
+    name = card.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}"
+    return Gpu(find_target(name, card.name), card.multi_processor_count)
+
+
+def has_float64(device: torch.device) -> bool:
+    if device.type == "xpu":
+        return torch.xpu.get_device_properties(device).has_fp64
+    return device.type in ("cpu", "cuda")

@@ -1,0 +1,1 @@
+"""Precisions, their error bounds, and the comparison with float64."""

@@ -1,0 +1,95 @@
+"""Each scheme's error bound, as docs/bounds.md derives it.
+
+For every element, |computed - exact| <= relative_bound * (|A| @ |B|) + underflow_bound.
+"""
+
+from math import ceil
+
+from dotwise.hardware import TARGETS, Unit
+from dotwise.numerics.schemes import FP32, GUARD_SHARE, GUARD_TERMS, ROW_TOP, Format, Scheme
+
+U = 2.0**-FP32.bits
+"""Float32's unit roundoff."""
+
+COMPLEX_FACTOR = 2**0.5
+"""Each part of a complex product keeps the bound for twice as many terms, and its modulus this times that."""
+
+_UNITS = {target.unit for target in TARGETS.values() if target.unit}
+
+
+def relative_bound(scheme: Scheme, k: int, unit: Unit | None = None) -> float:
+    """The bound for sums of `k` terms on that matrix unit, or on the worst that is known."""
+    if not scheme.pieces or k == 0:
+        return k * U
+    if unit is None:
+        return max(relative_bound(scheme, k, each) for each in _UNITS)
+
+    splitting, adding, growth = _parts(scheme, k, unit, scheme.steps)
+    # A faint value's pieces may be out of proportion to it, and are added up like the others.
+    excess = 2.0 ** (scheme.format.min_exponent - scheme.format.bits + ROW_TOP) / scheme.loss
+    guard = guard_share(k) * (1 + excess * growth)
+    return (splitting + adding + guard) / (1 - guard) if guard < 1 else float("inf")
+
+
+def dot_bound(scheme: Scheme, k: int, unit: Unit | None = None, exact_operands: bool = False) -> float:
+    """The bound of one `tl_dot`, relative to |A| @ |B| + |acc|, where nothing underflows or overflows.
+
+    `exact_operands` are in the scheme's format already, so that only the additions err.
+    """
+    if not scheme.pieces:
+        return (1 + k * U) * (1 + U) - 1
+    if unit is None:
+        return max(dot_bound(scheme, k, each, exact_operands) for each in _UNITS)
+    splitting, adding, _ = _parts(scheme, k, unit, None)
+    return adding if exact_operands else splitting + adding
+
+
+def guard_share(k: int) -> float:
+    """What faint values may cost a sum of `k` terms, relative to it, before it is recomputed."""
+    return GUARD_SHARE * min(k, GUARD_TERMS)
+
+
+def underflow_bound(k: int) -> float:
+    """What results below float32's least normal number can lose, in any scheme."""
+    return k * 2.0 ** (FP32.min_exponent - FP32.bits + 1)
+
+
+def units_for(format: Format) -> set[Unit]:
+    """Every unit that may get values of that format, from Triton or from another library."""
+    idle = (target.idle_unit for target in TARGETS.values())
+    return _UNITS | {unit for unit in idle if unit and format in unit.formats}
+
+
+def step_bound(unit: Unit, format: Format) -> float:
+    """What one step of the unit can lose, relative to the magnitudes that it adds."""
+    return (unit.step(format) + 1) * 2.0**-unit.fraction_bits + 2 * U
+
+
+def splitting_bound(scheme: Scheme) -> float:
+    """What a scheme loses of a product before anything is added."""
+    left = _leftovers(scheme)
+    size = [1 + left[0], *left[:-1]]
+    dropped = sum(size) ** 2 - size[0] ** 2 - sum(size[i] * size[j] for i, j in scheme.corrections)
+    return 2 * left[-1] + left[-1] ** 2 + dropped
+
+
+def _parts(scheme: Scheme, k: int, unit: Unit, longest_stay: int | None) -> tuple[float, float, float]:
+    """What splitting costs, what adding does, and what adding costs a term of any size, relative to it."""
+    left = _leftovers(scheme)
+    size = [1 + left[0], *left[:-1]]
+    corrections = sum(size[i] * size[j] for i, j in scheme.corrections)
+    step, steps = step_bound(unit, scheme.format), ceil(k / unit.step(scheme.format))
+    stay = min(steps, longest_stay or steps)
+    main = (1 + stay * step) * (1 + ceil(steps / stay) * U) - 1
+    small = len(scheme.corrections) * steps * step * (1 + main)
+    adding = main * (size[0] ** 2 + corrections) + small * corrections
+    return splitting_bound(scheme), adding, main + small
+
+
+def _leftovers(scheme: Scheme) -> list[float]:
+    """The most that remains of a value, relative to it, after each piece is taken off."""
+    leftovers, depth = [], -1
+    for rounding in scheme.roundings:
+        depth += scheme.format.bits + (rounding != "truncate")
+        leftovers.append(2.0**-depth if depth < FP32.bits else 0.0)
+    return leftovers

@@ -1,0 +1,80 @@
+"""`matmul` and `linear`."""
+
+import torch
+from torch import Tensor
+
+from dotwise.ops.gemm import arguments
+from dotwise.ops.gemm.autograd import by_operator, is_torchs, needs_operator, product
+from dotwise.ops.gemm.lookup import decide
+from dotwise.ops.gemm.pipeline import past_the_drop_in
+from dotwise.runtime import settings
+
+
+def matmul(
+    a: Tensor,
+    b: Tensor,
+    *,
+    precision: str | None = None,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The product of two tensors, with the shapes and broadcasting of `torch.matmul`.
+
+    Args:
+        a, b: Tensors of one dtype on one device. A level hands all but float32 and complex64 to PyTorch.
+        precision: A level ("highest", "high", "medium"), which promises an error bound and takes the fastest
+            route within it, or a scheme such as "fp16x3", which fixes the arithmetic. Either holds, gradients
+            included, under autocast and whatever PyTorch's flags say. None follows both.
+        out_dtype: The result's type. Sums are taken in float32 and rounded once to float16 or bfloat16.
+        out: A tensor of the result's shape and type, or an empty one, to write to.
+    """
+    if out_dtype is None and out is None:
+        return torch.matmul(a, b) if follows_autocast(a, precision) else product(a, b, None, precision)
+
+    if needs_operator(a, b):
+        arguments.check_tensors(a=a, b=b)
+        decision = None
+    else:
+        decision = decide(a, b, precision)
+    if out_dtype is None:
+        out_dtype = a.dtype
+    else:
+        arguments.check_out_dtype(out_dtype, a.dtype)
+        if out_dtype != a.dtype and a.dtype.itemsize < 4:
+            return matmul(a.float(), b.float(), precision=precision, out_dtype=out_dtype, out=out)
+    if out is None:
+        return product(a, b, None, precision, out_dtype, None, decision)
+    shape = decision.shape if decision else arguments.result_shape(a.shape, b.shape)
+    arguments.check_out(out, a, b, shape, out_dtype)
+    if out.shape != shape:
+        result = product(a, b, None, precision, out_dtype, None, decision)
+        return out.resize_(shape).copy_(result)
+    result = product(a, b, None, precision, out_dtype, out, decision)
+    return out if result is out else out.copy_(result)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, precision: str | None = None) -> Tensor:
+    """`x @ weight.T + bias`, as `torch.nn.functional.linear`, with the `precision` of `matmul`."""
+    if follows_autocast(x, precision):
+        return torch.nn.functional.linear(x, weight, bias)
+    if needs_operator(x, weight):
+        arguments.check_tensors(x=x, weight=weight, bias=x if bias is None else bias)
+        arguments.check_linear(x, weight, bias)
+        return by_operator(x, weight.t(), bias, precision, None)
+    decision = decide(x, weight, precision, layer=True, bias=bias)
+    if weight.ndim == 2 and is_torchs(decision, precision, x, weight, bias):
+        return past_the_drop_in(torch.nn.functional.linear, x, weight, bias)
+    if bias is None or (weight.ndim == 2 and bias.shape == weight.shape[:1]):
+        return product(x, weight.t(), bias, precision, decision=decision)
+    return product(x, weight.t(), None, precision, decision=decision) + bias
+
+
+def follows_autocast(a: Tensor, precision: str | None) -> bool:
+    if precision is not None or not torch._C._is_any_autocast_enabled() or not isinstance(a, Tensor):
+        return False
+    return _has_autocast(a.device.type) and torch.is_autocast_enabled(a.device.type)
+
+
+@settings.read_while_tracing
+def _has_autocast(device_type: str) -> bool:
+    return torch.amp.is_autocast_available(device_type)

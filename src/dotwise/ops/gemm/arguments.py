@@ -1,0 +1,92 @@
+"""The shapes of what callers pass, and the checks that run before anything is written."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dotwise.ops.gemm.problem import broadcast_batch
+
+OUT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def check_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, not {type(value).__name__}")
+
+
+def check_tensors(**values: object) -> None:
+    for name, value in values.items():
+        check_tensor(name, value)
+
+
+def check_alike(name: str, x: Any, other_name: str, other: Any) -> None:
+    if x.device != other.device:
+        raise ValueError(
+            f"{name} is on {x.device} but {other_name} is on {other.device}; move one with .to()"
+        )
+    if x.dtype != other.dtype:
+        raise TypeError(f"{name} is {x.dtype} but {other_name} is {other.dtype}; convert one with .to()")
+
+
+def not_dense_float32(scheme: str | None, kind: object) -> TypeError:
+    return TypeError(
+        f"scheme {scheme!r} takes dense torch.float32 or torch.complex64, not {kind}; convert, or use a level"
+    )
+
+
+def result_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
+    """By the rules of `torch.matmul`. Raises if there is none."""
+    if not a or not b:
+        fault = "each needs at least one dimension"
+    elif a[-1] != b[-2:][0]:
+        fault = f"the inner sizes {a[-1]} and {b[-2:][0]} differ"
+    elif (batch := broadcast_batch(a[:-2], b[:-2])) is None:
+        fault = "the batch dimensions do not broadcast"
+    else:
+        return (*batch, *a[-2:-1], *b[1:][-1:])
+    raise ValueError(f"cannot multiply shapes {tuple(a)} and {tuple(b)}: {fault}")
+
+
+def as_matrices(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """With a first vector as a row and a second as a column."""
+    return a if a.ndim > 1 else a[None], b if b.ndim > 1 else b[:, None]
+
+
+def check_out_dtype(out_dtype: object, dtype: torch.dtype) -> None:
+    if out_dtype == dtype:
+        return
+    if out_dtype not in OUT_DTYPES:
+        raise TypeError(f"unsupported out_dtype {out_dtype!r}; use one of {', '.join(map(str, OUT_DTYPES))}")
+    if not dtype.is_floating_point:
+        raise TypeError(f"out_dtype {out_dtype} needs real floating-point operands, not {dtype}")
+
+
+def check_out(out: Tensor, a: Tensor, b: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+    check_tensor("out", out)
+    if out.device != a.device:
+        raise ValueError(f"out is on {out.device} but the operands are on {a.device}")
+    if out.dtype != dtype:
+        raise TypeError(f"out is {out.dtype} but the result is {dtype}; out_dtype sets the result's type")
+    if out.shape != shape and out.numel():
+        raise ValueError(f"out has shape {tuple(out.shape)} but the result has shape {shape}")
+    if torch.is_grad_enabled() and (a.requires_grad or b.requires_grad or out.requires_grad):
+        raise ValueError("a tensor requires grad, but out= has no derivative; drop it or use torch.no_grad()")
+
+
+def check_linear(x: Any, weight: Any, bias: Any) -> None:
+    """For anything with a shape, a dtype and a device."""
+    check_alike("x", x, "weight", weight)
+    sizes = weight.shape
+    if len(sizes) not in (1, 2) or x.shape[-1:] != sizes[-1:]:
+        raise ValueError(
+            f"x of shape {tuple(x.shape)} does not fit a weight of shape {tuple(sizes)}; "
+            "they must be (..., in_features) and (out_features, in_features)"
+        )
+    if bias is None:
+        return
+    check_alike("x", x, "bias", bias)
+    if bias.shape != sizes[:-1]:
+        shape = (*x.shape[:-1], *sizes[:-1])
+        if broadcast_batch(bias.shape, shape) != shape:
+            raise ValueError(f"a bias of shape {tuple(bias.shape)} does not fit the result's shape {shape}")

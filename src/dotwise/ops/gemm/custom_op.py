@@ -1,0 +1,91 @@
+"""The product as an operator, `dotwise::matmul`, for what must see it as one.
+
+That is torch.compile, torch.export, torch.func, dispatch modes and DTensor. An eager call on plain tensors
+does not pay for the detour.
+"""
+
+import sys
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+
+from dotwise.ops.gemm import arguments
+from dotwise.ops.gemm.lookup import decide
+from dotwise.ops.gemm.pipeline import execute
+
+_library = torch.library.Library("dotwise", "DEF")
+_library.define("matmul(Tensor a, Tensor b, str? precision) -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
+operator = torch.ops.dotwise.matmul.default
+"""For float32 or complex64 operands of two or more dimensions. The result is contiguous."""
+
+
+def _compute(a: Tensor, b: Tensor, precision: str | None) -> Tensor:
+    return execute(decide(a, b, precision), a, b).contiguous()
+
+
+_library.impl("matmul", _compute, "CompositeExplicitAutograd")
+
+
+@torch.library.register_fake(operator, lib=_library)
+def _shape(a: Tensor, b: Tensor, precision: str | None) -> Tensor:
+    arguments.check_alike("a", a, "b", b)
+    return a.new_empty(arguments.result_shape(a.shape, b.shape))
+
+
+def _over_a_batch(_: Any, axes: tuple, a: Tensor, b: Tensor, precision: str | None) -> tuple[Tensor, int]:
+    a, b = (x[None] if axis is None else x.movedim(axis, 0) for x, axis in ((a, axes[0]), (b, axes[1])))
+    rank = max(a.ndim, b.ndim)
+    a, b = (x[(slice(None), *[None] * (rank - x.ndim))] for x in (a, b))
+    return operator(a, b, precision), 0
+
+
+torch.library.register_vmap(operator, _over_a_batch, lib=_library)
+
+
+def register_derivative(backward: Any, setup_context: Any) -> None:
+    torch.library.register_autograd(operator, backward, setup_context=setup_context, lib=_library)
+
+
+def knows(x: Tensor) -> bool:
+    """Whether this is a tensor subclass that the operator works on."""
+    if prepare_for_dtensor() and isinstance(x, sys.modules["torch.distributed.tensor"].DTensor):
+        return True
+    return isinstance(x, FakeTensor | FunctionalTensor)
+
+
+def prepare_for_dtensor() -> bool:
+    """Tell DTensor how the operator shards, if the program has imported it, which takes a second."""
+    if "torch.distributed.tensor" not in sys.modules:
+        return False
+    _register_sharding()
+    return True
+
+
+@cache
+def _register_sharding() -> None:
+    from torch.distributed.tensor import Partial, Replicate, Shard
+    from torch.distributed.tensor.experimental import register_sharding
+
+    @register_sharding(operator)
+    def placements(a: Any, b: Any, precision: str | None) -> list[tuple[list, list]]:
+        """On one dimension of the mesh: the result's, and those of a and b that give it."""
+        rank = max(a.ndim, b.ndim)
+        choices: list[tuple] = [
+            (Replicate(), Replicate(), Replicate()),
+            (Shard(rank - 2), Shard(a.ndim - 2), Replicate()),
+            (Shard(rank - 1), Replicate(), Shard(b.ndim - 1)),
+            (Partial(), Shard(a.ndim - 1), Shard(b.ndim - 2)),
+        ]
+        for axis in range(-rank, -2):
+            spans = [x.ndim >= -axis and x.shape[axis] > 1 for x in (a, b)]
+            if any(spans):
+                own = (
+                    Shard(x.ndim + axis) if span else Replicate()
+                    for x, span in zip((a, b), spans, strict=True)
+                )
+                choices.append((Shard(rank + axis), *own))
+        return [([result], [*operands, None]) for result, *operands in choices]

@@ -1,0 +1,45 @@
+"""The `ieee` scheme: one chain of float32 fused multiply-adds along K."""
+
+import triton
+import triton.language as tl
+
+from dotwise.language import tl_dot
+from dotwise.split.addressing import (
+    Extent,
+    Output,
+    View,
+    describe_product,
+    find_tile,
+    load_block,
+    open_panel,
+    open_window,
+    store_tile,
+)
+
+
+@triton.jit(launch_metadata=describe_product)
+def dotwise_fma(
+    a: tl.tensor,
+    b: tl.tensor,
+    c: tl.tensor,
+    bias: tl.tensor,
+    alpha: tl.tensor,
+    beta: tl.tensor,
+    a_view: View,
+    b_view: View,
+    extent: Extent,
+    out: Output,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    matrix, row, column = find_tile(tl.program_id(0), out, ROWS, COLUMNS)
+    a_panel, b_panel = (
+        open_panel(a, a_view, extent, matrix, row),
+        open_panel(b, b_view, extent, matrix, column),
+    )
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for k in range(0, a_panel.depth, DEPTH):
+        x, y = load_block(a_panel, k, ROWS, DEPTH), load_block(b_panel, k, COLUMNS, DEPTH)
+        total = tl_dot(x, y.T, "ieee", total)
+    store_tile(open_window(c, (bias, alpha, beta), out, matrix, row, column), out, total, True)

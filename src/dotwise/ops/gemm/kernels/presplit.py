@@ -1,0 +1,79 @@
+"""The product of two operands that the split pass has cut into pieces."""
+
+import triton
+import triton.language as tl
+
+from dotwise.ops.gemm.kernels.guard import review
+from dotwise.split.addressing import (
+    Extent,
+    Output,
+    View,
+    Workspace,
+    describe_product,
+    find_tile,
+    open_panel,
+    open_window,
+    shelf_row,
+    store_tile,
+)
+from dotwise.split.pieces import add_corrections, fetch, multiply, unscale
+from dotwise.split.statistics import FIELDS, any_unusual, load_notes
+
+
+@triton.jit(launch_metadata=describe_product)
+def dotwise_presplit(
+    a: tl.tensor,
+    b: tl.tensor,
+    c: tl.tensor,
+    bias: tl.tensor,
+    alpha: tl.tensor,
+    beta: tl.tensor,
+    pieces: tl.tensor,
+    notes: tl.tensor,
+    a_view: View,
+    b_view: View,
+    shelves: tl.tuple,
+    extent: Extent,
+    space: Workspace,
+    out: Output,
+    one: tl.tensor,
+    SCHEME: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    DESCRIPTORS: tl.constexpr,
+    GUARDED: tl.constexpr,
+) -> None:
+    tl.static_assert(ROWS == COLUMNS, "one descriptor serves both operands")
+    matrix, row, column = find_tile(tl.program_id(0), out, ROWS, COLUMNS)
+    a_home, b_home = shelf_row(shelves[0], extent, matrix, row), shelf_row(shelves[1], extent, matrix, column)
+    a_panel, b_panel = (
+        open_panel(a, a_view, extent, matrix, row),
+        open_panel(b, b_view, extent, matrix, column),
+    )
+    a_notes, b_notes = notes + a_home * FIELDS, notes + b_home * FIELDS
+
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    corrections = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for k in range(0, a_panel.depth, DEPTH):
+        x = fetch(pieces, space, a_home, k, SCHEME, ROWS, DEPTH, DESCRIPTORS)
+        y = fetch(pieces, space, b_home, k, SCHEME, COLUMNS, DEPTH, DESCRIPTORS)
+        if SCHEME.steps is None:
+            total = multiply(x[0], y[0], total, SCHEME)
+        else:
+            # The matrix unit truncates as it adds, so the main product restarts from zero in every block
+            # and joins the sum by a rounded addition, which runs while the unit works on the corrections.
+            # Triton would fold a plain sum back into the dot; a factor that it cannot see stops that.
+            block = multiply(x[0], y[0], None, SCHEME)
+            corrections = add_corrections(x, y, corrections, SCHEME)
+            total = tl.fma(block, one, total)
+    if len(SCHEME.corrections) > 0:
+        total += corrections * (1 / SCHEME.lift)
+
+    a_noted = load_notes(a_notes, a_panel, tl.arange(0, ROWS))
+    b_noted = load_notes(b_notes, b_panel, tl.arange(0, COLUMNS))
+    window = open_window(c, (bias, alpha, beta), out, matrix, row, column)
+    store_tile(window, out, unscale(total, a_noted.shift[:, None], b_noted.shift[None, :]), True)
+    if GUARDED:
+        if any_unusual(a_noted) | any_unusual(b_noted):
+            review(window, out, a_panel, b_panel, a_notes, b_notes, SCHEME, ROWS, COLUMNS)

@@ -1,0 +1,247 @@
+"""The streamed product for Hopper, in Gluon. It can split B as it reads it too, and then needs no split pass.
+
+One warp fetches. Two groups of four take half of a tile's rows each. They are not kept in step, so one splits
+or stores while the other uses the matrix unit. With B split beforehand, the bits are those of `streamed`.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from dotwise.split.addressing import (
+    Extent,
+    Output,
+    View,
+    Workspace,
+    describe_product,
+    find_tile,
+    open_panel,
+    open_window,
+    shelf_row,
+    slice_depth,
+    wait_for_earlier_launch,
+)
+from dotwise.split.hopper.blocks import (
+    ROWS,
+    SUMS,
+    fetch_blocks,
+    note_rows,
+    open_blocks,
+    split_block,
+    start_progress,
+    unshuffle,
+)
+from dotwise.split.hopper.rings import Ring, fetch_pieces, open_ring, wait_until_free, wait_until_full
+from dotwise.split.hopper.storing import prefetch_shifts, store_in_parts
+from dotwise.split.pieces import magnitude_bits, shift_for, unscale
+from dotwise.split.statistics import FIELDS
+
+SIDE = gl.constexpr(2 * ROWS.value)
+GROUP_REGISTERS, FETCHER_REGISTERS = gl.constexpr(240), gl.constexpr(24)
+
+
+class Shared(NamedTuple):
+    """What lies in shared memory. The last three are there only if B is split here."""
+
+    a: Any
+    pieces: Any
+    """B's."""
+    b: Any
+    drops: Any
+    """For each stage of pieces, the factors that bring the columns' earlier sums to its scale."""
+    shifts: Any
+    """The columns' latest. Tiles take turns at two, since one group may be a tile ahead."""
+
+
+@gluon.jit
+def fetch_tiles(
+    sources: gl.tuple,
+    shared: Shared,
+    a_view: View,
+    b_view: View,
+    shelves: gl.tuple,
+    extent: Extent,
+    space: Workspace,
+    out: Output,
+    tiles: gl.tensor,
+    BOTH: gl.constexpr,
+) -> None:
+    ring = shared.pieces
+    PIECES: gl.constexpr = ring.blocks.shape[0] // ring.full.shape[0]
+    count = 0
+    for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
+        matrix, row, column = find_tile(tile, out, SIDE, SIDE)
+        whole, start = matrix // extent.batch[1], matrix % extent.batch[1] * extent.slice_k
+        b_home = shelf_row(shelves[1], extent, matrix, column)
+        for k in range(0, slice_depth(extent, matrix), ring.blocks.shape[2]):
+            if BOTH:
+                fetch_blocks(sources[1], shared.b, count, whole, column, start + k, b_view.across)
+            fetch_blocks(sources[0], shared.a, count, whole, row, start + k, a_view.across)
+            if not BOTH:
+                stage = wait_until_free(ring, count)
+                mbarrier.expect(ring.full.index(stage), PIECES * sources[1].block_type.nbytes)
+                fetch_pieces(sources[1], space, b_home, k, ring.blocks, stage, ring.full.index(stage), PIECES)
+            count += 1
+
+
+@gluon.jit
+def share_pieces(
+    shared: Shared, count: gl.tensor, turn: gl.tensor, split: gl.tuple, GROUP: gl.constexpr
+) -> None:
+    """A group's half of B's block, for both groups."""
+    pieces, drop, progress = split
+    stage = wait_until_free(shared.pieces, count)
+    for piece in gl.static_range(len(pieces)):
+        shared.pieces.blocks.index(stage * len(pieces) + piece).slice(GROUP * ROWS, ROWS).store(pieces[piece])
+    shared.drops.index(stage).slice(GROUP * ROWS, ROWS).store(drop)
+    shared.shifts.index(turn).slice(GROUP * ROWS, ROWS).store(shift_for(magnitude_bits(progress.survey.top)))
+    hopper.fence_async_shared()
+    mbarrier.arrive(shared.pieces.full.index(stage))
+
+
+@gluon.jit
+def start_product(
+    x: gl.tensor, ring: Ring, slot: gl.tensor, block: gl.base_value, ONTO: gl.constexpr
+) -> gl.base_value:
+    return hopper.warpgroup_mma(
+        x, ring.blocks.index(slot).permute((1, 0)), block, use_acc=ONTO, is_async=True
+    )
+
+
+@gluon.jit
+def add_block(
+    total: gl.tensor,
+    x: gl.tuple,
+    drop: gl.tensor,
+    shared: Shared,
+    count: gl.tensor,
+    BOTH: gl.constexpr,
+    SCHEME: gl.constexpr,
+) -> gl.tensor:
+    ring = shared.pieces
+    stage = wait_until_full(ring, count)
+    if BOTH:
+        # A warp's loads from shared memory queue behind its products, so this one comes first.
+        total *= shared.drops.index(stage).load(gl.SliceLayout(0, SUMS))[None, :]
+    block, high = gl.zeros([ROWS, SIDE], gl.float32, SUMS), x[0]
+    if len(x) > 1:
+        running = hopper.warpgroup_mma_init(block)
+        for each in gl.static_range(len(SCHEME.corrections)):
+            slot = stage * len(x) + SCHEME.corrections[each][1]
+            running = start_product(x[SCHEME.corrections[each][0]], ring, slot, running, each > 0)
+        block, high, _ = hopper.warpgroup_mma_wait(0, deps=[running, x[0], x[1]])
+        block *= 1 / SCHEME.lift
+    running = start_product(high, ring, stage * len(x), block, len(x) > 1)
+    block, high = hopper.warpgroup_mma_wait(0, deps=[running, high])
+    mbarrier.arrive(ring.free.index(stage))
+    return gl.fma(total, gl.convert_layout(drop, gl.SliceLayout(1, SUMS))[:, None], block)
+
+
+@gluon.jit
+def multiply_tiles(
+    GROUP: gl.constexpr,
+    buffers: gl.tuple,
+    shared: Shared,
+    a_view: View,
+    b_view: View,
+    out: Output,
+    SCHEME: gl.constexpr,
+    BOTH: gl.constexpr,
+    STORED: gl.constexpr,
+) -> None:
+    a, b, c, epilogue, noted, shelves, extent, tiles = buffers
+    DEPTH: gl.constexpr = shared.pieces.blocks.shape[2]
+    count, turn = 0, 0
+    for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
+        matrix, row, column = find_tile(tile, out, SIDE, SIDE)
+        if not BOTH:
+            b_notes = noted[0] + shelf_row(shelves[1], extent, matrix, column) * FIELDS
+            b_shift = prefetch_shifts(b_notes, out.columns - column, SIDE)
+        total = gl.zeros([ROWS, SIDE], gl.float32, SUMS)
+        a_seen, b_seen = start_progress(), start_progress()
+        for k in range(0, slice_depth(extent, matrix), DEPTH):
+            if BOTH:
+                split = split_block(shared.b, count, k, b_seen, row == 0, GROUP, b_view.across, SCHEME)
+                share_pieces(shared, count, turn, split, GROUP)
+                b_seen = split[2]
+            x, drop, a_seen = split_block(
+                shared.a, count, k, a_seen, column == 0, GROUP, a_view.across, SCHEME
+            )
+            total = add_block(total, x, drop, shared, count, BOTH, SCHEME)
+            count += 1
+
+        if BOTH:
+            b_shift = shared.shifts.index(turn).load(gl.SliceLayout(0, SUMS))
+        a_shift = gl.convert_layout(shift_for(magnitude_bits(a_seen.survey.top)), gl.SliceLayout(1, SUMS))
+        total = unscale(total, a_shift[:, None], gl.convert_layout(b_shift, gl.SliceLayout(0, SUMS))[None, :])
+        products = unshuffle(total)
+        if BOTH:
+            products = unshuffle(products.permute((1, 0))).permute((1, 0))
+        first = row + GROUP * ROWS
+        store_in_parts(open_window(c, epilogue, out, matrix, first, column), out, products, STORED)
+
+        if column == 0:
+            home = shelf_row(shelves[0], extent, matrix, first)
+            note_rows(a_seen, open_panel(a, a_view, extent, matrix, first), noted, home, DEPTH, SCHEME)
+        if BOTH:
+            first = column + GROUP * ROWS
+            if row == 0:
+                home = shelf_row(shelves[1], extent, matrix, first)
+                note_rows(b_seen, open_panel(b, b_view, extent, matrix, first), noted, home, DEPTH, SCHEME)
+        turn ^= 1
+
+
+@gluon.jit(launch_metadata=describe_product)
+def dotwise_fused(
+    a: gl.tensor,
+    b: gl.tensor,
+    c: gl.tensor,
+    bias: gl.tensor,
+    alpha: gl.tensor,
+    beta: gl.tensor,
+    a_source: gl.tensor,
+    b_source: gl.tensor,
+    notes: gl.tensor,
+    alarms: gl.tensor,
+    stamp: gl.tensor,
+    a_view: View,
+    b_view: View,
+    shelves: gl.tuple,
+    extent: Extent,
+    space: Workspace,
+    out: Output,
+    tiles: gl.tensor,
+    SCHEME: gl.constexpr,
+    DEPTH: gl.constexpr,
+    STAGES: gl.constexpr,
+    BOTH: gl.constexpr,
+    STORED: gl.constexpr,
+) -> None:
+    """The sources are descriptors: of A, and of B or its pieces."""
+    LAYOUT: gl.constexpr = gl.NVMMASharedLayout.get_default_for([SIDE, DEPTH], gl.float16)
+    blocks = gl.allocate_shared_memory(gl.float16, [STAGES * len(SCHEME.roundings), SIDE, DEPTH], LAYOUT)
+    a_ring, pieces = open_blocks(a_source, STAGES), open_ring(blocks, STAGES, 1 + BOTH, 2)
+    if BOTH:
+        PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+        drops = gl.allocate_shared_memory(gl.float32, [STAGES, SIDE], PLAIN)
+        shifts = gl.allocate_shared_memory(gl.int32, [2, SIDE], PLAIN)
+        shared = Shared(a_ring, pieces, open_blocks(b_source, STAGES), drops, shifts)
+    else:
+        shared = Shared(a_ring, pieces, (), (), ())
+    wait_for_earlier_launch()
+    buffers = (a, b, c, (bias, alpha, beta), (notes, alarms, stamp), shelves, extent, tiles)
+    gl.warp_specialize(
+        [
+            (multiply_tiles, (0, buffers, shared, a_view, b_view, out, SCHEME, BOTH, STORED)),
+            (multiply_tiles, (1, buffers, shared, a_view, b_view, out, SCHEME, BOTH, STORED)),
+            (
+                fetch_tiles,
+                ((a_source, b_source), shared, a_view, b_view, shelves, extent, space, out, tiles, BOTH),
+            ),
+        ],
+        [4, 1],
+        [GROUP_REGISTERS, FETCHER_REGISTERS],
+    )

@@ -1,0 +1,76 @@
+"""From PyTorch's settings and a device to a precision. Nothing here writes a flag."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+from dotwise.hardware import Target
+from dotwise.hardware.devices import Device, locate
+from dotwise.numerics.schemes import WITHOUT_TF32
+
+_Function = TypeVar("_Function", bound=Callable)
+
+_HAS_FP32_PRECISION = hasattr(torch._C, "_get_fp32_precision_getter")
+
+
+def torch_setting(device_type: str) -> str:
+    """How PyTorch would multiply float32 matrices there: "ieee", "tf32", "bf16" or a value of its future."""
+    if device_type == "xpu":
+        return "tf32" if getattr(torch.backends.mkldnn, "allow_tf32", None) else "ieee"
+    if device_type not in ("cuda", "cpu"):
+        return "ieee"
+    if _HAS_FP32_PRECISION:
+        # `torch.backends.cuda.matmul.fp32_precision` without its wrappers, which every call would pay for.
+        # The older getters raise once a program has used that interface.
+        setting = torch._C._get_fp32_precision_getter("cuda" if device_type == "cuda" else "mkldnn", "matmul")
+        return "ieee" if setting == "none" else setting
+    if device_type == "cuda":
+        return "tf32" if torch._C._get_cublas_allow_tf32() else "ieee"
+    return "bf16" if torch.get_float32_matmul_precision() == "medium" else "ieee"
+
+
+def read_while_tracing(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without the seconds that importing the compiler takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@read_while_tracing
+def torch_fp32_precision(device: Device = None) -> str:
+    """What PyTorch is set to for float32 matmuls on that kind of device: "ieee", "tf32" or "bf16".
+
+    It never raises. A setting or a device that it does not know is "ieee", which permits nothing coarser.
+    """
+    try:
+        setting = torch_setting(locate(device).type)
+    except (TypeError, ValueError):
+        return "ieee"
+    return setting if setting in ("tf32", "bf16") else "ieee"
+
+
+@read_while_tracing
+def is_tf32_supported(device: Device = None) -> bool:
+    """Whether PyTorch can use TF32 on that device. False if there is no such device."""
+    target = locate(device).target()
+    return target is not None and target.fast_reduced
+
+
+@read_while_tracing
+def has_fast_reduced_precision_fp32_dot(device: Device = None) -> bool:
+    """Whether a dot of float32 is much faster there at less precision. False if there is no such device."""
+    return is_tf32_supported(device)
+
+
+@read_while_tracing
+def current_dot_precision(device: Device = None) -> str:
+    """What to pass to `tl_dot` so that a kernel follows PyTorch's setting: "ieee", "tf32" or "bf16x3"."""
+    place = locate(device)
+    return reduced_precision(place.target()) if torch_setting(place.type) == "tf32" else "ieee"
+
+
+def reduced_precision(target: Target | None) -> str:
+    """The precision of a dot where PyTorch allows TF32."""
+    if target is None or not target.fast_reduced:
+        return "ieee"
+    return "tf32" if "tf32" in target.precisions else WITHOUT_TF32["tf32"]

@@ -1,0 +1,1 @@
+"""Steps in Gluon that the warp-specialised kernels share."""

@@ -1,0 +1,136 @@
+"""Float32 blocks on their way from memory to pieces, and the notes on their rows. For the fused kernel.
+
+A block is half of a tile's rows, as one group of four warps takes them.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from dotwise.split.addressing import Panel, load_at
+from dotwise.split.hopper.rings import Ring, open_ring, start_loading, wait_until_free, wait_until_full
+from dotwise.split.running import Survey, close_survey, cut_below, rank
+from dotwise.split.statistics import FIELDS, Notes, any_unusual, put_notes, raise_alarm
+
+ROWS = gl.constexpr(64)
+SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 2 * ROWS.value, 16]))
+OPERAND = gl.constexpr(gl.DotOperandLayout(0, SUMS.value, 2))
+
+
+class Progress(NamedTuple):
+    survey: Any
+    last: Any
+    """Where each row's last block starts that is not all zero."""
+
+
+@gluon.constexpr_function
+def read_layout(depth: int) -> Any:
+    """The unit's layout for A, but with a thread's two rows adjacent, which spares bank conflicts."""
+    registers = [[0, 1], [1, 0], *([0, k] for k in (8, 16, 32) if k < depth)]
+    lanes = [[0, 2], [0, 4], [2, 0], [4, 0], [8, 0]]
+    return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [ROWS.value, depth])
+
+
+@gluon.jit
+def shuffle(x: gl.tensor) -> gl.tensor:
+    """Number the rows as the unit does, for which a thread's two lie eight apart. No value moves."""
+    return x.reshape([x.shape[0] // 16, 8, 2, x.shape[1]]).permute((0, 2, 1, 3)).reshape(x.shape)
+
+
+@gluon.jit
+def unshuffle(x: gl.tensor) -> gl.tensor:
+    return x.reshape([x.shape[0] // 16, 2, 8, x.shape[1]]).permute((0, 2, 1, 3)).reshape(x.shape)
+
+
+@gluon.jit
+def open_blocks(source: gl.base_value, STAGES: gl.constexpr) -> Ring:
+    SHAPE: gl.constexpr = [2 * STAGES, 1, source.block_shape[1], source.block_shape[2]]
+    return open_ring(gl.allocate_shared_memory(gl.float32, SHAPE, source.layout), STAGES, 1, 2)
+
+
+@gluon.jit
+def fetch_blocks(
+    source: gl.base_value,
+    ring: Ring,
+    count: gl.tensor,
+    matrix: gl.tensor,
+    row: gl.tensor,
+    k: gl.tensor,
+    ACROSS: gl.constexpr,
+) -> None:
+    """One for each group. What lies outside the operand arrives as zeros."""
+    stage = wait_until_free(ring, count)
+    full = ring.full.index(stage)
+    mbarrier.expect(full, 2 * source.block_type.nbytes)
+    # A broadcast operand has one matrix.
+    matrix = gl.minimum(matrix, source.shape[0] - 1)
+    for group in gl.static_range(2):
+        if ACROSS:
+            start_loading(source, [matrix, k, row + group * ROWS], full, ring.blocks.index(2 * stage + group))
+        else:
+            start_loading(source, [matrix, row + group * ROWS, k], full, ring.blocks.index(2 * stage + group))
+
+
+@gluon.jit
+def start_progress() -> Progress:
+    zeros = gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, OPERAND))
+    return Progress(Survey(zeros, rank(zeros), zeros), zeros.to(gl.int32))
+
+
+@gluon.jit
+def split_block(
+    ring: Ring,
+    count: gl.tensor,
+    k: gl.tensor,
+    before: Progress,
+    noting: gl.tensor,
+    GROUP: gl.constexpr,
+    ACROSS: gl.constexpr,
+    SCHEME: gl.constexpr,
+) -> gl.tuple:
+    """Its pieces, the factor for earlier sums, and the progress with it, all with the rows shuffled.
+
+    Of the tiles that share these rows, only one is `noting`. The others need no more than the largest value.
+    """
+    stage = wait_until_full(ring, count)
+    block = ring.blocks.index(2 * stage + GROUP).reshape([ring.blocks.shape[2], ring.blocks.shape[3]])
+    if ACROSS:
+        block = block.permute((1, 0))
+    x = gl.convert_layout(shuffle(block.load(read_layout(block.shape[1]))), OPERAND, assert_trivial=True)
+    largest = gl.max(gl.abs(x), 1)
+    hopper.fence_async_shared()
+    mbarrier.arrive(ring.free.index(stage))
+
+    least, total, last = before.survey.least, before.survey.total, before.last
+    if noting:
+        least = gl.minimum(least, gl.min(rank(x), 1))
+        total += gl.sum(gl.abs(x), 1)
+        last = gl.where(largest > 0, k, last)
+    top = gl.maximum(before.survey.top, largest)
+    pieces, drop = cut_below(x, top, before.survey.top, SCHEME)
+    return pieces, drop, Progress(Survey(top, least, total), last)
+
+
+@gluon.jit
+def note_rows(
+    progress: Progress,
+    panel: Panel,
+    noted: gl.tuple,
+    home: gl.tensor,
+    DEPTH: gl.constexpr,
+    SCHEME: gl.constexpr,
+) -> None:
+    notes, alarms, stamp = noted
+    shuffled = gl.arange(0, ROWS, gl.SliceLayout(1, OPERAND))
+    rows = shuffled // 16 * 16 + shuffled % 8 * 2 + shuffled // 8 % 2
+    taken = close_survey(progress.survey, panel.depth, SCHEME)
+    term = taken.term
+    if any_unusual(taken):
+        raise_alarm(alarms, stamp, home, ROWS)
+        ks = progress.last[:, None] + gl.arange(0, DEPTH, gl.SliceLayout(0, OPERAND))[None, :]
+        found = gl.max(gl.where(load_at(panel, rows[:, None], ks) != 0, ks, 0), 1)
+        term = gl.where(term >= 0, found, term)
+    put_notes(notes + home * FIELDS, panel, rows, Notes(taken.shift, taken.faint, term, taken.weight))

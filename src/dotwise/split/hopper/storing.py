@@ -1,0 +1,57 @@
+"""How the kernels in Gluon bring a tile from the matrix unit's layout to memory."""
+
+from typing import Any
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from dotwise.split.addressing import Output, Window, store_at
+from dotwise.split.statistics import load_shifts
+
+# So many columns pass through shared memory at a time. The rings leave no room for more.
+PART = gl.constexpr(64)
+
+
+def stored_layout(warps: int, vector: int, transposed: bool) -> Any:
+    """A warp stores along a row of the result, so it fills whole sectors even where rows are not aligned."""
+    step, lanes = -1 if transposed else 1, min(32, PART.value // vector)
+    return gl.BlockedLayout(
+        *(pair[::step] for pair in ([1, vector], [32 // lanes, lanes], [warps, 1], [1, 0]))
+    )
+
+
+@gluon.jit
+def prefetch_shifts(notes: gl.tensor, count: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
+    """One to a thread, so that they take a single register while the tile is computed."""
+    return load_shifts(
+        notes, count, gl.arange(0, COLUMNS, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    )
+
+
+@gluon.jit
+def store_part(
+    window: Window, out: Output, part: gl.tensor, FIRST: gl.constexpr, STORED: gl.constexpr
+) -> None:
+    rows = gl.arange(0, part.shape[0], gl.SliceLayout(1, STORED))[:, None]
+    columns = gl.arange(FIRST, FIRST + part.shape[1], gl.SliceLayout(0, STORED))[None, :]
+    store_at(window, out, rows, columns, gl.convert_layout(part, STORED), True)
+
+
+@gluon.jit
+def halves(x: gl.tensor) -> gl.tuple:
+    return gl.split(x.reshape([x.shape[0], 2, x.shape[1] // 2]).permute((0, 2, 1)))
+
+
+@gluon.jit
+def in_parts(x: gl.tensor) -> gl.tuple:
+    parts = halves(x)
+    if x.shape[1] > 2 * PART:
+        parts = halves(parts[0]) + halves(parts[1])
+    return parts
+
+
+@gluon.jit
+def store_in_parts(window: Window, out: Output, products: gl.tensor, STORED: gl.constexpr) -> None:
+    parts = in_parts(products)
+    for part in gl.static_range(len(parts)):
+        store_part(window, out, parts[part], part * PART, STORED)

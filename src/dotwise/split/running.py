@@ -1,0 +1,51 @@
+"""Splitting a row as it is read, when its largest value is not known in advance.
+
+The scale follows the largest value so far, and the sum is rescaled when that changes.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from dotwise.split.pieces import ROW_TOP, cut, magnitude_bits, power_of_two, shift_for
+from dotwise.split.statistics import UNWEIGHED, Notes, summarise
+
+
+class Survey(NamedTuple):
+    """The magnitudes that each row has shown so far."""
+
+    top: Any
+    """The largest. It may pass over NaN, which the total does not."""
+    least: Any
+    """The `rank` of the least that is not zero."""
+    total: Any
+
+
+@triton.jit
+def rank(x: tl.tensor) -> tl.tensor:
+    """Unsigned integers that order as |x| does, except that zero wraps around to the end."""
+    return x.to(tl.uint32, bitcast=True) * 2 - 1
+
+
+@triton.jit
+def cut_below(x: tl.tensor, top: tl.tensor, top_before: tl.tensor, SCHEME: tl.constexpr) -> tl.tuple:
+    """A block's pieces, and the factor that brings earlier sums to its scale."""
+    shift = shift_for(magnitude_bits(top))
+    drop = tl.maximum(shift - shift_for(magnitude_bits(top_before)), -126)
+    return cut(x * power_of_two(shift)[:, None], SCHEME), power_of_two(drop)
+
+
+@triton.jit
+def close_survey(survey: Survey, depth: tl.tensor, SCHEME: tl.constexpr) -> Notes:
+    """A row with any faint value is taken to be full of them."""
+    least = ((survey.least + 1) >> 1).to(tl.float32, bitcast=True)
+    top = tl.where(survey.total != survey.total, float("inf"), survey.top)
+    shift = shift_for(magnitude_bits(top))
+    empty = top == 0
+    faint = ~empty & (least * power_of_two(shift) < SCHEME.faint)
+    single = ~empty & (least == top) & (survey.total == top)
+    # The factor makes up for the total's roundings: at most 64 in a block, and one for each block.
+    total = (survey.total * power_of_two(shift) + depth) * (depth * 2.0**-26 + (1 + 2.0**-16))
+    weight = tl.where(faint & (total < 2.0**45), (total * 2.0**-ROW_TOP).to(tl.int32) + 1, UNWEIGHED)
+    return summarise(shift, tl.where(faint, depth, 0), empty, single, weight)

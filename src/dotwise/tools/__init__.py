@@ -1,0 +1,1 @@
+"""What the `dotwise` command runs."""

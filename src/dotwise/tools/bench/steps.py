@@ -1,0 +1,137 @@
+"""Time, peak memory and error of a whole program's step, in plain float32, in TF32 and under the drop-in."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
+from math import isfinite
+
+import torch
+from torch import Tensor, nn
+
+from dotwise.override.switch import enabled
+from dotwise.tools.bench.clock import alternate, torch_set_to
+from dotwise.tools.bench.models import MODELS, Program
+
+ROUNDS = 5
+CHECKED = 2**26
+"""Elements of an output that are checked, in evenly spread rows."""
+
+Mode = Callable[[], AbstractContextManager[None]]
+
+
+@dataclass(frozen=True)
+class StepFigures:
+    name: str
+    milliseconds: float
+    speedup: float
+    """Over the first mode."""
+    peak_bytes: int | None
+    """Weights and the optimiser's state included. None on a CPU."""
+    output_error: float | None
+    """Normwise, against float64. None if it is not finite."""
+    gradient_error: float | None
+    """Over all parameters together. None for inference too."""
+
+
+@dataclass(frozen=True)
+class ModelResult:
+    name: str
+    title: str
+    skipped: str | None
+    """Why there are no figures."""
+    figures: list[StepFigures]
+
+
+def measure_model(name: str, device: torch.device) -> ModelResult:
+    model, small = MODELS[name], device.type == "cpu"
+    title = f"{model.title} (scaled down)" if small else model.title
+    if model.package and not find_spec(model.package):
+        return ModelResult(name, title, f"it needs the package {model.package}", [])
+    torch.manual_seed(0)
+    with device:
+        program = model.build(small)
+    modes = _modes(device)
+    errors = _errors(program, list(modes.values()))
+    step = _step(program)
+    seconds = alternate([(mode, step) for mode in modes.values()], device, ROUNDS)
+    figures = [
+        StepFigures(each, time * 1e3, seconds[0] / time, _peak(mode, step, device), *error)
+        for (each, mode), time, error in zip(modes.items(), seconds, errors, strict=True)
+    ]
+    return ModelResult(name, title, None, figures)
+
+
+def _modes(device: torch.device) -> dict[str, Mode]:
+    modes: dict[str, Mode] = {"PyTorch float32": partial(torch_set_to, "highest")}
+    if device.type == "cpu":
+        return modes | {"dotwise fp16x3": partial(_dotwise, "fp16x3")}
+    return modes | {"PyTorch TF32": partial(torch_set_to, "high"), "dotwise": partial(_dotwise, None)}
+
+
+@contextmanager
+def _dotwise(precision: str | None) -> Iterator[None]:
+    with torch_set_to("highest"), enabled(precision):
+        yield
+
+
+def _step(program: Program) -> Callable[[], object]:
+    module, inputs, loss = program.module.train(program.mode == "train"), program.inputs, program.loss
+    if program.mode == "infer":
+        return torch.inference_mode()(partial(program.forward, module, *inputs))
+    optimiser = torch.optim.AdamW(module.parameters(), lr=1e-5)
+
+    def train() -> None:
+        assert loss is not None
+        loss(program.forward(module, *inputs), *inputs).backward()
+        optimiser.step()
+        optimiser.zero_grad()
+
+    return train
+
+
+def _peak(mode: Mode, step: Callable[[], object], device: torch.device) -> int | None:
+    if device.type == "cpu":
+        return None
+    torch.cuda.reset_peak_memory_stats(device)
+    with mode():
+        step()
+    return torch.cuda.max_memory_allocated(device)
+
+
+def _errors(program: Program, modes: list[Mode]) -> list[tuple[float | None, float | None]]:
+    """Without dropout. cuDNN's TF32 is off, or a convolution's error would hide that of the products."""
+    module, found = program.module.eval(), []
+    wide = tuple(x.double() if x.is_floating_point() else x for x in program.inputs)
+    exact = _evaluate(program, deepcopy(module).double(), wide, program.parts)
+    for mode in modes:
+        with mode(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            output, gradients = _evaluate(program, module, program.inputs, 1)
+        found.append((_distance(output, exact[0]), _distance(gradients, exact[1])))
+    return found
+
+
+def _evaluate(
+    program: Program, module: nn.Module, inputs: tuple[Tensor, ...], parts: int
+) -> tuple[list[Tensor], list[Tensor]]:
+    """A sample of the output, and the gradients."""
+    outputs = []
+    for part in zip(*(x.chunk(parts) for x in inputs), strict=True):
+        with torch.set_grad_enabled(program.mode == "train"):
+            outputs.append(program.forward(module, *part))
+        if program.mode == "train" and program.loss:
+            (program.loss(outputs[-1], *part) / parts).backward()
+    rows = (outputs[0] if parts == 1 else torch.cat(outputs)).detach().flatten(0, -2)
+    gradients = [each.grad for each in module.parameters() if each.grad is not None]
+    module.zero_grad()
+    return [rows[:: -(-rows.numel() // CHECKED)].clone()], gradients
+
+
+def _distance(found: list[Tensor], exact: list[Tensor]) -> float | None:
+    if not exact:
+        return None
+    difference = torch.stack([(x - y).norm() for x, y in zip(found, exact, strict=True)]).norm()
+    error = (difference / torch.stack([y.norm() for y in exact]).norm()).item()
+    return error if isfinite(error) else None

@@ -1,0 +1,140 @@
+"""What one call of `tl_dot` becomes on a target."""
+
+import re
+from dataclasses import dataclass
+
+from dotwise.hardware import Dot, Instruction, Target, Version
+from dotwise.hardware.dot_plan import DotPlan, plan_dot, step_up
+from dotwise.hardware.facts import WIDTHS
+from dotwise.numerics.bounds import U, dot_bound
+from dotwise.numerics.schemes import DOT_SCHEMES, IEEE
+from dotwise.tools.info.target import (
+    DTYPES,
+    EVIDENCE,
+    InstructionReport,
+    accepts,
+    describe_instruction,
+    describe_load,
+)
+
+MAX_WARPS = 32
+MAX_ELEMENTS = 2**20
+
+
+@dataclass(frozen=True)
+class DotReport:
+    target: str
+    triton: str
+    checked: str
+    dot: str
+    dtype: str
+    precision: str
+    runs_as: str | None
+    """The precision after any step up. None where it does not apply."""
+    tile: str
+    """After any padding."""
+    instruction: InstructionReport | None
+    """None for the fallback, FMA."""
+    loads: dict[str, str]
+    bound: float | None
+    notes: list[str]
+
+    def sections(self) -> dict[str, dict[str, str]]:
+        rows = {
+            "precision": self.runs_as or "does not apply to these operands",
+            "instruction": str(self.instruction or "FMA on the vector units"),
+            **self.loads,
+            "bound": f"{self.bound / U:.0f} * 2^-24 * (|a| @ |b| + |acc|)" if self.bound else "",
+            "notes": "\n".join(self.notes),
+            "evidence": EVIDENCE[self.checked],
+        }
+        heading = f"tl_dot of {self.dot} {self.dtype} at {self.precision}, on {self.target}"
+        return {f"{heading} with Triton {self.triton}": {name: text for name, text in rows.items() if text}}
+
+
+def describe_dot(
+    target: Target, triton: Version, dot: str, dtype: str, precision: str, warps: int
+) -> DotReport:
+    """Raises ValueError for a dot that cannot be written."""
+    *batch, m, n, k = _sizes(dot)
+    type, tile = DTYPES.get(dtype, dtype), Dot(m, n, k, batch[0] if batch else None, warps)
+    usable = [name for name, each in DTYPES.items() if accepts(target, each)]
+    if type not in map(DTYPES.get, usable):
+        raise ValueError(f"no dot takes {dtype!r} on {target.name}; use one of {', '.join(usable)}")
+    if precision not in DOT_SCHEMES:
+        raise ValueError(f"tl_dot has no precision {precision!r}; use one of {', '.join(DOT_SCHEMES)}")
+    if warps > MAX_WARPS or not _is_power_of_two(warps):
+        raise ValueError(f"a kernel cannot have {warps} warps; use a power of two up to {MAX_WARPS}")
+
+    plan = plan_dot(target, triton, type, DOT_SCHEMES[precision], tile)
+    instruction = target.instruction_for(plan.multiplied, plan.dot, triton) if plan.mode else None
+    bounded = plan.scheme is IEEE or target.unit is not None or instruction is None
+    return DotReport(
+        target.name,
+        "{}.{}".format(*triton),
+        target.checked,
+        dot,
+        dtype,
+        precision,
+        plan.scheme.name if plan.scheme else None,
+        str(plan.dot.shape),
+        describe_instruction(instruction) if instruction else None,
+        _loads(target, type, instruction),
+        dot_bound(plan.scheme, k, target.unit) if plan.scheme and bounded else None,
+        _notes(target, type, precision, tile, plan, instruction),
+    )
+
+
+def _sizes(dot: str) -> list[int]:
+    sizes = [*map(int, dot.split("x"))] if re.fullmatch(r"([0-9]{1,7}x){2,3}[0-9]{1,7}", dot) else [0]
+    if not all(map(_is_power_of_two, sizes)):
+        raise ValueError(
+            f"cannot read the dot {dot!r}; write MxNxK or BATCHxMxNxK in powers of two, as 16x16x8"
+        )
+    *batch, m, n, k = sizes
+    if max(batch, default=1) * max(m * n, m * k, k * n) > MAX_ELEMENTS:
+        raise ValueError(f"the dot {dot} is too large: a tile in Triton has at most {MAX_ELEMENTS} elements")
+    return sizes
+
+
+def _is_power_of_two(number: int) -> bool:
+    return number > 0 and number.bit_count() == 1
+
+
+def _loads(target: Target, type: str, instruction: Instruction | None) -> dict[str, str]:
+    if instruction is None:
+        return dict.fromkeys("AB", "read value by value")
+    if blocks := [
+        each for each in target.block_loads if each.bits == WIDTHS[type] == WIDTHS[instruction.type]
+    ]:
+        return {each.operand + " transposed" * each.transposed: describe_load(each) for each in blocks}
+    converted = f"converted to {instruction.type}, and " * (WIDTHS[type] != WIDTHS[instruction.type])
+    places = zip("AB", instruction.family.operands, strict=True)
+    return {operand: f"{converted}read from {place}" for operand, place in places}
+
+
+def _notes(
+    target: Target, type: str, asked: str, tile: Dot, plan: DotPlan, instruction: Instruction | None
+) -> list[str]:
+    notes, scheme = [], plan.scheme
+    if scheme and (stepped := step_up(target, DOT_SCHEMES[asked]).name) != asked:
+        notes.append(f"Triton has no {asked} for {target.name}, so tl_dot steps up to {stepped}")
+    if scheme and scheme.pieces > 1:
+        notes.append(f"each value is cut into {scheme.pieces} pieces, for {scheme.products} products")
+    elif plan.cut or (plan.multiplied == "tf32" and instruction):
+        rounding = plan.cut.roundings[0] if plan.cut else target.tf32_rounding
+        notes.append(
+            f"the operands are {'truncated to' if rounding == 'truncate' else 'rounded to the nearest'} TF32"
+        )
+    if plan.dot != tile:
+        notes.append(f"the tile is padded with zeros to {plan.dot.shape}")
+    if plan.mode is None:
+        notes.append("K is too small for tl.dot, and on so small a tile FMA is faster than padding")
+    elif instruction is None:
+        unit = target.multiplies(plan.multiplied)
+        notes.append(
+            "the tile is too small for the matrix unit" if unit else f"no matrix unit takes {type} here"
+        )
+        if target.block_loads:
+            notes.append("one such dot turns DPAS off for the whole kernel")
+    return notes

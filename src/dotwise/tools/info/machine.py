@@ -1,0 +1,73 @@
+"""This machine's devices, and the precision that each resolves to."""
+
+from dataclasses import dataclass
+from importlib import import_module
+
+import torch
+
+from dotwise import __version__
+from dotwise.hardware import devices, toolchain
+from dotwise.runtime import settings
+
+
+@dataclass(frozen=True)
+class DeviceReport:
+    device: str
+    card: str | None
+    target: str | None
+    setting: str
+    tf32_supported: bool
+    precision: str
+    why: str
+
+    def rows(self) -> dict[str, str]:
+        return {
+            **({"card": f"{self.card} ({self.target})"} if self.card else {}),
+            "PyTorch's setting": self.setting,
+            "has TF32": "yes" if self.tf32_supported else "no",
+            "dot precision": self.precision,
+            "why": self.why,
+        }
+
+
+@dataclass(frozen=True)
+class MachineReport:
+    versions: dict[str, str]
+    note: str | None
+    """Why `tl_dot` is not available."""
+    devices: list[DeviceReport]
+
+    def sections(self) -> dict[str, dict[str, str]]:
+        heading = ", ".join(f"{name} {version}" for name, version in self.versions.items())
+        return {heading: {"note": self.note} if self.note else {}} | {
+            d.device: d.rows() for d in self.devices
+        }
+
+
+def describe_machine() -> MachineReport:
+    versions = {"dotwise": __version__, "torch": str(torch.__version__)}
+    if toolchain.triton_version():
+        versions["triton"] = import_module("triton").__version__
+    gpus = [f"{type}:{index}" for type in ("cuda", "xpu") for index in range(devices.count(type))]
+    return MachineReport(versions, toolchain.triton_shortfall(), [*map(_describe, [*gpus, "cpu"])])
+
+
+def _describe(device: str) -> DeviceReport:
+    place = devices.locate(device)
+    target, setting = place.target(), settings.torch_setting(place.type)
+    precision = settings.current_dot_precision(device)
+    if target is None:
+        why = "a CPU has no faster dot at less precision"
+    elif setting != "tf32":
+        why = "PyTorch does not allow TF32"
+        if target.fast_reduced:
+            why += f"; if it did, this would be {settings.reduced_precision(target)}"
+    elif not target.fast_reduced:
+        why = "PyTorch allows TF32, but this device has no faster dot at less precision"
+    elif precision != "tf32":
+        why = "PyTorch allows TF32, but Triton has none for this device"
+    else:
+        why = "PyTorch allows TF32, and this device has it"
+    card = getattr(torch, place.type).get_device_properties(place.number).name if target else None
+    name = target.name if target else None
+    return DeviceReport(device, card, name, setting, settings.is_tf32_supported(device), precision, why)

@@ -1,0 +1,93 @@
+"""Compile one kernel for one target, with no GPU. It has a process to itself, since a compiler may crash."""
+
+import os
+import sys
+from importlib import import_module
+from importlib.machinery import SourceFileLoader
+from importlib.util import module_from_spec, spec_from_loader
+from pathlib import Path
+from traceback import walk_tb
+from types import ModuleType
+from typing import Any
+
+import triton
+from triton.compiler import ASTSource
+
+from dotwise.tools.inspection import records
+from dotwise.tools.inspection.compiled import gpu_target, read_again
+from dotwise.tools.inspection.frontend import Seen
+from dotwise.tools.inspection.signature import read_signature
+
+
+def compile_ahead(path: str, name: str, target: str, signature: str, warps: str) -> None:
+    """Records a refusal, and leaves a success to the watch. Raises ValueError for a wrong call."""
+    # The file may switch the interpreter on when it finds no GPU.
+    triton.knobs.runtime.interpret = False
+    kernel, tuned, options = _find_kernel(_load(Path(path).absolute()), name)
+    source = ASTSource(kernel, *read_signature(signature, kernel, tuned))
+    options |= {"num_warps": int(warps)} if warps else {}
+    whole = records.Record(os.path.abspath(path), kernel.fn.__code__.co_firstlineno, name, target)
+    if not target.startswith(("sm_", "gfx")):
+        return records.write(whole._replace(refusal="only NVIDIA's and AMD's targets compile ahead of time"))
+    seen: list[Seen] = []
+    try:
+        read_again(source, gpu_target(target), options, seen)
+        seen = []
+        triton.compile(source, gpu_target(target), options)
+    except Exception as error:
+        # Triton's errors, ptxas's and those of the kernel's own code have no class in common.
+        reason, in_a_dot = _cause(error)
+        culprit = seen[-1] if seen and in_a_dot else None
+        records.write(
+            culprit.record(target, None, "compiled", reason) if culprit else whole._replace(refusal=reason)
+        )
+
+
+def _load(path: Path) -> ModuleType:
+    """As a module of its package if it lies in one, so that its own imports work."""
+    root = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
+    sys.path.insert(0, str(root))
+    try:
+        if root != path.parent:
+            return import_module(".".join(path.with_suffix("").relative_to(root).parts))
+        spec = spec_from_loader("inspected", SourceFileLoader("inspected", str(path)))
+        assert spec is not None
+        assert spec.loader is not None
+        module = sys.modules[spec.name] = module_from_spec(spec)
+        spec.loader.exec_module(module)
+    except (Exception, SystemExit) as error:
+        raise ValueError(f"importing {path.name} failed: {type(error).__name__}: {error}") from None
+    return module
+
+
+def _find_kernel(module: ModuleType, name: str) -> tuple[Any, dict[str, Any], dict[str, Any]]:
+    """With the constants and the options of its first configuration, if it is autotuned."""
+    kernels = {key: _layers(each) for key, each in vars(module).items()}
+    kernels = {key: layers for key, layers in kernels.items() if isinstance(layers[-1], triton.JITFunction)}
+    if name not in kernels:
+        raise ValueError(f"there is no kernel {name!r} in that file; it has {', '.join(kernels) or 'none'}")
+    config = next((each.configs[0] for each in kernels[name] if getattr(each, "configs", None)), None)
+    options = {"num_warps": config.num_warps, "num_stages": config.num_stages} if config else {}
+    return kernels[name][-1], config.kwargs if config else {}, options
+
+
+def _layers(value: Any) -> list[Any]:
+    wraps = isinstance(value, triton.KernelInterface) and not isinstance(value, triton.JITFunction)
+    return [value, *_layers(value.fn)] if wraps else [value]
+
+
+def _cause(error: BaseException) -> tuple[str, bool]:
+    """The first error's words, and whether `tl.dot` raised it."""
+    while error.__cause__:
+        error = error.__cause__
+    text = getattr(error, "error_message", None) or str(error) or repr(error)
+    return " ".join(text.split()), any(
+        frame.f_code.co_name == "dot" for frame, _ in walk_tb(error.__traceback__)
+    )
+
+
+if __name__ == "__main__":
+    try:
+        compile_ahead(*sys.argv[1:])
+    except ValueError as wrong:
+        Path(os.environ[records.FOLDER], records.WRONG_CALL).write_text(str(wrong), encoding="utf-8")

@@ -1,0 +1,94 @@
+"""The tables of `dotwise inspect`, and its checks."""
+
+import os
+from collections.abc import Callable, Iterable
+
+from dotwise.tools.inspection.records import FMA, Record
+from dotwise.tools.text import count, plain
+
+
+def _in_tf32(record: Record) -> bool:
+    return record.runs_as in ("tf32", "tf32rn")
+
+
+CHECKS: dict[str, Callable[[Record], bool]] = {
+    "tf32": _in_tf32,
+    "unasked": lambda record: _in_tf32(record) and not record.asked,
+    "fma": lambda record: record.instruction == FMA,
+    "refusal": lambda record: record.refusal is not None,
+}
+
+
+def as_list(records: list[Record]) -> list[str]:
+    rows = [
+        (_place(each), each.function, each.operands or "", each.shape or "", _precision(each), _made(each))
+        for each in records
+    ]
+    targets = sorted({each.target for each in records})
+    if len(targets) > 1:
+        rows = [(*row[:-1], f"{each.target}: {row[-1]}") for row, each in zip(rows, records, strict=True)]
+    heading = ("dot", "in", "operands", "MxNxK", "precision", f"instruction on {', '.join(targets)}")
+    return [*_table([heading, *rows]), *_footer(records)] if records else []
+
+
+def side_by_side(records: list[Record], targets: list[str]) -> list[str]:
+    refused = {each.target for each in records if each.refusal}
+    dots: dict[tuple, list[Record]] = {}
+    for each in sorted((each for each in records if each.call), key=lambda each: each[:2]):
+        dots.setdefault((_place(each), each.operands, each.shape), []).append(each)
+    rows = [["dot", *targets]]
+    for (place, operands, shape), found in dots.items():
+        precisions, instructions = [place], [f"  {operands} {shape}"]
+        for name in targets:
+            made = [each for each in found if each.target == name and not each.refusal]
+            precisions.append(" / ".join(map(_precision, made)) or ("refused" if name in refused else ""))
+            instructions.append(" / ".join(map(_made, made)))
+        rows += [precisions, instructions]
+    return [*(_table(rows) if dots else []), *_footer(records)]
+
+
+def summary(records: list[Record]) -> str:
+    """It counts places in the source, each of which may be compiled for several tiles and types."""
+
+    def places(check: Callable[[Record], bool]) -> int:
+        return len({each[:2] for each in records if each.call and check(each)})
+
+    if not (total := places(lambda _: True)):
+        return "No dot was compiled."
+    return f"{count(total, 'dot')}: {places(_in_tf32)} in TF32, {places(CHECKS['unasked'])} of them unasked."
+
+
+def failures(records: list[Record], checks: Iterable[str]) -> list[str]:
+    failed = {name: dict.fromkeys(_place(each) for each in records if CHECKS[name](each)) for name in checks}
+    return [plain(f"{place}: fails --fail-on {name}") for name, places in failed.items() for place in places]
+
+
+def _place(record: Record) -> str:
+    return f"{record.path.removeprefix(os.path.join(os.getcwd(), ''))}:{record.line}"
+
+
+def _precision(record: Record) -> str:
+    if record.precision is None:
+        return "exact" if record.call else ""
+    other = f", runs as {record.runs_as}" * (record.runs_as not in (None, record.precision))
+    return f"{record.precision} ({'asked' if record.asked else 'unasked'}){other}"
+
+
+def _made(record: Record) -> str:
+    return "refused" if record.refusal else record.instruction or "none: unused, or a repeat"
+
+
+def _footer(records: list[Record]) -> list[str]:
+    notes = [
+        plain(f"{each.target} refuses {_place(each)}: {each.refusal}") for each in records if each.refusal
+    ]
+    if any(each.evidence == "table" for each in records):
+        notes.append("Triton's interpreter compiles nothing, so these instructions are the hardware table's.")
+    return ["", *dict.fromkeys(notes)]
+
+
+def _table(rows: list) -> list[str]:
+    """No cell is cut or folded, so that a place or an instruction can be searched for."""
+    cells = [[plain(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]

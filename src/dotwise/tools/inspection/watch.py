@@ -1,0 +1,36 @@
+"""Record every dot of this process. It loads Triton only when the program does."""
+
+import os
+import sys
+from typing import Any
+
+from dotwise.tools.inspection import records
+from dotwise.tools.run.program import after_import
+
+
+def watch() -> None:
+    if records.FOLDER in os.environ:
+        after_import("triton", _start)
+
+
+def _start() -> None:
+    from dotwise.hardware import find_target, toolchain
+
+    if shortfall := toolchain.triton_shortfall():
+        sys.exit(f"dotwise: cannot inspect this program: {shortfall}")
+
+    from triton.compiler import CompiledKernel
+
+    from dotwise.tools.inspection import compiled, frontend, interpreted
+
+    frontend.listen(lambda seen: records.write(interpreted.record_of(seen)))
+    if name := os.environ.get(records.TARGET):
+        interpreted.stand_in_for(find_target(name))
+    load = CompiledKernel.__init__
+
+    def load_and_record(kernel: Any, *arguments: Any, **keywords: Any) -> None:
+        load(kernel, *arguments, **keywords)
+        for record in compiled.records_of(kernel):
+            records.write(record)
+
+    CompiledKernel.__init__ = load_and_record

@@ -1,0 +1,139 @@
+"""Routing is a rule on numbers, so every card can be described here."""
+
+from itertools import product
+
+import pytest
+
+from dotwise.hardware import Gpu, find_target
+from dotwise.numerics.schemes import FP16X3, LEVELS, SCHEMES
+from dotwise.ops.gemm.problem import Layout, describe
+from dotwise.ops.gemm.route import MIN_K, Machine, route_level, route_mirrored, route_scheme
+
+
+def card(name):
+    return Machine("cuda:0", Gpu(find_target(name), 132))
+
+
+def problem(m, n, k):
+    return describe(Layout((m, k), (k, 1)), Layout((k, n), (1, k)))
+
+
+def route(shape, target="sm_90", level="highest", setting="ieee"):
+    return route_level(
+        problem(*shape), LEVELS[level], card(target), setting, setting in LEVELS[level].settings
+    )
+
+
+@pytest.mark.parametrize(
+    ("shape", "family", "swapped", "sliced"),
+    [
+        ((4096, 4096, 4096), "presplit", False, False),
+        ((768, 768, 32768), "presplit", False, True),
+        ((256, 4096, 4096), "streamed", True, True),
+        ((32768, 128, 4096), "streamed", False, False),
+        ((128, 32768, 4096), "streamed", True, False),
+    ],
+)
+def test_each_kind_of_shape_gets_its_kernel(shape, family, swapped, sliced):
+    plan = route(shape).plan
+    assert (plan.scheme, plan.family, plan.swapped, plan.slices > 1) == (FP16X3, family, swapped, sliced)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [(1, 1, 1), (512, 512, 512), (1, 65536, 65536), (65536, 65536, 63), (0, 4096, 4096), (2**31, 512, 512)],
+)
+def test_small_thin_shallow_and_overlong_shapes_go_to_pytorch(shape):
+    assert route(shape).engine == "torch"
+
+
+@pytest.mark.parametrize("target", ["sm_75", "sm_86", "sm_89", "sm_120", "gfx942", "gfx950", "gfx1100"])
+def test_a_level_takes_the_fast_path_only_where_the_table_says_that_it_pays(target):
+    assert route((8192, 8192, 8192), target).engine == "torch"
+
+
+@pytest.mark.parametrize(
+    ("shape", "target", "scheme"),
+    [((8, 8, 8), "sm_90", "ieee"), ((8, 8, 512), "sm_90", "fp16x3"), ((4096, 4096, 4096), "sm_86", "ieee")],
+)
+@pytest.mark.parametrize("setting", ["tf32", "unheard-of"])
+def test_a_setting_too_coarse_for_the_level_never_reaches_pytorchs_kernel(shape, target, scheme, setting):
+    assert route(shape, target, setting=setting).plan.scheme.name == scheme
+
+
+@pytest.mark.parametrize(
+    "a",
+    [
+        Layout((32768, 4093), (4093, 1)),
+        Layout((32768, 4096), (4096, 1), False),
+        Layout((32768, 4096), (8192, 2)),
+    ],
+)
+def test_an_operand_that_cannot_be_read_in_vectors_is_never_streamed(a):
+    found = describe(a, Layout((a.shape[1], 128), (128, 1)))
+    assert route_level(found, LEVELS["highest"], card("sm_90"), "tf32", False).plan.family == "presplit"
+
+
+@pytest.mark.parametrize(("shape", "both"), [((32768, 128, 4096), False), ((128, 128, 147456), True)])
+def test_only_hopper_gets_the_fused_kernel_and_never_without_a_plain_plan_to_fall_back_on(shape, both):
+    plan = route(shape).plan
+    assert (plan.fused, plan.both, plan.fallback.fused) == (True, both, False)
+    assert plan.fallback.slices > 1 or not both
+    for target in ("sm_80", "sm_100"):
+        assert not route(shape, target, setting="tf32").plan.fused
+
+
+@pytest.mark.parametrize(
+    "a",
+    [Layout((32768, 4096), (4, 1)), Layout((2, 3, 8192, 4096), (2**25, 2**26, 4096, 1))],
+    ids=["overlap", "batches"],
+)
+def test_an_operand_that_no_descriptor_fits_is_not_read_by_the_fused_kernel(a):
+    found = describe(a, Layout((4096, 128), (128, 1)))
+    plan = route_level(found, LEVELS["highest"], card("sm_90"), "tf32", False).plan
+    assert not plan.fused or plan.swapped
+
+
+@pytest.mark.parametrize(("side", "mirrored"), [(128, False), (512, True)])
+def test_a_gram_matrix_is_mirrored_unless_that_would_lose_to_pytorch(side, mirrored):
+    gram = describe(Layout((side, 147456), (1, side)), Layout((147456, side), (side, 1)))
+    whole = route_level(gram, LEVELS["highest"], card("sm_90"), "ieee", True)
+    assert whole.engine == "triton"
+    assert bool(route_mirrored(gram, whole, card("sm_90"))) == mirrored
+
+
+def test_high_is_measured_against_pytorchs_kernel_as_it_is_set():
+    assert route((2048, 2048, 2048), level="high").scheme.name == "fp16x1"
+    assert route((2048, 2048, 2048), level="high", setting="tf32").engine == "torch"
+    assert route((4096, 4096, 4096), level="high", setting="tf32").scheme.name == "fp16x1"
+
+
+def test_a_named_scheme_has_one_plan_whatever_the_shape():
+    shapes = [(1, 1, 1), (128, 32768, 4096), (768, 768, 32768)]
+    assert len({route_scheme(problem(*shape), FP16X3, card("sm_90")).plan for shape in shapes}) == 1
+
+
+@pytest.mark.parametrize(
+    ("machine", "scheme", "words"),
+    [
+        (card("sm_75"), "fp16x3", r"'fp16x3' cannot run on cuda:0 \(sm_75\); use a level or ieee$"),
+        (card("gfx950"), "tf32", "'tf32' cannot run on cuda:0"),
+        (Machine("cuda:0", None, "Triton is missing"), "ieee", "Triton is missing"),
+        (Machine("mps:0", None, "no kernels", float64=False), "fp16x3", "cannot run on mps:0"),
+    ],
+)
+def test_a_scheme_that_the_device_cannot_run_is_an_error(machine, scheme, words):
+    with pytest.raises(ValueError, match=words):
+        route_scheme(problem(0, 8, 8), SCHEMES[scheme], machine)
+
+
+def test_no_level_routes_what_the_drop_in_hands_back_unseen():
+    from dotwise.override.hooks import _LEAST_SIZES
+
+    sizes = [2**power for power in range(0, 25, 2)] + [MIN_K]
+    for m, n, k in product(sizes, repeat=3):
+        if m * k * k * n < _LEAST_SIZES:
+            problem = describe(Layout((m, k), (k, 1)), Layout((k, n), (n, 1)))
+            for target in ("sm_80", "sm_90", "sm_100"):
+                machine = Machine("cuda:0", Gpu(find_target(target), 8))
+                assert route_level(problem, LEVELS["highest"], machine, "ieee", True).engine == "torch"

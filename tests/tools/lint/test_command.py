@@ -1,0 +1,176 @@
+"""`dotwise lint` on files and folders."""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from dotwise.tools.lint import source
+from dotwise.tools.lint.rules import MESSAGES
+from tests.tools.lint.sources import FLAGGED, HEAD, SAVED, kernel
+
+TEXT = kernel(FLAGGED)
+
+
+def write(name, text=TEXT):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_bytes(text if isinstance(text, bytes) else text.encode())
+
+
+def paths(result):
+    return [each["path"] for each in result.findings]
+
+
+def test_each_format_and_status(lint):
+    write("it.py")
+    message = MESSAGES["DW001"]
+    assert lint("it.py") == (1, f"it.py:9:5: DW001 {message}\n", "1 file checked, 1 finding\n")
+    assert lint("--format", "json").findings == [
+        {"path": "it.py", "line": 9, "column": 5, "code": "DW001", "message": message}
+    ]
+    assert lint("--format=github").out.startswith(
+        "::error title=dotwise (DW001),file=it.py,line=9,col=5::it.py:9:5"
+    )
+    write("it.py", kernel("tl.dot(a, b)"))
+    assert lint("--format", "json")[:2] == (0, "[]\n")
+    assert lint(".", "--strict", "it.py")[::2] == (1, "1 file checked, 1 finding\n")
+
+
+def test_a_files_name_stays_text(lint):
+    write("a,b\n::c\x1b%.py")
+    assert lint().out.startswith("a,b\\n::c\\x1b%.py:9:5: ")
+    annotation = lint("--format", "github").out
+    assert annotation.count("\n") == 1
+    assert ",file=a%2Cb%0A%3A%3Ac\\x1b%25.py,line=9," in annotation
+
+
+@pytest.mark.parametrize("saved", SAVED)
+def test_a_file_gives_the_same_findings_however_it_is_saved(lint, saved):
+    write("it.py", SAVED[saved](f"# first\n\f\n{HEAD}x = 'é'; tl.dot(x / x, x)\ntl.dot(x / x, x)  # noqa\n"))
+    assert [(each["line"], each["column"]) for each in lint("--format", "json").findings] == [(5, 10)]
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        (b"x = 1\ndef (", "bad.py:2:5: error: syntax error"),
+        (b"x = '\xe9'\n\n\n", "bad.py:1:1: error: "),
+        (b"\n\nx = '\xe9'", "is not Python source"),
+        (b"# coding: nonsense", "unknown encoding"),
+        (b"# coding: hex", "is not Python source"),
+        (b"x\0", "null bytes"),
+        (b"x = " + b"(" * 300 + b")" * 300, "too many nested parentheses"),
+        (b"dot = " + b"x + " * 600 + b"x", "nested deeper than the limit of 500 levels"),
+        (b"dot = " + b"-" * 50_000 + b"x", "nested deeper than the limit of 500 levels"),
+        (b"#" * 60_001, "is larger than the limit"),
+    ],
+    ids=range(10),
+)
+def test_a_bad_file_gets_one_line_and_the_others_are_checked(lint, monkeypatch, data, words):
+    monkeypatch.setattr(source, "MOST_BYTES", 60_000)
+    write("bad.py", data)
+    write("good.py")
+    result = lint("--format", "json")
+    assert (result.status, paths(result)) == (1, ["good.py"])
+    assert words in result.err.splitlines()[0]
+    assert len(result.err.splitlines()) == 2
+    assert lint("bad.py").status == 1
+
+
+def test_nesting_within_the_limit_is_traced(lint):
+    write("it.py", kernel(f"tl.dot(f{' + a' * 450}, b)"))
+    assert paths(lint("--format", "json")) == ["it.py"]
+
+
+def test_what_cannot_be_read_is_named(lint):
+    write("good.py")
+    os.symlink("gone", "link.py")
+    os.mkfifo("pipe.py")
+    assert lint().err.startswith("link.py:1:1: error: cannot be read: No such file")
+    result = lint("missing.py", "good.py", "--format", "json")
+    assert (result.status, paths(result)) == (2, ["good.py"])
+
+
+def test_the_source_is_never_run(lint):
+    write("it.py", f"open('ran', 'w')\n{TEXT}")
+    assert lint().status == 1
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize("table", ["[tool.dotwise]\nexclude", "[tool.dotwise.lint]\nextend-exclude"])
+def test_excludes_are_read_from_the_nearest_pyproject_with_a_table_of_ours(lint, monkeypatch, table):
+    write("pyproject.toml", SAVED["bom-crlf"](f'{table} = ["vendor/", "*_gen.py", "src/old/*"]'))
+    write("src/pyproject.toml", "[project]\nname = 'dotwise-user'")
+    names = [
+        "src/it.py",
+        "src/a_gen.py",
+        "src/old/it.py",
+        "src/vendor/deep/it.py",
+        ".venv/it.py",
+        "src/it.txt",
+    ]
+    for name in names:
+        write(name)
+    assert paths(lint("--format", "json")) == names[:1]
+    assert paths(lint("--format", "json", *names[:4])) == sorted(names[:4])
+    assert paths(lint("--format", "json", "--force-exclude", *names[:4])) == names[:1]
+    monkeypatch.chdir("src")
+    assert paths(lint("--format", "json")) == ["it.py"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "settings", "words"),
+    [
+        (["--format", "xml"], "", "invalid choice: 'xml'"),
+        (["--precision", "P"], "", "add --fix or --diff"),
+        (["--fix", "--precision", "a b"], "", "is not Python; give one of ieee, "),
+        (["--fix", "--precision", "fp16x3"], "", "is no precision of tl_dot"),
+        (["--fix", "--precision", "'tf64'"], "", "is no precision of tl_dot"),
+        ([], "[tool.dotwise", "cannot read"),
+        ([], "[tool.dotwise]\nexclud = []", "has no setting 'exclud'; use exclude"),
+        ([], "[tool.dotwise]\nexclude = 'x'", "must be a list of patterns"),
+    ],
+)
+def test_a_wrong_call_is_one_line_and_changes_nothing(lint, arguments, settings, words):
+    write("it.py")
+    write("pyproject.toml", settings)
+    status, out, err = lint(*arguments)
+    assert (status, out, err.count("\n"), Path("it.py").read_text()) == (2, "", 1, TEXT)
+    assert words in err
+
+
+def test_it_loads_nothing_heavy_and_gives_many_files_in_order(tmp_path):
+    names = sorted(f"{number}.py" for number in range(40))
+    for name in names:
+        write(tmp_path / name)
+    command = [sys.executable, "-X", "importtime", "-m", "dotwise", "lint"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert [line.partition(":")[0] for line in done.stdout.splitlines()] == names
+    loaded = {line.split()[-1] for line in done.stderr.splitlines()}
+    assert "dotwise.tools.lint.tracer" in loaded
+    assert not loaded & {"torch", "triton", "numpy", "libcst", "typer"}
+
+
+def test_the_work_grows_linearly_even_in_one_function_full_of_branches():
+    def seconds(count):
+        data = kernel("".join(f"if N:\n    x{i} = tl.dot(f, b)\n" for i in range(count))).encode()
+        start = time.process_time()
+        assert len(source.parse_source(data).sites) == count
+        return time.process_time() - start
+
+    # Growing with the square would make it 64 times.
+    assert min(seconds(4000) for _ in range(3)) < 32 * min(seconds(500) for _ in range(3))
+
+
+def test_the_docs_ruff_settings_ban_tl_dot(tmp_path):
+    pytest.importorskip("ruff")
+    page = (Path(__file__).parents[3] / "docs" / "auditing.md").read_text(encoding="utf-8")
+    write(tmp_path / "pyproject.toml", page.split("```toml")[-1].partition("```")[0])
+    write(tmp_path / "it.py")
+    done = subprocess.run(
+        [sys.executable, "-m", "ruff", "check"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert "TID251" in done.stdout
