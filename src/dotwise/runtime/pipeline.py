@@ -17,17 +17,17 @@ from dotwise.ops.gemm.problem import Epilogue, Problem, contiguous_strides
 from dotwise.runtime.driver import bind_directly
 from dotwise.runtime.launch import Launch
 from dotwise.split.kernel import dotwise_split
-from dotwise.split.statistics import ALARM_ROWS, Notes
+from dotwise.split.statistics import FLAG_ROWS, RowStatistics
 
 INTERPRETED = not isinstance(dotwise_split, triton.JITFunction)
 
 ALIGNMENT = 128
 """Bytes. A descriptor needs 16, and reads fastest from whole lines of the cache."""
 
-STAMPS = 2**31
-"""Each call has a stamp for the guard's alarms. Meeting it by chance in old memory costs only time."""
+EPOCHS = 2**31
+"""Each call has a epoch for the guard's flags. Meeting it by chance in old memory costs only time."""
 
-_first_stamps = itertools.count(0x2545F491, 0x1E3779B1)
+_first_epochs = itertools.count(0x2545F491, 0x1E3779B1)
 _runtime = triton.knobs.runtime
 _gluon_failed = False
 
@@ -81,17 +81,17 @@ class Pipeline:
         complete = all(run or not each for each, run in zip(self.launches, direct, strict=True))
         self.direct = _Runners(*direct) if complete else None
         self.by_triton = None if complete else self._bind_by_triton()
-        self.lock, self.stamp = threading.Lock(), next(_first_stamps) % STAMPS
+        self.lock, self.epoch = threading.Lock(), next(_first_epochs) % EPOCHS
 
-        # One allocation holds the copies of A and B, the pieces, the notes, the alarms and the partial sums.
+        # One allocation holds A's and B's copies, the pieces, statistics and flags, and the partial sums.
         copies = (
             problem.elements(x) * (side in steps.gathers) for side, x in enumerate((problem.a, problem.b))
         )
         self.regions = [
             *((torch.float32, count) for count in copies),
             (piece_type(plan.scheme.format), steps.pieces),
-            (torch.int32, len(Notes._fields) * steps.noted_rows if plan.scheme.pieces else 0),
-            (torch.int32, steps.noted_rows // ALARM_ROWS.value + 3 if plan.scheme.pieces else 0),
+            (torch.int32, len(RowStatistics._fields) * steps.recorded_rows if plan.scheme.pieces else 0),
+            (torch.int32, steps.recorded_rows // FLAG_ROWS.value + 3 if plan.scheme.pieces else 0),
             (torch.float32, steps.slices * problem.results if steps.reduce else 0),
         ]
         sizes = (-(-type.itemsize * count // ALIGNMENT) * ALIGNMENT for type, count in self.regions)
@@ -141,8 +141,8 @@ class Pipeline:
         """The buffers are tensors for Triton's launcher, and addresses for the driver."""
         gather_a, gather_b, split, product, guard, reduce = run
         a, b, c, bias = given
-        a_copy, b_copy, pieces, notes, alarms, partials = regions
-        stamp = self.stamp = (self.stamp + 1) % STAMPS
+        a_copy, b_copy, pieces, statistics, flags, partials = regions
+        epoch = self.epoch = (self.epoch + 1) % EPOCHS
         if gather_a:
             gather_a(stream, a, a := a_copy)
         if gather_b:
@@ -153,16 +153,16 @@ class Pipeline:
         stored = (partials, a, 1.0, 1.0) if reduce else result
         if split:
             x, y = operands[self.presplit[0]], operands[self.presplit[-1]]
-            split(stream, x, y, pieces, notes, alarms, stamp)
+            split(stream, x, y, pieces, statistics, flags, epoch)
         if self.fused:
             sources = (operands[0], pieces) if split else operands
-            product(stream, *operands, *stored, *sources, notes, alarms, stamp)
+            product(stream, *operands, *stored, *sources, statistics, flags, epoch)
         elif self.specialised:
-            product(stream, *stored, pieces, pieces, notes)
+            product(stream, *stored, pieces, pieces, statistics)
         else:
-            product(stream, *operands, *stored, *((pieces, notes) if split else ()))
+            product(stream, *operands, *stored, *((pieces, statistics) if split else ()))
         if guard:
-            guard(stream, *operands, *stored, notes, alarms, stamp)
+            guard(stream, *operands, *stored, statistics, flags, epoch)
         if reduce:
             reduce(stream, partials, *result)
 

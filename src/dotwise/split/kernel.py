@@ -1,4 +1,4 @@
-"""The split pass: reads operands of any strides, writes their pieces along K and a note on each row."""
+"""The split pass: reads operands of any strides, writes their pieces along K and each row's statistics."""
 
 import triton
 import triton.language as tl
@@ -6,15 +6,15 @@ import triton.language as tl
 from dotwise.split.addressing import (
     Extent,
     Panel,
-    Shelf,
+    Region,
     View,
     Workspace,
     load_block,
     open_panel,
-    shelf_row,
+    row_offset,
 )
 from dotwise.split.pieces import cut, magnitude_bits, power_of_two, shift_for
-from dotwise.split.statistics import FIELDS, UNWEIGHED, any_unusual, raise_alarm, store_notes, summarise
+from dotwise.split.statistics import FIELDS, UNWEIGHED, any_unusual, raise_flag, store_statistics, summarise
 
 # The pass for unusual rows reads so many values at a time, to take few registers from the others.
 RARE_BLOCK = tl.constexpr(2048)
@@ -38,10 +38,10 @@ def split_rows(
     program: tl.tensor,
     x: tl.tensor,
     pieces: tl.tensor,
-    notes: tl.tensor,
-    alarm: tl.tuple,
+    statistics: tl.tensor,
+    flag: tl.tuple,
     view: View,
-    shelf: Shelf,
+    region: Region,
     shared: Extent,
     space: Workspace,
     SCHEME: tl.constexpr,
@@ -49,13 +49,13 @@ def split_rows(
 ) -> None:
     ROWS: tl.constexpr = BLOCK.rows
     DEPTH: tl.constexpr = BLOCK.depth
-    extent = Extent(shelf.batch, shared.k, shared.slice_k)
+    extent = Extent(region.batch, shared.k, shared.slice_k)
     blocks = tl.cdiv(view.rows, ROWS)
     matrix, row = program // blocks, program % blocks * ROWS
     panel = open_panel(x, view, extent, matrix, row)
-    home = shelf_row(shelf, extent, matrix, row)
+    offset = row_offset(region, extent, matrix, row)
 
-    start = pieces + home * space.pitch
+    start = pieces + offset * space.pitch
     if BLOCK.whole:
         values = load_block(panel, 0, ROWS, DEPTH)
         shift, nonzero = shift_for(tl.max(magnitude_bits(values), 1)), (values != 0).to(tl.int32)
@@ -79,9 +79,9 @@ def split_rows(
     taken = summarise(
         shift, terms - tl.sum(strong, 1), terms == 0, terms == 1, tl.full((ROWS,), UNWEIGHED, tl.int32)
     )
-    store_notes(notes + home * FIELDS, panel, taken, min(DEPTH, RARE_BLOCK // ROWS))
+    store_statistics(statistics + offset * FIELDS, panel, taken, min(DEPTH, RARE_BLOCK // ROWS))
     if any_unusual(taken):
-        raise_alarm(alarm[0], alarm[1], home, ROWS)
+        raise_flag(flag[0], flag[1], offset, ROWS)
 
 
 @triton.jit
@@ -89,12 +89,12 @@ def dotwise_split(
     x: tl.tensor,
     y: tl.tensor,
     pieces: tl.tensor,
-    notes: tl.tensor,
-    alarms: tl.tensor,
-    stamp: tl.tensor,
+    statistics: tl.tensor,
+    flags: tl.tensor,
+    epoch: tl.tensor,
     x_view: View,
     y_view: View,
-    shelves: tl.tuple,
+    regions: tl.tuple,
     extent: Extent,
     space: Workspace,
     x_programs: tl.tensor,
@@ -102,21 +102,21 @@ def dotwise_split(
     X_BLOCK: tl.constexpr,
     Y_BLOCK: tl.constexpr,
 ) -> None:
-    """Split x, and y too if it has a shelf, in one launch."""
+    """Split x, and y too if it has a region, in one launch."""
     program = tl.program_id(0)
     if program < x_programs:
         split_rows(
-            program, x, pieces, notes, (alarms, stamp), x_view, shelves[0], extent, space, SCHEME, X_BLOCK
+            program, x, pieces, statistics, (flags, epoch), x_view, regions[0], extent, space, SCHEME, X_BLOCK
         )
-    elif len(shelves) > 1:
+    elif len(regions) > 1:
         split_rows(
             program - x_programs,
             y,
             pieces,
-            notes,
-            (alarms, stamp),
+            statistics,
+            (flags, epoch),
             y_view,
-            shelves[1],
+            regions[1],
             extent,
             space,
             SCHEME,

@@ -8,7 +8,8 @@ from dotwise.ops.gemm.plan import Plan, Tile
 from dotwise.ops.gemm.problem import VECTOR, Epilogue, Problem, contiguous_strides
 from dotwise.runtime.driver import LEAST_DESCRIBED
 from dotwise.runtime.launch import Argument, Constant, Descriptor
-from dotwise.split.addressing import Extent, Output, Shelf, View, Workspace
+from dotwise.split.addressing import Extent, Region, View, Workspace
+from dotwise.split.output import Output
 
 PITCH_UNIT = 16
 """Rows of pieces are padded to a multiple of this, so that each starts on a 32-byte memory sector."""
@@ -28,13 +29,13 @@ class Shape:
         self.slice_k = plan.slice_k(problem.k)
         self.slices = -(-problem.k // self.slice_k)
         self.pitch = -(-self.slice_k // PITCH_UNIT) * PITCH_UNIT
-        self.shelves: dict[int, Shelf] = {}
-        self.noted_rows = self.split_rows = 0
-        # Every operand has notes. Those that have pieces too come first, so that one row number serves both.
+        self.regions: dict[int, Region] = {}
+        self.recorded_rows = self.split_rows = 0
+        # Every operand has statistics. Those with pieces too come first, so one row number serves both.
         for side in (1,) if plan.mirrored else (1, 0):
-            self._shelve(side)
+            self._place(side)
             if side in plan.presplit:
-                self.split_rows = self.noted_rows
+                self.split_rows = self.recorded_rows
         self.piece_rows = plan.scheme.pieces * self.split_rows
         if plan.fused and plan.presplit:
             # Its B is often tiny. Spare rows make the descriptor one that can be launched directly.
@@ -47,18 +48,18 @@ class Shape:
                 for side in range(1 + plan.both)
             )
 
-    def _shelve(self, side: int) -> None:
+    def _place(self, side: int) -> None:
         batch, rows = self.own_batch(side), self.operands[side].rows
         strides = tuple(
             rows * step * (size > 1) for size, step in zip(batch, contiguous_strides(batch), strict=True)
         )
-        self.shelves[side] = Shelf(
-            Argument("i64", self.noted_rows), _each("i32", batch), _each("i64", strides)
+        self.regions[side] = Region(
+            Argument("i64", self.recorded_rows), _each("i32", batch), _each("i64", strides)
         )
-        self.noted_rows += rows * prod(batch)
+        self.recorded_rows += rows * prod(batch)
 
-    def both_shelves(self) -> tuple[Shelf, Shelf]:
-        return self.shelves[int(self.plan.mirrored)], self.shelves[1]
+    def both_regions(self) -> tuple[Region, Region]:
+        return self.regions[int(self.plan.mirrored)], self.regions[1]
 
     def tiles(self, tile: Tile) -> int:
         return self.plan.tiles(self.problem, tile) * self.slices

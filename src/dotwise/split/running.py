@@ -1,4 +1,4 @@
-"""Splitting a row as it is read, when its largest value is not known in advance.
+"""Running statistics: splitting a row as it is read, when its largest value is not known in advance.
 
 The scale follows the largest value so far, and the sum is rescaled when that changes.
 """
@@ -9,10 +9,10 @@ import triton
 import triton.language as tl
 
 from dotwise.split.pieces import ROW_TOP, cut, magnitude_bits, power_of_two, shift_for
-from dotwise.split.statistics import UNWEIGHED, Notes, summarise
+from dotwise.split.statistics import UNWEIGHED, RowStatistics, summarise
 
 
-class Survey(NamedTuple):
+class RunningStatistics(NamedTuple):
     """The magnitudes that each row has shown so far."""
 
     top: Any
@@ -37,15 +37,15 @@ def cut_below(x: tl.tensor, top: tl.tensor, top_before: tl.tensor, SCHEME: tl.co
 
 
 @triton.jit
-def close_survey(survey: Survey, depth: tl.tensor, SCHEME: tl.constexpr) -> Notes:
+def close_running(running: RunningStatistics, depth: tl.tensor, SCHEME: tl.constexpr) -> RowStatistics:
     """A row with any faint value is taken to be full of them."""
-    least = ((survey.least + 1) >> 1).to(tl.float32, bitcast=True)
-    top = tl.where(survey.total != survey.total, float("inf"), survey.top)
+    least = ((running.least + 1) >> 1).to(tl.float32, bitcast=True)
+    top = tl.where(running.total != running.total, float("inf"), running.top)
     shift = shift_for(magnitude_bits(top))
     empty = top == 0
     faint = ~empty & (least * power_of_two(shift) < SCHEME.faint)
-    single = ~empty & (least == top) & (survey.total == top)
+    single = ~empty & (least == top) & (running.total == top)
     # The factor makes up for the total's roundings: at most 64 in a block, and one for each block.
-    total = (survey.total * power_of_two(shift) + depth) * (depth * 2.0**-26 + (1 + 2.0**-16))
+    total = (running.total * power_of_two(shift) + depth) * (depth * 2.0**-26 + (1 + 2.0**-16))
     weight = tl.where(faint & (total < 2.0**45), (total * 2.0**-ROW_TOP).to(tl.int32) + 1, UNWEIGHED)
     return summarise(shift, tl.where(faint, depth, 0), empty, single, weight)

@@ -186,7 +186,7 @@ def test_a_row_that_is_split_in_registers_is_weighed_too(kernels, name):
 
 
 @pytest.mark.parametrize("row", [0, 119, 120, 127, 128, 247, 248, 299])
-def test_one_spoiled_row_is_found_wherever_it_lies_among_the_alarms(kernels, row):
+def test_one_spoiled_row_is_found_wherever_it_lies_among_the_flags(kernels, row):
     a, b = torch.randn(300, 16, device=kernels), torch.randn(16, 8, device=kernels)
     a[row, 0], b[0] = 1e20, 0
     assert_matmul_close(run_plan(get_plan("presplit"), a, b), a, b, precision="fp16x3")

@@ -30,7 +30,7 @@ def test_the_rows_of_a_triangle_are_found_exactly_for_any_result_that_fits_in_me
     import triton
     import triton.language as tl
 
-    from dotwise.split.addressing import triangle_row
+    from dotwise.split.output import triangle_row
 
     @triton.jit
     def rows_of(places, find: tl.constexpr):

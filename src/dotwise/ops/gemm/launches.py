@@ -26,7 +26,7 @@ GATHER_SIDE = 64
 REDUCE_BLOCKS = {16: (4, 512), 64: (32, 64), inf: (128, 32)}
 """Slices and elements at a time, for up to so many slices. A small result must still make programs enough."""
 
-_NOTES_AND_ALARMS = (Argument("*i32", divisor=16), Argument("*i32", divisor=16), Argument("i32"))
+_STATISTICS_AND_FLAGS = (Argument("*i32", divisor=16), Argument("*i32", divisor=16), Argument("i32"))
 _PRODUCTS = {"presplit": dotwise_presplit, "streamed": dotwise_streamed, "fma": dotwise_fma}
 
 # A kernel's key in Triton's cache depends on which others were hashed before it, so the order is fixed here.
@@ -49,7 +49,7 @@ class Schedule:
     """The operands of the product kernel that the split pass cuts, in the order that it takes them."""
     pieces: int
     """How many values they come to."""
-    noted_rows: int
+    recorded_rows: int
     slices: int
 
 
@@ -78,7 +78,7 @@ def schedule(
         _reduce(shape, out_type, epilogue) if shape.slices > 1 else None,
         order,
         shape.piece_rows * shape.pitch,
-        shape.noted_rows,
+        shape.recorded_rows,
         shape.slices,
     )
 
@@ -103,11 +103,11 @@ def _split(shape: Shape, plan: Plan, order: tuple[int, ...]) -> Launch:
         prod(shape.own_batch(side)) * -(-shape.operands[side].rows // blocks[side].rows) for side in order
     ]
     x, y = order[0], order[-1]
-    buffers = (shape.pointer(x), shape.pointer(y), pointer_to(shape.piece_type), *_NOTES_AND_ALARMS)
+    buffers = (shape.pointer(x), shape.pointer(y), pointer_to(shape.piece_type), *_STATISTICS_AND_FLAGS)
     layout = (
         shape.view(x),
         shape.view(y),
-        tuple(shape.shelves[side] for side in order),
+        tuple(shape.regions[side] for side in order),
         shape.extent(),
         shape.space(),
     )
@@ -127,7 +127,7 @@ def _product(shape: Shape, plan: Plan, out_type: torch.dtype, epilogue: Epilogue
             shape.descriptor(tile.columns, tile.depth) if shape.descriptors else pointer_to(shape.piece_type)
         )
         buffers += (pieces, pointer_to(torch.int32))
-        layout = (*views, shape.both_shelves(), shape.extent(), shape.space(), out)
+        layout = (*views, shape.both_regions(), shape.extent(), shape.space(), out)
         constants = (Constant(plan.scheme), *sizes, Constant(shape.descriptors))
         if plan.family == "presplit":
             fixed = (*layout, Argument("fp32", 1.0), *constants, Constant(not plan.guard_apart))
@@ -137,17 +137,17 @@ def _product(shape: Shape, plan: Plan, out_type: torch.dtype, epilogue: Epilogue
 
 
 def _specialised(shape: Shape, plan: Plan, out_type: torch.dtype, epilogue: Epilogue) -> Launch:
-    from dotwise.ops.gemm.kernels.presplit_specialised import dotwise_specialised
+    from dotwise.ops.gemm.kernels.presplit_specialised import dotwise_presplit_specialised
 
     tile = plan.best_tile
     pieces = (_in_gluon(shape.descriptor(side, tile.depth)) for side in (tile.rows, tile.columns))
     buffers = (pointer_to(out_type), *_epilogue(epilogue), *pieces, pointer_to(torch.int32))
     constants = (plan.scheme, tile.rows, tile.columns, tile.depth, tile.stages)
-    return _persistent(dotwise_specialised, shape, tile.warps, buffers, (), epilogue, constants)
+    return _persistent(dotwise_presplit_specialised, shape, tile.warps, buffers, (), epilogue, constants)
 
 
 def _fused(shape: Shape, plan: Plan, out_type: torch.dtype, epilogue: Epilogue) -> Launch:
-    from dotwise.ops.gemm.kernels.streamed_specialised import dotwise_fused
+    from dotwise.ops.gemm.kernels.streamed_specialised import dotwise_streamed_specialised
 
     tile = plan.tile
     a = shape.operand_descriptor(0, tile.rows // 2, tile.depth)
@@ -157,9 +157,11 @@ def _fused(shape: Shape, plan: Plan, out_type: torch.dtype, epilogue: Epilogue) 
         else shape.descriptor(tile.columns, tile.depth)
     )
     buffers: tuple = (shape.pointer(0), shape.pointer(1), pointer_to(out_type), *_epilogue(epilogue))
-    buffers += (_in_gluon(a), _in_gluon(b), *_NOTES_AND_ALARMS)
+    buffers += (_in_gluon(a), _in_gluon(b), *_STATISTICS_AND_FLAGS)
     views, constants = (shape.view(0), shape.view(1)), (plan.scheme, tile.depth, tile.stages, plan.both)
-    return _persistent(dotwise_fused, shape, tile.warps // 2, buffers, views, epilogue, constants)
+    return _persistent(
+        dotwise_streamed_specialised, shape, tile.warps // 2, buffers, views, epilogue, constants
+    )
 
 
 def _persistent(
@@ -177,7 +179,7 @@ def _persistent(
 
     plan = shape.plan
     tiles = shape.tiles(plan.best_tile)
-    layout = (*views, shape.both_shelves(), shape.extent(), shape.space(), shape.output(epilogue))
+    layout = (*views, shape.both_regions(), shape.extent(), shape.space(), shape.output(epilogue))
     stored = stored_layout(warps, divisor_of(shape.problem.b.rows), plan.swapped)
     fixed = (*layout, Argument("i32", tiles), *map(Constant, (*constants, stored)))
     return Launch(kernel, tiles, buffers, fixed, warps, 1, resident=1, early=True, registers=REGISTERS)
@@ -196,9 +198,9 @@ def _guard(shape: Shape, plan: Plan, out_type: torch.dtype, epilogue: Epilogue) 
         shape.pointer(1),
         pointer_to(out_type),
         *_epilogue(epilogue),
-        *_NOTES_AND_ALARMS,
+        *_STATISTICS_AND_FLAGS,
     )
-    layout = (shape.view(0), shape.view(1), shape.both_shelves(), shape.extent(), shape.output(epilogue))
+    layout = (shape.view(0), shape.view(1), shape.both_regions(), shape.extent(), shape.output(epilogue))
     fixed = (*layout, Argument("i32", tiles), *map(Constant, (plan.scheme, plan.tile.rows, early)))
     return Launch(
         dotwise_guard, tiles, buffers, fixed, plan.tile.warps, GUARD_STAGES, resident=1, early=early

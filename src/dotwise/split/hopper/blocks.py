@@ -1,4 +1,4 @@
-"""Float32 blocks on their way from memory to pieces, and the notes on their rows. For the fused kernel.
+"""Float32 blocks on their way from memory to pieces, and the statistics of their rows.
 
 A block is half of a tile's rows, as one group of four warps takes them.
 """
@@ -12,16 +12,16 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from dotwise.split.addressing import Panel, load_at
 from dotwise.split.hopper.rings import Ring, open_ring, start_loading, wait_until_free, wait_until_full
-from dotwise.split.running import Survey, close_survey, cut_below, rank
-from dotwise.split.statistics import FIELDS, Notes, any_unusual, put_notes, raise_alarm
+from dotwise.split.running import RunningStatistics, close_running, cut_below, rank
+from dotwise.split.statistics import FIELDS, RowStatistics, any_unusual, put_statistics, raise_flag
 
 ROWS = gl.constexpr(64)
 SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 2 * ROWS.value, 16]))
 OPERAND = gl.constexpr(gl.DotOperandLayout(0, SUMS.value, 2))
 
 
-class Progress(NamedTuple):
-    survey: Any
+class BlockStatistics(NamedTuple):
+    running: Any
     last: Any
     """Where each row's last block starts that is not all zero."""
 
@@ -75,9 +75,9 @@ def fetch_blocks(
 
 
 @gluon.jit
-def start_progress() -> Progress:
+def start_statistics() -> BlockStatistics:
     zeros = gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, OPERAND))
-    return Progress(Survey(zeros, rank(zeros), zeros), zeros.to(gl.int32))
+    return BlockStatistics(RunningStatistics(zeros, rank(zeros), zeros), zeros.to(gl.int32))
 
 
 @gluon.jit
@@ -85,15 +85,15 @@ def split_block(
     ring: Ring,
     count: gl.tensor,
     k: gl.tensor,
-    before: Progress,
-    noting: gl.tensor,
+    before: BlockStatistics,
+    recording: gl.tensor,
     GROUP: gl.constexpr,
     ACROSS: gl.constexpr,
     SCHEME: gl.constexpr,
 ) -> gl.tuple:
-    """Its pieces, the factor for earlier sums, and the progress with it, all with the rows shuffled.
+    """Its pieces, the factor for earlier sums, and the statistics with it, all with the rows shuffled.
 
-    Of the tiles that share these rows, only one is `noting`. The others need no more than the largest value.
+    Of the tiles that share these rows, only one is `recording`. The others need just the largest value.
     """
     stage = wait_until_full(ring, count)
     block = ring.blocks.index(2 * stage + GROUP).reshape([ring.blocks.shape[2], ring.blocks.shape[3]])
@@ -104,33 +104,35 @@ def split_block(
     hopper.fence_async_shared()
     mbarrier.arrive(ring.free.index(stage))
 
-    least, total, last = before.survey.least, before.survey.total, before.last
-    if noting:
+    least, total, last = before.running.least, before.running.total, before.last
+    if recording:
         least = gl.minimum(least, gl.min(rank(x), 1))
         total += gl.sum(gl.abs(x), 1)
         last = gl.where(largest > 0, k, last)
-    top = gl.maximum(before.survey.top, largest)
-    pieces, drop = cut_below(x, top, before.survey.top, SCHEME)
-    return pieces, drop, Progress(Survey(top, least, total), last)
+    top = gl.maximum(before.running.top, largest)
+    pieces, drop = cut_below(x, top, before.running.top, SCHEME)
+    return pieces, drop, BlockStatistics(RunningStatistics(top, least, total), last)
 
 
 @gluon.jit
-def note_rows(
-    progress: Progress,
+def record_rows(
+    seen: BlockStatistics,
     panel: Panel,
-    noted: gl.tuple,
-    home: gl.tensor,
+    records: gl.tuple,
+    offset: gl.tensor,
     DEPTH: gl.constexpr,
     SCHEME: gl.constexpr,
 ) -> None:
-    notes, alarms, stamp = noted
+    statistics, flags, epoch = records
     shuffled = gl.arange(0, ROWS, gl.SliceLayout(1, OPERAND))
     rows = shuffled // 16 * 16 + shuffled % 8 * 2 + shuffled // 8 % 2
-    taken = close_survey(progress.survey, panel.depth, SCHEME)
+    taken = close_running(seen.running, panel.depth, SCHEME)
     term = taken.term
     if any_unusual(taken):
-        raise_alarm(alarms, stamp, home, ROWS)
-        ks = progress.last[:, None] + gl.arange(0, DEPTH, gl.SliceLayout(0, OPERAND))[None, :]
+        raise_flag(flags, epoch, offset, ROWS)
+        ks = seen.last[:, None] + gl.arange(0, DEPTH, gl.SliceLayout(0, OPERAND))[None, :]
         found = gl.max(gl.where(load_at(panel, rows[:, None], ks) != 0, ks, 0), 1)
         term = gl.where(term >= 0, found, term)
-    put_notes(notes + home * FIELDS, panel, rows, Notes(taken.shift, taken.faint, term, taken.weight))
+    put_statistics(
+        statistics + offset * FIELDS, panel, rows, RowStatistics(taken.shift, taken.faint, term, taken.weight)
+    )

@@ -55,7 +55,7 @@ def wait_until_full(ring: Ring, count: gl.tensor) -> gl.tensor:
 def fetch_pieces(
     source: gl.base_value,
     space: gl.tuple,
-    home: gl.tensor,
+    offset: gl.tensor,
     k: gl.tensor,
     blocks: gl.base_value,
     stage: gl.tensor,
@@ -63,5 +63,5 @@ def fetch_pieces(
     PIECES: gl.constexpr,
 ) -> None:
     for piece in gl.static_range(PIECES):
-        row = (space.rows * piece + home).to(gl.int32)
+        row = (space.rows * piece + offset).to(gl.int32)
         start_loading(source, [row, k], full, blocks.index(stage * PIECES + piece))

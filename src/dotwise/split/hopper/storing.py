@@ -5,7 +5,7 @@ from typing import Any
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from dotwise.split.addressing import Output, Window, store_at
+from dotwise.split.output import Output, OutputTile, store_at
 from dotwise.split.statistics import load_shifts
 
 # So many columns pass through shared memory at a time. The rings leave no room for more.
@@ -21,20 +21,20 @@ def stored_layout(warps: int, vector: int, transposed: bool) -> Any:
 
 
 @gluon.jit
-def prefetch_shifts(notes: gl.tensor, count: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
+def prefetch_shifts(statistics: gl.tensor, count: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
     """One to a thread, so that they take a single register while the tile is computed."""
     return load_shifts(
-        notes, count, gl.arange(0, COLUMNS, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+        statistics, count, gl.arange(0, COLUMNS, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
     )
 
 
 @gluon.jit
 def store_part(
-    window: Window, out: Output, part: gl.tensor, FIRST: gl.constexpr, STORED: gl.constexpr
+    out_tile: OutputTile, out: Output, part: gl.tensor, FIRST: gl.constexpr, STORED: gl.constexpr
 ) -> None:
     rows = gl.arange(0, part.shape[0], gl.SliceLayout(1, STORED))[:, None]
     columns = gl.arange(FIRST, FIRST + part.shape[1], gl.SliceLayout(0, STORED))[None, :]
-    store_at(window, out, rows, columns, gl.convert_layout(part, STORED), True)
+    store_at(out_tile, out, rows, columns, gl.convert_layout(part, STORED), True)
 
 
 @gluon.jit
@@ -51,7 +51,7 @@ def in_parts(x: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def store_in_parts(window: Window, out: Output, products: gl.tensor, STORED: gl.constexpr) -> None:
+def store_in_parts(out_tile: OutputTile, out: Output, products: gl.tensor, STORED: gl.constexpr) -> None:
     parts = in_parts(products)
     for part in gl.static_range(len(parts)):
-        store_part(window, out, parts[part], part * PART, STORED)
+        store_part(out_tile, out, parts[part], part * PART, STORED)

@@ -4,17 +4,9 @@ import triton
 import triton.language as tl
 
 from dotwise.language import tl_dot
-from dotwise.split.addressing import (
-    Extent,
-    Output,
-    View,
-    describe_product,
-    find_tile,
-    load_block,
-    open_panel,
-    open_window,
-    store_tile,
-)
+from dotwise.ops.gemm.kernels.metadata import describe_product
+from dotwise.split.addressing import Extent, View, load_block, open_panel
+from dotwise.split.output import Output, find_tile, open_tile, store_tile
 
 
 @triton.jit(launch_metadata=describe_product)
@@ -42,4 +34,4 @@ def dotwise_fma(
     for k in range(0, a_panel.depth, DEPTH):
         x, y = load_block(a_panel, k, ROWS, DEPTH), load_block(b_panel, k, COLUMNS, DEPTH)
         total = tl_dot(x, y.T, "ieee", total)
-    store_tile(open_window(c, (bias, alpha, beta), out, matrix, row, column), out, total, True)
+    store_tile(open_tile(c, (bias, alpha, beta), out, matrix, row, column), out, total, True)

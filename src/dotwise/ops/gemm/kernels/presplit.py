@@ -4,20 +4,11 @@ import triton
 import triton.language as tl
 
 from dotwise.ops.gemm.kernels.guard import review
-from dotwise.split.addressing import (
-    Extent,
-    Output,
-    View,
-    Workspace,
-    describe_product,
-    find_tile,
-    open_panel,
-    open_window,
-    shelf_row,
-    store_tile,
-)
+from dotwise.ops.gemm.kernels.metadata import describe_product
+from dotwise.split.addressing import Extent, View, Workspace, open_panel, row_offset
+from dotwise.split.output import Output, find_tile, open_tile, store_tile
 from dotwise.split.pieces import add_corrections, fetch, multiply, unscale
-from dotwise.split.statistics import FIELDS, any_unusual, load_notes
+from dotwise.split.statistics import FIELDS, any_unusual, load_statistics
 
 
 @triton.jit(launch_metadata=describe_product)
@@ -29,10 +20,10 @@ def dotwise_presplit(
     alpha: tl.tensor,
     beta: tl.tensor,
     pieces: tl.tensor,
-    notes: tl.tensor,
+    statistics: tl.tensor,
     a_view: View,
     b_view: View,
-    shelves: tl.tuple,
+    regions: tl.tuple,
     extent: Extent,
     space: Workspace,
     out: Output,
@@ -46,18 +37,21 @@ def dotwise_presplit(
 ) -> None:
     tl.static_assert(ROWS == COLUMNS, "one descriptor serves both operands")
     matrix, row, column = find_tile(tl.program_id(0), out, ROWS, COLUMNS)
-    a_home, b_home = shelf_row(shelves[0], extent, matrix, row), shelf_row(shelves[1], extent, matrix, column)
+    a_offset, b_offset = (
+        row_offset(regions[0], extent, matrix, row),
+        row_offset(regions[1], extent, matrix, column),
+    )
     a_panel, b_panel = (
         open_panel(a, a_view, extent, matrix, row),
         open_panel(b, b_view, extent, matrix, column),
     )
-    a_notes, b_notes = notes + a_home * FIELDS, notes + b_home * FIELDS
+    a_statistics, b_statistics = statistics + a_offset * FIELDS, statistics + b_offset * FIELDS
 
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     corrections = tl.zeros((ROWS, COLUMNS), tl.float32)
     for k in range(0, a_panel.depth, DEPTH):
-        x = fetch(pieces, space, a_home, k, SCHEME, ROWS, DEPTH, DESCRIPTORS)
-        y = fetch(pieces, space, b_home, k, SCHEME, COLUMNS, DEPTH, DESCRIPTORS)
+        x = fetch(pieces, space, a_offset, k, SCHEME, ROWS, DEPTH, DESCRIPTORS)
+        y = fetch(pieces, space, b_offset, k, SCHEME, COLUMNS, DEPTH, DESCRIPTORS)
         if SCHEME.steps is None:
             total = multiply(x[0], y[0], total, SCHEME)
         else:
@@ -70,10 +64,10 @@ def dotwise_presplit(
     if len(SCHEME.corrections) > 0:
         total += corrections * (1 / SCHEME.lift)
 
-    a_noted = load_notes(a_notes, a_panel, tl.arange(0, ROWS))
-    b_noted = load_notes(b_notes, b_panel, tl.arange(0, COLUMNS))
-    window = open_window(c, (bias, alpha, beta), out, matrix, row, column)
-    store_tile(window, out, unscale(total, a_noted.shift[:, None], b_noted.shift[None, :]), True)
+    a_rows = load_statistics(a_statistics, a_panel, tl.arange(0, ROWS))
+    b_rows = load_statistics(b_statistics, b_panel, tl.arange(0, COLUMNS))
+    out_tile = open_tile(c, (bias, alpha, beta), out, matrix, row, column)
+    store_tile(out_tile, out, unscale(total, a_rows.shift[:, None], b_rows.shift[None, :]), True)
     if GUARDED:
-        if any_unusual(a_noted) | any_unusual(b_noted):
-            review(window, out, a_panel, b_panel, a_notes, b_notes, SCHEME, ROWS, COLUMNS)
+        if any_unusual(a_rows) | any_unusual(b_rows):
+            review(out_tile, out, a_panel, b_panel, a_statistics, b_statistics, SCHEME, ROWS, COLUMNS)

@@ -11,18 +11,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from dotwise.ops.gemm.kernels.metadata import describe_product
 from dotwise.runtime.launch import Descriptor
-from dotwise.split.addressing import (
-    Extent,
-    Output,
-    Workspace,
-    describe_product,
-    find_tile,
-    open_window,
-    shelf_row,
-    slice_depth,
-    wait_for_earlier_launch,
-)
+from dotwise.split.addressing import Extent, Workspace, row_offset, slice_depth, wait_for_earlier_launch
 from dotwise.split.hopper.rings import (
     Ring,
     fetch_pieces,
@@ -32,6 +23,7 @@ from dotwise.split.hopper.rings import (
     wait_until_full,
 )
 from dotwise.split.hopper.storing import PART, in_parts, prefetch_shifts, store_in_parts, store_part
+from dotwise.split.output import Output, find_tile, open_tile
 from dotwise.split.pieces import unscale
 from dotwise.split.statistics import FIELDS, load_shifts
 
@@ -48,7 +40,7 @@ def shared_layout(descriptor: Descriptor) -> Any:
 def fetch_tiles(
     pieces: gl.tuple,
     ring: Ring,
-    shelves: gl.tuple,
+    regions: gl.tuple,
     extent: Extent,
     space: Workspace,
     out: Output,
@@ -59,14 +51,14 @@ def fetch_tiles(
     count = 0
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         matrix, row, column = find_tile(tile, out, a.shape[1], b.shape[1])
-        a_home = shelf_row(shelves[0], extent, matrix, row)
-        b_home = shelf_row(shelves[1], extent, matrix, column)
+        a_offset = row_offset(regions[0], extent, matrix, row)
+        b_offset = row_offset(regions[1], extent, matrix, column)
         for k in range(0, slice_depth(extent, matrix), a.shape[2]):
             stage = wait_until_free(ring, count)
             full = ring.full.index(stage)
             mbarrier.expect(full, PIECES * (pieces[0].block_type.nbytes + pieces[1].block_type.nbytes))
-            fetch_pieces(pieces[0], space, a_home, k, a, stage, full, PIECES)
-            fetch_pieces(pieces[1], space, b_home, k, b, stage, full, PIECES)
+            fetch_pieces(pieces[0], space, a_offset, k, a, stage, full, PIECES)
+            fetch_pieces(pieces[1], space, b_offset, k, b, stage, full, PIECES)
             count += 1
 
 
@@ -74,9 +66,9 @@ def fetch_tiles(
 def multiply_tiles(
     c: gl.tensor,
     epilogue: gl.tuple,
-    notes: gl.tensor,
+    statistics: gl.tensor,
     ring: Ring,
-    shelves: gl.tuple,
+    regions: gl.tuple,
     extent: Extent,
     out: Output,
     tiles: gl.tensor,
@@ -93,17 +85,17 @@ def multiply_tiles(
     count = 0
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         matrix, row, column = find_tile(tile, out, ROWS, COLUMNS)
-        a_notes = notes + shelf_row(shelves[0], extent, matrix, row) * FIELDS
-        b_notes = notes + shelf_row(shelves[1], extent, matrix, column) * FIELDS
+        a_statistics = statistics + row_offset(regions[0], extent, matrix, row) * FIELDS
+        b_statistics = statistics + row_offset(regions[1], extent, matrix, column) * FIELDS
         if LATE:
-            a_shift = load_shifts(a_notes, out.rows - row, gl.arange(0, ROWS, gl.SliceLayout(1, STORED)))
+            a_shift = load_shifts(a_statistics, out.rows - row, gl.arange(0, ROWS, gl.SliceLayout(1, STORED)))
             b_shifts = ()
             for part in gl.static_range(COLUMNS // PART):
                 columns = gl.arange(part * PART, (part + 1) * PART, gl.SliceLayout(0, STORED))
-                b_shifts = b_shifts + (load_shifts(b_notes, out.columns - column, columns),)
+                b_shifts = b_shifts + (load_shifts(b_statistics, out.columns - column, columns),)
         else:
-            a_shift = load_shifts(a_notes, out.rows - row, gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)))
-            b_shift = prefetch_shifts(b_notes, out.columns - column, COLUMNS)
+            a_shift = load_shifts(a_statistics, out.rows - row, gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)))
+            b_shift = prefetch_shifts(b_statistics, out.columns - column, COLUMNS)
         total = gl.zeros([ROWS, COLUMNS], gl.float32, LAYOUT)
         block = gl.zeros([ROWS, COLUMNS], gl.float32, LAYOUT)
         # What stays in the unit for all of K: the corrections, or the one product of a scheme that has none.
@@ -130,19 +122,19 @@ def multiply_tiles(
         stayed = hopper.warpgroup_mma_wait(0, deps=[staying])
         mbarrier.arrive(ring.free.index(find_stage(ring, count - 1)[0]))
         total = stayed if SCHEME.steps is None else total + stayed * (1 / SCHEME.lift)
-        window = open_window(c, epilogue, out, matrix, row, column)
+        out_tile = open_tile(c, epilogue, out, matrix, row, column)
         if LATE:
             parts = in_parts(total)
             for part in gl.static_range(len(parts)):
                 products = unscale(
                     gl.convert_layout(parts[part], STORED), a_shift[:, None], b_shifts[part][None, :]
                 )
-                store_part(window, out, products, part * PART, STORED)
+                store_part(out_tile, out, products, part * PART, STORED)
         elif out.mirrored:
             # The unit's own layout suits a tile and its image alike.
-            store_part(window, out, unscale(total, a_shift[:, None], b_spread[None, :]), 0, LAYOUT)
+            store_part(out_tile, out, unscale(total, a_shift[:, None], b_spread[None, :]), 0, LAYOUT)
         else:
-            store_in_parts(window, out, unscale(total, a_shift[:, None], b_spread[None, :]), STORED)
+            store_in_parts(out_tile, out, unscale(total, a_shift[:, None], b_spread[None, :]), STORED)
 
 
 @gluon.jit
@@ -158,15 +150,15 @@ def start_product(
 
 
 @gluon.jit(launch_metadata=describe_product)
-def dotwise_specialised(
+def dotwise_presplit_specialised(
     c: gl.tensor,
     bias: gl.tensor,
     alpha: gl.tensor,
     beta: gl.tensor,
     a_pieces: gl.tensor,
     b_pieces: gl.tensor,
-    notes: gl.tensor,
-    shelves: gl.tuple,
+    statistics: gl.tensor,
+    regions: gl.tuple,
     extent: Extent,
     space: Workspace,
     out: Output,
@@ -187,9 +179,9 @@ def dotwise_specialised(
         [
             (
                 multiply_tiles,
-                (c, (bias, alpha, beta), notes, ring, shelves, extent, out, tiles, SCHEME, STORED),
+                (c, (bias, alpha, beta), statistics, ring, regions, extent, out, tiles, SCHEME, STORED),
             ),
-            (fetch_tiles, ((a_pieces, b_pieces), ring, shelves, extent, space, out, tiles)),
+            (fetch_tiles, ((a_pieces, b_pieces), ring, regions, extent, space, out, tiles)),
         ],
         [1],
         [FETCHER_REGISTERS],

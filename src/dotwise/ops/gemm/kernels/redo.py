@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 
 from dotwise.language import tl_dot
-from dotwise.split.addressing import Output, Panel, Window, load_at, store_at
+from dotwise.split.addressing import Panel, load_at
+from dotwise.split.output import Output, OutputTile, store_at
 
 # Up to this many elements are faster one by one than the whole strip is.
 FEW = tl.constexpr(32)
@@ -17,19 +18,27 @@ STRIP_DEPTH = tl.constexpr(32)
 
 
 @triton.jit
-def redo_element(window: Window, out: Output, a: Panel, b: Panel, row: tl.tensor, column: tl.tensor) -> None:
+def redo_element(
+    out_tile: OutputTile, out: Output, a: Panel, b: Panel, row: tl.tensor, column: tl.tensor
+) -> None:
     total = tl.zeros((ELEMENT_DEPTH,), tl.float64)
     # The interpreter of Triton 3.9 cannot mask a vector by a scalar comparison.
     rows, columns = tl.full(total.shape, row, tl.int32), tl.full(total.shape, column, tl.int32)
     for k in range(0, a.depth, ELEMENT_DEPTH):
         ks = k + tl.arange(0, ELEMENT_DEPTH)
         total += load_at(a, rows, ks).to(tl.float64) * load_at(b, columns, ks).to(tl.float64)
-    store_at(window, out, row, column, tl.sum(total).to(tl.float32), True)
+    store_at(out_tile, out, row, column, tl.sum(total).to(tl.float32), True)
 
 
 @triton.jit
 def redo(
-    window: Window, out: Output, a: Panel, b: Panel, rows: tl.tensor, columns: tl.tensor, spoiled: tl.tensor
+    out_tile: OutputTile,
+    out: Output,
+    a: Panel,
+    b: Panel,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    spoiled: tl.tensor,
 ) -> None:
     """Only the spoiled elements of the strip are stored, so that the others keep their bits."""
     count = tl.sum(spoiled.to(tl.int32))
@@ -39,11 +48,11 @@ def redo(
             ks = k + tl.arange(0, STRIP_DEPTH)
             x, y = load_at(a, rows, ks[None, :]), load_at(b, columns, ks[:, None])
             total = tl_dot(x.to(tl.float64), y.to(tl.float64), "ieee", total)
-        store_at(window, out, rows, columns, total.to(tl.float32), spoiled)
+        store_at(out_tile, out, rows, columns, total.to(tl.float32), spoiled)
     else:
         WIDTH: tl.constexpr = spoiled.shape[1]
         queue = tl.where(spoiled, rows * WIDTH + columns, -1)
         for _ in range(count):
             element = tl.max(queue)
             queue = tl.where(queue == element, -1, queue)
-            redo_element(window, out, a, b, element // WIDTH, element % WIDTH)
+            redo_element(out_tile, out, a, b, element // WIDTH, element % WIDTH)

@@ -4,36 +4,28 @@ import triton
 import triton.language as tl
 
 from dotwise.ops.gemm.kernels.guard import review
-from dotwise.split.addressing import (
-    Extent,
-    Output,
-    View,
-    Workspace,
-    describe_product,
-    find_tile,
-    load_block,
-    open_panel,
-    open_window,
-    shelf_row,
-    store_tile,
-)
+from dotwise.ops.gemm.kernels.metadata import describe_product
+from dotwise.split.addressing import Extent, View, Workspace, load_block, open_panel, row_offset
+from dotwise.split.output import Output, find_tile, open_tile, store_tile
 from dotwise.split.pieces import add_corrections, fetch, multiply, unscale
-from dotwise.split.running import Survey, close_survey, cut_below, rank
-from dotwise.split.statistics import FIELDS, any_unusual, load_notes, store_notes
+from dotwise.split.running import RunningStatistics, close_running, cut_below, rank
+from dotwise.split.statistics import FIELDS, any_unusual, load_statistics, store_statistics
 
 SEARCH_DEPTH = tl.constexpr(32)
 
 
 @triton.jit
-def start_survey(ROWS: tl.constexpr, DEPTH: tl.constexpr, ACROSS: tl.constexpr) -> Survey:
+def start_running(ROWS: tl.constexpr, DEPTH: tl.constexpr, ACROSS: tl.constexpr) -> RunningStatistics:
     """Only the largest value is needed on the way. The others stay in lanes, one to a thread."""
     zeros = tl.zeros((ROWS, 8 if ACROSS else DEPTH // 4), tl.float32)
-    return Survey(tl.zeros((ROWS,), tl.float32), rank(zeros), zeros)
+    return RunningStatistics(tl.zeros((ROWS,), tl.float32), rank(zeros), zeros)
 
 
 @triton.jit
-def split_block(x: tl.tensor, before: Survey, SCHEME: tl.constexpr, ACROSS: tl.constexpr) -> tl.tuple:
-    """A block's pieces, the survey with it, and the factor that brings earlier sums to its scale."""
+def split_block(
+    x: tl.tensor, before: RunningStatistics, SCHEME: tl.constexpr, ACROSS: tl.constexpr
+) -> tl.tuple:
+    """A block's pieces, the statistics with it, and the factor that brings earlier sums to its scale."""
     # A thread loads four neighbours along K, or across rows every eighth value of K.
     OWN: tl.constexpr = 1 if ACROSS else 2
     lanes = tl.reshape(x, (x.shape[0], x.shape[1] // (8 if ACROSS else 4), 8 if ACROSS else 4))
@@ -41,7 +33,7 @@ def split_block(x: tl.tensor, before: Survey, SCHEME: tl.constexpr, ACROSS: tl.c
     total = before.total + tl.sum(tl.abs(lanes), OWN)
     top = tl.maximum(before.top, tl.max(tl.abs(x), 1))
     pieces, drop = cut_below(x, top, before.top, SCHEME)
-    return pieces, Survey(top, least, total), drop
+    return pieces, RunningStatistics(top, least, total), drop
 
 
 @triton.jit(launch_metadata=describe_product)
@@ -53,10 +45,10 @@ def dotwise_streamed(
     alpha: tl.tensor,
     beta: tl.tensor,
     pieces: tl.tensor,
-    notes: tl.tensor,
+    statistics: tl.tensor,
     a_view: View,
     b_view: View,
-    shelves: tl.tuple,
+    regions: tl.tuple,
     extent: Extent,
     space: Workspace,
     out: Output,
@@ -67,28 +59,30 @@ def dotwise_streamed(
     DESCRIPTORS: tl.constexpr,
 ) -> None:
     matrix, row, column = find_tile(tl.program_id(0), out, ROWS, COLUMNS)
-    a_home = shelf_row(shelves[0], extent, matrix, row)
-    b_home = shelf_row(shelves[1], extent, matrix, column)
+    a_offset = row_offset(regions[0], extent, matrix, row)
+    b_offset = row_offset(regions[1], extent, matrix, column)
     a_panel = open_panel(a, a_view, extent, matrix, row)
     b_panel = open_panel(b, b_view, extent, matrix, column)
 
-    survey = start_survey(ROWS, DEPTH, a_view.across)
+    running = start_running(ROWS, DEPTH, a_view.across)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for k in range(0, a_panel.depth, DEPTH):
-        x, survey, drop = split_block(load_block(a_panel, k, ROWS, DEPTH), survey, SCHEME, a_view.across)
-        y = fetch(pieces, space, b_home, k, SCHEME, COLUMNS, DEPTH, DESCRIPTORS)
+        x, running, drop = split_block(load_block(a_panel, k, ROWS, DEPTH), running, SCHEME, a_view.across)
+        y = fetch(pieces, space, b_offset, k, SCHEME, COLUMNS, DEPTH, DESCRIPTORS)
         # No registers are left for a second accumulator, so the main product starts from the corrections.
         block = add_corrections(x, y, tl.zeros_like(total), SCHEME) * (1 / SCHEME.lift)
         total = tl.fma(total, drop[:, None], multiply(x[0], y[0], block, SCHEME))
 
-    a_notes, b_notes = notes + a_home * FIELDS, notes + b_home * FIELDS
-    a_noted = close_survey(
-        Survey(survey.top, tl.min(survey.least, 1), tl.sum(survey.total, 1)), a_panel.depth, SCHEME
+    a_statistics, b_statistics = statistics + a_offset * FIELDS, statistics + b_offset * FIELDS
+    a_rows = close_running(
+        RunningStatistics(running.top, tl.min(running.least, 1), tl.sum(running.total, 1)),
+        a_panel.depth,
+        SCHEME,
     )
-    b_noted = load_notes(b_notes, b_panel, tl.arange(0, COLUMNS))
-    window = open_window(c, (bias, alpha, beta), out, matrix, row, column)
-    store_tile(window, out, unscale(total, a_noted.shift[:, None], b_noted.shift[None, :]), True)
-    if any_unusual(a_noted) | any_unusual(b_noted):
-        # Programs that share rows store the same notes.
-        store_notes(a_notes, a_panel, a_noted, SEARCH_DEPTH)
-        review(window, out, a_panel, b_panel, a_notes, b_notes, SCHEME, ROWS, COLUMNS)
+    b_rows = load_statistics(b_statistics, b_panel, tl.arange(0, COLUMNS))
+    out_tile = open_tile(c, (bias, alpha, beta), out, matrix, row, column)
+    store_tile(out_tile, out, unscale(total, a_rows.shift[:, None], b_rows.shift[None, :]), True)
+    if any_unusual(a_rows) | any_unusual(b_rows):
+        # Programs that share rows store the same statistics.
+        store_statistics(a_statistics, a_panel, a_rows, SEARCH_DEPTH)
+        review(out_tile, out, a_panel, b_panel, a_statistics, b_statistics, SCHEME, ROWS, COLUMNS)

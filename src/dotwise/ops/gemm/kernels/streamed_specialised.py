@@ -11,16 +11,13 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from dotwise.ops.gemm.kernels.metadata import describe_product
 from dotwise.split.addressing import (
     Extent,
-    Output,
     View,
     Workspace,
-    describe_product,
-    find_tile,
     open_panel,
-    open_window,
-    shelf_row,
+    row_offset,
     slice_depth,
     wait_for_earlier_launch,
 )
@@ -28,14 +25,15 @@ from dotwise.split.hopper.blocks import (
     ROWS,
     SUMS,
     fetch_blocks,
-    note_rows,
     open_blocks,
+    record_rows,
     split_block,
-    start_progress,
+    start_statistics,
     unshuffle,
 )
 from dotwise.split.hopper.rings import Ring, fetch_pieces, open_ring, wait_until_free, wait_until_full
 from dotwise.split.hopper.storing import prefetch_shifts, store_in_parts
+from dotwise.split.output import Output, find_tile, open_tile
 from dotwise.split.pieces import magnitude_bits, shift_for, unscale
 from dotwise.split.statistics import FIELDS
 
@@ -62,7 +60,7 @@ def fetch_tiles(
     shared: Shared,
     a_view: View,
     b_view: View,
-    shelves: gl.tuple,
+    regions: gl.tuple,
     extent: Extent,
     space: Workspace,
     out: Output,
@@ -75,7 +73,7 @@ def fetch_tiles(
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         matrix, row, column = find_tile(tile, out, SIDE, SIDE)
         whole, start = matrix // extent.batch[1], matrix % extent.batch[1] * extent.slice_k
-        b_home = shelf_row(shelves[1], extent, matrix, column)
+        b_offset = row_offset(regions[1], extent, matrix, column)
         for k in range(0, slice_depth(extent, matrix), ring.blocks.shape[2]):
             if BOTH:
                 fetch_blocks(sources[1], shared.b, count, whole, column, start + k, b_view.across)
@@ -83,7 +81,9 @@ def fetch_tiles(
             if not BOTH:
                 stage = wait_until_free(ring, count)
                 mbarrier.expect(ring.full.index(stage), PIECES * sources[1].block_type.nbytes)
-                fetch_pieces(sources[1], space, b_home, k, ring.blocks, stage, ring.full.index(stage), PIECES)
+                fetch_pieces(
+                    sources[1], space, b_offset, k, ring.blocks, stage, ring.full.index(stage), PIECES
+                )
             count += 1
 
 
@@ -92,12 +92,12 @@ def share_pieces(
     shared: Shared, count: gl.tensor, turn: gl.tensor, split: gl.tuple, GROUP: gl.constexpr
 ) -> None:
     """A group's half of B's block, for both groups."""
-    pieces, drop, progress = split
+    pieces, drop, seen = split
     stage = wait_until_free(shared.pieces, count)
     for piece in gl.static_range(len(pieces)):
         shared.pieces.blocks.index(stage * len(pieces) + piece).slice(GROUP * ROWS, ROWS).store(pieces[piece])
     shared.drops.index(stage).slice(GROUP * ROWS, ROWS).store(drop)
-    shared.shifts.index(turn).slice(GROUP * ROWS, ROWS).store(shift_for(magnitude_bits(progress.survey.top)))
+    shared.shifts.index(turn).slice(GROUP * ROWS, ROWS).store(shift_for(magnitude_bits(seen.running.top)))
     hopper.fence_async_shared()
     mbarrier.arrive(shared.pieces.full.index(stage))
 
@@ -152,16 +152,16 @@ def multiply_tiles(
     BOTH: gl.constexpr,
     STORED: gl.constexpr,
 ) -> None:
-    a, b, c, epilogue, noted, shelves, extent, tiles = buffers
+    a, b, c, epilogue, records, regions, extent, tiles = buffers
     DEPTH: gl.constexpr = shared.pieces.blocks.shape[2]
     count, turn = 0, 0
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         matrix, row, column = find_tile(tile, out, SIDE, SIDE)
         if not BOTH:
-            b_notes = noted[0] + shelf_row(shelves[1], extent, matrix, column) * FIELDS
-            b_shift = prefetch_shifts(b_notes, out.columns - column, SIDE)
+            b_statistics = records[0] + row_offset(regions[1], extent, matrix, column) * FIELDS
+            b_shift = prefetch_shifts(b_statistics, out.columns - column, SIDE)
         total = gl.zeros([ROWS, SIDE], gl.float32, SUMS)
-        a_seen, b_seen = start_progress(), start_progress()
+        a_seen, b_seen = start_statistics(), start_statistics()
         for k in range(0, slice_depth(extent, matrix), DEPTH):
             if BOTH:
                 split = split_block(shared.b, count, k, b_seen, row == 0, GROUP, b_view.across, SCHEME)
@@ -175,27 +175,29 @@ def multiply_tiles(
 
         if BOTH:
             b_shift = shared.shifts.index(turn).load(gl.SliceLayout(0, SUMS))
-        a_shift = gl.convert_layout(shift_for(magnitude_bits(a_seen.survey.top)), gl.SliceLayout(1, SUMS))
+        a_shift = gl.convert_layout(shift_for(magnitude_bits(a_seen.running.top)), gl.SliceLayout(1, SUMS))
         total = unscale(total, a_shift[:, None], gl.convert_layout(b_shift, gl.SliceLayout(0, SUMS))[None, :])
         products = unshuffle(total)
         if BOTH:
             products = unshuffle(products.permute((1, 0))).permute((1, 0))
         first = row + GROUP * ROWS
-        store_in_parts(open_window(c, epilogue, out, matrix, first, column), out, products, STORED)
+        store_in_parts(open_tile(c, epilogue, out, matrix, first, column), out, products, STORED)
 
         if column == 0:
-            home = shelf_row(shelves[0], extent, matrix, first)
-            note_rows(a_seen, open_panel(a, a_view, extent, matrix, first), noted, home, DEPTH, SCHEME)
+            offset = row_offset(regions[0], extent, matrix, first)
+            record_rows(a_seen, open_panel(a, a_view, extent, matrix, first), records, offset, DEPTH, SCHEME)
         if BOTH:
             first = column + GROUP * ROWS
             if row == 0:
-                home = shelf_row(shelves[1], extent, matrix, first)
-                note_rows(b_seen, open_panel(b, b_view, extent, matrix, first), noted, home, DEPTH, SCHEME)
+                offset = row_offset(regions[1], extent, matrix, first)
+                record_rows(
+                    b_seen, open_panel(b, b_view, extent, matrix, first), records, offset, DEPTH, SCHEME
+                )
         turn ^= 1
 
 
 @gluon.jit(launch_metadata=describe_product)
-def dotwise_fused(
+def dotwise_streamed_specialised(
     a: gl.tensor,
     b: gl.tensor,
     c: gl.tensor,
@@ -204,12 +206,12 @@ def dotwise_fused(
     beta: gl.tensor,
     a_source: gl.tensor,
     b_source: gl.tensor,
-    notes: gl.tensor,
-    alarms: gl.tensor,
-    stamp: gl.tensor,
+    statistics: gl.tensor,
+    flags: gl.tensor,
+    epoch: gl.tensor,
     a_view: View,
     b_view: View,
-    shelves: gl.tuple,
+    regions: gl.tuple,
     extent: Extent,
     space: Workspace,
     out: Output,
@@ -232,14 +234,14 @@ def dotwise_fused(
     else:
         shared = Shared(a_ring, pieces, (), (), ())
     wait_for_earlier_launch()
-    buffers = (a, b, c, (bias, alpha, beta), (notes, alarms, stamp), shelves, extent, tiles)
+    buffers = (a, b, c, (bias, alpha, beta), (statistics, flags, epoch), regions, extent, tiles)
     gl.warp_specialize(
         [
             (multiply_tiles, (0, buffers, shared, a_view, b_view, out, SCHEME, BOTH, STORED)),
             (multiply_tiles, (1, buffers, shared, a_view, b_view, out, SCHEME, BOTH, STORED)),
             (
                 fetch_tiles,
-                ((a_source, b_source), shared, a_view, b_view, shelves, extent, space, out, tiles, BOTH),
+                ((a_source, b_source), shared, a_view, b_view, regions, extent, space, out, tiles, BOTH),
             ),
         ],
         [4, 1],

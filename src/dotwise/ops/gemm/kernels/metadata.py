@@ -1,0 +1,12 @@
+"""What Triton's profiler is told of a launch."""
+
+from typing import Any
+
+
+def describe_product(grid: tuple, kernel: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    """A product kernel's name and useful FLOPs, for Triton's profiler."""
+    out, extent = arguments["out"], arguments["extent"]
+    flops = 2.0 * out.rows * out.columns * extent.k
+    for size in extent.batch[:-1]:
+        flops *= size
+    return {"name": f"{kernel.name} {out.rows}x{out.columns}x{extent.k}", "flops32": flops}

@@ -1,0 +1,29 @@
+"""The guard's test of one element, on the device. `host` states the same rule in PyTorch operations."""
+
+import triton
+import triton.language as tl
+
+from dotwise.numerics import schemes
+from dotwise.split.pieces import unscale
+from dotwise.split.statistics import EMPTY, RowStatistics
+
+GUARD_SHARE = tl.constexpr(schemes.GUARD_SHARE)
+GUARD_TERMS = tl.constexpr(schemes.GUARD_TERMS)
+NEAR_OVERFLOW = tl.constexpr(schemes.NEAR_OVERFLOW)
+
+
+@triton.jit
+def allowed_share(depth: tl.tensor) -> tl.tensor:
+    return tl.minimum(depth, GUARD_TERMS).to(tl.float32) * GUARD_SHARE
+
+
+@triton.jit
+def is_sound(
+    product: tl.tensor, a: RowStatistics, b: RowStatistics, depth: tl.tensor, SCHEME: tl.constexpr
+) -> tl.tensor:
+    """Whether what the faint values may have cost an element is small beside it."""
+    faint = tl.minimum(a.faint, b.weight).to(tl.float32) + tl.minimum(b.faint, a.weight).to(tl.float32)
+    # A faint value costs nothing against a row of zeros.
+    loss = tl.where((a.term != EMPTY) & (b.term != EMPTY), faint * SCHEME.loss, 0.0)
+    least = unscale(loss * (1 / allowed_share(depth)), a.shift, b.shift)
+    return (least <= tl.abs(product)) & (tl.abs(product) < NEAR_OVERFLOW)
