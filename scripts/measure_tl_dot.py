@@ -8,8 +8,10 @@ from torch import Tensor
 
 from dotwise.hardware import devices
 from dotwise.numerics.schemes import DOT_SCHEMES
-from dotwise.ops.gemm import triton_peer
-from dotwise.tools.bench import cases, contenders, measure, report
+from dotwise.ops.base import Contender
+from dotwise.ops.gemm import cases, contenders, triton_peer
+from dotwise.ops.gemm.call import Product
+from dotwise.tools.bench import measure, report
 
 SHAPE = "4096x4096x4096"
 
@@ -30,11 +32,11 @@ def main() -> None:
 
     field = [each for each in contenders.contenders(device) if each.name.startswith("PyTorch")]
     for precision in DOT_SCHEMES:
-        field.append(contenders.Contender(f"tl_dot {precision}", partial(wrapped, precision)))
+        field.append(Contender(f"tl_dot {precision}", partial(wrapped, precision)))
         if precision in target.precisions:
-            field.append(contenders.Contender(f"tl.dot {precision}", partial(bare, precision)))
+            field.append(Contender(f"tl.dot {precision}", partial(bare, precision)))
     for case in cases.synthetic(SHAPE):
-        result = measure.measure(case, field, device, lambda: None)
+        result = measure.measure(case, Product, field, device, lambda: None)
         report.print_table(report.make_report(device, [result]), Console())
 
 

@@ -1,4 +1,5 @@
 import os
+from collections import defaultdict
 from contextlib import ExitStack
 from functools import partial
 
@@ -10,6 +11,9 @@ if not torch.cuda.is_available():
     # Triton reads this when it is imported, and when the kernels are.
     os.environ["TRITON_INTERPRET"] = "1"
 
+# Any fallback raises, here and in the programs that tests start.
+os.environ["DOTWISE_STRICT"] = "1"
+
 pytest.register_assert_rewrite("tests.support", "tests.language.running")
 
 import tests.compiler
@@ -18,10 +22,11 @@ import tests.machines
 from dotwise.emulate.targets import MODELLED
 from dotwise.hardware import devices, toolchain
 from dotwise.numerics.schemes import FP16X3
+from dotwise.runtime import fallback
 from tests.support import DEVICE, setting
 
 if not toolchain.triton_shortfall():
-    import dotwise.runtime.pipeline  # noqa: F401
+    import dotwise.ops.gemm.launches  # noqa: F401
 
 if toolchain.interpreting():
     tests.interpreter.speed_up()
@@ -114,7 +119,11 @@ def fast():
 
 
 @pytest.fixture
-def unwarned(monkeypatch):
-    """As in a process where nothing has fallen back yet."""
-    monkeypatch.setattr("dotwise.ops.gemm.pipeline._warned", set())
-    monkeypatch.setattr("dotwise.ops.gemm.pipeline._unbuildable", set())
+def lenient(monkeypatch):
+    """As users have it: a fallback warns, and nothing has fallen back yet."""
+    monkeypatch.delenv(fallback.STRICT)
+    monkeypatch.setattr(fallback, "_warned", set())
+    monkeypatch.setattr(fallback, "_failures", defaultdict(list))
+    fallback.forget_routes()
+    yield
+    fallback.forget_routes()

@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -10,9 +11,9 @@ from dotwise.emulate.targets import MODELLED
 from dotwise.hardware import devices, toolchain
 from dotwise.numerics.bounds import relative_bound, underflow_bound
 from dotwise.numerics.schemes import FP16X3, IEEE, SCHEMES
-from dotwise.ops.gemm.lookup import decide
-from dotwise.ops.gemm.pipeline import execute
-from dotwise.ops.gemm.plan import FMA, make_fused, make_plan
+from dotwise.ops.gemm.lookup import find_route
+from dotwise.ops.gemm.pipeline import multiply
+from dotwise.ops.gemm.plan import FMA, Split, make_plan, make_streamed_specialised, without_gluon
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 GPU = next((name for name, target in MODELLED.items() if target is devices.locate(DEVICE).target()), None)
@@ -27,30 +28,35 @@ NEW_FLAGS = hasattr(torch.backends, "fp32_precision")
 
 def plans_for(target, scheme=FP16X3):
     """A plan to reach each kernel, and each branch that is compiled into one."""
-    presplit, streamed = make_plan("presplit", scheme, target), make_plan("streamed", scheme, target)
+    presplit, streamed = (
+        partial(make_plan, each, scheme) for each in (Split.BEFOREHAND, Split.ONE_IN_KERNEL)
+    )
     return {
-        "presplit": presplit,
-        "short": make_plan("presplit", scheme, target, short=True),
-        "small": make_plan("presplit", scheme, target, small=True),
-        "pointers": replace(presplit, descriptors=False),
-        "split-k": replace(presplit, slices=3),
-        "streamed": streamed,
-        "swapped": replace(streamed, swapped=True, descriptors=False),
-        "streamed-short": make_plan("streamed", scheme, target, short=True),
-        "streamed-split-k": replace(streamed, slices=3),
+        "presplit": presplit(target),
+        "short": presplit(target, short=True),
+        "small": presplit(target, small=True),
+        "pointers": replace(presplit(without_gluon(target)), descriptors=False),
+        "split-k": replace(presplit(target), slices=3),
+        "streamed": streamed(target),
+        "swapped": replace(streamed(target), swapped=True, descriptors=False),
+        "streamed-short": streamed(target, short=True),
+        "streamed-split-k": replace(streamed(target), slices=3),
         "fma": FMA,
         "fma-split-k": replace(FMA, slices=3),
     }
 
 
-def fused_plans_for(target, scheme=FP16X3):
-    one, both = make_fused(scheme, target), make_fused(scheme, target, both=True)
+def hopper_plans_for(target, scheme=FP16X3):
+    """Those of the warp-specialised streamed kernel."""
+    one, both = (
+        make_streamed_specialised(x, scheme, target) for x in (Split.ONE_IN_KERNEL, Split.BOTH_IN_KERNEL)
+    )
     return {
-        "fused": one,
-        "fused-swapped": replace(one, swapped=True),
-        "fused-short": make_fused(scheme, target, short=True),
-        "fused-both": both,
-        "fused-both-split-k": replace(both, slices=3),
+        "hopper": one,
+        "hopper-swapped": replace(one, swapped=True),
+        "hopper-short": make_streamed_specialised(Split.ONE_IN_KERNEL, scheme, target, short=True),
+        "hopper-both": both,
+        "hopper-both-split-k": replace(both, slices=3),
     }
 
 
@@ -61,28 +67,41 @@ def on_gpu(*values):
     return pytest.param(*values, marks=pytest.mark.gpu)
 
 
-def get_plan(name, scheme=FP16X3):
-    target = devices.locate(DEVICE).target() or toolchain.imitation.target
-    if not name.startswith("fused"):
-        return plans_for(target, scheme)[name]
+def get_plan(name, scheme=FP16X3, gluon=True):
+    target = devices.locate(DEVICE).target() or without_gluon(toolchain.imitation.target)
+    if not name.startswith("hopper"):
+        return plans_for(target if gluon else without_gluon(target), scheme)[name]
     if not target.warpgroups:
         pytest.skip("needs Hopper")
-    return fused_plans_for(target, scheme)[name]
+    return hopper_plans_for(target, scheme)[name]
+
+
+def forced(plan, a, b, precision=None):
+    """The route of a @ b with that plan. If a kernel fails, the call takes its own route."""
+    route = find_route(a, b, precision or plan.scheme.name)
+    machine = find_route(a, b, plan.scheme.name).machine
+    given = {"engine": "triton", "reason": "the plan was given", "scheme": plan.scheme, "plan": plan}
+    return replace(route, machine=machine, copy_b=False, mirrored=None, **given)
 
 
 def run_plan(plan, a, b, bias=None, out_dtype=torch.float32):
     """a @ b + bias by that plan, into memory that starts out as NaN."""
-    decision = decide(a, b, plan.scheme.name).with_plan(plan)
-    out = torch.full(decision.shape, NAN, dtype=out_dtype, device=a.device)
-    result = execute(decision, a, b, bias, out_dtype, out)
-    assert all(each.fused == plan.fused for each in decision.pipelines.values())
+    route = forced(plan, a, b)
+    result = multiply(
+        route, a, b, bias, out_dtype, torch.full(route.shape, NAN, dtype=out_dtype, device=a.device)
+    )
+    assert route.pipelines
     return result
 
 
 def built(a, b, plan):
     """The result, and the pipeline that made it."""
-    decision = decide(a, b, plan.scheme.name).with_plan(plan)
-    return execute(decision, a, b), *decision.pipelines.values()
+    route = forced(plan, a, b)
+    return multiply(route, a, b), *route.pipelines.values()
+
+
+def launched(pipeline):
+    return [each.kernel.__name__ for each in pipeline.launches.steps]
 
 
 def assert_within_hosts_bound(actual, a, b, precision, may_overflow=False):

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from dotwise import emulate as emulate
     from dotwise import testing as testing
-    from dotwise.ops.explanation import explain
-    from dotwise.ops.gemm.api import linear, matmul
-    from dotwise.override.switch import disable, enable, enabled
+    from dotwise.ops.gemm.api import explain, linear, matmul
+    from dotwise.override.scopes import enabled
+    from dotwise.override.switch import disable, enable
     from dotwise.runtime.settings import (
         current_dot_precision,
         has_fast_reduced_precision_fp32_dot,
@@ -39,8 +39,8 @@ _HOMES = {
     "current_dot_precision": "runtime.settings",
     "disable": "override.switch",
     "enable": "override.switch",
-    "enabled": "override.switch",
-    "explain": "ops.explanation",
+    "enabled": "override.scopes",
+    "explain": "ops.gemm.api",
     "has_fast_reduced_precision_fp32_dot": "runtime.settings",
     "is_tf32_supported": "runtime.settings",
     "linear": "ops.gemm.api",

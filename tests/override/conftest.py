@@ -16,11 +16,11 @@ def _off_afterwards():
 @pytest.fixture
 def taken(monkeypatch):
     """The operator and the scheme of each call that the drop-in has taken."""
-    found, run = [], aten.Call.run
+    found, run = [], aten.AtenProduct.run
 
-    def record(call, decision):
-        found.append((call.operator, decision.route.scheme.name))
-        return run(call, decision)
+    def record(call, route):
+        found.append((call.operator, route.scheme.name))
+        return run(call, route)
 
-    monkeypatch.setattr(aten.Call, "run", record)
+    monkeypatch.setattr(aten.AtenProduct, "run", record)
     return found

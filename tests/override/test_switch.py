@@ -133,6 +133,6 @@ def test_a_wrong_precision_changes_nothing():
 
 
 def test_a_pytorch_that_is_too_old_is_told_which_is_needed(monkeypatch):
-    monkeypatch.delattr(torch.library, "get_kernel")
+    monkeypatch.setattr("dotwise.override.switch.HAS_DROP_IN", False)
     with pytest.raises(RuntimeError, match=r"needs PyTorch 2\.9 or newer"):
         dotwise.enable()

@@ -59,7 +59,7 @@ for mix in ast.literal_eval(sys.stdin.read()):
 
 
 def test_a_pytorch_without_the_new_interface_is_read_through_the_old(monkeypatch):
-    monkeypatch.setattr(settings, "_HAS_FP32_PRECISION", False)
+    monkeypatch.setattr(settings.compat, "fp32_precision", None)
     for level, expected in {
         "highest": ("ieee", "ieee"),
         "high": ("tf32", "ieee"),

@@ -110,7 +110,7 @@ def test_a_wrong_result_fails_the_check(python):
     fault = """
 import torch
 from dotwise.ops.gemm import reference
-reference.multiply = lambda a, b, scheme: a.bfloat16().float() @ b
+reference.multiply = lambda a, b, scheme, alpha: a.bfloat16().float() @ b
 torch.randn(8, 8) @ torch.randn(8, 8)
 """
     status, _, report = python(*RUN, "--precision", "fp16x3", "--check", "job.py", source=fault)

@@ -30,7 +30,7 @@ def bench(
         list[str] | None,
         typer.Option(
             metavar="NAME",
-            help="square (the default on a GPU), workload, data, symmetric, complex or small. Repeatable.",
+            help="Such as square (the default on a GPU) or workload. A wrong name lists all. Repeatable.",
         ),
     ] = None,
     inputs: Annotated[
@@ -64,10 +64,13 @@ def bench(
     """Measure the speed and error of float32 matmuls on this machine."""
     import torch
 
-    from dotwise.override.switch import enabled
-    from dotwise.tools.bench import cases, contenders, measure, report, steps
+    from dotwise.ops.gemm.cases import synthetic
+    from dotwise.ops.gemm.operator import PRODUCTS
+    from dotwise.override import switch
+    from dotwise.tools.bench import measure, report, steps
     from dotwise.tools.bench.inputs import read_cases
     from dotwise.tools.bench.models import MODELS
+    from dotwise.tools.bench.suites import find_suite
 
     device = (
         torch.device("cuda", torch.cuda.current_device())
@@ -82,9 +85,9 @@ def bench(
     if not (shape or suite or inputs or programs):
         shape, suite = ([], ["square"]) if device.type == "cuda" else (CPU_SHAPES, [])
     try:
-        chosen = [case for each in shape or [] for case in cases.synthetic(each)]
-        chosen += [case for name in suite or [] for case in cases.suite(name)]
-        chosen += [case for path in inputs or [] for case in read_cases(path)]
+        chosen = [(PRODUCTS, case) for each in shape or [] for case in synthetic(each)]
+        chosen += [each for name in suite or [] for each in find_suite(name)]
+        chosen += [(PRODUCTS, case) for path in inputs or [] for case in read_cases(path)]
         if plot is not None:
             from dotwise.tools.bench import plot as plotting
 
@@ -92,27 +95,29 @@ def bench(
             if not chosen:
                 context.fail("--plot draws single products; add --suite, --shape or --inputs")
         if programs:
-            enabled()  # Raises if this PyTorch is too old.
+            switch.check(None)
     except (ValueError, RuntimeError) as error:
         context.fail(str(error))
 
-    field, results, stepped = contenders.contenders(device, precision, peers), [], []
+    fields, results, stepped = [each.contenders(device, precision, peers) for each, _ in chosen], [], []
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn())
     errors = Console(stderr=True)
     # It is redrawn between measurements only: a drawing thread would disturb the clock.
     with Progress(
         *columns, console=errors, transient=True, auto_refresh=False, disable=not errors.is_terminal
     ) as bar:
-        task = bar.add_task("", total=len(chosen) * len(field) + len(programs))
-        for case in chosen:
+        task = bar.add_task("", total=sum(map(len, fields)) + len(programs))
+        for (benchmark, case), field in zip(chosen, fields, strict=True):
             bar.update(task, description=printable(case.name), refresh=True)
-            with _memory_for(case.name, device, context):
+            with _measuring(case.name, device, context):
                 results.append(
-                    measure.measure(case, field, device, lambda: bar.update(task, advance=1, refresh=True))
+                    measure.measure(
+                        case, benchmark.call, field, device, lambda: bar.update(task, advance=1, refresh=True)
+                    )
                 )
         for name in programs:
             bar.update(task, description=name, refresh=True)
-            with _memory_for(name, device, context):
+            with _measuring(name, device, context):
                 stepped.append(steps.measure_model(name, device))
             bar.advance(task)
 
@@ -129,9 +134,11 @@ def bench(
 
 
 @contextmanager
-def _memory_for(name: str, device: object, context: typer.Context) -> Iterator[None]:
+def _measuring(name: str, device: object, context: typer.Context) -> Iterator[None]:
     try:
         yield
+    except OverflowError as error:
+        context.fail(f"cannot measure {name!r}: {error}")
     except RuntimeError as error:
         # Only a GPU's allocator has an exception of its own.
         if not any(sign in str(error) for sign in ("out of memory", "allocate memory", "overflow")):

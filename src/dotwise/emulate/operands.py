@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dotwise.numerics.schemes import BF16, FP16, FP32, Format, Level, Scheme
 from dotwise.ops.gemm.arguments import as_matrices, result_shape
-from dotwise.ops.gemm.problem import broadcast_batch
+from dotwise.runtime.shapes import broadcast_batch
 
 Values = TypeVar("Values", Tensor, np.ndarray)
 

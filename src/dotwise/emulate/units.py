@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from dotwise.emulate.numbers import NO_EXPONENT, Array, exponents, flush, fma, power_of_two, truncate
-from dotwise.hardware import Unit
 from dotwise.numerics.schemes import FP16, FP32, TF32, Format
+from dotwise.numerics.units import Unit
 
 PANEL = 128
 """Operands are cut and widened this many values of K at a time, so that memory does not grow with K."""

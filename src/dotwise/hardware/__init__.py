@@ -1,6 +1,6 @@
 """What is known of each GPU architecture: `facts` says what an entry holds, and `table` holds them all."""
 
-from dotwise.hardware.facts import BlockLoad, Dot, Gpu, Instruction, Rates, Shape, Target, Unit, Version
+from dotwise.hardware.facts import BlockLoad, Dot, Gpu, Instruction, Rates, Shape, Target, Version
 from dotwise.hardware.table import NEWEST_TRITON, OLDEST_TRITON, TARGETS, find_target, is_target_name
 
 __all__ = [
@@ -14,7 +14,6 @@ __all__ = [
     "Rates",
     "Shape",
     "Target",
-    "Unit",
     "Version",
     "find_target",
     "is_target_name",

@@ -6,6 +6,7 @@ from functools import cache, cached_property, lru_cache
 import torch
 
 from dotwise.hardware import TARGETS, Gpu, Target, find_target, is_target_name, toolchain
+from dotwise.numerics.units import Unit
 
 Device = torch.device | str | int | None
 """What `torch.device` takes, a target's name, or None for the current accelerator."""
@@ -100,6 +101,11 @@ def describe_gpu(device: torch.device) -> Gpu:
     card = torch.cuda.get_device_properties(device)
     name = card.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}"
     return Gpu(find_target(name, card.name), card.multi_processor_count)
+
+
+def matrix_unit(device: torch.device) -> Unit | None:
+    """That of a CUDA or ROCm device, if it is known."""
+    return describe_gpu(device).target.unit if device.type == "cuda" else None
 
 
 def has_float64(device: torch.device) -> bool:

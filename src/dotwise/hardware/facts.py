@@ -4,10 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from dotwise.numerics.schemes import BF16, FP16, TF32, Format, Rounding, Scheme
-
-Evidence = Literal["recorded", "published", "unknown"]
-"""Seen on the hardware, taken from a paper or data sheet, or a cautious stand-in."""
+from dotwise.numerics.schemes import Rounding, Scheme
+from dotwise.numerics.units import Evidence, Unit
 
 Version = tuple[int, int]
 """Of Triton."""
@@ -41,30 +39,6 @@ class Dot(NamedTuple):
 
     def at_least(self, least: Shape) -> "Dot":
         return self._replace(m=max(self.m, least.m), n=max(self.n, least.n), k=max(self.k, least.k))
-
-
-@dataclass(frozen=True)
-class Unit:
-    """A matrix unit. One step adds several exact products to the accumulator. docs/testing.md says how."""
-
-    width: int
-    """Products of 16-bit values in one step. Those of 32-bit values are half as many."""
-    fraction_bits: int
-    """Bits that an addend keeps below the step's largest exponent. A pairwise unit does no worse."""
-    evidence: Evidence
-    formats: tuple[Format, ...] = (FP16, BF16, TF32)
-    """The formats that it multiplies within the error model, and that Triton offers on it."""
-    adding: Literal["truncating", "flooring", "pairwise"] = "truncating"
-    groups: int = 1
-    """Into how many sums a step's products fall, which join the accumulator one after another."""
-    reach: int = 0
-    """For a truncating unit, how far a step's largest exponent may lie under the least of normal results."""
-    sum_bits: int = 0
-    """For a flooring unit, the fraction bits that the products' sum keeps when it meets the accumulator."""
-
-    def step(self, format: Format) -> int:
-        """Products in one step."""
-        return self.width * 2 // format.itemsize
 
 
 @dataclass(frozen=True)
@@ -154,6 +128,8 @@ class Target:
     cards: str = ""
     checked: Literal["run", "compiled", "source", "unknown"] = "unknown"
     """Whether the entry is held against the hardware, against Triton's assembly, or only read from source."""
+    run_on: tuple[Version, ...] = ()
+    """The versions of Triton on which the GPU tests have passed. On any other, kernels check themselves."""
 
     instructions: tuple[Instruction, ...] = ()
     """In Triton's order of preference."""

@@ -8,7 +8,6 @@ from dotwise.hardware.facts import (
     WIDTHS,
     BlockLoad,
     Dot,
-    Evidence,
     Family,
     Fault,
     Instruction,
@@ -16,9 +15,9 @@ from dotwise.hardware.facts import (
     Shape,
     Smallest,
     Target,
-    Unit,
 )
-from dotwise.numerics.schemes import BF16, FP16
+from dotwise.numerics import units
+from dotwise.numerics.units import Evidence
 
 OLDEST_TRITON, NEWEST_TRITON = (3, 6), (3, 9)
 """The versions that the table describes."""
@@ -57,7 +56,7 @@ def _rates(fp32: float, tf32: float, fp16: float, memory: float, count: int, evi
     return Rates(fp32 * each, tf32 * each, fp16 * each, memory * each, evidence)
 
 
-# NVIDIA. The units are from Khattak and Mikaitis, arXiv 2512.07004.
+# NVIDIA.
 
 _MMA = Family("MMA", ("registers", "registers"))
 _WGMMA = Family("WGMMA", ("shared memory or registers", "shared memory"))
@@ -107,10 +106,6 @@ _BLACKWELL = (
     replace(_mma_fp64(8, 4), since=(3, 8)),
 )
 
-_AMPERE_UNIT = Unit(8, 24, "recorded", reach=6)
-_HOPPER_UNIT = Unit(16, 25, "recorded", reach=7)
-_CAUTIOUS_UNIT = replace(_AMPERE_UNIT, evidence="unknown")
-
 # Seen on an H100 with Triton 3.6: a batch of products with one column comes out wrong, with no error.
 _COLUMN_FAULT = Fault((*_PTX, "fp64"), lambda dot: dot.n == 1 and (dot.batch or 1) > 1, Shape(1, 2, 1))
 # This one crashes the compiler.
@@ -130,13 +125,13 @@ _NVIDIA = Target(
     int8=False,
 )
 _SM_80 = replace(
-    _NVIDIA, faults=(_COLUMN_FAULT,), int8=True, fast_reduced=True, unit=_AMPERE_UNIT, shared_memory=99 * 1024
+    _NVIDIA, faults=(_COLUMN_FAULT,), int8=True, fast_reduced=True, unit=units.AMPERE, shared_memory=99 * 1024
 )
-_SM_90 = replace(_SM_80, float8=_OCP, unit=_HOPPER_UNIT, shared_memory=227 * 1024, descriptors=True)
+_SM_90 = replace(_SM_80, float8=_OCP, unit=units.HOPPER, shared_memory=227 * 1024, descriptors=True)
 
 # Published matrix rates are peaks, entered here at 60% and, for sm_100, 40%.
 _NVIDIA_TARGETS = (
-    replace(_NVIDIA, name="sm_70", cards="V100", idle_unit=Unit(4, 23, "recorded", (FP16,), reach=5)),
+    replace(_NVIDIA, name="sm_70", cards="V100", idle_unit=units.VOLTA),
     replace(_NVIDIA, name="sm_75", cards="T4, RTX 20"),
     replace(
         _SM_80,
@@ -153,6 +148,7 @@ _NVIDIA_TARGETS = (
         name="sm_90",
         cards="H100, H200",
         checked="run",
+        run_on=((3, 6), (3, 9)),
         instructions=_HOPPER,
         warpgroups=True,
         rates=_rates(53, 420, 680, 2.8, 132, "recorded"),
@@ -165,14 +161,14 @@ _NVIDIA_TARGETS = (
         faults=(_COLUMN_FAULT, _BYTES_FAULT),
         rates=_rates(75, 700, 900, 6.0, 148, "published"),
     ),
-    replace(_SM_80, name="sm_120", cards="RTX 50", instructions=_ADA, float8=_OCP, unit=_CAUTIOUS_UNIT),
+    replace(_SM_80, name="sm_120", cards="RTX 50", instructions=_ADA, float8=_OCP, unit=units.CAUTIOUS),
 )
 
 # Cards whose matrix units are cut down to about three times their float32 rate.
 _SLOW_CARDS = ("H20",)
 
 
-# AMD. The units are from MMA-Sim, arXiv 2511.10909.
+# AMD.
 
 _MFMA = Family("MFMA", ("registers", "registers"))
 _WMMA = Family("WMMA", ("registers", "registers"))
@@ -260,8 +256,7 @@ _AMD_TARGETS = (
         cards="MI200",
         instructions=_CDNA2,
         faults=(_INT8_FAULT, Fault(("bf16",), _one_step(32, 4), Shape(1, 1, 8))),
-        # This unit flushes subnormals, which float16 pieces depend on.
-        unit=Unit(8, 24, "published", (BF16,), "pairwise", groups=2),
+        unit=units.CDNA2,
     ),
     replace(
         _AMD,
@@ -275,7 +270,7 @@ _AMD_TARGETS = (
         ),
         precisions=(*_NO_TF32, "tf32"),
         fast_reduced=True,
-        unit=Unit(8, 24, "published", adding="flooring", sum_bits=31),
+        unit=units.CDNA3,
     ),
     replace(
         _AMD,
@@ -283,7 +278,7 @@ _AMD_TARGETS = (
         cards="MI350",
         instructions=_CDNA4,
         fast_reduced=True,
-        unit=replace(_CAUTIOUS_UNIT, formats=(FP16, BF16)),
+        unit=units.CDNA4,
         shared_memory=160 * 1024,
     ),
     replace(_AMD, name="gfx1100", cards="RX 7900", instructions=_widening(_RDNA3, *_OCP, *_FNUZ)),
@@ -353,4 +348,4 @@ def find_target(name: str, card: str = "") -> Target:
         slow = any(word in _SLOW_CARDS for word in card.replace("-", " ").split())
         return replace(TARGETS[name], rates=None) if slow else TARGETS[name]
     like = next((like for pattern, like in _RELATIVES.items() if re.fullmatch(pattern, name)), Target(name))
-    return replace(like, name=name, cards="", checked="unknown")
+    return replace(like, name=name, cards="", checked="unknown", run_on=())

@@ -5,8 +5,8 @@ For every element, |computed - exact| <= relative_bound * (|A| @ |B|) + underflo
 
 from math import ceil
 
-from dotwise.hardware import TARGETS, Unit
 from dotwise.numerics.schemes import FP32, GUARD_SHARE, GUARD_TERMS, ROW_TOP, Format, Scheme
+from dotwise.numerics.units import IDLE, REACHED, Unit
 
 U = 2.0**-FP32.bits
 """Float32's unit roundoff."""
@@ -14,15 +14,13 @@ U = 2.0**-FP32.bits
 COMPLEX_FACTOR = 2**0.5
 """Each part of a complex product keeps the bound for twice as many terms, and its modulus this times that."""
 
-_UNITS = {target.unit for target in TARGETS.values() if target.unit}
-
 
 def relative_bound(scheme: Scheme, k: int, unit: Unit | None = None) -> float:
     """The bound for sums of `k` terms on that matrix unit, or on the worst that is known."""
     if not scheme.pieces or k == 0:
         return k * U
     if unit is None:
-        return max(relative_bound(scheme, k, each) for each in _UNITS)
+        return max(relative_bound(scheme, k, each) for each in REACHED)
 
     splitting, adding, growth = _parts(scheme, k, unit, scheme.steps)
     # A faint value's pieces may be out of proportion to it, and are added up like the others.
@@ -39,7 +37,7 @@ def dot_bound(scheme: Scheme, k: int, unit: Unit | None = None, exact_operands: 
     if not scheme.pieces:
         return (1 + k * U) * (1 + U) - 1
     if unit is None:
-        return max(dot_bound(scheme, k, each, exact_operands) for each in _UNITS)
+        return max(dot_bound(scheme, k, each, exact_operands) for each in REACHED)
     splitting, adding, _ = _parts(scheme, k, unit, None)
     return adding if exact_operands else splitting + adding
 
@@ -56,8 +54,7 @@ def underflow_bound(k: int) -> float:
 
 def units_for(format: Format) -> set[Unit]:
     """Every unit that may get values of that format, from Triton or from another library."""
-    idle = (target.idle_unit for target in TARGETS.values())
-    return _UNITS | {unit for unit in idle if unit and format in unit.formats}
+    return {*REACHED, *(unit for unit in IDLE if format in unit.formats)}
 
 
 def step_bound(unit: Unit, format: Format) -> float:

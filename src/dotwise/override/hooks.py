@@ -6,126 +6,128 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
 
-from dotwise.numerics.schemes import LEVELS
-from dotwise.ops.gemm.aten import RANKS, Call
-from dotwise.ops.gemm.lookup import Decision
-from dotwise.ops.gemm.pipeline import past_the_drop_in, this_thread
-from dotwise.ops.gemm.route import MIN_FLOPS, MIN_K
-from dotwise.runtime.settings import torch_setting
+from dotwise.numerics.schemes import LEVELS, SCHEMES, level_of
+from dotwise.ops.base import Call, Counted, Operator, Route, Taken, follow
+from dotwise.ops.registry import OPERATORS
+from dotwise.runtime import compat, fallback
+from dotwise.runtime.bypass import past_the_drop_in, this_thread
 
 Kernel = Callable[..., Any]
 
 ON_CPU = "the tensors are on the CPU"
-
-_LEAST_SIZES = MIN_FLOPS // 2 * MIN_K
-"""A level routes no factors whose sizes multiply to less, since that is at least K / 2 times their FLOPs."""
+UNSEEN = "cannot tell where this build of PyTorch switches TF32 off, and leaves reduced precision to it"
 
 
 class Watcher(Protocol):
     def left(self, call: Call, reason: str) -> None:
         """The call goes to PyTorch."""
 
-    def routed(self, call: Call, decision: Decision, ours: Kernel, theirs: Kernel) -> Tensor | None:
-        """Must call `ours()` and return what it does. `theirs()` would make PyTorch's result."""
+    def routed(self, call: Call, route: Route) -> Any:
+        """Must `follow` the route, and return the result."""
+
+    def counted(self, call: Counted) -> None:
+        """PyTorch has run a call that dotwise never takes."""
 
 
 @dataclass
-class Settings:
+class State:
     """What the hooks read at every call."""
 
     precision: str | None = None
     watcher: Watcher | None = None
-    least: int = 0
-    """A call whose factors' sizes multiply to less goes straight back."""
-    sufficient: tuple[str, ...] = ()
-    """For a level that was named, the settings of PyTorch's under which a small call may go back too."""
+    passes_small: bool = False
+    """Whether a call that is too small for any level may go back without a closer look."""
 
     def update(self, precision: str | None, watcher: Watcher | None) -> None:
-        self.least = _LEAST_SIZES if precision is None and watcher is None else 0
-        self.sufficient = LEVELS[precision].settings if precision in LEVELS and watcher is None else ()
+        self.passes_small = precision not in SCHEMES and watcher is None
         self.precision, self.watcher = precision, watcher
 
 
-settings = Settings()
+state = State()
 
 
-def replace(
-    library: torch.library.Library, name: str, key: str, make: Callable[[Kernel, Any], Kernel]
+def install(library: torch.library.Library, key: str, counting: bool) -> None:
+    """Replace the kernels of a dispatch key. For `counting`, also those of calls that are only counted."""
+    for operator in OPERATORS:
+        for name, taken in operator.taken.items():
+            _replace(library, name, key, _taking, operator, taken, key.lower())
+        for name, count in operator.counted.items() if counting else ():
+            _replace(library, name, key, _counting, count)
+
+
+def precision_for(
+    precision: str | None, device_type: str, operator: Operator
+) -> tuple[str | None, str | None]:
+    """The precision that the drop-in gives to a call now, and any reason to leave the call to PyTorch."""
+    if precision in SCHEMES:
+        return precision, None
+    if device_type == "cpu":
+        return precision, ON_CPU
+    # PyTorch needs float32's accuracy wherever it switches TF32 off, whatever the program has allowed.
+    if compat.tf32_is_suspended():
+        return "highest", None
+    if (
+        not compat.SEES_TF32_SUSPENDED
+        and (precision or level_of(operator.setting(device_type, None)).name) != "highest"
+    ):
+        fallback.warn_once(UNSEEN)
+        return precision, f"dotwise {UNSEEN}"
+    return precision, None
+
+
+def _replace(
+    library: torch.library.Library, name: str, key: str, make: Callable[..., Kernel], *rest: Any
 ) -> None:
-    """Put `make(original, keys)` in place of an operator's kernel. The original takes `keys` first."""
+    """Put `make(original, keys, *rest)` in place of a kernel, if there is one. `original` takes `keys`."""
+    if not compat.has_kernel(name, key):
+        return
     original = torch.library.get_kernel(f"aten::{name}", key).call_boxed
-    hook = make(original, torch.DispatchKeySet(getattr(torch.DispatchKey, key)))
-    # Around a graph break, torch.compile would trace any Python function that it meets, and so this one.
-    frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-    frames.set_code_exec_strategy(hook.__code__, skip)
+    hook = make(original, torch.DispatchKeySet(getattr(torch.DispatchKey, key)), *rest)
+    compat.never_compile_alone(hook)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         library.impl(name, hook, key, allow_override=True)
 
 
-def install(library: torch.library.Library, key: str) -> None:
-    for operator in RANKS:
-        plain = torch.library.get_kernel(f"aten::{operator}", key).call_boxed
-        for form in ("", ".out", "_") if "add" in operator else ("", ".out"):
-            replace(library, operator + form, key, _Maker(operator, form == "_", key.lower(), plain))
+def _taking(original: Kernel, keys: Any, operator: Operator, taken: Taken, device_type: str) -> Kernel:
+    too_small, setting = taken.too_small, operator.setting
+
+    def hook(*arguments: Any, **options: Any) -> Any:
+        # Small calls are most calls, and pay for every step here.
+        if state.passes_small and too_small(*arguments):
+            level = state.precision
+            if level is None or setting(device_type, level) in LEVELS[level].settings:
+                return original(keys, *arguments, **options)
+        result = None
+        if not this_thread.wants_torch:
+            with compat.without_torch_function():
+                result = past_the_drop_in(_take, operator, taken.parse(*arguments, **options), device_type)
+        return original(keys, *arguments, **options) if result is None else result
+
+    return hook
 
 
-@dataclass(frozen=True)
-class _Maker:
-    operator: str
-    in_place: bool
-    device_type: str
-    plain: Kernel
-    """PyTorch's kernel for the form that makes a new tensor."""
-
-    def __call__(self, original: Kernel, keys: Any) -> Kernel:
-        # Small products are most calls, and pay for every step here, even for packing their arguments.
-        def of_two(a: Tensor, b: Tensor, **options: Any) -> Tensor:
-            result = self.consider(keys, (a, b), options) if a.numel() * b.numel() >= settings.least else None
-            return original(keys, a, b, **options) if result is None else result
-
-        def of_three(c: Tensor, a: Tensor, b: Tensor, **options: Any) -> Tensor:
-            result = (
-                self.consider(keys, (c, a, b), options) if a.numel() * b.numel() >= settings.least else None
-            )
-            return original(keys, c, a, b, **options) if result is None else result
-
-        return of_three if "add" in self.operator else of_two
-
-    def consider(self, keys: Any, tensors: tuple[Tensor, ...], options: dict[str, Any]) -> Tensor | None:
-        small = tensors[-2].numel() * tensors[-1].numel() < _LEAST_SIZES
-        if this_thread.wants_torch or (small and torch_setting(self.device_type) in settings.sufficient):
-            return None
-        with torch._C.DisableTorchFunction():
-            return past_the_drop_in(self.take, keys, tensors, options)
-
-    def take(self, keys: Any, tensors: tuple[Tensor, ...], options: dict[str, Any]) -> Tensor | None:
-        precision, watcher = settings.precision, settings.watcher
-        bias = tensors[0] if len(tensors) == 3 else None
-        out = bias if self.in_place else options.get("out")
-        alpha, beta = options.get("alpha", 1), options.get("beta", 1)
-        call = Call(self.operator, tensors[-2], tensors[-1], bias, alpha, beta, out, self.in_place)
-
-        reason = call.obstacle()
-        if reason is None and self.device_type == "cpu" and (precision is None or precision in LEVELS):
-            reason = ON_CPU
-        if reason is None:
-            decision = call.decide(precision)
-            if decision.route.engine != "torch":
-                if watcher is None:
-                    return call.run(decision)
-                factors = {name: value for name, value in options.items() if name != "out"}
-                return watcher.routed(
-                    call,
-                    decision,
-                    lambda: call.run(decision),
-                    lambda: self.plain(keys, *tensors, **factors),
-                )
-            reason = decision.route.reason
-        # PyTorch's `addbmm` is a loop of `addmm_`, which are seen in their turn.
-        if watcher is not None and self.operator != "addbmm":
+def _take(operator: Operator, call: Call, device_type: str) -> Any:
+    """None if the call is PyTorch's."""
+    watcher, reason, result = state.watcher, call.obstacle(), None
+    if reason is None:
+        precision, reason = precision_for(state.precision, device_type, operator)
+    if reason is not None:
+        if watcher is not None:
             watcher.left(call, reason)
-        return None
+    elif watcher is None:
+        result = follow(call.route(precision), call.run)[1]
+    else:
+        result = watcher.routed(call, call.route(precision))
+    return None if result is None else call.finish(result)
+
+
+def _counting(original: Kernel, keys: Any, count: Callable[..., Counted]) -> Kernel:
+    def hook(*arguments: Any, **options: Any) -> Any:
+        result = original(keys, *arguments, **options)
+        if state.watcher is not None and not this_thread.wants_torch:
+            state.watcher.counted(count(result, *arguments))
+        return result
+
+    return hook

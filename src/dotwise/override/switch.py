@@ -1,8 +1,6 @@
-"""`enable`, `disable` and `enabled`."""
+"""`enable` and `disable`: the state that is in force, and the hooks that it needs."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -10,20 +8,24 @@ import torch
 from dotwise.hardware import devices, toolchain
 from dotwise.numerics.schemes import SCHEMES, lookup
 from dotwise.override import hooks
+from dotwise.runtime import compat
 
 OLDEST_TORCH = "2.9"
 """The first with `torch.library.get_kernel`."""
 
+HAS_DROP_IN = hasattr(torch.library, "get_kernel")
+
 
 @dataclass(eq=False)
-class _Scope:
+class Scope:
     on: bool
     precision: str | None = None
 
 
-_scopes = [_Scope(False)]
+_scopes = [Scope(False)]
 """The process's own, and one for each `enabled` that has been entered. The last is in force."""
-_libraries: dict[str, torch.library.Library] = {}
+_libraries: dict[tuple[str, bool], torch.library.Library] = {}
+"""By dispatch key, and by whether a watcher counts calls."""
 _watcher: hooks.Watcher | None = None
 _waiting_for_cuda = False
 _lock = threading.RLock()
@@ -36,7 +38,7 @@ def enable(precision: str | None = None) -> None:
         precision: A level or a scheme, as for `matmul`. None follows PyTorch's setting at each call. A
             scheme takes every float32 product, on the CPU too.
     """
-    _check(precision)
+    check(precision)
     with _lock:
         _scopes[-1].on, _scopes[-1].precision = True, precision
     _apply()
@@ -49,37 +51,40 @@ def disable() -> None:
     _apply()
 
 
-def enabled(precision: str | None = None) -> AbstractContextManager[None]:
-    """`enable` for the length of a `with` block or of a decorated function, and then as it was before."""
-    _check(precision)
-    return _entered(precision)
-
-
 def watch(watcher: hooks.Watcher | None) -> None:
-    """Show it every product while the drop-in is on, on any device."""
+    """Show it every operator's calls while the drop-in is on, on any device."""
     global _watcher
     _watcher = watcher
     _apply()
 
 
-@contextmanager
-def _entered(precision: str | None) -> Iterator[None]:
-    scope = _Scope(True, precision)
+def push(scopes: list[Scope]) -> None:
     with _lock:
-        _scopes.append(scope)
+        _scopes.extend(scopes)
     try:
         _apply()
-        yield
-    finally:
-        with _lock:
-            _scopes.remove(scope)
-        _apply()
+    except BaseException:
+        pop(scopes)
+        raise
 
 
-def _check(precision: str | None) -> None:
+def pop(scopes: list[Scope]) -> None:
+    """They need not be the last."""
+    with _lock:
+        _scopes[:] = [each for each in _scopes if each not in scopes]
+    _apply()
+
+
+def from_here_on(scope: Scope) -> list[Scope]:
+    """That scope, and those that were entered after it."""
+    return _scopes[_scopes.index(scope) :]
+
+
+def check(precision: str | None) -> None:
+    """Raises if the drop-in cannot be switched on with it."""
     if precision is not None:
         lookup(precision)
-    if not hasattr(torch.library, "get_kernel"):
+    if not HAS_DROP_IN:
         raise RuntimeError(
             f"dotwise.enable() needs PyTorch {OLDEST_TORCH} or newer, not {torch.__version__}; "
             "upgrade, or call dotwise.matmul and dotwise.linear"
@@ -91,27 +96,26 @@ def _apply() -> None:
     # To look at a GPU now would fix CUDA_VISIBLE_DEVICES and break fork, and no tensor is on one yet.
     if _scopes[-1].on and not (_waiting_for_cuda or torch.cuda.is_initialized()):
         _waiting_for_cuda = True
-        torch.cuda._lazy_call(_install)
+        compat.when_cuda_starts(_install)
     _install()
 
 
 def _install() -> None:
     with _lock:
         scope = _scopes[-1]
-        hooks.settings.update(scope.precision if scope.on else None, _watcher)
-        wanted = _keys(scope.precision) if scope.on else set()
-        for key in _libraries.keys() - wanted:
-            _libraries.pop(key)._destroy()
-        for key in wanted - _libraries.keys():
-            _libraries[key] = torch.library.Library("aten", "IMPL")
-            hooks.install(_libraries[key], key)
+        hooks.state.update(scope.precision if scope.on else None, _watcher)
+        wanted = {(key, _watcher is not None) for key in _keys(scope.precision)} if scope.on else set()
+        for each in _libraries.keys() - wanted:
+            compat.unregister(_libraries.pop(each))
+        for each in wanted - _libraries.keys():
+            _libraries[each] = torch.library.Library("aten", "IMPL")
+            hooks.install(_libraries[each], *each)
 
 
 def _keys(precision: str | None) -> set[str]:
     if precision in SCHEMES or _watcher is not None:
         return {"CPU", "CUDA"} if torch.backends.cuda.is_built() else {"CPU"}
-    # PyTorch calls back from inside its start-up, where it counts as started for this thread alone.
-    if not (torch.cuda.is_initialized() or getattr(torch.cuda._tls, "is_initializing", False)):
+    if not compat.cuda_has_started():
         return set()
     cards = [devices.describe_gpu(torch.device("cuda", each)) for each in range(torch.cuda.device_count())]
     pays = any(card.target.rates for card in cards)

@@ -7,11 +7,15 @@ import ctypes
 import re
 import struct
 import sys
-from collections.abc import Callable
-from ctypes import byref, c_uint32, c_uint64, c_void_p
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from ctypes import byref, c_int, c_uint32, c_uint64, c_void_p
 from functools import cache
 from typing import Any
 
+import torch
+
+from dotwise.hardware import NEWEST_TRITON, toolchain
 from dotwise.runtime.launch import Argument, Constant, Descriptor, Launch, leaves
 
 _CODES = {"i32": "i4x", "i64": "q", "fp32": "f4x"}
@@ -22,7 +26,10 @@ _MAP_TYPES = {"fp16": (6, 2), "fp32": (7, 4), "bf16": (9, 2)}
 LEAST_DESCRIBED = 2**17
 """Bytes. Drivers up to CUDA 13.1 encode the descriptor of fewer wrongly, which is left to Triton to mend."""
 _SCRATCH_POINTERS = (Argument("i64", 0),) * 2
-_EARLY_START, _PROMOTE_128_BYTES, _NO_CONTEXT = 6, 2, 201
+_EARLY_START, _PROMOTE_128_BYTES, _NO_CONTEXT, _RELAXED = 6, 2, 201, 2
+
+AVAILABLE = sys.platform == "linux" and not torch.version.hip
+"""Whether a GPU's driver is CUDA's, under the name that is loaded here."""
 
 
 class _Config(ctypes.Structure):
@@ -39,22 +46,49 @@ def _cuda() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
-def bind_directly(launch: Launch, device: int) -> Callable[..., None] | None:
+def ensure_context(device: int) -> None:
+    """A new thread has no context until PyTorch first needs one, and then gets the device's primary one."""
+    context = c_void_p()
+    _check(_cuda().cuCtxGetCurrent(byref(context)))
+    if not context:
+        _check(_cuda().cuCtxSetCurrent(_primary_context(device)))
+
+
+@cache
+def _primary_context(device: int) -> c_void_p:
+    handle, context = c_int(), c_void_p()
+    _check(_cuda().cuDeviceGet(byref(handle), device))
+    _check(_cuda().cuDevicePrimaryCtxRetain(byref(context), handle))
+    return context
+
+
+@contextmanager
+def beside_capture() -> Iterator[None]:
+    """Lets this thread wait for another stream while a CUDA graph is being captured."""
+    mode = c_int(_RELAXED)
+    _check(_cuda().cuThreadExchangeStreamCaptureMode(byref(mode)))
+    try:
+        yield
+    finally:
+        _check(_cuda().cuThreadExchangeStreamCaptureMode(byref(mode)))
+
+
+def bind_directly(launch: Launch, device: int) -> Callable[[int, tuple], None] | None:
     """A function of the stream and the buffers' addresses, for one thread at a time.
 
-    None if the kernel does not take exactly what is expected of it, as under another version of Triton.
+    None if the kernel does not take exactly what is expected of it. None too under a Triton that is newer
+    than the table's, which could change an argument's meaning and keep its size.
     """
-    kernel = launch.load(device)
-    if sys.platform != "linux" or not (arguments := lay_out(launch, kernel)):
+    kernel, version = launch.load(device), toolchain.table_version()
+    if not AVAILABLE or version > NEWEST_TRITON or not (arguments := lay_out(launch, kernel)):
         return None
     cuda = _cuda()
     sizes = (launch.grid(device), 1, 1, 32 * kernel.metadata.num_warps, 1, 1, kernel.metadata.shared)
-    config, context = _Config(sizes, None, ctypes.addressof(_early_start), launch.early), c_void_p()
-    _check(cuda.cuCtxGetCurrent(byref(context)))
+    config = _Config(sizes, None, ctypes.addressof(_early_start), launch.early)
     call, given = cuda.cuLaunchKernelEx, (byref(config), c_void_p(kernel.function), arguments.table, None)
     pack, slots, maps = arguments.pack, arguments.slots, arguments.maps
 
-    def run(stream: int, *buffers: Any) -> None:
+    def run(stream: int, buffers: tuple) -> None:
         config.stream = stream
         pack(slots, 0, *buffers)
         status = 0
@@ -63,8 +97,9 @@ def bind_directly(launch: Launch, device: int) -> Callable[..., None] | None:
             if buffers[each.place] != each.address:
                 status = status or each.aim(cuda, buffers[each.place])
         if status := status or call(*given):
-            # A thread has no context until it first needs one.
-            _check(cuda.cuCtxSetCurrent(context) if status == _NO_CONTEXT else status)
+            if status != _NO_CONTEXT:
+                _check(status)
+            ensure_context(device)
             for each in maps:
                 _check(each.aim(cuda, buffers[each.place]))
             _check(call(*given))
@@ -112,7 +147,7 @@ class _Arguments:
 
     def __init__(self, launch: Launch, kernel: Any) -> None:
         # Even a constant among the buffers is given at each call, and gets a slot that nothing reads.
-        given = ["fp32" if isinstance(each, Constant) else each.type for each in launch.buffers]
+        given = ["fp32" if isinstance(each, Constant) else each.type for each in launch.kinds]
         self.pack = struct.Struct("=" + "".join(_CODES.get(each, "Q") for each in given)).pack_into
         self.maps: list[_TensorMap] = []
         fixed: list[Argument] = []
@@ -122,7 +157,7 @@ class _Arguments:
             order.extend((len(given) + len(fixed) + i, each.type) for i, each in enumerate(arguments))
             fixed.extend(arguments)
 
-        for place, each in enumerate(launch.buffers):
+        for place, each in enumerate(launch.kinds):
             if isinstance(each, Descriptor):
                 self.maps.append(_TensorMap(place, each, kernel.metadata.tensordesc_meta[len(self.maps)]))
                 order.append((self.maps[-1], "map"))
@@ -145,7 +180,7 @@ def lay_out(launch: Launch, kernel: Any) -> _Arguments | None:
     """None unless the kernel is NVIDIA's, and its assembly declares parameters of just these sizes."""
     if "ptx" not in kernel.asm or kernel.metadata.global_scratch_size or kernel.metadata.profile_scratch_size:
         return None
-    spans = [_span(x) for x in launch.buffers if isinstance(x, Descriptor)]
+    spans = [_span(x) for x in launch.kinds if isinstance(x, Descriptor)]
     if len(spans) != len(kernel.metadata.tensordesc_meta or ()) or any(x < LEAST_DESCRIBED for x in spans):
         return None
     declared = kernel.asm["ptx"].partition(".entry")[2].partition(")")[0]

@@ -8,7 +8,7 @@ the ahead-of-time tests build the very kernels that run.
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy
@@ -19,6 +19,13 @@ from triton.compiler import ASTSource
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from dotwise.hardware import devices
+from dotwise.language import tl_dot
+from dotwise.runtime.fallback import building
+
+INTERPRETED = not isinstance(tl_dot, triton.JITFunction)
+"""Whether the kernels were made for Triton's interpreter."""
+
+TYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.int32: "i32"}
 
 
 @dataclass(frozen=True)
@@ -68,10 +75,12 @@ Leaf = Argument | Constant | Descriptor
 
 @dataclass(frozen=True)
 class Launch:
+    name: str
+    """Of the kernel, as routes and warnings know it."""
     kernel: Any
     programs: int
-    buffers: tuple[Leaf, ...]
-    """The leading arguments, which each call supplies."""
+    buffers: tuple[tuple[str, Leaf], ...]
+    """The leading arguments, which each call supplies: a name in the pipeline, and what the kernel takes."""
     fixed: tuple
     """The rest: `Argument`s, `Constant`s and tuples of them."""
     warps: int
@@ -82,13 +91,23 @@ class Launch:
     """Whether it may start while the kernel before it ends, and waits for that itself."""
     registers: int | None = None
 
+    @cached_property
+    def kinds(self) -> tuple[Leaf, ...]:
+        return tuple(kind for _, kind in self.buffers)
+
+    @cached_property
+    def binary(self) -> tuple:
+        """The same for two launches if, and only if, they compile to the same code."""
+        return self.kernel.fn, repr((self._signature, self._options))
+
     def compile(self, target: Any = None) -> Any:
         """For a `GPUTarget`, or for the current device."""
-        options = {"num_warps": self.warps, "num_stages": self.stages}
-        options |= {"launch_pdl": True} if self.early else {}
-        return triton.compile(
-            self._source(), target, options | ({"maxnreg": self.registers} if self.registers else {})
-        )
+        signature, options = self._signature, self._options
+        with building(self.name):
+            source = ASTSource
+            if self.kernel.is_gluon():
+                from triton.experimental.gluon._runtime import GluonASTSource as source  # type: ignore[no-redef]
+            return triton.compile(source(self.kernel, *signature), target, dict(options))
 
     def grid(self, device: int) -> int:
         if self.resident is None:
@@ -98,28 +117,30 @@ class Launch:
 
     def load(self, device: int) -> Any:
         """The compiled kernel on that device, which must be the current one."""
-        key = (device, self._source().hash(), self.warps, self.stages, self.registers)
         with _lock:
-            if key not in _compiled:
-                _compiled[key] = self.compile()
-            _compiled[key]._init_handles()
-            return _compiled[key]
+            if (device, self.binary) not in _compiled:
+                kernel = self.compile()
+                with building(self.name):
+                    kernel._init_handles()
+                _compiled[device, self.binary] = kernel
+            return _compiled[device, self.binary]
 
-    def bind(self, device: int) -> Callable[..., None]:
+    def bind(self, device: int) -> Callable[[tuple], None]:
         """A function of the buffers that runs the kernel through Triton's launcher, or in its interpreter."""
         values, grid = _map(_value, self.fixed), (self.grid(device), 1, 1)
-        if isinstance(self.kernel, triton.JITFunction):
-            run = self.load(device)[grid]
-        else:
-            run = partial(_interpret, self.kernel[grid])
+        run = partial(_interpret, self.kernel[grid]) if INTERPRETED else self.load(device)[grid]
+        return lambda buffers: run(*map(_given, self.kinds, buffers), *values)
 
-        def launch(*buffers: Any) -> None:
-            pairs = zip(self.buffers, buffers, strict=True)
-            run(*(kind.describe(x) if isinstance(kind, Descriptor) else x for kind, x in pairs), *values)
+    @cached_property
+    def _options(self) -> dict[str, Any]:
+        # Fusing a product and a sum changes their bits, and Triton's default for that is not stable.
+        options = {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
+        options |= {"launch_pdl": True} if self.early else {}
+        return options | ({"maxnreg": self.registers} if self.registers else {})
 
-        return launch
-
-    def _source(self) -> ASTSource:
+    @cached_property
+    def _signature(self) -> tuple[dict, dict, dict]:
+        """Each parameter's type, the constants' values, and what divides the others."""
         values, attributes = {}, {}
 
         def declare(path: tuple[int, ...], leaf: Leaf) -> str:
@@ -130,12 +151,12 @@ class Launch:
                 attributes[path] = [["tt.divisibility", leaf.divisor]]
             return leaf.type
 
-        types = dict(zip(self.kernel.arg_names, _map(declare, self.buffers + self.fixed), strict=True))
-        if self.kernel.is_gluon():
-            from triton.experimental.gluon._runtime import GluonASTSource
+        types = dict(zip(self.kernel.arg_names, _map(declare, self.kinds + self.fixed), strict=True))
+        return types, values, attributes
 
-            return GluonASTSource(self.kernel, types, values, attributes)
-        return ASTSource(self.kernel, types, values, attributes)
+
+def pointer_to(dtype: torch.dtype, aligned: bool = True) -> Argument:
+    return Argument(f"*{TYPES[dtype]}", divisor=16 if aligned else dtype.itemsize)
 
 
 def leaves(tree: Any) -> Iterator[Any]:
@@ -154,6 +175,12 @@ def _interpret(run: Callable[..., None], *arguments: Any) -> None:
     # The interpreter computes in NumPy, which would warn of every Inf and NaN that the guard expects.
     with _lock, numpy.errstate(all="ignore"):
         run(*arguments)
+
+
+def _given(kind: Leaf, buffer: Any) -> Any:
+    if isinstance(kind, Descriptor):
+        return kind.describe(buffer)
+    return kind.value if isinstance(kind, Constant) else buffer
 
 
 def _value(path: tuple[int, ...], leaf: Argument | Constant) -> Any:

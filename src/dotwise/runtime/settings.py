@@ -1,39 +1,42 @@
 """From PyTorch's settings and a device to a precision. Nothing here writes a flag."""
 
-from collections.abc import Callable
-from typing import TypeVar
+import os
 
 import torch
 
 from dotwise.hardware import Target
 from dotwise.hardware.devices import Device, locate
 from dotwise.numerics.schemes import WITHOUT_TF32
-
-_Function = TypeVar("_Function", bound=Callable)
-
-_HAS_FP32_PRECISION = hasattr(torch._C, "_get_fp32_precision_getter")
+from dotwise.runtime import compat
+from dotwise.runtime.compat import read_while_tracing
 
 
 def torch_setting(device_type: str) -> str:
-    """How PyTorch would multiply float32 matrices there: "ieee", "tf32", "bf16" or a value of its future."""
+    """PyTorch's flag for float32 matmuls there: "ieee", "tf32", "bf16" or a value of its future."""
     if device_type == "xpu":
         return "tf32" if getattr(torch.backends.mkldnn, "allow_tf32", None) else "ieee"
     if device_type not in ("cuda", "cpu"):
         return "ieee"
-    if _HAS_FP32_PRECISION:
-        # `torch.backends.cuda.matmul.fp32_precision` without its wrappers, which every call would pay for.
+    if compat.fp32_precision:
         # The older getters raise once a program has used that interface.
-        setting = torch._C._get_fp32_precision_getter("cuda" if device_type == "cuda" else "mkldnn", "matmul")
+        setting = compat.fp32_precision("cuda" if device_type == "cuda" else "mkldnn", "matmul")
         return "ieee" if setting == "none" else setting
     if device_type == "cuda":
-        return "tf32" if torch._C._get_cublas_allow_tf32() else "ieee"
+        return "tf32" if torch.backends.cuda.matmul.allow_tf32 else "ieee"
     return "bf16" if torch.get_float32_matmul_precision() == "medium" else "ieee"
 
 
-def read_while_tracing(function: _Function) -> _Function:
-    """`torch.compiler.assume_constant_result`, without the seconds that importing the compiler takes."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
+def setting_in_force(device_type: str, precision: str | None) -> str:
+    """`torch_setting`, unless TF32 is switched off for this call behind the flag's back.
+
+    NVIDIA's variable counts only where no precision is named. cuBLAS reads it once, so it may have been set
+    too late: that can make a call more accurate than PyTorch's, but must not make us rely on PyTorch's.
+    """
+    setting = torch_setting(device_type)
+    if setting != "tf32" or device_type != "cuda":
+        return setting
+    overridden = precision is None and os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"
+    return "ieee" if overridden or compat.tf32_is_suspended() else setting
 
 
 @read_while_tracing

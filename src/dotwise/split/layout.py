@@ -1,129 +1,134 @@
-"""A problem as the kernels see it, and the arguments that tell them of it."""
+"""Where operands, their pieces and their statistics lie, as the arguments that tell a kernel of it."""
 
+from dataclasses import dataclass
+from functools import cached_property
 from math import prod
+from typing import NamedTuple
 
 import torch
 
-from dotwise.ops.gemm.plan import Plan, Tile
-from dotwise.ops.gemm.problem import VECTOR, Epilogue, Problem, contiguous_strides
-from dotwise.runtime.driver import LEAST_DESCRIBED
-from dotwise.runtime.launch import Argument, Constant, Descriptor
+from dotwise.hardware import toolchain
+from dotwise.numerics.schemes import BF16, FP16, Scheme
+from dotwise.runtime.launch import INTERPRETED, TYPES, Argument, Constant, Descriptor, pointer_to
+from dotwise.runtime.pipeline import EPOCH
+from dotwise.runtime.shapes import contiguous_strides
 from dotwise.split.addressing import Extent, Region, View, Workspace
-from dotwise.split.output import Output
+from dotwise.split.operand import VECTOR, Operand
+from dotwise.split.statistics import FLAG_ROWS, RowStatistics
 
 PITCH_UNIT = 16
 """Rows of pieces are padded to a multiple of this, so that each starts on a 32-byte memory sector."""
 
-_TYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.int32: "i32"}
+PIECES = "pieces"
+STATISTICS = ("statistics", pointer_to(torch.int32))
+FLAGS = (("flags", pointer_to(torch.int32)), (EPOCH, Argument("i32")))
 
 
-class Shape:
-    """Operands come in the plan's order, and slices of K are one more batch."""
+class Source(NamedTuple):
+    """An operand, and the buffer that holds it."""
 
-    def __init__(
-        self, problem: Problem, plan: Plan, aligned: tuple[bool, bool], piece_type: torch.dtype
-    ) -> None:
-        self.aligned = aligned[::-1] if plan.swapped else aligned
-        self.problem, self.plan, self.piece_type = problem, plan, piece_type
-        self.operands = plan.operands(problem)
-        self.slice_k = plan.slice_k(problem.k)
-        self.slices = -(-problem.k // self.slice_k)
-        self.pitch = -(-self.slice_k // PITCH_UNIT) * PITCH_UNIT
-        self.regions: dict[int, Region] = {}
-        self.recorded_rows = self.split_rows = 0
-        # Every operand has statistics. Those with pieces too come first, so one row number serves both.
-        for side in (1,) if plan.mirrored else (1, 0):
-            self._place(side)
-            if side in plan.presplit:
-                self.split_rows = self.recorded_rows
-        self.piece_rows = plan.scheme.pieces * self.split_rows
-        if plan.fused and plan.presplit:
-            # Its B is often tiny. Spare rows make the descriptor one that can be launched directly.
-            self.piece_rows = max(self.piece_rows, -(-LEAST_DESCRIBED // (self.pitch * piece_type.itemsize)))
-        # A descriptor's coordinates have 32 bits.
-        self.descriptors = plan.descriptors and self.piece_rows < 2**31
-        if plan.fused:
-            self.descriptors &= all(
-                self.aligned[side] and problem.describable(self.operands[side])
-                for side in range(1 + plan.both)
-            )
+    name: str
+    operand: Operand
+    aligned: bool
+    """Whether its address is a multiple of 16 bytes."""
 
-    def _place(self, side: int) -> None:
-        batch, rows = self.own_batch(side), self.operands[side].rows
-        strides = tuple(
-            rows * step * (size > 1) for size, step in zip(batch, contiguous_strides(batch), strict=True)
+    @property
+    def buffer(self) -> tuple[str, Argument]:
+        return self.name, pointer_to(torch.float32, self.aligned)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """For operands that share a batch and a K. Slices of K are one more batch dimension."""
+
+    scheme: Scheme
+    batch: tuple[int, ...]
+    k: int
+    slice_k: int
+    presplit: tuple[Source, ...]
+    """Those that have pieces and statistics. They come first, so that one row offset serves for both."""
+    streamed: tuple[Source, ...] = ()
+    """Those that a kernel splits as it reads them, and that have only statistics."""
+    least_bytes: int = 0
+    """Spare rows make the pieces at least this large."""
+
+    @cached_property
+    def slices(self) -> int:
+        return -(-self.k // self.slice_k)
+
+    @cached_property
+    def pitch(self) -> int:
+        return -(-self.slice_k // PITCH_UNIT) * PITCH_UNIT
+
+    @property
+    def piece_type(self) -> torch.dtype:
+        # On its own, Triton's interpreter cannot multiply bfloat16. Float32 holds the same values.
+        if self.scheme.format == BF16 and (not INTERPRETED or toolchain.imitation.emulated):
+            return torch.bfloat16
+        return torch.float16 if self.scheme.format == FP16 else torch.float32
+
+    def scratch(self) -> dict[str, tuple[int, torch.dtype]]:
+        """The buffers that a pipeline must hold for this layout."""
+        rows = self._rows(self.presplit + self.streamed)
+        return {
+            PIECES: (self._piece_rows * self.pitch, self.piece_type),
+            STATISTICS[0]: (len(RowStatistics._fields) * rows, torch.int32),
+            FLAGS[0][0]: (rows // FLAG_ROWS.value + 3, torch.int32),
+        }
+
+    def own_batch(self, source: Source) -> tuple[int, ...]:
+        return (*source.operand.own_batch(self.batch), self.slices)
+
+    def region(self, source: Source) -> Region:
+        placed, batch = self.presplit + self.streamed, self.own_batch(source)
+        strides = (
+            source.operand.rows * step * (size > 1)
+            for size, step in zip(batch, contiguous_strides(batch), strict=True)
         )
-        self.regions[side] = Region(
-            Argument("i64", self.recorded_rows), _each("i32", batch), _each("i64", strides)
-        )
-        self.recorded_rows += rows * prod(batch)
-
-    def both_regions(self) -> tuple[Region, Region]:
-        return self.regions[int(self.plan.mirrored)], self.regions[1]
-
-    def tiles(self, tile: Tile) -> int:
-        return self.plan.tiles(self.problem, tile) * self.slices
-
-    def descriptor(self, rows: int, depth: int) -> Descriptor:
-        """Of the pieces."""
-        return Descriptor(
-            _TYPES[self.piece_type], (self.piece_rows, self.pitch), (self.pitch, 1), (rows, depth)
-        )
-
-    def operand_descriptor(self, side: int, rows: int, depth: int) -> Descriptor:
-        x, (matrices, _) = self.operands[side], self.own_batch(side)
-        step, stride = (-1, x.k_stride) if x.across else (1, x.row_stride)
-        shape, block = (x.rows, self.problem.k)[::step], (rows, depth)[::step]
-        return Descriptor("fp32", (matrices, *shape), (x.batch_strides[0] or stride, stride, 1), (1, *block))
-
-    def pointer(self, side: int) -> Argument:
-        return pointer_to(torch.float32, self.aligned[side])
+        first = self._rows(placed[: placed.index(source)])
+        return Region(Argument("i64", first), _each("i32", batch), _each("i64", tuple(strides)))
 
     def space(self) -> Workspace:
-        return Workspace(Argument("i64", self.split_rows), Argument("i32", self.pitch, PITCH_UNIT))
-
-    def own_batch(self, side: int) -> tuple[int, ...]:
-        return (*self.problem.own_batch(self.operands[side]), self.slices)
+        return Workspace(Argument("i64", self._rows(self.presplit)), Argument("i32", self.pitch, PITCH_UNIT))
 
     def extent(self) -> Extent:
-        divisor = divisor_of(self.problem.k)
+        divisor = divisor_of(self.k)
         return Extent(
-            _each("i32", (*self.problem.batch, self.slices)),
-            Argument("i32", self.problem.k, divisor),
+            _each("i32", (*self.batch, self.slices)),
+            Argument("i32", self.k, divisor),
             Argument("i32", self.slice_k, divisor),
         )
 
-    def view(self, side: int) -> View:
-        operand = self.operands[side]
-        divisor = VECTOR if self.problem.vectorised(operand) else 1
-        along = not operand.across and operand.k_stride == 1
+    def view(self, source: Source) -> View:
+        operand = source.operand
+        divisor = VECTOR if operand.vectorised(self.k) else 1
         return View(
             Argument("i32", operand.rows, divisor if operand.across else 1),
             Constant(1) if operand.across else Argument("i64", operand.row_stride, divisor),
-            Constant(1) if along else Argument("i64", operand.k_stride, divisor),
+            Constant(1) if operand.k_stride == 1 else Argument("i64", operand.k_stride, divisor),
             _each("i64", (*operand.batch_strides, self.slice_k * operand.k_stride), divisor),
             Constant(operand.across),
         )
 
-    def output(self, epilogue: Epilogue) -> Output:
-        m, n = self.problem.a.rows, self.problem.b.rows
-        divisor = 8 if n % 8 == 0 else divisor_of(n)
-        sizes = [Argument("i32", m), Argument("i32", n, divisor)]
-        strides = [Argument("i64", n, divisor), Constant(1)]
-        step = -1 if self.plan.swapped else 1
-        matrix, *inner = epilogue.bias_strides or (0, 0, 0)
-        down, across = inner[::step]
-        axis = -1 if epilogue.bias_strides is None else 2 if down and across else int(not down)
-        bias = [Constant(axis), *map(stride_argument, (down, across, matrix))]
-        return Output._make(
-            [
-                *sizes[::step],
-                *strides[::step],
-                Argument("i64", m * n, divisor),
-                *bias,
-                Constant(self.plan.mirrored),
-            ]
+    def describe_pieces(self, rows: int, depth: int) -> Descriptor:
+        return Descriptor(
+            TYPES[self.piece_type], (self._piece_rows, self.pitch), (self.pitch, 1), (rows, depth)
         )
+
+    def describe(self, source: Source, rows: int, depth: int) -> Descriptor:
+        """For an operand that is `describable`, at an aligned address."""
+        x, (matrices, _) = source.operand, self.own_batch(source)
+        step, stride = (-1, x.k_stride) if x.across else (1, x.row_stride)
+        shape, block = (x.rows, self.k)[::step], (rows, depth)[::step]
+        return Descriptor("fp32", (matrices, *shape), (x.batch_strides[0] or stride, stride, 1), (1, *block))
+
+    @cached_property
+    def _piece_rows(self) -> int:
+        least = -(-self.least_bytes // (self.pitch * self.piece_type.itemsize))
+        return max(self.scheme.pieces * self._rows(self.presplit), least)
+
+    def _rows(self, sources: tuple[Source, ...]) -> int:
+        return sum(each.operand.rows * prod(self.own_batch(each)) for each in sources)
 
 
 def stride_argument(value: int) -> Argument | Constant:
@@ -136,7 +141,3 @@ def divisor_of(count: int) -> int:
 
 def _each(type: str, values: tuple[int, ...], divisor: int = 1) -> tuple[Argument, ...]:
     return tuple(Argument(type, value, divisor) for value in values)
-
-
-def pointer_to(dtype: torch.dtype, aligned: bool = True) -> Argument:
-    return Argument(f"*{_TYPES[dtype]}", divisor=16 if aligned else dtype.itemsize)

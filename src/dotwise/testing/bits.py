@@ -6,12 +6,8 @@ from torch import Tensor
 from dotwise.emulate.operands import Operands
 from dotwise.emulate.product import as_dot, as_host
 from dotwise.hardware import Target
+from dotwise.numerics.judge import same_values
 from dotwise.numerics.schemes import FP32, Scheme
-
-
-def same_values(x: Tensor, y: Tensor) -> Tensor:
-    """Any NaN is the same as any other."""
-    return (x == y) | (x.isnan() & y.isnan())
 
 
 def differing_bits(

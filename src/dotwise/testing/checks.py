@@ -10,9 +10,10 @@ from dotwise.emulate.operands import Values, read_operands, read_tensor
 from dotwise.emulate.product import check_block, find_scheme
 from dotwise.emulate.targets import find_modelled
 from dotwise.hardware import devices
+from dotwise.numerics.judge import distance, rounding_of, same_values
 from dotwise.numerics.schemes import FP32, lookup
 from dotwise.testing import diagnosis
-from dotwise.testing.bits import differing_bits, same_values
+from dotwise.testing.bits import differing_bits
 from dotwise.testing.statistical import statistical_bound
 from dotwise.testing.worst_case import Reference
 
@@ -76,12 +77,9 @@ def _reference(a: Any, b: Any, c: Any, precision: str) -> Reference:
 def _measure(reference: Reference, actual: Tensor) -> tuple[Tensor, Tensor]:
     """Each element's error, and what its type's rounding may add. Inf and NaN err by nothing or by Inf."""
     exact, values, type = reference.exact, actual.double(), torch.finfo(actual.dtype)
-    expected = same_values(values, exact) | (reference.unbounded & ~values.isfinite())
-    expected |= values.isinf() & (values.sign() * exact + reference.bound > type.max)
-    error = torch.where(expected, 0, (values - exact).abs().nan_to_num(torch.inf, torch.inf))
-    if actual.dtype.itemsize >= FP32.itemsize:
-        return error, torch.zeros_like(error)
-    return error, type.eps / 2 * values.abs().nan_to_num(0, 0).clamp(min=type.smallest_normal)
+    excused = reference.unbounded & ~values.isfinite()
+    excused |= values.isinf() & (values.sign() * exact + reference.bound > type.max)
+    return torch.where(excused, 0, distance(values, exact)), rounding_of(actual)
 
 
 def _outside_bounds(reference: Reference, actual: Tensor, statistical: bool) -> list[str]:

@@ -1,65 +1,59 @@
-"""What the compiling process is asked about the host's kernels."""
+"""What the compiling process is asked about the product's kernels."""
 
 from dataclasses import replace
 
-import torch
-
 from dotwise.hardware import TARGETS
 from dotwise.numerics.schemes import SCHEMES
-from dotwise.ops.gemm.launches import schedule
-from dotwise.ops.gemm.plan import fixed_plan, make_fused, make_plan
-from dotwise.ops.gemm.problem import Epilogue, Layout, describe
+from dotwise.ops.gemm.launches import Job
+from dotwise.ops.gemm.plan import Split, fixed_plans, make_plan, make_streamed_specialised, without_gluon
+from dotwise.ops.gemm.problem import Epilogue, Strided, describe
 from dotwise.runtime.driver import lay_out
 from dotwise.runtime.launch import Argument
-from dotwise.runtime.pipeline import piece_type
 from dotwise.tools.inspection.assembly import mnemonics
 from dotwise.tools.inspection.compiled import gpu_target
 from tests.support import plans_for
 
 BIAS = Epilogue((0, 256, 1), bias_aligned=True, scaled=True)
+SQUARE = describe(Strided((256, 1024), (1024, 1)), Strided((1024, 256), (256, 1)))
+GRAM = describe(Strided((256, 1024), (1024, 1)), Strided((1024, 256), (1, 1024)))
 
 
-def compile_plan(name, plan_name):
-    target = TARGETS[name]
-    problem = describe(Layout((256, 1024), (1024, 1)), Layout((1024, 256), (256, 1)))
-    plan = plans_for(target).get(plan_name) or fixed_plan(SCHEMES[plan_name], target)
-    steps = schedule(problem, plan, piece_type(plan.scheme.format), torch.float32, BIAS, (True, True))
-    launches = list(filter(None, (steps.product, steps.split, steps.guard, steps.reduce)))
-    kernels = [launch.compile(gpu_target(name)) for launch in launches]
-    # Each of NVIDIA's can be launched through the driver.
-    assert {bool(lay_out(*each)) for each in zip(launches, kernels, strict=True)} == {name.startswith("sm_")}
-    return kernels
+def launch_of(kernel, plan, problem=SQUARE, epilogue=BIAS):
+    """The one whose name starts with `kernel`, or the product's."""
+    steps = Job(problem, plan, (256, 256), epilogue=epilogue).launches().steps
+    return next(each for each in steps if each.name.startswith(kernel or plan.product_kernel))
 
 
-def compile_specialised(scheme, short, mirrored):
-    problem = describe(Layout((256, 1024), (1024, 1)), Layout((1024, 256), (1, 1024)))
-    plan = make_plan("presplit", SCHEMES[scheme], TARGETS["sm_90"], short, mirrored=mirrored)
-    steps = schedule(
-        problem, plan, torch.float16, torch.float32, Epilogue() if mirrored else BIAS, (True, True)
-    )
-    launch = steps.specialised()
-    kernel = launch.compile(gpu_target("sm_90"))
-    assert lay_out(launch, kernel)
+def plain_plan(name, plan_name):
+    target = without_gluon(TARGETS[name])
+    return plans_for(target).get(plan_name) or fixed_plans(SCHEMES[plan_name], target)[0]
+
+
+def compiled(name, launch):
+    """Its instructions, once it is seen to fit the target, and on NVIDIA to take what the driver is given."""
+    kernel = launch.compile(gpu_target(name))
+    assert kernel.metadata.shared <= TARGETS[name].shared_memory
+    assert bool(lay_out(launch, kernel)) == name.startswith("sm_")
     assert not lay_out(replace(launch, fixed=(*launch.fixed, Argument("i32", 0))), kernel)
-    return mnemonics(kernel), kernel.metadata.shared
+    return mnemonics(kernel)
 
 
-def compile_fused(scheme, short, both, swapped):
-    problem = describe(Layout((256, 1024), (1024, 1)), Layout((1024, 256), (256, 1)))
-    plan = replace(make_fused(SCHEMES[scheme], TARGETS["sm_90"], short, both), swapped=swapped)
-    launch = schedule(problem, plan, torch.float16, torch.float32, BIAS, (True, True)).specialised()
-    kernel = launch.compile(gpu_target("sm_90"))
-    assert lay_out(launch, kernel)
-    return mnemonics(kernel), kernel.metadata.shared
+def compile_plain(name, plan_name, kernel=None):
+    return compiled(name, launch_of(kernel, plain_plan(name, plan_name)))
+
+
+def compile_presplit_specialised(scheme, short, mirrored):
+    plan = make_plan(Split.BEFOREHAND, SCHEMES[scheme], TARGETS["sm_90"], short, mirrored=mirrored)
+    return compiled("sm_90", launch_of(None, plan, GRAM, Epilogue() if mirrored else BIAS))
+
+
+def compile_streamed_specialised(scheme, short, both, swapped):
+    split = Split.BOTH_IN_KERNEL if both else Split.ONE_IN_KERNEL
+    plan = make_streamed_specialised(split, SCHEMES[scheme], TARGETS["sm_90"], short)
+    return compiled("sm_90", launch_of(None, replace(plan, swapped=swapped)))
 
 
 def compile_gather(name):
-    problem = describe(Layout((16, 64, 64), (1, 1024, 16)), Layout((16, 64, 64), (4096, 64, 1)))
-    plan = replace(plans_for(TARGETS[name])["presplit"], gathered=problem.interleaved)
-    steps = schedule(problem, plan, torch.float16, torch.float32, Epilogue(), (True, True))
-    return mnemonics(steps.gathers[0].compile(gpu_target(name)))
-
-
-def instructions_and_shared_memory(name, plan_name):
-    kernels = compile_plan(name, plan_name)
-    return mnemonics(kernels[0]), max(kernel.metadata.shared for kernel in kernels)
+    problem = describe(Strided((16, 64, 64), (1, 1024, 16)), Strided((16, 64, 64), (4096, 64, 1)))
+    plan = replace(plain_plan(name, "presplit"), gathered=problem.interleaved)
+    return compiled(name, launch_of("dotwise_gather", plan, problem, Epilogue()))

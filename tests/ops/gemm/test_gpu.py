@@ -7,10 +7,10 @@ import torch
 
 import dotwise
 from dotwise.numerics.schemes import SCHEMES
-from dotwise.ops.gemm.lookup import decide
+from dotwise.ops.gemm.cases import DATA
+from dotwise.ops.gemm.lookup import find_route
 from dotwise.ops.gemm.plan import SLICE_UNIT
 from dotwise.testing import assert_matmul_close
-from dotwise.tools.bench.cases import DATA
 from tests.support import DEVICE, assert_same_bits, get_plan, run_plan, setting
 
 pytestmark = pytest.mark.gpu
@@ -46,7 +46,7 @@ def test_a_routed_product_is_repeatable_and_as_accurate_as_pytorchs(fast, shape)
         assert_same_bits(dotwise.matmul(a, b), result)
 
 
-@pytest.mark.parametrize("name", ["presplit", "split-k", "streamed", "fused", "fused-both"])
+@pytest.mark.parametrize("name", ["presplit", "split-k", "streamed", "hopper", "hopper-both"])
 def test_every_kind_of_data_is_repeatable_and_within_the_bound_on_a_full_gpu(name):
     for make in DATA.values():
         a, b = make(*normal(2048, 2048, 1024))
@@ -80,8 +80,8 @@ def test_highest_holds_while_pytorch_is_set_to_tf32(shape):
 
 def test_ieee_has_the_same_bits_whether_or_not_b_is_copied_first():
     a, weight = torch.randn(2, 1024, 1024, device=DEVICE)
-    assert decide(a, weight.T, "ieee").route.copy_b
-    assert not decide(a[:8], weight.T, "ieee").route.copy_b
+    assert find_route(a, weight.T, "ieee").copy_b
+    assert not find_route(a[:8], weight.T, "ieee").copy_b
     result = dotwise.linear(a, weight, precision="ieee")
     assert_matmul_close(result, a, weight.T, precision="ieee")
     assert_same_bits(dotwise.linear(a[:8], weight, precision="ieee"), result[:8])
@@ -97,7 +97,7 @@ def test_a_new_m_costs_no_new_compile(monkeypatch):
         assert_matmul_close(dotwise.matmul(a[:m], b, precision="fp16x3"), a[:m], b, precision="fp16x3")
 
 
-@pytest.mark.parametrize("name", ["presplit", "streamed", "streamed-split-k", "fused", "fma"])
+@pytest.mark.parametrize("name", ["presplit", "streamed", "streamed-split-k", "hopper", "fma"])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_an_operand_of_more_than_2_to_the_31_elements(name, transposed):
     m, k = 2**21 + 256, 1024
@@ -127,7 +127,7 @@ def test_extra_memory_is_the_operands_size_and_the_partial_sums(fast, shape):
 
     (m, n, _), (a, b) = shape, normal(*shape)
     out = torch.empty(m, n, device=DEVICE)
-    slices = decide(a, b, None).route.plan.slices
+    slices = find_route(a, b, None).plan.slices
     torch.cuda.reset_peak_memory_stats()
     dotwise.matmul(a, b, out=out)
     stats = torch.cuda.memory_stats()
@@ -136,7 +136,7 @@ def test_extra_memory_is_the_operands_size_and_the_partial_sums(fast, shape):
     assert 0 < extra <= a.nbytes + b.nbytes + padding_and_notes + (slices > 1) * slices * out.nbytes
 
 
-def test_a_level_survives_running_out_of_memory_and_a_scheme_says_so(fast, any_setting, unwarned):
+def test_a_level_survives_running_out_of_memory_and_a_scheme_says_so(fast, any_setting, lenient):
     a, b = normal(4096, 4096, 4096)
     out = torch.zeros(4096, 4096, device=DEVICE)
     a @ b

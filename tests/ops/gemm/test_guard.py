@@ -18,10 +18,10 @@ from tests.support import (
 )
 
 M, N, K = 72, 136, 200
-FUSED = ("fused", "fused-swapped", "fused-both")
+HOPPER = ("hopper", "hopper-swapped", "hopper-both")
 
 
-@pytest.fixture(params=["reference", "presplit", "split-k", "streamed", "swapped", *map(on_gpu, FUSED)])
+@pytest.fixture(params=["reference", "presplit", "split-k", "streamed", "swapped", *map(on_gpu, HOPPER)])
 def multiply(request):
     """fp16x3 by one route, on CPU tensors."""
     if request.param == "reference":
@@ -174,7 +174,7 @@ def test_faint_values_count_only_as_far_as_the_other_row_weighs(device):
         assert (dotwise.matmul(a[0], a[1], precision="fp16x1") == exact) == redone
 
 
-@pytest.mark.parametrize("name", ["streamed", on_gpu("fused-both")])
+@pytest.mark.parametrize("name", ["streamed", on_gpu("hopper-both")])
 def test_a_row_that_is_split_in_registers_is_weighed_too(kernels, name):
     # As above. Many large values that meet zeros make a row heavy enough for the element to be redone.
     a = torch.full((2, K), 2.0**-29, device=kernels)

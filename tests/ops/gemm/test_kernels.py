@@ -10,8 +10,10 @@ from dotwise.hardware import TARGETS
 from dotwise.numerics.bounds import U, relative_bound
 from dotwise.numerics.schemes import FP16X1, SCHEMES
 from dotwise.ops.gemm import reference
-from dotwise.ops.gemm.lookup import decide
-from dotwise.ops.gemm.pipeline import Addition, attempt
+from dotwise.ops.gemm.lookup import find_route
+from dotwise.ops.gemm.pipeline import run
+from dotwise.ops.gemm.plan import Split
+from dotwise.ops.gemm.problem import Addition
 from dotwise.testing import assert_matmul_close
 from tests.support import (
     DEVICE,
@@ -19,8 +21,9 @@ from tests.support import (
     PLAN_NAMES,
     assert_same_bits,
     assert_within_hosts_bound,
-    fused_plans_for,
+    forced,
     get_plan,
+    hopper_plans_for,
     on_gpu,
     run_plan,
 )
@@ -63,16 +66,16 @@ layouts = st.sampled_from(list(LAYOUTS))
 def test_any_shape_strides_and_range_stay_within_the_bound(kernels, name, pair, a_layout, b_layout):
     a, b = LAYOUTS[a_layout](pair[0].to(kernels)), LAYOUTS[b_layout](pair[1].to(kernels))
     plan = get_plan(name)
-    in_float32 = plan.family == "fma" or plan.slices > 1
+    in_float32 = plan.split is Split.NONE or plan.slices > 1
     assert_within_hosts_bound(run_plan(plan, a, b), a, b, plan.scheme.name, may_overflow=in_float32)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", fused_plans_for(TARGETS["sm_90"]))
+@pytest.mark.parametrize("name", hopper_plans_for(TARGETS["sm_90"]))
 @pytest.mark.parametrize("layouts", [("plain", "transposed"), ("transposed", "plain")], ids="-".join)
 @settings(max_examples=40)
 @given(operands(unit=8, batches=BATCHES[:-1]))
-def test_any_range_stays_within_the_bound_in_the_fused_kernel(name, layouts, pair):
+def test_any_range_stays_within_the_bound_in_the_specialised_streamed_kernel(name, layouts, pair):
     a, b = (LAYOUTS[layout](x.to(DEVICE)) for layout, x in zip(layouts, pair, strict=True))
     plan = get_plan(name)
     assert_within_hosts_bound(run_plan(plan, a, b), a, b, "fp16x3", may_overflow=plan.slices > 1)
@@ -106,7 +109,7 @@ def test_aligned_operands_with_a_bias(kernels, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["presplit", "split-k", "swapped", "streamed-split-k", on_gpu("fused"), on_gpu("fused-both")]
+    "name", ["presplit", "split-k", "swapped", "streamed-split-k", on_gpu("hopper"), on_gpu("hopper-both")]
 )
 def test_one_piece_plans_keep_the_bound_of_rounded_tf32(kernels, name):
     a, b = torch.randn(136, 200, device=kernels), torch.randn(200, 144, device=kernels)
@@ -114,7 +117,7 @@ def test_one_piece_plans_keep_the_bound_of_rounded_tf32(kernels, name):
     assert_matmul_close(run_plan(get_plan(name, FP16X1), a, b), a, b, precision="high")
 
 
-@pytest.mark.parametrize("name", ["presplit", "streamed", "split-k", on_gpu("fused-swapped")])
+@pytest.mark.parametrize("name", ["presplit", "streamed", "split-k", on_gpu("hopper-swapped")])
 @pytest.mark.parametrize("out_dtype", [torch.float16, torch.bfloat16])
 def test_a_narrow_result_is_the_float32_one_rounded_once(kernels, name, out_dtype):
     a, b = torch.randn(136, 200, device=kernels), torch.randn(200, 144, device=kernels)
@@ -160,7 +163,7 @@ BIASES = {
     ("name", "bias"),
     [(name, "whole") for name in ("presplit", "streamed", "swapped", "split-k", "fma")]
     + [("presplit", "column"), ("presplit", "scalar"), ("swapped", "row"), ("split-k", "shared-transposed")]
-    + [on_gpu("fused", "row"), on_gpu("fused-swapped", "whole"), on_gpu("fused-both", "column")],
+    + [on_gpu("hopper", "row"), on_gpu("hopper-swapped", "whole"), on_gpu("hopper-both", "column")],
 )
 def test_alpha_beta_and_any_bias_are_applied_in_place_and_to_what_the_guard_redoes(kernels, name, bias):
     a, b, c = (torch.randn(shape, device=kernels) for shape in [(2, 130, 192), (2, 192, 36), (2, 130, 36)])
@@ -168,8 +171,7 @@ def test_alpha_beta_and_any_bias_are_applied_in_place_and_to_what_the_guard_redo
     a[1, 129, 0], b[1, 0], a[0, 1, 1:] = 2.0**50, 0, 0
     plan, given = get_plan(name), BIASES[bias](c)
     expected = -0.5 * (a.double() @ b.double()) + 2 * given.double()
-    decision = decide(a, b, plan.scheme.name).with_plan(plan)
-    assert attempt(decision, a, b, Addition(given, -0.5, 2.0), torch.float32, c) is c
+    assert run(forced(plan, a, b), a, b, Addition(given, -0.5, 2.0), torch.float32, c) is c
     bound = relative_bound(plan.scheme, 192) * 0.5 * (a.abs().double() @ b.abs().double())
     assert ((c - expected).abs() <= bound + U * (bound + expected.abs())).all()
 
@@ -184,6 +186,6 @@ def test_operands_with_their_channels_last_give_the_bits_of_contiguous_ones(
     a = torch.einsum(f"{first}->cik", torch.randn([sizes[axis] for axis in first], device=kernels))
     b = torch.einsum(f"{second}->ckj", torch.randn([sizes[axis] for axis in second], device=kernels))
     a[0, 0, 0] = float("inf")
-    assert decide(a, b, "fp16x3").route.plan.gathered == ((0, 1) if second == "jkc" else (0,))
+    assert find_route(a, b, "fp16x3").plan.gathered == ((0, 1) if second == "jkc" else (0,))
     result = dotwise.matmul(a, b, precision="fp16x3")
     assert_same_bits(result, dotwise.matmul(a.contiguous(), b.contiguous(), precision="fp16x3"))

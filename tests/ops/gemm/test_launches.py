@@ -1,39 +1,39 @@
+"""From a plan to launches: how many kernels are compiled, and what they are called."""
+
 import pytest
-import torch
 
 from dotwise.hardware import TARGETS, Gpu
 from dotwise.numerics.schemes import FP16X3, LEVELS
-from dotwise.ops.gemm.problem import Epilogue, Layout, describe
-from dotwise.ops.gemm.route import Machine, route_level, route_scheme
+from dotwise.ops.gemm.problem import Strided, describe
+from dotwise.ops.gemm.route import route_level, route_scheme
+from dotwise.runtime.machine import Machine
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
 H100 = Machine("cuda:0", Gpu(TARGETS["sm_90"], 132))
 HEIGHTS = [*range(1, 300), *range(300, 100_000, 97)]
+SPLIT, GUARD = "dotwise_split[fp16x3]", "dotwise_guard[fp16x3]"
+LARGE = "dotwise_presplit_specialised[fp16x3, 128x128x64]"
 
 
 def kernels_over_all_heights(route):
-    """What is compiled into each distinct kernel that M x 768 @ 768 x 3072 needs, for any M."""
-    from dotwise.ops.gemm.launches import schedule
-    from dotwise.runtime.launch import Constant, _map
+    """The name of each distinct binary that M x 768 @ 768 x 3072 launches on an H100, for any M."""
+    from dotwise.ops.gemm.launches import Job
 
-    def compiled_in(_, leaf):
-        return leaf if isinstance(leaf, Constant) else (leaf.type, leaf.divisor)
-
-    found = set()
+    found = {}
     for m in HEIGHTS:
-        problem = describe(Layout((m, 768), (768, 1)), Layout((768, 3072), (1, 768)))
+        problem = describe(Strided((m, 768), (768, 1)), Strided((768, 3072), (1, 768)))
         if plan := route(problem).plan:
-            steps = schedule(problem, plan, torch.float16, torch.float32, Epilogue(), (True, True))
-            launches = filter(None, (steps.split, steps.product, steps.reduce))
-            found |= {_map(compiled_in, launch.buffers + launch.fixed) for launch in launches}
-    return found
+            steps = Job(problem, plan, (m, 3072)).launches().steps
+            assert {each.name for each in steps} == plan.kernels
+            found |= {each.binary: each.name for each in steps}
+    return sorted(found.values())
 
 
-def test_one_split_and_one_product_kernel_serve_a_scheme_for_every_m():
-    assert len(kernels_over_all_heights(lambda problem: route_scheme(problem, FP16X3, H100))) == 2
+def test_one_split_one_product_and_one_guard_serve_a_scheme_for_every_m():
+    assert kernels_over_all_heights(lambda x: route_scheme(x, FP16X3, H100)) == [GUARD, LARGE, SPLIT]
 
 
 def test_a_level_needs_one_more_for_its_small_tiles():
-    level = LEVELS["highest"]
-    assert len(kernels_over_all_heights(lambda problem: route_level(problem, level, H100, "ieee", True))) == 3
+    found = kernels_over_all_heights(lambda x: route_level(x, LEVELS["highest"], H100, "ieee", True))
+    assert found == [GUARD, "dotwise_presplit[fp16x3, 64x64x64]", LARGE, SPLIT]

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import dotwise
-from dotwise.ops.gemm.lookup import decide
+from dotwise.ops.gemm.lookup import find_route
 from dotwise.testing import assert_matmul_close
 from tests.support import DEVICE, INF, assert_same_bits, get_plan, run_plan
 
@@ -50,7 +50,7 @@ def test_a_level_mirrors_only_an_operands_own_transpose(fast, level, shape):
     x, y = torch.randn(2, *shape, device=DEVICE)
     assert "mirrored" in str(dotwise.explain(x, x.T, precision=level))
     assert "mirrored" not in str(dotwise.explain(x, y.T, precision=level))
-    assert decide(x, x.T, "fp16x3").mirrored is None
+    assert find_route(x, x.T, "fp16x3").mirrored is None
     result = dotwise.matmul(x, x.T, precision=level)
     assert_same_bits(result, result.T)
     assert_matmul_close(result, x, x.T, precision=level)

@@ -1,10 +1,10 @@
 import torch
 
-from dotwise.ops.gemm.problem import Layout, describe
+from dotwise.ops.gemm.problem import Strided, describe
 
 
 def problem(a, b):
-    return describe(Layout(a.shape, a.stride()), Layout(b.shape, b.stride()))
+    return describe(Strided(a.shape, a.stride()), Strided(b.shape, b.stride()))
 
 
 def test_a_batch_against_one_weight_is_one_tall_matrix():

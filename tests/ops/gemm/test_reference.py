@@ -3,7 +3,7 @@ import torch
 
 import dotwise
 from dotwise.numerics.schemes import BF16, FP16X3, SCHEMES, TF32
-from dotwise.ops.gemm.reference import round_to, split
+from dotwise.split.host import cut, power_of_two, round_to, row_statistics
 from tests.support import assert_same_bits
 
 
@@ -30,5 +30,5 @@ def test_only_the_float16_schemes_make_a_single_term_exact(device, scheme, expec
 @pytest.mark.parametrize(("scheme", "error"), [(FP16X3, 2**-23), (SCHEMES["bf16x6"], 0)])
 def test_the_pieces_hold_as_many_bits_as_the_bound_assumes(scheme, error):
     x = torch.arange(2**23, 2**23 + 2**18).float()[None]
-    rows = split(x, scheme)
-    assert error / 2 <= ((sum(rows.pieces) / rows.scale - x).abs() / x).max() <= error
+    shift = row_statistics(x, scheme, 2**16).shift
+    assert error / 2 <= ((sum(cut(x, shift, scheme)) / power_of_two(shift) - x).abs() / x).max() <= error

@@ -6,8 +6,11 @@ import pytest
 
 from dotwise.hardware import Gpu, find_target
 from dotwise.numerics.schemes import FP16X3, LEVELS, SCHEMES
-from dotwise.ops.gemm.problem import Layout, describe
-from dotwise.ops.gemm.route import MIN_K, Machine, route_level, route_mirrored, route_scheme
+from dotwise.ops.gemm.aten import LEAST_SIZES
+from dotwise.ops.gemm.plan import Split
+from dotwise.ops.gemm.problem import Strided, describe
+from dotwise.ops.gemm.route import MIN_K, route_level, route_mirrored, route_scheme
+from dotwise.runtime.machine import Machine
 
 
 def card(name):
@@ -15,7 +18,7 @@ def card(name):
 
 
 def problem(m, n, k):
-    return describe(Layout((m, k), (k, 1)), Layout((k, n), (1, k)))
+    return describe(Strided((m, k), (k, 1)), Strided((k, n), (1, k)))
 
 
 def route(shape, target="sm_90", level="highest", setting="ieee"):
@@ -25,18 +28,18 @@ def route(shape, target="sm_90", level="highest", setting="ieee"):
 
 
 @pytest.mark.parametrize(
-    ("shape", "family", "swapped", "sliced"),
+    ("shape", "split", "swapped", "sliced"),
     [
-        ((4096, 4096, 4096), "presplit", False, False),
-        ((768, 768, 32768), "presplit", False, True),
-        ((256, 4096, 4096), "streamed", True, True),
-        ((32768, 128, 4096), "streamed", False, False),
-        ((128, 32768, 4096), "streamed", True, False),
+        ((4096, 4096, 4096), Split.BEFOREHAND, False, False),
+        ((768, 768, 32768), Split.BEFOREHAND, False, True),
+        ((256, 4096, 4096), Split.ONE_IN_KERNEL, True, True),
+        ((32768, 128, 4096), Split.ONE_IN_KERNEL, False, False),
+        ((128, 32768, 4096), Split.ONE_IN_KERNEL, True, False),
     ],
 )
-def test_each_kind_of_shape_gets_its_kernel(shape, family, swapped, sliced):
+def test_each_kind_of_shape_gets_its_kernel(shape, split, swapped, sliced):
     plan = route(shape).plan
-    assert (plan.scheme, plan.family, plan.swapped, plan.slices > 1) == (FP16X3, family, swapped, sliced)
+    assert (plan.scheme, plan.split, plan.swapped, plan.slices > 1) == (FP16X3, split, swapped, sliced)
 
 
 @pytest.mark.parametrize(
@@ -64,42 +67,45 @@ def test_a_setting_too_coarse_for_the_level_never_reaches_pytorchs_kernel(shape,
 @pytest.mark.parametrize(
     "a",
     [
-        Layout((32768, 4093), (4093, 1)),
-        Layout((32768, 4096), (4096, 1), False),
-        Layout((32768, 4096), (8192, 2)),
+        Strided((32768, 4093), (4093, 1)),
+        Strided((32768, 4096), (4096, 1), False),
+        Strided((32768, 4096), (8192, 2)),
     ],
 )
 def test_an_operand_that_cannot_be_read_in_vectors_is_never_streamed(a):
-    found = describe(a, Layout((a.shape[1], 128), (128, 1)))
-    assert route_level(found, LEVELS["highest"], card("sm_90"), "tf32", False).plan.family == "presplit"
+    found = describe(a, Strided((a.shape[1], 128), (128, 1)))
+    assert route_level(found, LEVELS["highest"], card("sm_90"), "tf32", False).plan.split is Split.BEFOREHAND
 
 
 @pytest.mark.parametrize(("shape", "both"), [((32768, 128, 4096), False), ((128, 128, 147456), True)])
-def test_only_hopper_gets_the_fused_kernel_and_never_without_a_plain_plan_to_fall_back_on(shape, both):
+def test_only_hopper_gets_the_specialised_streamed_kernel_and_a_plain_one_stands_in_for_it(shape, both):
     plan = route(shape).plan
-    assert (plan.fused, plan.both, plan.fallback.fused) == (True, both, False)
-    assert plan.fallback.slices > 1 or not both
+    assert (plan.describes_operands, plan.split is Split.BOTH_IN_KERNEL) == (True, both)
+    machine = card("sm_90")._replace(gluon=False)
+    plain = route_level(problem(*shape), LEVELS["highest"], machine, "tf32", False).plan
+    assert not plain.warp_specialised
+    assert plain.slices > 1 or not both
     for target in ("sm_80", "sm_100"):
-        assert not route(shape, target, setting="tf32").plan.fused
+        assert not route(shape, target, setting="tf32").plan.warp_specialised
 
 
 @pytest.mark.parametrize(
     "a",
-    [Layout((32768, 4096), (4, 1)), Layout((2, 3, 8192, 4096), (2**25, 2**26, 4096, 1))],
+    [Strided((32768, 4096), (4, 1)), Strided((2, 3, 8192, 4096), (2**25, 2**26, 4096, 1))],
     ids=["overlap", "batches"],
 )
-def test_an_operand_that_no_descriptor_fits_is_not_read_by_the_fused_kernel(a):
-    found = describe(a, Layout((4096, 128), (128, 1)))
+def test_an_operand_that_no_descriptor_fits_is_not_read_by_the_copy_engine(a):
+    found = describe(a, Strided((4096, 128), (128, 1)))
     plan = route_level(found, LEVELS["highest"], card("sm_90"), "tf32", False).plan
-    assert not plan.fused or plan.swapped
+    assert not plan.describes_operands or plan.swapped
 
 
 @pytest.mark.parametrize(("side", "mirrored"), [(128, False), (512, True)])
 def test_a_gram_matrix_is_mirrored_unless_that_would_lose_to_pytorch(side, mirrored):
-    gram = describe(Layout((side, 147456), (1, side)), Layout((147456, side), (side, 1)))
+    gram = describe(Strided((side, 147456), (1, side)), Strided((147456, side), (side, 1)))
     whole = route_level(gram, LEVELS["highest"], card("sm_90"), "ieee", True)
     assert whole.engine == "triton"
-    assert bool(route_mirrored(gram, whole, card("sm_90"))) == mirrored
+    assert bool(route_mirrored(whole)) == mirrored
 
 
 def test_high_is_measured_against_pytorchs_kernel_as_it_is_set():
@@ -128,12 +134,10 @@ def test_a_scheme_that_the_device_cannot_run_is_an_error(machine, scheme, words)
 
 
 def test_no_level_routes_what_the_drop_in_hands_back_unseen():
-    from dotwise.override.hooks import _LEAST_SIZES
-
     sizes = [2**power for power in range(0, 25, 2)] + [MIN_K]
     for m, n, k in product(sizes, repeat=3):
-        if m * k * k * n < _LEAST_SIZES:
-            problem = describe(Layout((m, k), (k, 1)), Layout((k, n), (n, 1)))
+        if m * k * k * n < LEAST_SIZES:
+            problem = describe(Strided((m, k), (k, 1)), Strided((k, n), (n, 1)))
             for target in ("sm_80", "sm_90", "sm_100"):
                 machine = Machine("cuda:0", Gpu(find_target(target), 8))
                 assert route_level(problem, LEVELS["highest"], machine, "ieee", True).engine == "torch"

@@ -1,12 +1,11 @@
-"""What is particular to the fused kernel: its descriptors, its lasting programs, and its fallback."""
-
-from dataclasses import replace
+"""What is particular to the streamed kernel in Gluon: its descriptors and its lasting programs."""
 
 import pytest
 import torch
 
+import dotwise
 from dotwise.testing import assert_matmul_close
-from tests.support import DEVICE, LAYOUTS, assert_same_bits, built, get_plan, on_gpu, run_plan
+from tests.support import DEVICE, LAYOUTS, assert_same_bits, built, get_plan, launched, run_plan, setting
 
 
 def growing(*shape):
@@ -20,12 +19,12 @@ def growing(*shape):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("name", "plain"),
-    [("fused", "streamed"), ("fused-swapped", "swapped"), ("fused-short", "streamed-short")],
+    [("hopper", "streamed"), ("hopper-swapped", "swapped"), ("hopper-short", "streamed-short")],
 )
 def test_it_has_the_bits_of_the_plain_streamed_kernel(name, plain):
     a, b = growing(3, 1304, 328), growing(2056, 328).T
     result, pipeline = built(a, b, get_plan(name))
-    assert pipeline.fused
+    assert "dotwise_streamed_specialised" in launched(pipeline)
     assert pipeline.direct
     assert_same_bits(result, run_plan(get_plan(plain), a, b))
 
@@ -35,10 +34,10 @@ def test_it_has_the_bits_of_the_plain_streamed_kernel(name, plain):
 def test_with_both_split_each_column_keeps_its_own_scale_from_tile_to_tile(k):
     a, b = growing(3, 1304, k), growing(3, 2056, k).mT
     b *= torch.randint(-40, 40, (3, 1, 2056), device=DEVICE).exp2()
-    result = run_plan(get_plan("fused-both"), a, b)
+    result = run_plan(get_plan("hopper-both"), a, b)
     assert_matmul_close(result, a, b, precision="fp16x3")
     for _ in range(20):
-        assert_same_bits(run_plan(get_plan("fused-both"), a, b), result)
+        assert_same_bits(run_plan(get_plan("hopper-both"), a, b), result)
 
 
 BATCHES = {
@@ -52,7 +51,7 @@ BATCHES = {
 @pytest.mark.gpu
 @pytest.mark.parametrize("batch", BATCHES)
 def test_it_reads_a_batch_in_any_order_and_nothing_beside_it(batch):
-    x, plan = BATCHES[batch](), get_plan("fused-both-split-k")
+    x, plan = BATCHES[batch](), get_plan("hopper-both-split-k")
     for a, b in (
         (x, torch.randn(4, 136, 264, device=DEVICE).mT),
         (torch.randn(4, 136, 264, device=DEVICE), x.mT),
@@ -63,31 +62,32 @@ def test_it_reads_a_batch_in_any_order_and_nothing_beside_it(batch):
 @pytest.mark.gpu
 def test_one_pipeline_follows_its_operands_to_new_addresses():
     pairs = torch.randn(3, 2, 512, 512, device=DEVICE)
-    _, pipeline = built(pairs[0, 0], pairs[0, 1].T, get_plan("fused-both"))
+    _, pipeline = built(pairs[0, 0], pairs[0, 1].T, get_plan("hopper-both"))
     assert pipeline.direct
     for a, b in pairs:
-        assert_matmul_close(pipeline(a, b.T, None, None, 1.0, 1.0), a, b.T, precision="fp16x3")
+        assert_matmul_close(pipeline((a, b.T, a), (1.0, 1.0))[0], a, b.T, precision="fp16x3")
 
 
 @pytest.mark.gpu
 def test_a_tiny_second_operand_is_still_launched_directly():
     a, b = torch.randn(1000, 128, device=DEVICE), torch.randn(8, 128, device=DEVICE).T
-    result, pipeline = built(a, b, get_plan("fused"))
+    result, pipeline = built(a, b, get_plan("hopper"))
     assert pipeline.direct
     assert_matmul_close(result, a, b, precision="fp16x3")
 
 
-@pytest.mark.parametrize("obstacle", ["gluon", on_gpu("offset"), on_gpu("storage")])
-def test_the_fallback_runs_where_it_cannot(kernels, monkeypatch, obstacle):
-    a, b = torch.randn(2, 136, 136, device=kernels)
-    if obstacle == "gluon":
-        monkeypatch.setattr("dotwise.runtime.pipeline._gluon_failed", True)
-    else:
+@pytest.mark.gpu
+@pytest.mark.parametrize("obstacle", ["offset", "storage"])
+def test_an_operand_that_is_out_of_line_takes_the_route_that_explain_gives(fast, obstacle):
+    a, b = torch.randn(32768, 1024, device=DEVICE), torch.randn(1024, 128, device=DEVICE)
+    assert "in registers" in str(dotwise.explain(a, b))
+    if obstacle == "offset":
         a = LAYOUTS["offset"](a)
-    if obstacle == "storage":
+    else:
         # Its storage, not its offset, is out of line.
-        a = torch.from_dlpack(torch.randn(1 + a.numel(), device=kernels)[1:].view(a.shape))
-    plan = replace(get_plan("fused-both"), fallback=get_plan("split-k"))
-    result, pipeline = built(a, b, plan)
-    assert not pipeline.fused
-    assert_same_bits(result, run_plan(get_plan("split-k"), a, b))
+        a = torch.from_dlpack(torch.randn(1 + a.numel(), device=DEVICE)[1:].view(a.shape))
+    with setting("high"):
+        assert "both operands split beforehand" in str(dotwise.explain(a, b, precision="highest"))
+        assert_matmul_close(dotwise.matmul(a, b, precision="highest"), a, b, precision="highest")
+    expected = a @ b if dotwise.explain(a, b).route == "torch" else dotwise.matmul(a, b, precision="fp16x3")
+    assert_same_bits(dotwise.matmul(a, b), expected)

@@ -9,9 +9,10 @@ from safetensors.torch import save_file
 from dotwise.cli import main
 from dotwise.numerics.bounds import U, relative_bound
 from dotwise.numerics.schemes import FP16X3
+from dotwise.ops.gemm.cases import SUITES
 from dotwise.tools.bench import clock, measure, steps
-from dotwise.tools.bench.cases import SUITES, suite
 from dotwise.tools.bench.models import MODELS
+from dotwise.tools.bench.suites import find_suite
 
 A, B = torch.randn(8, 64), torch.randn(64, 4)
 
@@ -66,7 +67,8 @@ def test_json_holds_both_layouts_with_figures_that_agree(bench):
 
 
 def test_every_suite_is_made_of_valid_cases():
-    assert all(len(suite(name)) == 2 * len(SUITES[name]) for name in SUITES)
+    assert len(find_suite("workload")) == 18
+    assert all(len({case.name for _, case in find_suite(name)}) == len(SUITES[name]()) > 0 for name in SUITES)
 
 
 @pytest.mark.parametrize(("name", "magic"), [("plot.png", b"\x89PNG"), ("plot.SVG", b"<?xml")])
@@ -87,7 +89,7 @@ def test_the_same_operands_give_the_same_errors_however_they_were_saved(bench):
 
 
 def test_the_rows_that_are_checked_follow_no_pattern(bench, monkeypatch):
-    monkeypatch.setattr(measure, "CHECKED", 1024)
+    monkeypatch.setattr("dotwise.ops.gemm.call.JUDGED", 1024)
     a = torch.randn(4096, 64) * (torch.arange(4096) % 2)[:, None]
     numpy.savez("masked.npz", a=a, b=B)
     assert cases(bench, "--inputs", "masked.npz")[0]["figures"][0]["error"] > 0
@@ -211,11 +213,12 @@ def test_a_card_that_disagrees_with_the_table_is_told(tflops, ours, words):
 
 @pytest.mark.parametrize("data", ["symmetric", "complex"])
 def test_symmetric_and_complex_cases_are_held_against_float64(cpu, monkeypatch, data):
-    from dotwise.tools.bench import cases, contenders, measure
+    from dotwise.ops.gemm import cases, contenders
+    from dotwise.ops.gemm.call import Product
 
     monkeypatch.setattr("dotwise.tools.bench.clock.BURST", 1e-4)
     for case in cases.synthetic("32x32x64", data):
         a, b = case.load(cpu)
         assert a.is_complex() if data == "complex" else a.data_ptr() == b.data_ptr()
-        result = measure.measure(case, contenders.contenders(cpu), cpu, lambda: None)
+        result = measure.measure(case, Product, contenders.contenders(cpu), cpu, lambda: None)
         assert all(0 < each.worst < 2 * 64 for each in result.figures)

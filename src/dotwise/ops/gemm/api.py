@@ -1,13 +1,19 @@
-"""`matmul` and `linear`."""
+"""`matmul`, `linear` and `explain`."""
 
 import torch
 from torch import Tensor
 
+from dotwise.numerics.schemes import level_of
+from dotwise.ops.explanation import Explanation, explain_call
 from dotwise.ops.gemm import arguments
 from dotwise.ops.gemm.autograd import by_operator, is_torchs, needs_operator, product
-from dotwise.ops.gemm.lookup import decide
-from dotwise.ops.gemm.pipeline import past_the_drop_in
-from dotwise.runtime import settings
+from dotwise.ops.gemm.call import Product
+from dotwise.ops.gemm.complex import add
+from dotwise.ops.gemm.lookup import find_route
+from dotwise.ops.gemm.nested import needs_float64, nested_product
+from dotwise.runtime import compat
+from dotwise.runtime.bypass import past_the_drop_in
+from dotwise.runtime.settings import torch_fp32_precision
 
 
 def matmul(
@@ -33,9 +39,9 @@ def matmul(
 
     if needs_operator(a, b):
         arguments.check_tensors(a=a, b=b)
-        decision = None
+        route = None
     else:
-        decision = decide(a, b, precision)
+        route = find_route(a, b, precision)
     if out_dtype is None:
         out_dtype = a.dtype
     else:
@@ -43,13 +49,15 @@ def matmul(
         if out_dtype != a.dtype and a.dtype.itemsize < 4:
             return matmul(a.float(), b.float(), precision=precision, out_dtype=out_dtype, out=out)
     if out is None:
-        return product(a, b, None, precision, out_dtype, None, decision)
-    shape = decision.shape if decision else arguments.result_shape(a.shape, b.shape)
+        return product(a, b, None, precision, out_dtype, None, route)
+    if a.is_nested or b.is_nested:
+        raise TypeError("out= cannot take the product of nested tensors; leave it out")
+    shape = route.shape if route else arguments.result_shape(a.shape, b.shape)
     arguments.check_out(out, a, b, shape, out_dtype)
     if out.shape != shape:
-        result = product(a, b, None, precision, out_dtype, None, decision)
+        result = product(a, b, None, precision, out_dtype, None, route)
         return out.resize_(shape).copy_(result)
-    result = product(a, b, None, precision, out_dtype, out, decision)
+    result = product(a, b, None, precision, out_dtype, out, route)
     return out if result is out else out.copy_(result)
 
 
@@ -59,22 +67,39 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, precision: 
         return torch.nn.functional.linear(x, weight, bias)
     if needs_operator(x, weight):
         arguments.check_tensors(x=x, weight=weight, bias=x if bias is None else bias)
+        if x.is_nested or weight.is_nested:
+            added = () if bias is None else (bias,)
+            return nested_product(torch.nn.functional.linear, precision, x, weight, *added)
         arguments.check_linear(x, weight, bias)
         return by_operator(x, weight.t(), bias, precision, None)
-    decision = decide(x, weight, precision, layer=True, bias=bias)
-    if weight.ndim == 2 and is_torchs(decision, precision, x, weight, bias):
+    route = find_route(x, weight, precision, layer=True, bias=bias)
+    if weight.ndim == 2 and is_torchs(route, precision, x, weight, bias):
         return past_the_drop_in(torch.nn.functional.linear, x, weight, bias)
     if bias is None or (weight.ndim == 2 and bias.shape == weight.shape[:1]):
-        return product(x, weight.t(), bias, precision, decision=decision)
-    return product(x, weight.t(), None, precision, decision=decision) + bias
+        return product(x, weight.t(), bias, precision, route=route)
+    return add(product(x, weight.t(), None, precision, route=route), bias)
+
+
+def explain(a: Tensor, b: Tensor, *, precision: str | None = None) -> Explanation:
+    """What `matmul(a, b, precision=precision)` would do. Nothing is computed or compiled."""
+    arguments.check_tensors(a=a, b=b)
+    call = f"nested tensors, {a.dtype} on {a.device}" if a.is_nested or b.is_nested else str(Product(a, b))
+    if follows_autocast(a, precision):
+        return Explanation("autocast", "torch", None, "no precision was given", None, call)
+    if not (a.is_nested or b.is_nested):
+        return explain_call(Product(a, b), precision)
+    why = "nested tensors are not routed" + ", and are widened to float64" * needs_float64(a, precision)
+    return Explanation(
+        precision or level_of(torch_fp32_precision(a.device)).name, "torch", None, why, None, call
+    )
 
 
 def follows_autocast(a: Tensor, precision: str | None) -> bool:
-    if precision is not None or not torch._C._is_any_autocast_enabled() or not isinstance(a, Tensor):
+    if precision is not None or not compat.any_autocast() or not isinstance(a, Tensor):
         return False
     return _has_autocast(a.device.type) and torch.is_autocast_enabled(a.device.type)
 
 
-@settings.read_while_tracing
+@compat.read_while_tracing
 def _has_autocast(device_type: str) -> bool:
     return torch.amp.is_autocast_available(device_type)

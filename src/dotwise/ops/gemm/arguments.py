@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dotwise.ops.gemm.problem import broadcast_batch
+from dotwise.runtime.shapes import broadcast_batch
 
 OUT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 

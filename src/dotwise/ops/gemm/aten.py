@@ -1,51 +1,74 @@
-"""One call of `mm`, `addmm`, `bmm`, `baddbmm` or `addbmm`: whether it is ours to take, and taking it.
+"""PyTorch's own operators for products: whether a call of one is ours to take, and taking it.
 
 This runs below autograd, autocast, torch.func and tensor subclasses, so the tensors are plain memory.
 Whatever is doubtful goes back to PyTorch, which then raises its own errors.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from dotwise.ops.gemm.lookup import ROUTED, Decision, decide_below_dispatch, traits
-from dotwise.ops.gemm.pipeline import Addition, attempt
-from dotwise.ops.gemm.problem import broadcast_batch
+from dotwise.ops.base import Counted, Taken
+from dotwise.ops.gemm import custom_op, pipeline
+from dotwise.ops.gemm.call import Product
+from dotwise.ops.gemm.complex import add
+from dotwise.ops.gemm.lookup import ROUTED, find_hooked_route, traits
+from dotwise.ops.gemm.problem import Addition
+from dotwise.ops.gemm.route import MIN_FLOPS, MIN_K, Route
+from dotwise.runtime.shapes import broadcast_batch
 
 RANKS = {"mm": 2, "addmm": 2, "bmm": 3, "baddbmm": 3, "addbmm": 3}
 """Of each operator's factors."""
+
+LEAST_SIZES = MIN_FLOPS // 2 * MIN_K
+"""A level routes no factors whose sizes multiply to less, since that is at least K / 2 times their FLOPs."""
 
 _FLOAT32 = torch.finfo(torch.float32)
 _has_names = getattr(Tensor, "has_names", lambda x: False)
 
 
 @dataclass(slots=True)
-class Call:
+class AtenProduct(Product):
     """alpha * a @ b + beta * bias, into `out` if there is one."""
 
     operator: str
-    a: Tensor
-    b: Tensor
-    bias: Tensor | None
-    alpha: Any
-    beta: Any
-    out: Tensor | None
-    in_place: bool
+    bias: Tensor | None = None
+    alpha: Any = 1
+    beta: Any = 1
+    out: Tensor | None = None
+    in_place: bool = False
+    out_dtype: torch.dtype | None = None
+    gelu: bool | None = None
+    """Whether GELU follows, or else ReLU. None for neither."""
+
+    @property
+    def delegates(self) -> bool:  # type: ignore[override]
+        """PyTorch's `addbmm` is a loop of `addmm_`."""
+        return self.operator == "addbmm"
 
     @property
     def shape(self) -> tuple[int, ...]:
         return (*self.a.shape[self.operator == "addbmm" : -1], self.b.shape[-1])
 
+    def extents(self) -> tuple[int, ...]:
+        return (*self.a.shape[:-1], *self.b.shape[-1:], *self.a.shape[-1:])
+
     def obstacle(self) -> str | None:
-        """Why this is PyTorch's at any precision, if it is."""
         a, b, bias, rank = self.a, self.b, self.bias, RANKS[self.operator]
         for x in (a, b, bias, self.out):
             if x is not None and (x.dtype is not a.dtype or x.dtype not in ROUTED):
                 return f"only float32 and complex64 are routed, and this is {x.dtype}"
             if x is not None and (x.device != a.device or _has_names(x)):
                 return "the tensors have names, or are on different devices"
+        if (self.out_dtype or self.gelu is not None) and {a.dtype, self.out_dtype or a.dtype} != {
+            torch.float32
+        }:
+            return "only float32 is routed with an out_dtype or an activation"
         first, second = a.shape, b.shape
         if len(first) != rank or len(second) != rank or (*first[:-2], first[-1]) != second[:-1]:
             return "the shapes do not fit"
@@ -56,14 +79,6 @@ class Call:
         if not (_is_ordinary(self.alpha) and (self.beta == 0 or _is_ordinary(self.beta))):
             return "alpha is zero, or a factor is not a normal float32 number"
         return None
-
-    def decide(self, precision: str | None) -> Decision:
-        if self.operator != "addbmm":
-            return decide_below_dispatch(traits(self.a), traits(self.b), precision, True)
-        (count, m, k), n, kind = self.a.shape, self.b.shape[-1], (self.a.dtype, self.a.device, torch.strided)
-        return decide_below_dispatch(
-            ((m, count * k), *kind, (count * k, 1), 0), ((count * k, n), *kind, (n, 1), 0), precision, True
-        )
 
     def factors(self) -> tuple[Tensor, Tensor]:
         """The sum of `addbmm` is one product, with the batch along K."""
@@ -76,16 +91,101 @@ class Call:
             return Addition(None, float(self.alpha))
         return Addition(self.bias, float(self.alpha), float(self.beta))
 
-    def run(self, decision: Decision) -> Tensor | None:
-        """None if it has to go back to PyTorch after all."""
-        (a, b), out = self.factors(), self.out
-        fits = out is not None and out.shape == decision.shape
-        result = attempt(decision, a, b, self.addition(), torch.float32, out if fits else None)
-        if result is None or out is None or result is out:
+    def route(self, precision: str | None) -> Route:
+        a, b = self.a, self.b
+        if self.operator != "addbmm":
+            route = find_hooked_route(traits(a), traits(b), precision)
+            return route.at(a.data_ptr(), b.data_ptr(), biased=True) if route.plan else route
+        (count, m, k), n, kind = a.shape, b.shape[-1], (a.dtype, a.device, torch.strided)
+        first, second = ((m, count * k), *kind, (count * k, 1), 0), ((count * k, n), *kind, (n, 1), 0)
+        return find_hooked_route(first, second, precision)
+
+    def run(self, route: Route) -> Tensor:
+        out = self.out if self.out is not None and self.out.shape == route.shape else None
+        return pipeline.run(route, *self.factors(), self.addition(), torch.float32, out)
+
+    def finish(self, result: Tensor) -> Tensor:
+        if self.gelu:
+            # As PyTorch's own kernel does on each device.
+            result = functional.gelu(result, approximate="tanh" if result.is_cuda else "none")
+        elif self.gelu is not None:
+            result = result.relu_()
+        if self.out is None or result is self.out:
             return result
-        # A copy that resizes as PyTorch's own kernels do, with their warning.
-        return out.copy_(result) if fits else torch.mul(result, 1, out=out)
+        # The second is a copy that resizes as PyTorch's own kernels do, with their warning.
+        return self.out.copy_(result) if self.out.shape == result.shape else torch.cat([result], out=self.out)
+
+    def trace(self, precision: str | None) -> Tensor:
+        (bias, alpha, beta), result = self.addition(), custom_op.operator(*self.factors(), precision)
+        result = result if alpha == 1 else result * alpha
+        return self.finish(result if bias is None else add(result, bias if beta == 1 else beta * bias))
+
+    def theirs(self) -> Tensor:
+        if self.bias is None:
+            return getattr(torch, self.operator)(self.a, self.b)
+        return getattr(torch, self.operator)(self.bias, self.a, self.b, alpha=self.alpha, beta=self.beta)
 
 
 def _is_ordinary(factor: Any) -> bool:
     return type(factor) in (int, float) and _FLOAT32.tiny <= abs(factor) <= _FLOAT32.max
+
+
+def _parse_plain(
+    operator: str, a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None, out: Tensor | None = None
+) -> AtenProduct:
+    return AtenProduct(a, b, operator, None, 1, 1, out, False, out_dtype)
+
+
+def _parse_added(
+    operator: str,
+    bias: Tensor,
+    a: Tensor,
+    b: Tensor,
+    out_dtype: torch.dtype | None = None,
+    *,
+    alpha: Any = 1,
+    beta: Any = 1,
+    out: Tensor | None = None,
+    in_place: bool = False,
+    use_gelu: bool | None = None,
+) -> AtenProduct:
+    return AtenProduct(
+        a, b, operator, bias, alpha, beta, bias if in_place else out, in_place, out_dtype, use_gelu
+    )
+
+
+def _small_plain(a: Tensor, b: Tensor, _: object = None) -> bool:
+    return a.numel() * b.numel() < LEAST_SIZES
+
+
+def _small_added(bias: Tensor, a: Tensor, b: Tensor, _: object = None) -> bool:
+    return a.numel() * b.numel() < LEAST_SIZES
+
+
+def _forms(name: str) -> dict[str, Taken]:
+    forms = (name + each for each in ("", ".out", ".dtype", ".dtype_out"))
+    if "add" not in name:
+        return dict.fromkeys(forms, Taken(partial(_parse_plain, name), _small_plain))
+    in_place = Taken(partial(_parse_added, name, in_place=True), _small_added)
+    return dict.fromkeys(forms, Taken(partial(_parse_added, name), _small_added)) | {f"{name}_": in_place}
+
+
+# `nn.TransformerEncoderLayer` calls this for inference, and its kernel goes straight to BLAS.
+_ACTIVATED = Taken(partial(_parse_added, "addmm", use_gelu=False), _small_added)
+
+TAKEN = {
+    **{form: taken for name in RANKS for form, taken in _forms(name).items()},
+    **dict.fromkeys(("_addmm_activation", "_addmm_activation.out"), _ACTIVATED),
+}
+
+
+def _count_with_vector(_: Tensor, *arguments: Tensor) -> Counted:
+    a, vector = arguments[-2:]
+    product = Product(torch.atleast_2d(a), vector[:, None])
+    return Counted(product.label, product.flops, "a product with a vector is bound by memory", False)
+
+
+COUNTED: dict[str, Callable[..., Counted]] = dict.fromkeys(
+    ("addmv", "addmv.out", "addmv_", "dot", "vdot"), _count_with_vector
+)
+"""`mv` calls `addmv_`."""

@@ -1,16 +1,25 @@
-"""Derivatives of a product, of any order, at the precision of the product itself."""
+"""Derivatives of a product, of any order, at the precision of the product itself.
 
+The operator gets them as PyTorch's own do, from one kernel for the Autograd key that knows a single level of
+differentiation. PyTorch's dispatcher stacks that under every transform, so none needs a rule of its own.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from dotwise.numerics.schemes import Scheme, lookup
 from dotwise.ops.gemm import arguments, custom_op
-from dotwise.ops.gemm.lookup import PLAIN, ROUTED, Decision, decide
-from dotwise.ops.gemm.pipeline import execute
-from dotwise.runtime import settings
+from dotwise.ops.gemm.complex import add
+from dotwise.ops.gemm.lookup import PLAIN, ROUTED, find_route
+from dotwise.ops.gemm.nested import nested_product
+from dotwise.ops.gemm.pipeline import multiply
+from dotwise.ops.gemm.route import Route
+from dotwise.runtime import compat
 
 
 def product(
@@ -20,32 +29,34 @@ def product(
     precision: str | None,
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
-    decision: Decision | None = None,
+    route: Route | None = None,
 ) -> Tensor:
-    """`execute`, checked and differentiable. A caller that has the decision for a @ b passes it on."""
-    if decision is None:
+    """`multiply`, checked and differentiable. A caller that has the route for a @ b passes it on."""
+    if route is None:
         if needs_operator(a, b):
             return by_operator(a, b, bias, precision, out_dtype)
-        decision = decide(a, b, precision)
-    if decision.route.engine != "torch":
-        # What records or intercepts operators would not see a kernel.
-        if torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state():
+        route = find_route(a, b, precision)
+    derivative = _needs_our_derivative(route, precision, a, b, bias)
+    if route.engine != "torch" or derivative:
+        if _must_be_dispatched(route, a, b, bias):
             return by_operator(a, b, bias, precision, out_dtype)
         # The kernels read memory, which knows nothing of a lazily negated view.
         if a.is_neg() or b.is_neg():
             return product(a.resolve_neg(), b.resolve_neg(), bias, precision, out_dtype, out)
-    if not _needs_our_derivative(decision, precision, a, b, bias):
-        return execute(decision, a, b, bias, out_dtype, out)
+    if not derivative:
+        return multiply(route, a, b, bias, out_dtype, out)
     if a.ndim == 1 or b.ndim == 1:
-        return product(*arguments.as_matrices(a, b), bias, precision, out_dtype).view(decision.shape)
-    return _Product.apply(a, b, bias, decision, precision, out_dtype or a.dtype)
+        return compat.reshaped(product(*arguments.as_matrices(a, b), bias, precision, out_dtype), route.shape)
+    return _Product.apply(a, b, bias, precision, partial(multiply, route, a, b, bias, out_dtype))
 
 
 def needs_operator(a: Tensor, b: Tensor) -> bool:
-    """Whether the tensors stand for others, so that the route can be decided only further down."""
-    if torch.compiler.is_dynamo_compiling() or torch._C._are_functorch_transforms_active():
+    """Whether the tensors stand for others, so that the route can be found only further down."""
+    if torch.compiler.is_dynamo_compiling() or compat.transforms_are_active():
         return True
-    return (type(a) not in PLAIN and custom_op.knows(a)) or (type(b) not in PLAIN and custom_op.knows(b))
+    if type(a) in PLAIN and type(b) in PLAIN:
+        return a.is_nested or b.is_nested
+    return any(isinstance(x, Tensor) and (x.is_nested or custom_op.knows(x)) for x in (a, b))
 
 
 def by_operator(
@@ -54,125 +65,121 @@ def by_operator(
     """`product` through the custom operator. A compiler fuses the bias and the rounding with what follows."""
     arguments.check_tensors(a=a, b=b)
     arguments.check_alike("a", a, "b", b)
-    arguments.result_shape(a.shape, b.shape)
-    chosen = None if precision is None else lookup(precision)
+    if a.is_nested or b.is_nested:
+        result = nested_product(torch.matmul, precision, a, b)
+    else:
+        result = _dense_or_sparse(a, b, precision)
+    result = result if bias is None else add(result, bias)
+    return result if out_dtype is None else result.to(out_dtype)
+
+
+def is_torchs(route: Route, precision: str | None, a: Tensor, b: Tensor, bias: Tensor | None) -> bool:
+    """Whether PyTorch's own function, called as it stands, does all that `product` would."""
+    if route.engine != "torch" or compat.any_autocast():
+        return False
+    return not _needs_our_derivative(route, precision, a, b, bias)
+
+
+def _dense_or_sparse(a: Tensor, b: Tensor, precision: str | None) -> Tensor:
+    shape, chosen = arguments.result_shape(a.shape, b.shape), None if precision is None else lookup(precision)
     if a.dtype not in ROUTED or a.layout != torch.strided or b.layout != torch.strided:
         if isinstance(chosen, Scheme):
             raise arguments.not_dense_float32(chosen.name, "sparse" if a.dtype in ROUTED else a.dtype)
         with torch.autocast(a.device.type, enabled=False):
-            result = torch.matmul(a, b)
+            return torch.matmul(a, b)
+    if torch.compiler.is_dynamo_compiling():
+        _prepare_compiler()
     else:
-        if torch.compiler.is_dynamo_compiling():
-            _prepare_compiler()
-        result = _apply(*arguments.as_matrices(a, b), precision)
-        result = result.squeeze(-2) if a.ndim == 1 else result
-        result = result.squeeze(-1) if b.ndim == 1 else result
-    result = result if bias is None else result + bias
-    return result if out_dtype is None else result.to(out_dtype)
+        custom_op.prepare_for_modes()
+    result = custom_op.operator(*arguments.as_matrices(a, b), precision)
+    return compat.reshaped(result, shape) if a.ndim == 1 or b.ndim == 1 else result
 
 
-def is_torchs(decision: Decision, precision: str | None, a: Tensor, b: Tensor, bias: Tensor | None) -> bool:
-    """Whether PyTorch's own function, called as it stands, does all that `product` would."""
-    if decision.route.engine != "torch" or torch._C._is_any_autocast_enabled():
-        return False
-    return not _needs_our_derivative(decision, precision, a, b, bias)
+@compat.read_while_tracing
+def _prepare_compiler() -> None:
+    custom_op.prepare_for_dtensor()
 
 
 def _needs_our_derivative(
-    decision: Decision, precision: str | None, a: Tensor, b: Tensor, bias: Tensor | None
+    route: Route, precision: str | None, a: Tensor, b: Tensor, bias: Tensor | None
 ) -> bool:
     # PyTorch's own derivative follows its flags as they stand by then, which only None allows.
-    if decision.problem is None or (precision is None and decision.route.engine == "torch"):
+    if route.problem is None or (precision is None and route.engine == "torch"):
         return False
     backward = a.requires_grad or b.requires_grad or (bias is not None and bias.requires_grad)
-    return (backward and torch.is_grad_enabled()) or forward_ad._current_level >= 0
+    return (backward and torch.is_grad_enabled()) or compat.forward_mode_is_on()
+
+
+def _must_be_dispatched(route: Route, a: Tensor, b: Tensor, bias: Tensor | None) -> bool:
+    """Whether something must see the operator: a tracer, forward mode, or a wrapper around a tensor."""
+    watched = compat.count_dispatch_modes() or compat.jit_is_tracing()
+    if route.request.opaque:
+        # Such a subclass may not know the operator, and no kernel is given its memory.
+        return bool(watched) and route.engine != "torch"
+    if watched or compat.forward_mode_is_on():
+        return True
+    return not (compat.has_memory(a) and compat.has_memory(b) and (bias is None or compat.has_memory(bias)))
 
 
 class _Product(torch.autograd.Function):
+    """Makes what `compute` returns differentiable as a @ b + bias."""
+
     @staticmethod
     def forward(
         ctx: Any,
         a: Tensor,
         b: Tensor,
         bias: Tensor | None,
-        decision: Decision,
         precision: str | None,
-        out_dtype: torch.dtype,
+        compute: Callable[[], Tensor],
     ) -> Tensor:
-        ctx.precision, ctx.out_dtype, ctx.shapes = precision, out_dtype, (a.shape, b.shape)
+        # A missing tangent is no term at all. Zeros in its place would turn Inf into NaN.
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(a if ctx.needs_input_grad[1] else None, b if ctx.needs_input_grad[0] else None)
         ctx.save_for_forward(a, b)
-        result = execute(decision, a, b, bias, out_dtype)
+        result = compute()
+        ctx.precision, ctx.shapes, ctx.result = precision, (a.shape, b.shape), (result.shape, result.dtype)
         # Autograd forbids in-place changes to a view that was made in here.
-        return result if result._base is None else result.detach()
+        return result.detach() if compat.is_view(result) else result
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return (None,) * 5
+        (a, b), (a_shape, b_shape), wanted = ctx.saved_tensors, ctx.shapes, ctx.needs_input_grad
         grad = grad if grad.is_complex() else grad.float()
-        bias_grad = grad.sum_to_size(ctx.shapes[1][-1:]) if ctx.needs_input_grad[2] else None
-        return *_operands_gradients(ctx, grad), bias_grad, None, None, None
-
-    @staticmethod
-    def jvp(ctx: Any, a_tangent: Tensor, b_tangent: Tensor, bias_tangent: Tensor | None, *_: None) -> Tensor:
-        a, b = ctx.saved_tensors
-        tangent = product(a_tangent, b, bias_tangent, ctx.precision) + product(
-            a, b_tangent, None, ctx.precision
+        return (
+            _summed(grad, b.mH, a_shape, ctx.precision) if wanted[0] else None,
+            _summed(a.mH, grad, b_shape, ctx.precision) if wanted[1] else None,
+            grad.sum_to_size(b_shape[-1:]) if wanted[2] else None,
+            None,
+            None,
         )
-        return tangent.to(ctx.out_dtype)
-
-
-class _Transformable(torch.autograd.Function):
-    """The operator with derivatives in the form that torch.func needs, which is slower to call."""
-
-    generate_vmap_rule = True
 
     @staticmethod
-    def forward(a: Tensor, b: Tensor, precision: str | None) -> Tensor:
-        return custom_op.operator(a, b, precision)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
-        a, b, ctx.precision = inputs
-        ctx.shapes = a.shape, b.shape
-        ctx.save_for_backward(a, b)
-        ctx.save_for_forward(a, b)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *_operands_gradients(ctx, grad), None
-
-    @staticmethod
-    def jvp(ctx: Any, a_tangent: Tensor, b_tangent: Tensor, _: None) -> Tensor:
-        a, b = ctx.saved_tensors
-        return product(a_tangent, b, None, ctx.precision) + product(a, b_tangent, None, ctx.precision)
+    def jvp(ctx: Any, of_a: Tensor | None, of_b: Tensor | None, of_bias: Tensor | None, *_: None) -> Tensor:
+        shape, dtype = ctx.result
+        with compat.primals(*ctx.saved_tensors) as (a, b):
+            pairs = ((of_a, b), (a, of_b))
+            terms = [product(x, y, None, ctx.precision) for x, y in pairs if x is not None and y is not None]
+            terms += [] if of_bias is None else [of_bias.expand(shape).clone()]
+            return sum(terms[1:], terms[0]).to(dtype)
 
 
-# An exported program calls the bare operator.
-custom_op.register_derivative(_Transformable.backward, _Transformable.setup_context)
+def _differentiate(keys: Any, a: Tensor, b: Tensor, precision: str | None) -> Tensor:
+    custom_op.prepare_for_modes()
+    # Inside `forward` gradients would be off for torch.func's further levels too.
+    result = compat.below_autograd(custom_op.operator, keys, a, b, precision)
+    return compat.apply_at_this_level(_Product, a, b, None, precision, lambda: result)
 
 
-def _apply(a: Tensor, b: Tensor, precision: str | None) -> Tensor:
-    return _Transformable.apply(a, b, precision)
-
-
-@settings.read_while_tracing
-def _prepare_compiler() -> None:
-    """Under torch.func, the compiler's front end would get the derivatives wrong. Its back end does not."""
-    torch.compiler.allow_in_graph(_apply)
-    custom_op.prepare_for_dtensor()
-
-
-def _operands_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
-    (a, b), (a_shape, b_shape) = ctx.saved_tensors, ctx.shapes
-    return (
-        _summed(grad, b.mH, a_shape, ctx.precision) if ctx.needs_input_grad[0] else None,
-        _summed(a.mH, grad, b_shape, ctx.precision) if ctx.needs_input_grad[1] else None,
-    )
+custom_op.library.impl("matmul", _differentiate, "Autograd", with_keyset=True)
 
 
 def _summed(x: Tensor, y: Tensor, shape: torch.Size, precision: str | None) -> Tensor:
     """x @ y, summed over the batch dimensions along which a tensor of this shape was broadcast."""
     if len(shape) == 2 and x.ndim > 2:
         # One long sum, in place of a matrix of the weight's size for every batch.
-        x, y = x.movedim(-2, 0).flatten(1), y.flatten(0, -2)
+        depth = prod(y.shape[:-1])
+        x, y = x.movedim(-2, 0).reshape(shape[0], depth), y.reshape(depth, shape[1])
     return product(x, y, None, precision).sum_to_size(shape)

@@ -7,7 +7,8 @@ A's rows are read as they lie, real and imaginary parts in turn. Each value of B
 import torch
 from torch import Tensor
 
-from dotwise.ops.gemm.problem import Layout, Problem, contiguous_strides, describe
+from dotwise.ops.gemm.problem import Problem, Strided, describe
+from dotwise.runtime.shapes import contiguous_strides
 
 
 def as_real(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
@@ -30,11 +31,18 @@ def as_real(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     return rows, columns.mT if along_k else columns
 
 
+def add(result: Tensor, bias: Tensor) -> Tensor:
+    """result + bias. PyTorch first multiplies a complex bias by 1 + 0j, which turns Inf into NaN."""
+    if not result.is_complex():
+        return result + bias
+    return torch.complex(result.real + bias.real, result.imag + bias.imag)
+
+
 def real_problem(a: tuple[int, ...], b: tuple[int, ...]) -> Problem:
     """From the complex operands' shapes."""
     b = b if len(b) > 1 else (*b, 1)
     shapes = (*a[:-1], 2 * a[-1]), (*b[:-2], 2 * b[-2], 2 * b[-1])
-    return describe(*(Layout(shape, contiguous_strides(shape)) for shape in shapes))
+    return describe(*(Strided(shape, contiguous_strides(shape)) for shape in shapes))
 
 
 def _unexpanded(x: Tensor) -> Tensor:

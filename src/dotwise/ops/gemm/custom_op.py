@@ -1,36 +1,36 @@
 """The product as an operator, `dotwise::matmul`, for what must see it as one.
 
 That is torch.compile, torch.export, torch.func, dispatch modes and DTensor. An eager call on plain tensors
-does not pay for the detour.
+does not pay for the detour. `autograd` gives it its derivatives.
 """
 
 import sys
 from functools import cache
+from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 
 from dotwise.ops.gemm import arguments
-from dotwise.ops.gemm.lookup import decide
-from dotwise.ops.gemm.pipeline import execute
+from dotwise.ops.gemm.lookup import find_route
+from dotwise.ops.gemm.pipeline import multiply
+from dotwise.runtime import compat
 
-_library = torch.library.Library("dotwise", "DEF")
-_library.define("matmul(Tensor a, Tensor b, str? precision) -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
+library = torch.library.Library("dotwise", "DEF")
+library.define("matmul(Tensor a, Tensor b, str? precision) -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
 operator = torch.ops.dotwise.matmul.default
 """For float32 or complex64 operands of two or more dimensions. The result is contiguous."""
 
 
 def _compute(a: Tensor, b: Tensor, precision: str | None) -> Tensor:
-    return execute(decide(a, b, precision), a, b).contiguous()
+    return multiply(find_route(a, b, precision), a, b).contiguous()
 
 
-_library.impl("matmul", _compute, "CompositeExplicitAutograd")
+library.impl("matmul", _compute, "CompositeExplicitAutograd")
 
 
-@torch.library.register_fake(operator, lib=_library)
+@torch.library.register_fake(operator, lib=library)
 def _shape(a: Tensor, b: Tensor, precision: str | None) -> Tensor:
     arguments.check_alike("a", a, "b", b)
     return a.new_empty(arguments.result_shape(a.shape, b.shape))
@@ -43,18 +43,25 @@ def _over_a_batch(_: Any, axes: tuple, a: Tensor, b: Tensor, precision: str | No
     return operator(a, b, precision), 0
 
 
-torch.library.register_vmap(operator, _over_a_batch, lib=_library)
+torch.library.register_vmap(operator, _over_a_batch, lib=library)
 
 
-def register_derivative(backward: Any, setup_context: Any) -> None:
-    torch.library.register_autograd(operator, backward, setup_context=setup_context, lib=_library)
+def prepare_for_modes() -> None:
+    """Give any active `FlopCounterMode` the formula. Importing its module beforehand would load Triton."""
+    if compat.count_dispatch_modes():
+        compat.count_flops_by(operator, _flops)
+
+
+def _flops(a: Tensor, b: Tensor, precision: str | None, out_val: Tensor) -> int:
+    """As PyTorch counts those of `mm`."""
+    return 2 * prod(out_val.shape) * a.shape[-1]
 
 
 def knows(x: Tensor) -> bool:
     """Whether this is a tensor subclass that the operator works on."""
     if prepare_for_dtensor() and isinstance(x, sys.modules["torch.distributed.tensor"].DTensor):
         return True
-    return isinstance(x, FakeTensor | FunctionalTensor)
+    return isinstance(x, compat.TRACED)
 
 
 def prepare_for_dtensor() -> bool:

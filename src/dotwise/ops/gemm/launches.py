@@ -1,231 +1,250 @@
-"""Turn a plan into launches: what each kernel is told, and how much memory lies between them."""
+"""Turn a plan into launches: what each kernel is told, and which buffers lie between them."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
-from math import inf, prod
+from functools import cached_property
+from math import inf
+from typing import Any, NamedTuple
 
 import torch
-from triton import JITFunction
 
 from dotwise.ops.gemm.kernels.fma import dotwise_fma
 from dotwise.ops.gemm.kernels.guard import dotwise_guard
 from dotwise.ops.gemm.kernels.presplit import dotwise_presplit
 from dotwise.ops.gemm.kernels.reduce import dotwise_reduce
 from dotwise.ops.gemm.kernels.streamed import dotwise_streamed
-from dotwise.ops.gemm.plan import Plan, split_block
+from dotwise.ops.gemm.plan import REDUCE_KERNEL, Plan, Split
 from dotwise.ops.gemm.problem import Epilogue, Problem
-from dotwise.runtime.launch import Argument, Constant, Descriptor, Launch
-from dotwise.split.gather import dotwise_gather
+from dotwise.runtime.driver import LEAST_DESCRIBED
+from dotwise.runtime.fallback import building
+from dotwise.runtime.launch import Argument, Constant, Descriptor, Launch, pointer_to
+from dotwise.runtime.pipeline import Launches
 from dotwise.split.kernel import dotwise_split
-from dotwise.split.layout import Shape, divisor_of, pointer_to, stride_argument
+from dotwise.split.launches import gather_launch, split_launch
+from dotwise.split.layout import FLAGS, PIECES, STATISTICS, Layout, Source, divisor_of, stride_argument
+from dotwise.split.output import Output
+from dotwise.split.plan import Block, split_blocks
 
-SPLIT_WARPS = 8
 GUARD_STAGES = 3
-GATHER_SIDE = 64
 REDUCE_BLOCKS = {16: (4, 512), 64: (32, 64), inf: (128, 32)}
 """Slices and elements at a time, for up to so many slices. A small result must still make programs enough."""
 
-_STATISTICS_AND_FLAGS = (Argument("*i32", divisor=16), Argument("*i32", divisor=16), Argument("i32"))
-_PRODUCTS = {"presplit": dotwise_presplit, "streamed": dotwise_streamed, "fma": dotwise_fma}
+_PLAIN = {Split.BEFOREHAND: dotwise_presplit, Split.ONE_IN_KERNEL: dotwise_streamed, Split.NONE: dotwise_fma}
 
 # A kernel's key in Triton's cache depends on which others were hashed before it, so the order is fixed here.
-for _kernel in (dotwise_split, *_PRODUCTS.values(), dotwise_guard, dotwise_reduce):
+for _kernel in (dotwise_split, *_PLAIN.values(), dotwise_guard, dotwise_reduce):
     getattr(_kernel, "cache_key", None)
 
 
+class Blocks(NamedTuple):
+    """What the launches beside the product take at a time. Unlike other sizes, these are compiled in."""
+
+    split: tuple[Block, ...]
+    """For each operand that is presplit."""
+    reduce: tuple[int, int] | None
+    """None if K is in one slice."""
+
+
 @dataclass(frozen=True)
-class Schedule:
-    gathers: dict[int, Launch]
-    """For A, which is 0, and B."""
-    split: Launch | None
-    product: Launch | None
-    """None for a fused plan, which has no plain kernel."""
-    specialised: Callable[[], Launch] | None
-    """Makes what may stand in for the product. That imports Gluon, which may fail."""
-    guard: Launch | None
-    reduce: Launch | None
-    presplit: tuple[int, ...]
-    """The operands of the product kernel that the split pass cuts, in the order that it takes them."""
-    pieces: int
-    """How many values they come to."""
-    recorded_rows: int
-    slices: int
+class Job:
+    """A plan for a problem, with all else that its launches depend on.
 
+    Its pipeline takes the tensors a, b and bias, and the numbers alpha and beta. The bias is any tensor if
+    the epilogue has none.
+    """
 
-def schedule(
-    problem: Problem,
-    plan: Plan,
-    piece_type: torch.dtype,
-    out_type: torch.dtype,
-    epilogue: Epilogue,
-    aligned: tuple[bool, bool],
-) -> Schedule:
-    """`aligned` says whether A and B start on a multiple of 16 bytes."""
-    gathers = {side: _gather(problem, side, aligned[side]) for side in plan.gathered}
-    aligned = (aligned[0] or 0 in gathers, aligned[1] or 1 in gathers)
-    shape = Shape(problem.gathered(plan.gathered), plan, aligned, piece_type)
-    # Programs that read across rows are few and long, so they start first.
-    order = tuple(sorted(plan.presplit, key=lambda side: not shape.operands[side].across))
-    stored = (out_type, epilogue) if shape.slices == 1 else (torch.float32, Epilogue())
-    specialised = partial(_fused if plan.fused else _specialised, shape, plan, *stored)
-    return Schedule(
-        gathers,
-        _split(shape, plan, order) if order else None,
-        None if plan.fused else _product(shape, plan, *stored),
-        specialised if plan.specialised and shape.descriptors else None,
-        _guard(shape, plan, *stored) if plan.guard_apart else None,
-        _reduce(shape, out_type, epilogue) if shape.slices > 1 else None,
-        order,
-        shape.piece_rows * shape.pitch,
-        shape.recorded_rows,
-        shape.slices,
-    )
+    problem: Problem
+    plan: Plan
+    shape: tuple[int, ...]
+    """Of the result."""
+    out_type: torch.dtype = torch.float32
+    epilogue: Epilogue = Epilogue()  # noqa: RUF009
+    aligned: tuple[bool, bool] = (True, True)
+    """Whether A and B start on a multiple of 16 bytes."""
+    given_blocks: Blocks | None = None
+    """Those of another job, to get its kernels."""
 
+    def launches(self) -> Launches:
+        problem, plan, layout = self.problem, self.plan, self._layout
+        scratch, steps = layout.scratch() if plan.scheme.pieces else {}, []
+        for side in plan.gathered:
+            source = Source("ab"[side], (problem.a, problem.b)[side], self.aligned[side])
+            scratch[f"{source.name} copy"] = (problem.elements(source.operand), torch.float32)
+            steps.append(gather_launch(source, f"{source.name} copy", problem.matrices, problem.k))
+        if plan.presplit:
+            sources = (self._sources[side] for side in plan.presplit)
+            steps.append(split_launch(layout, dict(zip(sources, self.blocks.split, strict=True))))
+        steps.append(self._specialised() if plan.warp_specialised else self._product())
+        if plan.guard_apart:
+            steps.append(self._guard())
+        if self.blocks.reduce:
+            scratch["partial sums"] = (layout.slices * problem.results, torch.float32)
+            steps.append(self._reduce(*self.blocks.reduce))
+        outputs = {"c": (self.shape, self.out_type)}
+        return Launches(tuple(steps), ("a", "b", "bias"), ("alpha", "beta"), outputs, scratch)
 
-def _gather(problem: Problem, side: int, aligned: bool) -> Launch:
-    x, count, k = (problem.a, problem.b)[side], problem.matrices, problem.k
-    sizes = (
-        Argument("i32", count, divisor_of(count)),
-        Argument("i32", x.rows),
-        Argument("i32", k, divisor_of(k)),
-    )
-    strides = (Argument("i64", stride, divisor_of(stride)) for stride in (x.row_stride, x.k_stride))
-    programs = x.rows * -(-count // GATHER_SIDE) * -(-k // GATHER_SIDE)
-    buffers = (pointer_to(torch.float32, aligned), pointer_to(torch.float32))
-    return Launch(dotwise_gather, programs, buffers, (*sizes, *strides, Constant(GATHER_SIDE)), 4, 1)
-
-
-def _split(shape: Shape, plan: Plan, order: tuple[int, ...]) -> Launch:
-    crowded = shape.operands[order[0]].across
-    blocks = {side: split_block(shape.operands[side], shape.slice_k, crowded) for side in order}
-    programs = [
-        prod(shape.own_batch(side)) * -(-shape.operands[side].rows // blocks[side].rows) for side in order
-    ]
-    x, y = order[0], order[-1]
-    buffers = (shape.pointer(x), shape.pointer(y), pointer_to(shape.piece_type), *_STATISTICS_AND_FLAGS)
-    layout = (
-        shape.view(x),
-        shape.view(y),
-        tuple(shape.regions[side] for side in order),
-        shape.extent(),
-        shape.space(),
-    )
-    fixed = (*layout, Argument("i32", programs[0]), *map(Constant, (plan.scheme, blocks[x], blocks[y])))
-    return Launch(dotwise_split, sum(programs), buffers, fixed, SPLIT_WARPS, stages=1)
-
-
-def _product(shape: Shape, plan: Plan, out_type: torch.dtype, epilogue: Epilogue) -> Launch:
-    tile, views, out = plan.tile, (shape.view(0), shape.view(1)), shape.output(epilogue)
-    buffers: tuple = (shape.pointer(0), shape.pointer(1), pointer_to(out_type), *_epilogue(epilogue))
-    sizes = tuple(map(Constant, (tile.rows, tile.columns, tile.depth)))
-    fixed: tuple
-    if plan.family == "fma":
-        fixed = (*views, shape.extent(), out, *sizes)
-    else:
-        pieces = (
-            shape.descriptor(tile.columns, tile.depth) if shape.descriptors else pointer_to(shape.piece_type)
+    @cached_property
+    def blocks(self) -> Blocks:
+        slices, operands = self._layout.slices, [self._sources[side].operand for side in self.plan.presplit]
+        reduce = (
+            next(block for most, block in REDUCE_BLOCKS.items() if slices <= most) if slices > 1 else None
         )
-        buffers += (pieces, pointer_to(torch.int32))
-        layout = (*views, shape.both_regions(), shape.extent(), shape.space(), out)
-        constants = (Constant(plan.scheme), *sizes, Constant(shape.descriptors))
-        if plan.family == "presplit":
-            fixed = (*layout, Argument("fp32", 1.0), *constants, Constant(not plan.guard_apart))
+        return self.given_blocks or Blocks(split_blocks(operands, self._layout.slice_k), reduce)
+
+    @cached_property
+    def _sources(self) -> tuple[Source, ...]:
+        """The operands that the product reads, in its kernel's order."""
+        gathered = self.plan.gathered
+        problem = self.problem.gathered(gathered)
+        sources = tuple(
+            Source(f"{name} copy", x, True) if side in gathered else Source(name, x, self.aligned[side])
+            for side, (name, x) in enumerate((("a", problem.a), ("b", problem.b)))
+        )
+        return sources[::-1] if self.plan.swapped else sources
+
+    @cached_property
+    def _layout(self) -> Layout:
+        problem, plan = self.problem, self.plan
+        sides = (1,) if plan.mirrored else (1, 0)
+        presplit = tuple(self._sources[side] for side in sides if side in plan.presplit)
+        streamed = tuple(self._sources[side] for side in sides if side not in plan.presplit)
+        # B is often tiny there. Spare rows make its pieces' descriptor one that can be launched directly.
+        least = LEAST_DESCRIBED if plan.describes_operands and presplit else 0
+        return Layout(
+            plan.scheme, problem.batch, problem.k, plan.slice_k(problem.k), presplit, streamed, least
+        )
+
+    def _product(self) -> Launch:
+        plan, layout, tile = self.plan, self._layout, self.plan.tile
+        buffers, sizes = (
+            (*self._operands, *self._stored),
+            map(Constant, (tile.rows, tile.columns, tile.depth)),
+        )
+        fixed: tuple
+        if plan.split is Split.NONE:
+            fixed = (*self._views, layout.extent(), self._output, *sizes)
         else:
-            fixed = (*layout, *constants)
-    return Launch(_PRODUCTS[plan.family], shape.tiles(tile), buffers, fixed, tile.warps, tile.stages)
+            described = layout.describe_pieces(tile.columns, tile.depth)
+            buffers += (
+                (PIECES, described if plan.descriptors else pointer_to(layout.piece_type)),
+                STATISTICS,
+            )
+            places = (*self._views, self._regions, layout.extent(), layout.space(), self._output)
+            constants = (Constant(plan.scheme), *sizes, Constant(plan.descriptors))
+            if plan.split is Split.BEFOREHAND:
+                fixed = (*places, Argument("fp32", 1.0), *constants, Constant(not plan.guard_apart))
+            else:
+                fixed = (*places, *constants)
+        tiles = plan.tiles(self.problem) * layout.slices
+        return Launch(plan.product_kernel, _PLAIN[plan.split], tiles, buffers, fixed, tile.warps, tile.stages)
+
+    def _specialised(self) -> Launch:
+        plan, layout, tile = self.plan, self._layout, self.plan.tile
+        # Gluon is experimental, so another version of Triton may lack what these import and call.
+        with building(plan.product_kernel):
+            from dotwise.split.hopper.rings import REGISTERS, block_layout
+            from dotwise.split.hopper.storing import stored_layout
+
+            if plan.split is Split.BEFOREHAND:
+                from dotwise.ops.gemm.kernels.presplit_specialised import (
+                    dotwise_presplit_specialised as kernel,
+                )
+            else:
+                from dotwise.ops.gemm.kernels.streamed_specialised import (
+                    dotwise_streamed_specialised as kernel,
+                )
+
+        def in_gluon(name: str, descriptor: Descriptor) -> tuple[str, Descriptor]:
+            with building(plan.product_kernel):
+                shared = block_layout(descriptor.block, descriptor.element)
+            return name, replace(descriptor, layout=shared)
+
+        def pieces(rows: int) -> tuple[str, Descriptor]:
+            return in_gluon(PIECES, layout.describe_pieces(rows, tile.depth))
+
+        def halves(source: Source) -> tuple[str, Descriptor]:
+            return in_gluon(source.name, layout.describe(source, tile.rows // 2, tile.depth))
+
+        constants: tuple
+        if plan.split is Split.BEFOREHAND:
+            warps, views = tile.warps, ()
+            buffers = (*self._stored, pieces(tile.rows), pieces(tile.columns), STATISTICS)
+            constants = (plan.scheme, tile.rows, tile.columns, tile.depth, tile.stages)
+        else:
+            (a, b), both = self._sources, plan.split is Split.BOTH_IN_KERNEL
+            warps, views = tile.warps // 2, self._views
+            described = (halves(a), halves(b) if both else pieces(tile.columns))
+            buffers = (*self._operands, *self._stored, *described, STATISTICS, *FLAGS)
+            constants = (plan.scheme, tile.depth, tile.stages, both)
+        with building(plan.product_kernel):
+            stored = stored_layout(warps, divisor_of(self.problem.b.rows), plan.swapped)
+        tiles = plan.tiles(self.problem) * layout.slices
+        places = (*views, self._regions, layout.extent(), layout.space(), self._output)
+        fixed = (*places, Argument("i32", tiles), *map(Constant, (*constants, stored)))
+        options: dict[str, Any] = {"resident": 1, "early": True, "registers": REGISTERS}
+        return Launch(plan.product_kernel, kernel, tiles, buffers, fixed, warps, 1, **options)
+
+    def _guard(self) -> Launch:
+        plan, side, early = self.plan, self.plan.tile.rows, self.plan.warp_specialised
+        tiles = plan.tiles(self.problem, side) * self._layout.slices
+        buffers = (*self._operands, *self._stored, STATISTICS, *FLAGS)
+        places = (*self._views, self._regions, self._layout.extent(), self._output)
+        fixed = (*places, Argument("i32", tiles), *map(Constant, (plan.scheme, side, early)))
+        options: dict[str, Any] = {"resident": 1, "early": early}
+        return Launch(
+            plan.guard_kernel, dotwise_guard, tiles, buffers, fixed, plan.tile.warps, GUARD_STAGES, **options
+        )
+
+    def _reduce(self, slices: int, elements: int) -> Launch:
+        n, bias, early = self.problem.b.rows, self.epilogue.bias_strides, self.plan.warp_specialised
+        size = self.problem.a.rows * n
+        sizes = (
+            Argument("i32", self._layout.slices),
+            Argument("i64", size, divisor_of(n)),
+            Argument("i32", n),
+        )
+        strides = tuple(map(stride_argument, bias or (0, 0, 0)))
+        fixed = (*sizes, strides, *map(Constant, (bias is not None, slices, elements, early)))
+        programs = self.problem.matrices * -(-size // elements)
+        buffers = (("partial sums", pointer_to(torch.float32)), *_result("c", self.out_type, self.epilogue))
+        return Launch(REDUCE_KERNEL, dotwise_reduce, programs, buffers, fixed, 4, 1, early=early)
+
+    @property
+    def _operands(self) -> tuple:
+        return tuple(each.buffer for each in self._sources)
+
+    @property
+    def _views(self) -> tuple:
+        return tuple(map(self._layout.view, self._sources))
+
+    @property
+    def _regions(self) -> tuple:
+        return tuple(self._layout.region(self._sources[side]) for side in (int(self.plan.mirrored), 1))
+
+    @property
+    def _stored(self) -> tuple:
+        """Where the product puts its tiles. Those of a slice are stored as they are."""
+        if self.blocks.reduce:
+            return _result("partial sums", torch.float32, Epilogue())
+        return _result("c", self.out_type, self.epilogue)
+
+    @property
+    def _output(self) -> Output:
+        m, n, step = self.problem.a.rows, self.problem.b.rows, -1 if self.plan.swapped else 1
+        divisor = 8 if n % 8 == 0 else divisor_of(n)
+        sizes = [Argument("i32", m), Argument("i32", n, divisor)][::step]
+        strides = [Argument("i64", n, divisor), Constant(1)][::step]
+        bias_strides = None if self.blocks.reduce else self.epilogue.bias_strides
+        matrix, *inner = bias_strides or (0, 0, 0)
+        down, across = inner[::step]
+        axis = -1 if bias_strides is None else 2 if down and across else int(not down)
+        bias = [Constant(axis), *map(stride_argument, (down, across, matrix))]
+        return Output._make(
+            [*sizes, *strides, Argument("i64", m * n, divisor), *bias, Constant(self.plan.mirrored)]
+        )
 
 
-def _specialised(shape: Shape, plan: Plan, out_type: torch.dtype, epilogue: Epilogue) -> Launch:
-    from dotwise.ops.gemm.kernels.presplit_specialised import dotwise_presplit_specialised
-
-    tile = plan.best_tile
-    pieces = (_in_gluon(shape.descriptor(side, tile.depth)) for side in (tile.rows, tile.columns))
-    buffers = (pointer_to(out_type), *_epilogue(epilogue), *pieces, pointer_to(torch.int32))
-    constants = (plan.scheme, tile.rows, tile.columns, tile.depth, tile.stages)
-    return _persistent(dotwise_presplit_specialised, shape, tile.warps, buffers, (), epilogue, constants)
-
-
-def _fused(shape: Shape, plan: Plan, out_type: torch.dtype, epilogue: Epilogue) -> Launch:
-    from dotwise.ops.gemm.kernels.streamed_specialised import dotwise_streamed_specialised
-
-    tile = plan.tile
-    a = shape.operand_descriptor(0, tile.rows // 2, tile.depth)
-    b = (
-        shape.operand_descriptor(1, tile.columns // 2, tile.depth)
-        if plan.both
-        else shape.descriptor(tile.columns, tile.depth)
-    )
-    buffers: tuple = (shape.pointer(0), shape.pointer(1), pointer_to(out_type), *_epilogue(epilogue))
-    buffers += (_in_gluon(a), _in_gluon(b), *_STATISTICS_AND_FLAGS)
-    views, constants = (shape.view(0), shape.view(1)), (plan.scheme, tile.depth, tile.stages, plan.both)
-    return _persistent(
-        dotwise_streamed_specialised, shape, tile.warps // 2, buffers, views, epilogue, constants
-    )
-
-
-def _persistent(
-    kernel: object,
-    shape: Shape,
-    warps: int,
-    buffers: tuple,
-    views: tuple,
-    epilogue: Epilogue,
-    constants: tuple,
-) -> Launch:
-    """The launch of a kernel in Gluon, where `warps` store a tile or their part of it."""
-    from dotwise.ops.gemm.kernels.presplit_specialised import REGISTERS
-    from dotwise.split.hopper.storing import stored_layout
-
-    plan = shape.plan
-    tiles = shape.tiles(plan.best_tile)
-    layout = (*views, shape.both_regions(), shape.extent(), shape.space(), shape.output(epilogue))
-    stored = stored_layout(warps, divisor_of(shape.problem.b.rows), plan.swapped)
-    fixed = (*layout, Argument("i32", tiles), *map(Constant, (*constants, stored)))
-    return Launch(kernel, tiles, buffers, fixed, warps, 1, resident=1, early=True, registers=REGISTERS)
-
-
-def _in_gluon(descriptor: Descriptor) -> Descriptor:
-    from dotwise.ops.gemm.kernels.presplit_specialised import shared_layout
-
-    return replace(descriptor, layout=shared_layout(descriptor))
-
-
-def _guard(shape: Shape, plan: Plan, out_type: torch.dtype, epilogue: Epilogue) -> Launch:
-    tiles, early = shape.tiles(plan.tile), _starts_early(plan)
-    buffers = (
-        shape.pointer(0),
-        shape.pointer(1),
-        pointer_to(out_type),
-        *_epilogue(epilogue),
-        *_STATISTICS_AND_FLAGS,
-    )
-    layout = (shape.view(0), shape.view(1), shape.both_regions(), shape.extent(), shape.output(epilogue))
-    fixed = (*layout, Argument("i32", tiles), *map(Constant, (plan.scheme, plan.tile.rows, early)))
-    return Launch(
-        dotwise_guard, tiles, buffers, fixed, plan.tile.warps, GUARD_STAGES, resident=1, early=early
-    )
-
-
-def _reduce(shape: Shape, out_type: torch.dtype, epilogue: Epilogue) -> Launch:
-    n = shape.problem.b.rows
-    size = shape.problem.a.rows * n
-    sizes = (Argument("i32", shape.slices), Argument("i64", size, divisor_of(n)), Argument("i32", n))
-    strides = tuple(map(stride_argument, epilogue.bias_strides or (0, 0, 0)))
-    slices, elements = next(block for most, block in REDUCE_BLOCKS.items() if shape.slices <= most)
-    early = _starts_early(shape.plan)
-    fixed = (*sizes, strides, *map(Constant, (epilogue.bias_strides is not None, slices, elements, early)))
-    programs = shape.problem.matrices * -(-size // elements)
-    buffers = (pointer_to(torch.float32), pointer_to(out_type), *_epilogue(epilogue))
-    return Launch(dotwise_reduce, programs, buffers, fixed, 4, 1, early=early)
-
-
-def _starts_early(plan: Plan) -> bool:
-    """Whether the launches after the product can, as on every GPU that has specialised kernels."""
-    return plan.specialised is not None and isinstance(dotwise_guard, JITFunction)
-
-
-def _epilogue(epilogue: Epilogue) -> tuple[Argument | Constant, ...]:
-    """The bias, alpha and beta."""
+def _result(name: str, out_type: torch.dtype, epilogue: Epilogue) -> tuple:
+    """The buffers that a kernel stores with: the result, the bias, alpha and beta."""
     factor = Argument("fp32") if epilogue.scaled else Constant(1.0)
-    return pointer_to(torch.float32, epilogue.bias_aligned), factor, factor
+    bias = pointer_to(torch.float32, epilogue.bias_aligned)
+    return (name, pointer_to(out_type)), ("bias", bias), ("alpha", factor), ("beta", factor)

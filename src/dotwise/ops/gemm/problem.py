@@ -1,33 +1,15 @@
 """A matmul reduced to numbers: sizes, strides and alignment."""
 
-from itertools import zip_longest
-from math import gcd, prod
+from math import prod
 from typing import NamedTuple
+
+from torch import Tensor
+
+from dotwise.runtime.shapes import broadcast_batch
+from dotwise.split.operand import SECTOR, Operand
 
 MAX_DIMENSION = 2**31 - 2**12
 """Rows, columns and places along K are 32-bit indices, with room for a last block that overhangs."""
-
-VECTOR = 4
-"""Float32 values in the widest load."""
-
-SECTOR = 8
-"""Float32 values in the least that memory delivers."""
-
-
-class Operand(NamedTuple):
-    """An operand as rows that run along K, with strides in elements."""
-
-    rows: int
-    row_stride: int
-    k_stride: int
-    batch_strides: tuple[int, ...]
-    aligned: bool
-    """Whether it starts a whole number of vectors into its storage."""
-
-    @property
-    def across(self) -> bool:
-        """Whether neighbours in memory belong to different rows."""
-        return self.row_stride == 1 and self.k_stride != 1
 
 
 class Problem(NamedTuple):
@@ -52,25 +34,6 @@ class Problem(NamedTuple):
     def longest(self) -> int:
         return max(self.matrices, self.a.rows, self.b.rows, self.k)
 
-    def own_batch(self, operand: Operand) -> tuple[int, ...]:
-        """The batch's sizes, with 1 where the operand is broadcast."""
-        return tuple(
-            size if stride else 1 for size, stride in zip(self.batch, operand.batch_strides, strict=True)
-        )
-
-    def vectorised(self, operand: Operand) -> bool:
-        """Whether the operand can be read a vector at a time."""
-        if operand.across:
-            counts = (operand.rows, operand.k_stride)
-        else:
-            counts = (self.k, operand.row_stride) if operand.k_stride == 1 else (1, 1)
-        return operand.aligned and gcd(VECTOR, *counts, *operand.batch_strides) == VECTOR
-
-    def describable(self, operand: Operand) -> bool:
-        """Whether the copy engine can read the operand as it lies, by a descriptor of three dimensions."""
-        length, stride = (operand.rows, operand.k_stride) if operand.across else (self.k, operand.row_stride)
-        return len(self.batch) == 1 and self.vectorised(operand) and stride >= length
-
     @property
     def interleaved(self) -> tuple[int, ...]:
         """Which operands, 0 for A and 1 for B, have the batch and no other dimension contiguous."""
@@ -88,12 +51,27 @@ class Problem(NamedTuple):
         )
         return self._replace(a=a, b=b)
 
+    def rows(self, operand: Operand) -> int:
+        """Over the whole batch. A matrix that is broadcast counts once."""
+        return prod(operand.own_batch(self.batch)) * operand.rows
+
     def elements(self, operand: Operand) -> int:
-        return prod(self.own_batch(operand)) * operand.rows * self.k
+        return self.rows(operand) * self.k
+
+
+class Addition(NamedTuple):
+    """For alpha * a @ b + beta * bias. Alpha is not zero, and the bias broadcasts to the result."""
+
+    bias: Tensor | None = None
+    alpha: float = 1.0
+    beta: float = 1.0
+
+
+NO_ADDITION = Addition()
 
 
 class Epilogue(NamedTuple):
-    """What is done to the product on its way out: alpha * product + beta * bias."""
+    """An `Addition` as the kernels are compiled for it."""
 
     bias_strides: tuple[int, ...] | None = None
     """From matrix to matrix, row to row and column to column of the problem. None for no bias."""
@@ -102,7 +80,7 @@ class Epilogue(NamedTuple):
     """Whether alpha or beta is other than 1."""
 
 
-class Layout(NamedTuple):
+class Strided(NamedTuple):
     """All that a plan needs of a tensor."""
 
     shape: tuple[int, ...]
@@ -110,24 +88,12 @@ class Layout(NamedTuple):
     aligned: bool = True
 
 
-def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
-
-
-def broadcast_batch(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...] | None:
-    """The sizes to which these broadcast, or None."""
-    pairs = list(zip_longest(reversed(a), reversed(b), fillvalue=1))
-    if any(x != y and 1 not in (x, y) for x, y in pairs):
-        return None
-    return tuple(y if x == 1 else x for x, y in reversed(pairs))
-
-
-def describe(a: Layout, b: Layout) -> Problem:
+def describe(a: Strided, b: Strided) -> Problem:
     """The problem a @ b, with as few batch dimensions as its strides allow without a copy."""
     if len(a.shape) == 1:
-        a = Layout((1, *a.shape), (0, *a.strides), a.aligned)
+        a = Strided((1, *a.shape), (0, *a.strides), a.aligned)
     if len(b.shape) == 1:
-        b = Layout((*b.shape, 1), (*b.strides, 0), b.aligned)
+        b = Strided((*b.shape, 1), (*b.strides, 0), b.aligned)
     sizes = broadcast_batch(a.shape[:-2], b.shape[:-2]) or ()
     axes: list[tuple[int, int, int]] = []
     for size, a_stride, b_stride in zip(
@@ -159,7 +125,7 @@ def describe(a: Layout, b: Layout) -> Problem:
     )
 
 
-def _batch_strides(layout: Layout, sizes: tuple[int, ...]) -> tuple[int, ...]:
+def _batch_strides(layout: Strided, sizes: tuple[int, ...]) -> tuple[int, ...]:
     own = (
         stride if size != 1 else 0 for size, stride in zip(layout.shape[:-2], layout.strides, strict=False)
     )

@@ -1,75 +1,73 @@
-"""Every scheme in plain PyTorch operations, for devices that run no kernels.
+"""Products in PyTorch operations: each scheme, for devices that run no kernels, and the float64 judge."""
 
-Scales, pieces and guard are the kernels'. The sums are taken in float64, which none of PyTorch's settings
-coarsen, so the result shows a scheme's own error without that of a matrix unit.
-"""
-
-from typing import NamedTuple
+from math import ceil
 
 import torch
 from torch import Tensor
 
-from dotwise.numerics.bounds import guard_share
-from dotwise.numerics.schemes import MAX_SHIFT, NEAR_OVERFLOW, ROW_TOP, Format, Rounding, Scheme
+from dotwise.numerics.bounds import U, underflow_bound
+from dotwise.numerics.judge import Judge, widened
+from dotwise.numerics.schemes import FP32, Scheme
+from dotwise.ops.gemm.arguments import result_shape
+from dotwise.ops.gemm.problem import Addition
+from dotwise.split import host
 
 
-class Rows(NamedTuple):
-    """An operand that is split along its last dimension. All but `pieces` have one value to a row."""
+def multiply(a: Tensor, b: Tensor, scheme: Scheme, alpha: float = 1.0) -> Tensor:
+    """alpha * a @ b for float32 tensors of two or more dimensions.
 
-    pieces: list[Tensor]
-    scale: Tensor
-    faint: Tensor
-    terms: Tensor
-    finite: Tensor
-    weight: Tensor
+    Scales, pieces and guard are the kernels'. The sums are taken in float64, which none of PyTorch's settings
+    coarsen, so the result shows a scheme's own error without that of a matrix unit.
+    """
+    wide = _by_pieces(a, b, scheme) if scheme.pieces else a.double() @ b.double()
+    product = wide.float()
+    if alpha == 1:
+        return product
+    # On a CPU, PyTorch lets alpha bring a product back into range.
+    in_range = product.isfinite() & (product.abs() >= 2.0**FP32.min_exponent)
+    return torch.where(in_range, product * alpha, (wide * alpha).float())
 
 
-def multiply(a: Tensor, b: Tensor, scheme: Scheme) -> Tensor:
-    """a @ b for float32 tensors of two or more dimensions."""
-    if not scheme.pieces:
-        return _in_float64(a, b)
-    x, y = split(a, scheme), split(b.mT, scheme)
-    total = x.pieces[0] @ y.pieces[0].mT
+def judge_product(
+    a: Tensor, b: Tensor, addition: Addition, rows: int | None = None, matrices: int | None = None
+) -> Judge:
+    """Of alpha * a @ b + beta * bias, for two or more dimensions: whole, or a sample of it.
+
+    The rows are drawn at random, so that they follow no pattern of the data's. The matrices are evenly spread
+    over the first dimension.
+    """
+    (bias, alpha, beta), shape = addition, result_shape(a.shape, b.shape)
+    order = torch.randperm(shape[-2], generator=torch.Generator().manual_seed(0), device="cpu")
+    chosen = order[:rows].to(a.device)
+    spread = slice(None, None, ceil(shape[0] / matrices) if matrices and len(shape) > 2 else 1)
+
+    def of_batch(x: Tensor) -> Tensor:
+        return x[spread] if x.ndim == len(shape) else x
+
+    def pick(result: Tensor) -> Tensor:
+        return of_batch(result.reshape(shape))[..., chosen, :]
+
+    k = a.shape[-1] * (1 + a.is_complex())
+    x, y = widened(of_batch(a)[..., chosen, :]), widened(of_batch(b))
+    exact, size = x @ y, x.abs() @ y.abs()
+    slack, comparable = size.new_tensor(underflow_bound(k)), size.float().isfinite()
+    if bias is not None or alpha != 1:
+        added = exact.new_zeros(()) if bias is None else beta * widened(pick(bias.expand(shape)))
+        exact, size = alpha * exact + added, abs(alpha) * size * (1 + 3 * U)
+        # Each term meets up to three roundings: of its factor, of the product with that, and of the sum.
+        slack = max(abs(alpha), 1) * slack * (1 + 3 * U) + 3 * U * (size + added.abs()) + underflow_bound(2)
+        comparable &= (size + added.abs()).float().isfinite()
+    return Judge(exact, size, slack, comparable, pick)
+
+
+def _by_pieces(a: Tensor, b: Tensor, scheme: Scheme) -> Tensor:
+    k = a.shape[-1]
+    x, y = host.row_statistics(a, scheme, k), host.row_statistics(b.mT, scheme, k)
+    rows, columns = host.cut(a, x.shift, scheme), host.cut(b.mT, y.shift, scheme)
+    total = rows[0] @ columns[0].mT
     for i, j in scheme.corrections:
-        total += x.pieces[i] @ y.pieces[j].mT
-    result = (total / (x.scale * y.scale.mT)).float()
-
-    faint = x.faint.double().minimum(y.weight.mT) + y.faint.mT.double().minimum(x.weight)
-    loss = scheme.loss * faint * ((x.terms > 0) & (y.terms.mT > 0))
-    sound = loss <= total.abs() * guard_share(a.shape[-1])
-    sound &= x.finite & y.finite.mT & (result.abs() < NEAR_OVERFLOW)
-    if scheme.exact_single_terms:
-        sound &= (x.terms != 1) & (y.terms.mT != 1)
-    return result if sound.all() else torch.where(sound, result, _in_float64(a, b))
-
-
-def split(x: Tensor, scheme: Scheme) -> Rows:
-    top = x.abs().amax(-1, keepdim=True)
-    scale = torch.exp2((ROW_TOP - torch.frexp(top).exponent).clamp(max=MAX_SHIFT).double())
-    rest = x * scale.float()
-    nonzero = x != 0
-    faint = (nonzero & (rest.abs() < scheme.faint)).sum(-1, keepdim=True)
-    total = (rest.abs().floor().double() + 1).sum(-1, keepdim=True)
-    weight = torch.where(faint > 0, total // 2**ROW_TOP + 1, torch.inf)
-    pieces = []
-    for index, rounding in enumerate(scheme.roundings):
-        piece = round_to(rest, scheme.format, rounding)
-        pieces.append(piece.double() / scheme.lift**index)
-        rest = (rest - piece) * scheme.lift
-    return Rows(pieces, scale, faint, nonzero.sum(-1, keepdim=True), top.isfinite(), weight)
-
-
-def round_to(x: Tensor, format: Format, rounding: Rounding) -> Tensor:
-    """Finite float32 values rounded to the format, still as float32."""
-    if format.narrow:
-        return x.half().float()
-    return format.round_bits(x.view(torch.int32), rounding).view(torch.float32)
-
-
-def _in_float64(a: Tensor, b: Tensor) -> Tensor:
-    return (a.double() @ b.double()).float()
-
-
-def widened(x: Tensor) -> Tensor:
-    """In float64, or complex128."""
-    return x.to(torch.promote_types(x.dtype, torch.float64))
+        total += rows[i] @ columns[j].mT
+    total /= host.power_of_two(x.shift).double() * host.power_of_two(y.columns.shift).double()
+    # Float64 holds a single term exactly, so that too is rounded once.
+    again = torch.logical_or(*host.judge_elements(total.float(), x, y.columns, k, scheme))
+    return torch.where(again, a.double() @ b.double(), total) if again.any() else total

@@ -1,14 +1,18 @@
-"""Who computes a product, and why: PyTorch's kernel, ours, or the scheme spelt out in PyTorch operations."""
+"""Who computes a product, and why. Rules on numbers alone, so every card can be described."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from math import inf
-from typing import Literal, NamedTuple
+from typing import Any
 
 from dotwise.hardware import Gpu
 from dotwise.numerics.schemes import IEEE, SCHEMES, Level, Scheme
+from dotwise.ops import base
 from dotwise.ops.gemm import cost
-from dotwise.ops.gemm.plan import FMA, Plan, fast_plans, fixed_plan, with_slices
+from dotwise.ops.gemm.plan import FMA, Plan, Split, fast_plans, fixed_plans, with_slices, without_gluon
 from dotwise.ops.gemm.problem import MAX_DIMENSION, Problem
+from dotwise.runtime.cost import TWO_LAUNCHES
+from dotwise.runtime.machine import Machine
 
 MIN_K = 128
 """The bound allows 64, but below this PyTorch's kernel is about as accurate in practice, or more so."""
@@ -17,31 +21,37 @@ MIN_FLOPS = 2**29
 """Under this, PyTorch is done before our kernels would be launched, or is bound by memory."""
 
 COPY_FLOPS = 2**29
-
-
-class Machine(NamedTuple):
-    """What a device offers."""
-
-    name: str
-    gpu: Gpu | None
-    """None where the kernels do not run."""
-    obstacle: str = ""
-    """Why they do not."""
-    float64: bool = True
-    detour: float = 0.0
-    """Seconds that a call would spend on its way to our kernels, beyond what `matmul` does."""
+"""From here up, the kernel of `ieee` gains more from a contiguous B than the copy costs."""
 
 
 @dataclass(frozen=True)
-class Route:
-    engine: Literal["torch", "triton", "reference"]
-    reason: str
-    scheme: Scheme | None = None
+class Route(base.Route):
     plan: Plan | None = None
+    problem: Problem | None = None
+    """None for what is not dense float32 or complex64. A complex product has that of its real form."""
     copy_b: bool = False
     """Whether it pays to make B contiguous first."""
     rival: float = inf
     """The estimate for PyTorch's kernel that a level's plan had to beat."""
+    shape: tuple[int, ...] = ()
+    """Of the result."""
+    mirrored: "Route | None" = None
+    """What to do instead if B turns out to be A's own transpose, and there is no bias."""
+    request: Any = None
+    """The `lookup.Request` that this answers."""
+    pipelines: dict[tuple, Callable] = field(default_factory=dict, init=False, compare=False)
+    """Those that have been built for it."""
+
+    def again(self, short_of_memory: bool) -> "Route":
+        return self.request.changed(short_of_memory=short_of_memory)
+
+    def at(self, a_address: int, b_address: int, biased: bool = False) -> "Route":
+        """For operands that start there."""
+        route = self
+        # A storage from another library may itself be out of line, which its offset does not show.
+        if (a_address | b_address) % 16 and self.plan and self.plan.describes_operands:
+            route = self.request.at(a_address, b_address) or self
+        return (a_address == b_address and not biased and route.mirrored) or route
 
 
 def route_scheme(problem: Problem, scheme: Scheme, machine: Machine) -> Route:
@@ -56,88 +66,126 @@ def route_scheme(problem: Problem, scheme: Scheme, machine: Machine) -> Route:
             f"scheme {scheme.name!r} cannot run on {machine.name} ({target.name}); use a level or {usable}"
         )
     if not problem.flops:
-        return Route("torch", "there is nothing to multiply")
+        return Route(scheme, machine, "torch", "there is nothing to multiply", problem=problem)
     if machine.gpu is None:
-        return Route("reference", f"the scheme was named, and {machine.obstacle}", scheme)
+        why = f"the scheme was named, and {machine.obstacle}"
+        return Route(scheme, machine, "reference", why, scheme, problem=problem)
     if problem.longest > MAX_DIMENSION:
         raise ValueError(
             f"a dimension of {problem.longest} is too long for a scheme; the limit is {MAX_DIMENSION}"
         )
-    plan = fixed_plan(scheme, machine.gpu.target)
-    plan = replace(plan, gathered=problem.interleaved) if scheme.pieces else plan
-    return _on_kernels(problem, plan, "the scheme was named")
+    plans = fixed_plans(scheme, _usable_gpu(problem, scheme, machine).target)
+    if scheme.pieces:
+        plans = [replace(plan, gathered=problem.interleaved) for plan in plans] + plans
+    if not (working := _working(plans, machine)):
+        causes = "; ".join(dict.fromkeys(str(machine.barring(plan.kernels)) for plan in plans))
+        raise RuntimeError(f"scheme {scheme.name!r} has no kernel that works on {machine.name}: {causes}")
+    return _on_kernels(
+        scheme, machine, problem, working[0], "the scheme was named" + _barred(plans[0], machine)
+    )
 
 
 def route_level(problem: Problem, level: Level, machine: Machine, setting: str, torch_will_do: bool) -> Route:
     """`setting` is PyTorch's own, and `torch_will_do` whether its kernel keeps the promise under it."""
     if not problem.flops:
-        return Route("torch", "there is nothing to multiply")
+        return Route(level, machine, "torch", "there is nothing to multiply", problem=problem)
     gpu = machine.gpu if problem.longest <= MAX_DIMENSION else None
+    coarse = (
+        "" if torch_will_do else f"; PyTorch is set to {setting!r}, which is too coarse for {level.name!r}"
+    )
     if gpu is None:
         why = machine.obstacle or "a dimension is too long for the kernels"
+    elif machine.short_of_memory:
+        why = base.OUT_OF_MEMORY
     elif gpu.target.rates is None:
         why = f"the hardware table does not say that splitting pays on this {gpu.target.name} card"
     elif problem.k < MIN_K:
         why = f"K = {problem.k} is under {MIN_K}, where splitting would cost accuracy"
     else:
-        theirs = cost.torch_time(
-            problem, gpu.target.rates, gpu.processors, tf32=torch_will_do and setting != "ieee"
-        )
-        if torch_will_do and (theirs <= cost.LAUNCHES + machine.detour or problem.flops < MIN_FLOPS):
-            return Route("torch", "PyTorch is done before our kernels would be launched")
-        # PyTorch copies an interleaved operand too, and more slowly, so neither copy is counted.
-        times = _ranked(problem.gathered(problem.interleaved), level.fast, gpu, machine.detour)
-        best = next(iter(times))
-        why = f"{level.fast.name} is estimated at {times[best] * 1e6:.0f} us"
-        why += f" and PyTorch at {theirs * 1e6:.0f} us" if torch_will_do else _too_coarse(setting, level)
-        if times[best] < theirs or not torch_will_do:
-            plain = next(plan for plan in times if not plan.fused)
-            best, plain = (replace(plan, gathered=problem.interleaved) for plan in (best, plain))
-            route = _on_kernels(problem, replace(best, fallback=plain) if best.fused else best, why)
-            return replace(route, rival=theirs) if torch_will_do else route
+        theirs = inf
+        if torch_will_do:
+            theirs = cost.torch_time(problem, gpu.target.rates, gpu.processors, tf32=setting != "ieee")
+        plan, why = _race(problem, level.fast, machine, theirs)
+        if plan is not None:
+            return replace(_on_kernels(level, machine, problem, plan, why + coarse), rival=theirs)
 
     if torch_will_do:
-        return Route("torch", why)
-    why += _too_coarse(setting, level)
-    if gpu is not None:
-        plans = with_slices(FMA, problem, gpu)
-        plan = next((each for each in plans if each.tiles(problem) * each.slices >= gpu.processors), FMA)
-        return _on_kernels(problem, plan, why)
+        return Route(level, machine, "torch", why, problem=problem)
+    if gpu is not None and (plans := _working(with_slices(FMA, problem, gpu), machine)):
+        filling = (each for each in plans if each.tiles(problem) * each.slices >= gpu.processors)
+        plan = plans[0] if machine.short_of_memory else next(filling, plans[0])
+        return _on_kernels(level, machine, problem, plan, why + coarse)
     if not machine.float64:
-        raise ValueError(f"level {level.name!r} cannot be met on {machine.name}, which lacks float64: {why}")
-    return Route("reference", why, IEEE)
+        raise ValueError(
+            f"level {level.name!r} cannot be met on {machine.name}, which lacks float64: {why}{coarse}"
+        )
+    return Route(level, machine, "reference", why + _barred(FMA, machine) + coarse, IEEE, problem=problem)
 
 
-def route_mirrored(problem: Problem, route: Route, machine: Machine) -> Route | None:
+def route_mirrored(route: Route) -> Route | None:
     """A level's route for the case that B is A's transpose, if their shapes and strides allow that."""
-    gpu, plan = machine.gpu, route.plan
-    if (
-        problem.a != problem.b
-        or not (plan and plan.scheme.pieces and gpu and gpu.target.rates)
-        or plan.gathered
-    ):
+    problem, plan = route.problem, route.plan
+    if not (problem and problem.a == problem.b and plan and plan.scheme.pieces and not plan.gathered):
         return None
-    times = _ranked(problem, plan.scheme, gpu, machine.detour, mirrored=True)
-    best = next(iter(times))
+    times = _estimates(problem, plan.scheme, route.machine, mirrored=True)
+    best = next(iter(_working(times, route.machine)), None)
     # A triangle needs the split pass, which a small result of a long K may not be worth.
-    return replace(route, plan=best) if times[best] < route.rival else None
+    return replace(route, plan=best) if best and times[best] < route.rival else None
 
 
-def _ranked(
-    problem: Problem, scheme: Scheme, gpu: Gpu, detour: float, mirrored: bool = False
+def _race(problem: Problem, scheme: Scheme, machine: Machine, theirs: float) -> tuple[Plan | None, str]:
+    """The fastest plan that works, if it takes less than PyTorch's estimate, and the reason either way."""
+    if theirs < inf and (theirs <= TWO_LAUNCHES + machine.detour or problem.flops < MIN_FLOPS):
+        return None, "PyTorch is done before our kernels would be launched"
+    times = _estimates(problem, scheme, machine)
+    best, without = next(iter(_working(times, machine)), None), _barred(next(iter(times)), machine)
+    if best is None:
+        return None, f"no kernel of {scheme.name} works{without}"
+    why = f"{scheme.name} is estimated at {times[best] * 1e6:.0f} us"
+    why += f" and PyTorch at {theirs * 1e6:.0f} us" if theirs < inf else ""
+    return best if times[best] < theirs else None, why + without
+
+
+def _estimates(
+    problem: Problem, scheme: Scheme, machine: Machine, mirrored: bool = False
 ) -> dict[Plan, float]:
-    """A level's plans and their estimates, the fastest first."""
+    """A level's plans and their seconds, the fastest first."""
+    # PyTorch copies an interleaved operand too, and more slowly, so neither copy is counted.
+    gathered, gpu = problem.interleaved, _usable_gpu(problem, scheme, machine)
+    problem = problem.gathered(gathered)
     assert gpu.target.rates is not None
-    plans = fast_plans(problem, scheme, gpu, mirrored)
-    times = {plan: cost.plan_time(problem, plan, gpu.target.rates, gpu.processors) + detour for plan in plans}
-    return dict(sorted(times.items(), key=lambda each: each[1]))
+    plans = list(fast_plans(problem, scheme, gpu, mirrored))
+    # The plain kernel of large tiles is only there to stand in for the warp-specialised one.
+    if machine.barring(replace(plans[0], gathered=gathered).kernels):
+        plans += fast_plans(problem, scheme, replace(gpu, target=without_gluon(gpu.target)), mirrored)
+    times = {plan: cost.plan_time(problem, plan, gpu.target.rates, gpu.processors) for plan in plans}
+    ranked = sorted(times, key=times.__getitem__)
+    return {replace(plan, gathered=gathered): times[plan] + machine.detour for plan in ranked}
 
 
-def _on_kernels(problem: Problem, plan: Plan, reason: str) -> Route:
+def _usable_gpu(problem: Problem, scheme: Scheme, machine: Machine) -> Gpu:
+    """The card, less the features that this call cannot use."""
+    assert machine.gpu is not None
+    target = machine.gpu.target
+    # A descriptor's coordinates have 32 bits.
+    if scheme.pieces * (problem.rows(problem.a) + problem.rows(problem.b)) >= 2**31:
+        target = without_gluon(replace(target, descriptors=False))
+    return replace(machine.gpu, target=target if machine.gluon else without_gluon(target))
+
+
+def _working(plans: Iterable[Plan], machine: Machine) -> list[Plan]:
+    return [plan for plan in plans if not (machine.failures and machine.barring(plan.kernels))]
+
+
+def _barred(plan: Plan, machine: Machine) -> str:
+    """What a reason adds if this plan, which would have been chosen, cannot run."""
+    failure = machine.barring(plan.kernels)
+    return f"; {failure}" if failure else ""
+
+
+def _on_kernels(precision: Level | Scheme, machine: Machine, problem: Problem, plan: Plan, why: str) -> Route:
     # Triton's FMA dot runs at a third of its speed on a transposed B, for bank conflicts.
-    copy_b = plan.family == "fma" and problem.b.k_stride == 1 and problem.flops > COPY_FLOPS
-    return Route("triton", reason, plan.scheme, plan, copy_b)
-
-
-def _too_coarse(setting: str, level: Level) -> str:
-    return f"; PyTorch is set to {setting!r}, which is too coarse for {level.name!r}"
+    copy_b = plan.split is Split.NONE and problem.b.k_stride == 1 and problem.flops > COPY_FLOPS
+    return Route(
+        precision, machine, "triton", why, plan.scheme, plan, problem, copy_b and not machine.short_of_memory
+    )

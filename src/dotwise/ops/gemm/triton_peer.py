@@ -16,7 +16,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from dotwise.language import tl_dot
 from dotwise.ops.gemm.plan import Tile
-from dotwise.ops.gemm.problem import VECTOR
+from dotwise.split.operand import VECTOR
 from dotwise.split.output import Output, find_tile
 
 TILES = (Tile(128, 128, 64, 8, 2), Tile(128, 128, 32, 8, 3), Tile(128, 64, 32, 4, 3), Tile(64, 64, 32, 4, 3))

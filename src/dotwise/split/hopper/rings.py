@@ -6,6 +6,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
+REGISTERS = 168
+"""For each thread of three groups of four warps. The fetching group hands most of its share to the others."""
+
 start_loading = getattr(tma, "async_load", tma.async_copy_global_to_shared)
 
 
@@ -15,6 +18,11 @@ class Ring(NamedTuple):
     blocks: Any
     full: Any
     free: Any
+
+
+def block_layout(block: tuple[int, ...], element: str) -> Any:
+    """Of a descriptor's block in shared memory."""
+    return gl.NVMMASharedLayout.get_default_for(list(block), gl.dtype(element))
 
 
 @gluon.jit

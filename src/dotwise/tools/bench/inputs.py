@@ -8,8 +8,9 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from dotwise.ops.base import Case
 from dotwise.ops.gemm.arguments import as_matrices, result_shape
-from dotwise.tools.bench.cases import Case, Pair
+from dotwise.ops.gemm.cases import Pair
 
 _NAMING = "name each pair a and b, or NAME.a and NAME.b"
 
@@ -59,12 +60,26 @@ def _case(prefix: str, tensors: dict[str, Tensor], default_name: str) -> Case:
             raise ValueError(f"{name!r} is {x.dtype}, not floating point")
         if not x.numel():
             raise ValueError(f"{name!r} is empty: its shape is {tuple(x.shape)}")
+        _check_range(name, x)
     try:
         result_shape(a.shape, b.shape)
     except ValueError as error:
         raise ValueError(f"{prefix + 'a'!r} and {prefix + 'b'!r}: {error}") from error
     converted = "" if a.dtype == b.dtype == torch.float32 else " (as float32)"
     return Case((prefix[:-1] or default_name) + converted, partial(_move, *as_matrices(a, b)))
+
+
+def _check_range(name: str, x: Tensor) -> None:
+    """Converting it must neither make Inf of a number nor leave nothing but zeros."""
+    largest = x.double().nan_to_num(0, 0, 0).abs().max()
+    if largest.float().isinf():
+        raise ValueError(
+            f"{name!r} holds values up to {largest:.3g}, which overflow float32; scale them down"
+        )
+    if largest and not largest.float():
+        raise ValueError(
+            f"{name!r} holds no value over {largest:.3g}, so all underflow in float32; scale them up"
+        )
 
 
 def _move(a: Tensor, b: Tensor, device: torch.device) -> Pair:

@@ -11,7 +11,8 @@ from math import isfinite
 import torch
 from torch import Tensor, nn
 
-from dotwise.override.switch import enabled
+from dotwise.numerics.judge import normwise
+from dotwise.override.scopes import enabled
 from dotwise.tools.bench.clock import alternate, torch_set_to
 from dotwise.tools.bench.models import MODELS, Program
 
@@ -132,6 +133,5 @@ def _evaluate(
 def _distance(found: list[Tensor], exact: list[Tensor]) -> float | None:
     if not exact:
         return None
-    difference = torch.stack([(x - y).norm() for x, y in zip(found, exact, strict=True)]).norm()
-    error = (difference / torch.stack([y.norm() for y in exact]).norm()).item()
+    error = normwise(found, exact)
     return error if isfinite(error) else None

@@ -63,10 +63,18 @@ def _obstacle() -> str | None:
     return toolchain.triton_shortfall() if torch.cuda.is_available() else "PyTorch finds no CUDA or ROCm GPU"
 
 
+def _any_routed(ledger: Ledger) -> bool:
+    return any(kind.route not in (PYTORCH, OUT_OF_REACH) for kind in ledger.rows)
+
+
 def _verdict(ledger: Ledger) -> str:
     count = sum(len(tally.samples) for tally in ledger.rows.values())
     if failed := failures(ledger):
         return f"FAILED: outside the error bound at {', '.join(kind.shape for kind in failed)}."
     if not count:
-        return "No call was routed, so none was checked."
+        return (
+            "No routed call had a finite result to check."
+            if _any_routed(ledger)
+            else "No call was routed, so none was checked."
+        )
     return f"Checked against float64: {count} of the routed calls, all within the bound. Errors are normwise."

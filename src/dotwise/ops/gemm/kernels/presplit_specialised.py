@@ -4,15 +4,12 @@ A program stays on its processor and takes tile after tile, so the next tile's p
 result is stored. The arithmetic is that of `presplit`, bit for bit.
 """
 
-from typing import Any
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from dotwise.ops.gemm.kernels.metadata import describe_product
-from dotwise.runtime.launch import Descriptor
 from dotwise.split.addressing import Extent, Workspace, row_offset, slice_depth, wait_for_earlier_launch
 from dotwise.split.hopper.rings import (
     Ring,
@@ -27,13 +24,7 @@ from dotwise.split.output import Output, find_tile, open_tile
 from dotwise.split.pieces import unscale
 from dotwise.split.statistics import FIELDS, load_shifts
 
-REGISTERS = 168
-"""For each thread of three groups of four warps. The fetching group hands most of its share to the others."""
 FETCHER_REGISTERS = gl.constexpr(40)
-
-
-def shared_layout(descriptor: Descriptor) -> Any:
-    return gl.NVMMASharedLayout.get_default_for(list(descriptor.block), gl.dtype(descriptor.element))
 
 
 @gluon.jit

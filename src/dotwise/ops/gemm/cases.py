@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor
+
+from dotwise.ops.base import Case
 
 Pair = tuple[Tensor, Tensor]
 
@@ -35,12 +36,6 @@ DATA: dict[str, Callable[[Tensor, Tensor], Pair]] = {
     "hostile": _hostile,
 }
 """Each makes its operands from two of standard normal values, and keeps their strides."""
-
-
-@dataclass(frozen=True)
-class Case:
-    name: str
-    load: Callable[[torch.device], Pair]
 
 
 def synthetic(shape: str, data: str = "normal") -> list[Case]:
@@ -85,7 +80,7 @@ WORKLOAD = (
 )
 """Layers of a language model and their weight gradients, pair features of a protein model, an odd size."""
 
-SUITES = {
+_SHAPES = {
     "square": [(f"{n}x{n}x{n}", "normal") for n in (2048, 4096, 8192)],
     "workload": [(shape, "normal") for shape in WORKLOAD],
     "data": [("4096x4096x4096", data) for data in DATA if data != "normal"],
@@ -96,7 +91,8 @@ SUITES = {
 }
 
 
-def suite(name: str) -> list[Case]:
-    if name not in SUITES:
-        raise ValueError(f"unknown suite {name!r}; use one of {', '.join(SUITES)}")
-    return [case for shape, data in SUITES[name] for case in synthetic(shape, data)]
+def _suite(name: str) -> list[Case]:
+    return [case for shape, data in _SHAPES[name] for case in synthetic(shape, data)]
+
+
+SUITES = {name: partial(_suite, name) for name in _SHAPES}

@@ -1,7 +1,6 @@
 """The ways to multiply float32 matrices that exist on a device."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -9,34 +8,23 @@ from torch import Tensor
 
 from dotwise.hardware import devices, toolchain
 from dotwise.numerics.schemes import BF16, TF32
+from dotwise.ops.base import Contender
 from dotwise.ops.gemm.api import matmul
 
 Run = Callable[[], Tensor]
 
 
-@dataclass(frozen=True)
-class Contender:
-    name: str
-    prepare: Callable[[Tensor, Tensor], Run]
-    setting: str = "highest"
-    """PyTorch's matmul precision while it runs."""
-    complex: bool = True
-    """Whether it takes complex operands too."""
-
-
 def contenders(device: torch.device, level: str = "highest", peers: bool = True) -> list[Contender]:
     """PyTorch's float32 comes first: it is the baseline. The `peers` are Triton's own split modes."""
     found = [Contender("PyTorch float32", partial(partial, torch.matmul))]
-    unit = devices.describe_gpu(device).target.unit if device.type == "cuda" else None
+    unit = devices.matrix_unit(device)
     formats = unit.formats if unit else ()
     if TF32 in formats:
         found.append(Contender("PyTorch TF32", partial(partial, torch.matmul), "high"))
     if peers and not toolchain.triton_shortfall():
         modes = {"tf32x3": TF32 in formats and not torch.version.hip, "bf16x6": BF16 in formats}
         found += [
-            Contender(f"Triton {mode}", partial(_triton, mode), complex=False)
-            for mode, exists in modes.items()
-            if exists
+            Contender(f"Triton {mode}", partial(_triton, mode)) for mode, exists in modes.items() if exists
         ]
     found.append(Contender("dotwise", lambda a, b: partial(matmul, a, b, precision=level), level))
     if device.type == "cpu" and not toolchain.interpreting():
@@ -44,9 +32,11 @@ def contenders(device: torch.device, level: str = "highest", peers: bool = True)
     return found
 
 
-def _triton(mode: str, a: Tensor, b: Tensor) -> Run:
+def _triton(mode: str, a: Tensor, b: Tensor) -> Run | None:
     from dotwise.ops.gemm import triton_peer
 
+    if a.is_complex():
+        return None
     if b.ndim == 2:
         a = a.flatten(0, -2)
     batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])

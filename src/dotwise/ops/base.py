@@ -1,0 +1,187 @@
+"""What an operator gives, so that the drop-in, the report, `explain` and `dotwise bench` can serve it.
+
+A call is routed, and then run by `follow`, which routes it again if a kernel fails.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from dotwise.numerics.judge import Judge
+from dotwise.numerics.schemes import Level, Scheme
+from dotwise.runtime import fallback
+from dotwise.runtime.machine import Machine
+from dotwise.runtime.settings import setting_in_force
+
+_Route = TypeVar("_Route", bound="Route")
+
+OUT_OF_MEMORY = "the pieces did not fit in memory"
+"""The reason of a route that is `short_of_memory`."""
+
+
+@dataclass(frozen=True)
+class Route(ABC):
+    """Who runs a call, and why."""
+
+    precision: Level | Scheme
+    machine: Machine
+    engine: Literal["torch", "triton", "reference"]
+    """PyTorch's kernel, ours, or the scheme spelt out in PyTorch operations."""
+    reason: str
+    scheme: Scheme | None = None
+    """None on PyTorch's kernel."""
+    plan: Any = None
+    """The kernels and their tiles, which `explain` prints. None unless the engine is "triton"."""
+
+    @abstractmethod
+    def again(self: _Route, short_of_memory: bool) -> _Route:
+        """The route of the same call, without the kernels that have been barred since."""
+
+
+class Call(ABC, Generic[_Route]):
+    """One call of an operator, with its arguments. `str` of it heads what `explain` prints."""
+
+    __slots__ = ()
+
+    sizes: str
+    """What its bound is relative to, as `explain` prints that."""
+    delegates = False
+    """Whether PyTorch's kernel makes further calls that the drop-in sees, which the report counts instead."""
+
+    @property
+    @abstractmethod
+    def label(self) -> str:
+        """Its shape, as the report lists it."""
+
+    @property
+    @abstractmethod
+    def flops(self) -> float: ...
+
+    def obstacle(self) -> str | None:
+        """Why it is PyTorch's at any precision, if it is. PyTorch then raises its own errors."""
+        return None
+
+    @abstractmethod
+    def route(self, precision: str | None) -> _Route: ...
+
+    @abstractmethod
+    def run(self, route: _Route) -> Any:
+        """By a route that is not PyTorch's. A failure leaves the arguments as they were."""
+
+    def finish(self, result: Any) -> Any:
+        """Any step after `run` that the bound does not cover, such as an activation."""
+        return result
+
+    def trace(self, precision: str | None) -> Any:
+        """The finished result in operators that a graph can hold. None leaves the call as it is."""
+        return None
+
+    @abstractmethod
+    def theirs(self) -> Any:
+        """What PyTorch's kernel gives in place of `run`, with no argument changed."""
+
+    @abstractmethod
+    def judge(self, quick: bool) -> Judge:
+        """The float64 reference, from the arguments as they are now. A `quick` one holds a small sample."""
+
+    @abstractmethod
+    def bound(self, route: _Route) -> float | None:
+        """Each element's greatest error, relative to the judge's `size`. None if nothing is promised."""
+
+    def floor(self, route: _Route) -> float | None:
+        """The least seconds that our kernels could take at the hardware table's rates, if it has any."""
+        return None
+
+
+class Taken(NamedTuple):
+    """An aten operator that the drop-in may take. Both functions get that operator's own arguments."""
+
+    parse: Callable[..., Call]
+    too_small: Callable[..., bool]
+    """A quick test, without the keyword arguments, that is true only of calls which no level routes."""
+
+
+class Counted(NamedTuple):
+    """A call that always stays PyTorch's, for the report."""
+
+    label: str
+    flops: float
+    why: str
+    out_of_reach: bool
+    """Whether it might gain from an operator that dotwise lacks."""
+
+
+@dataclass(frozen=True)
+class Case:
+    """Operands for the benchmark."""
+
+    name: str
+    load: Callable[[torch.device], tuple[Tensor, ...]]
+
+
+@dataclass(frozen=True)
+class Contender:
+    """One way to compute a case."""
+
+    name: str
+    prepare: Callable[..., Callable[[], Tensor] | None]
+    """From the operands, what to time. None if it cannot take them."""
+    setting: str = "highest"
+    """PyTorch's matmul precision while it runs."""
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    call: Callable[..., Call]
+    """Of a case's operands."""
+    suites: Mapping[str, Callable[[], list[Case]]]
+    contenders: Callable[[torch.device, str, bool], list[Contender]]
+    """For a device, a level and whether to add peers. PyTorch's float32 is first, and one is "dotwise"."""
+
+
+@dataclass(frozen=True)
+class Operator:
+    """All that the rest of dotwise knows of an operator. Aten's names are written as "mm" or "mm.out"."""
+
+    name: str
+    taken: Mapping[str, Taken] = field(default_factory=dict)
+    counted: Mapping[str, Callable[..., Counted]] = field(default_factory=dict)
+    """Each function gets PyTorch's result, and then the call's positional arguments."""
+    benchmark: Benchmark | None = None
+    setting: Callable[[str, str | None], str] = setting_in_force
+    """How PyTorch's own kernel would compute it, from the device's type and the precision that was named."""
+
+
+def follow(route: _Route, run: Callable[..., Any], *arguments: Any) -> tuple[_Route, Any]:
+    """`run(route, *arguments)`, and the route by which that succeeded. The result is None if it is PyTorch's.
+
+    A kernel that fails is barred, and the call is routed again. So is a level's that runs out of memory.
+    """
+    failures: list[fallback.Failure] = []
+    result, short_of_memory = None, False
+    while route.engine != "torch":
+        try:
+            result = run(route, *arguments)
+            break
+        except fallback.KernelError as error:
+            # A route that holds a barred kernel is a fault of ours, and would be taken for ever.
+            if fallback.is_strict() or route.machine.gpu is None or error.failure in failures:
+                raise
+            failures.append(error.failure)
+            fallback.bar(route.machine.gpu.target.name, error.failure)
+        except torch.OutOfMemoryError:
+            if fallback.is_strict() or short_of_memory or isinstance(route.precision, Scheme):
+                raise
+            short_of_memory = True
+        route = route.again(short_of_memory)
+    if failures:
+        fallback.warn_of(failures)
+    if short_of_memory:
+        fallback.warn_once(
+            "ran out of GPU memory, and takes a slower route at the same precision where it does"
+        )
+    return route, result

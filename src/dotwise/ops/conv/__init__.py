@@ -1,0 +1,1 @@
+"""Convolutions. They stay PyTorch's, and the report counts them."""

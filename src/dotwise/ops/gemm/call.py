@@ -1,0 +1,89 @@
+"""A product as the rest of dotwise sees any call."""
+
+from dataclasses import dataclass
+from math import prod
+
+import torch
+from torch import Tensor
+
+from dotwise.hardware import devices
+from dotwise.numerics.bounds import COMPLEX_FACTOR, relative_bound
+from dotwise.numerics.judge import Judge
+from dotwise.numerics.schemes import Level
+from dotwise.ops.base import Call
+from dotwise.ops.gemm import cost, pipeline
+from dotwise.ops.gemm.arguments import as_matrices, result_shape
+from dotwise.ops.gemm.lookup import find_route
+from dotwise.ops.gemm.problem import NO_ADDITION, Addition
+from dotwise.ops.gemm.reference import judge_product
+from dotwise.ops.gemm.route import Route
+from dotwise.runtime.compat import has_memory
+from dotwise.runtime.shapes import spelt
+
+QUICK_ROWS, QUICK_MATRICES = 64, 4
+JUDGED = 2**24
+"""About how many elements of a result a judge holds, unless it is quick."""
+
+
+@dataclass(slots=True)
+class Product(Call[Route]):
+    """a @ b, with the shapes of `torch.matmul`."""
+
+    a: Tensor
+    b: Tensor
+
+    sizes = "|a| @ |b|"
+
+    def __str__(self) -> str:
+        return f"{tuple(self.a.shape)} @ {tuple(self.b.shape)}, {self.a.dtype} on {self.a.device}"
+
+    @property
+    def label(self) -> str:
+        return spelt(self.extents())
+
+    @property
+    def flops(self) -> float:
+        return (8 if self.a.is_complex() else 2) * prod(self.extents())
+
+    def extents(self) -> tuple[int, ...]:
+        """The batch's sizes, and then M, N and K."""
+        return (*result_shape(self.a.shape, self.b.shape), self.a.shape[-1])
+
+    def factors(self) -> tuple[Tensor, Tensor]:
+        return self.a, self.b
+
+    def addition(self) -> Addition:
+        return NO_ADDITION
+
+    def route(self, precision: str | None) -> Route:
+        route = find_route(self.a, self.b, precision)
+        addressed = route.plan and all(map(has_memory, (self.a, self.b)))
+        return route.at(self.a.data_ptr(), self.b.data_ptr()) if addressed else route
+
+    def run(self, route: Route) -> Tensor:
+        return pipeline.run(route, self.a, self.b, NO_ADDITION, torch.float32, None)
+
+    def theirs(self) -> Tensor:
+        return torch.matmul(self.a, self.b)
+
+    def judge(self, quick: bool) -> Judge:
+        a, b = as_matrices(*self.factors())
+        if quick:
+            return judge_product(a, b, self.addition(), QUICK_ROWS, QUICK_MATRICES)
+        *batch, _, n = result_shape(a.shape, b.shape)
+        return judge_product(a, b, self.addition(), -(-JUDGED // (prod(batch) * n)))
+
+    def bound(self, route: Route) -> float | None:
+        if route.problem is None:
+            return None
+        promised = route.precision.promise if isinstance(route.precision, Level) else route.precision
+        bound = relative_bound(route.scheme or promised, route.problem.k, devices.matrix_unit(self.a.device))
+        return bound * COMPLEX_FACTOR if self.a.is_complex() else bound
+
+    def floor(self, route: Route) -> float | None:
+        gpu, scheme = route.machine.gpu, route.precision
+        if gpu is None or gpu.target.rates is None or route.problem is None:
+            return None
+        products = (scheme.fast if isinstance(scheme, Level) else scheme).products
+        share = 0.5 if route.plan and route.plan.mirrored else 1
+        return cost.floor(route.problem, share * products, gpu.target.rates, gpu.processors)

@@ -1,0 +1,9 @@
+"""The record of matrix products."""
+
+from dotwise.ops.base import Benchmark, Operator
+from dotwise.ops.gemm import aten, cases
+from dotwise.ops.gemm.call import Product
+from dotwise.ops.gemm.contenders import contenders
+
+PRODUCTS = Benchmark(Product, cases.SUITES, contenders)
+MATMUL = Operator("matmul", aten.TAKEN, aten.COUNTED, PRODUCTS)

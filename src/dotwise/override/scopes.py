@@ -1,0 +1,124 @@
+"""`enabled`: the drop-in for the length of a block, or of a function of any kind."""
+
+import inspect
+from collections.abc import AsyncGenerator, Callable, Generator
+from functools import wraps
+from types import coroutine
+from typing import Any, TypeVar
+
+import torch
+
+from dotwise.override import switch
+from dotwise.override.tracing import Rewriting
+from dotwise.runtime import compat
+
+_Function = TypeVar("_Function", bound=Callable)
+
+
+def enabled(precision: str | None = None) -> "Enabled":
+    """`enable` for the length of a `with` block or of a decorated function, and then as it was before.
+
+    A decorated generator or `async def` has it on while its body runs, and off while that is suspended.
+    """
+    switch.check(precision)
+    return Enabled(precision)
+
+
+class Enabled:
+    def __init__(self, precision: str | None) -> None:
+        self._precision = precision
+        self._scopes: list[switch.Scope] = []
+
+    def __enter__(self) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            _prepare_compiler()
+            _enter_in_graph(self._precision)
+        else:
+            self._scopes.append(switch.Scope(True, self._precision))
+            switch.push(self._scopes[-1:])
+
+    def __exit__(self, *_: object) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            _exit_in_graph()
+        else:
+            switch.pop([self._scopes.pop()])
+
+    def __call__(self, function: _Function) -> _Function:
+        precision = self._precision
+
+        def plain(*arguments: Any, **options: Any) -> Any:
+            with Enabled(precision):
+                return function(*arguments, **options)
+
+        def generator(*arguments: Any, **options: Any) -> Any:
+            return (yield from _in_steps(function(*arguments, **options), [switch.Scope(True, precision)]))
+
+        async def awaited(*arguments: Any, **options: Any) -> Any:
+            return await _in_steps(function(*arguments, **options), [switch.Scope(True, precision)])
+
+        async def async_generator(*arguments: Any, **options: Any) -> AsyncGenerator[Any, Any]:
+            body, scopes = function(*arguments, **options), [switch.Scope(True, precision)]
+            step = body.asend(None)
+            while True:
+                try:
+                    value = await _in_steps(step, scopes)
+                except StopAsyncIteration:
+                    return
+                try:
+                    given = yield value
+                    step = body.asend(given)
+                except BaseException as error:
+                    step = body.athrow(error)
+
+        kinds = {
+            inspect.isgeneratorfunction: generator,
+            inspect.iscoroutinefunction: awaited,
+            inspect.isasyncgenfunction: async_generator,
+        }
+        wrapper = next((each for is_kind, each in kinds.items() if is_kind(function)), plain)
+        return wraps(function)(wrapper)  # type: ignore[return-value]
+
+
+@coroutine
+def _in_steps(body: Any, scopes: list[switch.Scope]) -> Generator:
+    """Run a generator or a coroutine with these scopes, and any that it opens, in force at each step."""
+    resume, given = body.send, None
+    while True:
+        switch.push(scopes)
+        try:
+            value = resume(given)
+        except StopIteration as end:
+            return end.value
+        finally:
+            scopes[:] = switch.from_here_on(scopes[0])
+            switch.pop(scopes)
+        try:
+            resume, given = body.send, (yield value)
+        except BaseException as error:
+            resume, given = body.throw, error
+
+
+_in_graphs: list[Any] = []
+
+
+def _enter_in_graph(precision: str | None) -> None:
+    """The compiler's front end leaves this call in its graph, which is then traced, or run as it stands."""
+    if compat.recording_graph() or not compat.computing_shapes():
+        _in_graphs.append(Rewriting(precision) if compat.recording_graph() else Enabled(precision))
+        _in_graphs[-1].__enter__()
+
+
+def _exit_in_graph() -> None:
+    if compat.recording_graph() or not compat.computing_shapes():
+        _in_graphs.pop().__exit__(None, None, None)
+
+
+@compat.read_while_tracing
+def _prepare_compiler() -> None:
+    torch.compiler.allow_in_graph([_enter_in_graph, _exit_in_graph])
+
+
+if switch.HAS_DROP_IN:
+    # A block with a graph break runs uncompiled, and must then switch the real drop-in on.
+    compat.never_compile_alone(Enabled.__enter__)
+    compat.never_compile_alone(Enabled.__exit__)

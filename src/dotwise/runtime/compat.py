@@ -1,0 +1,159 @@
+"""Every private name of PyTorch's that dotwise uses, so that a new release of it is checked in one place.
+
+Many stand in for a public function that would take longer than a small product does.
+"""
+
+import ctypes
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+from torch.utils import _python_dispatch
+
+_Function = TypeVar("_Function", bound=Callable)
+
+# Settings.
+
+fp32_precision: Callable[[str, str], str] | None = getattr(torch._C, "_get_fp32_precision_getter", None)
+"""`torch.backends.<backend>.<operation>.fp32_precision`. None before PyTorch 2.9."""
+
+any_autocast = torch._C._is_any_autocast_enabled
+without_autocast = torch._C._DisableAutocast
+without_torch_function = torch._C.DisableTorchFunction
+
+# `at::NoTF32Guard::should_disable_tf32()` has no binding for Python.
+_guard = getattr(ctypes.PyDLL(torch._C.__file__), "_ZN2at11NoTF32Guard19should_disable_tf32Ev", None)
+SEES_TF32_SUSPENDED = _guard is not None
+if _guard is not None:
+    _guard.restype = ctypes.c_bool
+
+tf32_is_suspended: Callable[[], bool] = _guard or bool
+"""Whether this thread is inside an operator, such as `matrix_power`, in which PyTorch switches TF32 off."""
+
+# Devices and memory. A build for the CPU lacks those that need CUDA.
+
+exchange_device = torch.cuda._exchange_device
+restore_device = torch.cuda._maybe_exchange_device
+when_cuda_starts = torch.cuda._lazy_call
+raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+raw_allocate: Any = getattr(torch._C, "_cuda_cudaCachingAllocator_raw_alloc", None)
+raw_free: Any = getattr(torch._C, "_cuda_cudaCachingAllocator_raw_delete", None)
+
+
+def allocator(device: int) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
+    """Inductor's way to a new tensor on the current GPU, or for -1 on the CPU."""
+    return getattr(torch._C._dynamo.guards, f"_empty_strided_{'cuda' if device >= 0 else 'cpu'}")
+
+
+def cuda_has_started() -> bool:
+    """PyTorch calls back from inside its start-up, where it counts as started for that thread alone."""
+    return torch.cuda.is_initialized() or getattr(torch.cuda._tls, "is_initializing", False)
+
+
+# Tensors.
+
+TRACED = (FakeTensor, FunctionalTensor)
+"""The subclasses that stand for tensors while a graph is traced."""
+
+
+def has_memory(x: Tensor) -> bool:
+    """False for a tensor that looks plain but wraps another, and for autograd's zeros, which lie nowhere."""
+    return torch._C._has_storage(x) and (x.data_ptr() != 0 or x.numel() == 0)
+
+
+def is_view(x: Tensor) -> bool:
+    return x._base is not None
+
+
+def reshaped(x: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """A new result in another shape. Autograd forbids some in-place changes to an ordinary view."""
+    return torch.ops.aten._unsafe_view(x, shape)
+
+
+# The dispatcher and autograd.
+
+DispatchMode = _python_dispatch.TorchDispatchMode
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
+jit_is_tracing = torch._C._get_tracing_state
+transforms_are_active = torch._C._are_functorch_transforms_active
+
+
+def has_kernel(name: str, key: str) -> bool:
+    """Whether this PyTorch has that operator of aten's, such as "mm.out", with a kernel for the key."""
+    packet, _, overload = name.partition(".")
+    return hasattr(getattr(torch.ops.aten, packet, None), overload or "default") and (
+        torch._C._dispatch_has_computed_kernel_for_dispatch_key(f"aten::{name}", key)
+    )
+
+
+def aten_name(operator: Any) -> str:
+    """As `has_kernel` takes it, or with a namespace in front if that is not aten."""
+    return operator.name().removeprefix("aten::")
+
+
+def unregister(library: torch.library.Library) -> None:
+    library._destroy()
+
+
+def below_autograd(operator: Any, keys: Any, *arguments: Any) -> Any:
+    """What an operator's kernel for the Autograd key calls to get the result."""
+    with torch._C._AutoDispatchBelowAutograd():
+        return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+
+
+def apply_at_this_level(function: type[torch.autograd.Function], *arguments: Any) -> Any:
+    """`function.apply` for such a kernel, which torch.func calls once for each of its levels."""
+    with enable_single_level_autograd_function():
+        return super(torch.autograd.Function, function).apply(*arguments)  # type: ignore[misc]
+
+
+def forward_mode_is_on() -> bool:
+    return forward_ad._current_level >= 0
+
+
+@contextmanager
+def primals(*duals: Tensor) -> Iterator[list[Tensor]]:
+    """For a `jvp` method. PyTorch calls that with forward mode off, which would lose outer tangents."""
+    with forward_ad._set_fwd_grad_enabled(True):
+        yield [forward_ad.unpack_dual(each, level=0).primal for each in duals]
+
+
+def count_flops_by(operator: Any, formula: Callable[..., int]) -> None:
+    """Tell each `FlopCounterMode` that is active. It has copied PyTorch's formulas when it was made."""
+    if counters := sys.modules.get("torch.utils.flop_counter"):
+        for mode in _python_dispatch._get_current_dispatch_mode_stack():
+            if isinstance(counter := getattr(mode, "counter", mode), counters.FlopCounterMode):
+                counter.flop_registry.setdefault(operator.overloadpacket, formula)
+
+
+# torch.compile.
+
+
+def read_while_tracing(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without the seconds that importing the compiler takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def never_compile_alone(function: Callable) -> None:
+    """Around a graph break, torch.compile would compile any Python function that it meets."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(function.__code__, skip)
+
+
+def recording_graph() -> bool:
+    """Whether operators are being written into a graph, as by AOTAutograd."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
+def computing_shapes() -> bool:
+    """Whether tensors are fake, as they are in every pass of a compiler."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None

@@ -1,0 +1,93 @@
+"""Kernels that failed: which are barred, how the user is told, and the strict mode in which they raise."""
+
+import os
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import NamedTuple, TypeVar
+
+STRICT = "DOTWISE_STRICT"
+"""While this environment variable is 1, whatever would fall back raises its error."""
+
+_ROUTES_KEPT = 8192
+_Function = TypeVar("_Function", bound=Callable)
+
+
+class Failure(NamedTuple):
+    kernels: frozenset[str]
+    """One that did not build, or those that gave a wrong result together."""
+    cause: str
+
+    def __str__(self) -> str:
+        return f"{' + '.join(sorted(self.kernels))} {self.cause}"
+
+
+class KernelError(RuntimeError):
+    """A kernel did not build, or failed its self-check. Nothing of the caller's has been written."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure)
+        self.failure = failure
+
+
+_failures: dict[str, list[Failure]] = defaultdict(list)
+_route_caches: list[Callable[[], None]] = []
+_warned: set[str] = set()
+
+
+@contextmanager
+def building(kernel: str) -> Iterator[None]:
+    """Only for calls into Triton, so that a fault in our own code is raised as it is."""
+    try:
+        yield
+    except Exception as error:
+        # Triton's errors, ptxas's and those of a missing C compiler have no class in common.
+        inner: BaseException = error
+        while inner.__cause__:
+            inner = inner.__cause__
+        words = " ".join(str(inner).strip().splitlines()[-1:])
+        cause = f"could not be built ({type(inner).__name__}: {words})"
+        raise KernelError(Failure(frozenset([kernel]), cause)) from error
+
+
+def is_strict() -> bool:
+    return os.environ.get(STRICT) == "1"
+
+
+def failures_on(target: str) -> tuple[Failure, ...]:
+    return tuple(_failures[target])
+
+
+def bar(target: str, failure: Failure) -> None:
+    """Keep these kernels out of every route on that architecture, for the rest of the process."""
+    _failures[target].append(failure)
+    forget_routes()
+
+
+def cache_routes(function: _Function) -> _Function:
+    """Remember its results until a kernel is barred."""
+    cached = lru_cache(_ROUTES_KEPT)(function)
+    _route_caches.append(cached.cache_clear)
+    return cached  # type: ignore[return-value]
+
+
+def forget_routes() -> None:
+    for clear in _route_caches:
+        clear()
+
+
+def warn_of(failures: Iterable[Failure]) -> None:
+    """Kernels that fail for one cause, such as a missing C compiler, share a warning."""
+    by_cause: dict[str, set[str]] = defaultdict(set)
+    for kernels, cause in failures:
+        by_cause[cause] |= kernels
+    for cause, names in by_cause.items():
+        warn_once(f"does without a kernel, at the same precision: {Failure(frozenset(names), cause)}")
+
+
+def warn_once(message: str) -> None:
+    if message not in _warned:
+        _warned.add(message)
+        warnings.warn(f"dotwise {message}", RuntimeWarning, stacklevel=1)

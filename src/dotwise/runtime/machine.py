@@ -1,0 +1,51 @@
+"""What a device offers to a route."""
+
+from typing import NamedTuple
+
+import torch
+
+from dotwise.hardware import Gpu, devices, toolchain
+from dotwise.numerics.schemes import SCHEMES
+from dotwise.runtime import fallback
+
+
+class Machine(NamedTuple):
+    name: str
+    gpu: Gpu | None
+    """None where the kernels do not run."""
+    obstacle: str = ""
+    """Why they do not."""
+    float64: bool = True
+    gluon: bool = True
+    """Whether kernels in Gluon can run. Triton's interpreter has none."""
+    failures: tuple[fallback.Failure, ...] = ()
+    detour: float = 0.0
+    """Seconds that a call would spend on its way to our kernels, beyond what a direct one does."""
+    short_of_memory: bool = False
+    """Whether this call has already run out of memory, so that it must do without scratch buffers."""
+
+    def barring(self, kernels: frozenset[str]) -> fallback.Failure | None:
+        """The failure that keeps these kernels from running together, if there is one."""
+        return next((each for each in self.failures if each.kernels <= kernels), None)
+
+
+def imitation_for(device_type: str, precision: str | None) -> toolchain.Imitation | None:
+    """The GPU that Triton's interpreter stands in for, if it would run this call."""
+    interpreted = device_type == "cpu" and precision in SCHEMES and toolchain.interpreting()
+    return toolchain.imitation if interpreted else None
+
+
+def find_machine(device: torch.device, opaque: bool, imitation: toolchain.Imitation | None) -> Machine:
+    """`opaque` is for a tensor subclass whose values need not lie in its memory."""
+    obstacle: str | None
+    if device.type != "cuda" and not imitation:
+        obstacle = f"there are no kernels for {device.type} tensors"
+    elif opaque:
+        obstacle = "the kernels cannot read this tensor subclass"
+    else:
+        obstacle = toolchain.triton_shortfall()
+    if obstacle:
+        return Machine(str(device), None, obstacle, devices.has_float64(device))
+    gpu = Gpu(imitation.target, 1) if imitation else devices.describe_gpu(device)
+    failures = fallback.failures_on(gpu.target.name)
+    return Machine(str(device), gpu, gluon=not toolchain.interpreting(), failures=failures)

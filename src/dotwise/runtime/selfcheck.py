@@ -1,0 +1,91 @@
+"""Where the hardware table has no record of a run, kernels first prove themselves on a small problem."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dotwise.hardware import devices, toolchain
+from dotwise.numerics.judge import Judge
+from dotwise.runtime import compat, driver
+from dotwise.runtime.bypass import past_the_drop_in
+from dotwise.runtime.fallback import Failure, KernelError
+from dotwise.runtime.launch import INTERPRETED
+from dotwise.runtime.pipeline import Launches, Pipeline
+
+
+class Probe(NamedTuple):
+    """A small problem that compiles to the very kernels of a real one. Its tensors are on the CPU."""
+
+    launches: Launches
+    inputs: tuple[Tensor, ...]
+    """The memory of each, from its first element on."""
+    numbers: tuple[float, ...]
+    judges: tuple[Judge, ...]
+    """One for each output."""
+    bound: float
+    """What the judges allow, relative to the size of an element's terms."""
+
+
+_proven: set[tuple] = set()
+
+
+def build(launches: Launches, device: int, probe: Callable[[], Probe]) -> Pipeline:
+    """A pipeline whose results can be used. Raises `KernelError` if it does not compile or is wrong."""
+    pipeline, identity = Pipeline(launches, device), (device, launches.binaries)
+    if not is_trusted(device) and identity not in _proven:
+        with compat.without_torch_function(), torch.no_grad():
+            small = past_the_drop_in(probe)
+            assert small.launches.binaries == launches.binaries, "the probe would prove other kernels"
+            _prove(small, device)
+        _proven.add(identity)
+    return pipeline
+
+
+def is_trusted(device: int) -> bool:
+    """Whether the GPU tests have passed on this architecture and Triton. The interpreter compiles nothing."""
+    if INTERPRETED:
+        return True
+    return toolchain.triton_version() in devices.describe_gpu(torch.device("cuda", device)).target.run_on
+
+
+def _prove(probe: Probe, device: int) -> None:
+    # One program of a persistent kernel takes every tile, as each takes many of a large problem's.
+    steps = tuple(replace(each, programs=1) if each.resident else each for each in probe.launches.steps)
+    pipeline = Pipeline(replace(probe.launches, steps=steps), device)
+    place = torch.device("cuda", device) if device >= 0 else torch.device("cpu")
+    with _aside(place) if device >= 0 else nullcontext():
+        outputs = [
+            torch.full(shape, torch.nan, dtype=dtype, device=place)
+            for shape, dtype in probe.launches.outputs.values()
+        ]
+        pipeline([each.to(place) for each in probe.inputs], probe.numbers, outputs)
+        outputs = [each.cpu() for each in outputs]
+    for judge, output in zip(probe.judges, outputs, strict=True):
+        errors = judge.errors(output, probe.bound)
+        assert errors is not None, "the probe has no element to compare"
+        if errors.share > 1:
+            cause = f"failed a self-check against float64, with {errors.share:.3g} times the allowed error"
+            raise KernelError(Failure(frozenset(each.name for each in steps), cause))
+
+
+@contextmanager
+def _aside(device: torch.device) -> Iterator[None]:
+    """On a stream of its own, so that the host waits for none of the program's work and no graph holds it."""
+    with torch.cuda.device(device):
+        capturing = torch.cuda.is_current_stream_capturing()
+        if capturing and not driver.AVAILABLE:
+            raise RuntimeError(
+                "dotwise cannot check a new kernel during a capture; run the call once before it"
+            )
+        with driver.beside_capture() if capturing else nullcontext(), torch.cuda.stream(_stream(device)):
+            yield
+
+
+def _stream(device: torch.device) -> torch.cuda.Stream:
+    """PyTorch hands out its streams in turn, so one may be the very one that is current."""
+    stream = torch.cuda.Stream(device)
+    return torch.cuda.Stream(device) if stream == torch.cuda.current_stream(device) else stream

@@ -1,0 +1,21 @@
+"""Arithmetic on shapes and strides."""
+
+from itertools import zip_longest
+from math import prod
+
+
+def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def broadcast_batch(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...] | None:
+    """The sizes to which these broadcast, or None."""
+    pairs = list(zip_longest(reversed(a), reversed(b), fillvalue=1))
+    if any(x != y and 1 not in (x, y) for x, y in pairs):
+        return None
+    return tuple(y if x == 1 else x for x, y in reversed(pairs))
+
+
+def spelt(sizes: tuple[int, ...]) -> str:
+    """As in "2x3x4"."""
+    return "x".join(map(str, sizes))

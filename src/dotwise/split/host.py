@@ -1,0 +1,88 @@
+"""The split and the guard's rule in PyTorch operations, for the CPU path and the emulator."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dotwise.numerics.bounds import guard_share
+from dotwise.numerics.schemes import MAX_SHIFT, NEAR_OVERFLOW, ROW_TOP, Format, Rounding, Scheme
+
+
+class RowStatistics(NamedTuple):
+    """One value for each row of an operand, in a last dimension of 1."""
+
+    shift: Tensor
+    """The row is multiplied by 2^shift."""
+    faint: Tensor
+    """How many faint values it holds."""
+    terms: Tensor
+    """How many nonzero values it holds."""
+    finite: Tensor
+    weight: Tensor
+    """Its scaled magnitudes add up to less than this many times 2^ROW_TOP. Inf unless it has faint values."""
+
+    @property
+    def columns(self) -> "RowStatistics":
+        """The same values along the result's columns, as those of a second operand lie."""
+        return RowStatistics(*(each.mT for each in self))
+
+
+def row_statistics(x: Tensor, scheme: Scheme, depth: int) -> RowStatistics:
+    """Of float32 rows along the last dimension, which are read `depth` values at a time."""
+    parts = [x[..., k : k + depth] for k in range(0, x.shape[-1], depth)]
+    top = x.new_zeros(*x.shape[:-1], 1)
+    for part in parts:
+        top = top.maximum(part.abs().amax(-1, keepdim=True))
+    shift = (ROW_TOP + 126 - (top.abs().view(torch.int32) >> 23)).clamp(max=MAX_SHIFT)
+    terms, strong, total = top.new_zeros(3, *top.shape, dtype=torch.float64)
+    for part in parts:
+        size = (part * power_of_two(shift)).abs()
+        terms += (part != 0).sum(-1, keepdim=True)
+        strong += (size >= scheme.faint).sum(-1, keepdim=True)
+        total += (size.floor() + 1).sum(-1, keepdim=True, dtype=torch.float64)
+    weight = torch.where(terms > strong, total // 2**ROW_TOP + 1, torch.inf)
+    return RowStatistics(shift, terms - strong, terms, top.isfinite(), weight)
+
+
+def judge_elements(
+    product: Tensor, rows: RowStatistics, columns: RowStatistics, k: int, scheme: Scheme
+) -> tuple[Tensor, Tensor]:
+    """The guard's rule: which elements are one float32 product, and which must be recomputed in float64."""
+    faint = rows.faint.minimum(columns.weight) + columns.faint.minimum(rows.weight)
+    # A faint value costs nothing against a row of zeros.
+    loss = (faint * scheme.loss * ((rows.terms > 0) & (columns.terms > 0))).float()
+    least = unscale(loss * (1 / loss.new_tensor(guard_share(k))), rows.shift, columns.shift)
+    sound = (least <= product.abs()) & (product.abs() < NEAR_OVERFLOW)
+    finite = rows.finite & columns.finite
+    single = finite & ((rows.terms == 1) | (columns.terms == 1)) & scheme.exact_single_terms
+    return single, ~(single | (finite & sound))
+
+
+def unscale(x: Tensor, a_shift: Tensor, b_shift: Tensor) -> Tensor:
+    """x / 2^(a_shift + b_shift), in two halves as in the kernels, so that a subnormal rounds as there."""
+    a_half, b_half = a_shift >> 1, b_shift >> 1
+    x = x * (power_of_two(-a_half) * power_of_two(-b_half))
+    return x * (power_of_two(a_half - a_shift) * power_of_two(b_half - b_shift))
+
+
+def power_of_two(exponent: Tensor) -> Tensor:
+    """In float32, for exponents of int32 from -126 to 127."""
+    return ((exponent + 127) << 23).view(torch.float32)
+
+
+def cut(x: Tensor, shift: Tensor, scheme: Scheme) -> list[Tensor]:
+    """The pieces of the scaled rows, largest first, in float64. They add up to about the scaled values."""
+    rest, pieces = x * power_of_two(shift), []
+    for index, rounding in enumerate(scheme.roundings):
+        piece = round_to(rest, scheme.format, rounding)
+        pieces.append(piece.double() / scheme.lift**index)
+        rest = (rest - piece) * scheme.lift
+    return pieces
+
+
+def round_to(x: Tensor, format: Format, rounding: Rounding) -> Tensor:
+    """Finite float32 values rounded to the format, still as float32."""
+    if format.narrow:
+        return x.half().float()
+    return format.round_bits(x.view(torch.int32), rounding).view(torch.float32)

@@ -1,0 +1,49 @@
+"""The launches of the split pass, and of the copy that may come before it."""
+
+from math import prod
+
+import torch
+
+from dotwise.runtime.launch import Argument, Constant, Launch, pointer_to
+from dotwise.split.gather import dotwise_gather
+from dotwise.split.kernel import dotwise_split
+from dotwise.split.layout import FLAGS, PIECES, STATISTICS, Layout, Source, divisor_of
+from dotwise.split.plan import GATHER_KERNEL, Block, split_kernel
+
+SPLIT_WARPS = 8
+GATHER_SIDE = 64
+
+
+def split_launch(layout: Layout, blocks: dict[Source, Block]) -> Launch:
+    """Writes the pieces, statistics and flags of one or two of the layout's operands."""
+    # Programs that read across rows are few and long, so they start first.
+    order = sorted(blocks, key=lambda each: not each.operand.across)
+    programs = [prod(layout.own_batch(each)) * -(-each.operand.rows // blocks[each].rows) for each in order]
+    x, y = order[0], order[-1]
+    buffers = (x.buffer, y.buffer, (PIECES, pointer_to(layout.piece_type)), STATISTICS, *FLAGS)
+    places = (
+        layout.view(x),
+        layout.view(y),
+        tuple(map(layout.region, order)),
+        layout.extent(),
+        layout.space(),
+    )
+    fixed = (*places, Argument("i32", programs[0]), *map(Constant, (layout.scheme, blocks[x], blocks[y])))
+    return Launch(split_kernel(layout.scheme), dotwise_split, sum(programs), buffers, fixed, SPLIT_WARPS, 1)
+
+
+def gather_launch(source: Source, copy: str, count: int, k: int) -> Launch:
+    """Copies so many interleaved matrices into the buffer of that name, as rows that run along K."""
+    x = source.operand
+    sizes = (
+        Argument("i32", count, divisor_of(count)),
+        Argument("i32", x.rows),
+        Argument("i32", k, divisor_of(k)),
+    )
+    strides = (Argument("i64", stride, divisor_of(stride)) for stride in (x.row_stride, x.k_stride))
+    programs = x.rows * -(-count // GATHER_SIDE) * -(-k // GATHER_SIDE)
+    buffers, fixed = (
+        (source.buffer, (copy, pointer_to(torch.float32))),
+        (*sizes, *strides, Constant(GATHER_SIDE)),
+    )
+    return Launch(GATHER_KERNEL, dotwise_gather, programs, buffers, fixed, 4, 1)

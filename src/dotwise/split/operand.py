@@ -1,0 +1,43 @@
+"""An operand as the split sees it, reduced to numbers."""
+
+from math import gcd
+from typing import NamedTuple
+
+VECTOR = 4
+"""Float32 values in the widest load."""
+
+SECTOR = 8
+"""Float32 values in the least that memory delivers."""
+
+
+class Operand(NamedTuple):
+    """A batch of matrices whose rows run along K, with strides in elements."""
+
+    rows: int
+    row_stride: int
+    k_stride: int
+    batch_strides: tuple[int, ...]
+    aligned: bool
+    """Whether it starts a whole number of vectors into its storage."""
+
+    @property
+    def across(self) -> bool:
+        """Whether neighbours in memory belong to different rows."""
+        return self.row_stride == 1 and self.k_stride != 1
+
+    def own_batch(self, batch: tuple[int, ...]) -> tuple[int, ...]:
+        """The batch's sizes, with 1 where the operand is broadcast."""
+        return tuple(size if stride else 1 for size, stride in zip(batch, self.batch_strides, strict=True))
+
+    def vectorised(self, k: int) -> bool:
+        """Whether it can be read a vector at a time."""
+        if self.across:
+            counts = (self.rows, self.k_stride)
+        else:
+            counts = (k, self.row_stride) if self.k_stride == 1 else (1, 1)
+        return self.aligned and gcd(VECTOR, *counts, *self.batch_strides) == VECTOR
+
+    def describable(self, k: int) -> bool:
+        """Whether the copy engine can read it as it lies, by a descriptor of three dimensions."""
+        length, stride = (self.rows, self.k_stride) if self.across else (k, self.row_stride)
+        return len(self.batch_strides) == 1 and self.vectorised(k) and stride >= length

@@ -1,0 +1,63 @@
+"""How the split pass reads an operand, and how long that takes. Rules on numbers alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import ceil
+
+from dotwise.numerics.schemes import Scheme
+from dotwise.split.operand import Operand
+
+GATHER_KERNEL = "dotwise_gather"
+
+STEP = 1.0e-6
+"""Seconds that a program of the split pass waits for each block."""
+ACROSS = 1.5
+"""How many times as long the split pass takes to read across rows as along them."""
+SCATTERED = 8
+"""That factor where neither stride is 1, so that each value may take a memory sector of its own."""
+
+
+@dataclass(frozen=True)
+class Block:
+    """What a program of the split pass reads at once."""
+
+    rows: int
+    depth: int
+    whole: bool = False
+    """Whether it holds its rows from end to end, so that they are read only once."""
+
+
+def split_kernel(scheme: Scheme) -> str:
+    """The split pass's name in routes and warnings."""
+    return f"dotwise_split[{scheme.name}]"
+
+
+def split_blocks(operands: Sequence[Operand], k: int) -> tuple[Block, ...]:
+    """For operands that one launch splits."""
+    crowded = any(each.across for each in operands)
+    return tuple(_block(each, k, crowded) for each in operands)
+
+
+def split_time(operands: Sequence[tuple[Operand, int]], k: int, scheme: Scheme, bandwidth: float) -> float:
+    """Seconds for these operands, each with its number of elements, in slices of this depth."""
+    size = 4 + scheme.pieces * scheme.format.itemsize
+    traffic = sum(size * elements * _slowness(x) for x, elements in operands)
+    steps = max((2 * ceil(k / _block(x, k, False).depth) for x, _ in operands), default=0)
+    return max(traffic / bandwidth, steps * STEP)
+
+
+def _block(operand: Operand, k: int, crowded: bool) -> Block:
+    """Few rows at a time keep a second read in the cache.
+
+    A launch that reads across rows is `crowded`: few of its programs fit a processor, so each must read more.
+    """
+    if operand.across:
+        return Block(32, 128, whole=k <= 128) if k <= 512 else Block(16, 256)
+    if k <= 128 or 512 < k <= 4096:
+        depth = 1 << max(k - 1, 127).bit_length()
+        return Block(2 if crowded and k > 2048 else 4096 // depth, depth, whole=True)
+    return Block(16, 128) if k <= 512 else Block(1, 4096 if crowded else 2048)
+
+
+def _slowness(operand: Operand) -> float:
+    return 1 if operand.k_stride == 1 else ACROSS if operand.across else SCATTERED
