@@ -1,3 +1,4 @@
+import gc
 import os
 from collections import defaultdict
 from contextlib import ExitStack
@@ -5,7 +6,8 @@ from functools import partial
 
 import pytest
 import torch
-from hypothesis import HealthCheck, Phase, settings
+from filelock import FileLock
+from hypothesis import HealthCheck, Phase, is_hypothesis_test, settings
 
 if not torch.cuda.is_available():
     # Triton reads this when it is imported, and when the kernels are.
@@ -53,6 +55,27 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU with matrix units")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "compiler" in item.fixturenames:
+            item.add_marker("compiles")
+    if DEVICE.type == "cuda":
+        # These compile a kernel for each layout that they draw, and would otherwise hold up the end.
+        items.sort(key=lambda item: not is_hypothesis_test(item.function))
+
+
+@pytest.fixture(autouse=True)
+def _one_large_test_at_a_time(request, tmp_path_factory):
+    if not request.node.get_closest_marker("large"):
+        yield
+        return
+    with FileLock(tmp_path_factory.getbasetemp().parent / "large.lock"):
+        yield
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
@@ -64,6 +87,14 @@ def kernels():
     if shortfall := toolchain.triton_shortfall():
         pytest.skip(shortfall)
     return DEVICE
+
+
+@pytest.fixture
+def levels(kernels, monkeypatch):
+    """The same device, on which a level may take the kernels too: the interpreter then passes for an H100."""
+    if kernels.type == "cpu":
+        monkeypatch.setattr("dotwise.ops.gemm.lookup.imitation_for", lambda *_: toolchain.imitation)
+    return kernels
 
 
 @pytest.fixture

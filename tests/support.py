@@ -67,6 +67,10 @@ def on_gpu(*values):
     return pytest.param(*values, marks=pytest.mark.gpu)
 
 
+def on_oldest(*values):
+    return pytest.param(*values, marks=pytest.mark.oldest_triton)
+
+
 def get_plan(name, scheme=FP16X3, gluon=True):
     target = devices.locate(DEVICE).target() or without_gluon(toolchain.imitation.target)
     if not name.startswith("hopper"):

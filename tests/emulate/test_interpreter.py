@@ -16,6 +16,8 @@ from triton.runtime.errors import InterpreterError
 from tests.emulate.kernel import multiply
 from tests.language.running import dot, draw
 
+pytestmark = pytest.mark.oldest_triton
+
 
 @pytest.mark.parametrize("way", ["tl_dot", "bare", "+="])
 @pytest.mark.parametrize(

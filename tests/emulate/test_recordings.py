@@ -13,6 +13,8 @@ from dotwise import emulate
 from dotwise.emulate.targets import MODELLED
 from tests.support import assert_same_bits
 
+pytestmark = pytest.mark.oldest_triton
+
 VECTORS = Path(os.environ.get("DOTWISE_TEST_VECTORS", ""))
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "tf32": torch.float32}
 SETS = [

@@ -7,6 +7,8 @@ from tests.language import compiling
 from tests.language.mistakes import mistaken
 from tests.support import DEVICE
 
+pytestmark = pytest.mark.oldest_triton
+
 ADVICE = 'write one of "ieee", "tf32", "tf32rn", "tf32x3", "bf16x3", "bf16x6", or a tl.constexpr parameter'
 MESSAGES = {
     "none": f"needs a precision, not None: {ADVICE}",

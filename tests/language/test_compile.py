@@ -46,6 +46,7 @@ def test_where_tl_dot_does_the_same_the_machine_code_is_identical(compiler, targ
         assert code == compiler(compiling.machine_code, target, case, True), case
 
 
+@pytest.mark.oldest_triton
 def test_a_kernel_compiles_from_the_copy_that_torch_compile_makes(compiler, tmp_path):
     source, found = compiler(
         compiling.compile_as_inductor_would, "sm_80", Case(64, 64, 8, "tf32rn"), tmp_path

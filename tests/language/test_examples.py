@@ -28,6 +28,7 @@ def test_an_example_runs_as_a_program(cpu, name, lines):
 @pytest.mark.parametrize(
     "layouts", [("plain", "transposed"), ("transposed", "plain"), ("offset", "stepped")], ids=str
 )
+@pytest.mark.oldest_triton
 def test_the_matmul_is_within_its_bound_at_odd_sizes_and_strides(way, m, n, k, layouts):
     # An absolute tolerance would pass anything at this scale.
     a, b = torch.randn(m, k, device=DEVICE) * 1e-10, torch.randn(k, n, device=DEVICE) * 1e-10

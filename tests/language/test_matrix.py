@@ -25,6 +25,7 @@ def test_the_sample_holds_every_value_of_each_choice():
 
 
 @pytest.mark.parametrize("case", SAMPLE, ids=str)
+@pytest.mark.oldest_triton
 def test_a_sample_is_within_its_bound(case):
     check(case)
 

@@ -9,6 +9,8 @@ from tests.language import compiling
 from tests.language.cases import Case
 from tests.language.test_matrix import COMPILED
 
+pytestmark = pytest.mark.oldest_triton
+
 TRITON = table_version()
 
 

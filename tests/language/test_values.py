@@ -8,6 +8,8 @@ from dotwise.numerics.schemes import DOT_SCHEMES
 from tests.language.running import dot, draw
 from tests.support import INF, LARGEST, NAN, assert_same_bits
 
+pytestmark = pytest.mark.oldest_triton
+
 
 def floats(*bits):
     return torch.tensor(bits, dtype=torch.int64).to(torch.int32).view(torch.float32)

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 import dotwise
 from dotwise.testing import assert_matmul_close
-from tests.support import NAN, assert_same_bits, whole
+from tests.support import NAN, assert_same_bits, on_gpu, whole
 
 SHAPES = {
     "mm": [(5, 8), (8, 3)],
@@ -147,3 +147,41 @@ def test_the_diagonal_of_cdist_with_itself_is_float32s_own(device):
     expected = torch.cdist(x, x)
     with dotwise.enabled():
         assert_same_bits(torch.cdist(x, x), expected)
+
+
+@pytest.mark.parametrize("out", ["none", "plain", "empty"])
+@pytest.mark.parametrize("gelu", [False, True])
+def test_a_layer_with_its_activation_is_taken_and_has_that_devices_activation(device, taken, gelu, out):
+    c, a, b = whole(16, device=device).detach(), *(whole(16, 16, device=device).detach() / 4 for _ in "ab")
+    options = {"use_gelu": gelu} | ({} if out == "none" else {"out": OUTS[out](a)})
+    ours, theirs = both(lambda: torch._addmm_activation(c, a, b, **options).clone())
+    # The two kinds of GELU differ by up to 5e-4, and two kernels of one kind by the hardware's tanh at most.
+    assert (ours - theirs).abs().max() <= 2.0**-15 * gelu
+    assert taken == [("addmm", "fp16x3")]
+
+
+@pytest.mark.parametrize("activation", ["relu", "gelu"])
+def test_every_product_of_the_encoder_layers_fast_path_is_taken(cpu, taken, activation):
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 32, activation=activation, batch_first=True).eval()
+    with torch.no_grad(), dotwise.enabled("fp16x3"):
+        layer(torch.randn(2, 5, 16))
+    # Four linear layers, and attention's two products.
+    assert [name for name, _ in taken].count("bmm") == 2
+    assert len(taken) == 6
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["mm", "bmm", "addmm", "baddbmm"])
+def test_the_form_with_an_out_dtype_is_taken_for_float32(taken, name):
+    tensors = [whole(*shape, device="cuda").detach() for shape in SHAPES[name]]
+    assert torch.equal(*both(lambda: getattr(torch, name)(*tensors, out_dtype=torch.float32)))
+    assert taken == [(name, "fp16x3")]
+
+
+@pytest.mark.parametrize(("value", "alpha"), [(2.0**64, 2.0**-20), (2.0**-80, 2.0**60)])
+@pytest.mark.parametrize("where", ["cpu", on_gpu("cuda")])
+def test_alpha_brings_a_product_back_into_range_where_pytorchs_does(cpu, taken, where, value, alpha):
+    x = torch.full((1, 64, 64), value, device=where)
+    ours, theirs = both(lambda: torch.baddbmm(x, x, x, alpha=alpha, beta=0))
+    assert taken
+    assert (ours == (64 * value**2 * alpha if where == "cpu" else theirs)).all()

@@ -66,6 +66,7 @@ x, weight = torch.randn(2, 64, 64, device="{DEVICE}").unbind()
 for _ in range(5):
     x.clone().addmm_(x, weight, alpha=0.3)
 x.double()[:32] @ weight.double()
+x @ weight[0]
 images = torch.randn(1, 4, 8, 8, device="{DEVICE}", requires_grad=True)
 functional.conv2d(images, torch.randn(2, 4, 3, 3, device="{DEVICE}")).sum().backward()
 functional.scaled_dot_product_attention(images, images, images).sum().backward()
@@ -87,6 +88,7 @@ def test_the_report_gives_calls_shares_routes_and_errors_even_after_an_exception
     flops = {
         "routed": 5 * 2 * 64**3,
         "wide": 64**3,
+        "vector": 2 * 64**2,
         "convolution": 2 * 2 * 72 * 36,
         "attention": 3.5 * 4 * 4 * 8**3,
     }
@@ -100,6 +102,7 @@ def test_the_report_gives_calls_shares_routes_and_errors_even_after_an_exception
         "PyTorch",
         "only float32 and complex64 are routed, and this is torch.float64",
     ]
+    assert row(report, "64x1x64")[:3] == ["1", shares["vector"], "PyTorch"]
     assert row(report, "1x4x8x8 by 2x4x3x3") == ["2", shares["convolution"], "out of reach", "convolution"]
     assert row(report, "1x4x8x8 by 8 keys") == ["2", shares["attention"], "out of reach", "fused attention"]
     assert "3 of the routed calls, all within the bound" in report

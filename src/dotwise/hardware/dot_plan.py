@@ -37,6 +37,8 @@ class DotPlan:
     """The `input_precision` for `tl.dot`. None for a chain of FMA in its place."""
     dot: Dot
     """With any padding of zeros."""
+    unchained: bool = False
+    """Whether it must be kept from following another dot through one accumulator, which is miscompiled."""
 
     @property
     def multiplied(self) -> str:
@@ -70,7 +72,11 @@ def plan_dot(
         deepest, most = FMA_LIMITS[kept.name if kept else type]
         if dot.k <= deepest and (dot.batch or 1) * dot.m * dot.n * dot.k <= most * WARP * dot.warps:
             return DotPlan(kept, _pieces(kept, target), SUM_TYPES.get(type, "fp32"), None, dot)
-    return replace(plan, dot=target.past_faults(plan.multiplied, dot.at_least(least), triton))
+    dot = target.past_faults(plan.multiplied, dot.at_least(least), triton)
+    instruction = target.instruction_for(plan.multiplied, dot, triton)
+    return replace(
+        plan, dot=dot, unchained=instruction is not None and triton < instruction.family.chains_since
+    )
 
 
 def step_up(target: Target, scheme: Scheme) -> Scheme:

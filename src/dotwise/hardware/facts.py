@@ -59,6 +59,8 @@ class Family:
     name: str
     operands: tuple[str, str]
     """Where it reads A and B."""
+    chains_since: Version = (0, 0)
+    """An older Triton miscompiles a loop in which two of these follow each other through one accumulator."""
 
 
 @dataclass(frozen=True)

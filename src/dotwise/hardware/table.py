@@ -60,7 +60,8 @@ def _rates(fp32: float, tf32: float, fp16: float, memory: float, count: int, evi
 
 _MMA = Family("MMA", ("registers", "registers"))
 _WGMMA = Family("WGMMA", ("shared memory or registers", "shared memory"))
-_TCGEN05 = Family("TCGEN05", ("shared or tensor memory", "shared memory"))
+# Before 3.9 the pipeliner starts the next turn's first product before this turn's second has finished.
+_TCGEN05 = Family("TCGEN05", ("shared or tensor memory", "shared memory"), chains_since=(3, 9))
 _PTX = {"tf32": "tf32", "fp16": "f16", "bf16": "bf16", "int8": "s8", "fp8e4nv": "e4m3", "fp8e5": "e5m2"}
 
 
@@ -327,6 +328,7 @@ TARGETS = {target.name: target for target in (*_NVIDIA_TARGETS, *_AMD_TARGETS, *
 
 # What an architecture that is not listed is taken to be like.
 _RELATIVES = {
+    r"sm_1[01]\d": replace(TARGETS["sm_100"], unit=units.CAUTIOUS, rates=None),
     r"sm_(8\d|9\d|\d{3,})": TARGETS["sm_120"],
     r"sm_\d\d": _NVIDIA,
     r"gfx94[\da-f]": replace(TARGETS["gfx942"], precisions=_NO_TF32, unit=None),

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from dotwise.hardware import dot_plan, facts, table
-from dotwise.language import call, lowering, rounding, tiles
+from dotwise.language import call, chains, lowering, rounding, tiles
 from dotwise.numerics import schemes
 
 
@@ -24,7 +24,8 @@ def _dotwise_lowering() -> "Any":
 
 
 # Compiled kernels are cached under a hash of the source that they name, which must change when ours does.
-_SOURCE = "".join(map(inspect.getsource, (call, lowering, rounding, tiles, dot_plan, schemes, facts, table)))
+_MODULES = (call, chains, lowering, rounding, tiles, dot_plan, schemes, facts, table)
+_SOURCE = "".join(map(inspect.getsource, _MODULES))
 _SOURCE_HASH = hashlib.sha256(_SOURCE.encode()).hexdigest()
 _dotwise_lowering._unsafe_update_src(f"{_dotwise_lowering.src}    # {_SOURCE_HASH}\n")
 

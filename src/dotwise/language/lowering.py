@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from dotwise.language.call import read_call
+from dotwise.language.chains import hide, is_sum, mark_as_sum, wait_for_each_dot
 from dotwise.language.rounding import convert, round_bits, round_or_nan
 from dotwise.language.tiles import first_columns, halves, pad, resized
 
@@ -14,6 +15,8 @@ def lower(
 ) -> tl.tensor:
     CALL: tl.constexpr = read_call(a, b, input_precision, acc, out_dtype)
     N: tl.constexpr = b.shape[-1]
+    if CALL.plan.unchained and is_sum(acc):
+        wait_for_each_dot()
     if a.dtype != b.dtype and not CALL.operands.is_fp8():
         a, b = convert(a, CALL.operands, CALL.interpreted), convert(b, CALL.operands, CALL.interpreted)
     if a.shape[-1] < CALL.plan.dot.k:
@@ -35,10 +38,15 @@ def lower(
     else:
         total = multiply_as_float32(a, b, acc, CALL)
 
+    if CALL.plan.unchained and acc is None:
+        # The compiler would fold `acc += tl_dot(...)` into the dot, and so make a chain.
+        total = hide(total, CALL.interpreted)
     if CALL.plan.dot.n > N:
         total = first_columns(total, N)
     if CALL.result != CALL.sums:
         total = convert(total, CALL.result, CALL.interpreted)
+    if CALL.plan.unchained:
+        total = mark_as_sum(total)
     return total
 
 

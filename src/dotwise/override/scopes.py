@@ -80,7 +80,7 @@ class Enabled:
 
 
 @coroutine
-def _in_steps(body: Any, scopes: list[switch.Scope]) -> Generator:
+def _in_steps(body: Any, scopes: list[switch.Scope]) -> Generator[Any, Any, Any]:
     """Run a generator or a coroutine with these scopes, and any that it opens, in force at each step."""
     resume, given = body.send, None
     while True:

@@ -1,5 +1,6 @@
 """What the compiling process is asked about the product's kernels."""
 
+import warnings
 from dataclasses import replace
 
 from dotwise.hardware import TARGETS
@@ -11,6 +12,7 @@ from dotwise.runtime.driver import lay_out
 from dotwise.runtime.launch import Argument
 from dotwise.tools.inspection.assembly import mnemonics
 from dotwise.tools.inspection.compiled import gpu_target
+from tests.language.chaining import count_early_reads
 from tests.support import plans_for
 
 BIAS = Epilogue((0, 256, 1), bias_aligned=True, scaled=True)
@@ -30,9 +32,14 @@ def plain_plan(name, plan_name):
 
 
 def compiled(name, launch):
-    """Its instructions, once it is seen to fit the target, and on NVIDIA to take what the driver is given."""
-    kernel = launch.compile(gpu_target(name))
+    """Its instructions, if it compiles silently, fits the target and takes what NVIDIA's driver is given."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        kernel = launch.compile(gpu_target(name))
+    assert kernel.metadata.enable_fp_fusion
     assert kernel.metadata.shared <= TARGETS[name].shared_memory
+    if name == "sm_100" and "presplit" in launch.name:
+        assert not count_early_reads(kernel)
     assert bool(lay_out(launch, kernel)) == name.startswith("sm_")
     assert not lay_out(replace(launch, fixed=(*launch.fixed, Argument("i32", 0))), kernel)
     return mnemonics(kernel)

@@ -8,17 +8,12 @@ from dotwise.numerics.schemes import SCHEMES
 pytest.importorskip("triton", minversion="3.6")
 
 from tests.ops.gemm.compiling import (
-    compile_fused,
     compile_gather,
-    compile_specialised,
-    instructions_and_shared_memory,
+    compile_plain,
+    compile_presplit_specialised,
+    compile_streamed_specialised,
 )
-
-
-def compile_for(compiler, target, plan):
-    instructions, shared_memory = compiler(instructions_and_shared_memory, target, plan)
-    assert shared_memory <= TARGETS[target].shared_memory
-    return instructions
+from tests.support import on_oldest
 
 
 def fastest(target, type):
@@ -27,43 +22,60 @@ def fastest(target, type):
     return {each.name for each in known if each.family == known[0].family}
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "gfx942", "gfx950"])
-def test_fp16x3_runs_on_the_matrix_unit(compiler, target):
-    for plan in ["presplit", "streamed-split-k"] + ["short", "streamed-short"] * bool(TARGETS[target].rates):
-        instructions = compile_for(compiler, target, plan)
-        assert instructions & fastest(target, "fp16"), plan
-        assert any("cp.async.bulk.tensor" in name for name in instructions) == TARGETS[target].descriptors, (
-            plan
-        )
+@pytest.mark.parametrize("target", ["sm_80", on_oldest("sm_90"), "sm_100", "gfx942", "gfx950"])
+def test_the_kernels_that_every_plan_shares_compile(compiler, target):
+    for kernel in ("dotwise_split", "dotwise_guard", "dotwise_reduce"):
+        assert compiler(compile_plain, target, "split-k", kernel), kernel
+
+
+@pytest.mark.parametrize(
+    ("target", "plan"),
+    [
+        *(on_oldest(target, "presplit") for target in ("sm_80", "sm_100", "gfx942")),
+        *((target, "presplit") for target in ("sm_90", "gfx950")),
+        *((target, "streamed-split-k") for target in ("sm_80", "sm_90", "sm_100", "gfx942", "gfx950")),
+        *((target, plan) for target in ("sm_80", "sm_90", "sm_100") for plan in ("short", "streamed-short")),
+    ],
+)
+def test_fp16x3_runs_on_the_matrix_unit(compiler, target, plan):
+    instructions = compiler(compile_plain, target, plan)
+    assert instructions & fastest(target, "fp16")
+    assert any("cp.async.bulk.tensor" in name for name in instructions) == TARGETS[target].descriptors
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "sm_120", "gfx90a", "gfx942", "gfx950"])
 def test_the_largest_schemes_of_the_other_formats_do_too(compiler, target):
     for scheme in filter(TARGETS[target].runs, (SCHEMES["bf16x6"], SCHEMES["tf32x3"])):
-        assert compile_for(compiler, target, scheme.name) & fastest(target, scheme.format.name), scheme.name
+        assert compiler(compile_plain, target, scheme.name) & fastest(target, scheme.format.name), scheme.name
     reduced = {each.name for each in TARGETS[target].instructions if each.type != "fp32"}
-    assert not compile_for(compiler, target, "ieee") & reduced
+    assert not compiler(compile_plain, target, "ieee") & reduced
+
+
+@pytest.mark.parametrize(("target", "scheme"), [("sm_120", "tf32x3"), ("gfx90a", "bf16x6")])
+def test_and_so_does_their_split_pass(compiler, target, scheme):
+    assert compiler(compile_plain, target, scheme, "dotwise_split")
 
 
 @pytest.mark.parametrize(
-    "plan", [("fp16x3", False, False), ("fp16x3", True, True), ("fp16x1", False, False)], ids=str
+    "plan", [on_oldest(("fp16x3", False, False)), ("fp16x3", True, True), ("fp16x1", False, False)], ids=str
 )
-def test_the_specialised_kernel_compiles_for_hopper_and_takes_what_the_driver_is_given(compiler, plan):
-    instructions, shared_memory = compiler(compile_specialised, *plan)
-    assert shared_memory <= TARGETS["sm_90"].shared_memory
+def test_the_specialised_presplit_kernel_compiles_for_hopper(compiler, plan):
+    instructions = compiler(compile_presplit_specialised, *plan)
     assert instructions & fastest("sm_90", "fp16")
     assert any(name.startswith("setmaxnreg") for name in instructions)
 
 
 @pytest.mark.parametrize(
     "plan",
-    [("fp16x3", False, True, False), ("fp16x3", True, False, False), ("fp16x1", True, False, True)],
+    [
+        on_oldest(("fp16x3", False, True, False)),
+        ("fp16x3", True, False, False),
+        ("fp16x1", True, False, True),
+    ],
     ids=str,
 )
-def test_so_does_the_fused_kernel(compiler, plan):
-    instructions, shared_memory = compiler(compile_fused, *plan)
-    assert shared_memory <= TARGETS["sm_90"].shared_memory
-    assert instructions & fastest("sm_90", "fp16")
+def test_so_does_the_specialised_streamed_kernel(compiler, plan):
+    assert compiler(compile_streamed_specialised, *plan) & fastest("sm_90", "fp16")
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """Products of complex64, which run as real ones."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -107,3 +109,20 @@ def test_highest_holds_while_pytorch_is_set_to_tf32():
     a, b = draw(2, 48, 48, device=DEVICE)
     with setting("high"):
         assert_parts_close(dotwise.matmul(a, b, precision="highest"), a, b, "highest")
+
+
+@pytest.mark.skipif(not HAS_DROP_IN, reason="needs PyTorch 2.9")
+def test_inf_in_one_part_of_a_bias_leaves_the_other_part_alone(device):
+    ones = torch.ones(2, 2, dtype=torch.complex64, device=device)
+    bias, expected = torch.full_like(ones, complex(-INF, 1)), complex(-INF, 1)
+    with dotwise.enabled("fp16x3"):
+        assert (torch.addmm(bias, ones, ones) == expected).all()
+        assert (torch.addmm(bias.conj(), ones, ones, alpha=3, beta=2) == complex(-INF, -2)).all()
+        assert (torch.addmm(bias, ones, ones, out=ones.new_empty(0)) == expected).all()
+    layer = partial(dotwise.linear, precision="fp16x3")
+    for result in (
+        layer(ones, ones, bias[0]),
+        layer(ones, ones, bias),
+        torch.vmap(layer)(*[ones[None]] * 2, bias[:1]),
+    ):
+        assert (result == expected).all()

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import dotwise
+from dotwise.numerics.judge import normwise
 from dotwise.numerics.schemes import SCHEMES
 from dotwise.ops.gemm.cases import DATA
 from dotwise.ops.gemm.lookup import find_route
@@ -31,8 +32,7 @@ def normal(m, n, k):
 
 
 def normwise_error(c, a, b):
-    exact = a.double() @ b.double()
-    return ((c - exact).norm() / exact.norm()).item()
+    return normwise([c], [a.double() @ b.double()])
 
 
 @pytest.mark.parametrize("shape", ROUTED, ids=str)
@@ -97,6 +97,7 @@ def test_a_new_m_costs_no_new_compile(monkeypatch):
         assert_matmul_close(dotwise.matmul(a[:m], b, precision="fp16x3"), a[:m], b, precision="fp16x3")
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("name", ["presplit", "streamed", "streamed-split-k", "hopper", "fma"])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_an_operand_of_more_than_2_to_the_31_elements(name, transposed):

@@ -92,6 +92,7 @@ def test_every_scheme_stays_within_its_bound(device, scheme, pair):
 
 
 @pytest.mark.parametrize("scheme", [name for name, scheme in SCHEMES.items() if scheme.pieces])
+@pytest.mark.oldest_triton
 def test_kernels_cut_the_same_pieces_as_the_reference(kernels, scheme):
     # Against two ones, each element is the sum of two values' pieces, which the unit adds almost exactly.
     a = torch.rand(256, 2, device=kernels) + 1
@@ -102,6 +103,7 @@ def test_kernels_cut_the_same_pieces_as_the_reference(kernels, scheme):
 
 
 @each_plan
+@pytest.mark.oldest_triton
 def test_aligned_operands_with_a_bias(kernels, name):
     a, b, bias = (torch.randn(shape, device=kernels) for shape in [(136, 200), (200, 144), (144,)])
     plan = get_plan(name)
@@ -165,6 +167,7 @@ BIASES = {
     + [("presplit", "column"), ("presplit", "scalar"), ("swapped", "row"), ("split-k", "shared-transposed")]
     + [on_gpu("hopper", "row"), on_gpu("hopper-swapped", "whole"), on_gpu("hopper-both", "column")],
 )
+@pytest.mark.oldest_triton
 def test_alpha_beta_and_any_bias_are_applied_in_place_and_to_what_the_guard_redoes(kernels, name, bias):
     a, b, c = (torch.randn(shape, device=kernels) for shape in [(2, 130, 192), (2, 192, 36), (2, 130, 36)])
     # Row 129 must be redone, and row 1 has a single term.
@@ -178,6 +181,7 @@ def test_alpha_beta_and_any_bias_are_applied_in_place_and_to_what_the_guard_redo
 
 @pytest.mark.parametrize("equation", ["ikc,jkc->cij", "kic,ckj->cij"])
 @pytest.mark.parametrize(("channels", "depth"), [(8, 68), (9, 5)])
+@pytest.mark.oldest_triton
 def test_operands_with_their_channels_last_give_the_bits_of_contiguous_ones(
     kernels, equation, channels, depth
 ):

@@ -8,7 +8,7 @@ from dotwise.ops.gemm.problem import Strided, describe
 from dotwise.ops.gemm.route import route_level, route_scheme
 from dotwise.runtime.machine import Machine
 
-pytestmark = pytest.mark.usefixtures("kernels")
+pytestmark = [pytest.mark.usefixtures("kernels"), pytest.mark.oldest_triton]
 
 H100 = Machine("cuda:0", Gpu(TARGETS["sm_90"], 132))
 HEIGHTS = [*range(1, 300), *range(300, 100_000, 97)]

@@ -145,6 +145,9 @@ def test_a_wrong_call_gets_one_line_and_status_2(bench, arguments, words):
         ({"a": A, "b": A}, "(8, 64) and (8, 64)"),
         ({"a": A.long(), "b": B}, "'a' is int64"),
         ({"a": A[:0], "b": B}, "'a' is empty"),
+        ({"a": A.double() * 1e300, "b": B}, "which overflow float32"),
+        ({"a": A, "b": B.double() * 1e-300}, "all underflow in float32"),
+        ({"a": A * 1e30, "b": B * 1e30}, "every element of its result overflows float32"),
         ({"a": numpy.array([None]), "b": B}, "allow_pickle"),
     ],
 )

@@ -11,7 +11,7 @@ from dotwise.cli import main
 from dotwise.tools.inspection import report
 from dotwise.tools.inspection.records import Record
 
-pytestmark = pytest.mark.usefixtures("kernels")
+pytestmark = [pytest.mark.usefixtures("kernels"), pytest.mark.oldest_triton]
 
 PROGRAM = Path(__file__).with_name("program.py")
 LINES = {

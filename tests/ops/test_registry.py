@@ -1,0 +1,107 @@
+"""An operator that gives its record, and is put on the list, is served by everything."""
+
+import json
+from dataclasses import dataclass
+from functools import partial
+
+import pytest
+import torch
+
+import dotwise
+from dotwise.cli import main
+from dotwise.numerics.bounds import U
+from dotwise.numerics.judge import Judge
+from dotwise.numerics.schemes import IEEE, lookup
+from dotwise.ops import base
+from dotwise.ops.explanation import explain_call
+from dotwise.ops.registry import OPERATORS
+from dotwise.override import switch
+from dotwise.runtime.machine import Machine
+from dotwise.tools.run.ledger import Kind, Ledger
+from tests.support import HAS_DROP_IN
+
+pytestmark = pytest.mark.skipif(not HAS_DROP_IN, reason="PyTorch is too old for the drop-in")
+
+
+class Route(base.Route):
+    def again(self, short_of_memory):
+        return self
+
+
+@dataclass
+class Trace(base.Call):
+    """`torch.trace` in float64, which has one operand and no M, N or K."""
+
+    x: torch.Tensor
+    sizes = "the diagonal's magnitudes"
+    label = property(lambda self: f"trace of {len(self.x)}")
+    flops = property(lambda self: len(self.x))
+
+    def __str__(self):
+        return self.label
+
+    def route(self, precision):
+        return Route(lookup(precision), Machine("cpu", None), "reference", "it adds in float64", IEEE)
+
+    def run(self, route):
+        return self.x.diagonal().double().sum().float()
+
+    def theirs(self):
+        return self.x.diagonal().sum()
+
+    def judge(self, quick):
+        exact = self.x.diagonal().double().sum()
+        return Judge(exact, self.x.diagonal().double().abs().sum(), exact * 0, exact.isfinite(), lambda x: x)
+
+    def bound(self, route):
+        return U
+
+
+X = torch.tensor([2.0**24, 1, 1, -(2.0**24)]).diag()
+
+
+@pytest.fixture(autouse=True)
+def _listed():
+    contenders = [
+        base.Contender("PyTorch float32", lambda x: Trace(x).theirs),
+        base.Contender("dotwise", lambda x: partial(Trace(x).run, None)),
+    ]
+    suites = {"traces": lambda: [base.Case("four", lambda device: (X,))]}
+    benchmark = base.Benchmark(Trace, suites, lambda *_: contenders)
+    OPERATORS.append(
+        base.Operator("trace", {"trace": base.Taken(Trace, lambda x: False)}, benchmark=benchmark)
+    )
+    yield
+    OPERATORS.pop()
+
+
+def test_the_drop_in_takes_it_and_the_report_counts_and_checks_it():
+    switch.watch(ledger := Ledger(check=True))
+    try:
+        with dotwise.enabled("fp16x3"):
+            assert torch.trace(X) == 2
+    finally:
+        switch.watch(None)
+    tally = ledger.rows[Kind("trace of 4", "ieee", "it adds in float64")]
+    assert (tally.calls, tally.flops, tally.samples[0].share) == (1, 4, 0)
+
+
+def test_explain_prints_it():
+    lines = str(explain_call(Trace(X), "highest")).splitlines()
+    assert (lines[0], lines[-1]) == (
+        "trace of 4",
+        "  bound      1 * 2^-24 * the diagonal's magnitudes for each element",
+    )
+
+
+def test_the_benchmark_runs_its_suite(capsys, monkeypatch):
+    monkeypatch.setattr("dotwise.tools.bench.clock.BURST", 1e-4)
+    with pytest.raises(SystemExit):
+        main(["bench", "--suite", "traces", "--format", "json"])
+    (case,) = json.loads(capsys.readouterr().out)["cases"]
+    assert (case["name"], case["a_shape"], case["route"], case["figures"][1]["error"]) == (
+        "four",
+        [4, 4],
+        "ieee",
+        0,
+    )

@@ -1,0 +1,86 @@
+"""PyTorch switches TF32 off inside some operators and their gradients, while its flag still reads "tf32"."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import dotwise
+from dotwise.numerics.judge import normwise
+from dotwise.ops.gemm.operator import MATMUL
+from dotwise.override.hooks import precision_for
+from dotwise.runtime import compat
+from dotwise.runtime.settings import setting_in_force
+from tests.support import DEVICE, setting
+
+
+class AtEachProduct(TorchDispatchMode):
+    def __init__(self, ask):
+        super().__init__()
+        self.ask, self.answers = ask, set()
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        if function.overloadpacket is torch.ops.aten.mm:
+            self.answers.add(self.ask())
+        return function(*arguments, **(options or {}))
+
+
+def answers(function, ask):
+    with setting("high"), AtEachProduct(ask) as mode:
+        function(torch.eye(3, requires_grad=True))
+    return mode.answers
+
+
+def _gradient(function):
+    return lambda x: torch.autograd.grad(function(x).sum(), x)
+
+
+@pytest.mark.parametrize(
+    ("function", "suspended"),
+    [
+        (lambda x: x @ x, False),
+        (_gradient(lambda x: x @ x), False),
+        (lambda x: torch.linalg.matrix_power(x, 5), True),
+        (_gradient(torch.linalg.cholesky), True),
+    ],
+)
+def test_the_setting_and_every_level_follow_that_and_a_scheme_stays(function, suspended):
+    def ask():
+        given = (precision_for(each, "cuda", MATMUL)[0] for each in (None, "high", "medium", "tf32"))
+        return setting_in_force("cuda", None), *given
+
+    expected = ("ieee", "highest", "highest", "highest") if suspended else ("tf32", None, "high", "medium")
+    assert answers(function, ask) == {(*expected, "tf32")}
+
+
+def test_nvidias_own_switch_makes_no_precision_highest_and_is_never_relied_on(monkeypatch):
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    with setting("high"):
+        assert [setting_in_force("cuda", each) for each in (None, "highest")] == ["ieee", "tf32"]
+
+
+def test_where_that_cannot_be_seen_reduced_precision_is_left_to_pytorch_with_a_warning(lenient, monkeypatch):
+    monkeypatch.setattr(compat, "SEES_TF32_SUSPENDED", False)
+    assert precision_for(None, "cuda", MATMUL) == (None, None)
+    with setting("high"):
+        with pytest.warns(RuntimeWarning, match="cannot tell where"):
+            assert precision_for(None, "cuda", MATMUL)[1]
+        assert precision_for("high", "cuda", MATMUL)[1]
+        assert precision_for("highest", "cuda", MATMUL) == ("highest", None)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", [None, "high"])
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: torch.linalg.matrix_power(x, 5), torch.linalg.matrix_exp],
+    ids=["matrix_power", "matrix_exp"],
+)
+def test_such_an_operator_is_routed_and_as_accurate_as_pytorch_makes_it(fast, taken, function, precision):
+    a = torch.randn(8192, 8192, device=DEVICE) / 8192**0.5
+    exact = function(a.double())
+    with setting("high"):
+        theirs = function(a)
+        with dotwise.enabled(precision):
+            ours = function(a)
+    assert {scheme for _, scheme in taken} == {"fp16x3"}
+    assert normwise([ours], [exact]) <= normwise([theirs], [exact]) < 2.0**-16
