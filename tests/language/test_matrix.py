@@ -73,7 +73,7 @@ def test_a_sample_compiles(compiler, target):
     """Each target takes other cases. They are small, since a large dot in FMA takes long to compile."""
     entry = TARGETS[target]
     known = {each.name for each in entry.instructions}
-    for case in [case for case in SAMPLE if case.work <= 64][COMPILED.index(target) % 6 :: 6]:
+    for case in [case for case in SAMPLE if case.work <= 64][COMPILED.index(target) :: len(COMPILED)]:
         if all(type in entry.float8 for type in (case.a, case.b) if type in FLOAT8):
             found = compiler(compiling.instructions, target, case)
             assert found <= known or (case.float8 and case.a != case.b), case

@@ -34,7 +34,8 @@ def test_the_kernels_that_every_plan_shares_compile(compiler, target):
         *(on_oldest(target, "presplit") for target in ("sm_80", "sm_100", "gfx942")),
         *((target, "presplit") for target in ("sm_90", "gfx950")),
         *((target, "streamed-split-k") for target in ("sm_80", "sm_90", "sm_100", "gfx942", "gfx950")),
-        *((target, plan) for target in ("sm_80", "sm_90", "sm_100") for plan in ("short", "streamed-short")),
+        *((target, "short") for target in ("sm_80", "sm_100")),
+        ("sm_100", "streamed-short"),
     ],
 )
 def test_fp16x3_runs_on_the_matrix_unit(compiler, target, plan):

@@ -12,6 +12,9 @@ from dotwise.ops.gemm.arguments import result_shape
 from dotwise.ops.gemm.problem import Addition
 from dotwise.split import host
 
+COLUMNS = 512
+"""B is split so many at a time, which keeps its pieces in the processor's cache."""
+
 
 def multiply(a: Tensor, b: Tensor, scheme: Scheme, alpha: float = 1.0) -> Tensor:
     """alpha * a @ b for float32 tensors of two or more dimensions.
@@ -62,12 +65,19 @@ def judge_product(
 
 def _by_pieces(a: Tensor, b: Tensor, scheme: Scheme) -> Tensor:
     k = a.shape[-1]
-    x, y = host.row_statistics(a, scheme, k), host.row_statistics(b.mT, scheme, k)
-    rows, columns = host.cut(a, x.shift, scheme), host.cut(b.mT, y.shift, scheme)
-    total = rows[0] @ columns[0].mT
-    for i, j in scheme.corrections:
-        total += rows[i] @ columns[j].mT
-    total /= host.power_of_two(x.shift).double() * host.power_of_two(y.columns.shift).double()
-    # Float64 holds a single term exactly, so that too is rounded once.
-    again = torch.logical_or(*host.judge_elements(total.float(), x, y.columns, k, scheme))
-    return torch.where(again, a.double() @ b.double(), total) if again.any() else total
+    x = host.row_statistics(a, scheme, k)
+    rows = host.cut(a, x.shift, scheme)
+
+    def times(part: Tensor) -> Tensor:
+        y = host.row_statistics(part.mT, scheme, k)
+        columns = host.cut(part.mT, y.shift, scheme)
+        total = rows[0] @ columns[0].mT
+        for i, j in scheme.corrections:
+            total += rows[i] @ columns[j].mT
+        total /= host.power_of_two(x.shift).double() * host.power_of_two(y.columns.shift).double()
+        # Float64 holds a single term exactly, so that too is rounded once.
+        again = torch.logical_or(*host.judge_elements(total.float(), x, y.columns, k, scheme))
+        return torch.where(again, a.double() @ part.double(), total) if again.any() else total
+
+    parts = [times(part) for part in b.split(COLUMNS, -1)]
+    return torch.cat(parts, -1) if len(parts) > 1 else parts[0]
