@@ -11,8 +11,6 @@ from tests.language.running import check, dot, draw
 from tests.language.test_matrix import COMPILED
 from tests.support import assert_same_bits
 
-pytestmark = pytest.mark.oldest_triton
-
 JUST_OVER_A_TIE, ONE = torch.tensor([[1 + 2.0**-11 + 2.0**-12]]), torch.ones(1, 1)
 
 

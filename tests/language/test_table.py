@@ -2,14 +2,14 @@
 
 import pytest
 
-from dotwise.hardware import TARGETS, Shape
+from dotwise.hardware import NEWEST_TRITON, TARGETS, Shape
 from dotwise.hardware.toolchain import table_version
 from dotwise.tools.info.dot import describe_dot
 from tests.language import compiling
 from tests.language.cases import Case
 from tests.language.test_matrix import COMPILED
+from tests.support import on_oldest
 
-pytestmark = pytest.mark.oldest_triton
 
 TRITON = table_version()
 
@@ -30,6 +30,7 @@ def told_and_compiled(compiler, target, case):
 
 
 @pytest.mark.parametrize("target", COMPILED)
+@pytest.mark.oldest_triton
 def test_precisions_types_and_smallest_tiles_are_the_backends(compiler, target):
     entry = TARGETS[target]
     precisions, float8, tiles = compiler(compiling.limits, target)
@@ -37,7 +38,14 @@ def test_precisions_types_and_smallest_tiles_are_the_backends(compiler, target):
     assert tiles == {type: entry.smallest_tile(type, TRITON) for type in tiles}
 
 
-@pytest.mark.parametrize("target", [name for name in COMPILED if TARGETS[name].instructions])
+def by_version(name):
+    """CI repeats it on the oldest Triton if that has instructions of its own there."""
+    return (
+        on_oldest(name) if any(each.before <= NEWEST_TRITON for each in TARGETS[name].instructions) else name
+    )
+
+
+@pytest.mark.parametrize("target", [by_version(name) for name in COMPILED if TARGETS[name].instructions])
 def test_each_instruction_is_in_the_assembly_of_its_smallest_tile(compiler, target):
     for each in TARGETS[target].instructions:
         if each.since <= TRITON < each.before:
@@ -72,6 +80,7 @@ def test_each_instruction_is_in_the_assembly_of_its_smallest_tile(compiler, targ
     ],
     ids=str,
 )
+@pytest.mark.oldest_triton
 def test_info_tells_what_a_dot_falls_back_to(compiler, target, case):
     told, compiled = told_and_compiled(compiler, target, case)
     assert told == compiled

@@ -1,4 +1,8 @@
-"""The kernels compile for each target, fit its shared memory, and use its matrix unit."""
+"""The kernels compile for each target, fit its shared memory, and use its matrix unit.
+
+The plain ones for sm_90 are left to the GPU tests, which run them. sm_120 has sm_80's instructions and less
+shared memory, so the largest schemes are compiled for it alone.
+"""
 
 import pytest
 
@@ -22,7 +26,7 @@ def fastest(target, type):
     return {each.name for each in known if each.family == known[0].family}
 
 
-@pytest.mark.parametrize("target", ["sm_80", on_oldest("sm_90"), "sm_100", "gfx942", "gfx950"])
+@pytest.mark.parametrize("target", ["sm_80", on_oldest("sm_100"), "gfx942", "gfx950"])
 def test_the_kernels_that_every_plan_shares_compile(compiler, target):
     for kernel in ("dotwise_split", "dotwise_guard", "dotwise_reduce"):
         assert compiler(compile_plain, target, "split-k", kernel), kernel
@@ -32,8 +36,8 @@ def test_the_kernels_that_every_plan_shares_compile(compiler, target):
     ("target", "plan"),
     [
         *(on_oldest(target, "presplit") for target in ("sm_80", "sm_100", "gfx942")),
-        *((target, "presplit") for target in ("sm_90", "gfx950")),
-        *((target, "streamed-split-k") for target in ("sm_80", "sm_90", "sm_100", "gfx942", "gfx950")),
+        ("gfx950", "presplit"),
+        *((target, "streamed-split-k") for target in ("sm_80", "sm_100", "gfx942")),
         *((target, "short") for target in ("sm_80", "sm_100")),
         ("sm_100", "streamed-short"),
     ],
@@ -44,7 +48,7 @@ def test_fp16x3_runs_on_the_matrix_unit(compiler, target, plan):
     assert any("cp.async.bulk.tensor" in name for name in instructions) == TARGETS[target].descriptors
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "sm_120", "gfx90a", "gfx942", "gfx950"])
+@pytest.mark.parametrize("target", ["sm_100", "sm_120", "gfx90a", "gfx942", "gfx950"])
 def test_the_largest_schemes_of_the_other_formats_do_too(compiler, target):
     for scheme in filter(TARGETS[target].runs, (SCHEMES["bf16x6"], SCHEMES["tf32x3"])):
         assert compiler(compile_plain, target, scheme.name) & fastest(target, scheme.format.name), scheme.name

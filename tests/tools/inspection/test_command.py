@@ -11,7 +11,7 @@ from dotwise.cli import main
 from dotwise.tools.inspection import report
 from dotwise.tools.inspection.records import Record
 
-pytestmark = [pytest.mark.usefixtures("kernels"), pytest.mark.oldest_triton]
+pytestmark = pytest.mark.usefixtures("kernels")
 
 PROGRAM = Path(__file__).with_name("program.py")
 LINES = {
@@ -51,6 +51,7 @@ def dots(out, target=None):
     return {LINES[each.line]: (each.precision, each.asked, each.runs_as, each.instruction) for each in found}
 
 
+@pytest.mark.oldest_triton
 def test_a_program_runs_in_the_interpreter_with_its_own_arguments_and_status(inspect):
     status, out, err = inspect("--target", "sm_80", "--format", "json", "it.py", "--target", "3")
     assert (status, err.splitlines()[-1]) == (3, "given ['--target', '3']")
@@ -77,6 +78,7 @@ def test_the_dots_of_pytests_workers_fail_the_check(inspect):
     assert (status, err.count("fails --fail-on unasked")) == (1, 3)
 
 
+@pytest.mark.oldest_triton
 def test_a_refusal_is_listed_and_pytorchs_setting_is_followed_for_the_target(inspect):
     Path("main.py").write_text("""
 import torch, dotwise, it
@@ -97,6 +99,7 @@ def test_a_program_without_dots_is_left_as_it_is_with_its_own_sitecustomize(insp
     assert inspect("main.py") == (5, "customised\nFalse\nNo dot was compiled.\n", "")
 
 
+@pytest.mark.oldest_triton
 def test_a_kernel_compiles_for_each_target_and_reads_the_same_from_the_cache_once_moved(inspect):
     options = ("--signature", "*fp32:16, *fp32, N=32", "--format", "json")
     status, out, _ = inspect("it.py::kernel", "--target", "sm_80,gfx90a", *options)
@@ -123,6 +126,7 @@ def test_targets_stand_side_by_side_with_a_refusal(inspect):
     assert LINES[line] == "passed on"
 
 
+@pytest.mark.oldest_triton
 def test_an_autotuned_kernel_brings_its_own_constants_and_warps(inspect):
     _, out, _ = inspect("it.py::tuned", "--target", "sm_90", "--signature", "*fp32,*fp32")
     assert f"fp32 64x64x64  {MMA_TF32}" in out

@@ -1,0 +1,43 @@
+"""Launch each kernel on a small problem with ragged edges, for NVIDIA's sanitizer to watch.
+
+    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck python -m scripts.sanitize [PLAN...]
+
+The variable gives each buffer an allocation of its own, so that a stray access is seen. The plans are named
+as in tests/support.py, and "gather" is the copy of channels-last operands.
+"""
+
+import sys
+
+import torch
+
+import dotwise
+from dotwise.hardware import TARGETS
+from dotwise.runtime.launch import Launch
+from tests.support import PLAN_NAMES, get_plan, hopper_plans_for, run_plan
+
+
+def main(names: list[str]) -> None:
+    # Each program of a persistent kernel must take several tiles, as it does of a large problem.
+    Launch.grid = lambda launch, _: min(launch.programs, 2) if launch.resident else launch.programs
+    for name in names or [*PLAN_NAMES, *hopper_plans_for(TARGETS["sm_90"]), "gather"]:
+        if name == "gather":
+            for channels, depth in ((72, 68), (9, 5)):
+                a = torch.randn(7, depth, channels, device="cuda").permute(2, 0, 1)
+                dotwise.testing.assert_matmul_close(
+                    dotwise.matmul(a, a.mT, precision="fp16x3"), a, a.mT, precision="fp16x3"
+                )
+        else:
+            a, b, plan = (
+                torch.randn(264, 200, device="cuda"),
+                torch.randn(200, 264, device="cuda"),
+                get_plan(name),
+            )
+            # A row for the guard to redo, and one with a single term.
+            a[5, 0], b[0], a[7, :-1] = 1e20, 0, 0
+            result = run_plan(plan, a, b).cpu()
+            dotwise.testing.assert_matmul_close(result, a.cpu(), b.cpu(), precision=plan.scheme.name)
+        print(name, "ran")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
