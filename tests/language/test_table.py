@@ -10,7 +10,6 @@ from tests.language.cases import Case
 from tests.language.test_matrix import COMPILED
 from tests.support import on_oldest
 
-
 TRITON = table_version()
 
 

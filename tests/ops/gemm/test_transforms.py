@@ -100,8 +100,12 @@ def test_the_second_forward_derivative_of_a_square_is_two(precision):
 )
 def test_a_saved_graph_and_a_compiled_one_have_every_derivative(names):
     class Cubic(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("c", C * LOST)
+
         def forward(self, w):
-            return cubic(in_tf32, C * LOST)(w)
+            return cubic(in_tf32, self.c)(w)
 
     file, expected = io.BytesIO(), stacked(names, cubic(torch.matmul, C))(W)
     torch.export.save(torch.export.export(Cubic(), (W.clone(),)), file)
