@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from dotwise.hardware import TARGETS
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -19,11 +21,10 @@ def tree(tmp_path):
     for folder in ("scripts", "src"):
         shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("__pycache__"))
     digest = runpy.run_path(str(tmp_path / "scripts" / "test-gpu"))["digest"]()
-    run = {"target": "sm_90", "card": "a card", "triton": "3.6.0", "torch": "2.11", "date": "a day"}
+    run = {"target": "sm_90", "card": "a card", "torch": "2.11", "date": "a day", "digest": digest}
+    runs = [run | {"triton": "{}.{}.0".format(*version)} for version in TARGETS["sm_90"].run_on]
     (tmp_path / "tests").mkdir()
-    (tmp_path / "tests" / "gpu-runs.json").write_text(
-        json.dumps({"version": 1, "runs": [run | {"digest": digest}]})
-    )
+    (tmp_path / "tests" / "gpu-runs.json").write_text(json.dumps({"version": 1, "runs": runs}))
     return tmp_path
 
 

@@ -136,6 +136,12 @@ def test_what_is_built_on_the_operators_follows_forward_and_backward(device, fun
     assert_matmul_close(result, a, b, precision="fp16x3")
 
 
+def test_addbmm_takes_contiguous_factors_at_any_address(device, taken):
+    a, b = (whole(1 + 64, device=device).detach()[1:].view(1, 8, 8) for _ in "ab")
+    assert torch.equal(*both(lambda: torch.addbmm(a[0], a, b)))
+    assert taken
+
+
 def test_cdist_follows(device, taken):
     x, y = (whole(40, 64, device=device).detach() for _ in range(2))
     assert torch.equal(*both(lambda: torch.cdist(x, y)))

@@ -1,5 +1,9 @@
 """PyTorch switches TF32 off inside some operators and their gradients, while its flag still reads "tf32"."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -52,10 +56,27 @@ def test_the_setting_and_every_level_follow_that_and_a_scheme_stays(function, su
     assert answers(function, ask) == {(*expected, "tf32")}
 
 
-def test_nvidias_own_switch_makes_no_precision_highest_and_is_never_relied_on(monkeypatch):
-    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
-    with setting("high"):
-        assert [setting_in_force("cuda", each) for each in (None, "highest")] == ["ieee", "tf32"]
+@pytest.mark.parametrize(
+    ("override", "level", "expected"), [("0", "high", ["ieee", "tf32"]), ("1", "highest", ["ieee", "tf32"])]
+)
+def test_nvidias_own_switch_counts_where_that_is_more_accurate(monkeypatch, override, level, expected):
+    monkeypatch.setattr("dotwise.runtime.settings._nvidia_override", lambda: override)
+    with setting(level):
+        assert [setting_in_force("cuda", each) for each in (None, "highest")] == expected
+
+
+@pytest.mark.gpu
+def test_highest_holds_while_that_switch_forces_tf32_on_pytorch():
+    program = """
+import torch, dotwise
+a, b = torch.randn(2, 256, 256, device="cuda")
+dotwise.testing.assert_matmul_close(dotwise.matmul(a, b, precision="highest"), a, b, precision="highest")
+with dotwise.enabled("highest"):
+    dotwise.testing.assert_matmul_close(a @ b, a, b, precision="highest")
+"""
+    subprocess.run(
+        [sys.executable, "-c", program], env=os.environ | {"NVIDIA_TF32_OVERRIDE": "1"}, check=True
+    )
 
 
 def test_where_that_cannot_be_seen_reduced_precision_is_left_to_pytorch_with_a_warning(lenient, monkeypatch):
@@ -83,4 +104,5 @@ def test_such_an_operator_is_routed_and_as_accurate_as_pytorch_makes_it(fast, ta
         with dotwise.enabled(precision):
             ours = function(a)
     assert {scheme for _, scheme in taken} == {"fp16x3"}
-    assert normwise([ours], [exact]) <= normwise([theirs], [exact]) < 2.0**-16
+    assert torch.equal(theirs, function(a))
+    assert normwise([ours], [exact]) <= normwise([theirs], [exact])

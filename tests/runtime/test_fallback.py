@@ -69,7 +69,8 @@ def test_a_kernel_that_fails_is_barred_alone_with_one_warning_and_explain_tells_
     assert_matmul_close(result, a, b, precision="highest")
     with warnings.catch_warnings():
         warnings.simplefilter("error", RuntimeWarning)
-        assert_same_bits(dotwise.matmul(a[:39], b, precision="highest"), result[:39])
+        assert_same_bits(dotwise.matmul(a, b, precision="highest"), result)
+        assert_matmul_close(dotwise.matmul(a[:39], b, precision="highest"), a[:39], b, precision="highest")
     found = dotwise.explain(a, b, precision="highest")
     assert (len(ours(caught)), attempts, found.scheme) == (1, [name], "fp16x3")
     assert name in ours(caught)[0]

@@ -209,7 +209,7 @@ def jobs(draw):
     plan = replace(plan, slices=draw(st.sampled_from([1, 2, 40, 200])), gathered=problem.interleaved)
     bias = draw(st.one_of(st.none(), st.tuples(strides, strides, strides)))
     epilogue = Epilogue(bias, draw(st.booleans()), draw(st.booleans()))
-    return Job(problem, plan, (), torch.float32, epilogue, (a.aligned, b.aligned))
+    return Job(problem, plan, (), torch.float32, epilogue)
 
 
 @settings(max_examples=300)

@@ -65,7 +65,7 @@ TRACED = (FakeTensor, FunctionalTensor)
 
 def has_memory(x: Tensor) -> bool:
     """False for a tensor that looks plain but wraps another, and for autograd's zeros, which lie nowhere."""
-    return torch._C._has_storage(x) and (x.data_ptr() != 0 or x.numel() == 0)
+    return torch._C._has_storage(x) and x.data_ptr() != 0
 
 
 def is_view(x: Tensor) -> bool:

@@ -75,6 +75,8 @@ Leaf = Argument | Constant | Descriptor
 
 @dataclass(frozen=True)
 class Launch:
+    """One kernel, with all that it is told but its buffers' addresses."""
+
     name: str
     """Of the kernel, as routes and warnings know it."""
     kernel: Any
@@ -104,10 +106,11 @@ class Launch:
         """For a `GPUTarget`, or for the current device."""
         signature, options = self._signature, self._options
         with building(self.name):
-            source = ASTSource
             if self.kernel.is_gluon():
-                from triton.experimental.gluon._runtime import GluonASTSource as source  # type: ignore[no-redef]
-            return triton.compile(source(self.kernel, *signature), target, dict(options))
+                from triton.experimental.gluon._runtime import GluonASTSource
+
+                return triton.compile(GluonASTSource(self.kernel, *signature), target, dict(options))
+            return triton.compile(ASTSource(self.kernel, *signature), target, dict(options))
 
     def grid(self, device: int) -> int:
         if self.resident is None:

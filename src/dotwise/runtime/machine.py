@@ -10,6 +10,8 @@ from dotwise.runtime import fallback
 
 
 class Machine(NamedTuple):
+    """A device as one call finds it."""
+
     name: str
     gpu: Gpu | None
     """None where the kernels do not run."""

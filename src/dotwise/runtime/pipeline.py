@@ -82,10 +82,10 @@ class Pipeline:
         before = compat.exchange_device(device)
         try:
             outputs = outputs or list(itertools.starmap(self._allocate, self._outputs))
-            hook = _runtime.launch_enter_hook
+            tensors, hook = (*inputs, *outputs), _runtime.launch_enter_hook
             # A profiler of Triton's sees only what Triton launches.
             if self.direct is None or getattr(hook, "calls", hook):
-                self._run_by_triton([*inputs, *outputs], numbers)
+                self._run_by_triton(tensors, numbers)
                 return outputs
             stream = compat.raw_stream(device)
             start = compat.raw_allocate(self._size, stream)
@@ -94,13 +94,7 @@ class Pipeline:
                     if start != self._start:
                         self._start, self._addresses = start, [start + offset for offset in self._offsets]
                     epoch = self._epoch = (self._epoch + 1) % _EPOCHS
-                    values = [
-                        *map(_address, inputs),
-                        *map(_address, outputs),
-                        *numbers,
-                        epoch,
-                        *self._addresses,
-                    ]
+                    values = [*map(_address, tensors), *numbers, epoch, *self._addresses]
                     for run, pick in self.direct:
                         run(stream, pick(values))
             finally:
@@ -111,7 +105,7 @@ class Pipeline:
             if before != device:
                 compat.restore_device(before)
 
-    def _run_by_triton(self, tensors: list[Tensor], numbers: Sequence[float]) -> None:
+    def _run_by_triton(self, tensors: Sequence[Tensor], numbers: Sequence[float]) -> None:
         self._ensure_context()
         runs, space = self._bound_by_triton, tensors[0].new_empty(self._size, dtype=torch.uint8)
         scratch = (

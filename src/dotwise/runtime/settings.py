@@ -1,6 +1,7 @@
 """From PyTorch's settings and a device to a precision. Nothing here writes a flag."""
 
 import os
+from functools import cache
 
 import torch
 
@@ -27,16 +28,24 @@ def torch_setting(device_type: str) -> str:
 
 
 def setting_in_force(device_type: str, precision: str | None) -> str:
-    """`torch_setting`, unless TF32 is switched off for this call behind the flag's back.
+    """`torch_setting`, unless something switches TF32 on or off for this call behind the flag's back.
 
-    NVIDIA's variable counts only where no precision is named. cuBLAS reads it once, so it may have been set
-    too late: that can make a call more accurate than PyTorch's, but must not make us rely on PyTorch's.
+    NVIDIA's variable may have been set too late for cuBLAS. So it counts only where that makes a call more
+    accurate: a 1 keeps a named precision from PyTorch's kernel, and a 0 makes None mean "highest".
     """
     setting = torch_setting(device_type)
-    if setting != "tf32" or device_type != "cuda":
+    if device_type != "cuda" or (precision is None and setting != "tf32"):
         return setting
-    overridden = precision is None and os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"
-    return "ieee" if overridden or compat.tf32_is_suspended() else setting
+    override = _nvidia_override()
+    if precision is not None and override == "1":
+        return "tf32"
+    off = (precision is None and override == "0") or (setting == "tf32" and compat.tf32_is_suspended())
+    return "ieee" if off else setting
+
+
+@cache
+def _nvidia_override() -> str | None:
+    return os.environ.get("NVIDIA_TF32_OVERRIDE")
 
 
 @read_while_tracing

@@ -29,12 +29,10 @@ class Source(NamedTuple):
 
     name: str
     operand: Operand
-    aligned: bool
-    """Whether its address is a multiple of 16 bytes."""
 
     @property
     def buffer(self) -> tuple[str, Argument]:
-        return self.name, pointer_to(torch.float32, self.aligned)
+        return self.name, pointer_to(torch.float32, self.operand.aligned)
 
 
 @dataclass(frozen=True)
@@ -116,7 +114,7 @@ class Layout:
         )
 
     def describe(self, source: Source, rows: int, depth: int) -> Descriptor:
-        """For an operand that is `describable`, at an aligned address."""
+        """For an operand that is `describable`."""
         x, (matrices, _) = source.operand, self.own_batch(source)
         step, stride = (-1, x.k_stride) if x.across else (1, x.row_stride)
         shape, block = (x.rows, self.k)[::step], (rows, depth)[::step]

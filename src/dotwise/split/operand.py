@@ -18,7 +18,7 @@ class Operand(NamedTuple):
     k_stride: int
     batch_strides: tuple[int, ...]
     aligned: bool
-    """Whether it starts a whole number of vectors into its storage."""
+    """Whether its address is a multiple of 16 bytes."""
 
     @property
     def across(self) -> bool:

@@ -11,6 +11,8 @@ from dotwise.split.pieces import ROW_TOP, power_of_two
 
 
 class RowStatistics(NamedTuple):
+    """Four int32 for each row. A row is unusual if it is huge, has faint values or has a single term."""
+
     shift: Any
     """The row was multiplied by 2^shift."""
     faint: Any

@@ -133,8 +133,8 @@ def test_extra_memory_is_the_operands_size_and_the_partial_sums(fast, shape):
     dotwise.matmul(a, b, out=out)
     stats = torch.cuda.memory_stats()
     extra = stats["requested_bytes.all.peak"] - stats["requested_bytes.all.current"]
-    padding_and_notes = (m + n) * slices * 4 * ((SLICE_UNIT if slices > 1 else PITCH_UNIT) - 1 + 4)
-    assert 0 < extra <= a.nbytes + b.nbytes + padding_and_notes + (slices > 1) * slices * out.nbytes
+    padding_and_statistics = (m + n) * slices * 4 * ((SLICE_UNIT if slices > 1 else PITCH_UNIT) - 1 + 4)
+    assert 0 < extra <= a.nbytes + b.nbytes + padding_and_statistics + (slices > 1) * slices * out.nbytes
 
 
 def test_a_level_survives_running_out_of_memory_and_a_scheme_says_so(fast, any_setting, lenient):

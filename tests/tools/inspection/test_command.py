@@ -100,6 +100,7 @@ def test_a_program_without_dots_is_left_as_it_is_with_its_own_sitecustomize(insp
 
 
 @pytest.mark.oldest_triton
+@pytest.mark.compiles
 def test_a_kernel_compiles_for_each_target_and_reads_the_same_from_the_cache_once_moved(inspect):
     options = ("--signature", "*fp32:16, *fp32, N=32", "--format", "json")
     status, out, _ = inspect("it.py::kernel", "--target", "sm_80,gfx90a", *options)
@@ -113,6 +114,7 @@ def test_a_kernel_compiles_for_each_target_and_reads_the_same_from_the_cache_onc
     assert (status, dots(out)) == (1, ON_AMPERE)
 
 
+@pytest.mark.compiles
 def test_targets_stand_side_by_side_with_a_refusal(inspect):
     status, out, _ = inspect(
         "it.py::kernel", "--target", "sm_90,gfx950", "--signature", "*fp32,*fp32,64,tf32"
@@ -127,6 +129,7 @@ def test_targets_stand_side_by_side_with_a_refusal(inspect):
 
 
 @pytest.mark.oldest_triton
+@pytest.mark.compiles
 def test_an_autotuned_kernel_brings_its_own_constants_and_warps(inspect):
     _, out, _ = inspect("it.py::tuned", "--target", "sm_90", "--signature", "*fp32,*fp32")
     assert f"fp32 64x64x64  {MMA_TF32}" in out

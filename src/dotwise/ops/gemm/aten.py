@@ -94,15 +94,18 @@ class AtenProduct(Product):
     def route(self, precision: str | None) -> Route:
         a, b = self.a, self.b
         if self.operator != "addbmm":
-            route = find_hooked_route(traits(a), traits(b), precision)
-            return route.at(a.data_ptr(), b.data_ptr(), biased=True) if route.plan else route
+            return find_hooked_route(traits(a), traits(b), precision)
         (count, m, k), n, kind = a.shape, b.shape[-1], (a.dtype, a.device, torch.strided)
         first, second = ((m, count * k), *kind, (count * k, 1), 0), ((count * k, n), *kind, (n, 1), 0)
         return find_hooked_route(first, second, precision)
 
     def run(self, route: Route) -> Tensor:
         out = self.out if self.out is not None and self.out.shape == route.shape else None
-        return pipeline.run(route, *self.factors(), self.addition(), torch.float32, out)
+        a, b = self.factors()
+        if self.operator == "addbmm":
+            # Its route is for aligned copies, and a factor that was contiguous already has not been copied.
+            a, b = (x.clone() if x.data_ptr() % 16 else x for x in (a, b))
+        return pipeline.run(route, a, b, self.addition(), torch.float32, out)
 
     def finish(self, result: Tensor) -> Tensor:
         if self.gelu:

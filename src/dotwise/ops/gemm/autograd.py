@@ -38,7 +38,7 @@ def product(
         route = find_route(a, b, precision)
     derivative = _needs_our_derivative(route, precision, a, b, bias)
     if route.engine != "torch" or derivative:
-        if _must_be_dispatched(route, a, b, bias):
+        if _must_be_dispatched(route, bias):
             return by_operator(a, b, bias, precision, out_dtype)
         # The kernels read memory, which knows nothing of a lazily negated view.
         if a.is_neg() or b.is_neg():
@@ -110,15 +110,13 @@ def _needs_our_derivative(
     return (backward and torch.is_grad_enabled()) or compat.forward_mode_is_on()
 
 
-def _must_be_dispatched(route: Route, a: Tensor, b: Tensor, bias: Tensor | None) -> bool:
+def _must_be_dispatched(route: Route, bias: Tensor | None) -> bool:
     """Whether something must see the operator: a tracer, forward mode, or a wrapper around a tensor."""
-    watched = compat.count_dispatch_modes() or compat.jit_is_tracing()
-    if route.request.opaque:
-        # Such a subclass may not know the operator, and no kernel is given its memory.
-        return bool(watched) and route.engine != "torch"
-    if watched or compat.forward_mode_is_on():
-        return True
-    return not (compat.has_memory(a) and compat.has_memory(b) and (bias is None or compat.has_memory(bias)))
+    watched = compat.count_dispatch_modes() > 0 or compat.jit_is_tracing() is not None
+    if route.in_memory:
+        return watched or compat.forward_mode_is_on() or (bias is not None and not compat.has_memory(bias))
+    # A subclass may not know the operator, and no kernel is given its memory.
+    return not route.request.opaque or (watched and route.engine != "torch")
 
 
 class _Product(torch.autograd.Function):

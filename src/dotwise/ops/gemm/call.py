@@ -17,7 +17,6 @@ from dotwise.ops.gemm.lookup import find_route
 from dotwise.ops.gemm.problem import NO_ADDITION, Addition
 from dotwise.ops.gemm.reference import judge_product
 from dotwise.ops.gemm.route import Route
-from dotwise.runtime.compat import has_memory
 from dotwise.runtime.shapes import spelt
 
 QUICK_ROWS, QUICK_MATRICES = 64, 4
@@ -56,9 +55,7 @@ class Product(Call[Route]):
         return NO_ADDITION
 
     def route(self, precision: str | None) -> Route:
-        route = find_route(self.a, self.b, precision)
-        addressed = route.plan and all(map(has_memory, (self.a, self.b)))
-        return route.at(self.a.data_ptr(), self.b.data_ptr()) if addressed else route
+        return find_route(self.a, self.b, precision).on(self.a, self.b)
 
     def run(self, route: Route) -> Tensor:
         return pipeline.run(route, self.a, self.b, NO_ADDITION, torch.float32, None)

@@ -58,8 +58,6 @@ class Job:
     """Of the result."""
     out_type: torch.dtype = torch.float32
     epilogue: Epilogue = Epilogue()  # noqa: RUF009
-    aligned: tuple[bool, bool] = (True, True)
-    """Whether A and B start on a multiple of 16 bytes."""
     given_blocks: Blocks | None = None
     """Those of another job, to get its kernels."""
 
@@ -67,7 +65,7 @@ class Job:
         problem, plan, layout = self.problem, self.plan, self._layout
         scratch, steps = layout.scratch() if plan.scheme.pieces else {}, []
         for side in plan.gathered:
-            source = Source("ab"[side], (problem.a, problem.b)[side], self.aligned[side])
+            source = Source("ab"[side], (problem.a, problem.b)[side])
             scratch[f"{source.name} copy"] = (problem.elements(source.operand), torch.float32)
             steps.append(gather_launch(source, f"{source.name} copy", problem.matrices, problem.k))
         if plan.presplit:
@@ -96,7 +94,7 @@ class Job:
         gathered = self.plan.gathered
         problem = self.problem.gathered(gathered)
         sources = tuple(
-            Source(f"{name} copy", x, True) if side in gathered else Source(name, x, self.aligned[side])
+            Source(f"{name} copy" if side in gathered else name, x)
             for side, (name, x) in enumerate((("a", problem.a), ("b", problem.b)))
         )
         return sources[::-1] if self.plan.swapped else sources

@@ -19,7 +19,6 @@ from dotwise.runtime.cost import DROP_IN
 from dotwise.runtime.fallback import cache_routes
 from dotwise.runtime.machine import Machine, find_machine, imitation_for
 from dotwise.runtime.settings import setting_in_force
-from dotwise.split.operand import VECTOR
 
 ROUTED = (torch.float32, torch.complex64)
 PLAIN = (Tensor, torch.nn.Parameter)
@@ -33,13 +32,25 @@ class _Traits(NamedTuple):
     device: torch.device
     layout: torch.layout
     strides: tuple[int, ...] = ()
-    misalignment: int = 0
+    misalignment: int | None = 0
+    """Of its address, in bytes. None if it has no memory of its own."""
 
 
 def traits(x: Tensor) -> tuple:
-    if x.layout is torch.strided:
-        return x.shape, x.dtype, x.device, torch.strided, x.stride(), x.storage_offset() % VECTOR
-    return x.shape, x.dtype, x.device, x.layout
+    if x.layout is not torch.strided:
+        return x.shape, x.dtype, x.device, x.layout
+    try:
+        address = x.data_ptr()
+    except RuntimeError:
+        # PyTorch's way to say that it wraps another tensor. Asking first would cost every call.
+        address = 0
+    return x.shape, x.dtype, x.device, torch.strided, x.stride(), address % 16 if address else None
+
+
+def _opaque_traits(x: Tensor) -> tuple:
+    """A subclass's address may mean nothing, and no kernel is given it."""
+    strides = x.stride() if x.layout is torch.strided else ()
+    return x.shape, x.dtype, x.device, x.layout, strides
 
 
 class Request(NamedTuple):
@@ -68,13 +79,6 @@ class Request(NamedTuple):
             a=traits(a), b=traits(b), precision=precision, hooked=False, layer=False, bias=None
         )
 
-    def at(self, *addresses: int) -> Route | None:
-        """The route for operands that start there, unless their offsets have already shown as much."""
-        a, b = (
-            (*x[:-1], x[-1] or at // 4 % VECTOR) for x, at in zip((self.a, self.b), addresses, strict=True)
-        )
-        return None if (a, b) == (self.a, self.b) else self.changed(a=a, b=b)
-
 
 def find_route(
     a: Tensor, b: Tensor, precision: str | None, layer: bool = False, bias: Tensor | None = None
@@ -89,8 +93,8 @@ def find_route(
         arguments.check_tensor("bias", a if bias is None else bias)
     device_type = "cuda" if a.is_cuda else a.device.type
     return _find(
-        traits(a),
-        traits(b),
+        _opaque_traits(a) if opaque else traits(a),
+        _opaque_traits(b) if opaque else traits(b),
         precision,
         setting_in_force(device_type, precision),
         None if device_type == "cuda" else imitation_for(device_type, precision),
@@ -116,7 +120,8 @@ def _find(*fields: Any) -> Route:
         b = b._replace(shape=b.shape[::-1], strides=b.strides[::-1])
     arguments.check_alike("a", a, "b", b)
     shape = arguments.result_shape(a.shape, b.shape)
-    route = replace(_choose(request, a, b), shape=shape, request=request)
+    in_memory = not request.opaque and None not in (a.misalignment, b.misalignment)
+    route = replace(_choose(request, a, b), shape=shape, request=request, in_memory=in_memory)
     can_mirror = a.dtype is torch.float32 and not isinstance(route.precision, Scheme)
     return replace(route, mirrored=route_mirrored(route)) if can_mirror else route
 

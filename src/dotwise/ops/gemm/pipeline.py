@@ -59,28 +59,17 @@ def run(
         return run(route, a, b, addition, torch.float32, None).to(out_dtype)
 
     bias, alpha, beta = addition
-    scaled, a_start, b_start = alpha != 1 or beta != 1, a.data_ptr(), b.data_ptr()
-    if (taken := route.at(a_start, b_start, bias is not None)).plan is None:
-        return _run_elsewhere(taken, a, b, addition)
     if out is not None and not _writable(out, a, b):
         out = None
     if bias is None:
-        bias, epilogue = a, _WITHOUT_BIAS[scaled]
+        route, bias, epilogue = route.on(a, b), a, _WITHOUT_BIAS[alpha != 1]
     else:
         overwritten = out is not None and _share_memory(out, bias)
-        bias, epilogue = _describe(taken, bias.clone() if overwritten else bias, scaled)
-    key = (out_dtype, epilogue, (a_start % 16 == 0, b_start % 16 == 0))
-    pipeline = taken.pipelines.get(key) or _build(taken, a.get_device(), key)
+        bias, epilogue = _describe(route, bias.clone() if overwritten else bias, alpha != 1 or beta != 1)
+    pipeline = route.pipelines.get((out_dtype, epilogue)) or _build(
+        route, a.get_device(), out_dtype, epilogue
+    )
     return pipeline((a, b, bias), (alpha, beta), None if out is None else (out,))[0]
-
-
-def _run_elsewhere(route: Route, a: Tensor, b: Tensor, addition: Addition) -> Tensor:
-    """For a product that was meant for the kernels, until its operands' strides or addresses were seen."""
-    if route.engine != "torch":
-        return run(route, a, b, addition, torch.float32, None)
-    bias, alpha, beta = addition
-    product = multiply(route, a, b).mul_(alpha)
-    return product if bias is None else product.add_(bias, alpha=beta)
 
 
 def _run_complex(route: Route, a: Tensor, b: Tensor, addition: Addition) -> Tensor:
@@ -91,7 +80,7 @@ def _run_complex(route: Route, a: Tensor, b: Tensor, addition: Addition) -> Tens
     batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     rows = parts.view(*batch, *inner.shape[-2:])
     if inner.engine == "torch":
-        product = _run_elsewhere(inner, x, y, Addition(None, alpha))
+        product = multiply(inner, x, y).mul_(alpha)
     else:
         product = run(
             inner, x, y, Addition(None, alpha), torch.float32, rows if rows.shape == inner.shape else None
@@ -131,7 +120,7 @@ def _describe(route: Route, bias: Tensor, scaled: bool) -> tuple[Tensor, Epilogu
     return bias, Epilogue(strides, bias.data_ptr() % 16 == 0, scaled)
 
 
-def _build(route: Route, device: int, key: tuple) -> Callable:
+def _build(route: Route, device: int, out_dtype: torch.dtype, epilogue: Epilogue) -> Callable:
     # Triton is imported only when a kernel is first needed.
     from dotwise.ops.gemm.launches import Job
     from dotwise.ops.gemm.probe import make_probe
@@ -139,8 +128,9 @@ def _build(route: Route, device: int, key: tuple) -> Callable:
 
     assert route.problem is not None
     assert route.plan is not None
-    job = Job(route.problem, route.plan, route.shape, *key)
-    pipeline = route.pipelines[key] = selfcheck.build(job.launches(), device, lambda: make_probe(job))
+    job = Job(route.problem, route.plan, route.shape, out_dtype, epilogue)
+    pipeline = selfcheck.build(job.launches(), device, lambda: make_probe(job))
+    route.pipelines[out_dtype, epilogue] = pipeline
     return pipeline
 
 

@@ -40,6 +40,8 @@ class Split(Enum):
 
 @dataclass(frozen=True)
 class Tile:
+    """What one program computes: its part of the result, and how it works through K."""
+
     rows: int
     columns: int
     depth: int
@@ -49,6 +51,8 @@ class Tile:
 
 @dataclass(frozen=True)
 class Plan:
+    """Which kernels compute a product, and with which tiles."""
+
     split: Split
     scheme: Scheme
     tile: Tile

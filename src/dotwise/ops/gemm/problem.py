@@ -13,6 +13,8 @@ MAX_DIMENSION = 2**31 - 2**12
 
 
 class Problem(NamedTuple):
+    """A batch of products. B is seen as A is, as rows that run along K, so its rows are its columns."""
+
     batch: tuple[int, ...]
     k: int
     a: Operand

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 from math import inf
 from typing import Any
 
+from torch import Tensor
+
 from dotwise.hardware import Gpu
 from dotwise.numerics.schemes import IEEE, SCHEMES, Level, Scheme
 from dotwise.ops import base
@@ -26,6 +28,8 @@ COPY_FLOPS = 2**29
 
 @dataclass(frozen=True)
 class Route(base.Route):
+    """That of a product."""
+
     plan: Plan | None = None
     problem: Problem | None = None
     """None for what is not dense float32 or complex64. A complex product has that of its real form."""
@@ -37,6 +41,8 @@ class Route(base.Route):
     """Of the result."""
     mirrored: "Route | None" = None
     """What to do instead if B turns out to be A's own transpose, and there is no bias."""
+    in_memory: bool = False
+    """Whether both operands are plain memory. A wrapper is not, nor are the zeros that autograd makes up."""
     request: Any = None
     """The `lookup.Request` that this answers."""
     pipelines: dict[tuple, Callable] = field(default_factory=dict, init=False, compare=False)
@@ -45,13 +51,9 @@ class Route(base.Route):
     def again(self, short_of_memory: bool) -> "Route":
         return self.request.changed(short_of_memory=short_of_memory)
 
-    def at(self, a_address: int, b_address: int, biased: bool = False) -> "Route":
-        """For operands that start there."""
-        route = self
-        # A storage from another library may itself be out of line, which its offset does not show.
-        if (a_address | b_address) % 16 and self.plan and self.plan.describes_operands:
-            route = self.request.at(a_address, b_address) or self
-        return (a_address == b_address and not biased and route.mirrored) or route
+    def on(self, a: Tensor, b: Tensor) -> "Route":
+        """For these very operands, and no bias."""
+        return self.mirrored if self.mirrored and self.in_memory and a.data_ptr() == b.data_ptr() else self
 
 
 def route_scheme(problem: Problem, scheme: Scheme, machine: Machine) -> Route:

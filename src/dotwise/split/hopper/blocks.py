@@ -21,7 +21,10 @@ OPERAND = gl.constexpr(gl.DotOperandLayout(0, SUMS.value, 2))
 
 
 class BlockStatistics(NamedTuple):
+    """What the blocks so far have shown of each row."""
+
     running: Any
+    """The `RunningStatistics`."""
     last: Any
     """Where each row's last block starts that is not all zero."""
 
@@ -123,6 +126,7 @@ def record_rows(
     DEPTH: gl.constexpr,
     SCHEME: gl.constexpr,
 ) -> None:
+    """Store the rows' statistics, and raise their flag if any is unusual."""
     statistics, flags, epoch = records
     shuffled = gl.arange(0, ROWS, gl.SliceLayout(1, OPERAND))
     rows = shuffled // 16 * 16 + shuffled % 8 * 2 + shuffled // 8 % 2

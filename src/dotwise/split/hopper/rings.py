@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 REGISTERS = 168
-"""For each thread of three groups of four warps. The fetching group hands most of its share to the others."""
+"""Registers for each thread of three groups of four warps. The fetching group passes most of its share on."""
 
 start_loading = getattr(tma, "async_load", tma.async_copy_global_to_shared)
 
