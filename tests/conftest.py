@@ -1,7 +1,7 @@
-import gc
 import os
+import random
 from collections import defaultdict
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 
 import pytest
@@ -21,6 +21,7 @@ pytest.register_assert_rewrite("tests.support", "tests.language.running")
 import tests.compiler
 import tests.interpreter
 import tests.machines
+import tests.memory
 from dotwise.emulate.targets import MODELLED
 from dotwise.hardware import devices, toolchain
 from dotwise.numerics.schemes import FP16X3
@@ -61,19 +62,20 @@ def pytest_collection_modifyitems(items):
         if "compiler" in item.fixturenames:
             item.add_marker("compiles")
     if DEVICE.type == "cuda":
-        # These compile a kernel for each layout that they draw, and would otherwise hold up the end.
-        items.sort(key=lambda item: not is_hypothesis_test(item.function))
+        # Neighbours would compile the same kernel side by side, or queue for the GPU's memory.
+        random.Random(0).shuffle(items)
+        # Drawn layouts take longest, so they go first. `tl_dot`'s are short, and spill, so they go last.
+        items.sort(key=lambda item: (not is_hypothesis_test(item.function), "test_matrix.py" in item.nodeid))
 
 
 @pytest.fixture(autouse=True)
-def _one_large_test_at_a_time(request, tmp_path_factory):
-    if not request.node.get_closest_marker("large"):
+def _sharing_the_gpu(request, tmp_path_factory):
+    """The processes of a run must not keep memory that the others need."""
+    large = request.node.get_closest_marker("large")
+    with FileLock(tmp_path_factory.getbasetemp().parent / "large.lock") if large else nullcontext():
         yield
-        return
-    with FileLock(tmp_path_factory.getbasetemp().parent / "large.lock"):
-        yield
-        gc.collect()
-        torch.cuda.empty_cache()
+        if DEVICE.type == "cuda" and torch.cuda.is_initialized():
+            tests.memory.give_back()
 
 
 @pytest.fixture(autouse=True)

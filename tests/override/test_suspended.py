@@ -90,6 +90,7 @@ def test_where_that_cannot_be_seen_reduced_precision_is_left_to_pytorch_with_a_w
 
 
 @pytest.mark.gpu
+@pytest.mark.large
 @pytest.mark.parametrize("precision", [None, "high"])
 @pytest.mark.parametrize(
     "function",

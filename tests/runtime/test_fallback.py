@@ -191,6 +191,14 @@ def test_in_strict_mode_that_raises_too(operands, short_of_memory):
         dotwise.matmul(*operands, precision="highest")
 
 
+def test_no_memory_to_load_a_kernel_into_is_no_fault_of_the_kernels():
+    with (
+        pytest.raises(torch.OutOfMemoryError, match="a kernel could not be loaded"),
+        fallback.building("a kernel"),
+    ):
+        raise RuntimeError("Triton Error [CUDA]: out of memory")
+
+
 H100 = Machine("cuda:0", Gpu(TARGETS["sm_90"], 132))
 SQUARE, SKINNY = (
     describe(Strided((m, 4096), (4096, 1)), Strided((4096, n), (n, 1)))

@@ -144,6 +144,7 @@ def test_what_is_not_a_device_is_named_with_what_would_be(device, error):
 
 @pytest.mark.parametrize("level", ["highest", "high"])
 @pytest.mark.parametrize("device", [None, torch.device("cuda:1"), "sm_90"], ids=str)
+@pytest.mark.timed
 def test_a_call_takes_under_2_microseconds(machine, level, device):
     machine(cuda=[nvidia(9, 0)] * 2)
     with setting(level):

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
+import torch
+
 STRICT = "DOTWISE_STRICT"
 """While this environment variable is 1, whatever would fall back raises its error."""
 
@@ -48,6 +50,9 @@ def building(kernel: str) -> Iterator[None]:
         while inner.__cause__:
             inner = inner.__cause__
         words = " ".join(str(inner).strip().splitlines()[-1:])
+        if "out of memory" in words:
+            # Loading a kernel takes some of the GPU's. That says nothing against the kernel.
+            raise torch.OutOfMemoryError(f"{kernel} could not be loaded: {words}") from error
         cause = f"could not be built ({type(inner).__name__}: {words})"
         raise KernelError(Failure(frozenset([kernel]), cause)) from error
 

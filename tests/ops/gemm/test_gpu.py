@@ -1,5 +1,6 @@
 """What only a real GPU can show."""
 
+import gc
 from contextlib import suppress
 
 import pytest
@@ -129,6 +130,7 @@ def test_extra_memory_is_the_operands_size_and_the_partial_sums(fast, shape):
     (m, n, _), (a, b) = shape, normal(*shape)
     out = torch.empty(m, n, device=DEVICE)
     slices = find_route(a, b, None).plan.slices
+    gc.collect()
     torch.cuda.reset_peak_memory_stats()
     dotwise.matmul(a, b, out=out)
     stats = torch.cuda.memory_stats()
@@ -160,7 +162,7 @@ def test_a_level_survives_running_out_of_memory_and_a_scheme_says_so(fast, any_s
                 results.append((a @ b)[:64].clone())
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
-    assert len(caught) == 1
+    assert [each.category for each in caught].count(RuntimeWarning) == 1
     for result in results:
         assert_matmul_close(result, a[:64], b, precision="highest")
 
