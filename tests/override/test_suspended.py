@@ -79,6 +79,12 @@ with dotwise.enabled("highest"):
     )
 
 
+def test_in_strict_mode_not_seeing_that_is_an_error(monkeypatch):
+    monkeypatch.setattr(compat, "SEES_TF32_SUSPENDED", False)
+    with pytest.raises(RuntimeError, match="cannot tell where"):
+        precision_for("high", "cuda", MATMUL)
+
+
 def test_where_that_cannot_be_seen_reduced_precision_is_left_to_pytorch_with_a_warning(lenient, monkeypatch):
     monkeypatch.setattr(compat, "SEES_TF32_SUSPENDED", False)
     assert precision_for(None, "cuda", MATMUL) == (None, None)

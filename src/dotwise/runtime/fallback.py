@@ -93,6 +93,8 @@ def warn_of(failures: Iterable[Failure]) -> None:
 
 
 def warn_once(message: str) -> None:
+    if is_strict():
+        raise RuntimeError(f"dotwise {message}")
     if message not in _warned:
         _warned.add(message)
         warnings.warn(f"dotwise {message}", RuntimeWarning, stacklevel=1)

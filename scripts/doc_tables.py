@@ -1,0 +1,206 @@
+"""Write the tables of the README and of docs/performance.md from docs/measurements.json.
+
+    python scripts/doc_tables.py             # the tables, and docs/h100.png
+    python scripts/doc_tables.py --measure   # first run each of that file's benchmarks on this GPU
+
+A table stands between `<!-- table: NAME -->` and `<!-- end -->`.
+"""
+
+import argparse
+import json
+import re
+import subprocess
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from statistics import geometric_mean
+
+ROOT = Path(__file__).resolve().parents[1]
+MEASUREMENTS, VERSION = ROOT / "docs" / "measurements.json", 1
+PAGES = (ROOT / "README.md", ROOT / "docs" / "performance.md")
+
+FLOAT32, TF32, OURS = "PyTorch float32", "PyTorch TF32", "dotwise"
+DATA = {
+    "positive": "positive",
+    "softmax": "A's rows are a sharp softmax",
+    "zero-rows": "half of A's rows are zero",
+    "one-hot": "A's rows are one-hot",
+    "heavy-tails": "heavy tails (log-normal, sigma 4)",
+    "hostile": "hostile: `(A D) @ (D⁻¹ B)`, D from 2^-40 to 2^40",
+}
+
+
+def read_runs() -> dict[str, dict]:
+    stored = json.loads(MEASUREMENTS.read_bytes())
+    if stored["version"] != VERSION:
+        sys.exit(f"{MEASUREMENTS} has version {stored['version']}, and this script reads {VERSION}")
+    return stored["runs"]
+
+
+def write_runs(runs: dict[str, dict]) -> None:
+    """A line for each run, so that a change shows which were measured again."""
+    lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(run)}" for name, run in runs.items())
+    MEASUREMENTS.write_text(f'{{"version": {VERSION}, "runs": {{\n{lines}\n}}}}\n', encoding="utf-8")
+
+
+def figure(case: dict, contender: str, field: str) -> float:
+    return next(each[field] for each in case["figures"] if each["name"] == contender)
+
+
+def error(value: float | None) -> str:
+    return "" if value is None else f"{value:.1e}".replace("e-0", "e-") if value else "0"
+
+
+def pairs(report: dict) -> Iterable[tuple[dict, dict]]:
+    """Each shape in its two layouts."""
+    return zip(report["cases"][::2], report["cases"][1::2], strict=True)
+
+
+def shape(case: dict) -> str:
+    *batch, m, n, k = case["name"].split()[0].split("x")
+    return f"{batch[0]} batches of {m}x{n}x{k}" if batch else f"{m}x{n}x{k}"
+
+
+def table(heading: str, rows: Iterable[Iterable[object]]) -> str:
+    lines = [f"| {heading} |", "|---|" + "--:|" * heading.count("|")]
+    return "\n".join([*lines, *(f"| {' | '.join(map(str, row))} |" for row in rows)])
+
+
+def products(report: dict, name: Callable[[dict], str] = shape, first: str = "M x N x K") -> str:
+    def speedups(pair: tuple[dict, dict], contender: str) -> str:
+        return ", ".join(f"{figure(each, contender, 'speedup'):.2f}" for each in pair)
+
+    def reached(pair: tuple[dict, dict]) -> str:
+        return ", ".join(f"{x['floor_microseconds'] / figure(x, OURS, 'microseconds'):.0%}" for x in pair)
+
+    rows = [
+        [name(pair[0]), f"**{speedups(pair, OURS)}**", speedups(pair, TF32), reached(pair)]
+        + [error(figure(pair[0], each, "error")) for each in (OURS, FLOAT32, TF32)]
+        for pair in pairs(report)
+    ]
+    return table(f"{first} | speed-up | TF32's | of the limit | error | float32's | TF32's", rows)
+
+
+def workload(report: dict) -> str:
+    def means(contender: str) -> str:
+        layouts = zip(*pairs(report), strict=True)
+        return ", ".join(
+            f"{geometric_mean(figure(x, contender, 'speedup') for x in each):.2f}" for each in layouts
+        )
+
+    return f"{products(report)}\n| geometric mean | **{means(OURS)}** | {means(TF32)} | | | | |"
+
+
+def rivals(report: dict) -> str:
+    pair = next(each for each in pairs(report) if shape(each[0]) == "4096x4096x4096")
+    rows = (
+        [each["name"], *(f"{figure(x, each['name'], 'tflops'):.0f}" for x in pair), error(each["error"])]
+        for each in pair[0]["figures"]
+    )
+    return table("4096x4096x4096 | TFLOP/s, `a @ b` | `a @ b.T` | error", rows)
+
+
+def high(report: dict) -> str:
+    rows = (
+        [
+            shape(pair[0]),
+            ", ".join(f"{figure(x, OURS, 'speedup') / figure(x, TF32, 'speedup'):.2f}" for x in pair),
+        ]
+        + [error(figure(pair[0], each, "error")) for each in (OURS, TF32)]
+        for pair in pairs(report)
+        if pair[0]["route"] != "torch"
+    )
+    return table("M x N x K | speed-up over TF32 | error | TF32's", rows)
+
+
+def small(report: dict) -> str:
+    rows = (
+        [shape(case), "PyTorch" if case["route"] == "torch" else f"`{case['route']}`"]
+        + [f"{figure(case, each, 'microseconds'):.0f}" for each in (OURS, FLOAT32, TF32)]
+        for case, _ in pairs(report)
+    )
+    return table("M x N x K | route | dotwise, µs | float32, µs | TF32, µs", rows)
+
+
+def models(report: dict) -> str:
+    def each_mode(model: dict, field: str, spell: Callable[[float], str]) -> str:
+        return " / ".join(filter(None, (spell(figure(model, each, field)) for each in (FLOAT32, TF32, OURS))))
+
+    rows = (
+        [
+            model["title"],
+            each_mode(model, "milliseconds", "{:.3g}".format),
+            each_mode(model, "speedup", "{:.2f}".format),
+            f"{(figure(model, OURS, 'peak_bytes') - figure(model, FLOAT32, 'peak_bytes')) / 2**20:+.0f}",
+            *(each_mode(model, field, error) for field in ("output_error", "gradient_error")),
+        ]
+        for model in report["models"]
+    )
+    return table("program | step, ms | speed-up | extra peak, MiB | error of outputs | of gradients", rows)
+
+
+def headline(report: dict) -> str:
+    rows = (
+        [model["title"], f"**{figure(model, OURS, 'speedup'):.1f}**", f"{figure(model, TF32, 'speedup'):.1f}"]
+        + [error(figure(model, each, "output_error")) for each in (OURS, FLOAT32, TF32)]
+        for model in report["models"]
+        if model["name"] != "pairformer-training"
+    )
+    return table("unchanged, on an H100 | speed-up over float32 | TF32's | error | float32's | TF32's", rows)
+
+
+TABLES: dict[str, tuple[str, Callable[[dict], str]]] = {
+    "headline": ("models", headline),
+    "models": ("models", models),
+    "square": ("square", products),
+    "rivals": ("square", rivals),
+    "workload": ("workload", workload),
+    "symmetric": ("symmetric", products),
+    "complex": ("complex", products),
+    "high": ("high", high),
+    "data": ("data", lambda report: products(report, lambda case: DATA[case["name"].split()[1]], "data")),
+    "small": ("small", small),
+}
+"""The run that each is made from, and how."""
+
+
+def filled(page: Path, runs: dict[str, dict]) -> str:
+    def fill(found: re.Match) -> str:
+        run, make = TABLES[found[1]]
+        return f"<!-- table: {found[1]} -->\n{make(runs[run]['report'])}\n<!-- end -->"
+
+    return re.sub(
+        r"<!-- table: (\w+) -->.*?<!-- end -->", fill, page.read_text(encoding="utf-8"), flags=re.DOTALL
+    )
+
+
+def draw(report: dict) -> None:
+    from dotwise.tools.bench import plot
+    from dotwise.tools.bench.measure import Figures, Result
+    from dotwise.tools.bench.report import Report
+
+    cases = [
+        Result(**case | {"figures": [Figures(**x) for x in case["figures"]]}) for case in report["cases"]
+    ]
+    plot.save(Report(**report | {"cases": cases}), ROOT / "docs" / "h100.png")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--measure", action="store_true")
+    runs = read_runs()
+    for run in runs.values() if parser.parse_args().measure else ():
+        command = [sys.executable, "-m", "dotwise", "bench", *run["arguments"], "--format", "json"]
+        run["report"] = json.loads(
+            subprocess.check_output(command), parse_float=lambda x: float(f"{float(x):.5g}")
+        )
+        write_runs(runs)
+    for page in PAGES:
+        page.write_text(filled(page, runs), encoding="utf-8")
+    draw(runs["square"]["report"])
+
+
+if __name__ == "__main__":
+    main()
