@@ -2,16 +2,21 @@
 
 import argparse
 import os
+from importlib.util import find_spec
 from typing import NoReturn
 
 from dotwise.cli.options import FAILED_CHECK, WRONG_CALL, wrong_call
 
 SUMMARY = "Find the calls of tl.dot that run in TF32 unasked. The source is read, and never run."
 
+_CHANGES = {
+    "fix-findings": 'state a precision in the calls that are reported, by default "ieee", and keep tl.dot',
+    "fix": "turn the calls that state a precision into tl_dot",
+    "add-noqa": "silence each finding with a comment",
+}
 _SWITCHES = {
-    "--strict": "add the dots that depend on the caller, on allow_tf32 or on None",
-    "--fix": "turn the calls that state a precision into tl_dot",
-    "--diff": "show what --fix would change, and write nothing",
+    "--strict": "add the dots that depend on the caller, on a test for the GPU, on allow_tf32 or on None",
+    "--diff": "show the change, by default that of --fix, and write nothing",
     "--force-exclude": "apply the excludes to files that are named, too",
 }
 
@@ -24,33 +29,41 @@ class _Parser(argparse.ArgumentParser):
 def lint(arguments: list[str]) -> int:
     from dotwise.tools.lint.checking import Options, Outcome, check_files
     from dotwise.tools.lint.files import Finder
-    from dotwise.tools.lint.output import report
+    from dotwise.tools.lint.output import FORMATS, report
     from dotwise.tools.lint.source import SourceError
 
     parser = _Parser("dotwise lint", description=SUMMARY, allow_abbrev=False)
     parser.add_argument("paths", nargs="*", metavar="PATH", help="files and folders; by default, this folder")
-    parser.add_argument(
-        "--format", choices=("text", "json", "github"), default="text", help="of the findings"
-    )
+    parser.add_argument("--format", choices=FORMATS, default="text", help="of the findings")
+    changes = parser.add_mutually_exclusive_group()
+    for name, help in _CHANGES.items():
+        changes.add_argument(f"--{name}", dest="change", action="store_const", const=name, help=help)
     for name, help in _SWITCHES.items():
         parser.add_argument(name, action="store_true", help=help)
-    parser.add_argument(
-        "--precision", metavar="EXPR", help="fix the calls that state none too, with this one"
-    )
+    parser.add_argument("--precision", metavar="EXPR", help="what a fix writes in the calls that state none")
     given = parser.parse_intermixed_args(arguments)
 
-    if given.precision is not None and not (given.fix or given.diff):
-        parser.error("--precision is what a fix writes; add --fix or --diff")
+    change = given.change or ("fix" if given.diff else None)
+    fixes = change in ("fix", "fix-findings")
+    if given.precision is not None and not fixes:
+        parser.error("--precision is what a fix writes; add --fix or --diff, or --fix-findings")
+    if fixes and not find_spec("libcst"):
+        parser.error("a fix needs LibCST; pip install libcst")
     try:
         if given.precision is not None:
             from dotwise.tools.lint.fixes import read_precision
 
-            given.precision = read_precision(given.precision)
+            given.precision = read_precision(given.precision, plain=change == "fix-findings")
         finder = Finder()
         files = finder.find(given.paths or ["."], given.force_exclude)
     except ValueError as error:
         parser.error(str(error))
-    options = Options(given.strict, given.fix, given.diff, given.precision)
+    options = Options(given.strict, change, given.diff, given.precision)
+    outcomes = check_files(files, options.strict)
+    if change:
+        from dotwise.tools.lint.changing import change_files
+
+        change_files(outcomes, options)
     closed = [Outcome(each.filename).fail(SourceError.unreadable(each)) for each in finder.unreadable]
-    clean = report([*closed, *check_files(files, options)], options, given.format)
+    clean = report([*closed, *outcomes], options, given.format)
     return WRONG_CALL if not all(map(os.path.lexists, given.paths)) else 0 if clean else FAILED_CHECK

@@ -1,22 +1,24 @@
-"""Check, and perhaps fix, each file. Nothing is printed here, so files can go to several processes."""
+"""Check each file. Nothing is printed here, so files can go to several processes."""
 
 import gc
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
+from typing import Any, TypeVar
 
 from dotwise.tools.lint.rules import Finding, check
-from dotwise.tools.lint.source import Source, SourceError, parse_source, read_source
+from dotwise.tools.lint.source import SourceError, read_source
 
-FILES_FOR_A_PROCESS = 16
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
 class Options:
     strict: bool = False
-    fix: bool = False
+    change: str | None = None
+    """The flag's name: "fix", "fix-findings" or "add-noqa"."""
     diff: bool = False
     precision: str | None = None
 
@@ -28,67 +30,55 @@ class Outcome:
     path: str
     findings: list[Finding] = field(default_factory=list)
     notes: list[Finding] = field(default_factory=list)
-    error: Finding | None = None
+    errors: list[Finding] = field(default_factory=list)
     checked: bool = False
-    fixed: int = 0
+    dots: int = 0
+    changed: int = 0
+    unfinished: bool = False
+    """Whether a fix has left a call for its precision."""
     diff: bytes = b""
 
     def fail(self, error: SourceError) -> "Outcome":
-        self.error = Finding(self.path, error.line, error.column, "error:", str(error))
+        self.errors.append(Finding(self.path, error.position, "error:", str(error)))
         return self
 
 
-def check_files(paths: list[str], options: Options) -> Iterator[Outcome]:
-    work = partial(check_file, options=options)
-    if (count := min(os.cpu_count() or 1, len(paths) // FILES_FOR_A_PROCESS)) < 2:
-        yield from map(work, paths)
-        return
+def check_files(paths: list[str], strict: bool) -> list[Outcome]:
+    return spread(partial(check_file, strict=strict), paths)
+
+
+def spread(work: Callable[[Any], Result], items: Sequence[Any], least: int = 16) -> list[Result]:
+    """Over the cores, if each then has at least that many items."""
+    if (count := min(os.cpu_count() or 1, len(items) // least)) < 2:
+        return list(map(work, items))
     from concurrent.futures import ProcessPoolExecutor
 
     with ProcessPoolExecutor(count) as pool:
-        yield from pool.map(work, paths, chunksize=4)
+        return list(pool.map(work, items, chunksize=max(least // 4, 1)))
 
 
-def check_file(path: str, options: Options) -> Outcome:
+def check_file(path: str, strict: bool) -> Outcome:
     outcome = Outcome(path)
-    # A syntax tree may be millions of objects, and looking for cycles in it would double the time.
-    gc.disable()
     try:
-        source = read_source(Path(path))
-        try:
-            source = (
-                _fix(outcome, source, options) if source.sites and (options.fix or options.diff) else source
-            )
-        except SourceError as error:
-            outcome.fail(error)
-        outcome.findings, outcome.checked = list(check(path, source, options.strict)), True
-        del source
+        with without_collecting():
+            source = read_source(path)
+            outcome.findings, outcome.dots = check(path, source, strict), len(source.sites)
+            outcome.checked = True
+            for error in source.errors:
+                outcome.fail(error)
+            del source
     except SourceError as error:
         outcome.fail(error)
-    finally:
-        gc.enable()
     return outcome
 
 
-def _fix(outcome: Outcome, source: Source, options: Options) -> Source:
-    from dotwise.tools.lint import writing
-    from dotwise.tools.lint.fixes import plan_fixes
-
-    fixes, notes = plan_fixes(source, options.precision)
-    outcome.notes = [Finding(outcome.path, *source.start(site.call), "note:", text) for site, text in notes]
-    if not fixes:
-        return source
-    from dotwise.tools.lint.rewrite import rewrite
-
+@contextmanager
+def without_collecting() -> Iterator[None]:
+    """A syntax tree may be millions of objects, and looking for cycles in it would double the time."""
+    before = gc.isenabled()
+    gc.disable()
     try:
-        fixed = parse_source(rewrite(source, fixes))
-    except SourceError as error:
-        raise SourceError(f"is not fixed: {error}") from None
-    if len(fixed.sites) != len(source.sites) - len(fixes):
-        raise SourceError("is not fixed: LibCST and Python disagree on where its calls are")
-    if options.diff:
-        outcome.diff = writing.diff(outcome.path, source.data, fixed.data)
-    else:
-        writing.replace_file(Path(outcome.path), fixed.data)
-    outcome.fixed = len(fixes)
-    return fixed
+        yield
+    finally:
+        if before:
+            gc.enable()

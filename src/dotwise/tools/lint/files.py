@@ -1,4 +1,4 @@
-"""Which files to check: those that are named, and the Python files in folders, less the excluded ones."""
+"""Which files to check: those that are named, and the code in folders, less the excluded ones."""
 
 import os
 import sys
@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import NamedTuple
+
+from dotwise.tools.lint.source import NOTEBOOK
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -27,6 +29,14 @@ class Excludes(NamedTuple):
             fnmatch(path.name, each) or fnmatch(relative, each.removeprefix("./").lstrip("/"))
             for each in self.patterns
         )
+
+
+def _spellings(pattern: str) -> list[str]:
+    """A `**/` stands for no folder too."""
+    before, stars, after = pattern.partition("**/")
+    return (
+        [before + each + rest for rest in _spellings(after) for each in (stars, "")] if stars else [pattern]
+    )
 
 
 class Finder:
@@ -53,9 +63,8 @@ class Finder:
 
         for folder, folders, names in os.walk(top, onerror=self.unreadable.append):
             folders[:] = (name for name in folders if wanted(folder, name))
-            files = (
-                os.path.join(folder, name) for name in names if name.endswith(".py") and wanted(folder, name)
-            )
+            ours = (name for name in names if name.endswith((".py", NOTEBOOK)) and wanted(folder, name))
+            files = (os.path.join(folder, name) for name in ours)
             # Reading a pipe would wait for ever. A broken link stays, to be reported.
             yield from (file for file in files if os.path.isfile(file) or not os.path.exists(file))
 
@@ -90,5 +99,5 @@ def _read_patterns(file: Path) -> tuple[str, ...] | None:
             raise ValueError(f"in {file}, dotwise has no setting {key!r}; use {' or '.join(KEYS)}")
         if not isinstance(value, list) or not all(isinstance(each, str) for each in value):
             raise ValueError(f"in {file}, {key} must be a list of patterns, not {value!r}")
-        patterns += (each.rstrip("/") for each in value)
+        patterns += (spelling for each in value for spelling in _spellings(each.rstrip("/")))
     return tuple(patterns)

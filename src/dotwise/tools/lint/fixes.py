@@ -1,104 +1,159 @@
-"""Which dots `--fix` turns into `tl_dot`, and with which precision. `rewrite` then edits the source."""
+"""Which dots a fix changes, and to what."""
 
 import ast
+from collections import defaultdict
 from typing import NamedTuple
 
 from dotwise.numerics.schemes import DOT_SCHEMES, LEVELS, SCHEMES
+from dotwise.tools.lint.edits import DotEdit, Edits
+from dotwise.tools.lint.imports import CURRENT, TL_DOT, provide, spellings
 from dotwise.tools.lint.operations import DOT_PARAMETERS, dot_arguments
-from dotwise.tools.lint.rules import is_silenced, literal, may_be_none
-from dotwise.tools.lint.source import Source
+from dotwise.tools.lint.parameters import DEFAULT, Blocked, Kernel, Parameters
+from dotwise.tools.lint.precisions import Precisions
+from dotwise.tools.lint.project import Module, Project
+from dotwise.tools.lint.rules import UNPORTABLE, Judge, literal, may_be_none
 from dotwise.tools.lint.tracer import Site
-from dotwise.tools.lint.values import FP32, FP64, INT, Imported, TypeOf
+from dotwise.tools.lint.values import FP16, FP32, FP64, INT, TypeOf
 
-MODULE, NAME = "dotwise.language", "tl_dot"
-SPARE_NAME = "dotwise_tl_dot"
+TRITONS_OWN = tuple(name for name in DOT_SCHEMES if name != "tf32rn")
+
+ASKS_FOR_TF32 = 'it asks for TF32; write "ieee" or "bf16x3", or let --fix turn it into tl_dot'
 
 
-class Fix(NamedTuple):
-    site: Site
-    name: str
-    """Of `tl_dot` at that place."""
-    imported: bool
-    precision: str | None
-    """Source text. None if the call has one that stays."""
-    condition: bool = False
-    """Whether `allow_tf32` chooses between that and "ieee"."""
+class Unfit(Exception):
+    """Why a call should stay as it is, whatever its precision."""
 
 
 class Note(NamedTuple):
     site: Site
     text: str
+    fails: bool
 
 
-def read_precision(text: str) -> str:
+def read_precision(text: str, plain: bool) -> str:
     """The source text for what was given to `--precision`. A shell strips the quotes of a scheme's name."""
-    advice = f"give one of {', '.join(DOT_SCHEMES)}, or an expression such as PRECISION"
+    names, callee = (TRITONS_OWN, "tl.dot") if plain else (DOT_SCHEMES, "tl_dot")
+    advice = f"give one of {', '.join(names)}, or an expression such as PRECISION"
     try:
         node = ast.parse(text.strip(), mode="eval").body
     except (SyntaxError, ValueError):
         raise ValueError(f"--precision {text!r} is not Python; {advice}") from None
     name = node.id if isinstance(node, ast.Name) else literal(node)
-    if isinstance(name, str) and name in DOT_SCHEMES:
+    if isinstance(name, str) and name in names:
         return f'"{name}"'
     reserved = isinstance(name, str) and (name in SCHEMES or name in LEVELS)
     if reserved or not isinstance(node, ast.Name | ast.Attribute | ast.Subscript | ast.IfExp | ast.Call):
-        raise ValueError(f"--precision {text!r} is no precision of tl_dot; {advice}")
+        raise ValueError(f"--precision {text!r} is no precision of {callee}; {advice}")
+    if isinstance(node, ast.Name):
+        return node.id
     return ast.unparse(node) if "#" in text or "\n" in text else text.strip()
 
 
-def plan_fixes(source: Source, precision: str | None) -> tuple[list[Fix], list[Note]]:
-    fixes, notes = [], []
-    needed = {each.id for each in ast.walk(ast.parse(precision or "")) if isinstance(each, ast.Name)}
-    for site in source.sites:
+class Plan:
+    """For all the files of one run, since a kernel and its launch may be in two."""
+
+    def __init__(self, paths: list[str], precision: str | None, plain: bool, strict: bool) -> None:
+        """A `plain` fix is for the findings alone, and keeps `tl.dot`."""
+        self.edits: dict[Module, Edits] = defaultdict(Edits)
+        self.notes: dict[Module, list[Note]] = defaultdict(list)
+        self.linked: list[list[Module]] = []
+        """Files whose changes need each other."""
+        self._precision, self._plain, self._strict = precision or (DEFAULT if plain else ""), plain, strict
+        names = [each.id for each in ast.walk(ast.parse(self._precision)) if isinstance(each, ast.Name)]
+        self.project = Project(paths, [*names, *spellings(TL_DOT), *spellings(CURRENT)])
+        self._precisions = Precisions(self.project)
+        self._parameters = Parameters(self.project, self._precision, self._vet)
+        self._served: dict[Kernel, list[Module]] = {}
+        self._started: set[Kernel] = set()
+
+    def add(self, module: Module) -> None:
+        judge = Judge(module.path, module.source)
+        for site in module.source.sites:
+            try:
+                if self._plain and (verdict := judge.reported(site, self._strict)):
+                    self._state(module, site, verdict.code)
+                elif not self._plain and not judge.is_silenced(site):
+                    self._convert(module, site)
+            except (Unfit, Blocked) as reason:
+                self.notes[module].append(Note(site, f"not fixed: {reason}", isinstance(reason, Blocked)))
+
+    def _state(self, module: Module, site: Site, code: str) -> None:
         given = dot_arguments(site.call)
-        bare = "input_precision" not in given and "allow_tf32" not in given
-        if (bare and precision is None) or is_silenced(source, site):
-            continue
-        if obstacle := _obstacle(site, given):
-            notes.append(Note(site, f"not fixed: {obstacle}"))
-            continue
-        fixes.append(Fix(site, *_name(site), *((precision, False) if bare else _stated(given))))
-        if bare and (missing := sorted(name for name in needed if site.scope.find(name) is None)):
-            notes.append(Note(site, f"{missing[0]} is not defined here; add it as a tl.constexpr parameter"))
-    return fixes, notes
+        allowed = literal(given.get("allow_tf32"))
+        if code == "DW002" or allowed:
+            raise Blocked(ASKS_FOR_TF32)
+        _check_arguments(site, given)
+        if "input_precision" in given:
+            raise Blocked("its precision may be None; give that name a value instead")
+        precision = self._supply(module, site) if allowed is None else DEFAULT
+        self.edits[module].dots[module.source.end(site.call)] = DotEdit(None, precision)
+        if precision.strip('"') in UNPORTABLE:
+            self.notes[module].append(Note(site, f"{precision} was asked for, and is a finding too", False))
+
+    def _convert(self, module: Module, site: Site) -> None:
+        given = dot_arguments(site.call)
+        stated, allowed = given.get("input_precision"), given.get("allow_tf32")
+        if not (stated or allowed or self._precision):
+            return
+        _check_arguments(site, given)
+        _check_sums(site, given)
+        if 0 in site.imports:
+            raise Unfit("tl is not imported in this file, so the import of tl_dot has no place")
+        precision, condition = None, False
+        if stated and allowed:
+            raise Unfit("it has both input_precision and allow_tf32")
+        if stated and isinstance(name := literal(stated), str) and name.lower() in DOT_SCHEMES:
+            precision = None if name in DOT_SCHEMES else f'"{name.lower()}"'
+        elif stated:
+            self._vet(module, stated)
+        elif allowed:
+            precision, condition = (
+                '"tf32"' if literal(allowed) else '"ieee"',
+                isinstance(literal(allowed), ast.AST),
+            )
+        else:
+            precision = self._supply(module, site)
+        callee = provide(TL_DOT, module, site.call, self.edits[module], site.imports)
+        self.edits[module].dots[module.source.end(site.call)] = DotEdit(callee, precision, condition)
+
+    def _supply(self, module: Module, site: Site) -> str:
+        """The precision of the command line, once the call can name it."""
+        kernels = self._parameters.needed_at(module, site.call)
+        if kernels and kernels[0] not in self._started:
+            self._started.add(kernels[0])
+            for each in set(kernels) - self._served.keys():
+                self._served[each] = self._parameters.add(each, self.edits, not self._plain)
+            self.linked.append([file for each in kernels for file in self._served[each]])
+        return self._precision
+
+    def _vet(self, module: Module, precision: ast.expr) -> None:
+        choices = self._precisions.of(module, precision)
+        if may_be_none(choices):
+            raise Blocked(
+                f"its precision may be None, which {'states none' if self._plain else 'tl_dot refuses'}"
+            )
+        for value in sorted((each.value for each in choices), key=repr):
+            # Other backends give tl.dot precisions of their own.
+            own = isinstance(value, str) and value not in {*SCHEMES, *LEVELS} - {*TRITONS_OWN}
+            if not (own if self._plain else value in DOT_SCHEMES):
+                raise Blocked(f"{'tl.dot' if self._plain else 'tl_dot'} has no precision {value!r}")
 
 
-def _stated(given: dict[str, ast.expr]) -> tuple[str | None, bool]:
-    if "input_precision" in given:
-        name = literal(given["input_precision"])
-        return f'"{name.lower()}"' if isinstance(name, str) and name not in DOT_SCHEMES else None, False
-    allowed = literal(given["allow_tf32"])
-    return '"tf32"' if allowed else '"ieee"', isinstance(allowed, ast.AST)
-
-
-def _obstacle(site: Site, given: dict[str, ast.expr]) -> str | None:
-    """What would make `tl_dot` fail, or compute something else."""
-    call, precision = site.call, literal(given.get("input_precision"))
+def _check_arguments(site: Site, given: dict[str, ast.expr]) -> None:
     if site.unpacks:
-        return "its arguments are unpacked"
-    if len(call.args) > len(DOT_PARAMETERS) or not {"input", "other"} <= set(given) <= set(DOT_PARAMETERS):
-        return "these are not the arguments of tl.dot"
+        raise Unfit("its arguments are unpacked")
+    if len(site.call.args) > len(DOT_PARAMETERS) or not {"input", "other"} <= set(given) <= set(
+        DOT_PARAMETERS
+    ):
+        raise Unfit("these are not the arguments of tl.dot")
+
+
+def _check_sums(site: Site, given: dict[str, ast.expr]) -> None:
+    """For what `tl_dot` would compute in another way."""
     if "max_num_imprecise_acc" in given:
-        return "tl_dot has no max_num_imprecise_acc"
+        raise Unfit("tl_dot has no max_num_imprecise_acc")
     out_dtype = site.arguments.get(DOT_PARAMETERS.index("out_dtype"), "out_dtype")
     if "out_dtype" in given and not (out_dtype and out_dtype <= {TypeOf(FP32), TypeOf(FP64), TypeOf(INT)}):
-        return "its out_dtype may be float16, in which tl.dot sums and tl_dot does not"
-    if "input_precision" not in given:
-        return None
-    if "allow_tf32" in given:
-        return "it has both input_precision and allow_tf32"
-    if may_be_none(site):
-        return "its precision may be None, which tl_dot refuses"
-    if not isinstance(precision, ast.AST) and str(precision).lower() not in DOT_SCHEMES:
-        return f"tl_dot has no precision {precision!r}"
-    return None
-
-
-def _name(site: Site) -> tuple[str, bool]:
-    """`tl_dot` unless that means something else there, and whether it is imported already."""
-    for name in (NAME, SPARE_NAME):
-        if (value := site.scope.find(name)) is None:
-            return name, False
-        if all(isinstance(each, Imported) and each.name == f"{MODULE}.{NAME}" for each in value):
-            return name, True
-    return SPARE_NAME, False
+        raise Unfit("its out_dtype may be float16, in which tl.dot sums and tl_dot does not")
+    if FP16 in (site.arguments.get(DOT_PARAMETERS.index("acc"), "acc") or ()):
+        raise Unfit("its acc may be float16, in which tl.dot sums and tl_dot does not")

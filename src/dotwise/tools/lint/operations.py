@@ -47,6 +47,11 @@ class Arguments(NamedTuple):
         return self.get(0, "input") or self.named.get("x") or UNKNOWN
 
 
+def last_name(node: ast.AST | None) -> str:
+    """`c` of `a.b.c`."""
+    return getattr(node, "attr", None) or getattr(node, "id", "")
+
+
 def dot_arguments(call: ast.Call) -> dict[str, ast.expr]:
     """By the name of the parameter, without those that are written as None."""
     given = dict(zip(DOT_PARAMETERS, call.args, strict=False)) | {

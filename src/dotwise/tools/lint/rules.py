@@ -1,13 +1,14 @@
 """Which dots are reported."""
 
 import ast
-from collections.abc import Iterator
 from typing import NamedTuple
 
-from dotwise.tools.lint.operations import dot_arguments
-from dotwise.tools.lint.source import Source
+from dotwise.tools.lint.operations import dot_arguments, last_name
+from dotwise.tools.lint.precisions import Choice, Precisions
+from dotwise.tools.lint.project import Module, Project
+from dotwise.tools.lint.source import Position, Source, as_source_errors
 from dotwise.tools.lint.tracer import Site
-from dotwise.tools.lint.values import NONE
+from dotwise.tools.lint.unchecked import find_unchecked
 
 UNPORTABLE = ("tf32", "tf32x3")
 
@@ -16,61 +17,97 @@ MESSAGES = {
     "DW002": 'tl.dot with "{}" does not compile on most AMD GPUs, where tl_dot steps up',
     "DW003": "tl.dot states no precision, so it runs in TF32 if the caller passes float32",
     "DW004": "tl.dot's precision rests on {}, which TRITON_F32_DEFAULT overrides",
+    "DW005": "not checked: {}",
 }
-STRICT = ("DW003", "DW004")
 
 
 class Finding(NamedTuple):
     path: str
-    line: int
-    column: int
+    position: Position
     code: str
     message: str
 
 
-def check(path: str, source: Source, strict: bool) -> Iterator[Finding]:
-    for site in source.sites:
-        code, detail = _judge(site)
-        if code and (strict or code not in STRICT) and not _silences(source, site, {code}):
-            yield Finding(path, *source.start(site.call), code, MESSAGES[code].format(detail))
+class Verdict(NamedTuple):
+    code: str = ""
+    detail: str = ""
+    strict: bool = False
+    """Whether only `--strict` reports it."""
 
 
-def is_silenced(source: Source, site: Site) -> bool:
-    """A dot that has no finding is silenced by any of our codes, which keeps `--fix` off it."""
-    own = _judge(site)[0]
-    return _silences(source, site, {own} if own else set(MESSAGES))
+class Judge:
+    """Of one file. It looks at no caller in another, so a file's findings are the same in any run."""
+
+    def __init__(self, path: str, source: Source) -> None:
+        self._precisions = Precisions(Project())
+        self._module: Module = self._precisions.project.adopt(path, source)
+
+    def verdict(self, site: Site) -> Verdict:
+        given = dot_arguments(site.call)
+        precision = given.get("input_precision")
+        choices = self._precisions.of(self._module, precision)
+        unportable = [each for each in choices if str(each.value).lower() in UNPORTABLE]
+        worst = min(unportable, key=lambda each: each[::-1], default=None)
+        if worst and (not worst.has_tf32 or isinstance(literal(precision), str)):
+            return Verdict("DW002", str(worst.value))
+        if worst:
+            return Verdict("DW002", str(worst.value), strict=True)
+        if not site.open:
+            return Verdict()
+        if site.unpacks:
+            return Verdict("" if precision else "DW003", strict=True)
+        if "allow_tf32" in given and not precision:
+            return Verdict("DW004", "allow_tf32", strict=True)
+        written = site.arguments.get(3, "input_precision") or site.arguments.get(4, "allow_tf32")
+        if may_be_none(choices) or (written and not precision):
+            return Verdict("DW004", "None", strict=True)
+        if precision:
+            return Verdict()
+        return Verdict("DW001") if site.float32 else Verdict("DW003", strict=True)
+
+    def reported(self, site: Site, strict: bool) -> Verdict | None:
+        found = self.verdict(site)
+        if not found.code or (found.strict and not strict):
+            return None
+        return None if self._module.source.comments.silence(site.call.lineno, [found.code]) else found
+
+    def is_silenced(self, site: Site) -> bool:
+        """A dot that has no finding is silenced by any of our codes, which keeps `--fix` off it."""
+        own = self.verdict(site)
+        codes = [own.code] if own.code and not (own.strict and own.code == "DW002") else MESSAGES
+        return self._module.source.comments.silence(site.call.lineno, codes)
 
 
-def _silences(source: Source, site: Site, codes: set[str]) -> bool:
-    named = source.silenced(site.call.lineno)
-    return named is None or not named.isdisjoint(codes)
+def check(path: str, source: Source, strict: bool) -> list[Finding]:
+    return [finding for _, finding in check_lines(path, source, strict)]
+
+
+@as_source_errors()
+def check_lines(path: str, source: Source, strict: bool) -> list[tuple[int, Finding]]:
+    """Each finding with its line in the source's text, which in a notebook runs on through the cells."""
+    judge = Judge(path, source)
+    found = [
+        (site.call.lineno, site.call.col_offset, verdict.code, verdict.detail)
+        for site in source.sites
+        if (verdict := judge.reported(site, strict))
+    ]
+    found += [
+        (line, offset, "DW005", reason)
+        for line, offset, reason in find_unchecked(source)
+        if not source.comments.silence(line, ["DW005"])
+    ]
+    return [
+        (line, Finding(path, source.position(line, offset), code, MESSAGES[code].format(detail)))
+        for line, offset, code, detail in sorted(found)
+    ]
 
 
 def literal(node: ast.expr | None) -> object:
     """The constant that is written there, also inside `tl.constexpr(...)`; or else the node itself."""
-    if isinstance(node, ast.Call) and len(node.args) == 1 and ast.unparse(node.func).endswith("constexpr"):
+    if isinstance(node, ast.Call) and len(node.args) == 1 and last_name(node.func) == "constexpr":
         node = node.args[0]
     return node.value if isinstance(node, ast.Constant) else node
 
 
-def may_be_none(site: Site) -> bool:
-    """Whether the source shows a way for the precision that is passed to be None."""
-    return NONE in (site.arguments.get(3, "input_precision") or ())
-
-
-def _judge(site: Site) -> tuple[str, str]:
-    given = dot_arguments(site.call)
-    precision = literal(given.get("input_precision"))
-    if isinstance(precision, str) and precision.lower() in UNPORTABLE:
-        return "DW002", precision
-    if not site.open:
-        return "", ""
-    if site.unpacks:
-        return ("" if "input_precision" in given else "DW003"), ""
-    if "allow_tf32" in given and "input_precision" not in given:
-        return "DW004", "allow_tf32"
-    if may_be_none(site) or ("input_precision" not in given and site.arguments.get(4, "allow_tf32")):
-        return "DW004", "None"
-    if "input_precision" in given:
-        return "", ""
-    return ("DW001" if site.float32 else "DW003"), ""
+def may_be_none(choices: frozenset[Choice]) -> bool:
+    return any(each.value is None for each in choices)

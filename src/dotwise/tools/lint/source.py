@@ -1,97 +1,145 @@
-"""Read one Python file."""
+"""Read one Python file or notebook."""
 
 import ast
-import re
 import sys
-import tokenize
 import warnings
-from contextlib import suppress
-from dataclasses import dataclass
+from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import cached_property
 from importlib.util import decode_source
+from itertools import accumulate
 from pathlib import Path
+from tokenize import TokenError
+from typing import NamedTuple
 
+from dotwise.tools.lint.noqa import Comments
+from dotwise.tools.lint.notebook import Notebook
 from dotwise.tools.lint.tracer import MOST_NESTING, NestingError, Site, find_dots
 
 MOST_BYTES = 32 * 2**20
 FRAMES_FOR_A_LEVEL = 6
+NOTEBOOK = ".ipynb"
 
-_NOQA = r"noqa(?!\w)(?:\s*:\s*(?P<codes>[A-Z]+[0-9]+(?:[\s,]+[A-Z]+[0-9]+)*))?"
-_ON_A_LINE = re.compile(rf"#\s*{_NOQA}", re.IGNORECASE)
-_FOR_THE_FILE = re.compile(rf"^[ \t]*#[ \t]*dotwise:[ \t]*{_NOQA}", re.IGNORECASE | re.MULTILINE)
+
+class Position(NamedTuple):
+    """As a user counts, from 1."""
+
+    line: int = 1
+    column: int = 1
+    cell: int | None = None
+    """In a notebook. The line is then one of that cell."""
 
 
 class SourceError(Exception):
     """Why a file cannot be checked or fixed."""
 
-    def __init__(self, reason: str, line: int | None = None, column: int | None = None) -> None:
+    def __init__(self, reason: str, position: Position | None = None) -> None:
         super().__init__(" ".join(reason.split()))
-        self.line, self.column = line or 1, column or 1
+        self.position = position or Position()
 
     @classmethod
     def unreadable(cls, error: OSError) -> "SourceError":
         return cls(f"cannot be read: {error.strerror}")
 
+    @classmethod
+    def unparsed(cls, error: SyntaxError, line: int, cell: int | None = None) -> "SourceError":
+        """The parser cannot tell a mistake from the syntax of a later Python."""
+        version = "{}.{}".format(*sys.version_info)
+        reason = f"syntax error: {error.msg} (not checked; newer syntax needs a Python newer than {version})"
+        return cls(reason, Position(max(line, 1), error.offset or 1, cell))
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Source:
     data: bytes
     text: str
+    tree: ast.Module
     sites: list[Site]
+    notebook: Notebook | None = None
+    _offsets: dict[int, list[int]] = field(default_factory=dict)
+
+    @property
+    def code(self) -> bytes:
+        """The Python that a fix edits."""
+        return self.text.encode() if self.notebook else self.data
+
+    def with_code(self, code: bytes) -> bytes:
+        """The file's data after such an edit."""
+        return self.notebook.with_text(code.decode()) if self.notebook else code
 
     @cached_property
     def lines(self) -> list[str]:
         return self.text.split("\n")
 
+    @cached_property
+    def comments(self) -> Comments:
+        return Comments(self.text)
+
+    @property
+    def errors(self) -> Iterator[SourceError]:
+        """Of the cells that are left out."""
+        for mark, error in self.notebook.errors if self.notebook else ():
+            yield SourceError.unparsed(error, (error.lineno or 1) - 1, self.position(mark).cell)
+
     def column(self, line: int, offset: int) -> int:
         """In characters from 0, for one of the parser's offsets, which count bytes of UTF-8."""
-        text = self.lines[line - 1]
-        return offset if text.isascii() else len(text.encode()[:offset].decode())
+        if (text := self.lines[line - 1]).isascii():
+            return offset
+        if line not in self._offsets:
+            self._offsets[line] = [0, *accumulate(len(each.encode()) for each in text)]
+        return bisect_left(self._offsets[line], offset)
 
-    def start(self, node: ast.expr) -> tuple[int, int]:
-        """The line and the column, both from 1."""
-        return node.lineno, self.column(node.lineno, node.col_offset) + 1
+    def position(self, line: int, offset: int = 0) -> Position:
+        cell, inner = self.notebook.locate(line) if self.notebook else (None, line)
+        return Position(inner, self.column(line, offset) + 1, cell)
 
-    def silenced(self, line: int) -> set[str] | None:
-        """The codes that a noqa comment names, or None if it silences all."""
-        marks, text = list(self._marks_for_the_file), self.lines[line - 1]
-        if _ON_A_LINE.search(text):
-            # The line may open a bracket, but its comment comes before the tokenizer misses the rest.
-            with suppress(tokenize.TokenError, SyntaxError):
-                for token in tokenize.generate_tokens(iter([f"{'(' * text.count(')')}{text}\n"]).__next__):
-                    if token.type == tokenize.COMMENT:
-                        marks += _ON_A_LINE.finditer(token.string)
-        if any(mark["codes"] is None for mark in marks):
-            return None
-        return {code.upper() for mark in marks for code in re.split(r"[\s,]+", mark["codes"])}
+    def start(self, node: ast.expr) -> Position:
+        return self.position(node.lineno, node.col_offset)
 
-    @cached_property
-    def _marks_for_the_file(self) -> list[re.Match]:
-        return list(_FOR_THE_FILE.finditer(self.text)) if "dotwise:" in self.text else []
+    def end(self, node: ast.expr) -> tuple[int, int]:
+        """The line and the column as LibCST has them. Calls may start at one place, but no two end at one."""
+        return node.end_lineno or 0, self.column(node.end_lineno or 0, node.end_col_offset or 0)
 
 
-def read_source(path: Path) -> Source:
+def read_data(path: str | Path) -> bytes:
     try:
-        with path.open("rb") as file:
+        with open(path, "rb") as file:
             data = file.read(MOST_BYTES + 1)
     except OSError as error:
         raise SourceError.unreadable(error) from None
     if len(data) > MOST_BYTES:
         raise SourceError(f"is larger than the limit of {MOST_BYTES // 2**20} MiB")
-    return parse_source(data)
+    return data
 
 
-def parse_source(data: bytes) -> Source:
+def read_source(path: str | Path) -> Source:
+    return parse_source(read_data(path), path)
+
+
+def parse_source(data: bytes, path: str | Path = "") -> Source:
+    is_notebook = str(path).endswith(NOTEBOOK)
+    try:
+        with as_source_errors(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            notebook = Notebook(data) if is_notebook else None
+            text = "\n".join(notebook.lines) if notebook else decode_source(data)
+            tree = ast.parse(text)
+            return Source(data, text, tree, find_dots(tree) if "dot" in text else [], notebook)
+    except (ValueError, LookupError) as error:
+        raise SourceError(f"is not {'a notebook' if is_notebook else 'Python source'}: {error}") from None
+
+
+@contextmanager
+def as_source_errors() -> Iterator[None]:
+    """For work that parses or tokenizes the source, or goes as deep as it is nested."""
     sys.setrecursionlimit(max(sys.getrecursionlimit(), 1000 + FRAMES_FOR_A_LEVEL * MOST_NESTING))
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            text = decode_source(data)
-            module = ast.parse(text)
-        return Source(data, text, find_dots(module) if "dot" in text else [])
+        yield
     except SyntaxError as error:
-        raise SourceError(f"syntax error: {error.msg}", error.lineno, error.offset) from None
-    except (ValueError, LookupError) as error:
-        raise SourceError(f"is not Python source: {error}") from None
+        raise SourceError.unparsed(error, error.lineno or 1) from None
+    except TokenError as error:
+        raise SourceError(f"has comments that cannot be found: {error.args[0]}") from None
     except (NestingError, RecursionError, MemoryError):
         raise SourceError(f"is nested deeper than the limit of {MOST_NESTING} levels") from None

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from dotwise.tools.lint.operations import Arguments, dot_arguments, result_of
+from dotwise.tools.lint.operations import Arguments, dot_arguments, last_name, result_of
 from dotwise.tools.lint.scope import Scope
 from dotwise.tools.lint.values import (
     CONSTANT,
@@ -66,7 +66,7 @@ class Site:
     arguments: Arguments
     """As in a call from outside the file, if the function can have one."""
     imports: set[int] = field(default_factory=set)
-    """The lines of the imports that it is reached through."""
+    """The lines of the imports that it is reached through. 0 if `tl` has none."""
     float32: bool = False
     """Whether the operands can be float32 whatever the caller passes."""
     open: bool = False
@@ -86,11 +86,20 @@ class _Caller(NamedTuple):
 
 
 def find_dots(module: ast.Module) -> list[Site]:
+    tracer = _trace(module, {})
+    if tracer.imported_globals:
+        tracer = _trace(module, tracer.imported_globals)
+    return sorted(tracer.sites.values(), key=lambda site: (site.call.lineno, site.call.col_offset))
+
+
+def _trace(module: ast.Module, imported_globals: dict[str, Value]) -> "_Tracer":
     tracer = _Tracer()
     tracer.block(module.body)
+    for name, value in imported_globals.items():
+        tracer.scope.names[name] = join(tracer.scope.find(name) or NOTHING, value)
     while tracer.waiting:
         tracer.enter(tracer.waiting.pop(), None)
-    return sorted(tracer.sites.values(), key=lambda site: (site.call.lineno, site.call.col_offset))
+    return tracer
 
 
 class _Tracer:
@@ -103,24 +112,27 @@ class _Tracer:
         self.callers: list[_Caller] = []
         self.returned = NOTHING
         self.nesting = self.loops = 0
+        self.globals: set[str] = set()
+        self.imported_globals: dict[str, Value] = {}
+        """What functions import under a name that they declare global."""
 
     def enter(self, function: Function, given: Arguments | None) -> Value:
         """What the function returns. None stands for a caller that we cannot see."""
         node, seen = function.node, self.results.setdefault(function.node, {})
-        before = self.scope, self.returned, self.loops
+        before = self.scope, self.returned, self.loops, self.globals
         self.scope = self.homes[node]
         bound = self._parameters(node.args, given)
         key = None if given is None else tuple(bound.values())
         affordable = len(seen) <= MOST_CALL_KINDS and len(self.callers) <= MOST_CALL_DEPTH
         if key not in seen and (key is None or affordable):
             seen[key] = UNKNOWN
-            self.scope, self.returned, self.loops = Scope(self.scope), NOTHING, 0
+            self.scope, self.returned, self.loops, self.globals = Scope(self.scope), NOTHING, 0, set()
             self.scope.names |= bound
-            self.callers.append(_Caller(_is_jit(node), given is None))
+            self.callers.append(_Caller(is_jit(node), given is None))
             self.block(node.body)
             self.callers.pop()
             seen[key] = self.returned or UNKNOWN
-        self.scope, self.returned, self.loops = before
+        self.scope, self.returned, self.loops, self.globals = before
         return seen.get(key, UNKNOWN)
 
     def _parameters(self, parameters: ast.arguments, given: Arguments | None) -> dict[str, Value]:
@@ -138,8 +150,7 @@ class _Tracer:
     def _declared(self, annotation: ast.expr | None) -> Value:
         if annotation is None:
             return UNKNOWN
-        name = getattr(annotation, "attr", None) or getattr(annotation, "id", None)
-        return Value([CONSTANT]) if name == "constexpr" else of_type(self.visit(annotation))
+        return Value([CONSTANT]) if last_name(annotation) == "constexpr" else of_type(self.visit(annotation))
 
     def block(self, nodes: Iterable[ast.AST]) -> None:
         for node in nodes:
@@ -171,11 +182,22 @@ class _Tracer:
                 found.add(attribute(star, name))
             if name in _USUAL_NAMES:
                 return Value([Imported(_USUAL_NAMES[name], star.line, guessed=True)])
-        return Value(found) or UNKNOWN
+        return Value(found) or (Value([Imported(LANGUAGE, 0, guessed=True)]) if name == "tl" else UNKNOWN)
+
+    def _bind(self, name: str, value: Value) -> None:
+        self.scope.names[name] = value
+        if name in self.globals and Imported in map(type, value):
+            self.imported_globals[name] = join(self.imported_globals.get(name, NOTHING), value)
+
+    def _import(self, name: str, value: Value) -> None:
+        """A kernel may have run since an earlier import of the same, so a fix must follow that one too."""
+        names = {each.name for each in value if isinstance(each, Imported)}
+        earlier = (each for each in self.scope.names.get(name, ()) if getattr(each, "name", None) in names)
+        self._bind(name, value | Value(sorted(earlier)[:1]))
 
     def _assign(self, target: ast.expr, value: Value) -> None:
         if isinstance(target, ast.Name):
-            self.scope.names[target.id] = value
+            self._bind(target.id, value)
         elif isinstance(target, ast.Tuple | ast.List):
             for place, each in enumerate(target.elts):
                 self._assign(each, item(value, place, len(target.elts)))
@@ -198,7 +220,7 @@ class _Tracer:
     def visit_Import(self, node: ast.Import) -> None:
         for alias in node.names:
             name = alias.name if alias.asname else alias.name.partition(".")[0]
-            self.scope.names[alias.asname or name] = imported(Imported(name, node.lineno))
+            self._import(alias.asname or name, imported(Imported(name, node.lineno)))
 
     def visit_ImportFrom(self, node: ast.ImportFrom) -> None:
         module = Imported("." * node.level + (node.module or ""), node.lineno)
@@ -209,12 +231,15 @@ class _Tracer:
                 value = Value([Imported(_USUAL_NAMES[alias.name], node.lineno, guessed=True)])
             else:
                 value = imported(attribute(module, alias.name))
-            self.scope.names[alias.asname or alias.name] = value
+            self._import(alias.asname or alias.name, value)
+
+    def visit_Global(self, node: ast.Global) -> None:
+        self.globals |= set(node.names)
 
     def visit_FunctionDef(self, node: _Definition) -> None:
         self.block(node.decorator_list)
         function, self.homes[node] = Function(node), self.scope
-        self.scope.names[node.name] = Value([function if _is_jit(node) else OPEN])
+        self.scope.names[node.name] = Value([function if is_jit(node) else OPEN])
         self.waiting.append(function)
 
     visit_AsyncFunctionDef = visit_FunctionDef
@@ -242,6 +267,8 @@ class _Tracer:
 
     def visit_Assign(self, node: ast.Assign) -> None:
         value = self.visit(node.value)
+        if isinstance(node.value, ast.Call) and (module := _imported_by(node.value)):
+            value = imported(Imported(module, node.lineno))
         for target in node.targets:
             self._assign(target, value)
 
@@ -369,6 +396,12 @@ _VISITORS = {
 }
 
 
-def _is_jit(node: _Definition) -> bool:
+def _imported_by(call: ast.Call) -> str | None:
+    if last_name(call.func) not in ("import_module", "importorskip") or not call.args:
+        return None
+    return str(call.args[0].value) if isinstance(call.args[0], ast.Constant) else None
+
+
+def is_jit(node: _Definition) -> bool:
     called = (each.func if isinstance(each, ast.Call) else each for each in node.decorator_list)
-    return any((getattr(each, "attr", None) or getattr(each, "id", "")).endswith("jit") for each in called)
+    return any(last_name(each).endswith("jit") for each in called)

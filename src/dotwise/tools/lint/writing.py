@@ -1,35 +1,71 @@
-"""Put a fixed file in place, or show the change."""
+"""Put fixed files in place, or show the change."""
 
 import difflib
 import os
 import shutil
 import tempfile
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
-
-from dotwise.tools.lint.source import SourceError
-
-
-def replace_file(path: Path, data: bytes) -> None:
-    """All at once, so that a failure leaves the file as it was. A link stays a link."""
-    real = path.resolve()
-    if not os.access(real, os.W_OK) or not real.stat().st_mode & 0o222:
-        raise SourceError("is not fixed: it is read-only")
-    try:
-        with tempfile.TemporaryDirectory(dir=real.parent, prefix=".dotwise") as folder:
-            draft = Path(folder, real.name)
-            draft.write_bytes(data)
-            shutil.copymode(real, draft)
-            with suppress(AttributeError, PermissionError):
-                os.chown(draft, real.stat().st_uid, real.stat().st_gid)
-            os.replace(draft, real)
-    except OSError as error:
-        raise SourceError(f"is not fixed: {error.strerror}") from None
+from typing import NamedTuple
 
 
-def diff(path: str, old: bytes, new: bytes) -> bytes:
-    name = os.fsencode(path)
-    lines = difflib.diff_bytes(difflib.unified_diff, old.splitlines(True), new.splitlines(True), name, name)
+class Change(NamedTuple):
+    path: str
+    old: bytes
+    new: bytes
+
+
+class Unwritten(Exception):
+    def __init__(self, path: str, reason: str) -> None:
+        self.path, self.reason = path, reason
+
+
+def replace_files(changes: list[Change]) -> None:
+    """All of them or none, and each at once. A link stays a link."""
+    with ExitStack() as folders, ExitStack() as undo:
+        try:
+            drafts = {}
+            for path, old, new in changes:
+                real = Path(path).resolve()
+                if not os.access(real, os.W_OK) or not real.stat().st_mode & 0o222:
+                    raise Unwritten(path, "it is read-only")
+                folder = folders.enter_context(
+                    tempfile.TemporaryDirectory(dir=real.parent, prefix=".dotwise")
+                )
+                drafts[path] = (
+                    real,
+                    _draft(Path(folder, "old"), old, real),
+                    _draft(Path(folder, "new"), new, real),
+                )
+            for path in drafts:
+                real, before, after = drafts[path]
+                os.replace(after, real)
+                undo.callback(os.replace, before, real)
+        except OSError as error:
+            raise Unwritten(path, str(error.strerror)) from None
+        undo.pop_all()
+
+
+def _draft(draft: Path, data: bytes, model: Path) -> Path:
+    draft.write_bytes(data)
+    shutil.copymode(model, draft)
+    with suppress(AttributeError, PermissionError):
+        os.chown(draft, model.stat().st_uid, model.stat().st_gid)
+    return draft
+
+
+def diff(change: Change) -> bytes:
+    name, old, new = _quoted(change.path), change.old.splitlines(True), change.new.splitlines(True)
+    lines = difflib.diff_bytes(difflib.unified_diff, old, new, name, name)
     return b"".join(
         line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n" for line in lines
     )
+
+
+def _quoted(path: str) -> bytes:
+    """As git writes a name, so that it stays text, and both `git apply` and `patch` find the file."""
+    name = os.fsencode(path)
+    if path.isprintable() and not {*path} & {'"', "\\"}:
+        return name + b"\t" * (" " in path)
+    escaped = (b"%c" % byte if 32 <= byte < 127 and byte not in b'"\\' else b"\\%03o" % byte for byte in name)
+    return b'"%s"' % b"".join(escaped)
