@@ -40,9 +40,22 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     if shortfall := interpreter_shortfall():
         raise pytest.UsageError(f"--dotwise-target: {shortfall}")
 
+    from dotwise.emulate.dialect import as_the_compiler_reads
     from dotwise.emulate.interpreter import emulating
+    from dotwise.emulate.libdevice import interpreted_libdevice
+    from dotwise.emulate.machine import standing_in
+    from dotwise.hardware import devices
+    from dotwise.runtime.untimed import untimed_autotuning
 
-    stack.enter_context(emulating(target))
+    for context in (
+        emulating(target),
+        untimed_autotuning(),
+        interpreted_libdevice(),
+        as_the_compiler_reads(),
+    ):
+        stack.enter_context(context)
+    if not (devices.count("cuda") or devices.count("xpu")):
+        stack.enter_context(standing_in(target))
 
 
 def pytest_report_header(config: pytest.Config) -> list[str]:

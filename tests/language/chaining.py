@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 from triton.compiler import ASTSource
 
+from dotwise.hardware.toolchain import gpu_target
 from dotwise.language import tl_dot
-from dotwise.tools.inspection.compiled import gpu_target
 from tests.language.compiling import code_sections
 
 

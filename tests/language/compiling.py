@@ -10,8 +10,8 @@ import triton.language as tl
 from triton.compiler import ASTSource, make_backend
 
 from dotwise.hardware.facts import FLOAT8, WIDTHS
+from dotwise.hardware.toolchain import gpu_target
 from dotwise.tools.inspection.assembly import mnemonics
-from dotwise.tools.inspection.compiled import gpu_target
 from tests.language.kernel import case_kernel, constants, pointer_types
 
 

@@ -138,8 +138,8 @@ def test_a_bug_of_ours_is_raised_as_it_is(lenient, operands, monkeypatch, place)
 
 
 def _errors_of_a_wrong_launch_and_of_a_wrong_kernel():
+    from dotwise.hardware.toolchain import gpu_target
     from dotwise.runtime.launch import Constant
-    from dotwise.tools.inspection.compiled import gpu_target
     from tests.ops.gemm.compiling import launch_of, plain_plan
 
     launch, found = launch_of(None, plain_plan("sm_80", "fma")), []

@@ -3,7 +3,7 @@
 import os
 from functools import cache
 from importlib import import_module
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dotwise.hardware import NEWEST_TRITON, OLDEST_TRITON, TARGETS, Target, Version
 
@@ -45,6 +45,14 @@ def triton_shortfall() -> str | None:
     return None if version >= OLDEST_TRITON else f"{needed}, not {import_module('triton').__version__}"
 
 
+def gpu_target(name: str) -> Any:
+    """Triton's own record of an architecture of NVIDIA's or AMD's."""
+    record = import_module("triton.backends.compiler").GPUTarget
+    if name.startswith("sm_"):
+        return record("cuda", int(name.removeprefix("sm_")), 32)
+    return record("hip", name, 64 if name.startswith("gfx9") else 32)
+
+
 def interpreting() -> bool:
     """Whether Triton's interpreter is switched on."""
     if "TRITON_INTERPRET" not in os.environ or triton_shortfall():
@@ -58,4 +66,11 @@ def interpreter_shortfall() -> str | None:
         return shortfall
     if isinstance(import_module("triton.language").cdiv, import_module("triton").JITFunction):
         return "Triton was imported before its interpreter was switched on; set TRITON_INTERPRET=1 yourself"
+    numpy = import_module("numpy")
+    # It takes the bound of a loop from an array with one dimension, which NumPy 2.4 refuses.
+    if table_version() < (3, 7) and numpy.lib.NumpyVersion(numpy.__version__) >= "2.4.0.dev0":
+        return (
+            f"the interpreter of Triton 3.6 cannot run a loop under NumPy {numpy.__version__}; "
+            "pip install 'numpy<2.4', or use Triton 3.7 or newer"
+        )
     return None

@@ -4,6 +4,7 @@ import warnings
 from dataclasses import replace
 
 from dotwise.hardware import TARGETS
+from dotwise.hardware.toolchain import gpu_target
 from dotwise.numerics.schemes import SCHEMES
 from dotwise.ops.gemm.launches import Job
 from dotwise.ops.gemm.plan import Split, fixed_plans, make_plan, make_streamed_specialised, without_gluon
@@ -11,7 +12,6 @@ from dotwise.ops.gemm.problem import Epilogue, Strided, describe
 from dotwise.runtime.driver import lay_out
 from dotwise.runtime.launch import Argument
 from dotwise.tools.inspection.assembly import mnemonics
-from dotwise.tools.inspection.compiled import gpu_target
 from tests.language.chaining import count_early_reads
 from tests.support import plans_for
 

@@ -2,6 +2,8 @@
 
 import os
 import sys
+from collections import ChainMap
+from collections.abc import Iterator
 from importlib import import_module
 from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_loader
@@ -13,8 +15,9 @@ from typing import Any
 import triton
 from triton.compiler import ASTSource
 
+from dotwise.hardware.toolchain import gpu_target
 from dotwise.tools.inspection import records
-from dotwise.tools.inspection.compiled import gpu_target, read_again
+from dotwise.tools.inspection.compiled import read_again
 from dotwise.tools.inspection.frontend import Seen
 from dotwise.tools.inspection.signature import read_signature
 
@@ -62,13 +65,22 @@ def _load(path: Path) -> ModuleType:
 
 def _find_kernel(module: ModuleType, name: str) -> tuple[Any, dict[str, Any], dict[str, Any]]:
     """With the constants and the options of its first configuration, if it is autotuned."""
-    kernels = {key: _layers(each) for key, each in vars(module).items()}
+    kernels = {key: _layers(each) for key, each in _members(module, module.__name__)}
     kernels = {key: layers for key, layers in kernels.items() if isinstance(layers[-1], triton.JITFunction)}
     if name not in kernels:
         raise ValueError(f"there is no kernel {name!r} in that file; it has {', '.join(kernels) or 'none'}")
     config = next((each.configs[0] for each in kernels[name] if getattr(each, "configs", None)), None)
     options = {"num_warps": config.num_warps, "num_stages": config.num_stages} if config else {}
     return kernels[name][-1], config.kwargs if config else {}, options
+
+
+def _members(owner: Any, home: str, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """With those of the classes that the file defines, as `Class.name`."""
+    spaces = [vars(each) for each in getattr(owner, "__mro__", [owner])]
+    for key, each in ChainMap(*spaces).items():
+        yield prefix + key, each.__func__ if isinstance(each, staticmethod) else each
+        if isinstance(each, type) and (each.__module__, each.__qualname__) == (home, prefix + key):
+            yield from _members(each, home, f"{prefix}{key}.")
 
 
 def _layers(value: Any) -> list[Any]:

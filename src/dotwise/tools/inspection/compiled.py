@@ -12,13 +12,6 @@ from dotwise.tools.inspection.frontend import Seen, listeners
 from dotwise.tools.inspection.records import FMA, Record
 
 
-def gpu_target(name: str) -> GPUTarget:
-    """For an architecture of NVIDIA's or AMD's."""
-    if name.startswith("sm_"):
-        return GPUTarget("cuda", int(name.removeprefix("sm_")), 32)
-    return GPUTarget("hip", name, 64 if name.startswith("gfx9") else 32)
-
-
 def records_of(kernel: Any) -> list[Record]:
     gpu, seen = kernel.metadata.target, list[Seen]()
     # A kernel that was given as IR has no source to read, and one in Gluon picks its own instructions.

@@ -6,6 +6,7 @@ from triton.runtime.interpreter import interpreter_builder
 
 from dotwise.hardware import Target, toolchain
 from dotwise.hardware.facts import WIDTHS
+from dotwise.runtime.untimed import untimed_autotuning
 from dotwise.tools.inspection.frontend import Seen
 from dotwise.tools.inspection.records import FMA, Record
 
@@ -15,6 +16,7 @@ def stand_in_for(target: Target) -> None:
     toolchain.imitation = toolchain.Imitation(target, named=True)
     options = interpreter_builder.options
     interpreter_builder.options = replace(options, allowed_dot_input_precisions=target.precisions)
+    untimed_autotuning().__enter__()
 
 
 def record_of(seen: Seen) -> Record:

@@ -1,0 +1,145 @@
+"""On a machine with no GPU, give a target's answers to what a kernel library asks about its device."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import triton
+from torch.overrides import TorchFunctionMode
+
+from dotwise.hardware import Target
+from dotwise.hardware.toolchain import gpu_target
+
+PROCESSORS = 4
+"""Few, so that a persistent kernel goes round its loop on a problem of a test's size."""
+REGISTERS = 2**16
+THREADS = 2048
+MEMORY = 16 * 2**30
+
+
+@contextmanager
+def standing_in(target: Target) -> Iterator[None]:
+    """`torch.cuda.is_available()` stays false, since PyTorch itself acts on it."""
+    driver = _Driver(target)
+    with (
+        patch.multiple(triton.runtime.driver, _active=driver, _default=driver),
+        patch.multiple(torch.cuda, **driver.answers),
+        _OnTheCpu(),
+    ):
+        yield
+
+
+class _Driver:
+    def __init__(self, target: Target) -> None:
+        self._target, self._card, self.utils = target, _card(target), self
+        self.answers: dict[str, Any] = {
+            "get_device_properties": lambda device=None: self._card,
+            "get_device_name": lambda device=None: self._card.name,
+            "get_device_capability": self.get_device_capability,
+            "is_bf16_supported": lambda including_emulation=True: target.multiplies("bf16"),
+            "current_device": self.get_current_device,
+            "set_device": self.set_current_device,
+            "synchronize": lambda device=None: None,
+            "device": _Selection,
+        }
+        """In the place of these functions of `torch.cuda`."""
+
+    def get_current_target(self) -> Any:
+        return gpu_target(self._target.name)
+
+    def get_active_torch_device(self) -> torch.device:
+        return torch.device("cpu")
+
+    def get_current_device(self) -> int:
+        return 0
+
+    def set_current_device(self, device: Any) -> None:
+        """There is one."""
+
+    def get_current_stream(self, device: Any = None) -> int:
+        return 0
+
+    def get_device_capability(self, device: Any = None) -> tuple[int, int]:
+        return self._card.major, self._card.minor
+
+    def get_device_properties(self, device: Any = None) -> dict[str, Any]:
+        return {
+            "max_shared_mem": self._target.shared_memory,
+            "max_num_regs": REGISTERS,
+            "multiprocessor_count": PROCESSORS,
+            "warpSize": self._card.warp_size,
+            "max_threads_per_sm": THREADS,
+            "arch": self._target.name,
+        }
+
+    def get_device_interface(self) -> SimpleNamespace:
+        return SimpleNamespace(Event=_Event, **self.answers)
+
+    def get_benchmarker(self) -> Callable[..., Any]:
+        return triton.testing.do_bench
+
+    def get_empty_cache_for_benchmark(self) -> torch.Tensor:
+        return torch.empty(0)
+
+    def clear_cache(self, cache: torch.Tensor) -> None:
+        """The interpreter's time does not depend on one."""
+
+
+def _card(target: Target) -> SimpleNamespace:
+    gpu = gpu_target(target.name)
+    # ROCm counts gfx942 as 9.4.
+    major, minor = (
+        divmod(gpu.arch, 10) if gpu.backend == "cuda" else (int(gpu.arch[3:-2]), int(gpu.arch[-2], 16))
+    )
+    return SimpleNamespace(
+        name=f"{'NVIDIA' if gpu.backend == 'cuda' else 'AMD'} {target.cards.partition(',')[0]}",
+        gcnArchName=target.name,
+        major=major,
+        minor=minor,
+        warp_size=gpu.warp_size,
+        multi_processor_count=PROCESSORS,
+        max_threads_per_multi_processor=THREADS,
+        regs_per_multiprocessor=REGISTERS,
+        shared_memory_per_block=target.shared_memory,
+        shared_memory_per_block_optin=target.shared_memory,
+        shared_memory_per_multiprocessor=target.shared_memory,
+        total_memory=MEMORY,
+    )
+
+
+class _Selection(nullcontext):
+    """Of a device, by `with torch.cuda.device(...)`."""
+
+
+class _Event:
+    def __init__(self, enable_timing: bool = False) -> None:
+        self._seconds = 0.0
+
+    def record(self) -> None:
+        self._seconds = time.perf_counter()
+
+    def elapsed_time(self, end: "_Event") -> float:
+        return 1000 * (end._seconds - self._seconds)
+
+
+class _OnTheCpu(TorchFunctionMode):
+    """A tensor that is asked for on "cuda" is made on the CPU."""
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.Tensor.cuda:
+            return args[0]
+        if func is torch.Tensor.to and len(args) > 1:
+            args = (args[0], _cpu_for_cuda(args[1]), *args[2:])
+        if "device" in kwargs:
+            kwargs = {**kwargs, "device": _cpu_for_cuda(kwargs["device"])}
+        return func(*args, **kwargs)
+
+
+def _cpu_for_cuda(device: Any) -> Any:
+    named = isinstance(device, str | torch.device) and str(device).startswith("cuda")
+    return "cpu" if named or isinstance(device, int) else device
