@@ -75,6 +75,8 @@ def check_fix(original: Path, name: str) -> None:
     folder, done = changed(original, name, flags)
     files = touched_files(original, folder)
     new = undefined_names(folder, files) - undefined_names(original, files)
+    (control := Path(folder, "control.py")).write_text("tl.dot(a, b, input_precision=PRECISION)")
+    assert undefined_names(folder, [control]), "Ruff finds no undefined name where there is one"
     expect(files and not new, f"{len(files)} files are touched, and have {new.total()} new undefined names")
     if "--fix-findings" in flags:
         left = [f"{each['path']}:{each['line']}:{each['column']}: note:" for each in json.loads(done.stdout)]
@@ -116,7 +118,7 @@ def without_tf32(target: str, done: subprocess.CompletedProcess[str], touched: l
         compiled.add(kernel)
         if dot["runs_as"] in ("tf32", "tf32rn") and not dot["asked"]:
             unasked.add(kernel)
-            print(f"         still in TF32 on {target}: {module}:{dot['line']}")
+            print(f"         still in TF32 on {target}: {Path(dot['path']).name}:{dot['line']}")
     return compiled - unasked - {None}
 
 

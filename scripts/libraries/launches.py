@@ -32,6 +32,7 @@ SHAPES = {
 }
 """A capital stands for the same in float32."""
 
+ASCEND_WALL = "fla.ops.wall_attn.backends.triton_ascend.parallel"
 PROGRAMS: list[tuple[str, str, dict[str, Any]]] = [
     ("fla.ops.gated_oja_rule.chunk:chunk_gated_oja_rule", "xxxXg", {}),
     ("fla.ops.gated_oja_rule2.chunk:chunk_gated_oja_rule2", "xxxXxx", {}),
@@ -46,6 +47,9 @@ PROGRAMS: list[tuple[str, str, dict[str, Any]]] = [
     ("fla.ops.ttt.fused_chunk:fused_chunk_ttt_linear", "xxxhhe", {}),
     ("fla.ops.wall_attn.parallel:parallel_wall_attn", "xxxX", {}),
     ("liger_kernel.ops.mhc:LigerMHCCoeffsFunction", "xPBSSS", {}),
+    ("liger_kernel.ops.backends._ascend.ops.mhc:LigerMHCCoeffsFunction", "xPBSSS", {}),
+    (f"{ASCEND_WALL}:parallel_wall_attn_fwd_npu", "xxxX", {"sink_bias": None, "scale": 0.125}),
+    (f"{ASCEND_WALL}:parallel_wall_attn_bwd_npu", "xxxxXGx", {"scale": 0.125}),
 ]
 MHC_SETTINGS = (True, 2, 1e-6, 0.0, 1e-6, 2.0)
 
@@ -64,7 +68,9 @@ def call(name: str, inputs: str, keywords: dict[str, Any], dtype: torch.dtype) -
         if isinstance(function, type)
         else function(*tensors, **keywords)
     )
-    (result[0] if isinstance(result, tuple) else result).sum().backward()
+    output = result[0] if isinstance(result, tuple) else result
+    if output.requires_grad:
+        output.sum().backward()
 
 
 def compiling(

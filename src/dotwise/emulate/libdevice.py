@@ -14,7 +14,8 @@ from triton.runtime.interpreter import TensorHandle
 
 _MODULES = ("libdevice", "cuda.libdevice", "hip.libdevice")
 _AS_IN_TORCH = """abs acos acosh asin asinh atan atan2 atanh ceil copysign cos cosh erf erfc erfinv exp
-    exp2 expm1 floor fmod hypot isinf isnan lgamma log log10 log1p log2 pow rsqrt sin sinh sqrt tan tanh trunc"""
+    exp2 expm1 floor fmod hypot isinf isnan lgamma log log10 log1p log2 pow rsqrt sin sinh sqrt
+    tan tanh trunc"""
 
 _FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
     **{name: getattr(torch, name) for name in _AS_IN_TORCH.split()},

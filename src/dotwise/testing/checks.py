@@ -1,5 +1,6 @@
 """`assert_matmul_close` and `error_bound`."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,14 @@ from dotwise.numerics.judge import distance, rounding_of, same_values
 from dotwise.numerics.schemes import FP32, lookup
 from dotwise.testing import diagnosis
 from dotwise.testing.bits import differing_bits
+from dotwise.testing.power import would_pass_tf32
 from dotwise.testing.statistical import statistical_bound
 from dotwise.testing.worst_case import Reference
+
+_TOO_WEAK = (
+    "this case cannot tell {!r} from TF32, which could pass it too, with a result of shape {} and K = {}; "
+    "use more rows and columns, a shorter K, operands of both signs, and a float32 result"
+)
 
 
 def error_bound(a: Values, b: Values, *, precision: str, c: Values | None = None) -> Values:
@@ -43,7 +50,7 @@ def assert_matmul_close(
 
     Each element must be within `error_bound`, and within a `statistical` bound that fails a correct result
     once in 10^9 calls at most. A 16-bit `actual` is allowed one rounding more. Inf and NaN must stand where
-    IEEE arithmetic puts them.
+    IEEE arithmetic puts them. It warns if the precision is finer than TF32, and TF32 could have passed too.
 
     With a `target` it must have the bits of `dotwise.emulate.matmul`, to which `block_k` is passed.
     """
@@ -62,6 +69,8 @@ def assert_matmul_close(
     with np.errstate(all="ignore"):
         if target is None:
             failure = _outside_bounds(reference, actual, statistical)
+            if statistical and not failure and would_pass_tf32(reference, *_measure(reference, actual)):
+                warnings.warn(_TOO_WEAK.format(precision, operands.shape, operands.k), stacklevel=2)
         else:
             failure = _other_bits(reference, actual, target, block_k)
     if failure:

@@ -31,19 +31,22 @@ class Sample:
         """These elements of a tensor that has the result's shape."""
         return x.take(self.places).cpu().numpy()
 
+    def first_products(self, scheme: Scheme) -> Array:
+        """Those of the first pieces."""
+        x, y = (_piece(each, scheme, 0) for each in (self.rows, self.columns))
+        return x.astype(np.float64) * y
+
     def splitting_error(self, scheme: Scheme) -> Array:
         """The error of a scheme whose additions were exact."""
-        # Once scaled, float16 keeps as many bits as TF32.
-        scheme = replace(scheme, format=TF32) if scheme.format.narrow else scheme
-        x, y = (
-            [
-                round_to(piece(values, scheme, i, True), scheme.format, "truncate")
-                for i in range(scheme.pieces)
-            ]
-            for values in (self.rows, self.columns)
-        )
+        x, y = ([_piece(each, scheme, i) for i in range(scheme.pieces)] for each in (self.rows, self.columns))
         kept = sum(x[i].astype(np.float64) * y[j] for i, j in ((0, 0), *scheme.corrections))
         return (kept - self.products).sum(1)
+
+
+def _piece(values: Array, scheme: Scheme, index: int) -> Array:
+    # Once scaled, float16 keeps as many bits as TF32.
+    scheme = replace(scheme, format=TF32) if scheme.format.narrow else scheme
+    return round_to(piece(values, scheme, index, True), scheme.format, "truncate")
 
 
 def take_sample(operands: Operands, chosen: Tensor, rank: Tensor, most: int = MOST_PRODUCTS) -> Sample:

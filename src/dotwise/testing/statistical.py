@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
 from dotwise.emulate.numbers import Array
 from dotwise.numerics.bounds import U, guard_share, splitting_bound, step_bound, units_for
 from dotwise.numerics.schemes import FP32, ROW_TOP, SCHEMES, Level, Scheme
-from dotwise.testing.sample import Sample, take_sample
+from dotwise.numerics.units import REACHED, Unit
+from dotwise.testing.sample import MOST_PRODUCTS, Sample, take_sample
 from dotwise.testing.worst_case import Reference
 
 FALSE_ALARMS = 1e-9
@@ -30,14 +32,14 @@ BINADE_MARGIN = 1 + 2.0**-6
 """A sum of pieces may pass a power of two that the exact sum stays this far under."""
 
 
-def statistical_bound(reference: Reference, error: Tensor) -> Tensor:
+def statistical_bound(reference: Reference, error: Tensor, most: int = MOST_PRODUCTS) -> Tensor:
     """For the elements whose error is the most suspect. It is Inf for the others."""
     bound = torch.full_like(error, torch.inf)
     least = _chance(reference, torch.maximum(reference.exact.abs(), reference.norm), reference.norm)
     suspect = error > least + reference.underflow
     if suspect.any():
         rank = error / (least + reference.relative * reference.exact.abs())
-        sample = take_sample(reference.operands, suspect, rank)
+        sample = take_sample(reference.operands, suspect, rank, most)
         found = torch.from_numpy(_bound_of(sample, reference, sample.of(error)))
         bound.put_(sample.places, found.to(bound.device))
     return bound
@@ -50,7 +52,7 @@ def _bound_of(sample: Sample, reference: Reference, error: Array) -> Array:
     span = np.maximum.reduce([np.ptp(sums, axis=1), _largest_lane(products), norm]) + c
     bound = _chance(reference, span, norm) + sample.of(reference.underflow)
     if scheme := _in_unit(reference):
-        bound += _unit_bias(scheme, products, sums, c)
+        bound += _unit_bias(scheme, sample, sums, c)
         if reference.operands.format == FP32:
             bound += _splitting_bias(scheme, sample, bound < error)
             faint = _faint(sample.rows, scheme) | _faint(sample.columns, scheme)
@@ -93,18 +95,33 @@ def _largest_lane(products: Array) -> Array:
     return largest
 
 
-def _unit_bias(scheme: Scheme, products: Array, sums: Array, c: Array | int) -> Array:
+def _unit_bias(scheme: Scheme, sample: Sample, sums: Array, c: Array | int) -> Array:
     """The worst that each step can lose of the partial sum that it really meets."""
-    format, size = scheme.format, np.abs(products).sum(1) + c
+    format, size = scheme.format, np.abs(sample.products).sum(1) + c
     units = units_for(format)
     step = max(step_bound(unit, format) for unit in units)
     if format.narrow and scheme.steps:
-        return scheme.steps * step * size
+        stays = [_short_stays(scheme, sample, unit) for unit in REACHED if format in unit.formats]
+        return np.minimum(scheme.steps * step * size, np.max(stays, 0) + U * c)
     # The partial sum is cut only beside a larger product, and `size` pays for that.
     each = max((step_bound(unit, format) - 2.0**-unit.fraction_bits) / unit.step(format) for unit in units)
     both_ways = (np.abs(partial) + np.reshape(c, (-1, 1)) for partial in (sums, sums[:, -1:] - sums))
     binades = (np.ldexp((x > 0) / 2, np.frexp(x * BINADE_MARGIN)[1]).sum(1) for x in both_ways)
     return step * size + each * np.maximum(*binades)
+
+
+def _short_stays(scheme: Scheme, sample: Sample, unit: Unit) -> Array:
+    """The main product starts from zero in each block of K, and the corrections stay for all of it."""
+    width, main = unit.step(scheme.format), sample.first_products(scheme)
+    steps = np.pad(main, ((0, 0), (0, -main.shape[1] % width))).reshape(len(main), -1, width)
+    sums, depth = np.pad(steps.sum(2).cumsum(1), ((0, 0), (1, 0))), unit.block_depth(scheme) // width
+    # A block may start at any step, and the step at its end may be the first that is added.
+    starts = sliding_window_view(np.pad(sums, ((0, 0), (depth, depth)), "edge"), 2 * depth, axis=1)[:, 1:-1]
+    met = np.maximum(*(np.abs(starts - each[..., None]).max(2) for each in (sums[:, :-1], sums[:, 1:])))
+    largest = np.maximum(met, np.abs(steps).max(2))
+    small = np.ptp(np.pad((sample.products - main).cumsum(1), ((0, 0), (1, 0))), axis=1) * steps.shape[1]
+    small += depth * 2.0 ** (1 - scheme.format.bits) * np.abs(main).sum(1)
+    return step_bound(unit, scheme.format) * (largest.sum(1) + len(scheme.corrections) * small)
 
 
 def _splitting_bias(scheme: Scheme, sample: Sample, wanted: Array) -> Array:

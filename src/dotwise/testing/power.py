@@ -1,0 +1,45 @@
+"""Whether a product that passes as float32 would have failed, had it run in TF32."""
+
+import torch
+from torch import Tensor
+
+from dotwise.numerics.bounds import splitting_bound
+from dotwise.numerics.schemes import FP32, SCHEMES, Scheme
+from dotwise.testing.sample import FEWEST_ELEMENTS
+from dotwise.testing.statistical import statistical_bound
+from dotwise.testing.worst_case import Reference
+
+ROUNDED, TRUNCATED = SCHEMES["tf32rn"], SCHEMES["tf32"]
+
+CLEAR = 2
+"""What TF32 loses of its operands must pass the bound this many times, since its additions err too."""
+UNLIKE = 8
+"""Or it must just pass it, and be this many times the error that the result has."""
+
+
+def would_pass_tf32(reference: Reference, error: Tensor, rounding: Tensor) -> bool:
+    """False too where TF32 is allowed, or loses nothing."""
+    scheme = reference.scheme
+    if reference.operands.format != FP32:
+        return False
+    if scheme.pieces and splitting_bound(scheme) >= splitting_bound(ROUNDED):
+        return False
+    return any(_passes(reference, _loss(reference, each), error, rounding) for each in (ROUNDED, TRUNCATED))
+
+
+def _loss(reference: Reference, scheme: Scheme) -> Tensor:
+    """The error of each element, if the additions were exact."""
+    a, b, *_ = reference.operands
+    cut_a, cut_b = (
+        scheme.format.round_bits(x.view(torch.int32), scheme.roundings[0]).view(torch.float32) for x in (a, b)
+    )
+    loss = (cut_a - a).double() @ cut_b.double() + a.double() @ (cut_b - b).double()
+    return loss.abs().nan_to_num(0, 0).expand_as(reference.exact)
+
+
+def _passes(reference: Reference, loss: Tensor, error: Tensor, rounding: Tensor) -> bool:
+    if not loss.any() or (loss > CLEAR * (reference.bound + rounding)).any():
+        return False
+    bound = statistical_bound(reference, loss - rounding, FEWEST_ELEMENTS).minimum(reference.bound) + rounding
+    beyond = loss > bound
+    return not ((loss > CLEAR * bound).any() or loss[beyond].norm() > UNLIKE * error[beyond].norm())
