@@ -11,6 +11,30 @@ import pytest
 INSTALLED = bool(entry_points(group="pytest11", name="dotwise"))
 
 
+TUNED = """
+import pytest, torch, triton, triton.language as tl
+from triton.language.extra.libdevice import log1p
+from dotwise.testing import assert_matmul_close
+
+@triton.autotune([triton.Config({"N": 16}, num_warps=warps) for warps in (4, 8)], [])
+@triton.jit
+def kernel(a, c, P: tl.constexpr, N: tl.constexpr):
+    at = tl.arange(0, N)[:, None] * N + tl.arange(0, N)
+    for i in range(1):
+        x = tl.load(a + at) + log1p(i.to(tl.float32))
+        tl.store(c + at, tl.load(c + at) + tl.dot(x, x, input_precision=P))
+
+def test_it():
+    assert torch.cuda.is_available() or triton.runtime.driver.active.get_current_target().arch == "gfx942"
+    a, exact, rough = torch.randn(16, 16, device="cuda"), *torch.zeros(2, 16, 16, device="cuda")
+    kernel[1,](a, exact, "ieee")
+    kernel[1,](a, rough, None)
+    assert_matmul_close(exact, a, a, precision="ieee")
+    with pytest.raises(AssertionError, match="TF32's error"):
+        assert_matmul_close(rough, a, a, precision="ieee")
+"""
+
+
 def run(folder, *arguments):
     environment = {
         name: value for name, value in os.environ.items() if not name.startswith(("TRITON_I", "PYTEST"))
@@ -42,10 +66,11 @@ def test_the_example_passes_with_no_gpu_in_workers_and_from_a_conftest_that_impo
     (tmp_path / "test_it.py").write_bytes(
         (Path(__file__).parents[1] / "examples" / "test_kernel.py").read_bytes()
     )
+    (tmp_path / "test_tuned.py").write_text(TUNED)
     status, output = run(tmp_path, "-p", "xdist", "-n", "1")
     assert status == 0, output
     assert "computes dots as gfx942 does" in output
-    assert "12 passed" in output
+    assert "13 passed" in output
 
 
 @pytest.mark.parametrize(

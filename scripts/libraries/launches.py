@@ -47,7 +47,6 @@ PROGRAMS: list[tuple[str, str, dict[str, Any]]] = [
     ("fla.ops.ttt.fused_chunk:fused_chunk_ttt_linear", "xxxhhe", {}),
     ("fla.ops.wall_attn.parallel:parallel_wall_attn", "xxxX", {}),
     ("liger_kernel.ops.mhc:LigerMHCCoeffsFunction", "xPBSSS", {}),
-    ("liger_kernel.ops.backends._ascend.ops.mhc:LigerMHCCoeffsFunction", "xPBSSS", {}),
     (f"{ASCEND_WALL}:parallel_wall_attn_fwd_npu", "xxxX", {"sink_bias": None, "scale": 0.125}),
     (f"{ASCEND_WALL}:parallel_wall_attn_bwd_npu", "xxxxXGx", {"scale": 0.125}),
 ]

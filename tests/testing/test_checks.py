@@ -1,5 +1,7 @@
 """`assert_matmul_close` passes what is right, fails what is wrong, and says what is."""
 
+import warnings
+from collections import Counter
 from functools import cache
 
 import numpy as np
@@ -8,8 +10,10 @@ import torch
 
 import dotwise
 from dotwise import emulate
-from dotwise.numerics.schemes import LEVELS, SCHEMES
+from dotwise.numerics.schemes import LEVELS, SCHEMES, TF32
 from dotwise.testing import assert_matmul_close
+from dotwise.testing.sample import Sample
+from dotwise.testing.statistical import _unit_bias
 from tests.support import INF, NAN
 
 each_depth = pytest.mark.parametrize("k", [64, 8192])
@@ -116,6 +120,57 @@ def test_only_the_statistical_bound_can_tell_tf32_from_a_long_float32_sum():
     given = (result("normal", 8192, "tf32"), *operands("normal", 8192))
     assert_matmul_close(*given, precision="ieee", statistical=False)
     assert "outside the statistical bound of 'ieee', with K = 8192" in failure(*given, "ieee")
+
+
+def verdict(actual, a, b, precision="highest"):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            assert_matmul_close(actual, a, b, precision=precision)
+        except AssertionError:
+            return "fails"
+    return "warns" if any("cannot tell" in str(each.message) for each in caught) else "passes"
+
+
+def in_tf32(a, b, rounding):
+    x, y = (TF32.round_bits(each.view(torch.int32), rounding).view(torch.float32).double() for each in (a, b))
+    return (x @ y).float()
+
+
+@pytest.mark.parametrize("rounding", ["away", "truncate"])
+def test_one_long_sum_in_tf32_fails_where_it_can_and_never_passes_in_silence(rounding):
+    cases = torch.randn(30, 2, 8192, generator=torch.Generator().manual_seed(0))
+    verdicts = Counter(verdict(in_tf32(a, b, rounding), a, b) for a, b in cases)
+    assert set(verdicts) == {"fails", "warns"}
+    assert verdicts["fails"] > verdicts["warns"]
+    assert "fails" not in {verdict(a @ b, a, b) for a, b in cases[:10]}
+
+
+def test_many_long_sums_tell_the_two_apart():
+    torch.manual_seed(4)
+    a, b = torch.randn(16, 65536), torch.randn(65536, 16)
+    assert (verdict(in_tf32(a, b, "away"), a, b), verdict(a @ b, a, b)) == ("fails", "passes")
+
+
+def test_the_warning_is_for_data_that_hide_tf32s_loss():
+    a, b = operands("normal", 64)
+    assert {verdict(a @ b, a, b, precision) for precision in [*SCHEMES, *LEVELS]} == {"passes"}
+    assert verdict(a.round() @ b.round(), a.round(), b.round()) == "passes"
+    a, b = operands("positive", 8192)
+    assert (verdict(a @ b, a, b), verdict(a @ b, a, b, "high")) == ("warns", "passes")
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
+def test_what_a_unit_truncates_in_a_block_is_within_the_bounds_term_for_it(target):
+    # Each small product is cut away beside the 1 that the block starts with, and no other term is in play.
+    a, b = torch.full((1, 256), 2.0**-25 - 2.0**-35), torch.ones(256, 1)
+    a[:, ::32], a[:, 31::32] = 1, -1
+    error = (emulate.matmul(a, b, target=target, precision="fp16x3") - a.double() @ b.double()).abs().item()
+    sample = Sample(torch.zeros(1), a.numpy(), b.T.numpy(), None)
+    term = _unit_bias(
+        SCHEMES["fp16x3"], sample, np.pad(sample.products.cumsum(1), ((0, 0), (1, 0))), 0
+    ).item()
+    assert term / 8 < error <= term
 
 
 def test_a_failure_names_the_worst_element_and_its_error_in_units_of_the_bound():

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 
@@ -133,6 +134,21 @@ def test_targets_stand_side_by_side_with_a_refusal(inspect):
 def test_an_autotuned_kernel_brings_its_own_constants_and_warps(inspect):
     _, out, _ = inspect("it.py::tuned", "--target", "sm_90", "--signature", "*fp32,*fp32")
     assert f"fp32 64x64x64  {MMA_TF32}" in out
+
+
+def test_a_kernel_in_a_class_is_found_by_its_dotted_name():
+    from triton import JITFunction
+
+    from dotwise.tools.inspection.ahead import _find_kernel
+    from tests.tools.inspection.program import kernel
+
+    module = ModuleType("made")
+    module.kernel = JITFunction(kernel.fn)
+    text = "class Base:\n  own = staticmethod(kernel)\nclass Op(Base):\n  class Inner:\n    plain = kernel"
+    exec(text, vars(module))
+    assert {_find_kernel(module, name)[0] is module.kernel for name in ("Op.own", "Op.Inner.plain")} == {True}
+    with pytest.raises(ValueError, match=r"it has kernel, Base\.own, Op\.own, Op\.Inner\.plain$"):
+        _find_kernel(module, "own")
 
 
 def test_a_compiler_that_crashes_is_a_refusal(inspect):

@@ -24,6 +24,8 @@ def lint(tmp_path, monkeypatch, capfdbinary):
     def run(*arguments):
         with pytest.raises(SystemExit) as stop:
             main(["lint", *arguments])
-        return Result(stop.value.code, *(each.decode() for each in capfdbinary.readouterr()))
+        return Result(
+            stop.value.code, *(each.decode(errors="surrogateescape") for each in capfdbinary.readouterr())
+        )
 
     return run

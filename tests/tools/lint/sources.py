@@ -2,6 +2,9 @@
 
 from textwrap import indent
 
+from dotwise.tools.lint.rules import check
+from dotwise.tools.lint.source import parse_source
+
 HEAD = "import triton\nimport triton.language as tl\n"
 FLAGGED = "tl.dot(a.to(tl.float32), b)"
 
@@ -16,6 +19,10 @@ def kernel(p, q, s, N: tl.constexpr, P: tl.constexpr = None):
     f, h = a.to(tl.float32), b.to(tl.float16)
 {indent(body, "    ")}
 """
+
+
+def codes(text, strict=True):
+    return [each.code for each in check("it.py", parse_source(text.encode()), strict)]
 
 
 SAVED = {

@@ -10,7 +10,7 @@ import pytest
 
 from dotwise.tools.lint import source
 from dotwise.tools.lint.rules import MESSAGES
-from tests.tools.lint.sources import FLAGGED, HEAD, SAVED, kernel
+from tests.tools.lint.sources import FLAGGED, HEAD, SAVED, codes, kernel
 
 TEXT = kernel(FLAGGED)
 
@@ -37,6 +37,34 @@ def test_each_format_and_status(lint):
     write("it.py", kernel("tl.dot(a, b)"))
     assert lint("--format", "json")[:2] == (0, "[]\n")
     assert lint(".", "--strict", "it.py")[::2] == (1, "1 file checked, 1 finding\n")
+
+
+def test_sarif_has_the_findings_and_the_files_that_were_not_checked(lint):
+    write("a b/it.py")
+    write("new.py", "def f[T: int = int, *Ts](x) $")
+    log = lint("--format", "sarif").findings
+    (run,), place = log["runs"], {"artifactLocation": {"uri": "a%20b/it.py"}}
+    assert (log["version"], [each["id"] for each in run["tool"]["driver"]["rules"]]) == ("2.1.0", [*MESSAGES])
+    assert run["results"] == [
+        {
+            "ruleId": "DW001",
+            "level": "error",
+            "message": {"text": MESSAGES["DW001"]},
+            "locations": [{"physicalLocation": place | {"region": {"startLine": 9, "startColumn": 5}}}],
+        }
+    ]
+    (invocation,) = run["invocations"]
+    assert not invocation["executionSuccessful"]
+    assert "not checked; newer syntax needs" in invocation["toolExecutionNotifications"][0]["message"]["text"]
+
+
+def test_the_hook_runs_with_nothing_installed_and_spells_out_what_the_output_cannot_hold(tmp_path):
+    if sys.version_info < (3, 11):
+        pytest.skip("needs tomllib")
+    write(tmp_path / "核.py")
+    command = [sys.executable, "-S", Path(__file__).parents[3] / "scripts" / "lint"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, env={"PYTHONIOENCODING": "cp1252"})
+    assert (done.returncode, done.stdout[:21]) == (1, rb"\u6838.py:9:5: DW001 ")
 
 
 def test_a_files_name_stays_text(lint):
@@ -121,6 +149,13 @@ def test_excludes_are_read_from_the_nearest_pyproject_with_a_table_of_ours(lint,
     assert paths(lint("--format", "json")) == ["it.py"]
 
 
+def test_two_stars_in_an_exclude_stand_for_no_folder_too(lint):
+    write("pyproject.toml", '[tool.dotwise.lint]\nexclude = ["**/gen", "src/**/old/**/x.py"]')
+    for name in ("gen/x.py", "a/b/gen/x.py", "src/old/x.py", "src/a/old/x.py", "regen/x.py", "src/bold/x.py"):
+        write(name)
+    assert paths(lint("--format", "json")) == ["regen/x.py", "src/bold/x.py"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "settings", "words"),
     [
@@ -129,6 +164,8 @@ def test_excludes_are_read_from_the_nearest_pyproject_with_a_table_of_ours(lint,
         (["--fix", "--precision", "a b"], "", "is not Python; give one of ieee, "),
         (["--fix", "--precision", "fp16x3"], "", "is no precision of tl_dot"),
         (["--fix", "--precision", "'tf64'"], "", "is no precision of tl_dot"),
+        (["--fix-findings", "--precision", "tf32rn"], "", "is no precision of tl.dot"),
+        (["--fix-findings", "--add-noqa"], "", "not allowed with"),
         ([], "[tool.dotwise", "cannot read"),
         ([], "[tool.dotwise]\nexclud = []", "has no setting 'exclud'; use exclude"),
         ([], "[tool.dotwise]\nexclude = 'x'", "must be a list of patterns"),
@@ -154,15 +191,22 @@ def test_it_loads_nothing_heavy_and_gives_many_files_in_order(tmp_path):
     assert not loaded & {"torch", "triton", "numpy", "libcst", "typer"}
 
 
-def test_the_work_grows_linearly_even_in_one_function_full_of_branches():
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda count: "".join(f"if N:\n    x{i} = tl.dot(f, b, None, P)\n" for i in range(count)),
+        lambda count: "'é', tl.dot(f, b), " * count + "# noqa: DW002",
+    ],
+    ids=["branches", "one line"],
+)
+def test_the_work_grows_linearly(body):
     def seconds(count):
-        data = kernel("".join(f"if N:\n    x{i} = tl.dot(f, b)\n" for i in range(count))).encode()
-        start = time.process_time()
-        assert len(source.parse_source(data).sites) == count
+        text, start = kernel(body(count)), time.process_time()
+        assert len(codes(text)) == count
         return time.process_time() - start
 
     # Growing with the square would make it 64 times.
-    assert min(seconds(4000) for _ in range(3)) < 32 * min(seconds(500) for _ in range(3))
+    assert min(seconds(2000) for _ in range(2)) < 24 * min(seconds(250) for _ in range(3))
 
 
 def test_the_docs_ruff_settings_ban_tl_dot(tmp_path):

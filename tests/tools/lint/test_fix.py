@@ -83,11 +83,9 @@ def test_a_scheme_may_come_without_its_quotes_and_leaves_a_stated_one_be(fix, gi
     assert f'tl_dot(f, f, input_precision="ieee"), {FIXED}' in text
 
 
-def test_a_name_that_the_kernel_lacks_is_pointed_out(fix):
-    assert (
-        "it.py:9:5: note: MODE is not defined here"
-        in fix(kernel("tl.dot(f, f)"), "--precision", "MODE")[1].err
-    )
+def test_a_comment_inside_the_name_stays(fix):
+    text, _ = fix(kernel("(tl  # one\n .dot(  # two\n f, f, None, N))"))
+    assert text.endswith("(tl_dot(  # one\n     # two\n     f, f, acc=None, input_precision=N))\n")
 
 
 @pytest.mark.parametrize(
@@ -95,6 +93,7 @@ def test_a_name_that_the_kernel_lacks_is_pointed_out(fix):
     [
         ("tl.dot(h, h, out_dtype=tl.float16)", "its out_dtype may be float16"),
         ("tl.dot(a, b, out_dtype=s)", "its out_dtype may be float16"),
+        ("tl.dot(h, h, h)", "its acc may be float16"),
         ("tl.dot(a, b, max_num_imprecise_acc=32)", "tl_dot has no max_num_imprecise_acc"),
         ("tl.dot(a, b, input_precision=P)", "its precision may be None"),
         ("tl.dot(a, b, input_precision='fast')", "tl_dot has no precision 'fast'"),
@@ -118,6 +117,11 @@ def test_what_tl_dot_would_change_is_left_with_a_note(fix, call, words):
             "try:\n    import triton.language as tl\nexcept OSError:\n    pass\n",
             f"try:\n    import triton.language as tl\n    {IMPORT}except OSError:\n    pass\n",
         ),
+        (
+            "def load():\n    global tl\n    import triton.language as tl\n",
+            f"def load():\n    global tl\n    import triton.language as tl\n    global tl_dot\n    {IMPORT}",
+        ),
+        ("tl = import_module('triton.language')\n", f"tl = import_module('triton.language')\n{IMPORT}"),
         ("if X: import triton.language as tl\n", f"if X: import triton.language as tl; {IMPORT}"),
     ],
 )
@@ -146,6 +150,15 @@ def test_a_diff_writes_nothing_and_applies_as_the_fix(lint, saved):
     subprocess.run(["git", "apply", "-p0"], input=result.out.encode(), check=True)
     assert FILE.read_bytes() == SAVED[saved](kernel(FIXED, HEAD + IMPORT))
     assert lint("--diff")[:2] == (0, "")
+
+
+@pytest.mark.parametrize("name", ["a b.py", "核.py", 'a\n+++ "b\x1b[2J\\.py'])
+def test_a_name_in_a_diff_stays_text_and_still_applies(lint, name):
+    Path(name).write_text(kernel(STATED))
+    out = lint("--diff").out
+    assert (out.splitlines()[2][:2], "\x1b" in out) == ("@@", False)
+    subprocess.run(["git", "apply", "-p0"], input=out.encode(), check=True)
+    assert FIXED in Path(name).read_text()
 
 
 def test_a_link_and_the_mode_are_kept(lint):

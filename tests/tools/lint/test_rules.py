@@ -2,15 +2,9 @@
 
 import pytest
 
-from dotwise.tools.lint.rules import check
-from dotwise.tools.lint.source import parse_source
-from tests.tools.lint.sources import HEAD, kernel
+from tests.tools.lint.sources import HEAD, codes, kernel
 
 FLOAT32, UNPORTABLE, CALLERS, UNPINNED = "DW001", "DW002", "DW003", "DW004"
-
-
-def codes(text, strict=True):
-    return [each.code for each in check("it.py", parse_source(text.encode()), strict)]
 
 
 @pytest.mark.parametrize(
@@ -29,6 +23,10 @@ def codes(text, strict=True):
         ("try:\n    import triton.language as L\nexcept ImportError:\n    L = None", "L.dot"),
         ("from library.triton_utils import tl, triton", "tl.dot"),
         ("from .common import *", "tl.dot"),
+        ("tl = None\ndef load():\n    global tl\n    import triton.language as tl", "tl.dot"),
+        ("def load():\n    global L\n    import triton\n    L = triton.language", "L.dot"),
+        ("L = pytest.importorskip('triton.language')", "L.dot"),
+        ("", "tl.dot"),
     ],
 )
 def test_every_spelling_of_the_import_is_followed(head, dot):
@@ -136,7 +134,7 @@ def test_types_pass_into_and_out_of_a_helper_in_the_same_file():
         ('f, f, input_precision="ieee"', None),
         ('f, f, f, "bf16x3"', None),
         ("f, f, input_precision=N", None),
-        ('f, f, input_precision="tf32" if N else "ieee"', None),
+        ('f, f, input_precision="tf32" if N else "ieee"', UNPORTABLE),
         ("f, f, f, out_dtype=tl.float32", FLOAT32),
         ('f, f, input_precision="tf32"', UNPORTABLE),
         ('h, h, None, "TF32x3"', UNPORTABLE),
@@ -163,7 +161,27 @@ def test_what_a_call_states(call, code):
         ("tl.dot(f, f)  # noqa: E501, DW002", False),
         ("tl.dot(f, f), '# noqa'", False),
         ("# noqa\ntl.dot(f, f)", False),
+        ("'''\n# dotwise: noqa\n'''\ntl.dot(f, f)", False),
+        ("tl.dot(f, f), '''  # noqa\n'''", False),
     ],
 )
 def test_noqa(line, silent):
     assert codes(kernel(line)) == [FLOAT32] * (not silent)
+
+
+HELION = "import helion\nimport helion.language as hl\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "count"),
+    [
+        (f"k = async_compile.triton('k', '''{kernel('tl.dot(f, f)')}''')", 1),
+        (kernel("tl.dot(h, h)") + "code.write(f'{acc} += tl.dot({a}, {b})')", 1),
+        (f"{HELION}@helion.kernel\ndef f(a, c):\n    return hl.dot(a, a), torch.addmm(c, a, a), a @ a", 3),
+        (f"{HELION}def f(a): return hl.dot(a, a), a @ a", 1),
+        (f"{HELION}@helion.kernel(dot_precision='ieee')\ndef f(a): return hl.dot(a, a)", 0),
+        ("def f():\n    '''As in\n    x = tl.dot(a, b)'''\n    raise ValueError('use tl.dot(a, b)')", 0),
+    ],
+)
+def test_what_cannot_be_checked_is_said(text, count):
+    assert codes(text, strict=False) == ["DW005"] * count
