@@ -111,15 +111,18 @@ def without_tf32(target: str, done: subprocess.CompletedProcess[str], touched: l
     if done.returncode:
         print(done.stderr[-3000:])
         return set()
-    compiled, unasked = set(), set()
+    compiled, unsound = set(), set()
     for dot in json.loads(done.stdout):
         module = ".".join(Path(dot["path"]).with_suffix("").parts)
         kernel = next((x for x in touched if module.endswith(x[0]) and dot["function"] == x[1]), None)
         compiled.add(kernel)
+        if dot["refusal"]:
+            unsound.add(kernel)
+            print(f"         refused on {target}: {Path(dot['path']).name}:{dot['line']}")
         if dot["runs_as"] in ("tf32", "tf32rn") and not dot["asked"]:
-            unasked.add(kernel)
+            unsound.add(kernel)
             print(f"         still in TF32 on {target}: {Path(dot['path']).name}:{dot['line']}")
-    return compiled - unasked - {None}
+    return compiled - unsound - {None}
 
 
 def check_comments(original: Path) -> None:

@@ -15,6 +15,7 @@ from unittest.mock import patch
 
 import torch
 from triton import JITFunction
+from triton.compiler.errors import CompilationError
 
 from dotwise.emulate.machine import standing_in
 from dotwise.hardware import TARGETS
@@ -80,8 +81,13 @@ def compiling(
         # Once is enough, and the arguments of the others must still fit their parameters.
         kernel.signature.bind(*arguments, **{x: keywords[x] for x in keywords.keys() & set(kernel.arg_names)})
         if name in wanted and ":".join(name) not in compiled:
-            run(kernel, *arguments, warmup=True, **keywords)
-            compiled.add(":".join(name))
+            try:
+                run(kernel, *arguments, warmup=True, **keywords)
+                compiled.add(":".join(name))
+            except CompilationError as error:
+                # No fix writes this. It is the library's own DW002, which --fix-findings leaves.
+                if "Got tf32x3" not in str(error):
+                    raise
 
     return compile_only
 

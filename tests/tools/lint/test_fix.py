@@ -135,7 +135,7 @@ def test_a_tl_dot_of_the_files_own_is_not_shadowed(fix):
     assert fix(kernel(STATED, HEAD + own))[0] == expected
 
 
-@pytest.mark.parametrize("saved", [name for name in SAVED if name != "cr"])
+@pytest.mark.parametrize("saved", SAVED)
 def test_encoding_and_line_ends_are_kept(fix, saved):
     before = kernel("'é', tl.dot(\n    f,\n    f,\n)  # é", f"# first\n{HEAD}")
     after = kernel("'é', tl_dot(\n    f,\n    f,\n    input_precision=N,\n)  # é", f"# first\n{HEAD}{IMPORT}")

@@ -33,6 +33,11 @@ def test_a_finding_has_its_cell_and_names_come_from_the_cells_before(lint, saved
     assert {"cell": 7, "line": 6, "column": 12}.items() <= lint("--format", "json").findings[0].items()
 
 
+def test_a_notebook_is_known_in_capitals_too(lint):
+    Path("it.IPYNB").write_text(notebook(HEAD, KERNEL), encoding="utf-8")
+    assert lint().out.startswith("it.IPYNB:cell 3:6:12: DW001 ")
+
+
 def test_a_broken_cell_is_named_and_the_others_are_checked(lint):
     FILE.write_text(notebook(HEAD, "x = 1\ndef (", KERNEL), encoding="utf-8")
     result = lint()

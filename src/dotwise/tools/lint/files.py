@@ -63,7 +63,7 @@ class Finder:
 
         for folder, folders, names in os.walk(top, onerror=self.unreadable.append):
             folders[:] = (name for name in folders if wanted(folder, name))
-            ours = (name for name in names if name.endswith((".py", NOTEBOOK)) and wanted(folder, name))
+            ours = (x for x in names if x.lower().endswith((".py", NOTEBOOK)) and wanted(folder, x))
             files = (os.path.join(folder, name) for name in ours)
             # Reading a pipe would wait for ever. A broken link stays, to be reported.
             yield from (file for file in files if os.path.isfile(file) or not os.path.exists(file))

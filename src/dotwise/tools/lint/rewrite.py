@@ -19,6 +19,9 @@ def rewrite(code: bytes, edits: Edits) -> bytes:
     rewriter = _Rewriter(edits)
     try:
         module = cst.parse_module(code)
+        if code.endswith(b"\r"):
+            # LibCST overlooks such an end of the last line.
+            module = module.with_changes(has_trailing_newline=True)
         if module.bytes != code:
             raise SourceError("LibCST cannot write it back as it is")
         code = MetadataWrapper(module, unsafe_skip_copy=True).visit(rewriter).bytes

@@ -119,7 +119,7 @@ def read_source(path: str | Path) -> Source:
 
 
 def parse_source(data: bytes, path: str | Path = "") -> Source:
-    is_notebook = str(path).endswith(NOTEBOOK)
+    is_notebook = str(path).lower().endswith(NOTEBOOK)
     try:
         with as_source_errors(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
