@@ -6,6 +6,7 @@ from itertools import product
 import torch
 from torch import distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
 
 import dotwise
@@ -25,6 +26,23 @@ def check_the_drop_in(mesh):
     with dotwise.enabled("tf32"):
         for way in WAYS:
             torch.testing.assert_close(shared_gradients(way, model, x, mesh), alone, rtol=0, atol=0)
+
+
+def check_an_assignment(mesh):
+    model = nn.Sequential(nn.Linear(4, 4, bias=False), nn.ReLU(), nn.Linear(4, 2, bias=False))
+    for weight in model.parameters():
+        weight.data = whole(*weight.shape).detach().clamp(-1, 1)
+    x = whole(4, 4).detach()
+    alone = gradients(deepcopy(model), x)
+    model[2].weight.data *= LOST
+    assert not torch.equal(gradients(deepcopy(model), x)[0], alone[0])
+    with dotwise.assign(model, {"2": "tf32"}):
+        for way in WAYS:
+            torch.testing.assert_close(shared_gradients(way, model, x, mesh), alone, rtol=0, atol=0)
+    sharded = fully_shard(model, mesh=mesh)
+    with dotwise.assign(sharded, {"*": "tf32"}):
+        found = gradients(sharded, x.chunk(2)[mesh.get_rank()])
+    torch.testing.assert_close(found, alone, rtol=0, atol=0)
 
 
 def check_the_functions(mesh):
@@ -58,7 +76,7 @@ def check_the_functions(mesh):
 if __name__ == "__main__":
     distributed.init_process_group("gloo")
     torch.manual_seed(0)
-    for check in (check_the_drop_in, check_the_functions):
+    for check in (check_the_drop_in, check_an_assignment, check_the_functions):
         check(init_device_mesh("cpu", (2,)))
     print("checked")
     distributed.destroy_process_group()

@@ -35,6 +35,8 @@ SHAPES = {
 
 ASCEND_WALL = "fla.ops.wall_attn.backends.triton_ascend.parallel"
 PROGRAMS: list[tuple[str, str, dict[str, Any]]] = [
+    ("fla.ops.abc.chunk:chunk_abc", "xxxx", {}),
+    ("fla.ops.based.parallel:parallel_based", "xxx", {}),
     ("fla.ops.gated_oja_rule.chunk:chunk_gated_oja_rule", "xxxXg", {}),
     ("fla.ops.gated_oja_rule2.chunk:chunk_gated_oja_rule2", "xxxXxx", {}),
     ("fla.ops.gdn2.chunk:chunk_gdn2", "xxxXxx", {}),

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from dotwise import emulate as emulate
     from dotwise import testing as testing
     from dotwise.ops.gemm.api import explain, linear, matmul
+    from dotwise.override.assignment import assign
     from dotwise.override.scopes import enabled
     from dotwise.override.switch import disable, enable
     from dotwise.runtime.settings import (
@@ -20,9 +21,11 @@ if TYPE_CHECKING:
         is_tf32_supported,
         torch_fp32_precision,
     )
+    from dotwise.tools.tune.api import tune
 
 __version__ = "0.1.0"
 __all__ = [
+    "assign",
     "current_dot_precision",
     "disable",
     "enable",
@@ -33,9 +36,11 @@ __all__ = [
     "linear",
     "matmul",
     "torch_fp32_precision",
+    "tune",
 ]
 
 _HOMES = {
+    "assign": "override.assignment",
     "current_dot_precision": "runtime.settings",
     "disable": "override.switch",
     "enable": "override.switch",
@@ -46,6 +51,7 @@ _HOMES = {
     "linear": "ops.gemm.api",
     "matmul": "ops.gemm.api",
     "torch_fp32_precision": "runtime.settings",
+    "tune": "tools.tune.api",
 }
 _MODULES = ("emulate", "testing")
 

@@ -17,7 +17,9 @@ from dotwise.ops.explanation import explain_call
 from dotwise.ops.registry import OPERATORS
 from dotwise.override import switch
 from dotwise.runtime.machine import Machine
-from dotwise.tools.run.ledger import Kind, Ledger
+from dotwise.tools.run.ledger import Ledger
+from dotwise.tools.run.measuring import Measurer
+from dotwise.tools.run.predicting import Predictor
 from tests.support import HAS_DROP_IN
 
 pytestmark = pytest.mark.skipif(not HAS_DROP_IN, reason="PyTorch is too old for the drop-in")
@@ -56,6 +58,9 @@ class Trace(base.Call):
     def bound(self, route):
         return U
 
+    def forecast(self, precision, gpu, reason=None):
+        return base.Forecast(IEEE, "it adds in float64", 0, 1, 3)
+
 
 X = torch.tensor([2.0**24, 1, 1, -(2.0**24)]).diag()
 
@@ -75,15 +80,26 @@ def _listed():
     OPERATORS.pop()
 
 
-def test_the_drop_in_takes_it_and_the_report_counts_and_checks_it():
-    switch.watch(ledger := Ledger(check=True))
+def test_the_drop_in_takes_it_and_the_report_counts_and_checks_it(tmp_path):
+    switch.watch(Measurer(ledger := Ledger(tmp_path), check=True))
     try:
         with dotwise.enabled("fp16x3"):
             assert torch.trace(X) == 2
     finally:
         switch.watch(None)
-    tally = ledger.rows[Kind("trace of 4", "ieee", "it adds in float64")]
-    assert (tally.calls, tally.flops, tally.samples[0].share) == (1, 4, 0)
+    ((kind, tally),) = ledger.rows.items()
+    assert kind[:3] == ("trace of 4", "ieee", "it adds in float64")
+    assert (tally.calls, tally.flops, tally.checked, tally.share) == (1, 4, 1, 0)
+
+
+def test_a_prediction_lists_it(tmp_path):
+    (predictor := Predictor(ledger := Ledger(tmp_path), "sm_90", check=False)).begin()
+    try:
+        torch.trace(X)
+    finally:
+        predictor.end()
+    ((kind, tally),) = ledger.rows.items()
+    assert (kind.shape, round(tally.seconds), round(tally.plain_seconds)) == ("trace of 4", 1, 3)
 
 
 def test_explain_prints_it():

@@ -16,6 +16,7 @@ from dotwise.runtime import fallback
 from dotwise.runtime.machine import Machine
 from dotwise.testing import assert_matmul_close
 from dotwise.tools.run.ledger import Ledger
+from dotwise.tools.run.measuring import Measurer
 from tests.support import HAS_DROP_IN, assert_same_bits, setting
 
 
@@ -98,11 +99,11 @@ def test_a_complex_product_is_routed_again_too(lenient, operands, breaking):
 
 
 @pytest.mark.skipif(not HAS_DROP_IN, reason="PyTorch is too old")
-def test_the_report_lists_the_route_that_ran(lenient, operands, breaking, monkeypatch):
+def test_the_report_lists_the_route_that_ran(lenient, operands, breaking, monkeypatch, tmp_path):
     monkeypatch.setattr("dotwise.override.hooks.precision_for", lambda precision, *_: (precision, None))
-    ledger = Ledger(check=True)
+    ledger = Ledger(tmp_path)
     breaking("dotwise_split", "dotwise_streamed")
-    switch.watch(ledger)
+    switch.watch(Measurer(ledger, check=True))
     try:
         with dotwise.enabled("highest"), pytest.warns(RuntimeWarning, match="no C compiler"):
             torch.mm(*operands)
@@ -110,7 +111,7 @@ def test_the_report_lists_the_route_that_ran(lenient, operands, breaking, monkey
         switch.watch(None)
     ((kind, tally),) = ledger.rows.items()
     assert (kind.route, "no C compiler" in kind.why) == ("ieee", True)
-    assert 0 < tally.samples[0].share < 1
+    assert 0 < tally.share < 1
 
 
 def test_a_scheme_with_no_kernel_left_raises_with_the_cause_every_time(lenient, operands, breaking):

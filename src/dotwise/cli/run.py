@@ -1,47 +1,70 @@
 """`dotwise run`."""
 
 import os
-import sys
+import shutil
 from collections.abc import Callable
 from functools import partial
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Annotated
+from pathlib import Path
+from typing import Annotated, NoReturn
 
 import typer
-from rich.console import Console
 
-from dotwise.cli.options import FAILED_CHECK, WRONG_CALL
+from dotwise.cli.options import FAILED_CHECK
+from dotwise.hardware import is_target_name
+from dotwise.hardware.cards import USUAL_PROCESSORS
 from dotwise.numerics.schemes import lookup
-from dotwise.tools.run.program import after_import, run_program
-
-if TYPE_CHECKING:
-    from dotwise.tools.run.ledger import Ledger
-
-PIPE_WIDTH = 160
+from dotwise.tools import processes
+from dotwise.tools.run.request import Request
 
 
 def run(
     context: typer.Context,
-    program: Annotated[str, typer.Argument(help="A script, or with -m a module.")],
+    program: Annotated[
+        str, typer.Argument(help="A script, a launcher such as torchrun, or with -m a module.")
+    ],
     arguments: Annotated[list[str] | None, typer.Argument(help="The program's own.")] = None,
     module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
     precision: Annotated[
         str | None, typer.Option(metavar="NAME", help="A level or a scheme. By default, PyTorch's setting.")
     ] = None,
-    report: Annotated[bool, typer.Option("--report", help="End with each shape's route, and why.")] = False,
+    report: Annotated[
+        bool, typer.Option("--report", help="End with each module's time and route, and the gain.")
+    ] = False,
     check: Annotated[
         bool, typer.Option("--check", help="Also hold a sample of the routed calls against float64.")
     ] = False,
-) -> Callable[[], str | int | None]:
-    """Run a Python program with dotwise enabled."""
+    target: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Predict the report for this GPU, such as sm_90.")
+    ] = None,
+    output: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="Save the report as .json or .html. Repeatable.")
+    ] = None,
+) -> Callable[[], NoReturn]:
+    """Run a Python program with dotwise enabled, in every process that it starts."""
     try:
         if precision is not None:
             lookup(precision)
     except ValueError as error:
         context.fail(str(error))
-    check_program(context, program, module)
-    return partial(_supervise, program, arguments or [], module, precision, report or check, check)
+    if target is not None and target not in USUAL_PROCESSORS:
+        problem = (
+            f"dotwise gains nothing on {target}" if is_target_name(target) else f"unknown target {target!r}"
+        )
+        context.fail(f"{problem}; the gain can be predicted for {', '.join(USUAL_PROCESSORS)}")
+    outputs = [_checked_output(context, path) for path in output or ()]
+
+    shown = [*(["-m"] if module else []), program, *(arguments or [])]
+    if not module and not os.path.exists(program) and (launcher := shutil.which(program)):
+        command = [launcher, *shown[1:]]
+    else:
+        check_program(context, program, module)
+        command = [*processes.python(), *([] if module else ["--"]), *shown]
+    request = Request(precision, check, target)
+    if report or check or target or outputs:
+        return partial(_report, command, shown, request, outputs)
+    return partial(processes.become, command, request.as_variables())
 
 
 def check_program(context: typer.Context, program: str, module: bool) -> None:
@@ -55,34 +78,19 @@ def _can_import(name: str) -> bool:
     return bool(name and (PathFinder.find_spec(name, [os.getcwd()]) or find_spec(name)))
 
 
-def _supervise(
-    program: str, arguments: list[str], module: bool, precision: str | None, report: bool, check: bool
-) -> str | int | None:
-    ledgers: list[Ledger] = []
+def _checked_output(context: typer.Context, path: Path) -> Path:
+    """Now, and not after hours of training."""
+    from dotwise.tools.run.supervisor import WRITERS
 
-    def start() -> None:
-        from dotwise.override import switch
+    if path.suffix.lower() not in WRITERS:
+        context.fail(f"cannot tell the format of {str(path)!r}; end its name in {' or '.join(WRITERS)}")
+    if path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+        context.fail(f"cannot write {str(path)!r}; name a file in a folder that exists and can be written")
+    return path
 
-        try:
-            switch.enable(precision)
-        except RuntimeError as error:
-            print(f"dotwise: {error}", file=sys.stderr)
-            sys.exit(WRONG_CALL)
-        if report:
-            from dotwise.tools.run.ledger import Ledger
 
-            ledgers.append(Ledger(check))
-            switch.watch(ledgers[0])
+def _report(command: list[str], shown: list[str], request: Request, outputs: list[Path]) -> NoReturn:
+    from dotwise.tools.run.supervisor import run_and_report
 
-    after_import("torch", start)
-    process, status = os.getpid(), run_program(program, arguments, module)
-    if not report or os.getpid() != process:
-        return status
-    if not ledgers:
-        print("dotwise: the program did not import torch, so there is nothing to report", file=sys.stderr)
-        return status
-    from dotwise.tools.run.summary import failures, print_summary
-
-    sys.stdout.flush()
-    print_summary(ledgers[0], Console(stderr=True, width=None if sys.stderr.isatty() else PIPE_WIDTH))
-    return status or (FAILED_CHECK if failures(ledgers[0]) else 0)
+    status, failed = run_and_report(command, shown, request, outputs)
+    processes.end_with(status or FAILED_CHECK * failed)

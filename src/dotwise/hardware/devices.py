@@ -6,6 +6,7 @@ from functools import cache, cached_property, lru_cache
 import torch
 
 from dotwise.hardware import TARGETS, Gpu, Target, find_target, is_target_name, toolchain
+from dotwise.hardware.cards import USUAL_PROCESSORS
 from dotwise.numerics.units import Unit
 
 Device = torch.device | str | int | None
@@ -101,6 +102,11 @@ def describe_gpu(device: torch.device) -> Gpu:
     card = torch.cuda.get_device_properties(device)
     name = card.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}"
     return Gpu(find_target(name, card.name), card.multi_processor_count)
+
+
+def usual_card(name: str) -> Gpu:
+    """The card whose rates the table gives for that target."""
+    return Gpu(TARGETS[name], USUAL_PROCESSORS[name])
 
 
 def matrix_unit(device: torch.device) -> Unit | None:

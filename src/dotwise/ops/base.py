@@ -11,6 +11,7 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from dotwise.hardware import Gpu, Rates
 from dotwise.numerics.judge import Judge
 from dotwise.numerics.schemes import Level, Scheme
 from dotwise.runtime import fallback
@@ -40,6 +41,18 @@ class Route(ABC):
     @abstractmethod
     def again(self: _Route, short_of_memory: bool) -> _Route:
         """The route of the same call, without the kernels that have been barred since."""
+
+
+class Forecast(NamedTuple):
+    """A call's route on some card, and its estimated seconds there."""
+
+    scheme: Scheme | None
+    """None on PyTorch's kernel."""
+    reason: str
+    host: float
+    """What the drop-in adds to the host's time."""
+    ours: float
+    theirs: float
 
 
 class Call(ABC, Generic[_Route]):
@@ -72,6 +85,10 @@ class Call(ABC, Generic[_Route]):
     def run(self, route: _Route) -> Any:
         """By a route that is not PyTorch's. A failure leaves the arguments as they were."""
 
+    def rehearse(self, route: _Route) -> Any:
+        """The same kernels, with no argument changed."""
+        return self.run(route)
+
     def finish(self, result: Any) -> Any:
         """Any step after `run` that the bound does not cover, such as an activation."""
         return result
@@ -91,6 +108,10 @@ class Call(ABC, Generic[_Route]):
     @abstractmethod
     def bound(self, route: _Route) -> float | None:
         """Each element's greatest error, relative to the judge's `size`. None if nothing is promised."""
+
+    @abstractmethod
+    def forecast(self, precision: str | None, gpu: Gpu, reason: str | None = None) -> Forecast:
+        """On a card that has rates, wherever the tensors are. With a `reason`, it is left to PyTorch."""
 
     def floor(self, route: _Route) -> float | None:
         """The least seconds that our kernels could take at the hardware table's rates, if it has any."""
@@ -113,6 +134,8 @@ class Counted(NamedTuple):
     why: str
     out_of_reach: bool
     """Whether it might gain from an operator that dotwise lacks."""
+    rate: Callable[[Rates], float] = lambda rates: rates.fp32
+    """The FLOP/s of PyTorch's kernel on one multiprocessor, for a prediction."""
 
 
 @dataclass(frozen=True)
@@ -151,6 +174,13 @@ class Operator:
     taken: Mapping[str, Taken] = field(default_factory=dict)
     counted: Mapping[str, Callable[..., Counted]] = field(default_factory=dict)
     """Each function gets PyTorch's result, and then the call's positional arguments."""
+    callers: tuple[str, ...] = ()
+    """Operators whose kernels call those that are taken, so that a prediction must look inside."""
+    fused: Mapping[str, Callable[..., tuple[Counted, Counted] | None]] = field(default_factory=dict)
+    """Composite operators of which a GPU may make one kernel, for a prediction from another device.
+
+    Each function gets the call's arguments, and gives its forward and its backward pass if it is fused.
+    """
     benchmark: Benchmark | None = None
     setting: Callable[[str, str | None], str] = setting_in_force
     """How PyTorch's own kernel would compute it, from the device's type and the precision that was named."""

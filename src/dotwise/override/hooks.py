@@ -3,45 +3,67 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from functools import partial
+from typing import Any, Protocol, TypeVar
 
 import torch
 
 from dotwise.numerics.schemes import LEVELS, SCHEMES, level_of
 from dotwise.ops.base import Call, Counted, Operator, Route, Taken, follow
 from dotwise.ops.registry import OPERATORS
-from dotwise.runtime import compat, fallback
+from dotwise.runtime import compat, fallback, regions
 from dotwise.runtime.bypass import past_the_drop_in, this_thread
 
 Kernel = Callable[..., Any]
+_Result = TypeVar("_Result")
 
 ON_CPU = "the tensors are on the CPU"
 UNSEEN = "cannot tell where this build of PyTorch switches TF32 off, and leaves reduced precision to it"
 
 
+@dataclass(slots=True)
+class Original:
+    """PyTorch's kernel, ready to run on a call's arguments."""
+
+    kernel: Kernel
+    keys: Any
+    arguments: tuple
+    options: dict[str, Any]
+
+    def __call__(self) -> Any:
+        return self.kernel(self.keys, *self.arguments, **self.options)
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return [x for x in self.arguments if isinstance(x, torch.Tensor)]
+
+
 class Watcher(Protocol):
-    def left(self, call: Call, reason: str) -> None:
+    """Each method must run the call, and return its result."""
+
+    def left(self, call: Call, reason: str, theirs: Original) -> Any:
         """The call goes to PyTorch."""
 
-    def routed(self, call: Call, route: Route) -> Any:
-        """Must `follow` the route, and return the result."""
+    def routed(self, call: Call, route: Route, theirs: Original) -> Any:
+        """The call must `follow` the route, `on_our_own`. That may end at PyTorch's kernel."""
 
-    def counted(self, call: Counted) -> None:
-        """PyTorch has run a call that dotwise never takes."""
+    def counted(self, count: Callable[[Any], Counted], theirs: Original) -> Any:
+        """The call is one that dotwise never takes. `count` describes it, given its result."""
 
 
 @dataclass
 class State:
     """What the hooks read at every call."""
 
+    on: bool = False
     precision: str | None = None
     watcher: Watcher | None = None
     passes_small: bool = False
     """Whether a call that is too small for any level may go back without a closer look."""
 
-    def update(self, precision: str | None, watcher: Watcher | None) -> None:
-        self.passes_small = precision not in SCHEMES and watcher is None
-        self.precision, self.watcher = precision, watcher
+    def update(self, on: bool, precision: str | None, watcher: Watcher | None) -> None:
+        self.passes_small = precision not in SCHEMES and watcher is None and not regions.in_use
+        self.on, self.precision, self.watcher = on, precision, watcher
 
 
 state = State()
@@ -90,6 +112,18 @@ def _replace(
         library.impl(name, hook, key, allow_override=True)
 
 
+def run_by(route: Route, call: Call, theirs: Original) -> Any:
+    """For a watcher that changes nothing."""
+    result = on_our_own(follow, route, call.run)[1]
+    return theirs() if result is None else on_our_own(call.finish, result)
+
+
+def on_our_own(function: Callable[..., _Result], *arguments: Any) -> _Result:
+    """Call it unseen by the drop-in, and by any `__torch_function__` of the program's."""
+    with compat.without_torch_function():
+        return past_the_drop_in(function, *arguments)
+
+
 def _taking(original: Kernel, keys: Any, operator: Operator, taken: Taken, device_type: str) -> Kernel:
     too_small, setting = taken.too_small, operator.setting
 
@@ -99,35 +133,66 @@ def _taking(original: Kernel, keys: Any, operator: Operator, taken: Taken, devic
             level = state.precision
             if level is None or setting(device_type, level) in LEVELS[level].settings:
                 return original(keys, *arguments, **options)
+        if this_thread.wants_torch:
+            return original(keys, *arguments, **options)
+        if not regions.in_use or (region := regions.in_force()) is None:
+            return (
+                serve(state.precision, arguments, options)
+                if state.on
+                else original(keys, *arguments, **options)
+            )
+        result = serve(region.precision, arguments, options)
+        regions.note(result, region)
+        return result
+
+    def serve(precision: str | None, arguments: tuple, options: dict[str, Any]) -> Any:
+        watcher = state.watcher
+        if watcher is not None:
+            theirs = Original(original, keys, arguments, options)
+            call = on_our_own(partial(taken.parse, *arguments, **options))
+            route = on_our_own(_route, operator, call, precision, device_type)
+            return (
+                watcher.left(call, route, theirs)
+                if isinstance(route, str)
+                else watcher.routed(call, route, theirs)
+            )
         result = None
-        if not this_thread.wants_torch:
+        if not (
+            regions.in_use and _will_do(precision, setting(device_type, precision)) and too_small(*arguments)
+        ):
             with compat.without_torch_function():
-                result = past_the_drop_in(_take, operator, taken.parse(*arguments, **options), device_type)
+                result = past_the_drop_in(
+                    _take, operator, taken.parse(*arguments, **options), precision, device_type
+                )
         return original(keys, *arguments, **options) if result is None else result
 
     return hook
 
 
-def _take(operator: Operator, call: Call, device_type: str) -> Any:
+def _will_do(precision: str | None, setting: str) -> bool:
+    """Whether PyTorch's kernel keeps the promise under that setting."""
+    return precision is None or (precision in LEVELS and setting in LEVELS[precision].settings)
+
+
+def _route(operator: Operator, call: Call, precision: str | None, device_type: str) -> Route | str:
+    """Or why the call is PyTorch's."""
+    if (reason := call.obstacle()) is None:
+        precision, reason = precision_for(precision, device_type, operator)
+    return reason or call.route(precision)
+
+
+def _take(operator: Operator, call: Call, precision: str | None, device_type: str) -> Any:
     """None if the call is PyTorch's."""
-    watcher, reason, result = state.watcher, call.obstacle(), None
-    if reason is None:
-        precision, reason = precision_for(state.precision, device_type, operator)
-    if reason is not None:
-        if watcher is not None:
-            watcher.left(call, reason)
-    elif watcher is None:
-        result = follow(call.route(precision), call.run)[1]
-    else:
-        result = watcher.routed(call, call.route(precision))
+    route = _route(operator, call, precision, device_type)
+    result = None if isinstance(route, str) else follow(route, call.run)[1]
     return None if result is None else call.finish(result)
 
 
 def _counting(original: Kernel, keys: Any, count: Callable[..., Counted]) -> Kernel:
     def hook(*arguments: Any, **options: Any) -> Any:
-        result = original(keys, *arguments, **options)
-        if state.watcher is not None and not this_thread.wants_torch:
-            state.watcher.counted(count(result, *arguments))
-        return result
+        theirs = Original(original, keys, arguments, options)
+        if state.watcher is None or this_thread.wants_torch:
+            return theirs()
+        return state.watcher.counted(lambda result: count(result, *arguments), theirs)
 
     return hook

@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from dotwise.override import switch
-from dotwise.override.tracing import Rewriting
+from dotwise.override import marks, switch
 from dotwise.runtime import compat
 
 _Function = TypeVar("_Function", bound=Callable)
@@ -31,15 +30,14 @@ class Enabled:
 
     def __enter__(self) -> None:
         if torch.compiler.is_dynamo_compiling():
-            _prepare_compiler()
-            _enter_in_graph(self._precision)
+            marks.enter(self._precision)
         else:
             self._scopes.append(switch.Scope(True, self._precision))
             switch.push(self._scopes[-1:])
 
     def __exit__(self, *_: object) -> None:
         if torch.compiler.is_dynamo_compiling():
-            _exit_in_graph()
+            marks.leave()
         else:
             switch.pop([self._scopes.pop()])
 
@@ -96,26 +94,6 @@ def _in_steps(body: Any, scopes: list[switch.Scope]) -> Generator[Any, Any, Any]
             resume, given = body.send, (yield value)
         except BaseException as error:
             resume, given = body.throw, error
-
-
-_in_graphs: list[Any] = []
-
-
-def _enter_in_graph(precision: str | None) -> None:
-    """The compiler's front end leaves this call in its graph, which is then traced, or run as it stands."""
-    if compat.recording_graph() or not compat.computing_shapes():
-        _in_graphs.append(Rewriting(precision) if compat.recording_graph() else Enabled(precision))
-        _in_graphs[-1].__enter__()
-
-
-def _exit_in_graph() -> None:
-    if compat.recording_graph() or not compat.computing_shapes():
-        _in_graphs.pop().__exit__(None, None, None)
-
-
-@compat.read_while_tracing
-def _prepare_compiler() -> None:
-    torch.compiler.allow_in_graph([_enter_in_graph, _exit_in_graph])
 
 
 if switch.HAS_DROP_IN:

@@ -1,14 +1,16 @@
 """`enable` and `disable`: the state that is in force, and the hooks that it needs."""
 
 import threading
+from collections.abc import Iterable
 from dataclasses import dataclass
+from weakref import WeakSet
 
 import torch
 
 from dotwise.hardware import devices, toolchain
 from dotwise.numerics.schemes import SCHEMES, lookup
 from dotwise.override import hooks
-from dotwise.runtime import compat
+from dotwise.runtime import compat, regions
 
 OLDEST_TORCH = "2.9"
 """The first with `torch.library.get_kernel`."""
@@ -24,6 +26,8 @@ class Scope:
 
 _scopes = [Scope(False)]
 """The process's own, and one for each `enabled` that has been entered. The last is in force."""
+_regions = WeakSet[regions.Region]()
+"""Of the modules that have a precision of their own, for which the hooks are needed in any scope."""
 _libraries: dict[tuple[str, bool], torch.library.Library] = {}
 """By dispatch key, and by whether a watcher counts calls."""
 _watcher: hooks.Watcher | None = None
@@ -51,10 +55,19 @@ def disable() -> None:
     _apply()
 
 
-def watch(watcher: hooks.Watcher | None) -> None:
-    """Show it every operator's calls while the drop-in is on, on any device."""
+def watch(watcher: hooks.Watcher | None) -> hooks.Watcher | None:
+    """Show it every operator's calls where the drop-in is on, on any device. Returns the one before."""
     global _watcher
-    _watcher = watcher
+    before, _watcher = _watcher, watcher
+    _apply()
+    return before
+
+
+def claim(new: Iterable[regions.Region]) -> None:
+    """Serve these too, and no longer those that are inactive."""
+    with _lock:
+        _regions.update(new)
+        _regions.difference_update([each for each in _regions if not each.active])
     _apply()
 
 
@@ -80,13 +93,13 @@ def from_here_on(scope: Scope) -> list[Scope]:
     return _scopes[_scopes.index(scope) :]
 
 
-def check(precision: str | None) -> None:
+def check(precision: str | None, function: str = "enable") -> None:
     """Raises if the drop-in cannot be switched on with it."""
     if precision is not None:
         lookup(precision)
     if not HAS_DROP_IN:
         raise RuntimeError(
-            f"dotwise.enable() needs PyTorch {OLDEST_TORCH} or newer, not {torch.__version__}; "
+            f"dotwise.{function}() needs PyTorch {OLDEST_TORCH} or newer, not {torch.__version__}; "
             "upgrade, or call dotwise.matmul and dotwise.linear"
         )
 
@@ -94,7 +107,7 @@ def check(precision: str | None) -> None:
 def _apply() -> None:
     global _waiting_for_cuda
     # To look at a GPU now would fix CUDA_VISIBLE_DEVICES and break fork, and no tensor is on one yet.
-    if _scopes[-1].on and not (_waiting_for_cuda or torch.cuda.is_initialized()):
+    if (_scopes[-1].on or _regions) and not (_waiting_for_cuda or torch.cuda.is_initialized()):
         _waiting_for_cuda = True
         compat.when_cuda_starts(_install)
     _install()
@@ -103,8 +116,11 @@ def _apply() -> None:
 def _install() -> None:
     with _lock:
         scope = _scopes[-1]
-        hooks.state.update(scope.precision if scope.on else None, _watcher)
-        wanted = {(key, _watcher is not None) for key in _keys(scope.precision)} if scope.on else set()
+        precisions: set[str | None] = {each.precision for each in _regions}
+        regions.in_use = bool(precisions)
+        hooks.state.update(scope.on, scope.precision if scope.on else None, _watcher)
+        precisions |= {scope.precision} if scope.on else set()
+        wanted = {(key, _watcher is not None) for each in precisions for key in _keys(each)}
         for each in _libraries.keys() - wanted:
             compat.unregister(_libraries.pop(each))
         for each in wanted - _libraries.keys():

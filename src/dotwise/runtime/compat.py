@@ -7,6 +7,8 @@ import ctypes
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -15,7 +17,7 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
-from torch.utils import _python_dispatch
+from torch.utils import _python_dispatch, _pytree
 
 _Function = TypeVar("_Function", bound=Callable)
 
@@ -72,6 +74,11 @@ def is_view(x: Tensor) -> bool:
     return x._base is not None
 
 
+def begin_alike(x: Tensor, y: Tensor) -> bool:
+    """Whether their first elements are one and the same. Unlike an address, that holds on "meta" too."""
+    return x.untyped_storage() is y.untyped_storage() and x.storage_offset() == y.storage_offset()
+
+
 def reshaped(x: Tensor, shape: tuple[int, ...]) -> Tensor:
     """A new result in another shape. Autograd forbids some in-place changes to an ordinary view."""
     return torch.ops.aten._unsafe_view(x, shape)
@@ -96,6 +103,25 @@ def has_kernel(name: str, key: str) -> bool:
 def aten_name(operator: Any) -> str:
     """As `has_kernel` takes it, or with a namespace in front if that is not aten."""
     return operator.name().removeprefix("aten::")
+
+
+def is_composite(operator: Any) -> bool:
+    """Whether it is only ever made of other operators."""
+    keys = torch._C.DispatchKey
+    return operator.has_kernel_for_dispatch_key(keys.CompositeImplicitAutograd) and not any(
+        map(operator.has_kernel_for_dispatch_key, (keys.CPU, keys.CUDA, keys.CompositeExplicitAutograd))
+    )
+
+
+def decompose(operator: Any, *arguments: Any, **options: Any) -> Any:
+    """By the kernel that an eager call takes. The public method prefers any that a compiler has added."""
+    return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *arguments, **options)
+
+
+def run_kernel(operator: Any, device: torch.device, *arguments: Any, **options: Any) -> Any:
+    """That device's own, past any dispatch mode, which still sees the calls that the kernel makes."""
+    key = getattr(torch.DispatchKey, torch._C._dispatch_key_for_device(device.type))
+    return operator.redispatch(torch.DispatchKeySet(key), *arguments, **options)
 
 
 def unregister(library: torch.library.Library) -> None:
@@ -133,6 +159,75 @@ def count_flops_by(operator: Any, formula: Callable[..., int]) -> None:
                 counter.flop_registry.setdefault(operator.overloadpacket, formula)
 
 
+# Autograd's nodes, and modules.
+
+running_node = torch._C._current_autograd_node
+"""The node whose backward pass this thread is in, or None."""
+next_node_number = torch._C._autograd._get_sequence_nr
+"""Each thread numbers the nodes that it makes, in order."""
+leaves = _pytree.tree_leaves
+
+CALLS_A_MODULE = torch.nn.Module._call_impl.__code__
+STARTS_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
+
+
+def number_of(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def nodes_behind(x: Tensor) -> Iterator[Any]:
+    """Its `grad_fn`, and under torch.func those of the tensors that it wraps."""
+    yield x.grad_fn
+    if torch._C._functorch.is_functorch_wrapped_tensor(x):
+        yield from nodes_behind(torch._C._functorch.get_unwrapped(x))
+
+
+def add_hooks(module: torch.nn.Module, before: Callable, after: Callable) -> Callable[[], None]:
+    """Innermost, and `after` also on an error. Returns what removes them.
+
+    The public functions number all hooks apart, and so would have like blocks compiled once for each.
+    """
+    tables = module._forward_pre_hooks, module._forward_hooks, module._forward_hooks_always_called
+    key = min([0, *module._forward_pre_hooks]) - 1
+    tables[0][key], tables[1][key], tables[2][key] = before, after, True
+    tables[1].move_to_end(key, last=False)  # type: ignore[attr-defined]
+
+    def remove() -> None:
+        for table in tables:
+            del table[key]
+
+    return remove
+
+
+def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
+    """The user's own model, inside what DDP and torch.compile put around it."""
+    parallel = torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel
+    inner = module._modules.get("module" if isinstance(module, parallel) else "_orig_mod")
+    return module if inner is None else unwrapped(inner)
+
+
+def tensors_of(module: torch.nn.Module) -> tuple[dict, dict]:
+    """The tables of its own parameters and buffers."""
+    return module._parameters, module._buffers
+
+
+def pre_hooks(module: torch.nn.Module) -> Iterator[Callable]:
+    yield from module._forward_pre_hooks.values()
+
+
+def wrap_recomputations(wrap: Callable[[Callable], Callable]) -> None:
+    """As each checkpoint with `use_reentrant=False` begins, put `wrap(f)` for the `f` that runs it again."""
+    from torch.utils.checkpoint import _CheckpointFrame
+
+    start = _CheckpointFrame.__init__
+
+    def start_wrapped(frame: Any, function: Callable, *rest: Any, **options: Any) -> None:
+        start(frame, wrap(function), *rest, **options)
+
+    never_compile_alone(start_wrapped)
+    _CheckpointFrame.__init__ = start_wrapped  # type: ignore[method-assign, assignment]
+
+
 # torch.compile.
 
 
@@ -147,6 +242,23 @@ def never_compile_alone(function: Callable) -> None:
     frames = torch._C._dynamo.eval_frame
     skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
     frames.set_code_exec_strategy(function.__code__, skip)
+
+
+@cache
+def recompile_for_new_hooks() -> None:
+    """By default, code that was compiled for a module with no hooks is reused for one that has some."""
+    from torch import _dynamo
+
+    # An assignment to the setting would hold for this thread alone.
+    _dynamo.config._config["skip_nnmodule_hook_guards"].default = False  # type: ignore[attr-defined]
+    _dynamo.reset_code_caches()
+
+
+def running_the_graph(frame: FrameType) -> FrameType:
+    """From the frame that calls one node of a graph, that which lasts for the whole graph."""
+    while frame.f_back and frame.f_back.f_globals.get("__name__") == "torch.fx.interpreter":
+        frame = frame.f_back
+    return frame
 
 
 def recording_graph() -> bool:

@@ -27,6 +27,13 @@ def torch_setting(device_type: str) -> str:
     return "bf16" if torch.get_float32_matmul_precision() == "medium" else "ieee"
 
 
+def convolutions_use_tf32() -> bool:
+    """Whether PyTorch lets cuDNN, as it does by default."""
+    if compat.fp32_precision:
+        return compat.fp32_precision("cuda", "conv") == "tf32"
+    return torch.backends.cudnn.allow_tf32
+
+
 def setting_in_force(device_type: str, precision: str | None) -> str:
     """`torch_setting`, unless something switches TF32 on or off for this call behind the flag's back.
 

@@ -5,7 +5,7 @@ Whatever is doubtful goes back to PyTorch, which then raises its own errors.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -107,6 +107,9 @@ class AtenProduct(Product):
             a, b = (x.clone() if x.data_ptr() % 16 else x for x in (a, b))
         return pipeline.run(route, a, b, self.addition(), torch.float32, out)
 
+    def rehearse(self, route: Route) -> Tensor:
+        return replace(self, out=None).run(route)
+
     def finish(self, result: Tensor) -> Tensor:
         if self.gelu:
             # As PyTorch's own kernel does on each device.
@@ -180,6 +183,14 @@ TAKEN = {
     **{form: taken for name in RANKS for form, taken in _forms(name).items()},
     **dict.fromkeys(("_addmm_activation", "_addmm_activation.out"), _ACTIVATED),
 }
+
+CALLERS = (
+    "_euclidean_dist",
+    "_trilinear",
+    "linalg_matrix_exp",
+    "_native_multi_head_attention",
+    "_transformer_encoder_layer_fwd",
+)
 
 
 def _count_with_vector(_: Tensor, *arguments: Tensor) -> Counted:

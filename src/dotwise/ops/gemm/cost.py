@@ -10,7 +10,7 @@ from typing import NamedTuple
 from dotwise.hardware import Gpu, Rates
 from dotwise.ops.gemm.plan import Plan, Split
 from dotwise.ops.gemm.problem import Problem
-from dotwise.runtime.cost import DELAY, LAUNCH, TORCH_START, TWO_LAUNCHES
+from dotwise.runtime.cost import DELAY, LAUNCH, TORCH_START, TWO_LAUNCHES, rate_of
 from dotwise.split.plan import split_time
 
 DESCRIBING_HOST = 2e-6
@@ -19,6 +19,9 @@ COMPLEX_HOST = 120e-6
 """Host time of the PyTorch operations that bring complex operands into real form."""
 REDUCE_START = 5e-6
 """What the launch that adds up the slices of K takes before it moves any data."""
+
+PLAIN_SHARE = 0.7
+"""Of the card's rate, what a kernel that is not tuned is taken to reach."""
 
 TORCH_FIXED_K = 25
 """Starting and storing a tile cost PyTorch's kernel as much as this many values of K."""
@@ -49,6 +52,18 @@ SMALL_TILES = Kernel({3: 3.8, 1: 2.0}, 550, 2)
 def torch_time(problem: Problem, rates: Rates, processors: int, tf32: bool) -> float:
     arithmetic = problem.flops * (1 + TORCH_FIXED_K / problem.k) / (rates.tf32 if tf32 else rates.fp32)
     return TORCH_START + max(arithmetic, _bytes(problem) / rates.memory) / processors
+
+
+def torch_time_in(itemsize: int, problem: Problem, rates: Rates, processors: int) -> float:
+    """For a type that is not routed. Float64 has a matrix unit, which is about as fast as float32 without."""
+    arithmetic = problem.flops / (rates.fp16 if itemsize < 4 else rates.fp32)
+    return TORCH_START + max(arithmetic, _bytes(problem) * itemsize / 4 / rates.memory) / processors
+
+
+def plain_plan_time(problem: Problem, plan: Plan, rates: Rates, processors: int) -> float:
+    """Roughly, for a scheme that no level picks for its speed."""
+    rate = rate_of(plan.scheme, rates) * PLAIN_SHARE
+    return DELAY + (problem.flops / rate + _bytes(problem) / rates.memory) / processors
 
 
 def plan_time(problem: Problem, plan: Plan, rates: Rates, processors: int) -> float:

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dotwise.hardware import toolchain
-from dotwise.numerics.schemes import Scheme, level_of, lookup
+from dotwise.hardware import Gpu, toolchain
+from dotwise.numerics.schemes import SCHEMES, Scheme, level_of, lookup
 from dotwise.ops.gemm import arguments, cost
 from dotwise.ops.gemm.complex import real_problem
 from dotwise.ops.gemm.problem import Strided, describe
 from dotwise.ops.gemm.route import Route, route_level, route_mirrored, route_scheme
+from dotwise.runtime import compat, regions
 from dotwise.runtime.cost import DROP_IN
 from dotwise.runtime.fallback import cache_routes
 from dotwise.runtime.machine import Machine, find_machine, imitation_for
@@ -69,6 +70,8 @@ class Request(NamedTuple):
     """Whether it is for a @ b.T + bias."""
     bias: tuple | None = None
     short_of_memory: bool = False
+    card: Gpu | None = None
+    """For a forecast: the one that stands in for the tensors' device."""
 
     def changed(self, **changes: Any) -> Route:
         return _find(*self._replace(**changes))
@@ -91,6 +94,9 @@ def find_route(
         arguments.check_tensor("x" if layer else "a", a)
         arguments.check_tensor("weight" if layer else "b", b)
         arguments.check_tensor("bias", a if bias is None else bias)
+    if regions.in_use and precision is None and a.dtype in ROUTED and a.layout == b.layout == torch.strided:
+        region = regions.in_force()
+        precision = region.precision if region else None
     device_type = "cuda" if a.is_cuda else a.device.type
     return _find(
         _opaque_traits(a) if opaque else traits(a),
@@ -109,6 +115,14 @@ def find_hooked_route(a: tuple, b: tuple, precision: str | None) -> Route:
     """From the `traits` of tensors that have reached the drop-in, and so are plain memory."""
     type = a[2].type
     return _find(a, b, precision, setting_in_force(type, precision), imitation_for(type, precision), True)
+
+
+def find_route_on(a: Tensor, b: Tensor, precision: str | None, card: Gpu) -> Route:
+    """The one that the drop-in would take, were the tensors on that card. It is not to be run."""
+    x, y = ((each.shape, each.dtype, torch.device("cuda"), torch.strided, each.stride()) for each in (a, b))
+    if precision not in SCHEMES and compat.tf32_is_suspended():
+        precision = "highest"
+    return _find(*Request(x, y, precision, setting_in_force("cuda", precision), None, True, card=card))
 
 
 @cache_routes
@@ -141,7 +155,10 @@ def _choose(request: Request, a: _Traits, b: _Traits) -> Route:
             "meta tensors hold no data" if kind in ROUTED else why,
         )
 
-    machine, detour = find_machine(a.device, request.opaque, request.imitation), DROP_IN * request.hooked
+    card, detour = request.card, DROP_IN * request.hooked
+    machine = (
+        Machine(str(a.device), card) if card else find_machine(a.device, request.opaque, request.imitation)
+    )
     if kind is torch.complex64:
         problem = real_problem(a.shape, b.shape)
         detour += cost.complex_time(problem, machine.gpu)

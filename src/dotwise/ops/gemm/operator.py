@@ -6,4 +6,4 @@ from dotwise.ops.gemm.call import Product
 from dotwise.ops.gemm.contenders import contenders
 
 PRODUCTS = Benchmark(Product, cases.SUITES, contenders)
-MATMUL = Operator("matmul", aten.TAKEN, aten.COUNTED, PRODUCTS)
+MATMUL = Operator("matmul", aten.TAKEN, aten.COUNTED, aten.CALLERS, benchmark=PRODUCTS)

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from dotwise.tools import processes
 from dotwise.tools.inspection import records
 from dotwise.tools.inspection.records import Record
 
@@ -58,6 +59,4 @@ def compile_for(targets: list[str], path: str, name: str, signature: str, warps:
 
 
 def _environment(folder: str) -> dict[str, str]:
-    paths = filter(None, (str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")))
-    ours = {records.FOLDER: folder, "PYTHONPATH": os.pathsep.join(paths), "TRITON_STORE_BINARY_ONLY": "0"}
-    return os.environ | ours
+    return processes.environment({records.FOLDER: folder, "TRITON_STORE_BINARY_ONLY": "0"})

@@ -1,19 +1,13 @@
-"""Record every dot of this process. It loads Triton only when the program does."""
+"""Record every dot of this process, once the program has imported Triton."""
 
 import os
 import sys
 from typing import Any
 
 from dotwise.tools.inspection import records
-from dotwise.tools.run.program import after_import
 
 
-def watch() -> None:
-    if records.FOLDER in os.environ:
-        after_import("triton", _start)
-
-
-def _start() -> None:
+def start() -> None:
     from dotwise.hardware import find_target, toolchain
 
     if shortfall := toolchain.triton_shortfall():

@@ -1,15 +1,23 @@
-"""Counts a program's calls by shape and route, and holds some of the routed ones against float64."""
+"""A process's calls, counted by kind in a file that is right at every moment, since it may end in any way.
 
+Each line is a kind and its tally as JSON, with room to be written again in place. Nothing here imports torch.
+"""
+
+import json
+import os
+import sys
 import threading
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
-
-import torch
-
-from dotwise.ops.base import Call, Counted, Route, follow
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO, Literal, NamedTuple
 
 OUT_OF_REACH = "out of reach"
 PYTORCH = "PyTorch"
+
+_ROOM = 256
+"""Characters that hold any tally."""
 
 
 class Kind(NamedTuple):
@@ -19,6 +27,15 @@ class Kind(NamedTuple):
     route: str
     """A scheme, PYTORCH or OUT_OF_REACH."""
     why: str
+    direction: Literal["forward", "backward"]
+    model: str | None
+    """The class of the outermost module."""
+    module: str | None
+    """The innermost one's name in it."""
+    source: str | None
+    """A file and a line."""
+    gpu: str | None
+    """The card that ran it, or the target that it is predicted for."""
 
 
 class Sample(NamedTuple):
@@ -35,52 +52,73 @@ class Sample(NamedTuple):
 class Tally:
     calls: int = 0
     flops: float = 0
-    samples: list[Sample] = field(default_factory=list)
+    seconds: float = 0
+    plain_seconds: float = 0
+    """What the same calls would take without dotwise."""
+    other_seconds: float = 0
+    """Of the work next to them that has no row."""
+    checked: int = 0
+    error: float = 0
+    """The worst of those that were checked, as are the next two."""
+    their_error: float = 0
+    share: float = 0
+
+    def add_sample(self, sample: Sample) -> None:
+        self.add(Tally(checked=1, error=sample.ours, their_error=sample.theirs, share=sample.share))
+
+    def add(self, other: "Tally") -> None:
+        for name, value in vars(other).items():
+            own = getattr(self, name)
+            setattr(self, name, max(own, value) if name in ("error", "their_error", "share") else own + value)
+
+
+def total(tallies: Iterable[Tally]) -> Tally:
+    result = Tally()
+    for each in tallies:
+        result.add(each)
+    return result
 
 
 class Ledger:
-    """A watcher for the drop-in's hooks."""
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.forget()
 
-    def __init__(self, check: bool) -> None:
-        self.check, self.rows, self._lock = check, dict[Kind, Tally](), threading.Lock()
+    def forget(self) -> None:
+        """Begin a file of its own, as a forked process must."""
+        self.rows, self._lock = dict[Kind, Tally](), threading.RLock()
+        self._places: dict[Kind, int] = {}
+        self._file: BinaryIO | None = None
+        self._broken = False
 
-    def left(self, call: Call, reason: str) -> None:
-        if not call.delegates:
-            self._add(Kind(call.label, PYTORCH, reason), call.flops)
+    def calls(self, kind: Kind) -> int:
+        return self.rows[kind].calls if kind in self.rows else 0
 
-    def counted(self, call: Counted) -> None:
-        self._add(Kind(call.label, OUT_OF_REACH if call.out_of_reach else PYTORCH, call.why), call.flops)
-
-    def routed(self, call: Call, route: Route) -> Any:
-        judge = theirs = None
-        if route.scheme is not None and self._samples(route, _kind(call, route)):
-            # Before the call, which may overwrite its own arguments.
-            judge = call.judge(quick=True)
-            theirs = judge.errors(call.theirs(), 0)
-        route, result = follow(route, call.run)
-        if result is None:
-            self.left(call, route.reason)
-            return None
-        tally = self._add(_kind(call, route), call.flops)
-        if judge and theirs and (ours := judge.errors(result, call.bound(route) or 0)):
-            tally.samples.append(Sample(ours.normwise, theirs.normwise, ours.share))
-        return result
-
-    def _samples(self, route: Route, kind: Kind) -> bool:
-        """The first call of each shape, and ever more rarely later ones, whose data may have changed."""
-        on_gpu = route.machine.name.startswith("cuda")
-        if not self.check or (on_gpu and torch.cuda.is_current_stream_capturing()):
-            return False
-        number = self.rows[kind].calls + 1 if kind in self.rows else 1
-        return number.bit_count() == 1
-
-    def _add(self, kind: Kind, flops: float) -> Tally:
+    @contextmanager
+    def changing(self, kind: Kind) -> Iterator[Tally]:
         with self._lock:
-            tally = self.rows.setdefault(kind, Tally())
-            tally.calls += 1
-            tally.flops += flops
-        return tally
+            yield self.rows.setdefault(kind, Tally())
+            try:
+                if not self._broken:
+                    self._write(kind)
+            except OSError as error:
+                # Not a warning, which the program may have made an error.
+                self._broken = True
+                print(f"dotwise: process {os.getpid()} is left out from here on: {error}", file=sys.stderr)
+
+    def _write(self, kind: Kind) -> None:
+        if self._file is None:
+            self._file = (self._folder / f"{os.getpid()}-{os.urandom(4).hex()}.jsonl").open("xb", buffering=0)
+        line = json.dumps(list(vars(self.rows[kind]).values())).ljust(_ROOM)
+        if kind not in self._places:
+            self._places[kind] = self._file.seek(0, os.SEEK_END) + 1
+            self._file.write(f"[{line},{json.dumps(kind)}]\n".encode())
+        else:
+            self._file.seek(self._places[kind])
+            self._file.write(line.encode())
 
 
-def _kind(call: Call, route: Route) -> Kind:
-    return Kind(call.label, route.scheme.name if route.scheme else PYTORCH, route.reason)
+def read_ledgers(folder: Path) -> list[list[tuple[Kind, Tally]]]:
+    """The rows of each process that has any."""
+    files = (file.read_text(encoding="ascii").split("\n")[:-1] for file in sorted(folder.glob("*.jsonl")))
+    return [[(Kind(*kind), Tally(*tally)) for tally, kind in map(json.loads, lines)] for lines in files]

@@ -1,80 +1,135 @@
-"""The table that `dotwise run --report` ends with."""
+"""The report's table and its closing sentences, for the terminal and for the page."""
 
-from collections import defaultdict
+from typing import NamedTuple
 
-import torch
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from dotwise.hardware import toolchain
-from dotwise.tools.run.ledger import OUT_OF_REACH, PYTORCH, Kind, Ledger, Tally
+from dotwise.tools.run.ledger import OUT_OF_REACH, PYTORCH, Tally
+from dotwise.tools.run.report import ROUTED, Report, reach
+from dotwise.tools.text import plain
 
 MOST_ROWS = 30
+WIDE = 140
+"""Under so many columns the reasons stand below the table."""
+WORDS = ("where", "pass", "shape", "route", "why")
+"""The headings of the columns that hold no numbers."""
 
 
-def failures(ledger: Ledger) -> list[Kind]:
-    return [kind for kind, tally in ledger.rows.items() if any(each.share > 1 for each in tally.samples)]
+class Line(NamedTuple):
+    where: str
+    direction: str
+    shape: str
+    route: str
+    why: str
 
 
-def print_summary(ledger: Ledger, console: Console) -> None:
-    rows = sorted(ledger.rows.items(), key=lambda row: -row[1].flops)
-    total, shares = sum(tally.flops for _, tally in rows) or 1, defaultdict[str, float](float)
-    for kind, tally in rows:
-        shares[kind.route if kind.route in (PYTORCH, OUT_OF_REACH) else "routed"] += tally.flops
-    lines = [
-        f"Of the FLOPs, {shares['routed'] / total:.0%} were routed, {shares[PYTORCH] / total:.0%} left to "
-        f"PyTorch and {shares[OUT_OF_REACH] / total:.0%} out of reach."
-        if rows
-        else "The program multiplied no matrices."
-    ]
-    if rows:
-        console.print(_table(rows[:MOST_ROWS], total, ledger.check))
-    if rest := rows[MOST_ROWS:]:
-        lines.insert(
-            0, f"{len(rest)} more rows hold {sum(t.flops for _, t in rest) / total:.1%} of the FLOPs."
+def lines_of(report: Report, most: int) -> dict[Line, Tally]:
+    """Like layers share a line if there would be more than `most`."""
+    for short in (False, True):
+        name = report.namer(short)
+        lines = report.grouped(lambda x: Line(name(x), x.direction, x.shape, x.route, x.why))  # noqa: B023
+        if len(lines) <= most:
+            break
+    return lines
+
+
+def cells(report: Report, line: Line, tally: Tally) -> dict[str, str]:
+    """By their headings."""
+    errors = {
+        "error": f"{tally.error:.1e}",
+        "PyTorch's": f"{tally.their_error:.1e}",
+        "of bound": f"{tally.share:.1%}",
+    }
+    return {
+        "where": plain(line.where),
+        "pass": line.direction,
+        "shape": line.shape,
+        "calls": str(tally.calls),
+        "FLOPs": f"{report.of_flops(tally):.1%}",
+        "time": f"{report.of_time(tally):.1%}",
+        "route": line.route,
+        **{name: text if tally.checked else "" for name, text in errors.items() if report.request.check},
+        "why": plain(line.why),
+    }
+
+
+def print_summary(report: Report, console: Console) -> None:
+    lines, notes = list(lines_of(report, MOST_ROWS).items()), []
+    if lines:
+        console.print(_table([cells(report, *each) for each in lines[:MOST_ROWS]], console.width >= WIDE))
+    if rest := lines[MOST_ROWS:]:
+        share = sum(report.of_time(tally) for _, tally in rest)
+        notes.append(f"{len(rest)} more rows take {share:.1%} of the time; --output saves them all.")
+    if console.width < WIDE:
+        left = (line for line, _ in lines[:MOST_ROWS] if line.route in (PYTORCH, OUT_OF_REACH))
+        notes += [f"{x.shape}: {plain(why)}." for why, x in {x.why: x for x in reversed(list(left))}.items()][
+            ::-1
+        ]
+    console.print(Text("\n".join([*notes, *sentences(report)])), soft_wrap=True)
+
+
+def _table(rows: list[dict[str, str]], with_reasons: bool) -> Table:
+    headings = [each for each in rows[0] if with_reasons or each != "why"]
+    table = Table(
+        title="dotwise", title_justify="left", box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True
+    )
+    for each in headings:
+        folds = each in ("where", "shape", "why")
+        table.add_column(
+            each, justify="left" if each in WORDS else "right", overflow="fold", no_wrap=not folds
         )
-    if not shares["routed"] and (obstacle := _obstacle()):
-        lines.append(f"Nothing could be made faster: {obstacle}.")
-    if ledger.check:
-        lines.append(_verdict(ledger))
-    console.print(Text("\n".join(lines)), soft_wrap=True)
-
-
-def _table(rows: list[tuple[Kind, Tally]], total: float, checked: bool) -> Table:
-    table = Table(title="dotwise", title_justify="left", box=box.SIMPLE_HEAD, show_edge=False)
-    table.add_column("M x N x K", overflow="fold")
-    for heading in ("calls", "FLOPs", "route", *(("error", "PyTorch's", "of bound") if checked else ())):
-        table.add_column(heading, justify="left" if heading == "route" else "right", no_wrap=True)
-    table.add_column("why", overflow="fold")
-    for kind, tally in rows:
-        errors = [""] * 3 * checked
-        if tally.samples:
-            ours, theirs, share = map(max, zip(*tally.samples, strict=True))
-            errors = [f"{ours:.1e}", f"{theirs:.1e}", f"{share:.1%}"]
-        table.add_row(
-            kind.shape, str(tally.calls), f"{tally.flops / total:.1%}", kind.route, *errors, Text(kind.why)
-        )
+    for row in rows:
+        table.add_row(*(Text(row[each]) for each in headings))
     return table
 
 
-def _obstacle() -> str | None:
-    return toolchain.triton_shortfall() if torch.cuda.is_available() else "PyTorch finds no CUDA or ROCm GPU"
+def sentences(report: Report) -> list[str]:
+    if not report.rows:
+        return ["The program multiplied no matrices."]
+    found = report.grouped(reach)
+    parts = [found.get(each, Tally()) for each in (ROUTED, PYTORCH, OUT_OF_REACH)]
+    other = report.of_time(Tally(seconds=report.whole.other_seconds))
+    result = [f"{report.processes} processes are taken together."] * (report.processes > 1)
+    result += [
+        "Of the FLOPs, {:.0%} were routed, {:.0%} left to PyTorch and {:.0%} out of reach.".format(
+            *map(report.of_flops, parts)
+        ),
+        "Of the time, {:.0%} was routed, {:.0%} left to PyTorch, {:.0%} out of reach and {:.0%} other "
+        "work.".format(*map(report.of_time, parts), other),
+    ]
+    return [*result, *([_verdict(report)] if report.request.check else []), _gain(report)]
 
 
-def _any_routed(ledger: Ledger) -> bool:
-    return any(kind.route not in (PYTORCH, OUT_OF_REACH) for kind in ledger.rows)
-
-
-def _verdict(ledger: Ledger) -> str:
-    count = sum(len(tally.samples) for tally in ledger.rows.values())
-    if failed := failures(ledger):
-        return f"FAILED: outside the error bound at {', '.join(kind.shape for kind in failed)}."
-    if not count:
+def _verdict(report: Report) -> str:
+    if report.failures:
+        name = report.namer(short=False)
+        places = dict.fromkeys(f"{kind.shape} in {plain(name(kind))}" for kind in report.failures)
+        return f"FAILED: outside the error bound at {', '.join(places)}."
+    if count := report.whole.checked:
         return (
-            "No routed call had a finite result to check."
-            if _any_routed(ledger)
-            else "No call was routed, so none was checked."
+            f"Checked against float64: {count} of the routed calls, all within the bound. "
+            "Errors are normwise."
         )
-    return f"Checked against float64: {count} of the routed calls, all within the bound. Errors are normwise."
+    if ROUTED in report.grouped(reach) and not report.request.target:
+        return "No routed call had a finite result to check."
+    return "No call was routed here, so none was checked."
+
+
+def _gain(report: Report) -> str:
+    if report.gain is None:
+        return (
+            "Nothing could be made faster: no product ran on a CUDA or ROCm GPU. "
+            "--target sm_90 predicts the gain on an H100."
+        )
+    how = "Predicted for" if report.request.target else "Measured on"
+    return (
+        f"{how} {' and '.join(report.gpus)}: dotwise makes it {report.gain:.2f} times as fast, "
+        f"{_duration(report.seconds)} in place of {_duration(report.plain_seconds)}."
+    )
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"

@@ -1,0 +1,72 @@
+"""From names and patterns to the precision of each module."""
+
+import re
+from collections.abc import Callable, Mapping
+from difflib import get_close_matches
+from typing import NamedTuple
+
+from torch import nn
+
+from dotwise.numerics.schemes import lookup
+
+_OFFERED = 4
+
+
+class Choice(NamedTuple):
+    module: nn.Module
+    precision: str
+    named: bool
+    """False if it inherits from a module around it."""
+
+
+def resolve(
+    model: nn.Module, precisions: Mapping[str, str], has_its_own: Callable[[nn.Module], bool]
+) -> list[Choice]:
+    """One for each module that is named, or lies in one that is. One that `has_its_own` inherits nothing."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    for pattern, precision in precisions.items():
+        if not isinstance(pattern, str):
+            raise TypeError(f"a module's name must be a str, as named_modules() gives it, not {pattern!r}")
+        lookup(precision)
+    # Where two match, the one that spells out more of the name wins, and then the later one.
+    ranked = sorted(precisions, key=lambda each: (each in modules, len(each.replace("*", ""))))
+    named = {name: precisions[each] for each in ranked for name in _matches(each, modules)}
+
+    found: dict[str, str | None] = {}
+    for name, module in modules.items():
+        found[name] = named.get(name) or (None if has_its_own(module) else found.get(_parent(name)))
+    # A module that stands under several names takes the precision that names it.
+    by_rank = sorted(modules, key=named.__contains__)
+    return list(
+        {id(modules[x]): Choice(modules[x], y, x in named) for x in by_rank if (y := found[x])}.values()
+    )
+
+
+def _matches(pattern: str, modules: Mapping[str, nn.Module]) -> list[str]:
+    """The outermost, so that "blocks.*" does not outrank "blocks.0" inside that block."""
+    if pattern in modules:
+        return [pattern]
+    shape = re.compile(".*".join(map(re.escape, pattern.split("*"))), re.DOTALL)
+    found, covered = [], set[str]()
+    for name in modules if "*" in pattern else ():
+        if name and _parent(name) in covered:
+            covered.add(name)
+        elif shape.fullmatch(name):
+            covered.add(name)
+            found.append(name)
+    if not found:
+        raise ValueError(_no_match(pattern, modules))
+    return found
+
+
+def _parent(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def _no_match(pattern: str, modules: Mapping[str, nn.Module]) -> str:
+    near = [name for name in modules if name.endswith(f".{pattern}")] or get_close_matches(
+        pattern, modules, _OFFERED, 0.5
+    )
+    offered = ", ".join(map(repr, (near or [name for name in modules if "." not in name])[:_OFFERED]))
+    advice = f"did you mean {offered}?" if near else f"its names are those of named_modules(), as {offered}"
+    return f"no module of this {type(modules['']).__name__} matches {pattern!r}; {advice}"

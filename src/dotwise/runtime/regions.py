@@ -1,0 +1,108 @@
+"""Which module's precision holds for a call: that of the forward pass around it, or of its autograd node."""
+
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+
+from dotwise.runtime import compat
+from dotwise.runtime.tags import Tags
+
+in_use = False
+"""Whether any module has a precision of its own. Until then no call pays for a look."""
+
+
+@dataclass(eq=False)
+class Region:
+    """What runs inside one module."""
+
+    precision: str
+    named: bool = True
+    """Whether it was given that precision, and did not inherit it."""
+    active: bool = True
+
+
+class _Visit(NamedTuple):
+    region: Region | None
+    caller: FrameType
+    """The visit is over once this frame has returned. After Ctrl-C PyTorch calls no hook to say so."""
+    node: Any
+    """The one that autograd was running when the visit began, if any."""
+    first: int
+    """The sequence number of the first node that is made in it."""
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.visits: list[_Visit] = []
+
+
+_thread = _Thread()
+_tags = Tags[Region]()
+
+
+def enter(region: Region | None, caller: FrameType) -> None:
+    _tags.settle()
+    _visits().append(_Visit(region, caller, compat.running_node(), compat.next_node_number()))
+
+
+def leave(region: Region | None, results: Any) -> None:
+    _tags.settle()
+    if not (visits := _visits()) or visits[-1].region is not region:
+        return
+    visit = visits.pop()
+    outer = visits[-1].region if visits and visits[-1].node is visit.node else None
+    if region and (region.named or not outer or outer.precision != region.precision):
+        _tags.spread(results, range(visit.first, compat.next_node_number()), region)
+
+
+def in_force() -> Region | None:
+    node, visits = compat.running_node(), _visits()
+    region = visits[-1].region if visits and visits[-1].node is node else node and _tags.of(node)
+    return region if region and region.active else None
+
+
+def note(result: Any, region: Region) -> None:
+    """A result may never reach the module's output, or be made in a backward pass. Its node is tagged too."""
+    if torch.is_grad_enabled():
+        _tags.note(result, region)
+
+
+@cache
+def follow_checkpoints() -> None:
+    """A checkpoint runs its function again inside whichever node first needs it, in that node's region."""
+    compat.wrap_recomputations(_in_this_region)
+
+
+def _in_this_region(function: Callable[..., Any]) -> Callable[..., Any]:
+    if not in_use:
+        return function
+    region = in_force()
+
+    def again(*arguments: Any) -> Any:
+        enter(region, sys._getframe())
+        try:
+            return function(*arguments)
+        finally:
+            leave(region, ())
+
+    return again
+
+
+def _visits() -> list[_Visit]:
+    visits = _thread.visits
+    while visits and not _is_running(visits[-1].caller):
+        visits.pop()
+    return visits
+
+
+def _is_running(caller: FrameType) -> bool:
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None and frame is not caller:
+        frame = frame.f_back
+    return frame is not None

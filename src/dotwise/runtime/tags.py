@@ -1,0 +1,53 @@
+"""Values that a forward pass leaves on autograd's nodes, for its backward pass to find in any thread."""
+
+from collections.abc import Iterable
+from threading import get_ident
+from typing import Any, Generic, TypeVar
+
+from torch import Tensor
+
+from dotwise.runtime import compat
+
+_Value = TypeVar("_Value")
+
+_AROUND = 2
+"""An operator's nodes are numbered just before its kernel runs, and those of a changed view just after."""
+
+
+class Tags(Generic[_Value]):
+    """A node keeps the first value that it is given."""
+
+    def __init__(self) -> None:
+        self._noted: dict[int, tuple[Any, range, _Value]] = {}
+
+    def of(self, node: Any) -> _Value | None:
+        self.settle(in_every_thread=True)
+        return node.metadata.get(self)
+
+    def spread(self, results: Any, numbers: range, value: _Value) -> list[Any]:
+        """Over the nodes with these sequence numbers that lead to the results. Returns those it tagged."""
+        tensors: Iterable[Tensor] = (x for x in compat.leaves(results) if isinstance(x, Tensor))
+        waiting = [node for x in tensors for node in compat.nodes_behind(x)] if numbers else []
+        seen, tagged = set(), []
+        while waiting:
+            node = waiting.pop()
+            if node is None or node in seen or (number := compat.number_of(node)) < numbers.start:
+                continue
+            seen.add(node)
+            waiting += [each for each, _ in node.next_functions]
+            if number in numbers and self not in node.metadata:
+                node.metadata[self] = value
+                tagged.append(node)
+        return tagged
+
+    def note(self, result: Any, value: _Value) -> None:
+        """For a kernel, whose result gets its node only once the kernel has returned."""
+        self.settle()
+        now = compat.next_node_number()
+        self._noted[get_ident()] = result, range(now - 1, now + _AROUND), value
+
+    def settle(self, in_every_thread: bool = False) -> None:
+        """Tag what has been noted, and let go of it."""
+        for thread in list(self._noted) if in_every_thread else [get_ident()]:
+            if noted := self._noted.pop(thread, None):
+                self.spread(*noted)

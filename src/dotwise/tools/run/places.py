@@ -1,0 +1,70 @@
+"""Which module and which line make a call, read from Python's stack so that the program needs no hooks."""
+
+import os
+import sys
+from collections.abc import Iterable
+from types import FrameType
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+import dotwise
+from dotwise.runtime import compat
+from dotwise.runtime.tags import Tags
+
+_NOT_THE_PROGRAM = ("<", *(os.path.dirname(str(each.__file__)) + os.sep for each in (torch, dotwise)))
+
+
+class Place(NamedTuple):
+    """As in the ledger's `Kind`."""
+
+    direction: Literal["forward", "backward"]
+    model: str | None
+    module: str | None
+    source: str | None
+
+
+class Places:
+    def __init__(self) -> None:
+        self._tags, self._names = Tags[Place](), WeakIdKeyDictionary()
+
+    def find(self) -> Place:
+        """A backward call has the place of its forward call."""
+        node, (modules, source) = compat.running_node(), _look_up_the_stack()
+        self._tags.settle()
+        if node is not None and not modules and (known := self._tags.of(node)):
+            return known._replace(direction="backward")
+        model, module = self._name(modules[0], modules[-1]) if modules else (None, None)
+        if node is None:
+            return Place("forward", model, module, source)
+        return Place("backward", model, module, source or node.name())
+
+    def note(self, operands: Iterable[Tensor], result: Any, place: Place) -> None:
+        if torch.is_grad_enabled() and any(x.requires_grad for x in operands):
+            self._tags.note(result, place)
+
+    def _name(self, inner: nn.Module, outer: nn.Module) -> tuple[str, str]:
+        """A name is kept, for a checkpoint calls a block again with no model around it."""
+        if inner not in self._names:
+            model = compat.unwrapped(outer)
+            self._names[inner] = type(model if inner is outer else inner).__name__, ""
+            for name, each in model.named_modules():
+                if name or each not in self._names:
+                    self._names[each] = type(model).__name__, name
+        return self._names[inner]
+
+
+def _look_up_the_stack() -> tuple[list[nn.Module], str | None]:
+    """The modules that are being called, innermost first, and the program's line. It stops at `backward`."""
+    frame: FrameType | None = sys._getframe(2)
+    modules, source = [], None
+    while frame is not None and frame.f_code is not compat.STARTS_BACKWARD:
+        path = frame.f_code.co_filename
+        if frame.f_code is compat.CALLS_A_MODULE:
+            modules.append(frame.f_locals["self"])
+        elif source is None and not path.startswith(_NOT_THE_PROGRAM) and "torchinductor" not in path:
+            source = f"{path}:{frame.f_lineno}"
+        frame = frame.f_back
+    return modules, source

@@ -1,0 +1,191 @@
+"""Watches every operator that a program runs, on any device, and works out its time on a target."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import get_worker_info
+
+from dotwise.hardware import devices
+from dotwise.ops.base import Call, Counted, Route, follow
+from dotwise.ops.registry import OPERATORS, find_counted, find_taken
+from dotwise.override import hooks, switch
+from dotwise.override.hooks import Original, on_our_own
+from dotwise.runtime import compat, cost, regions
+from dotwise.runtime.tags import Tags
+from dotwise.tools.run.checks import Check, if_it_fits, is_sampled
+from dotwise.tools.run.ledger import OUT_OF_REACH, PYTORCH, Kind, Ledger, Sample, Tally
+from dotwise.tools.run.places import Place, Places
+from dotwise.tools.run.timeline import WAITS, Timeline, traffic_time
+
+
+class Predictor(compat.DispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, ledger: Ledger, target: str, check: bool) -> None:
+        super().__init__()
+        self._ledger, self._gpu, self._places = ledger, devices.usual_card(target), Places()
+        self._checker = _Checker() if check else None
+        self._fusing, self._fused = False, Tags[bool]()
+        self.forget()
+
+    def forget(self) -> None:
+        self._ledger.forget()
+        self._ours, self._plain = Timeline(), Timeline()
+        self._last: Kind | None = None
+        self._since = Tally()
+        """The time since the last row. That before the first is the program's set-up, and is left out."""
+
+    def begin(self) -> None:
+        self._library = torch.library.Library("aten", "IMPL")
+        for name in (name for operator in OPERATORS for name in operator.fused):
+            for key in ("AutogradCPU", "AutogradCUDA", "AutogradMeta"):
+                self._library.impl(name, partial(self._whole, getattr(torch.ops.aten, name).default), key)
+        switch.watch(self._checker)
+        self.__enter__()
+
+    def end(self) -> None:
+        self.__exit__(None, None, None)
+        switch.watch(None)
+        compat.unregister(self._library)
+        self._settle()
+
+    def __torch_dispatch__(
+        self, function: Any, types: Any, arguments: tuple = (), options: Any = None
+    ) -> Any:
+        options = options or {}
+        operands = [x for x in compat.leaves((arguments, options)) if isinstance(x, Tensor)]
+        if not hasattr(function, "decompose"):
+            return function(*arguments, **options)
+        if any(
+            each.__torch_dispatch__ is not Tensor.__torch_dispatch__ for each in {*types} - {*compat.TRACED}
+        ):
+            # A subclass such as DTensor makes calls on its plain parts, which come here in their turn.
+            return NotImplemented
+        name = compat.aten_name(function)
+        dense = all(x.layout == torch.strided and not x.is_nested for x in operands)
+        if dense and any(name in each.callers for each in OPERATORS):
+            with self:
+                return compat.run_kernel(function, operands[0].device, *arguments, **options)
+        if dense and compat.is_composite(function):
+            # In inference mode, `linear` and its like arrive whole.
+            with self:
+                return self._whole(function, *arguments, **options)
+        node = compat.running_node()
+        # A loader's workers stay on the host.
+        if self._fusing or (node is not None and self._fused.of(node)) or get_worker_info():
+            return function(*arguments, **options)
+
+        if dense and (taken := find_taken(name)):
+            return self._take(
+                taken[1].parse(*arguments, **options), partial(function, *arguments, **options), operands
+            )
+        result = function(*arguments, **options)
+        seconds = traffic_time(function, operands, result, self._gpu)
+        if dense and (count := find_counted(name)):
+            self._count(count(result, *arguments), place := self._places.find(), seconds)
+            self._places.note(operands, result, place)
+        else:
+            self._pass(name, seconds)
+        return result
+
+    def _take(self, call: Call, run: Callable[[], Any], operands: list[Tensor]) -> Any:
+        place, region = self._places.find(), regions.in_force()
+        precision = region.precision if region else hooks.state.precision
+        off = None if region or hooks.state.on else "the drop-in is off"
+        if self._checker:
+            self._checker.at(call.label, place)
+        result = run()
+        found = call.forecast(precision, self._gpu, call.obstacle() or off)
+        kind = Kind(
+            call.label, found.scheme.name if found.scheme else PYTORCH, found.reason, *place, self._target
+        )
+        self._add(kind, call.flops, found.host, found.ours, found.theirs)
+        if self._checker and self._checker.sample:
+            with self._ledger.changing(kind) as tally:
+                tally.add_sample(self._checker.sample)
+        self._places.note(operands, result, place)
+        return result
+
+    def _whole(self, function: Any, *arguments: Any, **options: Any) -> Any:
+        """A composite operator, of which a GPU may make one kernel where this device makes many."""
+        name, run = compat.aten_name(function), partial(compat.decompose, function, *arguments, **options)
+        fuse = next((each.fused[name] for each in OPERATORS if name in each.fused), None)
+        if self._fusing or fuse is None or (counts := fuse(*arguments, **options)) is None:
+            return run()
+        place, first, self._fusing = self._places.find(), compat.next_node_number(), True
+        try:
+            result = run()
+        finally:
+            self._fusing = False
+        self._count(counts[0], place)
+        self._fused.spread(result, range(first, compat.next_node_number()), True)
+        if result.grad_fn is not None:
+            result.grad_fn.register_prehook(
+                lambda _: self._count(counts[1], place._replace(direction="backward"))
+            )
+        return result
+
+    @property
+    def _target(self) -> str:
+        return self._gpu.target.name
+
+    def _count(self, call: Counted, place: Place, traffic: float = 0) -> None:
+        assert self._gpu.target.rates is not None
+        seconds = max(call.flops / (call.rate(self._gpu.target.rates) * self._gpu.processors), traffic)
+        kind = Kind(
+            call.label, OUT_OF_REACH if call.out_of_reach else PYTORCH, call.why, *place, self._target
+        )
+        self._add(kind, call.flops, 0, seconds, seconds)
+
+    def _add(self, kind: Kind, flops: float, host: float, ours: float, theirs: float) -> None:
+        self._settle()
+        seconds = self._ours.run(cost.OPERATOR + host, ours), self._plain.run(cost.OPERATOR, theirs)
+        with self._ledger.changing(kind) as tally:
+            tally.add(Tally(1, flops, *seconds))
+        self._last = kind
+
+    def _pass(self, name: str, seconds: float) -> None:
+        """An operator with no row. If it waits longer for the host after ours, that counts against ours."""
+        host = cost.OPERATOR if seconds else cost.VIEW
+        ours, plain = self._ours.run(host, seconds), self._plain.run(host, seconds)
+        self._since.seconds += max(ours - plain, 0)
+        self._since.plain_seconds += max(plain - ours, 0)
+        self._since.other_seconds += min(ours, plain)
+        if name == WAITS:
+            self._ours.wait()
+            self._plain.wait()
+
+    def _settle(self) -> None:
+        if self._last is not None:
+            with self._ledger.changing(self._last) as tally:
+                tally.add(self._since)
+        self._since = Tally()
+
+
+class _Checker:
+    """A watcher that checks the calls which are really routed here, as a scheme's are on a CPU."""
+
+    def __init__(self) -> None:
+        self.sample: Sample | None = None
+        self._calls, self._due = dict[tuple[str, Place], int](), False
+
+    def at(self, label: str, place: Place) -> None:
+        number = self._calls[label, place] = self._calls.get((label, place), 0) + 1
+        self.sample, self._due = None, is_sampled(number)
+
+    def left(self, call: Call, reason: str, theirs: Original) -> Any:
+        return theirs()
+
+    def counted(self, count: Callable[[Any], Counted], theirs: Original) -> Any:
+        return theirs()
+
+    def routed(self, call: Call, route: Route, theirs: Original) -> Any:
+        check, self._due = if_it_fits(Check, call) if self._due and route.scheme else None, False
+        route, result = on_our_own(follow, route, call.run)
+        if result is None:
+            return theirs()
+        self.sample = if_it_fits(check.sample, route, result) if check else None
+        return on_our_own(call.finish, result)

@@ -1,0 +1,24 @@
+"""What `dotwise run` asks of each process of the program. Nothing here imports torch."""
+
+import json
+import os
+from typing import NamedTuple
+
+VARIABLE = "DOTWISE_RUN"
+
+
+class Request(NamedTuple):
+    precision: str | None
+    check: bool = False
+    target: str | None = None
+    folder: str | None = None
+    """For each process's ledger. None if there is to be no report."""
+
+    def as_variables(self) -> dict[str, str]:
+        # A prediction must see each operator, and cannot look into a compiled kernel.
+        uncompiled = {"TORCHDYNAMO_DISABLE": "1"} if self.target else {}
+        return {VARIABLE: json.dumps(self), **uncompiled}
+
+
+def read_request() -> Request:
+    return Request(*json.loads(os.environ[VARIABLE]))

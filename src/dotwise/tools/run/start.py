@@ -1,0 +1,39 @@
+"""What a process of the program does once it has imported torch."""
+
+import atexit
+import os
+import sys
+from pathlib import Path
+
+from dotwise.override import switch
+from dotwise.tools.run.request import Request, read_request
+
+WRONG_CALL = 2
+
+
+def start() -> None:
+    request = read_request()
+    try:
+        switch.enable(request.precision)
+    except RuntimeError as error:
+        print(f"dotwise: {error}", file=sys.stderr)
+        sys.exit(WRONG_CALL)
+    if request.folder:
+        _record(request, Path(request.folder))
+
+
+def _record(request: Request, folder: Path) -> None:
+    from dotwise.tools.run.ledger import Ledger
+    from dotwise.tools.run.measuring import Measurer
+    from dotwise.tools.run.predicting import Predictor
+
+    ledger = Ledger(folder)
+    recorder = (
+        Predictor(ledger, request.target, request.check)
+        if request.target
+        else Measurer(ledger, request.check)
+    )
+    recorder.begin()
+    atexit.register(recorder.end)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=recorder.forget)

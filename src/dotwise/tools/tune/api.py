@@ -1,0 +1,103 @@
+"""`tune`."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from numbers import Real
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.text import Text
+from torch import nn
+
+from dotwise.numerics.bounds import relative_bound
+from dotwise.numerics.schemes import LEVELS, Level, lookup
+from dotwise.override import switch
+from dotwise.override.assignment import check_model, may_multiply
+from dotwise.tools.tune.costs import Costs
+from dotwise.tools.tune.runs import Runs
+from dotwise.tools.tune.search import Picks, Search
+from dotwise.tools.tune.table import outcome, print_modules, progress_bar
+
+USUAL_K = 1024
+"""The length of sum at which choices are ranked by their bounds."""
+
+
+def tune(
+    model: nn.Module,
+    run: Callable[[], Any],
+    *,
+    tolerance: float,
+    choices: Sequence[str] = ("high", "highest"),
+) -> dict[str, str]:
+    """Find the fastest precision for each module that keeps your results within a tolerance.
+
+    Args:
+        model: Its weights, buffers and gradients are put back after each run, as is the random state.
+        run: Runs the model, and returns the tensors that you care about, alone or in lists and dicts.
+        tolerance: How far each of them may be from what the finest choice gives, in norm and relative to it.
+        choices: Levels or schemes, in any order. On a CPU only schemes differ.
+
+    Returns:
+        A dict for `assign`, with every module that multiplies. It has been run, and was within the tolerance.
+    """
+    check_model(model)
+    if not callable(run):
+        raise TypeError(f"run must be a function with no arguments, not {type(run).__name__}")
+    if not isinstance(tolerance, Real) or not float(tolerance) >= 0:
+        error = ValueError if isinstance(tolerance, Real) else TypeError
+        raise error(f"tolerance must be a number from 0 up, such as 1e-4, not {tolerance!r}")
+    switch.check(None, "tune")
+    choices, console = _finest_first(choices), Console()
+    # Each assignment would be compiled anew.
+    with torch.compiler.set_stance("force_eager"), progress_bar() as bar:
+        task = bar.add_task("", total=None)
+        runs = Runs(model, run, lambda: bar.advance(task))
+        seconds = _first_runs(model, runs, choices, float(tolerance))
+
+        def named(picks: Picks) -> dict[str, str]:
+            return {name: choices[picks.get(name, 0)] for name in seconds}
+
+        search = Search(seconds, float(tolerance), lambda picks: runs.distance(named(picks)))
+        bar.update(task, total=runs.count + search.most_runs)
+        picks = search.best() if tolerance else {}
+        bar.update(task, total=runs.count)
+    if len(choices) > 1 and not search.most_runs:
+        hint = "; on a CPU, use schemes such as choices=('fp16x1', 'fp16x3')" * (choices[-1] in LEVELS)
+        warnings.warn(f"no module would be faster here than at {choices[0]!r}{hint}", stacklevel=2)
+    print_modules(console, seconds, choices, search, picks)
+    console.print(Text(outcome(search, picks, choices, tolerance, runs.count)))
+    return named(picks)
+
+
+def _finest_first(choices: Sequence[str]) -> list[str]:
+    if isinstance(choices, str) or not isinstance(choices, Sequence | set) or not choices:
+        raise ValueError(f"choices must be some precisions, as in ('high', 'highest'), not {choices!r}")
+
+    def bound(name: str) -> float:
+        precision = lookup(name)
+        return relative_bound(precision.promise if isinstance(precision, Level) else precision, USUAL_K)
+
+    return sorted(dict.fromkeys(choices), key=bound)
+
+
+def _first_runs(model: nn.Module, runs: Runs, choices: list[str], tolerance: float) -> dict[str, list[float]]:
+    """Find the modules that multiply, and their times. Then see that the finest choice repeats itself."""
+    modules = {name: each for name, each in model.named_modules() if may_multiply(each)}
+    before = switch.watch(costs := Costs(modules, choices))
+    try:
+        runs.finest = runs.results(dict.fromkeys(modules, choices[0]))
+    finally:
+        switch.watch(before)
+    if not costs.seconds:
+        raise ValueError(
+            f"run() made no float32 matrix product in a call of this {type(model).__name__} or its modules"
+        )
+    if not any(x.isfinite().any() for x in runs.finest):
+        raise ValueError(f"run() returned nothing but Inf and NaN, even at {choices[0]!r}")
+    if (noise := runs.distance(dict.fromkeys(costs.seconds, choices[0]))) > tolerance:
+        raise ValueError(
+            f"run() differs between two calls by {noise:.1e}, more than the tolerance of {tolerance:g}; "
+            "give it the same batch each time, and keep no state outside the model"
+        )
+    return dict(costs.seconds)

@@ -1,0 +1,61 @@
+"""The estimated time of each module's own calls, forward and backward, at each choice."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from dotwise.hardware import devices
+from dotwise.numerics.schemes import IEEE, SCHEMES
+from dotwise.ops.base import Call, Counted, Route
+from dotwise.override.assignment import regions_of
+from dotwise.override.hooks import Original, on_our_own, run_by
+from dotwise.runtime import compat, regions
+from dotwise.runtime.cost import rate_of
+from dotwise.runtime.settings import torch_setting
+
+STAND_IN = "sm_90"
+"""Its rates rank the schemes on a device that has none in the table."""
+
+
+class Costs:
+    """A watcher for one run in which each of these modules has a precision of its own."""
+
+    def __init__(self, modules: Mapping[str, nn.Module], choices: Sequence[str]) -> None:
+        self._modules, self._choices = modules, choices
+        self._names: dict[regions.Region, str] = {}
+        self.seconds = defaultdict[str, list[float]](lambda: [0.0] * len(choices))
+        """By the modules' names, in the order of their first calls."""
+
+    def left(self, call: Call, reason: str, theirs: Original) -> Any:
+        result = theirs()
+        if not call.delegates and not call.obstacle():
+            self._add(call, theirs)
+        return result
+
+    def routed(self, call: Call, route: Route, theirs: Original) -> Any:
+        self._add(call, theirs)
+        return run_by(route, call, theirs)
+
+    def counted(self, count: Callable[[Any], Counted], theirs: Original) -> Any:
+        return theirs()
+
+    def _add(self, call: Call, theirs: Original) -> None:
+        self._names = self._names or {y: name for name, x in self._modules.items() for y in regions_of(x)}
+        if (region := regions.in_force()) in self._names:
+            seconds, device_type = self.seconds[self._names[region]], theirs.tensors[0].device.type
+            for place, choice in enumerate(self._choices):
+                seconds[place] += on_our_own(_seconds, call, choice, device_type)
+
+
+def _seconds(call: Call, precision: str, device_type: str) -> float:
+    if precision not in SCHEMES and compat.tf32_is_suspended():
+        precision = "highest"
+    route = call.route(precision)
+    if device_type == "cuda" and route.machine.gpu and route.machine.gpu.target.rates:
+        return call.forecast(precision, route.machine.gpu).ours
+    card = devices.usual_card(STAND_IN)
+    assert card.target.rates is not None
+    theirs = SCHEMES["tf32"] if device_type == "cuda" and torch_setting(device_type) == "tf32" else IEEE
+    return call.flops / (rate_of(route.scheme or theirs, card.target.rates) * card.processors)

@@ -1,0 +1,68 @@
+"""Run the user's function under an assignment, and hold what it returns against the finest one's."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dotwise.numerics.judge import distance, widened
+from dotwise.override.assignment import assign
+from dotwise.runtime import compat
+from dotwise.tools.tune.state import Saved
+
+
+class Runs:
+    def __init__(self, model: nn.Module, run: Callable[[], Any], on_run: Callable[[], None]) -> None:
+        self._model, self._run, self._on_run, self._saved = model, run, on_run, Saved(model)
+        self.count, self.finest = 0, list[Tensor]()
+
+    def results(self, precisions: Mapping[str, str]) -> list[Tensor]:
+        with self._saved.from_the_start(), assign(self._model, precisions):
+            given = self._run()
+            # They may be gradients or buffers, which are about to be put back.
+            found = [_whole(x).clone() for x in _tensors(given) if x.is_floating_point() or x.is_complex()]
+        self.count += 1
+        self._on_run()
+        if not any(x.numel() for x in found):
+            raise TypeError(
+                f"run() returned no float tensor, but {_described(given)}; "
+                "return the outputs, forces or gradients that you care about"
+            )
+        return found
+
+    def distance(self, precisions: Mapping[str, str]) -> float:
+        """The normwise distance of the tensor that moves most."""
+        found = self.results(precisions)
+        if [x.shape for x in found] != [x.shape for x in self.finest]:
+            return float("inf")
+        return max(_normwise(x, y) for x, y in zip(found, self.finest, strict=True))
+
+
+def _tensors(given: Any) -> list[Tensor]:
+    found = []
+    for each in compat.leaves(given):
+        if isinstance(each, Tensor):
+            found.append(each)
+        elif is_dataclass(each) and not isinstance(each, type):
+            found += _tensors([getattr(each, field.name) for field in fields(each)])
+    return found
+
+
+def _whole(x: Tensor) -> Tensor:
+    x = getattr(x.detach(), "full_tensor", x.detach)()
+    return x if x.layout == torch.strided else x.to_dense()
+
+
+def _normwise(x: Tensor, finest: Tensor) -> float:
+    """An Inf that both have, as in masked logits, must not hide the other values."""
+    error = distance(widened(x), widened(finest)).norm().item()
+    size = widened(finest).abs().nan_to_num(0, 0).norm().item()
+    return error and (error / size if size else float("inf"))
+
+
+def _described(given: Any) -> str:
+    if isinstance(given, Tensor):
+        return f"one of {given.dtype} with {given.numel()} elements"
+    return "None" if given is None else f"a {type(given).__name__}"

@@ -1,0 +1,53 @@
+"""What `tune` prints."""
+
+from collections.abc import Mapping, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+from dotwise.tools.text import count, plain
+from dotwise.tools.tune.search import Picks, Search
+
+
+def progress_bar() -> Progress:
+    columns = "dotwise.tune", BarColumn(), MofNCompleteColumn(), "runs", TimeElapsedColumn()
+    return Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
+
+
+def print_modules(
+    console: Console,
+    seconds: Mapping[str, Sequence[float]],
+    choices: Sequence[str],
+    search: Search,
+    picks: Picks,
+) -> None:
+    effects = {name: "~" * (len(x.names) > 1) + f"{x.effect:.1e}" for x in search.groups for name in x.names}
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False)
+    table.add_column("module", overflow="fold")
+    for heading in ("time", "effect", "precision"):
+        table.add_column(heading, justify="left" if heading == "precision" else "right")
+    whole = search.time({}) or 1
+    for name, times in seconds.items():
+        choice = choices[picks.get(name, 0)]
+        table.add_row(
+            Text(plain(name) or "(the model itself)"),
+            f"{times[0] / whole:.1%}",
+            effects.get(name, ""),
+            choice,
+        )
+    console.print(table)
+
+
+def outcome(search: Search, picks: Picks, choices: Sequence[str], tolerance: float, runs: int) -> str:
+    lines = [
+        f"Time is a share of the products' estimated time at {choices[0]!r}. The effect is how far the "
+        "results move with that module alone at the coarsest choice."
+        + " ~ marks the mean of a group."
+        * any(len(each.names) > 1 for each in search.groups),
+        f"In {count(runs, 'run')}: a distance of {search.distance(picks):.1e} from {choices[0]!r}, within "
+        f"{tolerance:g}, for {search.time(picks) / (search.time({}) or 1):.0%} of its time in products.",
+    ]
+    return "\n".join(lines)

@@ -1,0 +1,255 @@
+"""The rows of a report that is measured."""
+
+import inspect
+import io
+from html.parser import HTMLParser
+from itertools import count
+from types import SimpleNamespace
+
+import pytest
+import torch
+from rich.console import Console
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from dotwise.ops.gemm import aten
+from dotwise.tools.run import clock, measuring
+from dotwise.tools.run.ledger import Kind, Ledger
+from dotwise.tools.run.page import page
+from dotwise.tools.run.summary import print_summary, sentences
+from tests.support import DEVICE
+
+
+def printed(report, width=200):
+    print_summary(report, Console(file=(file := io.StringIO()), width=width))
+    return file.getvalue()
+
+
+def test_each_kind_of_call_has_its_flops_its_route_and_its_errors(cpu, reporting):
+    x, weight = torch.randn(2, 64, 64, device=DEVICE).unbind()
+    images = torch.randn(1, 4, 8, 8, device=DEVICE, requires_grad=True)
+    with reporting("fp16x3", check=True) as report:
+        for _ in range(5):
+            x.clone().addmm_(x, weight, alpha=0.3)
+        x.double()[:32] @ weight.double()
+        x @ weight[0]
+        functional.conv2d(images, torch.randn(2, 4, 3, 3, device=DEVICE)).sum().backward()
+        functional.scaled_dot_product_attention(images, images, images).sum().backward()
+        torch.linalg.solve_triangular(x, weight[:, :3], upper=True)
+    rows = report().grouped(lambda kind: (kind.shape, kind.direction, kind.route, kind.why))
+    assert {key: tally.flops for key, tally in rows.items()} == {
+        ("64x64x64", "forward", "fp16x3", next(x for x in rows if x[2] == "fp16x3")[3]): 5 * 2 * 64**3,
+        (
+            "32x64x64",
+            "forward",
+            "PyTorch",
+            "only float32 and complex64 are routed, and this is torch.float64",
+        ): 64**3,
+        ("64x1x64", "forward", "PyTorch", "a product with a vector is bound by memory"): 2 * 64**2,
+        ("1x4x8x8 by 2x4x3x3", "forward", "out of reach", "convolution"): 2 * 72 * 36,
+        ("1x4x8x8 by 2x4x3x3", "backward", "out of reach", "convolution"): 2 * 72 * 36,
+        ("1x4x8x8 by 8 keys", "forward", "out of reach", "fused attention"): 4 * 4 * 8**3,
+        ("1x4x8x8 by 8 keys", "backward", "out of reach", "fused attention"): 10 * 4 * 8**3,
+        ("64x3", "forward", "out of reach", "triangular solve"): 3 * 64**2,
+    }
+    whole = report().whole
+    assert 0 < whole.error < whole.their_error < 64 * 2.0**-24
+    assert "3 of the routed calls, all within the bound" in printed(report())
+
+
+SOLVERS = {
+    "Cholesky factorisation": torch.linalg.cholesky,
+    "LU factorisation": torch.linalg.lu_factor,
+    "inverse": lambda x: (torch.linalg.inv(x), torch.cholesky_inverse(x)),
+    "QR factorisation": torch.linalg.qr,
+    "eigendecomposition": torch.linalg.eigh,
+    "SVD": torch.linalg.svd,
+    "solve": lambda x: (torch.linalg.solve(x, x[0, 0]), torch.cholesky_solve(x, x)),
+}
+
+
+@pytest.mark.parametrize("target", [None, "sm_90"])
+@pytest.mark.parametrize("why", SOLVERS)
+def test_factorisations_show_as_out_of_reach_and_keep_their_results(reporting, why, target):
+    x = torch.eye(4, device=DEVICE).expand(2, 4, 4) + 1
+    with reporting(target=target) as report:
+        found = SOLVERS[why](x)
+    torch.testing.assert_close(found, SOLVERS[why](x), rtol=0, atol=0)
+    assert {(kind.route, kind.why) for kind in report().rows} == {("out of reach", why)}
+
+
+class Block(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.wide = nn.Linear(4, width, bias=False)
+
+    def forward(self, x):
+        return self.wide(x)[:, :4]
+
+
+class Net(nn.Module):
+    def __init__(self, *names):
+        super().__init__()
+        self.blocks = nn.ModuleDict({name: Block(10 + place) for place, name in enumerate(names)})
+
+    def forward(self, x):
+        for block in self.blocks.values():
+            x = checkpoint(block, x, use_reentrant=True)
+        return x
+
+
+@pytest.mark.parametrize("target", [None, "sm_90"])
+def test_a_row_has_its_module_or_its_line_in_both_passes(reporting, target):
+    model, x = (
+        nn.DataParallel(Net("a", "b").to(DEVICE), [0]),
+        torch.randn(3, 4, device=DEVICE, requires_grad=True),
+    )
+    with reporting(target=target) as report:
+        y, line = model(x) @ torch.ones(4, 20, device=DEVICE), inspect.currentframe().f_lineno
+        y.sum().backward()
+
+    def key(kind):
+        return kind.model, kind.module or kind.source, kind.direction, max(map(int, kind.shape.split("x")))
+
+    assert {place: tally.calls for place, tally in report().grouped(key).items()} == {
+        ("Net", "blocks.a.wide", "forward", 10): 1,
+        ("Net", "blocks.a.wide", "backward", 10): 3,
+        ("Net", "blocks.b.wide", "forward", 11): 1,
+        ("Net", "blocks.b.wide", "backward", 11): 3,
+        (None, f"{__file__}:{line}", "forward", 20): 1,
+        (None, f"{__file__}:{line}", "backward", 20): 1,
+    }
+
+
+@pytest.fixture
+def ticking(monkeypatch):
+    """A clock that moves only when it is told to."""
+    state = SimpleNamespace(now=0)
+    monkeypatch.setattr(clock, "time", SimpleNamespace(perf_counter=lambda: state.now))
+    return state
+
+
+def test_the_gain_leaves_out_warming_up_and_the_reports_own_work(levels, reporting, ticking, monkeypatch):
+    if levels.type != "cpu":
+        pytest.skip("the GPU keeps its own time")
+
+    def taking(first, later):
+        def run(call, *_):
+            ticking.now += later if next(calls) else first
+            return call.a
+
+        calls = count()
+        return run
+
+    monkeypatch.setattr(aten.AtenProduct, "run", taking(1000, 1))
+    monkeypatch.setattr(aten.AtenProduct, "theirs", taking(500, 4))
+    monkeypatch.setattr(measuring, "_card", lambda device: "a card")
+    with reporting("fp16x3") as report:
+        for step in range(11):
+            ticking.now += 2 if step > 1 else 300
+            torch.ones(8, 8) @ torch.ones(8, 8)
+    assert sentences(report())[1:] == [
+        "Of the time, 35% was routed, 0% left to PyTorch, 0% out of reach and 65% other work.",
+        f"Measured on a card: dotwise makes it {64 / 31:.2f} times as fast, 31.0 s in place of 64.0 s.",
+    ]
+
+
+def test_a_gpus_times_are_read_once_it_has_got_there_and_never_waited_for_before_the_end(monkeypatch):
+    class Event:
+        reached, numbers = -1, count()
+
+        def __init__(self, enable_timing):
+            self.number = next(Event.numbers)
+
+        def record(self, stream):
+            assert stream == torch.device("cuda:1")
+
+        def query(self):
+            return self.number <= Event.reached
+
+        def synchronize(self):
+            Event.reached = max(Event.reached, self.number)
+
+        def elapsed_time(self, end):
+            assert end.query()
+            return 1000.0 * (end.number - self.number)
+
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: device)
+    timer, told = clock.Clock(), []
+    marks = [timer.mark(torch.device(name)) for name in ("cpu", "cuda:1", "cpu", "cuda:1")]
+    for end in (1, 2, 3):
+        timer.between(marks[min(end - 1, 1)], marks[end], told.append)
+    Event.reached = 1
+    timer.collect()
+    assert told == [1]
+    timer.collect(wait=True)
+    assert told == [1, 2]
+
+
+@pytest.mark.gpu
+@pytest.mark.timed
+@pytest.mark.usefixtures("fast")
+def test_on_a_gpu_the_measured_gain_is_near_the_predicted_one_and_a_graph_is_still_captured(reporting):
+    a, gains = torch.randn(2, 4096, 4096, device=DEVICE), []
+    for target in (None, "sm_90"):
+        with reporting(target=target) as report:
+            for _ in range(20):
+                (a[0] @ a[1]).sin()
+        gains.append(report().gain)
+    assert gains[0] == pytest.approx(gains[1], rel=0.2)
+    with reporting(check=True), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        product = a[0] @ a[1]
+    graph.replay()
+    assert product.isfinite().all()
+
+
+def test_a_check_that_does_not_fit_in_memory_is_left_out(cpu, reporting, lenient, monkeypatch):
+    def full(*_, **__):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(aten.AtenProduct, "judge", full)
+    with (
+        reporting("fp16x3", check=True) as report,
+        pytest.warns(RuntimeWarning, match="no GPU memory to check"),
+    ):
+        assert (torch.ones(2, 2) @ torch.ones(2, 2) == 2).all()
+    assert (report().whole.calls, report().whole.checked) == (1, 0)
+
+
+def test_a_ledger_that_cannot_be_written_says_so_once(tmp_path, capsys):
+    ledger = Ledger(tmp_path / "gone")
+    for _ in range(2):
+        with ledger.changing(Kind(*"abcdefgh")) as tally:
+            tally.calls += 1
+    assert capsys.readouterr().err.count("is left out from here on") == 1
+
+
+def test_like_layers_share_a_line_of_a_long_table_and_a_narrow_one_has_its_reasons_below(reporting):
+    with reporting() as report:
+        nn.Sequential(*(Block(10) for _ in range(31)))(torch.randn(3, 4))
+    wide, narrow = (printed(report(), width).splitlines() for width in (200, 80))
+    assert wide[3].split()[:5] == ["*.wide", "forward", "3x10x4", "31", "100.0%"]
+    assert (wide[3].rstrip().endswith("on the CPU"), narrow[4]) == (
+        True,
+        "3x10x4: the tensors are on the CPU.",
+    )
+    assert wide[-1].startswith("Nothing could be made faster: no product ran on a CUDA or ROCm GPU. --target")
+    assert len(report().as_json()["rows"]) == 31
+
+
+def test_names_stay_text_in_the_table_and_on_the_page(cpu, reporting):
+    name, shown = '<script>[red]"&\x1b[2J\udc80', '<script>[red]"&\\x1b[2J\\udc80'
+    with reporting("fp16x3", check=True) as report:
+        Net(name)(torch.randn(3, 4, requires_grad=True))
+    found = report()
+    found.program = ["</title><img src=x>"]
+    tags, texts, parser = [], [], HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: tags.extend([tag, *dict(attributes)])
+    parser.handle_data = texts.append
+    parser.feed(page(found).encode().decode())
+    assert {"svg", "rect", "circle", "table"} <= set(tags)
+    assert not {"script", "img", "src", "href"} & set(tags)
+    assert texts.count(f"blocks.{shown}.wide") == 3
+    assert f"blocks.{shown}.wide" in printed(found)
