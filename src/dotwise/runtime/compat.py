@@ -202,13 +202,14 @@ def add_hooks(module: torch.nn.Module, before: Callable, after: Callable) -> Cal
 def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
     """The user's own model, inside what DDP and torch.compile put around it."""
     parallel = torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel
-    inner = module._modules.get("module" if isinstance(module, parallel) else "_orig_mod")
+    inner = dict(module.named_children()).get("module" if isinstance(module, parallel) else "_orig_mod")
     return module if inner is None else unwrapped(inner)
 
 
-def tensors_of(module: torch.nn.Module) -> tuple[dict, dict]:
-    """The tables of its own parameters and buffers."""
-    return module._parameters, module._buffers
+def tensors_of(module: torch.nn.Module) -> Iterator[tuple[str, Tensor | None, bool]]:
+    """Its own parameters and buffers by name, and whether `state_dict` leaves each out."""
+    for name, x in (module._parameters | module._buffers).items():
+        yield name, x, name in module._non_persistent_buffers_set
 
 
 def pre_hooks(module: torch.nn.Module) -> Iterator[Callable]:

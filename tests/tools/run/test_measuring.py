@@ -2,6 +2,7 @@
 
 import inspect
 import io
+from functools import partial
 from html.parser import HTMLParser
 from itertools import count
 from types import SimpleNamespace
@@ -205,17 +206,30 @@ def test_on_a_gpu_the_measured_gain_is_near_the_predicted_one_and_a_graph_is_sti
     assert product.isfinite().all()
 
 
-def test_a_check_that_does_not_fit_in_memory_is_left_out(cpu, reporting, lenient, monkeypatch):
+@pytest.mark.parametrize("target", [None, "sm_90"])
+@pytest.mark.parametrize("failing", ["ops.gemm.aten.AtenProduct.judge", "tools.run.places.Places.find"])
+def test_a_failure_of_the_reports_own_is_said_once_and_does_not_end_the_program(
+    cpu, reporting, lenient, monkeypatch, capsys, failing, target
+):
     def full(*_, **__):
-        raise torch.OutOfMemoryError
+        raise torch.OutOfMemoryError("no room")
 
-    monkeypatch.setattr(aten.AtenProduct, "judge", full)
-    with (
-        reporting("fp16x3", check=True) as report,
-        pytest.warns(RuntimeWarning, match="no GPU memory to check"),
-    ):
-        assert (torch.ones(2, 2) @ torch.ones(2, 2) == 2).all()
-    assert (report().whole.calls, report().whole.checked) == (1, 0)
+    monkeypatch.setattr(f"dotwise.{failing}", full)
+    monkeypatch.setattr("dotwise.tools.run.aside._said", set())
+    with reporting("fp16x3", check=True, target=target):
+        assert (torch.ones(2, 2) @ torch.ones(2, 2) @ torch.ones(2, 2) == 4).all()
+    said = "dotwise: the report is incomplete for some calls: OutOfMemoryError('no room')\n"
+    assert capsys.readouterr().err == said
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script")
+@pytest.mark.parametrize("change", [torch.jit.script, partial(torch.compile, backend="aot_eager")])
+def test_a_scripted_or_compiled_model_is_named_as_a_whole(reporting, change):
+    model = change(nn.Sequential(nn.Linear(4, 5), nn.Linear(5, 6)))
+    with reporting() as report:
+        model(torch.ones(3, 4)).sum().backward()
+    assert {kind.direction for kind in report().rows} == {"forward", "backward"}
+    assert len({(kind.model, kind.module) for kind in report().rows}) == 1
 
 
 def test_a_ledger_that_cannot_be_written_says_so_once(tmp_path, capsys):

@@ -126,6 +126,21 @@ def test_weights_buffers_gradients_and_random_state_stay_as_they_were(fails):
     pending.backward()
 
 
+def test_a_cache_that_grows_stays_whole_and_a_lazy_model_is_refused():
+    class Cached(nn.Linear):
+        length = 0
+
+        def forward(self, x):
+            if len(x) > self.length:
+                self.length, self.table = len(x), torch.ones_like(x)
+            return super().forward(x * self.table)
+
+    (model := Cached(4, 4)).register_buffer("table", torch.ones(0, 4), persistent=False)
+    assert tune(model, lambda: model(torch.ones(3, 4)), tolerance=1) == {"": "fp16x1"}
+    with pytest.raises(ValueError, match="call it once before tuning"):
+        tune(nn.LazyLinear(4), print, tolerance=1)
+
+
 def test_tolerance_0_gives_the_finest_choice_even_where_the_others_are_exact():
     model, _ = network()
     assert set(tune(model, lambda: model[1](torch.zeros(2, 16)), tolerance=0).values()) == {"fp16x3"}

@@ -1,30 +1,14 @@
 """Hold a routed call against float64, beside PyTorch's kernel."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
-
-import torch
+from typing import Any
 
 from dotwise.ops.base import Call, Route
-from dotwise.override.hooks import on_our_own
-from dotwise.runtime import fallback
 from dotwise.tools.run.ledger import Sample
-
-_Result = TypeVar("_Result")
 
 
 def is_sampled(number: int) -> bool:
     """The first call of each row, and ever more rarely later ones, whose data may have changed."""
     return number.bit_count() == 1
-
-
-def if_it_fits(function: Callable[..., _Result], *arguments: Any) -> _Result | None:
-    """For the report's own work, which must not end a program that has the GPU full."""
-    try:
-        return on_our_own(function, *arguments)
-    except torch.OutOfMemoryError:
-        fallback.warn_once("has no GPU memory to check or to time some calls, and leaves them out")
-        return None
 
 
 class Check:

@@ -11,10 +11,11 @@ import torch
 from dotwise.ops.base import Call, Counted, Route, follow
 from dotwise.override import switch
 from dotwise.override.hooks import Original, on_our_own
-from dotwise.tools.run.checks import Check, if_it_fits, is_sampled
+from dotwise.tools.run.aside import aside
+from dotwise.tools.run.checks import Check, is_sampled
 from dotwise.tools.run.clock import Clock, Mark, Mean, is_capturing
 from dotwise.tools.run.ledger import OUT_OF_REACH, PYTORCH, Kind, Ledger, Tally
-from dotwise.tools.run.places import Places
+from dotwise.tools.run.places import NOWHERE, Places
 
 
 class _Times(NamedTuple):
@@ -36,8 +37,8 @@ class _Visit:
     """One call. What the report itself does lies outside its marks."""
 
     def __init__(self, clock: Clock | None, theirs: Original, places: Places) -> None:
-        self.clock, self.device = clock, theirs.tensors[0].device
-        self.entered, self.place = self.mark(), places.find()
+        self.clock, self.operands, self.device = clock, theirs.tensors, theirs.tensors[0].device
+        self.entered, self.place = self.mark(), aside(places.find) or NOWHERE
         self.spans: list[tuple[str, Mark | None, Mark | None]] = []
 
     def mark(self) -> Mark | None:
@@ -70,22 +71,22 @@ class Measurer:
 
     def end(self) -> None:
         with self._lock:
-            self._clock.collect(wait=True)
+            aside(self._clock.collect, True)
 
     def left(self, call: Call, reason: str, theirs: Original) -> Any:
         if call.delegates:
             return theirs()
         visit = self._visit(theirs)
         result = self._run(visit, theirs)
-        self._count(visit, visit.kind(call.label, PYTORCH, reason), call.flops, theirs, result)
+        aside(lambda: self._count(visit, visit.kind(call.label, PYTORCH, reason), call.flops, result))
         return result
 
     def counted(self, count: Callable[[Any], Counted], theirs: Original) -> Any:
         visit = self._visit(theirs)
         result = self._run(visit, theirs)
-        call = on_our_own(count, result)
-        kind = visit.kind(call.label, OUT_OF_REACH if call.out_of_reach else PYTORCH, call.why)
-        self._count(visit, kind, call.flops, theirs, result)
+        if call := aside(count, result):
+            kind = visit.kind(call.label, OUT_OF_REACH if call.out_of_reach else PYTORCH, call.why)
+            aside(self._count, visit, kind, call.flops, result)
         return result
 
     def routed(self, call: Call, route: Route, theirs: Original) -> Any:
@@ -94,18 +95,18 @@ class Measurer:
         visit, check = self._visit(theirs), None
         number = self._ledger.calls(visit.kind(call.label, route.scheme.name, route.reason)) + 1
         if is_sampled(number) and not is_capturing():
-            check = if_it_fits(Check, call) if self._check else None
+            check = aside(Check, call) if self._check else None
             if route.engine == "triton" and visit.clock:
-                route = if_it_fits(_race, visit, call, route, number == 1) or route
+                route = aside(_race, visit, call, route, number == 1) or route
         route, result = self._run(visit, partial(on_our_own, follow, route, call.run))
         if route.scheme is None:
             return self.left(call, route.reason, theirs)
         kind = visit.kind(call.label, route.scheme.name, route.reason)
-        if check and (sample := if_it_fits(check.sample, route, result)):
+        if check and (sample := aside(check.sample, route, result)):
             with self._ledger.changing(kind) as tally:
                 tally.add_sample(sample)
         result = on_our_own(call.finish, result)
-        self._count(visit, kind, call.flops, theirs, result)
+        aside(self._count, visit, kind, call.flops, result)
         return result
 
     def _visit(self, theirs: Original) -> _Visit:
@@ -118,8 +119,8 @@ class Measurer:
         finally:
             self._thread.inside = before
 
-    def _count(self, visit: _Visit, kind: Kind, flops: float, theirs: Original, result: Any) -> None:
-        self._places.note(theirs.tensors, result, visit.place)
+    def _count(self, visit: _Visit, kind: Kind, flops: float, result: Any) -> None:
+        self._places.note(visit.operands, result, visit.place)
         with self._lock:
             self._update(kind, Tally(1, flops))
             if visit.clock:

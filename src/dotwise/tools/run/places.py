@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections import OrderedDict
 from collections.abc import Iterable
 from types import FrameType
 from typing import Any, Literal, NamedTuple
@@ -26,23 +27,35 @@ class Place(NamedTuple):
     source: str | None
 
 
+NOWHERE = Place("forward", None, None, None)
+_FUNCTIONS_KEPT = 2**14
+
+
 class Places:
     def __init__(self) -> None:
         self._tags, self._names = Tags[Place](), WeakIdKeyDictionary()
+        self._in_functions = OrderedDict[int, Place]()
+        """By their nodes' numbers. A result inside an `autograd.Function`, or compiled code, gets none."""
 
     def find(self) -> Place:
         """A backward call has the place of its forward call."""
         node, (modules, source) = compat.running_node(), _look_up_the_stack()
         self._tags.settle()
-        if node is not None and not modules and (known := self._tags.of(node)):
-            return known._replace(direction="backward")
+        if node is not None and not modules:
+            known = self._tags.of(node) or self._in_functions.get(compat.number_of(node))
+            if known:
+                return known._replace(direction="backward")
         model, module = self._name(modules[0], modules[-1]) if modules else (None, None)
         if node is None:
             return Place("forward", model, module, source)
         return Place("backward", model, module, source or node.name())
 
     def note(self, operands: Iterable[Tensor], result: Any, place: Place) -> None:
-        if torch.is_grad_enabled() and any(x.requires_grad for x in operands):
+        if not torch.is_grad_enabled() and place.direction == "forward":
+            self._in_functions.setdefault(compat.next_node_number() - 1, place)
+            if len(self._in_functions) > _FUNCTIONS_KEPT:
+                self._in_functions.popitem(last=False)
+        elif torch.is_grad_enabled() and any(x.requires_grad for x in operands):
             self._tags.note(result, place)
 
     def _name(self, inner: nn.Module, outer: nn.Module) -> tuple[str, str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -15,9 +16,10 @@ from dotwise.override import hooks, switch
 from dotwise.override.hooks import Original, on_our_own
 from dotwise.runtime import compat, cost, regions
 from dotwise.runtime.tags import Tags
-from dotwise.tools.run.checks import Check, if_it_fits, is_sampled
+from dotwise.tools.run.aside import aside
+from dotwise.tools.run.checks import Check, is_sampled
 from dotwise.tools.run.ledger import OUT_OF_REACH, PYTORCH, Kind, Ledger, Sample, Tally
-from dotwise.tools.run.places import Place, Places
+from dotwise.tools.run.places import NOWHERE, Place, Places
 from dotwise.tools.run.timeline import WAITS, Timeline, traffic_time
 
 
@@ -44,10 +46,12 @@ class Predictor(compat.DispatchMode):
             for key in ("AutogradCPU", "AutogradCUDA", "AutogradMeta"):
                 self._library.impl(name, partial(self._whole, getattr(torch.ops.aten, name).default), key)
         switch.watch(self._checker)
+        self._thread = get_ident()
         self.__enter__()
 
     def end(self) -> None:
-        self.__exit__(None, None, None)
+        if get_ident() == self._thread:
+            self.__exit__(None, None, None)
         switch.watch(None)
         compat.unregister(self._library)
         self._settle()
@@ -78,44 +82,45 @@ class Predictor(compat.DispatchMode):
         if self._fusing or (node is not None and self._fused.of(node)) or get_worker_info():
             return function(*arguments, **options)
 
-        if dense and (taken := find_taken(name)):
-            return self._take(
-                taken[1].parse(*arguments, **options), partial(function, *arguments, **options), operands
-            )
+        if self._checker and (taken := dense and find_taken(name)):
+            aside(self._checker.expect, self._places, taken[1].parse(*arguments, **options))
         result = function(*arguments, **options)
-        seconds = traffic_time(function, operands, result, self._gpu)
-        if dense and (count := find_counted(name)):
-            self._count(count(result, *arguments), place := self._places.find(), seconds)
-            self._places.note(operands, result, place)
-        else:
-            self._pass(name, seconds)
+        aside(self._account, function, arguments, options, operands, result, dense)
         return result
 
-    def _take(self, call: Call, run: Callable[[], Any], operands: list[Tensor]) -> Any:
-        place, region = self._places.find(), regions.in_force()
+    def _account(
+        self, function: Any, arguments: tuple, options: Any, operands: list[Tensor], result: Any, dense: bool
+    ) -> None:
+        name = compat.aten_name(function)
+        taken, count = (find_taken(name), find_counted(name)) if dense else (None, None)
+        if taken:
+            self._take(taken[1].parse(*arguments, **options), place := self._places.find())
+        elif count:
+            traffic = traffic_time(function, operands, result, self._gpu)
+            self._count(count(result, *arguments), place := self._places.find(), traffic)
+        else:
+            return self._pass(name, traffic_time(function, operands, result, self._gpu))
+        self._places.note(operands, result, place)
+
+    def _take(self, call: Call, place: Place) -> None:
+        region = regions.in_force()
         precision = region.precision if region else hooks.state.precision
         off = None if region or hooks.state.on else "the drop-in is off"
-        if self._checker:
-            self._checker.at(call.label, place)
-        result = run()
         found = call.forecast(precision, self._gpu, call.obstacle() or off)
-        kind = Kind(
-            call.label, found.scheme.name if found.scheme else PYTORCH, found.reason, *place, self._target
-        )
+        route = found.scheme.name if found.scheme else PYTORCH
+        kind = Kind(call.label, route, found.reason, *place, self._target)
         self._add(kind, call.flops, found.host, found.ours, found.theirs)
         if self._checker and self._checker.sample:
             with self._ledger.changing(kind) as tally:
                 tally.add_sample(self._checker.sample)
-        self._places.note(operands, result, place)
-        return result
 
     def _whole(self, function: Any, *arguments: Any, **options: Any) -> Any:
         """A composite operator, of which a GPU may make one kernel where this device makes many."""
         name, run = compat.aten_name(function), partial(compat.decompose, function, *arguments, **options)
         fuse = next((each.fused[name] for each in OPERATORS if name in each.fused), None)
-        if self._fusing or fuse is None or (counts := fuse(*arguments, **options)) is None:
+        if self._fusing or fuse is None or (counts := aside(partial(fuse, *arguments, **options))) is None:
             return run()
-        place, first, self._fusing = self._places.find(), compat.next_node_number(), True
+        place, first, self._fusing = aside(self._places.find) or NOWHERE, compat.next_node_number(), True
         try:
             result = run()
         finally:
@@ -172,8 +177,9 @@ class _Checker:
         self.sample: Sample | None = None
         self._calls, self._due = dict[tuple[str, Place], int](), False
 
-    def at(self, label: str, place: Place) -> None:
-        number = self._calls[label, place] = self._calls.get((label, place), 0) + 1
+    def expect(self, places: Places, call: Call) -> None:
+        row = call.label, places.find()
+        number = self._calls[row] = self._calls.get(row, 0) + 1
         self.sample, self._due = None, is_sampled(number)
 
     def left(self, call: Call, reason: str, theirs: Original) -> Any:
@@ -183,9 +189,9 @@ class _Checker:
         return theirs()
 
     def routed(self, call: Call, route: Route, theirs: Original) -> Any:
-        check, self._due = if_it_fits(Check, call) if self._due and route.scheme else None, False
+        check, self._due = aside(Check, call) if self._due and route.scheme else None, False
         route, result = on_our_own(follow, route, call.run)
         if result is None:
             return theirs()
-        self.sample = if_it_fits(check.sample, route, result) if check else None
+        self.sample = aside(check.sample, route, result) if check else None
         return on_our_own(call.finish, result)

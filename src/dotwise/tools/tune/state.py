@@ -16,9 +16,11 @@ class Saved:
 
     def __init__(self, model: nn.Module) -> None:
         self._modes = [(each, each.training) for each in model.modules()]
-        self._tables = [(table, dict(table)) for each in model.modules() for table in compat.tensors_of(each)]
+        self._bound = [(each, *entry) for each in model.modules() for entry in compat.tensors_of(each)]
         self._grads = [(x, x.grad) for x in model.parameters()]
         tensors = [*model.parameters(), *model.buffers()]
+        if any(map(nn.parameter.is_lazy, tensors)):
+            raise ValueError("the model has lazy modules with no weights yet; call it once before tuning")
         # The copies lie on the CPU, since a large model leaves no room for them on its GPU.
         self._values = [(x, _plain(x).to("cpu", copy=True)) for x in tensors]
         self._random = random.getstate(), numpy.random.get_state(), torch.get_rng_state()
@@ -40,8 +42,11 @@ class Saved:
     def _restore(self) -> None:
         for module, training in self._modes:
             module.training = training
-        for table, before in self._tables:
-            table.update(before)
+        for module, name, x, is_cache in self._bound:
+            # A cache that has grown goes with attributes that say so, and those are not ours to put back.
+            grown = is_cache and getattr(getattr(module, name), "shape", None) != getattr(x, "shape", None)
+            if getattr(module, name) is not x and not grown:
+                setattr(module, name, x)
         for x, value in self._values:
             if _plain(x).shape != value.shape:
                 x.data = value.to(x.device, copy=True)

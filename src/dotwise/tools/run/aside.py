@@ -1,0 +1,25 @@
+"""The report's own work, which must never end the program."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from dotwise.override.hooks import on_our_own
+from dotwise.runtime import fallback
+
+_Result = TypeVar("_Result")
+_said: set[type] = set()
+
+
+def aside(function: Callable[..., _Result], *arguments: Any) -> _Result | None:
+    """None if it fails, as when a check finds the GPU full. Each kind of cause is said once."""
+    try:
+        return on_our_own(function, *arguments)
+    except Exception as error:
+        if fallback.is_strict():
+            raise
+        if type(error) not in _said:
+            _said.add(type(error))
+            # Not a warning, which the program may have made an error.
+            print(f"dotwise: the report is incomplete for some calls: {error!r}", file=sys.stderr)
+        return None
