@@ -365,6 +365,15 @@ def test_it_holds_through_what_a_compiled_model_may_contain(ran, middle, way):
     assert ran(counted=True) == {11: ["tf32"] * times, 12: ["tf32"] * times, 13: ["bf16x3"] * times}
 
 
+@pytest.mark.parametrize("change", [lambda model: model, partial(torch.compile, backend="aot_eager")])
+def test_it_holds_over_a_block_that_is_enabled_inside(ran, change):
+    torch.compiler.reset()
+    model = Wide(10, Wide(11, multiply=dotwise.enabled("bf16x3")(lambda a, b: a @ b)))
+    with dotwise.assign(model, {"first": "tf32"}):
+        change(model)(batch())
+    assert ran() == {11: "tf32"}
+
+
 def test_inductor_gives_the_bits_of_an_uncompiled_model():
     torch.compiler.reset()
     model = nn.Sequential(nn.Linear(8, 8, bias=False), nn.Linear(8, 8, bias=False)).to(DEVICE)

@@ -13,7 +13,8 @@ from dotwise.override import switch
 from dotwise.override.tracing import AssignedRewriting, Rewriting
 from dotwise.runtime import compat, regions
 
-_endings: list[Callable[[], object]] = []
+_open: list[tuple[bool, Callable[[], object]]] = []
+"""For each mark that has been entered, whether it records a module's precision, and what ends it."""
 
 
 def enter(precision: str | None, assigned: bool = False) -> None:
@@ -26,22 +27,28 @@ def leave() -> None:
 
 
 def _enter_in_graph(precision: str | None, assigned: bool) -> None:
+    end: Callable[[], object] = bool
     if compat.recording_graph():
-        mode = (AssignedRewriting if assigned else Rewriting)(precision)
-        mode.__enter__()
-        _endings.append(mode.end)
+        # A module's precision holds over the drop-in's state.
+        if assigned or not any(each for each, _ in _open):
+            mode = (AssignedRewriting if assigned else Rewriting)(precision)
+            mode.__enter__()
+            end = mode.end
     elif compat.computing_shapes():
-        _endings.append(bool)
+        # The front end may give up on a frame between two marks.
+        return
     elif assigned and precision:
         regions.enter(region := regions.Region(precision), compat.running_the_graph(sys._getframe(1)))
-        _endings.append(partial(regions.leave, region, ()))
+        end = partial(regions.leave, region, ())
     else:
         switch.push(scopes := [switch.Scope(True, precision)])
-        _endings.append(partial(switch.pop, scopes))
+        end = partial(switch.pop, scopes)
+    _open.append((assigned and compat.recording_graph(), end))
 
 
 def _leave_in_graph() -> None:
-    _endings.pop()()
+    if compat.recording_graph() or not compat.computing_shapes():
+        _open.pop()[1]()
 
 
 @compat.read_while_tracing

@@ -39,8 +39,9 @@ class Rewriting(compat.DispatchMode):
         if not all(isinstance(x, compat.TRACED) for x in tensors):
             # A subclass such as DTensor makes calls on its plain parts, which come here in their turn.
             return NotImplemented
-        # A level on the CPU is written too, or a scheme further out would take the call.
-        result = None if reason not in (None, ON_CPU) or call.obstacle() else call.trace(precision)
+        # A module's level is written on the CPU too, or a scheme further out would take the call.
+        left = reason and not (self.assigned and reason == ON_CPU)
+        result = None if left or call.obstacle() else call.trace(precision)
         return function(*arguments, **options) if result is None else result
 
 

@@ -11,8 +11,7 @@ from dotwise.tools.run.summary import WORDS, cells, lines_of, sentences
 from dotwise.tools.text import plain
 
 MOST_BARS, MOST_ROWS = 40, 2000
-OTHER = "other work"
-COLOURS = {ROUTED: "#0072b2", PYTORCH: "#e69f00", OUT_OF_REACH: "#cc79a7", OTHER: "#999999"}
+COLOURS = {ROUTED: "#0072b2", PYTORCH: "#e69f00", OUT_OF_REACH: "#cc79a7"}
 
 # The chart, in pixels: names end at the bars' left edge, and errors have a decade to a step.
 _ROW, _TOP, _LONGEST_NAME = 22, 44, 44
@@ -56,8 +55,6 @@ def _chart(report: Report) -> Iterator[str]:
         (each, whole, {x: parts[each, x] for x in COLOURS if (each, x) in parts})
         for each, whole in list(modules.items())[:MOST_BARS]
     ]
-    other = Tally(seconds=report.whole.other_seconds)
-    bars.append((OTHER, other, {OTHER: other}))
     scale = _BAR_WIDTH / (max(whole.seconds for _, whole, _ in bars) or 1)
     bottom = _TOP + _ROW * len(bars)
 
