@@ -14,12 +14,17 @@ from examples.distributed import WAYS, gradients, shared_gradients
 from tests.support import LOST, whole
 
 
-def check_the_drop_in(mesh):
+def exact_step():
+    """A model, its input, and the gradients of one process."""
     model = nn.Sequential(nn.Linear(4, 4, bias=False), nn.ReLU(), nn.Linear(4, 2, bias=False))
     for weight in model.parameters():
         weight.data = whole(*weight.shape).detach().clamp(-1, 1)
     x = whole(4, 4).detach()
-    alone = gradients(deepcopy(model), x)
+    return model, x, gradients(deepcopy(model), x)
+
+
+def check_the_drop_in(mesh):
+    model, x, alone = exact_step()
     for weight in model.parameters():
         weight.data *= LOST
     assert not torch.equal(gradients(deepcopy(model), x)[0], alone[0])
@@ -29,11 +34,7 @@ def check_the_drop_in(mesh):
 
 
 def check_an_assignment(mesh):
-    model = nn.Sequential(nn.Linear(4, 4, bias=False), nn.ReLU(), nn.Linear(4, 2, bias=False))
-    for weight in model.parameters():
-        weight.data = whole(*weight.shape).detach().clamp(-1, 1)
-    x = whole(4, 4).detach()
-    alone = gradients(deepcopy(model), x)
+    model, x, alone = exact_step()
     model[2].weight.data *= LOST
     assert not torch.equal(gradients(deepcopy(model), x)[0], alone[0])
     with dotwise.assign(model, {"2": "tf32"}):

@@ -65,6 +65,11 @@ TRACED = (FakeTensor, FunctionalTensor)
 """The subclasses that stand for tensors while a graph is traced."""
 
 
+def wraps_tensors(kind: type[Tensor]) -> bool:
+    """Whether that subclass carries out operators itself, as DTensor does, and is not one of `TRACED`."""
+    return kind not in TRACED and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
 def has_memory(x: Tensor) -> bool:
     """False for a tensor that looks plain but wraps another, and for autograd's zeros, which lie nowhere."""
     return torch._C._has_storage(x) and x.data_ptr() != 0

@@ -63,9 +63,7 @@ class Predictor(compat.DispatchMode):
         operands = [x for x in compat.leaves((arguments, options)) if isinstance(x, Tensor)]
         if not hasattr(function, "decompose"):
             return function(*arguments, **options)
-        if any(
-            each.__torch_dispatch__ is not Tensor.__torch_dispatch__ for each in {*types} - {*compat.TRACED}
-        ):
+        if any(map(compat.wraps_tensors, types)):
             # A subclass such as DTensor makes calls on its plain parts, which come here in their turn.
             return NotImplemented
         name = compat.aten_name(function)
