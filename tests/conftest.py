@@ -1,3 +1,4 @@
+import gc
 import os
 import random
 from collections import defaultdict
@@ -36,6 +37,8 @@ if toolchain.interpreting():
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+    # For the programs that tests start, whose idle threads would spin on the other workers' cores.
+    os.environ["OMP_NUM_THREADS"] = "1"
 
 # No shrinking: under the interpreter, or with a compile for each layout, it takes many minutes.
 settings.register_profile(
@@ -66,6 +69,11 @@ def pytest_collection_modifyitems(items):
         random.Random(0).shuffle(items)
         # Drawn layouts take longest, so they go first. `tl_dot`'s are short, and spill, so they go last.
         items.sort(key=lambda item: (not is_hypothesis_test(item.function), "test_matrix.py" in item.nodeid))
+
+
+def pytest_collection_finish():
+    """Or every full collection would go through all that has been imported."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -36,9 +36,7 @@ def ran(monkeypatch):
         return result
 
     monkeypatch.setattr(reference, "multiply", record)
-    yield since
-    gc.collect()
-    switch.claim([])
+    return since
 
 
 class Wide(nn.Module):
@@ -285,6 +283,10 @@ def test_a_copy_and_a_saved_model_keep_it(ran, monkeypatch):
     monkeypatch.setattr(assignment, "PICKLE_VERSION", 0)
     with pytest.raises(RuntimeError, match="in format 1; upgrade dotwise"):
         torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    del copy, each
+    gc.collect()
+    dotwise.disable()
+    assert switch._libraries == {}
 
 
 def test_an_encoders_fast_path_does_not_pass_its_layers_by(ran):
