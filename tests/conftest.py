@@ -1,4 +1,3 @@
-import gc
 import os
 import random
 from collections import defaultdict
@@ -69,11 +68,6 @@ def pytest_collection_modifyitems(items):
         random.Random(0).shuffle(items)
         # Drawn layouts take longest, so they go first. `tl_dot`'s are short, and spill, so they go last.
         items.sort(key=lambda item: (not is_hypothesis_test(item.function), "test_matrix.py" in item.nodeid))
-
-
-def pytest_collection_finish():
-    """Or every full collection would go through all that has been imported."""
-    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
