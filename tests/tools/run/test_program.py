@@ -36,9 +36,9 @@ PROGRAMS = {
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_script_runs_as_under_python_with_a_report_and_without(python, name):
     arguments = ("job.py", "--report", "-m", "--", "a b", "--help")
-    status, output, errors = python("-O", *arguments, source=PROGRAMS[name])
-    assert python("-O", *RUN, *arguments) == (status, output, errors)
-    assert python("-O", *RUN, "--check", *arguments) == (status, output, errors + NOTHING)
+    status, output, errors = python("-b", *arguments, source=PROGRAMS[name])
+    assert python("-b", *RUN, *arguments) == (status, output, errors)
+    assert python("-b", *RUN, "--check", *arguments) == (status, output, errors + NOTHING)
 
 
 def test_so_do_a_module_and_a_compiled_file(python, tmp_path):
