@@ -13,6 +13,7 @@ from dotwise.ops.base import Call, Counted, Operator, Route, Taken, follow
 from dotwise.ops.registry import OPERATORS
 from dotwise.runtime import compat, fallback, regions
 from dotwise.runtime.bypass import past_the_drop_in, this_thread
+from dotwise.runtime.settings import must_be_highest
 
 Kernel = Callable[..., Any]
 _Result = TypeVar("_Result")
@@ -86,8 +87,7 @@ def precision_for(
         return precision, None
     if device_type == "cpu":
         return precision, ON_CPU
-    # PyTorch needs float32's accuracy wherever it switches TF32 off, whatever the program has allowed.
-    if compat.tf32_is_suspended():
+    if must_be_highest(precision):
         return "highest", None
     if (
         not compat.SEES_TF32_SUSPENDED

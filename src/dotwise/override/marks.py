@@ -13,8 +13,8 @@ from dotwise.override import switch
 from dotwise.override.tracing import AssignedRewriting, Rewriting
 from dotwise.runtime import compat, regions
 
-_open: list[tuple[bool, Callable[[], object]]] = []
-"""For each mark that has been entered, whether it records a module's precision, and what ends it."""
+_endings: list[Callable[[], object]] = []
+"""One for each mark that has been entered."""
 
 
 def enter(precision: str | None, assigned: bool = False) -> None:
@@ -30,7 +30,7 @@ def _enter_in_graph(precision: str | None, assigned: bool) -> None:
     end: Callable[[], object] = bool
     if compat.recording_graph():
         # A module's precision holds over the drop-in's state.
-        if assigned or not any(each for each, _ in _open):
+        if assigned or not any(isinstance(x, AssignedRewriting) for x in compat.dispatch_modes()):
             mode = (AssignedRewriting if assigned else Rewriting)(precision)
             mode.__enter__()
             end = mode.end
@@ -43,12 +43,12 @@ def _enter_in_graph(precision: str | None, assigned: bool) -> None:
     else:
         switch.push(scopes := [switch.Scope(True, precision)])
         end = partial(switch.pop, scopes)
-    _open.append((assigned and compat.recording_graph(), end))
+    _endings.append(end)
 
 
 def _leave_in_graph() -> None:
     if compat.recording_graph() or not compat.computing_shapes():
-        _open.pop()[1]()
+        _endings.pop()()
 
 
 @compat.read_while_tracing

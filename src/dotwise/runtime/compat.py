@@ -92,6 +92,7 @@ def reshaped(x: Tensor, shape: tuple[int, ...]) -> Tensor:
 # The dispatcher and autograd.
 
 DispatchMode = _python_dispatch.TorchDispatchMode
+dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 jit_is_tracing = torch._C._get_tracing_state
 transforms_are_active = torch._C._are_functorch_transforms_active
@@ -159,7 +160,7 @@ def primals(*duals: Tensor) -> Iterator[list[Tensor]]:
 def count_flops_by(operator: Any, formula: Callable[..., int]) -> None:
     """Tell each `FlopCounterMode` that is active. It has copied PyTorch's formulas when it was made."""
     if counters := sys.modules.get("torch.utils.flop_counter"):
-        for mode in _python_dispatch._get_current_dispatch_mode_stack():
+        for mode in dispatch_modes():
             if isinstance(counter := getattr(mode, "counter", mode), counters.FlopCounterMode):
                 counter.flop_registry.setdefault(operator.overloadpacket, formula)
 

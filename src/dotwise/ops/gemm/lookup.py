@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 
 from dotwise.hardware import Gpu, toolchain
-from dotwise.numerics.schemes import SCHEMES, Scheme, level_of, lookup
+from dotwise.numerics.schemes import Scheme, level_of, lookup
 from dotwise.ops.gemm import arguments, cost
 from dotwise.ops.gemm.complex import real_problem
 from dotwise.ops.gemm.problem import Strided, describe
 from dotwise.ops.gemm.route import Route, route_level, route_mirrored, route_scheme
-from dotwise.runtime import compat, regions
+from dotwise.runtime import regions
 from dotwise.runtime.cost import DROP_IN
 from dotwise.runtime.fallback import cache_routes
 from dotwise.runtime.machine import Machine, find_machine, imitation_for
-from dotwise.runtime.settings import setting_in_force
+from dotwise.runtime.settings import must_be_highest, setting_in_force
 
 ROUTED = (torch.float32, torch.complex64)
 PLAIN = (Tensor, torch.nn.Parameter)
@@ -120,7 +120,7 @@ def find_hooked_route(a: tuple, b: tuple, precision: str | None) -> Route:
 def find_route_on(a: Tensor, b: Tensor, precision: str | None, card: Gpu) -> Route:
     """The one that the drop-in would take, were the tensors on that card. It is not to be run."""
     x, y = ((each.shape, each.dtype, torch.device("cuda"), torch.strided, each.stride()) for each in (a, b))
-    if precision not in SCHEMES and compat.tf32_is_suspended():
+    if must_be_highest(precision):
         precision = "highest"
     return _find(*Request(x, y, precision, setting_in_force("cuda", precision), None, True, card=card))
 

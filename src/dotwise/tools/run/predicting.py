@@ -123,11 +123,11 @@ class Predictor(compat.DispatchMode):
             result = run()
         finally:
             self._fusing = False
-        self._count(counts[0], place)
+        aside(self._count, counts[0], place)
         self._fused.spread(result, range(first, compat.next_node_number()), True)
         if result.grad_fn is not None:
             result.grad_fn.register_prehook(
-                lambda _: self._count(counts[1], place._replace(direction="backward"))
+                lambda _: aside(self._count, counts[1], place._replace(direction="backward"))
             )
         return result
 

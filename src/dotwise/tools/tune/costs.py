@@ -11,9 +11,9 @@ from dotwise.numerics.schemes import IEEE, SCHEMES
 from dotwise.ops.base import Call, Counted, Route
 from dotwise.override.assignment import regions_of
 from dotwise.override.hooks import Original, on_our_own, run_by
-from dotwise.runtime import compat, regions
+from dotwise.runtime import regions
 from dotwise.runtime.cost import rate_of
-from dotwise.runtime.settings import torch_setting
+from dotwise.runtime.settings import must_be_highest, torch_setting
 
 STAND_IN = "sm_90"
 """Its rates rank the schemes on a device that has none in the table."""
@@ -50,7 +50,7 @@ class Costs:
 
 
 def _seconds(call: Call, precision: str, device_type: str) -> float:
-    if precision not in SCHEMES and compat.tf32_is_suspended():
+    if must_be_highest(precision):
         precision = "highest"
     route = call.route(precision)
     if device_type == "cuda" and route.machine.gpu and route.machine.gpu.target.rates:
