@@ -76,6 +76,8 @@ class Scheme:
 
     None leaves it there for all of K.
     """
+    lifted: bool = True
+    """If not, every product has the same scale, and one sum can take them all."""
 
     @property
     def pieces(self) -> int:
@@ -86,14 +88,21 @@ class Scheme:
         return 1 + len(self.corrections)
 
     @property
+    def order(self) -> tuple[tuple[int, int], ...]:
+        """Every product, for a sum that takes them all: the corrections first, while it is small."""
+        return (*self.corrections, (0, 0))
+
+    @property
     def lift(self) -> float:
         """The factor on the later pieces that keeps them clear of a narrow format's subnormals."""
-        return 2.0**self.format.bits if self.format.narrow else 1.0
+        return 2.0**self.format.bits if self.format.narrow and self.lifted else 1.0
 
     @property
     def faint(self) -> float:
         """A scaled value under this is faint: its pieces, or their products, may underflow."""
-        return 2.0 ** (self.format.min_exponent + 1) if self.format.narrow else 2.0**-40
+        if not self.format.narrow:
+            return 2.0**-40
+        return 2.0 ** (self.format.min_exponent + 1 + (0 if self.lifted else self.format.bits))
 
     @property
     def loss(self) -> float:

@@ -25,7 +25,14 @@ from dotwise.runtime.fallback import building
 INTERPRETED = not isinstance(tl_dot, triton.JITFunction)
 """Whether the kernels were made for Triton's interpreter."""
 
-TYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.int32: "i32"}
+TYPES = {
+    torch.float32: "fp32",
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+    torch.int32: "i32",
+    torch.int64: "i64",
+    torch.bool: "u8",
+}
 
 
 @dataclass(frozen=True)
@@ -92,6 +99,8 @@ class Launch:
     early: bool = False
     """Whether it may start while the kernel before it ends, and waits for that itself."""
     registers: int | None = None
+    group: Any = None
+    """A named tuple, if the kernel takes the first of its buffers as one of those."""
 
     @cached_property
     def kinds(self) -> tuple[Leaf, ...]:
@@ -132,7 +141,13 @@ class Launch:
         """A function of the buffers that runs the kernel through Triton's launcher, or in its interpreter."""
         values, grid = _map(_value, self.fixed), (self.grid(device), 1, 1)
         run = partial(_interpret, self.kernel[grid]) if INTERPRETED else self.load(device)[grid]
-        return lambda buffers: run(*map(_given, self.kinds, buffers), *values)
+        return lambda buffers: run(*self._grouped(tuple(map(_given, self.kinds, buffers))), *values)
+
+    def _grouped(self, buffers: tuple) -> tuple:
+        if self.group is None:
+            return buffers
+        count = len(self.group._fields)
+        return self.group(*buffers[:count]), *buffers[count:]
 
     @cached_property
     def _options(self) -> dict[str, Any]:
@@ -154,7 +169,8 @@ class Launch:
                 attributes[path] = [["tt.divisibility", leaf.divisor]]
             return leaf.type
 
-        types = dict(zip(self.kernel.arg_names, _map(declare, self.kinds + self.fixed), strict=True))
+        declared = _map(declare, self._grouped(self.kinds) + self.fixed)
+        types = dict(zip(self.kernel.arg_names, declared, strict=True))
         return types, values, attributes
 
 

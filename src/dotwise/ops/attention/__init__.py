@@ -1,1 +1,1 @@
-"""Fused attention. It stays PyTorch's, and the report counts it."""
+"""Fused attention, forward and backward."""

@@ -1,0 +1,1 @@
+"""The kernels of attention. docs/design.md says how they fit together."""

@@ -1,0 +1,147 @@
+"""What every kernel is given, and where a program finds its head, its rows and the blocks that they meet.
+
+Heads are numbered through four dimensions, of which the last runs over the query heads that share a key head.
+A head's channels lie side by side in memory, and a kernel holds them as a tuple of chunks.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from dotwise.ops.attention.kernels.layouts import span
+from dotwise.split.addressing import batch_offset
+
+
+class Buffers(NamedTuple):
+    """Any buffer stands for one that a pass lacks."""
+
+    query: Any
+    key: Any
+    value: Any
+    mask: Any
+    seed: Any
+    out: Any
+    logarithms: Any
+    """Of each row's total of exponentials."""
+    grad: Any
+    query_grad: Any
+    key_grad: Any
+    value_grad: Any
+    bias_grad: Any
+    scale: Any
+    gain: Any
+    """The factor on the weights that dropout keeps."""
+    key_units: Any
+    value_units: Any
+    """Of the channels of the two operands that were split last."""
+    codes: Any
+    """The keys', for dropout."""
+    verdicts: Any
+    statistics: Any
+
+
+class Strides(NamedTuple):
+    batch: Any
+    token: Any
+
+
+class Geometry(NamedTuple):
+    batch: Any
+    heads: Any
+    """Of queries, in all."""
+    queries: Any
+    keys: Any
+    padded_queries: Any
+    padded_keys: Any
+    pitch: Any
+    """Of the logarithms."""
+    diagonal: Any
+    """A query sees the keys up to this many places after its own."""
+    threshold: Any
+    """Of dropout."""
+    mask_step: Any
+    """The mask's stride for keys. The rest are `Strides`."""
+    mask: Any
+    query: Any
+    key: Any
+    value: Any
+    out: Any
+    grad: Any
+    query_grad: Any
+    key_grad: Any
+    value_grad: Any
+
+
+class Order(NamedTuple):
+    """In which tiles are taken. The heads of a bundle fit in the cache together, and take theirs in step."""
+
+    heads: Any
+    tiles: Any
+    """Of each head."""
+    bundle: Any
+
+
+class Head(NamedTuple):
+    """The tokens of one head of one tensor."""
+
+    base: Any
+    stride: Any
+    tokens: Any
+
+
+@triton.jit
+def find_tile(number: tl.tensor, order: Order, ROWS: tl.constexpr, OF_KEYS: tl.constexpr) -> tl.tuple:
+    """Its head and its first row. Under a causal mask, a bundle's longest tiles come first."""
+    first = number // (order.bundle * order.tiles) * order.bundle
+    place, count = number - first * order.tiles, tl.minimum(order.bundle, order.heads - first)
+    turn = place // count
+    return first + place % count, (turn if OF_KEYS else order.tiles - 1 - turn) * ROWS
+
+
+@triton.jit
+def seen_keys(geometry: Geometry, first: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
+    """For a tile of queries: the first block that crosses the diagonal or the keys' end, and its own end."""
+    edge = tl.minimum(first + geometry.diagonal + 1, geometry.keys) // BLOCK * BLOCK
+    return edge, tl.minimum(first + ROWS + geometry.diagonal, geometry.keys)
+
+
+@triton.jit
+def seeing_queries(geometry: Geometry, first: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
+    """For a tile of keys: its first block, and the first query that sees all of it."""
+    start = tl.maximum(first - geometry.diagonal, 0) // BLOCK * BLOCK
+    return tl.minimum(start, geometry.padded_queries), first + ROWS - 1 - geometry.diagonal
+
+
+@triton.jit
+def open_head(x: tl.tensor, strides: Strides, geometry: Geometry, head: tl.tensor, tokens: tl.tensor) -> Head:
+    return Head(x + batch_offset(head, geometry.batch, strides.batch), strides.token, tokens)
+
+
+@triton.jit
+def locate(head: Head, tokens: tl.tensor, channels: tl.tensor, SIZE: tl.constexpr) -> tl.tuple:
+    """Pointers, and which of them lie inside the head."""
+    pointers = head.base + tokens[:, None].to(tl.int64) * head.stride + channels[None, :]
+    return pointers, (tokens[:, None] < head.tokens) & (channels[None, :] < SIZE)
+
+
+@triton.jit
+def locate_chunk(head: Head, tokens: tl.tensor, CHUNK: tl.constexpr, CHANNELS: tl.constexpr) -> tl.tuple:
+    rows, channels = span(tokens, CHANNELS.width)
+    return locate(head, rows, channels + CHUNK * CHANNELS.width, CHANNELS.size)
+
+
+@triton.jit
+def load_rows(head: Head, tokens: tl.tensor, CHANNELS: tl.constexpr) -> tl.tuple:
+    """In chunks, with zeros outside the head."""
+    chunks = ()
+    for chunk in tl.static_range(tl.constexpr(CHANNELS.chunks)):
+        pointers, inside = locate_chunk(head, tokens, chunk, CHANNELS)
+        chunks = chunks + (tl.load(pointers, inside, 0.0),)
+    return chunks
+
+
+@triton.jit
+def filled(like: tl.tensor, VALUE: tl.constexpr) -> tl.tensor:
+    """Float32, in the shape and layout of these indices."""
+    return tl.where(like == like, VALUE, 0.0)

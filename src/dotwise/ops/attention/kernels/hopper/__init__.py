@@ -1,0 +1,1 @@
+"""The three main kernels in Gluon, for Hopper."""

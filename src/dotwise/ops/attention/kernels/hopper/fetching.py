@@ -1,0 +1,154 @@
+"""The warp that fetches blocks of pieces into a ring, and the order in which a program takes its tiles."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from dotwise.ops.attention.kernels.addressing import (
+    Head,
+    Order,
+    find_tile,
+    open_head,
+    seeing_queries,
+    seen_keys,
+)
+from dotwise.split.hopper.rings import Ring, open_ring, start_loading, wait_until_free, wait_until_full
+
+# Of the query statistics, so many stream with the queries.
+STREAMED = gl.constexpr(4)
+LINE = gl.constexpr(32)
+
+
+@gluon.jit
+def count_turns(order: Order) -> gl.tensor:
+    count, programs = order.heads * order.tiles, gl.num_programs(0)
+    return count // programs + (tile_at(count // programs) < count).to(gl.int32)
+
+
+@gluon.jit
+def tile_at(turn: gl.tensor) -> gl.tensor:
+    """The programs take theirs back and forth, which evens out tiles that grow shorter."""
+    return turn * gl.num_programs(0) + gl.where(turn % 2 == 0, gl.program_id(0), gl.num_programs(0) - 1 - gl.program_id(0))
+
+
+@gluon.jit
+def open_stream(sources: gl.tuple, FORM: gl.constexpr, TILE: gl.constexpr) -> Ring:
+    """A stage holds every piece of every chunk of two operands, and any statistics."""
+    SLOTS: gl.constexpr = TILE.stages * FORM.scheme.pieces
+    FIRST: gl.constexpr = [SLOTS * FORM.keys.chunks, TILE.block, FORM.keys.width]
+    SECOND: gl.constexpr = [SLOTS * FORM.values.chunks, TILE.block, FORM.values.width]
+    blocks = (
+        gl.allocate_shared_memory(gl.float16, FIRST, sources[0].layout),
+        gl.allocate_shared_memory(gl.float16, SECOND, sources[1].layout),
+    )
+    if len(sources) > 2:
+        blocks = blocks + (gl.allocate_shared_memory(gl.float32, [STREAMED * TILE.stages, TILE.block], sources[2].layout),)
+    return open_ring(blocks, TILE.stages, 1, TILE.groups)
+
+
+@gluon.jit
+def find_piece(
+    blocks: gl.base_value, stage: gl.tensor, CHUNK: gl.constexpr, PIECE: gl.constexpr, CHUNKS: gl.constexpr, PIECES: gl.constexpr
+) -> gl.base_value:
+    return blocks.index(stage * (CHUNKS * PIECES) + (CHUNK * PIECES + PIECE))
+
+
+@gluon.jit
+def fetch_stage(
+    sources: gl.tuple, ring: Ring, count: gl.tensor, rows: gl.tensor, row: gl.tensor, FORM: gl.constexpr
+) -> None:
+    """From buffers with so many `rows` for each piece."""
+    PIECES: gl.constexpr = FORM.scheme.pieces
+    BLOCK: gl.constexpr = ring.blocks[0].shape[1]
+    stage = wait_until_free(ring, count)
+    full = ring.full.index(stage)
+    BYTES: gl.constexpr = 2 * PIECES * (FORM.keys.padded + FORM.values.padded) + 4 * STREAMED * (len(sources) - 2)
+    mbarrier.expect(full, BLOCK * BYTES)
+    for operand in gl.static_range(2):
+        fetch_operand(sources[operand], ring.blocks[operand], stage, full, rows, row, ring.full.shape[0], PIECES)
+    if len(sources) > 2:
+        for field in gl.static_range(STREAMED):
+            start_loading(sources[2], [rows * field + row], full, ring.blocks[2].index(stage * STREAMED + field))
+
+
+@gluon.jit
+def fetch_operand(
+    source: gl.base_value,
+    blocks: gl.base_value,
+    stage: gl.tensor,
+    full: gl.base_value,
+    rows: gl.tensor,
+    row: gl.tensor,
+    STAGES: gl.constexpr,
+    PIECES: gl.constexpr,
+) -> None:
+    CHUNKS: gl.constexpr = blocks.shape[0] // (STAGES * PIECES)
+    for chunk in gl.static_range(CHUNKS):
+        for piece in gl.static_range(PIECES):
+            slot = find_piece(blocks, stage, chunk, piece, CHUNKS, PIECES)
+            start_loading(source, [rows * piece + row, chunk * blocks.shape[2]], full, slot)
+
+
+@gluon.jit
+def prefetch(head: Head, first: gl.tensor, ROWS: gl.constexpr, SIZE: gl.constexpr) -> None:
+    """Bring a tile to the cache, while the other warps are still at the one before."""
+    for start in range(first, gl.minimum(first + ROWS, head.tokens), 32):
+        tokens = gl.minimum(start + gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0])), head.tokens - 1)
+        for channel in gl.static_range(0, SIZE, LINE):
+            line = head.base + tokens.to(gl.int64) * head.stride + channel
+            gl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [line], gl.int32, False, 1)
+
+
+@gluon.jit
+def fetch_keys(
+    sources: gl.tuple,
+    given: gl.tuple,
+    FORM: gl.constexpr,
+    TILE: gl.constexpr,
+    BACKWARD: gl.constexpr,
+) -> None:
+    """And the values, for tiles of queries."""
+    ring, _, buffers, geometry, order = given
+    rows, count = geometry.heads // geometry.batch[3] * geometry.padded_keys, 0
+    for turn in range(count_turns(order)):
+        head, first = find_tile(tile_at(turn), order, TILE.rows, False)
+        prefetch(open_head(buffers.query, geometry.query, geometry, head, geometry.queries), first, TILE.rows, FORM.keys.size)
+        if BACKWARD:
+            prefetch(open_head(buffers.grad, geometry.grad, geometry, head, geometry.queries), first, TILE.rows, FORM.values.size)
+            prefetch(open_head(buffers.out, geometry.out, geometry, head, geometry.queries), first, TILE.rows, FORM.values.size)
+        row = head // geometry.batch[3] * geometry.padded_keys
+        for start in range(0, seen_keys(geometry, first, TILE.rows, TILE.block)[1], TILE.block):
+            fetch_stage(sources, ring, count, rows, row + start, FORM)
+            count += 1
+
+
+@gluon.jit
+def fetch_queries(
+    sources: gl.tuple,
+    given: gl.tuple,
+    FORM: gl.constexpr,
+    TILE: gl.constexpr,
+    WANTED: gl.constexpr,
+) -> None:
+    """And the output's gradient and the statistics, for tiles of keys."""
+    ring, _, buffers, geometry, order = given
+    rows, count = geometry.heads * geometry.padded_queries, 0
+    for turn in range(count_turns(order)):
+        key_head, first = find_tile(tile_at(turn), order, TILE.rows, True)
+        leader = key_head * geometry.batch[3]
+        prefetch(open_head(buffers.key, geometry.key, geometry, leader, geometry.keys), first, TILE.rows, FORM.keys.size)
+        if WANTED.keys:
+            prefetch(open_head(buffers.value, geometry.value, geometry, leader, geometry.keys), first, TILE.rows, FORM.values.size)
+        begin = seeing_queries(geometry, first, TILE.rows, TILE.block)[0]
+        for head in range(leader, leader + geometry.batch[3]):
+            for start in range(begin, geometry.padded_queries, TILE.block):
+                fetch_stage(sources, ring, count, rows, head * geometry.padded_queries + start, FORM)
+                count += 1
+
+
+@gluon.jit
+def pass_over(ring: Ring, count: gl.tensor, blocks: gl.tensor) -> gl.tensor:
+    """So many blocks that only another group needs. Returns the new count."""
+    for turn in range(count, count + blocks):
+        mbarrier.arrive(ring.free.index(wait_until_full(ring, turn)))
+    return count + blocks

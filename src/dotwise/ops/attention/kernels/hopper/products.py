@@ -1,0 +1,109 @@
+"""The products of a group of four warps. Each is started, and waited for once other work has been done."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+
+from dotwise.ops.attention.kernels.hopper.fetching import find_piece
+from dotwise.ops.attention.kernels.layouts import row_layout
+from dotwise.ops.attention.kernels.sums import Sum, Term
+
+ROWS = gl.constexpr(64)
+
+_meet = getattr(gl, "barrier", None) or gl.thread_barrier
+
+
+@gluon.constexpr_function
+def sums_layout(width: int) -> gl.NVMMADistributedLayout:
+    return row_layout(width).parent
+
+
+@gluon.jit
+def own_rows(first: gl.tensor, BLOCK: gl.constexpr) -> gl.tensor:
+    return first + gl.arange(0, ROWS, gl.SliceLayout(1, sums_layout(BLOCK)))
+
+
+@gluon.jit
+def own_columns(start: gl.tensor, BLOCK: gl.constexpr) -> gl.tensor:
+    return start + gl.arange(0, BLOCK, gl.SliceLayout(0, sums_layout(BLOCK)))
+
+
+@gluon.jit
+def as_operand(x: gl.tensor, WIDTH: gl.constexpr) -> gl.tensor:
+    """For a product with so many columns."""
+    return gl.convert_layout(x, gl.DotOperandLayout(0, sums_layout(WIDTH), 2), assert_trivial=True)
+
+
+@gluon.jit
+def open_shelves(CHANNELS: gl.constexpr, FORM: gl.constexpr, TILE: gl.constexpr) -> gl.tuple:
+    """For each group, shared memory for the held pieces that its registers have no room for."""
+    LAYOUT: gl.constexpr = gl.NVMMASharedLayout.get_default_for([ROWS, CHANNELS.width], gl.float16)
+    COUNT: gl.constexpr = (FORM.scheme.pieces - TILE.in_registers) * CHANNELS.chunks
+    shelves = ()
+    for _ in gl.static_range(gl.constexpr(TILE.groups)):
+        if COUNT > 0:
+            shelves = shelves + ((gl.allocate_shared_memory(gl.float16, [COUNT, ROWS, CHANNELS.width], LAYOUT),),)
+        else:
+            shelves = shelves + ((),)
+    return shelves
+
+
+@gluon.jit
+def shelve(held: gl.tuple, shelf: gl.tuple, TILE: gl.constexpr) -> gl.tuple:
+    """The held pieces as operands. The first, which two of three products take, stays in registers longest."""
+    chunks = ()
+    for chunk in gl.static_range(len(held)):
+        pieces = ()
+        for piece in gl.static_range(len(held[chunk])):
+            if piece < TILE.in_registers:
+                pieces = pieces + (as_operand(held[chunk][piece], TILE.block),)
+            else:
+                pieces = pieces + (shelf[0].index((piece - TILE.in_registers) * len(held) + chunk),)
+                pieces[piece].store(held[chunk][piece])
+        chunks = chunks + (pieces,)
+    if len(shelf) > 0:
+        hopper.fence_async_shared()
+        _meet()
+    return chunks
+
+
+@gluon.jit
+def start_rows(
+    held: gl.tuple, blocks: gl.base_value, stage: gl.tensor, SCHEME: gl.constexpr, SWAPPED: gl.constexpr
+) -> gl.base_value:
+    """held @ block.T, in the order of `portable.multiply_rows`."""
+    BLOCK: gl.constexpr = blocks.shape[1]
+    CHUNKS: gl.constexpr = len(held)
+    total = hopper.warpgroup_mma_init(gl.zeros([ROWS, BLOCK], gl.float32, sums_layout(BLOCK)))
+    for each in gl.static_range(gl.constexpr(SCHEME.products)):
+        for chunk in gl.static_range(CHUNKS):
+            block = find_piece(blocks, stage, chunk, SCHEME.order[each][1 - SWAPPED], CHUNKS, SCHEME.pieces)
+            own = held[chunk][SCHEME.order[each][SWAPPED]]
+            total = hopper.warpgroup_mma(own, block.permute((1, 0)), total, use_acc=each + chunk > 0, is_async=True)
+    return total
+
+
+@gluon.jit
+def finish(started: gl.base_value, LATER: gl.constexpr = 0) -> gl.tensor:
+    """So many products that were started `LATER` may still be running."""
+    return hopper.warpgroup_mma_wait(LATER, deps=[started])
+
+
+@gluon.jit
+def add_term(before: Sum, term: Term, blocks: gl.base_value, stage: gl.tensor, SCHEME: gl.constexpr) -> Sum:
+    """As `portable.add_term`."""
+    CHUNKS: gl.constexpr = len(before.chunks)
+    pieces, chunks = (), ()
+    for piece in gl.static_range(len(term.pieces)):
+        pieces = pieces + (as_operand(term.pieces[piece], blocks.shape[2]),)
+    for chunk in gl.static_range(CHUNKS):
+        total = before.chunks[chunk] * term.ratio if SCHEME.steps is None else gl.zeros_like(before.chunks[chunk])
+        running = hopper.warpgroup_mma_init(total)
+        for each in gl.static_range(gl.constexpr(SCHEME.products)):
+            block = find_piece(blocks, stage, chunk, SCHEME.order[each][1], CHUNKS, SCHEME.pieces)
+            running = hopper.warpgroup_mma(
+                pieces[SCHEME.order[each][0]], block, running, use_acc=each > 0 or SCHEME.steps is None, is_async=True
+            )
+        total = hopper.warpgroup_mma_wait(0, deps=(running,) + pieces)[0]
+        chunks = chunks + (total if SCHEME.steps is None else before.chunks[chunk] * term.ratio + total,)
+    return Sum(chunks, term.unit, term.mass)

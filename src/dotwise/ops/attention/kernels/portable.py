@@ -1,0 +1,193 @@
+"""The three main kernels in plain Triton, for any target and for the interpreter. A program takes one tile."""
+
+import triton
+import triton.language as tl
+
+from dotwise.ops.attention.kernels.addressing import Buffers, Geometry, Order, find_tile, seeing_queries, seen_keys
+from dotwise.ops.attention.kernels.backward_keys import (
+    close_key_grad,
+    close_value_grad,
+    find_slopes,
+    keep,
+    open_keys,
+    open_values,
+    weigh_keys,
+)
+from dotwise.ops.attention.kernels.backward_queries import (
+    close_query_grad,
+    open_grads,
+    reweigh,
+    slope_term,
+    start_totals,
+)
+from dotwise.ops.attention.kernels.forward import close_output, open_queries, start_softmax, weigh
+from dotwise.ops.attention.kernels.scores import find_scores, load_mask, open_mask, store_bias_grad
+from dotwise.ops.attention.kernels.statistics import find_statistics
+from dotwise.ops.attention.kernels.sums import Sum, Term, make_term, start_sum
+from dotwise.split.addressing import Workspace
+from dotwise.split.pieces import add_corrections, fetch, multiply
+
+
+@triton.jit
+def fetch_block(
+    pieces: tl.tensor,
+    rows: tl.tensor,
+    row: tl.tensor,
+    CHANNELS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    FORM: tl.constexpr,
+) -> tl.tuple:
+    """The pieces of each chunk, from a buffer with so many `rows` for each piece."""
+    SCHEME: tl.constexpr = FORM.scheme
+    WIDTH: tl.constexpr = CHANNELS.width
+    space, chunks = Workspace(rows, tl.cast(CHANNELS.padded, tl.int32)), ()
+    for chunk in tl.static_range(tl.constexpr(CHANNELS.chunks)):
+        chunks = chunks + (fetch(pieces, space, row, chunk * WIDTH, SCHEME, BLOCK, WIDTH, FORM.descriptors),)
+    return chunks
+
+
+@triton.jit
+def multiply_rows(held: tl.tuple, block: tl.tuple, SCHEME: tl.constexpr, SWAPPED: tl.constexpr) -> tl.tensor:
+    """held @ block.T. `SWAPPED` gives the very bits that the two would give in each other's roles."""
+    total = tl.zeros((held[0][0].shape[0], block[0][0].shape[0]), tl.float32)
+    for each in tl.static_range(len(SCHEME.order)):
+        for chunk in tl.static_range(len(held)):
+            own = held[chunk][SCHEME.order[each][SWAPPED]]
+            total = multiply(own, block[chunk][SCHEME.order[each][1 - SWAPPED]], total, SCHEME)
+    return total
+
+
+@triton.jit
+def add_term(before: Sum, term: Term, block: tl.tuple, SCHEME: tl.constexpr) -> Sum:
+    chunks = ()
+    for chunk in tl.static_range(len(block)):
+        pieces = ()
+        for piece in tl.static_range(len(term.pieces)):
+            pieces = pieces + (block[chunk][piece].T,)
+        if SCHEME.steps is None:
+            total = multiply(term.pieces[0], pieces[0], before.chunks[chunk] * term.ratio, SCHEME)
+        else:
+            # The matrix unit truncates as it adds, so a block starts from zero and joins by a rounded sum.
+            total = add_corrections(term.pieces, pieces, tl.zeros_like(before.chunks[chunk]), SCHEME)
+            total = tl.fma(before.chunks[chunk], term.ratio, multiply(term.pieces[0], pieces[0], total, SCHEME))
+        chunks = chunks + (total,)
+    return Sum(chunks, term.unit, term.mass)
+
+
+@triton.jit
+def dotwise_attention_forward(
+    buffers: Buffers,
+    key_pieces: tl.tensor,
+    value_pieces: tl.tensor,
+    geometry: Geometry,
+    order: Order,
+    FORM: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    SCHEME: tl.constexpr = FORM.scheme
+    KEYS: tl.constexpr = FORM.keys
+    VALUES: tl.constexpr = FORM.values
+    head, first = find_tile(tl.program_id(0), order, ROWS, False)
+    queries = first + tl.arange(0, ROWS)
+    tile, held = open_queries(buffers, geometry, head, queries, FORM)
+    rows = (geometry.heads // geometry.batch[3]).to(tl.int64) * geometry.padded_keys
+    row = tile.key_head.to(tl.int64) * geometry.padded_keys
+    output, softmax = start_sum(queries, VALUES), start_softmax(queries)
+    edge, end = seen_keys(geometry, first, ROWS, BLOCK)
+    for start in range(0, end, BLOCK):
+        keys = start + tl.arange(0, BLOCK)
+        mask = load_mask(tile.mask, geometry, queries[:, None], keys[None, :], FORM)
+        codes = tl.load(buffers.codes + keys) if FORM.dropout else keys
+        products = multiply_rows(held, fetch_block(key_pieces, rows, row + start, KEYS, BLOCK, FORM), SCHEME, False)
+        scores = find_scores(products, tile.factor, mask, geometry, queries, start, start >= edge, False, FORM)
+        term, softmax = weigh(tile, geometry, softmax, output, scores, codes, FORM)
+        output = add_term(output, term, fetch_block(value_pieces, rows, row + start, VALUES, BLOCK, FORM), SCHEME)
+    close_output(tile, buffers, geometry, softmax, output, BLOCK, FORM)
+
+
+@triton.jit
+def dotwise_attention_queries(
+    buffers: Buffers,
+    key_pieces: tl.tensor,
+    value_pieces: tl.tensor,
+    geometry: Geometry,
+    order: Order,
+    FORM: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    SCHEME: tl.constexpr = FORM.scheme
+    KEYS: tl.constexpr = FORM.keys
+    VALUES: tl.constexpr = FORM.values
+    head, first = find_tile(tl.program_id(0), order, ROWS, False)
+    queries = first + tl.arange(0, ROWS)
+    tile, held = open_queries(buffers, geometry, head, queries, FORM)
+    grads, held_grads = open_grads(tile, buffers, geometry, FORM)
+    rows = (geometry.heads // geometry.batch[3]).to(tl.int64) * geometry.padded_keys
+    row = tile.key_head.to(tl.int64) * geometry.padded_keys
+    gradient, totals = start_sum(queries, KEYS), start_totals(queries)
+    edge, end = seen_keys(geometry, first, ROWS, BLOCK)
+    for start in range(0, end, BLOCK):
+        keys = start + tl.arange(0, BLOCK)
+        mask = load_mask(tile.mask, geometry, queries[:, None], keys[None, :], FORM)
+        codes = tl.load(buffers.codes + keys) if FORM.dropout else keys
+        block = fetch_block(key_pieces, rows, row + start, KEYS, BLOCK, FORM)
+        products = multiply_rows(held, block, SCHEME, False)
+        scores = find_scores(products, tile.factor, mask, geometry, queries, start, start >= edge, False, FORM)
+        weights = reweigh(tile, grads, scores, FORM)
+        values = fetch_block(value_pieces, rows, row + start, VALUES, BLOCK, FORM)
+        products = multiply_rows(held_grads, values, SCHEME, False)
+        term, totals = slope_term(tile, grads, geometry, totals, gradient, weights, products, codes, FORM)
+        gradient = add_term(gradient, term, block, SCHEME)
+    close_query_grad(tile, grads, buffers, geometry, totals, gradient, BLOCK, FORM)
+
+
+@triton.jit
+def dotwise_attention_keys(
+    buffers: Buffers,
+    query_pieces: tl.tensor,
+    grad_pieces: tl.tensor,
+    geometry: Geometry,
+    order: Order,
+    FORM: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    WANTED: tl.constexpr,
+) -> None:
+    SCHEME: tl.constexpr = FORM.scheme
+    KEYS: tl.constexpr = FORM.keys
+    VALUES: tl.constexpr = FORM.values
+    key_head, first = find_tile(tl.program_id(0), order, ROWS, True)
+    keys = first + tl.arange(0, ROWS)
+    tile, held = open_keys(buffers, geometry, key_head, keys, FORM)
+    value_factor, held_values = open_values(tile, buffers, geometry, FORM)
+    rows = geometry.heads.to(tl.int64) * geometry.padded_queries
+    of_keys, of_values = start_sum(keys, KEYS), start_sum(keys, VALUES)
+    begin, edge = seeing_queries(geometry, first, ROWS, BLOCK)
+    for member in range(geometry.batch[3]):
+        head = tile.leader + member
+        own, own_mask = find_statistics(buffers, geometry, head), open_mask(buffers, geometry, head)
+        row = head.to(tl.int64) * geometry.padded_queries
+        for start in range(begin, geometry.queries, BLOCK):
+            queries = start + tl.arange(0, BLOCK)
+            mask = load_mask(own_mask, geometry, queries[None, :], keys[:, None], FORM)
+            codes = tl.load(own.codes + queries) if FORM.dropout else queries
+            block = fetch_block(query_pieces, rows, row + start, KEYS, BLOCK, FORM)
+            grads = fetch_block(grad_pieces, rows, row + start, VALUES, BLOCK, FORM)
+            products = multiply_rows(held, block, SCHEME, True)
+            scores = find_scores(products, tile.factor, mask, geometry, keys, start, start < edge, True, FORM)
+            weights = weigh_keys(tile, scores, tl.load(own.tops + queries), tl.load(own.weights + queries), FORM)
+            if WANTED.values:
+                term = make_term(of_values, 1.0, keep(tile, geometry, weights, codes, FORM), SCHEME)
+                of_values = add_term(of_values, term, grads, SCHEME)
+            if WANTED.keys:
+                products = keep(tile, geometry, multiply_rows(held_values, grads, SCHEME, True), codes, FORM)
+                slopes = find_slopes(weights, products, value_factor, tl.load(own.means + queries))
+                if WANTED.bias:
+                    store_bias_grad(buffers, geometry, head, queries[None, :], keys[:, None], slopes)
+                of_keys = add_term(of_keys, make_term(of_keys, 1.0, slopes, SCHEME), block, SCHEME)
+    if WANTED.keys:
+        close_key_grad(tile, buffers, geometry, of_keys, value_factor, BLOCK, FORM)
+    if WANTED.values:
+        close_value_grad(tile, buffers, geometry, of_values, BLOCK, FORM)

@@ -1,0 +1,225 @@
+"""Recompute what the guard has flagged from the float32 operands, by the steps of unfused attention.
+
+Sums are taken in float64. Scores and weights are rounded to float32, and no masked block is skipped, so Inf
+and NaN arise and spread as in PyTorch's unfused path. The programs stay on their processors, and end at once
+unless a flag is up. Forward, single rows are replaced. Backward, all gradients of a key head are.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from dotwise.language import tl_dot
+from dotwise.ops.attention.kernels.addressing import Buffers, Geometry, Strides, locate, open_head
+from dotwise.ops.attention.kernels.scores import is_kept, key_codes, load_mask, open_mask, query_codes, store_bias_grad
+from dotwise.ops.attention.kernels.statistics import find_statistics
+from dotwise.ops.attention.kernels.verdicts import find_verdict
+from dotwise.split.addressing import wait_for_earlier_launch
+
+
+class Block(NamedTuple):
+    """Some queries and some keys of one head."""
+
+    buffers: Any
+    geometry: Any
+    head: Any
+    queries: Any
+    keys: Any
+
+
+@triton.jit
+def find_rows(x: tl.tensor, strides: Strides, block: Block, OF_KEYS: tl.constexpr, CHANNELS: tl.constexpr) -> tl.tuple:
+    geometry = block.geometry
+    head = open_head(x, strides, geometry, block.head, geometry.keys if OF_KEYS else geometry.queries)
+    return locate(head, block.keys if OF_KEYS else block.queries, tl.arange(0, CHANNELS.whole), CHANNELS.size)
+
+
+@triton.jit
+def load_wide(x: tl.tensor, strides: Strides, block: Block, OF_KEYS: tl.constexpr, CHANNELS: tl.constexpr) -> tl.tensor:
+    pointers, inside = find_rows(x, strides, block, OF_KEYS, CHANNELS)
+    return tl.load(pointers, inside, 0.0).to(tl.float64)
+
+
+@triton.jit
+def load_keys(block: Block, FORM: tl.constexpr) -> tl.tuple:
+    """And values."""
+    KEYS: tl.constexpr = FORM.keys
+    VALUES: tl.constexpr = FORM.values
+    keys = load_wide(block.buffers.key, block.geometry.key, block, True, KEYS)
+    return keys, load_wide(block.buffers.value, block.geometry.value, block, True, VALUES)
+
+
+@triton.jit
+def load_queries(block: Block, FORM: tl.constexpr) -> tl.tuple:
+    """And the output's gradient."""
+    KEYS: tl.constexpr = FORM.keys
+    VALUES: tl.constexpr = FORM.values
+    queries = load_wide(block.buffers.query, block.geometry.query, block, False, KEYS)
+    return queries, load_wide(block.buffers.grad, block.geometry.grad, block, False, VALUES)
+
+
+@triton.jit
+def with_keys(block: Block, first: tl.tensor) -> Block:
+    return Block(block.buffers, block.geometry, block.head, block.queries, first + tl.arange(0, block.keys.shape[0]))
+
+
+@triton.jit
+def is_inside(block: Block) -> tl.tensor:
+    return (block.queries[:, None] < block.geometry.queries) & (block.keys[None, :] < block.geometry.keys)
+
+
+@triton.jit
+def exact_scores(block: Block, q: tl.tensor, k: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    geometry, queries, keys = block.geometry, block.queries[:, None], block.keys[None, :]
+    scores = (tl_dot(q, k.T, "ieee") * block.buffers.scale).to(tl.float32)
+    mask = load_mask(open_mask(block.buffers, geometry, block.head), geometry, queries, keys, FORM)
+    if FORM.biased:
+        scores += mask
+    if FORM.boolean:
+        # Triton lays a dot's operand out for the narrowest load behind it, and has no layout of float64 for
+        # bytes. A reduction hides the load.
+        scores += tl.max(tl.where(mask != 0, 0.0, float("-inf"))[:, :, None], 2)
+    scores += tl.where(keys <= queries + geometry.diagonal, 0.0, float("-inf"))
+    return tl.where(keys < geometry.keys, scores, float("-inf"))
+
+
+@triton.jit
+def powers(scores: tl.tensor, top: tl.tensor) -> tl.tensor:
+    return tl.exp(scores.to(tl.float64) - tl.where(top == float("-inf"), 0.0, top).to(tl.float64))
+
+
+@triton.jit
+def exact_weights(scores: tl.tensor, top: tl.tensor, total: tl.tensor) -> tl.tensor:
+    inverse = tl.where(total == 0, 0.0, tl.full(total.shape, 1.0, tl.float64) / total.to(tl.float64))
+    return (powers(scores, top[:, None]) * inverse[:, None]).to(tl.float32).to(tl.float64)
+
+
+@triton.jit
+def drop(block: Block, x: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    if FORM.dropout:
+        codes = query_codes(block.buffers, block.geometry, block.head, block.queries)
+        kept = is_kept(codes, key_codes(block.buffers, block.keys), block.geometry)
+        x *= tl.where(kept, block.buffers.gain, 0.0).to(tl.float64)
+    return x
+
+
+@triton.jit
+def weight_slopes(block: Block, g: tl.tensor, v: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    return drop(block, tl_dot(g, v.T, "ieee"), FORM).to(tl.float32).to(tl.float64)
+
+
+@triton.jit
+def score_slopes(block: Block, weights: tl.tensor, slopes: tl.tensor, mean: tl.tensor) -> tl.tensor:
+    return tl.where(is_inside(block), weights * (slopes - mean.to(tl.float64)[:, None]), 0.0)
+
+
+@triton.jit
+def survey(tile: Block, q: tl.tensor, g: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+    """Each row's largest score and its total, and with a gradient `g` the mean gradient of its weights."""
+    ROWS: tl.constexpr = q.shape[0]
+    top = tl.full((ROWS,), float("-inf"), tl.float32)
+    total, mean = tl.zeros((ROWS,), tl.float64), tl.zeros((ROWS,), tl.float64)
+    for first in range(0, tile.geometry.keys, ROWS):
+        block = with_keys(tile, first)
+        k, v = load_keys(block, FORM)
+        scores = exact_scores(block, q, k, FORM)
+        raised = tl.maximum(top, tl.max(scores, 1))
+        carry, weights = powers(top, raised), powers(scores, raised[:, None])
+        top, total = raised, total * carry + tl.sum(weights, 1)
+        if g is not None:
+            terms = tl.where(is_inside(block), weights * weight_slopes(block, g, v, FORM), 0.0)
+            mean = mean * carry + tl.sum(terms, 1)
+    return top, total.to(tl.float32), (mean / tl.where(total == 0, 1.0, total)).to(tl.float32)
+
+
+@triton.jit
+def count_tiles(buffers: Buffers, heads: tl.tensor, tiles: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    """Those that have to be looked at."""
+    if FORM.early:
+        wait_for_earlier_launch()
+    return heads * tiles * tl.load(buffers.verdicts)
+
+
+@triton.jit
+def dotwise_attention_redo_forward(buffers: Buffers, geometry: Geometry, FORM: tl.constexpr, ROWS: tl.constexpr) -> None:
+    KEYS: tl.constexpr = FORM.keys
+    VALUES: tl.constexpr = FORM.values
+    tiles = tl.cdiv(geometry.queries, ROWS)
+    for number in range(tl.program_id(0), count_tiles(buffers, geometry.heads, tiles, FORM), tl.num_programs(0)):
+        head, queries = number // tiles, number % tiles * ROWS + tl.arange(0, ROWS)
+        logarithms = buffers.logarithms + head.to(tl.int64) * geometry.pitch + queries
+        logarithm = tl.load(logarithms, queries < geometry.queries, 0.0)
+        spoiled = logarithm != logarithm
+        if tl.max(spoiled.to(tl.int32)) > 0:
+            tile = Block(buffers, geometry, head, queries, queries)
+            q = load_wide(buffers.query, geometry.query, tile, False, KEYS)
+            top, total, _ = survey(tile, q, None, FORM)
+            output = tl.zeros((ROWS, tl.constexpr(VALUES.whole)), tl.float64)
+            for first in range(0, geometry.keys, ROWS):
+                block = with_keys(tile, first)
+                k, v = load_keys(block, FORM)
+                weights = exact_weights(exact_scores(block, q, k, FORM), top, total)
+                output = tl_dot(drop(block, weights, FORM), v, "ieee", output)
+            pointers, inside = find_rows(buffers.out, geometry.out, tile, False, VALUES)
+            tl.store(pointers, output.to(tl.float32), inside & spoiled[:, None])
+            # Every thread has then read which rows are spoiled.
+            tl.debug_barrier()
+            tl.store(logarithms, tl.where(total == 0, 0.0, top + tl.log(total)), spoiled)
+
+
+@triton.jit
+def dotwise_attention_redo_queries(buffers: Buffers, geometry: Geometry, FORM: tl.constexpr, ROWS: tl.constexpr) -> None:
+    """It leaves each query's largest score, total and mean where its top, weight and mean were."""
+    KEYS: tl.constexpr = FORM.keys
+    tiles = tl.cdiv(geometry.queries, ROWS)
+    for number in range(tl.program_id(0), count_tiles(buffers, geometry.heads, tiles, FORM), tl.num_programs(0)):
+        head, queries = number // tiles, number % tiles * ROWS + tl.arange(0, ROWS)
+        if tl.load(find_verdict(buffers.verdicts, head // geometry.batch[3])) != 0:
+            tile = Block(buffers, geometry, head, queries, queries)
+            q, g = load_queries(tile, FORM)
+            top, total, mean = survey(tile, q, g, FORM)
+            gradient = tl.zeros(q.shape, tl.float64)
+            for first in range(0, geometry.keys, ROWS):
+                block = with_keys(tile, first)
+                k, v = load_keys(block, FORM)
+                weights = exact_weights(exact_scores(block, q, k, FORM), top, total)
+                gradient = tl_dot(score_slopes(block, weights, weight_slopes(block, g, v, FORM), mean), k, "ieee", gradient)
+            pointers, inside = find_rows(buffers.query_grad, geometry.query_grad, tile, False, KEYS)
+            tl.store(pointers, (gradient * buffers.scale).to(tl.float32), inside)
+            own, stored = find_statistics(buffers, geometry, head), queries < geometry.queries
+            tl.store(own.tops + queries, top, stored)
+            tl.store(own.weights + queries, total, stored)
+            tl.store(own.means + queries, mean, stored)
+
+
+@triton.jit
+def dotwise_attention_redo_keys(
+    buffers: Buffers, geometry: Geometry, FORM: tl.constexpr, ROWS: tl.constexpr, WANTED: tl.constexpr
+) -> None:
+    KEYS: tl.constexpr = FORM.keys
+    VALUES: tl.constexpr = FORM.values
+    group, tiles, blocks = geometry.batch[3], tl.cdiv(geometry.keys, ROWS), tl.cdiv(geometry.queries, ROWS)
+    for number in range(tl.program_id(0), count_tiles(buffers, geometry.heads // group, tiles, FORM), tl.num_programs(0)):
+        leader, keys = number // tiles * group, number % tiles * ROWS + tl.arange(0, ROWS)
+        if tl.load(find_verdict(buffers.verdicts, number // tiles)) != 0:
+            tile = Block(buffers, geometry, leader, keys, keys)
+            k, v = load_keys(tile, FORM)
+            of_keys, of_values = tl.zeros(k.shape, tl.float64), tl.zeros(v.shape, tl.float64)
+            for turn in range(group * blocks):
+                head, queries = leader + turn // blocks, turn % blocks * ROWS + tl.arange(0, ROWS)
+                block = Block(buffers, geometry, head, queries, keys)
+                q, g = load_queries(block, FORM)
+                own, stored = find_statistics(buffers, geometry, head), queries < geometry.queries
+                top, total = tl.load(own.tops + queries, stored, 0.0), tl.load(own.weights + queries, stored, 0.0)
+                weights = tl.where(is_inside(block), exact_weights(exact_scores(block, q, k, FORM), top, total), 0.0)
+                mean = tl.load(own.means + queries, stored, 0.0)
+                slopes = score_slopes(block, weights, weight_slopes(block, g, v, FORM), mean)
+                if WANTED.bias:
+                    store_bias_grad(buffers, geometry, head, queries[:, None], keys[None, :], slopes.to(tl.float32))
+                of_values = tl_dot(drop(block, weights, FORM).T, g, "ieee", of_values)
+                of_keys = tl_dot(slopes.T, q, "ieee", of_keys)
+            key_places, key_inside = find_rows(buffers.key_grad, geometry.key_grad, tile, True, KEYS)
+            tl.store(key_places, (of_keys * buffers.scale).to(tl.float32), key_inside)
+            value_places, value_inside = find_rows(buffers.value_grad, geometry.value_grad, tile, True, VALUES)
+            tl.store(value_places, of_values.to(tl.float32), value_inside)

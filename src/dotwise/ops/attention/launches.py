@@ -1,0 +1,251 @@
+"""Turn a plan into launches: what each kernel is told, and which buffers lie between them."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import lcm
+from typing import Any
+
+import torch
+
+from dotwise.numerics.attention import dropout_threshold
+from dotwise.ops.attention.kernels import portable, redo, verdicts
+from dotwise.ops.attention.kernels.addressing import Buffers, Geometry, Order, Strides
+from dotwise.ops.attention.kernels.split import dotwise_attention_split
+from dotwise.ops.attention.kernels.statistics import QueryStatistics
+from dotwise.ops.attention.plan import Channels, Form, Plan, Tile, Wanted
+from dotwise.ops.attention.problem import VECTOR_BYTES, Layout, Problem, round_up, vector_of
+from dotwise.runtime.driver import LEAST_DESCRIBED
+from dotwise.runtime.fallback import building
+from dotwise.runtime.launch import Argument, Constant, Descriptor, Launch, Leaf, pointer_to
+from dotwise.runtime.pipeline import Launches
+from dotwise.runtime.shapes import contiguous_strides
+
+CACHED_BYTES = 2**24
+"""Of pieces, what the heads that run side by side may stream."""
+
+SPLIT_SLAB, SPLIT_VALUES, SPLIT_WARPS = 16, 8192, 8
+REDO_PROGRAMS = 2
+
+_OF_KEYS = ("query", "key", "query_grad", "key_grad")
+"""The tensors that have the keys' head size."""
+_OF_VALUES = ("value", "out", "grad", "value_grad")
+_PIECES = ("first_pieces", "second_pieces")
+
+# A kernel's key in Triton's cache depends on which others were hashed before it, so the order is fixed here.
+for _kernel in (
+    dotwise_attention_split,
+    portable.dotwise_attention_forward,
+    portable.dotwise_attention_queries,
+    portable.dotwise_attention_keys,
+    redo.dotwise_attention_redo_forward,
+    redo.dotwise_attention_redo_queries,
+    redo.dotwise_attention_redo_keys,
+):
+    getattr(_kernel, "cache_key", None)
+
+
+@dataclass(frozen=True)
+class Job:
+    """One pass of a plan over a problem, with all else that its launches depend on.
+
+    Its pipeline takes the query, key, value, mask and seed, and backward also the output, its logarithms and
+    its gradient. Any tensor stands for a mask or a seed that is missing. The numbers are the scale, and the
+    factor on the weights that dropout keeps.
+    """
+
+    problem: Problem
+    layout: Layout
+    plan: Plan
+    backward: bool
+
+    def launches(self) -> Launches:
+        problem, plan = self.problem, self.plan
+        # The split pass reads no mask, so one compiled kernel serves them all.
+        unmasked = replace(self, problem=problem._replace(mask=None), layout=self.layout._replace(mask_reading="strided"))
+        steps = [unmasked._split(False)]
+        if not self.backward:
+            steps += self._main("forward", plan.forward), self._redo(redo.dotwise_attention_redo_forward)
+        else:
+            wanted = Wanted(True, True, problem.bias_grad)
+            steps += self._main("queries", plan.of_queries), unmasked._split(True)
+            steps.append(self._main("keys", plan.of_keys, replace(wanted, values=not plan.of_values)))
+            if plan.of_values:
+                steps.append(self._main("keys", plan.of_values, Wanted(False, True, False)))
+            steps += self._redo(redo.dotwise_attention_redo_queries), self._redo(redo.dotwise_attention_redo_keys, wanted)
+        return Launches(tuple(steps), self._inputs, ("scale", "gain"), self._outputs, self._scratch)
+
+    # The kernels.
+
+    def _split(self, queries: bool) -> Launch:
+        plan = self.plan
+        slab = min(SPLIT_SLAB, plan.keys.width, plan.values.width)
+        programs = self.problem.key_heads * (plan.keys.padded + plan.values.padded) // slab
+        pieces = tuple((name, pointer_to(torch.float16)) for name in _PIECES)
+        constants = tuple(map(Constant, (self._form, SPLIT_VALUES // slab, slab, queries)))
+        return self._launch(plan.kernel("split"), dotwise_attention_split, programs, pieces, constants, SPLIT_WARPS)
+
+    def _main(self, name: str, tile: Tile, *wanted: Wanted) -> Launch:
+        problem, plan, title = self.problem, self.plan, self.plan.kernel(name, tile)
+        rows = {"forward": problem.pitch, "queries": self._padded_queries, "keys": problem.keys}[name]
+        heads, tiles = problem.key_heads if wanted else problem.heads, -(-rows // tile.rows)
+        order = Order(*(Argument("i32", each) for each in (heads, tiles, min(self._bundle(bool(wanted)), heads))))
+        streams = [(each, self._stream(x, tile)) for each, x in zip(_PIECES, (plan.keys, plan.values), strict=True)]
+        if not plan.warp_specialised:
+            fixed = (order, *map(Constant, (self._form, tile.rows, tile.block, *wanted)))
+            kernel = getattr(portable, f"dotwise_attention_{name}")
+            return self._launch(title, kernel, heads * tiles, tuple(streams), fixed, tile.warps, tile.stages)
+
+        if wanted:
+            streams.append(("statistics", Descriptor("fp32", (self._scratch["statistics"][0],), (1,), (tile.block,))))
+        # Gluon is experimental, so another version of Triton may lack what these import and call.
+        with building(title):
+            from dotwise.ops.attention.kernels.hopper import kernels
+            from dotwise.split.hopper.rings import block_layout
+
+            described: Any = streams
+            streams = [(each, replace(x, layout=block_layout(x.block, x.element))) for each, x in described]
+        fixed = (order, *map(Constant, (self._form, tile, *wanted)))
+        kernel = getattr(kernels, f"dotwise_attention_{name}_specialised")
+        launch = self._launch(title, kernel, heads * tiles, tuple(streams), fixed, 4)
+        return replace(launch, resident=1, registers=tile.registers if tile.groups > 1 else None)
+
+    def _redo(self, kernel: Any, *wanted: Wanted) -> Launch:
+        problem, rows = self.problem, self.plan.redo_rows
+        heads, tokens = (problem.key_heads, problem.keys) if wanted else (problem.heads, problem.queries)
+        constants = tuple(map(Constant, (self._form, rows, *wanted)))
+        launch = self._launch(self.plan.kernel("redo"), kernel, heads * -(-tokens // rows), (), constants, 4)
+        return replace(launch, resident=REDO_PROGRAMS)
+
+    def _launch(
+        self, name: str, kernel: Any, programs: int, buffers: tuple, fixed: tuple, warps: int, stages: int = 1
+    ) -> Launch:
+        given = (*self._buffers, *buffers), (self._geometry, *fixed)
+        return Launch(name, kernel, programs, *given, warps, stages, early=self._form.early, group=Buffers)
+
+    # The buffers.
+
+    @property
+    def _inputs(self) -> tuple[str, ...]:
+        return "query", "key", "value", "mask", "seed", *(("out", "logarithms", "grad") if self.backward else ())
+
+    @cached_property
+    def _outputs(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+        problem = self.problem
+        if not self.backward:
+            shapes = {"out": self._shape("out"), "logarithms": (problem.heads, problem.pitch)}
+        else:
+            shapes = {name: self._shape(name) for name in ("query_grad", "key_grad", "value_grad")}
+            shapes |= {"bias_grad": (problem.heads, problem.queries, problem.keys)} if problem.bias_grad else {}
+        return {name: (shape, torch.float32) for name, shape in shapes.items()}
+
+    @cached_property
+    def _scratch(self) -> dict[str, tuple[int, torch.dtype]]:
+        """The pieces and units of the queries and the gradient take the place of those of keys and values."""
+        problem, plan = self.problem, self.plan
+        statistics = len(QueryStatistics._fields) * problem.heads * self._padded_queries
+        return {
+            _PIECES[0]: (self._piece_rows(plan.keys) * plan.keys.padded, torch.float16),
+            _PIECES[1]: (self._piece_rows(plan.values) * plan.values.padded, torch.float16),
+            "key_units": (problem.key_heads * plan.keys.padded, torch.float32),
+            "value_units": (problem.key_heads * plan.values.padded, torch.float32),
+            "codes": (self._padded_keys, torch.int32),
+            "verdicts": (1 + verdicts.FIELDS.value * problem.key_heads, torch.int32),
+            "statistics": (max(statistics, LEAST_DESCRIBED // 4) if self.backward else 1, torch.float32),
+        }
+
+    @cached_property
+    def _buffers(self) -> tuple[tuple[str, Leaf], ...]:
+        kinds = {name: pointer_to(dtype) for name, (_, dtype) in self._scratch.items()}
+        kinds |= {name: Argument("*fp32", divisor=4 * self._vector(name)) for name in _OF_KEYS + _OF_VALUES}
+        kinds |= {
+            "mask": pointer_to(self._mask_type, self._mask_vector > 1),
+            "seed": pointer_to(torch.int64, aligned=False),
+            "logarithms": pointer_to(torch.float32, aligned=False),
+            "bias_grad": pointer_to(torch.float32),
+            "scale": Argument("fp32"),
+            "gain": Argument("fp32"),
+        }
+        known = {*self._inputs, *self._outputs, *self._scratch, "scale", "gain"}
+        return tuple((name if name in known else "statistics", kinds[name]) for name in Buffers._fields)
+
+    def _piece_rows(self, channels: Channels) -> int:
+        """Spare rows make a descriptor one that can be launched directly."""
+        problem = self.problem
+        rows = max(problem.key_heads * self._padded_keys, problem.heads * self._padded_queries * self.backward)
+        return max(self.plan.scheme.pieces * rows, -(-LEAST_DESCRIBED // (2 * channels.padded)))
+
+    def _stream(self, channels: Channels, tile: Tile) -> Leaf:
+        if not self.plan.descriptors:
+            return pointer_to(torch.float16)
+        shape = self._piece_rows(channels), channels.padded
+        return Descriptor("fp16", shape, (channels.padded, 1), (tile.block, channels.width))
+
+    def _shape(self, name: str) -> tuple[int, ...]:
+        """Of a result, in the order of its memory."""
+        (*batch, heads, group), tokens = self.problem.batch, self.problem.queries
+        if name in ("key_grad", "value_grad"):
+            group, tokens = 1, self.problem.keys
+        inner = (heads, group, tokens) if name == "out" and not self.layout.tokens_first else (tokens, heads, group)
+        return *batch, *inner, self._size(name)
+
+    # What the kernels are told.
+
+    @cached_property
+    def _form(self) -> Form:
+        return self.plan.form(self.problem, self.layout.mask_reading != "strided")
+
+    @cached_property
+    def _geometry(self) -> Geometry:
+        problem = self.problem
+        return Geometry(
+            tuple(Argument("i32", size) for size in problem.batch),
+            Argument("i32", problem.heads),
+            Argument("i32", problem.queries),
+            Argument("i32", problem.keys, self._mask_vector),
+            *(Argument("i32", each, 16) for each in (self._padded_queries, self._padded_keys, problem.pitch)),
+            Argument("i32", 0 if problem.causal else problem.keys),
+            Argument("i32", dropout_threshold(problem.dropout)),
+            Argument("i64", self.layout.mask[-1]),
+            _strides(self.layout.mask[:-1], self._mask_vector),
+            **{name: _strides(self._strides_of(name), self._vector(name)) for name in _OF_KEYS + _OF_VALUES},
+        )
+
+    def _strides_of(self, name: str) -> tuple[int, ...]:
+        if strides := getattr(self.layout, name, ()):
+            return strides
+        strides = contiguous_strides(self._shape(name))[:-1]
+        return (*strides[:2], *strides[3:], strides[2]) if name != "out" or self.layout.tokens_first else strides
+
+    def _size(self, name: str) -> int:
+        return self.problem.key_size if name in _OF_KEYS else self.problem.value_size
+
+    def _vector(self, name: str) -> int:
+        return vector_of(self._size(name))
+
+    @property
+    def _padded_keys(self) -> int:
+        return round_up(self.problem.keys, (self.plan.of_queries if self.backward else self.plan.forward).block)
+
+    @property
+    def _padded_queries(self) -> int:
+        return round_up(self.problem.queries, lcm(*(tile.block for _, tile in self.plan.tiles(True)[1:])))
+
+    @property
+    def _mask_type(self) -> torch.dtype:
+        return torch.bool if self.problem.mask == "boolean" else torch.float32
+
+    @property
+    def _mask_vector(self) -> int:
+        return VECTOR_BYTES // self._mask_type.itemsize if self.layout.mask_reading == "vectors" else 1
+
+    def _bundle(self, of_keys: bool) -> int:
+        """How many heads take their tiles in step. Only tiles of unlike lengths gain from that."""
+        problem, plan = self.problem, self.plan
+        tokens = problem.batch[-1] * problem.queries if of_keys else problem.keys
+        fitting = CACHED_BYTES // (tokens * (plan.keys.padded + plan.values.padded) * 2 * plan.scheme.pieces)
+        return max(fitting, 1) * (1 if of_keys else problem.batch[-1]) if problem.causal else 1
+
+
+def _strides(values: tuple[int, ...], divisor: int) -> Strides:
+    *batch, token = (Argument("i64", each, divisor) for each in values)
+    return Strides(tuple(batch), token)

@@ -1,0 +1,75 @@
+"""A call of attention as numbers."""
+
+from math import gcd, prod
+from typing import Literal, NamedTuple
+
+VECTOR_BYTES = 16
+
+LOG_PITCH = 32
+"""Each head's logarithms are padded to a multiple of this, as PyTorch's are."""
+
+MaskKind = Literal["boolean", "bias"]
+
+
+class Problem(NamedTuple):
+    batch: tuple[int, ...]
+    """Two dimensions, then the key heads, and then the query heads that share each."""
+    queries: int
+    keys: int
+    key_size: int
+    value_size: int
+    causal: bool = False
+    mask: MaskKind | None = None
+    dropout: float = 0.0
+    bias_grad: bool = False
+    """Whether a backward pass gives the bias's gradient."""
+
+    @property
+    def heads(self) -> int:
+        return prod(self.batch)
+
+    @property
+    def key_heads(self) -> int:
+        return prod(self.batch[:-1])
+
+    @property
+    def pitch(self) -> int:
+        return round_up(self.queries, LOG_PITCH)
+
+    @property
+    def scores(self) -> float:
+        """How many are seen. A causal mask counts as a straight cut along the diagonal."""
+        if not self.causal:
+            return self.heads * self.queries * self.keys
+        side = min(self.queries, self.keys)
+        return self.heads * side * (self.queries - side / 2)
+
+    def flops(self, backward: bool) -> float:
+        """Two products forward. Backward four, and the scores again."""
+        sizes = 3 * self.key_size + 2 * self.value_size if backward else self.key_size + self.value_size
+        return 2 * self.scores * sizes
+
+
+class Layout(NamedTuple):
+    """Where a call's tensors lie. Each has strides for the batch's four dimensions, and one for tokens."""
+
+    query: tuple[int, ...]
+    key: tuple[int, ...]
+    value: tuple[int, ...]
+    mask: tuple[int, ...]
+    """With one more, for keys."""
+    mask_reading: Literal["vectors", "adjacent", "strided"]
+    tokens_first: bool
+    """Whether the output has each token's heads side by side. Gradients always have."""
+    out: tuple[int, ...] = ()
+    grad: tuple[int, ...] = ()
+    """These two are of a backward pass."""
+
+
+def vector_of(size: int) -> int:
+    """How many float32 channels of a head this large are read at once. They divide every stride."""
+    return gcd(size, VECTOR_BYTES // 4)
+
+
+def round_up(count: int, step: int) -> int:
+    return -(-count // step) * step
