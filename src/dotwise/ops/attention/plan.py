@@ -92,6 +92,8 @@ class Tile(_Compiled):
     """Of a portable kernel."""
     in_registers: int = 0
     """In a warp-specialised one, how many pieces of the held operands stay out of shared memory."""
+    ahead: bool = False
+    """And whether it has the registers to load each block of a mask one turn early."""
 
     @property
     def groups(self) -> int:

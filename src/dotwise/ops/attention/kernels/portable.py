@@ -97,7 +97,7 @@ def dotwise_attention_forward(
     edge, end = seen_keys(geometry, first, ROWS, BLOCK)
     for start in range(0, end, BLOCK):
         keys = start + tl.arange(0, BLOCK)
-        mask = load_mask(tile.mask, geometry, queries[:, None], keys[None, :], FORM)
+        mask = load_mask(tile.mask, geometry, queries, start, BLOCK, False, FORM)
         codes = tl.load(buffers.codes + keys) if FORM.dropout else keys
         products = multiply_rows(held, fetch_block(key_pieces, rows, row + start, KEYS, BLOCK, FORM), SCHEME, False)
         scores = find_scores(products, tile.factor, mask, geometry, queries, start, start >= edge, False, FORM)
@@ -130,7 +130,7 @@ def dotwise_attention_queries(
     edge, end = seen_keys(geometry, first, ROWS, BLOCK)
     for start in range(0, end, BLOCK):
         keys = start + tl.arange(0, BLOCK)
-        mask = load_mask(tile.mask, geometry, queries[:, None], keys[None, :], FORM)
+        mask = load_mask(tile.mask, geometry, queries, start, BLOCK, False, FORM)
         codes = tl.load(buffers.codes + keys) if FORM.dropout else keys
         block = fetch_block(key_pieces, rows, row + start, KEYS, BLOCK, FORM)
         products = multiply_rows(held, block, SCHEME, False)
@@ -171,7 +171,7 @@ def dotwise_attention_keys(
         row = head.to(tl.int64) * geometry.padded_queries
         for start in range(begin, geometry.queries, BLOCK):
             queries = start + tl.arange(0, BLOCK)
-            mask = load_mask(own_mask, geometry, queries[None, :], keys[:, None], FORM)
+            mask = load_mask(own_mask, geometry, keys, start, BLOCK, True, FORM)
             codes = tl.load(own.codes + queries) if FORM.dropout else queries
             block = fetch_block(query_pieces, rows, row + start, KEYS, BLOCK, FORM)
             grads = fetch_block(grad_pieces, rows, row + start, VALUES, BLOCK, FORM)
@@ -185,7 +185,7 @@ def dotwise_attention_keys(
                 products = keep(tile, geometry, multiply_rows(held_values, grads, SCHEME, True), codes, FORM)
                 slopes = find_slopes(weights, products, value_factor, tl.load(own.means + queries))
                 if WANTED.bias:
-                    store_bias_grad(buffers, geometry, head, queries[None, :], keys[:, None], slopes)
+                    store_bias_grad(buffers, geometry, head, keys, start, slopes, True)
                 of_keys = add_term(of_keys, make_term(of_keys, 1.0, slopes, SCHEME), block, SCHEME)
     if WANTED.keys:
         close_key_grad(tile, buffers, geometry, of_keys, value_factor, BLOCK, FORM)

@@ -26,6 +26,7 @@ class Block(NamedTuple):
     head: Any
     queries: Any
     keys: Any
+    first_key: Any
 
 
 @triton.jit
@@ -61,7 +62,7 @@ def load_queries(block: Block, FORM: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def with_keys(block: Block, first: tl.tensor) -> Block:
-    return Block(block.buffers, block.geometry, block.head, block.queries, first + tl.arange(0, block.keys.shape[0]))
+    return Block(block.buffers, block.geometry, block.head, block.queries, first + tl.arange(0, block.keys.shape[0]), first)
 
 
 @triton.jit
@@ -73,7 +74,7 @@ def is_inside(block: Block) -> tl.tensor:
 def exact_scores(block: Block, q: tl.tensor, k: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
     geometry, queries, keys = block.geometry, block.queries[:, None], block.keys[None, :]
     scores = (tl_dot(q, k.T, "ieee") * block.buffers.scale).to(tl.float32)
-    mask = load_mask(open_mask(block.buffers, geometry, block.head), geometry, queries, keys, FORM)
+    mask = load_mask(open_mask(block.buffers, geometry, block.head), geometry, block.queries, block.first_key, k.shape[0], False, FORM)
     if FORM.biased:
         scores += mask
     if FORM.boolean:
@@ -152,7 +153,7 @@ def dotwise_attention_redo_forward(buffers: Buffers, geometry: Geometry, FORM: t
         logarithm = tl.load(logarithms, queries < geometry.queries, 0.0)
         spoiled = logarithm != logarithm
         if tl.max(spoiled.to(tl.int32)) > 0:
-            tile = Block(buffers, geometry, head, queries, queries)
+            tile = Block(buffers, geometry, head, queries, queries, head)
             q = load_wide(buffers.query, geometry.query, tile, False, KEYS)
             top, total, _ = survey(tile, q, None, FORM)
             output = tl.zeros((ROWS, tl.constexpr(VALUES.whole)), tl.float64)
@@ -176,7 +177,7 @@ def dotwise_attention_redo_queries(buffers: Buffers, geometry: Geometry, FORM: t
     for number in range(tl.program_id(0), count_tiles(buffers, geometry.heads, tiles, FORM), tl.num_programs(0)):
         head, queries = number // tiles, number % tiles * ROWS + tl.arange(0, ROWS)
         if tl.load(find_verdict(buffers.verdicts, head // geometry.batch[3])) != 0:
-            tile = Block(buffers, geometry, head, queries, queries)
+            tile = Block(buffers, geometry, head, queries, queries, head)
             q, g = load_queries(tile, FORM)
             top, total, mean = survey(tile, q, g, FORM)
             gradient = tl.zeros(q.shape, tl.float64)
@@ -201,14 +202,15 @@ def dotwise_attention_redo_keys(
     VALUES: tl.constexpr = FORM.values
     group, tiles, blocks = geometry.batch[3], tl.cdiv(geometry.keys, ROWS), tl.cdiv(geometry.queries, ROWS)
     for number in range(tl.program_id(0), count_tiles(buffers, geometry.heads // group, tiles, FORM), tl.num_programs(0)):
-        leader, keys = number // tiles * group, number % tiles * ROWS + tl.arange(0, ROWS)
+        leader, first = number // tiles * group, number % tiles * ROWS
+        keys = first + tl.arange(0, ROWS)
         if tl.load(find_verdict(buffers.verdicts, number // tiles)) != 0:
-            tile = Block(buffers, geometry, leader, keys, keys)
+            tile = Block(buffers, geometry, leader, keys, keys, first)
             k, v = load_keys(tile, FORM)
             of_keys, of_values = tl.zeros(k.shape, tl.float64), tl.zeros(v.shape, tl.float64)
             for turn in range(group * blocks):
                 head, queries = leader + turn // blocks, turn % blocks * ROWS + tl.arange(0, ROWS)
-                block = Block(buffers, geometry, head, queries, keys)
+                block = Block(buffers, geometry, head, queries, keys, first)
                 q, g = load_queries(block, FORM)
                 own, stored = find_statistics(buffers, geometry, head), queries < geometry.queries
                 top, total = tl.load(own.tops + queries, stored, 0.0), tl.load(own.weights + queries, stored, 0.0)
@@ -216,7 +218,7 @@ def dotwise_attention_redo_keys(
                 mean = tl.load(own.means + queries, stored, 0.0)
                 slopes = score_slopes(block, weights, weight_slopes(block, g, v, FORM), mean)
                 if WANTED.bias:
-                    store_bias_grad(buffers, geometry, head, queries[:, None], keys[None, :], slopes.to(tl.float32))
+                    store_bias_grad(buffers, geometry, head, queries, first, slopes.to(tl.float32), False)
                 of_values = tl_dot(drop(block, weights, FORM).T, g, "ieee", of_values)
                 of_keys = tl_dot(slopes.T, q, "ieee", of_keys)
             key_places, key_inside = find_rows(buffers.key_grad, geometry.key_grad, tile, True, KEYS)

@@ -1,6 +1,6 @@
 """From the products of queries and keys to weights: the scale, masks, exponentials and dropout.
 
-`queries` and `keys` are indices that broadcast together, so these steps serve a block and its transpose alike.
+A block's `rows` are queries and its columns the keys from `start` on, or for `OF_KEYS` the other way round.
 """
 
 from math import e, log2
@@ -24,24 +24,69 @@ def open_mask(buffers: Buffers, geometry: Geometry, head: tl.tensor) -> Head:
 
 
 @triton.jit
-def load_mask(mask: Head, geometry: Geometry, queries: tl.tensor, keys: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+def part_columns(rows: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
+    """Two parts that add up to each column. On NVIDIA's units a thread has one of the first, and the second is constant."""
+    columns = span(rows, BLOCK)[1][None, :]
+    return columns & 6, columns & -7
+
+
+@triton.jit
+def locate_scores(
+    head: Head,
+    step: tl.tensor,
+    geometry: Geometry,
+    rows: tl.tensor,
+    start: tl.tensor,
+    BLOCK: tl.constexpr,
+    OF_KEYS: tl.constexpr,
+) -> tl.tuple:
+    """Pointers into one head of a tensor like the scores, and which of them lie inside it."""
+    if OF_KEYS:
+        own, fixed = part_columns(rows, BLOCK)
+        stride = head.stride.to(tl.int32).to(tl.int64)
+        # A thread's two rows lie eight apart, so they share an address but for a constant.
+        pointers = head.base + (own + start).to(tl.int64) * stride + (rows[:, None] & -9).to(tl.int64) * step
+        pointers = pointers + fixed.to(tl.int64) * stride + (rows[:, None] & 8).to(tl.int64) * step
+        inside = fixed < tl.where(rows[:, None] < geometry.keys, geometry.queries - start - own, 0)
+    else:
+        keys = start + span(rows, BLOCK)[1][None, :]
+        pointers = head.base + rows[:, None].to(tl.int64) * head.stride + keys.to(tl.int64) * step
+        inside = (rows[:, None] < geometry.queries) & (keys < geometry.keys)
+    return pointers, inside
+
+
+@triton.jit
+def load_mask(
+    mask: Head,
+    geometry: Geometry,
+    rows: tl.tensor,
+    start: tl.tensor,
+    BLOCK: tl.constexpr,
+    OF_KEYS: tl.constexpr,
+    FORM: tl.constexpr,
+) -> tl.tensor:
     """Anything, if there is none."""
-    block = keys
+    block = rows
     if FORM.biased or FORM.boolean:
-        across = keys if FORM.mask_adjacent else keys.to(tl.int64) * geometry.mask_step
-        pointers = mask.base + queries.to(tl.int64) * mask.stride + across
-        block = tl.load(pointers, (queries < geometry.queries) & (keys < geometry.keys), 0)
+        pointers, inside = locate_scores(mask, 1 if FORM.mask_adjacent else geometry.mask_step, geometry, rows, start, BLOCK, OF_KEYS)
+        block = tl.load(pointers, inside, 0)
     return block
 
 
 @triton.jit
 def store_bias_grad(
-    buffers: Buffers, geometry: Geometry, head: tl.tensor, queries: tl.tensor, keys: tl.tensor, slopes: tl.tensor
+    buffers: Buffers,
+    geometry: Geometry,
+    head: tl.tensor,
+    rows: tl.tensor,
+    start: tl.tensor,
+    slopes: tl.tensor,
+    OF_KEYS: tl.constexpr,
 ) -> None:
     """It is contiguous, and has every head."""
-    own = buffers.bias_grad + head.to(tl.int64) * geometry.queries * geometry.keys
-    inside = (queries < geometry.queries) & (keys < geometry.keys)
-    tl.store(own + queries.to(tl.int64) * geometry.keys + keys, slopes, inside, eviction_policy="evict_first")
+    own = Head(buffers.bias_grad + head.to(tl.int64) * geometry.queries * geometry.keys, geometry.keys, geometry.queries)
+    pointers, inside = locate_scores(own, 1, geometry, rows, start, slopes.shape[1], OF_KEYS)
+    tl.store(pointers, slopes, inside, eviction_policy="evict_first")
 
 
 @triton.jit
@@ -77,7 +122,7 @@ def find_scores(
 ) -> tl.tensor:
     """Without a bias they still lack their factor, which `exponents` applies at no cost.
 
-    The block's columns are the tokens from `start` on. Rows of keys past the last are not stored, nor masked.
+    Rows of keys past the last are not masked, since nothing of them is stored.
     """
     scores = products
     if FORM.biased:
@@ -85,9 +130,7 @@ def find_scores(
     if FORM.boolean:
         scores = tl.where(mask != 0, products, float("-inf"))
     if on_edge:
-        # On NVIDIA's matrix units these bits of a column are the thread's, and the rest are constants.
-        columns = span(rows, products.shape[1])[1][None, :]
-        own, fixed = columns & 6, columns & -7
+        own, fixed = part_columns(rows, products.shape[1])
         if OF_KEYS:
             seen = fixed >= (rows - geometry.diagonal - start)[:, None] - own
         else:

@@ -26,16 +26,17 @@ def clear_verdict(verdicts: tl.tensor, key_head: tl.tensor) -> None:
 
 @triton.jit
 def flag_unless(sound: tl.tensor, verdicts: tl.tensor, key_head: tl.tensor) -> None:
-    if tl.min(sound.to(tl.int32)) == 0:
-        tl.store(verdicts, 1)
-        tl.store(find_verdict(verdicts, key_head), 1)
+    """Each row speaks for itself, here and in `lower_allowance`, so that no warp waits for another."""
+    zeros = sound.to(tl.int32) * 0
+    tl.store(verdicts + zeros, zeros + 1, sound == 0)
+    tl.store(find_verdict(verdicts, key_head) + zeros, zeros + 1, sound == 0)
 
 
 @triton.jit
 def lower_allowance(verdicts: tl.tensor, key_head: tl.tensor, FIELD: tl.constexpr, rows: tl.tensor) -> None:
     """A minimum is the same in any order."""
-    least = tl.min(rows.to(tl.int32, bitcast=True))
-    tl.atomic_min(find_verdict(verdicts, key_head) + FIELD, least, sem="relaxed")
+    bits = rows.to(tl.int32, bitcast=True)
+    tl.atomic_min(find_verdict(verdicts, key_head) + FIELD + bits * 0, bits, sem="relaxed")
 
 
 @triton.jit

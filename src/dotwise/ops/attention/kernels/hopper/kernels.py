@@ -42,6 +42,7 @@ from dotwise.ops.attention.kernels.hopper.products import (
     open_shelves,
     own_columns,
     own_rows,
+    renew,
     shelve,
     start_rows,
 )
@@ -76,13 +77,18 @@ def attend(
         held = shelve(pieces, shelves[0][GROUP], TILE)
         output, softmax = start_sum(queries, VALUES), start_softmax(queries)
         edge, end, rest = own_keys(geometry, first, GROUP, TILE)
+        mask = load_mask(tile.mask, geometry, queries, 0, BLOCK, False, FORM)
         for start in range(0, end, BLOCK):
             keys = own_columns(start, BLOCK)
-            mask = load_mask(tile.mask, geometry, queries[:, None], keys[None, :], FORM)
+            if not TILE.ahead:
+                mask = load_mask(tile.mask, geometry, queries, start, BLOCK, False, FORM)
             codes = gl.load(buffers.codes + keys) if FORM.dropout else keys
+            held = renew(held, geometry, TILE)
             stage = wait_until_full(ring, count)
             products = finish(start_rows(held, ring.blocks[0], stage, SCHEME, False))
             scores = find_scores(products, tile.factor, mask, geometry, queries, start, start >= edge, False, FORM)
+            if TILE.ahead:
+                mask = load_mask(tile.mask, geometry, queries, start + BLOCK, BLOCK, False, FORM)
             term, softmax = weigh(tile, geometry, softmax, output, scores, codes, FORM)
             output = add_term(output, term, ring.blocks[1], stage, SCHEME)
             mbarrier.arrive(ring.free.index(stage))
@@ -104,20 +110,24 @@ def gather_for_queries(
         head, first = find_tile(tile_at(turn), order, TILE.rows, False)
         queries = own_rows(first + GROUP * ROWS, BLOCK)
         tile, pieces = open_queries(buffers, geometry, head, queries, FORM)
-        held = shelve(pieces, shelves[0][GROUP], TILE)
         grads, grad_pieces = open_grads(tile, buffers, geometry, FORM)
-        held_grads = shelve(grad_pieces, shelves[1][GROUP], TILE)
+        held, held_grads = shelve(pieces, shelves[0][GROUP], TILE), shelve(grad_pieces, shelves[1][GROUP], TILE)
         gradient, totals = start_sum(queries, KEYS), start_totals(queries)
         edge, end, rest = own_keys(geometry, first, GROUP, TILE)
+        mask = load_mask(tile.mask, geometry, queries, 0, BLOCK, False, FORM)
         for start in range(0, end, BLOCK):
             keys = own_columns(start, BLOCK)
-            mask = load_mask(tile.mask, geometry, queries[:, None], keys[None, :], FORM)
+            if not TILE.ahead:
+                mask = load_mask(tile.mask, geometry, queries, start, BLOCK, False, FORM)
             codes = gl.load(buffers.codes + keys) if FORM.dropout else keys
+            held, held_grads = renew(held, geometry, TILE), renew(held_grads, geometry, TILE)
             stage = wait_until_full(ring, count)
             with_keys = start_rows(held, ring.blocks[0], stage, SCHEME, False)
             with_values = start_rows(held_grads, ring.blocks[1], stage, SCHEME, False)
             products = finish(with_keys, SCHEME.products * FORM.values.chunks)
             scores = find_scores(products, tile.factor, mask, geometry, queries, start, start >= edge, False, FORM)
+            if TILE.ahead:
+                mask = load_mask(tile.mask, geometry, queries, start + BLOCK, BLOCK, False, FORM)
             weights = reweigh(tile, grads, scores, FORM)
             term, totals = slope_term(tile, grads, geometry, totals, gradient, weights, finish(with_values), codes, FORM)
             gradient = add_term(gradient, term, ring.blocks[0], stage, SCHEME)
@@ -146,25 +156,32 @@ def gather_for_keys(
         key_head, first = find_tile(tile_at(turn), order, TILE.rows, True)
         keys = own_rows(first + GROUP * ROWS, BLOCK)
         tile, pieces = open_keys(buffers, geometry, key_head, keys, FORM)
-        held = shelve(pieces, shelves[0][GROUP], TILE)
         if WANTED.keys:
             value_factor, value_pieces = open_values(tile, buffers, geometry, FORM)
             held_values = shelve(value_pieces, shelves[1][GROUP], TILE)
+        held = shelve(pieces, shelves[0][GROUP], TILE)
         of_keys, of_values = start_sum(keys, KEYS), start_sum(keys, VALUES)
         begin, edge = seeing_queries(geometry, first + GROUP * ROWS, ROWS, BLOCK)
         begin = gl.where(first + GROUP * ROWS < geometry.keys, begin, geometry.padded_queries)
         for head in range(tile.leader, tile.leader + geometry.batch[3]):
             count = pass_over(ring, count, (begin - seeing_queries(geometry, first, TILE.rows, BLOCK)[0]) // BLOCK)
             own_mask = open_mask(buffers, geometry, head)
+            mask = load_mask(own_mask, geometry, keys, begin, BLOCK, True, FORM)
             for start in range(begin, geometry.padded_queries, BLOCK):
                 queries = own_columns(start, BLOCK)
-                mask = load_mask(own_mask, geometry, queries[None, :], keys[:, None], FORM)
+                if not TILE.ahead:
+                    mask = load_mask(own_mask, geometry, keys, start, BLOCK, True, FORM)
+                held = renew(held, geometry, TILE)
+                if WANTED.keys:
+                    held_values = renew(held_values, geometry, TILE)
                 stage = wait_until_full(ring, count)
                 with_queries = start_rows(held, ring.blocks[0], stage, SCHEME, True)
                 if WANTED.keys:
                     with_grads = start_rows(held_values, ring.blocks[1], stage, SCHEME, True)
                 products = finish(with_queries, SCHEME.products * VALUES.chunks * WANTED.keys)
                 scores = find_scores(products, tile.factor, mask, geometry, keys, start, start < edge, True, FORM)
+                if TILE.ahead:
+                    mask = load_mask(own_mask, geometry, keys, start + BLOCK, BLOCK, True, FORM)
                 tops, inverses = read_statistic(ring, stage, 0, queries), read_statistic(ring, stage, 1, queries)
                 weights = weigh_keys(tile, scores, tops, inverses, FORM)
                 codes = read_statistic(ring, stage, 3, queries)
@@ -172,7 +189,7 @@ def gather_for_keys(
                     products = keep(tile, geometry, finish(with_grads), codes, FORM)
                     slopes = find_slopes(weights, products, value_factor, read_statistic(ring, stage, 2, queries))
                     if WANTED.bias:
-                        store_bias_grad(buffers, geometry, head, queries[None, :], keys[:, None], slopes)
+                        store_bias_grad(buffers, geometry, head, keys, start, slopes, True)
                     key_term = make_term(of_keys, 1.0, slopes, SCHEME)
                 if WANTED.values:
                     value_term = make_term(of_values, 1.0, keep(tile, geometry, weights, codes, FORM), SCHEME)

@@ -4,6 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
+from dotwise.ops.attention.kernels.addressing import Geometry
 from dotwise.ops.attention.kernels.hopper.fetching import find_piece
 from dotwise.ops.attention.kernels.layouts import row_layout
 from dotwise.ops.attention.kernels.sums import Sum, Term
@@ -35,6 +36,19 @@ def as_operand(x: gl.tensor, WIDTH: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def pack(x: gl.tensor) -> gl.tensor:
+    """Two float16 to an int32, as registers hold them. A loop would carry each half by itself."""
+    first, second = gl.split(x.reshape([x.shape[0], x.shape[1] // 2, 2]))
+    return gl.inline_asm_elementwise("mov.b32 $0, {$1, $2};", "=r,h,h", [first, second], gl.int32, True, 1)
+
+
+@gluon.jit
+def unpack(pairs: gl.tensor) -> gl.tensor:
+    twice = gl.join(pairs, pairs).reshape([pairs.shape[0], 2 * pairs.shape[1]])
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [twice], gl.float16, True, 2)
+
+
+@gluon.jit
 def open_shelves(CHANNELS: gl.constexpr, FORM: gl.constexpr, TILE: gl.constexpr) -> gl.tuple:
     """For each group, shared memory for the held pieces that its registers have no room for."""
     LAYOUT: gl.constexpr = gl.NVMMASharedLayout.get_default_for([ROWS, CHANNELS.width], gl.float16)
@@ -56,7 +70,7 @@ def shelve(held: gl.tuple, shelf: gl.tuple, TILE: gl.constexpr) -> gl.tuple:
         pieces = ()
         for piece in gl.static_range(len(held[chunk])):
             if piece < TILE.in_registers:
-                pieces = pieces + (as_operand(held[chunk][piece], TILE.block),)
+                pieces = pieces + (pack(held[chunk][piece]),)
             else:
                 pieces = pieces + (shelf[0].index((piece - TILE.in_registers) * len(held) + chunk),)
                 pieces[piece].store(held[chunk][piece])
@@ -64,6 +78,24 @@ def shelve(held: gl.tuple, shelf: gl.tuple, TILE: gl.constexpr) -> gl.tuple:
     if len(shelf) > 0:
         hopper.fence_async_shared()
         _meet()
+    return chunks
+
+
+@gluon.jit
+def renew(held: gl.tuple, geometry: Geometry, TILE: gl.constexpr) -> gl.tuple:
+    """The same pieces, with those in registers written again, by an exclusive or with a zero that is not known.
+
+    Some versions of ptxas give the registers of an operand that does not change in a loop to a later product.
+    """
+    chunks = ()
+    for chunk in gl.static_range(len(held)):
+        pieces = ()
+        for piece in gl.static_range(len(held[chunk])):
+            if piece < TILE.in_registers:
+                pieces = pieces + (held[chunk][piece] ^ (geometry.diagonal >> 31),)
+            else:
+                pieces = pieces + (held[chunk][piece],)
+        chunks = chunks + (pieces,)
     return chunks
 
 
@@ -79,6 +111,8 @@ def start_rows(
         for chunk in gl.static_range(CHUNKS):
             block = find_piece(blocks, stage, chunk, SCHEME.order[each][1 - SWAPPED], CHUNKS, SCHEME.pieces)
             own = held[chunk][SCHEME.order[each][SWAPPED]]
+            if own.dtype == gl.int32:
+                own = as_operand(unpack(own), BLOCK)
             total = hopper.warpgroup_mma(own, block.permute((1, 0)), total, use_acc=each + chunk > 0, is_async=True)
     return total
 
