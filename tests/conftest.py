@@ -29,6 +29,7 @@ from dotwise.runtime import fallback
 from tests.support import DEVICE, setting
 
 if not toolchain.triton_shortfall():
+    import dotwise.ops.attention.launches
     import dotwise.ops.gemm.launches  # noqa: F401
 
 if toolchain.interpreting():
@@ -97,7 +98,8 @@ def kernels():
 def levels(kernels, monkeypatch):
     """The same device, on which a level may take the kernels too: the interpreter then passes for an H100."""
     if kernels.type == "cpu":
-        monkeypatch.setattr("dotwise.ops.gemm.lookup.imitation_for", lambda *_: toolchain.imitation)
+        for module in ("gemm.lookup", "attention.call"):
+            monkeypatch.setattr(f"dotwise.ops.{module}.imitation_for", lambda *_: toolchain.imitation)
     return kernels
 
 

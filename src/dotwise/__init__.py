@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from dotwise import emulate as emulate
     from dotwise import testing as testing
+    from dotwise.ops.attention.api import scaled_dot_product_attention
     from dotwise.ops.gemm.api import explain, linear, matmul
     from dotwise.override.assignment import assign
     from dotwise.override.scopes import enabled
@@ -35,6 +36,7 @@ __all__ = [
     "is_tf32_supported",
     "linear",
     "matmul",
+    "scaled_dot_product_attention",
     "torch_fp32_precision",
     "tune",
 ]
@@ -50,6 +52,7 @@ _HOMES = {
     "is_tf32_supported": "runtime.settings",
     "linear": "ops.gemm.api",
     "matmul": "ops.gemm.api",
+    "scaled_dot_product_attention": "ops.attention.api",
     "torch_fp32_precision": "runtime.settings",
     "tune": "tools.tune.api",
 }

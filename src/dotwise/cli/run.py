@@ -15,6 +15,7 @@ from dotwise.cli.options import FAILED_CHECK
 from dotwise.hardware import is_target_name
 from dotwise.hardware.cards import USUAL_PROCESSORS
 from dotwise.numerics.schemes import lookup
+from dotwise.ops.names import NAMES, check_names
 from dotwise.tools import processes
 from dotwise.tools.run.request import Request
 
@@ -28,6 +29,10 @@ def run(
     module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
     precision: Annotated[
         str | None, typer.Option(metavar="NAME", help="A level or a scheme. By default, PyTorch's setting.")
+    ] = None,
+    ops: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAMES", help=f"Take only these, with commas between: {', '.join(NAMES)}."),
     ] = None,
     report: Annotated[
         bool, typer.Option("--report", help="End with each module's time and route, and the gain.")
@@ -46,6 +51,7 @@ def run(
     try:
         if precision is not None:
             lookup(precision)
+        names = check_names([name.strip() for each in ops for name in each.split(",")] if ops else None)
     except ValueError as error:
         context.fail(str(error))
     if target is not None and target not in USUAL_PROCESSORS:
@@ -61,7 +67,7 @@ def run(
     else:
         check_program(context, program, module)
         command = [*processes.python(), *([] if module else ["--"]), *shown]
-    request = Request(precision, check, target)
+    request = Request(precision, check, target, ops=names)
     if report or check or target or outputs:
         return partial(_report, command, shown, request, outputs)
     return partial(processes.become, command, request.as_variables())

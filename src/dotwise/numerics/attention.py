@@ -58,5 +58,7 @@ def attention_bound(scheme: Scheme, channels: int, tokens: int, unit: Unit | Non
     # For each block, the sum and the row's total are rounded once each, and may be rescaled.
     blocks = (7 * ceil(tokens / SHORTEST_BLOCK) + 12) * U
     return Bound(
-        dot_bound(scheme, channels, unit) + around, dot_bound(scheme, stay, unit) + blocks, guard_share(scheme)
+        dot_bound(scheme, channels, unit) + around,
+        dot_bound(scheme, stay, unit) + blocks,
+        guard_share(scheme),
     )

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+Relative = float | tuple[float, ...]
+"""A bound: one factor for a judge's `size`, or one for each of its `parts`."""
 
 
 class Errors(NamedTuple):
@@ -27,12 +30,19 @@ class Judge:
     """What each may err by beyond that, as for underflow or for adding a bias."""
     comparable: Tensor
     """False where a float32 computation may overflow, or meets Inf or NaN."""
-    pick: Callable[[Tensor], Tensor]
+    pick: Callable[[Any], Tensor]
     """Takes these elements from a whole result."""
+    parts: tuple[Tensor, ...] = ()
+    """In place of `size`, for a bound that is a sum."""
 
-    def errors(self, result: Tensor, relative: float) -> Errors | None:
+    def allowed(self, relative: Relative) -> Tensor:
+        if not isinstance(relative, tuple):
+            return relative * self.size + self.slack
+        return sum((each * part for each, part in zip(relative, self.parts, strict=True)), self.slack)
+
+    def errors(self, result: Any, relative: Relative) -> Errors | None:
         """None if no element can be compared. A 16-bit result is allowed one rounding more."""
-        actual, allowed = self.pick(result), relative * self.size + self.slack
+        actual, allowed = self.pick(result), self.allowed(relative)
         kept = self.comparable & (self.exact.abs() + allowed <= torch.finfo(actual.dtype).max)
         if not kept.any():
             return None

@@ -9,10 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
 
 from dotwise.hardware import Gpu, Rates
-from dotwise.numerics.judge import Judge
+from dotwise.numerics.judge import Judge, Relative
 from dotwise.numerics.schemes import Level, Scheme
 from dotwise.runtime import fallback
 from dotwise.runtime.machine import Machine
@@ -64,6 +63,8 @@ class Call(ABC, Generic[_Route]):
     """What its bound is relative to, as `explain` prints that."""
     delegates = False
     """Whether PyTorch's kernel makes further calls that the drop-in sees, which the report counts instead."""
+    precision: str | None = None
+    """One that the call has brought along, which holds over the drop-in's."""
 
     @property
     @abstractmethod
@@ -101,13 +102,17 @@ class Call(ABC, Generic[_Route]):
     def theirs(self) -> Any:
         """What PyTorch's kernel gives in place of `run`, with no argument changed."""
 
+    def rival(self) -> Callable[[], Any]:
+        """What to time in place of `run`. Whatever that needs first is done here."""
+        return self.theirs
+
     @abstractmethod
     def judge(self, quick: bool) -> Judge:
         """The float64 reference, from the arguments as they are now. A `quick` one holds a small sample."""
 
     @abstractmethod
-    def bound(self, route: _Route) -> float | None:
-        """Each element's greatest error, relative to the judge's `size`. None if nothing is promised."""
+    def bound(self, route: _Route) -> Relative | None:
+        """Each element's greatest error, as the judge takes it. None if nothing is promised."""
 
     @abstractmethod
     def forecast(self, precision: str | None, gpu: Gpu, reason: str | None = None) -> Forecast:
@@ -138,12 +143,37 @@ class Counted(NamedTuple):
     """The FLOP/s of PyTorch's kernel on one multiprocessor, for a prediction."""
 
 
+class Offer(NamedTuple):
+    """What the drop-in gives along with a call of a composite operator."""
+
+    precision: str | None
+    reason: str | None
+    """Why the call is to stay PyTorch's, if it is."""
+    theirs: Callable[[], Any]
+    """Runs PyTorch's steps, whose calls the drop-in sees in their turn."""
+    watched: bool
+    """If so, the work must go through operators that are listed as `watched`."""
+    note: Callable[[Counted], None]
+    """Adds a row to the watcher's report."""
+
+
+class Composite(NamedTuple):
+    """An aten operator that is made of others, and that the drop-in meets above autograd."""
+
+    take: Callable[..., Any]
+    """From an `Offer` and the call's arguments, its differentiable result."""
+    too_small: Callable[..., bool]
+    """As that of `Taken`."""
+    on_a_gpu: Callable[..., tuple[Call, Call] | None]
+    """From the arguments, its forward and backward pass for a forecast. None if they are wrong."""
+
+
 @dataclass(frozen=True)
 class Case:
     """Operands for the benchmark."""
 
     name: str
-    load: Callable[[torch.device], tuple[Tensor, ...]]
+    load: Callable[[torch.device], tuple[Any, ...]]
 
 
 @dataclass(frozen=True)
@@ -151,7 +181,7 @@ class Contender:
     """One way to compute a case."""
 
     name: str
-    prepare: Callable[..., Callable[[], Tensor] | None]
+    prepare: Callable[..., Callable[[], Any] | None]
     """From the operands, what to time. None if it cannot take them."""
     setting: str = "highest"
     """PyTorch's matmul precision while it runs."""
@@ -176,11 +206,9 @@ class Operator:
     """Each function gets PyTorch's result, and then the call's positional arguments."""
     callers: tuple[str, ...] = ()
     """Operators whose kernels call those that are taken, so that a prediction must look inside."""
-    fused: Mapping[str, Callable[..., tuple[Counted, Counted] | None]] = field(default_factory=dict)
-    """Composite operators of which a GPU may make one kernel, for a prediction from another device.
-
-    Each function gets the call's arguments, and gives its forward and its backward pass if it is fused.
-    """
+    composites: Mapping[str, Composite] = field(default_factory=dict)
+    watched: Mapping[str, Taken] = field(default_factory=dict)
+    """Operators of dotwise's own that those call. Only a watcher needs to see them."""
     benchmark: Benchmark | None = None
     setting: Callable[[str, str | None], str] = setting_in_force
     """How PyTorch's own kernel would compute it, from the device's type and the precision that was named."""

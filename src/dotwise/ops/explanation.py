@@ -42,5 +42,8 @@ def explain_call(call: Call, precision: str | None) -> Explanation:
     """Nothing is computed or compiled."""
     route = call.route(precision)
     scheme = route.scheme.name if route.scheme else None
-    facts = (route.precision.name, route.engine, scheme, route.reason, call.bound(route))
+    bound = call.bound(route)
+    # Of a bound in parts, the largest holds for their sum.
+    largest = max(bound) if isinstance(bound, tuple) else bound
+    facts = (route.precision.name, route.engine, scheme, route.reason, largest)
     return Explanation(*facts, str(call), route.plan, call.sizes)

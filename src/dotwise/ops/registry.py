@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from dotwise.ops.attention.operator import ATTENTION
-from dotwise.ops.base import Counted, Operator, Taken
+from dotwise.ops.base import Composite, Counted, Operator, Taken
 from dotwise.ops.conv.operator import CONVOLUTION
 from dotwise.ops.gemm.operator import MATMUL
 from dotwise.ops.linalg.operator import LINALG
@@ -14,6 +14,10 @@ OPERATORS: list[Operator] = [MATMUL, ATTENTION, CONVOLUTION, LINALG]
 def find_taken(name: str) -> tuple[Operator, Taken] | None:
     """By aten's name."""
     return next(((each, each.taken[name]) for each in OPERATORS if name in each.taken), None)
+
+
+def find_composite(name: str) -> tuple[Operator, Composite] | None:
+    return next(((each, each.composites[name]) for each in OPERATORS if name in each.composites), None)
 
 
 def find_counted(name: str) -> Callable[..., Counted] | None:

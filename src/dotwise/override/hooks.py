@@ -4,21 +4,21 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 
 from dotwise.numerics.schemes import LEVELS, SCHEMES, level_of
-from dotwise.ops.base import Call, Counted, Operator, Route, Taken, follow
-from dotwise.ops.registry import OPERATORS
+from dotwise.ops.base import Call, Composite, Counted, Offer, Operator, Route, Taken, follow
 from dotwise.runtime import compat, fallback, regions
 from dotwise.runtime.bypass import past_the_drop_in, this_thread
-from dotwise.runtime.settings import must_be_highest
+from dotwise.runtime.settings import must_be_highest, will_do
 
 Kernel = Callable[..., Any]
 _Result = TypeVar("_Result")
 
 ON_CPU = "the tensors are on the CPU"
+KEPT_OUT = "ops leaves this operator out"
 UNSEEN = "cannot tell where this build of PyTorch switches TF32 off, and leaves reduced precision to it"
 
 
@@ -52,31 +52,62 @@ class Watcher(Protocol):
         """The call is one that dotwise never takes. `count` describes it, given its result."""
 
 
+class Choice(NamedTuple):
+    """What `enable`, `enabled` or `disable` has asked for."""
+
+    on: bool
+    precision: str | None = None
+    ops: tuple[str, ...] | None = None
+    """None for all."""
+
+    def covers(self, operator: Operator) -> bool:
+        return self.on and (self.ops is None or operator.name in self.ops)
+
+
+OFF = Choice(False)
+
+Interceptor = Callable[[str, Callable[[], Any], tuple, dict[str, Any]], Any]
+"""Gets a composite operator's name, what runs the call, and its arguments, even while the drop-in is off."""
+
+
 @dataclass
 class State:
     """What the hooks read at every call."""
 
-    on: bool = False
+    choice: Choice = OFF
     precision: str | None = None
+    """The choice's."""
     watcher: Watcher | None = None
+    interceptor: Interceptor | None = None
     passes_small: bool = False
     """Whether a call that is too small for any level may go back without a closer look."""
 
-    def update(self, on: bool, precision: str | None, watcher: Watcher | None) -> None:
-        self.passes_small = precision not in SCHEMES and watcher is None and not regions.in_use
-        self.on, self.precision, self.watcher = on, precision, watcher
+    def update(self, choice: Choice, watcher: Watcher | None, interceptor: Interceptor | None) -> None:
+        self.passes_small = choice.precision not in SCHEMES and watcher is None and not regions.in_use
+        self.choice, self.precision = choice, choice.precision
+        self.watcher, self.interceptor = watcher, interceptor
 
 
 state = State()
 
 
-def install(library: torch.library.Library, key: str, counting: bool) -> None:
-    """Replace the kernels of a dispatch key. For `counting`, also those of calls that are only counted."""
-    for operator in OPERATORS:
-        for name, taken in operator.taken.items():
-            _replace(library, name, key, _taking, operator, taken, key.lower())
-        for name, count in operator.counted.items() if counting else ():
-            _replace(library, name, key, _counting, count)
+def install(library: torch.library.Library, operator: Operator, key: str, counting: bool) -> None:
+    """Replace an operator's kernels for a dispatch key. For `counting`, also those for a watcher alone."""
+    for name, taken in operator.taken.items():
+        _replace(library, f"aten::{name}", key, _taking, operator, taken, key.lower())
+    for name, taken in operator.watched.items() if counting else ():
+        _replace(library, name, key, _taking, operator, taken, key.lower())
+    for name, count in operator.counted.items() if counting else ():
+        _replace(library, f"aten::{name}", key, _counting, count)
+
+
+def install_composites(library: torch.library.Library, operator: Operator, key: str) -> None:
+    """Above autograd, and below it for inference mode."""
+    for name, composite in operator.composites.items():
+        function = getattr(torch.ops.aten, name).default
+        compat.never_compile_alone(hook := _offering(function, operator, composite, key.lower()))
+        for each in (key, f"Autograd{key}"):
+            library.impl(function, hook, each)
 
 
 def precision_for(
@@ -104,7 +135,7 @@ def _replace(
     """Put `make(original, keys, *rest)` in place of a kernel, if there is one. `original` takes `keys`."""
     if not compat.has_kernel(name, key):
         return
-    original = torch.library.get_kernel(f"aten::{name}", key).call_boxed
+    original = torch.library.get_kernel(name, key).call_boxed
     hook = make(original, torch.DispatchKeySet(getattr(torch.DispatchKey, key)), *rest)
     compat.never_compile_alone(hook)
     with warnings.catch_warnings():
@@ -136,11 +167,12 @@ def _taking(original: Kernel, keys: Any, operator: Operator, taken: Taken, devic
         if this_thread.wants_torch:
             return original(keys, *arguments, **options)
         if not regions.in_use or (region := regions.in_force()) is None:
-            return (
-                serve(state.precision, arguments, options)
-                if state.on
-                else original(keys, *arguments, **options)
-            )
+            if state.choice.covers(operator):
+                return serve(state.precision, arguments, options)
+            if state.choice.on and state.watcher is not None:
+                call = on_our_own(partial(taken.parse, *arguments, **options))
+                return state.watcher.left(call, KEPT_OUT, Original(original, keys, arguments, options))
+            return original(keys, *arguments, **options)
         result = serve(region.precision, arguments, options)
         regions.note(result, region)
         return result
@@ -158,7 +190,7 @@ def _taking(original: Kernel, keys: Any, operator: Operator, taken: Taken, devic
             )
         result = None
         if not (
-            regions.in_use and _will_do(precision, setting(device_type, precision)) and too_small(*arguments)
+            regions.in_use and will_do(precision, setting(device_type, precision)) and too_small(*arguments)
         ):
             with compat.without_torch_function():
                 result = past_the_drop_in(
@@ -169,15 +201,43 @@ def _taking(original: Kernel, keys: Any, operator: Operator, taken: Taken, devic
     return hook
 
 
-def _will_do(precision: str | None, setting: str) -> bool:
-    """Whether PyTorch's kernel keeps the promise under that setting."""
-    return precision is None or (precision in LEVELS and setting in LEVELS[precision].settings)
+def _offering(function: Any, operator: Operator, composite: Composite, device_type: str) -> Kernel:
+    name = compat.aten_name(function)
+
+    def hook(*arguments: Any, **options: Any) -> Any:
+        if state.interceptor is None:
+            return serve(arguments, options)
+        return state.interceptor(name, partial(serve, arguments, options), arguments, options)
+
+    def serve(arguments: tuple, options: dict[str, Any]) -> Any:
+        theirs, watcher = partial(compat.decompose, function, *arguments, **options), state.watcher
+        assigned = regions.precision_in_force()
+        if (
+            this_thread.wants_torch
+            or device_type == "meta"
+            or not (assigned or state.choice.covers(operator))
+        ):
+            return theirs()
+        precision = assigned or state.precision
+
+        def note(row: Counted) -> None:
+            if watcher is not None:
+                watcher.counted(lambda _: row, Original(lambda *_, **__: None, None, arguments, options))
+
+        with compat.without_torch_function():
+            setting = operator.setting(device_type, precision)
+            if watcher is None and will_do(precision, setting) and composite.too_small(*arguments):
+                return theirs()
+            offer = Offer(*precision_for(precision, device_type, operator), theirs, watcher is not None, note)
+            return composite.take(offer, *arguments, **options)
+
+    return hook
 
 
 def _route(operator: Operator, call: Call, precision: str | None, device_type: str) -> Route | str:
     """Or why the call is PyTorch's."""
     if (reason := call.obstacle()) is None:
-        precision, reason = precision_for(precision, device_type, operator)
+        precision, reason = precision_for(call.precision or precision, device_type, operator)
     return reason or call.route(precision)
 
 

@@ -10,6 +10,7 @@ from functools import partial
 import torch
 
 from dotwise.override import switch
+from dotwise.override.hooks import Choice
 from dotwise.override.tracing import AssignedRewriting, Rewriting
 from dotwise.runtime import compat, regions
 
@@ -17,21 +18,21 @@ _endings: list[Callable[[], object]] = []
 """One for each mark that has been entered."""
 
 
-def enter(precision: str | None, assigned: bool = False) -> None:
+def enter(precision: str | None, ops: tuple[str, ...] | None = None, assigned: bool = False) -> None:
     _prepare_compiler()
-    _enter_in_graph(precision, assigned)
+    _enter_in_graph(precision, ops, assigned)
 
 
 def leave() -> None:
     _leave_in_graph()
 
 
-def _enter_in_graph(precision: str | None, assigned: bool) -> None:
+def _enter_in_graph(precision: str | None, ops: tuple[str, ...] | None, assigned: bool) -> None:
     end: Callable[[], object] = bool
     if compat.recording_graph():
         # A module's precision holds over the drop-in's state.
         if assigned or not any(isinstance(x, AssignedRewriting) for x in compat.dispatch_modes()):
-            mode = (AssignedRewriting if assigned else Rewriting)(precision)
+            mode = AssignedRewriting(precision) if assigned else Rewriting(precision, ops)
             mode.__enter__()
             end = mode.end
     elif compat.computing_shapes():
@@ -41,7 +42,7 @@ def _enter_in_graph(precision: str | None, assigned: bool) -> None:
         regions.enter(region := regions.Region(precision), compat.running_the_graph(sys._getframe(1)))
         end = partial(regions.leave, region, ())
     else:
-        switch.push(scopes := [switch.Scope(True, precision)])
+        switch.push(scopes := [switch.Scope(Choice(True, precision, ops))])
         end = partial(switch.pop, scopes)
     _endings.append(end)
 

@@ -1,38 +1,40 @@
 """`enabled`: the drop-in for the length of a block, or of a function of any kind."""
 
 import inspect
-from collections.abc import AsyncGenerator, Callable, Generator
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable
 from functools import wraps
 from types import coroutine
 from typing import Any, TypeVar
 
 import torch
 
+from dotwise.ops.names import check_names
 from dotwise.override import marks, switch
+from dotwise.override.hooks import Choice
 from dotwise.runtime import compat
 
 _Function = TypeVar("_Function", bound=Callable)
 
 
-def enabled(precision: str | None = None) -> "Enabled":
+def enabled(precision: str | None = None, *, ops: Iterable[str] | None = None) -> "Enabled":
     """`enable` for the length of a `with` block or of a decorated function, and then as it was before.
 
     A decorated generator or `async def` has it on while its body runs, and off while that is suspended.
     """
     switch.check(precision)
-    return Enabled(precision)
+    return Enabled(precision, check_names(ops))
 
 
 class Enabled:
-    def __init__(self, precision: str | None) -> None:
-        self._precision = precision
+    def __init__(self, precision: str | None, ops: tuple[str, ...] | None) -> None:
+        self._precision, self._ops = precision, ops
         self._scopes: list[switch.Scope] = []
 
     def __enter__(self) -> None:
         if torch.compiler.is_dynamo_compiling():
-            marks.enter(self._precision)
+            marks.enter(self._precision, self._ops)
         else:
-            self._scopes.append(switch.Scope(True, self._precision))
+            self._scopes.append(self._scope())
             switch.push(self._scopes[-1:])
 
     def __exit__(self, *_: object) -> None:
@@ -41,21 +43,24 @@ class Enabled:
         else:
             switch.pop([self._scopes.pop()])
 
+    def _scope(self) -> switch.Scope:
+        return switch.Scope(Choice(True, self._precision, self._ops))
+
     def __call__(self, function: _Function) -> _Function:
-        precision = self._precision
+        precision, ops = self._precision, self._ops
 
         def plain(*arguments: Any, **options: Any) -> Any:
-            with Enabled(precision):
+            with Enabled(precision, ops):
                 return function(*arguments, **options)
 
         def generator(*arguments: Any, **options: Any) -> Any:
-            return (yield from _in_steps(function(*arguments, **options), [switch.Scope(True, precision)]))
+            return (yield from _in_steps(function(*arguments, **options), [self._scope()]))
 
         async def awaited(*arguments: Any, **options: Any) -> Any:
-            return await _in_steps(function(*arguments, **options), [switch.Scope(True, precision)])
+            return await _in_steps(function(*arguments, **options), [self._scope()])
 
         async def async_generator(*arguments: Any, **options: Any) -> AsyncGenerator[Any, Any]:
-            body, scopes = function(*arguments, **options), [switch.Scope(True, precision)]
+            body, scopes = function(*arguments, **options), [self._scope()]
             step = body.asend(None)
             while True:
                 try:

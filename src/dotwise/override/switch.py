@@ -1,15 +1,20 @@
 """`enable` and `disable`: the state that is in force, and the hooks that it needs."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 from weakref import WeakSet
 
 import torch
 
 from dotwise.hardware import devices, toolchain
 from dotwise.numerics.schemes import SCHEMES, lookup
-from dotwise.override import hooks
+from dotwise.ops.base import Operator
+from dotwise.ops.names import check_names
+from dotwise.ops.registry import OPERATORS
+from dotwise.override import checkpoints, hooks
+from dotwise.override.hooks import OFF, Choice
 from dotwise.runtime import compat, regions
 
 OLDEST_TORCH = "2.9"
@@ -20,38 +25,40 @@ HAS_DROP_IN = hasattr(torch.library, "get_kernel")
 
 @dataclass(eq=False)
 class Scope:
-    on: bool
-    precision: str | None = None
+    choice: Choice
 
 
-_scopes = [Scope(False)]
+_scopes = [Scope(OFF)]
 """The process's own, and one for each `enabled` that has been entered. The last is in force."""
 _regions = WeakSet[regions.Region]()
 """Of the modules that have a precision of their own, for which the hooks are needed in any scope."""
-_libraries: dict[tuple[str, bool], torch.library.Library] = {}
-"""By dispatch key, and by whether a watcher counts calls."""
+_libraries: dict[tuple[str, str, bool | None], torch.library.Library] = {}
+"""By operator, by dispatch key, and by whether a watcher counts calls. None is for its composites."""
 _watcher: hooks.Watcher | None = None
+_interceptor: hooks.Interceptor | None = None
 _waiting_for_cuda = False
 _lock = threading.RLock()
 
 
-def enable(precision: str | None = None) -> None:
-    """Make PyTorch's float32 matrix products go through dotwise, forward and backward, in every thread.
+def enable(precision: str | None = None, *, ops: Iterable[str] | None = None) -> None:
+    """Make PyTorch's float32 products and attention go through dotwise, in both passes and every thread.
 
     Args:
         precision: A level or a scheme, as for `matmul`. None follows PyTorch's setting at each call. A
             scheme takes every float32 product, on the CPU too.
+        ops: The operators to take, from "matmul", "attention", "convolution" and "linalg". None is all.
     """
     check(precision)
+    choice = Choice(True, precision, check_names(ops))
     with _lock:
-        _scopes[-1].on, _scopes[-1].precision = True, precision
+        _scopes[-1].choice = choice
     _apply()
 
 
 def disable() -> None:
     """Give PyTorch its own kernels back."""
     with _lock:
-        _scopes[-1].on = False
+        _scopes[-1].choice = OFF
     _apply()
 
 
@@ -61,6 +68,13 @@ def watch(watcher: hooks.Watcher | None) -> hooks.Watcher | None:
     before, _watcher = _watcher, watcher
     _apply()
     return before
+
+
+def intercept(interceptor: hooks.Interceptor | None) -> None:
+    """Hand it every call of a composite operator, on any device."""
+    global _interceptor
+    _interceptor = interceptor
+    _apply()
 
 
 def claim(new: Iterable[regions.Region]) -> None:
@@ -88,6 +102,14 @@ def pop(scopes: list[Scope]) -> None:
     _apply()
 
 
+def _visit(choice: Choice, function: Callable[[], Any]) -> Any:
+    push(scopes := [Scope(choice)])
+    try:
+        return function()
+    finally:
+        pop(scopes)
+
+
 def from_here_on(scope: Scope) -> list[Scope]:
     """That scope, and those that were entered after it."""
     return _scopes[_scopes.index(scope) :]
@@ -107,7 +129,7 @@ def check(precision: str | None, function: str = "enable") -> None:
 def _apply() -> None:
     global _waiting_for_cuda
     # To look at a GPU now would fix CUDA_VISIBLE_DEVICES and break fork, and no tensor is on one yet.
-    if (_scopes[-1].on or _regions) and not (_waiting_for_cuda or torch.cuda.is_initialized()):
+    if (_scopes[-1].choice.on or _regions) and not (_waiting_for_cuda or torch.cuda.is_initialized()):
         _waiting_for_cuda = True
         compat.when_cuda_starts(_install)
     _install()
@@ -115,17 +137,33 @@ def _apply() -> None:
 
 def _install() -> None:
     with _lock:
-        scope = _scopes[-1]
-        precisions: set[str | None] = {each.precision for each in _regions}
-        regions.in_use = bool(precisions)
-        hooks.state.update(scope.on, scope.precision if scope.on else None, _watcher)
-        precisions |= {scope.precision} if scope.on else set()
-        wanted = {(key, _watcher is not None) for each in precisions for key in _keys(each)}
-        for each in _libraries.keys() - wanted:
-            compat.unregister(_libraries.pop(each))
-        for each in wanted - _libraries.keys():
-            _libraries[each] = torch.library.Library("aten", "IMPL")
-            hooks.install(_libraries[each], *each)
+        choice, assigned = _scopes[-1].choice, {each.precision for each in _regions}
+        regions.in_use = bool(assigned)
+        hooks.state.update(choice, _watcher, _interceptor)
+        for operator in OPERATORS:
+            seen = choice.covers(operator) or (choice.on and _watcher is not None)
+            _install_for(
+                operator, {key for each in (*assigned, *[choice.precision] * seen) for key in _keys(each)}
+            )
+
+
+def _install_for(operator: Operator, keys: set[str]) -> None:
+    above = keys | ({"CPU", "CUDA", "Meta"} if _interceptor else set()) if operator.composites else set()
+    wanted: set[tuple[str, str, bool | None]] = {(operator.name, key, _watcher is not None) for key in keys}
+    wanted |= {(operator.name, key, None) for key in above}
+    present = {each for each in _libraries if each[0] == operator.name}
+    for each in present - wanted:
+        compat.unregister(_libraries.pop(each))
+    for each in wanted - present:
+        library, (_, key, counting) = torch.library.Library("aten", "IMPL"), each
+        _libraries[each] = library
+        if counting is None:
+            checkpoints.follow(_visit)
+            hooks.install_composites(library, operator, key)
+        else:
+            hooks.install(library, operator, key, counting)
+    for name in operator.composites if wanted != present else ():
+        compat.forget_dispatch(getattr(torch.ops.aten, name).default)
 
 
 def _keys(precision: str | None) -> set[str]:

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from dotwise.ops.registry import find_taken
-from dotwise.override.hooks import ON_CPU, precision_for
+from dotwise.override.hooks import ON_CPU, Choice, precision_for
 from dotwise.runtime import compat
 from dotwise.runtime.tags import Tags
 
@@ -13,10 +13,12 @@ from dotwise.runtime.tags import Tags
 class Rewriting(compat.DispatchMode):
     """Writes dotwise's operators into the graph that is being recorded, in place of PyTorch's."""
 
-    def __init__(self, precision: str | None, assigned: bool = False) -> None:
+    def __init__(
+        self, precision: str | None, ops: tuple[str, ...] | None = None, assigned: bool = False
+    ) -> None:
         """An `assigned` precision also holds for dotwise's own functions that are given none."""
         super().__init__()
-        self.precision, self.assigned = precision, assigned
+        self.precision, self.assigned, self._choice = precision, assigned, Choice(True, precision, ops)
 
     def end(self) -> None:
         self.__exit__(None, None, None)
@@ -34,6 +36,8 @@ class Rewriting(compat.DispatchMode):
                 result = function.decompose(*arguments, **options)
             return function(*arguments, **options) if result is NotImplemented else result
         operator, taken = found
+        if not self._choice.covers(operator):
+            return function(*arguments, **options)
         tensors, call = [x for x in arguments if isinstance(x, Tensor)], taken.parse(*arguments, **options)
         precision, reason = precision_for(self.precision, tensors[0].device.type, operator)
         if not all(isinstance(x, compat.TRACED) for x in tensors):

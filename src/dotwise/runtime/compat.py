@@ -75,6 +75,11 @@ def has_memory(x: Tensor) -> bool:
     return torch._C._has_storage(x) and x.data_ptr() != 0
 
 
+def is_batched(x: Tensor) -> bool:
+    """Whether it is one of the gradients of `is_grads_batched`."""
+    return torch._C._functorch.is_legacy_batchedtensor(x)
+
+
 def is_view(x: Tensor) -> bool:
     return x._base is not None
 
@@ -99,15 +104,16 @@ transforms_are_active = torch._C._are_functorch_transforms_active
 
 
 def has_kernel(name: str, key: str) -> bool:
-    """Whether this PyTorch has that operator of aten's, such as "mm.out", with a kernel for the key."""
+    """Whether this PyTorch has that operator, such as "aten::mm.out", with a kernel for the key."""
     packet, _, overload = name.partition(".")
-    return hasattr(getattr(torch.ops.aten, packet, None), overload or "default") and (
-        torch._C._dispatch_has_computed_kernel_for_dispatch_key(f"aten::{name}", key)
-    )
+    return (
+        not name.startswith("aten::")
+        or hasattr(getattr(torch.ops.aten, packet[6:], None), overload or "default")
+    ) and (torch._C._dispatch_has_computed_kernel_for_dispatch_key(name, key))
 
 
 def aten_name(operator: Any) -> str:
-    """As `has_kernel` takes it, or with a namespace in front if that is not aten."""
+    """Such as "mm.out", or with a namespace in front if that is not aten."""
     return operator.name().removeprefix("aten::")
 
 
@@ -124,6 +130,17 @@ def decompose(operator: Any, *arguments: Any, **options: Any) -> Any:
     return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *arguments, **options)
 
 
+def forget_dispatch(operator: Any) -> None:
+    """A compiler remembers which kernel serves each key, and misses one that is registered later."""
+    operator._dispatch_cache.clear()
+
+
+def attention_is_fused(*arguments: Any) -> bool:
+    """Whether PyTorch has a kernel for these arguments of `scaled_dot_product_attention`."""
+    choice = torch._fused_sdp_choice(*arguments[:6], scale=arguments[6], enable_gqa=arguments[7])
+    return choice != torch._C._SDPBackend.MATH.value
+
+
 def run_kernel(operator: Any, device: torch.device, *arguments: Any, **options: Any) -> Any:
     """That device's own, past any dispatch mode, which still sees the calls that the kernel makes."""
     key = getattr(torch.DispatchKey, torch._C._dispatch_key_for_device(device.type))
@@ -138,6 +155,18 @@ def below_autograd(operator: Any, keys: Any, *arguments: Any) -> Any:
     """What an operator's kernel for the Autograd key calls to get the result."""
     with torch._C._AutoDispatchBelowAutograd():
         return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+
+
+@contextmanager
+def with_autograd() -> Iterator[None]:
+    """Inside a kernel, which runs below it."""
+    keys = torch._C.DispatchKey
+    with (
+        torch._C._SetExcludeDispatchKeyGuard(keys.AutogradFunctionality, False),
+        torch._C._SetExcludeDispatchKeyGuard(keys.ADInplaceOrView, False),
+        torch.enable_grad(),
+    ):
+        yield
 
 
 def apply_at_this_level(function: type[torch.autograd.Function], *arguments: Any) -> Any:
@@ -235,6 +264,19 @@ def wrap_recomputations(wrap: Callable[[Callable], Callable]) -> None:
     _CheckpointFrame.__init__ = start_wrapped  # type: ignore[method-assign, assignment]
 
 
+def wrap_reentrant_checkpoints(wrap: Callable[[Callable], Callable]) -> None:
+    """The same for those with `use_reentrant=True`, where `wrap(f)` makes the first run too."""
+    from torch.utils.checkpoint import CheckpointFunction
+
+    forward = CheckpointFunction.forward
+
+    def forward_wrapped(ctx: Any, function: Callable, *rest: Any) -> Any:
+        return forward(ctx, wrap(function), *rest)
+
+    never_compile_alone(forward_wrapped)
+    CheckpointFunction.forward = staticmethod(forward_wrapped)  # type: ignore[method-assign]
+
+
 # torch.compile.
 
 
@@ -266,6 +308,18 @@ def running_the_graph(frame: FrameType) -> FrameType:
     while frame.f_back and frame.f_back.f_globals.get("__name__") == "torch.fx.interpreter":
         frame = frame.f_back
     return frame
+
+
+def is_compiling() -> bool:
+    """Whether any pass of torch.compile or torch.export is running in this thread."""
+    return torch._guards.TracingContext.try_get() is not None
+
+
+def surely(condition: Any) -> bool:
+    """Whether it holds for whatever symbolic sizes may stand for. Asking adds no guard."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
 
 
 def recording_graph() -> bool:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from dotwise.hardware import Gpu, devices, toolchain
-from dotwise.numerics.schemes import SCHEMES
+from dotwise.numerics.schemes import SCHEMES, Scheme
 from dotwise.runtime import fallback
 
 
@@ -29,6 +29,18 @@ class Machine(NamedTuple):
     def barring(self, kernels: frozenset[str]) -> fallback.Failure | None:
         """The failure that keeps these kernels from running together, if there is one."""
         return next((each for each in self.failures if each.kernels <= kernels), None)
+
+    def check_runs(self, scheme: Scheme) -> None:
+        """Raises unless the scheme can run, in kernels or in PyTorch operations."""
+        if self.gpu is None and (self.name.startswith("cuda") or not self.float64):
+            raise ValueError(
+                f"scheme {scheme.name!r} cannot run on {self.name}: {self.obstacle}; use a level"
+            )
+        if self.gpu is not None and not (target := self.gpu.target).runs(scheme):
+            usable = ", ".join(name for name, other in SCHEMES.items() if target.runs(other))
+            raise ValueError(
+                f"scheme {scheme.name!r} cannot run on {self.name} ({target.name}); use a level or {usable}"
+            )
 
 
 def imitation_for(device_type: str, precision: str | None) -> toolchain.Imitation | None:

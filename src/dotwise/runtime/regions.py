@@ -67,6 +67,11 @@ def in_force() -> Region | None:
     return region if region and region.active else None
 
 
+def precision_in_force() -> str | None:
+    region = in_force() if in_use else None
+    return region.precision if region else None
+
+
 def note(result: Any, region: Region) -> None:
     """A result may never reach the module's output, or be made in a backward pass. Its node is tagged too."""
     if torch.is_grad_enabled():

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dotwise.hardware import devices, toolchain
-from dotwise.numerics.judge import Judge
+from dotwise.numerics.judge import Judge, Relative
 from dotwise.runtime import compat, driver
 from dotwise.runtime.bypass import past_the_drop_in
 from dotwise.runtime.fallback import Failure, KernelError
@@ -26,7 +26,7 @@ class Probe(NamedTuple):
     numbers: tuple[float, ...]
     judges: tuple[Judge, ...]
     """One for each output."""
-    bound: float
+    bound: Relative
     """What the judges allow, relative to the size of an element's terms."""
 
 

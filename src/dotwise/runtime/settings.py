@@ -7,7 +7,7 @@ import torch
 
 from dotwise.hardware import Target
 from dotwise.hardware.devices import Device, locate
-from dotwise.numerics.schemes import SCHEMES, WITHOUT_TF32
+from dotwise.numerics.schemes import LEVELS, SCHEMES, WITHOUT_TF32
 from dotwise.runtime import compat
 from dotwise.runtime.compat import read_while_tracing
 
@@ -37,6 +37,11 @@ def convolutions_use_tf32() -> bool:
 def must_be_highest(precision: str | None) -> bool:
     """PyTorch needs float32's accuracy wherever it switches TF32 off. Only a scheme holds there."""
     return precision not in SCHEMES and compat.tf32_is_suspended()
+
+
+def will_do(precision: str | None, setting: str) -> bool:
+    """Whether PyTorch's kernel keeps the promise under that setting."""
+    return precision is None or (precision in LEVELS and setting in LEVELS[precision].settings)
 
 
 def setting_in_force(device_type: str, precision: str | None) -> str:

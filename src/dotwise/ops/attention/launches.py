@@ -12,7 +12,7 @@ from dotwise.ops.attention.kernels import portable, redo, verdicts
 from dotwise.ops.attention.kernels.addressing import Buffers, Geometry, Order, Strides
 from dotwise.ops.attention.kernels.split import dotwise_attention_split
 from dotwise.ops.attention.kernels.statistics import QueryStatistics
-from dotwise.ops.attention.plan import Channels, Form, Plan, Tile, Wanted
+from dotwise.ops.attention.plan import Channels, Form, Plan, Step, Tile, Wanted
 from dotwise.ops.attention.problem import VECTOR_BYTES, Layout, Problem, round_up, vector_of
 from dotwise.runtime.driver import LEAST_DESCRIBED
 from dotwise.runtime.fallback import building
@@ -20,10 +20,8 @@ from dotwise.runtime.launch import Argument, Constant, Descriptor, Launch, Leaf,
 from dotwise.runtime.pipeline import Launches
 from dotwise.runtime.shapes import contiguous_strides
 
-CACHED_BYTES = 2**24
-"""Of pieces, what the heads that run side by side may stream."""
-
-SPLIT_SLAB, SPLIT_VALUES, SPLIT_WARPS = 16, 8192, 8
+LONG = 384
+"""For heads of more tokens, the split pass takes twice the warps."""
 REDO_PROGRAMS = 2
 
 _OF_KEYS = ("query", "key", "query_grad", "key_grad")
@@ -56,47 +54,56 @@ class Job:
     problem: Problem
     layout: Layout
     plan: Plan
-    backward: bool
+    long: tuple[bool, bool] | None = None
+    """Whether the split pass takes the keys, and the queries, for long. By default, as they are."""
+
+    @property
+    def backward(self) -> bool:
+        return self.plan.backward
+
+    @property
+    def lengths(self) -> tuple[bool, bool]:
+        return self.long or (self.problem.keys > LONG, self.problem.queries > LONG)
 
     def launches(self) -> Launches:
-        problem, plan = self.problem, self.plan
+        problem, (first, *others) = self.problem, self.plan.steps
         # The split pass reads no mask, so one compiled kernel serves them all.
-        unmasked = replace(self, problem=problem._replace(mask=None), layout=self.layout._replace(mask_reading="strided"))
-        steps = [unmasked._split(False)]
+        layout = self.layout._replace(mask_reading="strided")
+        unmasked = replace(self, problem=problem._replace(mask=None), layout=layout)
+        steps = [unmasked._split(False), self._main(first)]
         if not self.backward:
-            steps += self._main("forward", plan.forward), self._redo(redo.dotwise_attention_redo_forward)
+            steps.append(self._redo(redo.dotwise_attention_redo_forward))
         else:
-            wanted = Wanted(True, True, problem.bias_grad)
-            steps += self._main("queries", plan.of_queries), unmasked._split(True)
-            steps.append(self._main("keys", plan.of_keys, replace(wanted, values=not plan.of_values)))
-            if plan.of_values:
-                steps.append(self._main("keys", plan.of_values, Wanted(False, True, False)))
-            steps += self._redo(redo.dotwise_attention_redo_queries), self._redo(redo.dotwise_attention_redo_keys, wanted)
+            steps += unmasked._split(True), *map(self._main, others)
+            steps.append(self._redo(redo.dotwise_attention_redo_queries))
+            steps.append(self._redo(redo.dotwise_attention_redo_keys, Wanted(True, True, problem.bias_grad)))
         return Launches(tuple(steps), self._inputs, ("scale", "gain"), self._outputs, self._scratch)
 
     # The kernels.
 
     def _split(self, queries: bool) -> Launch:
-        plan = self.plan
-        slab = min(SPLIT_SLAB, plan.keys.width, plan.values.width)
-        programs = self.problem.key_heads * (plan.keys.padded + plan.values.padded) // slab
+        plan, warps = self.plan, 16 if self.lengths[queries] else 8
+        programs = self.problem.key_heads * (plan.keys.padded + plan.values.padded) // plan.slab
         pieces = tuple((name, pointer_to(torch.float16)) for name in _PIECES)
-        constants = tuple(map(Constant, (self._form, SPLIT_VALUES // slab, slab, queries)))
-        return self._launch(plan.kernel("split"), dotwise_attention_split, programs, pieces, constants, SPLIT_WARPS)
+        constants = tuple(map(Constant, (self._form, 1024 * warps // plan.slab, plan.slab, queries)))
+        return self._launch(plan.name("split"), dotwise_attention_split, programs, pieces, constants, warps)
 
-    def _main(self, name: str, tile: Tile, *wanted: Wanted) -> Launch:
-        problem, plan, title = self.problem, self.plan, self.plan.kernel(name, tile)
+    def _main(self, step: Step) -> Launch:
+        problem, plan, tile, name = self.problem, self.plan, step.tile, step.kernel
+        title, keys = plan.name(name, tile), step.role != "values"
+        wanted = [Wanted(keys, step.role != "keys", keys and problem.bias_grad)] * step.of_keys
         rows = {"forward": problem.pitch, "queries": self._padded_queries, "keys": problem.keys}[name]
         heads, tiles = problem.key_heads if wanted else problem.heads, -(-rows // tile.rows)
-        order = Order(*(Argument("i32", each) for each in (heads, tiles, min(self._bundle(bool(wanted)), heads))))
-        streams = [(each, self._stream(x, tile)) for each, x in zip(_PIECES, (plan.keys, plan.values), strict=True)]
+        order = Order(*(Argument("i32", each) for each in (heads, tiles, min(step.bundle, heads))))
+        streams = [(_PIECES[0], self._stream(plan.keys, tile)), (_PIECES[1], self._stream(plan.values, tile))]
         if not plan.warp_specialised:
             fixed = (order, *map(Constant, (self._form, tile.rows, tile.block, *wanted)))
             kernel = getattr(portable, f"dotwise_attention_{name}")
             return self._launch(title, kernel, heads * tiles, tuple(streams), fixed, tile.warps, tile.stages)
 
         if wanted:
-            streams.append(("statistics", Descriptor("fp32", (self._scratch["statistics"][0],), (1,), (tile.block,))))
+            length = self._scratch["statistics"][0]
+            streams.append(("statistics", Descriptor("fp32", (length,), (1,), (tile.block,))))
         # Gluon is experimental, so another version of Triton may lack what these import and call.
         with building(title):
             from dotwise.ops.attention.kernels.hopper import kernels
@@ -113,7 +120,7 @@ class Job:
         problem, rows = self.problem, self.plan.redo_rows
         heads, tokens = (problem.key_heads, problem.keys) if wanted else (problem.heads, problem.queries)
         constants = tuple(map(Constant, (self._form, rows, *wanted)))
-        launch = self._launch(self.plan.kernel("redo"), kernel, heads * -(-tokens // rows), (), constants, 4)
+        launch = self._launch(self.plan.name("redo"), kernel, heads * -(-tokens // rows), (), constants, 4)
         return replace(launch, resident=REDO_PROGRAMS)
 
     def _launch(
@@ -126,7 +133,14 @@ class Job:
 
     @property
     def _inputs(self) -> tuple[str, ...]:
-        return "query", "key", "value", "mask", "seed", *(("out", "logarithms", "grad") if self.backward else ())
+        return (
+            "query",
+            "key",
+            "value",
+            "mask",
+            "seed",
+            *(("out", "logarithms", "grad") if self.backward else ()),
+        )
 
     @cached_property
     def _outputs(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
@@ -135,7 +149,9 @@ class Job:
             shapes = {"out": self._shape("out"), "logarithms": (problem.heads, problem.pitch)}
         else:
             shapes = {name: self._shape(name) for name in ("query_grad", "key_grad", "value_grad")}
-            shapes |= {"bias_grad": (problem.heads, problem.queries, problem.keys)} if problem.bias_grad else {}
+            shapes |= (
+                {"bias_grad": (problem.heads, problem.queries, problem.keys)} if problem.bias_grad else {}
+            )
         return {name: (shape, torch.float32) for name, shape in shapes.items()}
 
     @cached_property
@@ -171,7 +187,9 @@ class Job:
     def _piece_rows(self, channels: Channels) -> int:
         """Spare rows make a descriptor one that can be launched directly."""
         problem = self.problem
-        rows = max(problem.key_heads * self._padded_keys, problem.heads * self._padded_queries * self.backward)
+        rows = max(
+            problem.key_heads * self._padded_keys, problem.heads * self._padded_queries * self.backward
+        )
         return max(self.plan.scheme.pieces * rows, -(-LEAST_DESCRIBED // (2 * channels.padded)))
 
     def _stream(self, channels: Channels, tile: Tile) -> Leaf:
@@ -185,7 +203,11 @@ class Job:
         (*batch, heads, group), tokens = self.problem.batch, self.problem.queries
         if name in ("key_grad", "value_grad"):
             group, tokens = 1, self.problem.keys
-        inner = (heads, group, tokens) if name == "out" and not self.layout.tokens_first else (tokens, heads, group)
+        inner = (
+            (heads, group, tokens)
+            if name == "out" and not self.layout.tokens_first
+            else (tokens, heads, group)
+        )
         return *batch, *inner, self._size(name)
 
     # What the kernels are told.
@@ -197,16 +219,21 @@ class Job:
     @cached_property
     def _geometry(self) -> Geometry:
         problem = self.problem
+        lengths = {
+            "padded_queries": self._padded_queries,
+            "padded_keys": self._padded_keys,
+            "pitch": problem.pitch,
+        }
         return Geometry(
-            tuple(Argument("i32", size) for size in problem.batch),
-            Argument("i32", problem.heads),
-            Argument("i32", problem.queries),
-            Argument("i32", problem.keys, self._mask_vector),
-            *(Argument("i32", each, 16) for each in (self._padded_queries, self._padded_keys, problem.pitch)),
-            Argument("i32", 0 if problem.causal else problem.keys),
-            Argument("i32", dropout_threshold(problem.dropout)),
-            Argument("i64", self.layout.mask[-1]),
-            _strides(self.layout.mask[:-1], self._mask_vector),
+            batch=tuple(Argument("i32", size) for size in problem.batch),
+            heads=Argument("i32", problem.heads),
+            queries=Argument("i32", problem.queries),
+            keys=Argument("i32", problem.keys, self._mask_vector),
+            diagonal=Argument("i32", 0 if problem.causal else problem.keys),
+            threshold=Argument("i32", dropout_threshold(problem.dropout)),
+            mask_step=Argument("i64", self.layout.mask[-1]),
+            mask=_strides(self.layout.mask[:-1], self._mask_vector),
+            **{name: Argument("i32", length, 16) for name, length in lengths.items()},
             **{name: _strides(self._strides_of(name), self._vector(name)) for name in _OF_KEYS + _OF_VALUES},
         )
 
@@ -214,7 +241,9 @@ class Job:
         if strides := getattr(self.layout, name, ()):
             return strides
         strides = contiguous_strides(self._shape(name))[:-1]
-        return (*strides[:2], *strides[3:], strides[2]) if name != "out" or self.layout.tokens_first else strides
+        return (
+            (*strides[:2], *strides[3:], strides[2]) if name != "out" or self.layout.tokens_first else strides
+        )
 
     def _size(self, name: str) -> int:
         return self.problem.key_size if name in _OF_KEYS else self.problem.value_size
@@ -224,11 +253,11 @@ class Job:
 
     @property
     def _padded_keys(self) -> int:
-        return round_up(self.problem.keys, (self.plan.of_queries if self.backward else self.plan.forward).block)
+        return round_up(self.problem.keys, self.plan.steps[0].tile.block)
 
     @property
     def _padded_queries(self) -> int:
-        return round_up(self.problem.queries, lcm(*(tile.block for _, tile in self.plan.tiles(True)[1:])))
+        return round_up(self.problem.queries, lcm(*(step.tile.block for step in self.plan.steps[1:])))
 
     @property
     def _mask_type(self) -> torch.dtype:
@@ -237,13 +266,6 @@ class Job:
     @property
     def _mask_vector(self) -> int:
         return VECTOR_BYTES // self._mask_type.itemsize if self.layout.mask_reading == "vectors" else 1
-
-    def _bundle(self, of_keys: bool) -> int:
-        """How many heads take their tiles in step. Only tiles of unlike lengths gain from that."""
-        problem, plan = self.problem, self.plan
-        tokens = problem.batch[-1] * problem.queries if of_keys else problem.keys
-        fitting = CACHED_BYTES // (tokens * (plan.keys.padded + plan.values.padded) * 2 * plan.scheme.pieces)
-        return max(fitting, 1) * (1 if of_keys else problem.batch[-1]) if problem.causal else 1
 
 
 def _strides(values: tuple[int, ...], divisor: int) -> Strides:

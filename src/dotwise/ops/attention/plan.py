@@ -1,15 +1,26 @@
 """Which kernels run a call of attention, and with which tiles. Rules on numbers alone."""
 
-from dataclasses import dataclass
-from itertools import starmap
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
-from dotwise.hardware import Target
+from dotwise.hardware import Gpu, Target
 from dotwise.numerics.attention import FUSED, guard_share
 from dotwise.numerics.schemes import Scheme
+from dotwise.ops.attention import schedule
 from dotwise.ops.attention.problem import Problem
+
+Role = Literal["forward", "queries", "both", "keys", "values"]
+"""What a main kernel gives: the output, or a gradient. "both" is those of the keys and the values."""
 
 LARGEST_HEAD = 256
 LEAST_CHUNK = 32
+SLAB = 32
+"""The channels that a program of the split pass takes: a line of the cache."""
+
+CACHED_BYTES = 2**24
+"""Of pieces, what the heads that run side by side may stream."""
+SPARE_BYTES = 6 * 1024
+"""Of shared memory, for barriers, statistics and the compiler's reductions."""
 
 GROUP_ROWS = 64
 REGISTERS = 512
@@ -116,52 +127,140 @@ class Tile(_Compiled):
         return f"{self.rows}x{self.block}"
 
 
+class Step(NamedTuple):
+    """One launch of a main kernel."""
+
+    role: Role
+    tile: Tile
+    bundle: int = 1
+    """How many heads take their tiles in step."""
+
+    @property
+    def of_keys(self) -> bool:
+        """Whether it holds keys, and streams queries past them."""
+        return self.role not in ("forward", "queries")
+
+    @property
+    def kernel(self) -> str:
+        return "keys" if self.of_keys else self.role
+
+
 @dataclass(frozen=True)
 class Plan:
+    """Of one pass, forward or backward."""
+
     scheme: Scheme
     keys: Channels
     values: Channels
-    forward: Tile
-    of_queries: Tile
-    of_keys: Tile
-    of_values: Tile | None = None
-    """Where registers cannot hold both sums, the values' gradient gets a launch of its own."""
+    steps: tuple[Step, ...]
     descriptors: bool = False
     warp_specialised: bool = False
+
+    @property
+    def backward(self) -> bool:
+        return self.steps[0].role != "forward"
+
+    @property
+    def slab(self) -> int:
+        return min(SLAB, self.keys.width, self.values.width)
 
     @property
     def redo_rows(self) -> int:
         return 32 if max(self.keys.whole, self.values.whole) <= 64 else 16
 
-    def kernel(self, name: str, tile: Tile | None = None) -> str:
+    @property
+    def token_bytes(self) -> int:
+        """Of the pieces of one token of both streamed operands."""
+        return 2 * self.scheme.pieces * (self.keys.padded + self.values.padded)
+
+    def name(self, kernel: str, tile: Tile | None = None) -> str:
         """As routes and warnings know it."""
         kind = "_specialised" if tile and self.warp_specialised else ""
         tiles = f", {tile} tiles" if tile else ""
-        return f"dotwise_attention_{name}{kind} ({self.scheme.name}, heads of {self.keys.size}{tiles})"
+        return f"dotwise_attention_{kernel}{kind} ({self.scheme.name}, heads of {self.keys.size}{tiles})"
 
-    def tiles(self, backward: bool) -> list[tuple[str, Tile]]:
-        """Of the main kernels, by their names."""
-        if not backward:
-            return [("forward", self.forward)]
-        return [("queries", self.of_queries), *(("keys", x) for x in (self.of_keys, self.of_values) if x)]
-
-    def kernels(self, backward: bool) -> frozenset[str]:
-        return frozenset(starmap(self.kernel, (*self.tiles(backward), ("split",), ("redo",))))
+    @property
+    def kernels(self) -> frozenset[str]:
+        main = (self.name(step.kernel, step.tile) for step in self.steps)
+        return frozenset((*main, self.name("split"), self.name("redo")))
 
     def form(self, problem: Problem, mask_adjacent: bool) -> Form:
         masks = problem.mask == "boolean", problem.mask == "bias", mask_adjacent
         options = problem.dropout > 0, self.descriptors, self.warp_specialised
         return Form(FUSED[self.scheme.name], self.keys, self.values, *masks, *options)
 
+    def __str__(self) -> str:
+        return ", ".join(f"{step.role} in {step.tile} tiles" for step in self.steps)
+
 
 def in_chunks(size: int, widest: int) -> Channels:
     """The fewest chunks that waste least."""
     whole = Channels(size, 16).whole
-    choices = [Channels(size, min(width, widest)) for width in (whole, max(whole // 4, min(whole, LEAST_CHUNK)))]
-    return min(choices, key=lambda each: each.padded)
+    widths = whole, max(whole // 4, min(whole, LEAST_CHUNK))
+    return min((Channels(size, min(width, widest)) for width in widths), key=lambda each: each.padded)
 
 
-def make_plan(problem: Problem, scheme: Scheme, target: Target) -> Plan:
-    keys, values = in_chunks(problem.key_size, 128), in_chunks(problem.value_size, 128)
-    tile = Tile(64, 64, 2)
-    return Plan(scheme, keys, values, tile, tile, tile, None, target.descriptors)
+def make_plans(problem: Problem, scheme: Scheme, gpu: Gpu, backward: bool) -> list[Plan]:
+    """Those that are worth an estimate. They differ in their tiles alone."""
+    target, size = gpu.target, max(problem.key_size, problem.value_size)
+    # A chunk's product needs registers beside the sum that it joins.
+    widest = 64 if backward or size > 128 else 128
+    keys, values = in_chunks(problem.key_size, widest), in_chunks(problem.value_size, widest)
+    plan = Plan(scheme, keys, values, (), target.descriptors, target.warpgroups)
+    # Registers hold the sums of both gradients only for small heads.
+    apart: tuple[Role, ...] = ("both",) if size <= 64 else ("keys", "values")
+    roles: tuple[Role, ...] = ("queries", *apart) if backward else ("forward",)
+    tiles = _specialised_tile if target.warpgroups else _portable_tile
+    choices = [[Step(role, tiles(role, problem, plan)) for role in roles]]
+    if (first := choices[0][0]).tile.groups == 3:
+        # Smaller tiles waste less of a short or ragged length.
+        choices.append([first._replace(tile=replace(first.tile, rows=2 * GROUP_ROWS))])
+    return [
+        replace(
+            plan, steps=tuple(_bundled(_fitted(step, plan, target), problem, plan, gpu) for step in steps)
+        )
+        for steps in choices
+    ]
+
+
+def _specialised_tile(role: Role, problem: Problem, plan: Plan) -> Tile:
+    """The largest that spills few registers or none."""
+    size, single = max(plan.keys.padded, plan.values.padded), plan.scheme.pieces == 1
+    if size > 128:
+        return Tile(128 if single else 64, 32, 4)
+    if role == "forward":
+        long = single and size <= 64 and not (problem.mask or problem.dropout)
+        return Tile(192 if size <= 64 or single else 128, 128 if long else 64, 4, in_registers=1)
+    held = plan.scheme.pieces if role == "queries" and size <= 64 and not problem.mask else 1
+    return Tile(128, 64, 4, in_registers=held, ahead=bool(problem.mask) and size <= 32)
+
+
+def _portable_tile(role: Role, problem: Problem, plan: Plan) -> Tile:
+    size = max(plan.keys.padded, plan.values.padded)
+    if size > 128:
+        return Tile(16, 16, 1)
+    return Tile(64, 64 if size <= 64 and role == "forward" else 32, 2)
+
+
+def _fitted(step: Step, plan: Plan, target: Target) -> Step:
+    """With no more stages than shared memory holds beside the held operands."""
+    tile, both = step.tile, step.role not in ("forward", "values")
+    held = plan.keys.padded + plan.values.padded * both
+    room = (
+        target.shared_memory - SPARE_BYTES - 2 * tile.rows * held * (plan.scheme.pieces - tile.in_registers)
+    )
+    stages = max(min(tile.stages, room // (tile.block * plan.token_bytes)), 1)
+    return step._replace(tile=replace(tile, stages=stages))
+
+
+def _bundled(step: Step, problem: Problem, plan: Plan, gpu: Gpu) -> Step:
+    """Only tiles of unlike lengths gain from a bundle."""
+    if not problem.causal:
+        return step
+    group = problem.batch[-1]
+    fitting = CACHED_BYTES // ((group * problem.queries if step.of_keys else problem.keys) * plan.token_bytes)
+    most = max(fitting, 1) * (1 if step.of_keys else group)
+    if not plan.warp_specialised:
+        return step._replace(bundle=most)
+    work = schedule.find_work(problem, step.tile.rows, step.tile.block, step.of_keys)
+    return step._replace(bundle=schedule.best_bundle(work, most, gpu.processors))

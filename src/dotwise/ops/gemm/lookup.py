@@ -95,8 +95,7 @@ def find_route(
         arguments.check_tensor("weight" if layer else "b", b)
         arguments.check_tensor("bias", a if bias is None else bias)
     if regions.in_use and precision is None and a.dtype in ROUTED and a.layout == b.layout == torch.strided:
-        region = regions.in_force()
-        precision = region.precision if region else None
+        precision = regions.precision_in_force()
     device_type = "cuda" if a.is_cuda else a.device.type
     return _find(
         _opaque_traits(a) if opaque else traits(a),

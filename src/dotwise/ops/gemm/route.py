@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from dotwise.hardware import Gpu
-from dotwise.numerics.schemes import IEEE, SCHEMES, Level, Scheme
+from dotwise.numerics.schemes import IEEE, Level, Scheme
 from dotwise.ops import base
 from dotwise.ops.gemm import cost
 from dotwise.ops.gemm.plan import FMA, Plan, Split, fast_plans, fixed_plans, with_slices, without_gluon
@@ -57,16 +57,7 @@ class Route(base.Route):
 
 
 def route_scheme(problem: Problem, scheme: Scheme, machine: Machine) -> Route:
-    if machine.gpu is None and (machine.name.startswith("cuda") or not machine.float64):
-        raise ValueError(
-            f"scheme {scheme.name!r} cannot run on {machine.name}: {machine.obstacle}; use a level"
-        )
-    if machine.gpu is not None and not machine.gpu.target.runs(scheme):
-        target = machine.gpu.target
-        usable = ", ".join(name for name, other in SCHEMES.items() if target.runs(other))
-        raise ValueError(
-            f"scheme {scheme.name!r} cannot run on {machine.name} ({target.name}); use a level or {usable}"
-        )
+    machine.check_runs(scheme)
     if not problem.flops:
         return Route(scheme, machine, "torch", "there is nothing to multiply", problem=problem)
     if machine.gpu is None:

@@ -146,10 +146,11 @@ class Measurer:
 
 def _race(visit: _Visit, call: Call, route: Route, first: bool) -> Route:
     """Time PyTorch's kernel too. Before a row's first call both run once, to be loaded or compiled."""
+    rival = call.rival()
     if first:
         route = follow(route, call.rehearse)[0]
-        call.theirs()
-    visit.timed("theirs", call.theirs)
+        rival()
+    visit.timed("theirs", rival)
     return route
 
 

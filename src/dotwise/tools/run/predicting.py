@@ -1,17 +1,16 @@
 """Watches every operator that a program runs, on any device, and works out its time on a target."""
 
 from collections.abc import Callable
-from functools import partial
 from threading import get_ident
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
 from dotwise.hardware import devices
-from dotwise.ops.base import Call, Counted, Route, follow
-from dotwise.ops.registry import OPERATORS, find_counted, find_taken
+from dotwise.ops.base import Call, Composite, Counted, Forecast, Operator, Route, follow
+from dotwise.ops.registry import OPERATORS, find_composite, find_counted, find_taken
 from dotwise.override import hooks, switch
 from dotwise.override.hooks import Original, on_our_own
 from dotwise.runtime import compat, cost, regions
@@ -21,6 +20,11 @@ from dotwise.tools.run.checks import Check, is_sampled
 from dotwise.tools.run.ledger import OUT_OF_REACH, PYTORCH, Kind, Ledger, Sample, Tally
 from dotwise.tools.run.places import NOWHERE, Place, Places
 from dotwise.tools.run.timeline import WAITS, Timeline, traffic_time
+
+
+class _Row(NamedTuple):
+    label: str
+    flops: float
 
 
 class Predictor(compat.DispatchMode):
@@ -41,10 +45,7 @@ class Predictor(compat.DispatchMode):
         """The time since the last row. That before the first is the program's set-up, and is left out."""
 
     def begin(self) -> None:
-        self._library = torch.library.Library("aten", "IMPL")
-        for name in (name for operator in OPERATORS for name in operator.fused):
-            for key in ("AutogradCPU", "AutogradCUDA", "AutogradMeta"):
-                self._library.impl(name, partial(self._whole, getattr(torch.ops.aten, name).default), key)
+        switch.intercept(self._whole)
         switch.watch(self._checker)
         self._thread = get_ident()
         self.__enter__()
@@ -53,7 +54,7 @@ class Predictor(compat.DispatchMode):
         if get_ident() == self._thread:
             self.__exit__(None, None, None)
         switch.watch(None)
-        compat.unregister(self._library)
+        switch.intercept(None)
         self._settle()
 
     def __torch_dispatch__(
@@ -68,13 +69,13 @@ class Predictor(compat.DispatchMode):
             return NotImplemented
         name = compat.aten_name(function)
         dense = all(x.layout == torch.strided and not x.is_nested for x in operands)
-        if dense and any(name in each.callers for each in OPERATORS):
+        if dense and any(name in each.callers or name in each.composites for each in OPERATORS):
             with self:
                 return compat.run_kernel(function, operands[0].device, *arguments, **options)
         if dense and compat.is_composite(function):
             # In inference mode, `linear` and its like arrive whole.
             with self:
-                return self._whole(function, *arguments, **options)
+                return compat.decompose(function, *arguments, **options)
         node = compat.running_node()
         # A loader's workers stay on the host.
         if self._fusing or (node is not None and self._fused.of(node)) or get_worker_info():
@@ -92,7 +93,7 @@ class Predictor(compat.DispatchMode):
         name = compat.aten_name(function)
         taken, count = (find_taken(name), find_counted(name)) if dense else (None, None)
         if taken:
-            self._take(taken[1].parse(*arguments, **options), place := self._places.find())
+            self._take(taken[0], taken[1].parse(*arguments, **options), place := self._places.find())
         elif count:
             traffic = traffic_time(function, operands, result, self._gpu)
             self._count(count(result, *arguments), place := self._places.find(), traffic)
@@ -100,36 +101,53 @@ class Predictor(compat.DispatchMode):
             return self._pass(name, traffic_time(function, operands, result, self._gpu))
         self._places.note(operands, result, place)
 
-    def _take(self, call: Call, place: Place) -> None:
-        region = regions.in_force()
-        precision = region.precision if region else hooks.state.precision
-        off = None if region or hooks.state.on else "the drop-in is off"
-        found = call.forecast(precision, self._gpu, call.obstacle() or off)
+    def _take(self, operator: Operator, call: Call, place: Place) -> None:
+        self._record(call, self._forecast(operator, call), place)
+
+    def _forecast(self, operator: Operator, call: Call) -> Forecast:
+        assigned, choice = regions.precision_in_force(), hooks.state.choice
+        off = hooks.KEPT_OUT if choice.on else "the drop-in is off"
+        reason = call.obstacle() or (None if assigned or choice.covers(operator) else off)
+        return call.forecast(assigned or choice.precision, self._gpu, reason)
+
+    def _record(self, call: Call | _Row, found: Forecast, place: Place) -> None:
         route = found.scheme.name if found.scheme else PYTORCH
         kind = Kind(call.label, route, found.reason, *place, self._target)
         self._add(kind, call.flops, found.host, found.ours, found.theirs)
-        if self._checker and self._checker.sample:
+        if self._checker and (sample := self._checker.take_sample()):
             with self._ledger.changing(kind) as tally:
-                tally.add_sample(self._checker.sample)
+                tally.add_sample(sample)
 
-    def _whole(self, function: Any, *arguments: Any, **options: Any) -> Any:
+    def _whole(self, name: str, run: Callable[[], Any], arguments: tuple, options: dict[str, Any]) -> Any:
         """A composite operator, of which a GPU may make one kernel where this device makes many."""
-        name, run = compat.aten_name(function), partial(compat.decompose, function, *arguments, **options)
-        fuse = next((each.fused[name] for each in OPERATORS if name in each.fused), None)
-        if self._fusing or fuse is None or (counts := aside(partial(fuse, *arguments, **options))) is None:
-            return run()
-        place, first, self._fusing = aside(self._places.find) or NOWHERE, compat.next_node_number(), True
+        found, self._fusing, nested = find_composite(name), True, self._fusing
+        assert found is not None
         try:
+            passes = None if nested else aside(self._passes, *found, arguments, options)
+            place, first = aside(self._places.find) or NOWHERE, compat.next_node_number()
+            if passes and self._checker:
+                aside(self._checker.expect, self._places, passes[0][0])
+            self._fusing = nested or bool(passes)
             result = run()
         finally:
-            self._fusing = False
-        aside(self._count, counts[0], place)
-        self._fused.spread(result, range(first, compat.next_node_number()), True)
-        if result.grad_fn is not None:
-            result.grad_fn.register_prehook(
-                lambda _: aside(self._count, counts[1], place._replace(direction="backward"))
-            )
+            self._fusing = nested
+        if passes:
+            aside(self._record, *passes[0], place)
+            self._fused.spread(result, range(first, compat.next_node_number()), True)
+        if passes and result.grad_fn is not None:
+            call, forecast = passes[1]
+            # The hook lasts as long as the graph, and must not keep the call's tensors for that long.
+            row = _Row(call.label, call.flops), forecast, place._replace(direction="backward")
+            result.grad_fn.register_prehook(lambda _: aside(self._record, *row))
         return result
+
+    def _passes(
+        self, operator: Operator, composite: Composite, arguments: tuple, options: dict[str, Any]
+    ) -> list[tuple[Call, Forecast]] | None:
+        """None if the target would take PyTorch's steps one by one too."""
+        calls = composite.on_a_gpu(*arguments, **options) or ()
+        passes = [(call, self._forecast(operator, call)) for call in calls]
+        return passes if passes and (passes[0][1].scheme or not passes[0][0].delegates) else None
 
     @property
     def _target(self) -> str:
@@ -180,6 +198,10 @@ class _Checker:
         number = self._calls[row] = self._calls.get(row, 0) + 1
         self.sample, self._due = None, is_sampled(number)
 
+    def take_sample(self) -> Sample | None:
+        sample, self.sample = self.sample, None
+        return sample
+
     def left(self, call: Call, reason: str, theirs: Original) -> Any:
         return theirs()
 
@@ -191,5 +213,6 @@ class _Checker:
         route, result = on_our_own(follow, route, call.run)
         if result is None:
             return theirs()
-        self.sample = aside(check.sample, route, result) if check else None
+        if check:
+            self.sample = aside(check.sample, route, result)
         return on_our_own(call.finish, result)

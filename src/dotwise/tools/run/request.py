@@ -13,6 +13,7 @@ class Request(NamedTuple):
     target: str | None = None
     folder: str | None = None
     """For each process's ledger. None if there is to be no report."""
+    ops: tuple[str, ...] | None = None
 
     def as_variables(self) -> dict[str, str]:
         # A prediction must see each operator, and cannot look into a compiled kernel.

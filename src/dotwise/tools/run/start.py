@@ -14,7 +14,7 @@ WRONG_CALL = 2
 def start() -> None:
     request = read_request()
     try:
-        switch.enable(request.precision)
+        switch.enable(request.precision, ops=request.ops)
     except RuntimeError as error:
         print(f"dotwise: {error}", file=sys.stderr)
         sys.exit(WRONG_CALL)

@@ -53,7 +53,9 @@ def open_values(tile: Keys, buffers: Buffers, geometry: Geometry, FORM: tl.const
 
 
 @triton.jit
-def weigh_keys(tile: Keys, scores: tl.tensor, tops: tl.tensor, weights: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+def weigh_keys(
+    tile: Keys, scores: tl.tensor, tops: tl.tensor, weights: tl.tensor, FORM: tl.constexpr
+) -> tl.tensor:
     return tl.exp2(exponents(scores, tile.factor[:, None], tops[None, :], FORM)) * weights[None, :]
 
 
@@ -95,6 +97,9 @@ def close_value_grad(
 ) -> None:
     VALUES: tl.constexpr = FORM.values
     out = open_head(buffers.value_grad, geometry.value_grad, geometry, tile.leader, geometry.keys)
-    units, factor = load_units(buffers.value_units, tile.key_head, tile.tokens, VALUES), filled(tile.tokens, 1.0)
+    units, factor = (
+        load_units(buffers.value_units, tile.key_head, tile.tokens, VALUES),
+        filled(tile.tokens, 1.0),
+    )
     sound = store_sum(out, tile.tokens, gradient, units, factor * buffers.gain, VALUES, BLOCK, FORM)
     flag_unless(sound | (tile.tokens >= geometry.keys), buffers.verdicts, tile.key_head)

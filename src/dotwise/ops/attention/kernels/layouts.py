@@ -1,6 +1,6 @@
 """Lets one step serve the kernels in Triton and those in Gluon, where every tensor states its layout.
 
-There a tile lies as the matrix unit gives it, which depends on its width. No value moves between those layouts.
+There a tile lies as the matrix unit gives it, which depends on its width. No value moves between layouts.
 """
 
 from typing import Any
@@ -21,7 +21,9 @@ def beside(x: Any, other: Any, _semantic: Any = None) -> Any:
     """One value for each row, as they lie in `other`: a tile, or another such vector."""
     if (layout := getattr(other.type, "layout", None)) is None:
         return x
-    return _semantic.convert_layout(x, layout if len(other.shape) == 1 else row_layout(other.shape[1].value), True)
+    return _semantic.convert_layout(
+        x, layout if len(other.shape) == 1 else row_layout(other.shape[1].value), True
+    )
 
 
 def span(rows: Any, width: Any, _semantic: Any = None) -> Any:
@@ -38,4 +40,4 @@ def span(rows: Any, width: Any, _semantic: Any = None) -> Any:
 
 # The compiler passes `_semantic` to a builtin, and the interpreter does not.
 for _builtin in (beside, span):
-    _builtin.__triton_builtin__ = True  # type: ignore[attr-defined]
+    _builtin.__triton_builtin__ = True  # type: ignore[union-attr]

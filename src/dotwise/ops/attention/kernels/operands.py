@@ -36,8 +36,10 @@ def load_units(units: tl.tensor, key_head: tl.tensor, tokens: tl.tensor, CHANNEL
 
 
 @triton.jit
-def hold(chunks: tl.tuple, units: tl.tuple, factor: tl.tensor, tokens: tl.tensor, SCHEME: tl.constexpr) -> tl.tuple:
-    """The pieces of rows times `factor`, to meet an operand with these units, and the unit of the products."""
+def hold(
+    chunks: tl.tuple, units: tl.tuple, factor: tl.tensor, tokens: tl.tensor, SCHEME: tl.constexpr
+) -> tl.tuple:
+    """The pieces of rows times `factor`, to meet an operand with these units, and the products' unit."""
     folded = ()
     for chunk in tl.static_range(len(chunks)):
         folded = folded + (chunks[chunk] * factor * units[chunk][None, :],)

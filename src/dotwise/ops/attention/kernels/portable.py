@@ -1,9 +1,16 @@
-"""The three main kernels in plain Triton, for any target and for the interpreter. A program takes one tile."""
+"""The three main kernels in plain Triton, for any target and the interpreter. A program takes one tile."""
 
 import triton
 import triton.language as tl
 
-from dotwise.ops.attention.kernels.addressing import Buffers, Geometry, Order, find_tile, seeing_queries, seen_keys
+from dotwise.ops.attention.kernels.addressing import (
+    Buffers,
+    Geometry,
+    Order,
+    find_tile,
+    seeing_queries,
+    seen_keys,
+)
 from dotwise.ops.attention.kernels.backward_keys import (
     close_key_grad,
     close_value_grad,
@@ -69,7 +76,9 @@ def add_term(before: Sum, term: Term, block: tl.tuple, SCHEME: tl.constexpr) -> 
         else:
             # The matrix unit truncates as it adds, so a block starts from zero and joins by a rounded sum.
             total = add_corrections(term.pieces, pieces, tl.zeros_like(before.chunks[chunk]), SCHEME)
-            total = tl.fma(before.chunks[chunk], term.ratio, multiply(term.pieces[0], pieces[0], total, SCHEME))
+            total = tl.fma(
+                before.chunks[chunk], term.ratio, multiply(term.pieces[0], pieces[0], total, SCHEME)
+            )
         chunks = chunks + (total,)
     return Sum(chunks, term.unit, term.mass)
 
@@ -99,10 +108,16 @@ def dotwise_attention_forward(
         keys = start + tl.arange(0, BLOCK)
         mask = load_mask(tile.mask, geometry, queries, start, BLOCK, False, FORM)
         codes = tl.load(buffers.codes + keys) if FORM.dropout else keys
-        products = multiply_rows(held, fetch_block(key_pieces, rows, row + start, KEYS, BLOCK, FORM), SCHEME, False)
-        scores = find_scores(products, tile.factor, mask, geometry, queries, start, start >= edge, False, FORM)
+        products = multiply_rows(
+            held, fetch_block(key_pieces, rows, row + start, KEYS, BLOCK, FORM), SCHEME, False
+        )
+        scores = find_scores(
+            products, tile.factor, mask, geometry, queries, start, start >= edge, False, FORM
+        )
         term, softmax = weigh(tile, geometry, softmax, output, scores, codes, FORM)
-        output = add_term(output, term, fetch_block(value_pieces, rows, row + start, VALUES, BLOCK, FORM), SCHEME)
+        output = add_term(
+            output, term, fetch_block(value_pieces, rows, row + start, VALUES, BLOCK, FORM), SCHEME
+        )
     close_output(tile, buffers, geometry, softmax, output, BLOCK, FORM)
 
 
@@ -134,7 +149,9 @@ def dotwise_attention_queries(
         codes = tl.load(buffers.codes + keys) if FORM.dropout else keys
         block = fetch_block(key_pieces, rows, row + start, KEYS, BLOCK, FORM)
         products = multiply_rows(held, block, SCHEME, False)
-        scores = find_scores(products, tile.factor, mask, geometry, queries, start, start >= edge, False, FORM)
+        scores = find_scores(
+            products, tile.factor, mask, geometry, queries, start, start >= edge, False, FORM
+        )
         weights = reweigh(tile, grads, scores, FORM)
         values = fetch_block(value_pieces, rows, row + start, VALUES, BLOCK, FORM)
         products = multiply_rows(held_grads, values, SCHEME, False)
@@ -177,7 +194,9 @@ def dotwise_attention_keys(
             grads = fetch_block(grad_pieces, rows, row + start, VALUES, BLOCK, FORM)
             products = multiply_rows(held, block, SCHEME, True)
             scores = find_scores(products, tile.factor, mask, geometry, keys, start, start < edge, True, FORM)
-            weights = weigh_keys(tile, scores, tl.load(own.tops + queries), tl.load(own.weights + queries), FORM)
+            weights = weigh_keys(
+                tile, scores, tl.load(own.tops + queries), tl.load(own.weights + queries), FORM
+            )
             if WANTED.values:
                 term = make_term(of_values, 1.0, keep(tile, geometry, weights, codes, FORM), SCHEME)
                 of_values = add_term(of_values, term, grads, SCHEME)

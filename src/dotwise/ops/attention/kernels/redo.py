@@ -12,7 +12,14 @@ import triton.language as tl
 
 from dotwise.language import tl_dot
 from dotwise.ops.attention.kernels.addressing import Buffers, Geometry, Strides, locate, open_head
-from dotwise.ops.attention.kernels.scores import is_kept, key_codes, load_mask, open_mask, query_codes, store_bias_grad
+from dotwise.ops.attention.kernels.scores import (
+    is_kept,
+    key_codes,
+    load_mask,
+    open_mask,
+    query_codes,
+    store_bias_grad,
+)
 from dotwise.ops.attention.kernels.statistics import find_statistics
 from dotwise.ops.attention.kernels.verdicts import find_verdict
 from dotwise.split.addressing import wait_for_earlier_launch
@@ -30,14 +37,18 @@ class Block(NamedTuple):
 
 
 @triton.jit
-def find_rows(x: tl.tensor, strides: Strides, block: Block, OF_KEYS: tl.constexpr, CHANNELS: tl.constexpr) -> tl.tuple:
+def find_rows(
+    x: tl.tensor, strides: Strides, block: Block, OF_KEYS: tl.constexpr, CHANNELS: tl.constexpr
+) -> tl.tuple:
     geometry = block.geometry
     head = open_head(x, strides, geometry, block.head, geometry.keys if OF_KEYS else geometry.queries)
     return locate(head, block.keys if OF_KEYS else block.queries, tl.arange(0, CHANNELS.whole), CHANNELS.size)
 
 
 @triton.jit
-def load_wide(x: tl.tensor, strides: Strides, block: Block, OF_KEYS: tl.constexpr, CHANNELS: tl.constexpr) -> tl.tensor:
+def load_wide(
+    x: tl.tensor, strides: Strides, block: Block, OF_KEYS: tl.constexpr, CHANNELS: tl.constexpr
+) -> tl.tensor:
     pointers, inside = find_rows(x, strides, block, OF_KEYS, CHANNELS)
     return tl.load(pointers, inside, 0.0).to(tl.float64)
 
@@ -62,7 +73,14 @@ def load_queries(block: Block, FORM: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def with_keys(block: Block, first: tl.tensor) -> Block:
-    return Block(block.buffers, block.geometry, block.head, block.queries, first + tl.arange(0, block.keys.shape[0]), first)
+    return Block(
+        block.buffers,
+        block.geometry,
+        block.head,
+        block.queries,
+        first + tl.arange(0, block.keys.shape[0]),
+        first,
+    )
 
 
 @triton.jit
@@ -74,7 +92,15 @@ def is_inside(block: Block) -> tl.tensor:
 def exact_scores(block: Block, q: tl.tensor, k: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
     geometry, queries, keys = block.geometry, block.queries[:, None], block.keys[None, :]
     scores = (tl_dot(q, k.T, "ieee") * block.buffers.scale).to(tl.float32)
-    mask = load_mask(open_mask(block.buffers, geometry, block.head), geometry, block.queries, block.first_key, k.shape[0], False, FORM)
+    mask = load_mask(
+        open_mask(block.buffers, geometry, block.head),
+        geometry,
+        block.queries,
+        block.first_key,
+        k.shape[0],
+        False,
+        FORM,
+    )
     if FORM.biased:
         scores += mask
     if FORM.boolean:
@@ -143,11 +169,15 @@ def count_tiles(buffers: Buffers, heads: tl.tensor, tiles: tl.tensor, FORM: tl.c
 
 
 @triton.jit
-def dotwise_attention_redo_forward(buffers: Buffers, geometry: Geometry, FORM: tl.constexpr, ROWS: tl.constexpr) -> None:
+def dotwise_attention_redo_forward(
+    buffers: Buffers, geometry: Geometry, FORM: tl.constexpr, ROWS: tl.constexpr
+) -> None:
     KEYS: tl.constexpr = FORM.keys
     VALUES: tl.constexpr = FORM.values
     tiles = tl.cdiv(geometry.queries, ROWS)
-    for number in range(tl.program_id(0), count_tiles(buffers, geometry.heads, tiles, FORM), tl.num_programs(0)):
+    for number in range(
+        tl.program_id(0), count_tiles(buffers, geometry.heads, tiles, FORM), tl.num_programs(0)
+    ):
         head, queries = number // tiles, number % tiles * ROWS + tl.arange(0, ROWS)
         logarithms = buffers.logarithms + head.to(tl.int64) * geometry.pitch + queries
         logarithm = tl.load(logarithms, queries < geometry.queries, 0.0)
@@ -170,11 +200,15 @@ def dotwise_attention_redo_forward(buffers: Buffers, geometry: Geometry, FORM: t
 
 
 @triton.jit
-def dotwise_attention_redo_queries(buffers: Buffers, geometry: Geometry, FORM: tl.constexpr, ROWS: tl.constexpr) -> None:
+def dotwise_attention_redo_queries(
+    buffers: Buffers, geometry: Geometry, FORM: tl.constexpr, ROWS: tl.constexpr
+) -> None:
     """It leaves each query's largest score, total and mean where its top, weight and mean were."""
     KEYS: tl.constexpr = FORM.keys
     tiles = tl.cdiv(geometry.queries, ROWS)
-    for number in range(tl.program_id(0), count_tiles(buffers, geometry.heads, tiles, FORM), tl.num_programs(0)):
+    for number in range(
+        tl.program_id(0), count_tiles(buffers, geometry.heads, tiles, FORM), tl.num_programs(0)
+    ):
         head, queries = number // tiles, number % tiles * ROWS + tl.arange(0, ROWS)
         if tl.load(find_verdict(buffers.verdicts, head // geometry.batch[3])) != 0:
             tile = Block(buffers, geometry, head, queries, queries, head)
@@ -185,7 +219,9 @@ def dotwise_attention_redo_queries(buffers: Buffers, geometry: Geometry, FORM: t
                 block = with_keys(tile, first)
                 k, v = load_keys(block, FORM)
                 weights = exact_weights(exact_scores(block, q, k, FORM), top, total)
-                gradient = tl_dot(score_slopes(block, weights, weight_slopes(block, g, v, FORM), mean), k, "ieee", gradient)
+                gradient = tl_dot(
+                    score_slopes(block, weights, weight_slopes(block, g, v, FORM), mean), k, "ieee", gradient
+                )
             pointers, inside = find_rows(buffers.query_grad, geometry.query_grad, tile, False, KEYS)
             tl.store(pointers, (gradient * buffers.scale).to(tl.float32), inside)
             own, stored = find_statistics(buffers, geometry, head), queries < geometry.queries
@@ -201,7 +237,9 @@ def dotwise_attention_redo_keys(
     KEYS: tl.constexpr = FORM.keys
     VALUES: tl.constexpr = FORM.values
     group, tiles, blocks = geometry.batch[3], tl.cdiv(geometry.keys, ROWS), tl.cdiv(geometry.queries, ROWS)
-    for number in range(tl.program_id(0), count_tiles(buffers, geometry.heads // group, tiles, FORM), tl.num_programs(0)):
+    for number in range(
+        tl.program_id(0), count_tiles(buffers, geometry.heads // group, tiles, FORM), tl.num_programs(0)
+    ):
         leader, first = number // tiles * group, number % tiles * ROWS
         keys = first + tl.arange(0, ROWS)
         if tl.load(find_verdict(buffers.verdicts, number // tiles)) != 0:
@@ -213,8 +251,13 @@ def dotwise_attention_redo_keys(
                 block = Block(buffers, geometry, head, queries, keys, first)
                 q, g = load_queries(block, FORM)
                 own, stored = find_statistics(buffers, geometry, head), queries < geometry.queries
-                top, total = tl.load(own.tops + queries, stored, 0.0), tl.load(own.weights + queries, stored, 0.0)
-                weights = tl.where(is_inside(block), exact_weights(exact_scores(block, q, k, FORM), top, total), 0.0)
+                top, total = (
+                    tl.load(own.tops + queries, stored, 0.0),
+                    tl.load(own.weights + queries, stored, 0.0),
+                )
+                weights = tl.where(
+                    is_inside(block), exact_weights(exact_scores(block, q, k, FORM), top, total), 0.0
+                )
                 mean = tl.load(own.means + queries, stored, 0.0)
                 slopes = score_slopes(block, weights, weight_slopes(block, g, v, FORM), mean)
                 if WANTED.bias:
@@ -223,5 +266,7 @@ def dotwise_attention_redo_keys(
                 of_keys = tl_dot(slopes.T, q, "ieee", of_keys)
             key_places, key_inside = find_rows(buffers.key_grad, geometry.key_grad, tile, True, KEYS)
             tl.store(key_places, (of_keys * buffers.scale).to(tl.float32), key_inside)
-            value_places, value_inside = find_rows(buffers.value_grad, geometry.value_grad, tile, True, VALUES)
+            value_places, value_inside = find_rows(
+                buffers.value_grad, geometry.value_grad, tile, True, VALUES
+            )
             tl.store(value_places, of_values.to(tl.float32), value_inside)

@@ -25,7 +25,7 @@ def open_mask(buffers: Buffers, geometry: Geometry, head: tl.tensor) -> Head:
 
 @triton.jit
 def part_columns(rows: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
-    """Two parts that add up to each column. On NVIDIA's units a thread has one of the first, and the second is constant."""
+    """Two terms of each column. On NVIDIA's units a thread has one of the first, and knows the second."""
     columns = span(rows, BLOCK)[1][None, :]
     return columns & 6, columns & -7
 
@@ -68,7 +68,9 @@ def load_mask(
     """Anything, if there is none."""
     block = rows
     if FORM.biased or FORM.boolean:
-        pointers, inside = locate_scores(mask, 1 if FORM.mask_adjacent else geometry.mask_step, geometry, rows, start, BLOCK, OF_KEYS)
+        pointers, inside = locate_scores(
+            mask, 1 if FORM.mask_adjacent else geometry.mask_step, geometry, rows, start, BLOCK, OF_KEYS
+        )
         block = tl.load(pointers, inside, 0)
     return block
 
@@ -84,7 +86,11 @@ def store_bias_grad(
     OF_KEYS: tl.constexpr,
 ) -> None:
     """It is contiguous, and has every head."""
-    own = Head(buffers.bias_grad + head.to(tl.int64) * geometry.queries * geometry.keys, geometry.keys, geometry.queries)
+    own = Head(
+        buffers.bias_grad + head.to(tl.int64) * geometry.queries * geometry.keys,
+        geometry.keys,
+        geometry.queries,
+    )
     pointers, inside = locate_scores(own, 1, geometry, rows, start, slopes.shape[1], OF_KEYS)
     tl.store(pointers, slopes, inside, eviction_policy="evict_first")
 

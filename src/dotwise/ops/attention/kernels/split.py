@@ -1,6 +1,6 @@
 """The split pass of two streamed operands, with a scale for each channel of each key head.
 
-A program takes a slab of channels through all tokens twice: for their largest values, and then from the cache.
+A program takes a slab of channels through all tokens twice: for their largest values, then from the cache.
 """
 
 import triton
@@ -59,11 +59,16 @@ def split_slab(
         head = open_head(x, strides, geometry, key_head * group + member, length)
         factors = find_statistics(buffers, geometry, key_head * group + member).factors
         for first in range(0, length, TOKENS):
-            slab = load_slab(head, factors, first + tl.arange(0, TOKENS), channels, CHANNELS.size, FACTORED, "")
+            slab = load_slab(
+                head, factors, first + tl.arange(0, TOKENS), channels, CHANNELS.size, FACTORED, ""
+            )
             top = tl.maximum(top, tl.max(magnitude_bits(slab), 0))
     tl.store(units + key_head.to(tl.int64) * CHANNELS.padded + channels, unit_for(top))
 
-    up, rows = power_of_two(shift_for(top))[None, :], (geometry.heads // group * members).to(tl.int64) * padded
+    up, rows = (
+        power_of_two(shift_for(top))[None, :],
+        (geometry.heads // group * members).to(tl.int64) * padded,
+    )
     for member in range(members):
         head = open_head(x, strides, geometry, key_head * group + member, length)
         factors = find_statistics(buffers, geometry, key_head * group + member).factors
@@ -71,7 +76,10 @@ def split_slab(
         # The tokens that were read last are the likeliest to be in the cache.
         for turn in range(tl.cdiv(padded, TOKENS)):
             tokens = (tl.cdiv(padded, TOKENS) - 1 - turn) * TOKENS + tl.arange(0, TOKENS)
-            parts = cut(load_slab(head, factors, tokens, channels, CHANNELS.size, FACTORED, "evict_first") * up, SCHEME)
+            parts = cut(
+                load_slab(head, factors, tokens, channels, CHANNELS.size, FACTORED, "evict_first") * up,
+                SCHEME,
+            )
             for piece in tl.static_range(len(parts)):
                 places = (rows * piece + row + tokens[:, None]) * CHANNELS.padded + channels[None, :]
                 tl.store(pieces + places, parts[piece], tokens[:, None] < padded)

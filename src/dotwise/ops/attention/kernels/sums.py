@@ -53,7 +53,12 @@ def shift_block(before: Sum, carry: tl.tensor, largest: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def scaled_term(
-    before: Sum, carry: tl.tensor, largest: tl.tensor, shift: tl.tensor, scaled: tl.tensor, SCHEME: tl.constexpr
+    before: Sum,
+    carry: tl.tensor,
+    largest: tl.tensor,
+    shift: tl.tensor,
+    scaled: tl.tensor,
+    SCHEME: tl.constexpr,
 ) -> Term:
     """From the weights times 2^shift. The sum so far is to be multiplied by `carry`."""
     ratio = beside(before.unit * power_of_two(shift) * carry, before.chunks[0])
@@ -78,7 +83,7 @@ def store_sum(
     BLOCK: tl.constexpr,
     FORM: tl.constexpr,
 ) -> tl.tensor:
-    """Store each row times its factor. Returns whether it is finite, and large beside what faint values cost."""
+    """Store each row times its factor. Returns whether it is finite, and large beside what is faint."""
     widest = tl.max(units[0])
     for chunk in tl.static_range(1, len(units)):
         widest = tl.maximum(widest, tl.max(units[chunk]))
@@ -89,9 +94,13 @@ def store_sum(
         pointers, inside = locate_chunk(head, tokens, chunk, CHANNELS)
         tl.store(pointers, rows, inside)
         shares = units[chunk] * invert(tl.maximum(widest, TINY))
-        strength = tl.maximum(strength, beside(tl.max(tl.abs(total.chunks[chunk]) * shares[None, :], 1), tokens))
+        strength = tl.maximum(
+            strength, beside(tl.max(tl.abs(total.chunks[chunk]) * shares[None, :], 1), tokens)
+        )
         size += beside(tl.sum(tl.abs(rows), 1), tokens)
-    loss = total.mass * invert(total.unit) * tl.where(widest == 0, 0.0, FORM.scheme.loss * BLOCK * 2.0**-ROW_TOP)
+    loss = (
+        total.mass * invert(total.unit) * tl.where(widest == 0, 0.0, FORM.scheme.loss * BLOCK * 2.0**-ROW_TOP)
+    )
     return (loss <= strength * FORM.share) & (size < float("inf"))
 
 

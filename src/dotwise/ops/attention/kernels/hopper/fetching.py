@@ -28,7 +28,9 @@ def count_turns(order: Order) -> gl.tensor:
 @gluon.jit
 def tile_at(turn: gl.tensor) -> gl.tensor:
     """The programs take theirs back and forth, which evens out tiles that grow shorter."""
-    return turn * gl.num_programs(0) + gl.where(turn % 2 == 0, gl.program_id(0), gl.num_programs(0) - 1 - gl.program_id(0))
+    return turn * gl.num_programs(0) + gl.where(
+        turn % 2 == 0, gl.program_id(0), gl.num_programs(0) - 1 - gl.program_id(0)
+    )
 
 
 @gluon.jit
@@ -42,13 +44,20 @@ def open_stream(sources: gl.tuple, FORM: gl.constexpr, TILE: gl.constexpr) -> Ri
         gl.allocate_shared_memory(gl.float16, SECOND, sources[1].layout),
     )
     if len(sources) > 2:
-        blocks = blocks + (gl.allocate_shared_memory(gl.float32, [STREAMED * TILE.stages, TILE.block], sources[2].layout),)
+        blocks = blocks + (
+            gl.allocate_shared_memory(gl.float32, [STREAMED * TILE.stages, TILE.block], sources[2].layout),
+        )
     return open_ring(blocks, TILE.stages, 1, TILE.groups)
 
 
 @gluon.jit
 def find_piece(
-    blocks: gl.base_value, stage: gl.tensor, CHUNK: gl.constexpr, PIECE: gl.constexpr, CHUNKS: gl.constexpr, PIECES: gl.constexpr
+    blocks: gl.base_value,
+    stage: gl.tensor,
+    CHUNK: gl.constexpr,
+    PIECE: gl.constexpr,
+    CHUNKS: gl.constexpr,
+    PIECES: gl.constexpr,
 ) -> gl.base_value:
     return blocks.index(stage * (CHUNKS * PIECES) + (CHUNK * PIECES + PIECE))
 
@@ -62,13 +71,19 @@ def fetch_stage(
     BLOCK: gl.constexpr = ring.blocks[0].shape[1]
     stage = wait_until_free(ring, count)
     full = ring.full.index(stage)
-    BYTES: gl.constexpr = 2 * PIECES * (FORM.keys.padded + FORM.values.padded) + 4 * STREAMED * (len(sources) - 2)
+    BYTES: gl.constexpr = 2 * PIECES * (FORM.keys.padded + FORM.values.padded) + 4 * STREAMED * (
+        len(sources) - 2
+    )
     mbarrier.expect(full, BLOCK * BYTES)
     for operand in gl.static_range(2):
-        fetch_operand(sources[operand], ring.blocks[operand], stage, full, rows, row, ring.full.shape[0], PIECES)
+        fetch_operand(
+            sources[operand], ring.blocks[operand], stage, full, rows, row, ring.full.shape[0], PIECES
+        )
     if len(sources) > 2:
         for field in gl.static_range(STREAMED):
-            start_loading(sources[2], [rows * field + row], full, ring.blocks[2].index(stage * STREAMED + field))
+            start_loading(
+                sources[2], [rows * field + row], full, ring.blocks[2].index(stage * STREAMED + field)
+            )
 
 
 @gluon.jit
@@ -112,10 +127,25 @@ def fetch_keys(
     rows, count = geometry.heads // geometry.batch[3] * geometry.padded_keys, 0
     for turn in range(count_turns(order)):
         head, first = find_tile(tile_at(turn), order, TILE.rows, False)
-        prefetch(open_head(buffers.query, geometry.query, geometry, head, geometry.queries), first, TILE.rows, FORM.keys.size)
+        prefetch(
+            open_head(buffers.query, geometry.query, geometry, head, geometry.queries),
+            first,
+            TILE.rows,
+            FORM.keys.size,
+        )
         if BACKWARD:
-            prefetch(open_head(buffers.grad, geometry.grad, geometry, head, geometry.queries), first, TILE.rows, FORM.values.size)
-            prefetch(open_head(buffers.out, geometry.out, geometry, head, geometry.queries), first, TILE.rows, FORM.values.size)
+            prefetch(
+                open_head(buffers.grad, geometry.grad, geometry, head, geometry.queries),
+                first,
+                TILE.rows,
+                FORM.values.size,
+            )
+            prefetch(
+                open_head(buffers.out, geometry.out, geometry, head, geometry.queries),
+                first,
+                TILE.rows,
+                FORM.values.size,
+            )
         row = head // geometry.batch[3] * geometry.padded_keys
         for start in range(0, seen_keys(geometry, first, TILE.rows, TILE.block)[1], TILE.block):
             fetch_stage(sources, ring, count, rows, row + start, FORM)
@@ -136,9 +166,19 @@ def fetch_queries(
     for turn in range(count_turns(order)):
         key_head, first = find_tile(tile_at(turn), order, TILE.rows, True)
         leader = key_head * geometry.batch[3]
-        prefetch(open_head(buffers.key, geometry.key, geometry, leader, geometry.keys), first, TILE.rows, FORM.keys.size)
+        prefetch(
+            open_head(buffers.key, geometry.key, geometry, leader, geometry.keys),
+            first,
+            TILE.rows,
+            FORM.keys.size,
+        )
         if WANTED.keys:
-            prefetch(open_head(buffers.value, geometry.value, geometry, leader, geometry.keys), first, TILE.rows, FORM.values.size)
+            prefetch(
+                open_head(buffers.value, geometry.value, geometry, leader, geometry.keys),
+                first,
+                TILE.rows,
+                FORM.values.size,
+            )
         begin = seeing_queries(geometry, first, TILE.rows, TILE.block)[0]
         for head in range(leader, leader + geometry.batch[3]):
             for start in range(begin, geometry.padded_queries, TILE.block):

@@ -8,7 +8,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from dotwise.ops.attention.kernels.addressing import Buffers, Geometry, Order, find_tile, seeing_queries, seen_keys
+from dotwise.ops.attention.kernels.addressing import (
+    Buffers,
+    Geometry,
+    Order,
+    find_tile,
+    seeing_queries,
+    seen_keys,
+)
 from dotwise.ops.attention.kernels.backward_keys import (
     close_key_grad,
     close_value_grad,
@@ -58,7 +65,11 @@ def own_keys(geometry: Geometry, first: gl.tensor, GROUP: gl.constexpr, TILE: gl
     own = first + GROUP * ROWS
     edge, end = seen_keys(geometry, own, ROWS, TILE.block)
     end = gl.where(own < geometry.queries, end, 0)
-    return edge, end, gl.cdiv(seen_keys(geometry, first, TILE.rows, TILE.block)[1], TILE.block) - gl.cdiv(end, TILE.block)
+    return (
+        edge,
+        end,
+        gl.cdiv(seen_keys(geometry, first, TILE.rows, TILE.block)[1], TILE.block) - gl.cdiv(end, TILE.block),
+    )
 
 
 @gluon.jit
@@ -86,7 +97,9 @@ def attend(
             held = renew(held, geometry, TILE)
             stage = wait_until_full(ring, count)
             products = finish(start_rows(held, ring.blocks[0], stage, SCHEME, False))
-            scores = find_scores(products, tile.factor, mask, geometry, queries, start, start >= edge, False, FORM)
+            scores = find_scores(
+                products, tile.factor, mask, geometry, queries, start, start >= edge, False, FORM
+            )
             if TILE.ahead:
                 mask = load_mask(tile.mask, geometry, queries, start + BLOCK, BLOCK, False, FORM)
             term, softmax = weigh(tile, geometry, softmax, output, scores, codes, FORM)
@@ -111,7 +124,10 @@ def gather_for_queries(
         queries = own_rows(first + GROUP * ROWS, BLOCK)
         tile, pieces = open_queries(buffers, geometry, head, queries, FORM)
         grads, grad_pieces = open_grads(tile, buffers, geometry, FORM)
-        held, held_grads = shelve(pieces, shelves[0][GROUP], TILE), shelve(grad_pieces, shelves[1][GROUP], TILE)
+        held, held_grads = (
+            shelve(pieces, shelves[0][GROUP], TILE),
+            shelve(grad_pieces, shelves[1][GROUP], TILE),
+        )
         gradient, totals = start_sum(queries, KEYS), start_totals(queries)
         edge, end, rest = own_keys(geometry, first, GROUP, TILE)
         mask = load_mask(tile.mask, geometry, queries, 0, BLOCK, False, FORM)
@@ -125,11 +141,15 @@ def gather_for_queries(
             with_keys = start_rows(held, ring.blocks[0], stage, SCHEME, False)
             with_values = start_rows(held_grads, ring.blocks[1], stage, SCHEME, False)
             products = finish(with_keys, SCHEME.products * FORM.values.chunks)
-            scores = find_scores(products, tile.factor, mask, geometry, queries, start, start >= edge, False, FORM)
+            scores = find_scores(
+                products, tile.factor, mask, geometry, queries, start, start >= edge, False, FORM
+            )
             if TILE.ahead:
                 mask = load_mask(tile.mask, geometry, queries, start + BLOCK, BLOCK, False, FORM)
             weights = reweigh(tile, grads, scores, FORM)
-            term, totals = slope_term(tile, grads, geometry, totals, gradient, weights, finish(with_values), codes, FORM)
+            term, totals = slope_term(
+                tile, grads, geometry, totals, gradient, weights, finish(with_values), codes, FORM
+            )
             gradient = add_term(gradient, term, ring.blocks[0], stage, SCHEME)
             mbarrier.arrive(ring.free.index(stage))
             count += 1
@@ -164,7 +184,9 @@ def gather_for_keys(
         begin, edge = seeing_queries(geometry, first + GROUP * ROWS, ROWS, BLOCK)
         begin = gl.where(first + GROUP * ROWS < geometry.keys, begin, geometry.padded_queries)
         for head in range(tile.leader, tile.leader + geometry.batch[3]):
-            count = pass_over(ring, count, (begin - seeing_queries(geometry, first, TILE.rows, BLOCK)[0]) // BLOCK)
+            count = pass_over(
+                ring, count, (begin - seeing_queries(geometry, first, TILE.rows, BLOCK)[0]) // BLOCK
+            )
             own_mask = open_mask(buffers, geometry, head)
             mask = load_mask(own_mask, geometry, keys, begin, BLOCK, True, FORM)
             for start in range(begin, geometry.padded_queries, BLOCK):
@@ -179,15 +201,22 @@ def gather_for_keys(
                 if WANTED.keys:
                     with_grads = start_rows(held_values, ring.blocks[1], stage, SCHEME, True)
                 products = finish(with_queries, SCHEME.products * VALUES.chunks * WANTED.keys)
-                scores = find_scores(products, tile.factor, mask, geometry, keys, start, start < edge, True, FORM)
+                scores = find_scores(
+                    products, tile.factor, mask, geometry, keys, start, start < edge, True, FORM
+                )
                 if TILE.ahead:
                     mask = load_mask(own_mask, geometry, keys, start + BLOCK, BLOCK, True, FORM)
-                tops, inverses = read_statistic(ring, stage, 0, queries), read_statistic(ring, stage, 1, queries)
+                tops, inverses = (
+                    read_statistic(ring, stage, 0, queries),
+                    read_statistic(ring, stage, 1, queries),
+                )
                 weights = weigh_keys(tile, scores, tops, inverses, FORM)
                 codes = read_statistic(ring, stage, 3, queries)
                 if WANTED.keys:
                     products = keep(tile, geometry, finish(with_grads), codes, FORM)
-                    slopes = find_slopes(weights, products, value_factor, read_statistic(ring, stage, 2, queries))
+                    slopes = find_slopes(
+                        weights, products, value_factor, read_statistic(ring, stage, 2, queries)
+                    )
                     if WANTED.bias:
                         store_bias_grad(buffers, geometry, head, keys, start, slopes, True)
                     key_term = make_term(of_keys, 1.0, slopes, SCHEME)
@@ -207,7 +236,12 @@ def gather_for_keys(
 
 @gluon.jit
 def as_group(
-    work: gl.constexpr, GROUP: gl.constexpr, given: gl.tuple, FORM: gl.constexpr, TILE: gl.constexpr, OPTION: gl.constexpr
+    work: gl.constexpr,
+    GROUP: gl.constexpr,
+    given: gl.tuple,
+    FORM: gl.constexpr,
+    TILE: gl.constexpr,
+    OPTION: gl.constexpr,
 ) -> None:
     """Gluon wants a role's function by its own name."""
     work(GROUP, given, FORM, TILE, OPTION)
@@ -215,7 +249,12 @@ def as_group(
 
 @gluon.jit
 def as_fetcher(
-    fetch: gl.constexpr, sources: gl.tuple, given: gl.tuple, FORM: gl.constexpr, TILE: gl.constexpr, OPTION: gl.constexpr
+    fetch: gl.constexpr,
+    sources: gl.tuple,
+    given: gl.tuple,
+    FORM: gl.constexpr,
+    TILE: gl.constexpr,
+    OPTION: gl.constexpr,
 ) -> None:
     fetch(sources, given, FORM, TILE, OPTION)
 
@@ -236,7 +275,12 @@ def share_out(
     wait_for_earlier_launch()
     if TILE.groups == 1:
         gl.warp_specialize(
-            [(as_group, (work, 0, given, FORM, TILE, OPTION)), (as_fetcher, (fetch, sources, given, FORM, TILE, OPTION))], [1], [LEFT]
+            [
+                (as_group, (work, 0, given, FORM, TILE, OPTION)),
+                (as_fetcher, (fetch, sources, given, FORM, TILE, OPTION)),
+            ],
+            [1],
+            [LEFT],
         )
     elif TILE.groups == 2:
         gl.warp_specialize(
@@ -289,7 +333,10 @@ def dotwise_attention_queries_specialised(
 ) -> None:
     KEYS: gl.constexpr = FORM.keys
     VALUES: gl.constexpr = FORM.values
-    sources, shelves = (key_pieces, value_pieces), (open_shelves(KEYS, FORM, TILE), open_shelves(VALUES, FORM, TILE))
+    sources, shelves = (
+        (key_pieces, value_pieces),
+        (open_shelves(KEYS, FORM, TILE), open_shelves(VALUES, FORM, TILE)),
+    )
     given = open_stream(sources, FORM, TILE), shelves, buffers, geometry, order
     share_out(gather_for_queries, fetch_keys, sources, given, FORM, TILE, True)
 

@@ -56,7 +56,9 @@ def open_shelves(CHANNELS: gl.constexpr, FORM: gl.constexpr, TILE: gl.constexpr)
     shelves = ()
     for _ in gl.static_range(gl.constexpr(TILE.groups)):
         if COUNT > 0:
-            shelves = shelves + ((gl.allocate_shared_memory(gl.float16, [COUNT, ROWS, CHANNELS.width], LAYOUT),),)
+            shelves = shelves + (
+                (gl.allocate_shared_memory(gl.float16, [COUNT, ROWS, CHANNELS.width], LAYOUT),),
+            )
         else:
             shelves = shelves + ((),)
     return shelves
@@ -64,7 +66,7 @@ def open_shelves(CHANNELS: gl.constexpr, FORM: gl.constexpr, TILE: gl.constexpr)
 
 @gluon.jit
 def shelve(held: gl.tuple, shelf: gl.tuple, TILE: gl.constexpr) -> gl.tuple:
-    """The held pieces as operands. The first, which two of three products take, stays in registers longest."""
+    """The held pieces as operands. The first, which two products of three take, gets registers first."""
     chunks = ()
     for chunk in gl.static_range(len(held)):
         pieces = ()
@@ -85,7 +87,7 @@ def shelve(held: gl.tuple, shelf: gl.tuple, TILE: gl.constexpr) -> gl.tuple:
 def renew(held: gl.tuple, geometry: Geometry, TILE: gl.constexpr) -> gl.tuple:
     """The same pieces, with those in registers written again, by an exclusive or with a zero that is not known.
 
-    Some versions of ptxas give the registers of an operand that does not change in a loop to a later product.
+    Triton 3.6's ptxas gives the registers of an operand that does not change in a loop to a later product.
     """
     chunks = ()
     for chunk in gl.static_range(len(held)):
@@ -113,7 +115,9 @@ def start_rows(
             own = held[chunk][SCHEME.order[each][SWAPPED]]
             if own.dtype == gl.int32:
                 own = as_operand(unpack(own), BLOCK)
-            total = hopper.warpgroup_mma(own, block.permute((1, 0)), total, use_acc=each + chunk > 0, is_async=True)
+            total = hopper.warpgroup_mma(
+                own, block.permute((1, 0)), total, use_acc=each + chunk > 0, is_async=True
+            )
     return total
 
 
@@ -131,12 +135,18 @@ def add_term(before: Sum, term: Term, blocks: gl.base_value, stage: gl.tensor, S
     for piece in gl.static_range(len(term.pieces)):
         pieces = pieces + (as_operand(term.pieces[piece], blocks.shape[2]),)
     for chunk in gl.static_range(CHUNKS):
-        total = before.chunks[chunk] * term.ratio if SCHEME.steps is None else gl.zeros_like(before.chunks[chunk])
+        total = (
+            before.chunks[chunk] * term.ratio if SCHEME.steps is None else gl.zeros_like(before.chunks[chunk])
+        )
         running = hopper.warpgroup_mma_init(total)
         for each in gl.static_range(gl.constexpr(SCHEME.products)):
             block = find_piece(blocks, stage, chunk, SCHEME.order[each][1], CHUNKS, SCHEME.pieces)
             running = hopper.warpgroup_mma(
-                pieces[SCHEME.order[each][0]], block, running, use_acc=each > 0 or SCHEME.steps is None, is_async=True
+                pieces[SCHEME.order[each][0]],
+                block,
+                running,
+                use_acc=each > 0 or SCHEME.steps is None,
+                is_async=True,
             )
         total = hopper.warpgroup_mma_wait(0, deps=(running,) + pieces)[0]
         chunks = chunks + (total if SCHEME.steps is None else before.chunks[chunk] * term.ratio + total,)

@@ -1,0 +1,237 @@
+"""PyTorch's fused operators for attention, which compiled graphs, DTensor and torch.func call.
+
+Either pass may be ours while the other is PyTorch's, since the logarithms are the same. Dropout is not. So a
+seed of ours is marked by its dtype, and a backward pass that gets one is ours even with the drop-in off.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+from math import inf
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from dotwise.numerics.attention import FUSED
+from dotwise.numerics.schemes import FP16X1, LEVELS
+from dotwise.ops.attention import custom_op
+from dotwise.ops.attention.api import is_small
+from dotwise.ops.attention.arguments import Arguments
+from dotwise.ops.attention.call import Attention, label_of
+from dotwise.ops.attention.operands import Operands, Saved
+from dotwise.ops.attention.problem import Problem, round_up
+from dotwise.ops.attention.rivals import CHOSEN, kernel_is_chosen
+from dotwise.ops.attention.route import Route
+from dotwise.ops.base import Counted, Taken
+from dotwise.runtime import compat
+
+EFFICIENT, ON_CPU = "_scaled_dot_product_efficient_attention", "_scaled_dot_product_flash_attention_for_cpu"
+
+BIAS_PITCH = 16
+"""PyTorch pads each row of a bias's gradient to a multiple of this."""
+
+_MARKS = {"highest": torch.float64, "high": torch.complex64}
+_LEFT = object()
+
+
+def left_alone(out: Tensor) -> Tensor:
+    """So that the backward pass is PyTorch's too, though it runs outside `sdpa_kernel`."""
+    node: Any = out.grad_fn
+    if node is not None:
+        node.metadata[_LEFT] = True
+    return out
+
+
+@dataclass(slots=True)
+class _Fused(Attention):
+    """What the four operators share."""
+
+    def obstacle(self) -> str | None:
+        node: Any = compat.running_node() if self.saved else None
+        if kernel_is_chosen() or (node is not None and _LEFT in node.metadata):
+            return CHOSEN
+        if self.saved and self.x.dropout:
+            return "PyTorch has drawn the dropout of the forward pass"
+        query, key, value, mask = self.x[:4]
+        if (
+            not query.ndim == key.ndim == value.ndim == 4
+            or not query.shape[0] == key.shape[0] == value.shape[0]
+        ):
+            return "the shapes do not fit"
+        try:
+            self.arguments()._replace(is_causal=False).check()
+        except (TypeError, ValueError) as error:
+            return str(error)
+        if key.shape[1] != value.shape[1] or (mask is not None and mask.ndim != 4):
+            return "the shapes do not fit"
+        if self.saved and self.saved.logarithms.shape[-1] != self.problem.pitch:
+            return "the forward pass has kept no logarithms"
+        return Attention.obstacle(self)
+
+    def trace(self, precision: str | None) -> Any:
+        if self.x.dropout or precision not in (None, *LEVELS, *FUSED):
+            return None
+        if precision not in FUSED and (not self.x.query.is_cuda or compat.surely(is_small(self.arguments()))):
+            return None
+        if self.saved:
+            return self.finish(custom_op.backward(*self.x, *self.saved, precision))
+        return self.finish(custom_op.forward(*self.x, self.tokens_first, precision))
+
+
+@dataclass(slots=True)
+class _Efficient(_Fused):
+    level: str = "highest"
+
+    def run(self, route: Route) -> tuple[Tensor, ...]:
+        self.level = "high" if route.scheme is FP16X1 else "highest"
+        return Attention.run(self, route)
+
+    def finish(self, result: Any) -> Any:
+        if self.saved:
+            *grads, of_bias = result
+            if not self.saved.bias_grad:
+                return *grads, None
+            keys = of_bias.shape[-1]
+            padding = round_up(keys, BIAS_PITCH) - keys
+            return *grads, functional.pad(of_bias, (0, padding))[..., :keys] if padding else of_bias
+        out, logarithms = result
+        seed, offset = (out.new_empty((), dtype=torch.int64) for _ in range(2))
+        if self.x.seed is not None:
+            _follow_marked_seeds()
+            seed = self.x.seed.view(_MARKS[self.level])
+        return out, logarithms if self.training else out.new_empty(*out.shape[:2], 0), seed, offset
+
+
+@dataclass(slots=True)
+class _OnCpu(_Fused):
+    def obstacle(self) -> str | None:
+        if self.x.dropout or self.x.query.shape[-1:] != self.x.value.shape[-1:]:
+            return "PyTorch's operator takes no dropout, and heads of one size"
+        return _Fused.obstacle(self)
+
+    def finish(self, result: Any) -> Any:
+        if self.saved:
+            return result[:3]
+        out, logarithms = result
+        logarithms = logarithms[..., : out.shape[-2]].mT.clone(memory_format=torch.contiguous_format).mT
+        return torch.empty_like(self.x.query).copy_(out), logarithms
+
+
+def _efficient(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    keeps_logarithms: bool,
+    dropout: float = 0.0,
+    causal: bool = False,
+    *,
+    scale: float | None = None,
+) -> Attention:
+    x = Operands(query, key, value, bias, None, dropout, causal, scale)
+    return _Efficient(x, None, True, "fused", keeps_logarithms)
+
+
+def _efficient_backward(
+    grad: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    out: Tensor,
+    logarithms: Tensor,
+    seed: Tensor,
+    offset: Tensor,
+    dropout: float,
+    wanted: list[bool],
+    causal: bool = False,
+    *,
+    scale: float | None = None,
+) -> Attention:
+    saved = Saved(out, logarithms, grad, bias is not None and wanted[3])
+    return _Efficient(Operands(query, key, value, bias, None, dropout, causal, scale), saved, True, "fused")
+
+
+def _on_cpu(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout: float = 0.0,
+    causal: bool = False,
+    *,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+) -> Attention:
+    mask = attn_mask[None, None] if attn_mask is not None and attn_mask.ndim == 2 else attn_mask
+    return _OnCpu(Operands(query, key, value, mask, None, dropout, causal, scale), None, True, "fused")
+
+
+def _on_cpu_backward(
+    grad: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    out: Tensor,
+    logarithms: Tensor,
+    *rest: Any,
+    **options: Any,
+) -> Attention:
+    call = _on_cpu(query, key, value, *rest, **options)
+    padded = functional.pad(logarithms, (0, call.problem.pitch - query.shape[-2]), value=inf)
+    call.saved = Saved(out, padded, grad, False)
+    return call
+
+
+@cache
+def _follow_marked_seeds() -> torch.library.Library:
+    """For the rest of the process, at a key above the drop-in's."""
+    operator = getattr(torch.ops.aten, f"{EFFICIENT}_backward").default
+
+    def hook(keys: Any, *arguments: Any, **options: Any) -> Any:
+        seed = arguments[7]
+        if (level := next((name for name, mark in _MARKS.items() if seed.dtype == mark), None)) is None:
+            return operator.redispatch(keys.remove(torch.DispatchKey.BackendSelect), *arguments, **options)
+        call = _efficient_backward(*arguments, **options)
+        assert call.saved is not None
+        return call.finish(
+            custom_op.backward(*call.x._replace(seed=seed.view(torch.int64)), *call.saved, level)
+        )
+
+    compat.never_compile_alone(hook)
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(operator, hook, "BackendSelect", with_keyset=True)
+    return library
+
+
+def _is_small(first: int, *arguments: Any) -> bool:
+    return is_small(Arguments(*arguments[first : first + 3]))
+
+
+TAKEN = {
+    EFFICIENT: Taken(_efficient, partial(_is_small, 0)),
+    f"{EFFICIENT}_backward": Taken(_efficient_backward, partial(_is_small, 1)),
+    ON_CPU: Taken(_on_cpu, partial(_is_small, 0)),
+    f"{ON_CPU}_backward": Taken(_on_cpu_backward, partial(_is_small, 1)),
+}
+
+
+def _own(*arguments: Any) -> Attention:
+    return Attention(*custom_op.unpack(*arguments), precision=arguments[-1])
+
+
+WATCHED = dict.fromkeys(("dotwise::attention", "dotwise::attention_backward"), Taken(_own, lambda *_: False))
+
+
+def _count(backward: bool, _: Any, *arguments: Any) -> Counted:
+    query, key, value = arguments[backward : backward + 3]
+    problem = Problem(tuple(query.shape[:-2]), query.shape[-2], key.shape[-2], key.shape[-1], value.shape[-1])
+    return Counted(label_of(query, key), problem.flops(backward), f"this kernel takes {query.dtype}", False)
+
+
+COUNTED: dict[str, Callable[..., Counted]] = {
+    f"_scaled_dot_product_{name}_attention{'_backward' * backward}": partial(_count, backward)
+    for name in ("flash", "cudnn")
+    for backward in (False, True)
+}

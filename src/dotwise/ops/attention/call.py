@@ -1,0 +1,147 @@
+"""A pass of attention as the rest of dotwise sees any call."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dotwise.hardware import Gpu, devices
+from dotwise.numerics.attention import Bound, attention_bound
+from dotwise.numerics.judge import Judge
+from dotwise.numerics.schemes import Level
+from dotwise.ops.attention import cost, pipeline, unfused
+from dotwise.ops.attention.arguments import Arguments, uncovered
+from dotwise.ops.attention.dropout import seeded
+from dotwise.ops.attention.judge import joined, judge_pass
+from dotwise.ops.attention.operands import Operands, Saved
+from dotwise.ops.attention.problem import Problem
+from dotwise.ops.attention.route import Request, Rival, Route, find_route, their_time
+from dotwise.ops.base import Call, Forecast
+from dotwise.runtime import compat
+from dotwise.runtime.cost import HANDING_BACK
+from dotwise.runtime.machine import imitation_for
+from dotwise.runtime.settings import setting_in_force
+from dotwise.runtime.shapes import spelt
+
+QUICK_SCORES, JUDGED_SCORES = 2**20, 2**25
+
+
+@dataclass(slots=True)
+class Attention(Call[Route]):
+    """The forward pass, or with `saved` the backward pass. Its result is a tuple."""
+
+    x: Operands
+    saved: Saved | None = None
+    tokens_first: bool = False
+    against: Rival | None = None
+    """How PyTorch would run it, or None if it must be ours."""
+    training: bool = False
+    precision: str | None = None
+
+    sizes = "the magnitudes of its terms"
+
+    def __str__(self) -> str:
+        return f"{'the gradients of ' * bool(self.saved)}attention of {self.label}, on {self.x.query.device}"
+
+    @property
+    def delegates(self) -> bool:  # type: ignore[override]
+        return self.against == "unfused"
+
+    @property
+    def problem(self) -> Problem:
+        return self.x.problem(self.saved is not None and self.saved.bias_grad)
+
+    @property
+    def label(self) -> str:
+        return label_of(self.x.query, self.x.key)
+
+    @property
+    def flops(self) -> float:
+        return self.problem.flops(self.saved is not None)
+
+    def obstacle(self) -> str | None:
+        empty = not (self.x.query.numel() and self.x.value.numel())
+        return uncovered(self.arguments()) or ("there is nothing to multiply" if empty else None)
+
+    def request(self, precision: str | None, device: torch.device) -> Request:
+        setting, imitation = setting_in_force(device.type, precision), imitation_for(device.type, precision)
+        # A checkpoint's first run has no gradients, and must drop the same weights as its second.
+        passes = self.saved is not None, self.training or self.x.dropout > 0
+        return Request(self.problem, device, precision, setting, imitation, *passes, self.against)
+
+    def route(self, precision: str | None) -> Route:
+        return find_route(self.request(precision, self.x.query.device))
+
+    def run(self, route: Route) -> tuple[Tensor, ...]:
+        return pipeline.run(route, self._seeded(), self.saved, self.tokens_first)
+
+    def _seeded(self) -> Operands:
+        """The seed is drawn once, and only for a call that is ours."""
+        self.x = seeded(self.x)
+        return self.x
+
+    def arguments(self) -> Arguments:
+        query, key, value, mask, _, dropout, causal, scale = self.x
+        return Arguments(query, key, value, mask, dropout, causal, scale, query.shape[-3] != key.shape[-3])
+
+    def theirs(self) -> tuple[Tensor, ...]:
+        """With dropout, by unfused float32 that drops the same weights."""
+        if not self.x.dropout:
+            return self.rival()()
+        x, saved, multiply = self._seeded(), self.saved, pipeline.by_products("highest")
+        with torch.no_grad():
+            return unfused.backward(x, saved.grad, False, multiply) if saved else unfused.forward(x, multiply)
+
+    def rival(self) -> Callable[[], tuple[Tensor, ...]]:
+        """Without dropout, which would change the program's random numbers."""
+        given, saved = self.arguments()._replace(dropout_p=0.0), self.saved
+        leaves: Any = [each.detach() for each in given.tensors]
+        if saved is None:
+            return lambda: (Arguments(*leaves, *given[len(leaves) :]).by_torch(),)
+        with compat.with_autograd():
+            wanted = [each.requires_grad_() for each in leaves[: 3 + saved.bias_grad]]
+            out = Arguments(*leaves, *given[len(leaves) :]).by_torch()
+        return compat.with_autograd()(
+            partial(torch.autograd.grad, out, wanted, saved.grad, retain_graph=True)
+        )
+
+    def judge(self, quick: bool) -> Judge:
+        grad = self.saved.grad if self.saved else None
+        return joined(judge_pass(self._seeded(), grad, False, QUICK_SCORES if quick else JUDGED_SCORES))
+
+    def bound(self, route: Route) -> Bound:
+        problem = self.problem
+        promised = route.precision.promise if isinstance(route.precision, Level) else route.precision
+        tokens = max(problem.keys, problem.queries * problem.batch[-1] * (self.saved is not None))
+        channels, unit = max(problem.key_size, problem.value_size), devices.matrix_unit(self.x.query.device)
+        return attention_bound(route.scheme or promised, channels, tokens, unit)
+
+    def forecast(self, precision: str | None, gpu: Gpu, reason: str | None = None) -> Forecast:
+        request, backward = (
+            self.request(precision, torch.device("cuda"))._replace(card=gpu),
+            self.saved is not None,
+        )
+        narrow = self.x.query.dtype.itemsize == 2
+        theirs = (
+            cost.narrow_time(self.problem, backward, gpu) if narrow else their_time(request, backward, gpu)
+        )
+        if reason:
+            return Forecast(None, reason, HANDING_BACK, theirs, theirs)
+        if (route := find_route(request)).plan is None:
+            return Forecast(None, route.reason, HANDING_BACK, theirs, theirs)
+        return Forecast(
+            route.scheme, route.reason, cost.HOST, cost.plan_time(self.problem, route.plan, gpu), theirs
+        )
+
+    def floor(self, route: Route) -> float | None:
+        gpu = route.machine.gpu
+        if gpu is None or gpu.target.rates is None or route.scheme is None:
+            return None
+        return cost.floor(self.problem, route.scheme, self.saved is not None, gpu)
+
+
+def label_of(query: Tensor, key: Tensor) -> str:
+    return f"{spelt(query.shape)} by {key.shape[-2]} keys"

@@ -1,0 +1,110 @@
+"""Seconds that a pass of attention takes, by our kernels and by PyTorch's, as fitted on an H100.
+
+Work on the matrix unit and on memory follows the card's rates. The rest is scaled by its float32 rate.
+"""
+
+from dotwise.hardware import TARGETS, Gpu, Rates
+from dotwise.numerics.schemes import Scheme
+from dotwise.ops.attention import schedule
+from dotwise.ops.attention.plan import GROUP_ROWS, Plan, Step
+from dotwise.ops.attention.problem import Problem, round_up
+from dotwise.runtime.cost import KERNEL_START, MEMORY_SHARE, rate_of
+
+HOST = 60e-6
+"""Host time of a routed pass. No loop of such calls runs faster."""
+TORCH_HOST = {"fused": 20e-6, "unfused": 90e-6}
+
+SOFTMAX = {"forward": 0.45e-6, "queries": 0.4e-6, "both": 0.6e-6, "keys": 0.45e-6, "values": 0.4e-6}
+"""What a group of warps spends between its products, on 64 x 64 scores in two pieces."""
+SINGLE_PIECE = 0.67
+MASK, DROPOUT, BIAS_GRAD = 0.25e-6, 0.12e-6, 0.3e-6
+"""What each of these adds to that."""
+OVERLAPPED = 0.55
+"""Of that time, what each further group adds to a block's."""
+OPENING = {"forward": 3.6e-6, "queries": 7.5e-6, "both": 6.5e-6, "keys": 5e-6, "values": 3.6e-6}
+"""Of a tile with heads of 64."""
+PORTABLE = 2.0
+"""How much longer the portable kernels are taken to need. On an H100 it is 1.3 to 1.5."""
+SPLIT_RATE = 30e9
+"""Bytes of its operand that one program of the split pass takes in a second."""
+
+TORCH_SCORE = {32: (0.88e-9, 2.2e-9), 64: (0.98e-9, 2.4e-9), 128: (1.48e-9, 4.75e-9), 256: (3.3e-9, 9.6e-9)}
+"""What one processor of PyTorch's fused kernel takes for a score, forward and backward, by head size."""
+TORCH_TILE = 64
+TORCH_DROPOUT = (1.3, 1.15)
+UNFUSED_PASSES = (8, 9)
+"""How often PyTorch's unfused path reads or writes all scores, forward and backward."""
+UNFUSED_SHARE = 0.8
+"""Of a card's rate, what its products reach."""
+
+
+def _rates(gpu: Gpu) -> tuple[Rates, float]:
+    """And how much slower than an H100's one processor is taken to be."""
+    rates, fitted = gpu.target.rates, TARGETS["sm_90"].rates
+    assert rates is not None
+    assert fitted is not None
+    return rates, fitted.fp32 / rates.fp32
+
+
+def plan_time(problem: Problem, plan: Plan, gpu: Gpu) -> float:
+    """On the card."""
+    main = sum(_step_time(problem, plan, step, gpu) for step in plan.steps)
+    splits = _split_time(problem, plan, problem.keys, gpu)
+    splits += _split_time(problem, plan, problem.queries * problem.batch[-1], gpu) * plan.backward
+    launches = len(plan.steps) + 2 + 2 * plan.backward
+    return main * (1 if plan.warp_specialised else PORTABLE) + splits + launches * KERNEL_START
+
+
+def _step_time(problem: Problem, plan: Plan, step: Step, gpu: Gpu) -> float:
+    (rates, slowness), tile, keys, values = _rates(gpu), step.tile, plan.keys.padded, plan.values.padded
+    channels = (
+        keys + values + keys * (step.role in ("queries", "both", "keys")) + values * (step.role == "both")
+    )
+    products = 2 * GROUP_ROWS * tile.block * channels / rate_of(plan.scheme, rates)
+    between = SOFTMAX[step.role] * (SINGLE_PIECE if plan.scheme.pieces == 1 else 1)
+    between += MASK * bool(problem.mask) + DROPOUT * bool(problem.dropout)
+    between += BIAS_GRAD * (problem.bias_grad and step.role in ("both", "keys"))
+    between *= slowness * tile.block / 64
+    groups = max(tile.groups, 1)
+    block = max(1.04 * groups * products, products + between * (1 + (groups - 1) * OVERLAPPED))
+    opening = OPENING[step.role] * slowness * (0.4 + 0.6 * (keys + values) / 128)
+    work = schedule.find_work(problem, tile.rows, tile.block, step.of_keys)
+    return block * schedule.busiest(work, step.bundle, gpu.processors, opening / block)
+
+
+def _split_time(problem: Problem, plan: Plan, tokens: int, gpu: Gpu) -> float:
+    """For so many tokens of each key head."""
+    rates, slowness = _rates(gpu)
+    moved = problem.key_heads * tokens * (4 * (problem.key_size + problem.value_size) + plan.token_bytes)
+    alone = 4 * tokens * plan.slab * slowness / SPLIT_RATE
+    return max(moved / (0.7 * rates.memory * gpu.processors), alone)
+
+
+def fused_time(problem: Problem, backward: bool, gpu: Gpu) -> float:
+    """PyTorch's kernel at its best. It multiplies in three TF32 products, whatever the flags."""
+    size = max(problem.key_size, problem.value_size)
+    fits = min((each for each in TORCH_SCORE if each >= size), default=max(TORCH_SCORE))
+    score = TORCH_SCORE[fits][backward] * _rates(gpu)[1] * (TORCH_DROPOUT[backward] if problem.dropout else 1)
+    score *= (1 + (problem.key_size + problem.value_size) / (2 * fits)) / 2 if fits > 64 else 1
+    padded = problem._replace(
+        queries=round_up(problem.queries, TORCH_TILE), keys=round_up(problem.keys, TORCH_TILE)
+    )
+    return score * padded.scores / gpu.processors + KERNEL_START
+
+
+def unfused_time(problem: Problem, backward: bool, tf32: bool, gpu: Gpu) -> float:
+    """It skips no masked score."""
+    rates, whole = _rates(gpu)[0], problem._replace(causal=False)
+    passes = UNFUSED_PASSES[backward] + 2 * (problem.causal + bool(problem.mask)) * (not backward)
+    products = whole.flops(False) * (1 + backward) / (UNFUSED_SHARE * (rates.tf32 if tf32 else rates.fp32))
+    return (products + 4 * passes * whole.scores / (MEMORY_SHARE * rates.memory)) / gpu.processors
+
+
+def narrow_time(problem: Problem, backward: bool, gpu: Gpu) -> float:
+    """PyTorch's flash attention, of 16-bit operands."""
+    return problem.flops(backward) / (0.5 * _rates(gpu)[0].fp16 * gpu.processors)
+
+
+def floor(problem: Problem, scheme: Scheme, backward: bool, gpu: Gpu) -> float:
+    """The products alone, at the matrix unit's rate."""
+    return problem.flops(backward) / (rate_of(scheme, _rates(gpu)[0]) * gpu.processors)

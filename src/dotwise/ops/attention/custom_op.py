@@ -1,0 +1,95 @@
+"""The two passes as operators, `dotwise::attention` and `attention_backward`, for what must see them as such.
+
+They never hand a call to PyTorch, so each pass can rely on the other's dropout.
+Saved graphs hold these schemas, so a change needs a new overload.
+"""
+
+import sys
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dotwise.ops.attention.call import Attention
+from dotwise.ops.attention.operands import Operands, Saved, result_layouts
+from dotwise.ops.base import follow
+from dotwise.ops.gemm.custom_op import library
+from dotwise.runtime import compat, regions
+
+_OPERANDS = (
+    "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? seed, "
+    "float dropout, bool causal, float? scale"
+)
+_SAVED = "Tensor out, Tensor logarithms, Tensor grad, bool bias_grad"
+_COUNT = len(Operands._fields)
+
+for _schema in (
+    f"attention({_OPERANDS}, bool tokens_first, str? precision) -> (Tensor, Tensor)",
+    f"attention_backward({_OPERANDS}, {_SAVED}, str? precision) -> (Tensor, Tensor, Tensor, Tensor)",
+):
+    library.define(_schema, tags=[torch.Tag.pt2_compliant_tag])
+forward, backward = torch.ops.dotwise.attention.default, torch.ops.dotwise.attention_backward.default
+
+
+def unpack(*arguments: Any) -> tuple[Operands, Saved | None, bool]:
+    """Those of either operator, as `Attention` and `result_layouts` take them."""
+    x, rest = Operands(*arguments[:_COUNT]), arguments[_COUNT:-1]
+    return (x, None, rest[0]) if len(rest) == 1 else (x, Saved(*rest), True)
+
+
+def compute(*arguments: Any) -> tuple[Tensor, ...]:
+    call = Attention(*unpack(*arguments))
+    return follow(call.route(arguments[-1] or regions.precision_in_force()), call.run)[1]
+
+
+def _shapes(*arguments: Any) -> tuple[Tensor, ...]:
+    return tuple(arguments[0].new_empty_strided(*each) for each in result_layouts(*unpack(*arguments)))
+
+
+for _operator in (forward, backward):
+    library.impl(_operator, compute, "CompositeExplicitAutograd")
+    torch.library.register_fake(_operator, _shapes, lib=library)
+
+
+def prepare_for_modes() -> None:
+    """Give any active `FlopCounterMode` the formulas."""
+    if compat.count_dispatch_modes():
+        compat.count_flops_by(forward, _flops)
+        compat.count_flops_by(backward, _flops)
+
+
+def _flops(*arguments: Any, out_val: Any) -> int:
+    """As PyTorch counts those of its own, whatever a mask leaves out."""
+    x, saved, _ = unpack(*arguments)
+    return int(x.problem()._replace(causal=False).flops(saved is not None))
+
+
+def prepare_for_dtensor() -> None:
+    """Tell DTensor how the operators shard, if the program has imported it."""
+    if "torch.distributed.tensor" in sys.modules:
+        _register_sharding()
+
+
+@cache
+def _register_sharding() -> None:
+    from torch.distributed.tensor import Replicate, Shard
+    from torch.distributed.tensor.experimental import register_sharding
+
+    @register_sharding([forward, backward])
+    def placements(*arguments: Any) -> list[tuple[list, list]]:
+        """On one dimension of the mesh: the results' and the arguments', whole or cut by batch or by head."""
+        query, key = arguments[:2]
+        axes = [axis for axis in range(query.ndim - 2) if key.shape[axis] > 1]
+        # Each shard must hold whole groups of heads.
+        axes = [x for x in axes if query.shape[x] == key.shape[x] or key.shape[x] % query.mesh.size() == 0]
+
+        def place(x: Any, axis: int | None) -> Any:
+            if not hasattr(x, "placements"):
+                return None
+            return Shard(axis) if axis is not None and x.ndim > axis and x.shape[axis] > 1 else Replicate()
+
+        results = 2 if len(arguments) == _COUNT + 2 else 4
+        return [
+            ([place(query, axis)] * results, [place(x, axis) for x in arguments]) for axis in (None, *axes)
+        ]

@@ -1,0 +1,31 @@
+"""Dropout in PyTorch operations, with the codes that the kernels draw."""
+
+import torch
+from torch import Tensor
+
+from dotwise.numerics.attention import MIXERS, dropout_threshold
+from dotwise.ops.attention.operands import Operands
+
+
+def seeded(x: Operands) -> Operands:
+    """With a seed if it needs one. That is from the device's generator, as graphs and checkpoints expect."""
+    if not x.dropout or x.seed is not None:
+        return x
+    return x._replace(seed=torch.randint_like(x.query.new_empty((), dtype=torch.int64), 2**62))
+
+
+def find_kept(x: Operands, heads: Tensor, rows: range) -> Tensor:
+    """For those queries. `heads` has each head's number, in the shape of the scores' leading dimensions."""
+    assert x.seed is not None
+    queries, keys = (
+        torch.arange(*each, device=heads.device) for each in ((rows.start, rows.stop), x.key.shape[-2:-1])
+    )
+    codes = _draw_codes(x.seed, heads[..., None] * x.query.shape[-2] + queries)
+    return codes[..., None] * _draw_codes(x.seed, -keys - 1) >= dropout_threshold(x.dropout)
+
+
+def _draw_codes(seed: Tensor, numbers: Tensor) -> Tensor:
+    x = numbers * MIXERS[0] + seed
+    for shift, mixer in zip((30, 27), MIXERS[1:], strict=True):
+        x = (x ^ ((x >> shift) & (2 ** (64 - shift) - 1))) * mixer
+    return (x >> 32).int() | 1

@@ -1,0 +1,71 @@
+"""The tensors of a call, in the one form that everything under the public functions takes."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from dotwise.ops.attention.problem import MaskKind, Problem
+
+
+class Operands(NamedTuple):
+    """Of four or five dimensions. They agree before the heads, and keys and values in the heads too."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    mask: Tensor | None = None
+    """With as many dimensions. It broadcasts to the scores."""
+    seed: Tensor | None = None
+    """One int64, if there is dropout."""
+    dropout: float = 0.0
+    causal: bool = False
+    scale: float | None = None
+
+    @property
+    def factor(self) -> float:
+        """On the scores."""
+        return self.query.shape[-1] ** -0.5 if self.scale is None else self.scale
+
+    @property
+    def gain(self) -> float:
+        """On the weights that dropout keeps."""
+        return 1 / (1 - self.dropout) if self.dropout < 1 else 0.0
+
+    def problem(self, bias_grad: bool = False) -> Problem:
+        *batch, heads, queries, size = self.query.shape
+        *_, key_heads, keys, value_size = self.value.shape
+        mask: MaskKind | None = None
+        if self.mask is not None:
+            mask = "bias" if self.mask.is_floating_point() else "boolean"
+        sizes = (1, *batch, key_heads, heads // key_heads if key_heads else 0)[-4:]
+        return Problem(sizes, queries, keys, size, value_size, self.causal, mask, self.dropout, bias_grad)
+
+
+class Saved(NamedTuple):
+    """What a backward pass needs besides."""
+
+    out: Tensor
+    logarithms: Tensor
+    """Of each row's total of exponentials, padded to `Problem.pitch`."""
+    grad: Tensor
+    bias_grad: bool
+    """Whether the mask's gradient is wanted. It is given for every score, not summed."""
+
+
+def result_layouts(x: Operands, saved: Saved | None, tokens_first: bool) -> list[tuple[tuple, tuple]]:
+    """The shape and the strides of each result. Sizes may be symbolic."""
+    *heads, queries, _ = x.query.shape
+    if saved is None:
+        shapes = [(*heads, queries, x.value.shape[-1]), (*heads, Problem((), queries, 0, 0, 0).pitch)]
+        return [_layout(shapes[0], tokens_first), _layout(shapes[1], False)]
+    scores = (*heads, queries, x.key.shape[-2]) if saved.bias_grad else (*heads, 0, 0)
+    return [*(_layout(tuple(each.shape), True) for each in x[:3]), _layout(scores, False)]
+
+
+def _layout(shape: tuple, tokens_first: bool) -> tuple[tuple, tuple]:
+    order, strides, span = list(range(len(shape))), [0] * len(shape), 1
+    if tokens_first:
+        order[-3], order[-2] = order[-2], order[-3]
+    for axis in reversed(order):
+        strides[axis], span = span, span * shape[axis]
+    return shape, tuple(strides)

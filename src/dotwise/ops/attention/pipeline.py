@@ -1,0 +1,135 @@
+"""Take the route of a pass on tensors. Autograd lies above this."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import prod
+
+import torch
+from torch import Tensor
+
+from dotwise.numerics.schemes import Scheme
+from dotwise.ops.attention import unfused
+from dotwise.ops.attention.arguments import is_ordinary
+from dotwise.ops.attention.operands import Operands, Saved, result_layouts
+from dotwise.ops.attention.problem import VECTOR_BYTES, Layout, Problem, vector_of
+from dotwise.ops.attention.route import Route
+from dotwise.ops.gemm import reference
+from dotwise.ops.gemm.autograd import product
+from dotwise.runtime import compat
+from dotwise.runtime.bypass import past_the_drop_in
+
+
+def run(route: Route, x: Operands, saved: Saved | None, tokens_first: bool) -> tuple[Tensor, ...]:
+    """By a route that is not PyTorch's, with no fallback. The results have their `result_layouts`."""
+    if route.plan is None or not is_ordinary(x.scale):
+        with torch.no_grad(), compat.without_autocast():
+            return past_the_drop_in(_run_reference, route, x, saved, tokens_first)
+
+    query, key, value = map(_readable, x[:3])
+    mask = query if x.mask is None else _readable_mask(x.mask)
+    inputs = [query, key, value, mask, query if x.seed is None else x.seed]
+    if saved is not None:
+        inputs += _readable(saved.out), saved.logarithms.contiguous(), _readable(saved.grad)
+    traits = (*map(Tensor.stride, inputs), mask.shape, mask.data_ptr() % VECTOR_BYTES, tokens_first)
+    if (built := route.pipelines.get(traits)) is None:
+        built = route.pipelines[traits] = _build(
+            route, inputs, result_layouts(x, saved, tokens_first), tokens_first
+        )
+    return built(inputs, (x.factor, x.gain))
+
+
+def by_products(precision: str | None) -> unfused.Multiply:
+    """Differentiable, at that precision."""
+
+    def multiply(a: Tensor, b: Tensor, alpha: float) -> Tensor:
+        result = product(a, b, None, precision)
+        return result if alpha == 1 else result * alpha
+
+    return multiply
+
+
+def laid_out(results: Sequence[Tensor], layouts: list[tuple[tuple, tuple]]) -> tuple[Tensor, ...]:
+    return tuple(x.new_empty_strided(*layout).copy_(x) for x, layout in zip(results, layouts, strict=True))
+
+
+def _run_reference(route: Route, x: Operands, saved: Saved | None, tokens_first: bool) -> tuple[Tensor, ...]:
+    assert route.scheme is not None
+    multiply = partial(_by_scheme, route.scheme) if route.scheme.pieces else by_products("highest")
+    results = (
+        unfused.backward(x, saved.grad, saved.bias_grad, multiply) if saved else unfused.forward(x, multiply)
+    )
+    return laid_out(results, result_layouts(x, saved, tokens_first))
+
+
+def _by_scheme(scheme: Scheme, a: Tensor, b: Tensor, alpha: float) -> Tensor:
+    return reference.multiply(a, b, scheme, alpha)
+
+
+def _readable(x: Tensor) -> Tensor:
+    """A copy, unless its channels lie side by side and can be read as vectors."""
+    *strides, step = x.stride()
+    vector = vector_of(x.shape[-1])
+    if (
+        step == 1
+        and not x.is_neg()
+        and x.data_ptr() % (4 * vector) == 0
+        and not any(each % vector for each in strides)
+    ):
+        return x
+    return x.detach().clone(memory_format=torch.contiguous_format)
+
+
+def _readable_mask(mask: Tensor) -> Tensor:
+    return (
+        mask.resolve_neg() if mask.stride(-2) < 2**31 else mask.clone(memory_format=torch.contiguous_format)
+    )
+
+
+def describe(problem: Problem, inputs: Sequence[Tensor], tokens_first: bool) -> Layout:
+    """Of a pipeline's inputs."""
+    group, mask = problem.batch[-1], inputs[3]
+
+    def strides(x: Tensor, shared: bool = False) -> tuple[int, ...]:
+        *outer, head, token, step = (
+            stride * (size > 1) for size, stride in zip(x.shape, x.stride(), strict=True)
+        )
+        return (0, *outer)[-2:] + ((head, 0) if shared else (head * group, head)) + (token, step)
+
+    masked = strides(mask) if problem.mask else (0,) * 6
+    vector = VECTOR_BYTES // mask.element_size()
+    whole = mask.data_ptr() % VECTOR_BYTES == 0 and not any(
+        each % vector for each in (*masked[:-1], problem.keys)
+    )
+    return Layout(
+        strides(inputs[0])[:-1],
+        strides(inputs[1], shared=True)[:-1],
+        strides(inputs[2], shared=True)[:-1],
+        masked,
+        "strided" if masked[-1] != 1 else "vectors" if whole else "adjacent",
+        tokens_first,
+        *(strides(each)[:-1] for each in inputs[5::2]),
+    )
+
+
+def _build(
+    route: Route, inputs: list[Tensor], layouts: list[tuple[tuple, tuple]], tokens_first: bool
+) -> Callable:
+    # Triton is imported only when a kernel is first needed.
+    from dotwise.ops.attention.launches import Job
+    from dotwise.ops.attention.probe import make_probe
+    from dotwise.runtime import selfcheck
+
+    assert route.plan is not None
+    problem, device = route.request.problem, inputs[0].get_device()
+    job = Job(problem, describe(problem, inputs, tokens_first), route.plan)
+    pipeline, written = (
+        selfcheck.build(job.launches(), device, partial(make_probe, job)),
+        sum(prod(x) > 0 for x, _ in layouts),
+    )
+
+    def launch(inputs: list[Tensor], numbers: tuple[float, float]) -> tuple[Tensor, ...]:
+        results = tuple(inputs[0].new_empty_strided(*each) for each in layouts)
+        pipeline(inputs, numbers, results[:written])
+        return results
+
+    return launch

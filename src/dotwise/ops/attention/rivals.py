@@ -1,0 +1,47 @@
+"""What PyTorch itself would do with a call of `scaled_dot_product_attention`."""
+
+import torch
+from torch.backends import cuda
+
+from dotwise.ops.attention.arguments import Arguments
+from dotwise.ops.attention.route import Rival
+from dotwise.runtime import compat
+
+CHOSEN = "the program has chosen PyTorch's kernel, as with sdpa_kernel"
+
+
+def kernel_is_chosen() -> bool:
+    return not (cuda.math_sdp_enabled() and cuda.flash_sdp_enabled() and cuda.mem_efficient_sdp_enabled())
+
+
+def find_rival(given: Arguments) -> Rival:
+    """For plain tensors that have passed the checks."""
+    # With no unfused path to end at, PyTorch's choice may raise.
+    return "fused" if not cuda.math_sdp_enabled() or compat.attention_is_fused(*given) else "unfused"
+
+
+def guess_rival(given: Arguments, device_type: str) -> Rival:
+    """The same by PyTorch's rules, for tensors that stand for others, or for another device."""
+    query, key, value, mask = given[:4]
+    if not (query.ndim == key.ndim == value.ndim == 4 and query.shape[0] == key.shape[0] == value.shape[0]):
+        return "unfused"
+    size, grouped = query.dtype.itemsize, query.shape[1] != key.shape[1]
+    if key.shape[1] != value.shape[1] or any(x.stride(-1) != 1 for x in given[:3]):
+        return "unfused"
+    if device_type == "cpu":
+        plain = mask is None or (mask.ndim in (2, 4) and not mask.requires_grad)
+        fits = plain and not given.dropout_p and query.shape[-1] == value.shape[-1]
+        fits = fits and (given.enable_gqa or not grouped)
+    else:
+        fits = size <= 4 and query.shape[-1] % 4 == 0 and value.shape[-1] % 4 == 0
+        fits = (
+            fits
+            and (mask is None or mask.stride(-1) == 1)
+            and (not grouped or (size == 2 and given.enable_gqa))
+        )
+    return "fused" if fits else "unfused"
+
+
+def puts_tokens_first(query: torch.Tensor, rival: Rival) -> bool:
+    """Whether its output has each token's heads side by side. Programs may `view` it."""
+    return rival == "fused" and (query.is_cuda or query.stride(-2) > query.stride(-3))

@@ -1,0 +1,48 @@
+"""How long the busiest program of a persistent kernel works. It follows the order of `kernels.addressing`."""
+
+from typing import NamedTuple
+
+import numpy
+
+from dotwise.ops.attention.problem import Problem
+
+OPENING = 4
+"""About how many blocks' time it takes to open and to close a tile."""
+BUNDLES = (1, 2, 3, 4, 6, 8, 12, 16, 32)
+PLAYED = 2**13
+"""Tiles. More than these are taken to be shared out as evenly."""
+
+
+class Work(NamedTuple):
+    heads: int
+    blocks: numpy.ndarray
+    """That each tile of a head meets, the most first."""
+
+
+def find_work(problem: Problem, rows: int, block: int, of_keys: bool) -> Work:
+    starts = numpy.arange(0, problem.keys if of_keys else problem.queries, rows)
+    if of_keys:
+        blocks = numpy.maximum(-(-problem.queries // block) - starts // block * problem.causal, 0)
+        return Work(problem.key_heads, blocks * problem.batch[-1])
+    seen = numpy.minimum(starts[::-1] + (rows if problem.causal else problem.keys), problem.keys)
+    return Work(problem.heads, -(-seen // block))
+
+
+def busiest(work: Work, bundle: int, programs: int, opening: float = OPENING) -> float:
+    """In blocks."""
+    costs, tiles = work.blocks + opening, len(work.blocks)
+    if costs[0] == costs[-1]:
+        return float(-(-work.heads * tiles // programs) * costs[0])
+    heads = min(work.heads, max(PLAYED // tiles, bundle))
+    numbers = numpy.arange(heads * tiles)
+    first = numbers // (bundle * tiles) * bundle
+    taken = costs[(numbers - first * tiles) // numpy.minimum(bundle, heads - first)]
+    turns, places = numpy.divmod(numbers, programs)
+    loads = numpy.bincount(numpy.where(turns % 2, programs - 1 - places, places), taken)
+    return float(loads.max()) * work.heads / heads
+
+
+def best_bundle(work: Work, most: int, programs: int) -> int:
+    """One whose period does not beat with the number of programs, and so give some all the long tiles."""
+    choices = sorted({min(each, most, work.heads) for each in (*BUNDLES, most)})
+    return min(choices, key=lambda each: busiest(work, each, programs))

@@ -1,0 +1,104 @@
+"""The drop-in's way with `scaled_dot_product_attention` itself, before PyTorch has picked a kernel for it.
+
+An eager call is taken here. What is traced or wrapped goes on to the fused operators that `aten` takes.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dotwise.numerics.attention import FUSED
+from dotwise.numerics.schemes import LEVELS
+from dotwise.ops.attention import aten, autograd
+from dotwise.ops.attention.api import as_call, is_eager, is_small, shaped
+from dotwise.ops.attention.arguments import Arguments, flattened, uncovered
+from dotwise.ops.attention.call import Attention, label_of
+from dotwise.ops.attention.operands import Saved
+from dotwise.ops.attention.rivals import CHOSEN, find_rival, guess_rival, kernel_is_chosen
+from dotwise.ops.base import Composite, Counted, Offer
+from dotwise.ops.gemm.custom_op import knows
+from dotwise.ops.gemm.lookup import PLAIN
+from dotwise.runtime import compat
+
+
+def _take(offer: Offer, *arguments: Any, **options: Any) -> Tensor:
+    given = Arguments(*arguments, **options)
+    if kernel_is_chosen():
+        return aten.left_alone(_leave(offer, given, CHOSEN))
+    if reason := offer.reason or uncovered(given):
+        return _leave(offer, given, reason)
+    if (batch := _checked(given)) is None:
+        return offer.theirs()
+    if autograd.is_transformed() or compat.jit_is_tracing() is not None:
+        return _leave(offer, given, "it is under a transform or torch.jit.trace")
+    if compat.is_compiling() or any(isinstance(x, compat.TRACED) for x in given.tensors):
+        return _traced(offer, given, batch)
+    if not all(type(x) in PLAIN or knows(x) for x in given.tensors):
+        return _leave(offer, given, "the kernels cannot read this tensor subclass")
+
+    eager = is_eager(given)
+    rival = find_rival(given) if eager else guess_rival(given, given.query.device.type)
+    if rival == "fused" and not eager:
+        return offer.theirs()
+    call = as_call(given, batch, rival)
+    if (route := call.route(offer.precision)).engine == "torch":
+        return _leave(offer, given, route.reason)
+    if eager and not offer.watched:
+        out = autograd.directly(call, route)
+    else:
+        out = autograd.by_operator(call.x, call.tokens_first, route.precision.name)
+    return offer.theirs() if out is None else shaped(out, batch, rival)
+
+
+def _checked(given: Arguments) -> tuple[int, ...] | None:
+    """The result's batch. None if it is empty, or if PyTorch is to raise its own error."""
+    try:
+        batch = given.check()
+    except (TypeError, ValueError):
+        return None
+    return batch if given.query.numel() and given.value.numel() else None
+
+
+def _leave(offer: Offer, given: Arguments, reason: str) -> Tensor:
+    """A fused call gets its row in the report further down. Of an unfused one, only the products would."""
+    out = offer.theirs()
+    if offer.watched and not given.query.is_nested and guess_rival(given, out.device.type) == "unfused":
+        offer.note(Counted(label_of(given.query, given.key), 0, f"unfused attention: {reason}", False))
+    return out
+
+
+def _traced(offer: Offer, given: Arguments, batch: tuple[int, ...]) -> Tensor:
+    """In the form for which PyTorch has a fused operator. So the graph holds nothing of dotwise's."""
+    device_type, wanted = given.query.device.type, offer.precision in (None, *LEVELS, *FUSED)
+    if not (wanted and compat.is_compiling()) or guess_rival(given, device_type) == "fused":
+        return offer.theirs()
+    x = given.operands(batch)
+    query, key, value, mask = (flattened(x, 4) if x.query.ndim > 4 else x)[:4]
+    if (group := query.shape[1] // key.shape[1]) != 1:
+        key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+    query, key, value = (each if each.stride(-1) == 1 else each.contiguous() for each in (query, key, value))
+    plain = Arguments(query, key, value, mask, *given[4:7])
+    if guess_rival(plain, device_type) == "unfused":
+        return offer.theirs()
+    out = plain.by_torch().clone(memory_format=torch.contiguous_format)
+    return out.view(*batch, *out.shape[-2:])
+
+
+def _is_small(*arguments: Any) -> bool:
+    given = Arguments(*arguments[:3])
+    # A symbolic size must not be looked at.
+    return type(given.query) in PLAIN and is_small(given)
+
+
+def _on_a_gpu(*arguments: Any, **options: Any) -> tuple[Attention, Attention] | None:
+    given = Arguments(*arguments, **options)
+    if any(x.is_nested for x in given.tensors) or (batch := _checked(given)) is None:
+        return None
+    call = as_call(given, batch, guess_rival(given, "cuda"))
+    mask = given.attn_mask
+    saved = Saved(given.query, given.query, given.query, mask is not None and mask.requires_grad)
+    return call, Attention(call.x, saved, True, call.against)
+
+
+WHOLE = Composite(_take, _is_small, _on_a_gpu)

@@ -1,0 +1,19 @@
+"""The names by which a user picks operators for the drop-in. Nothing here imports torch."""
+
+from collections.abc import Iterable
+
+NAMES = ("matmul", "attention", "convolution", "linalg")
+
+
+def check_names(ops: Iterable[str] | None) -> tuple[str, ...] | None:
+    """In one order. None stands for all, and one name for itself."""
+    if ops is None:
+        return None
+    if not isinstance(ops, Iterable):
+        raise TypeError(f'ops must be a list of names, such as ["matmul"], not {ops!r}')
+    given = [ops] if isinstance(ops, str) else list(ops)
+    for name in given:
+        if name not in NAMES:
+            error = ValueError if isinstance(name, str) else TypeError
+            raise error(f"unknown operator {name!r} in ops; use {', '.join(NAMES)}")
+    return tuple(name for name in NAMES if name in given)
