@@ -1,7 +1,7 @@
 """Inputs on which other kernels of attention have been reported wrong, with their right values.
 
-Queries and keys are zero and value j is j, unless a test says otherwise. Each also runs at a size that a level
-routes, with its queries repeated.
+Queries and keys are zero and value j is j, unless a test says otherwise. Each also runs at a size that a
+level routes, with its queries repeated.
 """
 
 import pytest
@@ -69,8 +69,8 @@ def test_the_lowest_float_masks_a_key_but_not_a_whole_row(setup):
 
 
 def test_huge_scores_keep_their_gradient(setup):
-    device, precision, make = setup
-    query, key, value = tensors = make(1, 2)
+    _, precision, make = setup
+    query, key, _ = tensors = make(1, 2)
     query[..., 0], key[..., :2, 0] = 2**15, 2**15
     out, _, _, of_values = with_gradients(ours(precision), tensors, scale=1.0)
     assert_rows(out, 0.5)

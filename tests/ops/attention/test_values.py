@@ -1,6 +1,6 @@
 """Outputs and gradients keep their bound, in the kernels and in PyTorch operations.
 
-On a GPU each head size, mask and scheme compiles seven kernels, so the cases share as few of those as they can.
+On a GPU each head size, mask and scheme compiles seven kernels, so the cases keep to few of them.
 """
 
 import pytest
@@ -138,7 +138,15 @@ def test_the_error_is_no_larger_than_that_of_unfused_float32(device):
 def test_the_judge_agrees_with_pytorch_and_can_fail(cpu):
     tensors = [*draw(cpu, 50, 60, heads=4, key_heads=2), torch.randn(1, 4, 50, 60)]
     assert max(shares("ieee", tensors, attend=unfused)) < 1
-    assert min(shares("fp16x3", tensors, attend=ours("fp16x1"))) > 1
+    assert shares("fp16x3", tensors, attend=ours("fp16x1"))[0] > 1
+    assert (
+        min(
+            shares(
+                "fp16x3", tensors, attend=lambda *x, **y: unfused(*map(torch.Tensor.bfloat16, x), **y).float()
+            )
+        )
+        > 1
+    )
 
 
 @given(st.data())

@@ -1,4 +1,4 @@
-"""Attention in float64, and the magnitudes that each part of its bound multiplies, as in docs/attention.md."""
+"""Attention in float64, and the magnitudes that its bound multiplies, as in docs/attention.md."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -92,7 +92,7 @@ def _reach(block: unfused.Block, x: Operands) -> Tensor:
 
 
 def _floor(exact: Tensor, streamed: Tensor) -> Tensor:
-    """For the guard's share: a row's largest element, times each channel's size beside the largest channel."""
+    """For the guard's share: a row's largest element, times each channel's size beside the largest."""
     tops = streamed.abs().amax((-3, -2), keepdim=True)
     return 2 * exact.abs().amax(-1, keepdim=True) * (tops / tops.amax(-1, keepdim=True)).nan_to_num(0)
 

@@ -85,9 +85,9 @@ def shelve(held: gl.tuple, shelf: gl.tuple, TILE: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def renew(held: gl.tuple, geometry: Geometry, TILE: gl.constexpr) -> gl.tuple:
-    """The same pieces, with those in registers written again, by an exclusive or with a zero that is not known.
+    """The same pieces, with those in registers written again, by an exclusive or with an unknown zero.
 
-    Triton 3.6's ptxas gives the registers of an operand that does not change in a loop to a later product.
+    Triton 3.6's ptxas gives the registers of an operand that a loop does not change to a later product.
     """
     chunks = ()
     for chunk in gl.static_range(len(held)):
