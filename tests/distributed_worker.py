@@ -11,6 +11,7 @@ from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tenso
 
 import dotwise
 from examples.distributed import WAYS, gradients, shared_gradients
+from tests.ops.attention.support import assert_close, draw, ours, with_gradients
 from tests.support import LOST, whole
 
 
@@ -74,10 +75,25 @@ def check_the_functions(mesh):
         assert torch.equal(result.full_tensor(), a @ b + bias)
 
 
+def check_attention(mesh):
+    """Through the function, PyTorch's fused operators, and a call that it would not fuse."""
+    attend = torch.nn.functional.scaled_dot_product_attention
+    for way, batch, axis in product(("function", "drop-in"), ((2,), ()), (0, -3, -2)):
+        tensors = draw("cpu", 16, heads=4, key_heads=4 if batch else 2, batch=batch)
+        expected = with_gradients(ours("fp16x1"), tensors, tensors[0], enable_gqa=True)
+        shards = [distribute_tensor(x, mesh, [Shard(axis % x.ndim)]) for x in tensors]
+        with dotwise.enabled("fp16x1" if way == "drop-in" else None):
+            found = with_gradients(
+                attend if way == "drop-in" else ours("fp16x1"), shards, shards[0], enable_gqa=True
+            )
+        assert axis == -2 or found[0].placements == shards[0].placements
+        assert_close([each.full_tensor() for each in found], expected)
+
+
 if __name__ == "__main__":
     distributed.init_process_group("gloo")
     torch.manual_seed(0)
-    for check in (check_the_drop_in, check_an_assignment, check_the_functions):
+    for check in (check_the_drop_in, check_an_assignment, check_the_functions, check_attention):
         check(init_device_mesh("cpu", (2,)))
     print("checked")
     distributed.destroy_process_group()

@@ -86,7 +86,7 @@ def is_view(x: Tensor) -> bool:
 
 def begin_alike(x: Tensor, y: Tensor) -> bool:
     """Whether their first elements are one and the same. Unlike an address, that holds on "meta" too."""
-    return x.untyped_storage() is y.untyped_storage() and x.storage_offset() == y.storage_offset()
+    return x.untyped_storage() is y.untyped_storage() and bool(x.storage_offset() == y.storage_offset())
 
 
 def reshaped(x: Tensor, shape: tuple[int, ...]) -> Tensor:

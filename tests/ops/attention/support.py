@@ -8,10 +8,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import dotwise
 from dotwise.hardware import devices
 from dotwise.numerics.attention import attention_bound
+from dotwise.numerics.judge import normwise
 from dotwise.numerics.schemes import SCHEMES
 from dotwise.ops.attention.arguments import Arguments
 from dotwise.ops.attention.dropout import seeded
 from dotwise.ops.attention.judge import judge_pass
+
+CLOSE = 2.0**-18
+"""A normwise error. Scores of tame operands add up magnitudes of about 8, each within 2^-21 in two pieces."""
 
 
 def draw(device, queries=70, keys=None, size=32, value_size=None, heads=2, key_heads=None, batch=(1,)):
@@ -76,3 +80,11 @@ def assert_within_bound(precision, tensors, grad=None, attend=None, **options):
 def kinds_of(x):
     """0 for a number, and 1, 2 and 3 for Inf, -Inf and NaN."""
     return (x == inf) + 2 * (x == -inf) + 3 * x.isnan()
+
+
+def assert_close(found, exact):
+    """For tame operands, at float32's accuracy."""
+    assert [x.shape for x in found] == [x.shape for x in exact]
+    assert (
+        max(normwise([x.detach()], [y.detach().double()]) for x, y in zip(found, exact, strict=True)) < CLOSE
+    )

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from dotwise.numerics.judge import normwise
 from tests.ops.attention.support import (
+    assert_close,
     assert_within_bound,
     draw,
     in_float64,
@@ -57,8 +58,7 @@ def test_masks_broadcast_and_a_bias_gets_its_gradient(device, shape, kind):
             with_gradients(ours("fp16x3"), [*tensors, mask], grad),
             in_float64([*tensors, mask], grad),
         )
-        assert found[4].shape == shape
-        assert normwise(found[4:], exact[4:]) < 2.0**-19
+        assert_close(found, exact)
 
 
 def test_a_mask_may_have_any_strides(device):

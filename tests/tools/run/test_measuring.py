@@ -12,8 +12,10 @@ import torch
 from rich.console import Console
 from torch import nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
+import dotwise
 from dotwise.ops.gemm import aten
 from dotwise.tools.run import clock, measuring
 from dotwise.tools.run.ledger import Kind, Ledger
@@ -36,7 +38,6 @@ def test_each_kind_of_call_has_its_flops_its_route_and_its_errors(cpu, reporting
         x.double()[:32] @ weight.double()
         x @ weight[0]
         functional.conv2d(images, torch.randn(2, 4, 3, 3, device=DEVICE)).sum().backward()
-        functional.scaled_dot_product_attention(images, images, images).sum().backward()
         torch.linalg.solve_triangular(x, weight[:, :3], upper=True)
     rows = report().grouped(lambda kind: (kind.shape, kind.direction, kind.route, kind.why))
     assert {key: tally.flops for key, tally in rows.items()} == {
@@ -50,13 +51,52 @@ def test_each_kind_of_call_has_its_flops_its_route_and_its_errors(cpu, reporting
         ("64x1x64", "forward", "PyTorch", "a product with a vector is bound by memory"): 2 * 64**2,
         ("1x4x8x8 by 2x4x3x3", "forward", "out of reach", "convolution"): 2 * 72 * 36,
         ("1x4x8x8 by 2x4x3x3", "backward", "out of reach", "convolution"): 2 * 72 * 36,
-        ("1x4x8x8 by 8 keys", "forward", "out of reach", "fused attention"): 4 * 4 * 8**3,
-        ("1x4x8x8 by 8 keys", "backward", "out of reach", "fused attention"): 10 * 4 * 8**3,
         ("64x3", "forward", "out of reach", "triangular solve"): 3 * 64**2,
     }
     whole = report().whole
     assert 0 < whole.error < whole.their_error < 64 * 2.0**-24
     assert "3 of the routed calls, all within the bound" in printed(report())
+
+
+@pytest.mark.parametrize("target", [None, "sm_90"])
+@pytest.mark.parametrize("dropout", [0, 0.5])
+def test_attention_is_counted_and_checked_and_keeps_its_results(cpu, reporting, dropout, target):
+    x = torch.randn(1, 4, 24, 32, device=DEVICE, requires_grad=True)
+
+    def step():
+        torch.manual_seed(0)
+        y = functional.scaled_dot_product_attention(x, x, x, dropout_p=dropout)
+        return y, *torch.autograd.grad(y.sin().sum(), x), torch.rand(1, device=DEVICE)
+
+    with reporting("fp16x3", check=True, target=target) as report:
+        found = step()
+    with dotwise.enabled("fp16x3"):
+        torch.testing.assert_close(found, step(), rtol=0, atol=0)
+    rows = report().grouped(lambda kind: (kind.shape, kind.direction, kind.route))
+    assert {key: (tally.flops, tally.checked) for key, tally in rows.items()} == {
+        ("1x4x24x32 by 24 keys", "forward", "fp16x3"): (4 * 4 * 24**2 * 32, 1),
+        ("1x4x24x32 by 24 keys", "backward", "fp16x3"): (10 * 4 * 24**2 * 32, int(target is None)),
+    }
+    assert 0 < report().whole.share < 1
+
+
+def test_attention_that_stays_pytorchs_has_its_reason(cpu, reporting):
+    x, attend = torch.randn(1, 2, 8, 32, device=DEVICE), functional.scaled_dot_product_attention
+    with reporting("fp16x3") as report:
+        attend(*[x[0].double()] * 3)
+        attend(*[x.new_ones(1, 1, 8, 264)] * 3)
+        sdpa_kernel(SDPBackend.MATH)(attend)(x, x, x)
+        with dotwise.enabled("bf16x3"):
+            attend(x, x, x)
+        with dotwise.enabled("fp16x3", ops=["matmul"]):
+            attend(x, x, x)
+    assert {(kind.route, kind.why) for kind in report().rows if "keys" in kind.shape} == {
+        ("PyTorch", "unfused attention: only float32 is routed, and this is torch.float64"),
+        ("PyTorch", "heads are of size 256 at most, not 264"),
+        ("PyTorch", "unfused attention: the program has chosen PyTorch's kernel, as with sdpa_kernel"),
+        ("PyTorch", "attention has the schemes fp16x3 and fp16x1, and not 'bf16x3'"),
+        ("PyTorch", "ops leaves this operator out"),
+    }
 
 
 SOLVERS = {

@@ -80,12 +80,27 @@ def test_attention_counts_as_a_gpu_would_run_it_and_the_results_are_this_devices
             )
             return y, y.requires_grad and torch.autograd.grad(y.sum(), x)
 
-    for heads, route in ((4, "out of reach"), (2, "PyTorch")):
+    for heads, fused in ((4, True), (2, False)):
         with reporting(target="sm_90") as report:
             found = attend(heads)
         torch.testing.assert_close(found, attend(heads), rtol=0, atol=0)
         passes = ["forward", "backward"] if mode is torch.enable_grad else ["forward"]
-        assert {(kind.direction, kind.route) for kind in report().rows} == {(each, route) for each in passes}
+        rows = {(kind.direction, kind.route, "keys" in kind.shape) for kind in report().rows}
+        assert rows == {(each, "PyTorch", fused) for each in passes}
+
+
+@pytest.mark.parametrize("heads", [32, 8])
+def test_large_attention_is_predicted_to_gain(reporting, heads):
+    x = torch.empty(4, 32, 2048, 64, device="meta", requires_grad=True)
+    with reporting(target="sm_90") as report:
+        functional.scaled_dot_product_attention(
+            x, x[:, :heads], x[:, :heads], enable_gqa=True
+        ).sum().backward()
+    assert {(kind.direction, kind.route) for kind in report().rows} == {
+        ("forward", "fp16x3"),
+        ("backward", "fp16x3"),
+    }
+    assert report().gain > 2.5
 
 
 def test_it_sees_into_an_encoders_fast_path_and_passes_what_it_cannot_time(reporting):

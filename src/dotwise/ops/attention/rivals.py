@@ -14,6 +14,10 @@ def kernel_is_chosen() -> bool:
     return not (cuda.math_sdp_enabled() and cuda.flash_sdp_enabled() and cuda.mem_efficient_sdp_enabled())
 
 
+def only_unfused() -> bool:
+    return not (cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled() or cuda.cudnn_sdp_enabled())
+
+
 def find_rival(given: Arguments) -> Rival:
     """For plain tensors that have passed the checks."""
     # With no unfused path to end at, PyTorch's choice may raise.

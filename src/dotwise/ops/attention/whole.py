@@ -15,7 +15,7 @@ from dotwise.ops.attention.api import as_call, is_eager, is_small, shaped
 from dotwise.ops.attention.arguments import Arguments, flattened, uncovered
 from dotwise.ops.attention.call import Attention, label_of
 from dotwise.ops.attention.operands import Saved
-from dotwise.ops.attention.rivals import CHOSEN, find_rival, guess_rival, kernel_is_chosen
+from dotwise.ops.attention.rivals import CHOSEN, find_rival, guess_rival, kernel_is_chosen, only_unfused
 from dotwise.ops.base import Composite, Counted, Offer
 from dotwise.ops.gemm.custom_op import knows
 from dotwise.ops.gemm.lookup import PLAIN
@@ -63,7 +63,11 @@ def _checked(given: Arguments) -> tuple[int, ...] | None:
 def _leave(offer: Offer, given: Arguments, reason: str) -> Tensor:
     """A fused call gets its row in the report further down. Of an unfused one, only the products would."""
     out = offer.theirs()
-    if offer.watched and not given.query.is_nested and guess_rival(given, out.device.type) == "unfused":
+    if (
+        offer.watched
+        and not given.query.is_nested
+        and (only_unfused() or guess_rival(given, out.device.type) == "unfused")
+    ):
         offer.note(Counted(label_of(given.query, given.key), 0, f"unfused attention: {reason}", False))
     return out
 

@@ -47,8 +47,11 @@ def _gpt2(layers: int, width: int, small: bool) -> Any:
 
 
 def _gpt2_training(small: bool) -> Program:
-    model = _gpt2(24, 1024, small)
-    tokens = torch.randint(model.config.vocab_size, (2, 64) if small else (8, 1024))
+    return _language_training(_gpt2(24, 1024, small), (2, 64) if small else (8, 1024))
+
+
+def _language_training(model: Any, shape: tuple[int, int]) -> Program:
+    tokens = torch.randint(model.config.vocab_size, shape)
 
     def loss(logits: Tensor, tokens: Tensor) -> Tensor:
         # Transformers' own is the same, but rounds float64 logits to float32.
@@ -70,6 +73,23 @@ def _gpt2_decoding(small: bool) -> Program:
         return torch.cat(logits, 1)
 
     return Program(model, (torch.randint(model.config.vocab_size, (1, 4 if small else 32)),), decode)
+
+
+def _llama(small: bool) -> Program:
+    """The layers of Llama 3.2 1B. PyTorch's unfused attention keeps 4 GB of weights for each."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    width, heads = (128, 4) if small else (2048, 32)
+    config = LlamaConfig(
+        vocab_size=512 if small else 32000,
+        hidden_size=width,
+        intermediate_size=4 * width,
+        num_hidden_layers=1 if small else 4,
+        num_attention_heads=heads,
+        num_key_value_heads=heads // 4,
+        max_position_embeddings=4096,
+    )
+    return _language_training(LlamaForCausalLM(config), (2, 64 if small else 4096))
 
 
 def _vit(small: bool) -> Program:
@@ -148,6 +168,7 @@ def _cdist(small: bool) -> Program:
 
 MODELS = {
     "gpt2": Model("GPT-2 medium, 8x1024 tokens, training", _gpt2_training, "transformers"),
+    "llama": Model("Llama-style, 4 layers, grouped heads, 2x4096 tokens, training", _llama, "transformers"),
     "vit": Model("ViT-B/16, batch 128, training", _vit, "timm"),
     "pairformer": Model(
         "Pairformer block, 384 tokens, 128 channels, inference", partial(_pairformer, "infer")

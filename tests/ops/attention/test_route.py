@@ -1,0 +1,94 @@
+"""Routes and plans on a described H100, and what happens when a kernel fails."""
+
+import numpy
+import pytest
+import torch
+
+from dotwise.hardware import devices
+from dotwise.numerics.schemes import FP16X3
+from dotwise.ops.attention import schedule
+from dotwise.ops.attention.call import Attention
+from dotwise.ops.attention.operands import Operands
+from dotwise.ops.attention.plan import make_plans
+from dotwise.ops.attention.problem import Problem
+from dotwise.ops.attention.route import Request, find_route
+from dotwise.runtime import fallback, selfcheck
+from tests.ops.attention.support import assert_close, assert_within_bound, draw, in_float64
+from tests.support import on_gpu
+
+H100 = devices.usual_card("sm_90")
+
+
+def routed(heads, queries, keys, size, precision=None, setting="ieee", rival="fused", card=H100):
+    problem = Problem((1, 1, heads, 1), queries, keys, size, size)
+    request = Request(problem, torch.device("cuda"), precision, setting, None, False, True, rival, card=card)
+    return find_route(request)
+
+
+def test_large_calls_are_ours_at_the_levels_scheme():
+    assert routed(128, 1024, 1024, 64).scheme.name == "fp16x3"
+    assert routed(128, 1024, 1024, 64, setting="tf32").scheme.name == "fp16x1"
+    assert routed(128, 1024, 1024, 64, "highest", "tf32").scheme.name == "fp16x3"
+
+
+@pytest.mark.parametrize(
+    ("sizes", "why"),
+    [
+        ((12, 64, 64, 64), "done before"),
+        ((4096, 1, 4096, 64), "done before"),
+        ((12, 512, 512, 64), "estimated"),
+        ((128, 1024, 1024, 8), "smaller than 16"),
+        ((128, 1024, 1024, 512), "256 at most"),
+        ((2**22, 1024, 16, 64), "too many tokens"),
+    ],
+)
+def test_the_rest_is_pytorchs_with_a_reason(sizes, why):
+    assert (routed(*sizes).engine, why in routed(*sizes).reason) == ("torch", True)
+
+
+def test_a_level_leaves_nothing_to_an_unfused_path_that_is_set_too_coarse():
+    assert routed(12, 64, 64, 64, "highest", "tf32").engine == "torch"
+    assert routed(12, 64, 64, 64, "highest", "tf32", "unfused").scheme.name == "fp16x3"
+    assert routed(12, 64, 64, 8, "highest", "tf32", "unfused").scheme.name == "ieee"
+
+
+@pytest.mark.parametrize(("heads", "length", "size"), [(128, 1024, 64), (32, 4096, 128), (66, 2048, 64)])
+def test_causal_tiles_are_shared_out_evenly(heads, length, size):
+    problem = Problem((1, 1, heads, 1), length, length, size, size, causal=True)
+    for step in make_plans(problem, FP16X3, H100, backward=True)[0].steps:
+        work = schedule.find_work(problem, step.tile.rows, step.tile.block, step.of_keys)
+        mean = heads * numpy.sum(work.blocks + schedule.OPENING) / H100.processors
+        assert mean <= schedule.busiest(work, step.bundle, H100.processors) < 1.1 * mean
+
+
+@pytest.fixture
+def untrusted(kernels, monkeypatch):
+    monkeypatch.setattr("dotwise.runtime.selfcheck.is_trusted", lambda _: False)
+    monkeypatch.setattr("dotwise.runtime.selfcheck._proven", set())
+    fallback.forget_routes()
+    yield kernels
+    fallback._failures.clear()
+    fallback._warned.clear()
+    fallback.forget_routes()
+
+
+@pytest.mark.parametrize("biased", [True, on_gpu(False)])
+def test_sound_kernels_pass_their_self_check(untrusted, biased):
+    tensors = draw(untrusted, 20, 48) + [torch.randn(1, 2, 20, 48, device=untrusted)] * biased
+    assert_within_bound("fp16x3", tensors, is_causal=not biased, dropout_p=0.3 * (not biased))
+    assert len(selfcheck._proven) == 2
+
+
+def test_kernels_that_fail_it_are_barred_and_a_level_goes_on_without_them(untrusted, levels, monkeypatch):
+    """The fault is a guard that redoes nothing."""
+    from dotwise.ops.attention.launches import Job
+
+    monkeypatch.delenv("DOTWISE_STRICT")
+    monkeypatch.setattr(Job, "_redo", lambda job, *_: job._split(False))
+    tensors = draw(untrusted, 20)
+    call = Attention(Operands(*tensors))
+    assert call.route("highest").engine == "triton"
+    with pytest.warns(RuntimeWarning, match="failed a self-check"):
+        out, _ = torch.ops.dotwise.attention(*call.x, False, "highest")
+    assert_close([out], in_float64(tensors)[:1])
+    assert "failed a self-check" in call.route("highest").reason
