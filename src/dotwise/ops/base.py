@@ -208,7 +208,7 @@ class Operator:
     """Operators whose kernels call those that are taken, so that a prediction must look inside."""
     composites: Mapping[str, Composite] = field(default_factory=dict)
     watched: Mapping[str, Taken] = field(default_factory=dict)
-    """Operators of dotwise's own that those call. Only a watcher needs to see them."""
+    """Operators in dotwise's own namespace that those call. Only a watcher needs to see them."""
     benchmark: Benchmark | None = None
     setting: Callable[[str, str | None], str] = setting_in_force
     """How PyTorch's own kernel would compute it, from the device's type and the precision that was named."""

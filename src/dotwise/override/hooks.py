@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import torch
 
@@ -15,6 +15,8 @@ from dotwise.runtime.bypass import past_the_drop_in, this_thread
 from dotwise.runtime.settings import must_be_highest, will_do
 
 Kernel = Callable[..., Any]
+Part = Literal["taken", "composites", "counted", "watched"]
+"""Of an `Operator`. The last two are for a watcher alone."""
 _Result = TypeVar("_Result")
 
 ON_CPU = "the tensors are on the CPU"
@@ -91,23 +93,25 @@ class State:
 state = State()
 
 
-def install(library: torch.library.Library, operator: Operator, key: str, counting: bool) -> None:
-    """Replace an operator's kernels for a dispatch key. For `counting`, also those for a watcher alone."""
-    for name, taken in operator.taken.items():
-        _replace(library, f"aten::{name}", key, _taking, operator, taken, key.lower())
-    for name, taken in operator.watched.items() if counting else ():
-        _replace(library, name, key, _taking, operator, taken, key.lower())
-    for name, count in operator.counted.items() if counting else ():
-        _replace(library, f"aten::{name}", key, _counting, count)
-
-
-def install_composites(library: torch.library.Library, operator: Operator, key: str) -> None:
-    """Above autograd, and below it for inference mode."""
-    for name, composite in operator.composites.items():
-        function = getattr(torch.ops.aten, name).default
-        compat.never_compile_alone(hook := _offering(function, operator, composite, key.lower()))
-        for each in (key, f"Autograd{key}"):
-            library.impl(function, hook, each)
+def install(operator: Operator, key: str, part: Part) -> torch.library.Library:
+    """Replace those kernels of an operator for a dispatch key, for as long as the library lasts."""
+    library, device_type = (
+        torch.library.Library("dotwise" if part == "watched" else "aten", "IMPL"),
+        key.lower(),
+    )
+    for name, record in getattr(operator, part).items():
+        if part == "composites":
+            function = getattr(torch.ops.aten, name).default
+            compat.never_compile_alone(hook := _offering(function, operator, record, device_type))
+            library.impl(function, hook, f"Autograd{key}")
+            # Inference mode skips that key. PyTorch allows a composite operator no kernel for "Meta".
+            if key != "Meta":
+                library.impl(function, hook, key)
+        elif part == "counted":
+            _replace(library, name, key, _counting, record)
+        else:
+            _replace(library, name, key, _taking, operator, record, device_type)
+    return library
 
 
 def precision_for(
@@ -133,9 +137,9 @@ def _replace(
     library: torch.library.Library, name: str, key: str, make: Callable[..., Kernel], *rest: Any
 ) -> None:
     """Put `make(original, keys, *rest)` in place of a kernel, if there is one. `original` takes `keys`."""
-    if not compat.has_kernel(name, key):
+    if not compat.has_kernel(library.ns, name, key):
         return
-    original = torch.library.get_kernel(name, key).call_boxed
+    original = torch.library.get_kernel(f"{library.ns}::{name}", key).call_boxed
     hook = make(original, torch.DispatchKeySet(getattr(torch.DispatchKey, key)), *rest)
     compat.never_compile_alone(hook)
     with warnings.catch_warnings():

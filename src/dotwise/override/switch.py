@@ -32,8 +32,8 @@ _scopes = [Scope(OFF)]
 """The process's own, and one for each `enabled` that has been entered. The last is in force."""
 _regions = WeakSet[regions.Region]()
 """Of the modules that have a precision of their own, for which the hooks are needed in any scope."""
-_libraries: dict[tuple[str, str, bool | None], torch.library.Library] = {}
-"""By operator, by dispatch key, and by whether a watcher counts calls. None is for its composites."""
+_libraries: dict[tuple[str, str, hooks.Part], torch.library.Library] = {}
+"""By operator, dispatch key and part."""
 _watcher: hooks.Watcher | None = None
 _interceptor: hooks.Interceptor | None = None
 _waiting_for_cuda = False
@@ -148,21 +148,16 @@ def _install() -> None:
 
 
 def _install_for(operator: Operator, keys: set[str]) -> None:
-    above = keys | ({"CPU", "CUDA", "Meta"} if _interceptor else set()) if operator.composites else set()
-    wanted: set[tuple[str, str, bool | None]] = {(operator.name, key, _watcher is not None) for key in keys}
-    wanted |= {(operator.name, key, None) for key in above}
+    parts: tuple[hooks.Part, ...] = ("taken", "composites", *(("counted", "watched") if _watcher else ()))
+    wanted = {(operator.name, key, part) for key in keys for part in parts}
+    wanted |= {(operator.name, key, parts[1]) for key in ("CPU", "CUDA", "Meta") if _interceptor}
     present = {each for each in _libraries if each[0] == operator.name}
     for each in present - wanted:
         compat.unregister(_libraries.pop(each))
     for each in wanted - present:
-        library, (_, key, counting) = torch.library.Library("aten", "IMPL"), each
-        _libraries[each] = library
-        if counting is None:
-            checkpoints.follow(_visit)
-            hooks.install_composites(library, operator, key)
-        else:
-            hooks.install(library, operator, key, counting)
+        _libraries[each] = hooks.install(operator, *each[1:])
     for name in operator.composites if wanted != present else ():
+        checkpoints.follow(_visit)
         compat.forget_dispatch(getattr(torch.ops.aten, name).default)
 
 

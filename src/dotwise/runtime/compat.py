@@ -103,13 +103,12 @@ jit_is_tracing = torch._C._get_tracing_state
 transforms_are_active = torch._C._are_functorch_transforms_active
 
 
-def has_kernel(name: str, key: str) -> bool:
-    """Whether this PyTorch has that operator, such as "aten::mm.out", with a kernel for the key."""
+def has_kernel(namespace: str, name: str, key: str) -> bool:
+    """Whether this PyTorch has that operator, such as aten's "mm.out", with a kernel for the key."""
     packet, _, overload = name.partition(".")
-    return (
-        not name.startswith("aten::")
-        or hasattr(getattr(torch.ops.aten, packet[6:], None), overload or "default")
-    ) and (torch._C._dispatch_has_computed_kernel_for_dispatch_key(name, key))
+    return hasattr(getattr(getattr(torch.ops, namespace), packet, None), overload or "default") and (
+        torch._C._dispatch_has_computed_kernel_for_dispatch_key(f"{namespace}::{name}", key)
+    )
 
 
 def aten_name(operator: Any) -> str:
@@ -172,7 +171,13 @@ def with_autograd() -> Iterator[None]:
 def apply_at_this_level(function: type[torch.autograd.Function], *arguments: Any) -> Any:
     """`function.apply` for such a kernel, which torch.func calls once for each of its levels."""
     with enable_single_level_autograd_function():
-        return super(torch.autograd.Function, function).apply(*arguments)  # type: ignore[misc]
+        return _of_one_level(function).apply(*arguments)
+
+
+@cache
+def _of_one_level(function: type[torch.autograd.Function]) -> Any:
+    methods = {name: vars(function)[name] for name in ("forward", "backward", "jvp")}
+    return type(function.__name__, (torch.autograd.function._SingleLevelFunction,), methods)
 
 
 def forward_mode_is_on() -> bool:

@@ -49,11 +49,11 @@ def in_float64(tensors, grad=None, **options):
     )
 
 
-def shares(precision, tensors, grad=None, attend=None, **options):
+def shares(precision, tensors, grad=None, attend=None, scores=None, **options):
     """Each result's worst error as a share of its bound, or None where nothing can be compared.
 
     The tensors have four or five dimensions, and only a mask may be broadcast. Its gradient is checked if it
-    is not.
+    is not. `scores` limits the heads that are checked.
     """
     query, key, value = tensors[:3]
     grad = torch.randn(*query.shape[:-1], value.shape[-1], device=query.device) if grad is None else grad
@@ -63,7 +63,7 @@ def shares(precision, tensors, grad=None, attend=None, **options):
         x = seeded(given.operands(given.check()))
     results = with_gradients(attend or ours(precision), tensors, grad, **options)
     whole = len(results) == 5 and results[4].shape == (*query.shape[:-1], key.shape[-2])
-    judges = judge_pass(x, None, False) + judge_pass(x, grad, whole)
+    judges = judge_pass(x, None, False, scores) + judge_pass(x, grad, whole, scores)
     tokens = max(key.shape[-2], query.shape[-2] * query.shape[-3] // key.shape[-3])
     unit = devices.matrix_unit(query.device)
     bound = attention_bound(SCHEMES[precision], max(key.shape[-1], value.shape[-1]), tokens, unit)

@@ -97,7 +97,7 @@ def test_what_a_scheme_refuses_a_level_hands_to_pytorch(x, error, words):
 
 
 def test_a_level_holds_against_the_flags_and_autocast_and_none_follows_them():
-    tensors = [x[0] for x in draw(DEVICE, 64)]
+    tensors = draw(DEVICE, 64, batch=(1, 1))
     with setting("medium"):
         assert_close(with_gradients(ours("highest"), tensors), in_float64(tensors))
     with torch.autocast(DEVICE.type, torch.bfloat16):
@@ -107,7 +107,7 @@ def test_a_level_holds_against_the_flags_and_autocast_and_none_follows_them():
 
 
 def test_the_output_of_an_unfused_call_may_be_changed_in_place(device):
-    tensors = [x[0] for x in draw(device, 20)]
+    tensors = draw(device, 20, batch=(1, 1))
     found = with_gradients(lambda *x: ours("fp16x3")(*x).mul_(2), tensors)
     assert_close(found, [2 * each for each in in_float64(tensors)])
 
@@ -151,7 +151,7 @@ TRANSFORMS = {
 @pytest.mark.parametrize("way", ["function", "drop-in"])
 @pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
 def test_further_derivatives_and_transforms_work_as_on_the_unfused_path(where, transform, way):
-    x, bias = torch.randn(2, 6, 32, device=where) / 2, torch.randn(6, 6, device=where)
+    x, bias = torch.randn(2, 1, 1, 1, 6, 32, device=where) / 2, torch.randn(6, 6, device=where)
     exact = transform(unfused, x.double(), bias.double())
     if way == "function":
         found = transform(ours("fp16x3"), x, bias)

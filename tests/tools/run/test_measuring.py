@@ -83,7 +83,7 @@ def test_attention_is_counted_and_checked_and_keeps_its_results(cpu, reporting, 
 def test_attention_that_stays_pytorchs_has_its_reason(cpu, reporting):
     x, attend = torch.randn(1, 2, 8, 32, device=DEVICE), functional.scaled_dot_product_attention
     with reporting("fp16x3") as report:
-        attend(*[x[0].double()] * 3)
+        attend(*[x[None].double()] * 3)
         attend(*[x.new_ones(1, 1, 8, 264)] * 3)
         sdpa_kernel(SDPBackend.MATH)(attend)(x, x, x)
         with dotwise.enabled("bf16x3"):

@@ -11,6 +11,7 @@ from torch.nn import functional
 import dotwise
 from dotwise.hardware import TARGETS
 from dotwise.hardware.cards import USUAL_PROCESSORS
+from dotwise.ops.attention import rivals
 from dotwise.tools.bench import steps
 from dotwise.tools.bench.models import MODELS
 from tests.support import setting
@@ -29,6 +30,8 @@ def test_the_predicted_gain_is_within_a_fifth_of_what_an_h100_gave(reporting, mo
     if package == "transformers":
         # It would look at the values.
         monkeypatch.setattr("transformers.masking_utils.find_packed_sequence_indices", lambda _: None)
+    # As on the PyTorch of those measurements.
+    monkeypatch.setattr("dotwise.ops.attention.rivals.FUSES_MORE", False)
     with torch.device("meta"):
         program = MODELS[name].build(False)
     if name == "decoding":
@@ -80,7 +83,7 @@ def test_attention_counts_as_a_gpu_would_run_it_and_the_results_are_this_devices
             )
             return y, y.requires_grad and torch.autograd.grad(y.sum(), x)
 
-    for heads, fused in ((4, True), (2, False)):
+    for heads, fused in ((4, True), (2, rivals.FUSES_MORE)):
         with reporting(target="sm_90") as report:
             found = attend(heads)
         torch.testing.assert_close(found, attend(heads), rtol=0, atol=0)

@@ -221,7 +221,7 @@ def _own(*arguments: Any) -> Attention:
     return Attention(*custom_op.unpack(*arguments), precision=arguments[-1])
 
 
-WATCHED = dict.fromkeys(("dotwise::attention", "dotwise::attention_backward"), Taken(_own, lambda *_: False))
+WATCHED = dict.fromkeys(("attention", "attention_backward"), Taken(_own, lambda *_: False))
 
 
 def _count(backward: bool, _: Any, *arguments: Any) -> Counted:

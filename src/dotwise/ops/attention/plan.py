@@ -19,8 +19,10 @@ SLAB = 32
 
 CACHED_BYTES = 2**24
 """Of pieces, what the heads that run side by side may stream."""
-SPARE_BYTES = 6 * 1024
-"""Of shared memory, for barriers, statistics and the compiler's reductions."""
+SPARE_BYTES = 2048
+"""Of shared memory, for barriers and the compiler's reductions."""
+STATISTICS_BYTES = 16
+"""Of each query that streams past keys."""
 
 GROUP_ROWS = 64
 REGISTERS = 512
@@ -249,7 +251,9 @@ def _fitted(step: Step, plan: Plan, target: Target) -> Step:
     room = (
         target.shared_memory - SPARE_BYTES - 2 * tile.rows * held * (plan.scheme.pieces - tile.in_registers)
     )
-    stages = max(min(tile.stages, room // (tile.block * plan.token_bytes)), 1)
+    stages = max(
+        min(tile.stages, room // (tile.block * (plan.token_bytes + STATISTICS_BYTES * step.of_keys))), 1
+    )
     return step._replace(tile=replace(tile, stages=stages))
 
 

@@ -7,6 +7,9 @@ from dotwise.ops.attention.arguments import Arguments
 from dotwise.ops.attention.route import Rival
 from dotwise.runtime import compat
 
+FUSES_MORE = torch.__version__ >= "2.14"
+"""Whether its fused kernels take three dimensions, and grouped heads of float32."""
+
 CHOSEN = "the program has chosen PyTorch's kernel, as with sdpa_kernel"
 
 
@@ -27,6 +30,9 @@ def find_rival(given: Arguments) -> Rival:
 def guess_rival(given: Arguments, device_type: str) -> Rival:
     """The same by PyTorch's rules, for tensors that stand for others, or for another device."""
     query, key, value, mask = given[:4]
+    if FUSES_MORE and query.ndim == key.ndim == value.ndim == 3:
+        query, key, value = query[None], key[None], value[None]
+        mask = mask if mask is None else mask[(None,) * (4 - mask.ndim)]
     if not (query.ndim == key.ndim == value.ndim == 4 and query.shape[0] == key.shape[0] == value.shape[0]):
         return "unfused"
     size, grouped = query.dtype.itemsize, query.shape[1] != key.shape[1]
@@ -41,7 +47,7 @@ def guess_rival(given: Arguments, device_type: str) -> Rival:
         fits = (
             fits
             and (mask is None or mask.stride(-1) == 1)
-            and (not grouped or (size == 2 and given.enable_gqa))
+            and (not grouped or ((size == 2 or FUSES_MORE) and given.enable_gqa))
         )
     return "fused" if fits else "unfused"
 

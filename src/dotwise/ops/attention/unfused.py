@@ -100,7 +100,7 @@ def backward(x: Operands, grad: Tensor, bias_grad: bool, multiply: Multiply) -> 
     of_queries, of_scores, heads = [], [], x.key.shape[-3]
     of_keys, of_values = torch.zeros_like(x.key), torch.zeros_like(x.value)
     for block in blocks(x, multiply):
-        own = grad[..., block.rows, :]
+        own = grad.narrow(-2, block.rows.start, block.weights.shape[-2])
         slopes = score_slopes(block, x, own, multiply)
         of_queries.append(per_query(multiply, slopes, x.key, x.factor))
         of_keys = of_keys + per_key(multiply, slopes, x.query[..., block.rows, :], heads, x.factor)

@@ -39,7 +39,8 @@ def _take(offer: Offer, *arguments: Any, **options: Any) -> Tensor:
 
     eager = is_eager(given)
     rival = find_rival(given) if eager else guess_rival(given, given.query.device.type)
-    if rival == "fused" and not eager:
+    # DTensor has no rule for the backward pass of the CPU's fused operator.
+    if rival == "fused" and not eager and (given.query.is_cuda or type(given.query) in PLAIN):
         return offer.theirs()
     call = as_call(given, batch, rival)
     if (route := call.route(offer.precision)).engine == "torch":

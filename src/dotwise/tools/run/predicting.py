@@ -1,6 +1,7 @@
 """Watches every operator that a program runs, on any device, and works out its time on a target."""
 
 from collections.abc import Callable
+from functools import partial
 from threading import get_ident
 from typing import Any, NamedTuple
 
@@ -70,8 +71,9 @@ class Predictor(compat.DispatchMode):
         name = compat.aten_name(function)
         dense = all(x.layout == torch.strided and not x.is_nested for x in operands)
         if dense and any(name in each.callers or name in each.composites for each in OPERATORS):
+            run = partial(compat.run_kernel, function, operands[0].device, *arguments, **options)
             with self:
-                return compat.run_kernel(function, operands[0].device, *arguments, **options)
+                return self._whole(name, run, arguments, options) if find_composite(name) else run()
         if dense and compat.is_composite(function):
             # In inference mode, `linear` and its like arrive whole.
             with self:

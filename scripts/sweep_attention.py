@@ -1,0 +1,134 @@
+"""Time `dotwise.scaled_dot_product_attention` beside PyTorch's on drawn calls, and hold each to its bound.
+
+    python -m scripts.sweep_attention
+
+Each is timed in inference and in training. It exits with 1 if any is slower by more than both 5% and 10
+microseconds.
+"""
+
+import random
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from functools import partial
+from statistics import geometric_mean
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import dotwise
+from dotwise.ops.attention.api import as_call
+from dotwise.ops.attention.arguments import Arguments
+from dotwise.ops.attention.rivals import find_rival
+from dotwise.tools.bench import clock
+from dotwise.tools.bench.report import too_slow
+from tests.ops.attention.support import shares
+
+COUNT, MOST_SCORES, MOST_VALUES, JUDGED_SCORES = 200, 2**29, 2**26, 2**24
+SIZES = [
+    (16, 16),
+    (32, 32),
+    (32, 32),
+    *[(64, 64)] * 4,
+    (80, 80),
+    (128, 128),
+    (128, 128),
+    (192, 128),
+    (256, 256),
+]
+KINDS = ["", "", "causal", "causal", "padding", "bias", "dropout"]
+"""The last three are drawn for heads of 32, 64 and 128, since each pair of size and kind compiles kernels."""
+
+
+class Case(NamedTuple):
+    batch: int
+    heads: int
+    key_heads: int
+    queries: int
+    keys: int
+    size: int
+    value_size: int
+    kind: str
+
+
+def cases(seed: int = 0) -> Iterator[Case]:
+    """Batches and lengths are spread evenly in their logarithm. Two in three lengths are multiples of 32."""
+    draw, found = random.Random(seed), 0
+
+    def length() -> int:
+        tokens = int(2 ** draw.uniform(5, 13.5))
+        return tokens // 32 * 32 if draw.random() < 2 / 3 else tokens
+
+    while found < COUNT:
+        batch, key_heads, group = (
+            int(2 ** draw.uniform(0, 8)),
+            draw.choice((1, 2, 4, 8, 12)),
+            draw.choice((1, 1, 1, 4)),
+        )
+        queries, sizes = length(), draw.choice(SIZES)
+        keys = queries if draw.random() < 2 / 3 else length()
+        kind = draw.choice(KINDS if sizes[0] in (32, 64, 128) else KINDS[:4])
+        heads = batch * key_heads * group
+        if heads * queries * keys <= MOST_SCORES and heads * max(queries, keys) * sizes[0] <= MOST_VALUES:
+            found += 1
+            yield Case(batch, key_heads * group, key_heads, queries, keys, *sizes, kind)
+
+
+def operands(case: Case) -> tuple[list[Tensor], dict[str, Any]]:
+    def normal(tokens: int, heads: int, size: int) -> Tensor:
+        return torch.randn(case.batch, tokens, heads, size, device="cuda").transpose(1, 2)
+
+    tensors = [
+        normal(case.queries, case.heads, case.size),
+        normal(case.keys, case.key_heads, case.size),
+        normal(case.keys, case.key_heads, case.value_size),
+    ]
+    if case.kind == "bias":
+        tensors.append(torch.randn(1, case.heads, case.queries, case.keys, device="cuda"))
+    if case.kind == "padding":
+        tensors.append(torch.rand(case.batch, 1, 1, case.keys, device="cuda") < 0.9)
+    options = {"is_causal": case.kind == "causal", "dropout_p": 0.1 * (case.kind == "dropout")}
+    return tensors, options | {"enable_gqa": case.heads != case.key_heads}
+
+
+def step(
+    attend: Callable[..., Tensor], tensors: list[Tensor], training: bool, **options: Any
+) -> Callable[[], Any]:
+    if not training:
+        return partial(attend, *tensors, **options)
+    leaves = [x.detach().requires_grad_(x.is_floating_point()) for x in tensors]
+    wanted, grad = [x for x in leaves if x.requires_grad], torch.randn_like(attend(*tensors, **options))
+    return lambda: torch.autograd.grad(attend(*leaves, **options), wanted, grad)
+
+
+def is_routed(tensors: list[Tensor], training: bool, options: dict[str, Any]) -> bool:
+    given = Arguments(
+        *(x.detach().requires_grad_(training and x.is_floating_point()) for x in tensors), **options
+    )
+    return as_call(given, given.check(), find_rival(given)).route(None).engine != "torch"
+
+
+def main() -> None:
+    clock.BURST, speedups, slower, worst = 0.004, [], 0, 0.0
+    attends = torch.nn.functional.scaled_dot_product_attention, dotwise.scaled_dot_product_attention
+    for case in cases():
+        tensors, options = operands(case)
+        worst = max(worst, *shares("fp16x3", tensors, scores=JUDGED_SCORES, **options))
+        for training in (False, True):
+            ways: list[clock.Way] = [
+                (nullcontext, step(each, tensors, training, **options)) for each in attends
+            ]
+            theirs, ours = (1e6 * each for each in clock.alternate(ways, tensors[0].device, rounds=5))
+            speedups += [theirs / ours] * (routed := is_routed(tensors, training, options))
+            if too_slow(ours, theirs):
+                slower += 1
+                print(f"{case}, {training=}, {routed=}: {ours:.1f} us for {theirs:.1f}")
+    print(f"Of {2 * COUNT} timings, {slower} are too slow, and {len(speedups)} routed.")
+    print(f"Their speed-up: {min(speedups):.2f} at least, and {geometric_mean(speedups):.2f} in the mean.")
+    print(f"The worst element has {worst:.1%} of the error that its bound allows.")
+    sys.exit(bool(slower) or worst > 1)
+
+
+if __name__ == "__main__":
+    main()
