@@ -57,6 +57,7 @@ def main() -> None:
             print(
                 f"{way}: gradients differ from one process's by {(shared - alone).norm() / alone.norm():.1e}"
             )
+    distributed.barrier()
     distributed.destroy_process_group()
 
 

@@ -18,9 +18,8 @@ import torch
 from torch import Tensor
 
 import dotwise
-from dotwise.ops.attention.api import as_call
 from dotwise.ops.attention.arguments import Arguments
-from dotwise.ops.attention.rivals import find_rival
+from dotwise.ops.attention.lookup import find_decision
 from dotwise.tools.bench import clock
 from dotwise.tools.bench.report import too_slow
 from tests.ops.attention.support import shares
@@ -106,7 +105,7 @@ def is_routed(tensors: list[Tensor], training: bool, options: dict[str, Any]) ->
     given = Arguments(
         *(x.detach().requires_grad_(training and x.is_floating_point()) for x in tensors), **options
     )
-    return as_call(given, given.check(), find_rival(given)).route(None).engine != "torch"
+    return find_decision(given, None).route is not None
 
 
 def main() -> None:

@@ -98,7 +98,7 @@ def kernels():
 def levels(kernels, monkeypatch):
     """The same device, on which a level may take the kernels too: the interpreter then passes for an H100."""
     if kernels.type == "cpu":
-        for module in ("gemm.lookup", "attention.call"):
+        for module in ("gemm.lookup", "attention.call", "attention.lookup"):
             monkeypatch.setattr(f"dotwise.ops.{module}.imitation_for", lambda *_: toolchain.imitation)
     return kernels
 

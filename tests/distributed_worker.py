@@ -96,4 +96,5 @@ if __name__ == "__main__":
     for check in (check_the_drop_in, check_an_assignment, check_the_functions, check_attention):
         check(init_device_mesh("cpu", (2,)))
     print("checked")
+    distributed.barrier()
     distributed.destroy_process_group()

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import dotwise
 from dotwise.numerics.judge import normwise
-from dotwise.ops.attention import pipeline
+from dotwise.ops.attention import autograd, pipeline
 from dotwise.ops.names import NAMES
 from dotwise.ops.registry import OPERATORS
 from dotwise.override import switch
@@ -44,7 +44,8 @@ def passes(monkeypatch):
         found.append(BOTH[saved is not None])
         return run(route, x, saved, tokens_first)
 
-    monkeypatch.setattr(pipeline, "run", record)
+    for module in (pipeline, autograd):
+        monkeypatch.setattr(module, "run", record)
     return found
 
 

@@ -206,15 +206,17 @@ def _taking(original: Kernel, keys: Any, operator: Operator, taken: Taken, devic
 
 
 def _offering(function: Any, operator: Operator, composite: Composite, device_type: str) -> Kernel:
-    name = compat.aten_name(function)
+    name, steps, too_small = compat.aten_name(function), compat.steps_of(function), composite.too_small
 
     def hook(*arguments: Any, **options: Any) -> Any:
-        if state.interceptor is None:
-            return serve(arguments, options)
-        return state.interceptor(name, partial(serve, arguments, options), arguments, options)
+        if state.interceptor is not None:
+            return state.interceptor(name, partial(serve, arguments, options), arguments, options)
+        if state.passes_small and state.precision is None and too_small(*arguments):
+            return steps(*arguments, **options)
+        return serve(arguments, options)
 
     def serve(arguments: tuple, options: dict[str, Any]) -> Any:
-        theirs, watcher = partial(compat.decompose, function, *arguments, **options), state.watcher
+        theirs, watcher = partial(steps, *arguments, **options), state.watcher
         assigned = regions.precision_in_force()
         if (
             this_thread.wants_torch
@@ -230,7 +232,7 @@ def _offering(function: Any, operator: Operator, composite: Composite, device_ty
 
         with compat.without_torch_function():
             setting = operator.setting(device_type, precision)
-            if watcher is None and will_do(precision, setting) and composite.too_small(*arguments):
+            if watcher is None and will_do(precision, setting) and too_small(*arguments):
                 return theirs()
             offer = Offer(*precision_for(precision, device_type, operator), theirs, watcher is not None, note)
             return composite.take(offer, *arguments, **options)

@@ -7,7 +7,7 @@ import ctypes
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -124,14 +124,24 @@ def is_composite(operator: Any) -> bool:
     )
 
 
-def decompose(operator: Any, *arguments: Any, **options: Any) -> Any:
-    """By the kernel that an eager call takes. The public method prefers any that a compiler has added."""
-    return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *arguments, **options)
+def steps_of(operator: Any) -> Callable[..., Any]:
+    """The composite kernel that an eager call takes. `decompose` prefers any that a compiler has added."""
+    return partial(operator._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
 
 
 def forget_dispatch(operator: Any) -> None:
     """A compiler remembers which kernel serves each key, and misses one that is registered later."""
     operator._dispatch_cache.clear()
+
+
+def attention_flags() -> tuple[bool, bool, bool]:
+    """Whether `sdpa_kernel` allows the unfused path, the flash kernel and the efficient one."""
+    flags = torch._C
+    return (
+        flags._get_math_sdp_enabled(),
+        flags._get_flash_sdp_enabled(),
+        flags._get_mem_efficient_sdp_enabled(),
+    )
 
 
 def attention_is_fused(*arguments: Any) -> bool:
@@ -182,6 +192,16 @@ def _of_one_level(function: type[torch.autograd.Function]) -> Any:
 
 def forward_mode_is_on() -> bool:
     return forward_ad._current_level >= 0
+
+
+def is_watched() -> bool:
+    """Whether a mode, a transform or the JIT's tracer would have to see each operator."""
+    return bool(
+        count_dispatch_modes()
+        or transforms_are_active()
+        or forward_ad._current_level >= 0
+        or jit_is_tracing()
+    )
 
 
 @contextmanager

@@ -40,6 +40,8 @@ class Launches:
     """The shape and type of each result. They are contiguous."""
     scratch: dict[str, tuple[int, torch.dtype]]
     """The length and type of each buffer that lasts for one call. One allocation holds them all."""
+    layouts: tuple[tuple[tuple[int, ...], tuple[int, ...]], ...] = ()
+    """The shape and strides in which a caller gets each result's memory, if not as it is."""
 
     @property
     def binaries(self) -> tuple:
@@ -51,9 +53,9 @@ class Pipeline:
 
     def __init__(self, launches: Launches, device: int) -> None:
         self.launches, self.device, self._allocate = launches, device, compat.allocator(device)
-        self._outputs = [
-            (shape, contiguous_strides(shape), dtype) for shape, dtype in launches.outputs.values()
-        ]
+        shapes, dtypes = zip(*launches.outputs.values(), strict=True)
+        layouts = launches.layouts or [(shape, contiguous_strides(shape)) for shape in shapes]
+        self._outputs = [(*layout, dtype) for layout, dtype in zip(layouts, dtypes, strict=True)]
         sizes = (
             -(-count * dtype.itemsize // ALIGNMENT) * ALIGNMENT for count, dtype in launches.scratch.values()
         )

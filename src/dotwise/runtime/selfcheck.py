@@ -25,7 +25,7 @@ class Probe(NamedTuple):
     """The memory of each, from its first element on."""
     numbers: tuple[float, ...]
     judges: tuple[Judge, ...]
-    """One for each output."""
+    """One for each output that is not empty."""
     bound: Relative
     """What the judges allow, relative to the size of an element's terms."""
 
@@ -64,7 +64,7 @@ def _prove(probe: Probe, device: int) -> None:
         ]
         pipeline([each.to(place) for each in probe.inputs], probe.numbers, outputs)
         outputs = [each.cpu() for each in outputs]
-    for judge, output in zip(probe.judges, outputs, strict=True):
+    for judge, output in zip(probe.judges, filter(Tensor.numel, outputs), strict=True):
         errors = judge.errors(output, probe.bound)
         assert errors is not None, "the probe has no element to compare"
         if errors.share > 1:

@@ -2,7 +2,7 @@
 
 from math import lcm
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,8 +31,16 @@ class Arguments(NamedTuple):
         return self[:3] if self.attn_mask is None else (*self[:3], self.attn_mask)
 
     def by_torch(self) -> Tensor:
-        options: dict[str, Any] = {"scale": self.scale, "enable_gqa": self.enable_gqa}
-        return torch.nn.functional.scaled_dot_product_attention(*self[:6], **options)
+        query, key, value, mask, dropout, causal, scale, grouped = self
+        return torch.nn.functional.scaled_dot_product_attention(
+            query, key, value, mask, dropout, causal, scale=scale, enable_gqa=grouped
+        )
+
+    def is_plausible(self) -> bool:
+        """False for the mistakes that some of PyTorch's kernels let pass."""
+        _, key, value, mask, dropout, causal, _, _ = self
+        fits = type(value) is Tensor and not value.is_nested and key.shape[:-1] == value.shape[:-1]
+        return fits and type(dropout) is float and 0 <= dropout <= 1 and (mask is None or causal is False)
 
     def check_types(self) -> None:
         check_tensors(query=self.query, key=self.key, value=self.value)

@@ -17,13 +17,11 @@ from torch.nn import functional
 from dotwise.numerics.attention import FUSED
 from dotwise.numerics.schemes import FP16X1, LEVELS
 from dotwise.ops.attention import custom_op
-from dotwise.ops.attention.api import is_small
-from dotwise.ops.attention.arguments import Arguments
 from dotwise.ops.attention.call import Attention, label_of
 from dotwise.ops.attention.operands import Operands, Saved
 from dotwise.ops.attention.problem import Problem, round_up
 from dotwise.ops.attention.rivals import CHOSEN, kernel_is_chosen
-from dotwise.ops.attention.route import Route
+from dotwise.ops.attention.route import Route, is_small, too_small
 from dotwise.ops.base import Counted, Taken
 from dotwise.runtime import compat
 
@@ -73,7 +71,8 @@ class _Fused(Attention):
     def trace(self, precision: str | None) -> Any:
         if self.x.dropout or precision not in (None, *LEVELS, *FUSED):
             return None
-        if precision not in FUSED and (not self.x.query.is_cuda or compat.surely(is_small(self.arguments()))):
+        small = too_small(self.problem.queries, self.problem.heads * self.problem.queries * self.problem.keys)
+        if precision not in FUSED and (not self.x.query.is_cuda or compat.surely(small)):
             return None
         if self.saved:
             return self.finish(custom_op.backward(*self.x, *self.saved, precision))
@@ -205,15 +204,15 @@ def _follow_marked_seeds() -> torch.library.Library:
     return library
 
 
-def _is_small(first: int, *arguments: Any) -> bool:
-    return is_small(Arguments(*arguments[first : first + 3]))
+def _is_small_backward(grad: Tensor, query: Tensor, key: Tensor, *_: object) -> bool:
+    return is_small(query, key)
 
 
 TAKEN = {
-    EFFICIENT: Taken(_efficient, partial(_is_small, 0)),
-    f"{EFFICIENT}_backward": Taken(_efficient_backward, partial(_is_small, 1)),
-    ON_CPU: Taken(_on_cpu, partial(_is_small, 0)),
-    f"{ON_CPU}_backward": Taken(_on_cpu_backward, partial(_is_small, 1)),
+    EFFICIENT: Taken(_efficient, is_small),
+    f"{EFFICIENT}_backward": Taken(_efficient_backward, _is_small_backward),
+    ON_CPU: Taken(_on_cpu, is_small),
+    f"{ON_CPU}_backward": Taken(_on_cpu_backward, _is_small_backward),
 }
 
 

@@ -6,13 +6,11 @@ import torch
 from torch import Tensor
 
 from dotwise.ops.attention import custom_op, unfused
-from dotwise.ops.attention.call import Attention
 from dotwise.ops.attention.dropout import seeded
-from dotwise.ops.attention.operands import Operands
-from dotwise.ops.attention.pipeline import by_products
+from dotwise.ops.attention.operands import Operands, Saved
+from dotwise.ops.attention.pipeline import by_products, run
 from dotwise.ops.attention.route import Route
 from dotwise.ops.base import follow
-from dotwise.ops.gemm.lookup import PLAIN
 from dotwise.runtime import compat
 
 
@@ -24,12 +22,12 @@ def is_transformed() -> bool:
     return compat.transforms_are_active() or compat.forward_mode_is_on()
 
 
-def directly(call: Attention, route: Route) -> Tensor | None:
+def directly(x: Operands, route: Route, tokens_first: bool, training: bool) -> Tensor | None:
     """The differentiable output, of plain memory that nothing traces. None if the route ends at PyTorch."""
-    route, results = follow(route, call.run)
-    if results is None or not call.training:
-        return results and results[0]
-    return _Attention.apply(*call.x, route.precision.name, True, results)[0]
+    route, results = follow(route, run, x, None, tokens_first)
+    if results is None:
+        return None
+    return _Attention.apply(*x[:4], (x, results, route.precision.name, route)) if training else results[0]
 
 
 def by_operator(x: Operands, tokens_first: bool, precision: str | None) -> Tensor:
@@ -50,37 +48,34 @@ def _prepare_compiler() -> None:
 
 
 class _Attention(torch.autograd.Function):
-    """Makes results differentiable that have been computed.
+    """Makes an output differentiable that has been computed.
 
-    It takes the operands, a precision, whether the forward pass did without the operator, and those results.
+    After the four tensors come the operands, the results, the precision, and the route of a direct call.
     """
 
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
-        *operands, ctx.precision, ctx.direct, (out, logarithms) = arguments
-        ctx.options = operands[5:]
-        ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(logarithms)
-        ctx.save_for_backward(*operands[:5], out, logarithms)
-        return out, logarithms
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, rest: tuple
+    ) -> Tensor:
+        x, (out, logarithms), ctx.precision, ctx.route = rest
+        ctx.options = x[5:]
+        ctx.save_for_backward(query, key, value, mask, x.seed, out, logarithms)
+        return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-        wanted = ctx.needs_input_grad
-        if grad is None:
-            return (None,) * len(wanted)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         *tensors, out, logarithms = ctx.saved_tensors
-        x = Operands(*tensors, *ctx.options)
+        x, biased = Operands(*tensors, *ctx.options), ctx.needs_input_grad[3]
         if torch.is_grad_enabled() or is_transformed() or compat.is_batched(grad):
             with compat.without_autocast():
-                grads = unfused.backward(x, grad, wanted[3], by_products(ctx.precision))
+                grads = unfused.backward(x, grad, biased, by_products(ctx.precision))
+        elif ctx.route and type(grad) is Tensor and not compat.is_watched() and compat.has_memory(grad):
+            grads = follow(ctx.route.back(biased), run, x, Saved(out, logarithms, grad, biased), True)[1]
         else:
             custom_op.prepare_for_modes()
-            plain = type(grad) in PLAIN and not compat.count_dispatch_modes() and compat.has_memory(grad)
-            compute = custom_op.compute if ctx.direct and plain else custom_op.backward
-            grads = compute(*x, out, logarithms, grad, wanted[3], ctx.precision)
+            grads = custom_op.backward(*x, out, logarithms, grad, biased, ctx.precision)
         # Autograd sums the mask's over whatever it was broadcast along.
-        return *(each if needed else None for each, needed in zip(grads, wanted, strict=False)), *[None] * 7
+        return *grads[:3], grads[3] if biased else None, None
 
 
 def _differentiate(keys: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
@@ -89,7 +84,9 @@ def _differentiate(keys: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
         return unfused.forward(x, by_products(precision))
     custom_op.prepare_for_modes()
     results = compat.below_autograd(custom_op.forward, keys, *arguments)
-    return _Attention.apply(*x, precision, False, results) if needs_gradients(x) else results
+    if not needs_gradients(x):
+        return results
+    return _Attention.apply(*x[:4], (x, results, precision, None)), results[1]
 
 
 custom_op.library.impl("attention", _differentiate, "Autograd", with_keyset=True)

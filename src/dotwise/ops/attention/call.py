@@ -133,7 +133,11 @@ class Attention(Call[Route]):
         if (route := find_route(request)).plan is None:
             return Forecast(None, route.reason, HANDING_BACK, theirs, theirs)
         return Forecast(
-            route.scheme, route.reason, cost.HOST, cost.plan_time(self.problem, route.plan, gpu), theirs
+            route.scheme,
+            route.reason,
+            cost.HOST[backward],
+            cost.plan_time(self.problem, route.plan, gpu),
+            theirs,
         )
 
     def floor(self, route: Route) -> float | None:

@@ -3,6 +3,8 @@
 Work on the matrix unit and on memory follows the card's rates. The rest is scaled by its float32 rate.
 """
 
+import numpy
+
 from dotwise.hardware import TARGETS, Gpu, Rates
 from dotwise.numerics.schemes import Scheme
 from dotwise.ops.attention import schedule
@@ -10,26 +12,34 @@ from dotwise.ops.attention.plan import GROUP_ROWS, Plan, Step
 from dotwise.ops.attention.problem import Problem, round_up
 from dotwise.runtime.cost import KERNEL_START, MEMORY_SHARE, rate_of
 
-HOST = 60e-6
-"""Host time of a routed pass. No loop of such calls runs faster."""
-TORCH_HOST = {"fused": 20e-6, "unfused": 90e-6}
+HOST = (60e-6, 200e-6)
+"""Host time of a routed pass, forward and backward, on a slow host. No loop of such calls runs faster."""
+UNFUSED_HOST = (90e-6, 200e-6)
 
 SOFTMAX = {"forward": 0.45e-6, "queries": 0.4e-6, "both": 0.6e-6, "keys": 0.45e-6, "values": 0.4e-6}
 """What a group of warps spends between its products, on 64 x 64 scores in two pieces."""
 SINGLE_PIECE = 0.67
-MASK, DROPOUT, BIAS_GRAD = 0.25e-6, 0.12e-6, 0.3e-6
+MASKS = {None: 0, "boolean": 0.25e-6, "bias": 0.4e-6}
+DROPOUT, BIAS_GRAD = 0.15e-6, 0.45e-6
 """What each of these adds to that."""
 OVERLAPPED = 0.55
 """Of that time, what each further group adds to a block's."""
 OPENING = {"forward": 3.6e-6, "queries": 7.5e-6, "both": 6.5e-6, "keys": 5e-6, "values": 3.6e-6}
 """Of a tile with heads of 64."""
+LEAST_BLOCKS = 2.5
+"""A tile that meets fewer takes as long, since its loads have nothing to hide behind."""
+ONE_STAGE = 2.6
+"""How much longer a block takes if the next cannot be fetched meanwhile. Those kernels spill too."""
 PORTABLE = 2.0
 """How much longer the portable kernels are taken to need. On an H100 it is 1.3 to 1.5."""
 SPLIT_RATE = 30e9
 """Bytes of its operand that one program of the split pass takes in a second."""
 
-TORCH_SCORE = {32: (0.88e-9, 2.2e-9), 64: (0.98e-9, 2.4e-9), 128: (1.48e-9, 4.75e-9), 256: (3.3e-9, 9.6e-9)}
-"""What one processor of PyTorch's fused kernel takes for a score, forward and backward, by head size."""
+TORCH_SIZES = (32, 64, 65, 128, 256)
+TORCH_SCORE = ((0.88e-9, 1.0e-9, 1.48e-9, 1.48e-9, 3.0e-9), (2.15e-9, 2.45e-9, 4.75e-9, 4.75e-9, 9.6e-9))
+"""What one processor of PyTorch's fused kernel takes for a score at those head sizes, in each pass."""
+TORCH_TOKEN = (80e-9, 180e-9)
+"""What one of its programs takes for each key forward, and for each query backward, on an idle card."""
 TORCH_TILE = 64
 TORCH_DROPOUT = (1.3, 1.15)
 UNFUSED_PASSES = (8, 9)
@@ -62,13 +72,15 @@ def _step_time(problem: Problem, plan: Plan, step: Step, gpu: Gpu) -> float:
     )
     products = 2 * GROUP_ROWS * tile.block * channels / rate_of(plan.scheme, rates)
     between = SOFTMAX[step.role] * (SINGLE_PIECE if plan.scheme.pieces == 1 else 1)
-    between += MASK * bool(problem.mask) + DROPOUT * bool(problem.dropout)
+    between += MASKS[problem.mask] + DROPOUT * bool(problem.dropout)
     between += BIAS_GRAD * (problem.bias_grad and step.role in ("both", "keys"))
     between *= slowness * tile.block / 64
     groups = max(tile.groups, 1)
     block = max(1.04 * groups * products, products + between * (1 + (groups - 1) * OVERLAPPED))
     opening = OPENING[step.role] * slowness * (0.4 + 0.6 * (keys + values) / 128)
     work = schedule.find_work(problem, tile.rows, tile.block, step.of_keys)
+    work = work._replace(blocks=numpy.maximum(work.blocks, LEAST_BLOCKS))
+    block *= ONE_STAGE if tile.stages == 1 else 1
     return block * schedule.busiest(work, step.bundle, gpu.processors, opening / block)
 
 
@@ -82,14 +94,17 @@ def _split_time(problem: Problem, plan: Plan, tokens: int, gpu: Gpu) -> float:
 
 def fused_time(problem: Problem, backward: bool, gpu: Gpu) -> float:
     """PyTorch's kernel at its best. It multiplies in three TF32 products, whatever the flags."""
-    size = max(problem.key_size, problem.value_size)
-    fits = min((each for each in TORCH_SCORE if each >= size), default=max(TORCH_SCORE))
-    score = TORCH_SCORE[fits][backward] * _rates(gpu)[1] * (TORCH_DROPOUT[backward] if problem.dropout else 1)
-    score *= (1 + (problem.key_size + problem.value_size) / (2 * fits)) / 2 if fits > 64 else 1
-    padded = problem._replace(
-        queries=round_up(problem.queries, TORCH_TILE), keys=round_up(problem.keys, TORCH_TILE)
+    slowness, size = _rates(gpu)[1], (problem.key_size + problem.value_size) / 2
+    score = float(numpy.interp(size, TORCH_SIZES, TORCH_SCORE[backward]))
+    queries, keys = round_up(problem.queries, TORCH_TILE), round_up(problem.keys, TORCH_TILE)
+    seen = min(queries, keys) if problem.causal else keys
+    # Tiles on the diagonal are computed whole.
+    scores = (
+        problem._replace(queries=queries, keys=keys).scores
+        + problem.causal * problem.heads * seen * TORCH_TILE / 2
     )
-    return score * padded.scores / gpu.processors + KERNEL_START
+    busy = score * scores / gpu.processors * (TORCH_DROPOUT[backward] if problem.dropout else 1)
+    return slowness * max(busy, TORCH_TOKEN[backward] * (queries if backward else seen)) + KERNEL_START
 
 
 def unfused_time(problem: Problem, backward: bool, tf32: bool, gpu: Gpu) -> float:

@@ -38,7 +38,7 @@ def unpack(*arguments: Any) -> tuple[Operands, Saved | None, bool]:
     return (x, None, rest[0]) if len(rest) == 1 else (x, Saved(*rest), True)
 
 
-def compute(*arguments: Any) -> tuple[Tensor, ...]:
+def _compute(*arguments: Any) -> tuple[Tensor, ...]:
     call = Attention(*unpack(*arguments))
     return follow(call.route(arguments[-1] or regions.precision_in_force()), call.run)[1]
 
@@ -48,7 +48,7 @@ def _shapes(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 for _operator in (forward, backward):
-    library.impl(_operator, compute, "CompositeExplicitAutograd")
+    library.impl(_operator, _compute, "CompositeExplicitAutograd")
     torch.library.register_fake(_operator, _shapes, lib=library)
 
 

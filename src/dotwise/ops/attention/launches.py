@@ -119,8 +119,12 @@ class Job:
     def _redo(self, kernel: Any, *wanted: Wanted) -> Launch:
         problem, rows = self.problem, self.plan.redo_rows
         heads, tokens = (problem.key_heads, problem.keys) if wanted else (problem.heads, problem.queries)
+        # A thread's stack is set aside for every thread that the card can hold, so spills cost much memory.
+        warps = 8 if max(self.plan.keys.whole, self.plan.values.whole) > 128 else 4
         constants = tuple(map(Constant, (self._form, rows, *wanted)))
-        launch = self._launch(self.plan.name("redo"), kernel, heads * -(-tokens // rows), (), constants, 4)
+        launch = self._launch(
+            self.plan.name("redo"), kernel, heads * -(-tokens // rows), (), constants, warps
+        )
         return replace(launch, resident=REDO_PROGRAMS)
 
     def _launch(
@@ -149,9 +153,7 @@ class Job:
             shapes = {"out": self._shape("out"), "logarithms": (problem.heads, problem.pitch)}
         else:
             shapes = {name: self._shape(name) for name in ("query_grad", "key_grad", "value_grad")}
-            shapes |= (
-                {"bias_grad": (problem.heads, problem.queries, problem.keys)} if problem.bias_grad else {}
-            )
+            shapes["bias_grad"] = (problem.heads, problem.queries, problem.keys * problem.bias_grad)
         return {name: (shape, torch.float32) for name, shape in shapes.items()}
 
     @cached_property

@@ -1,8 +1,8 @@
 """Take the route of a pass on tensors. Autograd lies above this."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
-from math import prod
 
 import torch
 from torch import Tensor
@@ -25,17 +25,26 @@ def run(route: Route, x: Operands, saved: Saved | None, tokens_first: bool) -> t
         with torch.no_grad(), compat.without_autocast():
             return past_the_drop_in(_run_reference, route, x, saved, tokens_first)
 
-    query, key, value = map(_readable, x[:3])
-    mask = query if x.mask is None else _readable_mask(x.mask)
-    inputs = [query, key, value, mask, query if x.seed is None else x.seed]
-    if saved is not None:
-        inputs += _readable(saved.out), saved.logarithms.contiguous(), _readable(saved.grad)
-    traits = (*map(Tensor.stride, inputs), mask.shape, mask.data_ptr() % VECTOR_BYTES, tokens_first)
-    if (built := route.pipelines.get(traits)) is None:
-        built = route.pipelines[traits] = _build(
-            route, inputs, result_layouts(x, saved, tokens_first), tokens_first
-        )
-    return built(inputs, (x.factor, x.gain))
+    query, key, value, mask, seed = x[:5]
+    inputs = [query, key, value, query if mask is None else mask, query if seed is None else seed]
+    inputs += saved[:3] if saved else ()
+    if (pipeline := route.pipelines.get(_traits(inputs, tokens_first))) is None:
+        inputs[:3] = map(_readable, inputs[:3])
+        inputs[3:5] = inputs[0] if mask is None else _readable_mask(mask), inputs[0] if seed is None else seed
+        if saved:
+            inputs[5:] = _readable(saved.out), saved.logarithms.contiguous(), _readable(saved.grad)
+        if (traits := _traits(inputs, tokens_first)) not in route.pipelines:
+            route.pipelines[traits] = _build(
+                route, inputs, result_layouts(x, saved, tokens_first), tokens_first
+            )
+        pipeline = route.pipelines[traits]
+    return tuple(pipeline(inputs, (x.factor, x.gain)))
+
+
+def _traits(inputs: list[Tensor], tokens_first: bool) -> tuple:
+    """All that a pipeline depends on, beyond its route. One is kept only for inputs that it can read."""
+    places = [(x.stride(), x.data_ptr() % VECTOR_BYTES, x.is_neg()) for x in inputs]
+    return inputs[3].shape, tokens_first, *places
 
 
 def by_products(precision: str | None) -> unfused.Multiply:
@@ -122,14 +131,4 @@ def _build(
     assert route.plan is not None
     problem, device = route.request.problem, inputs[0].get_device()
     job = Job(problem, describe(problem, inputs, tokens_first), route.plan)
-    pipeline, written = (
-        selfcheck.build(job.launches(), device, partial(make_probe, job)),
-        sum(prod(x) > 0 for x, _ in layouts),
-    )
-
-    def launch(inputs: list[Tensor], numbers: tuple[float, float]) -> tuple[Tensor, ...]:
-        results = tuple(inputs[0].new_empty_strided(*each) for each in layouts)
-        pipeline(inputs, numbers, results[:written])
-        return results
-
-    return launch
+    return selfcheck.build(replace(job.launches(), layouts=tuple(layouts)), device, partial(make_probe, job))

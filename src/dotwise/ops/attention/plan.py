@@ -230,11 +230,14 @@ def _specialised_tile(role: Role, problem: Problem, plan: Plan) -> Tile:
     size, single = max(plan.keys.padded, plan.values.padded), plan.scheme.pieces == 1
     if size > 128:
         return Tile(128 if single else 64, 32, 4)
+    long = single and not (problem.mask or problem.dropout)
     if role == "forward":
-        long = single and size <= 64 and not (problem.mask or problem.dropout)
-        return Tile(192 if size <= 64 or single else 128, 128 if long else 64, 4, in_registers=1)
-    held = plan.scheme.pieces if role == "queries" and size <= 64 and not problem.mask else 1
-    return Tile(128, 64, 4, in_registers=held, ahead=bool(problem.mask) and size <= 32)
+        return Tile(192 if size <= 64 else 128, 128 if long else 64, 4, in_registers=1)
+    small = role == "queries" and size <= (32 if problem.mask else 64)
+    held = plan.scheme.pieces if small else 1
+    return Tile(
+        128, 128 if small and long else 64, 4, in_registers=held, ahead=bool(problem.mask) and size <= 32
+    )
 
 
 def _portable_tile(role: Role, problem: Problem, plan: Plan) -> Tile:

@@ -14,7 +14,7 @@ CHOSEN = "the program has chosen PyTorch's kernel, as with sdpa_kernel"
 
 
 def kernel_is_chosen() -> bool:
-    return not (cuda.math_sdp_enabled() and cuda.flash_sdp_enabled() and cuda.mem_efficient_sdp_enabled())
+    return False in compat.attention_flags()
 
 
 def only_unfused() -> bool:

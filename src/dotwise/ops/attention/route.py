@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import torch
+from torch import Tensor
 
 from dotwise.hardware import Gpu, toolchain
 from dotwise.numerics.attention import FUSED, LONGEST_BLOCK
@@ -24,7 +25,7 @@ LEAST_SCORES = 2**21
 """For fewer, PyTorch is done before our kernels would be launched."""
 LEAST_QUERIES = 16
 """With fewer, as in decoding, splitting the keys takes longer than the whole call need."""
-MARGIN = 1.1
+MARGIN = 1.15
 """By which our estimate must beat PyTorch's."""
 
 
@@ -59,10 +60,26 @@ class Route(base.Route):
     def again(self, short_of_memory: bool) -> "Route":
         return find_route(self.request._replace(short_of_memory=short_of_memory))
 
+    def back(self, bias_grad: bool) -> "Route":
+        """That of the backward pass, once this forward pass has been ours."""
+        own, name = self.request, self.precision.name
+        problem = own.problem._replace(bias_grad=True) if bias_grad else own.problem
+        return find_route(Request(problem, own.device, name, own.setting, own.imitation, True, True, None))
+
 
 def too_small(queries: Any, scores: Any) -> Any:
-    """For any level. `scores` counts masked ones too."""
+    """For any level. `scores` counts masked ones too, and sizes may be symbolic."""
     return (queries < LEAST_QUERIES) | (scores < LEAST_SCORES)
+
+
+def is_small(query: Tensor, key: Tensor, *_: object) -> bool:
+    """A quick test of the same. It looks at no symbolic size."""
+    if type(query) is not Tensor or type(key) is not Tensor or query.is_nested or key.is_nested:
+        return False
+    shape, other = query.shape, key.shape
+    if len(shape) < 2 or len(other) < 2 or shape[-2] < LEAST_QUERIES:
+        return True
+    return max(query.numel() * other[-2], key.numel() * shape[-2]) <= (LEAST_SCORES - 1) * shape[-1]
 
 
 def beyond_kernels(problem: Problem) -> str | None:
@@ -102,7 +119,8 @@ def find_route(request: Request) -> Route:
 
 def their_time(request: Request, backward: bool, gpu: Gpu) -> float:
     if request.rival == "unfused":
-        return cost.unfused_time(request.problem, backward, request.setting == "tf32", gpu)
+        seconds = cost.unfused_time(request.problem, backward, request.setting == "tf32", gpu)
+        return max(seconds, cost.UNFUSED_HOST[backward])
     return cost.fused_time(request.problem, backward, gpu)
 
 
@@ -159,8 +177,8 @@ def _race(request: Request, scheme: Scheme, machine: Machine, may_leave: bool) -
         if plan is None:
             return None, f"no kernel of {scheme.name} works{barred}"
         plans.append(plan)
-        ours.append(max(cost.plan_time(problem, plan, gpu), cost.HOST * (1 + backward)))
-        theirs.append(max(their_time(request, backward, gpu), cost.TORCH_HOST[request.rival or "fused"]))
+        ours.append(max(cost.plan_time(problem, plan, gpu), cost.HOST[backward]))
+        theirs.append(their_time(request, backward, gpu))
     why = f"{scheme.name} is estimated at {ours[0] * 1e6:.0f} us and PyTorch at {theirs[0] * 1e6:.0f} us"
     if len(passes) > 1:
         why += f", and backward at {ours[1] * 1e6:.0f} and {theirs[1] * 1e6:.0f}"

@@ -11,24 +11,45 @@ from torch import Tensor
 from dotwise.numerics.attention import FUSED
 from dotwise.numerics.schemes import LEVELS
 from dotwise.ops.attention import aten, autograd
-from dotwise.ops.attention.api import as_call, is_eager, is_small, shaped
 from dotwise.ops.attention.arguments import Arguments, flattened, uncovered
 from dotwise.ops.attention.call import Attention, label_of
+from dotwise.ops.attention.lookup import as_call, checked, find_decision, shaped
 from dotwise.ops.attention.operands import Saved
-from dotwise.ops.attention.rivals import CHOSEN, find_rival, guess_rival, kernel_is_chosen, only_unfused
+from dotwise.ops.attention.rivals import CHOSEN, guess_rival, kernel_is_chosen, only_unfused
+from dotwise.ops.attention.route import is_small
 from dotwise.ops.base import Composite, Counted, Offer
 from dotwise.ops.gemm.custom_op import knows
 from dotwise.ops.gemm.lookup import PLAIN
 from dotwise.runtime import compat
+from dotwise.runtime.bypass import past_the_drop_in
 
 
 def _take(offer: Offer, *arguments: Any, **options: Any) -> Tensor:
     given = Arguments(*arguments, **options)
     if kernel_is_chosen():
         return aten.left_alone(_leave(offer, given, CHOSEN))
-    if reason := offer.reason or uncovered(given):
+    if offer.reason:
+        return _leave(offer, given, offer.reason)
+    if (decision := find_decision(given, offer.precision)) is None:
+        return _take_indirectly(offer, given)
+    if decision.route is None:
+        if decision.rival == "fused" and not offer.watched:
+            # The hooks further down need not work it out again.
+            return aten.left_alone(past_the_drop_in(offer.theirs))
+        return _leave(offer, given, decision.reason)
+    if offer.watched:
+        out = autograd.by_operator(
+            decision.operands(given), decision.tokens_first, decision.route.precision.name
+        )
+        return shaped(out, decision.batch, decision.rival)
+    return offer.theirs() if (found := decision.run(given)) is None else found
+
+
+def _take_indirectly(offer: Offer, given: Arguments) -> Tensor:
+    """A call that is wrong, traced, transformed or wrapped."""
+    if reason := uncovered(given):
         return _leave(offer, given, reason)
-    if (batch := _checked(given)) is None:
+    if (batch := checked(given)) is None:
         return offer.theirs()
     if autograd.is_transformed() or compat.jit_is_tracing() is not None:
         return _leave(offer, given, "it is under a transform or torch.jit.trace")
@@ -36,29 +57,14 @@ def _take(offer: Offer, *arguments: Any, **options: Any) -> Tensor:
         return _traced(offer, given, batch)
     if not all(type(x) in PLAIN or knows(x) for x in given.tensors):
         return _leave(offer, given, "the kernels cannot read this tensor subclass")
-
-    eager = is_eager(given)
-    rival = find_rival(given) if eager else guess_rival(given, given.query.device.type)
+    rival = guess_rival(given, given.query.device.type)
     # DTensor has no rule for the backward pass of the CPU's fused operator.
-    if rival == "fused" and not eager and (given.query.is_cuda or type(given.query) in PLAIN):
+    if rival == "fused" and (given.query.is_cuda or type(given.query) in PLAIN):
         return offer.theirs()
     call = as_call(given, batch, rival)
     if (route := call.route(offer.precision)).engine == "torch":
         return _leave(offer, given, route.reason)
-    if eager and not offer.watched:
-        out = autograd.directly(call, route)
-    else:
-        out = autograd.by_operator(call.x, call.tokens_first, route.precision.name)
-    return offer.theirs() if out is None else shaped(out, batch, rival)
-
-
-def _checked(given: Arguments) -> tuple[int, ...] | None:
-    """The result's batch. None if it is empty, or if PyTorch is to raise its own error."""
-    try:
-        batch = given.check()
-    except (TypeError, ValueError):
-        return None
-    return batch if given.query.numel() and given.value.numel() else None
+    return shaped(autograd.by_operator(call.x, call.tokens_first, route.precision.name), batch, rival)
 
 
 def _leave(offer: Offer, given: Arguments, reason: str) -> Tensor:
@@ -90,15 +96,9 @@ def _traced(offer: Offer, given: Arguments, batch: tuple[int, ...]) -> Tensor:
     return out.view(*batch, *out.shape[-2:])
 
 
-def _is_small(*arguments: Any) -> bool:
-    given = Arguments(*arguments[:3])
-    # A symbolic size must not be looked at.
-    return type(given.query) in PLAIN and is_small(given)
-
-
 def _on_a_gpu(*arguments: Any, **options: Any) -> tuple[Attention, Attention] | None:
     given = Arguments(*arguments, **options)
-    if any(x.is_nested for x in given.tensors) or (batch := _checked(given)) is None:
+    if any(x.is_nested for x in given.tensors) or (batch := checked(given)) is None:
         return None
     call = as_call(given, batch, guess_rival(given, "cuda"))
     mask = given.attn_mask
@@ -106,4 +106,4 @@ def _on_a_gpu(*arguments: Any, **options: Any) -> tuple[Attention, Attention] | 
     return call, Attention(call.x, saved, True, call.against)
 
 
-WHOLE = Composite(_take, _is_small, _on_a_gpu)
+WHOLE = Composite(_take, is_small, _on_a_gpu)

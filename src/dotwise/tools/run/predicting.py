@@ -77,7 +77,7 @@ class Predictor(compat.DispatchMode):
         if dense and compat.is_composite(function):
             # In inference mode, `linear` and its like arrive whole.
             with self:
-                return compat.decompose(function, *arguments, **options)
+                return compat.steps_of(function)(*arguments, **options)
         node = compat.running_node()
         # A loader's workers stay on the host.
         if self._fusing or (node is not None and self._fused.of(node)) or get_worker_info():

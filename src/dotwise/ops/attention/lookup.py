@@ -1,0 +1,120 @@
+"""Check an eager call and decide on it, once for each combination of shapes, strides, options and settings.
+
+PyTorch is done with a small call in some microseconds, so a repeated one costs one lookup and no more.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dotwise.ops.attention import autograd
+from dotwise.ops.attention.arguments import Arguments, uncovered
+from dotwise.ops.attention.call import Attention
+from dotwise.ops.attention.dropout import seeded
+from dotwise.ops.attention.operands import Operands
+from dotwise.ops.attention.rivals import find_rival, puts_tokens_first
+from dotwise.ops.attention.route import Rival, Route
+from dotwise.ops.gemm.lookup import PLAIN
+from dotwise.runtime import compat
+from dotwise.runtime.fallback import cache_routes
+from dotwise.runtime.machine import imitation_for
+from dotwise.runtime.settings import setting_in_force
+
+
+class Decision(NamedTuple):
+    route: Route | None
+    """None if the call is PyTorch's."""
+    reason: str
+    rival: Rival = "fused"
+    batch: tuple[int, ...] = ()
+    """The result's sizes before the tokens."""
+    standard: bool = False
+    """Whether the arguments are `Operands` as they stand."""
+    tokens_first: bool = False
+    training: bool = False
+
+    def operands(self, given: Arguments) -> Operands:
+        if not self.standard:
+            return seeded(given.operands(self.batch))
+        query, key, value, mask, dropout, causal, scale, _ = given
+        x = Operands(query, key, value, mask, None, dropout, causal, scale)
+        return seeded(x) if dropout else x
+
+    def run(self, given: Arguments) -> Tensor | None:
+        """The differentiable result. None if the route ends at PyTorch after all."""
+        assert self.route is not None
+        out = autograd.directly(self.operands(given), self.route, self.tokens_first, self.training)
+        return None if out is None else shaped(out, self.batch, self.rival)
+
+
+def find_decision(given: Arguments, precision: str | None) -> Decision | None:
+    """None unless the arguments are right, the tensors plain, and nothing traces or transforms the call."""
+    query, key, value, mask, dropout, causal, scale, grouped = given
+    if type(query) not in PLAIN or type(key) not in PLAIN or type(value) not in PLAIN or compat.is_watched():
+        return None
+    if mask is not None and type(mask) not in PLAIN:
+        return None
+    device_type = "cuda" if query.is_cuda else query.device.type
+    try:
+        found = _slot(
+            (query.shape, query.stride(), query.dtype, query.device, query.requires_grad),
+            (key.shape, key.stride(), key.dtype, key.device, key.requires_grad),
+            (value.shape, value.stride(), value.dtype, value.device, value.requires_grad),
+            mask is None or (mask.shape, mask.stride(), mask.dtype, mask.device, mask.requires_grad),
+            (dropout, causal, grouped, type(dropout), type(causal), type(grouped), type(scale), precision),
+            setting_in_force(device_type, precision),
+            device_type == "cuda" or imitation_for(device_type, precision),
+            torch.is_grad_enabled(),
+            compat.attention_flags(),
+        )
+    except (RuntimeError, TypeError):
+        # A nested tensor has no shape, a sparse one no strides, and a wrong argument may have no hash.
+        return None
+    if not found:
+        found.append(_decide(given, precision))
+    decision = found[0]
+    if decision is None or decision.route is None:
+        return decision
+    return decision if all(map(compat.has_memory, given.tensors)) else None
+
+
+@cache_routes
+def _slot(*_: Any) -> list[Decision | None]:
+    return []
+
+
+def checked(given: Arguments) -> tuple[int, ...] | None:
+    """The result's batch. None if it is empty, or if there is an error for the caller to have raised."""
+    try:
+        given.check_types()
+        batch = given.check()
+    except (TypeError, ValueError):
+        return None
+    return batch if given.query.numel() and given.value.numel() else None
+
+
+def _decide(given: Arguments, precision: str | None) -> Decision | None:
+    if (batch := checked(given)) is None or isinstance(given.dropout_p, Tensor) or given.query.is_meta:
+        return None
+    if reason := uncovered(given):
+        return Decision(None, reason)
+    call = as_call(given, batch, rival := find_rival(given))
+    if (route := call.route(precision)).engine == "torch":
+        return Decision(None, route.reason, rival)
+    standard = all(x is y for x, y in zip(call.x[:4], given, strict=False))
+    standard = standard and type(given.dropout_p) is float and type(given.scale) in (float, type(None))
+    return Decision(route, route.reason, rival, batch, standard, call.tokens_first, call.training)
+
+
+def as_call(given: Arguments, batch: tuple[int, ...], rival: Rival) -> Attention:
+    x = given.operands(batch)
+    return Attention(x, None, puts_tokens_first(given.query, rival), rival, autograd.needs_gradients(x))
+
+
+def shaped(out: Tensor, batch: tuple[int, ...], rival: Rival) -> Tensor:
+    """As the caller expects it."""
+    if out.ndim != len(batch) + 2:
+        out = out.reshape(*batch, *out.shape[-2:])
+    # Our backward pass needs the output, which a program may change in place after PyTorch's unfused path.
+    return out.clone() if rival == "unfused" and out.requires_grad else out
