@@ -19,16 +19,13 @@ from dotwise.numerics.schemes import FP16X1, LEVELS
 from dotwise.ops.attention import custom_op
 from dotwise.ops.attention.call import Attention, label_of
 from dotwise.ops.attention.operands import Operands, Saved
-from dotwise.ops.attention.problem import Problem, round_up
+from dotwise.ops.attention.problem import Problem
 from dotwise.ops.attention.rivals import CHOSEN, kernel_is_chosen
 from dotwise.ops.attention.route import Route, is_small, too_small
 from dotwise.ops.base import Counted, Taken
 from dotwise.runtime import compat
 
 EFFICIENT, ON_CPU = "_scaled_dot_product_efficient_attention", "_scaled_dot_product_flash_attention_for_cpu"
-
-BIAS_PITCH = 16
-"""PyTorch pads each row of a bias's gradient to a multiple of this."""
 
 _MARKS = {"highest": torch.float64, "high": torch.complex64}
 _LEFT = object()
@@ -89,12 +86,7 @@ class _Efficient(_Fused):
 
     def finish(self, result: Any) -> Any:
         if self.saved:
-            *grads, of_bias = result
-            if not self.saved.bias_grad:
-                return *grads, None
-            keys = of_bias.shape[-1]
-            padding = round_up(keys, BIAS_PITCH) - keys
-            return *grads, functional.pad(of_bias, (0, padding))[..., :keys] if padding else of_bias
+            return *result[:3], result[3] if self.saved.bias_grad else None
         out, logarithms = result
         seed, offset = (out.new_empty((), dtype=torch.int64) for _ in range(2))
         if self.x.seed is not None:

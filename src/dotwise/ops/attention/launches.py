@@ -12,7 +12,7 @@ from dotwise.ops.attention.kernels import portable, redo, verdicts
 from dotwise.ops.attention.kernels.addressing import Buffers, Geometry, Order, Strides
 from dotwise.ops.attention.kernels.split import dotwise_attention_split
 from dotwise.ops.attention.kernels.statistics import QueryStatistics
-from dotwise.ops.attention.plan import Channels, Form, Plan, Step, Tile, Wanted
+from dotwise.ops.attention.plan import GROUP_ROWS, Channels, Form, Plan, Step, Tile, Wanted
 from dotwise.ops.attention.problem import VECTOR_BYTES, Layout, Problem, round_up, vector_of
 from dotwise.runtime.driver import LEAST_DESCRIBED
 from dotwise.runtime.fallback import building
@@ -104,6 +104,9 @@ class Job:
         if wanted:
             length = self._scratch["statistics"][0]
             streams.append(("statistics", Descriptor("fp32", (length,), (1,), (tile.block,))))
+            shape = self._outputs["bias_grad"][0]
+            stored = Descriptor("fp32", shape, contiguous_strides(shape), (1, tile.block, GROUP_ROWS))
+            streams.append(("bias_grad", stored) if wanted[0].bias else streams[-1])
         # Gluon is experimental, so another version of Triton may lack what these import and call.
         with building(title):
             from dotwise.ops.attention.kernels.hopper import kernels
@@ -153,7 +156,7 @@ class Job:
             shapes = {"out": self._shape("out"), "logarithms": (problem.heads, problem.pitch)}
         else:
             shapes = {name: self._shape(name) for name in ("query_grad", "key_grad", "value_grad")}
-            shapes["bias_grad"] = (problem.heads, problem.queries, problem.keys * problem.bias_grad)
+            shapes["bias_grad"] = (problem.heads, problem.queries, problem.bias_pitch * problem.bias_grad)
         return {name: (shape, torch.float32) for name, shape in shapes.items()}
 
     @cached_property
@@ -225,6 +228,7 @@ class Job:
             "padded_queries": self._padded_queries,
             "padded_keys": self._padded_keys,
             "pitch": problem.pitch,
+            "bias_pitch": problem.bias_pitch,
         }
         return Geometry(
             batch=tuple(Argument("i32", size) for size in problem.batch),

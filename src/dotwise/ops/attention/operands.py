@@ -54,12 +54,17 @@ class Saved(NamedTuple):
 
 def result_layouts(x: Operands, saved: Saved | None, tokens_first: bool) -> list[tuple[tuple, tuple]]:
     """The shape and the strides of each result. Sizes may be symbolic."""
-    *heads, queries, _ = x.query.shape
+    heads, problem = x.query.shape[:-2], x.problem()
     if saved is None:
-        shapes = [(*heads, queries, x.value.shape[-1]), (*heads, Problem((), queries, 0, 0, 0).pitch)]
-        return [_layout(shapes[0], tokens_first), _layout(shapes[1], False)]
-    scores = (*heads, queries, x.key.shape[-2]) if saved.bias_grad else (*heads, 0, 0)
-    return [*(_layout(tuple(each.shape), True) for each in x[:3]), _layout(scores, False)]
+        out = _layout((*heads, problem.queries, problem.value_size), tokens_first)
+        return [out, _layout((*heads, problem.pitch), False)]
+    scores = _layout((*heads, 0, 0), False)
+    if saved.bias_grad:
+        scores = (
+            (*heads, problem.queries, problem.keys),
+            _layout((*heads, problem.queries, problem.bias_pitch), False)[1],
+        )
+    return [*(_layout(tuple(each.shape), True) for each in x[:3]), scores]
 
 
 def _layout(shape: tuple, tokens_first: bool) -> tuple[tuple, tuple]:

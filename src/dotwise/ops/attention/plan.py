@@ -19,7 +19,7 @@ SLAB = 32
 
 CACHED_BYTES = 2**24
 """Of pieces, what the heads that run side by side may stream."""
-SPARE_BYTES = 2048
+SPARE_BYTES = 1024
 """Of shared memory, for barriers and the compiler's reductions."""
 STATISTICS_BYTES = 16
 """Of each query that streams past keys."""
@@ -219,7 +219,8 @@ def make_plans(problem: Problem, scheme: Scheme, gpu: Gpu, backward: bool) -> li
         choices.append([first._replace(tile=replace(first.tile, rows=2 * GROUP_ROWS))])
     return [
         replace(
-            plan, steps=tuple(_bundled(_fitted(step, plan, target), problem, plan, gpu) for step in steps)
+            plan,
+            steps=tuple(_bundled(_fitted(step, problem, plan, target), problem, plan, gpu) for step in steps),
         )
         for steps in choices
     ]
@@ -247,13 +248,15 @@ def _portable_tile(role: Role, problem: Problem, plan: Plan) -> Tile:
     return Tile(64, 64 if size <= 64 and role == "forward" else 32, 2)
 
 
-def _fitted(step: Step, plan: Plan, target: Target) -> Step:
+def _fitted(step: Step, problem: Problem, plan: Plan, target: Target) -> Step:
     """With no more stages than shared memory holds beside the held operands."""
     tile, both = step.tile, step.role not in ("forward", "values")
     held = plan.keys.padded + plan.values.padded * both
     room = (
         target.shared_memory - SPARE_BYTES - 2 * tile.rows * held * (plan.scheme.pieces - tile.in_registers)
     )
+    if problem.bias_grad and step.of_keys and both:
+        room -= 4 * tile.rows * tile.block
     stages = max(
         min(tile.stages, room // (tile.block * (plan.token_bytes + STATISTICS_BYTES * step.of_keys))), 1
     )

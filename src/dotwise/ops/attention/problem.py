@@ -7,6 +7,8 @@ VECTOR_BYTES = 16
 
 LOG_PITCH = 32
 """Each head's logarithms are padded to a multiple of this, as PyTorch's are."""
+BIAS_PITCH = 16
+"""And so is each row of a bias's gradient."""
 
 MaskKind = Literal["boolean", "bias"]
 
@@ -35,6 +37,10 @@ class Problem(NamedTuple):
     @property
     def pitch(self) -> int:
         return round_up(self.queries, LOG_PITCH)
+
+    @property
+    def bias_pitch(self) -> int:
+        return round_up(self.keys, BIAS_PITCH)
 
     @property
     def scores(self) -> float:
@@ -72,4 +78,4 @@ def vector_of(size: int) -> int:
 
 
 def round_up(count: int, step: int) -> int:
-    return -(-count // step) * step
+    return (count + step - 1) // step * step

@@ -56,6 +56,7 @@ class Geometry(NamedTuple):
     padded_keys: Any
     pitch: Any
     """Of the logarithms."""
+    bias_pitch: Any
     diagonal: Any
     """A query sees the keys up to this many places after its own."""
     threshold: Any

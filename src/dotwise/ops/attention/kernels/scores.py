@@ -40,27 +40,19 @@ def locate_scores(
     BLOCK: tl.constexpr,
     OF_KEYS: tl.constexpr,
 ) -> tl.tuple:
-    """Pointers into one head of a tensor like the scores, and which rows and which of all lie inside it."""
+    """Pointers into one head of a tensor like the scores, and which of them lie inside it."""
     if OF_KEYS:
         own, fixed = part_columns(rows, BLOCK)
         stride = head.stride.to(tl.int32).to(tl.int64)
         # A thread's two rows lie eight apart, so they share an address but for a constant.
         pointers = head.base + (own + start).to(tl.int64) * stride + (rows[:, None] & -9).to(tl.int64) * step
         pointers = pointers + fixed.to(tl.int64) * stride + (rows[:, None] & 8).to(tl.int64) * step
-        present = rows[:, None] < geometry.keys
-        inside = fixed < tl.where(present, geometry.queries - start - own, 0)
+        inside = fixed < tl.where(rows[:, None] < geometry.keys, geometry.queries - start - own, 0)
     else:
         keys = start + span(rows, BLOCK)[1][None, :]
         pointers = head.base + rows[:, None].to(tl.int64) * head.stride + keys.to(tl.int64) * step
-        present = rows[:, None] < geometry.queries
-        inside = present & (keys < geometry.keys)
-    return pointers, present, inside
-
-
-@triton.jit
-def is_whole(geometry: Geometry, start: tl.tensor, BLOCK: tl.constexpr, OF_KEYS: tl.constexpr) -> tl.tensor:
-    """Whether a block has all its columns. Testing each would take a tenth of a loop's instructions."""
-    return start + BLOCK <= (geometry.queries if OF_KEYS else geometry.keys)
+        inside = (rows[:, None] < geometry.queries) & (keys < geometry.keys)
+    return pointers, inside
 
 
 @triton.jit
@@ -76,15 +68,10 @@ def load_mask(
     """Anything, if there is none."""
     block = rows
     if FORM.biased or FORM.boolean:
-        pointers, present, inside = locate_scores(
+        pointers, inside = locate_scores(
             mask, 1 if FORM.mask_adjacent else geometry.mask_step, geometry, rows, start, BLOCK, OF_KEYS
         )
-        if is_whole(geometry, start, BLOCK, OF_KEYS):
-            found = tl.load(pointers, present, 0)
-        else:
-            # The modifier is the default. Spelt out, it keeps the compiler from merging the two branches.
-            found = tl.load(pointers, inside, 0, cache_modifier=".ca")
-        block = found
+        block = tl.load(pointers, inside, 0)
     return block
 
 
@@ -98,17 +85,11 @@ def store_bias_grad(
     slopes: tl.tensor,
     OF_KEYS: tl.constexpr,
 ) -> None:
-    """It is contiguous, and has every head."""
-    own = Head(
-        buffers.bias_grad + head.to(tl.int64) * geometry.queries * geometry.keys,
-        geometry.keys,
-        geometry.queries,
-    )
-    pointers, present, inside = locate_scores(own, 1, geometry, rows, start, slopes.shape[1], OF_KEYS)
-    if is_whole(geometry, start, slopes.shape[1], OF_KEYS):
-        tl.store(pointers, slopes, present, eviction_policy="evict_first")
-    else:
-        tl.store(pointers, slopes, inside)
+    """It has every head."""
+    pitch = geometry.bias_pitch
+    own = Head(buffers.bias_grad + head.to(tl.int64) * geometry.queries * pitch, pitch, geometry.queries)
+    pointers, inside = locate_scores(own, 1, geometry, rows, start, slopes.shape[1], OF_KEYS)
+    tl.store(pointers, slopes, inside, eviction_policy="evict_first")
 
 
 @triton.jit

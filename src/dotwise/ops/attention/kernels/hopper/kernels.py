@@ -53,7 +53,8 @@ from dotwise.ops.attention.kernels.hopper.products import (
     shelve,
     start_rows,
 )
-from dotwise.ops.attention.kernels.scores import find_scores, load_mask, open_mask, store_bias_grad
+from dotwise.ops.attention.kernels.hopper.storing import finish_sending, open_outlets, send_slopes
+from dotwise.ops.attention.kernels.scores import find_scores, load_mask, open_mask
 from dotwise.ops.attention.kernels.sums import make_term, start_sum
 from dotwise.split.addressing import wait_for_earlier_launch
 from dotwise.split.hopper.rings import wait_until_full
@@ -218,7 +219,7 @@ def gather_for_keys(
                         weights, products, value_factor, read_statistic(ring, stage, 2, queries)
                     )
                     if WANTED.bias:
-                        store_bias_grad(buffers, geometry, head, keys, start, slopes, True)
+                        send_slopes(shelves[2][GROUP], head, start, first + GROUP * ROWS, slopes)
                     key_term = make_term(of_keys, 1.0, slopes, SCHEME)
                 if WANTED.values:
                     value_term = make_term(of_values, 1.0, keep(tile, geometry, weights, codes, FORM), SCHEME)
@@ -232,6 +233,8 @@ def gather_for_keys(
             close_key_grad(tile, buffers, geometry, of_keys, value_factor, BLOCK, FORM)
         if WANTED.values:
             close_value_grad(tile, buffers, geometry, of_values, BLOCK, FORM)
+    if WANTED.bias:
+        finish_sending()
 
 
 @gluon.jit
@@ -347,6 +350,7 @@ def dotwise_attention_keys_specialised(
     query_pieces: gl.base_value,
     grad_pieces: gl.base_value,
     statistics: gl.base_value,
+    bias_grad: gl.base_value,
     geometry: Geometry,
     order: Order,
     FORM: gl.constexpr,
@@ -358,5 +362,7 @@ def dotwise_attention_keys_specialised(
     sources, shelves = (query_pieces, grad_pieces, statistics), (open_shelves(KEYS, FORM, TILE),)
     if WANTED.keys:
         shelves = shelves + (open_shelves(VALUES, FORM, TILE),)
+    if WANTED.bias:
+        shelves = shelves + (open_outlets(bias_grad, TILE),)
     given = open_stream(sources, FORM, TILE), shelves, buffers, geometry, order
     share_out(gather_for_keys, fetch_queries, sources, given, FORM, TILE, WANTED)

@@ -11,7 +11,7 @@ from dotwise.ops.attention.kernels.sums import Sum, Term
 
 ROWS = gl.constexpr(64)
 
-_meet = getattr(gl, "barrier", None) or gl.thread_barrier
+meet = getattr(gl, "barrier", None) or gl.thread_barrier
 
 
 @gluon.constexpr_function
@@ -79,7 +79,7 @@ def shelve(held: gl.tuple, shelf: gl.tuple, TILE: gl.constexpr) -> gl.tuple:
         chunks = chunks + (pieces,)
     if len(shelf) > 0:
         hopper.fence_async_shared()
-        _meet()
+        meet()
     return chunks
 
 
