@@ -122,6 +122,30 @@ def small(report: dict) -> str:
     return table("M x N x K | route | dotwise, µs | float32, µs | TF32, µs", rows)
 
 
+def attention(report: dict) -> str:
+    """Each shape has two cases, forward and backward."""
+
+    def both(pair: tuple[dict, dict], spell: Callable[[dict], str]) -> str:
+        return ", ".join(map(spell, pair))
+
+    def micros(case: dict, contender: str = OURS) -> float:
+        return figure(case, contender, "microseconds")
+
+    products = 3 if report["cases"][0]["route"] == "fp16x3" else 1
+    rows = (
+        [
+            pair[0]["name"].removesuffix(" forward").replace(" ", ", "),
+            "**" + both(pair, lambda x: f"{figure(x, OURS, 'speedup'):.2f}") + "**",
+            both(pair, lambda x: f"{micros(x):.0f}"),
+            both(pair, lambda x: f"{products * micros(x, 'PyTorch float16') / micros(x):.0%}"),
+            both(pair, lambda x: error(figure(x, OURS, "error"))),
+            both(pair, lambda x: error(figure(x, "PyTorch fused", "error"))),
+        ]
+        for pair in pairs(report)
+    )
+    return table("heads x length x size | speed-up | µs | of the limit | error | PyTorch's", rows)
+
+
 def models(report: dict) -> str:
     def each_mode(model: dict, field: str, spell: Callable[[float], str]) -> str:
         return " / ".join(filter(None, (spell(figure(model, each, field)) for each in (FLOAT32, TF32, OURS))))
@@ -152,6 +176,8 @@ def headline(report: dict) -> str:
 TABLES: dict[str, tuple[str, Callable[[dict], str]]] = {
     "headline": ("models", headline),
     "models": ("models", models),
+    "attention": ("attention", attention),
+    "attention_high": ("attention high", attention),
     "square": ("square", products),
     "rivals": ("square", rivals),
     "workload": ("workload", workload),

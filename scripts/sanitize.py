@@ -3,7 +3,7 @@
     PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck python -m scripts.sanitize [PLAN...]
 
 The variable gives each buffer an allocation of its own, so that a stray access is seen. The plans are named
-as in tests/support.py, and "gather" is the copy of channels-last operands.
+as in tests/support.py, "gather" is the copy of channels-last operands, and "attention" all kernels of that.
 """
 
 import sys
@@ -13,14 +13,29 @@ import torch
 import dotwise
 from dotwise.hardware import TARGETS
 from dotwise.runtime.launch import Launch
+from tests.ops.attention.support import assert_within_bound, draw
 from tests.support import PLAN_NAMES, get_plan, hopper_plans_for, run_plan
+
+
+def attend() -> None:
+    """With a head for the guard to redo. Heads of 80 take the values' gradient apart."""
+    for size, kind in ((32, "causal"), (32, "bias"), (32, "dropout"), (64, "boolean"), (80, "causal")):
+        tensors = draw("cuda", 203, 141, size, heads=4, key_heads=2)
+        tensors[1][0, 1, -1], tensors[2][0, 1, -1] = 0, 1e20
+        mask = torch.randn(1, 4, 203, 141, device="cuda")
+        tensors += {"bias": [mask], "boolean": [mask > -1]}.get(kind, [])
+        assert_within_bound(
+            "fp16x3", tensors, is_causal=kind == "causal", dropout_p=0.2 * (kind == "dropout")
+        )
 
 
 def main(names: list[str]) -> None:
     # Each program of a persistent kernel must take several tiles, as it does of a large problem.
     Launch.grid = lambda launch, _: min(launch.programs, 2) if launch.resident else launch.programs
-    for name in names or [*PLAN_NAMES, *hopper_plans_for(TARGETS["sm_90"]), "gather"]:
-        if name == "gather":
+    for name in names or [*PLAN_NAMES, *hopper_plans_for(TARGETS["sm_90"]), "gather", "attention"]:
+        if name == "attention":
+            attend()
+        elif name == "gather":
             for channels, depth in ((72, 68), (9, 5)):
                 a = torch.randn(7, depth, channels, device="cuda").permute(2, 0, 1)
                 dotwise.testing.assert_matmul_close(

@@ -91,6 +91,13 @@ def test_a_compiled_program_uses_it_while_it_is_enabled(passes, name):
     assert passes == BOTH
 
 
+def test_a_graph_that_was_cached_without_it_is_not_reused(monkeypatch):
+    monkeypatch.setattr(torch.compiler.config, "cache_key_tag", "mine")
+    with dotwise.enabled("fp16x3"):
+        assert torch.compiler.config.cache_key_tag.startswith("mine+dotwise")
+    assert torch.compiler.config.cache_key_tag == "mine"
+
+
 @pytest.mark.parametrize("way", ["enabled", "enabled without it", "assign"])
 def test_a_precision_inside_a_compiled_function_is_written_into_its_graph(passes, way):
     class Layer(nn.Module):
@@ -282,6 +289,15 @@ class TestALevel:
             assert_close([(leaf.grad.double() * value).sum()], [outs[-1].double().square().sum()])
         assert passes[:2] == BOTH
         assert not torch.equal(*outs[-2:])
+
+    def test_compiled_inference_with_grouped_heads_follows(self, passes):
+        query, key, value = self.large()
+        options = {"is_causal": True, "enable_gqa": True}
+        compiled = torch.compile(lambda *x: attend(*x, **options), fullgraph=True)
+        with dotwise.enabled(), torch.inference_mode():
+            found = compiled(query, key[:, :8], value[:, :8])
+        assert passes == ["forward"]
+        assert_close([found], in_float64([query, key[:, :8], value[:, :8]], **options)[:1])
 
     def test_a_compiled_bias_gets_its_gradient(self, passes):
         tensors = [*draw(DEVICE, 300, 300, heads=4, batch=(64,)), torch.randn(1, 4, 300, 300, device=DEVICE)]

@@ -12,8 +12,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from dotwise.cli.options import FAILED_CHECK
-from dotwise.hardware import is_target_name
-from dotwise.hardware.cards import USUAL_PROCESSORS
+from dotwise.hardware import TARGETS, is_target_name
 from dotwise.numerics.schemes import lookup
 from dotwise.ops.names import NAMES, check_names
 from dotwise.tools import processes
@@ -54,11 +53,12 @@ def run(
         names = check_names([name.strip() for each in ops for name in each.split(",")] if ops else None)
     except ValueError as error:
         context.fail(str(error))
-    if target is not None and target not in USUAL_PROCESSORS:
+    known = [name for name, each in TARGETS.items() if each.rates]
+    if target is not None and target not in known:
         problem = (
             f"dotwise gains nothing on {target}" if is_target_name(target) else f"unknown target {target!r}"
         )
-        context.fail(f"{problem}; the gain can be predicted for {', '.join(USUAL_PROCESSORS)}")
+        context.fail(f"{problem}; the gain can be predicted for {', '.join(known)}")
     outputs = [_checked_output(context, path) for path in output or ()]
 
     shown = [*(["-m"] if module else []), program, *(arguments or [])]

@@ -6,7 +6,6 @@ from functools import cache, cached_property, lru_cache
 import torch
 
 from dotwise.hardware import TARGETS, Gpu, Target, find_target, is_target_name, toolchain
-from dotwise.hardware.cards import USUAL_PROCESSORS
 from dotwise.numerics.units import Unit
 
 Device = torch.device | str | int | None
@@ -106,7 +105,9 @@ def describe_gpu(device: torch.device) -> Gpu:
 
 def usual_card(name: str) -> Gpu:
     """The card whose rates the table gives for that target."""
-    return Gpu(TARGETS[name], USUAL_PROCESSORS[name])
+    rates = TARGETS[name].rates
+    assert rates is not None
+    return Gpu(TARGETS[name], rates.processors)
 
 
 def matrix_unit(device: torch.device) -> Unit | None:

@@ -50,6 +50,8 @@ class Rates:
     fp16: float
     memory: float
     evidence: Evidence
+    processors: int
+    """Of the card that they are from, which stands for the target in a prediction."""
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,7 @@ def _smaller_since_3_8(
 def _rates(fp32: float, tf32: float, fp16: float, memory: float, count: int, evidence: Evidence) -> Rates:
     """From the TFLOP/s and TB/s of a whole card with `count` multiprocessors."""
     each = 1e12 / count
-    return Rates(fp32 * each, tf32 * each, fp16 * each, memory * each, evidence)
+    return Rates(fp32 * each, tf32 * each, fp16 * each, memory * each, evidence, count)
 
 
 # NVIDIA.

@@ -159,6 +159,9 @@ def _install_for(operator: Operator, keys: set[str]) -> None:
     for name in operator.composites if wanted != present else ():
         checkpoints.follow(_visit)
         compat.forget_dispatch(getattr(torch.ops.aten, name).default)
+        # A composite's hook changes what is traced, which torch.compile's cache on disk cannot see.
+        settings, mark = torch.compiler.config, f"+dotwise {name}"
+        settings.cache_key_tag = settings.cache_key_tag.replace(mark, "") + mark * bool(keys)
 
 
 def _keys(precision: str | None) -> set[str]:

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import func
 from torch.nn import functional
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -53,6 +54,14 @@ def test_the_guess_at_pytorchs_path_is_right_here(name, dropout):
 def test_empty_tensors_give_pytorchs_result(shapes):
     tensors = [torch.randn(each, device=DEVICE) for each in shapes]
     assert torch.equal(ours("fp16x3")(*tensors), functional.scaled_dot_product_attention(*tensors))
+
+
+@pytest.mark.parametrize("make", [causal_lower_right, causal_upper_left])
+def test_pytorchs_causal_biases_are_masks_too(cpu, make):
+    tensors = draw(cpu, 5, 9)
+    assert_close(
+        [ours("fp16x3")(*tensors, make(5, 9))], [unfused(*(x.double() for x in tensors), make(5, 9))]
+    )
 
 
 X = torch.ones(1, 4, 5, 8)

@@ -232,7 +232,7 @@ def test_a_gpus_times_are_read_once_it_has_got_there_and_never_waited_for_before
 @pytest.mark.gpu
 @pytest.mark.timed
 @pytest.mark.usefixtures("fast")
-def test_on_a_gpu_the_measured_gain_is_near_the_predicted_one_and_a_graph_is_still_captured(reporting):
+def test_on_a_gpu_the_measured_gain_is_near_the_predicted_one(reporting):
     a, gains = torch.randn(2, 4096, 4096, device=DEVICE), []
     for target in (None, "sm_90"):
         with reporting(target=target) as report:
@@ -240,6 +240,13 @@ def test_on_a_gpu_the_measured_gain_is_near_the_predicted_one_and_a_graph_is_sti
                 (a[0] @ a[1]).sin()
         gains.append(report().gain)
     assert gains[0] == pytest.approx(gains[1], rel=0.2)
+
+
+@pytest.mark.gpu
+def test_a_graph_is_still_captured(reporting):
+    a = torch.randn(2, 4096, 4096, device=DEVICE)
+    with reporting():
+        a[0] @ a[1]
     with reporting(check=True), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         product = a[0] @ a[1]
     graph.replay()

@@ -9,8 +9,6 @@ from torch import nn
 from torch.nn import functional
 
 import dotwise
-from dotwise.hardware import TARGETS
-from dotwise.hardware.cards import USUAL_PROCESSORS
 from dotwise.ops.attention import rivals
 from dotwise.tools.bench import steps
 from dotwise.tools.bench.models import MODELS
@@ -39,13 +37,6 @@ def test_the_predicted_gain_is_within_a_fifth_of_what_an_h100_gave(reporting, mo
     with reporting(target="sm_90") as report:
         steps._step(program)()
     assert report().gain == pytest.approx(MEASURED[name], rel=0.2)
-
-
-def test_each_target_with_rates_has_the_card_that_they_were_divided_by():
-    rates = {name: target.rates for name, target in TARGETS.items() if target.rates}
-    assert rates.keys() == USUAL_PROCESSORS.keys()
-    for name, count in USUAL_PROCESSORS.items():
-        assert (whole := rates[name].fp16 * count / 1e12) == pytest.approx(round(whole))
 
 
 def routes(report):

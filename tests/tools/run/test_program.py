@@ -173,6 +173,7 @@ def test_the_ranks_that_torchrun_starts_give_one_report(python):
         ("absent.py", "cannot read 'absent.py'"),
         ("-m absent.job", "no module named 'absent.job'"),
         ("--precision fp16x4 -m json", "unknown precision"),
+        ("--ops matmul,conv -m json", "unknown operator 'conv'"),
         ("--target h100 -m json", "unknown target 'h100'; the gain can be predicted for sm_80, sm_90"),
         ("--target gfx942 -m json", "gains nothing on gfx942"),
         ("--output r.csv -m json", "end its name in .json or .html"),

@@ -54,6 +54,9 @@ def scaled_dot_product_attention(
         return given.by_torch()
     if precision is not None and lookup(precision).name not in LEVELS and precision not in FUSED:
         raise ValueError(f"{not_fused(precision)}; use one of those, or a level as the precision")
+    if attn_mask is not None and type(attn_mask) not in PLAIN:
+        given.check_types()
+        given = given.spelt_out()
     decision = None if compiling else find_decision(given, precision or regions.precision_in_force())
     if decision is None or (decision.route is None and precision in FUSED):
         out = _attend(given, precision)

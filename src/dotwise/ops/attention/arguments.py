@@ -1,5 +1,6 @@
 """What callers pass to `scaled_dot_product_attention`: its checks, and its way to `Operands`."""
 
+import sys
 from math import lcm
 from numbers import Real
 from typing import NamedTuple
@@ -41,6 +42,16 @@ class Arguments(NamedTuple):
         _, key, value, mask, dropout, causal, _, _ = self
         fits = type(value) is Tensor and not value.is_nested and key.shape[:-1] == value.shape[:-1]
         return fits and type(dropout) is float and 0 <= dropout <= 1 and (mask is None or causal is False)
+
+    def spelt_out(self) -> "Arguments":
+        """With an ordinary mask in place of PyTorch's `CausalBias`, which holds no values."""
+        module, mask = sys.modules.get("torch.nn.attention.bias"), self.attn_mask
+        if module is None or not isinstance(mask, module.CausalBias) or self.is_causal:
+            return self
+        if mask.variant == module.CausalVariant.UPPER_LEFT or mask.seq_len_q == mask.seq_len_kv:
+            return self._replace(attn_mask=None, is_causal=True)
+        seen = torch.ones(mask.seq_len_q, mask.seq_len_kv, dtype=torch.bool, device=self.query.device)
+        return self._replace(attn_mask=seen.tril(mask.seq_len_kv - mask.seq_len_q))
 
     def check_types(self) -> None:
         check_tensors(query=self.query, key=self.key, value=self.value)

@@ -34,6 +34,9 @@ _LEFT = object()
 def left_alone(out: Tensor) -> Tensor:
     """So that the backward pass is PyTorch's too, though it runs outside `sdpa_kernel`."""
     node: Any = out.grad_fn
+    # A call of three dimensions has its batch taken off again.
+    if node is not None and node.name().startswith("Squeeze"):
+        node = node.next_functions[0][0]
     if node is not None:
         node.metadata[_LEFT] = True
     return out
@@ -49,6 +52,8 @@ class _Fused(Attention):
             return CHOSEN
         if self.saved and self.x.dropout:
             return "PyTorch has drawn the dropout of the forward pass"
+        if self.saved and self.saved.bias_grad and self.x.causal:
+            return "the bias needs a gradient under a causal mask"
         query, key, value, mask = self.x[:4]
         if (
             not query.ndim == key.ndim == value.ndim == 4

@@ -135,7 +135,7 @@ class Attention(Call[Route]):
         return Forecast(
             route.scheme,
             route.reason,
-            cost.HOST[backward],
+            cost.HOST[0] * (1 + backward),
             cost.plan_time(self.problem, route.plan, gpu),
             theirs,
         )

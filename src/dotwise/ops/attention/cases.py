@@ -71,7 +71,7 @@ def _on(backend: SDPBackend, *arguments: Any, **options: Any) -> Tensor:
 def contenders(device: torch.device, level: str = "highest", peers: bool = True) -> list[Contender]:
     """The `peers` are PyTorch's unfused path, and its fastest kernel of float16."""
     theirs, single = torch.nn.functional.scaled_dot_product_attention, torch.float32
-    found = [Contender("PyTorch float32", partial(_prepare, theirs, single))]
+    found = [Contender("PyTorch fused", partial(_prepare, theirs, single))]
     if peers:
         found.append(Contender("PyTorch unfused", partial(_prepare, partial(_on, SDPBackend.MATH), single)))
     if peers and device.type == "cuda":

@@ -12,9 +12,9 @@ from dotwise.ops.attention.plan import GROUP_ROWS, Plan, Step
 from dotwise.ops.attention.problem import Problem, round_up
 from dotwise.runtime.cost import KERNEL_START, MEMORY_SHARE, rate_of
 
-HOST = (60e-6, 200e-6)
-"""Host time of a routed pass, forward and backward, on a slow host. No loop of such calls runs faster."""
-UNFUSED_HOST = (90e-6, 200e-6)
+HOST = (60e-6, 260e-6)
+"""Host time of a routed pass: forward, and backward with autograd's. No loop of such calls runs faster."""
+UNFUSED_HOST = (110e-6, 400e-6)
 
 SOFTMAX = {"forward": 0.45e-6, "queries": 0.4e-6, "both": 0.6e-6, "keys": 0.45e-6, "values": 0.4e-6}
 """What a group of warps spends between its products, on 64 x 64 scores in two pieces."""

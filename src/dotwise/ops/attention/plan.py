@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from dotwise.hardware import Gpu, Target
+from dotwise.hardware import Gpu, Target, toolchain
 from dotwise.numerics.attention import FUSED, guard_share
 from dotwise.numerics.schemes import Scheme
 from dotwise.ops.attention import schedule
@@ -14,6 +14,10 @@ Role = Literal["forward", "queries", "both", "keys", "values"]
 
 LARGEST_HEAD = 256
 LEAST_CHUNK = 32
+LEAST_BLOCK = 32
+"""The copy engine moves no fewer of the query statistics."""
+COPIES_OPERANDS = (3, 9)
+"""From this Triton on, ptxas copies an operand that stays in registers, which then takes twice as many."""
 SLAB = 32
 """The channels that a program of the split pass takes: a line of the cache."""
 
@@ -106,7 +110,7 @@ class Tile(_Compiled):
     in_registers: int = 0
     """In a warp-specialised one, how many pieces of the held operands stay out of shared memory."""
     ahead: bool = False
-    """And whether it has the registers to load each block of a mask one turn early."""
+    """And whether that of the queries' gradient loads each block of a mask one turn early."""
 
     @property
     def groups(self) -> int:
@@ -234,11 +238,12 @@ def _specialised_tile(role: Role, problem: Problem, plan: Plan) -> Tile:
     long = single and not (problem.mask or problem.dropout)
     if role == "forward":
         return Tile(192 if size <= 64 else 128, 128 if long else 64, 4, in_registers=1)
-    small = role == "queries" and size <= (32 if problem.mask else 64)
+    small = size <= (32 if problem.mask else 64) and (role == "queries" or problem.bias_grad)
     held = plan.scheme.pieces if small else 1
-    return Tile(
-        128, 128 if small and long else 64, 4, in_registers=held, ahead=bool(problem.mask) and size <= 32
-    )
+    if toolchain.table_version() >= COPIES_OPERANDS and not single and size > 32 and role != "values":
+        held -= 1
+    ahead = small and role == "queries" and problem.mask is not None
+    return Tile(128, 128 if small and long else 64, 4, in_registers=held, ahead=ahead)
 
 
 def _portable_tile(role: Role, problem: Problem, plan: Plan) -> Tile:
@@ -249,18 +254,15 @@ def _portable_tile(role: Role, problem: Problem, plan: Plan) -> Tile:
 
 
 def _fitted(step: Step, problem: Problem, plan: Plan, target: Target) -> Step:
-    """With no more stages than shared memory holds beside the held operands."""
+    """With no more stages than shared memory holds, and shorter blocks if that would leave a single one."""
     tile, both = step.tile, step.role not in ("forward", "values")
-    held = plan.keys.padded + plan.values.padded * both
-    room = (
-        target.shared_memory - SPARE_BYTES - 2 * tile.rows * held * (plan.scheme.pieces - tile.in_registers)
-    )
-    if problem.bias_grad and step.of_keys and both:
-        room -= 4 * tile.rows * tile.block
-    stages = max(
-        min(tile.stages, room // (tile.block * (plan.token_bytes + STATISTICS_BYTES * step.of_keys))), 1
-    )
-    return step._replace(tile=replace(tile, stages=stages))
+    held = 2 * (plan.scheme.pieces - tile.in_registers) * (plan.keys.padded + plan.values.padded * both)
+    outgoing = 4 * tile.block * (problem.bias_grad and step.of_keys and both)
+    room = target.shared_memory - SPARE_BYTES - tile.rows * (held + outgoing)
+    stages = room // (tile.block * (plan.token_bytes + STATISTICS_BYTES * step.of_keys))
+    if stages < 2 and tile.block > LEAST_BLOCK:
+        return _fitted(step._replace(tile=replace(tile, block=tile.block // 2)), problem, plan, target)
+    return step._replace(tile=replace(tile, stages=max(min(tile.stages, stages), 1)))
 
 
 def _bundled(step: Step, problem: Problem, plan: Plan, gpu: Gpu) -> Step:

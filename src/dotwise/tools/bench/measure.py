@@ -73,6 +73,6 @@ def measure(
     level = next((each.setting for each in contenders if each.name == "dotwise"), "highest")
     with torch_set_to(level):
         route = call.route(level)
-    shapes, floor = [tuple(x.shape) for x in operands], call.floor(route)
+    shapes, floor = [tuple(x.shape) for x in operands[:2]], call.floor(route)
     taken = route.scheme.name if route.scheme else "torch"
-    return Result(case.name, shapes[0], shapes[:2][-1], taken, figures, floor and 1e6 * floor)
+    return Result(case.name, shapes[0], shapes[-1], taken, figures, floor and 1e6 * floor)

@@ -19,6 +19,8 @@ from dotwise.tools.text import printable
 
 LONG_ENOUGH = 2000
 """Microseconds. PyTorch's kernel shows a card's float32 rate only on a product that takes this long."""
+PLAIN_PRODUCT = "PyTorch float32"
+"""The contender that is that kernel."""
 LEEWAY = 1.25
 
 
@@ -67,7 +69,8 @@ def disagreement(results: list[Result], fp32_rate: float) -> str | None:
         slower = too_slow(ours.microseconds, theirs.microseconds)
         if slower and result.route != "torch" and " hostile " not in result.name:
             faults.append(f"{printable(result.name)} was routed, and is slower than PyTorch")
-    rates = [each.figures[0].tflops for each in results if each.figures[0].microseconds > LONG_ENOUGH]
+    firsts = (each.figures[0] for each in results if each.figures[0].name == PLAIN_PRODUCT)
+    rates = [each.tflops for each in firsts if each.microseconds > LONG_ENOUGH]
     if rates and not 1 / LEEWAY < max(rates) * 1e12 / fp32_rate < LEEWAY:
         faults.append(f"float32 reaches {max(rates):.3g} TFLOP/s, where the table has {fp32_rate / 1e12:.3g}")
     advice = "This card disagrees with dotwise's hardware table, so a level may take a slower route"

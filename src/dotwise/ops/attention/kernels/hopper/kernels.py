@@ -89,11 +89,9 @@ def attend(
         held = shelve(pieces, shelves[0][GROUP], TILE)
         output, softmax = start_sum(queries, VALUES), start_softmax(queries)
         edge, end, rest = own_keys(geometry, first, GROUP, TILE)
-        mask = load_mask(tile.mask, geometry, queries, 0, BLOCK, False, FORM)
         for start in range(0, end, BLOCK):
             keys = own_columns(start, BLOCK)
-            if not TILE.ahead:
-                mask = load_mask(tile.mask, geometry, queries, start, BLOCK, False, FORM)
+            mask = load_mask(tile.mask, geometry, queries, start, BLOCK, False, FORM)
             codes = gl.load(buffers.codes + keys) if FORM.dropout else keys
             held = renew(held, geometry, TILE)
             stage = wait_until_full(ring, count)
@@ -101,8 +99,6 @@ def attend(
             scores = find_scores(
                 products, tile.factor, mask, geometry, queries, start, start >= edge, False, FORM
             )
-            if TILE.ahead:
-                mask = load_mask(tile.mask, geometry, queries, start + BLOCK, BLOCK, False, FORM)
             term, softmax = weigh(tile, geometry, softmax, output, scores, codes, FORM)
             output = add_term(output, term, ring.blocks[1], stage, SCHEME)
             mbarrier.arrive(ring.free.index(stage))
@@ -189,11 +185,9 @@ def gather_for_keys(
                 ring, count, (begin - seeing_queries(geometry, first, TILE.rows, BLOCK)[0]) // BLOCK
             )
             own_mask = open_mask(buffers, geometry, head)
-            mask = load_mask(own_mask, geometry, keys, begin, BLOCK, True, FORM)
             for start in range(begin, geometry.padded_queries, BLOCK):
                 queries = own_columns(start, BLOCK)
-                if not TILE.ahead:
-                    mask = load_mask(own_mask, geometry, keys, start, BLOCK, True, FORM)
+                mask = load_mask(own_mask, geometry, keys, start, BLOCK, True, FORM)
                 held = renew(held, geometry, TILE)
                 if WANTED.keys:
                     held_values = renew(held_values, geometry, TILE)
@@ -205,8 +199,6 @@ def gather_for_keys(
                 scores = find_scores(
                     products, tile.factor, mask, geometry, keys, start, start < edge, True, FORM
                 )
-                if TILE.ahead:
-                    mask = load_mask(own_mask, geometry, keys, start + BLOCK, BLOCK, True, FORM)
                 tops, inverses = (
                     read_statistic(ring, stage, 0, queries),
                     read_statistic(ring, stage, 1, queries),
