@@ -91,11 +91,11 @@ def test_a_compiled_program_uses_it_while_it_is_enabled(passes, name):
     assert passes == BOTH
 
 
-def test_a_graph_that_was_cached_without_it_is_not_reused(monkeypatch):
-    monkeypatch.setattr(torch.compiler.config, "cache_key_tag", "mine")
-    with dotwise.enabled("fp16x3"):
-        assert torch.compiler.config.cache_key_tag.startswith("mine+dotwise")
-    assert torch.compiler.config.cache_key_tag == "mine"
+def test_graphs_are_cached_apart_while_it_is_on():
+    with torch.compiler.config.patch(cache_key_tag="mine"):
+        with dotwise.enabled("fp16x3"):
+            assert torch.compiler.config.cache_key_tag.startswith("mine+dotwise")
+        assert torch.compiler.config.cache_key_tag == "mine"
 
 
 @pytest.mark.parametrize("way", ["enabled", "enabled without it", "assign"])

@@ -71,6 +71,14 @@ print((torch.tensor([[1 + 2.0**-12, 0]]) @ torch.ones(2, 1)).item())
     assert python("-E", *RUN, "--precision", "tf32", launcher, "job.py", source=source) == (0, "1.0\n", "")
 
 
+def test_ops_keeps_an_operator_out(python):
+    source = "import torch; print((torch.tensor([[1 + 2.0**-12, 0]]) @ torch.ones(2, 1)).item())"
+    status, out, report = python(
+        *RUN, "--precision", "tf32", "--ops", "attention,linalg", "--report", "job.py", source=source
+    )
+    assert (status, float(out), "ops leaves this operator out" in report) == (0, 1 + 2.0**-12, True)
+
+
 AWKWARD = """
 import sys, threading, time, torch
 class Log:

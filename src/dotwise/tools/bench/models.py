@@ -168,8 +168,8 @@ def _cdist(small: bool) -> Program:
 
 MODELS = {
     "gpt2": Model("GPT-2 medium, 8x1024 tokens, training", _gpt2_training, "transformers"),
-    "llama": Model("Llama-style, 4 layers, grouped heads, 2x4096 tokens, training", _llama, "transformers"),
     "vit": Model("ViT-B/16, batch 128, training", _vit, "timm"),
+    "llama": Model("Llama-style, 4 layers, grouped heads, 2x4096 tokens, training", _llama, "transformers"),
     "pairformer": Model(
         "Pairformer block, 384 tokens, 128 channels, inference", partial(_pairformer, "infer")
     ),

@@ -54,13 +54,13 @@ def fetch_block(
 
 
 @triton.jit
-def multiply_rows(held: tl.tuple, block: tl.tuple, SCHEME: tl.constexpr, SWAPPED: tl.constexpr) -> tl.tensor:
-    """held @ block.T. `SWAPPED` gives the very bits that the two would give in each other's roles."""
+def multiply_rows(held: tl.tuple, block: tl.tuple, SCHEME: tl.constexpr, SIDE: tl.constexpr) -> tl.tensor:
+    """held @ block.T. Held keys have `SIDE` 1, which gives the very bits that held queries do with 0."""
     total = tl.zeros((held[0][0].shape[0], block[0][0].shape[0]), tl.float32)
     for each in tl.static_range(len(SCHEME.order)):
         for chunk in tl.static_range(len(held)):
-            own = held[chunk][SCHEME.order[each][SWAPPED]]
-            total = multiply(own, block[chunk][SCHEME.order[each][1 - SWAPPED]], total, SCHEME)
+            own = held[chunk][SCHEME.order[each][SIDE]]
+            total = multiply(own, block[chunk][SCHEME.order[each][1 - SIDE]], total, SCHEME)
     return total
 
 
@@ -109,7 +109,7 @@ def dotwise_attention_forward(
         mask = load_mask(tile.mask, geometry, queries, start, BLOCK, False, FORM)
         codes = tl.load(buffers.codes + keys) if FORM.dropout else keys
         products = multiply_rows(
-            held, fetch_block(key_pieces, rows, row + start, KEYS, BLOCK, FORM), SCHEME, False
+            held, fetch_block(key_pieces, rows, row + start, KEYS, BLOCK, FORM), SCHEME, 0
         )
         scores = find_scores(
             products, tile.factor, mask, geometry, queries, start, start >= edge, False, FORM
@@ -148,13 +148,13 @@ def dotwise_attention_queries(
         mask = load_mask(tile.mask, geometry, queries, start, BLOCK, False, FORM)
         codes = tl.load(buffers.codes + keys) if FORM.dropout else keys
         block = fetch_block(key_pieces, rows, row + start, KEYS, BLOCK, FORM)
-        products = multiply_rows(held, block, SCHEME, False)
+        products = multiply_rows(held, block, SCHEME, 0)
         scores = find_scores(
             products, tile.factor, mask, geometry, queries, start, start >= edge, False, FORM
         )
         weights = reweigh(tile, grads, scores, FORM)
         values = fetch_block(value_pieces, rows, row + start, VALUES, BLOCK, FORM)
-        products = multiply_rows(held_grads, values, SCHEME, False)
+        products = multiply_rows(held_grads, values, SCHEME, 0)
         term, totals = slope_term(tile, grads, geometry, totals, gradient, weights, products, codes, FORM)
         gradient = add_term(gradient, term, block, SCHEME)
     close_query_grad(tile, grads, buffers, geometry, totals, gradient, BLOCK, FORM)
@@ -192,7 +192,7 @@ def dotwise_attention_keys(
             codes = tl.load(own.codes + queries) if FORM.dropout else queries
             block = fetch_block(query_pieces, rows, row + start, KEYS, BLOCK, FORM)
             grads = fetch_block(grad_pieces, rows, row + start, VALUES, BLOCK, FORM)
-            products = multiply_rows(held, block, SCHEME, True)
+            products = multiply_rows(held, block, SCHEME, 1)
             scores = find_scores(products, tile.factor, mask, geometry, keys, start, start < edge, True, FORM)
             weights = weigh_keys(
                 tile, scores, tl.load(own.tops + queries), tl.load(own.weights + queries), FORM
@@ -201,7 +201,7 @@ def dotwise_attention_keys(
                 term = make_term(of_values, 1.0, keep(tile, geometry, weights, codes, FORM), SCHEME)
                 of_values = add_term(of_values, term, grads, SCHEME)
             if WANTED.keys:
-                products = keep(tile, geometry, multiply_rows(held_values, grads, SCHEME, True), codes, FORM)
+                products = keep(tile, geometry, multiply_rows(held_values, grads, SCHEME, 1), codes, FORM)
                 slopes = find_slopes(weights, products, value_factor, tl.load(own.means + queries))
                 if WANTED.bias:
                     store_bias_grad(buffers, geometry, head, keys, start, slopes, True)

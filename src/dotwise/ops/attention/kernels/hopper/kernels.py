@@ -95,7 +95,7 @@ def attend(
             codes = gl.load(buffers.codes + keys) if FORM.dropout else keys
             held = renew(held, geometry, TILE)
             stage = wait_until_full(ring, count)
-            products = finish(start_rows(held, ring.blocks[0], stage, SCHEME, False))
+            products = finish(start_rows(held, ring.blocks[0], stage, SCHEME, 0))
             scores = find_scores(
                 products, tile.factor, mask, geometry, queries, start, start >= edge, False, FORM
             )
@@ -135,8 +135,8 @@ def gather_for_queries(
             codes = gl.load(buffers.codes + keys) if FORM.dropout else keys
             held, held_grads = renew(held, geometry, TILE), renew(held_grads, geometry, TILE)
             stage = wait_until_full(ring, count)
-            with_keys = start_rows(held, ring.blocks[0], stage, SCHEME, False)
-            with_values = start_rows(held_grads, ring.blocks[1], stage, SCHEME, False)
+            with_keys = start_rows(held, ring.blocks[0], stage, SCHEME, 0)
+            with_values = start_rows(held_grads, ring.blocks[1], stage, SCHEME, 0)
             products = finish(with_keys, SCHEME.products * FORM.values.chunks)
             scores = find_scores(
                 products, tile.factor, mask, geometry, queries, start, start >= edge, False, FORM
@@ -192,9 +192,9 @@ def gather_for_keys(
                 if WANTED.keys:
                     held_values = renew(held_values, geometry, TILE)
                 stage = wait_until_full(ring, count)
-                with_queries = start_rows(held, ring.blocks[0], stage, SCHEME, True)
+                with_queries = start_rows(held, ring.blocks[0], stage, SCHEME, 1)
                 if WANTED.keys:
-                    with_grads = start_rows(held_values, ring.blocks[1], stage, SCHEME, True)
+                    with_grads = start_rows(held_values, ring.blocks[1], stage, SCHEME, 1)
                 products = finish(with_queries, SCHEME.products * VALUES.chunks * WANTED.keys)
                 scores = find_scores(
                     products, tile.factor, mask, geometry, keys, start, start < edge, True, FORM

@@ -103,7 +103,7 @@ def renew(held: gl.tuple, geometry: Geometry, TILE: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def start_rows(
-    held: gl.tuple, blocks: gl.base_value, stage: gl.tensor, SCHEME: gl.constexpr, SWAPPED: gl.constexpr
+    held: gl.tuple, blocks: gl.base_value, stage: gl.tensor, SCHEME: gl.constexpr, SIDE: gl.constexpr
 ) -> gl.base_value:
     """held @ block.T, in the order of `portable.multiply_rows`."""
     BLOCK: gl.constexpr = blocks.shape[1]
@@ -111,8 +111,8 @@ def start_rows(
     total = hopper.warpgroup_mma_init(gl.zeros([ROWS, BLOCK], gl.float32, sums_layout(BLOCK)))
     for each in gl.static_range(gl.constexpr(SCHEME.products)):
         for chunk in gl.static_range(CHUNKS):
-            block = find_piece(blocks, stage, chunk, SCHEME.order[each][1 - SWAPPED], CHUNKS, SCHEME.pieces)
-            own = held[chunk][SCHEME.order[each][SWAPPED]]
+            block = find_piece(blocks, stage, chunk, SCHEME.order[each][1 - SIDE], CHUNKS, SCHEME.pieces)
+            own = held[chunk][SCHEME.order[each][SIDE]]
             if own.dtype == gl.int32:
                 own = as_operand(unpack(own), BLOCK)
             total = hopper.warpgroup_mma(
