@@ -8,7 +8,8 @@ import numpy
 from dotwise.hardware import TARGETS, Gpu, Rates
 from dotwise.numerics.schemes import Scheme
 from dotwise.ops.attention import schedule
-from dotwise.ops.attention.plan import GROUP_ROWS, Plan, Step
+from dotwise.ops.attention.kernels.constants import GROUP_ROWS
+from dotwise.ops.attention.plan import Plan, Step
 from dotwise.ops.attention.problem import Problem, round_up
 from dotwise.runtime.cost import KERNEL_START, MEMORY_SHARE, rate_of
 

@@ -10,9 +10,10 @@ import torch
 from dotwise.numerics.attention import dropout_threshold
 from dotwise.ops.attention.kernels import portable, redo, verdicts
 from dotwise.ops.attention.kernels.addressing import Buffers, Geometry, Order, Strides
+from dotwise.ops.attention.kernels.constants import GROUP_ROWS, Channels, Form, Tile, Wanted
 from dotwise.ops.attention.kernels.split import dotwise_attention_split
 from dotwise.ops.attention.kernels.statistics import QueryStatistics
-from dotwise.ops.attention.plan import GROUP_ROWS, Channels, Form, Plan, Step, Tile, Wanted
+from dotwise.ops.attention.plan import Plan, Step
 from dotwise.ops.attention.problem import VECTOR_BYTES, Layout, Problem, round_up, vector_of
 from dotwise.runtime.driver import LEAST_DESCRIBED
 from dotwise.runtime.fallback import building

@@ -5,11 +5,12 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
 from dotwise.ops.attention.kernels.addressing import Geometry
+from dotwise.ops.attention.kernels.constants import GROUP_ROWS
 from dotwise.ops.attention.kernels.hopper.fetching import find_piece
 from dotwise.ops.attention.kernels.layouts import row_layout
 from dotwise.ops.attention.kernels.sums import Sum, Term
 
-ROWS = gl.constexpr(64)
+ROWS = gl.constexpr(GROUP_ROWS)
 
 meet = getattr(gl, "barrier", None) or gl.thread_barrier
 
