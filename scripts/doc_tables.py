@@ -131,19 +131,23 @@ def attention(report: dict) -> str:
     def micros(case: dict, contender: str = OURS) -> float:
         return figure(case, contender, "microseconds")
 
+    peers = "PyTorch fused", "PyTorch unfused"
     products = 3 if report["cases"][0]["route"] == "fp16x3" else 1
     rows = (
         [
             pair[0]["name"].removesuffix(" forward").replace(" ", ", "),
-            "**" + both(pair, lambda x: f"{figure(x, OURS, 'speedup'):.2f}") + "**",
+            "**" + both(pair, lambda x: f"{min(micros(x, each) for each in peers) / micros(x):.2f}") + "**",
             both(pair, lambda x: f"{micros(x):.0f}"),
             both(pair, lambda x: f"{products * micros(x, 'PyTorch float16') / micros(x):.0%}"),
+            both(pair, lambda x: f"{x['floor_microseconds'] / micros(x):.0%}"),
             both(pair, lambda x: error(figure(x, OURS, "error"))),
-            both(pair, lambda x: error(figure(x, "PyTorch fused", "error"))),
+            both(pair, lambda x: error(min(figure(x, each, "error") for each in peers))),
         ]
         for pair in pairs(report)
     )
-    return table("heads x length x size | speed-up | µs | of the limit | error | PyTorch's", rows)
+    return table(
+        "heads x length x size | speed-up | µs | of float16's | of the limit | error | PyTorch's", rows
+    )
 
 
 def models(report: dict) -> str:

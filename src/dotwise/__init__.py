@@ -1,4 +1,4 @@
-"""Float32 matmul at tensor-core speed, with a precision that is explicit and checkable.
+"""Float32 matmul and attention at tensor-core speed, with a precision that is explicit and checkable.
 
 Importing this package loads neither PyTorch nor Triton: each name is imported on first use.
 

@@ -1,1 +1,1 @@
-"""The drop-in: dotwise in place of the kernels behind PyTorch's own matrix products."""
+"""The drop-in: dotwise in place of the kernels behind PyTorch's own operators."""

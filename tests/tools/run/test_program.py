@@ -5,6 +5,7 @@ import py_compile
 import signal
 import subprocess
 import sys
+from importlib.metadata import distributions
 from pathlib import Path
 
 import pytest
@@ -54,11 +55,14 @@ def test_the_programs_own_modules_win_and_so_does_the_installations_sitecustomiz
     for path in (tmp_path / "secrets.py", tmp_path / "json.py", site / "sitecustomize.py"):
         path.write_text("print(__name__)")
     (tmp_path / "job.py").write_text("import secrets, json")
-    monkeypatch.setenv("PYTHONPATH", str(site))
+    monkeypatch.setenv("PYTHONPATH", str(site), prepend=":")
     done = subprocess.run([sys.executable, *RUN, tmp_path / "job.py"], capture_output=True, text=True)
     assert done.stdout.split() == ["sitecustomize", "sitecustomize", "secrets", "json"]
 
 
+@pytest.mark.skipif(
+    not any(distributions(name="dotwise")), reason="under -E, Python finds only an installed dotwise"
+)
 def test_the_drop_in_starts_when_the_program_imports_torch_even_under_a_launcher(python, monkeypatch):
     source = """
 import sys

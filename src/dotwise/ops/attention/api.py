@@ -1,15 +1,17 @@
 """`scaled_dot_product_attention`."""
 
 from math import prod
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from dotwise.hardware.devices import locate
 from dotwise.numerics.attention import FUSED
 from dotwise.numerics.schemes import LEVELS, lookup
 from dotwise.ops.attention import autograd
-from dotwise.ops.attention.arguments import Arguments, uncovered
+from dotwise.ops.attention.arguments import Arguments, by_torch, uncovered
 from dotwise.ops.attention.lookup import find_decision, shaped
 from dotwise.ops.attention.operands import Operands
 from dotwise.ops.attention.rivals import guess_rival, puts_tokens_first
@@ -41,20 +43,36 @@ def scaled_dot_product_attention(
             "fp16x1". Either holds, gradients included, under autocast and whatever PyTorch's flags say. None
             follows both. A level hands all but dense float32 to PyTorch.
     """
-    given = Arguments(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-    compiling = torch.compiler.is_dynamo_compiling()
-    if (
-        precision is None
-        and not (compiling or regions.in_use)
-        and is_small(query, key)
-        and given.is_plausible()
-    ):
-        return _by_torch_unchecked(given)
+    compiling = is_dynamo_compiling()
+    given = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
+    if precision is None and not (compiling or regions.in_use) and _is_trifle(*given):
+        # Our checks would take as long as the call, so they run only to name what PyTorch has refused.
+        try:
+            return past_the_drop_in(by_torch, *given)
+        except (RuntimeError, TypeError, IndexError):
+            Arguments(*given).check_types()
+            Arguments(*given).check()
+            raise
+    return _route(Arguments(*given), precision, compiling)
+
+
+def _is_trifle(
+    query: Tensor, key: Tensor, value: Tensor, mask: Any, dropout: Any, causal: Any, *_: Any
+) -> bool:
+    """Whether it is small, and holds none of the mistakes that some of PyTorch's kernels let pass."""
+    if type(value) is not Tensor or type(dropout) is not float or not 0 <= dropout <= 1 or value.is_nested:
+        return False
+    small = is_small(query, key, causal=causal is True) and (mask is None or causal is False)
+    return small and key.shape[-2:-1] == value.shape[-2:-1]
+
+
+def _route(given: Arguments, precision: str | None, compiling: bool) -> Tensor:
+    query, mask = given.query, given.attn_mask
     if follows_autocast(query, precision):
         return given.by_torch()
     if precision is not None and lookup(precision).name not in LEVELS and precision not in FUSED:
         raise ValueError(f"{not_fused(precision)}; use one of those, or a level as the precision")
-    if attn_mask is not None and type(attn_mask) not in PLAIN:
+    if mask is not None and type(mask) not in PLAIN:
         given.check_types()
         given = given.spelt_out()
     decision = None if compiling else find_decision(given, precision or regions.precision_in_force())
@@ -70,16 +88,6 @@ def scaled_dot_product_attention(
     return past_the_drop_in(given.by_torch)
 
 
-def _by_torch_unchecked(given: Arguments) -> Tensor:
-    """Our checks would take as long as a small call, so they run only to name what PyTorch has refused."""
-    try:
-        return past_the_drop_in(given.by_torch)
-    except (RuntimeError, TypeError, IndexError):
-        given.check_types()
-        given.check()
-        raise
-
-
 def _attend(given: Arguments, precision: str | None) -> Tensor | None:
     """For a call that is wrong, traced, transformed or wrapped. None if it is PyTorch's."""
     given.check_types()
@@ -93,9 +101,7 @@ def _attend(given: Arguments, precision: str | None) -> Tensor | None:
     x, device, transformed = given.operands(batch), given.query.device, autograd.is_transformed()
     if precision in FUSED and (reason := beyond_kernels(x.problem())):
         raise ValueError(f"scheme {precision!r} cannot take this query, key and value: {reason}; use a level")
-    known = torch.compiler.is_dynamo_compiling() or all(
-        type(each) in PLAIN or knows(each) for each in given.tensors
-    )
+    known = is_dynamo_compiling() or all(type(each) in PLAIN or knows(each) for each in given.tensors)
     if will_do(precision, torch_fp32_precision(device)) and (transformed or not known or _cannot_gain(x)):
         return None
     rival = guess_rival(given, device.type)

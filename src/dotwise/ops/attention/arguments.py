@@ -3,10 +3,11 @@
 import sys
 from math import lcm
 from numbers import Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from dotwise.ops.attention.operands import Operands
 from dotwise.ops.gemm.arguments import check_alike, check_tensors
@@ -32,16 +33,7 @@ class Arguments(NamedTuple):
         return self[:3] if self.attn_mask is None else (*self[:3], self.attn_mask)
 
     def by_torch(self) -> Tensor:
-        query, key, value, mask, dropout, causal, scale, grouped = self
-        return torch.nn.functional.scaled_dot_product_attention(
-            query, key, value, mask, dropout, causal, scale=scale, enable_gqa=grouped
-        )
-
-    def is_plausible(self) -> bool:
-        """False for the mistakes that some of PyTorch's kernels let pass."""
-        _, key, value, mask, dropout, causal, _, _ = self
-        fits = type(value) is Tensor and not value.is_nested and key.shape[:-1] == value.shape[:-1]
-        return fits and type(dropout) is float and 0 <= dropout <= 1 and (mask is None or causal is False)
+        return by_torch(*self)
 
     def spelt_out(self) -> "Arguments":
         """With an ordinary mask in place of PyTorch's `CausalBias`, which holds no values."""
@@ -131,6 +123,14 @@ class Arguments(NamedTuple):
         scale = None if self.scale is None else float(self.scale)
         found = Operands(query, key, value, mask, None, float(self.dropout_p), self.is_causal, scale)
         return found if query.ndim <= 5 else flattened(found, 5)
+
+
+def by_torch(
+    query: Tensor, key: Tensor, value: Tensor, mask: Any, dropout: Any, causal: Any, scale: Any, grouped: Any
+) -> Tensor:
+    return functional.scaled_dot_product_attention(
+        query, key, value, mask, dropout, causal, scale=scale, enable_gqa=grouped
+    )
 
 
 def flattened(x: Operands, rank: int) -> Operands:

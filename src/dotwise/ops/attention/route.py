@@ -68,18 +68,21 @@ class Route(base.Route):
 
 
 def too_small(queries: Any, scores: Any) -> Any:
-    """For any level. `scores` counts masked ones too, and sizes may be symbolic."""
+    """For any level. `scores` are those of the keys that any query sees, and sizes may be symbolic."""
     return (queries < LEAST_QUERIES) | (scores < LEAST_SCORES)
 
 
-def is_small(query: Tensor, key: Tensor, *_: object) -> bool:
+def is_small(query: Tensor, key: Tensor, *_: object, causal: bool = False) -> bool:
     """A quick test of the same. It looks at no symbolic size."""
     if type(query) is not Tensor or type(key) is not Tensor or query.is_nested or key.is_nested:
         return False
     shape, other = query.shape, key.shape
     if len(shape) < 2 or len(other) < 2 or shape[-2] < LEAST_QUERIES:
         return True
-    return max(query.numel() * other[-2], key.numel() * shape[-2]) <= (LEAST_SCORES - 1) * shape[-1]
+    values = max(query.numel() * other[-2], key.numel() * shape[-2])
+    if causal and other[-2] > shape[-2]:
+        values = values // other[-2] * shape[-2]
+    return values <= (LEAST_SCORES - 1) * shape[-1]
 
 
 def beyond_kernels(problem: Problem) -> str | None:
@@ -146,6 +149,7 @@ def _of_level(request: Request, level: Level, machine: Machine) -> Route:
     # NVIDIA's fused kernel of float32 reads no flag.
     deaf = request.rival == "fused" and gpu is not None and gpu.target.name.startswith("sm_")
     coarse = not (deaf or request.precision is None or request.setting in level.settings)
+    seen = min(problem.keys, problem.queries) if problem.causal else problem.keys
     may_leave = request.rival is not None and not coarse
     if gpu is None:
         why = machine.obstacle
@@ -157,7 +161,7 @@ def _of_level(request: Request, level: Level, machine: Machine) -> Route:
         why = beyond
     elif min(problem.key_size, problem.value_size) < LEAST_HEAD:
         why = f"the heads are smaller than {LEAST_HEAD}, where splitting would cost accuracy"
-    elif may_leave and too_small(problem.queries, problem.heads * problem.queries * problem.keys):
+    elif may_leave and too_small(problem.queries, problem.heads * problem.queries * seen):
         why = "PyTorch is done before our kernels would be launched"
     else:
         plan, why = _race(request, level.fast, machine, may_leave)
