@@ -1,4 +1,4 @@
-"""A Llama-style model whose rotary angles come from a product. TF32 cannot tell positions past 2048 apart.
+"""A Llama-style model whose rotary angles come from a product, where TF32 would blur positions past 2048.
 
 python examples/tune_llama.py
 """
