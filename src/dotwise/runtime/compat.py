@@ -196,12 +196,7 @@ def forward_mode_is_on() -> bool:
 
 def is_watched() -> bool:
     """Whether a mode, a transform or the JIT's tracer would have to see each operator."""
-    return bool(
-        count_dispatch_modes()
-        or transforms_are_active()
-        or forward_ad._current_level >= 0
-        or jit_is_tracing()
-    )
+    return bool(count_dispatch_modes() or transforms_are_active() or forward_mode_is_on() or jit_is_tracing())
 
 
 @contextmanager

@@ -13,8 +13,6 @@ from dotwise.ops.attention.operands import Operands
 from dotwise.ops.gemm.arguments import check_alike, check_tensors
 from dotwise.runtime.shapes import broadcast_batch
 
-_FLOAT32 = torch.finfo(torch.float32)
-
 
 class Arguments(NamedTuple):
     """PyTorch's, by its names."""
@@ -158,8 +156,3 @@ def uncovered(given: Arguments) -> str | None:
     if given.query.dtype != torch.float32:
         return f"only float32 is routed, and this is {given.query.dtype}"
     return None
-
-
-def is_ordinary(scale: float | None) -> bool:
-    """Whether the kernels can hold it."""
-    return scale is None or scale == 0 or _FLOAT32.tiny <= abs(scale) <= _FLOAT32.max

@@ -31,20 +31,12 @@ def directly(x: Operands, route: Route, tokens_first: bool, training: bool) -> T
 
 
 def by_operator(x: Operands, tokens_first: bool, precision: str | None) -> Tensor:
-    if torch.compiler.is_dynamo_compiling():
-        _prepare_compiler()
-    else:
-        custom_op.prepare_for_dtensor()
+    custom_op.prepare_for_dtensor()
     return custom_op.forward(*seeded(x), tokens_first, precision)[0]
 
 
 def by_steps(x: Operands, precision: str | None) -> Tensor:
     return unfused.forward(seeded(x), by_products(precision))[0]
-
-
-@compat.read_while_tracing
-def _prepare_compiler() -> None:
-    custom_op.prepare_for_dtensor()
 
 
 class _Attention(torch.autograd.Function):

@@ -65,6 +65,7 @@ def _flops(*arguments: Any, out_val: Any) -> int:
     return int(x.problem()._replace(causal=False).flops(saved is not None))
 
 
+@compat.read_while_tracing
 def prepare_for_dtensor() -> None:
     """Tell DTensor how the operators shard, if the program has imported it."""
     if "torch.distributed.tensor" in sys.modules:

@@ -1,6 +1,6 @@
 """Attention in float64, and the magnitudes that its bound multiplies, as in docs/attention.md."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -21,11 +21,7 @@ VANISHED = -120
 """A score so far under its row's logarithm has no weight in float32."""
 
 
-def _multiply(a: Tensor, b: Tensor, alpha: float) -> Tensor:
-    return alpha * (a @ b)
-
-
-_per_query, _per_key = partial(unfused.per_query, _multiply), partial(unfused.per_key, _multiply)
+_per_query, _per_key = partial(unfused.per_query, unfused.plain), partial(unfused.per_key, unfused.plain)
 
 
 def judge_pass(x: Operands, grad: Tensor | None, bias_grad: bool, scores: int | None = None) -> list[Judge]:
@@ -62,19 +58,15 @@ def judge_pass(x: Operands, grad: Tensor | None, bias_grad: bool, scores: int | 
 def joined(judges: Sequence[Judge]) -> Judge:
     """For a tuple of results, of which these judge the first."""
 
-    def gather(take: Callable[[Judge], Tensor]) -> Tensor:
-        return torch.cat([take(each).expand_as(each.exact).flatten() for each in judges])
+    def gather(tensors: Iterable[Tensor]) -> Tensor:
+        return torch.cat([each.flatten() for each in tensors])
 
     def pick(results: Any) -> Tensor:
-        return torch.cat([each.pick(result).flatten() for each, result in zip(judges, results, strict=False)])
+        return gather(each.pick(result) for each, result in zip(judges, results, strict=False))
 
-    fields = (gather(partial(_field, name)) for name in ("exact", "size", "slack", "comparable"))
-    parts = tuple(torch.cat([each.parts[part].flatten() for each in judges]) for part in range(3))
-    return Judge(next(fields), next(fields), next(fields), next(fields), pick, parts)
-
-
-def _field(name: str, judge: Judge) -> Tensor:
-    return getattr(judge, name)
+    fields = ((each.exact, each.size, each.slack, each.comparable, *each.parts) for each in judges)
+    exact, size, slack, comparable, *parts = map(gather, zip(*fields, strict=True))
+    return Judge(exact, size, slack, comparable, pick, tuple(parts))
 
 
 def _reach(block: unfused.Block, x: Operands) -> Tensor:
@@ -114,7 +106,7 @@ def _output_sums(block: unfused.Block, x: Operands, reach: Tensor) -> Tensor:
 
 
 def _of_output(x: Operands, heads: Tensor) -> list[Judge]:
-    parts = [_output_sums(block, x, _reach(block, x)) for block in unfused.blocks(x, _multiply, heads)]
+    parts = [_output_sums(block, x, _reach(block, x)) for block in unfused.blocks(x, unfused.plain, heads)]
     sums = torch.cat(parts, -2)
     return [_judge(sums, _floor(sums[0], x.value), x.key.shape[-2])]
 
@@ -122,7 +114,7 @@ def _of_output(x: Operands, heads: Tensor) -> list[Judge]:
 def _of_gradients(x: Operands, heads: Tensor, grad: Tensor, bias_grad: bool) -> list[Judge]:
     of_queries, of_scores, scale = [], [], abs(x.factor)
     of_keys, of_values = (each.new_zeros(4, *each.shape) for each in (x.key, x.value))
-    for block in unfused.blocks(x, _multiply, heads):
+    for block in unfused.blocks(x, unfused.plain, heads):
         own, queries, reach = grad[..., block.rows, :], x.query[..., block.rows, :], _reach(block, x)
         weights, kept = block.weights, block.dropped(block.weights)
         # The mean slope is found from the output, and so has its error.
@@ -136,7 +128,7 @@ def _of_gradients(x: Operands, heads: Tensor, grad: Tensor, bias_grad: bool) -> 
             weights.clamp(max=FLUSHED) * size + weights * mean_flushed + (weights * size).clamp(max=FLUSHED)
         )
         slopes, sizes = (
-            unfused.score_slopes(block, x, own, _multiply),
+            unfused.score_slopes(block, x, own, unfused.plain),
             torch.stack([moved, 3 * weights * size, flushed]),
         )
 

@@ -38,8 +38,7 @@ class Decision(NamedTuple):
         if not self.standard:
             return seeded(given.operands(self.batch))
         query, key, value, mask, dropout, causal, scale, _ = given
-        x = Operands(query, key, value, mask, None, dropout, causal, scale)
-        return seeded(x) if dropout else x
+        return seeded(Operands(query, key, value, mask, None, dropout, causal, scale))
 
     def run(self, given: Arguments) -> Tensor | None:
         """The differentiable result. None if the route ends at PyTorch after all."""

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from dotwise.numerics.schemes import Scheme
 from dotwise.ops.attention import unfused
-from dotwise.ops.attention.arguments import is_ordinary
 from dotwise.ops.attention.operands import Operands, Saved, result_layouts
 from dotwise.ops.attention.problem import VECTOR_BYTES, Layout, Problem, vector_of
 from dotwise.ops.attention.route import Route
 from dotwise.ops.gemm import reference
+from dotwise.ops.gemm.arguments import is_normal
 from dotwise.ops.gemm.autograd import product
 from dotwise.runtime import compat
 from dotwise.runtime.bypass import past_the_drop_in
@@ -21,7 +21,7 @@ from dotwise.runtime.bypass import past_the_drop_in
 
 def run(route: Route, x: Operands, saved: Saved | None, tokens_first: bool) -> tuple[Tensor, ...]:
     """By a route that is not PyTorch's, with no fallback. The results have their `result_layouts`."""
-    if route.plan is None or not is_ordinary(x.scale):
+    if route.plan is None or (x.scale and not is_normal(x.scale)):
         with torch.no_grad(), compat.without_autocast():
             return past_the_drop_in(_run_reference, route, x, saved, tokens_first)
 

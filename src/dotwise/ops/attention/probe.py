@@ -38,9 +38,10 @@ def make_probe(job: Job) -> Probe:
     x = Operands(query, key, value, mask, seed, 0.25 * bool(problem.dropout), problem.causal)
 
     inputs = [query, key, value, query if mask is None else mask, seed]
+    wide = x._replace(query=query.double(), key=key.double(), value=value.double())
+    out, logarithms = unfused.forward(wide, unfused.plain)
     if job.backward:
-        wide = x._replace(query=query.double(), key=key.double(), value=value.double())
-        inputs += *(each.float() for each in unfused.forward(wide, lambda a, b, alpha: alpha * a @ b)), grad
+        inputs += out.float(), logarithms.float(), grad
     small = x.problem(problem.bias_grad)
     layout = describe(small, inputs, False)._replace(mask_reading=job.layout.mask_reading)
     launches = Job(small, layout, job.plan, job.lengths).launches()
@@ -51,7 +52,7 @@ def make_probe(job: Job) -> Probe:
             *(_viewed(each, (1, 4, queries, keys)) for each in judges[3:]),
         ]
     else:
-        judges = [_viewed(judges[0], grad.shape), _of_logarithms(x)]
+        judges = [_viewed(judges[0], grad.shape), _of_logarithms(logarithms[0])]
     bound = attention_bound(
         job.plan.scheme, max(problem.key_size, problem.value_size), max(2 * queries, keys)
     )
@@ -66,8 +67,7 @@ def _tokens_first(judge: Judge) -> Judge:
     return replace(judge, pick=lambda x: judge.pick(x.flatten(0, 1).flatten(2, 3).transpose(1, 2)))
 
 
-def _of_logarithms(x: Operands) -> Judge:
+def _of_logarithms(exact: Tensor) -> Judge:
     """They only keep the backward pass's exponentials in range, so a total may be off by a factor of two."""
-    exact = unfused.forward(x, lambda a, b, alpha: (alpha * a.double() @ b.double()).float())[1][0].double()
     zeros = torch.zeros_like(exact)
     return Judge(exact, zeros, zeros + 0.69, exact < inf, lambda x: x, (zeros,) * 3)

@@ -16,6 +16,7 @@ from dotwise.ops.attention.plan import LARGEST_HEAD, Plan, make_plans
 from dotwise.ops.attention.problem import Problem
 from dotwise.runtime.fallback import cache_routes
 from dotwise.runtime.machine import Machine, find_machine
+from dotwise.runtime.settings import will_do
 
 Rival = Literal["fused", "unfused"]
 """The way that PyTorch would take."""
@@ -148,7 +149,7 @@ def _of_level(request: Request, level: Level, machine: Machine) -> Route:
     problem, gpu, plan = request.problem, machine.gpu, None
     # NVIDIA's fused kernel of float32 reads no flag.
     deaf = request.rival == "fused" and gpu is not None and gpu.target.name.startswith("sm_")
-    coarse = not (deaf or request.precision is None or request.setting in level.settings)
+    coarse = not (deaf or will_do(request.precision, request.setting))
     seen = min(problem.keys, problem.queries) if problem.causal else problem.keys
     may_leave = request.rival is not None and not coarse
     if gpu is None:

@@ -36,6 +36,11 @@ class Block(NamedTuple):
         return x if self.gains is None else x * self.gains
 
 
+def plain(a: Tensor, b: Tensor, alpha: float) -> Tensor:
+    """PyTorch's own product, for float64."""
+    return alpha * (a @ b)
+
+
 def per_query(multiply: Multiply, a: Tensor, b: Tensor, alpha: float = 1.0) -> Tensor:
     """a @ b, where several heads of a share each of b."""
     return multiply(_folded(a, b.shape[-3]), b, alpha).reshape(*a.shape[:-1], b.shape[-1])

@@ -9,6 +9,13 @@ from dotwise.runtime.shapes import broadcast_batch
 
 OUT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
+_FLOAT32 = torch.finfo(torch.float32)
+
+
+def is_normal(factor: float) -> bool:
+    """Whether float32 holds it as a normal number, as a kernel needs its factors."""
+    return _FLOAT32.tiny <= abs(factor) <= _FLOAT32.max
+
 
 def check_tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor):

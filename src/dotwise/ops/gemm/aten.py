@@ -15,6 +15,7 @@ from torch.nn import functional
 
 from dotwise.ops.base import Counted, Taken
 from dotwise.ops.gemm import custom_op, pipeline
+from dotwise.ops.gemm.arguments import is_normal
 from dotwise.ops.gemm.call import Product
 from dotwise.ops.gemm.complex import add
 from dotwise.ops.gemm.lookup import ROUTED, find_hooked_route, traits
@@ -28,7 +29,6 @@ RANKS = {"mm": 2, "addmm": 2, "bmm": 3, "baddbmm": 3, "addbmm": 3}
 LEAST_SIZES = MIN_FLOPS // 2 * MIN_K
 """A level routes no factors whose sizes multiply to less, since that is at least K / 2 times their FLOPs."""
 
-_FLOAT32 = torch.finfo(torch.float32)
 _has_names = getattr(Tensor, "has_names", lambda x: False)
 
 
@@ -133,7 +133,7 @@ class AtenProduct(Product):
 
 
 def _is_ordinary(factor: Any) -> bool:
-    return type(factor) in (int, float) and _FLOAT32.tiny <= abs(factor) <= _FLOAT32.max
+    return type(factor) in (int, float) and is_normal(factor)
 
 
 def _parse_plain(

@@ -19,7 +19,7 @@ from dotwise.runtime import regions
 from dotwise.runtime.cost import DROP_IN
 from dotwise.runtime.fallback import cache_routes
 from dotwise.runtime.machine import Machine, find_machine, imitation_for
-from dotwise.runtime.settings import must_be_highest, setting_in_force
+from dotwise.runtime.settings import must_be_highest, setting_in_force, will_do
 
 ROUTED = (torch.float32, torch.complex64)
 PLAIN = (Tensor, torch.nn.Parameter)
@@ -166,4 +166,4 @@ def _choose(request: Request, a: _Traits, b: _Traits) -> Route:
     machine = machine._replace(detour=detour, short_of_memory=request.short_of_memory)
     if isinstance(precision, Scheme):
         return route_scheme(problem, precision, machine)
-    return route_level(problem, precision, machine, setting, name is None or setting in precision.settings)
+    return route_level(problem, precision, machine, setting, will_do(name, setting))

@@ -122,26 +122,33 @@ class Predictor(compat.DispatchMode):
 
     def _whole(self, name: str, run: Callable[[], Any], arguments: tuple, options: dict[str, Any]) -> Any:
         """A composite operator, of which a GPU may make one kernel where this device makes many."""
-        found, self._fusing, nested = find_composite(name), True, self._fusing
+        found = find_composite(name)
         assert found is not None
-        try:
-            passes = None if nested else aside(self._passes, *found, arguments, options)
-            place, first = aside(self._places.find) or NOWHERE, compat.next_node_number()
-            if passes and self._checker:
-                aside(self._checker.expect, self._places, passes[0][0])
-            self._fusing = nested or bool(passes)
-            result = run()
-        finally:
-            self._fusing = nested
-        if passes:
-            aside(self._record, *passes[0], place)
-            self._fused.spread(result, range(first, compat.next_node_number()), True)
-        if passes and result.grad_fn is not None:
+        if self._fusing:
+            return run()
+        # Looking at the arguments makes views, which are not the program's.
+        if not (passes := self._as_one(partial(aside, self._passes, *found, arguments, options))):
+            return run()
+        place, first = aside(self._places.find) or NOWHERE, compat.next_node_number()
+        if self._checker:
+            aside(self._checker.expect, self._places, passes[0][0])
+        result = self._as_one(run)
+        aside(self._record, *passes[0], place)
+        self._fused.spread(result, range(first, compat.next_node_number()), True)
+        if result.grad_fn is not None:
             call, forecast = passes[1]
             # The hook lasts as long as the graph, and must not keep the call's tensors for that long.
             row = _Row(call.label, call.flops), forecast, place._replace(direction="backward")
             result.grad_fn.register_prehook(lambda _: aside(self._record, *row))
         return result
+
+    def _as_one(self, function: Callable[[], Any]) -> Any:
+        """Its operators are not counted."""
+        self._fusing = True
+        try:
+            return function()
+        finally:
+            self._fusing = False
 
     def _passes(
         self, operator: Operator, composite: Composite, arguments: tuple, options: dict[str, Any]
