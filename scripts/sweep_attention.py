@@ -7,11 +7,9 @@ microseconds.
 """
 
 import random
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
-from statistics import geometric_mean
 from typing import Any, NamedTuple
 
 import torch
@@ -20,8 +18,7 @@ from torch import Tensor
 import dotwise
 from dotwise.ops.attention.arguments import Arguments
 from dotwise.ops.attention.lookup import find_decision
-from dotwise.tools.bench import clock
-from dotwise.tools.bench.report import too_slow
+from scripts.sweeping import Sweep
 from tests.ops.attention.support import shares
 
 COUNT, MOST_SCORES, MOST_VALUES, JUDGED_SCORES = 200, 2**29, 2**26, 2**24
@@ -109,24 +106,15 @@ def is_routed(tensors: list[Tensor], training: bool, options: dict[str, Any]) ->
 
 
 def main() -> None:
-    clock.BURST, speedups, slower, worst = 0.004, [], 0, 0.0
+    sweep = Sweep()
     attends = torch.nn.functional.scaled_dot_product_attention, dotwise.scaled_dot_product_attention
     for case in cases():
         tensors, options = operands(case)
-        worst = max(worst, *shares("fp16x3", tensors, scores=JUDGED_SCORES, **options))
+        sweep.hold(*shares("fp16x3", tensors, scores=JUDGED_SCORES, **options))
         for training in (False, True):
-            ways: list[clock.Way] = [
-                (nullcontext, step(each, tensors, training, **options)) for each in attends
-            ]
-            theirs, ours = (1e6 * each for each in clock.alternate(ways, tensors[0].device, rounds=5))
-            speedups += [theirs / ours] * (routed := is_routed(tensors, training, options))
-            if too_slow(ours, theirs):
-                slower += 1
-                print(f"{case}, {training=}, {routed=}: {ours:.1f} us for {theirs:.1f}")
-    print(f"Of {2 * COUNT} timings, {slower} are too slow, and {len(speedups)} routed.")
-    print(f"Their speed-up: {min(speedups):.2f} at least, and {geometric_mean(speedups):.2f} in the mean.")
-    print(f"The worst element has {worst:.1%} of the error that its bound allows.")
-    sys.exit(bool(slower) or worst > 1)
+            ways = ((nullcontext, step(each, tensors, training, **options)) for each in attends)
+            sweep.time(f"{case}, {training=}", is_routed(tensors, training, options), *ways)
+    sweep.end()
 
 
 if __name__ == "__main__":

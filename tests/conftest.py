@@ -30,6 +30,7 @@ from tests.support import DEVICE, setting
 
 if not toolchain.triton_shortfall():
     import dotwise.ops.attention.launches
+    import dotwise.ops.conv.launches
     import dotwise.ops.gemm.launches  # noqa: F401
 
 if toolchain.interpreting():
@@ -98,7 +99,7 @@ def kernels():
 def levels(kernels, monkeypatch):
     """The same device, on which a level may take the kernels too: the interpreter then passes for an H100."""
     if kernels.type == "cpu":
-        for module in ("gemm.lookup", "attention.call", "attention.lookup"):
+        for module in ("gemm.lookup", "attention.call", "attention.lookup", "conv.lookup"):
             monkeypatch.setattr(f"dotwise.ops.{module}.imitation_for", lambda *_: toolchain.imitation)
     return kernels
 

@@ -184,7 +184,9 @@ class Contender:
     prepare: Callable[..., Callable[[], Any] | None]
     """From the operands, what to time. None if it cannot take them."""
     setting: str = "highest"
-    """PyTorch's matmul precision while it runs."""
+    """PyTorch's matmul precision while it runs. cuDNN may use TF32 at any but the highest."""
+    drop_in: str | None = None
+    """The precision at which the drop-in is on meanwhile, if it is."""
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,14 @@
-"""The names by which a user picks operators for the drop-in. Nothing here imports torch."""
+"""The names by which a user picks operators for the drop-in, and what a report looks for.
+
+Nothing here imports torch.
+"""
 
 from collections.abc import Iterable
 
 NAMES = ("matmul", "attention", "convolution", "linalg")
+
+UNASKED = "PyTorch allows it TF32 by default"
+"""Ends the reason of a route with TF32's error, which the program has not asked for."""
 
 
 def check_names(ops: Iterable[str] | None) -> tuple[str, ...] | None:

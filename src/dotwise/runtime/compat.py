@@ -150,6 +150,29 @@ def attention_is_fused(*arguments: Any) -> bool:
     return choice != torch._C._SDPBackend.MATH.value
 
 
+cudnn_is_enabled = torch._C._get_cudnn_enabled
+
+
+def convolution_backend(input: Tensor, weight: Tensor, *rest: Any) -> tuple[str, torch.memory_format]:
+    """For the arguments of `convolution`: the name of PyTorch's kernel, and the format of its results.
+
+    Raises what PyTorch's own checks do.
+    """
+    backend = torch._C._select_conv_backend(input, weight, *rest)
+    if input.ndim == 3:
+        input, weight = input.new_empty(1, 1, 1, 1), weight.unsqueeze(2)
+    return backend.name, torch._C._conv_determine_backend_memory_format(input, weight, backend)
+
+
+def convolve_without_tf32(*arguments: Any) -> Tensor:
+    """`torch.convolution`, with cuDNN's flag for TF32 off for this call alone."""
+    cudnn = torch.backends.cudnn
+    deterministic = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+    return torch.ops.aten._convolution.default(
+        *arguments, cudnn.benchmark, deterministic, cudnn.enabled, False
+    )
+
+
 def run_kernel(operator: Any, device: torch.device, *arguments: Any, **options: Any) -> Any:
     """That device's own, past any dispatch mode, which still sees the calls that the kernel makes."""
     key = getattr(torch.DispatchKey, torch._C._dispatch_key_for_device(device.type))

@@ -27,11 +27,15 @@ def torch_setting(device_type: str) -> str:
     return "bf16" if torch.get_float32_matmul_precision() == "medium" else "ieee"
 
 
-def convolutions_use_tf32() -> bool:
-    """Whether PyTorch lets cuDNN, as it does by default."""
+def convolution_setting(device_type: str, precision: str | None) -> str:
+    """As `setting_in_force`, for cuDNN's convolutions. It is "tf32" by default, and ROCm does not read it."""
+    if device_type != "cuda" or torch.version.hip:
+        return "ieee"
     if compat.fp32_precision:
-        return compat.fp32_precision("cuda", "conv") == "tf32"
-    return torch.backends.cudnn.allow_tf32
+        allowed = compat.fp32_precision("cuda", "conv") == "tf32"
+    else:
+        allowed = torch.backends.cudnn.allow_tf32
+    return "tf32" if allowed and not (precision is None and _nvidia_override() == "0") else "ieee"
 
 
 def must_be_highest(precision: str | None) -> bool:

@@ -1,36 +1,31 @@
-"""The record of convolutions."""
+"""The record of convolutions. PyTorch's two operators are all that eager mode and Inductor call."""
 
-from math import prod
 from typing import Any
 
 from torch import Tensor
 
-from dotwise.hardware import Rates
-from dotwise.ops.base import Counted, Operator
-from dotwise.runtime.settings import convolutions_use_tf32
-from dotwise.runtime.shapes import spelt
-
-_MATRIX_SHARE = 0.45
-"""Of a card's TF32 or float16 rate, what cuDNN reaches."""
+from dotwise.ops.base import Operator, Taken
+from dotwise.ops.conv.arguments import Arguments, is_small
+from dotwise.ops.conv.call import Convolution
+from dotwise.ops.conv.cases import BENCHMARK
+from dotwise.runtime.settings import convolution_setting
 
 
-def _forward(result: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> Counted:
-    transposed = rest[4]
-    flops = 2 * (x if transposed else result).numel() * prod(weight.shape[1:])
-    size = x.dtype.itemsize
-
-    def rate(rates: Rates) -> float:
-        if size == 2 or (size == 4 and convolutions_use_tf32()):
-            return _MATRIX_SHARE * (rates.fp16 if size == 2 else rates.tf32)
-        return rates.fp32
-
-    return Counted(f"{spelt(x.shape)} by {spelt(weight.shape)}", flops, "convolution", True, rate)
+def _forward(*arguments: Any) -> Convolution:
+    return Convolution(Arguments(*arguments))
 
 
-def _backward(_: Any, grad: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> Counted:
-    """The last argument says which gradients are wanted. The first two each cost a forward pass."""
-    forward = _forward(grad, x, weight, *rest)
-    return forward._replace(flops=forward.flops * sum(rest[-1][:2]))
+def _backward(grad: Tensor, input: Tensor, weight: Tensor, _: object, *rest: Any) -> Convolution:
+    return Convolution(Arguments._make((input, weight, None, *rest[:-1], grad, tuple(rest[-1]))))
 
 
-CONVOLUTION = Operator("convolution", counted={"convolution": _forward, "convolution_backward": _backward})
+def _is_small_backward(grad: Tensor, input: Tensor, weight: Tensor, *_: object) -> bool:
+    return is_small(input, weight)
+
+
+CONVOLUTION = Operator(
+    "convolution",
+    {"convolution": Taken(_forward, is_small), "convolution_backward": Taken(_backward, _is_small_backward)},
+    benchmark=BENCHMARK,
+    setting=convolution_setting,
+)

@@ -25,7 +25,7 @@ ALPHA, BETA = -0.5, 2.0
 def make_probe(job: Job) -> Probe:
     small = shrunk(job)
     problem, epilogue, generator = small.problem, small.epilogue, torch.Generator().manual_seed(0)
-    rows, columns = (_draw((*problem.batch, x.rows, problem.k), generator) for x in (problem.a, problem.b))
+    rows, columns = (draw((*problem.batch, x.rows, problem.k), generator) for x in (problem.a, problem.b))
     # For the guard: a row to redo whole, two elements to redo one by one, and a row with a single term.
     rows[..., 0], columns[..., 0], rows[..., 5, 0] = 0, 0, 2.0**50
     rows[..., -2:, 1], columns[..., -1, 1] = 0, 2.0**50
@@ -35,7 +35,7 @@ def make_probe(job: Job) -> Probe:
 
     bias_memory, bias, numbers = a_memory, None, (ALPHA, BETA) if epilogue.scaled else (1.0, 1.0)
     if epilogue.bias_strides is not None:
-        values = _draw((problem.matrices, *small.shape[-2:]), generator)
+        values = draw((problem.matrices, *small.shape[-2:]), generator)
         bias_memory, bias = _stored(values, epilogue.bias_strides)
         bias = bias.reshape(small.shape)
     judge = judge_product(a, b.mT, Addition(bias, *numbers))
@@ -84,7 +84,7 @@ def _packed(sizes: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]
     return tuple(packed)
 
 
-def _draw(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+def draw(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
     """In every other row, values and their second pieces are positive, so a lost product adds up."""
     values = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
     values[..., ::2, :] = (values[..., ::2, :].abs() * 16).ceil() / 16 * (1 + 2.0**-12)

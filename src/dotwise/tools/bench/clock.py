@@ -8,6 +8,8 @@ from statistics import median
 
 import torch
 
+from dotwise.override.scopes import enabled
+
 BURST = 0.08
 """Seconds of calls back to back. An untimed burst comes before each timed one: a GPU lowers its clock to
 hold its power, and each contender must run at the clock that it causes, not at the one before's."""
@@ -34,13 +36,24 @@ def alternate(ways: list[Way], device: torch.device, rounds: int) -> list[float]
 
 @contextmanager
 def torch_set_to(level: str) -> Iterator[None]:
-    """The benchmark is a program, not the library: it sets PyTorch's flag to time PyTorch under it."""
+    """The benchmark is a program, not the library: it sets PyTorch's flags to time PyTorch under them.
+
+    cuDNN times its own kernels and takes the fastest, with TF32 at any level but the highest.
+    """
     before = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision(level)
     try:
-        yield
+        with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=level != "highest"):
+            yield
     finally:
         torch.set_float32_matmul_precision(before)
+
+
+@contextmanager
+def dotwise_set_to(level: str, precision: str | None) -> Iterator[None]:
+    """PyTorch at that level, and the drop-in at that precision."""
+    with torch_set_to(level), enabled(precision):
+        yield
 
 
 def _seconds(run: Callable[[], object], count: int, device: torch.device) -> float:

@@ -9,7 +9,7 @@ import torch
 
 from dotwise.numerics.bounds import U
 from dotwise.ops.base import Call, Case, Contender
-from dotwise.tools.bench.clock import Way, alternate, torch_set_to
+from dotwise.tools.bench.clock import Way, alternate, dotwise_set_to, torch_set_to
 
 ROUNDS = 3
 
@@ -58,12 +58,14 @@ def measure(
     ways: dict[str, Way] = {}
     errors = []
     for contender in contenders:
-        with torch_set_to(contender.setting):
+        level, precision = contender.setting, contender.drop_in
+        context = partial(dotwise_set_to, level, precision) if precision else partial(torch_set_to, level)
+        with context():
             if (run := contender.prepare(*operands)) is not None:
                 if (found := judge.errors(run(), U)) is None:
                     raise OverflowError("every element of its result overflows float32, or meets Inf or NaN")
                 errors.append(found if isfinite(found.normwise) else (None, None))
-                ways[contender.name] = (partial(torch_set_to, contender.setting), run)
+                ways[contender.name] = (context, run)
         done()
     seconds = alternate(list(ways.values()), device, ROUNDS)
     figures = [

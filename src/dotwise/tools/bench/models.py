@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from dotwise.tools.bench import networks
+
 
 @dataclass(frozen=True)
 class Program:
@@ -98,11 +100,7 @@ def _vit(small: bool) -> Program:
     model = timm.create_model("vit_base_patch16_224", **({"depth": 1} if small else {}))
     count = 2 if small else 128
     inputs = torch.randn(count, 3, 224, 224), torch.randint(1000, (count,))
-
-    def loss(logits: Tensor, _: Tensor, labels: Tensor) -> Tensor:
-        return functional.cross_entropy(logits, labels)
-
-    return Program(model, inputs, lambda m, images, _: m(images), "train", loss, 1 if small else 4)
+    return Program(model, inputs, lambda m, images, _: m(images), "train", _classes, 1 if small else 4)
 
 
 class TriangleMultiplication(nn.Module):
@@ -166,10 +164,37 @@ def _cdist(small: bool) -> Program:
     return Program(nn.Identity(), (queries, points), lambda _, x, y: torch.cdist(x, y))
 
 
+def _classes(logits: Tensor, _: Tensor, labels: Tensor) -> Tensor:
+    return functional.cross_entropy(logits, labels)
+
+
+def _resnet(small: bool) -> Program:
+    import timm
+
+    count, side = (2, 32) if small else (128, 224)
+    inputs = torch.randn(count, 3, side, side), torch.randint(1000, (count,))
+    model = timm.create_model("resnet34", zero_init_last=False)
+    return Program(model, inputs, lambda m, images, _: m(images), "train", _classes, 1 if small else 4)
+
+
+def _decoder(small: bool) -> Program:
+    latents = torch.randn(1, 4, 2, 2) if small else torch.randn(4, 4, 64, 64)
+    return Program(networks.decoder(32 if small else 128), (latents,), lambda m, x: m(x), parts=len(latents))
+
+
+def _unet(small: bool) -> Program:
+    side, width = (16, 4) if small else (96, 32)
+    inputs = torch.randn(2, 1, side, side, side), torch.randint(4, (2, side, side, side))
+    return Program(networks.UNet(width, 4), inputs, lambda m, volumes, _: m(volumes), "train", _classes, 2)
+
+
 MODELS = {
     "gpt2": Model("GPT-2 medium, 8x1024 tokens, training", _gpt2_training, "transformers"),
     "vit": Model("ViT-B/16, batch 128, training", _vit, "timm"),
     "llama": Model("Llama-style, 4 layers, grouped heads, 2x4096 tokens, training", _llama, "transformers"),
+    "decoder": Model("a diffusion autoencoder's decoder, 4 images of 512x512, inference", _decoder),
+    "unet": Model("3D U-Net of 32 to 256 channels, 2 volumes of 96³, training", _unet),
+    "resnet": Model("ResNet-34, batch 128, training", _resnet, "timm"),
     "pairformer": Model(
         "Pairformer block, 384 tokens, 128 channels, inference", partial(_pairformer, "infer")
     ),

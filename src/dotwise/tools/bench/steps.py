@@ -1,7 +1,7 @@
 """Time, peak memory and error of a whole program's step, in plain float32, in TF32 and under the drop-in."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
@@ -12,8 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from dotwise.numerics.judge import normwise
-from dotwise.override.scopes import enabled
-from dotwise.tools.bench.clock import alternate, torch_set_to
+from dotwise.tools.bench.clock import alternate, dotwise_set_to, torch_set_to
 from dotwise.tools.bench.models import MODELS, Program
 
 ROUNDS = 5
@@ -68,14 +67,11 @@ def measure_model(name: str, device: torch.device) -> ModelResult:
 def _modes(device: torch.device) -> dict[str, Mode]:
     modes: dict[str, Mode] = {"PyTorch float32": partial(torch_set_to, "highest")}
     if device.type == "cpu":
-        return modes | {"dotwise fp16x3": partial(_dotwise, "fp16x3")}
-    return modes | {"PyTorch TF32": partial(torch_set_to, "high"), "dotwise": partial(_dotwise, None)}
-
-
-@contextmanager
-def _dotwise(precision: str | None) -> Iterator[None]:
-    with torch_set_to("highest"), enabled(precision):
-        yield
+        return modes | {"dotwise fp16x3": partial(dotwise_set_to, "highest", "fp16x3")}
+    return modes | {
+        "PyTorch TF32": partial(torch_set_to, "high"),
+        "dotwise": partial(dotwise_set_to, "highest", None),
+    }
 
 
 def _step(program: Program) -> Callable[[], object]:
@@ -103,12 +99,12 @@ def _peak(mode: Mode, step: Callable[[], object], device: torch.device) -> int |
 
 
 def _errors(program: Program, modes: list[Mode]) -> list[tuple[float | None, float | None]]:
-    """Without dropout. cuDNN's TF32 is off, or a convolution's error would hide that of the products."""
+    """Without dropout."""
     module, found = program.module.eval(), []
     wide = tuple(x.double() if x.is_floating_point() else x for x in program.inputs)
     exact = _evaluate(program, deepcopy(module).double(), wide, program.parts)
     for mode in modes:
-        with mode(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        with mode():
             output, gradients = _evaluate(program, module, program.inputs, 1)
         found.append((_distance(output, exact[0]), _distance(gradients, exact[1])))
     return found

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from dotwise.ops.base import Call, Counted, Route, follow
+from dotwise.ops.names import UNASKED
 from dotwise.override import switch
 from dotwise.override.hooks import Original, on_our_own
 from dotwise.tools.run.aside import aside
@@ -91,7 +92,7 @@ class Measurer:
 
     def routed(self, call: Call, route: Route, theirs: Original) -> Any:
         if route.scheme is None:
-            return self.left(call, route.reason, theirs)
+            return self._hand_back(call, route, theirs)
         visit, check = self._visit(theirs), None
         number = self._ledger.calls(visit.kind(call.label, route.scheme.name, route.reason)) + 1
         if is_sampled(number) and not is_capturing():
@@ -102,12 +103,27 @@ class Measurer:
         if route.scheme is None:
             return self.left(call, route.reason, theirs)
         kind = visit.kind(call.label, route.scheme.name, route.reason)
-        if check and (sample := aside(check.sample, route, result)):
-            with self._ledger.changing(kind) as tally:
-                tally.add_sample(sample)
+        self._sample(check, kind, route, result)
         result = on_our_own(call.finish, result)
         aside(self._count, visit, kind, call.flops, result)
         return result
+
+    def _hand_back(self, call: Call, route: Route, theirs: Original) -> Any:
+        """What PyTorch does in TF32 unasked is checked too, to show its error."""
+        if not (self._check and route.reason.endswith(UNASKED)):
+            return self.left(call, route.reason, theirs)
+        visit = self._visit(theirs)
+        kind = visit.kind(call.label, PYTORCH, route.reason)
+        due = is_sampled(self._ledger.calls(kind) + 1) and not is_capturing()
+        check, result = aside(Check, call) if due else None, self._run(visit, theirs)
+        self._sample(check, kind, route, result)
+        aside(self._count, visit, kind, call.flops, result)
+        return result
+
+    def _sample(self, check: Check | None, kind: Kind, route: Route, result: Any) -> None:
+        if check and (sample := aside(check.sample, route, result)):
+            with self._ledger.changing(kind) as tally:
+                tally.add_sample(sample)
 
     def _visit(self, theirs: Original) -> _Visit:
         return _Visit(None if self._thread.inside or is_capturing() else self._clock, theirs, self._places)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from dotwise.ops.names import UNASKED
 from dotwise.tools.run.ledger import OUT_OF_REACH, PYTORCH, Kind, Tally, read_ledgers, total
 from dotwise.tools.run.request import Request
 
@@ -36,6 +37,8 @@ class Report:
         self.seconds = self.whole.seconds + self.whole.other_seconds
         self.plain_seconds = self.whole.plain_seconds + self.whole.other_seconds
         self.gpus = sorted({kind.gpu for kind in self.rows if kind.gpu})
+        self.unasked = self.grouped(lambda kind: kind.why.endswith(UNASKED)).get(True)
+        """The calls that had TF32's error, though the program had not asked for that."""
         self.failures = [kind for kind, tally in self.rows.items() if tally.share > 1]
 
     @property

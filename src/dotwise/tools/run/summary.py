@@ -100,7 +100,18 @@ def sentences(report: Report) -> list[str]:
         "Of the time, {:.0%} was routed, {:.0%} left to PyTorch, {:.0%} out of reach and {:.0%} other "
         "work.".format(*map(report.of_time, parts), other),
     ]
+    if report.unasked:
+        result.append(_unasked(report, report.unasked))
     return [*result, *([_verdict(report)] if report.request.check else []), _gain(report)]
+
+
+def _unasked(report: Report, tally: Tally) -> str:
+    error = f", with errors up to {tally.error:.1e}" if tally.checked else ""
+    ran = "would run" if report.request.target else "ran"
+    return (
+        f"Convolutions with {report.of_flops(tally):.0%} of the FLOPs {ran} at TF32's precision{error}. "
+        "That is PyTorch's default for them; --precision highest gives float32's."
+    )
 
 
 def _verdict(report: Report) -> str:
@@ -109,10 +120,8 @@ def _verdict(report: Report) -> str:
         places = dict.fromkeys(f"{kind.shape} in {plain(name(kind))}" for kind in report.failures)
         return f"FAILED: outside the error bound at {', '.join(places)}."
     if count := report.whole.checked:
-        return (
-            f"Checked against float64: {count} of the routed calls, all within the bound. "
-            "Errors are normwise."
-        )
+        calls = "calls" if report.unasked else "routed calls"
+        return f"Checked against float64: {count} of the {calls}, all within the bound. Errors are normwise."
     if ROUTED in report.grouped(reach) and not report.request.target:
         return "No routed call had a finite result to check."
     return "No call was routed here, so none was checked."

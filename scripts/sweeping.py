@@ -1,0 +1,47 @@
+"""What the sweeps of attention and of convolutions share: timing a pair of calls, and the verdict."""
+
+import sys
+from statistics import geometric_mean
+
+import torch
+
+from dotwise.tools.bench import clock
+from dotwise.tools.bench.report import too_slow
+
+BURST, ROUNDS, MORE_ROUNDS = 0.001, 3, 25
+
+
+class Sweep:
+    def __init__(self) -> None:
+        clock.BURST = BURST
+        self.timings, self.slower, self.noisy, self.worst, self.speedups = 0, 0, 0, 0.0, list[float]()
+
+    def hold(self, *shares: float) -> None:
+        """Errors, as shares of their bounds."""
+        self.worst = max(self.worst, *shares)
+
+    def time(self, label: str, routed: bool, theirs: clock.Way, ours: clock.Way) -> None:
+        """A call that seems too slow is timed for longer, and PyTorch's twice, which shows the host's noise."""
+        plain, own = _microseconds([theirs, ours], ROUNDS)
+        if too_slow(own, plain):
+            plain, own, again = _microseconds([theirs, ours, theirs], MORE_ROUNDS)
+            self.noisy += too_slow(again, plain)
+            if too_slow(own, plain):
+                self.slower += 1
+                print(f"{label}, {routed=}: {own:.1f} us for {plain:.1f}, or {again:.1f}")
+        self.timings += 1
+        self.speedups += [plain / own] * routed
+
+    def end(self) -> None:
+        speedups = self.speedups
+        print(f"Of {self.timings} timings, {self.slower} are too slow, and {len(speedups)} routed.")
+        print(f"In {self.noisy} of those that were repeated, PyTorch was too slow beside itself.")
+        print(
+            f"The speed-up of the routed: {min(speedups):.2f} at least, and {geometric_mean(speedups):.2f} in the mean."
+        )
+        print(f"The worst element has {self.worst:.1%} of the error that its bound allows.")
+        sys.exit(bool(self.slower) or self.worst > 1)
+
+
+def _microseconds(ways: list[clock.Way], rounds: int) -> list[float]:
+    return [1e6 * each for each in clock.alternate(ways, torch.device("cuda"), rounds)]

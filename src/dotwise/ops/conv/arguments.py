@@ -1,0 +1,151 @@
+"""The arguments of PyTorch's two operators, and the passes that they ask for."""
+
+from math import prod
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dotwise.ops.conv.problem import AXES, Pass, Problem, Window
+from dotwise.ops.gemm.problem import Strided
+from dotwise.runtime import compat
+
+MIN_FLOPS = 2**31
+"""Under this, PyTorch is done with a pass before our kernels would be launched."""
+
+Rival = Literal["cudnn", "blas", "plain"]
+"""What PyTorch would run: cuDNN or BLAS, which each have a flag for TF32, or a kernel that has none."""
+
+
+class Layer(NamedTuple):
+    """A call as numbers."""
+
+    problems: tuple[Problem, ...]
+    bias_stride: int | None
+    rival: Rival
+    small: bool
+
+
+class Arguments(NamedTuple):
+    """Those of `convolution`, and with a `grad` those of `convolution_backward`."""
+
+    input: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    stride: list[int]
+    padding: list[int]
+    dilation: list[int]
+    transposed: bool
+    output_padding: list[int]
+    groups: int
+    grad: Tensor | None = None
+    wanted: tuple[bool, ...] = ()
+    """Which of the gradients of the input, the weight and the bias."""
+
+    @property
+    def settings(self) -> tuple:
+        """From the stride to the groups, as both operators take them."""
+        return self[3:9]
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [x for x in (self.input, self.weight, self.bias, self.grad) if x is not None]
+
+    @property
+    def channels(self) -> int:
+        """Of the output."""
+        return self.weight.shape[1] * self.groups if self.transposed else self.weight.shape[0]
+
+    def by_torch(self, wanted: tuple[bool, ...] | None = None) -> Any:
+        if self.grad is None:
+            return torch.convolution(*self[:9])
+        given = self.grad, self.input, self.weight, [self.channels], *self.settings
+        return torch.ops.aten.convolution_backward.default(*given, wanted or self.wanted)
+
+    def operands(self, kind: Pass) -> tuple[Tensor, Tensor]:
+        """Those that `Problem.tensors` describes."""
+        if kind is not Pass.WEIGHT:
+            return self.input if self.grad is None else self.grad, self.weight
+        assert self.grad is not None
+        return (self.grad, self.input) if self.transposed else (self.input, self.grad)
+
+
+def is_small(input: Tensor, weight: Tensor, *_: object) -> bool:
+    """By a pass's FLOPs, were the output as large as the input."""
+    return input.ndim < 2 or 2 * input.numel() * weight.numel() < MIN_FLOPS * input.shape[1]
+
+
+def uncovered(given: Arguments) -> str | None:
+    """Why these tensors are PyTorch's, whatever their sizes."""
+    device = given.input.device
+    for x in given.tensors:
+        if x.dtype is not torch.float32:
+            return f"only float32 is routed, and this is {x.dtype}"
+        if x.device != device or x.layout is not torch.strided:
+            return "the tensors are not dense, or are on different devices"
+    return None
+
+
+def describe(given: Arguments, forecast: bool = False) -> Layer | str:
+    """Or why the call is PyTorch's. A `forecast` is for an NVIDIA card, wherever the tensors are."""
+    input, weight, bias, *_, grad, wanted = given
+    try:
+        backend, format = compat.convolution_backend(*given[:9])
+    except (RuntimeError, IndexError) as error:
+        return str(error)
+    rank = input.ndim - 2
+    if not (1 <= rank <= AXES and input.numel() and weight.numel()):
+        return "there is nothing to multiply, or no image of one to three dimensions"
+    stride, padding, dilation, extra = (tuple(each * (rank // len(each))) for each in (*given[3:6], given[7]))
+    shape = _output_shape(given, window := Window(stride, padding, dilation, given.groups), extra)
+    limits = map(max, stride, dilation) if given.transposed else [1] * rank
+    if min(shape) < 1 or any(map(int.__ge__, extra, limits)) or (grad is not None and grad.shape != shape):
+        return "the shapes do not fit"
+
+    def made(sizes: tuple[int, ...]) -> Strided:
+        # PyTorch gives a call of one dimension a second, for a while.
+        spaced = (*sizes[:2], *[1] * (rank == 1), *sizes[2:])
+        strides = torch.empty(spaced, device="meta", memory_format=format).stride()
+        return Strided(tuple(sizes), strides[:2] + strides[-rank:])
+
+    def problem(kind: Pass, source: Strided, target: Strided, filters: Strided) -> Problem:
+        wide, narrow = (target, source) if given.transposed else (source, target)
+        return Problem(kind, window, wide, narrow, filters)
+
+    x, w = _strided(input, forecast), _strided(weight, forecast)
+    forward, backward = (Pass.WIDE, Pass.NARROW) if given.transposed else (Pass.NARROW, Pass.WIDE)
+    if grad is None:
+        problems = [problem(forward, x, made(shape), w)]
+    else:
+        y = _strided(grad, forecast)
+        problems = [problem(backward, made(x.shape), y, w)] * wanted[0]
+        problems += [problem(Pass.WEIGHT, x, y, made(w.shape))] * wanted[1]
+    if not problems:
+        return "there is nothing to multiply"
+    rival: Rival = "cudnn" if forecast or "Cudnn" in backend else "blas" if "Slow" in backend else "plain"
+    return Layer(tuple(problems), None if bias is None else bias.stride(0), rival, is_small(input, weight))
+
+
+def count_flops(given: Arguments) -> float:
+    """Of arguments that PyTorch has accepted."""
+    if given.transposed or given.grad is not None:
+        narrow = (given.input if given.transposed or given.grad is None else given.grad).shape
+    else:
+        rank = given.input.ndim - 2
+        window = Window._make([*(each * (rank // len(each)) for each in given[3:6]), given.groups])
+        narrow = _output_shape(given, window, (0,) * rank)  # type: ignore[assignment]
+    return 2.0 * prod(narrow) * prod(given.weight.shape[1:]) * sum(given.wanted[:2] or [1])
+
+
+def _output_shape(given: Arguments, window: Window, extra: tuple[int, ...]) -> tuple[int, ...]:
+    sizes = []
+    for size, taps, stride, padding, dilation, more in zip(
+        given.input.shape[2:], given.weight.shape[2:], *window[:3], extra, strict=True
+    ):
+        reach = dilation * (taps - 1) + 1 - 2 * padding
+        sizes.append((size - 1) * stride + reach + more if given.transposed else (size - reach) // stride + 1)
+    return given.input.shape[0], given.channels, *sizes
+
+
+def _strided(x: Tensor, forecast: bool) -> Strided:
+    return Strided(tuple(x.shape), x.stride(), forecast or x.data_ptr() % 16 == 0)

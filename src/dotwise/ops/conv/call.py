@@ -1,0 +1,101 @@
+"""A convolution, or its backward pass, as the rest of dotwise sees any call."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from dotwise.hardware import Gpu
+from dotwise.numerics.bounds import relative_bound
+from dotwise.numerics.judge import Judge
+from dotwise.numerics.schemes import IEEE, SCHEMES
+from dotwise.ops.base import Call, Forecast
+from dotwise.ops.conv import cost, custom_op, pipeline
+from dotwise.ops.conv.arguments import Arguments, count_flops, describe, uncovered
+from dotwise.ops.conv.judge import Sample, joined, judge_pass
+from dotwise.ops.conv.lookup import route_of, route_on
+from dotwise.ops.conv.problem import Pass
+from dotwise.ops.conv.route import Route, Step, host_time, padded_k
+from dotwise.runtime.cost import HANDING_BACK
+from dotwise.runtime.shapes import spelt
+
+QUICK, THOROUGH = Sample(2, 8), Sample(4, 32)
+
+
+@dataclass(slots=True)
+class Convolution(Call[Route]):
+    given: Arguments
+
+    sizes = "the same of |input| and |weight|"
+
+    def __str__(self) -> str:
+        backward = "the gradients of " * (self.given.grad is not None)
+        return f"{backward}a convolution of {self.label}, on {self.given.input.device}"
+
+    @property
+    def label(self) -> str:
+        return f"{spelt(self.given.input.shape)} by {spelt(self.given.weight.shape)}"
+
+    @property
+    def flops(self) -> float:
+        return count_flops(self.given)
+
+    def obstacle(self) -> str | None:
+        return uncovered(self.given)
+
+    def route(self, precision: str | None) -> Route:
+        return route_of(self.given, precision)
+
+    def run(self, route: Route) -> Any:
+        return pipeline.run(route, self.given)
+
+    def trace(self, precision: str | None) -> Any:
+        return custom_op.record(self.given, precision)
+
+    def theirs(self) -> Any:
+        return self.given.by_torch()
+
+    def judge(self, quick: bool) -> Judge:
+        given, layer, sample = self.given, describe(self.given), QUICK if quick else THOROUGH
+        assert not isinstance(layer, str), layer
+        judges = [judge_pass(x, *given.operands(x.kind), given.bias, sample) for x in layer.problems]
+        return joined(judges, [None if given.grad is None else x.kind is Pass.WEIGHT for x in layer.problems])
+
+    def bound(self, route: Route) -> tuple[float, ...] | None:
+        """In the parts that `joined` gives."""
+        return tuple(each for step in route.steps for each in _bound(step, route)) or None
+
+    def forecast(self, precision: str | None, gpu: Gpu, reason: str | None = None) -> Forecast:
+        route = None if uncovered(self.given) else route_on(self.given, precision, gpu)
+        if route is None or not route.steps:
+            size = self.given.input.dtype.itemsize
+            seconds = cost.usual_time(
+                self.flops, size * sum(x.numel() for x in self.given.tensors), size, gpu
+            )
+            return Forecast(None, reason or (route.reason if route else ""), HANDING_BACK, seconds, seconds)
+        theirs = [cost.likely_time(x.problem, route.request.uses_tf32, gpu) for x in route.steps]
+        if reason:
+            return Forecast(None, reason, HANDING_BACK, sum(theirs), sum(theirs))
+        ours, host = 0.0, HANDING_BACK
+        for step, plain in zip(route.steps, theirs, strict=True):
+            if step.plan:
+                ours, host = ours + step.seconds, host + host_time(step)
+            elif step.way == "torch":
+                ours += plain
+            else:
+                ours += cost.likely_time(step.problem, False, gpu) * (
+                    cost.FLOAT64 if step.way == "float64" else 1
+                )
+        return Forecast(route.scheme, route.reason, host, ours, sum(theirs))
+
+    def floor(self, route: Route) -> float | None:
+        gpu, scheme = route.machine.gpu, route.scheme
+        if gpu is None or gpu.target.rates is None or scheme is None:
+            return None
+        return sum(cost.floor(step.problem, scheme.products, gpu) for step in route.steps)
+
+
+def _bound(step: Step, route: Route) -> tuple[float, float]:
+    if step.scheme is not None and step.way != "float32":
+        k = padded_k(step.problem, step.plan) if step.way == "kernels" else step.problem.k
+        return relative_bound(step.scheme, k), 0
+    tf32 = step.way == "torch" and route.request.uses_tf32
+    return 0, relative_bound(SCHEMES["tf32"] if tf32 else IEEE, step.problem.k)

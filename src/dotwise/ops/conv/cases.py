@@ -1,0 +1,67 @@
+"""What the benchmark runs of convolutions, and the ways to run them that exist on a device."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dotwise.hardware import toolchain
+from dotwise.ops.base import Benchmark, Case, Contender
+from dotwise.ops.conv.arguments import Arguments
+from dotwise.ops.conv.call import Convolution
+
+LAYERS = [
+    (64, 64, 56),
+    (64, 128, 28),
+    (128, 256, 14),
+    (128, 512, 7),
+    (8, 128, 256),
+    (16, 256, 64),
+    (16, 512, 32),
+    (16, 1280, 16),
+]
+"""Batch, channels and side. Each has as many 3x3 filters as channels, and keeps its size."""
+CPU_LAYERS = [(2, 32, 8)]
+PASSES = {"forward": (), "input gradient": (True, False, False), "weight gradient": (False, True, False)}
+
+
+def _load(layer: tuple[int, int, int], wanted: tuple[bool, ...], device: torch.device) -> tuple[Any, ...]:
+    batch, channels, side = layer
+    torch.manual_seed(0)
+    input, grad = (torch.randn(batch, channels, side, side, device=device) for _ in range(2))
+    return (
+        input.relu_(),
+        torch.randn(channels, channels, 3, 3, device=device),
+        grad if wanted else None,
+        wanted,
+    )
+
+
+def _suite() -> list[Case]:
+    return [
+        Case("{0}x{1}x{2}x{2} ".format(*layer) + name, partial(_load, layer, wanted))
+        for name, wanted in PASSES.items()
+        for layer in (LAYERS if torch.cuda.is_available() else CPU_LAYERS)
+    ]
+
+
+def _call(input: Tensor, weight: Tensor, grad: Tensor | None, wanted: tuple[bool, ...]) -> Convolution:
+    return Convolution(Arguments(input, weight, None, [1, 1], [1, 1], [1, 1], False, [0, 0], 1, grad, wanted))
+
+
+def _prepare(*operands: Any) -> Callable[[], Any]:
+    return _call(*operands).theirs
+
+
+def contenders(device: torch.device, level: str = "highest", peers: bool = True) -> list[Contender]:
+    """All make the same call of PyTorch's."""
+    ours = Contender("dotwise", _prepare, level, drop_in=level)
+    if device.type == "cuda":
+        return [Contender("cuDNN float32", _prepare), Contender("cuDNN TF32", _prepare, "high"), ours]
+    pieces = [] if toolchain.interpreting() else [Contender("dotwise fp16x3", _prepare, drop_in="fp16x3")]
+    return [Contender("PyTorch float32", _prepare), ours, *pieces]
+
+
+BENCHMARK = Benchmark(_call, {"convolution": _suite}, contenders)

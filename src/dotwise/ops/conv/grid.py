@@ -1,0 +1,115 @@
+"""Where the split puts each pixel, so that every tap of a filter is one matrix moved by a number of rows.
+
+A row of pieces holds some channels of one pixel. The pixels of all images follow each other, with zeros for
+the padding between. One line's left padding is also the right padding of the line before. A stride of s deals
+the pixels of an axis out to s **phases**, each with such a grid of **cells**.
+"""
+
+from math import gcd, prod
+from typing import NamedTuple
+
+from dotwise.ops.conv.problem import Axis, Images, Pass, Problem
+from dotwise.runtime.shapes import contiguous_strides
+
+CELL_UNIT = 64
+"""A weight's gradient sums over whole blocks of cells, of at most so many."""
+
+
+class Line(NamedTuple):
+    """Along one axis, place p lies in cell p // phases, and holds pixel p * step - lead."""
+
+    cells: int
+    phases: int = 1
+    step: int = 1
+    lead: int = 0
+
+
+class Grid(NamedTuple):
+    """That of one operand."""
+
+    lines: tuple[Line, ...]
+    cells: int
+    """In each phase, over all images, with the zeros that the last taps reach."""
+
+    @property
+    def phases(self) -> int:
+        return prod(each.phases for each in self.lines)
+
+    @property
+    def places(self) -> int:
+        """How many the split goes through, in the pixels' order, to fill every cell."""
+        rest, last, span = self.cells - 1, 0, 1
+        for line in reversed(self.lines):
+            rest, cell = divmod(rest, line.cells)
+            last += ((cell + 1) * line.phases - 1) * span
+            span *= line.cells * line.phases
+        return last + rest * span + 1
+
+
+class Reach(NamedTuple):
+    """How the taps of one axis move over the first operand."""
+
+    line: Line
+    used: int
+    """The leading cells, at which a window starts."""
+    farthest: int
+    """The last tap's distance from there, in cells."""
+    period: int
+    """Toward the wide side, taps that lie so far apart go to the same pixels."""
+
+
+class Grids(NamedTuple):
+    first: Grid
+    second: Grid
+    reaches: tuple[Reach, ...]
+    windows: int
+    """Cells up to the last at which a window starts."""
+    spreads: tuple[int, ...]
+    """For each axis, how many pixels of the result a cell makes. Each has taps of its own."""
+    taps: int
+    """The most that one of those has."""
+
+
+def find_grids(problem: Problem) -> Grids:
+    (first, second, _), widening = problem.images, problem.kind is Pass.WIDE
+    reaches = tuple(map(_widening if widening else _narrowing, problem.axes))
+    lines = tuple(each.line for each in reaches)
+    image, *strides = contiguous_strides((first.number, *(each.cells for each in lines)))
+    windows = (first.number - 1) * image + 1
+    windows += sum((each.used - 1) * stride for each, stride in zip(reaches, strides, strict=True))
+    if problem.kind is Pass.WEIGHT:
+        windows = -(-windows // CELL_UNIT) * CELL_UNIT
+        other = Grid(tuple(Line(each.cells) for each in lines), windows)
+    else:
+        other = _of_filters(second)
+    beyond = sum(each.farthest * stride for each, stride in zip(reaches, strides, strict=True))
+    spreads = tuple(axis.stride if widening else 1 for axis in problem.axes)
+    taps = prod(-(-axis.taps // each.period) for axis, each in zip(problem.axes, reaches, strict=True))
+    return Grids(Grid(lines, windows + beyond), other, reaches, windows, spreads, taps)
+
+
+def _of_filters(filters: Images) -> Grid:
+    """Each tap is a phase, and each filter a cell."""
+    return Grid(tuple(Line(1, taps) for taps in filters.sizes), filters.number)
+
+
+def _narrowing(axis: Axis) -> Reach:
+    # Pixels that no tap meets are left out.
+    step = gcd(axis.stride, axis.dilation) if axis.taps > 1 else axis.stride
+    line = Line(0, axis.stride // step, step, axis.padding)
+    return _reach(line, axis.wide, axis.narrow, (axis.taps - 1) * axis.dilation // step, 1)
+
+
+def _widening(axis: Axis) -> Reach:
+    """Wide pixel j * stride + r gets narrow pixel j - e // stride from a tap that leaves e % stride = r."""
+    first, last = ((tap * axis.dilation - axis.padding) // axis.stride for tap in (0, axis.taps - 1))
+    period = axis.stride // gcd(axis.stride, axis.dilation)
+    return _reach(Line(0, lead=last), axis.narrow, -(-axis.wide // axis.stride), last - first, period)
+
+
+def _reach(line: Line, pixels: int, used: int, span: int, period: int) -> Reach:
+    """With the fewest cells for which a tap that runs past the line's end meets zeros, where it should."""
+    needed = (used - 1) * line.phases + span + 1
+    filled, blank = -(-(pixels + line.lead) // line.step), max(-(-line.lead // line.step), 0)
+    places = min(needed, max(filled, needed - blank))
+    return Reach(line._replace(cells=max(used, -(-places // line.phases))), used, span // line.phases, period)

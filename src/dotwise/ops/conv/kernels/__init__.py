@@ -1,0 +1,1 @@
+"""The kernels of convolutions, and the steps that they share."""

@@ -1,0 +1,270 @@
+"""The products of a convolution's pieces on Hopper, in Gluon: one warp fetches while the others multiply.
+
+A program stays on its processor and takes tile after tile. The arithmetic is that of `portable`.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from dotwise.ops.conv.kernels.addressing import (
+    Memory,
+    Slicing,
+    Tiling,
+    find_image_tile,
+    find_weight_tile,
+    first_row,
+    load_tap,
+    unit_row,
+)
+from dotwise.ops.conv.kernels.storing import store_images, store_partials
+from dotwise.ops.gemm.kernels.presplit_specialised import FETCHER_REGISTERS
+from dotwise.split.addressing import Workspace, wait_for_earlier_launch
+from dotwise.split.hopper.rings import (
+    Ring,
+    fetch_pieces,
+    find_stage,
+    open_ring,
+    start_loading,
+    wait_until_free,
+    wait_until_full,
+)
+from dotwise.split.hopper.storing import PART, in_parts
+
+reinterpret = (
+    getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
+)
+
+
+@gluon.jit
+def start_product(
+    ring: Ring,
+    slot: gl.tensor,
+    SCHEME: gl.constexpr,
+    PRODUCT: gl.constexpr,
+    total: gl.tensor,
+    ONTO: gl.constexpr,
+    TURNED: gl.constexpr,
+) -> gl.tensor:
+    """One of the scheme's, whose main one is the last. Blocks that are `TURNED` have K down their rows."""
+    a, b = (
+        ring.blocks[0].index(slot + SCHEME.order[PRODUCT][0]),
+        ring.blocks[1].index(slot + SCHEME.order[PRODUCT][1]),
+    )
+    if TURNED:
+        total = hopper.warpgroup_mma(a.permute((1, 0)), b, total, use_acc=ONTO, is_async=True)
+    else:
+        total = hopper.warpgroup_mma(a, b.permute((1, 0)), total, use_acc=ONTO, is_async=True)
+    return total
+
+
+@gluon.jit
+def sum_blocks(
+    ring: Ring,
+    first: gl.tensor,
+    blocks: gl.tensor,
+    SCHEME: gl.constexpr,
+    TILE: gl.constexpr,
+    TURNED: gl.constexpr,
+) -> gl.tuple:
+    """The scaled sums of the ring's next blocks, in parts of at most PART columns."""
+    PENDING: gl.constexpr = max(len(SCHEME.corrections), 1)
+    SHAPE: gl.constexpr = [TILE.rows, TILE.columns]
+    LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, TILE.columns, 16])
+    total, block = gl.zeros(SHAPE, gl.float32, LAYOUT), gl.zeros(SHAPE, gl.float32, LAYOUT)
+    # What stays in the unit for all of K: the corrections, or the one product of a scheme that has none.
+    staying = hopper.warpgroup_mma_init(gl.zeros(SHAPE, gl.float32, LAYOUT))
+    for count in range(first, first + blocks):
+        slot = wait_until_full(ring, count) * SCHEME.pieces
+        if SCHEME.steps is None:
+            staying = start_product(ring, slot, SCHEME, -1, staying, True, TURNED)
+            staying = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(PENDING, deps=[staying]))
+        else:
+            main = start_product(ring, slot, SCHEME, -1, block, False, TURNED)
+            for each in gl.static_range(PENDING):
+                staying = start_product(ring, slot, SCHEME, each, staying, True, TURNED)
+            block = hopper.warpgroup_mma_wait(PENDING, deps=[main])
+        # Only this stage's products are still running, so the one before it is done with.
+        mbarrier.arrive(ring.free.index(find_stage(ring, count - 1)[0]), pred=count > first)
+        if SCHEME.steps is not None:
+            total += block
+    stayed = hopper.warpgroup_mma_wait(0, deps=[staying])
+    mbarrier.arrive(ring.free.index(find_stage(ring, first + blocks - 1)[0]), pred=blocks > 0)
+    total = stayed if SCHEME.steps is None else total + stayed * (1 / SCHEME.lift)
+    return in_parts(total) if TILE.columns > PART else (total,)
+
+
+@gluon.jit
+def indices(part: gl.tensor, row: gl.tensor, column: gl.tensor) -> gl.tuple:
+    rows = row + gl.arange(0, part.shape[0], gl.SliceLayout(1, part.type.layout))
+    columns = column + gl.arange(0, part.shape[1], gl.SliceLayout(0, part.type.layout))
+    return rows[:, None], columns[None, :]
+
+
+@gluon.jit
+def fetch_images(sources: gl.tuple, space: Workspace, given: gl.tuple, PIECES: gl.constexpr) -> None:
+    ring, table, regions, tiling, tiles = given
+    a, b = ring.blocks
+    count = 0
+    for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
+        group, phase, down, across = find_image_tile(tile, tiling)
+        first = phase * tiling.taps
+        for place in range(first, first + load_tap(table, first).total):
+            tap = load_tap(table, place)
+            a_row = tap.row + down * a.shape[1]
+            b_row = tap.number * regions[1].cells + across * b.shape[1]
+            for chunk in range(regions[0].chunks.value):
+                stage = wait_until_free(ring, count)
+                full = ring.full.index(stage)
+                mbarrier.expect(full, PIECES * (sources[0].block_type.nbytes + sources[1].block_type.nbytes))
+                fetch_pieces(
+                    sources[0], space, first_row(regions[0], group, chunk) + a_row, 0, a, stage, full, PIECES
+                )
+                fetch_pieces(
+                    sources[1], space, first_row(regions[1], group, chunk) + b_row, 0, b, stage, full, PIECES
+                )
+                count += 1
+
+
+@gluon.jit
+def multiply_images(
+    buffers: gl.tuple, out: Memory, given: gl.tuple, SCHEME: gl.constexpr, TILE: gl.constexpr
+) -> None:
+    ring, table, regions, tiling, tiles = given
+    count = 0
+    for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
+        group, phase, down, across = find_image_tile(tile, tiling)
+        blocks = load_tap(table, phase * tiling.taps).total * regions[0].chunks.value
+        parts = sum_blocks(ring, count, blocks, SCHEME, TILE, False)
+        count += blocks
+        for part in gl.static_range(len(parts)):
+            rows, columns = indices(parts[part], down * TILE.rows, across * TILE.columns + part * PART)
+            store_images(buffers, out, regions, tiling, (group, phase), rows, columns, parts[part])
+
+
+@gluon.jit
+def dotwise_conv_images_specialised(
+    result: gl.tensor,
+    bias: gl.tensor,
+    a_pieces: gl.tensor,
+    b_pieces: gl.tensor,
+    statistics: gl.tensor,
+    table: gl.tensor,
+    bias_stride: gl.tensor,
+    out: Memory,
+    regions: gl.tuple,
+    tiling: Tiling,
+    space: Workspace,
+    tiles: gl.tensor,
+    SCHEME: gl.constexpr,
+    TILE: gl.constexpr,
+) -> None:
+    PIECES: gl.constexpr = SCHEME.pieces
+    a = gl.allocate_shared_memory(gl.float16, [TILE.stages * PIECES, TILE.rows, TILE.width], a_pieces.layout)
+    b = gl.allocate_shared_memory(
+        gl.float16, [TILE.stages * PIECES, TILE.columns, TILE.width], b_pieces.layout
+    )
+    given = (open_ring((a, b), TILE.stages, 1, 1), table, regions, tiling, tiles)
+    wait_for_earlier_launch()
+    gl.warp_specialize(
+        [
+            (multiply_images, ((result, (bias, bias_stride), statistics), out, given, SCHEME, TILE)),
+            (fetch_images, ((a_pieces, b_pieces), space, given, PIECES)),
+        ],
+        [1],
+        [FETCHER_REGISTERS],
+    )
+
+
+@gluon.jit
+def fetch_weight(
+    source: gl.base_value,
+    space: Workspace,
+    chunks: gl.tuple,
+    given: gl.tuple,
+    PIECES: gl.constexpr,
+    TILE: gl.constexpr,
+) -> None:
+    """`chunks` is the ring's memory in blocks of one chunk each. Past the last, that one is repeated."""
+    ring, table, regions, slicing, tiles = given
+    count = 0
+    for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
+        _, group, down, across, start, end = find_weight_tile(tile, slicing)
+        units, filters = (), ()
+        for each in gl.static_range(gl.constexpr(TILE.rows // TILE.width)):
+            unit = gl.minimum(down * (TILE.rows // TILE.width) + each, slicing.units - 1)
+            units = units + (unit_row(table, regions[0], group, unit),)
+        for each in gl.static_range(gl.constexpr(TILE.columns // TILE.width)):
+            chunk = gl.minimum(across * (TILE.columns // TILE.width) + each, regions[1].chunks.value - 1)
+            filters = filters + (first_row(regions[1], group, chunk),)
+        rows = (units, filters)
+        for cell in range(start, end, gl.constexpr(TILE.depth)):
+            stage = wait_until_free(ring, count)
+            full = ring.full.index(stage)
+            mbarrier.expect(full, PIECES * (len(units) + len(filters)) * source.block_type.nbytes)
+            for side in gl.static_range(2):
+                for piece in gl.static_range(PIECES):
+                    for each in gl.static_range(len(rows[side])):
+                        slot = chunks[side].index((stage * PIECES + piece) * len(rows[side]) + each)
+                        start_loading(source, [space.rows * piece + rows[side][each] + cell, 0], full, slot)
+            count += 1
+
+
+@gluon.jit
+def multiply_weight(buffers: gl.tuple, given: gl.tuple, SCHEME: gl.constexpr, TILE: gl.constexpr) -> None:
+    ring, _, regions, slicing, tiles = given
+    count = 0
+    for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
+        section, group, down, across, start, end = find_weight_tile(tile, slicing)
+        blocks = (end - start) // TILE.depth
+        parts = sum_blocks(ring, count, blocks, SCHEME, TILE, True)
+        count += blocks
+        for part in gl.static_range(len(parts)):
+            rows, columns = indices(parts[part], down * TILE.rows, across * TILE.columns + part * PART)
+            store_partials(
+                buffers,
+                regions,
+                slicing,
+                (section, group),
+                rows,
+                columns,
+                parts[part],
+                gl.constexpr(TILE.width),
+            )
+
+
+@gluon.jit
+def dotwise_conv_weight_specialised(
+    partials: gl.tensor,
+    pieces: gl.tensor,
+    statistics: gl.tensor,
+    table: gl.tensor,
+    regions: gl.tuple,
+    slicing: Slicing,
+    space: Workspace,
+    tiles: gl.tensor,
+    SCHEME: gl.constexpr,
+    TILE: gl.constexpr,
+) -> None:
+    PIECES: gl.constexpr = SCHEME.pieces
+    SLOTS: gl.constexpr = TILE.stages * PIECES
+    a = gl.allocate_shared_memory(gl.float16, [SLOTS, TILE.depth, TILE.rows], pieces.layout)
+    b = gl.allocate_shared_memory(gl.float16, [SLOTS, TILE.depth, TILE.columns], pieces.layout)
+    # A block that is wider than its layout's swizzle lies in memory as such blocks one after another.
+    chunks = (
+        reinterpret(a, gl.float16, [SLOTS * TILE.rows // TILE.width, TILE.depth, TILE.width], pieces.layout),
+        reinterpret(
+            b, gl.float16, [SLOTS * TILE.columns // TILE.width, TILE.depth, TILE.width], pieces.layout
+        ),
+    )
+    given = (open_ring((a, b), TILE.stages, 1, 1), table, regions, slicing, tiles)
+    wait_for_earlier_launch()
+    gl.warp_specialize(
+        [
+            (multiply_weight, ((partials, statistics), given, SCHEME, TILE)),
+            (fetch_weight, (pieces, space, chunks, given, PIECES, TILE)),
+        ],
+        [1],
+        [FETCHER_REGISTERS],
+    )

@@ -1,0 +1,106 @@
+"""The products of a convolution's pieces, for any card and for the interpreter."""
+
+import triton
+import triton.language as tl
+
+from dotwise.ops.conv.kernels.addressing import (
+    Memory,
+    Slicing,
+    Tiling,
+    divide,
+    find_image_tile,
+    find_weight_tile,
+    first_row,
+    load_tap,
+    unit_row,
+)
+from dotwise.ops.conv.kernels.storing import store_images, store_partials
+from dotwise.split.addressing import Workspace
+from dotwise.split.pieces import add_corrections, fetch, multiply
+
+
+@triton.jit
+def add_block(x: tl.tuple, y: tl.tuple, sums: tl.tuple, one: tl.tensor, SCHEME: tl.constexpr) -> tl.tuple:
+    """The main sum and the corrections with x @ y.T added, as in `gemm.kernels.presplit`."""
+    if SCHEME.steps is None:
+        sums = (multiply(x[0], y[0], sums[0], SCHEME), sums[1])
+    else:
+        block = multiply(x[0], y[0], None, SCHEME)
+        corrections = add_corrections(x, y, sums[1], SCHEME)
+        sums = (tl.fma(block, one, sums[0]), corrections)
+    return sums
+
+
+@triton.jit
+def dotwise_conv_images(
+    result: tl.tensor,
+    bias: tl.tensor,
+    pieces: tl.tensor,
+    statistics: tl.tensor,
+    table: tl.tensor,
+    bias_stride: tl.tensor,
+    out: Memory,
+    regions: tl.tuple,
+    tiling: Tiling,
+    space: Workspace,
+    one: tl.tensor,
+    SCHEME: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    a, b = regions
+    ROWS: tl.constexpr = TILE.rows
+    COLUMNS: tl.constexpr = TILE.columns
+    WIDTH: tl.constexpr = TILE.width
+    group, phase, down, across = find_image_tile(tl.program_id(0), tiling)
+    sums = (tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32))
+    for unit in range(load_tap(table, phase * tiling.taps).total * a.chunks.value):
+        place, chunk = divide(tl.cast(unit, tl.int32), a.chunks)
+        tap = load_tap(table, phase * tiling.taps + place)
+        a_row = first_row(a, group, chunk) + tap.row + down * ROWS
+        b_row = first_row(b, group, chunk) + tap.number * b.cells + across * COLUMNS
+        x = fetch(pieces, space, a_row.to(tl.int64), 0, SCHEME, ROWS, WIDTH, False)
+        y = fetch(pieces, space, b_row.to(tl.int64), 0, SCHEME, COLUMNS, WIDTH, False)
+        sums = add_block(x, y, sums, one, SCHEME)
+    rows, columns = down * ROWS + tl.arange(0, ROWS), across * COLUMNS + tl.arange(0, COLUMNS)
+    buffers, total = (result, (bias, bias_stride), statistics), sums[0] + sums[1] * (1 / SCHEME.lift)
+    store_images(buffers, out, regions, tiling, (group, phase), rows[:, None], columns[None, :], total)
+
+
+@triton.jit
+def fetch_turned(
+    pieces: tl.tensor, space: Workspace, row: tl.tensor, SCHEME: tl.constexpr, TILE: tl.constexpr
+) -> tl.tuple:
+    """Channels by cells."""
+    DEPTH: tl.constexpr = TILE.depth
+    WIDTH: tl.constexpr = TILE.width
+    blocks, turned = fetch(pieces, space, row.to(tl.int64), 0, SCHEME, DEPTH, WIDTH, False), ()
+    for piece in tl.static_range(len(blocks)):
+        turned = turned + (blocks[piece].T,)
+    return turned
+
+
+@triton.jit
+def dotwise_conv_weight(
+    partials: tl.tensor,
+    pieces: tl.tensor,
+    statistics: tl.tensor,
+    table: tl.tensor,
+    regions: tl.tuple,
+    slicing: Slicing,
+    space: Workspace,
+    one: tl.tensor,
+    SCHEME: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """A tile is one unit by one chunk of filters."""
+    WIDTH: tl.constexpr = TILE.width
+    part, group, unit, chunk, start, end = find_weight_tile(tl.program_id(0), slicing)
+    a_row, b_row = unit_row(table, regions[0], group, unit), first_row(regions[1], group, chunk)
+    sums = (tl.zeros((WIDTH, WIDTH), tl.float32), tl.zeros((WIDTH, WIDTH), tl.float32))
+    for cell in range(start, end, tl.constexpr(TILE.depth)):
+        x = fetch_turned(pieces, space, a_row + cell, SCHEME, TILE)
+        y = fetch_turned(pieces, space, b_row + cell, SCHEME, TILE)
+        sums = add_block(x, y, sums, one, SCHEME)
+    rows, columns = unit * WIDTH + tl.arange(0, WIDTH), chunk * WIDTH + tl.arange(0, WIDTH)
+    buffers, total = (partials, statistics), sums[0] + sums[1] * (1 / SCHEME.lift)
+    store_partials(buffers, regions, slicing, (part, group), rows[:, None], columns[None, :], total, WIDTH)

@@ -1,0 +1,78 @@
+"""The first launch: clears the statistics, and writes the table of taps that the other kernels follow."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from dotwise.ops.conv.kernels.addressing import TAP_FIELDS, Lines, Tap
+
+CLEARED = tl.constexpr(4096)
+TAPS = tl.constexpr(128)
+
+
+class Filter(NamedTuple):
+    """Each of the first six has a value for each axis."""
+
+    taps: Any
+    strides: Any
+    """In memory."""
+    spreads: Any
+    periods: Any
+    paddings: Any
+    dilations: Any
+    widening: Any
+    cells: Any
+    """Of a phase of the first operand."""
+    most: Any
+    """Taps in a phase of the result."""
+
+
+@triton.jit
+def write_taps(table: tl.tensor, numbers: tl.tensor, filter: Filter, lines: Lines) -> None:
+    count = filter.taps[0] * filter.taps[1] * filter.taps[2]
+    zero = numbers * 0
+    phase, rank, total, dealt, cell, offset, shifts = zero, zero, zero + 1, zero, zero, zero.to(tl.int64), ()
+    inner = count
+    for axis in tl.static_range(3):
+        inner //= filter.taps[axis]
+        tap, spread, period = numbers // inner % filter.taps[axis], filter.spreads[axis], filter.periods[axis]
+        # Whole spreads are added and taken off again, so that the division rounds down.
+        lift = filter.paddings[axis]
+        moved = tap * filter.dilations[axis] - lift + lift * spread
+        shift = tl.where(filter.widening != 0, lift - moved // spread, moved - lift)
+        alike = (filter.taps[axis] - tap % period + period - 1) // period
+        phase, rank, total = phase * spread + moved % spread, rank * alike + tap // period, total * alike
+        place, phases = (shift + lines.leads[axis]) // lines.steps[axis], lines.phases[axis].value
+        dealt, cell = dealt * phases + place % phases, cell * lines.cells[axis] + place // phases
+        offset += tap.to(tl.int64) * filter.strides[axis]
+        shifts = shifts + (shift,)
+    entry = Tap(dealt * filter.cells + cell, numbers, offset, shifts[0], shifts[1], shifts[2], total)
+    for field in tl.static_range(TAP_FIELDS):
+        tl.store(
+            table + (phase * filter.most + rank) * TAP_FIELDS + field, entry[field], mask=numbers < count
+        )
+
+
+@triton.jit
+def dotwise_conv_prepare(
+    statistics: tl.tensor,
+    table: tl.tensor,
+    words: tl.tensor,
+    entries: tl.tensor,
+    filter: Filter,
+    lines: Lines,
+) -> None:
+    """The first program writes the table, and the others clear."""
+    if tl.program_id(0) > 0:
+        cleared = (tl.program_id(0) - 1) * CLEARED + tl.arange(0, CLEARED)
+        tl.store(statistics + cleared, 0, mask=cleared < words)
+    else:
+        # A phase may have no taps.
+        for first in range(0, entries * TAP_FIELDS, TAPS):
+            tl.store(
+                table + first + tl.arange(0, TAPS), 0, mask=first + tl.arange(0, TAPS) < entries * TAP_FIELDS
+            )
+        tl.debug_barrier()
+        for first in range(0, filter.taps[0] * filter.taps[1] * filter.taps[2], TAPS):
+            write_taps(table, first + tl.arange(0, TAPS), filter, lines)

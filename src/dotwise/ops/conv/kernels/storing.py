@@ -1,0 +1,74 @@
+"""How a tile of scaled sums is stored. Rows and columns come as indices that broadcast together."""
+
+import triton
+import triton.language as tl
+
+from dotwise.ops.conv.kernels.addressing import Memory, Region, Slicing, Tiling, divide, locate_outputs
+from dotwise.split.pieces import shift_for, unscale
+
+
+@triton.jit
+def load_shift(statistics: tl.tensor, region: Region, index: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return shift_for(tl.load(statistics + region.tops + index, mask, 0))
+
+
+@triton.jit
+def load_bias(bias: tl.tuple, out: Memory, group: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """`bias` is its address and its stride, which is negative if there is none."""
+    channels = (group * out.channels + columns).to(tl.int64)
+    return tl.load(bias[0] + channels * bias[1], columns < tl.where(bias[1] >= 0, out.channels, 0), 0.0)
+
+
+@triton.jit
+def store_images(
+    buffers: tl.tuple,
+    out: Memory,
+    regions: tl.tuple,
+    tiling: Tiling,
+    place: tl.tuple,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    sums: tl.tensor,
+) -> None:
+    result, bias, statistics = buffers
+    group, phase = place
+    image, _, offset, inside = locate_outputs(out, tiling, group, phase, rows)
+    present = columns < out.channels
+    a_shift = load_shift(statistics, regions[0], group * out.number + image, inside)
+    b_shift = load_shift(statistics, regions[1], group * out.channels + columns, present)
+    values = unscale(sums, a_shift, b_shift) + load_bias(bias, out, group, columns)
+    tl.store(result + offset + columns.to(tl.int64) * out.channel_stride, values, inside & present)
+
+
+@triton.jit
+def locate_partials(
+    slicing: Slicing, place: tl.tuple, rows: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tuple:
+    """They lie by slice, group, filter, unit and channel."""
+    part, group = place
+    filters = (part * slicing.groups.value + group).to(tl.int64) * slicing.filters + columns
+    return filters * (slicing.units * WIDTH) + rows, (rows < slicing.units * WIDTH) & (
+        columns < slicing.filters
+    )
+
+
+@triton.jit
+def store_partials(
+    buffers: tl.tuple,
+    regions: tl.tuple,
+    slicing: Slicing,
+    place: tl.tuple,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    sums: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:
+    partials, statistics = buffers
+    a, b = regions
+    channels = (place[1] * a.chunks.value + divide(rows // WIDTH, a.chunks)[1]) * WIDTH + rows % WIDTH
+    a_shift = load_shift(statistics, a, channels, rows < slicing.units * WIDTH)
+    b_shift = load_shift(
+        statistics, b, place[1] * b.chunks.value * WIDTH + columns, columns < slicing.filters
+    )
+    offsets, inside = locate_partials(slicing, place, rows, columns, WIDTH)
+    tl.store(partials + offsets, unscale(sums, a_shift, b_shift), inside)

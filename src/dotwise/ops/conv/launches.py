@@ -1,0 +1,378 @@
+"""Turn a convolution's plan into launches: what each kernel is told, and which buffers lie between them."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate
+from math import ceil, gcd, prod
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from dotwise.numerics.schemes import Scheme
+from dotwise.ops.conv.grid import Grid, Grids, find_grids
+from dotwise.ops.conv.kernels import guard, prepare
+from dotwise.ops.conv.kernels.addressing import FLAGS, Divisor, Lines, Memory, Region, Slicing, Tap, Tiling
+from dotwise.ops.conv.kernels.portable import dotwise_conv_images, dotwise_conv_weight
+from dotwise.ops.conv.kernels.reduce import Order, dotwise_conv_reduce
+from dotwise.ops.conv.kernels.split import dotwise_conv_split
+from dotwise.ops.conv.plan import Plan, Work, find_work
+from dotwise.ops.conv.problem import Images, Pass, Problem
+from dotwise.runtime.driver import LEAST_DESCRIBED
+from dotwise.runtime.fallback import building
+from dotwise.runtime.launch import Argument, Constant, Descriptor, Launch, pointer_to
+from dotwise.runtime.pipeline import Launches
+from dotwise.split.addressing import Workspace
+from dotwise.split.layout import PIECES, STATISTICS
+from dotwise.split.operand import VECTOR
+
+SPLIT_BLOCK, SPLIT_WARPS = 4096, 4
+"""The values that a program of the split reads, and its warps."""
+GUARD_TILES, GUARD_RESIDENT = 512, 2
+"""With fewer tiles of windows than that, the guard cuts their filters up too."""
+FEW_SLICES, REDUCE_RESIDENT = 4, 16
+REDUCE_BLOCKS = {True: (1, 1024), False: (8, 128)}
+"""Slices and elements at a time, by whether the slices are few."""
+SHARED_REGISTERS = 128
+"""For each thread, where two programs of two groups of four warps share a processor."""
+
+TABLE = ("table", pointer_to(torch.int64))
+PARTIALS = ("partial sums", pointer_to(torch.float32))
+RESULT = ("result", pointer_to(torch.float32))
+
+# A kernel's key in Triton's cache depends on which others were hashed before it, so the order is fixed here.
+for _kernel in (
+    prepare.dotwise_conv_prepare,
+    dotwise_conv_split,
+    dotwise_conv_images,
+    dotwise_conv_weight,
+    guard.dotwise_conv_guard_images,
+    guard.dotwise_conv_guard_weight,
+    dotwise_conv_reduce,
+):
+    getattr(_kernel, "cache_key", None)
+
+Reading = Literal["vectors", "along", "across"]
+"""Along its channels, 16 bytes or one value at a time; or across them, pixel by pixel."""
+
+
+class Variant(NamedTuple):
+    """All that is compiled in beside the plan. Channels last in multiples of 4 suit every variant."""
+
+    readings: tuple[Reading, Reading]
+    stores_vectors: bool
+    few_slices: bool
+
+
+@dataclass(frozen=True)
+class SplitForm:
+    """What the split is compiled for."""
+
+    scheme: Scheme | None
+    """None in the launch that only finds the scales."""
+    rows: int
+    width: int
+    by_channel: bool
+    readings: tuple[Reading, Reading]
+    early: bool
+
+    @property
+    def cutting(self) -> bool:
+        return self.scheme is not None
+
+
+@dataclass(frozen=True)
+class Job:
+    """Its pipeline takes the two operands and the bias, which is any tensor if there is none."""
+
+    problem: Problem
+    plan: Plan
+    bias_stride: int | None = None
+    given_variant: Variant | None = None
+    """That of another job, to get its kernels."""
+
+    def launches(self) -> Launches:
+        problem, work, tile = self.problem, self._work, self.plan.tile
+        scratch = {
+            PIECES: (self._piece_rows * tile.width, torch.float16),
+            STATISTICS[0]: (self._statistics[-1], torch.int32),
+            TABLE[0]: (self._entries * len(Tap._fields), torch.int64),
+        }
+        steps = [self._prepare(), self._split(None), self._split(self.plan.scheme), self._product()]
+        if self.plan.of_weight:
+            scratch[PARTIALS[0]] = (work.slices * problem.weight.shape[0] * self._filter_pitch, torch.float32)
+            steps += [self._reduce(again=False), self._guard_weight(), self._reduce(again=True)]
+        else:
+            steps.append(self._guard_images())
+        shape, strides, _ = problem.tensors[2]
+        outputs: dict = {RESULT[0]: ((prod(shape),), torch.float32)}
+        return Launches(tuple(steps), ("a", "b", "bias"), (), outputs, scratch, ((shape, strides),))
+
+    @cached_property
+    def variant(self) -> Variant:
+        a, b, out = map(_reading, self.problem.images)
+        stores_vectors = out == "vectors" and not self.plan.of_weight
+        return self.given_variant or Variant((a, b), stores_vectors, self._work.slices <= FEW_SLICES)
+
+    def _prepare(self) -> Launch:
+        problem, grids, words = self.problem, self._grids, self._statistics[-1]
+        axes, weight = problem.axes, problem.images[2 if self.plan.of_weight else 1]
+        filter = prepare.Filter(
+            _integers(*weight.sizes),
+            _strides(*weight.strides),
+            _integers(*grids.spreads),
+            _integers(*(each.period for each in grids.reaches)),
+            _integers(*(each.padding for each in axes)),
+            _integers(*(each.dilation for each in axes)),
+            *_integers(problem.kind is Pass.WIDE, grids.first.cells, grids.taps),
+        )
+        fixed = (*_integers(words, self._entries), filter, _lines(grids.first))
+        programs = 1 + ceil(words / prepare.CLEARED.value)
+        return Launch(
+            self.plan.name("prepare"),
+            prepare.dotwise_conv_prepare,
+            programs,
+            (STATISTICS, TABLE),
+            fixed,
+            4,
+            1,
+        )
+
+    def _split(self, scheme: Scheme | None) -> Launch:
+        plan, readings, grids = self.plan, self.variant.readings, self._grids[:2]
+        width, early = plan.tile.width, plan.warp_specialised
+        form = SplitForm(scheme, SPLIT_BLOCK // width, width, plan.of_weight, readings, early)
+        programs = [
+            ceil(grid.places / form.rows) * chunks * self.problem.window.groups
+            for grid, chunks in zip(grids, self._work.chunks, strict=True)
+        ]
+        vectors = [each == "vectors" for each in readings]
+        operands = ((name, pointer_to(torch.float32, each)) for name, each in zip("ab", vectors, strict=True))
+        buffers = (*operands, (PIECES, pointer_to(torch.float16)), STATISTICS)
+        memories = map(_memory, self.problem.images[:2], vectors)
+        places = (*memories, tuple(map(_lines, grids)), self._regions, self._space)
+        fixed = (*places, Argument("i32", programs[0]), Constant(form))
+        return Launch(
+            plan.name("split"), dotwise_conv_split, sum(programs), buffers, fixed, SPLIT_WARPS, 1, early=early
+        )
+
+    def _product(self) -> Launch:
+        plan, work, tile = self.plan, self._work, self.plan.tile
+        name, constants = plan.name("product"), (Constant(plan.scheme), Constant(tile))
+        stored: tuple
+        if plan.of_weight:
+            stored, places = (PARTIALS,), (self._regions, self._slicing(work.down, work.across), self._space)
+        else:
+            out = _memory(self.problem.images[2], self.variant.stores_vectors)
+            stored = (RESULT, _given("bias"))
+            places = (
+                self._bias_stride,
+                out,
+                self._regions,
+                self._tiling(work.down, work.across),
+                self._space,
+            )  # type: ignore[assignment]
+        if not plan.warp_specialised:
+            kernel = dotwise_conv_weight if plan.of_weight else dotwise_conv_images
+            buffers = (*stored, (PIECES, pointer_to(torch.float16)), STATISTICS, TABLE)
+            fixed = (*places, Argument("fp32", 1.0), *constants)
+            return Launch(name, kernel, work.tiles, buffers, fixed, tile.warps, tile.stages)
+
+        # Gluon is experimental, so another version of Triton may lack what these import and call.
+        with building(name):
+            from dotwise.ops.conv.kernels import hopper
+            from dotwise.split.hopper.rings import REGISTERS, block_layout
+
+            blocks = [
+                (rows, tile.width)
+                for rows in ((tile.depth,) if plan.of_weight else (tile.rows, tile.columns))
+            ]
+            layouts = [block_layout(block, "fp16") for block in blocks]
+        matrix = Descriptor("fp16", (self._piece_rows, tile.width), (tile.width, 1), ())
+        pieces = ((PIECES, replace(matrix, block=x, layout=y)) for x, y in zip(blocks, layouts, strict=True))
+        kernel = (
+            hopper.dotwise_conv_weight_specialised
+            if plan.of_weight
+            else hopper.dotwise_conv_images_specialised
+        )
+        buffers, fixed = (
+            (*stored, *pieces, STATISTICS, TABLE),
+            (*places, Argument("i32", work.tiles), *constants),
+        )
+        registers = REGISTERS if tile.resident == 1 else SHARED_REGISTERS
+        return Launch(name, kernel, work.tiles, buffers, fixed, tile.warps, 1, tile.resident, True, registers)
+
+    def _guard_images(self) -> Launch:
+        problem, grids, side = self.problem, self._grids, guard.SIDE.value
+        down, columns = ceil(grids.windows / side), ceil(problem.images[2].channels / side)
+        bands = down * problem.window.groups * prod(grids.spreads)
+        span = ceil(columns / min(ceil(GUARD_TILES / bands), columns))
+        widening, across = problem.kind is Pass.WIDE, ceil(columns / span)
+        strides = _integers(*(1 if widening else each.stride for each in problem.axes))
+        buffers = (_given("a"), _given("b"), RESULT, _given("bias"), STATISTICS, TABLE)
+        places = (
+            self._bias_stride,
+            *map(_memory, problem.images),
+            self._regions,
+            self._tiling(down, across),
+            strides,
+        )
+        fixed = (
+            *places,
+            *_integers(widening, problem.k, span * side, bands * across),
+            Constant(self.plan.scheme),
+        )
+        return self._guard(guard.dotwise_conv_guard_images, bands * across, buffers, fixed)
+
+    def _guard_weight(self) -> Launch:
+        problem, width = self.problem, self.plan.tile.width
+        down, across = self._filter_pitch // width, ceil(problem.images[1].channels / guard.SIDE.value)
+        tiles = self._work.slices * problem.window.groups * down * across
+        buffers = (_given("a"), _given("b"), RESULT, PARTIALS, STATISTICS, TABLE)
+        places = (*map(_memory, problem.images), self._regions, self._slicing(down, across), self._cells)
+        sizes = (_integers(*(each.stride for each in problem.axes)), *_integers(problem.k, tiles))
+        fixed = (*places, *sizes, Constant(self.plan.scheme), Constant(width))
+        return self._guard(guard.dotwise_conv_guard_weight, tiles, buffers, fixed)
+
+    def _guard(self, kernel: Any, tiles: int, buffers: tuple, fixed: tuple) -> Launch:
+        name, early = self.plan.name("guard"), self.plan.warp_specialised
+        return Launch(name, kernel, tiles, buffers, (*fixed, Constant(early)), 4, 2, GUARD_RESIDENT, early)
+
+    def _reduce(self, again: bool) -> Launch:
+        weight, pitch, early = self.problem.images[2], self._filter_pitch, self.plan.warp_specialised
+        taps, size = weight.pixels, prod(self.problem.weight.shape)
+        inner, strides = (
+            (weight.channels, (pitch // taps, 1))
+            if weight.channel_stride == 1
+            else (taps, (1, pitch // taps))
+        )
+        sizes = _divisors(taps * weight.channels, inner)
+        order = Order(*sizes, *_integers(pitch, *strides), *_strides(self.problem.weight.shape[0] * pitch))
+        block = REDUCE_BLOCKS[self.variant.few_slices]
+        fixed = (order, *_integers(self._work.slices, size, again), *map(Constant, (*block, early)))
+        buffers, name = (PARTIALS, RESULT, STATISTICS), self.plan.name("reduce")
+        return Launch(
+            name, dotwise_conv_reduce, ceil(size / block[1]), buffers, fixed, 4, 1, REDUCE_RESIDENT, early
+        )
+
+    @cached_property
+    def _grids(self) -> Grids:
+        return find_grids(self.problem)
+
+    @cached_property
+    def _work(self) -> Work:
+        return find_work(self.problem, self._grids, self.plan)
+
+    @property
+    def _piece_rows(self) -> int:
+        """Spare rows make their descriptor one that can be launched directly."""
+        return max(
+            self.plan.scheme.pieces * sum(self._work.rows), LEAST_DESCRIBED // (2 * self.plan.tile.width)
+        )
+
+    @property
+    def _space(self) -> Workspace:
+        return Workspace(Argument("i32", sum(self._work.rows)), Argument("i32", self.plan.tile.width, 16))
+
+    @property
+    def _entries(self) -> int:
+        """Of the table of taps."""
+        return prod(self._grids.spreads) * self._grids.taps
+
+    @property
+    def _filter_pitch(self) -> int:
+        """Partial sums for each filter."""
+        return self.problem.taps * self._work.chunks[0] * self.plan.tile.width
+
+    @cached_property
+    def _counted(self) -> tuple[tuple[int, int], ...]:
+        """For a group of each operand: how many scales it has, and how many pairs of counts."""
+        if self.plan.of_weight:
+            return tuple((each * self.plan.tile.width,) * 2 for each in self._work.chunks)
+        (a, b, _), first = self.problem.images, self._grids.first
+        return (a.number, first.phases * first.cells), (b.number, b.number)
+
+    @cached_property
+    def _statistics(self) -> list[int]:
+        """Where each operand's scales and counts start, and where they end."""
+        sizes = (
+            self.problem.window.groups * each for tops, counts in self._counted for each in (tops, 2 * counts)
+        )
+        return list(accumulate(sizes, initial=FLAGS.value))
+
+    @cached_property
+    def _regions(self) -> tuple[Region, ...]:
+        def region(side: int, grid: Grid) -> Region:
+            chunks, (tops, counts) = self._work.chunks[side], self._statistics[2 * side : 2 * side + 2]
+            return Region._make(
+                [
+                    *_integers(self._work.rows[0] * side, grid.cells, grid.phases * grid.cells),
+                    *_divisors(chunks, chunks * self.problem.window.groups),
+                    *_integers(tops, counts, grid.cells * (side == 0), self._counted[side][1]),
+                ]
+            )
+
+        return region(0, self._grids.first), region(1, self._grids.second)
+
+    @property
+    def _cells(self) -> tuple[Divisor, ...]:
+        return _divisors(*(each.cells for each in self._grids.first.lines))
+
+    @property
+    def _bias_stride(self) -> Argument:
+        return Argument("i64", -1 if self.bias_stride is None else self.bias_stride)
+
+    def _tiling(self, down: int, across: int) -> Tiling:
+        grids = self._grids
+        counts = _divisors(down, across, prod(grids.spreads))
+        return Tiling._make([*counts, self._cells, _divisors(*grids.spreads), *_integers(grids.taps)])
+
+    def _slicing(self, down: int, across: int) -> Slicing:
+        sizes = _integers(self._grids.windows, self._work.depth, self._filter_pitch // self.plan.tile.width)
+        counts = _divisors(down, across, self.problem.window.groups)
+        return Slicing._make([*sizes, *counts, *_integers(self.problem.images[1].channels)])
+
+
+def _reading(x: Images) -> Reading:
+    steps = [(x.number, x.image_stride), *zip(x.sizes, x.strides, strict=True)]
+    used = [stride for size, stride in steps if size > 1]
+    if x.channel_stride == 1 and x.aligned and gcd(VECTOR, x.channels, x.group_stride, *used) == VECTOR:
+        return "vectors"
+    return "along" if x.channel_stride < min(used, default=2) else "across"
+
+
+def _memory(x: Images, vectors: bool = False) -> Memory:
+    divisor = VECTOR if vectors else 1
+    image, *strides = (
+        Argument("i64", stride * (size > 1), divisor)
+        for size, stride in zip((x.number, *x.sizes), (x.image_stride, *x.strides), strict=True)
+    )
+    channel = Constant(1) if vectors else Argument("i64", x.channel_stride)
+    counts = Argument("i32", x.number), Argument("i32", x.channels, divisor), _integers(*x.sizes)
+    return Memory(*counts, image, Argument("i64", x.group_stride, divisor), channel, tuple(strides))
+
+
+def _lines(grid: Grid) -> Lines:
+    cells, phases, steps, leads = zip(*grid.lines, strict=True)
+    spans = _divisors(*(line.cells * line.phases for line in grid.lines))
+    return Lines(spans, _divisors(*phases), _integers(*cells), _integers(*steps), _integers(*leads))
+
+
+def _given(name: str) -> tuple[str, Argument]:
+    return name, pointer_to(torch.float32, aligned=False)
+
+
+def _integers(*values: int) -> tuple[Argument, ...]:
+    return tuple(Argument("i32", int(each)) for each in values)
+
+
+def _strides(*values: int) -> tuple[Argument, ...]:
+    return tuple(Argument("i64", each) for each in values)
+
+
+def _divisors(*values: int) -> tuple[Divisor, ...]:
+    """The factor is 2^shift / value, rounded up, which is exact for any dividend under 2^31."""
+    shifts = (31 + (each - 1).bit_length() for each in values)
+    return tuple(
+        Divisor(Argument("i32", value), Argument("i64", -(-(1 << shift) // value)), Argument("i32", shift))
+        for value, shift in zip(values, shifts, strict=True)
+    )

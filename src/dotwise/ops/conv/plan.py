@@ -1,0 +1,135 @@
+"""Which kernels can compute a pass of a convolution, and with which tiles. Rules on numbers alone."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from math import ceil, prod
+from typing import NamedTuple
+
+from dotwise.hardware import Gpu, Target
+from dotwise.numerics.schemes import Scheme
+from dotwise.ops.conv.grid import CELL_UNIT, Grids
+from dotwise.ops.conv.problem import Pass, Problem
+
+NARROW, WIDE = 32, 64
+"""The channels in a chunk."""
+MIN_SLICE = 512
+"""The fewest cells in a slice that are worth its share of the last launch."""
+MOST_STAGES = 8
+SPARE_BYTES = 2**10
+"""Shared memory that a program needs beside its stages."""
+
+SHAPES = {
+    3: [(128, 128, 8), (128, 64, 4), (256, 32, 4)],
+    1: [(128, 256, 8), (128, 128, 4), (256, 64, 4), (256, 32, 4)],
+}
+"""The rows, columns and warps of a tile on Hopper, by the products in the scheme. Two programs of four warps
+share a processor, so that one multiplies while the other stores."""
+
+
+@dataclass(frozen=True)
+class Tile:
+    """Windows by filters, or for a weight's gradient the channels of some taps by filters."""
+
+    rows: int
+    columns: int
+    width: int
+    """The channels in a chunk."""
+    depth: int
+    """The values of K in a block."""
+    warps: int
+    stages: int
+
+    @property
+    def resident(self) -> int:
+        """Programs that share a processor."""
+        return 8 // self.warps
+
+
+@dataclass(frozen=True)
+class Plan:
+    scheme: Scheme
+    of_weight: bool
+    tile: Tile
+    warp_specialised: bool
+    slices: int = 1
+    """Into how many parts the cells of a weight's gradient are cut, at most."""
+
+    def __str__(self) -> str:
+        slices = f", pixels in up to {self.slices} slices" if self.slices > 1 else ""
+        return f"a product for each tap, {self.tile.rows}x{self.tile.columns} tiles{slices}"
+
+    def name(self, kernel: str) -> str:
+        """Of one of its kernels, in routes and warnings."""
+        tile, result = self.tile, "weight" if self.of_weight else "images"
+        if kernel != "product":
+            return f"dotwise_conv_{kernel}[{self.scheme.name}, {result}]"
+        variant = f"{self.scheme.name}, {tile.rows}x{tile.columns}x{tile.width}"
+        return f"dotwise_conv_{result}{'_specialised' * self.warp_specialised}[{variant}]"
+
+    @property
+    def kernels(self) -> frozenset[str]:
+        return frozenset(
+            map(self.name, ("prepare", "split", "product", "guard", *["reduce"] * self.of_weight))
+        )
+
+
+class Work(NamedTuple):
+    """What a plan makes of a problem."""
+
+    chunks: tuple[int, int]
+    """In a group of each operand."""
+    rows: tuple[int, int]
+    """Of each operand's pieces."""
+    down: int
+    across: int
+    depth: int
+    """The cells in a slice of a weight's gradient."""
+    slices: int
+    tiles: int
+
+
+def find_work(problem: Problem, grids: Grids, plan: Plan) -> Work:
+    (a, b, out), tile, groups = problem.images, plan.tile, problem.window.groups
+    chunks = ceil(a.channels / tile.width), ceil(b.channels / tile.width)
+    first, second = (groups * n * grid.phases * grid.cells for n, grid in zip(chunks, grids[:2], strict=True))
+    if not plan.of_weight:
+        down, across = ceil(grids.windows / tile.rows), ceil(out.channels / tile.columns)
+        return Work(chunks, (first, second), down, across, 0, 1, groups * prod(grids.spreads) * down * across)
+    down, across = ceil(problem.taps * chunks[0] * tile.width / tile.rows), ceil(b.channels / tile.columns)
+    depth = ceil(grids.windows / plan.slices / CELL_UNIT) * CELL_UNIT
+    slices = ceil(grids.windows / depth)
+    return Work(chunks, (first, second), down, across, depth, slices, groups * slices * down * across)
+
+
+def make_plans(problem: Problem, grids: Grids, scheme: Scheme, gpu: Gpu) -> Iterator[Plan]:
+    target, of_weight = gpu.target, problem.kind is Pass.WEIGHT
+    for tile in (
+        _specialised(scheme, target, of_weight) if target.warpgroups else _portable(scheme, target, of_weight)
+    ):
+        yield (plan := Plan(scheme, of_weight, tile, target.warpgroups))
+        if of_weight:
+            tiles, most = find_work(problem, grids, plan).tiles, grids.windows // MIN_SLICE
+            counts = {min(waves * tile.resident * gpu.processors // tiles, most) for waves in range(1, 7)}
+            yield from (replace(plan, slices=count) for count in sorted(counts) if count > 1)
+
+
+def _specialised(scheme: Scheme, target: Target, of_weight: bool) -> Iterator[Tile]:
+    for rows, columns, warps in SHAPES[scheme.products]:
+        for width in (WIDE, NARROW):
+            if of_weight and columns < width:
+                continue
+            tile = Tile(rows, columns, width, width, warps, 0)
+            room = target.shared_memory // tile.resident - SPARE_BYTES
+            stages = min(room // (2 * scheme.pieces * (rows + columns) * tile.depth), MOST_STAGES)
+            if stages > 1:
+                yield replace(tile, stages=stages)
+
+
+def _portable(scheme: Scheme, target: Target, of_weight: bool) -> Iterator[Tile]:
+    assert target.unit is not None
+    depth = min(target.unit.block_depth(scheme), WIDE)
+    for width in (WIDE, NARROW):
+        if of_weight:
+            yield Tile(width, width, width, depth, 4, 2)
+        elif width <= depth:
+            yield Tile(64, 64, width, width, 4, 2)

@@ -1,0 +1,63 @@
+"""A filter of one tap as a plain product, which `ops.gemm` can do in one reading of the images."""
+
+from math import prod
+
+import torch
+from torch import Tensor
+
+from dotwise.ops.conv.problem import Images, Pass, Problem
+from dotwise.ops.gemm import pipeline
+from dotwise.ops.gemm.problem import Addition, Strided
+from dotwise.ops.gemm.route import Route
+
+
+def as_matrices(problem: Problem) -> tuple[Strided, Strided] | None:
+    """Factors whose product lies in memory as the result must. None if they would need a copy."""
+    if not problem.is_product:
+        return None
+    a, b, out = problem.images
+    if problem.kind is Pass.WEIGHT:
+        wide, narrow = (_by_pixel(x, whole_batch=True) for x in (a, b))
+        return (_turned(narrow), wide) if wide and narrow else None
+    filters, images = (
+        Strided((b.number, b.channels), (b.image_stride, b.channel_stride), b.aligned),
+        _by_pixel(a),
+    )
+    if images is None:
+        return None
+    return (images, _turned(filters)) if out.channel_stride == 1 else (filters, _turned(images))
+
+
+def multiply(problem: Problem, route: Route, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+    shape, strides, _ = problem.tensors[2]
+    if problem.kind is Pass.WEIGHT or strides[1] != 1:
+        a, b, bias = b, a, None if bias is None else bias[:, None]
+    x, y = (
+        each.as_strided(traits[0], traits[4]) for each, traits in zip((a, b), route.request[:2], strict=True)
+    )
+    # The result must be no view, or autograd would forbid some changes to it in place.
+    result = a.new_empty_strided(shape, strides)
+    out = result.as_strided((prod(shape),), (1,)).view(route.shape)
+    product = pipeline.run(route, x, y, Addition(bias), torch.float32, out)
+    if product is not out:
+        out.copy_(product)
+    return result
+
+
+def _by_pixel(x: Images, whole_batch: bool = False) -> Strided | None:
+    """Pixels by channels, for each image or for all."""
+    steps = [*[(x.number, x.image_stride)] * whole_batch, *zip(x.sizes, x.strides, strict=True)]
+    pixels, stride = 1, 1
+    for size, step in reversed(steps):
+        if size > 1 and pixels == 1:
+            stride = step
+        elif size > 1 and step != pixels * stride:
+            return None
+        pixels *= size
+    shape, strides = (x.number, pixels, x.channels), (x.image_stride, stride, x.channel_stride)
+    return Strided(shape[whole_batch:], strides[whole_batch:], x.aligned)
+
+
+def _turned(x: Strided) -> Strided:
+    shape, strides = ((*each[:-2], each[-1], each[-2]) for each in x[:2])
+    return Strided(shape, strides, x.aligned)

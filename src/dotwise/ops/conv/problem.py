@@ -1,0 +1,144 @@
+"""A pass of a convolution, reduced to numbers.
+
+A convolution leads from its **wide** side to its **narrow** one, and a transposed convolution back. Either
+way the weight's sizes are the narrow side's channels, the wide side's channels in a group, and the taps.
+"""
+
+from collections.abc import Sequence
+from enum import Enum
+from math import prod
+from typing import NamedTuple
+
+from dotwise.ops.gemm.problem import Strided
+
+AXES = 3
+"""Fewer dimensions get leading ones of size 1."""
+
+
+class Pass(Enum):
+    """What is computed from the other two."""
+
+    NARROW = "narrow"
+    """A forward pass, or the input gradient of a transposed convolution."""
+    WIDE = "wide"
+    """An input gradient, or the forward pass of a transposed convolution."""
+    WEIGHT = "weight"
+
+
+class Window(NamedTuple):
+    """How a filter moves over an image, with a value for each of the call's own dimensions."""
+
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+
+
+class Axis(NamedTuple):
+    """Narrow place o and tap t meet wide place o * stride + t * dilation - padding."""
+
+    wide: int
+    narrow: int
+    taps: int
+    stride: int
+    padding: int
+    dilation: int
+
+
+class Images(NamedTuple):
+    """A tensor as images in groups of channels. A filter is an image too, whose pixels are its taps."""
+
+    number: int
+    channels: int
+    """In a group."""
+    sizes: tuple[int, ...]
+    image_stride: int
+    group_stride: int
+    channel_stride: int
+    strides: tuple[int, ...]
+    aligned: bool
+
+    @property
+    def pixels(self) -> int:
+        return prod(self.sizes)
+
+    def swapped(self) -> "Images":
+        """With its images as channels, and its channels as images."""
+        return self._replace(
+            number=self.channels,
+            channels=self.number,
+            image_stride=self.channel_stride,
+            channel_stride=self.image_stride,
+        )
+
+
+class Problem(NamedTuple):
+    kind: Pass
+    window: Window
+    wide: Strided
+    narrow: Strided
+    weight: Strided
+
+    @property
+    def tensors(self) -> tuple[Strided, Strided, Strided]:
+        """The two operands, and the result."""
+        return {
+            Pass.NARROW: (self.wide, self.weight, self.narrow),
+            Pass.WIDE: (self.narrow, self.weight, self.wide),
+            Pass.WEIGHT: (self.wide, self.narrow, self.weight),
+        }[self.kind]
+
+    @property
+    def images(self) -> tuple[Images, Images, Images]:
+        """Those three. Each filter of an operand makes one channel of the result."""
+        groups = self.window.groups
+        wide, narrow = (_images(x, 1, groups) for x in (self.wide, self.narrow))
+        filters = _images(self.weight, 0, groups)
+        return {
+            Pass.NARROW: (wide, filters, narrow),
+            Pass.WIDE: (narrow, filters.swapped(), wide),
+            Pass.WEIGHT: (wide, narrow, filters),
+        }[self.kind]
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        shapes = (x.shape[2:] for x in (self.wide, self.narrow, self.weight))
+        own = [Axis(*each) for each in zip(*shapes, *self.window[:3], strict=True)]
+        return (*[Axis(1, 1, 1, 1, 0, 1)] * (AXES - len(own)), *own)
+
+    @property
+    def taps(self) -> int:
+        return prod(self.weight.shape[2:])
+
+    @property
+    def k(self) -> int:
+        """The terms of an element's sum. Under a stride, some of those of the wide side are zeros."""
+        if self.kind is Pass.WEIGHT:
+            return prod(self.narrow.shape) // self.narrow.shape[1]
+        return self.images[0].channels * self.taps
+
+    @property
+    def flops(self) -> float:
+        return 2.0 * prod(self.narrow.shape) * prod(self.weight.shape[1:])
+
+    @property
+    def bytes(self) -> int:
+        """Of the operands and the result."""
+        return 4 * sum(prod(x.shape) for x in self.tensors)
+
+    @property
+    def is_product(self) -> bool:
+        """Whether the filter is one tap that meets every pixel, in one group."""
+        return self.window.groups == 1 and all(x[2:5] == (1, 1, 0) and x.wide == x.narrow for x in self.axes)
+
+
+def _images(x: Strided, grouped: int, groups: int) -> Images:
+    """Its dimension `grouped` is cut into the groups."""
+    sizes = list(x.shape[:2])
+    sizes[grouped] //= groups
+    strides = x.strides[0], x.strides[grouped] * sizes[grouped], x.strides[1]
+    return Images(sizes[0], sizes[1], _led(x.shape[2:], 1), *strides, _led(x.strides[2:], 0), x.aligned)
+
+
+def _led(values: Sequence[int], filler: int) -> tuple[int, ...]:
+    return (*[filler] * (AXES - len(values)), *values)

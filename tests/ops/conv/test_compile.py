@@ -1,0 +1,30 @@
+"""The kernels compile for each target, fit its shared memory, and use its matrix unit."""
+
+import pytest
+
+pytest.importorskip("triton", minversion="3.6")
+
+from tests.ops.conv.compiling import compile_kernel
+from tests.ops.gemm.test_compile import fastest
+from tests.support import on_oldest
+
+
+@pytest.mark.parametrize("kind", ["images", "weight"])
+@pytest.mark.parametrize("target", [on_oldest("sm_90"), on_oldest("sm_80"), "sm_100", "gfx942", "gfx950"])
+def test_the_products_run_on_the_matrix_unit(compiler, target, kind):
+    assert compiler(compile_kernel, target, kind, kind) & fastest(target, "fp16")
+
+
+@pytest.mark.parametrize(
+    ("target", "kernel", "kind"),
+    [
+        ("sm_80", "prepare", "images"),
+        on_oldest("sm_80", "split", "images"),
+        ("sm_80", "guard", "weight"),
+        ("gfx942", "split", "weight"),
+        ("gfx942", "guard", "images"),
+        ("gfx942", "reduce", "weight"),
+    ],
+)
+def test_the_others_compile(compiler, target, kernel, kind):
+    assert compiler(compile_kernel, target, kernel, kind)

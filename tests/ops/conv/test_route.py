@@ -1,0 +1,83 @@
+"""Who computes a convolution on each card, and at which precision. Tensors on "meta" stand in."""
+
+import pytest
+import torch
+
+from dotwise.hardware import TARGETS, Gpu, devices
+from dotwise.ops.conv.lookup import route_on
+from dotwise.ops.names import UNASKED
+from tests.ops.conv.support import LAYOUTS, Layer
+from tests.support import setting
+
+H100 = devices.usual_card("sm_90")
+LARGE = Layer((16, 512, 32, 32), 512)
+STEM = Layer((128, 3, 224, 224), 64, 7, 2, 3)
+DEPTHWISE = Layer((64, 512, 56, 56), 512, groups=512)
+
+
+def routes(layer, precision, tf32, card=H100, layout="first"):
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=tf32):
+        return [route_on(x, precision, card) for x in layer.arguments(*layer.draw("meta", LAYOUTS[layout]))]
+
+
+def ways(*arguments, **options):
+    """Of the forward pass and of the two gradients. For our kernels, the scheme."""
+    steps = [step for route in routes(*arguments, **options) for step in route.steps]
+    return [step.scheme.name if step.way == "kernels" else step.way for step in steps]
+
+
+def test_with_no_precision_it_follows_cudnns_flag_and_not_that_of_products():
+    assert ways(LARGE, None, tf32=True) == ["fp16x1"] * 3
+    with setting("high"):
+        assert ways(LARGE, None, tf32=False) == ["fp16x3"] * 3
+
+
+def test_the_highest_level_never_leaves_a_pass_to_tf32():
+    assert ways(LARGE, "highest", tf32=True) == ["fp16x3"] * 3
+    assert ways(STEM, "highest", tf32=True) == ["float32", "float32", "fp16x3"]
+    assert ways(DEPTHWISE, "highest", tf32=True, layout="last") == ["float32", "float32", "float64"]
+    assert ways(LARGE, "highest", True, Gpu(TARGETS["sm_89"], 128)) == ["float32", "float32", "fp16x3"]
+
+
+def test_nor_does_it_trouble_a_card_that_has_no_tf32():
+    assert ways(LARGE, "highest", True, Gpu(TARGETS["sm_75"], 40)) == ["torch"] * 3
+
+
+@pytest.mark.parametrize("layer", [STEM, DEPTHWISE, Layer((1, 64, 14, 14), 64)])
+@pytest.mark.parametrize("tf32", [False, True])
+def test_small_depthwise_and_few_channel_layers_stay_with_cudnn(layer, tf32):
+    assert ways(layer, None, tf32) == ["torch"] * 3
+
+
+def test_a_scheme_leaves_a_large_depthwise_layer_too_and_keeps_its_accuracy():
+    assert ways(DEPTHWISE, "fp16x3", True, layout="last") == ["float32", "float32", "float64"]
+    assert "mostly padding" in routes(DEPTHWISE, "fp16x3", False)[0].reason
+
+
+@pytest.mark.parametrize("scheme", ["ieee", "tf32", "bf16x6"])
+def test_other_schemes_leave_convolutions_alone(scheme):
+    assert ways(LARGE, scheme, tf32=True) == ["torch"] * 3
+
+
+def test_each_pass_is_routed_by_its_own_cost():
+    backward = routes(Layer((64, 512, 56, 56), 64, 1, 1, 0), "highest", False)[1]
+    assert backward.steps[0].way == "torch"
+    assert backward.reason.startswith("for the input, K = 64 is under 128")
+
+
+def test_a_filter_of_one_tap_is_a_plain_product():
+    assert ways(Layer((64, 1024, 28, 28), 256, 1, 1, 0), "highest", False, layout="last") == ["product"] * 3
+
+
+def test_a_route_says_when_its_tf32_was_not_asked_for():
+    def unasked(layer, precision, tf32):
+        return routes(layer, precision, tf32)[0].reason.endswith(UNASKED)
+
+    assert [unasked(x, None, True) for x in (LARGE, STEM)] == [True, True]
+    assert [unasked(STEM, *x) for x in ((None, False), ("high", True), ("highest", True))] == [False] * 3
+    with setting("high"):
+        assert not unasked(STEM, None, True)
+
+
+def test_what_the_kernels_cannot_index_is_pytorchs():
+    assert "too large" in routes(Layer((1, 128, 2**15, 2**15), 128), "highest", False)[0].reason
