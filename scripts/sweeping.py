@@ -21,7 +21,7 @@ class Sweep:
         self.worst = max(self.worst, *shares)
 
     def time(self, label: str, routed: bool, theirs: clock.Way, ours: clock.Way) -> None:
-        """A call that seems too slow is timed for longer, and PyTorch's twice, which shows the host's noise."""
+        """A call that seems too slow is timed for longer, and PyTorch's twice, to show the host's noise."""
         plain, own = _microseconds([theirs, ours], ROUNDS)
         if too_slow(own, plain):
             plain, own, again = _microseconds([theirs, ours, theirs], MORE_ROUNDS)
@@ -37,7 +37,7 @@ class Sweep:
         print(f"Of {self.timings} timings, {self.slower} are too slow, and {len(speedups)} routed.")
         print(f"In {self.noisy} of those that were repeated, PyTorch was too slow beside itself.")
         print(
-            f"The speed-up of the routed: {min(speedups):.2f} at least, and {geometric_mean(speedups):.2f} in the mean."
+            f"Those routed gain {min(speedups):.2f} at least, and {geometric_mean(speedups):.2f} in the mean."
         )
         print(f"The worst element has {self.worst:.1%} of the error that its bound allows.")
         sys.exit(bool(self.slower) or self.worst > 1)

@@ -162,7 +162,7 @@ class Job:
         if plan.of_weight:
             stored, places = (PARTIALS,), (self._regions, self._slicing(work.down, work.across), self._space)
         else:
-            out = _memory(self.problem.images[2], self.variant.stores_vectors)
+            out = _memory(self.problem.images[2], self.variant.stores_vectors, dense=True)
             stored = (RESULT, _given("bias"))
             places = (
                 self._bias_stride,
@@ -340,13 +340,14 @@ def _reading(x: Images) -> Reading:
     return "along" if x.channel_stride < min(used, default=2) else "across"
 
 
-def _memory(x: Images, vectors: bool = False) -> Memory:
+def _memory(x: Images, vectors: bool = False, dense: bool = False) -> Memory:
+    """The channels of a `dense` tensor lie no further apart than it has pixels, which saves arithmetic."""
     divisor = VECTOR if vectors else 1
     image, *strides = (
         Argument("i64", stride * (size > 1), divisor)
         for size, stride in zip((x.number, *x.sizes), (x.image_stride, *x.strides), strict=True)
     )
-    channel = Constant(1) if vectors else Argument("i64", x.channel_stride)
+    channel = Constant(1) if vectors else Argument("i32" if dense else "i64", x.channel_stride)
     counts = Argument("i32", x.number), Argument("i32", x.channels, divisor), _integers(*x.sizes)
     return Memory(*counts, image, Argument("i64", x.group_stride, divisor), channel, tuple(strides))
 

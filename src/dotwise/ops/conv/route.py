@@ -257,7 +257,7 @@ def _obstacle(problem: Problem, grids: Grids, plan: Plan, named: bool) -> str:
         prod(problem.weight.shape),
         partials,
     )
-    if max(*counts, problem.k, 64 * work.tiles) > _INDICES:
+    if max(*counts, problem.images[2].pixels, problem.k, 64 * work.tiles) > _INDICES:
         return "it is too large for the kernels"
     if 2 * width * rows + 4 * partials > MOST_MEMORY * problem.bytes + SPARE_MEMORY:
         return "with so few channels or pixels, the pieces would be mostly padding"

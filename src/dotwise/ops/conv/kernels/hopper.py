@@ -18,7 +18,7 @@ from dotwise.ops.conv.kernels.addressing import (
     load_tap,
     unit_row,
 )
-from dotwise.ops.conv.kernels.storing import store_images, store_partials
+from dotwise.ops.conv.kernels.storing import load_filters, store_images, store_partials
 from dotwise.ops.gemm.kernels.presplit_specialised import FETCHER_REGISTERS
 from dotwise.split.addressing import Workspace, wait_for_earlier_launch
 from dotwise.split.hopper.rings import (
@@ -103,6 +103,11 @@ def indices(part: gl.tensor, row: gl.tensor, column: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
+def spread(values: gl.tensor, part: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(values, gl.SliceLayout(0, part.type.layout))
+
+
+@gluon.jit
 def fetch_images(sources: gl.tuple, space: Workspace, given: gl.tuple, PIECES: gl.constexpr) -> None:
     ring, table, regions, tiling, tiles = given
     a, b = ring.blocks
@@ -139,8 +144,13 @@ def multiply_images(
         parts = sum_blocks(ring, count, blocks, SCHEME, TILE, False)
         count += blocks
         for part in gl.static_range(len(parts)):
-            rows, columns = indices(parts[part], down * TILE.rows, across * TILE.columns + part * PART)
-            store_images(buffers, out, regions, tiling, (group, phase), rows, columns, parts[part])
+            sums, first = parts[part], across * TILE.columns + part * PART
+            # A thread holds many columns, and gets theirs sooner from the others than from memory.
+            columns = first + gl.arange(0, sums.shape[1], gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+            shift, bias = load_filters(buffers, out, regions[1], group, columns)
+            filters = (spread(shift, sums), spread(bias, sums))
+            places = indices(sums, down * TILE.rows, first)
+            store_images(buffers, out, regions[0], tiling, (group, phase), places, filters, sums)
 
 
 @gluon.jit

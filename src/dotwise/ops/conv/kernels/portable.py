@@ -14,7 +14,7 @@ from dotwise.ops.conv.kernels.addressing import (
     load_tap,
     unit_row,
 )
-from dotwise.ops.conv.kernels.storing import store_images, store_partials
+from dotwise.ops.conv.kernels.storing import load_filters, store_images, store_partials
 from dotwise.split.addressing import Workspace
 from dotwise.split.pieces import add_corrections, fetch, multiply
 
@@ -63,7 +63,8 @@ def dotwise_conv_images(
         sums = add_block(x, y, sums, one, SCHEME)
     rows, columns = down * ROWS + tl.arange(0, ROWS), across * COLUMNS + tl.arange(0, COLUMNS)
     buffers, total = (result, (bias, bias_stride), statistics), sums[0] + sums[1] * (1 / SCHEME.lift)
-    store_images(buffers, out, regions, tiling, (group, phase), rows[:, None], columns[None, :], total)
+    filters = load_filters(buffers, out, b, group, columns)
+    store_images(buffers, out, a, tiling, (group, phase), (rows[:, None], columns[None, :]), filters, total)
 
 
 @triton.jit

@@ -20,24 +20,35 @@ def load_bias(bias: tl.tuple, out: Memory, group: tl.tensor, columns: tl.tensor)
 
 
 @triton.jit
+def load_filters(
+    buffers: tl.tuple, out: Memory, region: Region, group: tl.tensor, columns: tl.tensor
+) -> tl.tuple:
+    """The shift and the bias of each."""
+    _, bias, statistics = buffers
+    shift = load_shift(statistics, region, group * out.channels + columns, columns < out.channels)
+    return shift, load_bias(bias, out, group, columns)
+
+
+@triton.jit
 def store_images(
     buffers: tl.tuple,
     out: Memory,
-    regions: tl.tuple,
+    region: Region,
     tiling: Tiling,
     place: tl.tuple,
-    rows: tl.tensor,
-    columns: tl.tensor,
+    indices: tl.tuple,
+    filters: tl.tuple,
     sums: tl.tensor,
 ) -> None:
-    result, bias, statistics = buffers
+    """`filters` is what `load_filters` gives for the columns."""
+    result, _, statistics = buffers
     group, phase = place
-    image, _, offset, inside = locate_outputs(out, tiling, group, phase, rows)
-    present = columns < out.channels
-    a_shift = load_shift(statistics, regions[0], group * out.number + image, inside)
-    b_shift = load_shift(statistics, regions[1], group * out.channels + columns, present)
-    values = unscale(sums, a_shift, b_shift) + load_bias(bias, out, group, columns)
-    tl.store(result + offset + columns.to(tl.int64) * out.channel_stride, values, inside & present)
+    rows, columns = indices
+    image, _cell, offset, inside = locate_outputs(out, tiling, group, phase, rows)
+    shift = load_shift(statistics, region, group * out.number + image, inside)
+    values = unscale(sums, shift, filters[0][None, :]) + filters[1][None, :]
+    stored = result + offset + columns.to(tl.int64) * out.channel_stride
+    tl.store(stored, values, inside & (columns < out.channels))
 
 
 @triton.jit
