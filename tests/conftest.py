@@ -1,7 +1,7 @@
 import os
 import random
 from collections import defaultdict
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 
 import pytest
@@ -18,6 +18,7 @@ os.environ["DOTWISE_STRICT"] = "1"
 
 pytest.register_assert_rewrite("tests.support", "tests.language.running")
 
+import dotwise
 import tests.compiler
 import tests.interpreter
 import tests.machines
@@ -25,13 +26,19 @@ import tests.memory
 from dotwise.emulate.targets import MODELLED
 from dotwise.hardware import devices, toolchain
 from dotwise.numerics.schemes import FP16X3
+from dotwise.override import switch
 from dotwise.runtime import fallback
+from dotwise.tools.run.ledger import Ledger
+from dotwise.tools.run.measuring import Measurer
+from dotwise.tools.run.predicting import Predictor
+from dotwise.tools.run.report import Report
+from dotwise.tools.run.request import Request
 from tests.support import DEVICE, setting
 
 if not toolchain.triton_shortfall():
     import dotwise.ops.attention.launches
     import dotwise.ops.conv.launches
-    import dotwise.ops.gemm.launches  # noqa: F401
+    import dotwise.ops.gemm.launches
 
 if toolchain.interpreting():
     tests.interpreter.speed_up()
@@ -165,3 +172,22 @@ def lenient(monkeypatch):
     fallback.forget_routes()
     yield
     fallback.forget_routes()
+
+
+@pytest.fixture
+def reporting(tmp_path_factory):
+    """Records a block in this process. Gives a function that returns the report, once the block has ended."""
+
+    @contextmanager
+    def record(precision=None, check=False, target=None):
+        folder = tmp_path_factory.mktemp("ledgers")
+        recorder = Predictor(Ledger(folder), target, check) if target else Measurer(Ledger(folder), check)
+        with dotwise.enabled(precision):
+            recorder.begin()
+            try:
+                yield lambda: Report.read(["job.py"], Request(precision, check, target, str(folder)))
+            finally:
+                recorder.end()
+                switch.watch(None)
+
+    return record

@@ -13,6 +13,7 @@ import pytest
 from dotwise.hardware import TARGETS
 
 ROOT = Path(__file__).parents[1]
+BOTH = {"core", "conv"}
 
 
 @pytest.fixture
@@ -20,9 +21,13 @@ def tree(tmp_path):
     """With a record that is current."""
     for folder in ("scripts", "src"):
         shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("__pycache__"))
-    digest = runpy.run_path(str(tmp_path / "scripts" / "test-gpu"))["digest"]()
-    run = {"target": "sm_90", "card": "a card", "torch": "2.11", "date": "a day", "digest": digest}
-    runs = [run | {"triton": "{}.{}.0".format(*version)} for version in TARGETS["sm_90"].run_on]
+    digest = runpy.run_path(str(tmp_path / "scripts" / "test-gpu"))["digest"]
+    run = {"target": "sm_90", "card": "a card", "torch": "2.11", "date": "a day"}
+    runs = [
+        run | part | {"triton": "{}.{}.0".format(*version), "digest": digest(part.get("part", "core"))}
+        for version in TARGETS["sm_90"].run_on
+        for part in ({}, {"part": "conv"})
+    ]
     (tmp_path / "tests").mkdir()
     (tmp_path / "tests" / "gpu-runs.json").write_text(json.dumps({"version": 1, "runs": runs}))
     return tmp_path
@@ -34,32 +39,34 @@ def check(tree):
         [sys.executable, "-S", tree / "scripts" / "test-gpu", "--check"], capture_output=True
     )
     assert (b"STALE" in done.stdout) == (done.returncode == 1), done.stderr
-    return done.returncode
+    lines = done.stdout.decode().splitlines()
+    return {part for part in ("core", "conv") for line in lines if "STALE" in line and part in line}
 
 
 @pytest.mark.parametrize(
-    ("name", "status"),
+    ("name", "stale"),
     [
-        ("ops/gemm/kernels/presplit_specialised.py", 1),
-        ("split/hopper/rings.py", 1),
-        ("runtime/driver.py", 1),
-        ("ops/conv/kernels/new.py", 1),
-        ("tools/lint/rules.py", 0),
+        ("ops/gemm/kernels/presplit_specialised.py", BOTH),
+        ("split/hopper/rings.py", BOTH),
+        ("runtime/driver.py", BOTH),
+        ("ops/conv/kernels/new.py", {"conv"}),
+        ("ops/conv/grid.py", {"conv"}),
+        ("tools/lint/rules.py", set()),
     ],
 )
-def test_a_change_to_a_kernel_makes_the_record_stale_and_no_other_does(tree, name, status):
-    assert check(tree) == 0
+def test_a_change_to_a_kernel_makes_the_record_stale_and_no_other_does(tree, name, stale):
+    assert not check(tree)
     path = tree / "src" / "dotwise" / name
     path.parent.mkdir(exist_ok=True)
     with path.open("a") as file:
         file.write("SEVEN = 7\n")
-    assert check(tree) == status
+    assert check(tree) == stale
 
 
 def test_nor_do_windows_line_ends(tree):
     path = tree / "src" / "dotwise" / "split" / "kernel.py"
     path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
-    assert check(tree) == 0
+    assert not check(tree)
 
 
 def test_with_no_gpu_nothing_is_recorded(tree):
@@ -72,7 +79,7 @@ def test_with_no_gpu_nothing_is_recorded(tree):
         2,
         True,
         False,
-        1,
+        BOTH,
     )
 
 

@@ -46,7 +46,7 @@ def run_plans(layer, tensors, scheme, gluon, number):
 @pytest.mark.parametrize("scheme", ["fp16x3", "fp16x1"])
 @pytest.mark.parametrize(
     ("gluon", "number"),
-    [(False, 0), (False, 1), *(on_gpu(True, each) for each in range(2 * max(map(len, SHAPES.values()))))],
+    [(False, 0), (False, 1), *(on_gpu(True, each) for each in range(len(SHAPES[3])))],
 )
 def test_each_tile_is_within_the_bound_with_ragged_edges(kernels, monkeypatch, scheme, gluon, number):
     # Each program of a persistent kernel must take several tiles, as it does of a large problem.

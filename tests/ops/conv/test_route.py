@@ -66,7 +66,8 @@ def test_each_pass_is_routed_by_its_own_cost():
 
 
 def test_a_filter_of_one_tap_is_a_plain_product():
-    assert ways(Layer((64, 1024, 28, 28), 256, 1, 1, 0), "highest", False, layout="last") == ["product"] * 3
+    assert ways(Layer((64, 1024, 28, 28), 256, 1, 1, 0), "highest", False)[0] == "product"
+    assert ways(Layer((2, 8, 4, 4), 8, 1, 1, 0), "fp16x3", False, layout="last") == ["product"] * 3
 
 
 def test_a_route_says_when_its_tf32_was_not_asked_for():

@@ -1,16 +1,8 @@
 import subprocess
 import sys
-from contextlib import contextmanager
 
 import pytest
 
-import dotwise
-from dotwise.override import switch
-from dotwise.tools.run.ledger import Ledger
-from dotwise.tools.run.measuring import Measurer
-from dotwise.tools.run.predicting import Predictor
-from dotwise.tools.run.report import Report
-from dotwise.tools.run.request import Request
 from tests.support import HAS_DROP_IN
 
 collect_ignore_glob = [] if HAS_DROP_IN else ["test_*.py"]
@@ -28,22 +20,3 @@ def python(cpu, tmp_path):
         return done.returncode, done.stdout.decode(), done.stderr.decode()
 
     return run
-
-
-@pytest.fixture
-def reporting(tmp_path_factory):
-    """Records a block in this process. Gives a function that returns the report, once the block has ended."""
-
-    @contextmanager
-    def record(precision=None, check=False, target=None):
-        folder = tmp_path_factory.mktemp("ledgers")
-        recorder = Predictor(Ledger(folder), target, check) if target else Measurer(Ledger(folder), check)
-        with dotwise.enabled(precision):
-            recorder.begin()
-            try:
-                yield lambda: Report.read(["job.py"], Request(precision, check, target, str(folder)))
-            finally:
-                recorder.end()
-                switch.watch(None)
-
-    return record

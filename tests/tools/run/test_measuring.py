@@ -16,13 +16,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import dotwise
-from dotwise.ops.conv import pipeline as conv_pipeline
 from dotwise.ops.gemm import aten
 from dotwise.tools.run import clock, measuring
 from dotwise.tools.run.ledger import Kind, Ledger
 from dotwise.tools.run.page import page
 from dotwise.tools.run.summary import print_summary, sentences
-from tests.support import DEVICE, on_gpu
+from tests.support import DEVICE
 
 
 def printed(report, width=200):
@@ -311,39 +310,3 @@ def test_names_stay_text_in_the_table_and_on_the_page(cpu, reporting):
     assert not {"script", "img", "src", "href"} & set(tags)
     assert texts.count(f"blocks.{shown}.wide") == 3
     assert f"blocks.{shown}.wide" in printed(found)
-
-
-def convolve(device, channels=64):
-    layer = nn.Conv2d(channels, channels, 3, device=device)
-    layer(torch.randn(2, channels, 8, 8, device=device, requires_grad=True)).square().sum().backward()
-
-
-def test_both_passes_of_a_convolution_are_counted_and_checked(cpu, reporting):
-    with reporting("fp16x3", check=True) as report:
-        convolve(DEVICE)
-    rows = report().grouped(lambda kind: (kind.shape, kind.direction, kind.route))
-    flops = 2 * (2 * 64 * 36) * (64 * 9)
-    assert {key: (x.flops, x.checked, 0 < x.share < 1) for key, x in rows.items()} == {
-        ("2x64x8x8 by 64x64x3x3", "forward", "fp16x3"): (flops, 1, True),
-        ("2x64x8x8 by 64x64x3x3", "backward", "fp16x3"): (2 * flops, 1, True),
-    }
-
-
-def test_a_convolution_outside_its_bound_fails_the_check(cpu, reporting, monkeypatch):
-    run = conv_pipeline._run_step
-    monkeypatch.setattr(
-        conv_pipeline, "_run_step", lambda x, number, y: run(x, number, y) * (1 + number / 999)
-    )
-    with reporting("fp16x3", check=True) as report:
-        convolve(DEVICE)
-    assert [kind.direction for kind in report().failures] == ["backward"]
-
-
-@pytest.mark.parametrize("target", ["sm_90", on_gpu(None)])
-@pytest.mark.parametrize("precision", [None, "high", "highest"])
-def test_it_tells_of_convolutions_that_ran_in_tf32_unasked(reporting, target, precision):
-    with reporting(precision, check=not target, target=target) as report:
-        convolve("cpu" if target else DEVICE)
-    said = "at TF32's precision" in printed(report())
-    assert (said, report().failures) == (precision is None, [])
-    assert not said or target or report().unasked.error > 1e-5

@@ -66,10 +66,8 @@ class Convolution(Call[Route]):
     def forecast(self, precision: str | None, gpu: Gpu, reason: str | None = None) -> Forecast:
         route = None if uncovered(self.given) else route_on(self.given, precision, gpu)
         if route is None or not route.steps:
-            size = self.given.input.dtype.itemsize
-            seconds = cost.usual_time(
-                self.flops, size * sum(x.numel() for x in self.given.tensors), size, gpu
-            )
+            values = sum(x.numel() for x in self.given.tensors)
+            seconds = cost.unrouted_time(self.flops, values, self.given.input.dtype.itemsize, gpu)
             return Forecast(None, reason or (route.reason if route else ""), HANDING_BACK, seconds, seconds)
         theirs = [cost.likely_time(x.problem, route.request.uses_tf32, gpu) for x in route.steps]
         if reason:

@@ -1,65 +1,128 @@
-"""Seconds that a pass of a convolution takes, by our kernels and by cuDNN, as fitted on Hopper."""
+"""Seconds that a pass of a convolution takes, by our kernels and by cuDNN, as fitted on Hopper.
+
+cuDNN's time for like layers varies several times over, with the method that it picks. A route takes it at its
+best, so that a close call is left to it.
+"""
 
 from math import ceil, prod
 
 from dotwise.hardware import Gpu, Rates
 from dotwise.ops.conv.grid import Grids
 from dotwise.ops.conv.plan import Plan, find_work
-from dotwise.ops.conv.problem import Problem
-from dotwise.runtime.cost import KERNEL_START, LAUNCH, TORCH_START, TWO_LAUNCHES, rate_of
+from dotwise.ops.conv.problem import Pass, Problem
+from dotwise.runtime.cost import KERNEL_START, LAUNCH, MEMORY_SHARE, TORCH_START, TWO_LAUNCHES, rate_of
 
-CACHE = 2.5
-SPLIT_SHARE = 0.8
-OPENING = 1.5e-6
-PORTABLE = 1.6
-MATRIX_SHARE = 0.72
-FLOAT64 = 5
 PRODUCT_HOST = 55e-6
+"""Host time of a pass that is a plain product."""
+PRODUCTS = 0.92
+"""The time of a block's products, as a share of what the card's sustained rate would give."""
+CACHE = 3.1
+"""How many times as fast as from memory a processor gets pieces from the cache. That bounds narrow tiles."""
+BLOCK = 0.03e-6
+"""What a block takes beyond the longer of those two."""
+STORING, SCATTERED = 0.7, 4
+"""Of the time of a tile's bytes in memory, what is not hidden; and its factor where pixels are not adjacent."""
+PADDING = 0.6
+"""What the split takes for a value of padding, beside one that it reads."""
+PORTABLE = 1.8
+"""How much longer the portable kernels are taken to need."""
 
-
-def rates_of(gpu: Gpu) -> Rates:
-    assert gpu.target.rates is not None
-    return gpu.target.rates
+DIRECT = 0.85
+"""Of a card's float32 rate, what cuDNN's implicit product reaches at best."""
+TF32 = {False: 0.87, True: 0.5}
+"""Of its TF32 rate, for images and for a weight's gradient."""
+TURNING = 1.8
+"""For TF32, cuDNN copies channels last and back, which takes so many times the bytes of a pass."""
+WINOGRAD_TILE, WINOGRAD_WEIGHTS = 4, 6
+"""The side of its tiles of outputs, and how many times the weight's bytes it moves."""
+FFT_SIDES, FFT_TAPS, FFT_SLOWNESS = {1: 256, 2: 32, 3: 16}, 16, 2
+"""Its FFT's tiles by their dimensions, the fewest taps that it pays for, and its time over the ideal."""
+USUALLY = 1.3
+"""How many times as long as at its best cuDNN is expected to take, in a prediction."""
+FLOAT64 = 5
+"""How many times as long it takes in float64."""
 
 
 def host_time(plan: Plan) -> float:
-    return TWO_LAUNCHES + LAUNCH * (5 if plan.of_weight else 3)
+    return TWO_LAUNCHES + LAUNCH * (_launches(plan) - 2)
 
 
 def plan_time(problem: Problem, grids: Grids, plan: Plan, gpu: Gpu) -> float:
-    rates, work, tile = rates_of(gpu), find_work(problem, grids, plan), plan.tile
-    bandwidth = rates.memory * gpu.processors
-    read = 4 * sum(prod(x.shape) for x in problem.tensors[:2])
-    splitting = (2 * read + 2 * plan.scheme.pieces * tile.width * sum(work.rows)) / (SPLIT_SHARE * bandwidth)
+    """On the card."""
+    rates, work, tile, scheme = _rates(gpu), find_work(problem, grids, plan), plan.tile, plan.scheme
+    sizes = [prod(x.shape) for x in problem.tensors]
+    read = sum(max(size, PADDING * rows * tile.width) for size, rows in zip(sizes, work.rows, strict=False))
+    moved = 8 * read + 2 * scheme.pieces * tile.width * sum(work.rows)
+    moved += 4 * sizes[2] * (work.slices + 1) * plan.of_weight
+
+    products = PRODUCTS * 2 * tile.rows * tile.columns / rate_of(scheme, rates)
+    fetching = 2 * scheme.pieces * (tile.rows + tile.columns) / (CACHE * rates.memory)
     blocks = (
         work.depth / tile.depth if plan.of_weight else work.chunks[0] * problem.taps / prod(grids.spreads)
     )
-    products = 2 * tile.rows * tile.columns * tile.depth / rate_of(plan.scheme, rates)
-    fetching = 2 * plan.scheme.pieces * (tile.rows + tile.columns) * tile.depth / (CACHE * rates.memory)
-    each = blocks * max(products, fetching) + OPENING
+    scattered = grids.spreads[-1] > 1 and problem.images[2].channel_stride != 1
+    storing = STORING * 4 * tile.rows * tile.columns / rates.memory * (SCATTERED if scattered else 1)
+    each = blocks * (tile.depth * max(products, fetching) + BLOCK) + storing
     multiplying = ceil(work.tiles / gpu.processors) * each * (1 if plan.warp_specialised else PORTABLE)
-    reducing = 4 * prod(problem.weight.shape) * (2 * work.slices + 1) / bandwidth * plan.of_weight
-    return splitting + multiplying + reducing + KERNEL_START * (7 if plan.of_weight else 5)
+    return (
+        moved / (MEMORY_SHARE * rates.memory * gpu.processors) + multiplying + KERNEL_START * _launches(plan)
+    )
 
 
 def torch_time(problem: Problem, tf32: bool, gpu: Gpu) -> float:
-    rates = rates_of(gpu)
-    arithmetic = problem.flops / (MATRIX_SHARE * rates.tf32 if tf32 else rates.fp32)
-    return TORCH_START + max(arithmetic, problem.bytes / rates.memory) / gpu.processors
+    """At its best."""
+    rates, traffic = _rates(gpu), problem.bytes / _rates(gpu).memory
+    seconds = min(max(problem.flops / (DIRECT * rates.fp32), traffic), *_by_transforms(problem, rates))
+    if tf32:
+        arithmetic = problem.flops / (TF32[problem.kind is Pass.WEIGHT and problem.taps > 1] * rates.tf32)
+        turns = problem.taps > 1 and problem.images[2].channel_stride != 1
+        seconds = min(seconds, arithmetic + TURNING * traffic if turns else max(arithmetic, traffic))
+    return TORCH_START + seconds / gpu.processors
 
 
-def usual_time(flops: float, bytes: float, itemsize: int, gpu: Gpu) -> float:
-    """PyTorch's, for a type that is not routed."""
-    rates = rates_of(gpu)
-    rate = MATRIX_SHARE * rates.fp16 if itemsize < 4 else rates.fp32 / FLOAT64
-    return TORCH_START + max(flops / rate, bytes / rates.memory) / gpu.processors
+def likely_time(problem: Problem, tf32: bool, gpu: Gpu) -> float:
+    """It seldom picks a transform for images."""
+    direct = 0 if tf32 or problem.kind is Pass.WEIGHT else problem.flops / (DIRECT * _rates(gpu).fp32)
+    return USUALLY * max(torch_time(problem, tf32, gpu), direct / gpu.processors)
+
+
+def unrouted_time(flops: float, values: int, itemsize: int, gpu: Gpu) -> float:
+    """PyTorch's, in a type of 16 or of 64 bits."""
+    rates = _rates(gpu)
+    rate = TF32[True] * rates.fp16 if itemsize < 4 else rates.fp32 / FLOAT64
+    return TORCH_START + max(flops / rate, values * itemsize / rates.memory) / gpu.processors
 
 
 def floor(problem: Problem, products: int, gpu: Gpu) -> float:
     """The products alone, or the reading of the operands and the writing of the result."""
-    rates = rates_of(gpu)
+    rates = _rates(gpu)
     return max(problem.flops * products / rates.fp16, problem.bytes / rates.memory) / gpu.processors
 
 
-def likely_time(problem: Problem, tf32: bool, gpu: Gpu) -> float:
-    return torch_time(problem, tf32, gpu) * 1.3
+def _by_transforms(problem: Problem, rates: Rates) -> tuple[float, float]:
+    """On one processor, by Winograd's method and by an FFT. Inf where cuDNN does not have or want them."""
+    winograd = fft = float("inf")
+    rank, window, weights = len(problem.window.stride), problem.window, 4 * prod(problem.weight.shape)
+    axes, images = problem.axes[-rank:], problem.bytes - weights
+    if max(*window.stride, *window.dilation) > 1:
+        return winograd, fft
+    if problem.weight.shape[2:] in ((3, 3), (5, 5)):
+        spread = prod(ceil(x.narrow / WINOGRAD_TILE) * (WINOGRAD_TILE + x.taps - 1) / x.narrow for x in axes)
+        moved = images * (1 + 2 * spread) + WINOGRAD_WEIGHTS * weights
+        winograd = problem.flops * spread / problem.taps / rates.fp32 + moved / rates.memory
+    side = FFT_SIDES[rank]
+    if problem.taps >= FFT_TAPS and 3 < max(x.taps for x in axes) < side:
+        spread = prod(side / (side + 1 - x.taps) for x in axes)
+        # Half of the frequencies, each with a complex product.
+        moved = images * (1 + 2 * spread) + 2 * weights * side**rank / problem.taps
+        fft = FFT_SLOWNESS * (2 * problem.flops * spread / problem.taps / rates.fp32 + moved / rates.memory)
+    return winograd, fft
+
+
+def _launches(plan: Plan) -> int:
+    return 7 if plan.of_weight else 5
+
+
+def _rates(gpu: Gpu) -> Rates:
+    assert gpu.target.rates is not None
+    return gpu.target.rates

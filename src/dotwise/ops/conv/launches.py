@@ -4,17 +4,17 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 from math import ceil, gcd, prod
+from operator import mul
 from typing import Any, Literal, NamedTuple
 
 import torch
 
 from dotwise.numerics.schemes import Scheme
 from dotwise.ops.conv.grid import Grid, Grids, find_grids
-from dotwise.ops.conv.kernels import guard, prepare
+from dotwise.ops.conv.kernels import guard, prepare, reduce
 from dotwise.ops.conv.kernels.addressing import FLAGS, Divisor, Lines, Memory, Region, Slicing, Tap, Tiling
 from dotwise.ops.conv.kernels.portable import dotwise_conv_images, dotwise_conv_weight
-from dotwise.ops.conv.kernels.reduce import Order, dotwise_conv_reduce
-from dotwise.ops.conv.kernels.split import dotwise_conv_split
+from dotwise.ops.conv.kernels.split import Share, dotwise_conv_split
 from dotwise.ops.conv.plan import Plan, Work, find_work
 from dotwise.ops.conv.problem import Images, Pass, Problem
 from dotwise.runtime.driver import LEAST_DESCRIBED
@@ -29,9 +29,9 @@ SPLIT_BLOCK, SPLIT_WARPS = 4096, 4
 """The values that a program of the split reads, and its warps."""
 GUARD_TILES, GUARD_RESIDENT = 512, 2
 """With fewer tiles of windows than that, the guard cuts their filters up too."""
-FEW_SLICES, REDUCE_RESIDENT = 4, 16
-REDUCE_BLOCKS = {True: (1, 1024), False: (8, 128)}
-"""Slices and elements at a time, by whether the slices are few."""
+MEASURING_PROGRAMS = 512
+"""About so many find the scales of channels. Each ends with an atomic operation on every one of them."""
+REDUCE_RESIDENT = 8
 SHARED_REGISTERS = 128
 """For each thread, where two programs of two groups of four warps share a processor."""
 
@@ -47,7 +47,7 @@ for _kernel in (
     dotwise_conv_weight,
     guard.dotwise_conv_guard_images,
     guard.dotwise_conv_guard_weight,
-    dotwise_conv_reduce,
+    reduce.dotwise_conv_reduce,
 ):
     getattr(_kernel, "cache_key", None)
 
@@ -56,11 +56,11 @@ Reading = Literal["vectors", "along", "across"]
 
 
 class Variant(NamedTuple):
-    """All that is compiled in beside the plan. Channels last in multiples of 4 suit every variant."""
+    """All that is compiled in beside the plan. Channels last, in multiples of 4, can be read in every way."""
 
     readings: tuple[Reading, Reading]
-    stores_vectors: bool
-    few_slices: bool
+    channels_last: bool
+    """Of the result. That of images then has its channels in multiples of 4."""
 
 
 @dataclass(frozen=True)
@@ -110,8 +110,8 @@ class Job:
     @cached_property
     def variant(self) -> Variant:
         a, b, out = map(_reading, self.problem.images)
-        stores_vectors = out == "vectors" and not self.plan.of_weight
-        return self.given_variant or Variant((a, b), stores_vectors, self._work.slices <= FEW_SLICES)
+        last = self.problem.images[2].channel_stride == 1 if self.plan.of_weight else out == "vectors"
+        return self.given_variant or Variant((a, b), last)
 
     def _prepare(self) -> Launch:
         problem, grids, words = self.problem, self._grids, self._statistics[-1]
@@ -141,18 +141,19 @@ class Job:
         plan, readings, grids = self.plan, self.variant.readings, self._grids[:2]
         width, early = plan.tile.width, plan.warp_specialised
         form = SplitForm(scheme, SPLIT_BLOCK // width, width, plan.of_weight, readings, early)
-        programs = [
-            ceil(grid.places / form.rows) * chunks * self.problem.window.groups
-            for grid, chunks in zip(grids, self._work.chunks, strict=True)
-        ]
+        slabs = [chunks * self.problem.window.groups for chunks in self._work.chunks]
+        blocks = [ceil(grid.places / form.rows) for grid in grids]
+        each = ceil(sum(map(mul, blocks, slabs)) / MEASURING_PROGRAMS) if plan.of_weight and not scheme else 1
+        steps = [ceil(count / each) for count in blocks]
         vectors = [each == "vectors" for each in readings]
         operands = ((name, pointer_to(torch.float32, each)) for name, each in zip("ab", vectors, strict=True))
         buffers = (*operands, (PIECES, pointer_to(torch.float16)), STATISTICS)
         memories = map(_memory, self.problem.images[:2], vectors)
-        places = (*memories, tuple(map(_lines, grids)), self._regions, self._space)
-        fixed = (*places, Argument("i32", programs[0]), Constant(form))
+        places = (*memories, tuple(map(_lines, grids)), self._regions)
+        shares = tuple(Share(*_integers(*pair)) for pair in zip(blocks, steps, strict=True))
+        fixed, programs = (*places, shares, self._space, Constant(form)), sum(map(mul, steps, slabs))
         return Launch(
-            plan.name("split"), dotwise_conv_split, sum(programs), buffers, fixed, SPLIT_WARPS, 1, early=early
+            plan.name("split"), dotwise_conv_split, programs, buffers, fixed, SPLIT_WARPS, 1, early=early
         )
 
     def _product(self) -> Launch:
@@ -162,7 +163,7 @@ class Job:
         if plan.of_weight:
             stored, places = (PARTIALS,), (self._regions, self._slicing(work.down, work.across), self._space)
         else:
-            out = _memory(self.problem.images[2], self.variant.stores_vectors, dense=True)
+            out = _memory(self.problem.images[2], self.variant.channels_last, dense=True)
             stored = (RESULT, _given("bias"))
             places = (
                 self._bias_stride,
@@ -238,21 +239,27 @@ class Job:
         return Launch(name, kernel, tiles, buffers, (*fixed, Constant(early)), 4, 2, GUARD_RESIDENT, early)
 
     def _reduce(self, again: bool) -> Launch:
-        weight, pitch, early = self.problem.images[2], self._filter_pitch, self.plan.warp_specialised
-        taps, size = weight.pixels, prod(self.problem.weight.shape)
-        inner, strides = (
-            (weight.channels, (pitch // taps, 1))
-            if weight.channel_stride == 1
-            else (taps, (1, pitch // taps))
+        number, weight, early = (
+            self.problem.weight.shape[0],
+            self.problem.images[2],
+            self.plan.warp_specialised,
         )
-        sizes = _divisors(taps * weight.channels, inner)
-        order = Order(*sizes, *_integers(pitch, *strides), *_strides(self.problem.weight.shape[0] * pitch))
-        block = REDUCE_BLOCKS[self.variant.few_slices]
-        fixed = (order, *_integers(self._work.slices, size, again), *map(Constant, (*block, early)))
-        buffers, name = (PARTIALS, RESULT, STATISTICS), self.plan.name("reduce")
-        return Launch(
-            name, dotwise_conv_reduce, ceil(size / block[1]), buffers, fixed, 4, 1, REDUCE_RESIDENT, early
+        width = self.plan.tile.width
+        blocks = ceil(weight.pixels / reduce.TAPS.value), ceil(weight.channels / reduce.CHANNELS.value)
+        sizes, pitch = _integers(number, weight.pixels, weight.channels), self._work.chunks[0] * width
+        filters = reduce.Filters._make([*sizes, Argument("i32", pitch, 16), *_divisors(*blocks)])
+        fixed = (
+            filters,
+            *_integers(self._work.slices, again),
+            Constant(self.variant.channels_last),
+            Constant(early),
         )
+        name, kernel, buffers = (
+            self.plan.name("reduce"),
+            reduce.dotwise_conv_reduce,
+            (PARTIALS, RESULT, STATISTICS),
+        )
+        return Launch(name, kernel, number * prod(blocks), buffers, fixed, 4, 1, REDUCE_RESIDENT, early)
 
     @cached_property
     def _grids(self) -> Grids:

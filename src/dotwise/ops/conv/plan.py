@@ -19,11 +19,23 @@ SPARE_BYTES = 2**10
 """Shared memory that a program needs beside its stages."""
 
 SHAPES = {
-    3: [(128, 128, 8), (128, 64, 4), (256, 32, 4)],
-    1: [(128, 256, 8), (128, 128, 4), (256, 64, 4), (256, 32, 4)],
+    3: [
+        (128, 128, WIDE, 8),
+        (128, 64, WIDE, 4),
+        (128, 128, NARROW, 8),
+        (256, 64, NARROW, 8),
+        (256, 32, NARROW, 4),
+    ],
+    1: [
+        (128, 256, WIDE, 8),
+        (128, 128, WIDE, 4),
+        (256, 64, WIDE, 4),
+        (128, 128, NARROW, 4),
+        (256, 32, NARROW, 4),
+    ],
 }
-"""The rows, columns and warps of a tile on Hopper, by the products in the scheme. Two programs of four warps
-share a processor, so that one multiplies while the other stores."""
+"""The rows, columns, width and warps of a tile on Hopper, by the products in the scheme. Two programs of four
+warps share a processor, so that one multiplies while the other stores."""
 
 
 @dataclass(frozen=True)
@@ -114,15 +126,12 @@ def make_plans(problem: Problem, grids: Grids, scheme: Scheme, gpu: Gpu) -> Iter
 
 
 def _specialised(scheme: Scheme, target: Target, of_weight: bool) -> Iterator[Tile]:
-    for rows, columns, warps in SHAPES[scheme.products]:
-        for width in (WIDE, NARROW):
-            if of_weight and columns < width:
-                continue
-            tile = Tile(rows, columns, width, width, warps, 0)
-            room = target.shared_memory // tile.resident - SPARE_BYTES
-            stages = min(room // (2 * scheme.pieces * (rows + columns) * tile.depth), MOST_STAGES)
-            if stages > 1:
-                yield replace(tile, stages=stages)
+    for rows, columns, width, warps in SHAPES[scheme.products]:
+        tile = Tile(rows, columns, width, width, warps, 0)
+        room = (target.shared_memory // tile.resident - SPARE_BYTES) // (2 * scheme.pieces * (rows + columns))
+        # Blocks of cells may be shallower than a chunk is wide, which is faster than having two stages.
+        depth = NARROW if of_weight and room < 3 * width else width
+        yield replace(tile, depth=depth, stages=min(room // depth, MOST_STAGES))
 
 
 def _portable(scheme: Scheme, target: Target, of_weight: bool) -> Iterator[Tile]:

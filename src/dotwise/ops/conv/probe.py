@@ -32,7 +32,7 @@ def make_probe(job: Job) -> Probe:
     b, bias = images(made, summed, TAPS), None
     # For the guard, a huge value that meets only zeros.
     if kind is Pass.WEIGHT:
-        b, out = out, b
+        b, out = out, b if job.variant.channels_last else b.contiguous()
         a[0, 5, 0, 0], b[0] = 2.0**50, 0
         tensors = a, b, out
     else:

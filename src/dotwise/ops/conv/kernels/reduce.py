@@ -8,17 +8,22 @@ import triton.language as tl
 from dotwise.ops.conv.kernels.addressing import REDONE, divide
 from dotwise.split.addressing import wait_for_earlier_launch
 
+# A block of one filter, and how many slices of it are read at a time.
+TAPS = tl.constexpr(16)
+CHANNELS = tl.constexpr(128)
+SLICES = tl.constexpr(4)
 
-class Order(NamedTuple):
-    """A filter's two dimensions as the result holds them, and their strides among the partial sums."""
 
-    filter: Any
-    inner: Any
-    """Both are divisors: the elements of a filter, and of its inner dimension."""
-    filter_stride: Any
-    outer_stride: Any
-    inner_stride: Any
-    slice_stride: Any
+class Filters(NamedTuple):
+    """The partial sums hold each filter by tap and channel, with so many channels as the `pitch`."""
+
+    number: Any
+    taps: Any
+    channels: Any
+    pitch: Any
+    down: Any
+    across: Any
+    """Both are divisors: a filter's blocks along its taps, and along its channels."""
 
 
 @triton.jit
@@ -26,30 +31,35 @@ def dotwise_conv_reduce(
     partials: tl.tensor,
     result: tl.tensor,
     statistics: tl.tensor,
-    order: Order,
+    filters: Filters,
     slices: tl.tensor,
-    size: tl.tensor,
     again: tl.tensor,
-    SLICES: tl.constexpr,
-    ELEMENTS: tl.constexpr,
+    CHANNELS_LAST: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     """When it runs `again`, after the guard, it ends at once unless that has redone a sum."""
     if EARLY:
         wait_for_earlier_launch()
     if tl.load(statistics + REDONE) >= again:
-        for block in range(tl.program_id(0), tl.cdiv(size, ELEMENTS), tl.num_programs(0)):
-            elements = block * ELEMENTS + tl.arange(0, ELEMENTS)
-            filters, rest = divide(elements, order.filter)
-            outer, inner = divide(rest, order.inner)
-            offsets = filters.to(tl.int64) * order.filter_stride + (
-                outer * order.outer_stride + inner * order.inner_stride
+        blocks = filters.number * filters.down.value * filters.across.value
+        for block in tl.range(tl.program_id(0), blocks, tl.num_programs(0), num_stages=1):
+            rest, across = divide(tl.cast(block, tl.int32), filters.across)
+            filter, down = divide(rest, filters.down)
+            taps = down * TAPS + tl.arange(0, TAPS)[:, None]
+            channels = across * CHANNELS + tl.arange(0, CHANNELS)[None, :]
+            total = tl.zeros((TAPS, CHANNELS), tl.float64)
+            for first in tl.range(0, slices, SLICES, num_stages=1):
+                for each in tl.static_range(SLICES):
+                    rows = ((first + each) * filters.number + filter) * filters.taps + taps
+                    held = (taps < tl.where(first + each < slices, filters.taps, 0)) & (
+                        channels < filters.pitch
+                    )
+                    total += tl.load(partials + (rows * filters.pitch + channels), held, 0.0).to(tl.float64)
+            start, inside = (
+                result + filter * filters.taps * filters.channels,
+                (taps < filters.taps) & (channels < filters.channels),
             )
-            total = tl.zeros((SLICES, ELEMENTS), tl.float64)
-            for first in range(0, slices, SLICES):
-                parts = first + tl.arange(0, SLICES)[:, None]
-                inside = (parts < slices) & (elements < size)[None, :]
-                total += tl.load(
-                    partials + parts.to(tl.int64) * order.slice_stride + offsets[None, :], inside, 0.0
-                ).to(tl.float64)
-            tl.store(result + elements, tl.sum(total, 0).to(tl.float32), elements < size)
+            if CHANNELS_LAST:
+                tl.store(start + (taps * filters.channels + channels), total.to(tl.float32), inside)
+            else:
+                tl.store(start + (channels * filters.taps + taps), total.to(tl.float32), inside)

@@ -5,15 +5,25 @@ each channel. It comes from the finite values alone, so Inf and NaN spoil only t
 atomic operations are on integers, and give the same in any order.
 """
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 
 from dotwise.ops.conv.kernels.addressing import Lines, Memory, Region, divide, locate, unravel
+from dotwise.ops.conv.kernels.storing import load_shift
 from dotwise.split.addressing import Workspace, wait_for_earlier_launch
-from dotwise.split.pieces import cut, magnitude_bits, power_of_two, shift_for
+from dotwise.split.pieces import cut, magnitude_bits, power_of_two
 from dotwise.split.statistics import UNWEIGHED, any_unusual, summarise
 
 INFINITY = tl.constexpr(0x7F800000)
+
+
+class Share(NamedTuple):
+    """The blocks of places in each slab of an operand, and how many programs take them in turn."""
+
+    blocks: Any
+    step: Any
 
 
 @triton.jit
@@ -23,7 +33,85 @@ def load_flat(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def split_block(
+def find_places(block: tl.tensor, lines: Lines, ROWS: tl.constexpr) -> tl.tuple:
+    """The image, the pixel, the phase and the cell of each place in a block."""
+    image, place = unravel(block * ROWS + tl.arange(0, ROWS), lines.spans)
+    cell, phase, pixel = image, 0 * image, ()
+    for axis in tl.static_range(3):
+        quotient, rest = divide(place[axis], lines.phases[axis])
+        cell, phase = cell * lines.cells[axis] + quotient, phase * lines.phases[axis].value + rest
+        pixel = pixel + (place[axis] * lines.steps[axis] - lines.leads[axis],)
+    return image, pixel, phase, cell
+
+
+@triton.jit
+def load_block(
+    x: tl.tensor,
+    memory: Memory,
+    region: Region,
+    slab: tl.tensor,
+    places: tl.tuple,
+    SIDE: tl.constexpr,
+    FORM: tl.constexpr,
+) -> tl.tensor:
+    """Places by channels, with zeros for the padding."""
+    WIDTH: tl.constexpr = FORM.width
+    group, chunk = divide(slab, region.chunks)
+    offset, inside = locate(memory, group, places[0], places[1])
+    channels = chunk * WIDTH + tl.arange(0, WIDTH)
+    steps, present = channels.to(tl.int64) * memory.channel_stride, channels < memory.channels
+    if FORM.readings[SIDE] == "across":
+        values = load_flat(x + offset[None, :] + steps[:, None], present[:, None] & inside[None, :]).T
+    elif FORM.readings[SIDE] == "along":
+        values = load_flat(x + offset[:, None] + steps[None, :], inside[:, None] & present[None, :])
+    else:
+        values = tl.load(x + offset[:, None] + steps[None, :], inside[:, None] & present[None, :], 0.0)
+    return values
+
+
+@triton.jit
+def finite_bits(values: tl.tensor) -> tl.tensor:
+    return tl.where(magnitude_bits(values) < INFINITY, magnitude_bits(values), 0)
+
+
+@triton.jit
+def measure(
+    program: tl.tensor,
+    x: tl.tensor,
+    statistics: tl.tensor,
+    memory: Memory,
+    lines: Lines,
+    region: Region,
+    share: Share,
+    SIDE: tl.constexpr,
+    FORM: tl.constexpr,
+) -> None:
+    """Raise the largest magnitudes by those of one slab's blocks, in few atomic operations."""
+    ROWS: tl.constexpr = FORM.rows
+    WIDTH: tl.constexpr = FORM.width
+    first, slab = divide(program, region.slabs)
+    if FORM.by_channel:
+        top = tl.zeros((ROWS, WIDTH), tl.int32)
+        for block in tl.range(first, share.blocks, share.step, num_stages=1):
+            values = load_block(x, memory, region, slab, find_places(block, lines, ROWS), SIDE, FORM)
+            top = tl.maximum(top, finite_bits(values))
+        tl.atomic_max(
+            statistics + region.tops + slab * WIDTH + tl.arange(0, WIDTH), tl.max(top, 0), sem="relaxed"
+        )
+    else:
+        places = find_places(first, lines, ROWS)
+        top = tl.max(finite_bits(load_block(x, memory, region, slab, places, SIDE, FORM)), 1)
+        tops = statistics + region.tops + divide(slab, region.chunks)[0] * memory.number
+        # Most blocks lie in one image.
+        image, leader = places[0], unravel(first * ROWS, lines.spans)[0]
+        tl.atomic_max(
+            tops + leader, tl.max(tl.where(image == leader, top, 0)), leader < memory.number, "relaxed"
+        )
+        tl.atomic_max(tops + image, top, (top > 0) & (image != leader), "relaxed")
+
+
+@triton.jit
+def cut_block(
     program: tl.tensor,
     x: tl.tensor,
     buffers: tl.tuple,
@@ -34,74 +122,42 @@ def split_block(
     SIDE: tl.constexpr,
     FORM: tl.constexpr,
 ) -> None:
-    """Some places of one slab."""
+    """Store a block's pieces, and add to the counts of its faint values and its terms."""
     pieces, statistics = buffers
     ROWS: tl.constexpr = FORM.rows
     WIDTH: tl.constexpr = FORM.width
+    SCHEME: tl.constexpr = FORM.scheme
     block, slab = divide(program, region.slabs)
-    group, chunk = divide(slab, region.chunks)
-    places, lanes = block * ROWS + tl.arange(0, ROWS), tl.arange(0, WIDTH)
-    image, place = unravel(places, lines.spans)
-    cell, phase, pixel = image, 0 * image, ()
-    for axis in tl.static_range(3):
-        quotient, rest = divide(place[axis], lines.phases[axis])
-        cell, phase = cell * lines.cells[axis] + quotient, phase * lines.phases[axis].value + rest
-        pixel = pixel + (place[axis] * lines.steps[axis] - lines.leads[axis],)
-    offset, inside = locate(memory, group, image, pixel)
-    channels = chunk * WIDTH + lanes
-    steps, present = channels.to(tl.int64) * memory.channel_stride, channels < memory.channels
-    if FORM.readings[SIDE] == "across":
-        values = load_flat(x + offset[None, :] + steps[:, None], present[:, None] & inside[None, :]).T
-    elif FORM.readings[SIDE] == "along":
-        values = load_flat(x + offset[:, None] + steps[None, :], inside[:, None] & present[None, :])
-    else:
-        values = tl.load(x + offset[:, None] + steps[None, :], inside[:, None] & present[None, :], 0.0)
-    finite = magnitude_bits(values) < INFINITY
-
+    places, lanes, group = (
+        find_places(block, lines, ROWS),
+        tl.arange(0, WIDTH),
+        divide(slab, region.chunks)[0],
+    )
+    values = load_block(x, memory, region, slab, places, SIDE, FORM)
+    image, _, phase, cell = places
     if FORM.by_channel:
-        tops = statistics + region.tops + slab * WIDTH + lanes
+        shift = load_shift(statistics, region, slab * WIDTH + lanes, lanes < WIDTH)
+        scaled = values * power_of_two(shift)[None, :]
     else:
-        tops = statistics + region.tops + group * memory.number
-    if FORM.cutting:
-        if FORM.by_channel:
-            shift = shift_for(tl.load(tops))
-            scaled = values * power_of_two(shift)[None, :]
-        else:
-            shift = shift_for(tl.load(tops + image, inside, 0))
-            scaled = values * power_of_two(shift)[:, None]
-        rows = region.first + slab * region.slab_rows + phase * region.cells + cell
-        SCHEME: tl.constexpr = FORM.scheme
-        parts = cut(scaled, SCHEME)
-        for piece in tl.static_range(len(parts)):
-            start = pieces + (rows + piece * space.rows).to(tl.int64) * WIDTH
-            tl.store(start[:, None] + lanes[None, :], parts[piece], (cell < region.cells)[:, None])
-        # Inf and NaN count as faint, so that the guard looks at their sums.
-        faint = ((values != 0) & ~(finite & (tl.abs(scaled) >= SCHEME.faint))).to(tl.int32)
-        if FORM.by_channel:
-            counts = statistics + region.counts + 2 * (slab * WIDTH + lanes)
-            if tl.max(tl.max(faint, 1)) > 0:
-                record(statistics + SIDE, counts, shift, tl.sum(faint, 0), 0 * shift)
-            else:
-                record(statistics + SIDE, counts, shift, 0 * shift, 0 * shift)
-        else:
-            counts = (
-                statistics
-                + region.counts
-                + 2 * (group * region.group_counts + phase * region.count_step + cell)
-            )
-            both = tl.where(cell < region.cells, tl.sum(faint * 65536 + (values != 0).to(tl.int32), 1), 0)
-            record(statistics + SIDE, counts, shift, both >> 16, both & 65535)
-    elif FORM.by_channel:
-        top = tl.max(tl.where(finite, magnitude_bits(values), 0), 0)
-        tl.atomic_max(tops, top, top > tl.load(tops, volatile=True), "relaxed")
+        shift = load_shift(statistics, region, group * memory.number + image, image < memory.number)
+        scaled = values * power_of_two(shift)[:, None]
+    rows, parts = region.first + slab * region.slab_rows + phase * region.cells + cell, cut(scaled, SCHEME)
+    for piece in tl.static_range(len(parts)):
+        start = pieces + (rows + piece * space.rows).to(tl.int64) * WIDTH
+        tl.store(start[:, None] + lanes[None, :], parts[piece], (cell < region.cells)[:, None])
+
+    # Inf and NaN count as faint, so that the guard looks at their sums.
+    strong = (magnitude_bits(values) < INFINITY) & (tl.abs(scaled) >= SCHEME.faint)
+    faint, counts = ((values != 0) & ~strong).to(tl.int32), statistics + region.counts
+    if FORM.by_channel:
+        found = 0 * shift
+        if tl.max(tl.max(faint, 1)) > 0:
+            found = tl.sum(faint, 0)
+        record(statistics + SIDE, counts + 2 * (slab * WIDTH + lanes), shift, found, 0 * shift)
     else:
-        top = tl.max(tl.where(finite, magnitude_bits(values), 0), 1)
-        # Atomic operations on one address queue up, and most blocks lie in one image.
-        leader = unravel(block * ROWS, lines.spans)[0]
-        tl.atomic_max(
-            tops + leader, tl.max(tl.where(image == leader, top, 0)), leader < memory.number, "relaxed"
-        )
-        tl.atomic_max(tops + image, top, inside & (image != leader), "relaxed")
+        counts += 2 * (group * region.group_counts + phase * region.count_step + cell)
+        both = tl.where(cell < region.cells, tl.sum(faint * 65536 + (values != 0).to(tl.int32), 1), 0)
+        record(statistics + SIDE, counts, shift, both >> 16, both & 65535)
 
 
 @triton.jit
@@ -122,16 +178,21 @@ def dotwise_conv_split(
     b_memory: Memory,
     lines: tl.tuple,
     regions: tl.tuple,
+    shares: tl.tuple,
     space: Workspace,
-    a_programs: tl.tensor,
     FORM: tl.constexpr,
 ) -> None:
     if FORM.early:
         wait_for_earlier_launch()
     # The second launch goes backwards: what was read last is likeliest to be in the cache still.
     program = tl.num_programs(0) - 1 - tl.program_id(0) if FORM.cutting else tl.program_id(0)
-    buffers = (pieces, statistics)
-    if program < a_programs:
-        split_block(program, a, buffers, a_memory, lines[0], regions[0], space, 0, FORM)
+    later, buffers = program - shares[0].step * regions[0].slabs.value, (pieces, statistics)
+    if FORM.cutting:
+        if later < 0:
+            cut_block(program, a, buffers, a_memory, lines[0], regions[0], space, 0, FORM)
+        else:
+            cut_block(later, b, buffers, b_memory, lines[1], regions[1], space, 1, FORM)
+    elif later < 0:
+        measure(program, a, statistics, a_memory, lines[0], regions[0], shares[0], 0, FORM)
     else:
-        split_block(program - a_programs, b, buffers, b_memory, lines[1], regions[1], space, 1, FORM)
+        measure(later, b, statistics, b_memory, lines[1], regions[1], shares[1], 1, FORM)
