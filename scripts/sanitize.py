@@ -3,17 +3,22 @@
     PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck python -m scripts.sanitize [PLAN...]
 
 The variable gives each buffer an allocation of its own, so that a stray access is seen. The plans are named
-as in tests/support.py, "gather" is the copy of channels-last operands, and "attention" all kernels of that.
+as in tests/support.py, "gather" is the copy of channels-last operands, and "attention" and "convolution"
+are all the kernels of those.
 """
 
 import sys
+from itertools import cycle, product
 
 import torch
 
 import dotwise
 from dotwise.hardware import TARGETS
+from dotwise.ops.conv.plan import SHAPES
 from dotwise.runtime.launch import Launch
 from tests.ops.attention.support import assert_within_bound, draw
+from tests.ops.conv.support import LAYOUTS, assert_right
+from tests.ops.conv.test_kernels import RAGGED, run_plans
 from tests.support import PLAN_NAMES, get_plan, hopper_plans_for, run_plan
 
 
@@ -29,12 +34,22 @@ def attend() -> None:
         )
 
 
+def convolve() -> None:
+    """Each tile, with the layouts in turn, and with windows and filters for the guard to redo."""
+    tiles = [*product(("fp16x3", "fp16x1"), [True], range(len(SHAPES[3]))), ("fp16x3", False, 0)]
+    for (scheme, gluon, number), layout in zip(tiles, cycle(LAYOUTS.values())):
+        tensors = RAGGED.draw("cuda", layout)
+        tensors[0][1, 3, 4, 4], tensors[1][:, 3], tensors[3][1, :, 1:4, 2:7] = 1e15, 0, 0
+        assert_right(run_plans(RAGGED, tensors, scheme, gluon, number), RAGGED, tensors, scheme)
+
+
 def main(names: list[str]) -> None:
     # Each program of a persistent kernel must take several tiles, as it does of a large problem.
     Launch.grid = lambda launch, _: min(launch.programs, 2) if launch.resident else launch.programs
-    for name in names or [*PLAN_NAMES, *hopper_plans_for(TARGETS["sm_90"]), "gather", "attention"]:
-        if name == "attention":
-            attend()
+    operators = {"attention": attend, "convolution": convolve}
+    for name in names or [*PLAN_NAMES, *hopper_plans_for(TARGETS["sm_90"]), "gather", *operators]:
+        if name in operators:
+            operators[name]()
         elif name == "gather":
             for channels, depth in ((72, 68), (9, 5)):
                 a = torch.randn(7, depth, channels, device="cuda").permute(2, 0, 1)

@@ -64,12 +64,14 @@ def main(level: str = "highest") -> None:
     sweep = Sweep()
     for _, (layer, layout) in zip(range(COUNT), layers(), strict=False):
         for name, call in calls(layer, layout).items():
-            with clock.torch_set_to(level):
+            # cuDNN keeps the kernel that it first picks. Its slow search matters only where it is our rival.
+            unsearched = torch.backends.cudnn.flags(True, benchmark=False, allow_tf32=level != "highest")
+            with clock.torch_set_to(level), unsearched:
                 route = call.route(None)
                 if routed := route.engine == "triton":
-                    with torch.backends.cudnn.flags(enabled=True, benchmark=False):
-                        errors = call.judge(quick=True).errors(call.run(route), call.bound(route))
-                    sweep.hold(errors.share)
+                    sweep.hold(call.judge(quick=True).errors(call.run(route), call.bound(route)).share)
+                else:
+                    call.theirs()
             modes = (lambda: clock.torch_set_to(level)), (lambda: clock.dotwise_set_to(level, None))
             sweep.time(f"{layer}, {layout}, {name}", routed, *((mode, call.theirs) for mode in modes))
     sweep.end()

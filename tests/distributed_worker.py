@@ -90,10 +90,26 @@ def check_attention(mesh):
         assert_close([each.full_tensor() for each in found], expected)
 
 
+def check_convolutions(mesh):
+    model = nn.Sequential(nn.Conv1d(4, 4, 2, bias=False), nn.ConvTranspose1d(4, 2, 2, bias=False))
+    for weight in model.parameters():
+        weight.data = whole(*weight.shape).detach().sign()
+    x = whole(4, 4, 4).detach().sign()
+    alone = gradients(deepcopy(model), x)
+    for weight in model.parameters():
+        weight.data *= LOST
+    assert not torch.equal(gradients(deepcopy(model), x)[0], alone[0])
+    with dotwise.enabled("fp16x1"):
+        for way in ("DDP", "FSDP2"):
+            torch.testing.assert_close(shared_gradients(way, model, x, mesh), alone, rtol=0, atol=0)
+
+
+CHECKS = check_the_drop_in, check_an_assignment, check_the_functions, check_attention, check_convolutions
+
 if __name__ == "__main__":
     distributed.init_process_group("gloo")
     torch.manual_seed(0)
-    for check in (check_the_drop_in, check_an_assignment, check_the_functions, check_attention):
+    for check in CHECKS:
         check(init_device_mesh("cpu", (2,)))
     print("checked")
     distributed.barrier()

@@ -11,7 +11,7 @@ from tests.support import DEVICE, assert_same_bits
 
 pytestmark = pytest.mark.gpu
 
-LARGE = Layer((16, 256, 32, 32), 256)
+LARGE = Layer((16, 256, 64, 64), 256)
 LEFT = {
     "small": Layer((2, 64, 12, 12), 64),
     "stem": Layer((4, 4, 40, 40), 32, 7, 2, 3),

@@ -21,7 +21,7 @@ CACHE = 3.1
 BLOCK = 0.03e-6
 """What a block takes beyond the longer of those two."""
 STORING, SCATTERED = 0.7, 4
-"""Of the time of a tile's bytes in memory, what is not hidden; and its factor where pixels are not adjacent."""
+"""Of the time of a tile's bytes in memory, what is not hidden; and its factor where pixels lie apart."""
 PADDING = 0.6
 """What the split takes for a value of padding, beside one that it reads."""
 PORTABLE = 1.8
