@@ -150,6 +150,37 @@ def attention(report: dict) -> str:
     )
 
 
+def convolutions(report: dict, peer: str, other: str) -> str:
+    """The suite has every layer's forward pass, then the input's gradients, and then the weight's."""
+
+    def gain(case: dict, contender: str = OURS) -> float:
+        return figure(case, peer, "microseconds") / figure(case, contender, "microseconds")
+
+    def each_pass(layer: Iterable, spell: Callable[..., str]) -> str:
+        return ", ".join(map(spell, layer))
+
+    count = len(report["cases"]) // 3
+    passes = [report["cases"][count * i : count * (i + 1)] for i in range(3)]
+    rows = [
+        [
+            layer[0]["name"].split()[0],
+            each_pass(layer, lambda x: f"**{gain(x):.2f}**" if x["route"] != "torch" else f"({gain(x):.2f})"),
+            each_pass(layer, lambda x: f"{gain(x, other):.2f}"),
+            each_pass(layer, lambda x: f"{figure(x, OURS, 'tflops'):.0f}"),
+            each_pass(layer, lambda x: error(figure(x, OURS, "error"))),
+            each_pass(layer, lambda x: error(figure(x, peer, "error"))),
+        ]
+        for layer in zip(*passes, strict=True)
+    ]
+    means = (
+        each_pass(passes, lambda cases, who=who: f"{geometric_mean(gain(x, who) for x in cases):.2f}")
+        for who in (OURS, other)
+    )
+    rows.append(["geometric mean", *means, "", "", ""])
+    heading = f"batch x channels x image | speed-up | {other}'s | TFLOP/s | error | {peer}'s"
+    return table(heading, rows)
+
+
 def models(report: dict) -> str:
     def each_mode(model: dict, field: str, spell: Callable[[float], str]) -> str:
         return " / ".join(filter(None, (spell(figure(model, each, field)) for each in (FLOAT32, TF32, OURS))))
@@ -182,6 +213,8 @@ TABLES: dict[str, tuple[str, Callable[[dict], str]]] = {
     "models": ("models", models),
     "attention": ("attention", attention),
     "attention_high": ("attention high", attention),
+    "convolution": ("convolution", lambda report: convolutions(report, "cuDNN float32", "cuDNN TF32")),
+    "convolution_high": ("convolution high", lambda x: convolutions(x, "cuDNN TF32", "cuDNN float32")),
     "square": ("square", products),
     "rivals": ("square", rivals),
     "workload": ("workload", workload),
