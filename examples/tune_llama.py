@@ -8,16 +8,19 @@ from torch import Tensor, nn
 from torch.nn import functional
 from tuning import DEVICE, ON_GPU, tune_and_compare
 
-POSITIONS, VOCABULARY = 8192, 1024
+POSITIONS, PAGE, VOCABULARY = 8192, 512, 1024
 
 
 class Rotary(nn.Module):
+    """A token has two coordinates, its place and its page. On Hopper, cuBLAS keeps TF32 from a single one."""
+
     def __init__(self, size: int) -> None:
         super().__init__()
-        self.rates = nn.Buffer(10000 ** -(torch.arange(0, size, 2) / size))
+        rates = 10000 ** -(torch.arange(0, size, 2) / size)
+        self.rates = nn.Buffer(torch.stack([rates, rates.flip(0)]))
 
     def forward(self, positions: Tensor) -> Tensor:
-        return positions.to(self.rates)[:, None] @ self.rates[None]
+        return torch.stack([positions, positions // PAGE], 1).to(self.rates) @ self.rates
 
 
 def rotated(x: Tensor, angles: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from dotwise.tools.bench import clock
 from dotwise.tools.bench.report import too_slow
 
-BURST, ROUNDS, MORE_ROUNDS = 0.001, 3, 25
+BURST, ROUNDS, MORE_ROUNDS = 0.001, 3, 11
 
 
 class Sweep:

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
+from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
@@ -162,6 +163,29 @@ def convolution_backend(input: Tensor, weight: Tensor, *rest: Any) -> tuple[str,
     if input.ndim == 3:
         input, weight = input.new_empty(1, 1, 1, 1), weight.unsqueeze(2)
     return backend.name, torch._C._conv_determine_backend_memory_format(input, weight, backend)
+
+
+def cudnn_formats(
+    input: Tensor, weight: Tensor, grad: Tensor | None, transposed: bool
+) -> tuple[torch.memory_format, torch.memory_format]:
+    """For two or three dimensions: those of the output or the input's gradient, and of the weight's gradient.
+
+    PyTorch asks the two operands of each pass. So they differ where one fits both formats, as one pixel does.
+    """
+
+    def joint(*formats: torch.memory_format) -> torch.memory_format:
+        return max(formats, key=lambda each: each != torch.contiguous_format)
+
+    def once_contiguous(x: Tensor, format: torch.memory_format) -> torch.memory_format:
+        return suggest_memory_format(x) if x.is_contiguous(memory_format=format) else format
+
+    of_weight = suggest_memory_format(weight)
+    format = joint(suggest_memory_format(input), of_weight)
+    if grad is None:
+        return format, format
+    of_input = once_contiguous(input, format)
+    of_grad = once_contiguous(grad, of_input) if transposed else of_input
+    return joint(of_grad, of_weight), joint(of_input, of_grad)
 
 
 def convolve_without_tf32(*arguments: Any) -> Tensor:

@@ -82,3 +82,18 @@ def test_a_route_says_when_its_tf32_was_not_asked_for():
 
 def test_what_the_kernels_cannot_index_is_pytorchs():
     assert "too large" in routes(Layer((1, 128, 2**15, 2**15), 128), "highest", False)[0].reason
+
+
+def test_a_forecast_has_cudnns_strides_which_differ_for_one_pixel():
+    def channel_strides(layer):
+        problems = layer.problems(layer.draw("meta", LAYOUTS["last"]))
+        return [x.tensors[2].strides[1] for x in problems]
+
+    assert channel_strides(Layer((5, 8, 4, 4), 4)) == [1, 1, 1]
+    assert channel_strides(Layer((5, 8, 1, 1), 4)) == [1, 1, 9]
+
+
+def test_few_channels_are_taken_where_cudnn_is_slower_still():
+    assert ways(Layer((2, 1, 96, 96, 96), 32), None, False) == ["torch", "torch", "fp16x3"]
+    assert ways(Layer((2, 32, 96, 96, 96), 4, 1, 1, 0), None, False) == ["torch", "torch", "fp16x3"]
+    assert ways(Layer((4, 128, 512, 512), 3), None, False)[0] == "fp16x3"

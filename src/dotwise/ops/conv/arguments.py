@@ -10,8 +10,8 @@ from dotwise.ops.conv.problem import AXES, Pass, Problem, Window
 from dotwise.ops.gemm.problem import Strided
 from dotwise.runtime import compat
 
-MIN_FLOPS = 2**31
-"""Under this, PyTorch is done with a pass before our kernels would be launched."""
+MIN_FLOPS, MIN_VALUES = 2**31, 2**25
+"""Under both, PyTorch is done with a pass before our kernels would be launched."""
 
 Rival = Literal["cudnn", "blas", "plain"]
 """What PyTorch would run: cuDNN or BLAS, which each have a flag for TF32, or a kernel that has none."""
@@ -71,8 +71,11 @@ class Arguments(NamedTuple):
 
 
 def is_small(input: Tensor, weight: Tensor, *_: object) -> bool:
-    """By a pass's FLOPs, were the output as large as the input."""
-    return input.ndim < 2 or 2 * input.numel() * weight.numel() < MIN_FLOPS * input.shape[1]
+    """By the input's size, and a pass's FLOPs were the output as large."""
+    values = input.numel()
+    return input.ndim < 2 or (
+        values < MIN_VALUES and 2 * values * weight.numel() < MIN_FLOPS * input.shape[1]
+    )
 
 
 def uncovered(given: Arguments) -> str | None:
@@ -102,7 +105,12 @@ def describe(given: Arguments, forecast: bool = False) -> Layer | str:
     if min(shape) < 1 or any(map(int.__ge__, extra, limits)) or (grad is not None and grad.shape != shape):
         return "the shapes do not fit"
 
-    def made(sizes: tuple[int, ...]) -> Strided:
+    rival: Rival = "cudnn" if forecast or "Cudnn" in backend else "blas" if "Slow" in backend else "plain"
+    of_images = of_weight = format
+    if rival == "cudnn" and rank > 1:
+        of_images, of_weight = compat.cudnn_formats(input, weight, grad, given.transposed)
+
+    def made(sizes: tuple[int, ...], format: torch.memory_format = of_images) -> Strided:
         # PyTorch gives a call of one dimension a second, for a while.
         spaced = (*sizes[:2], *[1] * (rank == 1), *sizes[2:])
         strides = torch.empty(spaced, device="meta", memory_format=format).stride()
@@ -119,10 +127,9 @@ def describe(given: Arguments, forecast: bool = False) -> Layer | str:
     else:
         y = _strided(grad, forecast)
         problems = [problem(backward, made(x.shape), y, w)] * wanted[0]
-        problems += [problem(Pass.WEIGHT, x, y, made(w.shape))] * wanted[1]
+        problems += [problem(Pass.WEIGHT, x, y, made(w.shape, of_weight))] * wanted[1]
     if not problems:
         return "there is nothing to multiply"
-    rival: Rival = "cudnn" if forecast or "Cudnn" in backend else "blas" if "Slow" in backend else "plain"
     return Layer(tuple(problems), None if bias is None else bias.stride(0), rival, is_small(input, weight))
 
 
