@@ -5,6 +5,7 @@ import torch
 
 from dotwise.hardware import TARGETS, Gpu, devices
 from dotwise.ops.conv.lookup import route_on
+from dotwise.ops.conv.operator import CONVOLUTION
 from dotwise.ops.names import UNASKED
 from tests.ops.conv.support import LAYOUTS, Layer
 from tests.support import setting
@@ -97,3 +98,17 @@ def test_few_channels_are_taken_where_cudnn_is_slower_still():
     assert ways(Layer((2, 1, 96, 96, 96), 32), None, False) == ["torch", "torch", "fp16x3"]
     assert ways(Layer((2, 32, 96, 96, 96), 4, 1, 1, 0), None, False) == ["torch", "torch", "fp16x3"]
     assert ways(Layer((4, 128, 512, 512), 3), None, False)[0] == "fp16x3"
+
+
+@pytest.mark.parametrize(("batch", "small"), [(4, [True, True]), (16, [False, True]), (64, [False, False])])
+def test_the_hook_and_the_route_agree_on_what_is_small_without_tf32_and_with_it(batch, small):
+    layer = Layer((batch, 128, 28, 28), 128)
+    for tf32, expected in zip((False, True), small, strict=True):
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=tf32):
+            assert CONVOLUTION.taken["convolution"].too_small(*layer.draw("meta")) == expected
+        assert routes(layer, None, tf32)[0].reason.startswith("PyTorch is done") == expected
+
+
+def test_passes_that_the_host_or_too_few_tiles_would_slow_stay_with_cudnn():
+    assert ways(Layer((10, 32, 81, 81), 64), None, False)[:2] == ["torch"] * 2
+    assert ways(Layer((14, 1024, 10, 10), 256, 7, 1, 3), None, False, layout="last")[0] == "torch"

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import dotwise
 from dotwise.ops.attention import rivals
-from dotwise.tools.bench import steps
+from dotwise.tools.bench import clock, steps
 from dotwise.tools.bench.models import MODELS
 from tests.support import setting
 
@@ -22,7 +22,7 @@ MEASURED = {
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_the_predicted_gain_is_within_a_fifth_of_what_an_h100_gave(reporting, monkeypatch, name):
+def test_the_predicted_gain_is_within_a_fifth_of_what_a_card_gave(reporting, monkeypatch, name):
     if package := MODELS[name].package:
         pytest.importorskip(package)
     if package == "transformers":
@@ -34,7 +34,7 @@ def test_the_predicted_gain_is_within_a_fifth_of_what_an_h100_gave(reporting, mo
         program = MODELS[name].build(False)
     if name == "decoding":
         program = steps.Program(program.module, (program.inputs[0][:, :2],), program.forward)
-    with reporting(target="sm_90") as report:
+    with clock.torch_set_to("highest"), reporting(target="sm_90") as report:
         steps._step(program)()
     assert report().gain == pytest.approx(MEASURED[name], rel=0.2)
 

@@ -12,6 +12,8 @@ from dotwise.runtime import compat
 
 MIN_FLOPS, MIN_VALUES = 2**31, 2**25
 """Under both, PyTorch is done with a pass before our kernels would be launched."""
+TF32_FLOPS = 4
+"""How many times as many FLOPs it does in that time with TF32."""
 
 Rival = Literal["cudnn", "blas", "plain"]
 """What PyTorch would run: cuDNN or BLAS, which each have a flag for TF32, or a kernel that has none."""
@@ -23,7 +25,8 @@ class Layer(NamedTuple):
     problems: tuple[Problem, ...]
     bias_stride: int | None
     rival: Rival
-    small: bool
+    size: float
+    backward: bool
 
 
 class Arguments(NamedTuple):
@@ -70,12 +73,12 @@ class Arguments(NamedTuple):
         return (self.grad, self.input) if self.transposed else (self.input, self.grad)
 
 
-def is_small(input: Tensor, weight: Tensor, *_: object) -> bool:
-    """By the input's size, and a pass's FLOPs were the output as large."""
+def size_of(input: Tensor, weight: Tensor) -> float:
+    """Under 1, a call is small. It goes by the input, and by a pass's FLOPs were the output as large."""
     values = input.numel()
-    return input.ndim < 2 or (
-        values < MIN_VALUES and 2 * values * weight.numel() < MIN_FLOPS * input.shape[1]
-    )
+    if not values or input.ndim < 2:
+        return 0
+    return TF32_FLOPS if values >= MIN_VALUES else 2 * values * weight.numel() / (MIN_FLOPS * input.shape[1])
 
 
 def uncovered(given: Arguments) -> str | None:
@@ -130,7 +133,8 @@ def describe(given: Arguments, forecast: bool = False) -> Layer | str:
         problems += [problem(Pass.WEIGHT, x, y, made(w.shape, of_weight))] * wanted[1]
     if not problems:
         return "there is nothing to multiply"
-    return Layer(tuple(problems), None if bias is None else bias.stride(0), rival, is_small(input, weight))
+    bias_stride = None if bias is None else bias.stride(0)
+    return Layer(tuple(problems), bias_stride, rival, size_of(input, weight), grad is not None)
 
 
 def count_flops(given: Arguments) -> float:

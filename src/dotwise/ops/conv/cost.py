@@ -14,6 +14,8 @@ from dotwise.runtime.cost import KERNEL_START, LAUNCH, MEMORY_SHARE, TORCH_START
 
 PRODUCT_HOST = 55e-6
 """Host time of a pass that is a plain product."""
+ARGUMENTS_HOST = {False: 12e-6, True: 37e-6}
+"""What the hook of the forward and of the backward operator takes beyond a product's."""
 PRODUCTS = 0.8
 """The time of a block's products, as a share of what the card's sustained rate would give."""
 CACHE = 3.6
@@ -24,6 +26,8 @@ STORING, SCATTERED = 1.15, 3
 """A tile's store over the time of its bytes in memory, and its factor where pixels lie apart."""
 SHARING = 0.6
 """What is left of a block's extra time and of the store where two programs share a processor."""
+STARVED = 1.5
+"""How much longer a tile of two stages takes with no second program to fill its waits."""
 PADDING = 0.6
 """What the split takes for a value of padding, beside one that it reads."""
 PORTABLE = 1.8
@@ -72,9 +76,11 @@ def plan_time(problem: Problem, grids: Grids, plan: Plan, gpu: Gpu) -> float:
     )
     scattered = grids.spreads[-1] > 1 and problem.images[2].channel_stride != 1
     storing = STORING * 4 * tile.rows * tile.columns / rates.memory * (SCATTERED if scattered else 1)
-    exposed = SHARING if tile.resident > 1 and work.tiles > gpu.processors else 1
+    shared = tile.resident > 1 and work.tiles > gpu.processors
+    exposed = SHARING if shared else 1
     each = blocks * tile.depth * max(products, fetching) + exposed * (blocks * BLOCK + storing)
-    multiplying = ceil(work.tiles / gpu.processors) * each * (1 if plan.warp_specialised else PORTABLE)
+    slowness = PORTABLE if not plan.warp_specialised else 1 if shared or tile.stages > 2 else STARVED
+    multiplying = ceil(work.tiles / gpu.processors) * each * slowness
     return (
         moved / (MEMORY_SHARE * rates.memory * gpu.processors) + multiplying + KERNEL_START * _launches(plan)
     )

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from dotwise.ops.base import Operator, Taken
-from dotwise.ops.conv.arguments import Arguments, is_small
+from dotwise.ops.conv.arguments import TF32_FLOPS, Arguments, size_of
 from dotwise.ops.conv.call import Convolution
 from dotwise.ops.conv.cases import BENCHMARK
 from dotwise.runtime.settings import convolution_setting
@@ -19,13 +19,19 @@ def _backward(grad: Tensor, input: Tensor, weight: Tensor, _: object, *rest: Any
     return Convolution(Arguments._make((input, weight, None, *rest[:-1], grad, tuple(rest[-1]))))
 
 
+def _is_small(input: Tensor, weight: Tensor, *_: object) -> bool:
+    """For PyTorch's kernel as it is set."""
+    size = size_of(input, weight)
+    return size < 1 or (size < TF32_FLOPS and convolution_setting("cuda", None) == "tf32")
+
+
 def _is_small_backward(grad: Tensor, input: Tensor, weight: Tensor, *_: object) -> bool:
-    return is_small(input, weight)
+    return _is_small(input, weight)
 
 
 CONVOLUTION = Operator(
     "convolution",
-    {"convolution": Taken(_forward, is_small), "convolution_backward": Taken(_backward, _is_small_backward)},
+    {"convolution": Taken(_forward, _is_small), "convolution_backward": Taken(_backward, _is_small_backward)},
     benchmark=BENCHMARK,
     setting=convolution_setting,
 )

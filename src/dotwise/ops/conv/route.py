@@ -11,7 +11,7 @@ from dotwise.hardware import Gpu, devices, toolchain
 from dotwise.numerics.schemes import FP16X1, FP16X3, IEEE, LEVELS, Level, Scheme, level_of, lookup
 from dotwise.ops import base
 from dotwise.ops.conv import cost, pointwise
-from dotwise.ops.conv.arguments import Layer
+from dotwise.ops.conv.arguments import TF32_FLOPS, Layer
 from dotwise.ops.conv.grid import Grids, find_grids
 from dotwise.ops.conv.plan import NARROW, Plan, find_work, make_plans
 from dotwise.ops.conv.problem import Pass, Problem
@@ -138,7 +138,7 @@ def _of_level(problem: Problem, request: Request, level: Level, machine: Machine
         why = base.OUT_OF_MEMORY
     elif not (gpu.target.rates or (forced and gpu.target.runs(level.fast))):
         why = f"the hardware table does not say that splitting pays on this {gpu.target.name} card"
-    elif request.layer.small and not forced:
+    elif request.layer.size < (TF32_FLOPS if request.uses_tf32 and not coarse else 1) and not forced:
         why = "PyTorch is done before our kernels would be launched"
     else:
         step, why = _fastest(problem, level.fast, machine, named=False)
@@ -165,8 +165,12 @@ def _race(
     steps = list(filter(None, (_as_product(problem, request, level, machine), step)))
     if not steps:
         return None, why
-    best = min(steps, key=_in_a_loop)
-    ours, theirs = _in_a_loop(best), cost.torch_time(problem, request.uses_tf32 and not coarse, machine.gpu)
+
+    def in_a_loop(step: Step) -> float:
+        return max(step.seconds, host_time(step) + cost.ARGUMENTS_HOST[request.layer.backward])
+
+    best = min(steps, key=in_a_loop)
+    ours, theirs = in_a_loop(best), cost.torch_time(problem, request.uses_tf32 and not coarse, machine.gpu)
     theirs *= cost.FLOAT64 if forced else 1
     reason = f"{level.fast.name} is estimated at {ours * 1e6:.0f} us and PyTorch at {theirs * 1e6:.0f} us"
     return best if MARGIN * ours < theirs else None, reason + (why if step else "")
@@ -175,10 +179,6 @@ def _race(
 def host_time(step: Step) -> float:
     """Of a step on our kernels."""
     return DROP_IN + (cost.host_time(step.plan) if step.way == "kernels" else cost.PRODUCT_HOST)
-
-
-def _in_a_loop(step: Step) -> float:
-    return max(step.seconds, host_time(step))
 
 
 def _by_torch(problem: Problem, request: Request, why: str, coarse: bool) -> Step:
