@@ -150,8 +150,11 @@ def attention(report: dict) -> str:
     )
 
 
-def convolutions(report: dict, peer: str, other: str) -> str:
+def convolutions(report: dict) -> str:
     """The suite has every layer's forward pass, then the input's gradients, and then the weight's."""
+    peer, other = "cuDNN float32", "cuDNN TF32"
+    if any(case["route"] == "fp16x1" for case in report["cases"]):
+        peer, other = other, peer
 
     def gain(case: dict, contender: str = OURS) -> float:
         return figure(case, peer, "microseconds") / figure(case, contender, "microseconds")
@@ -199,13 +202,16 @@ def models(report: dict) -> str:
 
 
 def headline(report: dict) -> str:
+    card = report["device"].split()[1]
     rows = (
         [model["title"], f"**{figure(model, OURS, 'speedup'):.1f}**", f"{figure(model, TF32, 'speedup'):.1f}"]
         + [error(figure(model, each, "output_error")) for each in (OURS, FLOAT32, TF32)]
         for model in report["models"]
         if model["name"] != "pairformer-training"
     )
-    return table("unchanged, on an H100 | speed-up over float32 | TF32's | error | float32's | TF32's", rows)
+    return table(
+        f"unchanged, on an {card} | speed-up over float32 | TF32's | error | float32's | TF32's", rows
+    )
 
 
 TABLES: dict[str, tuple[str, Callable[[dict], str]]] = {
@@ -213,8 +219,10 @@ TABLES: dict[str, tuple[str, Callable[[dict], str]]] = {
     "models": ("models", models),
     "attention": ("attention", attention),
     "attention_high": ("attention high", attention),
-    "convolution": ("convolution", lambda report: convolutions(report, "cuDNN float32", "cuDNN TF32")),
-    "convolution_high": ("convolution high", lambda x: convolutions(x, "cuDNN TF32", "cuDNN float32")),
+    "convolution": ("convolution", convolutions),
+    "convolution_high": ("convolution high", convolutions),
+    "convolution_models": ("convolution models", models),
+    "convolution_headline": ("convolution models", headline),
     "square": ("square", products),
     "rivals": ("square", rivals),
     "workload": ("workload", workload),

@@ -8,7 +8,7 @@ from dotwise.numerics.bounds import relative_bound
 from dotwise.numerics.judge import Judge
 from dotwise.numerics.schemes import IEEE, SCHEMES
 from dotwise.ops.base import Call, Forecast
-from dotwise.ops.conv import cost, custom_op, pipeline
+from dotwise.ops.conv import cost, custom_op, pipeline, rival
 from dotwise.ops.conv.arguments import Arguments, count_flops, describe, uncovered
 from dotwise.ops.conv.judge import Sample, joined, judge_pass
 from dotwise.ops.conv.lookup import route_of, route_on
@@ -67,9 +67,9 @@ class Convolution(Call[Route]):
         route = None if uncovered(self.given) else route_on(self.given, precision, gpu)
         if route is None or not route.steps:
             values = sum(x.numel() for x in self.given.tensors)
-            seconds = cost.unrouted_time(self.flops, values, self.given.input.dtype.itemsize, gpu)
+            seconds = rival.unrouted_time(self.flops, values, self.given.input.dtype.itemsize, gpu)
             return Forecast(None, reason or (route.reason if route else ""), HANDING_BACK, seconds, seconds)
-        theirs = [cost.likely_time(x.problem, route.request.uses_tf32, gpu) for x in route.steps]
+        theirs = [rival.likely_time(x.problem, route.request.uses_tf32, gpu) for x in route.steps]
         if reason:
             return Forecast(None, reason, HANDING_BACK, sum(theirs), sum(theirs))
         ours, host = 0.0, HANDING_BACK
@@ -79,8 +79,8 @@ class Convolution(Call[Route]):
             elif step.way == "torch":
                 ours += plain
             else:
-                ours += cost.likely_time(step.problem, False, gpu) * (
-                    cost.FLOAT64 if step.way == "float64" else 1
+                ours += rival.likely_time(step.problem, False, gpu) * (
+                    rival.FLOAT64 if step.way == "float64" else 1
                 )
         return Forecast(route.scheme, route.reason, host, ours, sum(theirs))
 

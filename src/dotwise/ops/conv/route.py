@@ -10,7 +10,7 @@ import torch
 from dotwise.hardware import Gpu, devices, toolchain
 from dotwise.numerics.schemes import FP16X1, FP16X3, IEEE, LEVELS, Level, Scheme, level_of, lookup
 from dotwise.ops import base
-from dotwise.ops.conv import cost, pointwise
+from dotwise.ops.conv import cost, pointwise, rival
 from dotwise.ops.conv.arguments import TF32_FLOPS, Layer
 from dotwise.ops.conv.grid import Grids, find_grids
 from dotwise.ops.conv.plan import NARROW, Plan, find_work, make_plans
@@ -170,8 +170,8 @@ def _race(
         return max(step.seconds, host_time(step) + cost.ARGUMENTS_HOST[request.layer.backward])
 
     best = min(steps, key=in_a_loop)
-    ours, theirs = in_a_loop(best), cost.torch_time(problem, request.uses_tf32 and not coarse, machine.gpu)
-    theirs *= cost.FLOAT64 if forced else 1
+    ours, theirs = in_a_loop(best), rival.torch_time(problem, request.uses_tf32 and not coarse, machine.gpu)
+    theirs *= rival.FLOAT64 if forced else 1
     reason = f"{level.fast.name} is estimated at {ours * 1e6:.0f} us and PyTorch at {theirs * 1e6:.0f} us"
     return best if MARGIN * ours < theirs else None, reason + (why if step else "")
 

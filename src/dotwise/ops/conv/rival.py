@@ -1,0 +1,103 @@
+"""Seconds that a pass of a convolution takes by cuDNN, as fitted on Hopper.
+
+Its time for like layers varies several times over, with the method that it picks. A route takes it at its
+best, so that a close call is left to it.
+"""
+
+from math import ceil, inf, prod, sqrt
+
+from dotwise.hardware import Gpu, Rates
+from dotwise.ops.conv.cost import rates_of
+from dotwise.ops.conv.problem import Pass, Problem
+from dotwise.runtime.cost import TORCH_START
+
+DIRECT = {Pass.NARROW: 0.85, Pass.WIDE: 0.85, Pass.WEIGHT: 0.72}
+"""Of a card's float32 rate, what cuDNN's implicit product reaches at best, its traffic aside."""
+SPREADING = 1.3
+"""How much longer it takes toward the wide side of a stride."""
+COLUMNS, MOST_IDLE = 32, 10
+"""The fewest filters in its tiles, and how much longer fewer make it take at most."""
+VOLUMES, VOXEL = 1.5, 1.2e-9
+"""How much longer it takes for a weight's gradient in three dimensions, and the least for each voxel."""
+TF32 = {False: 0.87, True: 0.5}
+"""Of its TF32 rate, for images and for a weight's gradient."""
+TURNING = 1.8
+"""For TF32, cuDNN copies channels last and back, which takes so many times the bytes of a pass."""
+WINOGRAD_TILE, WINOGRAD_WEIGHTS = 4, 6
+"""The side of its tiles of outputs, and how many times the weight's bytes it moves."""
+FFT_SIDES, FFT_TAPS, FFT_SLOWNESS = {1: 256, 2: 32, 3: 16}, 16, 2
+"""Its FFT's tiles by their dimensions, the fewest taps that it pays for, and its time over the ideal."""
+TRANSFORMED_IMAGES, TRANSFORMED_LARGE = 1.3, 2
+"""How much longer both methods take for images, and for a large filter's gradient over several tiles."""
+USUALLY, USUALLY_VOLUMES = 1.1, 3
+"""In a prediction, cuDNN's time over its best, and the same for a weight's gradient in three dimensions."""
+SMALL_CHANNELS, SMALL_SIDE = 256, 64
+FLOAT64 = 4
+"""How many times as long it takes in float64."""
+
+
+def torch_time(problem: Problem, tf32: bool, gpu: Gpu) -> float:
+    """At its best."""
+    rates, traffic = rates_of(gpu), problem.bytes / rates_of(gpu).memory
+    seconds = min(_directly(problem, gpu), _by_transforms(problem, rates))
+    if tf32:
+        arithmetic = problem.flops / (TF32[problem.kind is Pass.WEIGHT and problem.taps > 1] * rates.tf32)
+        turns = problem.taps > 1 and problem.images[2].channel_stride != 1
+        seconds = min(seconds, arithmetic + TURNING * traffic if turns else max(arithmetic, traffic))
+    return TORCH_START + seconds / gpu.processors
+
+
+def likely_time(problem: Problem, tf32: bool, gpu: Gpu) -> float:
+    """For images it picks a transform about half of the time if the layer is small, and otherwise seldom."""
+    best, (a, _, out) = torch_time(problem, tf32, gpu), problem.images
+    if tf32:
+        return USUALLY * best
+    if problem.kind is Pass.WEIGHT:
+        return (USUALLY_VOLUMES if len(problem.window.stride) == 3 else USUALLY) * best
+    direct = TORCH_START + _directly(problem, gpu) / gpu.processors
+    small = max(a.channels, out.channels) <= SMALL_CHANNELS and max(a.sizes) <= SMALL_SIDE
+    return USUALLY * (sqrt(best * direct) if small else direct)
+
+
+def unrouted_time(flops: float, values: int, itemsize: int, gpu: Gpu) -> float:
+    """PyTorch's, in a type of 16 or of 64 bits."""
+    rates = rates_of(gpu)
+    rate = TF32[True] * rates.fp16 if itemsize < 4 else rates.fp32 / FLOAT64
+    return TORCH_START + max(flops / rate, values * itemsize / rates.memory) / gpu.processors
+
+
+def _directly(problem: Problem, gpu: Gpu) -> float:
+    """On one processor, by an implicit product."""
+    rates, window = rates_of(gpu), problem.window
+    arithmetic, least = problem.flops / (DIRECT[problem.kind] * rates.fp32), 0.0
+    if problem.kind is Pass.WEIGHT:
+        if len(window.stride) == 3:
+            arithmetic, least = VOLUMES * arithmetic, VOXEL * problem.k * gpu.processors
+    elif problem.kind is Pass.WIDE and max(window.stride) > 1:
+        arithmetic *= SPREADING
+    elif problem.kind is Pass.NARROW and window.groups == 1:
+        arithmetic *= min(max(COLUMNS / problem.images[2].channels, 1), MOST_IDLE)
+    return max(arithmetic + problem.bytes / rates.memory, least)
+
+
+def _by_transforms(problem: Problem, rates: Rates) -> float:
+    """On one processor, by Winograd's method or an FFT. Inf where cuDNN does not have or want them."""
+    winograd = fft = inf
+    rank, window, weights = len(problem.window.stride), problem.window, 4 * prod(problem.weight.shape)
+    axes, images = problem.axes[-rank:], problem.bytes - weights
+    if max(*window.stride, *window.dilation) > 1:
+        return inf
+    if problem.weight.shape[2:] in ((3, 3), (5, 5)):
+        spread = prod(ceil(x.narrow / WINOGRAD_TILE) * (WINOGRAD_TILE + x.taps - 1) / x.narrow for x in axes)
+        moved = images * (1 + 2 * spread) + WINOGRAD_WEIGHTS * weights
+        winograd = problem.flops * spread / problem.taps / rates.fp32 + moved / rates.memory
+    side = FFT_SIDES[rank]
+    if problem.taps >= FFT_TAPS and 3 < max(x.taps for x in axes) < side:
+        spread = prod(side / (side + 1 - x.taps) for x in axes)
+        # Half of the frequencies, each with a complex product.
+        moved = images * (1 + 2 * spread) + 2 * weights * side**rank / problem.taps
+        fft = FFT_SLOWNESS * (2 * problem.flops * spread / problem.taps / rates.fp32 + moved / rates.memory)
+    if problem.kind is not Pass.WEIGHT:
+        return TRANSFORMED_IMAGES * min(winograd, fft)
+    large = rank == 2 and problem.taps >= FFT_TAPS and max(x.wide for x in axes) > side
+    return (TRANSFORMED_LARGE if large else 1) * min(winograd, fft)
