@@ -128,7 +128,7 @@ class Taken(NamedTuple):
 
     parse: Callable[..., Call]
     too_small: Callable[..., bool]
-    """A quick test, without the keyword arguments, that is true only of calls which no level routes for speed.
+    """A quick test, without the keyword arguments, true only of calls that no level routes for speed.
 
     It is asked only while PyTorch's setting will do for the level.
     """
