@@ -61,6 +61,10 @@ def shape(case: dict) -> str:
     return f"{batch[0]} batches of {m}x{n}x{k}" if batch else f"{m}x{n}x{k}"
 
 
+def cell(cases: Iterable, spell: Callable[..., str]) -> str:
+    return ", ".join(map(spell, cases))
+
+
 def table(heading: str, rows: Iterable[Iterable[object]]) -> str:
     lines = [f"| {heading} |", "|---|" + "--:|" * heading.count("|")]
     return "\n".join([*lines, *(f"| {' | '.join(map(str, row))} |" for row in rows)])
@@ -125,9 +129,6 @@ def small(report: dict) -> str:
 def attention(report: dict) -> str:
     """Each shape has two cases, forward and backward."""
 
-    def both(pair: tuple[dict, dict], spell: Callable[[dict], str]) -> str:
-        return ", ".join(map(spell, pair))
-
     def micros(case: dict, contender: str = OURS) -> float:
         return figure(case, contender, "microseconds")
 
@@ -136,12 +137,12 @@ def attention(report: dict) -> str:
     rows = (
         [
             pair[0]["name"].removesuffix(" forward").replace(" ", ", "),
-            "**" + both(pair, lambda x: f"{min(micros(x, each) for each in peers) / micros(x):.2f}") + "**",
-            both(pair, lambda x: f"{micros(x):.0f}"),
-            both(pair, lambda x: f"{products * micros(x, 'PyTorch float16') / micros(x):.0%}"),
-            both(pair, lambda x: f"{x['floor_microseconds'] / micros(x):.0%}"),
-            both(pair, lambda x: error(figure(x, OURS, "error"))),
-            both(pair, lambda x: error(min(figure(x, each, "error") for each in peers))),
+            "**" + cell(pair, lambda x: f"{min(micros(x, each) for each in peers) / micros(x):.2f}") + "**",
+            cell(pair, lambda x: f"{micros(x):.0f}"),
+            cell(pair, lambda x: f"{products * micros(x, 'PyTorch float16') / micros(x):.0%}"),
+            cell(pair, lambda x: f"{x['floor_microseconds'] / micros(x):.0%}"),
+            cell(pair, lambda x: error(figure(x, OURS, "error"))),
+            cell(pair, lambda x: error(min(figure(x, each, "error") for each in peers))),
         ]
         for pair in pairs(report)
     )
@@ -159,24 +160,21 @@ def convolutions(report: dict) -> str:
     def gain(case: dict, contender: str = OURS) -> float:
         return figure(case, peer, "microseconds") / figure(case, contender, "microseconds")
 
-    def each_pass(layer: Iterable, spell: Callable[..., str]) -> str:
-        return ", ".join(map(spell, layer))
-
     count = len(report["cases"]) // 3
     passes = [report["cases"][count * i : count * (i + 1)] for i in range(3)]
     rows = [
         [
             layer[0]["name"].split()[0],
-            each_pass(layer, lambda x: f"**{gain(x):.2f}**" if x["route"] != "torch" else f"({gain(x):.2f})"),
-            each_pass(layer, lambda x: f"{gain(x, other):.2f}"),
-            each_pass(layer, lambda x: f"{figure(x, OURS, 'tflops'):.0f}"),
-            each_pass(layer, lambda x: error(figure(x, OURS, "error"))),
-            each_pass(layer, lambda x: error(figure(x, peer, "error"))),
+            cell(layer, lambda x: f"**{gain(x):.2f}**" if x["route"] != "torch" else f"({gain(x):.2f})"),
+            cell(layer, lambda x: f"{gain(x, other):.2f}"),
+            cell(layer, lambda x: f"{figure(x, OURS, 'tflops'):.0f}"),
+            cell(layer, lambda x: error(figure(x, OURS, "error"))),
+            cell(layer, lambda x: error(figure(x, peer, "error"))),
         ]
         for layer in zip(*passes, strict=True)
     ]
     means = (
-        each_pass(passes, lambda cases, who=who: f"{geometric_mean(gain(x, who) for x in cases):.2f}")
+        cell(passes, lambda cases, who=who: f"{geometric_mean(gain(x, who) for x in cases):.2f}")
         for who in (OURS, other)
     )
     rows.append(["geometric mean", *means, "", "", ""])

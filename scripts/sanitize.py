@@ -17,8 +17,8 @@ from dotwise.hardware import TARGETS
 from dotwise.ops.conv.plan import SHAPES
 from dotwise.runtime.launch import Launch
 from tests.ops.attention.support import assert_within_bound, draw
-from tests.ops.conv.support import LAYOUTS, assert_right
-from tests.ops.conv.test_kernels import RAGGED, run_plans
+from tests.ops.conv.support import LAYOUTS
+from tests.ops.conv.test_kernels import RAGGED, assert_tile_is_right
 from tests.support import PLAN_NAMES, get_plan, hopper_plans_for, run_plan
 
 
@@ -35,12 +35,10 @@ def attend() -> None:
 
 
 def convolve() -> None:
-    """Each tile, with the layouts in turn, and with windows and filters for the guard to redo."""
+    """Each tile, with the layouts in turn."""
     tiles = [*product(("fp16x3", "fp16x1"), [True], range(len(SHAPES[3]))), ("fp16x3", False, 0)]
-    for (scheme, gluon, number), layout in zip(tiles, cycle(LAYOUTS.values())):
-        tensors = RAGGED.draw("cuda", layout)
-        tensors[0][1, 3, 4, 4], tensors[1][:, 3], tensors[3][1, :, 1:4, 2:7] = 1e15, 0, 0
-        assert_right(run_plans(RAGGED, tensors, scheme, gluon, number), RAGGED, tensors, scheme)
+    for tile, layout in zip(tiles, cycle(LAYOUTS.values())):
+        assert_tile_is_right(RAGGED, RAGGED.draw("cuda", layout), *tile)
 
 
 def main(names: list[str]) -> None:

@@ -43,6 +43,12 @@ def run_plans(layer, tensors, scheme, gluon, number):
     return results
 
 
+def assert_tile_is_right(layer, tensors, scheme, gluon, number):
+    """With windows and filters for the guard to redo."""
+    tensors[0][1, 3, 4, 4], tensors[1][:, 3], tensors[3][1, :, 1:4, 2:7] = 1e15, 0, 0
+    assert_right(run_plans(layer, tensors, scheme, gluon, number), layer, tensors, scheme)
+
+
 @pytest.mark.parametrize("scheme", ["fp16x3", "fp16x1"])
 @pytest.mark.parametrize(
     ("gluon", "number"),
@@ -52,9 +58,7 @@ def test_each_tile_is_within_the_bound_with_ragged_edges(kernels, monkeypatch, s
     # Each program of a persistent kernel must take several tiles, as it does of a large problem.
     monkeypatch.setattr(Launch, "grid", lambda x, _: min(x.programs, 3) if x.resident else x.programs)
     layer = RAGGED if kernels.type == "cuda" else SMALL
-    tensors = layer.draw(kernels)
-    tensors[0][1, 3, 4, 4], tensors[1][:, 3], tensors[3][1, :, 1:4, 2:7] = 1e15, 0, 0
-    assert_right(run_plans(layer, tensors, scheme, gluon, number), layer, tensors, scheme)
+    assert_tile_is_right(layer, layer.draw(kernels), scheme, gluon, number)
 
 
 @pytest.mark.parametrize("gluon", [False, on_gpu(True)])

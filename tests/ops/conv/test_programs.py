@@ -148,7 +148,7 @@ def test_pytorchs_kernels_give_each_pass_with_its_strides(cpu, monkeypatch, way,
 def any_size(levels, monkeypatch):
     """A level takes our kernels wherever it may."""
     monkeypatch.setattr(route, "MARGIN", 0)
-    monkeypatch.setattr("dotwise.ops.conv.arguments.MIN_FLOPS", 1)
+    monkeypatch.setattr(route, "MIN_FLOPS", {False: 0, True: 0})
     fallback.forget_routes()
     yield levels
     fallback.forget_routes()

@@ -11,7 +11,7 @@ from tests.ops.conv.support import LAYOUTS, Layer
 from tests.support import setting
 
 H100 = devices.usual_card("sm_90")
-LARGE = Layer((16, 256, 64, 64), 256)
+LARGE = Layer((16, 512, 32, 32), 512)
 STEM = Layer((128, 3, 224, 224), 64, 7, 2, 3)
 DEPTHWISE = Layer((64, 512, 56, 56), 512, groups=512)
 

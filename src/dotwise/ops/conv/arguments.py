@@ -1,6 +1,6 @@
 """The arguments of PyTorch's two operators, and the passes that they ask for."""
 
-from math import prod
+from math import inf, prod
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -10,10 +10,10 @@ from dotwise.ops.conv.problem import AXES, Pass, Problem, Window
 from dotwise.ops.gemm.problem import Strided
 from dotwise.runtime import compat
 
-MIN_FLOPS, MIN_VALUES = 2**31, 2**25
-"""Under both, PyTorch is done with a pass before our kernels would be launched."""
-TF32_FLOPS = 4
-"""How many times as many FLOPs it does in that time with TF32."""
+MIN_FLOPS = {False: 2**31, True: 2**33}
+"""Under this, without TF32 and with it, PyTorch is done with a pass before our kernels would be launched."""
+MIN_VALUES = 2**25
+"""An input of so many is never small."""
 
 Rival = Literal["cudnn", "blas", "plain"]
 """What PyTorch would run: cuDNN or BLAS, which each have a flag for TF32, or a kernel that has none."""
@@ -25,7 +25,7 @@ class Layer(NamedTuple):
     problems: tuple[Problem, ...]
     bias_stride: int | None
     rival: Rival
-    size: float
+    rough_flops: float
     backward: bool
 
 
@@ -73,12 +73,12 @@ class Arguments(NamedTuple):
         return (self.grad, self.input) if self.transposed else (self.input, self.grad)
 
 
-def size_of(input: Tensor, weight: Tensor) -> float:
-    """Under 1, a call is small. It goes by the input, and by a pass's FLOPs were the output as large."""
+def rough_flops(input: Tensor, weight: Tensor) -> float:
+    """To hold against `MIN_FLOPS`: those of a pass, were the output as large as the input."""
     values = input.numel()
     if not values or input.ndim < 2:
         return 0
-    return TF32_FLOPS if values >= MIN_VALUES else 2 * values * weight.numel() / (MIN_FLOPS * input.shape[1])
+    return 2 * values * weight.numel() / input.shape[1] if values < MIN_VALUES else inf
 
 
 def uncovered(given: Arguments) -> str | None:
@@ -134,7 +134,7 @@ def describe(given: Arguments, forecast: bool = False) -> Layer | str:
     if not problems:
         return "there is nothing to multiply"
     bias_stride = None if bias is None else bias.stride(0)
-    return Layer(tuple(problems), bias_stride, rival, size_of(input, weight), grad is not None)
+    return Layer(tuple(problems), bias_stride, rival, rough_flops(input, weight), grad is not None)
 
 
 def count_flops(given: Arguments) -> float:

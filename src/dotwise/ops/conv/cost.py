@@ -52,8 +52,11 @@ def plan_time(problem: Problem, grids: Grids, plan: Plan, gpu: Gpu) -> float:
     shared = tile.resident > 1 and work.tiles > gpu.processors
     exposed = SHARING if shared else 1
     each = blocks * tile.depth * max(products, fetching) + exposed * (blocks * BLOCK + storing)
-    slowness = PORTABLE if not plan.warp_specialised else 1 if shared or tile.stages > 2 else STARVED
-    multiplying = ceil(work.tiles / gpu.processors) * each * slowness
+    multiplying = ceil(work.tiles / gpu.processors) * each
+    if not plan.warp_specialised:
+        multiplying *= PORTABLE
+    elif tile.stages <= 2 and not shared:
+        multiplying *= STARVED
     return (
         moved / (MEMORY_SHARE * rates.memory * gpu.processors) + multiplying + KERNEL_START * _launches(plan)
     )

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from dotwise.ops.base import Operator, Taken
-from dotwise.ops.conv.arguments import TF32_FLOPS, Arguments, size_of
+from dotwise.ops.conv.arguments import MIN_FLOPS, Arguments, rough_flops
 from dotwise.ops.conv.call import Convolution
 from dotwise.ops.conv.cases import BENCHMARK
 from dotwise.runtime.settings import convolution_setting
@@ -21,8 +21,9 @@ def _backward(grad: Tensor, input: Tensor, weight: Tensor, _: object, *rest: Any
 
 def _is_small(input: Tensor, weight: Tensor, *_: object) -> bool:
     """For PyTorch's kernel as it is set."""
-    size = size_of(input, weight)
-    return size < 1 or (size < TF32_FLOPS and convolution_setting("cuda", None) == "tf32")
+    flops = rough_flops(input, weight)
+    # The smallest calls are spared the reading of the flag.
+    return flops < MIN_FLOPS[False] or flops < MIN_FLOPS[convolution_setting("cuda", None) == "tf32"]
 
 
 def _is_small_backward(grad: Tensor, input: Tensor, weight: Tensor, *_: object) -> bool:

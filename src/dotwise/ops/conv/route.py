@@ -11,7 +11,7 @@ from dotwise.hardware import Gpu, devices, toolchain
 from dotwise.numerics.schemes import FP16X1, FP16X3, IEEE, LEVELS, Level, Scheme, level_of, lookup
 from dotwise.ops import base
 from dotwise.ops.conv import cost, pointwise, rival
-from dotwise.ops.conv.arguments import TF32_FLOPS, Layer
+from dotwise.ops.conv.arguments import MIN_FLOPS, Layer
 from dotwise.ops.conv.grid import Grids, find_grids
 from dotwise.ops.conv.plan import NARROW, Plan, find_work, make_plans
 from dotwise.ops.conv.problem import Pass, Problem
@@ -138,7 +138,7 @@ def _of_level(problem: Problem, request: Request, level: Level, machine: Machine
         why = base.OUT_OF_MEMORY
     elif not (gpu.target.rates or (forced and gpu.target.runs(level.fast))):
         why = f"the hardware table does not say that splitting pays on this {gpu.target.name} card"
-    elif request.layer.size < (TF32_FLOPS if request.uses_tf32 and not coarse else 1) and not forced:
+    elif request.layer.rough_flops < MIN_FLOPS[request.uses_tf32 and not coarse] and not forced:
         why = "PyTorch is done before our kernels would be launched"
     else:
         step, why = _fastest(problem, level.fast, machine, named=False)
