@@ -12,7 +12,7 @@ POSITIONS, PAGE, VOCABULARY = 8192, 512, 1024
 
 
 class Rotary(nn.Module):
-    """A token has two coordinates, its place and its page. On Hopper, cuBLAS keeps TF32 from a single one."""
+    """A token has two coordinates, its place and its page. With one, cuBLAS would not use TF32 on Hopper."""
 
     def __init__(self, size: int) -> None:
         super().__init__()
