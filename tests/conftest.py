@@ -39,6 +39,7 @@ if not toolchain.triton_shortfall():
     import dotwise.ops.attention.launches
     import dotwise.ops.conv.launches
     import dotwise.ops.gemm.launches
+    import dotwise.ops.linalg.pipeline
 
 if toolchain.interpreting():
     tests.interpreter.speed_up()
@@ -106,7 +107,7 @@ def kernels():
 def levels(kernels, monkeypatch):
     """The same device, on which a level may take the kernels too: the interpreter then passes for an H100."""
     if kernels.type == "cpu":
-        for module in ("gemm.lookup", "attention.call", "attention.lookup", "conv.lookup"):
+        for module in ("gemm.lookup", "attention.call", "attention.lookup", "conv.lookup", "linalg.call"):
             monkeypatch.setattr(f"dotwise.ops.{module}.imitation_for", lambda *_: toolchain.imitation)
     return kernels
 

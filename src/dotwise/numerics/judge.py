@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -17,6 +17,12 @@ class Errors(NamedTuple):
     normwise: float
     share: float
     """The worst element's error, as a share of what it is allowed."""
+
+
+class Judging(Protocol):
+    """A `Judge`, or one that judges a result by its residual."""
+
+    def errors(self, result: Any, relative: Relative) -> Errors | None: ...
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar
 import torch
 
 from dotwise.hardware import Gpu, Rates
-from dotwise.numerics.judge import Judge, Relative
+from dotwise.numerics.judge import Judging, Relative
 from dotwise.numerics.schemes import Level, Scheme
 from dotwise.runtime import fallback
 from dotwise.runtime.machine import Machine
@@ -107,7 +107,7 @@ class Call(ABC, Generic[_Route]):
         return self.theirs
 
     @abstractmethod
-    def judge(self, quick: bool) -> Judge:
+    def judge(self, quick: bool) -> Judging:
         """The float64 reference, from the arguments as they are now. A `quick` one holds a small sample."""
 
     @abstractmethod
@@ -211,6 +211,8 @@ class Operator:
     """Each function gets PyTorch's result, and then the call's positional arguments."""
     callers: tuple[str, ...] = ()
     """Operators whose kernels call those that are taken, so that a prediction must look inside."""
+    on_meta: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    """For callers whose kernels call nothing on "meta" tensors: the calls that they make on other devices."""
     composites: Mapping[str, Composite] = field(default_factory=dict)
     watched: Mapping[str, Taken] = field(default_factory=dict)
     """Operators in dotwise's own namespace that those call. Only a watcher needs to see them."""

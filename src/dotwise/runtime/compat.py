@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
+from pathlib import Path
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -64,6 +65,9 @@ def cuda_has_started() -> bool:
 
 TRACED = (FakeTensor, FunctionalTensor)
 """The subclasses that stand for tensors while a graph is traced."""
+
+
+has_names: Callable[[Tensor], bool] = getattr(Tensor, "has_names", lambda x: False)
 
 
 def wraps_tensors(kind: type[Tensor]) -> bool:
@@ -195,6 +199,13 @@ def convolve_without_tf32(*arguments: Any) -> Tensor:
     return torch.ops.aten._convolution.default(
         *arguments, cudnn.benchmark, deterministic, cudnn.enabled, False
     )
+
+
+check_linalg_errors = torch.ops.aten._linalg_check_errors.default
+"""Raises PyTorch's error for an `info` that is not zero."""
+
+LINALG_LIBRARY = Path(torch.__file__).with_name("lib") / "libtorch_cuda_linalg.so"
+"""Through it, the very cuSOLVER that PyTorch uses is found. Only builds for CUDA on Linux have it."""
 
 
 def run_kernel(operator: Any, device: torch.device, *arguments: Any, **options: Any) -> Any:

@@ -30,13 +30,14 @@ def make_probe(job: Job) -> Probe:
     rows[..., 0], columns[..., 0], rows[..., 5, 0] = 0, 0, 2.0**50
     rows[..., -2:, 1], columns[..., -1, 1] = 0, 2.0**50
     rows[..., 7, :-1] = 0
-    a_memory, a = _stored(rows, _strides(problem.a))
-    b_memory, b = (a_memory, a) if job.plan.mirrored else _stored(columns, _strides(problem.b))
+    a_memory, a = stored(rows, _strides(problem.a))
+    b_memory, b = (a_memory, a) if job.plan.mirrored else stored(columns, _strides(problem.b))
 
     bias_memory, bias, numbers = a_memory, None, (ALPHA, BETA) if epilogue.scaled else (1.0, 1.0)
     if epilogue.bias_strides is not None:
         values = draw((problem.matrices, *small.shape[-2:]), generator)
-        bias_memory, bias = _stored(values, epilogue.bias_strides)
+        values = values + values.mT if job.plan.mirrored else values
+        bias_memory, bias = stored(values, epilogue.bias_strides)
         bias = bias.reshape(small.shape)
     judge = judge_product(a, b.mT, Addition(bias, *numbers))
     bound = relative_bound(job.plan.scheme, problem.k)
@@ -58,11 +59,11 @@ def shrunk(job: Job) -> Job:
     batch = tuple(VECTOR + size % VECTOR if job.plan.gathered else min(size, 2) for size in problem.batch)
 
     def operand(x: Operand, rows: int) -> Operand:
-        *batch_strides, row_stride, k_stride = _packed((*batch, rows, k), _strides(x))
+        *batch_strides, row_stride, k_stride = packed_strides((*batch, rows, k), _strides(x))
         return Operand(rows, row_stride, k_stride, tuple(batch_strides), x.aligned)
 
     strides = job.epilogue.bias_strides
-    epilogue = job.epilogue._replace(bias_strides=strides and _packed((prod(batch), m, n), strides))
+    epilogue = job.epilogue._replace(bias_strides=strides and packed_strides((prod(batch), m, n), strides))
     small = problem._replace(batch=batch, k=k, a=operand(problem.a, m), b=operand(problem.b, n))
     plan = replace(job.plan, slices=slices)
     return replace(
@@ -74,7 +75,7 @@ def _strides(x: Operand) -> tuple[int, ...]:
     return (*x.batch_strides, x.row_stride, x.k_stride)
 
 
-def _packed(sizes: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
+def packed_strides(sizes: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
     """Strides for these sizes, in the same order in memory. Each keeps its remainder, and 0 and 1 stay."""
     packed, span = list(strides), 2
     for axis in sorted(range(len(sizes)), key=strides.__getitem__):
@@ -91,7 +92,7 @@ def draw(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
     return values
 
 
-def _stored(values: Tensor, strides: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+def stored(values: Tensor, strides: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     """Memory with NaN in its gaps, and the tensor that lies in it. Where elements share a place, one wins."""
     length = 1 + sum((size - 1) * stride for size, stride in zip(values.shape, strides, strict=True))
     memory = values.new_full((length,), torch.nan)

@@ -164,6 +164,29 @@ def _cdist(small: bool) -> Program:
     return Program(nn.Identity(), (queries, points), lambda _, x, y: torch.cdist(x, y))
 
 
+class GaussianProcess(nn.Module):
+    """With a squared-exponential kernel, which has a length for each input."""
+
+    def __init__(self, inputs: int) -> None:
+        super().__init__()
+        self.log_lengths, self.log_scale = nn.Parameter(torch.zeros(inputs)), nn.Parameter(torch.zeros(()))
+        self.log_noise = nn.Parameter(torch.tensor(-3.0))
+
+    def forward(self, points: Tensor, values: Tensor) -> Tensor:
+        """Each point's share of the negative log marginal likelihood, but for a constant."""
+        points = points / self.log_lengths.exp()
+        halves = points.square().sum(1, keepdim=True) / 2
+        kernel = torch.addmm(self.log_scale - halves, points, points.T).sub(halves.T).exp()
+        factor = torch.linalg.cholesky(kernel + self.log_noise.exp().expand(len(points)).diag())
+        return values * torch.cholesky_solve(values, factor) / 2 + factor.diagonal().log()[:, None]
+
+
+def _gaussian_process(small: bool) -> Program:
+    points = torch.randn(256 if small else 16384, 8)
+    values = points.sin().sum(1, keepdim=True) + torch.randn(len(points), 1) / 4
+    return Program(GaussianProcess(8), (points, values), lambda m, *x: m(*x), "train", lambda y, *_: y.mean())
+
+
 def _classes(logits: Tensor, _: Tensor, labels: Tensor) -> Tensor:
     return functional.cross_entropy(logits, labels)
 
@@ -201,5 +224,8 @@ MODELS = {
     "pairformer-training": Model("the same block, training", partial(_pairformer, "train")),
     "newton-schulz": Model("Newton-Schulz orthogonalisation of 4096x4096", _newton_schulz),
     "cdist": Model("cdist of 16384 by 65536 points in 768 dimensions", _cdist),
+    "gaussian-process": Model(
+        "a Gaussian process on 16384 points, likelihood and gradient", _gaussian_process
+    ),
     "decoding": Model("GPT-2 small, decoding 32 tokens one at a time", _gpt2_decoding, "transformers"),
 }

@@ -73,6 +73,9 @@ class Predictor(compat.DispatchMode):
         if dense and any(name in each.callers or name in each.composites for each in OPERATORS):
             run = partial(compat.run_kernel, function, operands[0].device, *arguments, **options)
             with self:
+                for each in OPERATORS if operands[0].is_meta else ():
+                    if name in each.on_meta:
+                        each.on_meta[name](*arguments, **options)
                 return self._whole(name, run, arguments, options) if find_composite(name) else run()
         if dense and compat.is_composite(function):
             # In inference mode, `linear` and its like arrive whole.

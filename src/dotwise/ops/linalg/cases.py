@@ -1,0 +1,131 @@
+"""What the benchmark runs of factorisations and solves, and the ways to run them that exist on a device."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dotwise.hardware import toolchain
+from dotwise.numerics.judge import Errors, Relative
+from dotwise.ops.base import Benchmark, Case, Contender
+from dotwise.ops.linalg.arguments import Arguments
+from dotwise.ops.linalg.call import THOROUGH, LinalgCall
+from dotwise.ops.linalg.judge import judge_factors
+from dotwise.ops.linalg.problem import Kind
+
+CONDITIONS = {8192: (1e1, 1e6), 16384: (1e1, 1e6), 32768: (1e3,)}
+"""The condition numbers at each size."""
+CPU_CONDITIONS = {256: (1e3,)}
+NAMES = {
+    "Cholesky": Kind.CHOLESKY,
+    "triangular solve": Kind.TRIANGULAR,
+    "Cholesky solve": Kind.CHOLESKY_SOLVE,
+    "Cholesky inverse": Kind.CHOLESKY_INVERSE,
+    "LU": Kind.LU,
+    "inverse": Kind.LU_SOLVE,
+}
+LARGEST_INVERSE = 16384
+
+
+def conditioned(n: int, condition: float, definite: bool, device: torch.device) -> Tensor:
+    """A dense matrix with singular values from 1 down to 1 / `condition`: a circulant one, shuffled."""
+    count = n // 2 + 1
+    spectrum = condition ** -(torch.randperm(count, device=device, dtype=torch.float64) / (count - 1))
+    angles = torch.rand(count, device=device, dtype=torch.float64) * (0 if definite else 2 * torch.pi)
+    angles[0] = angles[-1] = 0
+    values = torch.fft.irfft(torch.polar(spectrum, angles), n).float()
+    rows = torch.randperm(n, device=device, dtype=torch.int32)
+    columns = rows if definite else torch.randperm(n, device=device, dtype=torch.int32)
+    places = (rows[:, None] - columns).remainder_(n)
+    return values.index_select(0, places.view(-1)).view(n, n)
+
+
+def _load(kind: Kind, n: int, condition: float, device: torch.device) -> tuple[Any, ...]:
+    torch.manual_seed(0)
+    a = conditioned(n, condition, kind not in (Kind.LU, Kind.LU_SOLVE), device)
+    if kind in (Kind.TRIANGULAR, Kind.CHOLESKY_SOLVE, Kind.CHOLESKY_INVERSE):
+        a = torch.linalg.cholesky(a)
+    return (
+        a,
+        torch.randn(n, n // 2, device=device) if kind in (Kind.TRIANGULAR, Kind.CHOLESKY_SOLVE) else a,
+        kind,
+    )
+
+
+def _suite() -> list[Case]:
+    return [
+        Case(f"{name} {n}, condition {condition:.0e}", partial(_load, kind, n, condition))
+        for name, kind in NAMES.items()
+        for n, conditions in (CONDITIONS if torch.cuda.is_available() else CPU_CONDITIONS).items()
+        for condition in conditions
+        if n <= LARGEST_INVERSE or "inverse" not in name
+    ]
+
+
+@dataclass(slots=True)
+class _Inverse(LinalgCall):
+    """`inv`, which is an LU factorisation and then this solve. Its residual is that of the matrix itself."""
+
+    @property
+    def flops(self) -> float:
+        return 2 * self.given.a.shape[-1] ** 3
+
+    def theirs(self) -> Tensor:
+        return torch.linalg.inv_ex(self.given.a)[0]
+
+    def judge(self, quick: bool) -> Any:
+        return self
+
+    def errors(self, result: Tensor, relative: Relative) -> Errors | None:
+        a, step = self.given.a, -(-len(result) // THOROUGH[1])
+        rows = torch.arange(len(a), device=a.device)
+        judge, product = judge_factors(
+            [a[None].double()], result[None, :, ::step], rows[None, :, None] == rows[::step]
+        )
+        return judge.errors(product, relative)
+
+
+def _call(a: Tensor, b: Tensor, kind: Kind) -> LinalgCall:
+    return (_Inverse if kind is Kind.LU_SOLVE else LinalgCall)(Arguments(kind, a, b if kind.solves else None))
+
+
+def _prepare(*operands: Any) -> Callable[[], Any]:
+    return _call(*operands).theirs
+
+
+def _with_backend(name: str, run: Callable[[], Any]) -> Any:
+    before = torch.backends.cuda.preferred_linalg_library()
+    torch.backends.cuda.preferred_linalg_library(name)
+    try:
+        return run()
+    finally:
+        torch.backends.cuda.preferred_linalg_library(before)
+
+
+def _prepare_fastest(*operands: Any) -> Callable[[], Any]:
+    def seconds(run: Callable[[], Any]) -> float:
+        for _ in range(2):
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            run()
+        torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    names = ["cusolver", *["magma"] * torch.cuda.has_magma]
+    return min((partial(_with_backend, name, _prepare(*operands)) for name in names), key=seconds)
+
+
+def contenders(device: torch.device, level: str = "highest", peers: bool = True) -> list[Contender]:
+    """All make the same call of PyTorch's."""
+    ours = Contender("dotwise", _prepare, level, drop_in=level)
+    if device.type == "cuda":
+        return [Contender("PyTorch's faster backend", _prepare_fastest), ours]
+    pieces = [] if toolchain.interpreting() else [Contender("dotwise fp16x3", _prepare, drop_in="fp16x3")]
+    return [Contender("PyTorch float32", _prepare), ours, *pieces]
+
+
+BENCHMARK = Benchmark(_call, {"linalg": _suite}, contenders)

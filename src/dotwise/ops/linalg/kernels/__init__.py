@@ -1,0 +1,1 @@
+"""The kernels that factorisations and solves need beside the product's."""

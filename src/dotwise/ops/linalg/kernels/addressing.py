@@ -1,0 +1,35 @@
+"""Blocks of a batch of matrices, in any strides."""
+
+import triton
+import triton.language as tl
+
+from dotwise.split.addressing import Panel
+
+
+@triton.jit
+def open_block(
+    x: tl.tensor, strides: tl.tuple, matrix: tl.tensor, rows: tl.tensor, columns: tl.tensor
+) -> Panel:
+    return Panel(x + matrix.to(tl.int64) * strides[0], rows, columns, strides[1], strides[2])
+
+
+@triton.jit
+def locate(block: Panel, rows: tl.tensor, columns: tl.tensor) -> tl.tuple:
+    """Pointers to these elements, and which of them exist."""
+    pointers = block.base + rows.to(tl.int64) * block.row_stride + columns.to(tl.int64) * block.k_stride
+    return pointers, (rows < block.rows) & (columns < block.depth)
+
+
+@triton.jit
+def load_where(block: Panel, rows: tl.tensor, columns: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Zero for the others, which are not read."""
+    pointers, inside = locate(block, rows, columns)
+    return tl.load(pointers, mask=inside & mask, other=0.0)
+
+
+@triton.jit
+def store_where(
+    block: Panel, rows: tl.tensor, columns: tl.tensor, values: tl.tensor, mask: tl.tensor
+) -> None:
+    pointers, inside = locate(block, rows, columns)
+    tl.store(pointers, values, mask=inside & mask)

@@ -1,0 +1,34 @@
+"""Copy matrices from one layout to another, reading and writing whole lines of the cache."""
+
+import triton
+import triton.language as tl
+
+from dotwise.ops.linalg.kernels.addressing import load_where, open_block, store_where
+
+
+@triton.jit
+def dotwise_copy(
+    source: tl.tensor,
+    target: tl.tensor,
+    source_strides: tl.tuple,
+    target_strides: tl.tuple,
+    height: tl.tensor,
+    width: tl.tensor,
+    SIDE: tl.constexpr,
+    MIRRORED: tl.constexpr,
+) -> None:
+    """If `MIRRORED`, only the lower triangle is read, and the target is symmetric."""
+    down, across = tl.cdiv(height, SIDE), tl.cdiv(width, SIDE)
+    matrix, tile = tl.program_id(0) // (down * across), tl.program_id(0) % (down * across)
+    top, left = tile % down * SIDE, tile // down * SIDE
+    rows, columns = top + tl.arange(0, SIDE)[:, None], left + tl.arange(0, SIDE)[None, :]
+    x = open_block(source, source_strides, matrix, height, width)
+    y = open_block(target, target_strides, matrix, height, width)
+    if MIRRORED and top == left:
+        values = load_where(x, rows, columns, rows >= columns)
+        store_where(y, rows, columns, tl.where(rows >= columns, values, values.T), True)
+    elif not MIRRORED or top > left:
+        values = load_where(x, rows, columns, True)
+        store_where(y, rows, columns, values, True)
+        if MIRRORED:
+            store_where(y, columns, rows, values, True)

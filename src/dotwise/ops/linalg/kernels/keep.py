@@ -1,0 +1,37 @@
+"""What lets the product add to its result in place, though the guard needs the values from before."""
+
+import triton
+import triton.language as tl
+
+from dotwise.split.addressing import Extent, row_offset, wait_for_earlier_launch
+from dotwise.split.output import Output, add_bias, find_tile, locate, open_tile
+from dotwise.split.statistics import flagged
+
+
+@triton.jit
+def dotwise_keep(
+    kept: tl.tensor,
+    bias: tl.tensor,
+    flags: tl.tensor,
+    epoch: tl.tensor,
+    regions: tl.tuple,
+    extent: Extent,
+    out: Output,
+    tiles: tl.tensor,
+    SIDE: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """Copies the bias of those tiles at which the guard will look. Mostly there are none."""
+    if EARLY:
+        wait_for_earlier_launch()
+    if tl.load(flags) == epoch:
+        rows, columns = tl.arange(0, SIDE)[:, None], tl.arange(0, SIDE)[None, :]
+        for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=1):
+            matrix, row, column = find_tile(tile, out, SIDE, SIDE)
+            a_offset = row_offset(regions[0], extent, matrix, row)
+            b_offset = row_offset(regions[1], extent, matrix, column)
+            if flagged(flags, epoch, a_offset) | flagged(flags, epoch, b_offset):
+                out_tile = open_tile(kept, (bias, 1.0, 1.0), out, matrix, row, column)
+                values = add_bias(out_tile, out, rows, columns, tl.zeros((SIDE, SIDE), tl.float32), 1.0)
+                pointers, inside = locate(out_tile, rows, columns)
+                tl.store(pointers, values, mask=inside)

@@ -1,0 +1,99 @@
+"""What the kernels beside the product are told. Each job reads its inputs and writes one output, "x"."""
+
+from typing import NamedTuple
+
+import torch
+
+from dotwise.ops.linalg.kernels.copy import dotwise_copy
+from dotwise.ops.linalg.kernels.keep import dotwise_keep
+from dotwise.ops.linalg.kernels.substitute import dotwise_substitute
+from dotwise.ops.linalg.kernels.swap import dotwise_swap, dotwise_trace
+from dotwise.ops.linalg.plan import COPY_KERNEL, SUBSTITUTE_KERNEL, SWAP_KERNEL, SWAPS, TRACE_KERNEL, Strip
+from dotwise.ops.linalg.problem import Matrices
+from dotwise.runtime.launch import Argument, Constant, Launch, pointer_to
+from dotwise.runtime.pipeline import Launches
+from dotwise.split.layout import divisor_of
+
+COPY_SIDE = 64
+TRACED_ROWS, SWAPPED_COLUMNS = 128, 4
+
+# A kernel's key in Triton's cache depends on which others were hashed before it, so the order is fixed here.
+for _kernel in (dotwise_copy, dotwise_keep, dotwise_substitute, dotwise_trace, dotwise_swap):
+    getattr(_kernel, "cache_key", None)
+
+
+class Copy(NamedTuple):
+    b: Matrices
+    x: Matrices
+    mirrored: bool
+
+    def launches(self) -> Launches:
+        matrices, rows, columns = self.x.shape
+        programs = matrices * -(-rows // COPY_SIDE) * -(-columns // COPY_SIDE)
+        fixed = (_strides(self.b), *_layout(self.x), Constant(COPY_SIDE), Constant(self.mirrored))
+        launch = Launch(COPY_KERNEL, dotwise_copy, programs, _buffers(b=self.b, x=self.x), fixed, 8, 1)
+        return Launches((launch,), ("b",), (), _memory(self.x), {})
+
+
+class Substitution(NamedTuple):
+    t: Matrices
+    x: Matrices
+    """And the right-hand sides."""
+    upper: bool
+    unit: bool
+    strip: Strip
+
+    def launches(self) -> Launches:
+        (matrices, _, columns), strip = self.x.shape, self.strip
+        constants = map(Constant, (self.upper, strip.rows, strip.columns))
+        fixed = (_strides(self.t), *_layout(self.x), Argument("i32", int(self.unit)), *constants)
+        programs, buffers = matrices * -(-columns // strip.columns), _buffers(t=self.t, b=self.x, x=self.x)
+        launch = Launch(
+            SUBSTITUTE_KERNEL, dotwise_substitute, programs, buffers, fixed, strip.warps, strip.stages
+        )
+        return Launches((launch,), ("t", "b"), (), _memory(self.x), {})
+
+
+class Swap(NamedTuple):
+    pivots: Matrices
+    x: Matrices
+    """And the rows as they were."""
+    first: int
+    backwards: bool
+
+    def launches(self) -> Launches:
+        (matrices, _, columns), size, moves = self.x.shape, 2 * SWAPS, ("moves", pointer_to(torch.int32))
+        strides = tuple(Argument("i64", each) for each in self.pivots.strides)
+        fixed = (strides, Argument("i32", self.first), Argument("i32", self.pivots.shape[1]), Constant(size))
+        buffers = (("pivots", pointer_to(torch.int32, aligned=False)), moves)
+        programs = matrices * size // TRACED_ROWS
+        trace = Launch(TRACE_KERNEL, dotwise_trace, programs, buffers, (*fixed, Constant(TRACED_ROWS)), 4, 1)
+        rest = (
+            *_layout(self.x),
+            Argument("i32", int(self.backwards)),
+            Constant(size),
+            Constant(SWAPPED_COLUMNS),
+        )
+        programs = matrices * -(-columns // SWAPPED_COLUMNS)
+        swap = Launch(SWAP_KERNEL, dotwise_swap, programs, (*_buffers(b=self.x, x=self.x), moves), rest, 8, 1)
+        scratch = {"moves": (2 * matrices * size, torch.int32)}
+        return Launches((trace, swap), ("pivots", "b"), (), _memory(self.x), scratch)
+
+
+def _buffers(**named: Matrices) -> tuple[tuple[str, Argument], ...]:
+    return tuple((name, pointer_to(torch.float32, x.aligned)) for name, x in named.items())
+
+
+def _strides(x: Matrices) -> tuple:
+    matrix, *inner = (Argument("i64", each, divisor_of(each)) for each in x.strides)
+    return matrix, *(Constant(1) if each.value == 1 else each for each in inner)
+
+
+def _layout(x: Matrices) -> tuple:
+    return _strides(x), *(Argument("i32", each, divisor_of(each)) for each in x.shape[1:])
+
+
+def _memory(x: Matrices) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+    """From its first element to its last."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.strides, strict=True))
+    return {"x": ((span,), torch.float32)}

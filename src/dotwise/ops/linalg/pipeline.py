@@ -1,0 +1,83 @@
+"""The algorithms' steps on the kernels."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dotwise.ops.linalg import cusolver
+from dotwise.ops.linalg.launches import Copy, Substitution, Swap
+from dotwise.ops.linalg.plan import Plan
+from dotwise.ops.linalg.probe import make_probe
+from dotwise.ops.linalg.problem import Matrices
+from dotwise.ops.linalg.steps import Steps
+from dotwise.ops.linalg.update import make_update
+from dotwise.runtime import selfcheck
+
+
+class Kernels(Steps):
+    """For one call, whose device is the current one. `pipelines` outlasts it."""
+
+    def __init__(self, plan: Plan, device: int, processors: int, pipelines: dict[tuple, Callable]) -> None:
+        super().__init__(plan)
+        self._device, self._processors, self._pipelines = device, processors, pipelines
+        self._programs: int | None = None
+
+    def copy(self, target: Tensor, source: Tensor, mirrored: bool = False) -> None:
+        self._find(Copy, describe(source), describe(target), mirrored)((source,), (), (target,))
+
+    def update(self, c: Tensor, a: Tensor, b: Tensor | None, sign: float = -1.0) -> None:
+        mirrored, b = b is None, a if b is None else b.mT
+        # The product stores along rows.
+        if c.stride(2) != 1:
+            c, a, b = c.mT, b, a
+        pipeline = self._find(None, mirrored, describe(c), describe(a), describe(b), self._programs)
+        pipeline((a, b, c), (sign, 1.0), (c,))
+
+    def substitute(self, t: Tensor, b: Tensor, upper: bool, unit: bool) -> None:
+        self._find(Substitution, describe(t), describe(b), upper, unit, self.plan.strip)((t, b), (), (b,))
+
+    def swap(self, b: Tensor, pivots: Tensor, first: int, backwards: bool) -> None:
+        self._find(Swap, describe(pivots), describe(b), first, backwards)((pivots, b), (), (b,))
+
+    def factorise_lu(self, a: Tensor, pivots: Tensor, info: Tensor, first: int) -> None:
+        if not (a.is_cuda and cusolver.is_available()):
+            return super().factorise_lu(a, pivots, info, first)
+        for each in zip(a, pivots, info, strict=True):
+            cusolver.factorise_lu(*each)
+        pivots.add_(first)
+
+    def beside(self, panel: Callable[[], None], updates: Callable[[], None]) -> None:
+        if self.plan.spare is None or self._device < 0:
+            return super().beside(panel, updates)
+        main, side = torch.cuda.current_stream(self._device), _urgent_stream(self._device)
+        side.wait_stream(main)
+        try:
+            self._programs = self.plan.spare and self._processors - self.plan.spare
+            updates()
+            with torch.cuda.stream(side):
+                panel()
+        finally:
+            self._programs = None
+            main.wait_stream(side)
+
+    def _find(self, *key: Any) -> Callable:
+        """From a job's class and its fields. None stands for an update."""
+        if (pipeline := self._pipelines.get(key)) is None:
+            job = key[0](*key[1:]) if key[0] else make_update(self.plan.products[key[1]], *key[2:])
+            pipeline = self._pipelines[key] = self.build(job)
+        return pipeline
+
+    def build(self, job: Any) -> Callable:
+        return selfcheck.build(job.launches(), self._device, lambda: make_probe(job))
+
+
+def describe(x: Tensor) -> Matrices:
+    return Matrices(x.shape, x.stride(), x.data_ptr() % 16 == 0)
+
+
+@cache
+def _urgent_stream(device: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device, priority=-1)

@@ -1,0 +1,70 @@
+"""How a problem is cut into blocks, and which kernels take those. Rules on numbers alone."""
+
+from dataclasses import dataclass
+
+from dotwise.hardware import Target
+from dotwise.numerics.schemes import Scheme
+from dotwise.ops.gemm import plan as gemm
+from dotwise.ops.linalg.problem import Kind, Problem
+
+LEAST_BLOCK = 128
+"""Blocks are multiples of the product's tile, so each starts on 16 bytes, whatever the matrix's size."""
+SWAPS = 1024
+"""The most that one launch makes. A program holds all the rows that move."""
+
+COPY_KERNEL, KEEP_KERNEL = "dotwise_copy", "dotwise_keep"
+SUBSTITUTE_KERNEL, TRACE_KERNEL, SWAP_KERNEL = "dotwise_substitute", "dotwise_trace", "dotwise_swap"
+
+
+@dataclass(frozen=True)
+class Strip:
+    """What a program of the substitution solves at a time."""
+
+    rows: int = 32
+    columns: int = 32
+    warps: int = 4
+    stages: int = 3
+
+
+@dataclass(frozen=True)
+class Plan:
+    scheme: Scheme
+    leaf: int
+    """A triangle of up to so many rows is solved by substitution."""
+    panel: int
+    """A factorisation takes so many columns at a time."""
+    tail: int
+    """And the last ones all at once, when no more than so many are left."""
+    products: tuple[gemm.Plan, ...]
+    """For any update, and for a symmetric one. None where PyTorch's operations spell out the scheme."""
+    spare: int | None = None
+    """Multiprocessors that the products leave to a panel which is factorised meanwhile."""
+    strip: Strip = Strip()
+
+    def __str__(self) -> str:
+        return f"panels of {self.panel} columns, and substitution up to {self.leaf} rows"
+
+    @property
+    def kernels(self) -> frozenset[str]:
+        """The names of all that it may launch."""
+        own = frozenset((COPY_KERNEL, KEEP_KERNEL, SUBSTITUTE_KERNEL, TRACE_KERNEL, SWAP_KERNEL))
+        return own.union(*(each.kernels for each in self.products))
+
+    def edges(self, order: int) -> list[int]:
+        """Where the panels begin, and where the last ends."""
+        return [*range(0, max(order - self.tail, 0) + self.panel, self.panel), order]
+
+
+def make_plan(problem: Problem, scheme: Scheme, target: Target | None) -> Plan:
+    """With no target, for PyTorch operations."""
+
+    def part(share: int, most: int) -> int:
+        """The power of two under that share of the matrix."""
+        return min(max(1 << (problem.order // share).bit_length() >> 1, LEAST_BLOCK), most)
+
+    # Only large tiles have the guard in a launch of its own, as a product in place needs.
+    products = [
+        gemm.make_plan(gemm.Split.BEFOREHAND, scheme, target, mirrored=x) for x in (False, True) if target
+    ]
+    panel = part(8, 1024 if problem.kind is Kind.LU else 2048)
+    return Plan(scheme, part(4, 512), panel, part(2, 4096), tuple(products))

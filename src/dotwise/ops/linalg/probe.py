@@ -1,0 +1,62 @@
+"""The small problems on which each job's kernels prove themselves. They keep all that is compiled in."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from dotwise.numerics.bounds import U
+from dotwise.numerics.judge import Judge
+from dotwise.ops.gemm import probe as products
+from dotwise.ops.gemm.probe import draw, packed_strides, stored
+from dotwise.ops.linalg.launches import COPY_SIDE, Copy, Substitution, Swap
+from dotwise.ops.linalg.problem import Matrices
+from dotwise.ops.linalg.steps import order_of
+from dotwise.ops.linalg.update import Update
+from dotwise.runtime.selfcheck import Probe
+from dotwise.split.operand import VECTOR
+
+SIDE = COPY_SIDE + 2 * VECTOR
+"""Two blocks or more each way, with ragged edges."""
+
+
+def make_probe(job: Update | Copy | Substitution | Swap) -> Probe:
+    if isinstance(job, Update):
+        return products.make_probe(replace(job, in_place=False, programs=None))
+    generator, x = torch.Generator().manual_seed(0), _shrunk(job.x)
+    if isinstance(job, Copy):
+        source = _shrunk(job.b)
+        memory, b = stored(draw(x.shape, generator), source.strides)
+        exact = b.tril() + b.tril(-1).mT if job.mirrored else b
+        return Probe(Copy(source, x, job.mirrored).launches(), (memory,), (), (_judge(x, exact),), 0)
+    memory, b = stored(draw(x.shape, generator), x.strides)
+    if isinstance(job, Swap):
+        first, count = x.shape[1] // 4, x.shape[1] // 2
+        pivots = torch.randint(x.shape[1], (x.shape[0], count), generator=generator, device="cpu").int() + 1
+        order = order_of(pivots, x.shape[1], first)
+        order = (order.argsort() if job.backwards else order)[..., None]
+        moved = (order != torch.arange(x.shape[1], device="cpu")[:, None]).expand(x.shape)
+        small = Swap(Matrices(pivots.shape, pivots.stride(), True), x, first, job.backwards)
+        judge = replace(_judge(x, b.take_along_dim(order, 1)), comparable=moved)
+        return Probe(small.launches(), (pivots, memory), (), (judge,), 0)
+    shape = _shrunk(job.t)
+    # The diagonal outweighs the rest of its row twice over, so rounding errors at most double on their way.
+    values = draw(shape.shape, generator).clamp(-1, 1) / (2 * shape.shape[1])
+    values.diagonal(dim1=1, dim2=2).add_(1.5)
+    t_memory, t = stored(values, shape.strides)
+    exact = torch.linalg.solve_triangular(t.double(), b.double(), upper=job.upper, unitriangular=job.unit)
+    judge = replace(_judge(x, exact), size=exact.abs().amax(1, keepdim=True).expand_as(exact))
+    return Probe(job._replace(t=shape, x=x).launches(), (t_memory, memory), (), (judge,), 2 * U)
+
+
+def _shrunk(x: Matrices) -> Matrices:
+    shape = (min(x.shape[0], 2), *(SIDE + size % VECTOR if size > 1 else 1 for size in x.shape[1:]))
+    return Matrices(shape, packed_strides(shape, x.strides), x.aligned)
+
+
+def _judge(x: Matrices, exact: Tensor) -> Judge:
+    """Of the memory in which x lies. It allows no error."""
+    pick: Callable[[Tensor], Tensor] = lambda memory: memory.as_strided(x.shape, x.strides)  # noqa: E731
+    nothing = torch.zeros_like(exact, dtype=torch.float64)
+    return Judge(exact.double(), nothing, nothing, exact.isfinite(), pick)

@@ -1,0 +1,44 @@
+"""What stays PyTorch's though it might gain, so that the report can name it and a prediction time it."""
+
+from collections.abc import Callable
+from functools import partial
+from math import log2, prod
+from typing import Any
+
+from torch import Tensor
+
+from dotwise.ops.base import Counted
+from dotwise.runtime import compat
+from dotwise.runtime.shapes import spelt
+
+
+def _counted(why: str, share: float, x: Tensor, flops: float) -> Counted:
+    """`share` is that of the float32 rate which PyTorch reaches."""
+    return Counted(spelt(x.shape), flops, why, True, lambda rates: share * rates.fp32)
+
+
+def _factorising(why: str, share: float, cubes: float, _: Any, x: Tensor, *rest: Any) -> Counted:
+    return _counted(why, share, x, cubes * prod(x.shape) * min(x.shape[-2:]))
+
+
+def _transforming(result: Tensor, x: Tensor, dimensions: list[int], *rest: Any) -> Counted:
+    """It is bound by memory, which a prediction counts."""
+    whole = max(x, result, key=Tensor.numel)
+    length = prod(whole.shape[each] for each in dimensions)
+    return _counted("FFT", 1, x, (5 if whole.is_complex() else 2.5) * whole.numel() * log2(max(length, 1)))
+
+
+def _recurring(passes: int, _: Any, x: Tensor, weights: list[Tensor], *rest: Any) -> Counted:
+    flops = 2 * passes * prod(x.shape[:-1]) * sum(each.numel() for each in compat.leaves(weights))
+    return _counted("cuDNN's recurrent layer", 0.5, x, flops)
+
+
+COUNTED: dict[str, Callable[..., Counted]] = {
+    # The first two shares are an H100's, at 8192 rows. The SVD's is taken to be the second.
+    "linalg_qr": partial(_factorising, "QR factorisation", 0.3, 8 / 3),
+    "_linalg_eigh": partial(_factorising, "eigendecomposition", 0.07, 4),
+    "_linalg_svd": partial(_factorising, "SVD", 0.07, 21),
+    **dict.fromkeys(("_fft_c2c", "_fft_r2c", "_fft_c2r"), _transforming),
+    "_cudnn_rnn": partial(_recurring, 1),
+    "_cudnn_rnn_backward": partial(_recurring, 2),
+}

@@ -1,0 +1,84 @@
+"""The product's own launches, aimed at a block of a larger matrix, to which they add in place."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from dotwise.ops.gemm.launches import Blocks, Job
+from dotwise.ops.gemm.plan import Plan
+from dotwise.ops.gemm.problem import Epilogue, Problem
+from dotwise.ops.linalg.kernels.keep import dotwise_keep
+from dotwise.ops.linalg.plan import KEEP_KERNEL
+from dotwise.ops.linalg.problem import Matrices
+from dotwise.runtime.launch import Argument, Constant, Launch, pointer_to
+from dotwise.runtime.pipeline import Launches
+from dotwise.split.layout import FLAGS, divisor_of
+from dotwise.split.operand import Operand
+from dotwise.split.output import Output
+from dotwise.split.plan import split_blocks
+
+KEPT = "kept"
+SHORT, LONG = 512, 8192
+"""The split pass is compiled for these two depths, and not for each of the many that one solve has."""
+
+
+@dataclass(frozen=True)
+class Update(Job):
+    """The bias is the block, whose rows are contiguous, and so is the result."""
+
+    in_place: bool = True
+    """A probe has a contiguous result of its own."""
+    programs: int | None = None
+    """Of a product kernel that would otherwise take every multiprocessor until it is done."""
+
+    def launches(self) -> Launches:
+        whole, block = super().launches(), self.epilogue.bias_strides
+        split, product, guard = whole.steps
+        assert block is not None
+        kept = (self.problem.a.rows * self.problem.b.rows, self.problem.b.rows, 1)
+        result = block if self.in_place else kept
+        product = _storing(product, self._strided(result, block))
+        if product.resident and self.programs == 0:
+            product = replace(product, resident=None)
+        elif product.resident and self.programs:
+            product = replace(product, programs=min(product.programs, self.programs))
+        buffers = tuple((KEPT if name == "bias" else name, kind) for name, kind in guard.buffers)
+        guard = replace(_storing(guard, self._strided(result, kept)), buffers=buffers)
+        steps = split, self._keep(guard, self._strided(kept, block)), product, guard
+        return replace(
+            whole, steps=steps, scratch=whole.scratch | {KEPT: (self.problem.results, torch.float32)}
+        )
+
+    def _keep(self, guard: Launch, out: Output) -> Launch:
+        buffers = (*((name, pointer_to(torch.float32)) for name in (KEPT, "bias")), *FLAGS)
+        places = (self._regions, self._layout.extent(), out, Argument("i32", guard.programs))
+        fixed = (*places, Constant(self.plan.tile.rows), Constant(guard.early))
+        return replace(guard, name=KEEP_KERNEL, kernel=dotwise_keep, buffers=buffers, fixed=fixed, stages=1)
+
+    def _strided(self, result: tuple[int, ...], bias: tuple[int, ...]) -> Output:
+        divisor = min(map(divisor_of, (self.problem.b.rows, *(self.epilogue.bias_strides or ())[:2])))
+        matrix, row, bias_matrix, bias_row = (Argument("i64", x, divisor) for x in (*result[:2], *bias[:2]))
+        return self._output._replace(
+            columns=Argument("i32", self.problem.b.rows, divisor),
+            row_stride=row,
+            matrix_stride=matrix,
+            bias_row_stride=bias_row,
+            bias_matrix_stride=bias_matrix,
+        )
+
+
+def make_update(plan: Plan, c: Matrices, a: Matrices, b: Matrices, programs: int | None) -> Update:
+    """For c += a @ b.T."""
+    assert c.aligned
+    assert c.strides[2] == 1
+    k, operands = (
+        a.shape[2],
+        [Operand(x.shape[1], x.strides[1], x.strides[2], x.strides[:1], x.aligned) for x in (a, b)],
+    )
+    split = split_blocks([operands[side] for side in plan.presplit], SHORT if k <= 2 * SHORT else LONG)
+    problem, epilogue = Problem(c.shape[:1], k, *operands), Epilogue(c.strides, True, True)
+    return Update(problem, plan, c.shape, torch.float32, epilogue, Blocks(split, None), programs=programs)
+
+
+def _storing(launch: Launch, out: Output) -> Launch:
+    return replace(launch, fixed=tuple(out if isinstance(x, Output) else x for x in launch.fixed))

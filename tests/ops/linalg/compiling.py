@@ -1,0 +1,37 @@
+"""What the compiling process is asked about the kernels of factorisations and solves."""
+
+import torch
+
+from dotwise.hardware import TARGETS
+from dotwise.numerics.schemes import FP16X3
+from dotwise.ops.linalg.launches import Copy, Substitution, Swap
+from dotwise.ops.linalg.pipeline import describe
+from dotwise.ops.linalg.plan import make_plan
+from dotwise.ops.linalg.problem import Kind, Problem
+from dotwise.ops.linalg.update import make_update
+from tests.ops.gemm.compiling import compiled
+
+JOBS = ["copy", "mirror", "lower", "upper", "swap", "update", "symmetric"]
+
+
+def plan_for(target):
+    return make_plan(Problem(Kind.LU, 1, 256, 256), FP16X3, target)
+
+
+def jobs(plan, size=256):
+    x = torch.empty(1, size, size, device="meta")
+    rows, columns, pivots = describe(x), describe(x.mT), describe(x[0, :1, :256])
+    return {
+        "copy": Copy(rows, columns, False),
+        "mirror": Copy(rows, columns, True),
+        "lower": Substitution(columns, rows, False, False, plan.strip),
+        "upper": Substitution(rows, columns, True, True, plan.strip),
+        "swap": Swap(pivots, columns, 0, True),
+        "update": make_update(plan.products[0], rows, rows, columns, None),
+        "symmetric": make_update(plan.products[1], rows, columns, columns, 3),
+    }
+
+
+def compile_kernel(target, job, kernel):
+    steps = jobs(plan_for(TARGETS[target]))[job].launches().steps
+    return compiled(target, next(x for x in steps if x.name.startswith(f"dotwise_{kernel}")))

@@ -1,0 +1,22 @@
+"""The kernels compile for each target, and fit its shared memory."""
+
+import pytest
+
+pytest.importorskip("triton", minversion="3.6")
+
+from tests.ops.linalg.compiling import compile_kernel
+from tests.support import on_oldest
+
+
+@pytest.mark.parametrize("target", [on_oldest("sm_90"), "gfx942"])
+@pytest.mark.parametrize(
+    ("job", "kernel"),
+    [("mirror", "copy"), ("upper", "substitute"), ("swap", "trace"), ("swap", "swap"), ("symmetric", "keep")],
+)
+def test_each_compiles(compiler, target, job, kernel):
+    assert compiler(compile_kernel, target, job, kernel)
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_100"])
+def test_and_the_substitution_on_nvidias_others(compiler, target):
+    assert compiler(compile_kernel, target, "lower", "substitute")

@@ -1,0 +1,81 @@
+"""What only a GPU shows: levels, cuSOLVER's panels, the second stream and graphs."""
+
+import pytest
+import torch
+from torch import linalg
+
+import dotwise
+from dotwise.ops.linalg import cases, cusolver
+from dotwise.ops.linalg.problem import Kind
+from tests.ops.linalg.support import assert_product, definite, unpacked
+from tests.support import DEVICE, assert_same_bits, setting
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.usefixtures("fast")
+@pytest.mark.parametrize("kind", Kind)
+def test_a_large_call_is_routed_whatever_the_flags_with_no_larger_residual(taken, kind):
+    call = cases._call(*cases._load(kind, 12288 if kind is Kind.LU else 8192, 1e4, DEVICE))
+    judge, theirs = call.judge(quick=True), call.theirs()
+    with setting("medium"), dotwise.enabled("medium"):
+        ours = call.theirs()
+    assert taken[-1] == (kind.value, "fp16x3")
+    bound = call.bound(call.route(None))
+    ours, theirs = judge.errors(ours, bound), judge.errors(theirs, bound)
+    assert ours.normwise <= theirs.normwise
+    assert ours.share <= 1
+
+
+def everything(a):
+    lower, (lu, pivots, _) = linalg.cholesky_ex(a)[0], linalg.lu_factor_ex(a.flip(0))
+    return lower, lu, pivots, torch.cholesky_solve(a, lower), linalg.lu_solve(lu, pivots, a)
+
+
+def test_the_host_never_waits_and_the_bits_repeat_on_any_stream():
+    a = definite(DEVICE, 1024)
+    assert cusolver.is_available() or torch.version.hip
+    with dotwise.enabled("fp16x3"):
+        first = everything(a)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream := torch.cuda.Stream()):
+            everything(a)
+            stream.synchronize()
+            # cuSOLVER's own waits would escape PyTorch's check. They would outlast this.
+            torch.cuda._sleep(2 * 10**9)
+            (asleep := torch.cuda.Event()).record()
+            second = linalg.lu_factor_ex(a[:512, :512])
+            assert not asleep.query()
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                second = everything(a)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        stream.synchronize()
+    for x, y in zip(first, second, strict=True):
+        assert_same_bits(x, y)
+
+
+def test_a_graph_replays_on_new_data():
+    a = definite(DEVICE, 1024)
+    with dotwise.enabled("fp16x3"):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            everything(a)
+        torch.cuda.synchronize()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            lower, lu, pivots, *_ = everything(a)
+    scales = 2.0 ** torch.randint(-20, 20, (1024,), device=DEVICE)
+    a.copy_(definite(DEVICE, 1024) * scales * scales[:, None])
+    graph.replay()
+    assert_product(a, lower, lower.mT)
+    assert_product(a.flip(0), *unpacked(lu, pivots))
+
+
+def test_a_compiled_function_gets_the_strides_that_it_expects(taken):
+    def solved(a):
+        return torch.cholesky_solve(a * 2, linalg.cholesky_ex(a)[0]) + 1
+
+    a = definite(DEVICE, 512)
+    with dotwise.enabled("fp16x3"):
+        assert_same_bits(torch.compile(solved)(a), solved(a))
+    assert len(taken) == 4
