@@ -92,7 +92,7 @@ def test_whole_factorisations_on_the_kernels(kernels, taken):
     a = definite(kernels, 256)
     lower = both(linalg.cholesky, a)[0]
     assert_product(a, lower, lower.mT)
-    a = torch.randn(264, 256, device=kernels)
+    a = torch.randn(257, 266, device=kernels)
     assert_product(a, *unpacked(*both(linalg.lu_factor, a)[0]))
     assert len(taken) == 2
 

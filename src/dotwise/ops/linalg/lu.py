@@ -7,11 +7,14 @@ from torch import Tensor
 
 from dotwise.ops.linalg.steps import Steps
 from dotwise.ops.linalg.triangular import solve_in_place, swap_rows
+from dotwise.split.operand import VECTOR
 
 
 def factorise(steps: Steps, lu: Tensor, pivots: Tensor, info: Tensor, a: Tensor) -> None:
     """Each panel is factorised while the columns to its right still get the update of the one before."""
     (_, rows, columns), edges = a.shape, steps.plan.edges(pivots.shape[1])
+    # The last panel of a wide matrix takes enough columns more that the rest start on 16 bytes.
+    edges[-1] = min(-(-edges[-1] // VECTOR) * VECTOR, columns) if rows < columns else edges[-1]
     infos = a.new_empty((len(edges) - 1, len(a)), dtype=torch.int32)
 
     def factorise_panel(number: int) -> None:
@@ -21,7 +24,7 @@ def factorise(steps: Steps, lu: Tensor, pivots: Tensor, info: Tensor, a: Tensor)
     def eliminate(start: int, end: int, block: Tensor) -> None:
         """From columns to the right of that panel."""
         swap_rows(steps, block, pivots[:, start:end], start)
-        solve_in_place(steps, lu[:, start:end, start:end], block[:, start:end], unit=True)
+        solve_in_place(steps, lu[:, start:end, start : min(end, rows)], block[:, start:end], unit=True)
         if end < rows:
             steps.update(block[:, end:], lu[:, end:, start:end], block[:, start:end])
 
