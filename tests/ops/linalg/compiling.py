@@ -11,7 +11,7 @@ from dotwise.ops.linalg.problem import Kind, Problem
 from dotwise.ops.linalg.update import make_update
 from tests.ops.gemm.compiling import compiled
 
-JOBS = ["copy", "mirror", "lower", "upper", "swap", "update", "symmetric"]
+JOBS = ["copy", "gather", "mirror", "lower", "upper", "swap", "update", "symmetric"]
 
 
 def plan_for(target):
@@ -22,10 +22,11 @@ def jobs(plan, size=256):
     x = torch.empty(1, size, size, device="meta")
     rows, columns, pivots = describe(x), describe(x.mT), describe(x[0, :1, :256])
     return {
-        "copy": Copy(rows, columns, False),
+        "copy": Copy(rows, columns),
+        "gather": Copy(columns, columns, gathered=True),
         "mirror": Copy(rows, columns, True),
-        "lower": Substitution(columns, rows, False, False, plan.strip),
-        "upper": Substitution(rows, columns, True, True, plan.strip),
+        "lower": Substitution(columns, rows, False, False),
+        "upper": Substitution(rows, columns, True, True),
         "swap": Swap(pivots, columns, 0, True),
         "update": make_update(plan.products[0], rows, rows, columns, None),
         "symmetric": make_update(plan.products[1], rows, columns, columns, 3),

@@ -11,7 +11,14 @@ from tests.support import on_oldest
 @pytest.mark.parametrize("target", [on_oldest("sm_90"), "gfx942"])
 @pytest.mark.parametrize(
     ("job", "kernel"),
-    [("mirror", "copy"), ("upper", "substitute"), ("swap", "trace"), ("swap", "swap"), ("symmetric", "keep")],
+    [
+        ("mirror", "copy"),
+        ("gather", "copy"),
+        ("upper", "substitute"),
+        ("swap", "trace"),
+        ("swap", "swap"),
+        ("symmetric", "keep"),
+    ],
 )
 def test_each_compiles(compiler, target, job, kernel):
     assert compiler(compile_kernel, target, job, kernel)

@@ -17,11 +17,12 @@ def embedded(small, first, second, device):
 
 
 @pytest.mark.parametrize(("first", "second"), [(0, 1), (5, 200), (130, 387)])
-def test_each_member_of_a_batch_has_its_own_info(place, taken, first, second):
-    """PyTorch's reports 64818 and 16780."""
-    a = torch.stack([embedded(x, first, second, place) for x in (torch.eye(2), 1, NAN)])
-    (lower, info), theirs = both(linalg.cholesky_ex, a)
-    assert info.tolist() == theirs[1].tolist() == [0, second + 1, first + 1]
+@pytest.mark.parametrize("copies", [1, 2])
+def test_each_member_of_a_batch_has_its_own_info(place, taken, first, second, copies):
+    """PyTorch's reports 64818 and 16780. On a GPU, its own kernel misses the NaN."""
+    a = torch.stack([embedded(x, first, second, place) for x in (torch.eye(2), 1, NAN) * copies])
+    (lower, info), _ = both(linalg.cholesky_ex, a)
+    assert info.tolist() == linalg.cholesky_ex(a.cpu())[1].tolist() == [0, second + 1, first + 1] * copies
     assert (torch.equal(lower[0], a[0]), len(taken)) == (True, 1)
 
 
@@ -40,8 +41,8 @@ def test_a_matrix_that_tf32_would_make_singular(place):
 def test_the_first_minor_that_is_not_definite_is_named(place, row, column, value, upper):
     a = definite(place)
     a[row, column] = a[column, row] = value
-    ours, theirs = both(linalg.cholesky_ex, a, upper=upper)
-    assert ours[1].item() == theirs[1].item() == row + 1
+    ours, _ = both(linalg.cholesky_ex, a, upper=upper)
+    assert ours[1].item() == linalg.cholesky_ex(a.cpu(), upper=upper)[1].item() == row + 1
 
 
 def test_the_first_zero_pivot_is_named_and_the_rest_is_factorised(place):

@@ -88,6 +88,16 @@ def test_a_mirrored_copy_reads_one_triangle(kernels):
     assert torch.equal(found, a.tril() + a.tril(-1).mT)
 
 
+def test_an_inverse_keeps_its_small_terms_beside_a_large_diagonal(kernels, request):
+    """In a matrix unit, which truncates as it adds, the diagonal would come out several roundings too low."""
+    if kernels.type == "cpu":
+        request.getfixturevalue("emulating")("sm_90")
+    lower = torch.eye(256, device=kernels) + torch.randn(256, 256, device=kernels).tril() / 256
+    ours, exact = both(torch.cholesky_inverse, lower)[0], torch.cholesky_inverse(lower.double())
+    # Roundings to nearest cancel in the mean.
+    assert (ours / exact - 1).diagonal().mean().abs() < U
+
+
 def test_whole_factorisations_on_the_kernels(kernels, taken):
     a = definite(kernels, 256)
     lower = both(linalg.cholesky, a)[0]

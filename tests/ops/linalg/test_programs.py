@@ -175,7 +175,7 @@ def test_the_benchmark_runs_every_operator(cpu, capsys, monkeypatch):
     with pytest.raises(SystemExit):
         main(["bench", "--suite", "linalg", "--format", "json"])
     cases = json.loads(capsys.readouterr().out)["cases"]
-    assert len(cases) == 6
+    assert len(cases) == 7
     for theirs, _, ours in (case["figures"] for case in cases):
         assert 0 < ours["error"] < 2 * theirs["error"]
 

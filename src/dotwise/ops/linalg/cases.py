@@ -56,14 +56,26 @@ def _load(kind: Kind, n: int, condition: float, device: torch.device) -> tuple[A
     )
 
 
+def _load_hostile(n: int, device: torch.device) -> tuple[Any, ...]:
+    """A kernel matrix of points in a plane, most of them far apart. It trips the guard all over."""
+    torch.manual_seed(0)
+    x, y = torch.rand(2, n, 1, device=device) * n**0.5 / 2
+    a = ((x - x.T).square() + (y - y.T).square()).div_(-2).exp_()
+    a.diagonal().add_(0.01)
+    return a, a, Kind.CHOLESKY
+
+
 def _suite() -> list[Case]:
-    return [
+    sizes = CONDITIONS if torch.cuda.is_available() else CPU_CONDITIONS
+    cases = [
         Case(f"{name} {n}, condition {condition:.0e}", partial(_load, kind, n, condition))
         for name, kind in NAMES.items()
-        for n, conditions in (CONDITIONS if torch.cuda.is_available() else CPU_CONDITIONS).items()
+        for n, conditions in sizes.items()
         for condition in conditions
         if n <= LARGEST_INVERSE or "inverse" not in name
     ]
+    n = min(max(sizes), LARGEST_INVERSE)
+    return [*cases, Case(f"Cholesky {n}, hostile kernel matrix", partial(_load_hostile, n))]
 
 
 @dataclass(slots=True)

@@ -1,6 +1,6 @@
 """Cholesky's factorisation, and the inverse from its factor."""
 
-from functools import partial
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -10,27 +10,22 @@ from dotwise.ops.linalg.triangular import solve_in_place
 
 
 def factorise(steps: Steps, lower: Tensor, info: Tensor, a: Tensor) -> None:
-    """From a's lower triangle. Each block on the diagonal is factorised while the rest is being updated."""
+    """From a's lower triangle."""
     edges = steps.plan.edges(a.shape[1])
     infos = a.new_empty((len(edges) - 1, len(a)), dtype=torch.int32)
-
-    def update_below(rest: Tensor, panel: Tensor, width: int) -> None:
-        steps.update(rest[:, width:, :width], panel[:, width:], panel[:, :width].mT)
-        steps.update(rest[:, width:, width:], panel[:, width:], None)
-
     steps.copy(lower, a, mirrored=True)
-    steps.factorise_cholesky(lower[:, : edges[1], : edges[1]], infos[0])
-    for start, end, next_end, next_info in zip(edges, edges[1:], edges[2:], infos[1:], strict=False):
-        panel, rest, width = lower[:, end:, start:end], lower[:, end:, end:], next_end - end
-        solve_in_place(steps, lower[:, start:end, start:end], panel.mT)
-        steps.update(rest[:, :width, :width], panel[:, :width], None)
-        next_block = partial(steps.factorise_cholesky, rest[:, :width, :width], next_info)
-        if next_end == edges[-1]:
-            next_block()
-        else:
-            steps.beside(next_block, partial(update_below, rest, panel, width))
-    steps.keep_lower(lower)
-    steps.first_failure(info, infos)
+    for number, (start, end) in enumerate(pairwise(edges)):
+        block, panel, above = (
+            lower[:, start:end, start:end],
+            lower[:, end:, start:end],
+            lower[:, start:end, end:],
+        )
+        steps.factorise_cholesky(block, infos[number])
+        if end < edges[-1]:
+            solve_in_place(steps, block, panel.mT)
+            steps.update(lower[:, end:, end:], panel, None)
+            steps.plain(above.zero_, above.numel())
+    steps.first_failure(info, infos, lower.diagonal(dim1=1, dim2=2))
 
 
 def invert(steps: Steps, x: Tensor, upper: Tensor) -> None:
@@ -38,16 +33,19 @@ def invert(steps: Steps, x: Tensor, upper: Tensor) -> None:
 
     Solving for v from the other side would make the residual of x larger by the factor's condition number.
     """
-    rows, width = x.shape[1], steps.plan.panel
-    panels = [(start, min(start + width, rows)) for start in range(0, rows, width)]
-    v = x.new_empty(x.shape)
-    steps.fill(v, 1)
+    panels, v = list(pairwise(steps.plan.edges(x.shape[1]))), x.new_empty(x.shape)
+    diagonal = v.diagonal(dim1=1, dim2=2)
+    steps.plain(lambda: (v.zero_(), diagonal.fill_(1)), v.numel())
     for start, end in reversed(panels):
         solved = v[:, start:end, start:]
         solve_in_place(steps, upper[:, start:end, start:end], solved, upper=True)
         if start:
             steps.update(v[:, :start, start:], upper[:, :start, start:end], solved)
-    steps.fill(x, 0)
-    # The terms on v's diagonal are mostly the largest, so the others are added up first.
-    for start, end in reversed(panels):
+    # The terms with v's diagonal are kept out of the matrix unit. They are often much the largest, and it
+    # would cut the others short beside them.
+    steps.plain(
+        lambda: (torch.mul(v, diagonal[:, None].contiguous(), out=x), diagonal.zero_()), 2 * v.numel()
+    )
+    steps.copy(x, x.mT, mirrored=True)
+    for start, end in panels:
         steps.update(x[:, :end, :end], v[:, :end, start:end], None, sign=1.0)

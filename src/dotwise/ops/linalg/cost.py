@@ -14,41 +14,52 @@ from dotwise.hardware import Gpu, Rates
 from dotwise.ops.gemm import cost as products
 from dotwise.ops.gemm.problem import Strided, describe
 from dotwise.ops.linalg.algorithms import compute
-from dotwise.ops.linalg.plan import Plan
+from dotwise.ops.linalg.plan import LOOPED, SPARE, STRIP, Plan
 from dotwise.ops.linalg.problem import Kind, Problem
 from dotwise.ops.linalg.steps import Steps
 from dotwise.runtime.cost import DROP_IN, KERNEL_START, MEMORY_SHARE, TORCH_START
-
-
-class Rival(NamedTuple):
-    """How far PyTorch's kernel stays under the float32 rate."""
-
-    fixed: float
-    """The order at which it would reach half of that rate, but for its chain of steps."""
-    step: float
-    """Seconds for each row of that chain, in which one step waits for the one before."""
-
-
-CHOLESKY, LU, SWEEP = Rival(9600, 0.1e-6), Rival(11500, 2.1e-6), Rival(3000, 0.2e-6)
+from dotwise.split.operand import SECTOR
 
 STEP_HOST = 50e-6
 """Host time of a step."""
-ROW, PAIR = 0.05e-6, 0.1e-9
-"""What a program of the substitution takes for each row, and for each pair of rows."""
-SHARED_PROCESSOR = 0.6
-"""Of that time, what each further program on the same multiprocessor adds."""
+SHARED_PROCESSOR = 0.68
+"""Of a program's time in the substitution, what each takes where several share a multiprocessor."""
+TORCH_LOOPS = 8
+"""PyTorch solves so many matrices of a batch one after the other."""
+
+
+class Chain(NamedTuple):
+    """Work that goes row by row, each waiting for the one before."""
+
+    step: float
+    growth: float
+    """What a step takes longer for each row of the matrix."""
+
+    def seconds(self, steps: int, rows: int) -> float:
+        return steps * (self.step + self.growth * rows)
+
+
+SUBSTITUTION, LU_PANEL = Chain(0.12e-6, 0.1e-9), Chain(2.75e-6, 0.09e-9)
+SMALL_CHOLESKY, BATCH_OF_CHOLESKYS = Chain(0.33e-6, 0.025e-9), Chain(1e-6, 0.65e-9)
 
 
 def torch_time(problem: Problem, rates: Rates, processors: int) -> float:
-    """A batch is taken to run side by side, at the rate of one matrix as large as all of it."""
-    n, flops = problem.order, problem.flops
-    rival = {Kind.CHOLESKY: CHOLESKY, Kind.LU: LU}.get(problem.kind, SWEEP)
-    chain = n * rival.step * (len(problem.sweeps) if rival is SWEEP else 1)
-    if problem.kind is Kind.CHOLESKY_INVERSE:
-        # It solves with the whole identity.
-        flops *= 3
-    slowness = 1 + rival.fixed / max(n * problem.matrices**0.5, 1)
-    return TORCH_START + chain + flops * slowness / (rates.fp32 * processors)
+    """Its arithmetic, which reaches half of the float32 rate at some order, and its chain of steps."""
+    n, kind = problem.order, problem.kind
+    # For an inverse it solves with the whole identity.
+    flops = problem.flops * (3 if kind is Kind.CHOLESKY_INVERSE else 1)
+    looped = problem.matrices if problem.matrices <= TORCH_LOOPS else 1
+
+    def arithmetic(half: int) -> float:
+        return TORCH_START + flops * (1 + half / max(n, 1)) / (rates.fp32 * processors)
+
+    if kind is Kind.LU:
+        return arithmetic(11500) + 2.1e-6 * n * looped
+    if kind is not Kind.CHOLESKY:
+        return arithmetic(2500) + 0.2e-6 * n * len(problem.sweeps) * looped
+    if problem.matrices > 1:
+        return arithmetic(2000) + BATCH_OF_CHOLESKYS.seconds(n, n)
+    return max(arithmetic(9600) + 0.1e-6 * n, SMALL_CHOLESKY.seconds(n, n))
 
 
 def plan_time(problem: Problem, plan: Plan, gpu: Gpu) -> float:
@@ -73,11 +84,11 @@ class _Estimate(Steps):
     def copy(self, target: Tensor, source: Tensor, mirrored: bool = False) -> None:
         self._add(0, 2 * target.numel())
 
-    def fill(self, x: Tensor, diagonal: float) -> None:
-        self._add(0, x.numel())
+    def gather(self, target: Tensor, source: Tensor, order: Tensor) -> None:
+        self._add(0, 3 * target.numel())
 
-    def keep_lower(self, x: Tensor) -> None:
-        self._add(0, x.numel())
+    def plain(self, operation: Callable[[], object], values: int) -> None:
+        self._add(0, values)
 
     def update(self, c: Tensor, a: Tensor, b: Tensor | None, sign: float = -1.0) -> None:
         problem = describe(*(Strided(x.shape, x.stride()) for x in (a, a.mT if b is None else b)))
@@ -86,24 +97,28 @@ class _Estimate(Steps):
 
     def substitute(self, t: Tensor, b: Tensor, upper: bool, unit: bool) -> None:
         matrices, rows, columns = b.shape
-        waves = ceil(matrices * ceil(columns / self.plan.strip.columns) / self._processors)
-        self._add((ROW + PAIR * rows) * rows * (1 + SHARED_PROCESSOR * (waves - 1)), 0)
+        waves = ceil(matrices * ceil(columns / STRIP) / self._processors)
+        self._add(SUBSTITUTION.seconds(rows, rows) * max(1, SHARED_PROCESSOR * waves), 0)
 
     def swap(self, b: Tensor, pivots: Tensor, first: int, backwards: bool) -> None:
-        self._add(0, 2 * b[:, first:].numel())
+        # Half of the values that move take a memory sector each, to read and to write.
+        self._add(STEP_HOST / 2, 4 * SECTOR * pivots.numel() * b.shape[2])
 
     def factorise_cholesky(self, a: Tensor, info: Tensor) -> None:
-        self._add(torch_time(Problem(Kind.CHOLESKY, *a.shape), self._rates, self._processors), 2 * a.numel())
+        for each in a.split(1) if len(a) <= LOOPED else [a]:
+            self._add(torch_time(Problem(Kind.CHOLESKY, *each.shape), self._rates, self._processors), 0)
 
     def factorise_lu(self, a: Tensor, pivots: Tensor, info: Tensor, first: int) -> None:
-        for each in a:
-            self._add(torch_time(Problem(Kind.LU, 1, *each.shape), self._rates, self._processors), 0)
+        self._add(LU_PANEL.seconds(pivots.numel(), a.shape[1]), 0)
 
     def beside(self, panel: Callable[[], None], updates: Callable[[], None]) -> None:
+        start = self.seconds
         updates()
+        self.seconds, updated = start, start + (self.seconds - start) / (1 - SPARE)
         panel()
+        self.seconds = max(self.seconds, updated)
 
-    def first_failure(self, info: Tensor, infos: Tensor) -> None:
+    def first_failure(self, info: Tensor, infos: Tensor, diagonal: Tensor | None = None) -> None:
         self._add(STEP_HOST, 0)
 
     def _add(self, seconds: float, values: int) -> None:

@@ -8,7 +8,7 @@ from dotwise.ops.linalg.kernels.copy import dotwise_copy
 from dotwise.ops.linalg.kernels.keep import dotwise_keep
 from dotwise.ops.linalg.kernels.substitute import dotwise_substitute
 from dotwise.ops.linalg.kernels.swap import dotwise_swap, dotwise_trace
-from dotwise.ops.linalg.plan import COPY_KERNEL, SUBSTITUTE_KERNEL, SWAP_KERNEL, SWAPS, TRACE_KERNEL, Strip
+from dotwise.ops.linalg.plan import COPY_KERNEL, STRIP, SUBSTITUTE_KERNEL, SWAP_KERNEL, SWAPS, TRACE_KERNEL
 from dotwise.ops.linalg.problem import Matrices
 from dotwise.runtime.launch import Argument, Constant, Launch, pointer_to
 from dotwise.runtime.pipeline import Launches
@@ -25,14 +25,18 @@ for _kernel in (dotwise_copy, dotwise_keep, dotwise_substitute, dotwise_trace, d
 class Copy(NamedTuple):
     b: Matrices
     x: Matrices
-    mirrored: bool
+    mirrored: bool = False
+    gathered: bool = False
+    """Whether the input "order" says which row goes to each place. If not, it is any tensor."""
 
     def launches(self) -> Launches:
         matrices, rows, columns = self.x.shape
         programs = matrices * -(-rows // COPY_SIDE) * -(-columns // COPY_SIDE)
-        fixed = (_strides(self.b), *_layout(self.x), Constant(COPY_SIDE), Constant(self.mirrored))
-        launch = Launch(COPY_KERNEL, dotwise_copy, programs, _buffers(b=self.b, x=self.x), fixed, 8, 1)
-        return Launches((launch,), ("b",), (), _memory(self.x), {})
+        buffers = (*_buffers(b=self.b, x=self.x), ("order", pointer_to(torch.float32, aligned=False)))
+        constants = map(Constant, (COPY_SIDE, self.mirrored, self.gathered))
+        fixed = (_strides(self.b), *_layout(self.x), *constants)
+        launch = Launch(COPY_KERNEL, dotwise_copy, programs, buffers, fixed, 8, 1)
+        return Launches((launch,), ("b", "order"), (), _memory(self.x), {})
 
 
 class Substitution(NamedTuple):
@@ -41,16 +45,12 @@ class Substitution(NamedTuple):
     """And the right-hand sides."""
     upper: bool
     unit: bool
-    strip: Strip
 
     def launches(self) -> Launches:
-        (matrices, _, columns), strip = self.x.shape, self.strip
-        constants = map(Constant, (self.upper, strip.rows, strip.columns))
-        fixed = (_strides(self.t), *_layout(self.x), Argument("i32", int(self.unit)), *constants)
-        programs, buffers = matrices * -(-columns // strip.columns), _buffers(t=self.t, b=self.x, x=self.x)
-        launch = Launch(
-            SUBSTITUTE_KERNEL, dotwise_substitute, programs, buffers, fixed, strip.warps, strip.stages
-        )
+        (matrices, _, columns), unit = self.x.shape, Argument("i32", int(self.unit))
+        fixed = (_strides(self.t), *_layout(self.x), unit, Constant(self.upper), Constant(STRIP))
+        programs, buffers = matrices * -(-columns // STRIP), _buffers(t=self.t, b=self.x, x=self.x)
+        launch = Launch(SUBSTITUTE_KERNEL, dotwise_substitute, programs, buffers, fixed, 4, 3)
         return Launches((launch,), ("t", "b"), (), _memory(self.x), {})
 
 
@@ -68,12 +68,8 @@ class Swap(NamedTuple):
         buffers = (("pivots", pointer_to(torch.int32, aligned=False)), moves)
         programs = matrices * size // TRACED_ROWS
         trace = Launch(TRACE_KERNEL, dotwise_trace, programs, buffers, (*fixed, Constant(TRACED_ROWS)), 4, 1)
-        rest = (
-            *_layout(self.x),
-            Argument("i32", int(self.backwards)),
-            Constant(size),
-            Constant(SWAPPED_COLUMNS),
-        )
+        backwards = Argument("i32", int(self.backwards))
+        rest = (*_layout(self.x), backwards, Constant(size), Constant(SWAPPED_COLUMNS))
         programs = matrices * -(-columns // SWAPPED_COLUMNS)
         swap = Launch(SWAP_KERNEL, dotwise_swap, programs, (*_buffers(b=self.x, x=self.x), moves), rest, 8, 1)
         scratch = {"moves": (2 * matrices * size, torch.int32)}

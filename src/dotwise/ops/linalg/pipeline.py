@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dotwise.ops.linalg import cusolver
 from dotwise.ops.linalg.launches import Copy, Substitution, Swap
-from dotwise.ops.linalg.plan import Plan
+from dotwise.ops.linalg.plan import SPARE, Plan
 from dotwise.ops.linalg.probe import make_probe
 from dotwise.ops.linalg.problem import Matrices
 from dotwise.ops.linalg.steps import Steps
@@ -26,7 +26,10 @@ class Kernels(Steps):
         self._programs: int | None = None
 
     def copy(self, target: Tensor, source: Tensor, mirrored: bool = False) -> None:
-        self._find(Copy, describe(source), describe(target), mirrored)((source,), (), (target,))
+        self._find(Copy, describe(source), describe(target), mirrored)((source, source), (), (target,))
+
+    def gather(self, target: Tensor, source: Tensor, order: Tensor) -> None:
+        self._find(Copy, describe(source), describe(target), False, True)((source, order), (), (target,))
 
     def update(self, c: Tensor, a: Tensor, b: Tensor | None, sign: float = -1.0) -> None:
         mirrored, b = b is None, a if b is None else b.mT
@@ -37,7 +40,7 @@ class Kernels(Steps):
         pipeline((a, b, c), (sign, 1.0), (c,))
 
     def substitute(self, t: Tensor, b: Tensor, upper: bool, unit: bool) -> None:
-        self._find(Substitution, describe(t), describe(b), upper, unit, self.plan.strip)((t, b), (), (b,))
+        self._find(Substitution, describe(t), describe(b), upper, unit)((t, b), (), (b,))
 
     def swap(self, b: Tensor, pivots: Tensor, first: int, backwards: bool) -> None:
         self._find(Swap, describe(pivots), describe(b), first, backwards)((pivots, b), (), (b,))
@@ -50,12 +53,12 @@ class Kernels(Steps):
         pivots.add_(first)
 
     def beside(self, panel: Callable[[], None], updates: Callable[[], None]) -> None:
-        if self.plan.spare is None or self._device < 0:
+        if self._device < 0:
             return super().beside(panel, updates)
         main, side = torch.cuda.current_stream(self._device), _urgent_stream(self._device)
         side.wait_stream(main)
         try:
-            self._programs = self.plan.spare and self._processors - self.plan.spare
+            self._programs = self._processors - int(SPARE * self._processors)
             updates()
             with torch.cuda.stream(side):
                 panel()

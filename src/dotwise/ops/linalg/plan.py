@@ -11,19 +11,17 @@ LEAST_BLOCK = 128
 """Blocks are multiples of the product's tile, so each starts on 16 bytes, whatever the matrix's size."""
 SWAPS = 1024
 """The most that one launch makes. A program holds all the rows that move."""
+STRIP = 32
+"""Columns that a program of the substitution takes, and rows that it solves at a time."""
+MANY_COLUMNS = 8192
+"""From here up a product of depth 256 is worth its launches, and leaves are half as tall."""
+LOOPED = 4
+"""Up to so many matrices, PyTorch's Cholesky is quicker for one after the other than for the batch."""
+SPARE = 0.3
+"""The share of the multiprocessors that products leave to an LU panel which is factorised meanwhile."""
 
 COPY_KERNEL, KEEP_KERNEL = "dotwise_copy", "dotwise_keep"
 SUBSTITUTE_KERNEL, TRACE_KERNEL, SWAP_KERNEL = "dotwise_substitute", "dotwise_trace", "dotwise_swap"
-
-
-@dataclass(frozen=True)
-class Strip:
-    """What a program of the substitution solves at a time."""
-
-    rows: int = 32
-    columns: int = 32
-    warps: int = 4
-    stages: int = 3
 
 
 @dataclass(frozen=True)
@@ -36,10 +34,7 @@ class Plan:
     tail: int
     """And the last ones all at once, when no more than so many are left."""
     products: tuple[gemm.Plan, ...]
-    """For any update, and for a symmetric one. None where PyTorch's operations spell out the scheme."""
-    spare: int | None = None
-    """Multiprocessors that the products leave to a panel which is factorised meanwhile."""
-    strip: Strip = Strip()
+    """For any update, and for a symmetric one. Empty where PyTorch's operations spell out the scheme."""
 
     def __str__(self) -> str:
         return f"panels of {self.panel} columns, and substitution up to {self.leaf} rows"
@@ -59,12 +54,22 @@ def make_plan(problem: Problem, scheme: Scheme, target: Target | None) -> Plan:
     """With no target, for PyTorch operations."""
 
     def part(share: int, most: int) -> int:
-        """The power of two under that share of the matrix."""
+        """The largest power of two within that share of the matrix's order, from a block up to `most`."""
         return min(max(1 << (problem.order // share).bit_length() >> 1, LEAST_BLOCK), most)
 
     # Only large tiles have the guard in a launch of its own, as a product in place needs.
     products = [
         gemm.make_plan(gemm.Split.BEFOREHAND, scheme, target, mirrored=x) for x in (False, True) if target
     ]
-    panel = part(8, 1024 if problem.kind is Kind.LU else 2048)
-    return Plan(scheme, part(4, 512), panel, part(2, 4096), tuple(products))
+    columns = problem.matrices * (problem.columns if problem.kind.solves else problem.order // 2)
+    leaf = part(4, 256 if columns >= MANY_COLUMNS else 512)
+    # Wide panels make deep products, and leave more of the work to the panel itself.
+    if problem.kind is Kind.LU:
+        panel = tail = part(4, 1024)
+    elif problem.kind is not Kind.CHOLESKY:
+        panel = tail = max(part(4, 1024), part(8, 2048))
+    elif problem.matrices > LOOPED:
+        panel = tail = part(8, 1024)
+    else:
+        panel, tail = max(part(4, 2048), part(8, 4096)), part(2, 4096)
+    return Plan(scheme, leaf, panel, tail, tuple(products))

@@ -26,10 +26,17 @@ def make_probe(job: Update | Copy | Substitution | Swap) -> Probe:
         return products.make_probe(replace(job, in_place=False, programs=None))
     generator, x = torch.Generator().manual_seed(0), _shrunk(job.x)
     if isinstance(job, Copy):
-        source = _shrunk(job.b)
+        source, order = (
+            _shrunk(job.b),
+            torch.rand(*x.shape[:2], 1, generator=generator, device="cpu").argsort(1),
+        )
         memory, b = stored(draw(x.shape, generator), source.strides)
-        exact = b.tril() + b.tril(-1).mT if job.mirrored else b
-        return Probe(Copy(source, x, job.mirrored).launches(), (memory,), (), (_judge(x, exact),), 0)
+        exact = (
+            b.tril() + b.tril(-1).mT if job.mirrored else b.take_along_dim(order, 1) if job.gathered else b
+        )
+        return Probe(
+            job._replace(b=source, x=x).launches(), (memory, order.float()), (), (_judge(x, exact),), 0
+        )
     memory, b = stored(draw(x.shape, generator), x.strides)
     if isinstance(job, Swap):
         first, count = x.shape[1] // 4, x.shape[1] // 2

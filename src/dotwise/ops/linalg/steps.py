@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dotwise.ops.gemm.reference import multiply
-from dotwise.ops.linalg.plan import Plan
+from dotwise.ops.linalg.plan import LOOPED, Plan
 
 
 class Steps:
@@ -20,13 +20,13 @@ class Steps:
         """If `mirrored`, the target is symmetric, with the source's lower triangle."""
         target.copy_(source.tril() + source.tril(-1).mT if mirrored else source)
 
-    def fill(self, x: Tensor, diagonal: float) -> None:
-        """With zeros off the diagonal."""
-        x.zero_().diagonal(dim1=1, dim2=2).fill_(diagonal)
+    def gather(self, target: Tensor, source: Tensor, order: Tensor) -> None:
+        """`order` is a contiguous column of floats, with the source's row for each of the target's."""
+        target.copy_(source.take_along_dim(order.long(), 1))
 
-    def keep_lower(self, x: Tensor) -> None:
-        # Older versions of PyTorch go through a copy unless the tensor is contiguous.
-        x.tril_() if x.is_contiguous() else x.mT.triu_()
+    def plain(self, operation: Callable[[], object], values: int) -> None:
+        """Some of PyTorch's pointwise operations, which read and write so many values in all."""
+        operation()
 
     def update(self, c: Tensor, a: Tensor, b: Tensor | None, sign: float = -1.0) -> None:
         """c += sign * a @ b. None for b stands for a's transpose. Then c is symmetric, before and after."""
@@ -44,8 +44,10 @@ class Steps:
         b.copy_(b.take_along_dim((order.argsort() if backwards else order)[..., None], 1))
 
     def factorise_cholesky(self, a: Tensor, info: Tensor) -> None:
-        for target, source in zip((a, info), torch.linalg.cholesky_ex(a), strict=True):
-            target.copy_(source)
+        """It clears the upper triangle."""
+        for each in zip(a, info, strict=True) if len(a) <= LOOPED else [(a, info)]:
+            for target, source in zip(each, torch.linalg.cholesky_ex(each[0]), strict=True):
+                target.copy_(source)
 
     def factorise_lu(self, a: Tensor, pivots: Tensor, info: Tensor, first: int) -> None:
         """For a panel that starts at row `first`, which the pivots count and `info` does not."""
@@ -58,11 +60,17 @@ class Steps:
         updates()
         panel()
 
-    def first_failure(self, info: Tensor, infos: Tensor) -> None:
-        """From each panel's `info`, that of the whole matrix."""
-        starts = torch.arange(len(infos), device=infos.device)[:, None] * self.plan.panel
-        never = torch.iinfo(infos.dtype).max
-        info.copy_(torch.where(infos > 0, starts + infos, never).amin(0) % never)
+    def first_failure(self, info: Tensor, infos: Tensor, diagonal: Tensor | None = None) -> None:
+        """From each panel's `info`, that of the whole matrix. NaN on a `diagonal` is a failure too."""
+        never, failed = torch.iinfo(infos.dtype).max, infos > 0
+        starts = torch.arange(0, len(infos) * self.plan.panel, self.plan.panel, device=infos.device)[:, None]
+        first = (starts + infos).where(failed, never).amin(0)
+        if diagonal is not None:
+            # LAPACK says so, and cuSOLVER's batched kernel does not. A failed panel may hold anything.
+            places = torch.arange(1, diagonal.shape[1] + 1, device=infos.device)
+            nan = places.where(diagonal.isnan(), never).amin(1)
+            first = nan.where(nan <= starts.where(failed, never).amin(0), first)
+        info.copy_(first % never)
 
 
 def order_of(pivots: Tensor, rows: int, first: int = 0) -> Tensor:

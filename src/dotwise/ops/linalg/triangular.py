@@ -1,5 +1,6 @@
 """Solves with triangles, by halving: nearly all of the work is then in large products."""
 
+import torch
 from torch import Tensor
 
 from dotwise.ops.linalg.plan import SWAPS
@@ -9,13 +10,16 @@ from dotwise.ops.linalg.steps import Steps
 
 def solve(steps: Steps, problem: Problem, x: Tensor, a: Tensor, b: Tensor, pivots: Tensor | None) -> None:
     """With a triangle, or with the factors of a matrix."""
-    steps.copy(x, b)
-    if pivots is not None and not problem.transposed:
-        swap_rows(steps, x, pivots, 0)
+    swapped_last = pivots is not None and problem.transposed
+    y = torch.empty_like(x) if swapped_last else x
+    if pivots is None or swapped_last:
+        steps.copy(y, b)
+    else:
+        steps.gather(y, b, _order(steps, pivots, backwards=False))
     for transposed, upper, unit in problem.sweeps:
-        solve_in_place(steps, a.mT if transposed else a, x, upper, unit)
-    if pivots is not None and problem.transposed:
-        swap_rows(steps, x, pivots, 0, backwards=True)
+        solve_in_place(steps, a.mT if transposed else a, y, upper, unit)
+    if pivots is not None and swapped_last:
+        steps.gather(x, y, _order(steps, pivots, backwards=True))
 
 
 def solve_in_place(steps: Steps, t: Tensor, b: Tensor, upper: bool = False, unit: bool = False) -> None:
@@ -34,3 +38,11 @@ def swap_rows(steps: Steps, b: Tensor, pivots: Tensor, first: int, backwards: bo
     """As `Steps.swap`, for any number of pivots."""
     for start in range(0, pivots.shape[1], SWAPS)[:: -1 if backwards else 1]:
         steps.swap(b, pivots[:, start : start + SWAPS], first + start, backwards)
+
+
+def _order(steps: Steps, pivots: Tensor, backwards: bool) -> Tensor:
+    """The rows' numbers after the swaps, so that wide rows move only once. Float32 holds them exactly."""
+    order = pivots.new_empty((*pivots.shape, 1), dtype=torch.float32)
+    steps.plain(lambda: order.copy_(torch.arange(pivots.shape[1], device=pivots.device)[:, None]), 0)
+    swap_rows(steps, order, pivots, 0, backwards)
+    return order

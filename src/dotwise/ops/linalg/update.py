@@ -24,7 +24,7 @@ SHORT, LONG = 512, 8192
 
 @dataclass(frozen=True)
 class Update(Job):
-    """The bias is the block, whose rows are contiguous, and so is the result."""
+    """The block is both the bias and the result. Its rows are contiguous."""
 
     in_place: bool = True
     """A probe has a contiguous result of its own."""
@@ -38,16 +38,13 @@ class Update(Job):
         kept = (self.problem.a.rows * self.problem.b.rows, self.problem.b.rows, 1)
         result = block if self.in_place else kept
         product = _storing(product, self._strided(result, block))
-        if product.resident and self.programs == 0:
-            product = replace(product, resident=None)
-        elif product.resident and self.programs:
+        if product.resident and self.programs:
             product = replace(product, programs=min(product.programs, self.programs))
         buffers = tuple((KEPT if name == "bias" else name, kind) for name, kind in guard.buffers)
         guard = replace(_storing(guard, self._strided(result, kept)), buffers=buffers)
         steps = split, self._keep(guard, self._strided(kept, block)), product, guard
-        return replace(
-            whole, steps=steps, scratch=whole.scratch | {KEPT: (self.problem.results, torch.float32)}
-        )
+        scratch = whole.scratch | {KEPT: (self.problem.results, torch.float32)}
+        return replace(whole, steps=steps, scratch=scratch)
 
     def _keep(self, guard: Launch, out: Output) -> Launch:
         buffers = (*((name, pointer_to(torch.float32)) for name in (KEPT, "bias")), *FLAGS)
@@ -71,10 +68,8 @@ def make_update(plan: Plan, c: Matrices, a: Matrices, b: Matrices, programs: int
     """For c += a @ b.T."""
     assert c.aligned
     assert c.strides[2] == 1
-    k, operands = (
-        a.shape[2],
-        [Operand(x.shape[1], x.strides[1], x.strides[2], x.strides[:1], x.aligned) for x in (a, b)],
-    )
+    operands = [Operand(x.shape[1], x.strides[1], x.strides[2], x.strides[:1], x.aligned) for x in (a, b)]
+    k = a.shape[2]
     split = split_blocks([operands[side] for side in plan.presplit], SHORT if k <= 2 * SHORT else LONG)
     problem, epilogue = Problem(c.shape[:1], k, *operands), Epilogue(c.strides, True, True)
     return Update(problem, plan, c.shape, torch.float32, epilogue, Blocks(split, None), programs=programs)

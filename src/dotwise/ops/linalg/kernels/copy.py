@@ -10,14 +10,19 @@ from dotwise.ops.linalg.kernels.addressing import load_where, open_block, store_
 def dotwise_copy(
     source: tl.tensor,
     target: tl.tensor,
+    order: tl.tensor,
     source_strides: tl.tuple,
     target_strides: tl.tuple,
     height: tl.tensor,
     width: tl.tensor,
     SIDE: tl.constexpr,
     MIRRORED: tl.constexpr,
+    GATHERED: tl.constexpr,
 ) -> None:
-    """If `MIRRORED`, only the lower triangle is read, and the target is symmetric."""
+    """If `MIRRORED`, only the lower triangle is read, and the target is symmetric.
+
+    If `GATHERED`, `order` has the number of each row's source, as a float.
+    """
     down, across = tl.cdiv(height, SIDE), tl.cdiv(width, SIDE)
     matrix, tile = tl.program_id(0) // (down * across), tl.program_id(0) % (down * across)
     top, left = tile % down * SIDE, tile // down * SIDE
@@ -28,7 +33,10 @@ def dotwise_copy(
         values = load_where(x, rows, columns, rows >= columns)
         store_where(y, rows, columns, tl.where(rows >= columns, values, values.T), True)
     elif not MIRRORED or top > left:
-        values = load_where(x, rows, columns, True)
+        sources = rows
+        if GATHERED:
+            sources = tl.load(order + matrix.to(tl.int64) * height + rows, rows < height, 0.0).to(tl.int32)
+        values = load_where(x, sources, columns, True)
         store_where(y, rows, columns, values, True)
         if MIRRORED:
             store_where(y, columns, rows, values, True)

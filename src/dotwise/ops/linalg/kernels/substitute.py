@@ -18,14 +18,14 @@ def eliminate(
     rows = top + places
     read = (rows < triangle.rows) & (tl.full(rows.shape, unit, tl.int32) == 0)
     # Float64 holds the reciprocal of every float32.
-    factors = 1 / tl.where(read, load_where(triangle, rows, rows, read).to(rest.dtype), 1)
+    factors = 1 / tl.where(read, load_where(triangle, rows, rows, read).to(tl.float64), 1)
     # This moves no value. It stops the dot's layout, in which each step would pass through shared memory.
     rest = tl.gather(rest, tl.broadcast_to(places, rest.shape), 0) * factors
     for step in tl.static_range(SIDE - 1):
         place = SIDE - 1 - step if UPPER else step
         later = places < place if UPPER else places > place
         column = tl.full((SIDE, 1), place, tl.int32)
-        weights = load_where(triangle, rows, top + column, later).to(rest.dtype) * factors
+        weights = load_where(triangle, rows, top + column, later).to(tl.float64) * factors
         solved = tl.gather(rest, tl.full((1, rest.shape[1]), place, tl.int32), 0)
         rest = tl.where(later, rest - weights * solved, rest)
     return rest
@@ -43,21 +43,18 @@ def dotwise_substitute(
     unit: tl.tensor,
     UPPER: tl.constexpr,
     SIDE: tl.constexpr,
-    COLUMNS: tl.constexpr,
 ) -> None:
     """t @ x = b, where x may be b. A program takes a strip of columns through all rows, in float64."""
-    strips, blocks = tl.cdiv(width, COLUMNS), tl.cdiv(height, SIDE)
-    matrix, left = tl.program_id(0) // strips, tl.program_id(0) % strips * COLUMNS
+    strips, blocks = tl.cdiv(width, SIDE), tl.cdiv(height, SIDE)
+    matrix, left = tl.program_id(0) // strips, tl.program_id(0) % strips * SIDE
     triangle = open_block(t, t_strides, matrix, height, height)
-    given, found = (
-        open_block(b, strides, matrix, height, width),
-        open_block(x, strides, matrix, height, width),
-    )
-    places, columns = tl.arange(0, SIDE), left + tl.arange(0, COLUMNS)[None, :]
+    given = open_block(b, strides, matrix, height, width)
+    found = open_block(x, strides, matrix, height, width)
+    places, columns = tl.arange(0, SIDE), left + tl.arange(0, SIDE)[None, :]
     for done in tl.range(blocks, num_stages=1):
         top = (blocks - 1 - done if UPPER else done) * SIDE
         first, rows = top + SIDE if UPPER else 0, top + places[:, None]
-        values, total = load_at(given, rows, columns), tl.zeros((SIDE, COLUMNS), tl.float64)
+        values, total = load_at(given, rows, columns), tl.zeros((SIDE, SIDE), tl.float64)
         for block in range(done):
             ks = first + block * SIDE + places
             weights, solved = load_at(triangle, rows, ks[None, :]), load_at(found, ks[:, None], columns)

@@ -1,0 +1,108 @@
+"""What a level takes on each card, and what becomes of a call when a kernel or the memory fails."""
+
+import pytest
+import torch
+
+from dotwise.hardware import TARGETS, Gpu, devices
+from dotwise.numerics.schemes import FP16X3
+from dotwise.ops.base import follow
+from dotwise.ops.linalg import aten, route
+from dotwise.ops.linalg.arguments import Arguments
+from dotwise.ops.linalg.call import LinalgCall
+from dotwise.ops.linalg.plan import LEAST_BLOCK, SUBSTITUTE_KERNEL, make_plan
+from dotwise.ops.linalg.problem import Kind, Problem
+from dotwise.runtime import fallback
+from tests.ops.linalg.support import assert_product, triangle
+
+H100 = devices.usual_card("sm_90")
+
+
+def route_of(kind, n, columns=None, matrices=1, precision=None, card=H100):
+    problem = Problem(kind, matrices, n, columns or n)
+    return route.find_route(route.Request(problem, torch.device("cuda"), precision, card=card))
+
+
+@pytest.mark.parametrize("precision", [None, "highest", "high", "medium"])
+@pytest.mark.parametrize("kind", Kind)
+def test_every_level_gives_a_large_matrix_three_products(kind, precision):
+    found = route_of(kind, 8192, precision=precision)
+    assert (found.precision.name, found.scheme) == ("highest", FP16X3)
+
+
+@pytest.mark.parametrize(
+    ("call", "why"),
+    [
+        ((Kind.CHOLESKY, 512, None, 4096), "too small"),
+        ((Kind.CHOLESKY, 4096), "estimated"),
+        ((Kind.LU, 4096), "estimated"),
+        ((Kind.CHOLESKY_SOLVE, 16384, 1), "too few right-hand sides"),
+        ((Kind.TRIANGULAR, 32768, 100), "bound by memory"),
+    ],
+)
+def test_small_sizes_and_few_right_hand_sides_stay_pytorchs(call, why):
+    found = route_of(*call)
+    assert (found.engine, why in found.reason) == ("torch", True)
+
+
+def test_so_does_everything_on_a_card_without_rates():
+    assert (
+        "does not say that splitting pays"
+        in route_of(Kind.LU, 32768, card=Gpu(TARGETS["sm_120"], 170)).reason
+    )
+
+
+@pytest.mark.parametrize("n", [1024, 1448, 1449, 2048, 4096])
+@pytest.mark.parametrize("kind", Kind)
+def test_the_hooks_quick_test_turns_away_nothing_that_a_level_would_take(kind, n):
+    for columns in (n, 128, 1024, 4095, 4096) if kind.solves else (n,):
+        a, b = (torch.empty(n, each, device="meta") for each in (n, columns))
+        if aten.TAKEN["linalg_solve_triangular"].too_small(a, b):
+            assert route_of(kind, n, columns).engine == "torch"
+
+
+@pytest.mark.parametrize("kind", Kind)
+@pytest.mark.parametrize("n", [256, 257, 1000, 4097, 12001, 50000])
+@pytest.mark.parametrize("matrices", [1, 5])
+def test_panels_are_of_one_width_and_cover_the_matrix(kind, n, matrices):
+    plan = make_plan(Problem(kind, matrices, n, n), FP16X3, H100.target)
+    *starts, end = plan.edges(n)
+    assert (starts, end) == ([plan.panel * each for each in range(len(starts))], n)
+    assert (len(starts) > 1, starts[-1] < n, plan.panel % LEAST_BLOCK, plan.leaf % LEAST_BLOCK) == (
+        True,
+        True,
+        0,
+        0,
+    )
+
+
+@pytest.fixture
+def solving(levels, lenient, monkeypatch):
+    """Runs a small solve at a level, as the drop-in would on a GPU."""
+    for name in ("MARGIN", "MIN_ROWS", "MIN_FLOPS", "MIN_COLUMNS"):
+        monkeypatch.setattr(route, name, 0)
+    t, b = triangle(levels, 256), torch.randn(256, 8, device=levels)
+    call = LinalgCall(Arguments(Kind.TRIANGULAR, t, b))
+    return call, lambda precision: follow(call.route(precision), call.run)
+
+
+def test_a_level_that_runs_out_of_memory_falls_back_with_one_warning(solving, monkeypatch):
+    def fail(*_):
+        raise torch.OutOfMemoryError
+
+    call, run = solving
+    assert_product(call.given.b, call.given.a, run("highest")[1])
+    monkeypatch.setattr("dotwise.ops.linalg.pipeline.Kernels.update", fail)
+    with pytest.warns(RuntimeWarning, match="ran out of GPU memory") as warned:
+        assert [run("highest")[1] for _ in range(2)] == [None, None]
+    assert len(warned) == 1
+
+
+def test_a_kernel_that_fails_leaves_a_level_to_pytorch_and_is_an_error_for_a_scheme(solving, monkeypatch):
+    def fail(*_):
+        raise fallback.KernelError(fallback.Failure(frozenset([SUBSTITUTE_KERNEL]), "could not be built"))
+
+    monkeypatch.setattr("dotwise.ops.linalg.pipeline.Kernels.substitute", fail)
+    with pytest.warns(RuntimeWarning, match="dotwise_substitute could not be built"):
+        assert solving[1]("highest")[0].engine == "torch"
+    with pytest.raises(RuntimeError, match="has no kernel that works"):
+        solving[1]("fp16x3")
