@@ -13,7 +13,7 @@ import pytest
 from dotwise.hardware import TARGETS
 
 ROOT = Path(__file__).parents[1]
-BOTH = {"core", "conv"}
+ALL = {"core", "conv", "linalg"}
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def tree(tmp_path):
     runs = [
         run | part | {"triton": "{}.{}.0".format(*version), "digest": digest(part.get("part", "core"))}
         for version in TARGETS["sm_90"].run_on
-        for part in ({}, {"part": "conv"})
+        for part in ({}, {"part": "conv"}, {"part": "linalg"})
     ]
     (tmp_path / "tests").mkdir()
     (tmp_path / "tests" / "gpu-runs.json").write_text(json.dumps({"version": 1, "runs": runs}))
@@ -40,17 +40,18 @@ def check(tree):
     )
     assert (b"STALE" in done.stdout) == (done.returncode == 1), done.stderr
     lines = done.stdout.decode().splitlines()
-    return {part for part in ("core", "conv") for line in lines if "STALE" in line and part in line}
+    return {part for part in ALL for line in lines if "STALE" in line and part in line}
 
 
 @pytest.mark.parametrize(
     ("name", "stale"),
     [
-        ("ops/gemm/kernels/presplit_specialised.py", BOTH),
-        ("split/hopper/rings.py", BOTH),
-        ("runtime/driver.py", BOTH),
+        ("ops/gemm/kernels/presplit_specialised.py", ALL),
+        ("split/hopper/rings.py", ALL),
+        ("runtime/driver.py", ALL),
         ("ops/conv/kernels/new.py", {"conv"}),
         ("ops/conv/grid.py", {"conv"}),
+        ("ops/linalg/update.py", {"linalg"}),
         ("tools/lint/rules.py", set()),
     ],
 )
@@ -79,7 +80,7 @@ def test_with_no_gpu_nothing_is_recorded(tree):
         2,
         True,
         False,
-        BOTH,
+        ALL,
     )
 
 

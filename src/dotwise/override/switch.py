@@ -41,7 +41,7 @@ _lock = threading.RLock()
 
 
 def enable(precision: str | None = None, *, ops: Iterable[str] | None = None) -> None:
-    """Make PyTorch's float32 products, attention and convolutions go through dotwise, in every thread.
+    """Send PyTorch's float32 products, attention, convolutions and solvers through dotwise, in every thread.
 
     Args:
         precision: A level or a scheme, as for `matmul`. None follows PyTorch's setting at each call. A
