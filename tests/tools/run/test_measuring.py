@@ -47,7 +47,12 @@ def test_each_kind_of_call_has_its_flops_its_route_and_its_errors(cpu, reporting
             "only float32 and complex64 are routed, and this is torch.float64",
         ): 64**3,
         ("64x1x64", "forward", "PyTorch", "a product with a vector is bound by memory"): 2 * 64**2,
-        ("64x3", "forward", "out of reach", "triangular solve"): 3 * 64**2,
+        (
+            "triangular solve 64x3",
+            "forward",
+            "PyTorch",
+            "a matrix of under 256 rows has no block for a product",
+        ): 3 * 64**2,
     }
     whole = report().whole
     assert 0 < whole.error < whole.their_error < 64 * 2.0**-24
@@ -95,24 +100,21 @@ def test_attention_that_stays_pytorchs_has_its_reason(cpu, reporting):
     }
 
 
-SOLVERS = {
-    "Cholesky factorisation": torch.linalg.cholesky,
-    "LU factorisation": torch.linalg.lu_factor,
-    "inverse": lambda x: (torch.linalg.inv(x), torch.cholesky_inverse(x)),
+UNREACHED = {
     "QR factorisation": torch.linalg.qr,
     "eigendecomposition": torch.linalg.eigh,
     "SVD": torch.linalg.svd,
-    "solve": lambda x: (torch.linalg.solve(x, x[0, 0]), torch.cholesky_solve(x, x)),
+    "FFT": lambda x: torch.fft.irfft(torch.fft.ifft(torch.fft.rfft(x))),
 }
 
 
 @pytest.mark.parametrize("target", [None, "sm_90"])
-@pytest.mark.parametrize("why", SOLVERS)
-def test_factorisations_show_as_out_of_reach_and_keep_their_results(reporting, why, target):
+@pytest.mark.parametrize("why", UNREACHED)
+def test_what_is_out_of_reach_is_named_and_keeps_its_results(reporting, why, target):
     x = torch.eye(4, device=DEVICE).expand(2, 4, 4) + 1
     with reporting(target=target) as report:
-        found = SOLVERS[why](x)
-    torch.testing.assert_close(found, SOLVERS[why](x), rtol=0, atol=0)
+        found = UNREACHED[why](x)
+    torch.testing.assert_close(found, UNREACHED[why](x), rtol=0, atol=0)
     assert {(kind.route, kind.why) for kind in report().rows} == {("out of reach", why)}
 
 
