@@ -182,6 +182,32 @@ def convolutions(report: dict) -> str:
     return table(heading, rows)
 
 
+def factorisations(report: dict) -> str:
+    """The worst over the condition numbers, at each size."""
+    peer = "PyTorch's faster backend"
+    calls: dict[str, dict[str, list[dict]]] = {}
+    for case in report["cases"]:
+        call, data = case["name"].split(", ")
+        name, size = call.rsplit(" ", 1)
+        name += "" if data.startswith("condition") else f", {data}"
+        calls.setdefault(name, {}).setdefault(size, []).append(case)
+
+    def slowest(cases: list[dict]) -> str:
+        case = min(cases, key=lambda x: figure(x, OURS, "speedup"))
+        return f"**{figure(case, OURS, 'speedup'):.2f}** in {figure(case, OURS, 'microseconds') / 1e3:.3g} ms"
+
+    def residuals(groups: Iterable[list[dict]]) -> str:
+        shares = [figure(x, OURS, "error") / figure(x, peer, "error") for cases in groups for x in cases]
+        return " to ".join(dict.fromkeys(f"{end(shares):.2f}" for end in (min, max)))
+
+    sizes = list(calls["Cholesky"])
+    rows = (
+        [name, *(slowest(found[x]) if x in found else "" for x in sizes), residuals(found.values())]
+        for name, found in calls.items()
+    )
+    return table(f"speed-up, at so many rows | {' | '.join(sizes)} | residual, over PyTorch's", rows)
+
+
 def models(report: dict) -> str:
     def each_mode(model: dict, field: str, spell: Callable[[float], str]) -> str:
         return " / ".join(filter(None, (spell(figure(model, each, field)) for each in (FLOAT32, TF32, OURS))))
@@ -221,6 +247,9 @@ TABLES: dict[str, tuple[str, Callable[[dict], str]]] = {
     "convolution_high": ("convolution high", convolutions),
     "convolution_models": ("convolution models", models),
     "convolution_headline": ("convolution models", headline),
+    "linalg": ("linalg", factorisations),
+    "linalg_models": ("linalg", models),
+    "linalg_headline": ("linalg", headline),
     "square": ("square", products),
     "rivals": ("square", rivals),
     "workload": ("workload", workload),
