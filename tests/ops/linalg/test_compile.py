@@ -8,7 +8,7 @@ from tests.ops.linalg.compiling import compile_kernel
 from tests.support import on_oldest
 
 
-@pytest.mark.parametrize("target", [on_oldest("sm_90"), "gfx942"])
+@pytest.mark.parametrize("target", [on_oldest("sm_90"), "sm_80", "sm_100", "gfx942"])
 @pytest.mark.parametrize(
     ("job", "kernel"),
     [
@@ -22,8 +22,3 @@ from tests.support import on_oldest
 )
 def test_each_compiles(compiler, target, job, kernel):
     assert compiler(compile_kernel, target, job, kernel)
-
-
-@pytest.mark.parametrize("target", ["sm_80", "sm_100"])
-def test_and_the_substitution_on_nvidias_others(compiler, target):
-    assert compiler(compile_kernel, target, "lower", "substitute")
