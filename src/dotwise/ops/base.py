@@ -132,6 +132,8 @@ class Taken(NamedTuple):
 
     It is asked only while PyTorch's setting will do for the level.
     """
+    hand_back: Callable[..., Any] | None = None
+    """Does what PyTorch's kernel does, in less time than a call of that takes from Python."""
 
 
 class Counted(NamedTuple):

@@ -161,22 +161,23 @@ def on_our_own(function: Callable[..., _Result], *arguments: Any) -> _Result:
 
 def _taking(original: Kernel, keys: Any, operator: Operator, taken: Taken, device_type: str) -> Kernel:
     too_small, setting = taken.too_small, operator.setting
+    hand_back = taken.hand_back or partial(original, keys)
 
     def hook(*arguments: Any, **options: Any) -> Any:
         # Small calls are most calls, and pay for every step here.
         if state.passes_small and too_small(*arguments):
             level = state.precision
             if level is None or setting(device_type, level) in LEVELS[level].settings:
-                return original(keys, *arguments, **options)
+                return hand_back(*arguments, **options)
         if this_thread.wants_torch:
-            return original(keys, *arguments, **options)
+            return hand_back(*arguments, **options)
         if not regions.in_use or (region := regions.in_force()) is None:
             if state.choice.covers(operator):
                 return serve(state.precision, arguments, options)
             if state.choice.on and state.watcher is not None:
                 call = on_our_own(partial(taken.parse, *arguments, **options))
                 return state.watcher.left(call, KEPT_OUT, Original(original, keys, arguments, options))
-            return original(keys, *arguments, **options)
+            return hand_back(*arguments, **options)
         result = serve(region.precision, arguments, options)
         regions.note(result, region)
         return result
@@ -200,7 +201,7 @@ def _taking(original: Kernel, keys: Any, operator: Operator, taken: Taken, devic
                 result = past_the_drop_in(
                     _take, operator, taken.parse(*arguments, **options), precision, device_type
                 )
-        return original(keys, *arguments, **options) if result is None else result
+        return hand_back(*arguments, **options) if result is None else result
 
     return hook
 

@@ -192,13 +192,15 @@ def cudnn_formats(
     return joint(of_grad, of_weight), joint(of_input, of_grad)
 
 
-def convolve_without_tf32(*arguments: Any) -> Tensor:
-    """`torch.convolution`, with cuDNN's flag for TF32 off for this call alone."""
-    cudnn = torch.backends.cudnn
-    deterministic = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
-    return torch.ops.aten._convolution.default(
-        *arguments, cudnn.benchmark, deterministic, cudnn.enabled, False
-    )
+def convolve(*arguments: Any, tf32: bool | None = None) -> Tensor:
+    """The kernel of `torch.convolution`. `tf32` stands for cuDNN's flag in this call alone."""
+    flags = torch._C
+    if tf32 is None:
+        assert fp32_precision is not None
+        tf32 = fp32_precision("cuda", "conv") == "tf32"
+    deterministic = flags._get_cudnn_deterministic() or flags._get_deterministic_algorithms()
+    settings = flags._get_cudnn_benchmark(), deterministic, cudnn_is_enabled(), tf32
+    return torch._convolution(*arguments, *settings)  # type: ignore[call-overload]
 
 
 check_linalg_errors = torch.ops.aten._linalg_check_errors.default

@@ -1,6 +1,6 @@
 """Where the hardware table has no record of a run, kernels first prove themselves on a small problem."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import NamedTuple
@@ -10,10 +10,10 @@ from torch import Tensor
 
 from dotwise.hardware import devices, toolchain
 from dotwise.numerics.judge import Judge, Relative
-from dotwise.runtime import compat, driver
+from dotwise.runtime import compat, compiling, driver
 from dotwise.runtime.bypass import past_the_drop_in
 from dotwise.runtime.fallback import Failure, KernelError
-from dotwise.runtime.launch import INTERPRETED
+from dotwise.runtime.launch import INTERPRETED, Launch
 from dotwise.runtime.pipeline import Launches, Pipeline
 
 
@@ -33,8 +33,15 @@ class Probe(NamedTuple):
 _proven: set[tuple] = set()
 
 
-def build(launches: Launches, device: int, probe: Callable[[], Probe]) -> Pipeline:
-    """A pipeline whose results can be used. Raises `KernelError` if it does not compile or is wrong."""
+def build(
+    launches: Launches, device: int, probe: Callable[[], Probe], later: Callable[[], Iterable[Launch]] = tuple
+) -> Pipeline:
+    """A pipeline whose results can be used. Raises `KernelError` if it does not compile or is wrong.
+
+    `later` gives launches that are worth compiling beside these, such as a backward pass's.
+    """
+    if not INTERPRETED:
+        compiling.compile_all(launches.steps, device, later)
     pipeline, identity = Pipeline(launches, device), (device, launches.binaries)
     if not is_trusted(device) and identity not in _proven:
         with compat.without_torch_function(), torch.no_grad():

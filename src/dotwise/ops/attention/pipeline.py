@@ -131,4 +131,14 @@ def _build(
     assert route.plan is not None
     problem, device = route.request.problem, inputs[0].get_device()
     job = Job(problem, describe(problem, inputs, tokens_first), route.plan)
-    return selfcheck.build(replace(job.launches(), layouts=tuple(layouts)), device, partial(make_probe, job))
+
+    def later() -> tuple:
+        """The backward pass's, for an output and a gradient that lie as the query does."""
+        if not route.request.training or route.request.backward:
+            return ()
+        back = route.back(bool(problem.mask) and inputs[3].requires_grad)
+        layout = describe(back.request.problem, [*inputs, *inputs[:1] * 3], True)
+        return Job(back.request.problem, layout, back.plan).launches().steps if back.plan else ()
+
+    launches = replace(job.launches(), layouts=tuple(layouts))
+    return selfcheck.build(launches, device, partial(make_probe, job), later)

@@ -8,6 +8,7 @@ from dotwise.ops.base import Operator, Taken
 from dotwise.ops.conv.arguments import MIN_FLOPS, Arguments, rough_flops
 from dotwise.ops.conv.call import Convolution
 from dotwise.ops.conv.cases import BENCHMARK
+from dotwise.runtime import compat
 from dotwise.runtime.settings import convolution_setting
 
 
@@ -32,7 +33,10 @@ def _is_small_backward(grad: Tensor, input: Tensor, weight: Tensor, *_: object) 
 
 CONVOLUTION = Operator(
     "convolution",
-    {"convolution": Taken(_forward, _is_small), "convolution_backward": Taken(_backward, _is_small_backward)},
+    {
+        "convolution": Taken(_forward, _is_small, compat.convolve),
+        "convolution_backward": Taken(_backward, _is_small_backward),
+    },
     benchmark=BENCHMARK,
     setting=convolution_setting,
 )

@@ -11,6 +11,7 @@ from dotwise.ops.gemm.call import Product
 from dotwise.ops.gemm.complex import add
 from dotwise.ops.gemm.lookup import find_route
 from dotwise.ops.gemm.nested import needs_float64, nested_product
+from dotwise.ops.gemm.small import hand_back
 from dotwise.runtime import compat
 from dotwise.runtime.bypass import past_the_drop_in
 from dotwise.runtime.settings import torch_fp32_precision
@@ -35,6 +36,8 @@ def matmul(
         out: A tensor of the result's shape and type, or an empty one, to write to.
     """
     if out_dtype is None and out is None:
+        if (result := hand_back(a, b, precision)) is not None:
+            return result
         return torch.matmul(a, b) if follows_autocast(a, precision) else product(a, b, None, precision)
 
     if needs_operator(a, b):
@@ -63,6 +66,8 @@ def matmul(
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, precision: str | None = None) -> Tensor:
     """`x @ weight.T + bias`, as `torch.nn.functional.linear`, with the `precision` of `matmul`."""
+    if (result := hand_back(x, weight, precision, True, bias)) is not None:
+        return result
     if follows_autocast(x, precision):
         return torch.nn.functional.linear(x, weight, bias)
     if needs_operator(x, weight):

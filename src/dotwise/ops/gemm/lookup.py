@@ -124,6 +124,24 @@ def find_route_on(a: Tensor, b: Tensor, precision: str | None, card: Gpu) -> Rou
     return _find(*Request(x, y, precision, setting_in_force("cuda", precision), None, True, card=card))
 
 
+def gradient_routes(route: Route, a: Tensor, b: Tensor) -> list[Route]:
+    """Those that PyTorch's backward pass of this product of two matrices is likely to take, if it has one."""
+    if not (torch.is_grad_enabled() and (a.requires_grad or b.requires_grad) and a.ndim == b.ndim == 2):
+        return []
+
+    def turned(x: _Traits) -> _Traits:
+        return x._replace(shape=x.shape[::-1], strides=x.strides[::-1])
+
+    x, y = _Traits(*traits(a)), _Traits(*traits(b))
+    grad = x._replace(shape=route.shape, strides=(route.shape[1], 1), misalignment=0)
+    # The gradient of a transposed matrix is computed transposed.
+    pairs = (
+        (turned(second), turned(first)) if of.strides[0] == 1 else (first, second)
+        for of, first, second in ((x, grad, turned(y)), (y, turned(x), grad))
+    )
+    return [route.request.changed(a=first, b=second, layer=False, bias=None) for first, second in pairs]
+
+
 @cache_routes
 def _find(*fields: Any) -> Route:
     request = Request(*fields)

@@ -1,6 +1,7 @@
 """Take a product's route on tensors. Autograd lies above this."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from dotwise.ops.base import follow
 from dotwise.ops.gemm import reference
 from dotwise.ops.gemm.arguments import as_matrices
 from dotwise.ops.gemm.complex import as_real
-from dotwise.ops.gemm.lookup import PLAIN
+from dotwise.ops.gemm.lookup import PLAIN, gradient_routes
 from dotwise.ops.gemm.problem import NO_ADDITION, Addition, Epilogue
 from dotwise.ops.gemm.route import Route
 from dotwise.runtime import compat
@@ -66,9 +67,7 @@ def run(
     else:
         overwritten = out is not None and _share_memory(out, bias)
         bias, epilogue = _describe(route, bias.clone() if overwritten else bias, alpha != 1 or beta != 1)
-    pipeline = route.pipelines.get((out_dtype, epilogue)) or _build(
-        route, a.get_device(), out_dtype, epilogue
-    )
+    pipeline = route.pipelines.get((out_dtype, epilogue)) or _build(route, a, b, out_dtype, epilogue)
     return pipeline((a, b, bias), (alpha, beta), None if out is None else (out,))[0]
 
 
@@ -120,7 +119,7 @@ def _describe(route: Route, bias: Tensor, scaled: bool) -> tuple[Tensor, Epilogu
     return bias, Epilogue(strides, bias.data_ptr() % 16 == 0, scaled)
 
 
-def _build(route: Route, device: int, out_dtype: torch.dtype, epilogue: Epilogue) -> Callable:
+def _build(route: Route, a: Tensor, b: Tensor, out_dtype: torch.dtype, epilogue: Epilogue) -> Callable:
     # Triton is imported only when a kernel is first needed.
     from dotwise.ops.gemm.launches import Job
     from dotwise.ops.gemm.probe import make_probe
@@ -129,7 +128,13 @@ def _build(route: Route, device: int, out_dtype: torch.dtype, epilogue: Epilogue
     assert route.problem is not None
     assert route.plan is not None
     job = Job(route.problem, route.plan, route.shape, out_dtype, epilogue)
-    pipeline = selfcheck.build(job.launches(), device, lambda: make_probe(job))
+
+    def later() -> Iterator[Any]:
+        for each in gradient_routes(route, a, b):
+            if each.problem and each.plan:
+                yield from Job(each.problem, each.plan, each.shape).launches().steps
+
+    pipeline = selfcheck.build(job.launches(), a.get_device(), lambda: make_probe(job), later)
     route.pipelines[out_dtype, epilogue] = pipeline
     return pipeline
 

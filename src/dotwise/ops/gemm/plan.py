@@ -47,6 +47,19 @@ class Tile:
     depth: int
     warps: int
     stages: int
+    parked: int = 0
+    parts: int = 1
+    """Into how many its columns fall, which the unit takes one after another."""
+
+
+@dataclass(frozen=True)
+class Mending:
+    """How the guard works through K when it redoes a tile on the matrix unit."""
+
+    depth: int
+    stages: int
+    mode: int = 0
+    interpreted: bool = False
 
 
 @dataclass(frozen=True)
@@ -68,6 +81,8 @@ class Plan:
     """Which of A and B are first copied into rows that run along K."""
     mirrored: bool = False
     """Whether B is A's transpose, so that it is split once and one triangle is computed."""
+    mending: Mending | None = None
+    """None if the guard redoes everything in float64, as the bits of a named scheme demand."""
 
     def __str__(self) -> str:
         kind = "one operand split, and one triangle mirrored" if self.mirrored else self.split.value
@@ -192,11 +207,13 @@ def make_plan(
     return Plan(split, scheme, tile, target.descriptors, specialised, mirrored=mirrored)
 
 
-def make_streamed_specialised(split: Split, scheme: Scheme, target: Target, short: bool = False) -> Plan:
+def make_streamed_specialised(
+    split: Split, scheme: Scheme, target: Target, short: bool = False, columns: int = 128, parts: int = 1
+) -> Plan:
     """For a target with warpgroups."""
     tile = make_plan(Split.BEFOREHAND, scheme, without_gluon(target), short).tile
     # A stage holds A in float32 and B's pieces. If B is split there, it holds B too, and its factors.
-    row = tile.depth * (4 + scheme.pieces * scheme.format.itemsize)
-    row += 4 * (tile.depth + 1) * (split is Split.BOTH_IN_KERNEL)
-    tile = replace(tile, stages=(target.shared_memory - SPARE_BYTES) // (tile.rows * row))
+    stage = tile.depth * (4 * tile.rows + scheme.pieces * scheme.format.itemsize * columns)
+    stage += 4 * (tile.depth + 1) * columns * (split is Split.BOTH_IN_KERNEL)
+    tile = replace(tile, columns=columns, parts=parts, stages=(target.shared_memory - SPARE_BYTES) // stage)
     return Plan(split, scheme, tile, descriptors=True, warp_specialised=True)

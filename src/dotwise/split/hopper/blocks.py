@@ -11,13 +11,28 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from dotwise.split.addressing import Panel, load_at
-from dotwise.split.hopper.rings import Ring, open_ring, start_loading, wait_until_free, wait_until_full
+from dotwise.split.hopper.rings import (
+    Ring,
+    find_stage,
+    open_ring,
+    start_loading,
+    wait_until_free,
+    wait_until_full,
+)
 from dotwise.split.running import RunningStatistics, close_running, cut_below, rank
 from dotwise.split.statistics import FIELDS, RowStatistics, any_unusual, put_statistics, raise_flag
 
 ROWS = gl.constexpr(64)
-SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 2 * ROWS.value, 16]))
-OPERAND = gl.constexpr(gl.DotOperandLayout(0, SUMS.value, 2))
+REINTERPRET = gl.constexpr("_" * (not hasattr(gl.shared_memory_descriptor, "reinterpret")) + "reinterpret")
+
+
+@gluon.constexpr_function
+def sums_layout(columns: int) -> Any:
+    """The unit's, for one group."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+
+
+OPERAND = gl.constexpr(gl.DotOperandLayout(0, sums_layout(2 * ROWS.value), 2))
 
 
 class BlockStatistics(NamedTuple):
@@ -93,6 +108,7 @@ def split_block(
     GROUP: gl.constexpr,
     ACROSS: gl.constexpr,
     SCHEME: gl.constexpr,
+    RELEASE: gl.constexpr,
 ) -> gl.tuple:
     """Its pieces, the factor for earlier sums, and the statistics with it, all with the rows shuffled.
 
@@ -104,8 +120,9 @@ def split_block(
         block = block.permute((1, 0))
     x = gl.convert_layout(shuffle(block.load(read_layout(block.shape[1]))), OPERAND, assert_trivial=True)
     largest = gl.max(gl.abs(x), 1)
-    hopper.fence_async_shared()
-    mbarrier.arrive(ring.free.index(stage))
+    if RELEASE:
+        hopper.fence_async_shared()
+        mbarrier.arrive(ring.free.index(stage))
 
     least, total, last = before.running.least, before.running.total, before.last
     if recording:
@@ -115,6 +132,19 @@ def split_block(
     top = gl.maximum(before.running.top, largest)
     pieces, drop = cut_below(x, top, before.running.top, SCHEME)
     return pieces, drop, BlockStatistics(RunningStatistics(top, least, total), last)
+
+
+@gluon.jit
+def park_piece(
+    ring: Ring, count: gl.tensor, piece: gl.tensor, PLACE: gl.constexpr, GROUP: gl.constexpr
+) -> gl.base_value:
+    """Put it in the shared memory of the block that it was cut from, which has room for two."""
+    LAYOUT: gl.constexpr = gl.NVMMASharedLayout.get_default_for([ROWS, piece.shape[1]], gl.float16)
+    SHAPE: gl.constexpr = [2 * ring.blocks.shape[0], ROWS, piece.shape[1]]
+    pieces = getattr(ring.blocks, REINTERPRET)(gl.float16, SHAPE, LAYOUT)
+    parked = pieces.index(4 * find_stage(ring, count)[0] + 2 * GROUP + PLACE)
+    parked.store(piece)
+    return parked
 
 
 @gluon.jit

@@ -1,0 +1,53 @@
+"""The short way to PyTorch for a product that is too small for any level, before anything is looked up."""
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.nn.functional import linear
+
+from dotwise.numerics.schemes import LEVELS
+from dotwise.ops.gemm.lookup import PLAIN
+from dotwise.ops.gemm.route import MIN_FLOPS
+from dotwise.runtime import regions
+from dotwise.runtime.bypass import this_thread
+from dotwise.runtime.compat import any_autocast, forward_mode_is_on, transforms_are_active
+from dotwise.runtime.settings import setting_in_force
+
+
+def hand_back(
+    a: Tensor, b: Tensor, precision: str | None, layer: bool = False, bias: Tensor | None = None
+) -> Tensor | None:
+    """a @ b, or as a `layer` a @ b.T + bias. None if the call takes a closer look.
+
+    So does a wrong call, whose error our own checks then raise.
+    """
+    if is_dynamo_compiling() or type(a) not in PLAIN or type(b) not in PLAIN or b.is_nested:
+        return None
+    shape = b.shape
+    if len(shape) != 2 or 2 * a.numel() * shape[not layer] >= MIN_FLOPS or a.dtype is not torch.float32:
+        return None
+    if regions.in_use or transforms_are_active() or any_autocast() or a.is_nested:
+        return None
+    if bias is not None and (type(bias) not in PLAIN or bias.dtype is not a.dtype or bias.shape != shape[:1]):
+        return None
+    if precision is not None and not _keeps_promise(a, b, precision):
+        return None
+    before, this_thread.wants_torch = this_thread.wants_torch, True
+    try:
+        if layer:
+            return linear(a, b, bias)
+        # That spares a step of PyTorch's own.
+        return a.mm(b) if a.ndim == 2 else a.matmul(b)
+    except RuntimeError:
+        return None
+    finally:
+        this_thread.wants_torch = before
+
+
+def _keeps_promise(a: Tensor, b: Tensor, precision: object) -> bool:
+    """PyTorch's derivative would follow its flags as they stand by then."""
+    if type(precision) is not str or precision not in LEVELS or forward_mode_is_on():
+        return False
+    if (a.requires_grad or b.requires_grad) and torch.is_grad_enabled():
+        return False
+    return setting_in_force("cuda" if a.is_cuda else a.device.type, precision) in LEVELS[precision].settings
