@@ -22,6 +22,9 @@ from dotwise.numerics.units import Evidence
 OLDEST_TRITON, NEWEST_TRITON = (3, 6), (3, 9)
 """The versions that the table describes."""
 
+COPIES_OPERANDS = (3, 9)
+"""From this Triton on, ptxas copies an operand that stays in registers, which then takes twice as many."""
+
 _ANY_TILE = (Shape(1, 1, 1),)
 _OCP = ("fp8e4nv", "fp8e5")
 _FNUZ = ("fp8e4b8", "fp8e5b16")

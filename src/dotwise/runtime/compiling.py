@@ -37,7 +37,7 @@ _waiting, _lock = _Waiting(), threading.RLock()
 def compile_all(
     launches: Sequence[Launch], device: int, later: Callable[[], Iterable[Launch]] = tuple
 ) -> list[Any]:
-    """Their kernels. If any must be compiled, idle cores meanwhile take those that are likely to come `later`.
+    """Their kernels. If any must be compiled, idle cores meanwhile take those that will come `later`.
 
     Where one of those fails, it does so again for the call that needs it.
     """

@@ -170,10 +170,9 @@ class Job:
         else:
             (a, b), both = self._sources, plan.split is Split.BOTH_IN_KERNEL
             warps, views = tile.warps // 2, self._views
-            width = tile.columns // tile.parts
-            described = (halves(a), halves(b) if both else pieces(width))
+            described = (halves(a), halves(b) if both else pieces(tile.rows))
             buffers = (*self._operands, *self._stored, *described, STATISTICS, *FLAGS)
-            constants = (plan.scheme, tile.depth, tile.stages, both, tile.parts, width, tile.parked)
+            constants = (plan.scheme, tile.depth, tile.stages, both, tile.columns, plan.parked)
         with building(plan.product_kernel):
             stored = stored_layout(warps, divisor_of(self.problem.b.rows), plan.swapped)
         tiles = plan.tiles(self.problem) * layout.slices

@@ -13,6 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from dotwise.split.addressing import Panel, load_at
 from dotwise.split.hopper.rings import (
     Ring,
+    barrier,
     find_stage,
     open_ring,
     start_loading,
@@ -23,6 +24,7 @@ from dotwise.split.running import RunningStatistics, close_running, cut_below, r
 from dotwise.split.statistics import FIELDS, RowStatistics, any_unusual, put_statistics, raise_flag
 
 ROWS = gl.constexpr(64)
+# Older versions of Triton keep that method private.
 REINTERPRET = gl.constexpr("_" * (not hasattr(gl.shared_memory_descriptor, "reinterpret")) + "reinterpret")
 
 
@@ -135,16 +137,32 @@ def split_block(
 
 
 @gluon.jit
-def park_piece(
-    ring: Ring, count: gl.tensor, piece: gl.tensor, PLACE: gl.constexpr, GROUP: gl.constexpr
-) -> gl.base_value:
-    """Put it in the shared memory of the block that it was cut from, which has room for two."""
+def park_piece(ring: Ring, count: gl.tensor, piece: gl.tensor, GROUP: gl.constexpr) -> gl.base_value:
+    """Put it in the place of the block that it was cut from, which must not have been released."""
     LAYOUT: gl.constexpr = gl.NVMMASharedLayout.get_default_for([ROWS, piece.shape[1]], gl.float16)
     SHAPE: gl.constexpr = [2 * ring.blocks.shape[0], ROWS, piece.shape[1]]
-    pieces = getattr(ring.blocks, REINTERPRET)(gl.float16, SHAPE, LAYOUT)
-    parked = pieces.index(4 * find_stage(ring, count)[0] + 2 * GROUP + PLACE)
+    halves = getattr(ring.blocks, REINTERPRET)(gl.float16, SHAPE, LAYOUT)
+    parked = halves.index(2 * (2 * find_stage(ring, count)[0] + GROUP))
+    # Each warp overwrites what others have read, and the unit reads what all have written.
+    barrier()
     parked.store(piece)
+    hopper.fence_async_shared()
+    barrier()
     return parked
+
+
+@gluon.jit
+def release_block(ring: Ring, count: gl.tensor) -> None:
+    mbarrier.arrive(ring.free.index(find_stage(ring, count)[0]))
+
+
+@gluon.jit
+def as_operands(pieces: gl.tuple, SUMS: gl.constexpr) -> gl.tuple:
+    """For sums of another width. No value moves."""
+    operands = ()
+    for each in gl.static_range(len(pieces)):
+        operands = operands + (gl.convert_layout(pieces[each], gl.DotOperandLayout(0, SUMS, 2), True),)
+    return operands
 
 
 @gluon.jit

@@ -15,7 +15,8 @@ from dotwise.split.output import Output, OutputTile, locate, store_at
 from dotwise.split.pieces import MAX_SHIFT, power_of_two, unscale
 from dotwise.split.statistics import load_shifts
 
-SCHEME = tl.constexpr(schemes.BF16X6)
+PIECES, PRODUCTS = tl.constexpr(schemes.BF16X6.pieces), tl.constexpr(schemes.BF16X6.products)
+ORDER = tl.constexpr(schemes.BF16X6.order)
 # Rows are scaled by this much more than the split scales them. Sums of 2^31 terms then just stay finite.
 HEADROOM = tl.constexpr(32)
 # The most that underflow can cost one term, scaled.
@@ -27,7 +28,7 @@ LOSSLESS_SHIFT = tl.constexpr(74)
 @triton.jit
 def cut_in_three(x: tl.tensor, INTERPRETED: tl.constexpr) -> tl.tuple:
     pieces = ()
-    for _ in tl.static_range(len(SCHEME.roundings)):
+    for _ in tl.static_range(PIECES):
         piece = convert(x, tl.bfloat16, INTERPRETED)
         x -= convert(piece, tl.float32, INTERPRETED)
         pieces = pieces + (piece,)
@@ -48,8 +49,8 @@ def recompute(a: Panel, b: Panel, a_shift: tl.tensor, b_shift: tl.tensor, FORM: 
         if FORM.mode == 0:
             xs, ys = cut_in_three(x, FORM.interpreted), cut_in_three(y, FORM.interpreted)
             block = tl.zeros(total.shape, tl.float32)
-            for each in tl.static_range(len(SCHEME.order)):
-                block = tl_dot(xs[SCHEME.order[each][0]], ys[SCHEME.order[each][1]], "ieee", block)
+            for each in tl.static_range(PRODUCTS):
+                block = tl_dot(xs[ORDER[each][0]], ys[ORDER[each][1]], "ieee", block)
         elif FORM.mode == 1:
             block = tl_dot(x, y, "bf16x6")
         else:
