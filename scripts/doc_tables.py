@@ -27,6 +27,7 @@ DATA = {
     "one-hot": "A's rows are one-hot",
     "heavy-tails": "heavy tails (log-normal, sigma 4)",
     "hostile": "hostile: `(A D) @ (D⁻¹ B)`, D from 2^-40 to 2^40",
+    "softmax-sparse": "a sharp softmax against a B that is 99% zeros",
 }
 
 

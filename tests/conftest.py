@@ -1,5 +1,6 @@
 import os
 import random
+import tempfile
 from collections import defaultdict
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -15,6 +16,11 @@ if not torch.cuda.is_available():
 
 # Any fallback raises, here and in the programs that tests start.
 os.environ["DOTWISE_STRICT"] = "1"
+
+# Rates that `dotwise calibrate` has saved would change the routes. Downloaded models stay where they are.
+os.environ.setdefault("HF_HOME", os.path.join(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface"))
+_cache = tempfile.TemporaryDirectory()
+os.environ["XDG_CACHE_HOME"] = _cache.name
 
 pytest.register_assert_rewrite("tests.support", "tests.language.running")
 

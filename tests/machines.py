@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import torch
 
-from dotwise.hardware import devices
+from dotwise.hardware import calibration, devices
 
 
 def nvidia(major, minor):
@@ -25,6 +25,7 @@ def intel(matrix_unit, lanes=16):
 
 
 def forget():
+    calibration.load.cache_clear()
     for remembered in vars(devices).values():
         if hasattr(remembered, "cache_clear"):
             remembered.cache_clear()

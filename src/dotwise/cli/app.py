@@ -7,6 +7,7 @@ import typer
 from dotwise import __version__
 from dotwise.cli import lint
 from dotwise.cli.bench import bench
+from dotwise.cli.calibrate import calibrate
 from dotwise.cli.info import info
 from dotwise.cli.inspect import InspectCommand, inspect
 from dotwise.cli.options import wrong_call
@@ -14,6 +15,7 @@ from dotwise.cli.run import run
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 app.command()(bench)
+app.command()(calibrate)
 app.command()(info)
 app.command(context_settings={"allow_interspersed_args": False})(run)
 # Only to be listed in the help.

@@ -4,14 +4,15 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from dotwise.cli.options import Format
+from dotwise.cli.progress import progress_bar
 from dotwise.numerics.schemes import LEVELS
 from dotwise.tools.text import printable
 
@@ -100,26 +101,16 @@ def bench(
         context.fail(str(error))
 
     fields, results, stepped = [each.contenders(device, precision, peers) for each, _ in chosen], [], []
-    columns = (TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn())
-    errors = Console(stderr=True)
-    # It is redrawn between measurements only: a drawing thread would disturb the clock.
-    with Progress(
-        *columns, console=errors, transient=True, auto_refresh=False, disable=not errors.is_terminal
-    ) as bar:
-        task = bar.add_task("", total=sum(map(len, fields)) + len(programs))
+    with progress_bar(sum(map(len, fields)) + len(programs)) as show:
         for (benchmark, case), field in zip(chosen, fields, strict=True):
-            bar.update(task, description=printable(case.name), refresh=True)
+            show(title := printable(case.name), 0)
             with _measuring(case.name, device, context):
-                results.append(
-                    measure.measure(
-                        case, benchmark.call, field, device, lambda: bar.update(task, advance=1, refresh=True)
-                    )
-                )
+                results.append(measure.measure(case, benchmark.call, field, device, partial(show, title, 1)))
         for name in programs:
-            bar.update(task, description=name, refresh=True)
+            show(name, 0)
             with _measuring(name, device, context):
                 stepped.append(steps.measure_model(name, device))
-            bar.advance(task)
+            show(name, 1)
 
     found = report.make_report(device, results, stepped)
     if format is Format.json:

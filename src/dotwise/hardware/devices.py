@@ -1,11 +1,12 @@
 """What a user's `device` argument names, and which card is behind it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache
 
 import torch
 
-from dotwise.hardware import TARGETS, Gpu, Target, find_target, is_target_name, toolchain
+from dotwise.hardware import TARGETS, Gpu, Target, calibration, find_target, is_target_name, toolchain
+from dotwise.numerics.schemes import FP16X3
 from dotwise.numerics.units import Unit
 
 Device = torch.device | str | int | None
@@ -97,10 +98,13 @@ def _target(type: str, index: int) -> Target | None:
 
 @cache
 def describe_gpu(device: torch.device) -> Gpu:
-    """The card behind a CUDA or ROCm device."""
+    """The card behind a CUDA or ROCm device, with the rates that were measured on it, if any were."""
     card = torch.cuda.get_device_properties(device)
     name = card.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}"
-    return Gpu(find_target(name, card.name), card.multi_processor_count)
+    target, processors = find_target(name, card.name), card.multi_processor_count
+    if target.runs(FP16X3) and (measured := calibration.load(card.name, processors)):
+        target = replace(target, rates=measured.rates if measured.pays else None)
+    return Gpu(target, processors)
 
 
 def usual_card(name: str) -> Gpu:

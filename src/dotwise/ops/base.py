@@ -203,6 +203,10 @@ class Benchmark:
     """For a device, a level and whether to add peers. PyTorch's float32 is first, and one is "dotwise"."""
 
 
+Trial = Callable[[], tuple[Call, Any]]
+"""Gives a small call, and a route of it on our kernels."""
+
+
 @dataclass(frozen=True)
 class Operator:
     """All that the rest of dotwise knows of an operator. Aten's names are written as "mm" or "mm.out"."""
@@ -221,6 +225,8 @@ class Operator:
     benchmark: Benchmark | None = None
     setting: Callable[[str, str | None], str] = setting_in_force
     """How PyTorch's own kernel would compute it, from the device's type and the precision that was named."""
+    trials: Callable[[torch.device], list[Trial]] = lambda _: []
+    """Between them they reach its kernels on that device, for `dotwise calibrate`."""
 
 
 def follow(route: _Route, run: Callable[..., Any], *arguments: Any) -> tuple[_Route, Any]:

@@ -74,8 +74,10 @@ def _side_by_side(launches: list[Launch], name: str, cores: int) -> list[Future]
         # A kernel's key in Triton's cache depends on which others were hashed before it.
         with building(each.name):
             each.kernel.cache_key  # noqa: B018
-    # The front end of Triton 3.6 changes the filters of warnings, and threads would put back each other's.
+    # The front end of Triton 3.6 sets these filters at each step, and threads would undo each other's.
     with warnings.catch_warnings(), ThreadPoolExecutor(cores, "dotwise") as pool:
+        warnings.simplefilter("ignore", DeprecationWarning)
+        warnings.simplefilter("ignore", PendingDeprecationWarning)
         jobs = [pool.submit(each.compile, toolchain.gpu_target(name)) for each in launches]
         if wait(jobs, max(PATIENCE - _waiting.seconds, 0)).not_done and not _waiting.told:
             _waiting.told = True

@@ -1,4 +1,4 @@
-"""What the benchmark runs of attention, and the ways to run it that exist on a device."""
+"""What `bench` and `calibrate` run of attention, and the ways to run it that exist on a device."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,10 +9,11 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dotwise.hardware import toolchain
+from dotwise.numerics.attention import FUSED
 from dotwise.ops.attention.api import scaled_dot_product_attention
 from dotwise.ops.attention.call import Attention
 from dotwise.ops.attention.operands import Operands, Saved
-from dotwise.ops.base import Benchmark, Case, Contender
+from dotwise.ops.base import Benchmark, Case, Contender, Trial
 
 SHAPES = [
     ((8, 16, 1024, 64), "causal"),
@@ -86,6 +87,20 @@ def contenders(device: torch.device, level: str = "highest", peers: bool = True)
         )
         for name, each in precisions.items()
     ]
+
+
+def trials(device: torch.device) -> list[Trial]:
+    def trial(scheme: str, backward: bool) -> tuple[Attention, Any]:
+        query, key, value, _, grad, _ = _load((1, 2, 160, 64), "", True, device)
+        # A huge value that only the last query sees leaves the others faint, so the guard redoes that head.
+        value[0, 1, -1] = 2.0**60
+        call = Attention(Operands(query, key, value, causal=True), None, True)
+        if backward:
+            out, logarithms = call.run(call.route(scheme))
+            call = Attention(call.x, Saved(out, logarithms, grad, False), True)
+        return call, call.route(scheme)
+
+    return [partial(trial, scheme, backward) for scheme in FUSED for backward in (False, True)]
 
 
 BENCHMARK = Benchmark(_call, {"attention": _suite}, contenders)

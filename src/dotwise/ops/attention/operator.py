@@ -1,7 +1,7 @@
 """The record of attention."""
 
 from dotwise.ops.attention import aten
-from dotwise.ops.attention.cases import BENCHMARK
+from dotwise.ops.attention.cases import BENCHMARK, trials
 from dotwise.ops.attention.whole import WHOLE
 from dotwise.ops.base import Operator
 
@@ -12,4 +12,5 @@ ATTENTION = Operator(
     composites={"scaled_dot_product_attention": WHOLE},
     watched=aten.WATCHED,
     benchmark=BENCHMARK,
+    trials=trials,
 )

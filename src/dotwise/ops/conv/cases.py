@@ -1,4 +1,4 @@
-"""What the benchmark runs of convolutions, and the ways to run them that exist on a device."""
+"""What `bench` and `calibrate` run of convolutions, and the ways to run them that exist on a device."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from dotwise.hardware import toolchain
-from dotwise.ops.base import Benchmark, Case, Contender
+from dotwise.ops.base import Benchmark, Case, Contender, Trial
 from dotwise.ops.conv.arguments import Arguments
 from dotwise.ops.conv.call import Convolution
+from dotwise.ops.conv.route import SCHEMES
 
 LAYERS = [
     (64, 64, 56),
@@ -62,6 +63,17 @@ def contenders(device: torch.device, level: str = "highest", peers: bool = True)
         return [Contender("cuDNN float32", _prepare), Contender("cuDNN TF32", _prepare, "high"), ours]
     pieces = [] if toolchain.interpreting() else [Contender("dotwise fp16x3", _prepare, drop_in="fp16x3")]
     return [Contender("PyTorch float32", _prepare), ours, *pieces]
+
+
+def trials(device: torch.device) -> list[Trial]:
+    def trial(scheme: str, wanted: tuple[bool, ...]) -> tuple[Convolution, Any]:
+        input, weight, grad, _ = _load((2, 64, 8), wanted, device)
+        # A huge value leaves the others of its image and channel faint, so the guard redoes their sums.
+        (input if grad is None else grad)[1, 0, 0, 0] = 2.0**50
+        call = _call(input, weight, grad, wanted)
+        return call, call.route(scheme)
+
+    return [partial(trial, scheme.name, wanted) for scheme in SCHEMES for wanted in PASSES.values()]
 
 
 BENCHMARK = Benchmark(_call, {"convolution": _suite}, contenders)

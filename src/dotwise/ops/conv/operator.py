@@ -7,7 +7,7 @@ from torch import Tensor
 from dotwise.ops.base import Operator, Taken
 from dotwise.ops.conv.arguments import MIN_FLOPS, Arguments, rough_flops
 from dotwise.ops.conv.call import Convolution
-from dotwise.ops.conv.cases import BENCHMARK
+from dotwise.ops.conv.cases import BENCHMARK, trials
 from dotwise.runtime import compat
 from dotwise.runtime.settings import convolution_setting
 
@@ -38,5 +38,6 @@ CONVOLUTION = Operator(
         "convolution_backward": Taken(_backward, _is_small_backward),
     },
     benchmark=BENCHMARK,
+    trials=trials,
     setting=convolution_setting,
 )

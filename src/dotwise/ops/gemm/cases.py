@@ -34,6 +34,7 @@ DATA: dict[str, Callable[[Tensor, Tensor], Pair]] = {
     "one-hot": _one_hot,
     "heavy-tails": lambda a, b: (a * (4 * torch.randn_like(a)).exp(), b * (4 * torch.randn_like(b)).exp()),
     "hostile": _hostile,
+    "softmax-sparse": lambda a, b: ((20 * a).softmax(-1), b * (torch.rand_like(b) < 0.01)),
 }
 """Each makes its operands from two of standard normal values, and keeps their strides."""
 
@@ -85,6 +86,7 @@ _SHAPES = {
     "workload": [(shape, "normal") for shape in WORKLOAD],
     "data": [("4096x4096x4096", data) for data in DATA if data != "normal"],
     "symmetric": [(f"{n}x{n}x{n}", "symmetric") for n in (4096, 8192)],
+    "long": [(shape, "normal") for shape in ("768x768x32768", "192x16384x4096")],
     "complex": [(f"{n}x{n}x{n}", "complex") for n in (2048, 4096)],
     "small": [(f"{n}x{n}x{n}", "normal") for n in (1, 64, 256, 512, 768, 1024, 1280, 1536)]
     + [(shape, "normal") for shape in ("1x4096x4096", "32x4096x4096", "4096x4096x32", "512x64x64x64")],

@@ -86,7 +86,8 @@ class Job:
         reduce = (
             next(block for most, block in REDUCE_BLOCKS.items() if slices <= most) if slices > 1 else None
         )
-        return self.given_blocks or Blocks(split_blocks(operands, self._layout.slice_k), reduce)
+        split = split_blocks(operands, self._layout.slice_k, self.plan.split is Split.ONE_IN_KERNEL)
+        return self.given_blocks or Blocks(split, reduce)
 
     @cached_property
     def _sources(self) -> tuple[Source, ...]:

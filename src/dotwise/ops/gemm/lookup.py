@@ -132,7 +132,8 @@ def gradient_routes(route: Route, a: Tensor, b: Tensor) -> list[Route]:
     def turned(x: _Traits) -> _Traits:
         return x._replace(shape=x.shape[::-1], strides=x.strides[::-1])
 
-    x, y = _Traits(*traits(a)), _Traits(*traits(b))
+    x, y = _Traits(*route.request.a), _Traits(*route.request.b)
+    y = turned(y) if route.request.layer else y
     grad = x._replace(shape=route.shape, strides=(route.shape[1], 1), misalignment=0)
     # The gradient of a transposed matrix is computed transposed.
     pairs = (

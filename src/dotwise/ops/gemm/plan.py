@@ -60,8 +60,8 @@ class Mending:
 
     depth: int
     stages: int
-    mode: int = 0
     interpreted: bool = False
+    """Whether it runs in Triton's interpreter, which lacks bfloat16 arithmetic."""
 
 
 @dataclass(frozen=True)

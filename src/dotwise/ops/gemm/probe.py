@@ -26,10 +26,7 @@ def make_probe(job: Job) -> Probe:
     small = shrunk(job)
     problem, epilogue, generator = small.problem, small.epilogue, torch.Generator().manual_seed(0)
     rows, columns = (draw((*problem.batch, x.rows, problem.k), generator) for x in (problem.a, problem.b))
-    # For the guard: a row to redo whole, two elements to redo one by one, and a row with a single term.
-    rows[..., 0], columns[..., 0], rows[..., 5, 0] = 0, 0, 2.0**50
-    rows[..., -2:, 1], columns[..., -1, 1] = 0, 2.0**50
-    rows[..., 7, :-1] = 0
+    trip_the_guard(rows, columns)
     a_memory, a = stored(rows, _strides(problem.a))
     b_memory, b = (a_memory, a) if job.plan.mirrored else stored(columns, _strides(problem.b))
 
@@ -42,6 +39,13 @@ def make_probe(job: Job) -> Probe:
     judge = judge_product(a, b.mT, Addition(bias, *numbers))
     bound = relative_bound(job.plan.scheme, problem.k)
     return Probe(small.launches(), (a_memory, b_memory, bias_memory), numbers, (judge,), bound)
+
+
+def trip_the_guard(rows: Tensor, columns: Tensor) -> None:
+    """Makes a row to redo whole, two elements to redo one by one, and a row with a single term."""
+    rows[..., 0], columns[..., 0], rows[..., 5, 0] = 0, 0, 2.0**50
+    rows[..., -2:, 1], columns[..., -1, 1] = 0, 2.0**50
+    rows[..., 7, :-1] = 0
 
 
 def shrunk(job: Job) -> Job:

@@ -120,7 +120,7 @@ def route_mirrored(route: Route) -> Route | None:
     problem, plan = route.problem, route.plan
     if not (problem and problem.a == problem.b and plan and plan.scheme.pieces and not plan.gathered):
         return None
-    times = _estimates(problem, plan.scheme, route.machine, mirrored=True)
+    times = estimates(problem, plan.scheme, route.machine, mirrored=True)
     best = next(iter(_working(times, route.machine)), None)
     # A triangle needs the split pass, which a small result of a long K may not be worth.
     return replace(route, plan=best) if best and times[best] < route.rival else None
@@ -130,7 +130,7 @@ def _race(problem: Problem, scheme: Scheme, machine: Machine, theirs: float) -> 
     """The fastest plan that works, if it takes less than PyTorch's estimate, and the reason either way."""
     if theirs < inf and (theirs <= TWO_LAUNCHES + machine.detour or problem.flops < MIN_FLOPS):
         return None, "PyTorch is done before our kernels would be launched"
-    times = _estimates(problem, scheme, machine)
+    times = estimates(problem, scheme, machine)
     best, without = next(iter(_working(times, machine)), None), _barred(next(iter(times)), machine)
     if best is None:
         return None, f"no kernel of {scheme.name} works{without}"
@@ -139,7 +139,7 @@ def _race(problem: Problem, scheme: Scheme, machine: Machine, theirs: float) -> 
     return best if times[best] < theirs else None, why + without
 
 
-def _estimates(
+def estimates(
     problem: Problem, scheme: Scheme, machine: Machine, mirrored: bool = False
 ) -> dict[Plan, float]:
     """A level's plans and their seconds, the fastest first."""

@@ -30,6 +30,9 @@ def hand_back(
         return None
     if bias is not None and (type(bias) not in PLAIN or bias.dtype is not a.dtype or bias.shape != shape[:1]):
         return None
+    # PyTorch lets a tensor on "meta" meet one of any device.
+    if a.is_meta is not b.is_meta or (bias is not None and bias.is_meta is not a.is_meta):
+        return None
     if precision is not None and not _keeps_promise(a, b, precision):
         return None
     before, this_thread.wants_torch = this_thread.wants_torch, True

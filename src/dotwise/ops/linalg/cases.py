@@ -1,4 +1,4 @@
-"""What the benchmark runs of factorisations and solves, and the ways to run them that exist on a device."""
+"""What `bench` and `calibrate` run of factorisations and solves, and the ways to run them on a device."""
 
 import time
 from collections.abc import Callable
@@ -11,11 +11,13 @@ from torch import Tensor
 
 from dotwise.hardware import toolchain
 from dotwise.numerics.judge import Errors, Relative
-from dotwise.ops.base import Benchmark, Case, Contender
+from dotwise.numerics.schemes import FP16X3
+from dotwise.ops.base import Benchmark, Case, Contender, Trial
 from dotwise.ops.linalg.arguments import Arguments
 from dotwise.ops.linalg.call import THOROUGH, LinalgCall
 from dotwise.ops.linalg.judge import judge_factors
 from dotwise.ops.linalg.problem import Kind
+from dotwise.ops.linalg.route import SCHEME_ROWS
 
 CONDITIONS = {8192: (1e1, 1e6), 16384: (1e1, 1e6), 32768: (1e3,)}
 """The condition numbers at each size."""
@@ -138,6 +140,14 @@ def contenders(device: torch.device, level: str = "highest", peers: bool = True)
         return [Contender("PyTorch's faster backend", _prepare_fastest), ours]
     pieces = [] if toolchain.interpreting() else [Contender("dotwise fp16x3", _prepare, drop_in="fp16x3")]
     return [Contender("PyTorch float32", _prepare), ours, *pieces]
+
+
+def trials(device: torch.device) -> list[Trial]:
+    def trial(kind: Kind) -> tuple[LinalgCall, Any]:
+        call = _call(*_load(kind, SCHEME_ROWS, 1e3, device))
+        return call, call.route(FP16X3.name)
+
+    return [partial(trial, kind) for kind in (Kind.CHOLESKY, Kind.CHOLESKY_SOLVE, Kind.LU)]
 
 
 BENCHMARK = Benchmark(_call, {"linalg": _suite}, contenders)

@@ -2,10 +2,17 @@
 
 from dotwise.ops.base import Operator
 from dotwise.ops.linalg.aten import CALLERS, TAKEN
-from dotwise.ops.linalg.cases import BENCHMARK
+from dotwise.ops.linalg.cases import BENCHMARK, trials
 from dotwise.ops.linalg.unreached import COUNTED
 
 LINALG = Operator(
-    "linalg", TAKEN, COUNTED, tuple(CALLERS), CALLERS, benchmark=BENCHMARK, setting=lambda *_: "ieee"
+    "linalg",
+    TAKEN,
+    COUNTED,
+    tuple(CALLERS),
+    CALLERS,
+    benchmark=BENCHMARK,
+    trials=trials,
+    setting=lambda *_: "ieee",
 )
 """No setting of PyTorch's makes its own any coarser."""

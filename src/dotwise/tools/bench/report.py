@@ -73,7 +73,7 @@ def disagreement(results: list[Result], fp32_rate: float) -> str | None:
     rates = [each.tflops for each in firsts if each.microseconds > LONG_ENOUGH]
     if rates and not 1 / LEEWAY < max(rates) * 1e12 / fp32_rate < LEEWAY:
         faults.append(f"float32 reaches {max(rates):.3g} TFLOP/s, where the table has {fp32_rate / 1e12:.3g}")
-    advice = "This card disagrees with dotwise's hardware table, so a level may take a slower route"
+    advice = "This card disagrees with dotwise's rates, so until `dotwise calibrate` a level may be slower"
     return f"{advice}: {'; '.join(faults)}." if faults else None
 
 

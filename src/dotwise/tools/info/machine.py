@@ -6,7 +6,8 @@ from importlib import import_module
 import torch
 
 from dotwise import __version__
-from dotwise.hardware import devices, toolchain
+from dotwise.hardware import calibration, devices, toolchain
+from dotwise.numerics.schemes import FP16X3
 from dotwise.runtime import settings
 
 
@@ -19,6 +20,8 @@ class DeviceReport:
     tf32_supported: bool
     precision: str
     why: str
+    rates: str | None
+    """Those by which a level is routed there. None for a device that has no kernels."""
 
     def rows(self) -> dict[str, str]:
         return {
@@ -27,6 +30,7 @@ class DeviceReport:
             "has TF32": "yes" if self.tf32_supported else "no",
             "dot precision": self.precision,
             "why": self.why,
+            **({"rates": self.rates} if self.rates else {}),
         }
 
 
@@ -70,4 +74,20 @@ def _describe(device: str) -> DeviceReport:
         why = "PyTorch allows TF32, and this device has it"
     card = getattr(torch, place.type).get_device_properties(place.number).name if target else None
     name = target.name if target else None
-    return DeviceReport(device, card, name, setting, settings.is_tf32_supported(device), precision, why)
+    rates = _rates_in_force(device, card) if card and place.type == "cuda" else None
+    return DeviceReport(
+        device, card, name, setting, settings.is_tf32_supported(device), precision, why, rates
+    )
+
+
+def _rates_in_force(device: str, card: str) -> str | None:
+    gpu = devices.describe_gpu(torch.device(device))
+    if not gpu.target.runs(FP16X3):
+        return None
+    if measured := calibration.load(card, gpu.processors):
+        verdict = "" if measured.pays else ", which found that splitting does not pay"
+        return f"from `dotwise calibrate`{verdict}; to drop them, delete {measured.path}"
+    if gpu.target.rates is None:
+        return "none, so a level stays with PyTorch's kernel; `dotwise calibrate` finds out if it could gain"
+    origin = "measured on an H100" if gpu.rates.evidence == "recorded" else "from a data sheet"
+    return f"built in, {origin}; `dotwise calibrate` measures this card's"

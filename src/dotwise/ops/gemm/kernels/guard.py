@@ -97,6 +97,7 @@ def review(
         rows = turn % 2 * STRIP + tl.arange(0, STRIP)[:, None]
         x, y = load_statistics(a_statistics, a, rows), load_statistics(b_statistics, b, columns)
         if MENDING is not None:
+            # By the second look, faint values have spoiled no element that is not NaN.
             x = RowStatistics(x.shift, x.faint * (turn < 2), x.term, x.weight)
             y = RowStatistics(y.shift, y.faint * (turn < 2), y.term, y.weight)
         finite = (x.shift != NONFINITE) & (y.shift != NONFINITE)
@@ -118,7 +119,7 @@ def review(
         turn += 1
         if MENDING is not None:
             if (turn == 2) & (turns > 2):
-                mend(out_tile, a, b, out, a_statistics, b_statistics, ROWS, COLUMNS, MENDING)
+                mend(out_tile, out, a, b, a_statistics, b_statistics, ROWS, COLUMNS, MENDING)
 
 
 @triton.jit

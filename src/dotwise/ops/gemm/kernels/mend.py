@@ -3,12 +3,15 @@
 Three pieces hold a value exactly, so only underflow can spoil an element. docs/bounds.md derives the test.
 """
 
+from math import log2
+
 import triton
 import triton.language as tl
 
 from dotwise.language import tl_dot
 from dotwise.language.rounding import convert
 from dotwise.numerics import schemes
+from dotwise.numerics.bounds import underflow_bound
 from dotwise.split.addressing import Panel, load_at
 from dotwise.split.guard import NEAR_OVERFLOW, allowed_share
 from dotwise.split.output import Output, OutputTile, locate, store_at
@@ -22,7 +25,7 @@ HEADROOM = tl.constexpr(32)
 # The most that underflow can cost one term, scaled.
 LOSS = tl.constexpr(2 * schemes.BF16X6.loss * 2.0**HEADROOM.value)
 # From this sum of two shifts up, that is under half of the least subnormal.
-LOSSLESS_SHIFT = tl.constexpr(74)
+LOSSLESS_SHIFT = tl.constexpr(round(log2(2 * LOSS.value / underflow_bound(1))))
 
 
 @triton.jit
@@ -46,15 +49,10 @@ def recompute(a: Panel, b: Panel, a_shift: tl.tensor, b_shift: tl.tensor, FORM: 
         ks = k + tl.arange(0, FORM.depth)
         x = load_at(a, rows, ks[None, :]) * power_of_two(a_shift)
         y = load_at(b, columns, ks[:, None]) * power_of_two(b_shift)
-        if FORM.mode == 0:
-            xs, ys = cut_in_three(x, FORM.interpreted), cut_in_three(y, FORM.interpreted)
-            block = tl.zeros(total.shape, tl.float32)
-            for each in tl.static_range(PRODUCTS):
-                block = tl_dot(xs[ORDER[each][0]], ys[ORDER[each][1]], "ieee", block)
-        elif FORM.mode == 1:
-            block = tl_dot(x, y, "bf16x6")
-        else:
-            block = tl_dot(x, y, "tf32x3")
+        xs, ys = cut_in_three(x, FORM.interpreted), cut_in_three(y, FORM.interpreted)
+        block = tl.zeros(total.shape, tl.float32)
+        for each in tl.static_range(PRODUCTS):
+            block = tl_dot(xs[ORDER[each][0]], ys[ORDER[each][1]], "ieee", block)
         total += block
     sound = tl.abs(total) >= a.depth.to(tl.float32) * LOSS / allowed_share(a.depth)
     products = unscale(total, a_shift, b_shift)
@@ -65,9 +63,9 @@ def recompute(a: Panel, b: Panel, a_shift: tl.tensor, b_shift: tl.tensor, FORM: 
 @triton.jit
 def mend(
     out_tile: OutputTile,
+    out: Output,
     a: Panel,
     b: Panel,
-    out: Output,
     a_statistics: tl.tensor,
     b_statistics: tl.tensor,
     ROWS: tl.constexpr,

@@ -1,0 +1,83 @@
+"""`dotwise calibrate`."""
+
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from dotwise.cli.options import FAILED_CHECK
+from dotwise.cli.progress import progress_bar
+
+if TYPE_CHECKING:
+    import torch
+
+
+def calibrate(
+    context: typer.Context,
+    device: Annotated[str, typer.Argument(help="Which GPU, such as cuda:1.")] = "cuda:0",
+) -> int:
+    """Check the kernels on this machine's GPU, and measure the rates by which calls are routed there."""
+    from dotwise.hardware import calibration
+    from dotwise.tools.calibrate import checking, fitting, timing
+
+    try:
+        place, card, processors = _find(device)
+    except ValueError as error:
+        context.fail(str(error))
+    trials, verdicts, timings = checking.find_trials(place), [], []
+    with progress_bar(len(trials) + len(timing.SHAPES)) as show:
+        show("checking kernels", 0)
+        for verdict in checking.check(trials):
+            verdicts.append(verdict)
+            show("checking kernels", 1)
+        faults = list(dict.fromkeys(each.fault for each in verdicts if each.fault))
+        for shape in () if faults else timing.SHAPES:
+            timings += [timing.time_product(*pair) for pair in timing.operands(shape, place)]
+            show("timing products", 1)
+    if faults:
+        print(
+            f"dotwise: no rates are saved, since kernels fail on {card}:",
+            *faults,
+            sep="\n  ",
+            file=sys.stderr,
+        )
+        return FAILED_CHECK
+
+    rates, kernels = fitting.fit(timings, processors), {name for each in verdicts for name in each.kernels}
+    print(f"{card}: {len(kernels)} kernels are within their bounds against float64.")
+    print(*(f"  {name}: {value:g}" for name, value in calibration.figures(rates).items()), sep="\n")
+    try:
+        saved = calibration.save(card, rates)
+    except OSError as error:
+        context.fail(
+            f"cannot save to {calibration.folder()}: {error.strerror}; XDG_CACHE_HOME moves that folder"
+        )
+    if not saved.pays:
+        print("Splitting does not pay on this card, so a level stays with PyTorch's kernel.")
+    print(f"Programs that start from now on are routed by these rates. To drop them, delete {saved.path}")
+    return 0
+
+
+def _find(name: str) -> "tuple[torch.device, str, int]":
+    """The device, its card's name and its multiprocessors. Raises if there is nothing to calibrate."""
+    import torch
+
+    from dotwise.hardware import devices, toolchain
+    from dotwise.numerics.schemes import FP16X3
+
+    place = devices.locate(name)
+    if place.type != "cuda" or place.named or place.target() is None:
+        raise ValueError(f"{name!r} is not a GPU of NVIDIA's or AMD's in this machine; only those have rates")
+    device = torch.device("cuda", place.number or 0)
+    card, gpu = torch.cuda.get_device_properties(device).name, devices.describe_gpu(device)
+    if shortfall := toolchain.triton_shortfall():
+        raise ValueError(shortfall)
+    if toolchain.interpreting():
+        raise ValueError(
+            "Triton's interpreter is on, so no kernel would run on the GPU; unset TRITON_INTERPRET"
+        )
+    if not gpu.target.runs(FP16X3):
+        raise ValueError(
+            f"the {card} has no matrix unit for float16 pieces, so a level stays with PyTorch's kernel"
+        )
+    return device, card, gpu.processors

@@ -1,0 +1,81 @@
+"""The file in which `dotwise calibrate` keeps a card's rates, one for each card and version of Triton."""
+
+import json
+import os
+import re
+import warnings
+from functools import cache
+from math import inf
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dotwise.hardware import Rates, toolchain
+from dotwise.hardware.rates import of_card
+
+VERSION = 1
+FIELDS = {"fp32": "fp32_tflops", "tf32": "tf32_tflops", "fp16": "fp16_tflops", "memory": "memory_tb_per_s"}
+"""What the file calls each rate. Its figures are the whole card's."""
+PAYING = 4.0
+"""Three 16-bit products and their split gain nothing unless one is so many times as fast as float32."""
+
+
+class Calibration(NamedTuple):
+    path: Path
+    rates: Rates
+
+    @property
+    def pays(self) -> bool:
+        return self.rates.fp16 >= PAYING * self.rates.fp32
+
+
+def folder() -> Path:
+    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "dotwise")
+
+
+def path_for(card: str, processors: int) -> Path:
+    """A part of a card, as MIG makes, has fewer processors."""
+    version = "{}.{}".format(*toolchain.table_version())
+    return folder() / f"{re.sub(r'[^A-Za-z0-9]+', '-', card)}-{processors}-triton-{version}.json"
+
+
+def figures(rates: Rates) -> dict[str, float]:
+    return {name: float(f"{getattr(rates, x) * rates.processors / 1e12:.3g}") for x, name in FIELDS.items()}
+
+
+def save(card: str, rates: Rates) -> Calibration:
+    """A program that starts meanwhile finds the old file or the new one."""
+    path = path_for(card, rates.processors)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_suffix(f".{os.getpid()}")
+    text = json.dumps({"version": VERSION, "card": card, **figures(rates)}, indent=2)
+    draft.write_text(text + "\n", encoding="utf-8")
+    draft.replace(path)
+    return Calibration(path, rates)
+
+
+@cache
+def load(card: str, processors: int) -> Calibration | None:
+    """Once in a process, so that a call's route never changes. None, with a warning, for a faulty file."""
+    # The version is read from Triton, which takes long to import.
+    if not os.path.isdir(folder()):
+        return None
+    path = path_for(card, processors)
+    try:
+        return Calibration(path, _rates_in(json.loads(path.read_bytes()), processors))
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError) as error:
+        advice = "delete it, or run `dotwise calibrate` again"
+        message = f"dotwise cannot use {path} ({error}), and takes its built-in rates; {advice}"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return None
+
+
+def _rates_in(stored: Any, processors: int) -> Rates:
+    version = stored.get("version") if isinstance(stored, dict) else None
+    if version != VERSION:
+        raise ValueError(f"its version is {version!r}, and this release reads {VERSION}")
+    for name in FIELDS.values():
+        if type(stored.get(name)) not in (int, float) or not 0 < stored[name] < inf:
+            raise ValueError(f"{name} is {stored.get(name)!r}, and must be a positive number")
+    return of_card(**{x: stored[name] for x, name in FIELDS.items()}, count=processors, evidence="recorded")

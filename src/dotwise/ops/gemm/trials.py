@@ -1,0 +1,43 @@
+"""A small product for each kernel that a level may take, with data that reach each branch of the guard."""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from dotwise.numerics.schemes import LEVELS
+from dotwise.ops.base import Trial
+from dotwise.ops.gemm.call import Product
+from dotwise.ops.gemm.plan import FMA, Plan, fast_plans, without_gluon
+from dotwise.ops.gemm.route import Route
+
+M, N, K = 136, 264, 320
+
+
+def trials(device: torch.device) -> list[Trial]:
+    plans = {FMA.product_kernel: FMA}
+    for scheme in dict.fromkeys(level.fast for level in LEVELS.values()):
+        route = _product(device).route(scheme.name)
+        gpu = route.machine.gpu
+        assert gpu is not None
+        assert route.problem is not None
+        gpu = gpu if route.machine.gluon else replace(gpu, target=without_gluon(gpu.target))
+        for plan in fast_plans(route.problem, scheme, gpu):
+            plans.setdefault(plan.product_kernel, plan)
+    # The last has K in slices, whose sum is a kernel of its own.
+    return [partial(_trial, each, device) for each in (*plans.values(), replace(FMA, slices=2))]
+
+
+def _trial(plan: Plan, device: torch.device) -> tuple[Product, Route]:
+    call = _product(device)
+    return call, replace(call.route(plan.scheme.name), plan=plan, copy_b=False)
+
+
+def _product(device: torch.device) -> Product:
+    # That module imports Triton.
+    from dotwise.ops.gemm.probe import draw, trip_the_guard
+
+    generator = torch.Generator().manual_seed(0)
+    a, b = draw((M, K), generator), draw((N, K), generator)
+    trip_the_guard(a, b)
+    return Product(a.to(device), b.to(device).T)

@@ -1,0 +1,1 @@
+"""`dotwise calibrate`: check the kernels on a card, and fit its rates."""

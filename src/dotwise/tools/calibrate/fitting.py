@@ -1,0 +1,48 @@
+"""The rates at which the product's cost model comes nearest to measured times."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from math import log, sqrt
+
+from dotwise.hardware import Rates, devices
+from dotwise.ops.gemm import cost
+from dotwise.tools.calibrate.timing import Timing
+
+OVERRATED = 0.9
+"""The share of products on which PyTorch's kernel is to be slower than estimated. A route takes it at its
+best, so that a close call is left to it."""
+PRECISION = 1.001
+
+
+def fit(timings: Sequence[Timing], processors: int) -> Rates:
+    """Our plans give the rates of the matrix unit and of memory, and PyTorch's kernel the other two."""
+
+    def of_plans(rates: Rates) -> float:
+        return sum(
+            abs(log(cost.plan_time(each.problem, plan, rates, processors) / seconds))
+            for each in timings
+            for plan, seconds in each.plans.items()
+        )
+
+    def of_torch(rates: Rates) -> float:
+        excesses = [
+            log(cost.torch_time(each.problem, rates, processors, tf32) / seconds)
+            for each in timings
+            for tf32, seconds in ((False, each.float32), (True, each.tf32))
+        ]
+        return sum(max(OVERRATED * each, (OVERRATED - 1) * each) for each in excesses)
+
+    rates = _descend(
+        of_plans, replace(devices.usual_card("sm_90").rates, processors=processors), "fp16", "memory"
+    )
+    # From below: where memory bounds every estimate, a higher rate changes nothing.
+    return _descend(of_torch, replace(rates, fp32=rates.memory, tf32=rates.memory), "fp32", "tf32")
+
+
+def _descend(loss: Callable[[Rates], float], rates: Rates, *names: str) -> Rates:
+    step = 2.0
+    while step > PRECISION:
+        moved = (replace(rates, **{x: getattr(rates, x) * by}) for x in names for by in (step, 1 / step))
+        best = min((rates, *moved), key=loss)
+        rates, step = best, sqrt(step) if best is rates else step
+    return rates

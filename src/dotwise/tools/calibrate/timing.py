@@ -1,0 +1,66 @@
+"""Time a product by PyTorch's kernel, and by each of our plans that might be the fastest."""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dotwise.hardware import Gpu, devices
+from dotwise.numerics.schemes import FP16X3
+from dotwise.ops.gemm import pipeline
+from dotwise.ops.gemm.lookup import find_route
+from dotwise.ops.gemm.plan import Plan
+from dotwise.ops.gemm.problem import NO_ADDITION, Problem
+from dotwise.ops.gemm.route import estimates
+from dotwise.tools.bench.clock import Way, alternate, torch_set_to
+
+SHAPES = (
+    *((n, n, n) for n in (2048, 4096, 6144)),
+    (8192, 3072, 768),
+    (8192, 768, 3072),
+    (1024, 4096, 8192),
+    (768, 768, 32768),
+    (128, 16384, 4096),
+    (131072, 128, 512),
+    (128, 128, 262144),
+)
+"""M, N and K. The first are bound by arithmetic, and the last by memory. Each takes under 1 GB."""
+ROUNDS = 3
+
+
+class Timing(NamedTuple):
+    """Seconds of one call in a loop."""
+
+    problem: Problem
+    float32: float
+    tf32: float
+    plans: dict[Plan, float]
+
+
+def operands(shape: tuple[int, int, int], device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
+    """For `a @ b.T` and `a @ b`."""
+    m, n, k = shape
+    a, b = torch.randn(m, k, device=device), torch.randn(n, k, device=device)
+    yield a, b.T
+    yield a, b.view(k, n)
+
+
+def time_product(a: Tensor, b: Tensor, count: int = 2) -> Timing:
+    """With the `count` plans that are estimated fastest. A card without rates is taken to be like an H100."""
+    route = find_route(a, b, FP16X3.name)
+    gpu, problem = route.machine.gpu, route.problem
+    assert gpu is not None
+    assert problem is not None
+    target = replace(gpu.target, rates=gpu.target.rates or devices.usual_card("sm_90").rates)
+    plans = list(estimates(problem, FP16X3, route.machine._replace(gpu=Gpu(target, gpu.processors))))[:count]
+    ways: list[Way] = [(partial(torch_set_to, x), partial(torch.matmul, a, b)) for x in ("highest", "high")]
+    ways += [
+        (nullcontext, partial(pipeline.run, replace(route, plan=x), a, b, NO_ADDITION, torch.float32, None))
+        for x in plans
+    ]
+    float32, tf32, *ours = alternate(ways, a.device, ROUNDS)
+    return Timing(problem, float32, tf32, dict(zip(plans, ours, strict=True)))
