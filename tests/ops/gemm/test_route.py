@@ -31,7 +31,7 @@ def route(shape, target="sm_90", level="highest", setting="ieee"):
     ("shape", "split", "swapped", "sliced"),
     [
         ((4096, 4096, 4096), Split.BEFOREHAND, False, False),
-        ((1024, 1536, 32768), Split.BEFOREHAND, False, True),
+        ((2048, 1280, 32768), Split.BEFOREHAND, False, True),
         ((768, 768, 32768), Split.ONE_IN_KERNEL, False, True),
         ((256, 4096, 4096), Split.ONE_IN_KERNEL, True, True),
         ((32768, 128, 4096), Split.ONE_IN_KERNEL, False, False),

@@ -197,7 +197,7 @@ def test_the_examples_have_under_a_tenth_of_tf32s_error(example, sensitive, caps
     if DEVICE.type == "cuda":
         pytest.skip("takes the whole GPU")
     monkeypatch.syspath_prepend(examples := Path(__file__).parents[3] / "examples")
-    runpy.run_path(examples / f"tune_{example}.py", run_name="__main__")
+    runpy.run_path(str(examples / f"tune_{example}.py"), run_name="__main__")
     printed = capsys.readouterr().out
     errors = dict(re.findall(r"^(TF32|tuned) .*error (\S+)", printed, re.MULTILINE))
     assert re.search(rf"^ {sensitive} .* fp16x3", printed, re.MULTILINE)
