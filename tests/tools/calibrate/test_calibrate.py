@@ -73,7 +73,7 @@ def test_a_timing_has_the_plans_that_a_level_would_choose_among(kernels, monkeyp
     monkeypatch.setattr(clock, "BURST", 1e-4)
     monkeypatch.setattr(timing, "ROUNDS", 1)
     found = timing.time_product(*next(timing.operands((16, 16, 16), kernels)))
-    assert len({plan.product_kernel for plan in found.plans}) == 2
+    assert [plan.scheme for plan in found.plans] == [FP16X3] * 2
     assert min(found.float32, found.tf32, *found.plans.values()) > 0
 
 

@@ -1,0 +1,40 @@
+"""Time the route that a level picks for each shape of the sweep, beside PyTorch and other likely plans.
+
+    python -m scripts.sweep_routes
+
+Run `dotwise calibrate` first to judge its rates. It exits with 1 if routes lose over 5% in the mean.
+"""
+
+import sys
+from statistics import geometric_mean
+
+from dotwise.ops.gemm.lookup import find_route
+from dotwise.ops.gemm.route import MIN_K
+from dotwise.tools.bench import clock
+from dotwise.tools.calibrate.timing import time_product
+from scripts.sweep import cases, operands
+
+PLANS, ALLOWED = 4, 1.05
+
+
+def main() -> None:
+    clock.BURST, losses = 0.005, []
+    for case in cases():
+        a, b = operands(case)
+        # No level takes a plan for a shorter sum.
+        found, chosen = time_product(a, b, PLANS * (a.shape[-1] >= MIN_K)), find_route(a, b, "highest").plan
+        times = {None: found.float32, **found.plans}
+        best = min(times, key=times.__getitem__)
+        losses.append(times[chosen] / times[best])
+        if losses[-1] > ALLOWED:
+            print(
+                f"{case}: {chosen or 'PyTorch'} takes {losses[-1]:.2f} times as long as {best or 'PyTorch'}"
+            )
+    within, mean = sum(each <= ALLOWED for each in losses), geometric_mean(losses)
+    print(f"Of {len(losses)}, {within} are within 5% of the best.")
+    print(f"A route takes {mean:.3f} times as long in the geometric mean, and {max(losses):.2f} at worst.")
+    sys.exit(mean > ALLOWED)
+
+
+if __name__ == "__main__":
+    main()
