@@ -1,9 +1,11 @@
 """What a level takes on each card, and what becomes of a call when a kernel or the memory fails."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
-from dotwise.hardware import TARGETS, Gpu, devices
+from dotwise.hardware import TARGETS, Gpu, devices, find_target
 from dotwise.numerics.schemes import FP16X3
 from dotwise.ops.base import follow
 from dotwise.ops.linalg import aten, route
@@ -27,6 +29,14 @@ def route_of(kind, n, columns=None, matrices=1, precision=None, card=H100):
 def test_every_level_gives_a_large_matrix_three_products(kind, precision):
     found = route_of(kind, 8192, precision=precision)
     assert (found.precision.name, found.scheme) == ("highest", FP16X3)
+
+
+@pytest.mark.parametrize(
+    ("name", "taken"), [("sm_80", True), ("sm_100", True), ("sm_89", False), ("sm_103", False)]
+)
+def test_a_calibrated_card_also_needs_fast_float64(name, taken):
+    card = Gpu(replace(find_target(name), rates=H100.rates), H100.processors)
+    assert bool(route_of(Kind.CHOLESKY, 16384, card=card).plan) == taken
 
 
 @pytest.mark.parametrize(

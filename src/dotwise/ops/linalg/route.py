@@ -89,6 +89,12 @@ def _of_level(request: Request, machine: Machine) -> tuple[Plan | None, str]:
         return None, base.OUT_OF_MEMORY
     if gpu.target.rates is None:
         return None, f"the hardware table does not say that splitting pays on this {gpu.target.name} card"
+    # A relative of a listed card may have its instructions at a fraction of their rate, as a B300 does.
+    if not gpu.target.multiplies("fp64") or gpu.target.checked == "unknown":
+        return (
+            None,
+            f"substitution needs fast float64, which this {gpu.target.name} card is not known to have",
+        )
     if problem.order < MIN_ROWS or problem.flops < MIN_FLOPS:
         return None, "the matrix is too small, or has too few right-hand sides, for products to take its time"
     if problem.columns < MIN_COLUMNS:
@@ -100,7 +106,7 @@ def _of_level(request: Request, machine: Machine) -> tuple[Plan | None, str]:
         return None, f"no kernel of {scheme.name} works{barred}"
     ours, theirs = (
         cost.plan_time(problem, plan, gpu),
-        cost.torch_time(problem, gpu.target.rates, gpu.processors),
+        cost.torch_time(problem, gpu.rates, gpu.processors),
     )
     why = f"{scheme.name} is estimated at {ours * 1e3:.1f} ms and PyTorch at {theirs * 1e3:.1f} ms{barred}"
     return plan if MARGIN * ours < theirs else None, why
