@@ -1,4 +1,4 @@
-"""Compile the kernels of a call side by side, each once in a process."""
+"""Compile the kernels of a call side by side, each once in a process. `Launch.load` finds them on disk."""
 
 import os
 import sys
@@ -29,9 +29,7 @@ class _Waiting:
 
 _compiled: dict[tuple, Any] = {}
 """By architecture and binary."""
-_loaded: dict[tuple, Any] = {}
-"""Those that Triton's launcher runs, by device and binary."""
-_waiting, _lock = _Waiting(), threading.RLock()
+_waiting, _lock = _Waiting(), threading.Lock()
 
 
 def compile_all(
@@ -53,18 +51,6 @@ def compile_all(
                 if (name, each.binary) not in _compiled:
                     jobs[name, each.binary].result()
         return [_compiled[name, each.binary] for each in launches]
-
-
-def load(launch: Launch, device: int) -> Any:
-    """For Triton's launcher, on the current device."""
-    with _lock:
-        if (device, launch.binary) not in _loaded:
-            # Triton's object holds the handles of one device. This one comes from its cache on disk.
-            kernel = launch.compile()
-            with building(launch.name):
-                kernel._init_handles()
-            _loaded[device, launch.binary] = kernel
-        return _loaded[device, launch.binary]
 
 
 def _side_by_side(launches: list[Launch], name: str, cores: int) -> list[Future]:

@@ -127,10 +127,20 @@ class Launch:
         processors = devices.describe_gpu(torch.device("cuda", device)).processors if device >= 0 else 1
         return min(self.programs, self.resident * processors)
 
-    def bind(self, device: int, loaded: Any) -> Callable[[tuple], None]:
-        """A function of the buffers that runs the `loaded` kernel by Triton's launcher, or interprets it."""
+    def load(self, device: int) -> Any:
+        """The compiled kernel on that device, which must be the current one."""
+        with _lock:
+            if (device, self.binary) not in _compiled:
+                kernel = self.compile()
+                with building(self.name):
+                    kernel._init_handles()
+                _compiled[device, self.binary] = kernel
+            return _compiled[device, self.binary]
+
+    def bind(self, device: int) -> Callable[[tuple], None]:
+        """A function of the buffers that runs the kernel through Triton's launcher, or in its interpreter."""
         values, grid = _map(_value, self.fixed), (self.grid(device), 1, 1)
-        run = partial(_interpret, self.kernel[grid]) if INTERPRETED else loaded[grid]
+        run = partial(_interpret, self.kernel[grid]) if INTERPRETED else self.load(device)[grid]
         return lambda buffers: run(*self._grouped(tuple(map(_given, self.kinds, buffers))), *values)
 
     def _grouped(self, buffers: tuple) -> tuple:
@@ -175,8 +185,9 @@ def leaves(tree: Any) -> Iterator[Any]:
         yield tree
 
 
+_compiled: dict[tuple, Any] = {}
 _lock = threading.Lock()
-"""Triton's interpreter cannot be shared between threads."""
+"""Neither the loading of a kernel nor Triton's interpreter can be shared between threads."""
 
 
 def _interpret(run: Callable[..., None], *arguments: Any) -> None:

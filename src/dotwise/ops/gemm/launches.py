@@ -16,7 +16,7 @@ from dotwise.ops.gemm.plan import REDUCE_KERNEL, Plan, Split
 from dotwise.ops.gemm.problem import Epilogue, Problem
 from dotwise.runtime.driver import LEAST_DESCRIBED
 from dotwise.runtime.fallback import building
-from dotwise.runtime.launch import INTERPRETED, Argument, Constant, Descriptor, Launch, pointer_to
+from dotwise.runtime.launch import Argument, Constant, Descriptor, Launch, pointer_to
 from dotwise.runtime.pipeline import Launches
 from dotwise.split.kernel import dotwise_split
 from dotwise.split.launches import gather_launch, split_launch
@@ -86,8 +86,7 @@ class Job:
         reduce = (
             next(block for most, block in REDUCE_BLOCKS.items() if slices <= most) if slices > 1 else None
         )
-        split = split_blocks(operands, self._layout.slice_k, self.plan.split is Split.ONE_IN_KERNEL)
-        return self.given_blocks or Blocks(split, reduce)
+        return self.given_blocks or Blocks(split_blocks(operands, self._layout.slice_k), reduce)
 
     @cached_property
     def _sources(self) -> tuple[Source, ...]:
@@ -171,9 +170,9 @@ class Job:
         else:
             (a, b), both = self._sources, plan.split is Split.BOTH_IN_KERNEL
             warps, views = tile.warps // 2, self._views
-            described = (halves(a), halves(b) if both else pieces(tile.rows))
+            described = (halves(a), halves(b) if both else pieces(tile.columns))
             buffers = (*self._operands, *self._stored, *described, STATISTICS, *FLAGS)
-            constants = (plan.scheme, tile.depth, tile.stages, both, tile.columns, plan.parked)
+            constants = (plan.scheme, tile.depth, tile.stages, both)
         with building(plan.product_kernel):
             stored = stored_layout(warps, divisor_of(self.problem.b.rows), plan.swapped)
         tiles = plan.tiles(self.problem) * layout.slices
@@ -185,10 +184,9 @@ class Job:
     def _guard(self) -> Launch:
         plan, side, early = self.plan, self.plan.tile.rows, self.plan.warp_specialised
         tiles = plan.tiles(self.problem, side) * self._layout.slices
-        mending = plan.mending and replace(plan.mending, interpreted=INTERPRETED)
         buffers = (*self._operands, *self._stored, STATISTICS, *FLAGS)
         places = (*self._views, self._regions, self._layout.extent(), self._output)
-        fixed = (*places, Argument("i32", tiles), *map(Constant, (plan.scheme, side, early, mending)))
+        fixed = (*places, Argument("i32", tiles), *map(Constant, (plan.scheme, side, early)))
         options: dict[str, Any] = {"resident": 1, "early": early}
         return Launch(
             plan.guard_kernel, dotwise_guard, tiles, buffers, fixed, plan.tile.warps, GUARD_STAGES, **options

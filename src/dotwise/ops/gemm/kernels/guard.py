@@ -6,8 +6,7 @@ It works from memory, a strip at a time, so that it takes no registers from the 
 import triton
 import triton.language as tl
 
-from dotwise.ops.gemm.kernels.mend import mend
-from dotwise.ops.gemm.kernels.redo import FEW, redo
+from dotwise.ops.gemm.kernels.redo import redo
 from dotwise.split.addressing import (
     Extent,
     Panel,
@@ -25,7 +24,6 @@ from dotwise.split.statistics import (
     FIELDS,
     FLAG_ROWS,
     LEAST_SAFE_SHIFT,
-    RowStatistics,
     flagged,
     load_statistics,
 )
@@ -81,25 +79,15 @@ def review(
     SCHEME: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    MENDING: tl.constexpr = None,
 ) -> None:
-    """Make single terms exact, and redo each element that the bound cannot vouch for.
-
-    With `MENDING`, a strip's many spoiled elements are set to NaN and left to `mend`. Both strips are then
-    looked at again, for what is still NaN.
-    """
+    """Make single terms exact, and redo each element that the bound cannot vouch for."""
     STRIP: tl.constexpr = ROWS // 2
+    # Threads read what others have stored.
+    tl.debug_barrier()
     columns = tl.arange(0, COLUMNS)[None, :]
-    turn, turns = 0, 2
-    while turn < turns:
-        # Threads read what others have stored.
-        tl.debug_barrier()
-        rows = turn % 2 * STRIP + tl.arange(0, STRIP)[:, None]
+    for first in tl.range(0, ROWS, STRIP, num_stages=1):
+        rows = first + tl.arange(0, STRIP)[:, None]
         x, y = load_statistics(a_statistics, a, rows), load_statistics(b_statistics, b, columns)
-        if MENDING is not None:
-            # By the second look, faint values have spoiled no element that is not NaN.
-            x = RowStatistics(x.shift, x.faint * (turn < 2), x.term, x.weight)
-            y = RowStatistics(y.shift, y.faint * (turn < 2), y.term, y.weight)
         finite = (x.shift != NONFINITE) & (y.shift != NONFINITE)
         sound = finite & is_sound(load_products(out_tile, out, rows, columns, True), x, y, a.depth, SCHEME)
         if SCHEME.exact_single_terms:
@@ -110,16 +98,7 @@ def review(
                 # Adding zero turns -0 into +0, as a sum that starts from zero does.
                 product = load_at(a, rows, tl.maximum(ks, 0)) * load_at(b, columns, tl.maximum(ks, 0)) + 0.0
                 store_at(out_tile, out, rows, columns, product, single)
-        count = tl.sum((~sound).to(tl.int32))
-        if MENDING is not None:
-            if (count > FEW) & (turn < 2):
-                store_at(out_tile, out, rows, columns, tl.full(sound.shape, float("nan"), tl.float32), ~sound)
-                count, turns = count * 0, turns * 0 + 4
-        redo(out_tile, out, a, b, rows, columns, ~sound, count)
-        turn += 1
-        if MENDING is not None:
-            if (turn == 2) & (turns > 2):
-                mend(out_tile, out, a, b, a_statistics, b_statistics, ROWS, COLUMNS, MENDING)
+        redo(out_tile, out, a, b, rows, columns, ~sound)
 
 
 @triton.jit
@@ -142,7 +121,6 @@ def dotwise_guard(
     SCHEME: tl.constexpr,
     SIDE: tl.constexpr,
     EARLY: tl.constexpr,
-    MENDING: tl.constexpr,
 ) -> None:
     """The guard as a launch of its own, which ends at once unless the splitting has raised a flag."""
     tl.static_assert(SIDE <= FLAG_ROWS)
@@ -161,15 +139,4 @@ def dotwise_guard(
                 a_statistics, b_statistics = statistics + a_offset * FIELDS, statistics + b_offset * FIELDS
                 out_tile = open_tile(c, (bias, alpha, beta), out, matrix, row, column)
                 if needs_review(out_tile, out, a_panel, b_panel, a_statistics, b_statistics, SCHEME, SIDE):
-                    review(
-                        out_tile,
-                        out,
-                        a_panel,
-                        b_panel,
-                        a_statistics,
-                        b_statistics,
-                        SCHEME,
-                        SIDE,
-                        SIDE,
-                        MENDING,
-                    )
+                    review(out_tile, out, a_panel, b_panel, a_statistics, b_statistics, SCHEME, SIDE, SIDE)
