@@ -36,6 +36,10 @@ class _Traits(NamedTuple):
     misalignment: int | None = 0
     """Of its address, in bytes. None if it has no memory of its own."""
 
+    @property
+    def turned(self) -> "_Traits":
+        return self._replace(shape=self.shape[::-1], strides=self.strides[::-1])
+
 
 def traits(x: Tensor) -> tuple:
     if x.layout is not torch.strided:
@@ -128,17 +132,13 @@ def gradient_routes(route: Route, a: Tensor, b: Tensor) -> list[Route]:
     """Those that PyTorch's backward pass of this product of two matrices is likely to take, if it has one."""
     if not (torch.is_grad_enabled() and (a.requires_grad or b.requires_grad) and a.ndim == b.ndim == 2):
         return []
-
-    def turned(x: _Traits) -> _Traits:
-        return x._replace(shape=x.shape[::-1], strides=x.strides[::-1])
-
     x, y = _Traits(*route.request.a), _Traits(*route.request.b)
-    y = turned(y) if route.request.layer else y
+    y = y.turned if route.request.layer else y
     grad = x._replace(shape=route.shape, strides=(route.shape[1], 1), misalignment=0)
     # The gradient of a transposed matrix is computed transposed.
     pairs = (
-        (turned(second), turned(first)) if of.strides[0] == 1 else (first, second)
-        for of, first, second in ((x, grad, turned(y)), (y, turned(x), grad))
+        (second.turned, first.turned) if of.strides[0] == 1 else (first, second)
+        for of, first, second in ((x, grad, y.turned), (y, x.turned, grad))
     )
     return [route.request.changed(a=first, b=second, layer=False, bias=None) for first, second in pairs]
 
@@ -149,7 +149,7 @@ def _find(*fields: Any) -> Route:
     a, b = _Traits(*request.a), _Traits(*request.b)
     if request.layer:
         arguments.check_linear(a, b, request.bias and _Traits(*request.bias))
-        b = b._replace(shape=b.shape[::-1], strides=b.strides[::-1])
+        b = b.turned
     arguments.check_alike("a", a, "b", b)
     shape = arguments.result_shape(a.shape, b.shape)
     in_memory = not request.opaque and None not in (a.misalignment, b.misalignment)

@@ -67,7 +67,7 @@ def route_scheme(problem: Problem, scheme: Scheme, machine: Machine) -> Route:
         raise ValueError(
             f"a dimension of {problem.longest} is too long for a scheme; the limit is {MAX_DIMENSION}"
         )
-    plans = fixed_plans(scheme, _usable_gpu(problem, scheme, machine).target)
+    plans = fixed_plans(scheme, usable_gpu(problem, scheme, machine).target)
     if scheme.pieces:
         plans = [replace(plan, gathered=problem.interleaved) for plan in plans] + plans
     if not (working := _working(plans, machine)):
@@ -144,7 +144,7 @@ def estimates(
 ) -> dict[Plan, float]:
     """A level's plans and their seconds, the fastest first."""
     # PyTorch copies an interleaved operand too, and more slowly, so neither copy is counted.
-    gathered, gpu = problem.interleaved, _usable_gpu(problem, scheme, machine)
+    gathered, gpu = problem.interleaved, usable_gpu(problem, scheme, machine)
     problem = problem.gathered(gathered)
     assert gpu.target.rates is not None
     plans = list(fast_plans(problem, scheme, gpu, mirrored))
@@ -156,7 +156,7 @@ def estimates(
     return {replace(plan, gathered=gathered): times[plan] + machine.detour for plan in ranked}
 
 
-def _usable_gpu(problem: Problem, scheme: Scheme, machine: Machine) -> Gpu:
+def usable_gpu(problem: Problem, scheme: Scheme, machine: Machine) -> Gpu:
     """The card, less the features that this call cannot use."""
     assert machine.gpu is not None
     target = machine.gpu.target

@@ -35,6 +35,7 @@ def hand_back(
         return None
     if precision is not None and not _keeps_promise(a, b, precision):
         return None
+    # This is `past_the_drop_in`, without the call that it would add to every small product.
     before, this_thread.wants_torch = this_thread.wants_torch, True
     try:
         if layer:

@@ -8,8 +8,8 @@ import torch
 from dotwise.numerics.schemes import LEVELS
 from dotwise.ops.base import Trial
 from dotwise.ops.gemm.call import Product
-from dotwise.ops.gemm.plan import FMA, Plan, fast_plans, without_gluon
-from dotwise.ops.gemm.route import Route
+from dotwise.ops.gemm.plan import FMA, Plan, fast_plans
+from dotwise.ops.gemm.route import Route, usable_gpu
 
 M, N, K = 136, 264, 320
 
@@ -18,10 +18,8 @@ def trials(device: torch.device) -> list[Trial]:
     plans = {FMA.product_kernel: FMA}
     for scheme in dict.fromkeys(level.fast for level in LEVELS.values()):
         route = _product(device).route(scheme.name)
-        gpu = route.machine.gpu
-        assert gpu is not None
         assert route.problem is not None
-        gpu = gpu if route.machine.gluon else replace(gpu, target=without_gluon(gpu.target))
+        gpu = usable_gpu(route.problem, scheme, route.machine)
         for plan in fast_plans(route.problem, scheme, gpu):
             plans.setdefault(plan.product_kernel, plan)
     # The last has K in slices, whose sum is a kernel of its own.
