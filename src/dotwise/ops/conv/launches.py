@@ -125,17 +125,10 @@ class Job:
             _integers(*(each.dilation for each in axes)),
             *_integers(problem.kind is Pass.WIDE, grids.first.cells, grids.taps),
         )
-        fixed = (*_integers(words, self._entries), filter, _lines(grids.first))
-        programs = 1 + ceil(words / prepare.CLEARED.value)
-        return Launch(
-            self.plan.name("prepare"),
-            prepare.dotwise_conv_prepare,
-            programs,
-            (STATISTICS, TABLE),
-            fixed,
-            4,
-            1,
-        )
+        name, early = self.plan.name("prepare"), self.plan.warp_specialised
+        fixed = (*_integers(words, self._entries), filter, _lines(grids.first), Constant(early))
+        programs, buffers = 1 + ceil(words / prepare.CLEARED.value), (STATISTICS, TABLE)
+        return Launch(name, prepare.dotwise_conv_prepare, programs, buffers, fixed, 4, 1, early=early)
 
     def _split(self, scheme: Scheme | None) -> Launch:
         plan, readings, grids = self.plan, self.variant.readings, self._grids[:2]

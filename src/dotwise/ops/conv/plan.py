@@ -6,6 +6,7 @@ from math import ceil, prod
 from typing import NamedTuple
 
 from dotwise.hardware import Gpu, Target
+from dotwise.numerics.bounds import shrinkage
 from dotwise.numerics.schemes import Scheme
 from dotwise.ops.conv.grid import CELL_UNIT, Grids
 from dotwise.ops.conv.problem import Pass, Problem
@@ -50,6 +51,8 @@ class Tile:
     """The values of K in a block."""
     warps: int
     stages: int
+    shrinkage: float = 0.0
+    """The share of a sum that is given back for the unit's truncation."""
 
     @property
     def resident(self) -> int:
@@ -115,9 +118,9 @@ def find_work(problem: Problem, grids: Grids, plan: Plan) -> Work:
 
 def make_plans(problem: Problem, grids: Grids, scheme: Scheme, gpu: Gpu) -> Iterator[Plan]:
     target, of_weight = gpu.target, problem.kind is Pass.WEIGHT
-    for tile in (
-        _specialised(scheme, target, of_weight) if target.warpgroups else _portable(scheme, target, of_weight)
-    ):
+    assert target.unit is not None
+    for shape in (_specialised if target.warpgroups else _portable)(scheme, target, of_weight):
+        tile = replace(shape, shrinkage=shrinkage(scheme, shape.depth, target.unit))
         yield (plan := Plan(scheme, of_weight, tile, target.warpgroups))
         if of_weight:
             tiles, most = find_work(problem, grids, plan).tiles, grids.windows // MIN_SLICE

@@ -18,7 +18,7 @@ from dotwise.ops.conv.kernels.addressing import (
     load_tap,
     unit_row,
 )
-from dotwise.ops.conv.kernels.storing import load_filters, store_images, store_partials
+from dotwise.ops.conv.kernels.storing import close_sums, load_filters, store_images, store_partials
 from dotwise.ops.gemm.kernels.presplit_specialised import FETCHER_REGISTERS
 from dotwise.split.addressing import Workspace, wait_for_earlier_launch
 from dotwise.split.hopper.rings import (
@@ -91,7 +91,7 @@ def sum_blocks(
             total += block
     stayed = hopper.warpgroup_mma_wait(0, deps=[staying])
     mbarrier.arrive(ring.free.index(find_stage(ring, first + blocks - 1)[0]), pred=blocks > 0)
-    total = stayed if SCHEME.steps is None else total + stayed * (1 / SCHEME.lift)
+    total = stayed if SCHEME.steps is None else close_sums(total, stayed, SCHEME, TILE)
     return in_parts(total) if TILE.columns > PART else (total,)
 
 

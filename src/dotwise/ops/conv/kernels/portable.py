@@ -14,7 +14,7 @@ from dotwise.ops.conv.kernels.addressing import (
     load_tap,
     unit_row,
 )
-from dotwise.ops.conv.kernels.storing import load_filters, store_images, store_partials
+from dotwise.ops.conv.kernels.storing import close_sums, load_filters, store_images, store_partials
 from dotwise.split.addressing import Workspace
 from dotwise.split.pieces import add_corrections, fetch, multiply
 
@@ -62,7 +62,7 @@ def dotwise_conv_images(
         y = fetch(pieces, space, b_row.to(tl.int64), 0, SCHEME, COLUMNS, WIDTH, False)
         sums = add_block(x, y, sums, one, SCHEME)
     rows, columns = down * ROWS + tl.arange(0, ROWS), across * COLUMNS + tl.arange(0, COLUMNS)
-    buffers, total = (result, (bias, bias_stride), statistics), sums[0] + sums[1] * (1 / SCHEME.lift)
+    buffers, total = (result, (bias, bias_stride), statistics), close_sums(sums[0], sums[1], SCHEME, TILE)
     filters = load_filters(buffers, out, b, group, columns)
     store_images(buffers, out, a, tiling, (group, phase), (rows[:, None], columns[None, :]), filters, total)
 
@@ -103,5 +103,5 @@ def dotwise_conv_weight(
         y = fetch_turned(pieces, space, b_row + cell, SCHEME, TILE)
         sums = add_block(x, y, sums, one, SCHEME)
     rows, columns = unit * WIDTH + tl.arange(0, WIDTH), chunk * WIDTH + tl.arange(0, WIDTH)
-    buffers, total = (partials, statistics), sums[0] + sums[1] * (1 / SCHEME.lift)
+    buffers, total = (partials, statistics), close_sums(sums[0], sums[1], SCHEME, TILE)
     store_partials(buffers, regions, slicing, (part, group), rows[:, None], columns[None, :], total, WIDTH)

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from dotwise.ops.conv.kernels.addressing import TAP_FIELDS, Lines, Tap
+from dotwise.split.addressing import wait_for_earlier_launch
 
 CLEARED = tl.constexpr(4096)
 TAPS = tl.constexpr(128)
@@ -62,8 +63,11 @@ def dotwise_conv_prepare(
     entries: tl.tensor,
     filter: Filter,
     lines: Lines,
+    EARLY: tl.constexpr,
 ) -> None:
     """The first program writes the table, and the others clear."""
+    if EARLY:
+        wait_for_earlier_launch()
     if tl.program_id(0) > 0:
         cleared = (tl.program_id(0) - 1) * CLEARED + tl.arange(0, CLEARED)
         tl.store(statistics + cleared, 0, mask=cleared < words)

@@ -1,10 +1,22 @@
-"""How a tile of scaled sums is stored. Rows and columns come as indices that broadcast together."""
+"""How a tile of scaled sums is closed and stored. Rows and columns are indices that broadcast together."""
 
 import triton
 import triton.language as tl
 
 from dotwise.ops.conv.kernels.addressing import Memory, Region, Slicing, Tiling, divide, locate_outputs
 from dotwise.split.pieces import shift_for, unscale
+
+
+@triton.jit
+def close_sums(
+    main: tl.tensor, corrections: tl.tensor, SCHEME: tl.constexpr, TILE: tl.constexpr
+) -> tl.tensor:
+    """Their total. One that needs no rounding may be exact, and gets nothing back."""
+    small = corrections * (1 / SCHEME.lift)
+    total = main + small
+    if TILE.shrinkage > 0:
+        total = tl.where(total - main == small, total, main + (main * TILE.shrinkage + small))
+    return total
 
 
 @triton.jit

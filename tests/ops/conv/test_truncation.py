@@ -1,0 +1,54 @@
+"""The matrix unit cuts its sums toward zero. Over a network's layers, that must not add up."""
+
+import pytest
+import torch
+
+import dotwise
+from dotwise.hardware import devices, toolchain
+from dotwise.numerics.bounds import U, shrinkage
+from dotwise.numerics.schemes import FP16X1, FP16X3
+from dotwise.numerics.units import CDNA3, HOPPER, REACHED
+from dotwise.ops.conv.route import SCHEMES
+from tests.ops.conv.support import Layer
+from tests.support import assert_same_bits
+
+LAYER = Layer((1, 64, 8, 8), 64, 2, padding=0)
+
+
+@pytest.fixture
+def truncating(kernels, request):
+    """A device whose kernels run on a unit that truncates."""
+    if toolchain.interpreting():
+        request.getfixturevalue("emulating")("sm_90")
+    elif devices.describe_gpu(kernels).target.unit != HOPPER:
+        pytest.skip("needs Hopper's unit")
+    return kernels
+
+
+def test_a_layer_shrinks_by_less_than_one_rounding_can(truncating):
+    """Uncorrected, it shrinks by 1.4 U. The mean of these 3136 errors is within 0.2 U of its expectation."""
+    input, weight, _, _ = LAYER.draw(truncating)
+    exact = LAYER(input.relu_().double(), weight.double())
+    with dotwise.enabled("fp16x3"):
+        error = LAYER(input, weight) - exact
+    assert abs((error * exact).sum() / exact.square().sum()) < 0.75 * U
+
+
+def test_sums_that_float32_holds_stay_exact(truncating):
+    """Whole numbers of 13 bits, such as a scanner's, need both pieces."""
+    input = torch.randint(2**13, LAYER.input, device=truncating).float()
+    weight = torch.randint(-2, 5, LAYER.weight, device=truncating).float()
+    with dotwise.enabled("fp16x3"):
+        found = LAYER(input, weight)
+    assert_same_bits(found, LAYER(input.double(), weight.double()).float())
+
+
+@pytest.mark.parametrize("unit", REACHED)
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_what_is_given_back_fits_in_the_bound(scheme, unit):
+    step = unit.step(scheme.format)
+    assert 0 <= shrinkage(scheme, step, unit) <= 2.0**-unit.fraction_bits / 2
+
+
+def test_nothing_is_given_back_where_the_loss_is_not_known():
+    assert shrinkage(FP16X1, 64, HOPPER) == shrinkage(FP16X3, 32, CDNA3) == 0
