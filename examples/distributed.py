@@ -7,6 +7,7 @@ over gloo, where a scheme must be named for the drop-in to do anything.
 """
 
 import os
+import sys
 from copy import deepcopy
 
 import torch
@@ -37,6 +38,17 @@ def shared_gradients(way: str, model: nn.Module, x: Tensor, mesh: DeviceMesh) ->
     return gradients(parallelize_module(model, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()}), x)
 
 
+def leave() -> None:
+    """End the process without Python's clean-up, during which one of gloo's threads can abort it.
+
+    DTensor's caches keep those threads alive. See https://github.com/pytorch/pytorch/issues/190489.
+    """
+    distributed.barrier()
+    distributed.destroy_process_group()
+    sys.stdout.flush()
+    os._exit(0)
+
+
 def main() -> None:
     processes = int(os.environ["WORLD_SIZE"])
     on_gpus = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
@@ -57,8 +69,7 @@ def main() -> None:
             print(
                 f"{way}: gradients differ from one process's by {(shared - alone).norm() / alone.norm():.1e}"
             )
-    distributed.barrier()
-    distributed.destroy_process_group()
+    leave()
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
 
 import dotwise
-from examples.distributed import WAYS, gradients, shared_gradients
+from examples.distributed import WAYS, gradients, leave, shared_gradients
 from tests.ops.attention.support import assert_close, draw, ours, with_gradients
 from tests.support import LOST, whole
 
@@ -112,5 +112,4 @@ if __name__ == "__main__":
     for check in CHECKS:
         check(init_device_mesh("cpu", (2,)))
     print("checked")
-    distributed.barrier()
-    distributed.destroy_process_group()
+    leave()
