@@ -24,17 +24,20 @@ _READ_NOTHING = {
 }
 _READ_A_PART = {"embedding", "index", "index_select", "gather", "nll_loss_forward", "nll_loss_backward"}
 """Of their first operand, no more than they write."""
+_READ_TWICE = {f"native_{kind}_norm{way}" for kind in ("batch", "group") for way in ("", "_backward")}
+"""Their statistics take a kernel of their own."""
 WAITS = "_local_scalar_dense"
 """The operator behind `item`, at which the host waits for the card."""
 
 
 def traffic_time(function: Any, operands: Sequence[Tensor], result: Any, gpu: Gpu) -> float:
-    """For an aten operator that reads each operand once, and writes its result."""
+    """For an aten operator that reads its operands, and writes its result."""
     name = compat.aten_name(function).partition(".")[0]
     written = sum(_bytes(x) for x in compat.leaves(result) if isinstance(x, Tensor))
     if function.is_view or name in _NO_KERNEL or torch.Tag.inplace_view in function.tags or not written:
         return 0
     read = 0 if name in _READ_NOTHING else written if name in _READ_A_PART else sum(map(_bytes, operands))
+    read *= 1 + (name in _READ_TWICE)
     assert gpu.target.rates is not None
     return KERNEL_START + (read + written) / (MEMORY_SHARE * gpu.target.rates.memory * gpu.processors)
 
