@@ -65,11 +65,11 @@ def step_bound(unit: Unit, format: Format) -> float:
 def shrinkage(scheme: Scheme, depth: int, unit: Unit) -> float:
     """The share of a sum that is given back for the unit's truncation, in blocks of `depth` terms.
 
-    Sums of mixed signs lose 0.37u for each step on Hopper and 0.27u on Ampere, and sparse ones less. Up to
-    2^-F a step fits in `step_bound`, which counts a cut of the largest addend too, though that is never cut.
+    Sums of mixed signs lose 0.37u for each step on Hopper and 0.27u on Ampere, and sparse ones less.
+    docs/bounds.md says why it fits in the bound.
     """
     known = scheme.steps and unit.adding == "truncating" and unit.evidence == "recorded"
-    return U / 4 * depth / unit.step(scheme.format) if known else 0.0
+    return 3 / 8 * U * depth / unit.step(scheme.format) if known else 0.0
 
 
 def splitting_bound(scheme: Scheme) -> float:

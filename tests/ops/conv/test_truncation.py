@@ -25,13 +25,13 @@ def truncating(kernels, request):
     return kernels
 
 
-def test_a_layer_shrinks_by_less_than_one_rounding_can(truncating):
-    """Uncorrected, it shrinks by 1.4 U. The mean of these 3136 errors is within 0.2 U of its expectation."""
+def test_a_layer_shrinks_by_no_more_than_chance_explains(truncating):
+    """Uncorrected, it shrinks by 1.4 U. The mean of these 3136 errors has a deviation of 0.05 U."""
     input, weight, _, _ = LAYER.draw(truncating)
     exact = LAYER(input.relu_().double(), weight.double())
     with dotwise.enabled("fp16x3"):
         error = LAYER(input, weight) - exact
-    assert abs((error * exact).sum() / exact.square().sum()) < 0.75 * U
+    assert abs((error * exact).sum() / exact.square().sum()) < 0.3 * U
 
 
 def test_sums_that_float32_holds_stay_exact(truncating):
@@ -45,9 +45,9 @@ def test_sums_that_float32_holds_stay_exact(truncating):
 
 @pytest.mark.parametrize("unit", REACHED)
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_what_is_given_back_fits_in_the_bound(scheme, unit):
-    step = unit.step(scheme.format)
-    assert 0 <= shrinkage(scheme, step, unit) <= 2.0**-unit.fraction_bits / 2
+def test_what_is_given_back_is_one_place_at_most(scheme, unit):
+    largest = torch.tensor(2 - 2 * U, dtype=torch.float64)
+    assert (largest * (1 + shrinkage(scheme, unit.block_depth(scheme), unit))).float() <= 2
 
 
 def test_nothing_is_given_back_where_the_loss_is_not_known():

@@ -120,7 +120,8 @@ def make_plans(problem: Problem, grids: Grids, scheme: Scheme, gpu: Gpu) -> Iter
     target, of_weight = gpu.target, problem.kind is Pass.WEIGHT
     assert target.unit is not None
     for shape in (_specialised if target.warpgroups else _portable)(scheme, target, of_weight):
-        tile = replace(shape, shrinkage=shrinkage(scheme, shape.depth, target.unit))
+        # The error of a weight's gradient passes through no further layer.
+        tile = shape if of_weight else replace(shape, shrinkage=shrinkage(scheme, shape.depth, target.unit))
         yield (plan := Plan(scheme, of_weight, tile, target.warpgroups))
         if of_weight:
             tiles, most = find_work(problem, grids, plan).tiles, grids.windows // MIN_SLICE

@@ -12,10 +12,11 @@ def close_sums(
     main: tl.tensor, corrections: tl.tensor, SCHEME: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tensor:
     """Their total. One that needs no rounding may be exact, and gets nothing back."""
-    small = corrections * (1 / SCHEME.lift)
-    total = main + small
+    total = main + corrections * (1 / SCHEME.lift)
     if TILE.shrinkage > 0:
-        total = tl.where(total - main == small, total, main + (main * TILE.shrinkage + small))
+        lost = (total - main) * -SCHEME.lift + corrections
+        # Scaled, any loss that matters is the larger. A comparison would take twice the instructions.
+        total = tl.fma(total, tl.minimum(tl.abs(lost), TILE.shrinkage), total)
     return total
 
 
