@@ -17,6 +17,7 @@ from dotwise.numerics.schemes import LEVELS
 from dotwise.tools.text import printable
 
 CPU_SHAPES = ["256x256x256", "1024x1024x1024"]
+COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 
 def bench(
@@ -46,6 +47,10 @@ def bench(
     ] = False,
     model: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Run only this one of those. Repeatable.")
+    ] = None,
+    compile: Annotated[
+        str | None,
+        typer.Option(metavar="MODE", help="Time those under torch.compile, as default or max-autotune."),
     ] = None,
     precision: Annotated[
         str,
@@ -83,6 +88,10 @@ def bench(
         context.fail(f"unknown model {unknown[0]!r}; use one of {', '.join(MODELS)}")
     if precision not in LEVELS:
         context.fail(f"unknown level {precision!r}; use one of {', '.join(LEVELS)}")
+    if compile not in (None, *COMPILE_MODES):
+        context.fail(f"unknown mode {compile!r}; use one of {', '.join(COMPILE_MODES)}")
+    if compile and (plot or not programs):
+        context.fail("--compile times whole programs, and takes no errors; give it --model, and no --plot")
     if not (shape or suite or inputs or programs):
         shape, suite = ([], ["square"]) if device.type == "cuda" else (CPU_SHAPES, [])
     try:
@@ -93,8 +102,6 @@ def bench(
             from dotwise.tools.bench import plot as plotting
 
             plotting.check_path(plot)
-            if not chosen:
-                context.fail("--plot draws single products; add --suite, --shape or --inputs")
         if programs:
             switch.check(None)
     except (ValueError, RuntimeError) as error:
@@ -109,7 +116,7 @@ def bench(
         for name in programs:
             show(name, 0)
             with _measuring(name, device, context):
-                stepped.append(steps.measure_model(name, device))
+                stepped.append(steps.measure_model(name, device, compile))
             show(name, 1)
 
     found = report.make_report(device, results, stepped)

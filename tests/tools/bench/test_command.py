@@ -194,7 +194,37 @@ def test_models_run_scaled_down_on_a_cpu_with_errors_like_float32s(bench, monkey
 def test_one_model_can_be_chosen(bench):
     assert "dotwise fp16x3" in bench("--model", "cdist")[1]
     assert_refused(bench("--model", "gpt5"), "use one of gpt2, vit")
-    assert_refused(bench("--models", "--plot", "speed.png"), "--plot draws single products")
+
+
+@pytest.mark.parametrize(("more", "panels"), [((), 1), (("--shape", "8x8x64"), 2)])
+def test_a_plot_shows_each_mode_of_a_program_where_the_report_has_it(bench, monkeypatch, more, panels):
+    plot, drawn = pytest.importorskip("dotwise.tools.bench.plot"), []
+    monkeypatch.setattr(plot, "save", lambda found, _: drawn.extend(plot.draw(found).axes))
+    output = bench("--model", "cdist", *more, "--plot", "speed.png", "--format", "json")[1]
+    figures = json.loads(output)["models"][0]["figures"]
+    points = [each.get_offsets().tolist() for each in drawn[-1].collections]
+    assert (len(drawn), points) == (panels, [[[x["speedup"], x["output_error"]]] for x in figures])
+    assert [each.get_text() for each in drawn[-1].texts] == ["cdist"]
+
+
+@pytest.mark.parametrize("model", ["cdist", "pairformer-training"])
+def test_each_mode_of_a_compiled_program_has_a_graph_of_its_own(bench, monkeypatch, model):
+    graphs, compile = [], torch.compile
+
+    def counting(function, mode):
+        return compile(function, backend=lambda graph, _: graphs.append(mode) or graph)
+
+    monkeypatch.setattr(torch, "compile", counting)
+    status, output, _ = bench("--model", model, "--compile", "max-autotune")
+    assert (status, graphs) == (0, ["max-autotune"] * 2)
+    assert "compiled (max-autotune)" in " ".join(output.split())
+    assert "not finite" not in output
+
+
+def test_compiling_is_refused_without_a_program_or_with_a_wrong_mode(bench):
+    assert_refused(bench("--compile", "default"), "give it --model")
+    assert_refused(bench("--models", "--compile", "default", "--plot", "speed.png"), "no --plot")
+    assert_refused(bench("--models", "--compile", "fast"), "unknown mode 'fast'; use one of default")
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def test_the_predicted_gain_is_within_a_fifth_of_what_a_card_gave(reporting, mon
     if name == "decoding":
         program = steps.Program(program.module, (program.inputs[0][:, :2],), program.forward)
     with clock.torch_set_to("highest"), reporting(target="sm_90") as report:
-        steps._step(program)()
+        steps._step(program, None)("dotwise")
     assert report().gain == pytest.approx(MEASURED[name], rel=0.2)
 
 

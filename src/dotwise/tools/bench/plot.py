@@ -1,7 +1,8 @@
-"""Error against speed, a point for each contender and case."""
+"""Error against speed: a point for each contender and case, and for each mode of a program."""
 
 from pathlib import Path
 
+from matplotlib.axes import Axes
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
@@ -11,6 +12,7 @@ from dotwise.tools.text import printable
 
 # Exact results have no place on a logarithmic axis, and are drawn here.
 FLOOR = U / 16
+MARKERS = "sv^Do"
 
 
 def check_path(path: Path) -> None:
@@ -23,17 +25,46 @@ def check_path(path: Path) -> None:
 
 
 def save(report: Report, path: Path) -> None:
-    figure = Figure(figsize=(7.5, 4.2), layout="constrained")
-    axes = figure.subplots()
-    for name, marker in zip(report.geometric_mean_speedup, "sv^Do", strict=False):
-        column = [each for result in report.cases for each in result.figures if each.name == name]
-        points = [(each.tflops, max(each.error, FLOOR)) for each in column if each.error is not None]
-        speeds, errors = [speed for speed, _ in points], [error for _, error in points]
-        axes.scatter(speeds, errors, marker=marker, label=name, alpha=0.85, zorder=2)
+    draw(report).savefig(path, dpi=150)
+
+
+def draw(report: Report) -> Figure:
+    """Single calls and whole programs each get a panel."""
+    panels = [_draw_cases] * bool(report.cases) + [_draw_programs] * bool(report.models)
+    figure = Figure(figsize=(7.5, 4.2 * len(panels)), layout="constrained")
+    for panel, (axes,) in zip(panels, figure.subplots(len(panels), squeeze=False), strict=True):
+        axes.set(ylabel="normwise error against float64", yscale="log")
+        panel(axes, report)
+        axes.set_xlim(left=0)
+        axes.grid(alpha=0.3)
+    return figure
+
+
+def _draw_cases(axes: Axes, report: Report) -> None:
+    figures = [each for result in report.cases for each in result.figures]
+    _scatter(axes, [(each.name, each.tflops, each.error) for each in figures])
     cases = printable(report.cases[0].name) if len(report.cases) == 1 else f"{len(report.cases)} cases"
     axes.set_title(f"Float32 matmul on {report.device}: {cases}", parse_math=False)
-    axes.set(xlabel="TFLOP/s, every pass counted", ylabel="normwise error against float64", yscale="log")
-    axes.set_xlim(left=0)
-    axes.grid(alpha=0.3)
-    axes.legend()
-    figure.savefig(path, dpi=150)
+    axes.set_xlabel("TFLOP/s, every pass counted")
+
+
+def _draw_programs(axes: Axes, report: Report) -> None:
+    """A line joins the other modes of each program. Its name stands at the last, which is ours."""
+    _scatter(axes, [(x.name, x.speedup, x.output_error) for model in report.models for x in model.figures])
+    for model in report.models:
+        if points := [(x.speedup, max(x.output_error, FLOOR)) for x in model.figures[1:] if x.output_error]:
+            axes.plot(*zip(*points, strict=True), color="grey", linewidth=0.5, zorder=1)
+            axes.annotate(model.name, points[-1], xytext=(6, -3), textcoords="offset points", fontsize=8)
+    axes.set_title(f"Whole programs on {report.device}", parse_math=False)
+    axes.set_xlabel("speed-up of a step over float32")
+
+
+def _scatter(axes: Axes, points: list[tuple[str, float, float | None]]) -> None:
+    for name, marker in zip(dict.fromkeys(each[0] for each in points), MARKERS, strict=False):
+        own = [
+            (speed, max(error, FLOOR)) for who, speed, error in points if who == name and error is not None
+        ]
+        speeds, errors = [speed for speed, _ in own], [error for _, error in own]
+        axes.scatter(speeds, errors, marker=marker, label=name, alpha=0.85, zorder=2)
+    if points:
+        axes.legend()

@@ -96,7 +96,7 @@ def print_table(report: Report, console: Console) -> None:
             console.print(Text(f"The limit is {floor:.1f} us, of which dotwise reaches {floor / ours:.0%}."))
     for model in report.models:
         _print_model(model, console)
-    if report.models:
+    if not all(model.compiled for model in report.models):
         console.print(Text("\nThe errors of outputs and gradients are normwise, against float64."))
     if report.cases:
         console.print(Text("\nerror: normwise, against float64. worst: of one element, in 2^-24 |A||B|."))
@@ -109,16 +109,23 @@ def print_table(report: Report, console: Console) -> None:
 
 
 def _print_model(model: ModelResult, console: Console) -> None:
-    console.print(
-        Text.assemble("\n", (model.title, "bold"), f": skipped, {model.skipped}" * bool(model.skipped))
+    notes = (
+        f", compiled ({model.compiled})" * bool(model.compiled),
+        f": skipped, {model.skipped}" * bool(model.skipped),
     )
+    console.print(Text.assemble("\n", (model.title, "bold"), *notes))
     table = Table("", box=box.SIMPLE_HEAD, show_edge=False)
     for heading in ("step, ms", "speed-up", "peak, MiB", "output", "gradients"):
         table.add_column(heading, justify="right")
     for each in model.figures:
         peak = "" if each.peak_bytes is None else f"{each.peak_bytes / 2**20:.0f}"
         errors = [f"{error:.1e}" for error in (each.output_error, each.gradient_error) if error is not None]
-        cells = (f"{each.milliseconds:.1f}", f"{each.speedup:.2f}", peak, *(errors or ["not finite"]))
+        cells = (
+            f"{each.milliseconds:.1f}",
+            f"{each.speedup:.2f}",
+            peak,
+            *(errors or ["not finite"] * (not model.compiled)),
+        )
         table.add_row(each.name, *cells, style="bold" if each.name == "dotwise" else None)
     if model.figures:
         console.print(table)

@@ -31,7 +31,7 @@ class StepFigures:
     peak_bytes: int | None
     """Weights and the optimiser's state included. None on a CPU."""
     output_error: float | None
-    """Normwise, against float64. None if it is not finite."""
+    """Normwise, against float64. None if it is not finite, or if the program is compiled."""
     gradient_error: float | None
     """Over all parameters together. None for inference too."""
 
@@ -43,9 +43,11 @@ class ModelResult:
     skipped: str | None
     """Why there are no figures."""
     figures: list[StepFigures]
+    compiled: str | None = None
+    """The mode of `torch.compile`."""
 
 
-def measure_model(name: str, device: torch.device) -> ModelResult:
+def measure_model(name: str, device: torch.device, compiled: str | None = None) -> ModelResult:
     model, small = MODELS[name], device.type == "cpu"
     title = f"{model.title} (scaled down)" if small else model.title
     if model.package and not find_spec(model.package):
@@ -54,14 +56,16 @@ def measure_model(name: str, device: torch.device) -> ModelResult:
     with device:
         program = model.build(small)
     modes = _modes(device)
-    errors = _errors(program, list(modes.values()))
-    step = _step(program)
-    seconds = alternate([(mode, step) for mode in modes.values()], device, ROUNDS)
+    # Errors are taken without dropout, which would double the compiling.
+    errors = [(None, None)] * len(modes) if compiled else _errors(program, list(modes.values()))
+    step = _step(program, compiled)
+    ways = {each: (mode, partial(step, each)) for each, mode in modes.items()}
+    seconds = alternate(list(ways.values()), device, ROUNDS)
     figures = [
-        StepFigures(each, time * 1e3, seconds[0] / time, _peak(mode, step, device), *error)
-        for (each, mode), time, error in zip(modes.items(), seconds, errors, strict=True)
+        StepFigures(each, time * 1e3, seconds[0] / time, _peak(*way, device), *error)
+        for (each, way), time, error in zip(ways.items(), seconds, errors, strict=True)
     ]
-    return ModelResult(name, title, None, figures)
+    return ModelResult(name, title, None, figures, compiled)
 
 
 def _modes(device: torch.device) -> dict[str, Mode]:
@@ -74,15 +78,25 @@ def _modes(device: torch.device) -> dict[str, Mode]:
     }
 
 
-def _step(program: Program) -> Callable[[], object]:
+def _step(program: Program, compiled: str | None) -> Callable[[str], object]:
+    """Of a mode's name."""
     module, inputs, loss = program.module.train(program.mode == "train"), program.inputs, program.loss
+
+    def forward(mode: str) -> Tensor:
+        # Looking at the name gives each mode its own graph, with its own tuned kernels and CUDA graph.
+        assert mode != ""
+        output = program.forward(module, *inputs)
+        return loss(output, *inputs) if loss and program.mode == "train" else output
+
+    if compiled:
+        torch.compiler.reset()
+    run = torch.compile(forward, mode=compiled) if compiled else forward
     if program.mode == "infer":
-        return torch.inference_mode()(partial(program.forward, module, *inputs))
+        return torch.inference_mode()(run)
     optimiser = torch.optim.AdamW(module.parameters(), lr=1e-5)
 
-    def train() -> None:
-        assert loss is not None
-        loss(program.forward(module, *inputs), *inputs).backward()
+    def train(mode: str) -> None:
+        run(mode).backward()
         optimiser.step()
         optimiser.zero_grad()
 
