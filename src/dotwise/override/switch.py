@@ -13,7 +13,7 @@ from dotwise.numerics.schemes import SCHEMES, lookup
 from dotwise.ops.base import Operator
 from dotwise.ops.names import check_names
 from dotwise.ops.registry import OPERATORS
-from dotwise.override import checkpoints, hooks
+from dotwise.override import caches, checkpoints, hooks
 from dotwise.override.hooks import OFF, Choice
 from dotwise.runtime import compat, regions
 
@@ -156,12 +156,12 @@ def _install_for(operator: Operator, keys: set[str]) -> None:
         compat.unregister(_libraries.pop(each))
     for each in wanted - present:
         _libraries[each] = hooks.install(operator, *each[1:])
-    for name in operator.composites if wanted != present else ():
+    if wanted == present:
+        return
+    caches.mark(operator.name, bool(keys))
+    for name in operator.composites:
         checkpoints.follow(_visit)
         compat.forget_dispatch(getattr(torch.ops.aten, name).default)
-        # A composite's hook changes what is traced, which torch.compile's cache on disk cannot see.
-        settings, mark = torch.compiler.config, f"+dotwise {name}"
-        settings.cache_key_tag = settings.cache_key_tag.replace(mark, "") + mark * bool(keys)
 
 
 def _keys(precision: str | None) -> set[str]:

@@ -21,6 +21,8 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.utils import _python_dispatch, _pytree
 
+from dotwise.runtime.imports import after_import
+
 _Function = TypeVar("_Function", bound=Callable)
 
 # Settings.
@@ -381,6 +383,20 @@ def recompile_for_new_hooks() -> None:
     # An assignment to the setting would hold for this thread alone.
     _dynamo.config._config["skip_nnmodule_hook_guards"].default = False  # type: ignore[attr-defined]
     _dynamo.reset_code_caches()
+
+
+def tag_tuned_timings(tag: Callable[[], str]) -> None:
+    """Add it to the key under which `max-autotune` stores and finds the times of its choices."""
+
+    def wrap(module: Any) -> None:
+        lookup = module.PersistentCache.lookup
+
+        def lookup_tagged(store: Any, choices: Any, op: str, *rest: Any, **options: Any) -> Any:
+            return lookup(store, choices, op + tag(), *rest, **options)
+
+        module.PersistentCache.lookup = lookup_tagged
+
+    after_import("torch._inductor.codecache", wrap)
 
 
 def running_the_graph(frame: FrameType) -> FrameType:
