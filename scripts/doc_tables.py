@@ -1,6 +1,6 @@
 """Write the tables of the README and of docs/performance.md from docs/measurements.json.
 
-    python scripts/doc_tables.py             # the tables, and docs/h100.png
+    python scripts/doc_tables.py             # the tables and the plots
     python scripts/doc_tables.py --measure   # first run each of that file's benchmarks on this GPU
 
 A table stands between `<!-- table: NAME -->` and `<!-- end -->`.
@@ -20,6 +20,8 @@ MEASUREMENTS, VERSION = ROOT / "docs" / "measurements.json", 1
 PAGES = (ROOT / "README.md", ROOT / "docs" / "performance.md")
 
 FLOAT32, TF32, OURS = "PyTorch float32", "PyTorch TF32", "dotwise"
+LESSER = ("pairformer", "newton-schulz", "cdist", "decoding")
+"""Programs that follow the transformers, the convolutional networks and the Gaussian process."""
 DATA = {
     "positive": "positive",
     "softmax": "A's rows are a sharp softmax",
@@ -42,6 +44,18 @@ def write_runs(runs: dict[str, dict]) -> None:
     """A line for each run, so that a change shows which were measured again."""
     lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(run)}" for name, run in runs.items())
     MEASUREMENTS.write_text(f'{{"version": {VERSION}, "runs": {{\n{lines}\n}}}}\n', encoding="utf-8")
+
+
+def report_of(runs: dict[str, dict], name: str) -> dict:
+    """That of a run. "programs" gathers the whole programs of all."""
+    if name != "programs":
+        return runs[name]["report"]
+    reports = [run["report"] for run in runs.values() if run["report"]["models"]]
+    if len(cards := {each["device"] for each in reports}) > 1:
+        sys.exit(f"one table cannot hold the programs of {' and '.join(sorted(cards))}")
+    # The Pairformer block would stand there twice.
+    models = [x for each in reports for x in each["models"] if x["name"] != "pairformer-training"]
+    return reports[0] | {"cases": [], "models": sorted(models, key=lambda x: x["name"] in LESSER)}
 
 
 def figure(case: dict, contender: str, field: str) -> float:
@@ -232,7 +246,6 @@ def headline(report: dict) -> str:
         [model["title"], f"**{figure(model, OURS, 'speedup'):.1f}**", f"{figure(model, TF32, 'speedup'):.1f}"]
         + [error(figure(model, each, "output_error")) for each in (OURS, FLOAT32, TF32)]
         for model in report["models"]
-        if model["name"] != "pairformer-training"
     )
     return table(
         f"unchanged, on an {card} | speed-up over float32 | TF32's | error | float32's | TF32's", rows
@@ -240,17 +253,15 @@ def headline(report: dict) -> str:
 
 
 TABLES: dict[str, tuple[str, Callable[[dict], str]]] = {
-    "headline": ("models", headline),
+    "headline": ("programs", headline),
     "models": ("models", models),
     "attention": ("attention", attention),
     "attention_high": ("attention high", attention),
     "convolution": ("convolution", convolutions),
     "convolution_high": ("convolution high", convolutions),
     "convolution_models": ("convolution models", models),
-    "convolution_headline": ("convolution models", headline),
     "linalg": ("linalg", factorisations),
     "linalg_models": ("linalg", models),
-    "linalg_headline": ("linalg", headline),
     "square": ("square", products),
     "rivals": ("square", rivals),
     "workload": ("workload", workload),
@@ -266,22 +277,24 @@ TABLES: dict[str, tuple[str, Callable[[dict], str]]] = {
 def filled(page: Path, runs: dict[str, dict]) -> str:
     def fill(found: re.Match) -> str:
         run, make = TABLES[found[1]]
-        return f"<!-- table: {found[1]} -->\n{make(runs[run]['report'])}\n<!-- end -->"
+        return f"<!-- table: {found[1]} -->\n{make(report_of(runs, run))}\n<!-- end -->"
 
     return re.sub(
         r"<!-- table: (\w+) -->.*?<!-- end -->", fill, page.read_text(encoding="utf-8"), flags=re.DOTALL
     )
 
 
-def draw(report: dict) -> None:
+def draw(report: dict, name: str) -> None:
     from dotwise.tools.bench import plot
     from dotwise.tools.bench.measure import Figures, Result
     from dotwise.tools.bench.report import Report
+    from dotwise.tools.bench.steps import ModelResult, StepFigures
 
-    cases = [
-        Result(**case | {"figures": [Figures(**x) for x in case["figures"]]}) for case in report["cases"]
-    ]
-    plot.save(Report(**report | {"cases": cases}), ROOT / "docs" / "h100.png")
+    def revived(key: str, whole: type, part: type) -> list:
+        return [whole(**each | {"figures": [part(**x) for x in each["figures"]]}) for each in report[key]]
+
+    cases, models = revived("cases", Result, Figures), revived("models", ModelResult, StepFigures)
+    plot.save(Report(**report | {"cases": cases, "models": models}), ROOT / "docs" / name)
 
 
 def main() -> None:
@@ -298,7 +311,8 @@ def main() -> None:
         write_runs(runs)
     for page in PAGES:
         page.write_text(filled(page, runs), encoding="utf-8")
-    draw(runs["square"]["report"])
+    draw(report_of(runs, "square"), "h100.png")
+    draw(report_of(runs, "programs"), "h100-programs.png")
 
 
 if __name__ == "__main__":

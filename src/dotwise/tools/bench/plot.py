@@ -50,11 +50,17 @@ def _draw_cases(axes: Axes, report: Report) -> None:
 
 def _draw_programs(axes: Axes, report: Report) -> None:
     """A line joins the other modes of each program. Its name stands at the last, which is ours."""
-    _scatter(axes, [(x.name, x.speedup, x.output_error) for model in report.models for x in model.figures])
+    every = [(x.name, x.speedup, x.output_error) for model in report.models for x in model.figures]
+    _scatter(axes, every)
     for model in report.models:
         if points := [(x.speedup, max(x.output_error, FLOOR)) for x in model.figures[1:] if x.output_error]:
             axes.plot(*zip(*points, strict=True), color="grey", linewidth=0.5, zorder=1)
-            axes.annotate(model.name, points[-1], xytext=(6, -3), textcoords="offset points", fontsize=8)
+            speed, error = points[-1]
+            crowded = any(
+                y and speed < x < 1.2 * speed and error / 1.3 < y < 1.3 * error for _, x, y in every
+            )
+            side, offset = ("right", (-6, -3)) if crowded else ("left", (6, -3))
+            axes.annotate(model.name, points[-1], offset, textcoords="offset points", fontsize=8, ha=side)
     axes.set_title(f"Whole programs on {report.device}", parse_math=False)
     axes.set_xlabel("speed-up of a step over float32")
 
