@@ -44,9 +44,7 @@ def halves(x: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def in_parts(x: gl.tensor) -> gl.tuple:
-    parts = (x,)
-    if x.shape[1] > PART:
-        parts = halves(x)
+    parts = halves(x)
     if x.shape[1] > 2 * PART:
         parts = halves(parts[0]) + halves(parts[1])
     return parts
