@@ -3,7 +3,6 @@
 python scripts/hook_cost.py
 """
 
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -13,6 +12,7 @@ import torch
 from torch.nn import functional
 
 import dotwise
+from dotwise.override.hooks import replace_kernel
 from dotwise.runtime import compat
 from dotwise.tools.bench import clock
 
@@ -21,14 +21,8 @@ ROUNDS = 9
 
 @contextmanager
 def empty_hook(name: str, key: str) -> Iterator[None]:
-    kernel = torch.library.get_kernel(f"aten::{name}", key).call_boxed
-    keys, library = (
-        torch.DispatchKeySet(getattr(torch.DispatchKey, key)),
-        torch.library.Library("aten", "IMPL"),
-    )
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        library.impl(name, lambda *x, **options: kernel(keys, *x, **options), key, allow_override=True)
+    library = torch.library.Library("aten", "IMPL")
+    replace_kernel(library, name, key, lambda kernel, keys: lambda *x, **options: kernel(keys, *x, **options))
     try:
         yield
     finally:

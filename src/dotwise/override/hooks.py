@@ -108,9 +108,9 @@ def install(operator: Operator, key: str, part: Part) -> torch.library.Library:
             if key != "Meta":
                 library.impl(function, hook, key)
         elif part == "counted":
-            _replace(library, name, key, _counting, record)
+            replace_kernel(library, name, key, _counting, record)
         else:
-            _replace(library, name, key, _taking, operator, record, device_type)
+            replace_kernel(library, name, key, _taking, operator, record, device_type)
     return library
 
 
@@ -133,7 +133,7 @@ def precision_for(
     return precision, None
 
 
-def _replace(
+def replace_kernel(
     library: torch.library.Library, name: str, key: str, make: Callable[..., Kernel], *rest: Any
 ) -> None:
     """Put `make(original, keys, *rest)` in place of a kernel, if there is one. `original` takes `keys`."""
