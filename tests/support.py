@@ -13,7 +13,14 @@ from dotwise.numerics.bounds import relative_bound, underflow_bound
 from dotwise.numerics.schemes import FP16X3, IEEE, SCHEMES
 from dotwise.ops.gemm.lookup import find_route
 from dotwise.ops.gemm.pipeline import multiply
-from dotwise.ops.gemm.plan import FMA, Split, make_plan, make_streamed_specialised, without_gluon
+from dotwise.ops.gemm.plan import (
+    FMA,
+    Split,
+    make_plan,
+    make_streamed_specialised,
+    with_mending,
+    without_gluon,
+)
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 GPU = next((name for name, target in MODELLED.items() if target is devices.locate(DEVICE).target()), None)
@@ -33,6 +40,7 @@ def plans_for(target, scheme=FP16X3):
     )
     return {
         "presplit": presplit(target),
+        "mending": with_mending(presplit(target), target),
         "short": presplit(target, short=True),
         "small": presplit(target, small=True),
         "pointers": replace(presplit(without_gluon(target)), descriptors=False),
@@ -51,8 +59,11 @@ def hopper_plans_for(target, scheme=FP16X3):
     one, both = (
         make_streamed_specialised(x, scheme, target) for x in (Split.ONE_IN_KERNEL, Split.BOTH_IN_KERNEL)
     )
+    wide = partial(make_streamed_specialised, Split.ONE_IN_KERNEL, FP16X3, target)
     return {
         "hopper": one,
+        "hopper-wide": with_mending(wide(columns=256), target),
+        "hopper-192-swapped": replace(wide(columns=192), swapped=True),
         "hopper-swapped": replace(one, swapped=True),
         "hopper-short": make_streamed_specialised(Split.ONE_IN_KERNEL, scheme, target, short=True),
         "hopper-both": both,

@@ -6,13 +6,13 @@ import warnings
 import pytest
 import torch
 
-from dotwise.hardware import TARGETS, calibration, devices, toolchain
-from dotwise.hardware.calibration import of_card
+from dotwise.hardware import TARGETS, calibration, devices, find_target, toolchain
+from dotwise.hardware.rates import of_card
 from dotwise.ops.gemm.lookup import find_route_on
 from tests.machines import forget, nvidia
 
 CARD, FIRST, SECOND = nvidia(8, 9), torch.device("cuda:0"), torch.device("cuda:1")
-FAST, SLOW = (of_card(2, 10, fp16, 0.1, CARD.multi_processor_count) for fp16 in (20, 4))
+FAST, SLOW = (of_card(2, 10, fp16, 0.1, CARD.multi_processor_count, "recorded") for fp16 in (20, 4))
 VERSION_1 = """{
   "version": 1,
   "card": "NVIDIA card",
@@ -95,3 +95,9 @@ def test_a_faulty_file_gets_one_warning_that_names_it_and_the_built_in_rates(pat
     assert str(path) in str(warning.message)
     assert cause in str(warning.message)
     assert path.exists()
+
+
+def test_an_h100_pcie_is_credited_with_no_more_than_its_2_terabytes():
+    assert find_target("sm_90", "NVIDIA H100 PCIe").rates.memory * 114 <= 2e12
+    assert find_target("sm_90", "NVIDIA H100 80GB HBM3") is TARGETS["sm_90"]
+    assert find_target("sm_80", "NVIDIA A100-PCIE-40GB") is TARGETS["sm_80"]

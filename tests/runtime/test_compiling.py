@@ -15,20 +15,22 @@ from tests.machines import nvidia
 @pytest.fixture(autouse=True)
 def _fresh(machine, monkeypatch):
     machine(cuda=[nvidia(9, 0)])
-    monkeypatch.setattr(compiling, "_compiled", {})
+    monkeypatch.setattr(compiling, "_jobs", {})
     monkeypatch.setattr(compiling, "_waiting", compiling._Waiting())
     monkeypatch.setattr("os.cpu_count", lambda: 4)
 
 
-def launch(name, work=bool):
+def launch(name, work=bool, front_end=bool):
     """It compiles to its name and the target's."""
 
-    def compile(target):
+    def compile(target, parsed):
         with fallback.building(name):
+            front_end()
+            parsed()
             work()
         return name, target.arch
 
-    return SimpleNamespace(name=name, binary=name, kernel=SimpleNamespace(cache_key=""), compile=compile)
+    return SimpleNamespace(name=name, binary=name, compile=compile)
 
 
 def test_they_and_those_that_come_later_compile_at_the_same_time_and_only_once():
@@ -37,6 +39,21 @@ def test_they_and_those_that_come_later_compile_at_the_same_time_and_only_once()
     assert compiling.compile_all([first, second, first], 0, lambda: [later]) == [(x, 90) for x in "aba"]
     meeting.abort()
     assert compiling.compile_all([later, first], 0, pytest.fail) == [("c", 90), ("a", 90)]
+
+
+def test_the_program_goes_on_beside_later_kernels_but_never_beside_a_front_end():
+    order, release = [], threading.Event()
+
+    def front_end():
+        order.append("begun")
+        time.sleep(0.05)
+        order.append("ended")
+
+    later = launch("later", lambda: order.append(release.wait(20)), front_end)
+    compiling.compile_all([launch("a", front_end=front_end)], 0, lambda: [later])
+    assert order == ["begun", "ended"] * 2
+    release.set()
+    assert (compiling.compile_all([later], 0), order[4:]) == ([("later", 90)], [True])
 
 
 def test_a_failure_is_raised_for_the_call_that_needs_that_kernel_and_for_no_other():
@@ -53,7 +70,7 @@ def test_a_terminal_is_told_once_when_the_waits_add_up(monkeypatch, capsys, term
     monkeypatch.setattr(compiling, "PATIENCE", 60)
     compiling.compile_all([launch("a", lambda: time.sleep(0.3))], 0)
     assert capsys.readouterr().err == ""
-    monkeypatch.setattr(compiling, "PATIENCE", 0.3)
+    monkeypatch.setattr(compiling, "PATIENCE", 0.35)
     for name in "bc":
         compiling.compile_all([launch(name, lambda: time.sleep(0.1))], 0)
     assert capsys.readouterr().err == f"{compiling.NOTICE}\n" * terminal

@@ -218,7 +218,8 @@ def test_one_kernel_in_gluon_does_not_bar_the_other():
     assert on_h100(SKINNY, square).plan == on_h100(SKINNY).plan
     assert on_h100(SQUARE, skinny).plan == on_h100(SQUARE).plan
     named = route_scheme(SQUARE, FP16X3, on_h100(SQUARE, square).machine)
-    assert (named.plan, named.reason.endswith(" broke")) == (on_h100(SQUARE, square).plan, True)
+    plain = replace(on_h100(SQUARE, square).plan, mending=None)
+    assert (named.plan, named.reason.endswith(" broke")) == (plain, True)
 
 
 def test_a_plan_that_is_left_must_still_beat_pytorch():

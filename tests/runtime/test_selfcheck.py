@@ -100,7 +100,7 @@ def test_sound_kernels_prove_themselves_once_and_leave_no_trace(proofs):
     assert_matmul_close(results[0], a, b, precision="fp16x3")
 
 
-HOPPER = ["hopper", "hopper-swapped", "hopper-both-split-k"]
+HOPPER = ["hopper", "hopper-swapped", "hopper-both-split-k", "hopper-wide"]
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dotwise.hardware import Rates, toolchain
+from dotwise.hardware.rates import of_card
 
 VERSION = 1
 FIELDS = {"fp32": "fp32_tflops", "tf32": "tf32_tflops", "fp16": "fp16_tflops", "memory": "memory_tb_per_s"}
@@ -35,12 +36,6 @@ def path_for(card: str, processors: int) -> Path:
     """A part of a card, as MIG makes, has fewer processors."""
     version = "{}.{}".format(*toolchain.table_version())
     return folder() / f"{re.sub(r'[^A-Za-z0-9]+', '-', card)}-{processors}-triton-{version}.json"
-
-
-def of_card(fp32: float, tf32: float, fp16: float, memory: float, processors: int) -> Rates:
-    """From the TFLOP/s and TB/s that were measured of a whole card."""
-    each = 1e12 / processors
-    return Rates(fp32 * each, tf32 * each, fp16 * each, memory * each, "recorded", processors)
 
 
 def figures(rates: Rates) -> dict[str, float]:
@@ -83,4 +78,4 @@ def _rates_in(stored: Any, processors: int) -> Rates:
     for name in FIELDS.values():
         if type(stored.get(name)) not in (int, float) or not 0 < stored[name] < inf:
             raise ValueError(f"{name} is {stored.get(name)!r}, and must be a positive number")
-    return of_card(**{rate: stored[name] for rate, name in FIELDS.items()}, processors=processors)
+    return of_card(**{x: stored[name] for x, name in FIELDS.items()}, count=processors, evidence="recorded")

@@ -211,3 +211,9 @@ class Gpu:
 
     target: Target
     processors: int
+
+    @property
+    def rates(self) -> Rates:
+        """For a card that has them."""
+        assert self.target.rates is not None
+        return self.target.rates

@@ -11,16 +11,18 @@ from dotwise.hardware.facts import (
     Family,
     Fault,
     Instruction,
-    Rates,
     Shape,
     Smallest,
     Target,
 )
+from dotwise.hardware.rates import find_rates
 from dotwise.numerics import units
-from dotwise.numerics.units import Evidence
 
 OLDEST_TRITON, NEWEST_TRITON = (3, 6), (3, 9)
 """The versions that the table describes."""
+
+COPIES_OPERANDS = (3, 9)
+"""From this Triton on, ptxas copies an operand that stays in registers, which then takes twice as many."""
 
 _ANY_TILE = (Shape(1, 1, 1),)
 _OCP = ("fp8e4nv", "fp8e5")
@@ -48,12 +50,6 @@ def _smaller_since_3_8(
         for each in instructions
         for version in (replace(each, tiles=(old(each.shape),), before=(3, 8)), replace(each, since=(3, 8)))
     )
-
-
-def _rates(fp32: float, tf32: float, fp16: float, memory: float, count: int, evidence: Evidence) -> Rates:
-    """From the TFLOP/s and TB/s of a whole card with `count` multiprocessors."""
-    each = 1e12 / count
-    return Rates(fp32 * each, tf32 * each, fp16 * each, memory * each, evidence, count)
 
 
 # NVIDIA.
@@ -130,7 +126,6 @@ _SM_80 = replace(
 )
 _SM_90 = replace(_SM_80, float8=_OCP, unit=units.HOPPER, shared_memory=227 * 1024, descriptors=True)
 
-# Published matrix rates are peaks, entered here at 60% and, for sm_100, 40%.
 _NVIDIA_TARGETS = (
     replace(_NVIDIA, name="sm_70", cards="V100", idle_unit=units.VOLTA),
     replace(_NVIDIA, name="sm_75", cards="T4, RTX 20"),
@@ -140,7 +135,7 @@ _NVIDIA_TARGETS = (
         cards="A100",
         instructions=(*_MMAS, _mma_fp64(8, 4)),
         shared_memory=163 * 1024,
-        rates=_rates(19.5, 94, 187, 1.4, 108, "published"),
+        rates=find_rates("sm_80"),
     ),
     replace(_SM_80, name="sm_86", cards="RTX 30, A10", instructions=_MMAS),
     replace(_SM_80, name="sm_89", cards="RTX 40, L40", instructions=_ADA, float8=_OCP),
@@ -152,7 +147,7 @@ _NVIDIA_TARGETS = (
         run_on=((3, 6), (3, 9)),
         instructions=_HOPPER,
         warpgroups=True,
-        rates=_rates(53, 420, 680, 2.8, 132, "recorded"),
+        rates=find_rates("sm_90"),
     ),
     replace(
         _SM_90,
@@ -160,13 +155,10 @@ _NVIDIA_TARGETS = (
         cards="B200",
         instructions=_BLACKWELL,
         faults=(_COLUMN_FAULT, _BYTES_FAULT),
-        rates=_rates(75, 700, 900, 6.0, 148, "published"),
+        rates=find_rates("sm_100"),
     ),
     replace(_SM_80, name="sm_120", cards="RTX 50", instructions=_ADA, float8=_OCP, unit=units.CAUTIOUS),
 )
-
-# Cards whose matrix units are cut down to about three times their float32 rate.
-_SLOW_CARDS = ("H20",)
 
 
 # AMD.
@@ -347,7 +339,7 @@ def is_target_name(name: str) -> bool:
 def find_target(name: str, card: str = "") -> Target:
     """The entry for an architecture such as "sm_90". One that is not listed gets safe answers."""
     if name in TARGETS:
-        slow = any(word in _SLOW_CARDS for word in card.replace("-", " ").split())
-        return replace(TARGETS[name], rates=None) if slow else TARGETS[name]
+        usual, rates = TARGETS[name], find_rates(name, card)
+        return usual if rates is usual.rates else replace(usual, rates=rates)
     like = next((like for pattern, like in _RELATIVES.items() if re.fullmatch(pattern, name)), Target(name))
     return replace(like, name=name, cards="", checked="unknown", run_on=())

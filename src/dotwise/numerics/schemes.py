@@ -130,6 +130,7 @@ class Scheme:
 _TWO_PIECES = ((1, 0), (0, 1))
 
 IEEE = Scheme("ieee", FP32)
+BF16X6 = Scheme("bf16x6", BF16, ("even", "even", "even"), ((1, 1), (2, 0), (0, 2), *_TWO_PIECES), steps=4)
 FP16X3 = Scheme("fp16x3", FP16, ("even", "even"), _TWO_PIECES, steps=4)
 FP16X1 = Scheme("fp16x1", FP16, ("even",))
 
@@ -141,7 +142,7 @@ SCHEMES = {
         Scheme("tf32rn", TF32, ("away",)),
         Scheme("tf32x3", TF32, ("away", "truncate"), _TWO_PIECES, steps=4),
         Scheme("bf16x3", BF16, ("even", "even"), _TWO_PIECES, steps=4),
-        Scheme("bf16x6", BF16, ("even", "even", "even"), ((1, 1), (2, 0), (0, 2), *_TWO_PIECES), steps=4),
+        BF16X6,
         FP16X3,
         FP16X1,
     )

@@ -1,13 +1,17 @@
-"""Compile the kernels of a call side by side, each once in a process. `Launch.load` finds them on disk."""
+"""Compile the kernels of a call side by side, each once in a process.
+
+Triton's front end holds Python's lock, and that of 3.6 changes the filters of warnings. So kernels go through
+it one by one while the caller waits. The rest of the work overlaps, and may go on behind the program.
+"""
 
 import os
 import sys
 import threading
 import time
-import warnings
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +21,7 @@ from dotwise.runtime.fallback import building
 from dotwise.runtime.launch import Launch
 
 PATIENCE = 2.0
-"""Seconds of compiling, over all calls, after which a terminal is told why the program stands still."""
+"""Seconds of waiting, over all calls, after which a terminal is told why the program stands still."""
 NOTICE = "dotwise: compiling kernels for this GPU; later runs find them in Triton's cache"
 
 
@@ -27,9 +31,11 @@ class _Waiting:
     told: bool = False
 
 
-_compiled: dict[tuple, Any] = {}
+_jobs: dict[tuple, Future] = {}
 """By architecture and binary."""
-_waiting, _lock = _Waiting(), threading.Lock()
+_loaded: dict[tuple, Any] = {}
+"""Those that Triton's launcher runs, by device and binary."""
+_waiting, _lock = _Waiting(), threading.RLock()
 
 
 def compile_all(
@@ -37,37 +43,53 @@ def compile_all(
 ) -> list[Any]:
     """Their kernels. If any must be compiled, idle cores meanwhile take those that will come `later`.
 
-    Where one of those fails, it does so again for the call that needs it.
+    Where one of those fails, the call that needs it gets the error.
     """
     name = devices.describe_gpu(torch.device("cuda", device)).target.name
     with _lock:
-        if any((name, each.binary) not in _compiled for each in launches):
+        if any((name, each.binary) not in _jobs for each in launches):
             cores = os.cpu_count() or 1
-            wanted = (*launches, *(later() if cores > len(launches) else ()))
-            new = {(name, x.binary): x for x in wanted if (name, x.binary) not in _compiled}
-            jobs = dict(zip(new, _side_by_side(list(new.values()), name, cores), strict=True))
-            _compiled.update({key: job.result() for key, job in jobs.items() if not job.exception()})
-            for each in launches:
-                if (name, each.binary) not in _compiled:
-                    jobs[name, each.binary].result()
-        return [_compiled[name, each.binary] for each in launches]
+            # A guard comes last, and takes longest.
+            _start([*launches[::-1], *(later() if cores > len(launches) else ())], name, cores)
+        return [_finish((name, each.binary)) for each in launches]
 
 
-def _side_by_side(launches: list[Launch], name: str, cores: int) -> list[Future]:
-    """Triton releases Python's lock for all but its front end."""
-    start = time.monotonic()
+def load(launch: Launch, device: int) -> Any:
+    """For Triton's launcher, on the current device."""
+    with _lock:
+        if (device, launch.binary) not in _loaded:
+            # Triton's object holds the handles of one device. This one comes from its cache on disk.
+            kernel = launch.compile()
+            with building(launch.name):
+                kernel._init_handles()
+            _loaded[device, launch.binary] = kernel
+        return _loaded[device, launch.binary]
+
+
+def _start(launches: list[Launch], name: str, cores: int) -> None:
+    pool = ThreadPoolExecutor(cores, "dotwise")
     for each in launches:
-        # A kernel's key in Triton's cache depends on which others were hashed before it.
-        with building(each.name):
-            each.kernel.cache_key  # noqa: B018
-    # The front end of Triton 3.6 sets these filters at each step, and threads would undo each other's.
-    with warnings.catch_warnings(), ThreadPoolExecutor(cores, "dotwise") as pool:
-        warnings.simplefilter("ignore", DeprecationWarning)
-        warnings.simplefilter("ignore", PendingDeprecationWarning)
-        jobs = [pool.submit(each.compile, toolchain.gpu_target(name)) for each in launches]
-        if wait(jobs, max(PATIENCE - _waiting.seconds, 0)).not_done and not _waiting.told:
-            _waiting.told = True
-            if sys.stderr and sys.stderr.isatty():
-                print(NOTICE, file=sys.stderr, flush=True)
+        if (name, each.binary) not in _jobs:
+            parsed: Future = Future()
+            job = pool.submit(each.compile, toolchain.gpu_target(name), partial(parsed.set_result, None))
+            _jobs[name, each.binary] = job
+            _wait_for_any(parsed, job)
+    pool.shutdown(wait=False)
+
+
+def _finish(key: tuple) -> Any:
+    """A kernel that has failed is compiled anew if it is asked for again."""
+    _wait_for_any(job := _jobs[key])
+    if job.exception():
+        del _jobs[key]
+    return job.result()
+
+
+def _wait_for_any(*futures: Future) -> None:
+    start = time.monotonic()
+    if not wait(futures, max(PATIENCE - _waiting.seconds, 0), FIRST_COMPLETED).done:
+        if not _waiting.told and sys.stderr and sys.stderr.isatty():
+            print(NOTICE, file=sys.stderr, flush=True)
+        _waiting.told = True
+        wait(futures, None, FIRST_COMPLETED)
     _waiting.seconds += time.monotonic() - start
-    return jobs

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from dotwise.hardware import NEWEST_TRITON, toolchain
+from dotwise.runtime.fallback import building
 from dotwise.runtime.launch import Argument, Constant, Descriptor, Launch, leaves
 
 _CODES = {"i32": "i4x", "i64": "q", "fp32": "f4x"}
@@ -27,6 +28,9 @@ LEAST_DESCRIBED = 2**17
 """Bytes. Drivers up to CUDA 13.1 encode the descriptor of fewer wrongly, which is left to Triton to mend."""
 _SCRATCH_POINTERS = (Argument("i64", 0),) * 2
 _EARLY_START, _PROMOTE_128_BYTES, _NO_CONTEXT, _RELAXED = 6, 2, 201, 2
+_PREFER_SHARED, _MOST_SHARED = 1, 8
+_UNASKED_BYTES = 48 * 1024
+"""Of shared memory, what a kernel may use without asking."""
 
 AVAILABLE = sys.platform == "linux" and not torch.version.hip
 """Whether a GPU's driver is CUDA's, under the name that is loaded here."""
@@ -73,19 +77,35 @@ def beside_capture() -> Iterator[None]:
         _check(_cuda().cuThreadExchangeStreamCaptureMode(byref(mode)))
 
 
-def bind_directly(launch: Launch, device: int) -> Callable[[int, tuple], None] | None:
+@cache
+def _load(kernel: Any, device: int) -> c_void_p:
+    """Into the current context. Triton would first build a launcher in C, which takes most of a second."""
+    cuda, module, function = _cuda(), c_void_p(), c_void_p()
+    _check(cuda.cuModuleLoadData(byref(module), kernel.kernel))
+    _check(cuda.cuModuleGetFunction(byref(function), module, kernel.name.encode()))
+    if kernel.metadata.shared > _UNASKED_BYTES:
+        _check(cuda.cuFuncSetCacheConfig(function, _PREFER_SHARED))
+        _check(cuda.cuFuncSetAttribute(function, _MOST_SHARED, kernel.metadata.shared))
+    return function
+
+
+def bind_directly(launch: Launch, kernel: Any, device: int) -> Callable[[int, tuple], None] | None:
     """A function of the stream and the buffers' addresses, for one thread at a time.
 
     None if the kernel does not take exactly what is expected of it. None too under a Triton that is newer
     than the table's, which could change an argument's meaning and keep its size.
     """
-    kernel, version = launch.load(device), toolchain.table_version()
-    if not AVAILABLE or version > NEWEST_TRITON or not (arguments := lay_out(launch, kernel)):
+    if (
+        not AVAILABLE
+        or toolchain.table_version() > NEWEST_TRITON
+        or not (arguments := lay_out(launch, kernel))
+    ):
         return None
-    cuda = _cuda()
+    with building(launch.name):
+        cuda, function = _cuda(), _load(kernel, device)
     sizes = (launch.grid(device), 1, 1, 32 * kernel.metadata.num_warps, 1, 1, kernel.metadata.shared)
     config = _Config(sizes, None, ctypes.addressof(_early_start), launch.early)
-    call, given = cuda.cuLaunchKernelEx, (byref(config), c_void_p(kernel.function), arguments.table, None)
+    call, given = cuda.cuLaunchKernelEx, (byref(config), function, arguments.table, None)
     pack, slots, maps = arguments.pack, arguments.slots, arguments.maps
 
     def run(stream: int, buffers: tuple) -> None:
@@ -198,4 +218,7 @@ def _span(descriptor: Descriptor) -> int:
 
 def _check(status: int) -> None:
     if status:
-        raise RuntimeError(f"a kernel of dotwise could not be launched: CUDA's driver gave error {status}")
+        words = ctypes.c_char_p()
+        _cuda().cuGetErrorString(status, byref(words))
+        cause = (words.value or b"unknown").decode()
+        raise RuntimeError(f"a kernel of dotwise could not run: CUDA's driver gave error {status}, {cause}")

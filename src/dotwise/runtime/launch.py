@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
+from types import ModuleType
 from typing import Any
 
 import numpy
@@ -16,6 +17,7 @@ import torch
 import triton
 import triton.language as tl
 from triton.compiler import ASTSource
+from triton.runtime.jit import JITCallable
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from dotwise.hardware import devices
@@ -111,15 +113,19 @@ class Launch:
         """The same for two launches if, and only if, they compile to the same code."""
         return self.kernel.fn, repr((self._signature, self._options))
 
-    def compile(self, target: Any = None) -> Any:
-        """For a `GPUTarget`, or for the current device."""
+    def compile(self, target: Any = None, parsed: Callable[[], object] = bool) -> Any:
+        """For a `GPUTarget`, or for the current device. `parsed` follows any run of the front end."""
         signature, options = self._signature, self._options
         with building(self.name):
+            hash_from_below(self.kernel)
             if self.kernel.is_gluon():
                 from triton.experimental.gluon._runtime import GluonASTSource
 
-                return triton.compile(GluonASTSource(self.kernel, *signature), target, dict(options))
-            return triton.compile(ASTSource(self.kernel, *signature), target, dict(options))
+                source = GluonASTSource(self.kernel, *signature)
+            else:
+                source = ASTSource(self.kernel, *signature)
+            source.make_ir = partial(_and_then, parsed, source.make_ir)
+            return triton.compile(source, target, dict(options))
 
     def grid(self, device: int) -> int:
         if self.resident is None:
@@ -127,20 +133,10 @@ class Launch:
         processors = devices.describe_gpu(torch.device("cuda", device)).processors if device >= 0 else 1
         return min(self.programs, self.resident * processors)
 
-    def load(self, device: int) -> Any:
-        """The compiled kernel on that device, which must be the current one."""
-        with _lock:
-            if (device, self.binary) not in _compiled:
-                kernel = self.compile()
-                with building(self.name):
-                    kernel._init_handles()
-                _compiled[device, self.binary] = kernel
-            return _compiled[device, self.binary]
-
-    def bind(self, device: int) -> Callable[[tuple], None]:
-        """A function of the buffers that runs the kernel through Triton's launcher, or in its interpreter."""
+    def bind(self, device: int, loaded: Any) -> Callable[[tuple], None]:
+        """A function of the buffers that runs the `loaded` kernel by Triton's launcher, or interprets it."""
         values, grid = _map(_value, self.fixed), (self.grid(device), 1, 1)
-        run = partial(_interpret, self.kernel[grid]) if INTERPRETED else self.load(device)[grid]
+        run = partial(_interpret, self.kernel[grid]) if INTERPRETED else loaded[grid]
         return lambda buffers: run(*self._grouped(tuple(map(_given, self.kinds, buffers))), *values)
 
     def _grouped(self, buffers: tuple) -> tuple:
@@ -178,6 +174,17 @@ def pointer_to(dtype: torch.dtype, aligned: bool = True) -> Argument:
     return Argument(f"*{TYPES[dtype]}", divisor=16 if aligned else dtype.itemsize)
 
 
+def hash_from_below(function: Any) -> str:
+    """Its key in Triton's cache. That would depend on which of its callees were hashed before."""
+    if function.hash is None:
+        names, scope = function.fn.__code__.co_names, function.fn.__globals__
+        modules = [vars(x) for x in map(scope.get, names) if isinstance(x, ModuleType)]
+        for callee in (each.get(name) for each in (scope, *modules) for name in names):
+            if isinstance(callee, JITCallable) and callee is not function:
+                hash_from_below(callee)
+    return function.cache_key
+
+
 def leaves(tree: Any) -> Iterator[Any]:
     if isinstance(tree, tuple):
         yield from (leaf for item in tree for leaf in leaves(item))
@@ -185,9 +192,14 @@ def leaves(tree: Any) -> Iterator[Any]:
         yield tree
 
 
-_compiled: dict[tuple, Any] = {}
 _lock = threading.Lock()
-"""Neither the loading of a kernel nor Triton's interpreter can be shared between threads."""
+"""Triton's interpreter cannot be shared between threads."""
+
+
+def _and_then(after: Callable[[], object], function: Callable[..., Any], *arguments: Any) -> Any:
+    result = function(*arguments)
+    after()
+    return result
 
 
 def _interpret(run: Callable[..., None], *arguments: Any) -> None:

@@ -12,7 +12,7 @@ import torch
 import triton
 from torch import Tensor
 
-from dotwise.runtime import compat, driver
+from dotwise.runtime import compat, compiling, driver
 from dotwise.runtime.launch import INTERPRETED, Launch
 from dotwise.runtime.shapes import contiguous_strides
 
@@ -70,10 +70,15 @@ class Pipeline:
         self.direct: list[tuple[Any, Any]] | None = None
         """The steps as the driver launches them, if it can launch every one."""
         if not INTERPRETED:
+            kernels = compiling.compile_all(launches.steps, device)
             with torch.cuda.device(device):
                 self._ensure_context()
-                runs = [driver.bind_directly(each, device) for each in launches.steps]
-            self.direct = list(zip(runs, self._picks, strict=True)) if all(runs) else None
+                runs = [driver.bind_directly(*x, device) for x in zip(launches.steps, kernels, strict=True)]
+                if all(runs):
+                    self.direct = list(zip(runs, self._picks, strict=True))
+                else:
+                    # A kernel that cannot be loaded fails now, before anything is written.
+                    self._bound_by_triton  # noqa: B018
 
     def __call__(
         self, inputs: Sequence[Tensor], numbers: Sequence[float], outputs: Sequence[Tensor] | None = None
@@ -121,7 +126,10 @@ class Pipeline:
 
     @cached_property
     def _bound_by_triton(self) -> list[Callable[[tuple], None]]:
-        return [each.bind(self.device) for each in self.launches.steps]
+        device = self.device
+        return [
+            x.bind(device, None if INTERPRETED else compiling.load(x, device)) for x in self.launches.steps
+        ]
 
     def _ensure_context(self) -> None:
         if driver.AVAILABLE and not INTERPRETED:

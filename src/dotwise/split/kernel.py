@@ -14,6 +14,7 @@ from dotwise.split.addressing import (
     row_offset,
 )
 from dotwise.split.pieces import cut, magnitude_bits, power_of_two, shift_for
+from dotwise.split.scouts import scout
 from dotwise.split.statistics import FIELDS, UNWEIGHED, any_unusual, raise_flag, store_statistics, summarise
 
 # The pass for unusual rows reads so many values at a time, to take few registers from the others.
@@ -97,14 +98,17 @@ def dotwise_split(
     regions: tl.tuple,
     extent: Extent,
     space: Workspace,
+    scouts: tl.tensor,
     x_programs: tl.tensor,
     SCHEME: tl.constexpr,
     X_BLOCK: tl.constexpr,
     Y_BLOCK: tl.constexpr,
 ) -> None:
-    """Split x, and y too if it has a region, in one launch."""
-    program = tl.program_id(0)
-    if program < x_programs:
+    """Split x, and y too if it has a region, in one launch. Any scouts come first."""
+    program = tl.program_id(0) - scouts
+    if len(regions) > 1 and program < 0:
+        scout(tl.program_id(0), x, y, flags, x_view, y_view, extent, SCHEME)
+    elif program < x_programs:
         split_rows(
             program, x, pieces, statistics, (flags, epoch), x_view, regions[0], extent, space, SCHEME, X_BLOCK
         )

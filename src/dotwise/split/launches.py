@@ -9,12 +9,13 @@ from dotwise.split.gather import dotwise_gather
 from dotwise.split.kernel import dotwise_split
 from dotwise.split.layout import FLAGS, PIECES, STATISTICS, Layout, Source, divisor_of
 from dotwise.split.plan import GATHER_KERNEL, Block, split_kernel
+from dotwise.split.statistics import SCOUTS
 
 SPLIT_WARPS = 8
 GATHER_SIDE = 64
 
 
-def split_launch(layout: Layout, blocks: dict[Source, Block]) -> Launch:
+def split_launch(layout: Layout, blocks: dict[Source, Block], scouted: bool = False) -> Launch:
     """Writes the pieces, statistics and flags of one or two of the layout's operands."""
     # Programs that read across rows are few and long, so they start first.
     order = sorted(blocks, key=lambda each: not each.operand.across)
@@ -28,8 +29,10 @@ def split_launch(layout: Layout, blocks: dict[Source, Block]) -> Launch:
         layout.extent(),
         layout.space(),
     )
-    fixed = (*places, Argument("i32", programs[0]), *map(Constant, (layout.scheme, blocks[x], blocks[y])))
-    return Launch(split_kernel(layout.scheme), dotwise_split, sum(programs), buffers, fixed, SPLIT_WARPS, 1)
+    name, scouts = split_kernel(layout.scheme), SCOUTS.value * scouted
+    constants = map(Constant, (layout.scheme, blocks[x], blocks[y]))
+    fixed = (*places, Argument("i32", scouts), Argument("i32", programs[0]), *constants)
+    return Launch(name, dotwise_split, scouts + sum(programs), buffers, fixed, SPLIT_WARPS, 1)
 
 
 def gather_launch(source: Source, copy: str, count: int, k: int) -> Launch:

@@ -14,7 +14,7 @@ from dotwise.runtime.pipeline import EPOCH
 from dotwise.runtime.shapes import contiguous_strides
 from dotwise.split.addressing import Extent, Region, View, Workspace
 from dotwise.split.operand import VECTOR, Operand
-from dotwise.split.statistics import FLAG_ROWS, RowStatistics
+from dotwise.split.statistics import FLAG_ROWS, ROW_FLAGS, RowStatistics
 
 PITCH_UNIT = 16
 """Rows of pieces are padded to a multiple of this, so that each starts on a 32-byte memory sector."""
@@ -71,7 +71,7 @@ class Layout:
         return {
             PIECES: (self._piece_rows * self.pitch, self.piece_type),
             STATISTICS[0]: (len(RowStatistics._fields) * rows, torch.int32),
-            FLAGS[0][0]: (rows // FLAG_ROWS.value + 3, torch.int32),
+            FLAGS[0][0]: (rows // FLAG_ROWS.value + ROW_FLAGS.value + 2, torch.int32),
         }
 
     def own_batch(self, source: Source) -> tuple[int, ...]:

@@ -27,14 +27,20 @@ class Block:
     """Whether it holds its rows from end to end, so that they are read only once."""
 
 
+LONE_ACROSS = Block(8, 1024)
+"""For long rows of the smaller operand alone. It makes few programs, so each must have more on its way."""
+
+
 def split_kernel(scheme: Scheme) -> str:
     """The split pass's name in routes and warnings."""
     return f"dotwise_split[{scheme.name}]"
 
 
-def split_blocks(operands: Sequence[Operand], k: int) -> tuple[Block, ...]:
-    """For operands that one launch splits."""
+def split_blocks(operands: Sequence[Operand], k: int, smaller: bool = False) -> tuple[Block, ...]:
+    """For operands that one launch splits, or for the `smaller` one of a product that streams the other."""
     crowded = any(each.across for each in operands)
+    if smaller and crowded and k >= LONE_ACROSS.depth:
+        return (LONE_ACROSS,)
     return tuple(_block(each, k, crowded) for each in operands)
 
 

@@ -30,6 +30,9 @@ UNWEIGHED = tl.constexpr(2**31 - 1)
 
 # A flag says that rows are unusual. The first is for the whole call, and each other for this many rows.
 FLAG_ROWS = tl.constexpr(128)
+# After the first lie the verdicts of so many `scouts`, who go to so many places of the result.
+SCOUTS, PLACES = tl.constexpr(64), tl.constexpr(16)
+ROW_FLAGS = tl.constexpr(1 + SCOUTS.value)
 
 # Between rows with at least this shift, no sum of 2^31 terms comes near overflow.
 LEAST_SAFE_SHIFT = tl.constexpr(schemes.ROW_TOP - 47)
@@ -59,15 +62,15 @@ def any_unusual(statistics: RowStatistics) -> tl.tensor:
 def raise_flag(flags: tl.tensor, epoch: tl.tensor, offset: tl.tensor, ROWS: tl.constexpr) -> None:
     """For the rows from `offset` on. A flag is up if it holds this call's epoch, so none needs clearing."""
     tl.store(flags, epoch)
-    tl.store(flags + 1 + offset // FLAG_ROWS, epoch)
-    tl.store(flags + 1 + (offset + ROWS - 1) // FLAG_ROWS, epoch)
+    tl.store(flags + ROW_FLAGS + offset // FLAG_ROWS, epoch)
+    tl.store(flags + ROW_FLAGS + (offset + ROWS - 1) // FLAG_ROWS, epoch)
 
 
 @triton.jit
 def flagged(flags: tl.tensor, epoch: tl.tensor, offset: tl.tensor) -> tl.tensor:
     """Whether any of the FLAG_ROWS rows from `offset` on may be unusual."""
     first, last = offset // FLAG_ROWS, (offset + FLAG_ROWS - 1) // FLAG_ROWS
-    return (tl.load(flags + 1 + first) == epoch) | (tl.load(flags + 1 + last) == epoch)
+    return (tl.load(flags + ROW_FLAGS + first) == epoch) | (tl.load(flags + ROW_FLAGS + last) == epoch)
 
 
 @triton.jit

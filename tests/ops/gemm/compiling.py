@@ -54,9 +54,9 @@ def compile_presplit_specialised(scheme, short, mirrored):
     return compiled("sm_90", launch_of(None, plan, GRAM, Epilogue() if mirrored else BIAS))
 
 
-def compile_streamed_specialised(scheme, short, both, swapped):
+def compile_streamed_specialised(scheme, short, both, swapped, columns=None):
     split = Split.BOTH_IN_KERNEL if both else Split.ONE_IN_KERNEL
-    plan = make_streamed_specialised(split, SCHEMES[scheme], TARGETS["sm_90"], short)
+    plan = make_streamed_specialised(split, SCHEMES[scheme], TARGETS["sm_90"], short, columns)
     return compiled("sm_90", launch_of(None, replace(plan, swapped=swapped)))
 
 

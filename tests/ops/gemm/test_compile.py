@@ -32,6 +32,11 @@ def test_the_kernels_that_every_plan_shares_compile(compiler, target):
         assert compiler(compile_plain, target, "split-k", kernel), kernel
 
 
+@pytest.mark.parametrize("target", [on_oldest("sm_80"), "sm_120", on_oldest("sm_100"), "gfx942"])
+def test_a_levels_guard_mends_on_the_matrix_unit(compiler, target):
+    assert compiler(compile_plain, target, "mending", "dotwise_guard") & fastest(target, "bf16")
+
+
 @pytest.mark.parametrize(
     ("target", "plan"),
     [
@@ -76,6 +81,8 @@ def test_the_specialised_presplit_kernel_compiles_for_hopper(compiler, plan):
         on_oldest(("fp16x3", False, True, False)),
         ("fp16x3", True, False, False),
         ("fp16x1", True, False, True),
+        on_oldest(("fp16x3", False, False, False, 256)),
+        ("fp16x3", False, False, True, 192),
     ],
     ids=str,
 )

@@ -47,7 +47,9 @@ def test_a_routed_product_is_repeatable_and_as_accurate_as_pytorchs(fast, shape)
         assert_same_bits(dotwise.matmul(a, b), result)
 
 
-@pytest.mark.parametrize("name", ["presplit", "split-k", "streamed", "hopper", "hopper-both"])
+@pytest.mark.parametrize(
+    "name", ["presplit", "mending", "split-k", "streamed", "hopper", "hopper-both", "hopper-wide"]
+)
 def test_every_kind_of_data_is_repeatable_and_within_the_bound_on_a_full_gpu(name):
     for make in DATA.values():
         a, b = make(*normal(2048, 2048, 1024))

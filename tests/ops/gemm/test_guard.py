@@ -18,10 +18,12 @@ from tests.support import (
 )
 
 M, N, K = 72, 136, 200
-HOPPER = ("hopper", "hopper-swapped", "hopper-both")
+HOPPER = ("hopper", "hopper-swapped", "hopper-both", "hopper-wide")
 
 
-@pytest.fixture(params=["reference", "presplit", "split-k", "streamed", "swapped", *map(on_gpu, HOPPER)])
+@pytest.fixture(
+    params=["reference", "presplit", "mending", "split-k", "streamed", "swapped", *map(on_gpu, HOPPER)]
+)
 def multiply(request):
     """fp16x3 by one route, on CPU tensors."""
     if request.param == "reference":

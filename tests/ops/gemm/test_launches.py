@@ -34,6 +34,9 @@ def test_one_split_one_product_and_one_guard_serve_a_scheme_for_every_m():
     assert kernels_over_all_heights(lambda x: route_scheme(x, FP16X3, H100)) == [GUARD, LARGE, SPLIT]
 
 
-def test_a_level_needs_one_more_for_its_small_tiles():
+def test_a_level_adds_its_small_tiles_and_for_a_few_heights_the_streamed_kernel():
     found = kernels_over_all_heights(lambda x: route_level(x, LEVELS["highest"], H100, "ieee", True))
-    assert found == [GUARD, "dotwise_presplit[fp16x3, 64x64x64]", LARGE, SPLIT]
+    guard, streamed = "dotwise_guard[fp16x3, mending]", "dotwise_streamed_specialised[fp16x3, 128x192x64]"
+    # The streamed kernel takes either operand, and its split pass the other.
+    small = "dotwise_presplit[fp16x3, 64x64x64]"
+    assert found == [guard, guard, small, LARGE, SPLIT, SPLIT, streamed, streamed]

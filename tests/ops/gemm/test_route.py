@@ -31,7 +31,8 @@ def route(shape, target="sm_90", level="highest", setting="ieee"):
     ("shape", "split", "swapped", "sliced"),
     [
         ((4096, 4096, 4096), Split.BEFOREHAND, False, False),
-        ((768, 768, 32768), Split.BEFOREHAND, False, True),
+        ((2048, 1280, 32768), Split.BEFOREHAND, False, True),
+        ((768, 768, 32768), Split.ONE_IN_KERNEL, False, True),
         ((256, 4096, 4096), Split.ONE_IN_KERNEL, True, True),
         ((32768, 128, 4096), Split.ONE_IN_KERNEL, False, False),
         ((128, 32768, 4096), Split.ONE_IN_KERNEL, True, False),
@@ -40,6 +41,12 @@ def route(shape, target="sm_90", level="highest", setting="ieee"):
 def test_each_kind_of_shape_gets_its_kernel(shape, split, swapped, sliced):
     plan = route(shape).plan
     assert (plan.scheme, plan.split, plan.swapped, plan.slices > 1) == (FP16X3, split, swapped, sliced)
+
+
+@pytest.mark.parametrize(("side", "columns"), [(128, 128), (192, 192), (256, 256), (512, 256)])
+def test_a_streamed_tile_is_as_wide_as_the_smaller_operand_allows(side, columns):
+    plan = route((side, 16384, 4096)).plan
+    assert (plan.split, plan.swapped, plan.tile.columns) == (Split.ONE_IN_KERNEL, True, columns)
 
 
 @pytest.mark.parametrize(

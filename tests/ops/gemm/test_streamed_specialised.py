@@ -19,7 +19,13 @@ def growing(*shape):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("name", "plain"),
-    [("hopper", "streamed"), ("hopper-swapped", "swapped"), ("hopper-short", "streamed-short")],
+    [
+        ("hopper", "streamed"),
+        ("hopper-swapped", "swapped"),
+        ("hopper-short", "streamed-short"),
+        ("hopper-wide", "streamed"),
+        ("hopper-192-swapped", "swapped"),
+    ],
 )
 def test_it_has_the_bits_of_the_plain_streamed_kernel(name, plain):
     a, b = growing(3, 1304, 328), growing(2056, 328).T

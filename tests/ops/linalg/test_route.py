@@ -35,7 +35,7 @@ def test_every_level_gives_a_large_matrix_three_products(kind, precision):
     ("name", "taken"), [("sm_80", True), ("sm_100", True), ("sm_89", False), ("sm_103", False)]
 )
 def test_a_calibrated_card_also_needs_fast_float64(name, taken):
-    card = Gpu(replace(find_target(name), rates=H100.target.rates), H100.processors)
+    card = Gpu(replace(find_target(name), rates=H100.rates), H100.processors)
     assert bool(route_of(Kind.CHOLESKY, 16384, card=card).plan) == taken
 
 

@@ -8,7 +8,7 @@ import torch
 
 from dotwise.cli import main
 from dotwise.hardware import TARGETS, Gpu, calibration, devices, toolchain
-from dotwise.hardware.calibration import of_card
+from dotwise.hardware.rates import of_card
 from dotwise.numerics.schemes import FP16X3
 from dotwise.ops.gemm import cost, pipeline
 from dotwise.ops.gemm.problem import Strided, describe
@@ -21,9 +21,9 @@ from tests.machines import forget, nvidia
 from tests.support import DEVICE
 
 CARDS = {
-    "like an A100": of_card(19, 110, 250, 1.7, 108),
-    "like an RTX 4090": of_card(55, 80, 160, 0.9, 128),
-    "faster than an H100": of_card(70, 800, 1400, 6.5, 148),
+    "like an A100": of_card(19, 110, 250, 1.7, 108, "recorded"),
+    "like an RTX 4090": of_card(55, 80, 160, 0.9, 128, "recorded"),
+    "faster than an H100": of_card(70, 800, 1400, 6.5, 148, "recorded"),
 }
 
 
@@ -159,5 +159,5 @@ def test_on_a_card_with_measured_rates_it_finds_about_those(command):
         pytest.skip("needs a card whose rates the table has measured")
     assert command("calibrate")[0] == 0
     forget()
-    found = devices.describe_gpu(DEVICE).target.rates
+    found = devices.describe_gpu(DEVICE).rates
     assert (found.fp32, found.fp16) == pytest.approx((built_in.fp32, built_in.fp16), rel=0.1)

@@ -30,18 +30,6 @@ _OF_KEYS = ("query", "key", "query_grad", "key_grad")
 _OF_VALUES = ("value", "out", "grad", "value_grad")
 _PIECES = ("first_pieces", "second_pieces")
 
-# A kernel's key in Triton's cache depends on which others were hashed before it, so the order is fixed here.
-for _kernel in (
-    dotwise_attention_split,
-    portable.dotwise_attention_forward,
-    portable.dotwise_attention_queries,
-    portable.dotwise_attention_keys,
-    redo.dotwise_attention_redo_forward,
-    redo.dotwise_attention_redo_queries,
-    redo.dotwise_attention_redo_keys,
-):
-    getattr(_kernel, "cache_key", None)
-
 
 @dataclass(frozen=True)
 class Job:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from dotwise.hardware import Gpu, Target, toolchain
+from dotwise.hardware import COPIES_OPERANDS, Gpu, Target, toolchain
 from dotwise.numerics.attention import FUSED
 from dotwise.numerics.schemes import Scheme
 from dotwise.ops.attention import schedule
@@ -17,8 +17,6 @@ LARGEST_HEAD = 256
 LEAST_CHUNK = 32
 LEAST_BLOCK = 32
 """The copy engine moves no fewer of the query statistics."""
-COPIES_OPERANDS = (3, 9)
-"""From this Triton on, ptxas copies an operand that stays in registers, which then takes twice as many."""
 SLAB = 32
 """The channels that a program of the split pass takes: a line of the cache."""
 

@@ -2,7 +2,7 @@
 
 from math import ceil, prod
 
-from dotwise.hardware import Gpu, Rates
+from dotwise.hardware import Gpu
 from dotwise.ops.conv.grid import Grids
 from dotwise.ops.conv.plan import Plan, find_work
 from dotwise.ops.conv.problem import Problem
@@ -36,7 +36,7 @@ def host_time(plan: Plan) -> float:
 
 def plan_time(problem: Problem, grids: Grids, plan: Plan, gpu: Gpu) -> float:
     """On the card."""
-    rates, work, tile, scheme = rates_of(gpu), find_work(problem, grids, plan), plan.tile, plan.scheme
+    rates, work, tile, scheme = gpu.rates, find_work(problem, grids, plan), plan.tile, plan.scheme
     sizes = [prod(x.shape) for x in problem.tensors]
     read = sum(max(size, PADDING * rows * tile.width) for size, rows in zip(sizes, work.rows, strict=False))
     moved = 8 * read + 2 * scheme.pieces * tile.width * sum(work.rows)
@@ -64,14 +64,9 @@ def plan_time(problem: Problem, grids: Grids, plan: Plan, gpu: Gpu) -> float:
 
 def floor(problem: Problem, products: int, gpu: Gpu) -> float:
     """The products alone, or the reading of the operands and the writing of the result."""
-    rates = rates_of(gpu)
+    rates = gpu.rates
     return max(problem.flops * products / rates.fp16, problem.bytes / rates.memory) / gpu.processors
 
 
 def _launches(plan: Plan) -> int:
     return 7 if plan.of_weight else 5
-
-
-def rates_of(gpu: Gpu) -> Rates:
-    assert gpu.target.rates is not None
-    return gpu.target.rates

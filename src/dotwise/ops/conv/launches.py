@@ -39,18 +39,6 @@ TABLE = ("table", pointer_to(torch.int64))
 PARTIALS = ("partial sums", pointer_to(torch.float32))
 RESULT = ("result", pointer_to(torch.float32))
 
-# A kernel's key in Triton's cache depends on which others were hashed before it, so the order is fixed here.
-for _kernel in (
-    prepare.dotwise_conv_prepare,
-    dotwise_conv_split,
-    dotwise_conv_images,
-    dotwise_conv_weight,
-    guard.dotwise_conv_guard_images,
-    guard.dotwise_conv_guard_weight,
-    reduce.dotwise_conv_reduce,
-):
-    getattr(_kernel, "cache_key", None)
-
 Reading = Literal["vectors", "along", "across"]
 """Along its channels, 16 bytes or one value at a time; or across them, pixel by pixel."""
 

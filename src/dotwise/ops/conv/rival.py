@@ -7,7 +7,6 @@ best, so that a close call is left to it.
 from math import ceil, inf, prod, sqrt
 
 from dotwise.hardware import Gpu, Rates
-from dotwise.ops.conv.cost import rates_of
 from dotwise.ops.conv.problem import Pass, Problem
 from dotwise.runtime.cost import TORCH_START
 
@@ -38,7 +37,7 @@ FLOAT64 = 4
 
 def torch_time(problem: Problem, tf32: bool, gpu: Gpu) -> float:
     """At its best."""
-    rates, traffic = rates_of(gpu), problem.bytes / rates_of(gpu).memory
+    rates, traffic = gpu.rates, problem.bytes / gpu.rates.memory
     seconds = min(_directly(problem, gpu), _by_transforms(problem, rates))
     if tf32:
         arithmetic = problem.flops / (TF32[problem.kind is Pass.WEIGHT and problem.taps > 1] * rates.tf32)
@@ -61,14 +60,14 @@ def likely_time(problem: Problem, tf32: bool, gpu: Gpu) -> float:
 
 def unrouted_time(flops: float, values: int, itemsize: int, gpu: Gpu) -> float:
     """PyTorch's, in a type of 16 or of 64 bits."""
-    rates = rates_of(gpu)
+    rates = gpu.rates
     rate = TF32[True] * rates.fp16 if itemsize < 4 else rates.fp32 / FLOAT64
     return TORCH_START + max(flops / rate, values * itemsize / rates.memory) / gpu.processors
 
 
 def _directly(problem: Problem, gpu: Gpu) -> float:
     """On one processor, by an implicit product."""
-    rates, window = rates_of(gpu), problem.window
+    rates, window = gpu.rates, problem.window
     arithmetic, least = problem.flops / (DIRECT[problem.kind] * rates.fp32), 0.0
     if problem.kind is Pass.WEIGHT:
         if len(window.stride) == 3:

@@ -47,6 +47,8 @@ KERNELS = {
 """By where the split happens, and whether the kernel is warp-specialised."""
 
 SMALL_TILES = Kernel({3: 3.8, 1: 2.0}, 550, 2)
+WIDE_TILES = {192: Kernel({3: 3.7}, 450, 1), 256: Kernel({3: 3.5}, 450, 1)}
+"""Of the warp-specialised streamed kernel, by their columns."""
 
 
 def torch_time(problem: Problem, rates: Rates, processors: int, tf32: bool) -> float:
@@ -70,6 +72,7 @@ def plan_time(problem: Problem, plan: Plan, rates: Rates, processors: int) -> fl
     k, bandwidth, tile = plan.slice_k(problem.k), rates.memory * processors, plan.tile
     small = plan.split is Split.BEFOREHAND and not plan.guard_apart
     kernel = SMALL_TILES if small else KERNELS[plan.split, plan.warp_specialised]
+    kernel = WIDE_TILES.get(tile.columns, kernel) if plan.describes_operands else kernel
 
     split = (plan.operands(problem)[side] for side in plan.presplit)
     splitting = split_time([(x, problem.elements(x)) for x in split], k, plan.scheme, bandwidth)

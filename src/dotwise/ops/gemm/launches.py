@@ -16,9 +16,8 @@ from dotwise.ops.gemm.plan import REDUCE_KERNEL, Plan, Split
 from dotwise.ops.gemm.problem import Epilogue, Problem
 from dotwise.runtime.driver import LEAST_DESCRIBED
 from dotwise.runtime.fallback import building
-from dotwise.runtime.launch import Argument, Constant, Descriptor, Launch, pointer_to
+from dotwise.runtime.launch import INTERPRETED, Argument, Constant, Descriptor, Launch, pointer_to
 from dotwise.runtime.pipeline import Launches
-from dotwise.split.kernel import dotwise_split
 from dotwise.split.launches import gather_launch, split_launch
 from dotwise.split.layout import FLAGS, PIECES, STATISTICS, Layout, Source, divisor_of, stride_argument
 from dotwise.split.output import Output
@@ -29,10 +28,6 @@ REDUCE_BLOCKS = {16: (4, 512), 64: (32, 64), inf: (128, 32)}
 """Slices and elements at a time, for up to so many slices. A small result must still make programs enough."""
 
 _PLAIN = {Split.BEFOREHAND: dotwise_presplit, Split.ONE_IN_KERNEL: dotwise_streamed, Split.NONE: dotwise_fma}
-
-# A kernel's key in Triton's cache depends on which others were hashed before it, so the order is fixed here.
-for _kernel in (dotwise_split, *_PLAIN.values(), dotwise_guard, dotwise_reduce):
-    getattr(_kernel, "cache_key", None)
 
 
 class Blocks(NamedTuple):
@@ -70,7 +65,9 @@ class Job:
             steps.append(gather_launch(source, f"{source.name} copy", problem.matrices, problem.k))
         if plan.presplit:
             sources = (self._sources[side] for side in plan.presplit)
-            steps.append(split_launch(layout, dict(zip(sources, self.blocks.split, strict=True))))
+            steps.append(
+                split_launch(layout, dict(zip(sources, self.blocks.split, strict=True)), self.scouted)
+            )
         steps.append(self._specialised() if plan.warp_specialised else self._product())
         if plan.guard_apart:
             steps.append(self._guard())
@@ -86,7 +83,12 @@ class Job:
         reduce = (
             next(block for most, block in REDUCE_BLOCKS.items() if slices <= most) if slices > 1 else None
         )
-        return self.given_blocks or Blocks(split_blocks(operands, self._layout.slice_k), reduce)
+        split = split_blocks(operands, self._layout.slice_k, self.plan.split is Split.ONE_IN_KERNEL)
+        return self.given_blocks or Blocks(split, reduce)
+
+    @property
+    def scouted(self) -> bool:
+        return self.plan.scoutable
 
     @cached_property
     def _sources(self) -> tuple[Source, ...]:
@@ -129,7 +131,9 @@ class Job:
             places = (*self._views, self._regions, layout.extent(), layout.space(), self._output)
             constants = (Constant(plan.scheme), *sizes, Constant(plan.descriptors))
             if plan.split is Split.BEFOREHAND:
-                fixed = (*places, Argument("fp32", 1.0), *constants, Constant(not plan.guard_apart))
+                buffers += FLAGS[:1]
+                options = map(Constant, (not plan.guard_apart, self.scouted))
+                fixed = (*places, Argument("fp32", 1.0), *constants, *options)
             else:
                 fixed = (*places, *constants)
         tiles = plan.tiles(self.problem) * layout.slices
@@ -165,14 +169,14 @@ class Job:
         constants: tuple
         if plan.split is Split.BEFOREHAND:
             warps, views = tile.warps, ()
-            buffers = (*self._stored, pieces(tile.rows), pieces(tile.columns), STATISTICS)
-            constants = (plan.scheme, tile.rows, tile.columns, tile.depth, tile.stages)
+            buffers = (*self._stored, pieces(tile.rows), pieces(tile.columns), STATISTICS, FLAGS[0])
+            constants = (plan.scheme, tile.rows, tile.columns, tile.depth, tile.stages, self.scouted)
         else:
             (a, b), both = self._sources, plan.split is Split.BOTH_IN_KERNEL
             warps, views = tile.warps // 2, self._views
-            described = (halves(a), halves(b) if both else pieces(tile.columns))
+            described = (halves(a), halves(b) if both else pieces(tile.rows))
             buffers = (*self._operands, *self._stored, *described, STATISTICS, *FLAGS)
-            constants = (plan.scheme, tile.depth, tile.stages, both)
+            constants = (plan.scheme, tile.depth, tile.stages, both, tile.columns, plan.parked)
         with building(plan.product_kernel):
             stored = stored_layout(warps, divisor_of(self.problem.b.rows), plan.swapped)
         tiles = plan.tiles(self.problem) * layout.slices
@@ -184,9 +188,11 @@ class Job:
     def _guard(self) -> Launch:
         plan, side, early = self.plan, self.plan.tile.rows, self.plan.warp_specialised
         tiles = plan.tiles(self.problem, side) * self._layout.slices
+        mending = plan.mending and replace(plan.mending, interpreted=INTERPRETED)
         buffers = (*self._operands, *self._stored, STATISTICS, *FLAGS)
         places = (*self._views, self._regions, self._layout.extent(), self._output)
-        fixed = (*places, Argument("i32", tiles), *map(Constant, (plan.scheme, side, early)))
+        numbers = Argument("i32", tiles), Argument("i32", int(self.scouted))
+        fixed = (*places, *numbers, *map(Constant, (plan.scheme, side, early, mending)))
         options: dict[str, Any] = {"resident": 1, "early": early}
         return Launch(
             plan.guard_kernel, dotwise_guard, tiles, buffers, fixed, plan.tile.warps, GUARD_STAGES, **options

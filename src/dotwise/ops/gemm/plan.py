@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from math import ceil
 
-from dotwise.hardware import Gpu, Target
-from dotwise.numerics.schemes import IEEE, Scheme
+from dotwise.hardware import COPIES_OPERANDS, Gpu, Target, toolchain
+from dotwise.numerics.schemes import BF16X6, IEEE, Scheme
 from dotwise.ops.gemm.problem import Problem
 from dotwise.split.operand import Operand
 from dotwise.split.plan import GATHER_KERNEL, split_kernel
@@ -25,6 +25,11 @@ SPARE_BYTES = 2**15 + 2**11
 SHORT_K = 256
 """Under this, the unit's truncation on data of one sign would outweigh the roundings of a float32 sum, so a
 level lets the main product stay in the unit half as long."""
+
+WIDE_COLUMNS = (192, 256)
+"""Tiles of the streamed kernel in Gluon that share a split among more columns. Registers hold no wider."""
+
+MENDING_STAGES = 3
 
 REDUCE_KERNEL = "dotwise_reduce"
 
@@ -50,6 +55,16 @@ class Tile:
 
 
 @dataclass(frozen=True)
+class Mending:
+    """How the guard works through K when it redoes a tile on the matrix unit."""
+
+    depth: int
+    stages: int
+    interpreted: bool = False
+    """Whether it runs in Triton's interpreter, which lacks bfloat16 arithmetic."""
+
+
+@dataclass(frozen=True)
 class Plan:
     """Which kernels compute a product, and with which tiles."""
 
@@ -68,6 +83,10 @@ class Plan:
     """Which of A and B are first copied into rows that run along K."""
     mirrored: bool = False
     """Whether B is A's transpose, so that it is split once and one triangle is computed."""
+    parked: bool = False
+    """Whether the unit reads the first piece of the operand that is split in registers from shared memory."""
+    mending: Mending | None = None
+    """None if the guard redoes everything in float64, as the bits of a named scheme demand."""
 
     def __str__(self) -> str:
         kind = "one operand split, and one triangle mirrored" if self.mirrored else self.split.value
@@ -83,6 +102,11 @@ class Plan:
     def guard_apart(self) -> bool:
         """Whether the guard has a launch of its own. Small tiles are for products that cannot afford one."""
         return self.tile.rows > SMALL_SIDE
+
+    @property
+    def scoutable(self) -> bool:
+        """Whether the split pass can tell that the product is better left to the guard's mending."""
+        return self.mending is not None and len(self.presplit) == 2
 
     @property
     def presplit(self) -> tuple[int, ...]:
@@ -101,7 +125,7 @@ class Plan:
 
     @property
     def guard_kernel(self) -> str:
-        return f"dotwise_guard[{self.scheme.name}]"
+        return f"dotwise_guard[{self.scheme.name}{', mending' * bool(self.mending)}]"
 
     @property
     def kernels(self) -> frozenset[str]:
@@ -148,11 +172,12 @@ def fast_plans(problem: Problem, scheme: Scheme, gpu: Gpu, mirrored: bool = Fals
     if not mirrored and (problem.b if swapped else problem.a).vectorised(k):
         plans.append(replace(make_plan(Split.ONE_IN_KERNEL, scheme, target, short), swapped=swapped))
     if target.warpgroups and not mirrored:
-        one = make_streamed_specialised(Split.ONE_IN_KERNEL, scheme, target, short)
+        widths = (None, *(WIDE_COLUMNS if scheme.corrections and not short else ()))
+        ones = [make_streamed_specialised(Split.ONE_IN_KERNEL, scheme, target, short, x) for x in widths]
         both = make_streamed_specialised(Split.BOTH_IN_KERNEL, scheme, target, short)
         a, b = problem.a.describable(k), problem.b.describable(k)
-        plans += [one] * a + [replace(one, swapped=True)] * b + [both] * (a and b)
-    return (each for plan in plans for each in with_slices(plan, problem, gpu))
+        plans += ones * a + [replace(one, swapped=True) for one in ones] * b + [both] * (a and b)
+    return (each for plan in plans for each in with_slices(with_mending(plan, target), problem, gpu))
 
 
 def with_slices(plan: Plan, problem: Problem, gpu: Gpu) -> Iterator[Plan]:
@@ -192,11 +217,25 @@ def make_plan(
     return Plan(split, scheme, tile, target.descriptors, specialised, mirrored=mirrored)
 
 
-def make_streamed_specialised(split: Split, scheme: Scheme, target: Target, short: bool = False) -> Plan:
-    """For a target with warpgroups."""
+def make_streamed_specialised(
+    split: Split, scheme: Scheme, target: Target, short: bool = False, columns: int | None = None
+) -> Plan:
+    """For a target with warpgroups. `columns` is one of `WIDE_COLUMNS`, where B is split beforehand."""
     tile = make_plan(Split.BEFOREHAND, scheme, without_gluon(target), short).tile
+    columns = columns or tile.columns
     # A stage holds A in float32 and B's pieces. If B is split there, it holds B too, and its factors.
-    row = tile.depth * (4 + scheme.pieces * scheme.format.itemsize)
+    row = tile.depth * (4 + scheme.pieces * scheme.format.itemsize * ceil(columns / tile.rows))
     row += 4 * (tile.depth + 1) * (split is Split.BOTH_IN_KERNEL)
-    tile = replace(tile, stages=(target.shared_memory - SPARE_BYTES) // (tile.rows * row))
-    return Plan(split, scheme, tile, descriptors=True, warp_specialised=True)
+    tile = replace(tile, columns=columns, stages=(target.shared_memory - SPARE_BYTES) // (tile.rows * row))
+    parked = columns == 2 * tile.rows and toolchain.table_version() >= COPIES_OPERANDS
+    return Plan(split, scheme, tile, descriptors=True, warp_specialised=True, parked=parked)
+
+
+def with_mending(plan: Plan, target: Target) -> Plan:
+    """For a level, which need not keep a scheme's bits."""
+    if not (plan.guard_apart and target.unit and target.runs(BF16X6)):
+        return plan
+    depth = target.unit.block_depth(BF16X6)
+    # One stage less than it loads ahead holds both operands in float32, beside the pieces of one.
+    room = target.shared_memory // (plan.tile.rows * depth) - BF16X6.pieces * BF16X6.format.itemsize
+    return replace(plan, mending=Mending(depth, min(room // 8 + 1, MENDING_STAGES)))

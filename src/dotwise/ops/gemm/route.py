@@ -146,12 +146,11 @@ def estimates(
     # PyTorch copies an interleaved operand too, and more slowly, so neither copy is counted.
     gathered, gpu = problem.interleaved, usable_gpu(problem, scheme, machine)
     problem = problem.gathered(gathered)
-    assert gpu.target.rates is not None
     plans = list(fast_plans(problem, scheme, gpu, mirrored))
     # The plain kernel of large tiles is only there to stand in for the warp-specialised one.
     if machine.barring(replace(plans[0], gathered=gathered).kernels):
         plans += fast_plans(problem, scheme, replace(gpu, target=without_gluon(gpu.target)), mirrored)
-    times = {plan: cost.plan_time(problem, plan, gpu.target.rates, gpu.processors) for plan in plans}
+    times = {plan: cost.plan_time(problem, plan, gpu.rates, gpu.processors) for plan in plans}
     ranked = sorted(times, key=times.__getitem__)
     return {replace(plan, gathered=gathered): times[plan] + machine.detour for plan in ranked}
 

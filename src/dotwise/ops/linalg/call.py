@@ -98,9 +98,8 @@ class LinalgCall(Call[Route]):
         return residual_bound(self.given.problem, route.scheme or FP16X3)
 
     def forecast(self, precision: str | None, gpu: Gpu, reason: str | None = None) -> Forecast:
-        assert gpu.target.rates is not None
         problem = self.given.problem
-        theirs = cost.torch_time(problem, gpu.target.rates, gpu.processors)
+        theirs = cost.torch_time(problem, gpu.rates, gpu.processors)
         route = find_route(Request(problem, torch.device("cuda"), precision, card=gpu))
         if reason or route.plan is None:
             return Forecast(None, reason or route.reason, HANDING_BACK, theirs, theirs)

@@ -78,8 +78,7 @@ def plan_time(problem: Problem, plan: Plan, gpu: Gpu) -> float:
 class _Estimate(Steps):
     def __init__(self, plan: Plan, gpu: Gpu) -> None:
         super().__init__(plan)
-        assert gpu.target.rates is not None
-        self._rates, self._processors, self.seconds, self.count = gpu.target.rates, gpu.processors, 0.0, 0
+        self._rates, self._processors, self.seconds, self.count = gpu.rates, gpu.processors, 0.0, 0
 
     def copy(self, target: Tensor, source: Tensor, mirrored: bool = False) -> None:
         self._add(0, 2 * target.numel())

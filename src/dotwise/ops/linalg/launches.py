@@ -5,7 +5,6 @@ from typing import NamedTuple
 import torch
 
 from dotwise.ops.linalg.kernels.copy import dotwise_copy
-from dotwise.ops.linalg.kernels.keep import dotwise_keep
 from dotwise.ops.linalg.kernels.substitute import dotwise_substitute
 from dotwise.ops.linalg.kernels.swap import dotwise_swap, dotwise_trace
 from dotwise.ops.linalg.plan import COPY_KERNEL, STRIP, SUBSTITUTE_KERNEL, SWAP_KERNEL, SWAPS, TRACE_KERNEL
@@ -16,10 +15,6 @@ from dotwise.split.layout import divisor_of
 
 COPY_SIDE = 64
 TRACED_ROWS, SWAPPED_COLUMNS = 128, 4
-
-# A kernel's key in Triton's cache depends on which others were hashed before it, so the order is fixed here.
-for _kernel in (dotwise_copy, dotwise_keep, dotwise_substitute, dotwise_trace, dotwise_swap):
-    getattr(_kernel, "cache_key", None)
 
 
 class Copy(NamedTuple):

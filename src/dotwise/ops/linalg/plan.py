@@ -59,7 +59,9 @@ def make_plan(problem: Problem, scheme: Scheme, target: Target | None) -> Plan:
 
     # Only large tiles have the guard in a launch of its own, as a product in place needs.
     products = [
-        gemm.make_plan(gemm.Split.BEFOREHAND, scheme, target, mirrored=x) for x in (False, True) if target
+        gemm.with_mending(gemm.make_plan(gemm.Split.BEFOREHAND, scheme, target, mirrored=x), target)
+        for x in (False, True)
+        if target
     ]
     columns = problem.matrices * (problem.columns if problem.kind.solves else problem.order // 2)
     leaf = part(4, 256 if columns >= MANY_COLUMNS else 512)

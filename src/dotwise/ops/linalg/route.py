@@ -106,7 +106,7 @@ def _of_level(request: Request, machine: Machine) -> tuple[Plan | None, str]:
         return None, f"no kernel of {scheme.name} works{barred}"
     ours, theirs = (
         cost.plan_time(problem, plan, gpu),
-        cost.torch_time(problem, gpu.target.rates, gpu.processors),
+        cost.torch_time(problem, gpu.rates, gpu.processors),
     )
     why = f"{scheme.name} is estimated at {ours * 1e3:.1f} ms and PyTorch at {theirs * 1e3:.1f} ms{barred}"
     return plan if MARGIN * ours < theirs else None, why

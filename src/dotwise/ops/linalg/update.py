@@ -31,6 +31,11 @@ class Update(Job):
     programs: int | None = None
     """Of a product kernel that would otherwise take every multiprocessor until it is done."""
 
+    @property
+    def scouted(self) -> bool:
+        """Only flagged tiles are kept for the guard, so it cannot be left the others."""
+        return False
+
     def launches(self) -> Launches:
         whole, block = super().launches(), self.epilogue.bias_strides
         split, product, guard = whole.steps

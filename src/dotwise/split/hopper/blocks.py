@@ -11,13 +11,30 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from dotwise.split.addressing import Panel, load_at
-from dotwise.split.hopper.rings import Ring, open_ring, start_loading, wait_until_free, wait_until_full
+from dotwise.split.hopper.rings import (
+    Ring,
+    barrier,
+    find_stage,
+    open_ring,
+    start_loading,
+    wait_until_free,
+    wait_until_full,
+)
 from dotwise.split.running import RunningStatistics, close_running, cut_below, rank
 from dotwise.split.statistics import FIELDS, RowStatistics, any_unusual, put_statistics, raise_flag
 
 ROWS = gl.constexpr(64)
-SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 2 * ROWS.value, 16]))
-OPERAND = gl.constexpr(gl.DotOperandLayout(0, SUMS.value, 2))
+# Older versions of Triton keep that method private.
+REINTERPRET = gl.constexpr("_" * (not hasattr(gl.shared_memory_descriptor, "reinterpret")) + "reinterpret")
+
+
+@gluon.constexpr_function
+def sums_layout(columns: int) -> Any:
+    """The unit's, for one group."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+
+
+OPERAND = gl.constexpr(gl.DotOperandLayout(0, sums_layout(2 * ROWS.value), 2))
 
 
 class BlockStatistics(NamedTuple):
@@ -93,6 +110,7 @@ def split_block(
     GROUP: gl.constexpr,
     ACROSS: gl.constexpr,
     SCHEME: gl.constexpr,
+    RELEASE: gl.constexpr,
 ) -> gl.tuple:
     """Its pieces, the factor for earlier sums, and the statistics with it, all with the rows shuffled.
 
@@ -104,8 +122,9 @@ def split_block(
         block = block.permute((1, 0))
     x = gl.convert_layout(shuffle(block.load(read_layout(block.shape[1]))), OPERAND, assert_trivial=True)
     largest = gl.max(gl.abs(x), 1)
-    hopper.fence_async_shared()
-    mbarrier.arrive(ring.free.index(stage))
+    if RELEASE:
+        hopper.fence_async_shared()
+        mbarrier.arrive(ring.free.index(stage))
 
     least, total, last = before.running.least, before.running.total, before.last
     if recording:
@@ -115,6 +134,35 @@ def split_block(
     top = gl.maximum(before.running.top, largest)
     pieces, drop = cut_below(x, top, before.running.top, SCHEME)
     return pieces, drop, BlockStatistics(RunningStatistics(top, least, total), last)
+
+
+@gluon.jit
+def park_piece(ring: Ring, count: gl.tensor, piece: gl.tensor, GROUP: gl.constexpr) -> gl.base_value:
+    """Put it in the place of the block that it was cut from, which must not have been released."""
+    LAYOUT: gl.constexpr = gl.NVMMASharedLayout.get_default_for([ROWS, piece.shape[1]], gl.float16)
+    SHAPE: gl.constexpr = [2 * ring.blocks.shape[0], ROWS, piece.shape[1]]
+    halves = getattr(ring.blocks, REINTERPRET)(gl.float16, SHAPE, LAYOUT)
+    parked = halves.index(2 * (2 * find_stage(ring, count)[0] + GROUP))
+    # Each warp overwrites what others have read, and the unit reads what all have written.
+    barrier()
+    parked.store(piece)
+    hopper.fence_async_shared()
+    barrier()
+    return parked
+
+
+@gluon.jit
+def release_block(ring: Ring, count: gl.tensor) -> None:
+    mbarrier.arrive(ring.free.index(find_stage(ring, count)[0]))
+
+
+@gluon.jit
+def as_operands(pieces: gl.tuple, SUMS: gl.constexpr) -> gl.tuple:
+    """For sums of another width. No value moves."""
+    operands = ()
+    for each in gl.static_range(len(pieces)):
+        operands = operands + (gl.convert_layout(pieces[each], gl.DotOperandLayout(0, SUMS, 2), True),)
+    return operands
 
 
 @gluon.jit

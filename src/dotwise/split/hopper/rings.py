@@ -10,6 +10,7 @@ REGISTERS = 168
 """Registers for each thread of three groups of four warps. The fetching group passes most of its share on."""
 
 start_loading = getattr(tma, "async_load", tma.async_copy_global_to_shared)
+barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 
 
 class Ring(NamedTuple):

@@ -44,7 +44,9 @@ def halves(x: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def in_parts(x: gl.tensor) -> gl.tuple:
-    parts = halves(x)
+    parts = (x,)
+    if x.shape[1] > PART:
+        parts = halves(x)
     if x.shape[1] > 2 * PART:
         parts = halves(parts[0]) + halves(parts[1])
     return parts

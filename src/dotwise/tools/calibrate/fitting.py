@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from math import log, sqrt
 
-from dotwise.hardware import Rates
-from dotwise.hardware.calibration import of_card
+from dotwise.hardware import Rates, devices
 from dotwise.ops.gemm import cost
 from dotwise.tools.calibrate.timing import Timing
 
@@ -13,8 +12,6 @@ OVERRATED = 0.9
 """The share of products on which PyTorch's kernel is to be slower than estimated. A route takes it at its
 best, so that a close call is left to it."""
 PRECISION = 1.001
-START = (50, 250, 500, 2)
-"""TFLOP/s and TB/s of the order of a data-centre card's, from which the search begins."""
 
 
 def fit(timings: Sequence[Timing], processors: int) -> Rates:
@@ -35,7 +32,9 @@ def fit(timings: Sequence[Timing], processors: int) -> Rates:
         ]
         return sum(max(OVERRATED * each, (OVERRATED - 1) * each) for each in excesses)
 
-    rates = _descend(of_plans, of_card(*START, processors), "fp16", "memory")
+    rates = _descend(
+        of_plans, replace(devices.usual_card("sm_90").rates, processors=processors), "fp16", "memory"
+    )
     # From below: where memory bounds every estimate, a higher rate changes nothing.
     return _descend(of_torch, replace(rates, fp32=rates.memory, tf32=rates.memory), "fp32", "tf32")
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dotwise.hardware import TARGETS, Gpu
+from dotwise.hardware import Gpu, devices
 from dotwise.numerics.schemes import FP16X3
 from dotwise.ops.gemm import pipeline
 from dotwise.ops.gemm.lookup import find_route
@@ -55,7 +55,7 @@ def time_product(a: Tensor, b: Tensor, count: int = 2) -> Timing:
     gpu, problem = route.machine.gpu, route.problem
     assert gpu is not None
     assert problem is not None
-    target = replace(gpu.target, rates=gpu.target.rates or TARGETS["sm_90"].rates)
+    target = replace(gpu.target, rates=gpu.target.rates or devices.usual_card("sm_90").rates)
     plans = list(estimates(problem, FP16X3, route.machine._replace(gpu=Gpu(target, gpu.processors))))[:count]
     ways: list[Way] = [(partial(torch_set_to, x), partial(torch.matmul, a, b)) for x in ("highest", "high")]
     ways += [

@@ -89,5 +89,5 @@ def _rates_in_force(device: str, card: str) -> str | None:
         return f"from `dotwise calibrate`{verdict}; to drop them, delete {measured.path}"
     if gpu.target.rates is None:
         return "none, so a level stays with PyTorch's kernel; `dotwise calibrate` finds out if it could gain"
-    origin = "measured on an H100" if gpu.target.rates.evidence == "recorded" else "from a data sheet"
+    origin = "measured on an H100" if gpu.rates.evidence == "recorded" else "from a data sheet"
     return f"built in, {origin}; `dotwise calibrate` measures this card's"

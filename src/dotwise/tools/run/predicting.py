@@ -166,8 +166,7 @@ class Predictor(compat.DispatchMode):
         return self._gpu.target.name
 
     def _count(self, call: Counted, place: Place, traffic: float = 0) -> None:
-        assert self._gpu.target.rates is not None
-        seconds = max(call.flops / (call.rate(self._gpu.target.rates) * self._gpu.processors), traffic)
+        seconds = max(call.flops / (call.rate(self._gpu.rates) * self._gpu.processors), traffic)
         kind = Kind(
             call.label, OUT_OF_REACH if call.out_of_reach else PYTORCH, call.why, *place, self._target
         )

@@ -56,6 +56,5 @@ def _seconds(call: Call, precision: str, device_type: str) -> float:
     if device_type == "cuda" and route.machine.gpu and route.machine.gpu.target.rates:
         return call.forecast(precision, route.machine.gpu).ours
     card = devices.usual_card(STAND_IN)
-    assert card.target.rates is not None
     theirs = SCHEMES["tf32"] if device_type == "cuda" and torch_setting(device_type) == "tf32" else IEEE
-    return call.flops / (rate_of(route.scheme or theirs, card.target.rates) * card.processors)
+    return call.flops / (rate_of(route.scheme or theirs, card.rates) * card.processors)

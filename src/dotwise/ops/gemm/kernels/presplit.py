@@ -8,7 +8,8 @@ from dotwise.ops.gemm.kernels.metadata import describe_product
 from dotwise.split.addressing import Extent, View, Workspace, open_panel, row_offset
 from dotwise.split.output import Output, find_tile, open_tile, store_tile
 from dotwise.split.pieces import add_corrections, fetch, multiply, unscale
-from dotwise.split.statistics import FIELDS, any_unusual, load_statistics
+from dotwise.split.scouts import is_hopeless
+from dotwise.split.statistics import FIELDS, PLACES, any_unusual, load_statistics
 
 
 @triton.jit(launch_metadata=describe_product)
@@ -21,6 +22,7 @@ def dotwise_presplit(
     beta: tl.tensor,
     pieces: tl.tensor,
     statistics: tl.tensor,
+    flags: tl.tensor,
     a_view: View,
     b_view: View,
     regions: tl.tuple,
@@ -34,8 +36,12 @@ def dotwise_presplit(
     DEPTH: tl.constexpr,
     DESCRIPTORS: tl.constexpr,
     GUARDED: tl.constexpr,
+    SCOUTED: tl.constexpr,
 ) -> None:
     tl.static_assert(ROWS == COLUMNS, "one descriptor serves both operands")
+    if SCOUTED:
+        if is_hopeless(flags, tl.arange(0, PLACES)):
+            return
     matrix, row, column = find_tile(tl.program_id(0), out, ROWS, COLUMNS)
     a_offset, b_offset = (
         row_offset(regions[0], extent, matrix, row),

@@ -22,7 +22,8 @@ from dotwise.split.hopper.rings import (
 from dotwise.split.hopper.storing import PART, in_parts, prefetch_shifts, store_in_parts, store_part
 from dotwise.split.output import Output, find_tile, open_tile
 from dotwise.split.pieces import unscale
-from dotwise.split.statistics import FIELDS, load_shifts
+from dotwise.split.scouts import is_hopeless
+from dotwise.split.statistics import FIELDS, PLACES, load_shifts
 
 FETCHER_REGISTERS = gl.constexpr(40)
 
@@ -149,6 +150,7 @@ def dotwise_presplit_specialised(
     a_pieces: gl.tensor,
     b_pieces: gl.tensor,
     statistics: gl.tensor,
+    flags: gl.tensor,
     regions: gl.tuple,
     extent: Extent,
     space: Workspace,
@@ -159,6 +161,7 @@ def dotwise_presplit_specialised(
     COLUMNS: gl.constexpr,
     DEPTH: gl.constexpr,
     STAGES: gl.constexpr,
+    SCOUTED: gl.constexpr,
     STORED: gl.constexpr,
 ) -> None:
     SLOTS: gl.constexpr = STAGES * len(SCHEME.roundings)
@@ -166,6 +169,10 @@ def dotwise_presplit_specialised(
     b = gl.allocate_shared_memory(gl.float16, [SLOTS, COLUMNS, DEPTH], b_pieces.layout)
     ring = open_ring((a, b), STAGES, 1, 1)
     wait_for_earlier_launch()
+    if SCOUTED:
+        places = gl.arange(0, PLACES, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+        if is_hopeless(flags, places):
+            return
     gl.warp_specialize(
         [
             (

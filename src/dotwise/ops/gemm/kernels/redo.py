@@ -39,9 +39,9 @@ def redo(
     rows: tl.tensor,
     columns: tl.tensor,
     spoiled: tl.tensor,
+    count: tl.tensor,
 ) -> None:
-    """Only the spoiled elements of the strip are stored, so that the others keep their bits."""
-    count = tl.sum(spoiled.to(tl.int32))
+    """Only the strip's `count` spoiled elements are stored, so that the others keep their bits."""
     if count > FEW:
         total = tl.zeros(spoiled.shape, tl.float64)
         for k in range(0, a.depth, STRIP_DEPTH):

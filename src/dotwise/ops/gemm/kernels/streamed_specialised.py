@@ -2,6 +2,7 @@
 
 One warp fetches. Two groups of four take half of a tile's rows each. They are not kept in step, so one splits
 or stores while the other uses the matrix unit. With B split beforehand, the bits are those of `streamed`.
+A tile may then be wider than it is tall. Its columns fall into parts, which share each split of A.
 """
 
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from dotwise.ops.gemm.kernels.metadata import describe_product
 from dotwise.split.addressing import (
     Extent,
+    Region,
     View,
     Workspace,
     open_panel,
@@ -23,12 +25,15 @@ from dotwise.split.addressing import (
 )
 from dotwise.split.hopper.blocks import (
     ROWS,
-    SUMS,
+    as_operands,
     fetch_blocks,
     open_blocks,
+    park_piece,
     record_rows,
+    release_block,
     split_block,
     start_statistics,
+    sums_layout,
     unshuffle,
 )
 from dotwise.split.hopper.rings import Ring, fetch_pieces, open_ring, wait_until_free, wait_until_full
@@ -46,12 +51,17 @@ class Shared(NamedTuple):
 
     a: Any
     pieces: Any
-    """B's."""
+    """B's. A stage holds one part's."""
     b: Any
     drops: Any
     """For each stage of pieces, the factors that bring the columns' earlier sums to its scale."""
     shifts: Any
     """The columns' latest. Tiles take turns at two, since one group may be a tile ahead."""
+
+
+@gluon.constexpr_function
+def count_parts(columns: int) -> int:
+    return -(-columns // SIDE.value)
 
 
 @gluon.jit
@@ -66,12 +76,14 @@ def fetch_tiles(
     out: Output,
     tiles: gl.tensor,
     BOTH: gl.constexpr,
+    COLUMNS: gl.constexpr,
 ) -> None:
     ring = shared.pieces
+    PARTS: gl.constexpr = count_parts(COLUMNS)
     PIECES: gl.constexpr = ring.blocks.shape[0] // ring.full.shape[0]
     count = 0
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
-        matrix, row, column = find_tile(tile, out, SIDE, SIDE)
+        matrix, row, column = find_tile(tile, out, SIDE, COLUMNS)
         whole, start = matrix // extent.batch[1], matrix % extent.batch[1] * extent.slice_k
         b_offset = row_offset(regions[1], extent, matrix, column)
         for k in range(0, slice_depth(extent, matrix), ring.blocks.shape[2]):
@@ -79,11 +91,11 @@ def fetch_tiles(
                 fetch_blocks(sources[1], shared.b, count, whole, column, start + k, b_view.across)
             fetch_blocks(sources[0], shared.a, count, whole, row, start + k, a_view.across)
             if not BOTH:
-                stage = wait_until_free(ring, count)
-                mbarrier.expect(ring.full.index(stage), PIECES * sources[1].block_type.nbytes)
-                fetch_pieces(
-                    sources[1], space, b_offset, k, ring.blocks, stage, ring.full.index(stage), PIECES
-                )
+                for part in gl.static_range(PARTS):
+                    stage = wait_until_free(ring, count * PARTS + part)
+                    full, offset = ring.full.index(stage), b_offset + part * SIDE
+                    mbarrier.expect(full, PIECES * sources[1].block_type.nbytes)
+                    fetch_pieces(sources[1], space, offset, k, ring.blocks, stage, full, PIECES)
             count += 1
 
 
@@ -104,11 +116,17 @@ def share_pieces(
 
 @gluon.jit
 def start_product(
-    x: gl.tensor, ring: Ring, slot: gl.tensor, block: gl.base_value, ONTO: gl.constexpr
+    x: gl.base_value,
+    ring: Ring,
+    slot: gl.tensor,
+    block: gl.base_value,
+    WIDTH: gl.constexpr,
+    ONTO: gl.constexpr,
 ) -> gl.base_value:
-    return hopper.warpgroup_mma(
-        x, ring.blocks.index(slot).permute((1, 0)), block, use_acc=ONTO, is_async=True
-    )
+    y = ring.blocks.index(slot)
+    if WIDTH < SIDE:
+        y = y.slice(0, WIDTH)
+    return hopper.warpgroup_mma(x, y.permute((1, 0)), block, use_acc=ONTO, is_async=True)
 
 
 @gluon.jit
@@ -121,23 +139,53 @@ def add_block(
     BOTH: gl.constexpr,
     SCHEME: gl.constexpr,
 ) -> gl.tensor:
+    """To the sums of one part."""
     ring = shared.pieces
+    WIDTH: gl.constexpr = total.shape[1]
+    SUMS: gl.constexpr = sums_layout(WIDTH)
+    if WIDTH < SIDE:
+        x = as_operands(x, SUMS)
     stage = wait_until_full(ring, count)
     if BOTH:
         # A warp's loads from shared memory queue behind its products, so this one comes first.
         total *= shared.drops.index(stage).load(gl.SliceLayout(0, SUMS))[None, :]
-    block, high = gl.zeros([ROWS, SIDE], gl.float32, SUMS), x[0]
+    block, high = gl.zeros([ROWS, WIDTH], gl.float32, SUMS), x[0]
     if len(x) > 1:
         running = hopper.warpgroup_mma_init(block)
         for each in gl.static_range(len(SCHEME.corrections)):
             slot = stage * len(x) + SCHEME.corrections[each][1]
-            running = start_product(x[SCHEME.corrections[each][0]], ring, slot, running, each > 0)
+            running = start_product(x[SCHEME.corrections[each][0]], ring, slot, running, WIDTH, each > 0)
         block, high, _ = hopper.warpgroup_mma_wait(0, deps=[running, x[0], x[1]])
         block *= 1 / SCHEME.lift
-    running = start_product(high, ring, stage * len(x), block, len(x) > 1)
+    running = start_product(high, ring, stage * len(x), block, WIDTH, len(x) > 1)
     block, high = hopper.warpgroup_mma_wait(0, deps=[running, high])
     mbarrier.arrive(ring.free.index(stage))
     return gl.fma(total, gl.convert_layout(drop, gl.SliceLayout(1, SUMS))[:, None], block)
+
+
+@gluon.jit
+def load_part_shifts(
+    statistics: gl.tensor,
+    region: Region,
+    extent: Extent,
+    out: Output,
+    matrix: gl.tensor,
+    column: gl.tensor,
+    COLUMNS: gl.constexpr,
+) -> gl.tuple:
+    statistics += row_offset(region, extent, matrix, column) * FIELDS
+    shifts = (prefetch_shifts(statistics, out.columns - column, SIDE),)
+    if COLUMNS > SIDE:
+        left = out.columns - column - SIDE
+        shifts = shifts + (prefetch_shifts(statistics + SIDE * FIELDS, left, COLUMNS - SIDE),)
+    return shifts
+
+
+@gluon.jit
+def unscale_part(total: gl.tensor, a_shift: gl.tensor, b_shift: gl.tensor) -> gl.tensor:
+    a_shift = gl.convert_layout(a_shift, gl.SliceLayout(1, total.type.layout))
+    b_shift = gl.convert_layout(b_shift, gl.SliceLayout(0, total.type.layout))
+    return unscale(total, a_shift[:, None], b_shift[None, :])
 
 
 @gluon.jit
@@ -150,38 +198,55 @@ def multiply_tiles(
     out: Output,
     SCHEME: gl.constexpr,
     BOTH: gl.constexpr,
+    COLUMNS: gl.constexpr,
+    PARKED: gl.constexpr,
     STORED: gl.constexpr,
 ) -> None:
     a, b, c, epilogue, records, regions, extent, tiles = buffers
     DEPTH: gl.constexpr = shared.pieces.blocks.shape[2]
+    PARTS: gl.constexpr = count_parts(COLUMNS)
     count, turn = 0, 0
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
-        matrix, row, column = find_tile(tile, out, SIDE, SIDE)
-        if not BOTH:
-            b_statistics = records[0] + row_offset(regions[1], extent, matrix, column) * FIELDS
-            b_shift = prefetch_shifts(b_statistics, out.columns - column, SIDE)
-        total = gl.zeros([ROWS, SIDE], gl.float32, SUMS)
+        matrix, row, column = find_tile(tile, out, SIDE, COLUMNS)
+        if PARTS == 1 and not BOTH:
+            b_shifts = load_part_shifts(records[0], regions[1], extent, out, matrix, column, COLUMNS)
+        totals = (gl.zeros([ROWS, SIDE], gl.float32, sums_layout(SIDE)),)
+        if PARTS > 1:
+            totals = totals + (gl.zeros([ROWS, COLUMNS - SIDE], gl.float32, sums_layout(COLUMNS - SIDE)),)
         a_seen, b_seen = start_statistics(), start_statistics()
         for k in range(0, slice_depth(extent, matrix), DEPTH):
             if BOTH:
-                split = split_block(shared.b, count, k, b_seen, row == 0, GROUP, b_view.across, SCHEME)
+                split = split_block(shared.b, count, k, b_seen, row == 0, GROUP, b_view.across, SCHEME, True)
                 share_pieces(shared, count, turn, split, GROUP)
                 b_seen = split[2]
             x, drop, a_seen = split_block(
-                shared.a, count, k, a_seen, column == 0, GROUP, a_view.across, SCHEME
+                shared.a, count, k, a_seen, column == 0, GROUP, a_view.across, SCHEME, not PARKED
             )
-            total = add_block(total, x, drop, shared, count, BOTH, SCHEME)
+            if PARKED:
+                x = (park_piece(shared.a, count, x[0], GROUP), x[1])
+            added = ()
+            for part in gl.static_range(PARTS):
+                added = added + (
+                    add_block(totals[part], x, drop, shared, count * PARTS + part, BOTH, SCHEME),
+                )
+            totals = added
+            if PARKED:
+                release_block(shared.a, count)
             count += 1
 
         if BOTH:
-            b_shift = shared.shifts.index(turn).load(gl.SliceLayout(0, SUMS))
-        a_shift = gl.convert_layout(shift_for(magnitude_bits(a_seen.running.top)), gl.SliceLayout(1, SUMS))
-        total = unscale(total, a_shift[:, None], gl.convert_layout(b_shift, gl.SliceLayout(0, SUMS))[None, :])
-        products = unshuffle(total)
-        if BOTH:
-            products = unshuffle(products.permute((1, 0))).permute((1, 0))
-        first = row + GROUP * ROWS
-        store_in_parts(open_tile(c, epilogue, out, matrix, first, column), out, products, STORED)
+            b_shifts = (shared.shifts.index(turn).load(gl.SliceLayout(0, sums_layout(SIDE))),)
+        elif PARTS > 1:
+            # No register is left to hold them while the tile is computed.
+            b_shifts = load_part_shifts(records[0], regions[1], extent, out, matrix, column, COLUMNS)
+        a_shift, first = shift_for(magnitude_bits(a_seen.running.top)), row + GROUP * ROWS
+        for part in gl.static_range(PARTS):
+            products = unshuffle(unscale_part(totals[part], a_shift, b_shifts[part]))
+            if BOTH:
+                products = unshuffle(products.permute((1, 0))).permute((1, 0))
+            store_in_parts(
+                open_tile(c, epilogue, out, matrix, first, column + part * SIDE), out, products, STORED
+            )
 
         if column == 0:
             offset = row_offset(regions[0], extent, matrix, first)
@@ -220,12 +285,16 @@ def dotwise_streamed_specialised(
     DEPTH: gl.constexpr,
     STAGES: gl.constexpr,
     BOTH: gl.constexpr,
+    COLUMNS: gl.constexpr,
+    PARKED: gl.constexpr,
     STORED: gl.constexpr,
 ) -> None:
-    """The sources are descriptors: of A, and of B or its pieces."""
+    """The sources are descriptors: of A, and of B or its pieces. If `PARKED`, the unit reads A's first piece
+    from shared memory."""
+    TURNS: gl.constexpr = STAGES * count_parts(COLUMNS)
     LAYOUT: gl.constexpr = gl.NVMMASharedLayout.get_default_for([SIDE, DEPTH], gl.float16)
-    blocks = gl.allocate_shared_memory(gl.float16, [STAGES * len(SCHEME.roundings), SIDE, DEPTH], LAYOUT)
-    a_ring, pieces = open_blocks(a_source, STAGES), open_ring(blocks, STAGES, 1 + BOTH, 2)
+    blocks = gl.allocate_shared_memory(gl.float16, [TURNS * len(SCHEME.roundings), SIDE, DEPTH], LAYOUT)
+    a_ring, pieces = open_blocks(a_source, STAGES), open_ring(blocks, TURNS, 1 + BOTH, 2)
     if BOTH:
         PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
         drops = gl.allocate_shared_memory(gl.float32, [STAGES, SIDE], PLAIN)
@@ -237,11 +306,29 @@ def dotwise_streamed_specialised(
     buffers = (a, b, c, (bias, alpha, beta), (statistics, flags, epoch), regions, extent, tiles)
     gl.warp_specialize(
         [
-            (multiply_tiles, (0, buffers, shared, a_view, b_view, out, SCHEME, BOTH, STORED)),
-            (multiply_tiles, (1, buffers, shared, a_view, b_view, out, SCHEME, BOTH, STORED)),
+            (
+                multiply_tiles,
+                (0, buffers, shared, a_view, b_view, out, SCHEME, BOTH, COLUMNS, PARKED, STORED),
+            ),
+            (
+                multiply_tiles,
+                (1, buffers, shared, a_view, b_view, out, SCHEME, BOTH, COLUMNS, PARKED, STORED),
+            ),
             (
                 fetch_tiles,
-                ((a_source, b_source), shared, a_view, b_view, regions, extent, space, out, tiles, BOTH),
+                (
+                    (a_source, b_source),
+                    shared,
+                    a_view,
+                    b_view,
+                    regions,
+                    extent,
+                    space,
+                    out,
+                    tiles,
+                    BOTH,
+                    COLUMNS,
+                ),
             ),
         ],
         [4, 1],

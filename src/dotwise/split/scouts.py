@@ -1,0 +1,74 @@
+"""Scouts: programs of the split pass that each try the guard's test on one element of the result.
+
+Where it fails all over, the product is hopeless. Its kernel then does nothing, and the guard mends every
+tile. A wrong verdict costs only time, and the same operands always get the same one.
+"""
+
+import triton
+import triton.language as tl
+
+from dotwise.split.addressing import Extent, View, load_block, open_panel
+from dotwise.split.guard import is_sound
+from dotwise.split.running import RunningStatistics, close_running, rank
+from dotwise.split.statistics import PLACES, SCOUTS
+
+# A few spoiled elements in a hundred have a whole tile mended, so a place counts if any of its scouts fails.
+PARTY = tl.constexpr(SCOUTS.value // PLACES.value)
+# With fewer bad places than this, the product saves more mending than it costs.
+HOPELESS = tl.constexpr(PLACES.value * 3 // 4)
+DEPTH = tl.constexpr(1024)
+
+
+@triton.jit
+def see(seen: RunningStatistics, values: tl.tensor) -> RunningStatistics:
+    sizes = tl.abs(values)
+    top, least = tl.maximum(seen.top, tl.max(sizes, 1)), tl.minimum(seen.least, tl.min(rank(values), 1))
+    return RunningStatistics(top, least, seen.total + tl.sum(sizes, 1))
+
+
+@triton.jit
+def spread(place: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """The middle of one of PLACES equal parts."""
+    return ((place % PLACES * 2 + 1).to(tl.int64) * count // (2 * PLACES)).to(tl.int32)
+
+
+@triton.jit
+def scout(
+    number: tl.tensor,
+    x: tl.tensor,
+    y: tl.tensor,
+    flags: tl.tensor,
+    x_view: View,
+    y_view: View,
+    extent: Extent,
+    SCHEME: tl.constexpr,
+) -> None:
+    place, member, matrices = number % PLACES, number // PLACES, 1
+    for axis in tl.static_range(len(extent.batch)):
+        matrices *= extent.batch[axis]
+    # Each part of the rows and of the columns has one place, and none lies on the diagonal.
+    matrix, row, column = (
+        spread(place, matrices),
+        spread(7 * place, x_view.rows),
+        spread(11 * place + 5, y_view.rows),
+    )
+    a = open_panel(x, x_view, extent, matrix, (row + member) % x_view.rows)
+    b = open_panel(y, y_view, extent, matrix, (column + member) % y_view.rows)
+    product = tl.zeros((1,), tl.float32)
+    a_seen = RunningStatistics(product, rank(product), product)
+    b_seen = RunningStatistics(product, rank(product), product)
+    for k in tl.range(0, a.depth, DEPTH, num_stages=1):
+        u, v = load_block(a, k, 1, DEPTH), load_block(b, k, 1, DEPTH)
+        a_seen, b_seen, product = see(a_seen, u), see(b_seen, v), product + tl.sum(u * v, 1)
+    a_row, b_row = close_running(a_seen, a.depth, SCHEME), close_running(b_seen, a.depth, SCHEME)
+    spoiled = ~is_sound(product, a_row, b_row, a.depth, SCHEME) & (tl.maximum(a_row.term, b_row.term) < 0)
+    tl.store(flags + 1 + number + tl.arange(0, 1), spoiled.to(tl.int32))
+
+
+@triton.jit
+def is_hopeless(flags: tl.tensor, places: tl.tensor) -> tl.tensor:
+    """`places` counts up to PLACES."""
+    bad = tl.load(flags + 1 + places)
+    for member in tl.static_range(1, PARTY):
+        bad |= tl.load(flags + 1 + places + member * PLACES)
+    return tl.sum(bad, 0) >= HOPELESS
