@@ -11,7 +11,7 @@ from statistics import geometric_mean
 from dotwise.ops.gemm.lookup import find_route
 from dotwise.ops.gemm.route import MIN_K
 from dotwise.tools.bench import clock
-from dotwise.tools.calibrate.timing import time_product
+from dotwise.tools.calibrate.timing import compile_for, time_product
 from scripts.sweep import cases, operands
 
 PLANS, ALLOWED = 4, 1.05
@@ -19,9 +19,10 @@ PLANS, ALLOWED = 4, 1.05
 
 def main() -> None:
     clock.BURST, losses = 0.005, []
+    # No level takes a plan for a shorter sum.
+    compile_for((operands(case) for case in cases() if case[0][-1] >= MIN_K), PLANS)
     for case in cases():
         a, b = operands(case)
-        # No level takes a plan for a shorter sum.
         found, chosen = time_product(a, b, PLANS * (a.shape[-1] >= MIN_K)), find_route(a, b, "highest").plan
         times = {None: found.float32, **found.plans}
         best = min(times, key=times.__getitem__)

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -39,6 +40,13 @@ def test_they_and_those_that_come_later_compile_at_the_same_time_and_only_once()
     assert compiling.compile_all([first, second, first], 0, lambda: [later]) == [(x, 90) for x in "aba"]
     meeting.abort()
     assert compiling.compile_all([later, first], 0, pytest.fail) == [("c", 90), ("a", 90)]
+
+
+def test_so_do_those_of_two_threads():
+    meeting = threading.Barrier(2, timeout=20)
+    with ThreadPoolExecutor() as pool:
+        found = pool.map(lambda name: compiling.compile_all([launch(name, meeting.wait)], 0), "ab")
+        assert list(found) == [[("a", 90)], [("b", 90)]]
 
 
 def test_the_program_goes_on_beside_later_kernels_but_never_beside_a_front_end():

@@ -143,7 +143,7 @@ FAULTS = {
     ),
     "a-missing-wait": ("dotwise_presplit", "(x, y, corrections,", "(x, y, tl.zeros_like(total),"),
     "no-store": ("dotwise_presplit", "shift[None, :]), True)", "shift[None, :]), total > 0)"),
-    "no-guard": ("dotwise_guard", "if tl.load(flags) == epoch:", "if tl.load(flags) != epoch:"),
+    "no-guard": ("dotwise_guard", "tl.load(flags) == epoch,", "tl.load(flags) != epoch,"),
     "a-lost-slice": ("dotwise_reduce", "(index < slices)", "(index < slices - 1)"),
 }
 

@@ -31,9 +31,12 @@ def calibrate(
             verdicts.append(verdict)
             show("checking kernels", 1)
         faults = list(dict.fromkeys(each.fault for each in verdicts if each.fault))
-        for shape in () if faults else timing.SHAPES:
-            timings += [timing.time_product(*pair) for pair in timing.operands(shape, place)]
-            show("timing products", 1)
+        if not faults:
+            show("compiling products", 0)
+            timing.compile_for(pair for shape in timing.SHAPES for pair in timing.operands(shape, place))
+            for shape in timing.SHAPES:
+                timings += [timing.time_product(*pair) for pair in timing.operands(shape, place)]
+                show("timing products", 1)
     if faults:
         print(
             f"dotwise: no rates are saved, since kernels fail on {card}:",

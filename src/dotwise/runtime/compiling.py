@@ -51,7 +51,9 @@ def compile_all(
             cores = os.cpu_count() or 1
             # A guard comes last, and takes longest.
             _start([*launches[::-1], *(later() if cores > len(launches) else ())], name, cores)
-        return [_finish((name, each.binary)) for each in launches]
+        jobs = [_jobs[name, each.binary] for each in launches]
+    # Other threads may start theirs meanwhile.
+    return [_finish((name, each.binary), job) for each, job in zip(launches, jobs, strict=True)]
 
 
 def load(launch: Launch, device: int) -> Any:
@@ -77,11 +79,12 @@ def _start(launches: list[Launch], name: str, cores: int) -> None:
     pool.shutdown(wait=False)
 
 
-def _finish(key: tuple) -> Any:
+def _finish(key: tuple, job: Future) -> Any:
     """A kernel that has failed is compiled anew if it is asked for again."""
-    _wait_for_any(job := _jobs[key])
+    _wait_for_any(job)
     if job.exception():
-        del _jobs[key]
+        with _lock:
+            _jobs.pop(key, None)
     return job.result()
 
 

@@ -1,7 +1,9 @@
 """`dotwise calibrate`: its checks, its fit, and what the command makes of them."""
 
 import random
+import threading
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ from dotwise.ops.gemm import cost, pipeline
 from dotwise.ops.gemm.problem import Strided, describe
 from dotwise.ops.gemm.route import estimates
 from dotwise.ops.registry import OPERATORS
+from dotwise.runtime.fallback import Failure, KernelError
 from dotwise.runtime.machine import Machine
 from dotwise.tools.bench import clock
 from dotwise.tools.calibrate import checking, fitting, timing
@@ -69,6 +72,29 @@ def test_a_kernel_that_is_a_little_wrong_is_named(kernels, monkeypatch):
     assert "times the allowed error, with both operands split beforehand" in verdict.fault
 
 
+def test_trials_run_side_by_side_and_their_verdicts_keep_their_order():
+    meeting = threading.Barrier(2, timeout=20)
+
+    def trial(name):
+        def run(_):
+            meeting.wait()
+            raise KernelError(Failure(frozenset([name]), "failed"))
+
+        return lambda: (SimpleNamespace(judge=lambda quick: SimpleNamespace(errors=None), run=run), None)
+
+    names = [str(each) for each in range(2 * checking.AHEAD)]
+    assert [x.fault for x in checking.check(list(map(trial, names)))] == [f"{x} failed" for x in names]
+
+
+@pytest.mark.gpu
+def test_nothing_is_left_to_compile_while_products_are_timed(monkeypatch):
+    pair = next(timing.operands((520, 392, 2048), DEVICE))
+    timing.compile_for([pair])
+    monkeypatch.setattr(clock, "BURST", 1e-4)
+    monkeypatch.setattr("dotwise.runtime.compiling._start", None)
+    assert len(timing.time_product(*pair).plans) == timing.PLANS
+
+
 def test_a_timing_has_the_plans_that_a_level_would_choose_among(kernels, monkeypatch):
     monkeypatch.setattr(clock, "BURST", 1e-4)
     monkeypatch.setattr(timing, "ROUNDS", 1)
@@ -101,6 +127,7 @@ def mocked(machine, monkeypatch):
         monkeypatch.setattr(checking, "find_trials", lambda _: [None])
         monkeypatch.setattr(checking, "check", lambda _: [checking.Verdict(frozenset("ab"), fault)])
         monkeypatch.setattr(timing, "operands", lambda shape, _: [(replace(rates, processors=7), shape)])
+        monkeypatch.setattr(timing, "compile_for", list)
         monkeypatch.setattr(timing, "time_product", modelled)
 
     return install

@@ -1,6 +1,9 @@
 """Hold every operator's kernels against float64 on one device."""
 
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from math import inf
 from typing import NamedTuple
 
@@ -9,6 +12,9 @@ import torch
 from dotwise.ops.base import Trial
 from dotwise.ops.registry import OPERATORS
 from dotwise.runtime.fallback import KernelError
+
+AHEAD = 8
+"""So many trials run while the one before them is awaited."""
 
 
 class Verdict(NamedTuple):
@@ -21,13 +27,35 @@ def find_trials(device: torch.device) -> list[Trial]:
 
 
 def check(trials: list[Trial]) -> Iterator[Verdict]:
-    for trial in trials:
+    """Each runs in a thread, so that their kernels compile side by side."""
+    with ThreadPoolExecutor(AHEAD) as pool:
+        started: deque[Callable[[], Verdict]] = deque()
+        for trial in trials:
+            started.append(_start(trial, pool))
+            if len(started) > AHEAD:
+                yield started.popleft()()
+        yield from (finish() for finish in started)
+
+
+def _start(trial: Trial, pool: ThreadPoolExecutor) -> Callable[[], Verdict]:
+    """Gives what waits for the verdict. Data are drawn in this thread, and so are the same each time."""
+    try:
+        call, route = trial()
+    except KernelError as error:
+        return partial(_unbuilt, error)
+    judge, result = call.judge(quick=False), pool.submit(call.run, route)
+
+    def finish() -> Verdict:
         try:
-            call, route = trial()
-            errors = call.judge(quick=False).errors(call.run(route), call.bound(route) or 0.0)
+            errors = judge.errors(result.result(), call.bound(route) or 0.0)
         except KernelError as error:
-            yield Verdict(error.failure.kernels, str(error))
-            continue
+            return _unbuilt(error)
         share = errors.share if errors else inf
         fault = None if share <= 1 else f"{call} has {share:.3g} times the allowed error, with {route.plan}"
-        yield Verdict(route.plan.kernels, fault)
+        return Verdict(route.plan.kernels, fault)
+
+    return finish
+
+
+def _unbuilt(error: KernelError) -> Verdict:
+    return Verdict(error.failure.kernels, str(error))

@@ -1,10 +1,10 @@
 """Time a product by PyTorch's kernel, and by each of our plans that might be the fastest."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from dotwise.ops.gemm import pipeline
 from dotwise.ops.gemm.lookup import find_route
 from dotwise.ops.gemm.plan import Plan
 from dotwise.ops.gemm.problem import NO_ADDITION, Problem
-from dotwise.ops.gemm.route import estimates
+from dotwise.ops.gemm.route import Route, estimates
 from dotwise.tools.bench.clock import Way, alternate, torch_set_to
 
 SHAPES = (
@@ -29,7 +29,7 @@ SHAPES = (
     (128, 128, 262144),
 )
 """M, N and K. The first are bound by arithmetic, and the last by memory. Each takes under 1 GB."""
-ROUNDS = 3
+ROUNDS, PLANS = 3, 2
 
 
 class Timing(NamedTuple):
@@ -49,14 +49,22 @@ def operands(shape: tuple[int, int, int], device: torch.device) -> Iterator[tupl
     yield a, b.view(k, n)
 
 
-def time_product(a: Tensor, b: Tensor, count: int = 2) -> Timing:
-    """With the `count` plans that are estimated fastest. A card without rates is taken to be like an H100."""
-    route = find_route(a, b, FP16X3.name)
-    gpu, problem = route.machine.gpu, route.problem
-    assert gpu is not None
-    assert problem is not None
-    target = replace(gpu.target, rates=gpu.target.rates or devices.usual_card("sm_90").rates)
-    plans = list(estimates(problem, FP16X3, route.machine._replace(gpu=Gpu(target, gpu.processors))))[:count]
+def compile_for(pairs: Iterable[tuple[Tensor, Tensor]], count: int = PLANS) -> None:
+    """Side by side, all that `time_product` will launch on these operands of one GPU."""
+    # These import Triton.
+    from dotwise.ops.gemm.launches import Job
+    from dotwise.runtime import compiling
+
+    launches, device = list[Any](), 0
+    for a, b in pairs:
+        (route, problem, plans), device = _likeliest(a, b, count), a.get_device()
+        launches += (each for plan in plans for each in Job(problem, plan, route.shape).launches().steps)
+    compiling.compile_all(launches, device)
+
+
+def time_product(a: Tensor, b: Tensor, count: int = PLANS) -> Timing:
+    """With the `count` plans that are estimated fastest."""
+    route, problem, plans = _likeliest(a, b, count)
     ways: list[Way] = [(partial(torch_set_to, x), partial(torch.matmul, a, b)) for x in ("highest", "high")]
     ways += [
         (nullcontext, partial(pipeline.run, replace(route, plan=x), a, b, NO_ADDITION, torch.float32, None))
@@ -64,3 +72,14 @@ def time_product(a: Tensor, b: Tensor, count: int = 2) -> Timing:
     ]
     float32, tf32, *ours = alternate(ways, a.device, ROUNDS)
     return Timing(problem, float32, tf32, dict(zip(plans, ours, strict=True)))
+
+
+def _likeliest(a: Tensor, b: Tensor, count: int) -> tuple[Route, Problem, list[Plan]]:
+    """A card without rates is taken to be like an H100."""
+    route = find_route(a, b, FP16X3.name)
+    gpu, problem = route.machine.gpu, route.problem
+    assert gpu is not None
+    assert problem is not None
+    target = replace(gpu.target, rates=gpu.target.rates or devices.usual_card("sm_90").rates)
+    times = estimates(problem, FP16X3, route.machine._replace(gpu=Gpu(target, gpu.processors)))
+    return route, problem, list(times)[:count]
