@@ -187,7 +187,7 @@ def _taking(original: Kernel, keys: Any, operator: Operator, taken: Taken, devic
         if watcher is not None:
             theirs = Original(original, keys, arguments, options)
             call = on_our_own(partial(taken.parse, *arguments, **options))
-            route = on_our_own(_route, operator, call, precision, device_type)
+            route = on_our_own(route_of, operator, call, precision, device_type)
             return (
                 watcher.left(call, route, theirs)
                 if isinstance(route, str)
@@ -241,7 +241,7 @@ def _offering(function: Any, operator: Operator, composite: Composite, device_ty
     return hook
 
 
-def _route(operator: Operator, call: Call, precision: str | None, device_type: str) -> Route | str:
+def route_of(operator: Operator, call: Call, precision: str | None, device_type: str) -> Route | str:
     """Or why the call is PyTorch's."""
     if (reason := call.obstacle()) is None:
         precision, reason = precision_for(call.precision or precision, device_type, operator)
@@ -250,7 +250,7 @@ def _route(operator: Operator, call: Call, precision: str | None, device_type: s
 
 def _take(operator: Operator, call: Call, precision: str | None, device_type: str) -> Any:
     """None if the call is PyTorch's."""
-    route = _route(operator, call, precision, device_type)
+    route = route_of(operator, call, precision, device_type)
     result = None if isinstance(route, str) else follow(route, call.run)[1]
     return None if result is None else call.finish(result)
 

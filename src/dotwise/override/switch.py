@@ -13,7 +13,7 @@ from dotwise.numerics.schemes import SCHEMES, lookup
 from dotwise.ops.base import Operator
 from dotwise.ops.names import check_names
 from dotwise.ops.registry import OPERATORS
-from dotwise.override import caches, checkpoints, hooks
+from dotwise.override import autotune, caches, checkpoints, hooks
 from dotwise.override.hooks import OFF, Choice
 from dotwise.runtime import compat, regions
 
@@ -159,6 +159,7 @@ def _install_for(operator: Operator, keys: set[str]) -> None:
     if wanted == present:
         return
     caches.mark(operator.name, bool(keys))
+    autotune.narrow()
     for name in operator.composites:
         checkpoints.follow(_visit)
         compat.forget_dispatch(getattr(torch.ops.aten, name).default)

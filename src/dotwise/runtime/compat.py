@@ -399,6 +399,28 @@ def tag_tuned_timings(tag: Callable[[], str]) -> None:
     after_import("torch._inductor.codecache", wrap)
 
 
+def filter_tuned_choices(keep: Callable[[list[Any]], list[Any]]) -> None:
+    """Show it Inductor's kernels for each call, before any of them is compiled."""
+    after_import("torch._inductor.select_algorithm", lambda module: module.add_preprocessing_fn(keep))
+
+
+def operator_of_choice(choice: Any) -> str:
+    """Aten's name, if it calls one of PyTorch's operators."""
+    from torch._inductor.select_algorithm import ExternKernelCaller
+
+    return choice.name if isinstance(choice, ExternKernelCaller) else ""
+
+
+def arguments_of_choice(choice: Any) -> tuple[tuple, dict[str, Any]]:
+    """As that operator's kernel would get them, in the sizes that are being compiled, with no values."""
+    from torch._inductor.autotune_process import TensorMeta
+
+    described: Any = TensorMeta.from_irnodes(choice.input_nodes)
+    tensors = [torch.empty_strided(x.sizes, x.strides, dtype=x.dtype, device=x.device) for x in described]
+    options, rest = dict(choice.kwargs), getattr(torch.ops.aten, choice.name).default._schema.arguments
+    return (*tensors, *(options.pop(x.name) for x in rest[len(tensors) :] if not x.kwarg_only)), options
+
+
 def running_the_graph(frame: FrameType) -> FrameType:
     """From the frame that calls one node of a graph, that which lasts for the whole graph."""
     while frame.f_back and frame.f_back.f_globals.get("__name__") == "torch.fx.interpreter":
