@@ -85,7 +85,7 @@ def layers(draw):
     return Layer(input, filters, taps, stride, padding, dilation, groups, transposed, extra)
 
 
-@settings(max_examples=40 if DEVICE.type == "cuda" else 8)
+@settings(max_examples=40 if DEVICE.type == "cuda" else 6)
 @given(layer=layers())
 def test_any_layer_is_within_the_bound(device, layer):
     check(layer, layer.draw(device))

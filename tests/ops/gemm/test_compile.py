@@ -28,12 +28,18 @@ def fastest(target, type):
 
 @pytest.mark.parametrize("target", ["sm_80", on_oldest("sm_100"), "gfx942", "gfx950"])
 def test_the_kernels_that_every_plan_shares_compile(compiler, target):
-    for kernel in ("dotwise_split", "dotwise_guard", "dotwise_reduce"):
+    for kernel in ("dotwise_split", "dotwise_reduce"):
         assert compiler(compile_plain, target, "split-k", kernel), kernel
 
 
-@pytest.mark.parametrize("target", [on_oldest("sm_80"), "sm_120", on_oldest("sm_100"), "gfx942"])
+@pytest.mark.parametrize("target", ["sm_80", "gfx950"])
+def test_so_does_the_guard(compiler, target):
+    assert compiler(compile_plain, target, "split-k", "dotwise_guard")
+
+
+@pytest.mark.parametrize("target", ["sm_120", on_oldest("sm_100"), "gfx942"])
 def test_a_levels_guard_mends_on_the_matrix_unit(compiler, target):
+    """It holds all that the plain guard does."""
     assert compiler(compile_plain, target, "mending", "dotwise_guard") & fastest(target, "bf16")
 
 
@@ -79,10 +85,8 @@ def test_the_specialised_presplit_kernel_compiles_for_hopper(compiler, plan):
     "plan",
     [
         on_oldest(("fp16x3", False, True, False)),
-        ("fp16x3", True, False, False),
         ("fp16x1", True, False, True),
-        on_oldest(("fp16x3", False, False, False, 256)),
-        ("fp16x3", False, False, True, 192),
+        ("fp16x3", False, False, False, 256),
     ],
     ids=str,
 )

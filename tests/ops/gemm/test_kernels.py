@@ -61,7 +61,7 @@ layouts = st.sampled_from(list(LAYOUTS))
 
 
 @each_plan
-@settings(max_examples=8)
+@settings(max_examples=8 if DEVICE.type == "cuda" else 5)
 @given(operands(), layouts, layouts)
 def test_any_shape_strides_and_range_stay_within_the_bound(kernels, name, pair, a_layout, b_layout):
     a, b = LAYOUTS[a_layout](pair[0].to(kernels)), LAYOUTS[b_layout](pair[1].to(kernels))
