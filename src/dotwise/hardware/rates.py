@@ -10,11 +10,11 @@ def of_card(fp32: float, tf32: float, fp16: float, memory: float, count: int, ev
     return Rates(fp32 * each, tf32 * each, fp16 * each, memory * each, evidence, count)
 
 
-# Published figures lean PyTorch's way. Float32 is entered at its peak, memory at 90% of it or less, and the
-# matrix unit at 60% or, for sm_100, 40%.
+# Recorded rates are what `dotwise calibrate` has fitted. Published figures lean PyTorch's way: float32 is
+# entered at its peak, memory at 90% of it or less, and the matrix unit at 60% or, for sm_100, 40%.
 USUAL = {
     "sm_80": of_card(19.5, 94, 187, 1.4, 108, "published"),
-    "sm_90": of_card(53, 420, 680, 2.8, 132, "recorded"),
+    "sm_90": of_card(52.5, 387, 676, 3.0, 132, "recorded"),
     "sm_100": of_card(75, 700, 900, 6.0, 148, "published"),
 }
 """By architecture. Splitting is not known to pay on any other."""

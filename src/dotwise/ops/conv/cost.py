@@ -14,7 +14,7 @@ ARGUMENTS_HOST = {False: 12e-6, True: 37e-6}
 """What the hook of the forward and of the backward operator takes beyond a product's."""
 PRODUCTS = 0.8
 """The time of a block's products, as a share of what the card's sustained rate would give."""
-CACHE = 3.6
+CACHE = 3.4
 """How many times as fast as from memory a processor gets pieces from the cache. That bounds narrow tiles."""
 BLOCK = 0.085e-6
 """What a block takes beyond the longer of those two."""

@@ -18,7 +18,7 @@ COLUMNS, MOST_IDLE = 32, 10
 """The fewest filters in its tiles, and how much longer fewer make it take at most."""
 VOLUMES, VOXEL = 1.5, 1.2e-9
 """How much longer it takes for a weight's gradient in three dimensions, and the least for each voxel."""
-TF32 = {False: 0.87, True: 0.5}
+TF32 = {False: 0.94, True: 0.54}
 """Of its TF32 rate, for images and for a weight's gradient."""
 TURNING = 1.8
 """For TF32, cuDNN copies channels last and back, which takes so many times the bytes of a pass."""
