@@ -7,7 +7,7 @@ import pytest
 pytest.importorskip("triton", minversion="3.6")
 
 import tests.compiler
-from dotwise.runtime.launch import hash_from_below
+from dotwise.language.keys import hash_from_below
 
 KERNELS = {
     "gemm.kernels.guard": "dotwise_guard",
@@ -19,12 +19,24 @@ KERNELS = {
 }
 
 
+LOWERING = "dotwise.language.lowering"
+
+
+def key(module):
+    if module == LOWERING:
+        # As the compiler does when it meets `tl_dot`.
+        return import_module(module).lower.cache_key
+    return hash_from_below(getattr(import_module(f"dotwise.ops.{module}"), KERNELS[module]))
+
+
 def keys(modules):
-    return {x: hash_from_below(getattr(import_module(f"dotwise.ops.{x}"), KERNELS[x])) for x in modules}
+    return {each: key(each) for each in modules}
 
 
 @pytest.mark.compiles
+@pytest.mark.oldest_triton
 def test_a_kernels_key_does_not_depend_on_those_before_it():
     with tests.compiler.start() as first, tests.compiler.start() as second:
-        jobs = first.submit(keys, list(KERNELS)), second.submit(keys, list(KERNELS)[::-1])
+        order = [LOWERING, *KERNELS]
+        jobs = first.submit(keys, order), second.submit(keys, order[::-1])
         assert jobs[0].result() == jobs[1].result()

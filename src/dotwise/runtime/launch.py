@@ -9,7 +9,6 @@ import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
-from types import ModuleType
 from typing import Any
 
 import numpy
@@ -17,11 +16,11 @@ import torch
 import triton
 import triton.language as tl
 from triton.compiler import ASTSource
-from triton.runtime.jit import JITCallable
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from dotwise.hardware import devices
 from dotwise.language import tl_dot
+from dotwise.language.keys import hash_from_below
 from dotwise.runtime.fallback import building
 
 INTERPRETED = not isinstance(tl_dot, triton.JITFunction)
@@ -172,17 +171,6 @@ class Launch:
 
 def pointer_to(dtype: torch.dtype, aligned: bool = True) -> Argument:
     return Argument(f"*{TYPES[dtype]}", divisor=16 if aligned else dtype.itemsize)
-
-
-def hash_from_below(function: Any) -> str:
-    """Its key in Triton's cache. That would depend on which of its callees were hashed before."""
-    if function.hash is None:
-        names, scope = function.fn.__code__.co_names, function.fn.__globals__
-        modules = [vars(x) for x in map(scope.get, names) if isinstance(x, ModuleType)]
-        for callee in (each.get(name) for each in (scope, *modules) for name in names):
-            if isinstance(callee, JITCallable) and callee is not function:
-                hash_from_below(callee)
-    return function.cache_key
 
 
 def leaves(tree: Any) -> Iterator[Any]:
