@@ -9,8 +9,12 @@ import pytest
 import torch
 from filelock import FileLock
 from hypothesis import HealthCheck, Phase, is_hypothesis_test, settings
+from torch.utils._triton import has_triton
 
-if not torch.cuda.is_available():
+if torch.cuda.is_available():
+    # torch.compile remembers its first answer, which must not come from a test that hides the GPU.
+    has_triton()
+else:
     # Triton reads this when it is imported, and when the kernels are.
     os.environ["TRITON_INTERPRET"] = "1"
 
