@@ -143,6 +143,9 @@ def contenders(device: torch.device, level: str = "highest", peers: bool = True)
 
 
 def trials(device: torch.device) -> list[Trial]:
+    # PyTorch loads its solvers at their first call, and fails if two threads make that at once.
+    torch.linalg.cholesky(torch.ones(1, 1, device=device))
+
     def trial(kind: Kind) -> tuple[LinalgCall, Any]:
         call = _call(*_load(kind, SCHEME_ROWS, 1e3, device))
         return call, call.route(FP16X3.name)
