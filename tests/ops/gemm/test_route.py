@@ -6,6 +6,7 @@ import pytest
 
 from dotwise.hardware import Gpu, find_target
 from dotwise.numerics.schemes import FP16X3, LEVELS, SCHEMES
+from dotwise.ops.gemm import cost
 from dotwise.ops.gemm.aten import LEAST_SIZES
 from dotwise.ops.gemm.plan import Split
 from dotwise.ops.gemm.problem import Strided, describe
@@ -55,6 +56,20 @@ def test_a_streamed_tile_is_as_wide_as_the_smaller_operand_allows(side, columns)
 )
 def test_small_thin_shallow_and_overlong_shapes_go_to_pytorch(shape):
     assert route(shape).engine == "torch"
+
+
+@pytest.mark.parametrize(("step", "engine"), [(2, "triton"), (64, "torch")])
+def test_values_that_lie_apart_cost_the_split_only_the_sectors_that_hold_them(step, engine):
+    found = describe(Strided((4992, 21888), (21888 * step, step)), Strided((21888, 128), (128, 1)))
+    assert route_level(found, LEVELS["highest"], card("sm_90"), "ieee", True).engine == engine
+
+
+def test_pytorch_pays_for_a_copy_of_an_operand_with_no_stride_of_one_unless_we_copy_it_too():
+    def seconds(strides):
+        found = describe(Strided((16, 512, 512), strides), Strided((16, 512, 512), (2**18, 512, 1)))
+        return cost.torch_time(found, find_target("sm_90").rates, 132, tf32=False)
+
+    assert seconds((2**19, 1024, 2)) > seconds((2**18, 512, 1)) == seconds((1, 2**13, 16))
 
 
 @pytest.mark.parametrize("target", ["sm_75", "sm_86", "sm_89", "sm_120", "gfx942", "gfx950", "gfx1100"])
