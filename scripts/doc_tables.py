@@ -265,6 +265,7 @@ TABLES: dict[str, tuple[str, Callable[[dict], str]]] = {
     "square": ("square", products),
     "rivals": ("square", rivals),
     "workload": ("workload", workload),
+    "long": ("long", products),
     "symmetric": ("symmetric", products),
     "complex": ("complex", products),
     "high": ("high", high),
