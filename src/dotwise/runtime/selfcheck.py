@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,9 @@ from dotwise.runtime.bypass import past_the_drop_in
 from dotwise.runtime.fallback import Failure, KernelError
 from dotwise.runtime.launch import INTERPRETED, Launch
 from dotwise.runtime.pipeline import Launches, Pipeline
+
+TENSOR_COLUMNS = 512
+"""Of tensor memory, on the cards that have any."""
 
 
 class Probe(NamedTuple):
@@ -41,7 +44,8 @@ def build(
     `later` gives launches that are worth compiling beside these, such as a backward pass's.
     """
     if not INTERPRETED:
-        compiling.compile_all(launches.steps, device, later)
+        for each in zip(launches.steps, compiling.compile_all(launches.steps, device, later), strict=True):
+            check_fit(*each)
     pipeline, identity = Pipeline(launches, device), (device, launches.binaries)
     if not is_trusted(device) and identity not in _proven:
         with compat.without_torch_function(), torch.no_grad():
@@ -50,6 +54,13 @@ def build(
             _prove(small, device)
         _proven.add(identity)
     return pipeline
+
+
+def check_fit(launch: Launch, kernel: Any) -> None:
+    """Triton compiles a kernel that needs too much tensor memory to a trap, which would end the program."""
+    if (columns := getattr(kernel.metadata, "tmem_size", None) or 0) > TENSOR_COLUMNS:
+        cause = f"needs {columns} columns of tensor memory, and the card has {TENSOR_COLUMNS}"
+        raise KernelError(Failure(frozenset([launch.name]), cause))
 
 
 def is_trusted(device: int) -> bool:

@@ -9,8 +9,11 @@ from dotwise.numerics.schemes import SCHEMES
 from dotwise.ops.gemm.launches import Job
 from dotwise.ops.gemm.plan import Split, fixed_plans, make_plan, make_streamed_specialised, without_gluon
 from dotwise.ops.gemm.problem import Epilogue, Strided, describe
+from dotwise.ops.gemm.route import mending_if_it_fits
 from dotwise.runtime.driver import lay_out
+from dotwise.runtime.fallback import KernelError
 from dotwise.runtime.launch import Argument
+from dotwise.runtime.selfcheck import check_fit
 from dotwise.tools.inspection.assembly import mnemonics
 from tests.language.chaining import count_early_reads
 from tests.support import plans_for
@@ -38,6 +41,7 @@ def compiled(name, launch):
         kernel = launch.compile(gpu_target(name))
     assert kernel.metadata.enable_fp_fusion
     assert kernel.metadata.shared <= TARGETS[name].shared_memory
+    check_fit(launch, kernel)
     if name == "sm_100" and "presplit" in launch.name:
         assert not count_early_reads(kernel)
     assert bool(lay_out(launch, kernel)) == name.startswith("sm_")
@@ -47,6 +51,15 @@ def compiled(name, launch):
 
 def compile_plain(name, plan_name, kernel=None):
     return compiled(name, launch_of(kernel, plain_plan(name, plan_name)))
+
+
+def compile_mending(name):
+    """Whether a route would mend on that target, and the guard's instructions, or why it is refused."""
+    offered = mending_if_it_fits(TARGETS[name]).runs(SCHEMES["bf16x6"])
+    try:
+        return offered, compile_plain(name, "mending", "dotwise_guard")
+    except KernelError as error:
+        return offered, str(error)
 
 
 def compile_presplit_specialised(scheme, short, mirrored):

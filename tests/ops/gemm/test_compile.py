@@ -13,6 +13,7 @@ pytest.importorskip("triton", minversion="3.6")
 
 from tests.ops.gemm.compiling import (
     compile_gather,
+    compile_mending,
     compile_plain,
     compile_presplit_specialised,
     compile_streamed_specialised,
@@ -32,15 +33,16 @@ def test_the_kernels_that_every_plan_shares_compile(compiler, target):
         assert compiler(compile_plain, target, "split-k", kernel), kernel
 
 
-@pytest.mark.parametrize("target", ["sm_80", "gfx950"])
+@pytest.mark.parametrize("target", ["sm_80", on_oldest("sm_100"), "gfx950"])
 def test_so_does_the_guard(compiler, target):
     assert compiler(compile_plain, target, "split-k", "dotwise_guard")
 
 
 @pytest.mark.parametrize("target", ["sm_120", on_oldest("sm_100"), "gfx942"])
-def test_a_levels_guard_mends_on_the_matrix_unit(compiler, target):
+def test_a_levels_guard_mends_on_the_matrix_unit_wherever_that_fits(compiler, target):
     """It holds all that the plain guard does."""
-    assert compiler(compile_plain, target, "mending", "dotwise_guard") & fastest(target, "bf16")
+    offered, found = compiler(compile_mending, target)
+    assert found & fastest(target, "bf16") if offered else "columns of tensor memory" in found
 
 
 @pytest.mark.parametrize(

@@ -58,6 +58,16 @@ def test_small_thin_shallow_and_overlong_shapes_go_to_pytorch(shape):
     assert route(shape).engine == "torch"
 
 
+@pytest.mark.parametrize(
+    ("target", "triton", "mends"),
+    [("sm_100", (3, 7), False), ("sm_100", (3, 8), True), ("sm_80", (3, 6), True)],
+)
+def test_a_level_mends_only_where_that_fits_the_card(monkeypatch, target, triton, mends):
+    monkeypatch.setattr("dotwise.hardware.toolchain.table_version", lambda: triton)
+    assert bool(route((8192, 8192, 8192), target).plan.mending) == mends
+    assert route_scheme(problem(64, 64, 64), SCHEMES["bf16x6"], card(target)).plan.scheme.name == "bf16x6"
+
+
 @pytest.mark.parametrize(("step", "engine"), [(2, "triton"), (64, "torch")])
 def test_values_that_lie_apart_cost_the_split_only_the_sectors_that_hold_them(step, engine):
     found = describe(Strided((4992, 21888), (21888 * step, step)), Strided((21888, 128), (128, 1)))

@@ -31,6 +31,15 @@ def test_every_level_gives_a_large_matrix_three_products(kind, precision):
     assert (found.precision.name, found.scheme) == ("highest", FP16X3)
 
 
+@pytest.mark.parametrize(("triton", "mends"), [((3, 7), False), ((3, 8), True)])
+def test_its_updates_mend_only_where_that_fits_the_card(monkeypatch, triton, mends):
+    monkeypatch.setattr("dotwise.hardware.toolchain.table_version", lambda: triton)
+    fallback.forget_routes()
+    plan = route_of(Kind.CHOLESKY, 32768, card=devices.usual_card("sm_100")).plan
+    fallback.forget_routes()
+    assert {bool(each.mending) for each in plan.products} == {mends}
+
+
 @pytest.mark.parametrize(
     ("name", "taken"), [("sm_80", True), ("sm_100", True), ("sm_89", False), ("sm_103", False)]
 )
