@@ -38,7 +38,7 @@ def test_so_does_the_guard(compiler, target):
     assert compiler(compile_plain, target, "split-k", "dotwise_guard")
 
 
-@pytest.mark.parametrize("target", ["sm_120", on_oldest("sm_100"), "gfx942"])
+@pytest.mark.parametrize("target", [on_oldest("sm_80"), "sm_120", on_oldest("sm_100"), "gfx942"])
 def test_a_levels_guard_mends_on_the_matrix_unit_wherever_that_fits(compiler, target):
     """It holds all that the plain guard does."""
     offered, found = compiler(compile_mending, target)
