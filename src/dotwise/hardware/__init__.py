@@ -6,6 +6,7 @@ from dotwise.hardware.table import (
     NEWEST_TRITON,
     OLDEST_TRITON,
     TARGETS,
+    TENSOR_COLUMNS,
     find_target,
     is_target_name,
 )
@@ -15,6 +16,7 @@ __all__ = [
     "NEWEST_TRITON",
     "OLDEST_TRITON",
     "TARGETS",
+    "TENSOR_COLUMNS",
     "BlockLoad",
     "Dot",
     "Gpu",

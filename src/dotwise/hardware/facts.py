@@ -63,6 +63,8 @@ class Family:
     """Where it reads A and B."""
     chains_since: Version = (0, 0)
     """An older Triton miscompiles a loop in which two of these follow each other through one accumulator."""
+    lean_since: Version = (0, 0)
+    """An older Triton gives each dot of a chain its own tensor memory, which a long chain overflows."""
 
 
 @dataclass(frozen=True)
@@ -179,6 +181,9 @@ class Target:
     def multiplies(self, type: str) -> bool:
         """Whether Triton reaches a matrix instruction for that type."""
         return any(each.type == type and each.tiles for each in self.instructions)
+
+    def fits_long_chains(self, triton: Version) -> bool:
+        return all(each.family.lean_since <= triton for each in self.instructions)
 
     def smallest_tile(self, type: str, triton: Version) -> Shape:
         limits = [each for each in self.smallest if each.bits == WIDTHS[type] and each.since <= triton]

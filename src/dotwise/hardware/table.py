@@ -24,6 +24,9 @@ OLDEST_TRITON, NEWEST_TRITON = (3, 6), (3, 9)
 COPIES_OPERANDS = (3, 9)
 """From this Triton on, ptxas copies an operand that stays in registers, which then takes twice as many."""
 
+TENSOR_COLUMNS = 512
+"""Of tensor memory, on the cards that have any."""
+
 _ANY_TILE = (Shape(1, 1, 1),)
 _OCP = ("fp8e4nv", "fp8e5")
 _FNUZ = ("fp8e4b8", "fp8e5b16")
@@ -57,7 +60,9 @@ def _smaller_since_3_8(
 _MMA = Family("MMA", ("registers", "registers"))
 _WGMMA = Family("WGMMA", ("shared memory or registers", "shared memory"))
 # Before 3.9 the pipeliner starts the next turn's first product before this turn's second has finished.
-_TCGEN05 = Family("TCGEN05", ("shared or tensor memory", "shared memory"), chains_since=(3, 9))
+_TCGEN05 = Family(
+    "TCGEN05", ("shared or tensor memory", "shared memory"), chains_since=(3, 9), lean_since=(3, 8)
+)
 _PTX = {"tf32": "tf32", "fp16": "f16", "bf16": "bf16", "int8": "s8", "fp8e4nv": "e4m3", "fp8e5": "e5m2"}
 
 

@@ -8,16 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dotwise.hardware import devices, toolchain
+from dotwise.hardware import TENSOR_COLUMNS, devices, toolchain
 from dotwise.numerics.judge import Judge, Relative
 from dotwise.runtime import compat, compiling, driver
 from dotwise.runtime.bypass import past_the_drop_in
 from dotwise.runtime.fallback import Failure, KernelError
 from dotwise.runtime.launch import INTERPRETED, Launch
 from dotwise.runtime.pipeline import Launches, Pipeline
-
-TENSOR_COLUMNS = 512
-"""Of tensor memory, on the cards that have any."""
 
 
 class Probe(NamedTuple):

@@ -25,6 +25,11 @@ class Operand(NamedTuple):
         """Whether neighbours in memory belong to different rows."""
         return self.row_stride == 1 and self.k_stride != 1
 
+    @property
+    def step(self) -> int:
+        """How many values memory delivers for each that is wanted."""
+        return max(min(self.row_stride, self.k_stride, SECTOR), 1)
+
     def own_batch(self, batch: tuple[int, ...]) -> tuple[int, ...]:
         """The batch's sizes, with 1 where the operand is broadcast."""
         return tuple(size if stride else 1 for size, stride in zip(batch, self.batch_strides, strict=True))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import ceil
 
 from dotwise.numerics.schemes import Scheme
-from dotwise.split.operand import Operand
+from dotwise.split.operand import SECTOR, Operand
 
 GATHER_KERNEL = "dotwise_gather"
 
@@ -13,8 +13,8 @@ STEP = 1.0e-6
 """Seconds that a program of the split pass waits for each block."""
 ACROSS = 1.5
 """How many times as long the split pass takes to read across rows as along them."""
-SCATTERED = 8
-"""That factor where neither stride is 1, so that each value may take a memory sector of its own."""
+CACHED = 0.7
+"""The share of a sector's cost that each program pays, where several want some of its values."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def split_blocks(operands: Sequence[Operand], k: int, smaller: bool = False) -> 
 def split_time(operands: Sequence[tuple[Operand, int]], k: int, scheme: Scheme, bandwidth: float) -> float:
     """Seconds for these operands, each with its number of elements, in slices of this depth."""
     size = 4 + scheme.pieces * scheme.format.itemsize
-    traffic = sum(size * elements * _slowness(x) for x, elements in operands)
+    traffic = sum(size * elements * _slowness(x, k) for x, elements in operands)
     steps = max((2 * ceil(k / _block(x, k, False).depth) for x, _ in operands), default=0)
     return max(traffic / bandwidth, steps * STEP)
 
@@ -65,5 +65,14 @@ def _block(operand: Operand, k: int, crowded: bool) -> Block:
     return Block(16, 128) if k <= 512 else Block(1, 4096 if crowded else 2048)
 
 
-def _slowness(operand: Operand) -> float:
-    return 1 if operand.k_stride == 1 else ACROSS if operand.across else SCATTERED
+def _slowness(operand: Operand, k: int) -> float:
+    """Where neither stride is 1, the gaps are fetched too, up to a whole sector for each value."""
+    if operand.k_stride == 1:
+        return 1
+    if operand.across:
+        return ACROSS
+    if not min(operand.row_stride, operand.k_stride):
+        return SECTOR
+    if operand.k_stride < operand.row_stride:
+        return operand.step
+    return max(operand.step, CACHED * SECTOR / _block(operand, k, False).rows)

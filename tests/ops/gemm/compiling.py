@@ -7,9 +7,15 @@ from dotwise.hardware import TARGETS
 from dotwise.hardware.toolchain import gpu_target
 from dotwise.numerics.schemes import SCHEMES
 from dotwise.ops.gemm.launches import Job
-from dotwise.ops.gemm.plan import Split, fixed_plans, make_plan, make_streamed_specialised, without_gluon
+from dotwise.ops.gemm.plan import (
+    Split,
+    fixed_plans,
+    make_plan,
+    make_streamed_specialised,
+    with_mending,
+    without_gluon,
+)
 from dotwise.ops.gemm.problem import Epilogue, Strided, describe
-from dotwise.ops.gemm.route import mending_if_it_fits
 from dotwise.runtime.driver import lay_out
 from dotwise.runtime.fallback import KernelError
 from dotwise.runtime.launch import Argument
@@ -55,9 +61,10 @@ def compile_plain(name, plan_name, kernel=None):
 
 def compile_mending(name):
     """Whether a route would mend on that target, and the guard's instructions, or why it is refused."""
-    offered = mending_if_it_fits(TARGETS[name]).runs(SCHEMES["bf16x6"])
+    plan = plain_plan(name, "mending")
+    offered, forced = bool(plan.mending), with_mending(plan, replace(TARGETS[name], instructions=()))
     try:
-        return offered, compile_plain(name, "mending", "dotwise_guard")
+        return offered, compiled(name, launch_of("dotwise_guard", forced))
     except KernelError as error:
         return offered, str(error)
 

@@ -12,6 +12,7 @@ from dotwise.ops.gemm.plan import Split
 from dotwise.ops.gemm.problem import Strided, describe
 from dotwise.ops.gemm.route import MIN_K, route_level, route_mirrored, route_scheme
 from dotwise.runtime.machine import Machine
+from dotwise.split.plan import split_blocks
 
 
 def card(name):
@@ -72,6 +73,13 @@ def test_a_level_mends_only_where_that_fits_the_card(monkeypatch, target, triton
 def test_values_that_lie_apart_cost_the_split_only_the_sectors_that_hold_them(step, engine):
     found = describe(Strided((4992, 21888), (21888 * step, step)), Strided((21888, 128), (128, 1)))
     assert route_level(found, LEVELS["highest"], card("sm_90"), "ieee", True).engine == engine
+
+
+def test_a_long_sum_is_sliced_where_that_lets_the_split_share_sectors_across_rows():
+    found = describe(Strided((128, 8192), (8192, 1)), Strided((8192, 16896), (2 * 16896, 2)))
+    plan = route_level(found, LEVELS["highest"], card("sm_90"), "ieee", True).plan
+    assert plan.slices > 1
+    assert all(block.rows > 1 for block in split_blocks([found.b], plan.slice_k(found.k)))
 
 
 def test_pytorch_pays_for_a_copy_of_an_operand_with_no_stride_of_one_unless_we_copy_it_too():

@@ -11,7 +11,6 @@ from dotwise.hardware import Gpu, Rates
 from dotwise.ops.gemm.plan import Plan, Split
 from dotwise.ops.gemm.problem import Problem
 from dotwise.runtime.cost import DELAY, LAUNCH, TORCH_START, TWO_LAUNCHES, rate_of
-from dotwise.split.operand import SECTOR, Operand
 from dotwise.split.plan import split_time
 
 DESCRIBING_HOST = 2e-6
@@ -20,8 +19,6 @@ COMPLEX_HOST = 120e-6
 """Host time of the PyTorch operations that bring complex operands into real form."""
 REDUCE_START = 5e-6
 """What the launch that adds up the slices of K takes before it moves any data."""
-SHARED_ACROSS = 2
-"""How much more the split takes for values that share a sector across rows, and so only in the cache."""
 
 PLAIN_SHARE = 0.7
 """Of the card's rate, what a kernel that is not tuned is taken to reach."""
@@ -58,7 +55,7 @@ def torch_time(problem: Problem, rates: Rates, processors: int, tf32: bool) -> f
     arithmetic = problem.flops * (1 + TORCH_FIXED_K / problem.k) / (rates.tf32 if tf32 else rates.fp32)
     # BLAS needs a stride of 1, so PyTorch copies an operand that has none. We gather an interleaved one too.
     rest = problem.gathered(problem.interleaved)
-    copied = [rest.elements(x) * (1 + step) for x in (rest.a, rest.b) if (step := _step(x)) > 1]
+    copied = [rest.elements(x) * (1 + x.step) for x in (rest.a, rest.b) if x.step > 1]
     seconds = max(arithmetic, _bytes(problem) / rates.memory) + 4 * sum(copied) / rates.memory
     return TORCH_START + LAUNCH * len(copied) + seconds / processors
 
@@ -82,7 +79,7 @@ def plan_time(problem: Problem, plan: Plan, rates: Rates, processors: int) -> fl
     kernel = WIDE_TILES.get(tile.columns, kernel) if plan.describes_operands else kernel
 
     split = (plan.operands(problem)[side] for side in plan.presplit)
-    splitting = split_time([(x, _fetches(problem, x)) for x in split], k, plan.scheme, bandwidth)
+    splitting = split_time([(x, problem.elements(x)) for x in split], k, plan.scheme, bandwidth)
 
     waves = ceil(plan.tiles(problem) * ceil(problem.k / k) / (processors * kernel.resident))
     depth = ceil(k / tile.depth) * tile.depth * kernel.per_k[plan.scheme.products] + kernel.fixed
@@ -108,21 +105,6 @@ def complex_time(problem: Problem, gpu: Gpu | None) -> float:
 def floor(problem: Problem, products: float, rates: Rates, processors: int) -> float:
     """The least time for so many 16-bit products, and for reading the operands and writing the result."""
     return max(problem.flops * products / rates.fp16, _bytes(problem) / rates.memory) / processors
-
-
-def _step(operand: Operand) -> int:
-    """How many values memory delivers for each that is wanted."""
-    return max(min(operand.row_stride, operand.k_stride, SECTOR), 1)
-
-
-def _fetches(problem: Problem, operand: Operand) -> int:
-    """Its elements for `split_time`, which counts a sector for each if they are scattered.
-
-    Those that lie near each other share one.
-    """
-    step, elements = _step(operand), problem.elements(operand)
-    share = step * (1 if step == operand.k_stride else SHARED_ACROSS)
-    return elements if step == 1 else elements * min(share, SECTOR) // SECTOR
 
 
 def _bytes(problem: Problem) -> int:

@@ -233,7 +233,8 @@ def make_streamed_specialised(
 
 def with_mending(plan: Plan, target: Target) -> Plan:
     """For a level, which need not keep a scheme's bits."""
-    if not (plan.guard_apart and target.unit and target.runs(BF16X6)):
+    fits = target.runs(BF16X6) and target.fits_long_chains(toolchain.table_version())
+    if not (plan.guard_apart and target.unit and fits):
         return plan
     depth = target.unit.block_depth(BF16X6)
     # One stage less than it loads ahead holds both operands in float32, beside the pieces of one.

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from dotwise.hardware import Gpu, Target, toolchain
-from dotwise.numerics.schemes import BF16, IEEE, Level, Scheme
+from dotwise.hardware import Gpu
+from dotwise.numerics.schemes import IEEE, Level, Scheme
 from dotwise.ops import base
 from dotwise.ops.gemm import cost
 from dotwise.ops.gemm.plan import FMA, Plan, Split, fast_plans, fixed_plans, with_slices, without_gluon
@@ -24,9 +24,6 @@ MIN_FLOPS = 2**29
 
 COPY_FLOPS = 2**29
 """From here up, the kernel of `ieee` gains more from a contiguous B than the copy costs."""
-
-LEAN_CHAINS_SINCE = (3, 8)
-"""An older Triton gives each dot of a chain its own tensor memory, and mending would need too much."""
 
 
 @dataclass(frozen=True)
@@ -161,20 +158,11 @@ def estimates(
 def usable_gpu(problem: Problem, scheme: Scheme, machine: Machine) -> Gpu:
     """The card, less the features that this call cannot use."""
     assert machine.gpu is not None
-    target = machine.gpu.target if scheme.format == BF16 else mending_if_it_fits(machine.gpu.target)
+    target = machine.gpu.target
     # A descriptor's coordinates have 32 bits.
     if scheme.pieces * (problem.rows(problem.a) + problem.rows(problem.b)) >= 2**31:
         target = without_gluon(replace(target, descriptors=False))
     return replace(machine.gpu, target=target if machine.gluon else without_gluon(target))
-
-
-def mending_if_it_fits(target: Target) -> Target:
-    """Less bfloat16 where it does not. The guard then redoes every spoiled tile in float64."""
-    in_tensor_memory = any(each.family.name == "TCGEN05" for each in target.instructions)
-    if target.unit is None or not in_tensor_memory or toolchain.table_version() >= LEAN_CHAINS_SINCE:
-        return target
-    formats = tuple(each for each in target.unit.formats if each != BF16)
-    return replace(target, unit=replace(target.unit, formats=formats))
 
 
 def _working(plans: Iterable[Plan], machine: Machine) -> list[Plan]:

@@ -11,7 +11,6 @@ from dotwise.hardware import Gpu, toolchain
 from dotwise.numerics.schemes import FP16X1, FP16X3, LEVELS, SCHEMES, Scheme
 from dotwise.ops import base
 from dotwise.ops.gemm.plan import without_gluon
-from dotwise.ops.gemm.route import mending_if_it_fits
 from dotwise.ops.linalg import cost, cusolver
 from dotwise.ops.linalg.plan import LEAST_BLOCK, Plan, make_plan
 from dotwise.ops.linalg.problem import Kind, Problem
@@ -116,7 +115,7 @@ def _of_level(request: Request, machine: Machine) -> tuple[Plan | None, str]:
 def _working(problem: Problem, scheme: Scheme, machine: Machine) -> tuple[Plan | None, str]:
     """The best plan that is not barred, and what a reason adds if a better one is."""
     assert machine.gpu is not None
-    target, barred = mending_if_it_fits(machine.gpu.target), ""
+    target, barred = machine.gpu.target, ""
     for each in (target if machine.gluon else without_gluon(target), without_gluon(target)):
         plan = make_plan(problem, scheme, each)
         if not (failure := machine.barring(plan.kernels)):
