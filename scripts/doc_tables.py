@@ -243,7 +243,7 @@ def models(report: dict) -> str:
 def headline(report: dict) -> str:
     card = report["device"].split()[1]
     rows = (
-        [model["title"], f"**{figure(model, OURS, 'speedup'):.1f}**", f"{figure(model, TF32, 'speedup'):.1f}"]
+        [model["title"], f"**{figure(model, OURS, 'speedup'):.2f}**", f"{figure(model, TF32, 'speedup'):.2f}"]
         + [error(figure(model, each, "output_error")) for each in (OURS, FLOAT32, TF32)]
         for model in report["models"]
     )

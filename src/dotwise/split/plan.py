@@ -66,7 +66,10 @@ def _block(operand: Operand, k: int, crowded: bool) -> Block:
 
 
 def _slowness(operand: Operand, k: int) -> float:
-    """Where neither stride is 1, the gaps are fetched too, up to a whole sector for each value."""
+    """Where neither stride is 1, the gaps are fetched too, up to a whole sector for each value.
+
+    A stride of 0 is taken at that worst.
+    """
     if operand.k_stride == 1:
         return 1
     if operand.across:
