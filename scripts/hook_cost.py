@@ -12,8 +12,7 @@ import torch
 from torch.nn import functional
 
 import dotwise
-from dotwise.override.hooks import replace_kernel
-from dotwise.runtime import compat
+from dotwise.override.slots import Slot
 from dotwise.tools.bench import clock
 
 ROUNDS = 9
@@ -21,12 +20,12 @@ ROUNDS = 9
 
 @contextmanager
 def empty_hook(name: str, key: str) -> Iterator[None]:
-    library = torch.library.Library("aten", "IMPL")
-    replace_kernel(library, name, key, lambda kernel, keys: lambda *x, **options: kernel(keys, *x, **options))
+    slot = Slot(f"aten::{name}", key, lambda original: lambda *x, **options: original(*x, **options))
+    slot.install()
     try:
         yield
     finally:
-        compat.unregister(library)
+        slot.remove()
 
 
 def calls(device: torch.device) -> dict[str, Callable[[], Any]]:
@@ -36,7 +35,7 @@ def calls(device: torch.device) -> dict[str, Callable[[], Any]]:
     backward = torch.ops.aten.convolution_backward.default
     return {
         "addmm": partial(torch.addmm, x[0], x, x),
-        "convolution": partial(functional.conv2d, image, weight, padding=1),
+        "_convolution": partial(functional.conv2d, image, weight, padding=1),
         "convolution_backward": partial(backward, image, image, weight, None, *options, (True, False, False)),
         "_scaled_dot_product_efficient_attention": partial(
             functional.scaled_dot_product_attention, *[image] * 3

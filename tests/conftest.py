@@ -1,9 +1,12 @@
+import inspect
 import os
 import random
 import tempfile
 from collections import defaultdict
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
@@ -36,13 +39,14 @@ import tests.memory
 from dotwise.emulate.targets import MODELLED
 from dotwise.hardware import devices, toolchain
 from dotwise.numerics.schemes import FP16X3
-from dotwise.override import switch
-from dotwise.runtime import fallback
+from dotwise.override import slots, switch
+from dotwise.runtime import fallback, history
 from dotwise.tools.run.ledger import Ledger
 from dotwise.tools.run.measuring import Measurer
 from dotwise.tools.run.predicting import Predictor
 from dotwise.tools.run.report import Report
 from dotwise.tools.run.request import Request
+from scripts.digests import PARTS, part_of
 from tests.support import DEVICE, setting
 
 if not toolchain.triton_shortfall():
@@ -50,6 +54,15 @@ if not toolchain.triton_shortfall():
     import dotwise.ops.conv.launches
     import dotwise.ops.gemm.launches
     import dotwise.ops.linalg.pipeline
+
+if DEVICE.type == "cuda":
+    # Inductor would swap the assembler, and later tests would run other binaries than users do.
+    os.environ.setdefault(
+        "TRITON_PTXAS_PATH", str(Path(find_spec("triton").origin).parent / "backends/nvidia/bin/ptxas")
+    )
+
+# The thread through which xdist talks to a worker runs no operator.
+slots.WAITS.add(("execnet.gateway_base", "read"))
 
 if toolchain.interpreting():
     tests.interpreter.speed_up()
@@ -71,6 +84,25 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--part", choices=PARTS, action="append", help="run only the tests of this part")
+
+
+def _uses_the_card(item):
+    """A test with the CPU as its parameter, or in a file that never names the device, is left to CI."""
+    given = [x for x in getattr(getattr(item, "callspec", None), "params", {}).values() if isinstance(x, str)]
+    if item.get_closest_marker("gpu"):
+        return True
+    if item.get_closest_marker("compiles") or item.get_closest_marker("timed") or "cpu" in given:
+        return False
+    if "kernels" in (*given, *item.fixturenames) or item.nodeid.startswith("tests/language/"):
+        return True
+    code = inspect.unwrap(item.function).__code__
+    marked = any("cpu" in each.args for each in item.iter_markers("usefixtures"))
+    on_cpu = marked or "cpu" in code.co_varnames[: code.co_argcount]
+    return "DEVICE" in (code.co_names if on_cpu else vars(item.module))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not (
         DEVICE.type == "cuda" and devices.describe_gpu(DEVICE).target.runs(FP16X3)
@@ -79,10 +111,14 @@ def pytest_runtest_setup(item):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if parts := config.getoption("part"):
+        items[:] = [each for each in items if part_of(each.nodeid) in parts]
     for item in items:
         if "compiler" in item.fixturenames:
             item.add_marker("compiles")
+        if _uses_the_card(item):
+            item.add_marker("card")
     if DEVICE.type == "cuda":
         # Neighbours would compile the same kernel side by side, or queue for the GPU's memory.
         random.Random(0).shuffle(items)
@@ -98,6 +134,15 @@ def _sharing_the_gpu(request, tmp_path_factory):
         yield
         if DEVICE.type == "cuda" and torch.cuda.is_initialized():
             tests.memory.give_back()
+
+
+@pytest.fixture(autouse=True)
+def _without_earlier_graphs():
+    """A test's graphs end with it, so their precisions need no hooks afterwards."""
+    yield
+    if history.in_use:
+        history.forget()
+        dotwise.disable()
 
 
 @pytest.fixture(autouse=True)

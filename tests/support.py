@@ -29,8 +29,6 @@ LARGEST = torch.finfo(torch.float32).max
 INF, NAN = float("inf"), float("nan")
 LOST = 1 + 2.0**-13
 """A factor that TF32 drops from small whole numbers."""
-HAS_DROP_IN = hasattr(torch.library, "get_kernel")
-NEW_FLAGS = hasattr(torch.backends, "fp32_precision")
 
 
 def plans_for(target, scheme=FP16X3):
@@ -170,7 +168,7 @@ LAYOUTS = {
 @contextmanager
 def setting(level):
     """PyTorch at that level, and afterwards with every flag as it was."""
-    backends = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul) if NEW_FLAGS else ()
+    backends = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)
     before, values = torch.get_float32_matmul_precision(), [each.fp32_precision for each in backends]
     torch.set_float32_matmul_precision(level)
     try:

@@ -8,11 +8,9 @@ import pytest
 
 from dotwise.numerics.bounds import relative_bound
 from dotwise.numerics.schemes import FP16X3
-from tests.support import HAS_DROP_IN
 
 pytestmark = [
     pytest.mark.usefixtures("cpu"),
-    pytest.mark.skipif(not HAS_DROP_IN, reason="PyTorch is too old for the drop-in"),
 ]
 
 

@@ -11,25 +11,31 @@ from pathlib import Path
 import pytest
 
 from dotwise.hardware import TARGETS
+from scripts import digests
 
 ROOT = Path(__file__).parents[1]
-ALL = {"core", "conv", "linalg"}
+OPERATORS = {"matmul", "attention", "convolution", "linalg"}
+ALL = {*OPERATORS, "tl_dot", "drop-in"}
+
+
+@pytest.fixture(scope="module")
+def current():
+    return {part: digests.digest(part) for part in digests.PARTS}
 
 
 @pytest.fixture
-def tree(tmp_path):
+def tree(tmp_path, current):
     """With a record that is current."""
     for folder in ("scripts", "src"):
         shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("__pycache__"))
-    digest = runpy.run_path(str(tmp_path / "scripts" / "test-gpu"))["digest"]
     run = {"target": "sm_90", "card": "a card", "torch": "2.11", "date": "a day"}
     runs = [
-        run | part | {"triton": "{}.{}.0".format(*version), "digest": digest(part.get("part", "core"))}
+        run | {"part": part, "triton": "{}.{}.0".format(*version), "digest": digest}
         for version in TARGETS["sm_90"].run_on
-        for part in ({}, {"part": "conv"}, {"part": "linalg"})
+        for part, digest in current.items()
     ]
     (tmp_path / "tests").mkdir()
-    (tmp_path / "tests" / "gpu-runs.json").write_text(json.dumps({"version": 1, "runs": runs}))
+    (tmp_path / "tests" / "gpu-runs.json").write_text(json.dumps({"version": 2, "runs": runs}))
     return tmp_path
 
 
@@ -43,31 +49,43 @@ def check(tree):
     return {part for part in ALL for line in lines if "STALE" in line and part in line}
 
 
+def change(tree, name, old, new):
+    path = tree / "src" / "dotwise" / name
+    text = path.read_text(encoding="utf-8") if path.exists() else ""
+    assert old in text
+    path.write_text(text.replace(old, new), encoding="utf-8")
+
+
 @pytest.mark.parametrize(
-    ("name", "stale"),
+    ("name", "old", "new", "stale"),
     [
-        ("ops/gemm/kernels/presplit_specialised.py", ALL),
-        ("split/hopper/rings.py", ALL),
-        ("runtime/driver.py", ALL),
-        ("ops/conv/kernels/new.py", {"conv"}),
-        ("ops/conv/grid.py", {"conv"}),
-        ("ops/linalg/update.py", {"linalg"}),
-        ("tools/lint/rules.py", set()),
+        ("ops/linalg/pipeline.py", "side.wait_stream(main)", "pass", {"linalg"}),
+        ("ops/linalg/cusolver.py", "panel.stride(1)", "panel.shape[0]", {"linalg"}),
+        ("numerics/bounds.py", "3 / 8 * U", "3000 * U", OPERATORS),
+        ("ops/attention/kernels/redo.py", "tl.debug_barrier()", "pass", {"attention"}),
+        ("ops/conv/kernels/new.py", "", "SEVEN = 7\n", {"convolution"}),
+        ("override/hooks.py", "precision in SCHEMES", "False", {"drop-in"}),
     ],
 )
-def test_a_change_to_a_kernel_makes_the_record_stale_and_no_other_does(tree, name, stale):
-    assert not check(tree)
-    path = tree / "src" / "dotwise" / name
-    path.parent.mkdir(exist_ok=True)
-    with path.open("a") as file:
-        file.write("SEVEN = 7\n")
+def test_a_change_to_what_runs_on_the_card_makes_only_those_parts_stale(tree, name, old, new, stale):
+    change(tree, name, old, new)
     assert check(tree) == stale
 
 
-def test_nor_do_windows_line_ends(tree):
+def test_comments_docstrings_local_names_line_ends_and_tools_do_not(tree):
+    change(tree, "ops/attention/kernels/redo.py", "Recompute what", "Compute again what")
+    change(tree, "ops/attention/kernels/redo.py", "# Every thread", "#\n\n            # Each thread")
+    change(tree, "ops/attention/kernels/redo.py", "specials", "not_finite")
+    change(tree, "runtime/launch.py", "Of the value, or", "That of the value, or")
+    change(tree, "tools/lint/rules.py", "DW001", "DW009")
     path = tree / "src" / "dotwise" / "split" / "kernel.py"
     path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
     assert not check(tree)
+
+
+def test_two_local_variables_that_trade_places_do(tree):
+    change(tree, "ops/linalg/pipeline.py", "main.wait_stream(side)", "side.wait_stream(main)")
+    assert check(tree) == {"linalg"}
 
 
 def test_with_no_gpu_nothing_is_recorded(tree):
@@ -84,12 +102,25 @@ def test_with_no_gpu_nothing_is_recorded(tree):
     )
 
 
-def test_every_file_that_defines_a_kernel_of_the_products_is_in_the_digest():
-    package, script = ROOT / "src" / "dotwise", runpy.run_path(str(ROOT / "scripts" / "test-gpu"))
-    kernels = {
-        path
-        for path in package.rglob("*.py")
-        if b"\n@triton.jit" in path.read_bytes().replace(b"gluon", b"triton")
+def test_every_module_under_the_operators_belongs_to_a_part():
+    covered = {each for part in digests.PARTS for each in digests.modules_of(part)}
+    package = ROOT / "src" / "dotwise"
+    paths = (
+        x
+        for folder in ("numerics", "hardware", "language", "runtime", "split", "ops")
+        for x in (package / folder).rglob("*.py")
+    )
+    names = {
+        ".".join(x.relative_to(package.parent).with_suffix("").parts).removesuffix(".__init__") for x in paths
     }
-    covered = {path for each in script["SOURCES"] for path in package.glob(each)}
-    assert [path.name for path in kernels - covered] == ["triton_peer.py"]
+    assert names - covered == set()
+
+
+def test_a_failure_counts_against_its_part_and_a_broken_file_against_all(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    (results := tmp_path / "results.xml").write_text("""<testsuites><testsuite>
+        <testcase classname="tests.ops.conv.test_gpu"><failure/></testcase>
+        <testcase classname="tests.override.test_attention.TestALevel"/>
+        <testcase classname=""><error/></testcase></testsuite></testsuites>""")
+    counts = runpy.run_path(str(ROOT / "scripts" / "test-gpu"))["count_outcomes"](results)
+    assert (counts["convolution"], counts["attention"]) == ({"failed": 2}, {"passed": 1, "failed": 1})

@@ -83,6 +83,9 @@ def changed(**fields):
         (changed(fp32_tflops=0), "fp32_tflops is 0"),
         (changed(tf32_tflops="9"), "tf32_tflops is '9'"),
         (changed(memory_tb_per_s=float("nan")), "memory_tb_per_s is nan"),
+        (changed(fp16_tflops=10**400), "fp16_tflops is 1000"),
+        (changed(fp32_tflops=1e-300), "fp32_tflops is 1e-300"),
+        pytest.param(b"[" * 10**5, "recursion", id="nested"),
         (None, "directory"),
     ],
 )

@@ -20,9 +20,6 @@ from dotwise.runtime.machine import Machine
 from dotwise.tools.run.ledger import Ledger
 from dotwise.tools.run.measuring import Measurer
 from dotwise.tools.run.predicting import Predictor
-from tests.support import HAS_DROP_IN
-
-pytestmark = pytest.mark.skipif(not HAS_DROP_IN, reason="PyTorch is too old for the drop-in")
 
 
 class Route(base.Route):

@@ -2,9 +2,6 @@ import pytest
 
 import dotwise
 from dotwise.ops.gemm import aten
-from tests.support import HAS_DROP_IN
-
-collect_ignore_glob = [] if HAS_DROP_IN else ["test_*.py"]
 
 
 @pytest.fixture(autouse=True)

@@ -92,7 +92,7 @@ def test_removing_it_leaves_no_trace_and_the_state_dict_never_has_one(ran):
     handle.remove()
     handle.remove()
     (loss + model(batch()).sum()).backward()
-    assert (ran(), switch._libraries) == ({}, {})
+    assert (ran(), switch._installed) == ({}, {})
     assert not any(each._forward_hooks or each._forward_pre_hooks for each in model.modules())
 
 
@@ -286,7 +286,7 @@ def test_a_copy_and_a_saved_model_keep_it(ran, monkeypatch):
     del copy, each
     gc.collect()
     dotwise.disable()
-    assert switch._libraries == {}
+    assert switch._installed == {}
 
 
 def test_an_encoders_fast_path_does_not_pass_its_layers_by(ran):

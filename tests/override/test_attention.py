@@ -114,7 +114,7 @@ def test_a_precision_inside_a_compiled_function_is_written_into_its_graph(passes
     torch.compiler.reset()
     with dotwise.assign(layer, {"": "fp16x3"}) if way == "assign" else nullcontext():
         assert_close(with_gradients(torch.compile(layer, backend="aot_eager", fullgraph=True), [x]), exact)
-    assert passes == {"enabled": ["forward"], "enabled without it": [], "assign": BOTH}[way]
+    assert passes == {"enabled": BOTH, "enabled without it": [], "assign": BOTH}[way]
 
 
 @pytest.mark.parametrize("ours_is", BOTH)
@@ -141,7 +141,7 @@ def test_a_checkpoint_runs_again_as_it_first_ran_though_the_block_has_ended(reen
     assert torch.equal(
         gradient(lambda f, x: checkpoint(f, x, use_reentrant=reentrant)), gradient(lambda f, x: f(x))
     )
-    assert switch._libraries == {}
+    assert switch._installed == {}
 
 
 FUSED = SDPBackend.EFFICIENT_ATTENTION if DEVICE.type == "cuda" else SDPBackend.FLASH_ATTENTION
@@ -231,7 +231,7 @@ def test_ops_keeps_an_operator_out(passes, taken, ops, count):
     dotwise.enable("fp16x3", ops=ops)
     attend(x, x, x), x[0, 0] @ x[0, 0].T
     assert (len(passes), len(taken)) == (count, ops is None or "matmul" in ops)
-    assert {name for name, *_ in switch._libraries} == set(NAMES if ops is None else ops)
+    assert {name for name, *_ in switch._installed} == set(NAMES if ops is None else ops)
 
 
 def test_a_modules_precision_holds_over_ops(passes):
@@ -248,7 +248,7 @@ def test_a_wrong_name_in_ops_is_an_error_that_lists_the_right_ones(switch_on):
         switch_on(ops=["conv"])
     with pytest.raises(TypeError, match="ops must be a list"):
         switch_on(ops=3)
-    assert switch._libraries == {}
+    assert switch._installed == {}
 
 
 @pytest.mark.gpu

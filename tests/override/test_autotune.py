@@ -5,9 +5,7 @@ import torch
 from torch.nn import functional
 
 import dotwise
-from tests.support import DEVICE, HAS_DROP_IN, LOST, whole
-
-pytestmark = pytest.mark.skipif(not HAS_DROP_IN, reason="PyTorch is too old for the drop-in")
+from tests.support import DEVICE, LOST, whole
 
 CALLS = {
     "mm": (torch.mm, [(64, 32), (32, 48)]),

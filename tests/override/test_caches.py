@@ -8,9 +8,6 @@ import pytest
 import torch
 
 import dotwise
-from tests.support import HAS_DROP_IN
-
-pytestmark = pytest.mark.skipif(not HAS_DROP_IN, reason="PyTorch is too old for the drop-in")
 
 TUNING = """
 import sys, torch, dotwise

@@ -12,7 +12,7 @@ import dotwise
 from dotwise.numerics.judge import normwise
 from dotwise.ops.gemm.operator import MATMUL
 from dotwise.override.hooks import precision_for
-from dotwise.runtime import compat
+from dotwise.runtime.compat import flags
 from dotwise.runtime.settings import setting_in_force
 from tests.support import DEVICE, setting
 
@@ -80,13 +80,13 @@ with dotwise.enabled("highest"):
 
 
 def test_in_strict_mode_not_seeing_that_is_an_error(monkeypatch):
-    monkeypatch.setattr(compat, "SEES_TF32_SUSPENDED", False)
+    monkeypatch.setattr(flags, "SEES_TF32_SUSPENDED", False)
     with pytest.raises(RuntimeError, match="cannot tell where"):
         precision_for("high", "cuda", MATMUL)
 
 
 def test_where_that_cannot_be_seen_reduced_precision_is_left_to_pytorch_with_a_warning(lenient, monkeypatch):
-    monkeypatch.setattr(compat, "SEES_TF32_SUSPENDED", False)
+    monkeypatch.setattr(flags, "SEES_TF32_SUSPENDED", False)
     assert precision_for(None, "cuda", MATMUL) == (None, None)
     with setting("high"):
         with pytest.warns(RuntimeWarning, match="cannot tell where"):

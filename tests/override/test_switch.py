@@ -111,6 +111,15 @@ def test_nothing_is_replaced_without_a_gpu_that_gains(kernels, machine, monkeypa
     assert _keys(precision) == keys
 
 
+def test_a_named_level_is_served_without_triton_too(machine, monkeypatch):
+    from dotwise.override.switch import _keys
+
+    machine(cuda=[nvidia(9, 0)])
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr("dotwise.hardware.toolchain.triton_shortfall", lambda: "none is installed")
+    assert (_keys("highest"), _keys(None)) == ({"CUDA"}, set())
+
+
 @pytest.mark.parametrize("needs_grad", [False, True])
 def test_an_explicit_level_is_not_coarsened_by_the_drop_in(needs_grad):
     ones = torch.ones(1, 2, requires_grad=needs_grad)
@@ -130,9 +139,3 @@ def test_a_wrong_precision_changes_nothing():
         with pytest.raises(ValueError, match="unknown precision 'fp16x4'"):
             function("fp16x4")
     assert in_force() == "tf32"
-
-
-def test_a_pytorch_that_is_too_old_is_told_which_is_needed(monkeypatch):
-    monkeypatch.setattr("dotwise.override.switch.HAS_DROP_IN", False)
-    with pytest.raises(RuntimeError, match=r"needs PyTorch 2\.9 or newer"):
-        dotwise.enable()

@@ -17,7 +17,7 @@ from dotwise.runtime.machine import Machine
 from dotwise.testing import assert_matmul_close
 from dotwise.tools.run.ledger import Ledger
 from dotwise.tools.run.measuring import Measurer
-from tests.support import HAS_DROP_IN, assert_same_bits, setting
+from tests.support import assert_same_bits, setting
 
 
 @pytest.fixture
@@ -98,7 +98,6 @@ def test_a_complex_product_is_routed_again_too(lenient, operands, breaking):
     assert_same_bits(result.real, (a.cdouble() @ b.cdouble()).real.float())
 
 
-@pytest.mark.skipif(not HAS_DROP_IN, reason="PyTorch is too old")
 def test_the_report_lists_the_route_that_ran(lenient, operands, breaking, monkeypatch, tmp_path):
     monkeypatch.setattr("dotwise.override.hooks.precision_for", lambda precision, *_: (precision, None))
     ledger = Ledger(tmp_path)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 pytest.importorskip("triton", minversion="3.6")
 
 import dotwise
-from dotwise.hardware import TARGETS
+from dotwise.hardware import TARGETS, toolchain
 from dotwise.numerics.schemes import FP16X1, FP16X3
 from dotwise.ops.gemm import launches
 from dotwise.ops.gemm.launches import Job
@@ -219,3 +219,17 @@ def test_the_probe_compiles_to_the_very_kernels_of_the_real_problem(job):
     assert small.launches().binaries == job.launches().binaries
     assert max(small.problem.a.rows, small.problem.b.rows) < 300
     assert small.problem.k < 2**14
+
+
+def test_kernels_check_themselves_once_inductor_has_swapped_the_assembler(
+    kernels, machine, monkeypatch, tmp_path
+):
+    machine(cuda=[nvidia(9, 0)])
+    monkeypatch.setattr(selfcheck, "INTERPRETED", False)
+    monkeypatch.setattr(toolchain, "triton_version", lambda: TARGETS["sm_90"].run_on[0])
+    assert selfcheck.is_trusted(0)
+    (other := tmp_path / "ptxas").write_text("#!/bin/sh\necho release 13.0")
+    other.chmod(0o755)
+    for name in ("TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH"):
+        monkeypatch.setenv(name, str(other))
+    assert not selfcheck.is_trusted(0)

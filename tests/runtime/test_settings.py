@@ -10,8 +10,9 @@ import torch
 
 import dotwise
 from dotwise.runtime import settings
+from dotwise.runtime.compat import flags
 from tests.machines import amd, intel, nvidia
-from tests.support import NEW_FLAGS, setting
+from tests.support import setting
 
 
 def answers(device):
@@ -29,7 +30,6 @@ def test_the_old_setter_is_followed(level, on_gpu):
         assert dotwise.torch_fp32_precision("xpu") == dotwise.torch_fp32_precision("mps") == "ieee"
 
 
-@pytest.mark.skipif(not NEW_FLAGS, reason="PyTorch lacks the new interface")
 def test_after_any_mix_of_old_and_new_setters_the_one_in_force_is_read_and_none_is_written():
     setters = {
         "torch.set_float32_matmul_precision('highest')": "ieee",
@@ -58,20 +58,14 @@ for mix in ast.literal_eval(sys.stdin.read()):
     assert output.splitlines() == [f"{setters[mix[-1]]} {setters[mix[-1]]}" for mix in mixes]
 
 
-def test_a_pytorch_without_the_new_interface_is_read_through_the_old(monkeypatch):
-    monkeypatch.setattr(settings.compat, "fp32_precision", None)
-    for level, expected in {
-        "highest": ("ieee", "ieee"),
-        "high": ("tf32", "ieee"),
-        "medium": ("tf32", "bf16"),
-    }.items():
-        with setting(level):
-            assert (dotwise.torch_fp32_precision("cuda"), dotwise.torch_fp32_precision("cpu")) == expected
-
-
 def test_a_setting_from_pytorchs_future_allows_nothing_coarser(monkeypatch):
-    monkeypatch.setattr(settings, "torch_setting", lambda type: "bfx9")
+    monkeypatch.setattr(settings, "torch_setting", lambda type: "fp4x99")
     assert dotwise.torch_fp32_precision("cuda") == dotwise.current_dot_precision("sm_100") == "ieee"
+
+
+def test_nine_bfloat16_products_count_as_float32(monkeypatch):
+    monkeypatch.setattr(flags, "fp32_precision", lambda *_: "bfx9")
+    assert settings.will_do("highest", settings.setting_in_force("cuda", "highest"))
 
 
 CARDS = {

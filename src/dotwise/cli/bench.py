@@ -72,7 +72,6 @@ def bench(
 
     from dotwise.ops.gemm.cases import synthetic
     from dotwise.ops.gemm.operator import PRODUCTS
-    from dotwise.override import switch
     from dotwise.tools.bench import measure, report, steps
     from dotwise.tools.bench.inputs import read_cases
     from dotwise.tools.bench.models import MODELS
@@ -102,8 +101,6 @@ def bench(
             from dotwise.tools.bench import plot as plotting
 
             plotting.check_path(plot)
-        if programs:
-            switch.check(None)
     except (ValueError, RuntimeError) as error:
         context.fail(str(error))
 

@@ -54,7 +54,7 @@ def lint(arguments: list[str]) -> int:
             from dotwise.tools.lint.fixes import read_precision
 
             given.precision = read_precision(given.precision, plain=change == "fix-findings")
-        finder = Finder()
+        finder = Finder(needs_git=bool(change) and not given.diff)
         files = finder.find(given.paths or ["."], given.force_exclude)
     except ValueError as error:
         parser.error(str(error))

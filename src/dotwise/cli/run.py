@@ -16,6 +16,7 @@ from dotwise.hardware import TARGETS, is_target_name
 from dotwise.numerics.schemes import lookup
 from dotwise.ops.names import NAMES, check_names
 from dotwise.tools import processes
+from dotwise.tools.files import writable_target
 from dotwise.tools.run.request import Request
 
 
@@ -50,7 +51,7 @@ def run(
     try:
         if precision is not None:
             lookup(precision)
-        names = check_names([name.strip() for each in ops for name in each.split(",")] if ops else None)
+        names = check_names([x.strip() for each in ops for x in each.split(",")] if ops else None)
     except ValueError as error:
         context.fail(str(error))
     known = [name for name, each in TARGETS.items() if each.rates]
@@ -61,15 +62,15 @@ def run(
         context.fail(f"{problem}; the gain can be predicted for {', '.join(known)}")
     outputs = [_checked_output(context, path) for path in output or ()]
 
-    shown = [*(["-m"] if module else []), program, *(arguments or [])]
+    name = [*(["-m"] if module else []), program]
     if not module and not os.path.exists(program) and (launcher := shutil.which(program)):
-        command = [launcher, *shown[1:]]
+        command = [launcher, *(arguments or [])]
     else:
         check_program(context, program, module)
-        command = [*processes.python(), *([] if module else ["--"]), *shown]
+        command = [*processes.python(), *([] if module else ["--"]), *name, *(arguments or [])]
     request = Request(precision, check, target, ops=names)
     if report or check or target or outputs:
-        return partial(_report, command, shown, request, outputs)
+        return partial(_report, command, name, request, outputs)
     return partial(processes.become, command, request.as_variables())
 
 
@@ -90,13 +91,17 @@ def _checked_output(context: typer.Context, path: Path) -> Path:
 
     if path.suffix.lower() not in WRITERS:
         context.fail(f"cannot tell the format of {str(path)!r}; end its name in {' or '.join(WRITERS)}")
-    if path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+    try:
+        folder = writable_target(path).parent
+    except OSError as error:
+        context.fail(f"cannot write {str(path)!r}: {error.strerror}")
+    if path.is_dir() or not (folder.is_dir() and os.access(folder, os.W_OK)):
         context.fail(f"cannot write {str(path)!r}; name a file in a folder that exists and can be written")
     return path
 
 
-def _report(command: list[str], shown: list[str], request: Request, outputs: list[Path]) -> NoReturn:
+def _report(command: list[str], name: list[str], request: Request, outputs: list[Path]) -> NoReturn:
     from dotwise.tools.run.supervisor import run_and_report
 
-    status, failed = run_and_report(command, shown, request, outputs)
+    status, failed = run_and_report(command, name, request, outputs)
     processes.end_with(status or FAILED_CHECK * failed)

@@ -3,9 +3,9 @@
 import json
 import os
 import re
+import reprlib
 import warnings
 from functools import cache
-from math import inf
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +15,8 @@ from dotwise.hardware.rates import of_card
 VERSION = 1
 FIELDS = {"fp32": "fp32_tflops", "tf32": "tf32_tflops", "fp16": "fp16_tflops", "memory": "memory_tb_per_s"}
 """What the file calls each rate. Its figures are the whole card's."""
+LEAST_FIGURE, MOST_FIGURE = 1e-3, 1e6
+"""No card has a figure outside these, and the estimates would overflow on some."""
 PAYING = 4.0
 """Three 16-bit products and their split gain nothing unless one is so many times as fast as float32."""
 
@@ -64,7 +66,7 @@ def load(card: str, processors: int) -> Calibration | None:
         return Calibration(path, _rates_in(json.loads(path.read_bytes()), processors))
     except FileNotFoundError:
         return None
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         advice = "delete it, or run `dotwise calibrate` again"
         message = f"dotwise cannot use {path} ({error}), and takes its built-in rates; {advice}"
         warnings.warn(message, RuntimeWarning, stacklevel=1)
@@ -74,8 +76,11 @@ def load(card: str, processors: int) -> Calibration | None:
 def _rates_in(stored: Any, processors: int) -> Rates:
     version = stored.get("version") if isinstance(stored, dict) else None
     if version != VERSION:
-        raise ValueError(f"its version is {version!r}, and this release reads {VERSION}")
+        raise ValueError(f"its version is {reprlib.repr(version)}, and this release reads {VERSION}")
     for name in FIELDS.values():
-        if type(stored.get(name)) not in (int, float) or not 0 < stored[name] < inf:
-            raise ValueError(f"{name} is {stored.get(name)!r}, and must be a positive number")
+        if type(stored.get(name)) not in (int, float) or not LEAST_FIGURE <= stored[name] <= MOST_FIGURE:
+            limits = f"from {LEAST_FIGURE:g} to {MOST_FIGURE:g}"
+            raise ValueError(
+                f"{name} is {reprlib.repr(stored.get(name))}, and must be a positive number {limits}"
+            )
     return of_card(**{x: stored[name] for x, name in FIELDS.items()}, count=processors, evidence="recorded")

@@ -3,6 +3,7 @@
 import os
 from functools import cache
 from importlib import import_module
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from dotwise.hardware import NEWEST_TRITON, OLDEST_TRITON, TARGETS, Target, Version
@@ -51,6 +52,16 @@ def gpu_target(name: str) -> Any:
     if name.startswith("sm_"):
         return record("cuda", int(name.removeprefix("sm_")), 32)
     return record("hip", name, 64 if name.startswith("gfx9") else 32)
+
+
+def has_own_assembler(name: str) -> bool:
+    """Return whether Triton's own ptxas serves that architecture. Inductor puts PyTorch's in its place."""
+    if not name.startswith("sm_"):
+        return True
+    compiler = import_module("triton.backends.nvidia.compiler")
+    return Path(compiler.get_ptxas(gpu_target(name).arch).path).parent == Path(
+        compiler.__file__ or ""
+    ).with_name("bin")
 
 
 def interpreting() -> bool:

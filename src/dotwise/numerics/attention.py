@@ -22,6 +22,12 @@ MOST_SCORE_LOSS = 2.0**-12
 That also keeps every score under 2^26, where a rounding cannot make its exponential overflow or vanish.
 """
 
+LSE_ROUNDING = 2.0**-21
+"""Rounding moves a saved log-sum-exp by at most this times 1 more than its magnitude.
+
+A backward pass that finds a larger gap to its own total has been given only some of that row's keys.
+"""
+
 MIXERS = (0x9E3779B97F4A7C15 - 2**64, 0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
 """The three factors of SplitMix64, as signed numbers. It turns a seed and a token into a code for dropout."""
 

@@ -57,6 +57,11 @@ class Judge:
         shares = torch.where(error == 0, 0, error / (allowed[kept] + rounding_of(actual)))
         return Errors(normwise([actual], [exact]), shares.max().item())
 
+    def cancellation(self) -> float:
+        """Return how many times larger the terms' magnitudes are than the exact result, in norm."""
+        terms = (self.size + self.slack / torch.finfo(torch.float32).eps)[self.comparable].norm()
+        return (terms / self.exact[self.comparable].norm().clamp(min=torch.finfo(terms.dtype).tiny)).item()
+
 
 def widened(x: Tensor) -> Tensor:
     """In float64, or complex128."""

@@ -197,3 +197,12 @@ def lookup(precision: object) -> Level | Scheme:
 def level_of(setting: str) -> Level:
     """The level that a value of PyTorch's `fp32_precision` stands for; the highest for an unknown one."""
     return next((level for level in LEVELS.values() if level.settings[-1] == setting), LEVELS["highest"])
+
+
+FLOAT32_GRADE, TF32_GRADE = 0, 2
+_GRADES = {**dict.fromkeys(("highest", "ieee", "fp16x3", "tf32x3", "bf16x6"), FLOAT32_GRADE), "bf16x3": 1}
+
+
+def grade_of(precision: str) -> int:
+    """Rank a level or a scheme by its usual error: float32's is lowest, and TF32's or worse is highest."""
+    return _GRADES.get(precision, TF32_GRADE)

@@ -19,6 +19,9 @@ from dotwise.runtime.settings import setting_in_force
 
 _Route = TypeVar("_Route", bound="Route")
 
+Yardstick = Literal["theirs", "model"] | None
+"""PyTorch's own result; a model of its roundings, where PyTorch would use TF32; or nothing."""
+
 OUT_OF_MEMORY = "the pieces did not fit in memory"
 """The reason of a route that is `short_of_memory`."""
 
@@ -114,6 +117,10 @@ class Call(ABC, Generic[_Route]):
     def bound(self, route: _Route) -> Relative | None:
         """Each element's greatest error, as the judge takes it. None if nothing is promised."""
 
+    def yardstick(self, route: _Route) -> Yardstick:
+        """Say what shows float32's usual error on these arguments, beside which a check holds ours."""
+        return "theirs"
+
     @abstractmethod
     def forecast(self, precision: str | None, gpu: Gpu, reason: str | None = None) -> Forecast:
         """On a card that has rates, wherever the tensors are. With a `reason`, it is left to PyTorch."""
@@ -132,8 +139,10 @@ class Taken(NamedTuple):
 
     It is asked only while PyTorch's setting will do for the level.
     """
-    hand_back: Callable[..., Any] | None = None
-    """Does what PyTorch's kernel does, in less time than a call of that takes from Python."""
+    allows_tf32: Callable[..., bool] = lambda *_: False
+    """Whether the arguments themselves allow PyTorch's kernel TF32, whatever its flags say."""
+    hooked: bool = True
+    """False if its kernel only calls another operator that is taken, so that only a graph needs this one."""
 
 
 class Counted(NamedTuple):
@@ -232,10 +241,11 @@ class Operator:
 def follow(route: _Route, run: Callable[..., Any], *arguments: Any) -> tuple[_Route, Any]:
     """`run(route, *arguments)`, and the route by which that succeeded. The result is None if it is PyTorch's.
 
-    A kernel that fails is barred, and the call is routed again. So is a level's that runs out of memory.
+    A kernel that fails is barred, and the call is routed again. A level's call that runs out of memory, or
+    whose kernels cannot be checked now, takes a route that needs neither.
     """
     failures: list[fallback.Failure] = []
-    result, short_of_memory = None, False
+    result, hindrance = None, ""
     while route.engine != "torch":
         try:
             result = run(route, *arguments)
@@ -246,15 +256,13 @@ def follow(route: _Route, run: Callable[..., Any], *arguments: Any) -> tuple[_Ro
                 raise
             failures.append(error.failure)
             fallback.bar(route.machine.gpu.target.name, error.failure)
-        except torch.OutOfMemoryError:
-            if fallback.is_strict() or short_of_memory or isinstance(route.precision, Scheme):
+        except (torch.OutOfMemoryError, fallback.CannotCheckNow) as error:
+            if fallback.is_strict() or hindrance or isinstance(route.precision, Scheme):
                 raise
-            short_of_memory = True
-        route = route.again(short_of_memory)
+            hindrance = "ran out of GPU memory" if isinstance(error, torch.OutOfMemoryError) else str(error)
+        route = route.again(bool(hindrance))
     if failures:
         fallback.warn_of(failures)
-    if short_of_memory:
-        fallback.warn_once(
-            "ran out of GPU memory, and takes a slower route at the same precision where it does"
-        )
+    if hindrance:
+        fallback.warn_once(f"{hindrance}, and takes a slower route at the same precision where it does")
     return route, result

@@ -10,7 +10,8 @@ from torch import nn
 
 from dotwise.override import marks, switch
 from dotwise.override.names import resolve
-from dotwise.runtime import compat, regions
+from dotwise.runtime import regions
+from dotwise.runtime.compat import dynamo, nn_modules
 
 PICKLE_VERSION = 1
 
@@ -32,14 +33,24 @@ def assign(model: nn.Module, precisions: Mapping[str, str]) -> "Assignment":
     check_model(model)
     if not isinstance(precisions, Mapping):
         raise TypeError(f'precisions must be a dict such as {{"*": "high"}}, not {precisions!r}')
-    switch.check(None, "assign")
-    hooked, removals = [], []
-    for module, precision, named in resolve(model, precisions, _is_named):
-        if named or may_multiply(module):
-            hooked.append(hooks := ModuleHooks(precision, named))
-            removals.append(compat.add_hooks(module, hooks.before, hooks.after))
-    _claim(hooked)
-    return Assignment(hooked, removals)
+    assignment = Assignment()
+    try:
+        assignment.apply(model, precisions)
+    except BaseException:
+        assignment.remove()
+        raise
+    return assignment
+
+
+def _inheriting_from_elsewhere(model: nn.Module) -> set[nn.Module]:
+    """Find the modules that have inherited a precision from a parent outside this model."""
+    found = set[nn.Module]()
+    for parent in model.modules():
+        passed_on = {each.precision for each in regions_of(parent)}
+        for child in parent.children():
+            if any(not each.named and each.precision not in passed_on for each in regions_of(child)):
+                found.update(child.modules())
+    return found
 
 
 def check_model(model: object) -> None:
@@ -54,13 +65,27 @@ def may_multiply(module: nn.Module) -> bool:
 class Assignment:
     """What `assign` returns. As a context manager it removes itself at the end of the block."""
 
-    def __init__(self, hooked: list["ModuleHooks"], removals: list[Callable[[], None]]) -> None:
-        self._hooked, self._removals = hooked, removals
+    def __init__(self) -> None:
+        self._hooked: list[ModuleHooks] = []
+        self._removals: list[Callable] = []
+
+    def apply(self, model: nn.Module, precisions: Mapping[str, str]) -> None:
+        """Add the hooks. `remove` undoes all that has been done, wherever this is interrupted."""
+        found, foreign = resolve(model, precisions, _is_named), _inheriting_from_elsewhere(model)
+        for module, precision, named, shared in found:
+            if named or may_multiply(module):
+                self._hooked.append(hooks := ModuleHooks(precision, named, shared=shared))
+                nn_modules.add_hooks(module, hooks.before, hooks.after, self._removals)
+        for region in (each for module in foreign for each in regions_of(module)):
+            region.shared = not region.named
+        _claim(self._hooked)
 
     def remove(self) -> None:
         """Undo the assignment, also for a backward pass that has yet to run."""
         while self._removals:
-            self._removals.pop()()
+            # One that is interrupted stays in the list, for the next call.
+            self._removals[-1]()
+            self._removals.pop()
         for each in self._hooked:
             each.active = False
         switch.claim([])
@@ -78,8 +103,9 @@ class ModuleHooks(regions.Region):
 
     def before(self, module: nn.Module, arguments: Any) -> None:
         if torch.compiler.is_dynamo_compiling():
-            marks.enter(self.precision, assigned=True)
+            marks.enter(self.precision, assigned=True, shared=self.shared)
         else:
+            marks.refuse_to_be_dropped(self.precision, assigned=True)
             regions.enter(self, sys._getframe(1))
 
     def after(self, module: nn.Module, arguments: Any, results: Any) -> None:
@@ -89,7 +115,11 @@ class ModuleHooks(regions.Region):
             regions.leave(self, results)
 
     def __reduce__(self) -> tuple:
-        return restore, (PICKLE_VERSION, self.precision, self.named)
+        return (
+            restore,
+            (PICKLE_VERSION, self.precision, self.named),
+            {"shared": True} if self.shared else None,
+        )
 
 
 def restore(version: int, precision: str, named: bool) -> ModuleHooks:
@@ -102,13 +132,13 @@ def restore(version: int, precision: str, named: bool) -> ModuleHooks:
 
 def _claim(hooked: list[ModuleHooks]) -> None:
     regions.follow_checkpoints()
-    compat.recompile_for_new_hooks()
+    dynamo.recompile_for_new_hooks()
     switch.claim(hooked)
 
 
 def regions_of(module: nn.Module) -> list[regions.Region]:
     """One for each assignment that reaches it."""
-    owners = (getattr(each, "__self__", None) for each in compat.pre_hooks(module))
+    owners = (getattr(each, "__self__", None) for each in nn_modules.pre_hooks(module))
     return [each for each in owners if isinstance(each, ModuleHooks)]
 
 
@@ -116,7 +146,6 @@ def _is_named(module: nn.Module) -> bool:
     return any(each.named for each in regions_of(module))
 
 
-if switch.HAS_DROP_IN:
-    # A module with a graph break calls its hooks uncompiled, and they must then act for real.
-    compat.never_compile_alone(ModuleHooks.before)
-    compat.never_compile_alone(ModuleHooks.after)
+# A module with a graph break calls its hooks uncompiled, and they must then act for real.
+dynamo.never_compile_alone(ModuleHooks.before)
+dynamo.never_compile_alone(ModuleHooks.after)

@@ -8,24 +8,29 @@ from typing import Any
 
 from dotwise.ops.registry import find_taken
 from dotwise.override import hooks
-from dotwise.runtime import compat
+from dotwise.runtime import choices
+from dotwise.runtime.compat import inductor
 
 
 @cache
 def narrow() -> None:
-    compat.filter_tuned_choices(_keep_ours)
+    inductor.filter_tuned_choices(_keep_ours)
 
 
-def _keep_ours(choices: list[Any]) -> list[Any]:
-    ours = next(filter(_is_taken, choices), None) if len(choices) > 1 else None
-    return choices if ours is None else [ours]
+def _keep_ours(kernels: list[Any]) -> list[Any]:
+    ours = next(filter(_is_taken, kernels), None) if len(kernels) > 1 else None
+    return kernels if ours is None else [ours]
 
 
 def _is_taken(choice: Any) -> bool:
-    name, state = compat.operator_of_choice(choice), hooks.state
-    if (found := find_taken(name)) is None or not state.choice.covers(found[0]):
+    asked, found = choices.in_force().choice, find_taken(inductor.operator_of_choice(choice))
+    if (
+        found is None
+        or not asked.covers(found[0].name)
+        or not (given := inductor.arguments_of_choice(choice))
+    ):
         return False
-    (operator, taken), (arguments, options) = found, compat.arguments_of_choice(choice)
+    (operator, taken), (arguments, options) = found, given
     call = taken.parse(*arguments, **options)
-    route = hooks.route_of(operator, call, state.precision, arguments[0].device.type)
+    route = hooks.route_of(operator, call, asked.precision, arguments[0].device.type)
     return not isinstance(route, str) and route.engine != "torch"

@@ -1,4 +1,4 @@
-"""Keep what torch.compile stores on disk under the drop-in apart from what it stores without.
+"""Keep what torch.compile stores on disk under one state of the drop-in apart from that of any other.
 
 A composite's hook changes what is traced. And `max-autotune` picks its own kernel over PyTorch's by timings
 that it keeps, so with cuBLAS's time it would pass over ours.
@@ -6,22 +6,16 @@ that it keeps, so with cuBLAS's time it would pass over ours.
 
 from functools import cache
 
-import torch
-
-from dotwise.runtime import compat
-
-_marks: dict[str, str] = {}
-"""By operator."""
-
-
-def mark(operator: str, hooked: bool) -> None:
-    _tag_timings()
-    settings, own = torch.compiler.config, f"+dotwise {operator}"
-    _marks[operator] = own * hooked
-    settings.cache_key_tag = settings.cache_key_tag.replace(own, "") + _marks[operator]
+from dotwise.runtime import choices, regions
+from dotwise.runtime.compat import inductor
 
 
 @cache
-def _tag_timings() -> None:
-    """Their keys leave out that setting."""
-    compat.tag_tuned_timings(lambda: "".join(sorted(_marks.values())))
+def keep_apart() -> None:
+    inductor.tag_caches(_describe_state)
+
+
+def _describe_state() -> str:
+    on, precision, ops = choices.in_force().choice
+    words = [precision or "on", *(("all",) if ops is None else ops)] * on
+    return " ".join(words + ["assigned"] * regions.in_use)

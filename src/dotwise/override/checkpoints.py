@@ -7,24 +7,25 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from dotwise.override import hooks
-from dotwise.runtime import compat
+from dotwise.runtime import choices, history
+from dotwise.runtime.compat import checkpointing
 
-Visit = Callable[[hooks.Choice, Callable[[], Any]], Any]
+Visit = Callable[[choices.Choice, Callable[[], Any]], Any]
 """Calls a function with that state in force."""
 
 
 @cache
 def follow(visit: Visit) -> None:
     def wrap(function: Callable[..., Any]) -> Callable[..., Any]:
-        first = hooks.state.choice
+        first = choices.in_force().choice
 
         def again(*arguments: Any) -> Any:
-            if hooks.state.choice == first:
+            # Outside a block of its own, it would get the precision of whichever node first needs it.
+            if choices.in_force().choice == first and not history.in_use:
                 return function(*arguments)
             return visit(first, lambda: function(*arguments))
 
         return again
 
-    compat.wrap_recomputations(wrap)
-    compat.wrap_reentrant_checkpoints(wrap)
+    checkpointing.wrap_recomputations(wrap)
+    checkpointing.wrap_reentrant_checkpoints(wrap)

@@ -1,20 +1,20 @@
 """Kernels in Python that stand in for PyTorch's, and hand back what they do not take."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, NamedTuple, Protocol, TypeVar
+from typing import Any, Literal, Protocol, TypeVar
 
 import torch
 
-from dotwise.numerics.schemes import LEVELS, SCHEMES, level_of
+from dotwise.numerics.schemes import SCHEMES, level_of
 from dotwise.ops.base import Call, Composite, Counted, Offer, Operator, Route, Taken, follow
-from dotwise.runtime import compat, fallback, regions
+from dotwise.override.slots import Kernel, Slot
+from dotwise.runtime import choices, fallback, history, regions
 from dotwise.runtime.bypass import past_the_drop_in, this_thread
+from dotwise.runtime.compat import dispatcher, flags, nodes
 from dotwise.runtime.settings import must_be_highest, will_do
 
-Kernel = Callable[..., Any]
 Part = Literal["taken", "composites", "counted", "watched"]
 """Of an `Operator`. The last two are for a watcher alone."""
 _Result = TypeVar("_Result")
@@ -29,12 +29,11 @@ class Original:
     """PyTorch's kernel, ready to run on a call's arguments."""
 
     kernel: Kernel
-    keys: Any
     arguments: tuple
     options: dict[str, Any]
 
     def __call__(self) -> Any:
-        return self.kernel(self.keys, *self.arguments, **self.options)
+        return self.kernel(*self.arguments, **self.options)
 
     @property
     def tensors(self) -> list[torch.Tensor]:
@@ -54,20 +53,6 @@ class Watcher(Protocol):
         """The call is one that dotwise never takes. `count` describes it, given its result."""
 
 
-class Choice(NamedTuple):
-    """What `enable`, `enabled` or `disable` has asked for."""
-
-    on: bool
-    precision: str | None = None
-    ops: tuple[str, ...] | None = None
-    """None for all."""
-
-    def covers(self, operator: Operator) -> bool:
-        return self.on and (self.ops is None or operator.name in self.ops)
-
-
-OFF = Choice(False)
-
 Interceptor = Callable[[str, Callable[[], Any], tuple, dict[str, Any]], Any]
 """Gets a composite operator's name, what runs the call, and its arguments, even while the drop-in is off."""
 
@@ -76,42 +61,36 @@ Interceptor = Callable[[str, Callable[[], Any], tuple, dict[str, Any]], Any]
 class State:
     """What the hooks read at every call."""
 
-    choice: Choice = OFF
-    precision: str | None = None
-    """The choice's."""
     watcher: Watcher | None = None
     interceptor: Interceptor | None = None
     passes_small: bool = False
     """Whether a call that is too small for any level may go back without a closer look."""
 
-    def update(self, choice: Choice, watcher: Watcher | None, interceptor: Interceptor | None) -> None:
-        self.passes_small = choice.precision not in SCHEMES and watcher is None and not regions.in_use
-        self.choice, self.precision = choice, choice.precision
-        self.watcher, self.interceptor = watcher, interceptor
+    def update(self) -> None:
+        unnamed = choices.shared is not None and choices.shared.choice.precision is None
+        self.passes_small = unnamed and self.watcher is None and not regions.in_use
 
 
 state = State()
 
 
-def install(operator: Operator, key: str, part: Part) -> torch.library.Library:
-    """Replace those kernels of an operator for a dispatch key, for as long as the library lasts."""
-    library, device_type = (
-        torch.library.Library("dotwise" if part == "watched" else "aten", "IMPL"),
-        key.lower(),
-    )
+def make_slots(operator: Operator, key: str, part: Part) -> list[Slot]:
+    """Make the hooks for those kernels of an operator and a dispatch key, ready to be installed."""
+    namespace, device_type, slots = "dotwise" if part == "watched" else "aten", key.lower(), []
     for name, record in getattr(operator, part).items():
         if part == "composites":
-            function = getattr(torch.ops.aten, name).default
-            compat.never_compile_alone(hook := _offering(function, operator, record, device_type))
-            library.impl(function, hook, f"Autograd{key}")
-            # Inference mode skips that key. PyTorch allows a composite operator no kernel for "Meta".
-            if key != "Meta":
-                library.impl(function, hook, key)
+            make = partial(_offering, getattr(torch.ops.aten, name).default, operator, record, device_type)
+            # Inference mode skips the first key. PyTorch allows a composite operator no kernel for "Meta".
+            keys = [f"Autograd{key}", *[key] * (key != "Meta")]
         elif part == "counted":
-            replace_kernel(library, name, key, _counting, record)
+            make, keys = partial(_counting, record), [key]
         else:
-            replace_kernel(library, name, key, _taking, operator, record, device_type)
-    return library
+            make = partial(_taking, operator, record, device_type, name.endswith("_"))
+            keys = [key] * record.hooked
+        slots += [
+            Slot(f"{namespace}::{name}", x, make) for x in keys if dispatcher.has_kernel(namespace, name, x)
+        ]
+    return slots
 
 
 def precision_for(
@@ -125,26 +104,12 @@ def precision_for(
     if must_be_highest(precision):
         return "highest", None
     if (
-        not compat.SEES_TF32_SUSPENDED
+        not flags.SEES_TF32_SUSPENDED
         and (precision or level_of(operator.setting(device_type, None)).name) != "highest"
     ):
         fallback.warn_once(UNSEEN)
         return precision, f"dotwise {UNSEEN}"
     return precision, None
-
-
-def replace_kernel(
-    library: torch.library.Library, name: str, key: str, make: Callable[..., Kernel], *rest: Any
-) -> None:
-    """Put `make(original, keys, *rest)` in place of a kernel, if there is one. `original` takes `keys`."""
-    if not compat.has_kernel(library.ns, name, key):
-        return
-    original = torch.library.get_kernel(f"{library.ns}::{name}", key).call_boxed
-    hook = make(original, torch.DispatchKeySet(getattr(torch.DispatchKey, key)), *rest)
-    compat.never_compile_alone(hook)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        library.impl(name, hook, key, allow_override=True)
 
 
 def run_by(route: Route, call: Call, theirs: Original) -> Any:
@@ -155,37 +120,43 @@ def run_by(route: Route, call: Call, theirs: Original) -> Any:
 
 def on_our_own(function: Callable[..., _Result], *arguments: Any) -> _Result:
     """Call it unseen by the drop-in, and by any `__torch_function__` of the program's."""
-    with compat.without_torch_function():
+    with flags.without_torch_function():
         return past_the_drop_in(function, *arguments)
 
 
-def _taking(original: Kernel, keys: Any, operator: Operator, taken: Taken, device_type: str) -> Kernel:
-    too_small, setting = taken.too_small, operator.setting
-    hand_back = taken.hand_back or partial(original, keys)
+def _taking(operator: Operator, taken: Taken, device_type: str, in_place: bool, original: Kernel) -> Kernel:
+    too_small, setting, spare = taken.too_small, operator.setting, nodes.AFTER_A_VIEW * in_place
+    unnamed_setting = partial(setting, device_type, None)
 
     def hook(*arguments: Any, **options: Any) -> Any:
         # Small calls are most calls, and pay for every step here.
-        if state.passes_small and too_small(*arguments):
-            level = state.precision
-            if level is None or setting(device_type, level) in LEVELS[level].settings:
-                return hand_back(*arguments, **options)
+        if state.passes_small and too_small(*arguments) and not (history.in_use and nodes.running_node()):
+            return original(*arguments, **options)
         if this_thread.wants_torch:
-            return hand_back(*arguments, **options)
+            return original(*arguments, **options)
         if not regions.in_use or (region := regions.in_force()) is None:
-            if state.choice.covers(operator):
-                return serve(state.precision, arguments, options)
-            if state.choice.on and state.watcher is not None:
+            choice = choices.for_call(operator.name, unnamed_setting, spare)
+            if choice.covers(operator.name):
+                return serve(choice.precision, arguments, options)
+            if choice.on and state.watcher is not None:
                 call = on_our_own(partial(taken.parse, *arguments, **options))
-                return state.watcher.left(call, KEPT_OUT, Original(original, keys, arguments, options))
-            return hand_back(*arguments, **options)
+                return state.watcher.left(call, KEPT_OUT, Original(original, arguments, options))
+            return original(*arguments, **options)
         result = serve(region.precision, arguments, options)
         regions.note(result, region)
         return result
 
+    def is_left_at_once(precision: str | None, arguments: tuple) -> bool:
+        if precision in SCHEMES or not too_small(*arguments):
+            return False
+        return will_do(
+            precision, "tf32" if taken.allows_tf32(*arguments) else setting(device_type, precision)
+        )
+
     def serve(precision: str | None, arguments: tuple, options: dict[str, Any]) -> Any:
         watcher = state.watcher
         if watcher is not None:
-            theirs = Original(original, keys, arguments, options)
+            theirs = Original(original, arguments, options)
             call = on_our_own(partial(taken.parse, *arguments, **options))
             route = on_our_own(route_of, operator, call, precision, device_type)
             return (
@@ -194,44 +165,42 @@ def _taking(original: Kernel, keys: Any, operator: Operator, taken: Taken, devic
                 else watcher.routed(call, route, theirs)
             )
         result = None
-        if not (
-            regions.in_use and will_do(precision, setting(device_type, precision)) and too_small(*arguments)
-        ):
-            with compat.without_torch_function():
+        if state.passes_small or not is_left_at_once(precision, arguments):
+            with flags.without_torch_function():
                 result = past_the_drop_in(
                     _take, operator, taken.parse(*arguments, **options), precision, device_type
                 )
-        return hand_back(*arguments, **options) if result is None else result
+        return original(*arguments, **options) if result is None else result
 
     return hook
 
 
-def _offering(function: Any, operator: Operator, composite: Composite, device_type: str) -> Kernel:
-    name, steps, too_small = compat.aten_name(function), compat.steps_of(function), composite.too_small
+def _offering(function: Any, operator: Operator, composite: Composite, device_type: str, _: Kernel) -> Kernel:
+    name, steps, too_small = (
+        dispatcher.aten_name(function),
+        dispatcher.steps_of(function),
+        composite.too_small,
+    )
 
     def hook(*arguments: Any, **options: Any) -> Any:
         if state.interceptor is not None:
             return state.interceptor(name, partial(serve, arguments, options), arguments, options)
-        if state.passes_small and state.precision is None and too_small(*arguments):
+        if state.passes_small and too_small(*arguments):
             return steps(*arguments, **options)
         return serve(arguments, options)
 
     def serve(arguments: tuple, options: dict[str, Any]) -> Any:
         theirs, watcher = partial(steps, *arguments, **options), state.watcher
-        assigned = regions.precision_in_force()
-        if (
-            this_thread.wants_torch
-            or device_type == "meta"
-            or not (assigned or state.choice.covers(operator))
-        ):
+        assigned, choice = regions.precision_in_force(), choices.in_force().choice
+        if this_thread.wants_torch or device_type == "meta" or not (assigned or choice.covers(operator.name)):
             return theirs()
-        precision = assigned or state.precision
+        precision = assigned or choice.precision
 
         def note(row: Counted) -> None:
             if watcher is not None:
-                watcher.counted(lambda _: row, Original(lambda *_, **__: None, None, arguments, options))
+                watcher.counted(lambda _: row, Original(lambda *_, **__: None, arguments, options))
 
-        with compat.without_torch_function():
+        with flags.without_torch_function():
             setting = operator.setting(device_type, precision)
             if watcher is None and will_do(precision, setting) and too_small(*arguments):
                 return theirs()
@@ -255,9 +224,9 @@ def _take(operator: Operator, call: Call, precision: str | None, device_type: st
     return None if result is None else call.finish(result)
 
 
-def _counting(original: Kernel, keys: Any, count: Callable[..., Counted]) -> Kernel:
+def _counting(count: Callable[..., Counted], original: Kernel) -> Kernel:
     def hook(*arguments: Any, **options: Any) -> Any:
-        theirs = Original(original, keys, arguments, options)
+        theirs = Original(original, arguments, options)
         if state.watcher is None or this_thread.wants_torch:
             return theirs()
         return state.watcher.counted(lambda result: count(result, *arguments), theirs)

@@ -4,54 +4,81 @@ The compiler's front end puts them into its graph, which is then traced, or run 
 """
 
 import sys
+import threading
 from collections.abc import Callable
 from functools import partial
 
 import torch
 
 from dotwise.override import switch
-from dotwise.override.hooks import Choice
-from dotwise.override.tracing import AssignedRewriting, Rewriting
-from dotwise.runtime import compat, regions
-
-_endings: list[Callable[[], object]] = []
-"""One for each mark that has been entered."""
+from dotwise.override.tracing import Rewriting, open_rewriting
+from dotwise.runtime import regions
+from dotwise.runtime.choices import Choice, Scope
+from dotwise.runtime.compat import dynamo, tracers
 
 
-def enter(precision: str | None, ops: tuple[str, ...] | None = None, assigned: bool = False) -> None:
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.endings: list[Callable[[], object]] = []
+        """One for each mark that has been entered."""
+
+
+_thread = _Thread()
+
+
+def enter(
+    precision: str | None, ops: tuple[str, ...] | None = None, assigned: bool = False, shared: bool = False
+) -> None:
+    """Mark the start of a block, or of a module. A `shared` module yields to the module that calls it."""
     _prepare_compiler()
-    _enter_in_graph(precision, ops, assigned)
+    _enter_in_graph(precision, ops, assigned, shared)
 
 
 def leave() -> None:
     _leave_in_graph()
 
 
-def _enter_in_graph(precision: str | None, ops: tuple[str, ...] | None, assigned: bool) -> None:
+def refuse_to_be_dropped(precision: str | None, assigned: bool) -> None:
+    """Raise if a tracer is recording whole layers, whose graph would run at PyTorch's own precision."""
+    if precision is None or not (tracers.jit_is_tracing() or tracers.is_exporting()):
+        return
+    tracer = "torch.jit.trace" if tracers.jit_is_tracing() else "torch.export"
+    source = (
+        "that dotwise.assign gave this module" if assigned else "of a dotwise.enabled block inside the model"
+    )
+    raise RuntimeError(
+        f"{tracer} cannot record the precision {precision!r} {source}. Remove that, and run the result "
+        f"inside `with dotwise.enabled({precision!r})`; or call dotwise.linear and dotwise.matmul with "
+        "precision=, which a graph does hold"
+    )
+
+
+def _enter_in_graph(precision: str | None, ops: tuple[str, ...] | None, assigned: bool, shared: bool) -> None:
+    refuse_to_be_dropped(precision, assigned)
     end: Callable[[], object] = bool
-    if compat.recording_graph():
+    if tracers.recording_graph():
+        in_a_module = any(isinstance(x, Rewriting) and x.assigned for x in tracers.dispatch_modes())
         # A module's precision holds over the drop-in's state.
-        if assigned or not any(isinstance(x, AssignedRewriting) for x in compat.dispatch_modes()):
-            mode = AssignedRewriting(precision) if assigned else Rewriting(precision, ops)
-            mode.__enter__()
-            end = mode.end
-    elif compat.computing_shapes():
+        if (assigned and not shared) or not in_a_module:
+            end = open_rewriting(precision, ops, assigned).end
+    elif tracers.computing_shapes():
         # The front end may give up on a frame between two marks.
         return
     elif assigned and precision:
-        regions.enter(region := regions.Region(precision), compat.running_the_graph(sys._getframe(1)))
+        region = regions.Region(precision, shared=shared)
+        regions.enter(region, dynamo.running_the_graph(sys._getframe(1)))
         end = partial(regions.leave, region, ())
     else:
-        switch.push(scopes := [switch.Scope(Choice(True, precision, ops))])
+        switch.push(scopes := [Scope(Choice(True, precision, ops))])
         end = partial(switch.pop, scopes)
-    _endings.append(end)
+    _thread.endings.append(end)
 
 
 def _leave_in_graph() -> None:
-    if compat.recording_graph() or not compat.computing_shapes():
-        _endings.pop()()
+    if tracers.recording_graph() or not tracers.computing_shapes():
+        _thread.endings.pop()()
 
 
-@compat.read_while_tracing
+@dynamo.read_while_tracing
 def _prepare_compiler() -> None:
     torch.compiler.allow_in_graph([_enter_in_graph, _leave_in_graph])

@@ -1,13 +1,15 @@
 """From names and patterns to the precision of each module."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from difflib import get_close_matches
 from typing import NamedTuple
 
 from torch import nn
 
-from dotwise.numerics.schemes import lookup
+from dotwise.numerics.schemes import grade_of, lookup
+from dotwise.override.reach import check_reachable
 
 _OFFERED = 4
 
@@ -17,6 +19,8 @@ class Choice(NamedTuple):
     precision: str
     named: bool
     """False if it inherits from a module around it."""
+    shared: bool
+    """Whether it would inherit another precision under another of its names."""
 
 
 def resolve(
@@ -35,11 +39,30 @@ def resolve(
     found: dict[str, str | None] = {}
     for name, module in modules.items():
         found[name] = named.get(name) or (None if has_its_own(module) else found.get(_parent(name)))
-    # A module that stands under several names takes the precision that names it.
-    by_rank = sorted(modules, key=named.__contains__)
-    return list(
-        {id(modules[x]): Choice(modules[x], y, x in named) for x in by_rank if (y := found[x])}.values()
-    )
+    by_module = defaultdict[nn.Module, list[str]](list)
+    for name, module in modules.items():
+        by_module[module].append(name)
+    chosen = list(filter(None, (_choose(module, names, named, found) for module, names in by_module.items())))
+    # A module that is named keeps that precision under its other names, and so does all that it holds.
+    own = {each.module for each in chosen if each.named}
+    for name, module in modules.items():
+        if name not in named and (module in own or found.get(_parent(name)) is None):
+            found[name] = None
+    check_reachable(modules, found, {x.module: x.precision for x in chosen if not x.shared})
+    return chosen
+
+
+def _choose(
+    module: nn.Module, names: list[str], named: Mapping[str, str], found: Mapping[str, str | None]
+) -> Choice | None:
+    """Decide for a module that stands under these names, of which one that is given a precision wins."""
+    if given := [named[each] for each in names if each in named]:
+        return Choice(module, given[-1], True, False)
+    inherited = list(dict.fromkeys(found[each] for each in names))
+    # With no hooks it runs as its caller does, which is right too for a caller that has no precision.
+    if None in inherited:
+        return None
+    return Choice(module, min(filter(None, inherited), key=grade_of), False, len(inherited) > 1)
 
 
 def _matches(pattern: str, modules: Mapping[str, nn.Module]) -> list[str]:

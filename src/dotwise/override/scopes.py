@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from dotwise.ops.names import check_names
 from dotwise.override import marks, switch
-from dotwise.override.hooks import Choice
-from dotwise.runtime import compat
+from dotwise.runtime import choices
+from dotwise.runtime.choices import Choice, Scope
+from dotwise.runtime.compat import dynamo
 
 _Function = TypeVar("_Function", bound=Callable)
 
@@ -21,30 +21,35 @@ def enabled(precision: str | None = None, *, ops: Iterable[str] | None = None) -
 
     A decorated generator or `async def` has it on while its body runs, and off while that is suspended.
     """
-    switch.check(precision)
-    return Enabled(precision, check_names(ops))
+    choice = switch.choose(precision, ops)
+    return Enabled(choice.precision, choice.ops)
 
 
 class Enabled:
     def __init__(self, precision: str | None, ops: tuple[str, ...] | None) -> None:
         self._precision, self._ops = precision, ops
-        self._scopes: list[switch.Scope] = []
+        self._scopes: list[Scope] = []
 
     def __enter__(self) -> None:
         if torch.compiler.is_dynamo_compiling():
             marks.enter(self._precision, self._ops)
         else:
-            self._scopes.append(self._scope())
-            switch.push(self._scopes[-1:])
+            marks.refuse_to_be_dropped(self._precision, assigned=False)
+            switch.push([scope := self._scope()])
+            self._scopes.append(scope)
 
     def __exit__(self, *_: object) -> None:
         if torch.compiler.is_dynamo_compiling():
             marks.leave()
         else:
-            switch.pop([self._scopes.pop()])
+            # Several threads may be inside this one object.
+            own = choices.own_block()
+            scope = own if own in self._scopes else self._scopes[-1]
+            self._scopes.remove(scope)
+            switch.pop([scope])
 
-    def _scope(self) -> switch.Scope:
-        return switch.Scope(Choice(True, self._precision, self._ops))
+    def _scope(self) -> Scope:
+        return Scope(Choice(True, self._precision, self._ops))
 
     def __call__(self, function: _Function) -> _Function:
         precision, ops = self._precision, self._ops
@@ -83,9 +88,10 @@ class Enabled:
 
 
 @coroutine
-def _in_steps(body: Any, scopes: list[switch.Scope]) -> Generator[Any, Any, Any]:
+def _in_steps(body: Any, scopes: list[Scope]) -> Generator[Any, Any, Any]:
     """Run a generator or a coroutine with these scopes, and any that it opens, in force at each step."""
     resume, given = body.send, None
+    marks.refuse_to_be_dropped(scopes[0].choice.precision, assigned=False)
     while True:
         switch.push(scopes)
         try:
@@ -101,7 +107,6 @@ def _in_steps(body: Any, scopes: list[switch.Scope]) -> Generator[Any, Any, Any]
             resume, given = body.throw, error
 
 
-if switch.HAS_DROP_IN:
-    # A block with a graph break runs uncompiled, and must then switch the real drop-in on.
-    compat.never_compile_alone(Enabled.__enter__)
-    compat.never_compile_alone(Enabled.__exit__)
+# A block with a graph break runs uncompiled, and must then switch the real drop-in on.
+dynamo.never_compile_alone(Enabled.__enter__)
+dynamo.never_compile_alone(Enabled.__exit__)

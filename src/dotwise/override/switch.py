@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import Any
 from weakref import WeakSet
 
@@ -13,31 +12,25 @@ from dotwise.numerics.schemes import SCHEMES, lookup
 from dotwise.ops.base import Operator
 from dotwise.ops.names import check_names
 from dotwise.ops.registry import OPERATORS
-from dotwise.override import autotune, caches, checkpoints, hooks
-from dotwise.override.hooks import OFF, Choice
-from dotwise.runtime import compat, regions
+from dotwise.override import autotune, caches, checkpoints, hooks, slots
+from dotwise.runtime import choices, history, regions
+from dotwise.runtime.choices import OFF, Choice, Scope
+from dotwise.runtime.compat import cuda, dispatcher, nodes
 
-OLDEST_TORCH = "2.9"
-"""The first with `torch.library.get_kernel`."""
-
-HAS_DROP_IN = hasattr(torch.library, "get_kernel")
-
-
-@dataclass(eq=False)
-class Scope:
-    choice: Choice
-
-
-_scopes = [Scope(OFF)]
-"""The process's own, and one for each `enabled` that has been entered. The last is in force."""
 _regions = WeakSet[regions.Region]()
-"""Of the modules that have a precision of their own, for which the hooks are needed in any scope."""
-_libraries: dict[tuple[str, str, hooks.Part], torch.library.Library] = {}
-"""By operator, dispatch key and part."""
-_watcher: hooks.Watcher | None = None
-_interceptor: hooks.Interceptor | None = None
+"""Those of the modules that have a precision of their own, for which the hooks are needed in any scope."""
+_installed: dict[tuple[str, str, hooks.Part], list[slots.Slot]] = {}
+"""The hooks by operator, dispatch key and part. They may outlast their use, and then only hand calls back."""
 _waiting_for_cuda = False
 _lock = threading.RLock()
+
+
+class _Thread(threading.local):
+    multithreading: bool | None = None
+    """Autograd's setting from before this thread's outermost block."""
+
+
+_thread = _Thread()
 
 
 def enable(precision: str | None = None, *, ops: Iterable[str] | None = None) -> None:
@@ -48,32 +41,31 @@ def enable(precision: str | None = None, *, ops: Iterable[str] | None = None) ->
             scheme takes every float32 product, on the CPU too.
         ops: The operators to take, from "matmul", "attention", "convolution" and "linalg". None is all.
     """
-    check(precision)
-    choice = Choice(True, precision, check_names(ops))
-    with _lock:
-        _scopes[-1].choice = choice
-    _apply()
+    _change(choose(precision, ops))
 
 
 def disable() -> None:
     """Give PyTorch its own kernels back."""
-    with _lock:
-        _scopes[-1].choice = OFF
-    _apply()
+    _change(OFF)
+
+
+def choose(precision: str | None, ops: Iterable[str] | None) -> Choice:
+    """Check the arguments of `enable` or `enabled`."""
+    if precision is not None:
+        lookup(precision)
+    return Choice(True, precision, check_names(ops))
 
 
 def watch(watcher: hooks.Watcher | None) -> hooks.Watcher | None:
     """Show it every operator's calls where the drop-in is on, on any device. Returns the one before."""
-    global _watcher
-    before, _watcher = _watcher, watcher
+    before, hooks.state.watcher = hooks.state.watcher, watcher
     _apply()
     return before
 
 
 def intercept(interceptor: hooks.Interceptor | None) -> None:
     """Hand it every call of a composite operator, on any device."""
-    global _interceptor
-    _interceptor = interceptor
+    hooks.state.interceptor = interceptor
     _apply()
 
 
@@ -86,9 +78,13 @@ def claim(new: Iterable[regions.Region]) -> None:
 
 
 def push(scopes: list[Scope]) -> None:
-    with _lock:
-        _scopes.extend(scopes)
+    """Enter these blocks in this thread."""
     try:
+        with _lock:
+            for each in scopes:
+                each.enter()
+            choices.publish((*choices.scopes, *scopes))
+        _keep_backward_in_this_thread()
         _apply()
     except BaseException:
         pop(scopes)
@@ -96,10 +92,17 @@ def push(scopes: list[Scope]) -> None:
 
 
 def pop(scopes: list[Scope]) -> None:
-    """They need not be the last."""
+    """Leave these blocks, which need not be the innermost."""
     with _lock:
-        _scopes[:] = [each for each in _scopes if each not in scopes]
+        choices.publish(tuple(each for each in choices.scopes if each not in scopes))
+    _keep_backward_in_this_thread()
     _apply()
+
+
+def from_here_on(scope: Scope) -> list[Scope]:
+    """Return that block, and those that its thread has entered since."""
+    scopes = choices.scopes
+    return [each for each in scopes[scopes.index(scope) :] if each.owner == scope.owner]
 
 
 def _visit(choice: Choice, function: Callable[[], Any]) -> Any:
@@ -110,67 +113,102 @@ def _visit(choice: Choice, function: Callable[[], Any]) -> Any:
         pop(scopes)
 
 
-def from_here_on(scope: Scope) -> list[Scope]:
-    """That scope, and those that were entered after it."""
-    return _scopes[_scopes.index(scope) :]
+def _change(choice: Choice) -> None:
+    with _lock:
+        (choices.own_block() or choices.scopes[0]).change(choice)
+    _apply()
 
 
-def check(precision: str | None, function: str = "enable") -> None:
-    """Raises if the drop-in cannot be switched on with it."""
-    if precision is not None:
-        lookup(precision)
-    if not HAS_DROP_IN:
-        raise RuntimeError(
-            f"dotwise.{function}() needs PyTorch {OLDEST_TORCH} or newer, not {torch.__version__}; "
-            "upgrade, or call dotwise.matmul and dotwise.linear"
-        )
+def _keep_backward_in_this_thread() -> None:
+    """Autograd's own threads follow the main one, so in another thread's block they must not take over."""
+    block = choices.own_block()
+    if block is None and _thread.multithreading is not None:
+        torch.autograd.set_multithreading_enabled(_thread.multithreading)
+        _thread.multithreading = None
+    elif block and block.older is not None and _thread.multithreading is None and not nodes.running_node():
+        _thread.multithreading = torch.autograd.is_multithreading_enabled()
+        torch.autograd.set_multithreading_enabled(False)
 
 
 def _apply() -> None:
     global _waiting_for_cuda
+    needed = _regions or any(each.choice.on for each in choices.scopes)
     # To look at a GPU now would fix CUDA_VISIBLE_DEVICES and break fork, and no tensor is on one yet.
-    if (_scopes[-1].choice.on or _regions) and not (_waiting_for_cuda or torch.cuda.is_initialized()):
+    if needed and not (_waiting_for_cuda or torch.cuda.is_initialized()):
         _waiting_for_cuda = True
-        compat.when_cuda_starts(_install)
+        cuda.when_cuda_starts(_install)
     _install()
 
 
 def _install() -> None:
     with _lock:
-        choice, assigned = _scopes[-1].choice, {each.precision for each in _regions}
-        regions.in_use = bool(assigned)
-        hooks.state.update(choice, _watcher, _interceptor)
+        assigned = {each.precision for each in _regions}
+        regions.in_use, watched = bool(assigned), hooks.state.watcher is not None
+        hooks.state.update()
         for operator in OPERATORS:
-            seen = choice.covers(operator) or (choice.on and _watcher is not None)
-            _install_for(
-                operator, {key for each in (*assigned, *[choice.precision] * seen) for key in _keys(each)}
-            )
+            asked = (each.choice for each in choices.scopes)
+            precisions = {x.precision for x in asked if x.covers(operator.name) or (x.on and watched)}
+            _install_for(operator, {key for each in precisions | assigned for key in _keys(each)})
 
 
 def _install_for(operator: Operator, keys: set[str]) -> None:
-    parts: tuple[hooks.Part, ...] = ("taken", "composites", *(("counted", "watched") if _watcher else ()))
+    watching: tuple[hooks.Part, ...] = ("counted", "watched") if hooks.state.watcher else ()
+    parts: tuple[hooks.Part, ...] = ("taken", "composites", *watching)
     wanted = {(operator.name, key, part) for key in keys for part in parts}
-    wanted |= {(operator.name, key, parts[1]) for key in ("CPU", "CUDA", "Meta") if _interceptor}
-    present = {each for each in _libraries if each[0] == operator.name}
-    for each in present - wanted:
-        compat.unregister(_libraries.pop(each))
+    wanted |= {(operator.name, key, parts[1]) for key in ("CPU", "CUDA", "Meta") if hooks.state.interceptor}
+    present = {each for each in _installed if each[0] == operator.name}
     for each in wanted - present:
-        _libraries[each] = hooks.install(operator, *each[1:])
-    if wanted == present:
-        return
-    caches.mark(operator.name, bool(keys))
-    autotune.narrow()
-    for name in operator.composites:
+        caches.keep_apart()
+        autotune.narrow()
         checkpoints.follow(_visit)
-        compat.forget_dispatch(getattr(torch.ops.aten, name).default)
+        _add(each, hooks.make_slots(operator, *each[1:]))
+    removed = [each for each in present - wanted if _remove(each)]
+    for name in operator.composites if removed or wanted - present else ():
+        dispatcher.forget_dispatch(getattr(torch.ops.aten, name).default)
+
+
+def _add(place: tuple[str, str, hooks.Part], new: list[slots.Slot]) -> None:
+    """Install all of these hooks, or after an interrupt none."""
+    try:
+        for each in new:
+            each.install()
+        _installed[place] = new
+    except BaseException:
+        _take_out(place, new)
+        raise
+
+
+def _take_out(place: tuple[str, str, hooks.Part], old: list[slots.Slot]) -> bool:
+    if removed := all(each.remove() for each in reversed(old)):
+        _installed.pop(place, None)
+    return removed
+
+
+def _remove(place: tuple[str, str, hooks.Part]) -> bool:
+    """Remove those hooks if that is safe, and return whether it was."""
+    # A graph that was built at a named precision may yet run backward, where PyTorch's flags allow TF32.
+    if history.in_use and place[1:] == ("CUDA", "taken"):
+        return False
+    if not (slots.others_are_idle() and all(each.is_on_top() for each in _installed[place])):
+        return False
+    old = _installed[place]
+    try:
+        return _take_out(place, old)
+    except BaseException:
+        # After an interrupt, a part of them must not pass for the whole.
+        _take_out(place, old)
+        raise
 
 
 def _keys(precision: str | None) -> set[str]:
-    if precision in SCHEMES or _watcher is not None:
+    if precision in SCHEMES or hooks.state.watcher is not None:
         return {"CPU", "CUDA"} if torch.backends.cuda.is_built() else {"CPU"}
-    if not compat.cuda_has_started():
+    if not cuda.has_started():
         return set()
+    # A level that is named must hold on any GPU, with or without Triton, if PyTorch is set too coarse for it.
+    if precision is not None:
+        return {"CUDA"}
     cards = [devices.describe_gpu(torch.device("cuda", each)) for each in range(torch.cuda.device_count())]
-    pays = any(card.target.rates for card in cards)
-    # A level that is named must hold on any GPU, if PyTorch is set too coarse for it.
-    return {"CUDA"} if (pays or precision is not None) and not toolchain.triton_shortfall() else set()
+    return (
+        {"CUDA"} if any(card.target.rates for card in cards) and not toolchain.triton_shortfall() else set()
+    )

@@ -4,13 +4,15 @@ from typing import Any
 
 from torch import Tensor
 
+from dotwise.numerics.schemes import TF32_GRADE, grade_of
 from dotwise.ops.registry import find_taken
-from dotwise.override.hooks import ON_CPU, Choice, precision_for
-from dotwise.runtime import compat
+from dotwise.override.hooks import ON_CPU, precision_for
+from dotwise.runtime.choices import DROP_IN, Choice
+from dotwise.runtime.compat import dispatcher, nodes, tracers
 from dotwise.runtime.tags import Tags
 
 
-class Rewriting(compat.DispatchMode):
+class Rewriting(tracers.DispatchMode):
     """Writes dotwise's operators into the graph that is being recorded, in place of PyTorch's."""
 
     def __init__(
@@ -27,24 +29,24 @@ class Rewriting(compat.DispatchMode):
         self, function: Any, types: Any, arguments: tuple = (), options: Any = None
     ) -> Any:
         options = options or {}
-        if self.assigned and function.namespace == "dotwise" and arguments[-1] is None:
-            # The last argument of each of our operators is its precision.
+        # The last argument of each of our operators is its precision.
+        if function.namespace == "dotwise" and arguments[-1] in (DROP_IN, *[None] * self.assigned):
             arguments = (*arguments[:-1], self.precision)
-        if (found := find_taken(compat.aten_name(function))) is None:
+        if (found := find_taken(dispatcher.aten_name(function))) is None:
             # In inference mode, `linear` and its like arrive whole.
             with self:
                 result = function.decompose(*arguments, **options)
             return function(*arguments, **options) if result is NotImplemented else result
         operator, taken = found
-        if not self._choice.covers(operator):
+        if not self._choice.covers(operator.name):
             return function(*arguments, **options)
         tensors, call = [x for x in arguments if isinstance(x, Tensor)], taken.parse(*arguments, **options)
         precision, reason = precision_for(self.precision, tensors[0].device.type, operator)
-        if not all(isinstance(x, compat.TRACED) for x in tensors):
+        if not all(isinstance(x, tracers.TRACED) for x in tensors):
             # A subclass such as DTensor makes calls on its plain parts, which come here in their turn.
             return NotImplemented
-        # A module's level is written on the CPU too, or a scheme further out would take the call.
-        left = reason and not (self.assigned and reason == ON_CPU)
+        # A level is written on the CPU too, or a scheme further out would take the call.
+        left = reason and not (self.precision and reason == ON_CPU)
         result = None if left or call.obstacle() else call.trace(precision)
         return function(*arguments, **options) if result is None else result
 
@@ -52,17 +54,25 @@ class Rewriting(compat.DispatchMode):
 _claimed = Tags[bool]()
 
 
-class AssignedRewriting(Rewriting):
-    """For a module's forward pass. The nodes that it makes rewrite their backward pass in turn."""
+def open_rewriting(precision: str | None, ops: tuple[str, ...] | None, assigned: bool) -> Rewriting:
+    """Enter the mode for a block or a module. The backward pass of a coarse block is left as it is."""
+    both_passes = assigned or (precision is not None and grade_of(precision) < TF32_GRADE)
+    mode = (_RewritingBothPasses if both_passes else Rewriting)(precision, ops, assigned)
+    mode.__enter__()
+    return mode
 
-    def __init__(self, precision: str | None) -> None:
-        super().__init__(precision, assigned=True)
-        self._first, self._results = compat.next_node_number(), list[Any]()
+
+class _RewritingBothPasses(Rewriting):
+    """Rewrites a forward pass, whose nodes rewrite their backward pass in turn."""
+
+    def __init__(self, precision: str | None, ops: tuple[str, ...] | None, assigned: bool) -> None:
+        super().__init__(precision, ops, assigned)
+        self._first, self._results = nodes.next_node_number(), list[Any]()
 
     def end(self) -> None:
         super().end()
-        for node in _claimed.spread(self._results, range(self._first, compat.next_node_number()), True):
-            _hold(node, Rewriting(self.precision, assigned=True))
+        for node in _claimed.spread(self._results, range(self._first, nodes.next_node_number()), True):
+            _hold(node, Rewriting(self.precision, self._choice.ops, self.assigned))
 
     def __torch_dispatch__(
         self, function: Any, types: Any, arguments: tuple = (), options: Any = None

@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -69,14 +69,33 @@ def load(launch: Launch, device: int) -> Any:
 
 
 def _start(launches: list[Launch], name: str, cores: int) -> None:
-    pool = ThreadPoolExecutor(cores, "dotwise")
+    idle = threading.Semaphore(cores)
     for each in launches:
         if (name, each.binary) not in _jobs:
-            parsed: Future = Future()
-            job = pool.submit(each.compile, toolchain.gpu_target(name), partial(parsed.set_result, None))
+            parsed, job = Future[None](), Future[Any]()
+            work = partial(each.compile, toolchain.gpu_target(name), partial(parsed.set_result, None))
+            idle.acquire()
+            _run_aside(work, job, idle.release)
             _jobs[name, each.binary] = job
             _wait_for_any(parsed, job)
-    pool.shutdown(wait=False)
+
+
+def _run_aside(work: Callable[[], Any], job: Future, done: Callable[[], None]) -> None:
+    """Use a plain thread, since an executor takes no work once the main thread has ended."""
+
+    def run() -> None:
+        try:
+            job.set_result(work())
+        except Exception as error:
+            job.set_exception(error)
+        finally:
+            done()
+
+    try:
+        threading.Thread(target=run, name="dotwise").start()
+    except RuntimeError:
+        # Python starts no thread while it shuts down.
+        run()
 
 
 def _finish(key: tuple, job: Future) -> Any:

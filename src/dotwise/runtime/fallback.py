@@ -34,6 +34,10 @@ class KernelError(RuntimeError):
         self.failure = failure
 
 
+class CannotCheckNow(RuntimeError):
+    """A new kernel cannot prove itself at this moment, which says nothing against it."""
+
+
 _failures: dict[str, list[Failure]] = defaultdict(list)
 _route_caches: list[Callable[[], None]] = []
 _warned: set[str] = set()

@@ -12,7 +12,8 @@ import torch
 import triton
 from torch import Tensor
 
-from dotwise.runtime import compat, compiling, driver
+from dotwise.runtime import compiling, driver
+from dotwise.runtime.compat import cuda
 from dotwise.runtime.launch import INTERPRETED, Launch
 from dotwise.runtime.shapes import contiguous_strides
 
@@ -52,7 +53,7 @@ class Pipeline:
     """Launches that are compiled for a device: a GPU's index, or -1 for the CPU under the interpreter."""
 
     def __init__(self, launches: Launches, device: int) -> None:
-        self.launches, self.device, self._allocate = launches, device, compat.allocator(device)
+        self.launches, self.device, self._allocate = launches, device, cuda.allocator(device)
         shapes, dtypes = zip(*launches.outputs.values(), strict=True)
         layouts = launches.layouts or [(shape, contiguous_strides(shape)) for shape in shapes]
         self._outputs = [(*layout, dtype) for layout, dtype in zip(layouts, dtypes, strict=True)]
@@ -86,7 +87,7 @@ class Pipeline:
         """Outputs that are given start on a multiple of 16 bytes. Memory is taken before they are touched."""
         # This is `torch.cuda.device`, without the microseconds that its object takes.
         device = self.device
-        before = compat.exchange_device(device)
+        before = cuda.exchange_device(device)
         try:
             outputs = outputs or list(itertools.starmap(self._allocate, self._outputs))
             tensors, hook = (*inputs, *outputs), _runtime.launch_enter_hook
@@ -94,8 +95,8 @@ class Pipeline:
             if self.direct is None or getattr(hook, "calls", hook):
                 self._run_by_triton(tensors, numbers)
                 return outputs
-            stream = compat.raw_stream(device)
-            start = compat.raw_allocate(self._size, stream)
+            stream = cuda.raw_stream(device)
+            start = cuda.raw_allocate(self._size, stream)
             try:
                 with self._lock:
                     if start != self._start:
@@ -106,11 +107,11 @@ class Pipeline:
                         run(stream, pick(values))
             finally:
                 # The allocator gives it only to later work on this stream.
-                compat.raw_free(start)
+                cuda.raw_free(start)
             return outputs
         finally:
             if before != device:
-                compat.restore_device(before)
+                cuda.restore_device(before)
 
     def _run_by_triton(self, tensors: Sequence[Tensor], numbers: Sequence[float]) -> None:
         self._ensure_context()

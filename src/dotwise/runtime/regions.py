@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dotwise.runtime import compat
+from dotwise.runtime.compat import checkpointing, nodes
 from dotwise.runtime.tags import Tags
 
 in_use = False
@@ -25,10 +25,14 @@ class Region:
     named: bool = True
     """Whether it was given that precision, and did not inherit it."""
     active: bool = True
+    shared: bool = False
+    """Whether several parents pass different precisions on to the module, so that its caller decides."""
 
 
 class _Visit(NamedTuple):
+    entered: Region | None
     region: Region | None
+    """The one that holds, which is the caller's if the one that was entered is shared."""
     caller: FrameType
     """The visit is over once this frame has returned. After Ctrl-C PyTorch calls no hook to say so."""
     node: Any
@@ -48,21 +52,22 @@ _tags = Tags[Region]()
 
 def enter(region: Region | None, caller: FrameType) -> None:
     _tags.settle()
-    _visits().append(_Visit(region, caller, compat.running_node(), compat.next_node_number()))
+    holding = (region and region.shared and in_force()) or region
+    _visits().append(_Visit(region, holding, caller, nodes.running_node(), nodes.next_node_number()))
 
 
 def leave(region: Region | None, results: Any) -> None:
     _tags.settle()
-    if not (visits := _visits()) or visits[-1].region is not region:
+    if not (visits := _visits()) or visits[-1].entered is not region:
         return
-    visit = visits.pop()
+    region = (visit := visits.pop()).region
     outer = visits[-1].region if visits and visits[-1].node is visit.node else None
     if region and (region.named or not outer or outer.precision != region.precision):
-        _tags.spread(results, range(visit.first, compat.next_node_number()), region)
+        _tags.spread(results, range(visit.first, nodes.next_node_number()), region)
 
 
 def in_force() -> Region | None:
-    node, visits = compat.running_node(), _visits()
+    node, visits = nodes.running_node(), _visits()
     region = visits[-1].region if visits and visits[-1].node is node else node and _tags.of(node)
     return region if region and region.active else None
 
@@ -81,7 +86,7 @@ def note(result: Any, region: Region) -> None:
 @cache
 def follow_checkpoints() -> None:
     """A checkpoint runs its function again inside whichever node first needs it, in that node's region."""
-    compat.wrap_recomputations(_in_this_region)
+    checkpointing.wrap_recomputations(_in_this_region)
 
 
 def _in_this_region(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from dotwise.hardware import TENSOR_COLUMNS, devices, toolchain
 from dotwise.numerics.judge import Judge, Relative
-from dotwise.runtime import compat, compiling, driver
+from dotwise.runtime import compiling, driver
 from dotwise.runtime.bypass import past_the_drop_in
-from dotwise.runtime.fallback import Failure, KernelError
+from dotwise.runtime.compat import flags
+from dotwise.runtime.fallback import CannotCheckNow, Failure, KernelError
 from dotwise.runtime.launch import INTERPRETED, Launch
 from dotwise.runtime.pipeline import Launches, Pipeline
 
@@ -45,7 +46,7 @@ def build(
             check_fit(*each)
     pipeline, identity = Pipeline(launches, device), (device, launches.binaries)
     if not is_trusted(device) and identity not in _proven:
-        with compat.without_torch_function(), torch.no_grad():
+        with flags.without_torch_function(), torch.no_grad():
             small = past_the_drop_in(probe)
             assert small.launches.binaries == launches.binaries, "the probe would prove other kernels"
             _prove(small, device)
@@ -61,10 +62,11 @@ def check_fit(launch: Launch, kernel: Any) -> None:
 
 
 def is_trusted(device: int) -> bool:
-    """Whether the GPU tests have passed on this architecture and Triton. The interpreter compiles nothing."""
+    """Whether the GPU tests have passed on this architecture with this Triton and its own assembler."""
     if INTERPRETED:
         return True
-    return toolchain.triton_version() in devices.describe_gpu(torch.device("cuda", device)).target.run_on
+    target = devices.describe_gpu(torch.device("cuda", device)).target
+    return toolchain.triton_version() in target.run_on and toolchain.has_own_assembler(target.name)
 
 
 def _prove(probe: Probe, device: int) -> None:
@@ -93,9 +95,7 @@ def _aside(device: torch.device) -> Iterator[None]:
     with torch.cuda.device(device):
         capturing = torch.cuda.is_current_stream_capturing()
         if capturing and not driver.AVAILABLE:
-            raise RuntimeError(
-                "dotwise cannot check a new kernel during a capture; run the call once before it"
-            )
+            raise CannotCheckNow("cannot check a kernel whose first call is inside the capture of a graph")
         with driver.beside_capture() if capturing else nullcontext(), torch.cuda.stream(_stream(device)):
             yield
 

@@ -8,8 +8,11 @@ import torch
 from dotwise.hardware import Target
 from dotwise.hardware.devices import Device, locate
 from dotwise.numerics.schemes import LEVELS, SCHEMES, WITHOUT_TF32
-from dotwise.runtime import compat
-from dotwise.runtime.compat import read_while_tracing
+from dotwise.runtime.compat import flags
+from dotwise.runtime.compat.dynamo import read_while_tracing
+
+_AS_ACCURATE = ("none", "bfx9")
+"""The first is the default. In the second, cuBLAS keeps float32's accuracy by nine bfloat16 products."""
 
 
 def torch_setting(device_type: str) -> str:
@@ -18,29 +21,32 @@ def torch_setting(device_type: str) -> str:
         return "tf32" if getattr(torch.backends.mkldnn, "allow_tf32", None) else "ieee"
     if device_type not in ("cuda", "cpu"):
         return "ieee"
-    if compat.fp32_precision:
-        # The older getters raise once a program has used that interface.
-        setting = compat.fp32_precision("cuda" if device_type == "cuda" else "mkldnn", "matmul")
-        return "ieee" if setting == "none" else setting
-    if device_type == "cuda":
-        return "tf32" if torch.backends.cuda.matmul.allow_tf32 else "ieee"
-    return "bf16" if torch.get_float32_matmul_precision() == "medium" else "ieee"
+    # The older getters raise once a program has used this interface.
+    setting = flags.fp32_precision("cuda" if device_type == "cuda" else "mkldnn", "matmul")
+    return "ieee" if setting in _AS_ACCURATE else setting
+
+
+def cudnn_setting(device_type: str, precision: str | None, allowed: bool | None = None) -> str:
+    """Do as `setting_in_force` for cuDNN's convolutions, whose flag is on by default. ROCm does not read it.
+
+    `allowed` stands for that flag in a call that brings its own, as a traced model's calls do.
+    """
+    if device_type != "cuda" or torch.version.hip:
+        return "ieee"
+    if allowed is None:
+        allowed = flags.fp32_precision("cuda", "conv") == "tf32"
+    return "tf32" if allowed and not (precision is None and _nvidia_override() == "0") else "ieee"
 
 
 def convolution_setting(device_type: str, precision: str | None) -> str:
-    """As `setting_in_force`, for cuDNN's convolutions. It is "tf32" by default, and ROCm does not read it."""
-    if device_type != "cuda" or torch.version.hip:
-        return "ieee"
-    if compat.fp32_precision:
-        allowed = compat.fp32_precision("cuda", "conv") == "tf32"
-    else:
-        allowed = torch.backends.cudnn.allow_tf32
-    return "tf32" if allowed and not (precision is None and _nvidia_override() == "0") else "ieee"
+    """Return the coarser of the settings that a convolution may meet: cuBLAS runs those that cuDNN leaves."""
+    setting = cudnn_setting(device_type, precision)
+    return setting if setting == "tf32" else setting_in_force(device_type, precision)
 
 
 def must_be_highest(precision: str | None) -> bool:
     """PyTorch needs float32's accuracy wherever it switches TF32 off. Only a scheme holds there."""
-    return precision not in SCHEMES and compat.tf32_is_suspended()
+    return precision not in SCHEMES and flags.tf32_is_suspended()
 
 
 def will_do(precision: str | None, setting: str) -> bool:
@@ -60,7 +66,7 @@ def setting_in_force(device_type: str, precision: str | None) -> str:
     override = _nvidia_override()
     if precision is not None and override == "1":
         return "tf32"
-    off = (precision is None and override == "0") or (setting == "tf32" and compat.tf32_is_suspended())
+    off = (precision is None and override == "0") or (setting == "tf32" and flags.tf32_is_suspended())
     return "ieee" if off else setting
 
 

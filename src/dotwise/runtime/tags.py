@@ -6,12 +6,9 @@ from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
-from dotwise.runtime import compat
+from dotwise.runtime.compat import nodes, storage
 
 _Value = TypeVar("_Value")
-
-_AROUND = 2
-"""An operator's nodes are numbered just before its kernel runs, and those of a changed view just after."""
 
 
 class Tags(Generic[_Value]):
@@ -26,12 +23,12 @@ class Tags(Generic[_Value]):
 
     def spread(self, results: Any, numbers: range, value: _Value) -> list[Any]:
         """Over the nodes with these sequence numbers that lead to the results. Returns those it tagged."""
-        tensors: Iterable[Tensor] = (x for x in compat.leaves(results) if isinstance(x, Tensor))
-        waiting = [node for x in tensors for node in compat.nodes_behind(x)] if numbers else []
+        tensors: Iterable[Tensor] = (x for x in storage.leaves(results) if isinstance(x, Tensor))
+        waiting = [node for x in tensors for node in nodes.nodes_behind(x)] if numbers else []
         seen, tagged = set(), []
         while waiting:
             node = waiting.pop()
-            if node is None or node in seen or (number := compat.number_of(node)) < numbers.start:
+            if node is None or node in seen or (number := nodes.number_of(node)) < numbers.start:
                 continue
             seen.add(node)
             waiting += [each for each, _ in node.next_functions]
@@ -43,8 +40,8 @@ class Tags(Generic[_Value]):
     def note(self, result: Any, value: _Value) -> None:
         """For a kernel, whose result gets its node only once the kernel has returned."""
         self.settle()
-        now = compat.next_node_number()
-        self._noted[get_ident()] = result, range(now - 1, now + _AROUND), value
+        now = nodes.next_node_number()
+        self._noted[get_ident()] = result, range(now - 1, now + nodes.AFTER_A_VIEW), value
 
     def settle(self, in_every_thread: bool = False) -> None:
         """Tag what has been noted, and let go of it."""

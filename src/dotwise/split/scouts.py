@@ -71,4 +71,5 @@ def is_hopeless(flags: tl.tensor, places: tl.tensor) -> tl.tensor:
     bad = tl.load(flags + 1 + places)
     for member in tl.static_range(1, PARTY):
         bad |= tl.load(flags + 1 + places + member * PLACES)
-    return tl.sum(bad, 0) >= HOPELESS
+    # The guard also asks where no scout has run, and the flags then hold anything.
+    return tl.sum(bad & 1, 0) >= HOPELESS

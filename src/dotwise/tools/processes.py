@@ -5,11 +5,15 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-_PASSED_ON = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+_PASSED_ON = ("TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "ALRM", "VTALRM", "PROF", "XCPU", "PWR", "IO")
+"""The signals that would end this process, and that come from outside it. Real-time ones are added."""
 _DEAF = ("-I", "-E", "-S")
 """Under these Python would ignore `startup/`."""
 _PR_SET_PDEATHSIG = 1
@@ -35,28 +39,74 @@ def become(command: list[str], variables: dict[str, str]) -> NoReturn:
 
 
 def supervise(command: list[str], variables: dict[str, str], on_termination: Callable[[], object]) -> int:
-    """Returns its status, or minus the signal that ended it. Signals to this process are passed on."""
-    program = subprocess.Popen(
-        command,
-        env=environment(variables),
-        close_fds=False,
-        preexec_fn=_end_with_parent if sys.platform == "linux" else None,
-    )
+    """Return its status, or minus the signal that ended it. It gets each signal to this process just once."""
+    named = (getattr(signal, f"SIG{name}", None) for name in _PASSED_ON)
+    real_time = range(signal.SIGRTMIN, signal.SIGRTMAX + 1) if hasattr(signal, "SIGRTMIN") else ()
+    numbers = [x for x in (*filter(None, named), *real_time) if signal.getsignal(x) != signal.SIG_IGN]
+    with _witness(numbers, command[1:]) as reached_others:
+        program = subprocess.Popen(
+            command,
+            env=environment(variables),
+            close_fds=False,
+            preexec_fn=_end_with_parent if sys.platform == "linux" else None,
+        )
+        waiting = deque[int]()
 
-    def pass_on(number: int, _: object) -> None:
-        if signal.Signals(number).name not in ("SIGINT", "SIGQUIT") or not _has_the_keyboard():
-            program.send_signal(number)
-        if number == signal.SIGTERM:
-            on_termination()
+        def pass_on(number: int, _: object) -> None:
+            # A handler can interrupt a handler, and the witness answers one question at a time.
+            waiting.append(number)
+            is_first = len(waiting) == 1
+            while is_first and waiting:
+                if not (reached_others(waiting[0]) and _is_in_our_group(program)):
+                    program.send_signal(waiting[0])
+                if waiting[0] == signal.SIGTERM:
+                    on_termination()
+                waiting.popleft()
 
-    numbers = [getattr(signal, name) for name in _PASSED_ON if hasattr(signal, name)]
-    before = {x: signal.signal(x, pass_on) for x in numbers if signal.getsignal(x) != signal.SIG_IGN}
+        before = {each: signal.signal(each, pass_on) for each in numbers}
+        try:
+            return program.wait()
+        finally:
+            # A scheduler may well signal again while the report is written. Only Ctrl-C cuts that short.
+            for number, handler in before.items():
+                signal.signal(number, handler if number == signal.SIGINT else signal.SIG_IGN)
+
+
+@contextmanager
+def _witness(numbers: list[int], arguments: list[str]) -> Iterator[Callable[[int], bool]]:
+    """Give a function that tells whether a signal was sent to the whole job, and not to this process alone.
+
+    The witness has the program's arguments too, so that `pkill -f` finds both or neither.
+    """
+    if os.name != "posix":
+        yield lambda number: number == signal.SIGINT
+        return
+    with subprocess.Popen(
+        [sys.executable, "-I", "-S", "witness.py", *arguments],
+        bufsize=0,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        cwd=Path(__file__).parent,
+        preexec_fn=partial(signal.pthread_sigmask, signal.SIG_BLOCK, numbers),
+    ) as process:
+
+        def ask(number: int) -> bool:
+            assert process.stdin is not None
+            assert process.stdout is not None
+            return (
+                process.poll() is None
+                and bool(process.stdin.write(b"%d\n" % number))
+                and process.stdout.read(1) == b"1"
+            )
+
+        yield ask
+
+
+def _is_in_our_group(program: subprocess.Popen) -> bool:
     try:
-        return program.wait()
-    finally:
-        # A scheduler may well send SIGTERM again while the report is written.
-        for number, handler in before.items():
-            signal.signal(number, signal.SIG_IGN if number == signal.SIGTERM else handler)
+        return os.name != "posix" or os.getpgid(program.pid) == os.getpgrp()
+    except ProcessLookupError:
+        return False
 
 
 def end_with(status: int) -> NoReturn:
@@ -73,14 +123,3 @@ def end_with(status: int) -> NoReturn:
 
 def _end_with_parent() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
-
-def _has_the_keyboard() -> bool:
-    """Then Ctrl-C has reached the program too."""
-    if os.name != "posix":
-        return True
-    try:
-        with open("/dev/tty", "rb", buffering=0) as terminal:
-            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    except OSError:
-        return False

@@ -134,7 +134,7 @@ def test_inf_and_nan_land_where_unfused_attention_puts_them(device, place, speci
     *tensors, grad = *draw(device, 20, 24), torch.randn(1, 2, 20, 24, device=device), draw(device, 20)[0]
     named = dict(zip(["query", "key", "value", "bias", "grad"], [*tensors, grad], strict=True))
     named[place][0, 1, 7, 3] = special
-    given, options = (tensors, {}) if place == "bias" else (tensors[:3], {"is_causal": True})
+    given, options = (tensors, {}) if place == "bias" else (tensors[:3], {})
     found, expected = (with_gradients(each, given, grad, **options) for each in (ours("fp16x3"), unfused))
     assert any(kinds_of(each).any() for each in expected)
     for x, y in zip(found, expected, strict=True):

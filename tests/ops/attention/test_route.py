@@ -27,7 +27,7 @@ def routed(heads, queries, keys, size, precision=None, setting="ieee", rival="fu
 
 def test_large_calls_are_ours_at_the_levels_scheme():
     assert routed(128, 1024, 1024, 64).scheme.name == "fp16x3"
-    assert routed(128, 1024, 1024, 64, setting="tf32").scheme.name == "fp16x1"
+    assert routed(128, 1024, 1024, 64, "high").scheme.name == "fp16x1"
     assert routed(128, 1024, 1024, 64, "highest", "tf32").scheme.name == "fp16x3"
 
 

@@ -1,9 +1,6 @@
 import pytest
 
 from dotwise.ops.conv import pipeline
-from tests.support import HAS_DROP_IN
-
-collect_ignore_glob = [] if HAS_DROP_IN else ["test_*.py"]
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import torch
 
 import dotwise
 from dotwise.testing import assert_matmul_close
-from tests.support import DEVICE, HAS_DROP_IN, INF, setting
+from tests.support import DEVICE, INF, setting
 
 VIEWS = {
     "plain": lambda x: x,
@@ -68,8 +68,6 @@ def test_a_layers_values_and_gradients_are_pytorchs_on_whole_numbers(cpu, way):
             return dotwise.linear(x, weight.conj(), bias, precision="bf16x3")
         return torch.nn.functional.linear(x, weight.conj(), bias)
 
-    if way == "drop-in" and not HAS_DROP_IN:
-        pytest.skip("needs PyTorch 2.9")
     given, grad = (whole(2, 5, 8), whole(3, 8), whole(3)), whole(2, 5, 3).detach()
     expected = torch.nn.functional.linear(given[0], given[1].conj(), given[2])
     wanted = (expected, *torch.autograd.grad(expected, given, grad))
@@ -81,7 +79,6 @@ def test_a_layers_values_and_gradients_are_pytorchs_on_whole_numbers(cpu, way):
     assert all(map(torch.equal, found, wanted))
 
 
-@pytest.mark.skipif(not HAS_DROP_IN, reason="needs PyTorch 2.9")
 def test_the_drop_in_takes_them_in_every_form(cpu):
     a, c = torch.full((2, 1), 1 + 2.0**-13 + 1j), torch.ones(2, 2, dtype=torch.complex64)
     with dotwise.enabled("tf32"):
@@ -111,7 +108,6 @@ def test_highest_holds_while_pytorch_is_set_to_tf32():
         assert_parts_close(dotwise.matmul(a, b, precision="highest"), a, b, "highest")
 
 
-@pytest.mark.skipif(not HAS_DROP_IN, reason="needs PyTorch 2.9")
 def test_inf_in_one_part_of_a_bias_leaves_the_other_part_alone(device):
     ones = torch.ones(2, 2, dtype=torch.complex64, device=device)
     bias, expected = torch.full_like(ones, complex(-INF, 1)), complex(-INF, 1)

@@ -11,7 +11,7 @@ from dotwise.hardware import devices
 from dotwise.ops.gemm import api
 from dotwise.ops.gemm.lookup import find_route_on, gradient_routes
 from dotwise.ops.gemm.small import hand_back
-from tests.support import HAS_DROP_IN, assert_same_bits, setting
+from tests.support import assert_same_bits, setting
 
 H100 = devices.usual_card("sm_90")
 sizes = st.integers(0, 26).map(lambda x: int(1.5**x))
@@ -49,7 +49,6 @@ def test_a_level_that_pytorch_might_not_keep_takes_the_long_way():
     assert hand_back(a, a.clone().requires_grad_(), "highest") is None
 
 
-@pytest.mark.skipif(not HAS_DROP_IN, reason="PyTorch is too old")
 def test_the_drop_ins_scheme_does_not_reach_it(cpu):
     a = torch.randn(64, 64)
     expected = a @ a

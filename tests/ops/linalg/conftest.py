@@ -1,9 +1,7 @@
 import pytest
 
 from dotwise.ops.linalg import call
-from tests.support import HAS_DROP_IN, on_gpu
-
-collect_ignore_glob = [] if HAS_DROP_IN else ["test_*.py"]
+from tests.support import on_gpu
 
 
 @pytest.fixture(params=["cpu", on_gpu("kernels")])

@@ -1,5 +1,9 @@
 """What only a GPU shows: levels, cuSOLVER's panels, the second stream and graphs."""
 
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch import linalg
@@ -79,3 +83,28 @@ def test_a_compiled_function_gets_the_strides_that_it_expects(taken):
     with dotwise.enabled("fp16x3"):
         assert_same_bits(torch.compile(solved)(a), solved(a))
     assert len(taken) == 4
+
+
+def test_the_first_lu_of_a_process_may_be_inside_a_graph():
+    program = """
+import torch, dotwise
+dotwise.enable("fp16x3")
+a, graph = torch.randn(1024, 1024, device="cuda"), torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    captured = torch.linalg.lu_factor_ex(a)[0]
+graph.replay()
+assert torch.equal(captured, torch.linalg.lu_factor_ex(a)[0])
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_threads_on_streams_of_their_own_get_the_same_bits(fast):
+    a, b = torch.randn(9000, 9000, device=DEVICE), torch.randn(9000, 4, device=DEVICE)
+
+    def solve(_):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return [linalg.solve(a, b).cpu() for _ in range(5)]
+
+    with dotwise.enabled(), ThreadPoolExecutor(3) as pool:
+        expected = linalg.solve(a, b).cpu()
+        assert [torch.equal(x, expected) for each in pool.map(solve, range(3)) for x in each] == [True] * 15

@@ -1,5 +1,8 @@
 """Each kernel as a step, in the interpreter or on a GPU, and the self-check of each."""
 
+import os
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -141,3 +144,13 @@ def test_as_does_an_update_that_keeps_nothing_for_its_guard(kernels):
             probe._replace(launches=replace(probe.launches, steps=(split, keep, *rest))),
             INDEX,
         )
+
+
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="only the interpreter minds a sum that overflows")
+def test_the_guard_reads_nothing_into_flags_that_no_kernel_has_written(kernels):
+    program = """
+import torch, dotwise
+dotwise.enable("fp16x3")
+assert torch.equal(torch.linalg.cholesky(torch.eye(256)), torch.eye(256))
+"""
+    subprocess.run([sys.executable, "-c", program], env=os.environ | {"MALLOC_PERTURB_": "165"}, check=True)

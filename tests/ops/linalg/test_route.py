@@ -125,3 +125,11 @@ def test_a_kernel_that_fails_leaves_a_level_to_pytorch_and_is_an_error_for_a_sch
         assert solving[1]("highest")[0].engine == "torch"
     with pytest.raises(RuntimeError, match="has no kernel that works"):
         solving[1]("fp16x3")
+
+
+def test_a_batch_that_pytorch_factorises_side_by_side_is_left_to_it(monkeypatch):
+    monkeypatch.setattr("dotwise.ops.linalg.cost.BATCHES_LU", True, raising=False)
+    fallback.forget_routes()
+    found = [route_of(Kind.LU, 8192, matrices=each).engine for each in (1, 4)]
+    fallback.forget_routes()
+    assert found == ["triton", "torch"]

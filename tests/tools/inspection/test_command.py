@@ -229,3 +229,9 @@ torch.compile(lambda x: it.run(x @ x), options=options, fullgraph=True)(x)
         }
         assert {("kernel", "tl_dot", "tf32rn", True), ("kernel", "tl.dot", "tf32", False)} <= found
         assert any(name.startswith("triton_") and precision == "tf32" for name, _, precision, _ in found)
+
+
+def test_a_check_fails_where_no_dot_was_compiled(inspect):
+    Path("empty.py").touch()
+    status, _, errors = inspect("--fail-on", "tf32", "empty.py")
+    assert (status, "no dot was compiled" in errors, inspect("empty.py")[0]) == (1, True, 0)

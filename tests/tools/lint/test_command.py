@@ -149,6 +149,30 @@ def test_excludes_are_read_from_the_nearest_pyproject_with_a_table_of_ours(lint,
     assert paths(lint("--format", "json")) == ["it.py"]
 
 
+def test_what_git_ignores_is_left_alone_unless_it_is_named(lint):
+    for folder in (".", "inner"):
+        subprocess.run(["git", "init", "--quiet", folder], check=True)
+        write(f"{folder}/.gitignore", "build/\n*_gen.py\n")
+    ignored = ["build/it.py", "src/a b_gen.py", "inner/c_gen.py"]
+    for name in (*ignored, "src/it.py", "src/tracked_gen.py"):
+        write(name)
+    subprocess.run(["git", "add", "--force", "src/tracked_gen.py"], check=True)
+    assert paths(lint("--format", "json", "src", "build")) == [
+        "build/it.py",
+        "src/it.py",
+        "src/tracked_gen.py",
+    ]
+    lint("--fix-findings", ".")
+    assert [Path(name).read_text() == TEXT for name in (*ignored, "src/it.py")] == [True, True, True, False]
+
+
+def test_nothing_is_changed_in_a_repository_where_git_cannot_be_asked(lint):
+    write(".git", "gitdir: nowhere")
+    write("it.py")
+    status, _, err = lint("--fix-findings")
+    assert (status, "cannot ask git" in err, Path("it.py").read_text(), lint().status) == (2, True, TEXT, 1)
+
+
 def test_two_stars_in_an_exclude_stand_for_no_folder_too(lint):
     write("pyproject.toml", '[tool.dotwise.lint]\nexclude = ["**/gen", "src/**/old/**/x.py"]')
     for name in ("gen/x.py", "a/b/gen/x.py", "src/old/x.py", "src/a/old/x.py", "regen/x.py", "src/bold/x.py"):
@@ -167,6 +191,7 @@ def test_two_stars_in_an_exclude_stand_for_no_folder_too(lint):
         (["--fix-findings", "--precision", "tf32rn"], "", "is no precision of tl.dot"),
         (["--fix-findings", "--add-noqa"], "", "not allowed with"),
         ([], "[tool.dotwise", "cannot read"),
+        ([], "tool = 1 # dotwise", "pyproject.toml, tool must be a table"),
         ([], "[tool.dotwise]\nexclud = []", "has no setting 'exclud'; use exclude"),
         ([], "[tool.dotwise]\nexclude = 'x'", "must be a list of patterns"),
     ],

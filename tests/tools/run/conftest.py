@@ -3,10 +3,6 @@ import sys
 
 import pytest
 
-from tests.support import HAS_DROP_IN
-
-collect_ignore_glob = [] if HAS_DROP_IN else ["test_*.py"]
-
 
 @pytest.fixture
 def python(cpu, tmp_path):

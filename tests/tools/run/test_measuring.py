@@ -268,7 +268,13 @@ def test_a_failure_of_the_reports_own_is_said_once_and_does_not_end_the_program(
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit.script")
-@pytest.mark.parametrize("change", [torch.jit.script, partial(torch.compile, backend="aot_eager")])
+@pytest.mark.parametrize(
+    "change",
+    [
+        *[getattr(torch.jit, "script", None)] * hasattr(torch.jit, "script"),
+        partial(torch.compile, backend="aot_eager"),
+    ],
+)
 def test_a_scripted_or_compiled_model_is_named_as_a_whole(reporting, change):
     model = change(nn.Sequential(nn.Linear(4, 5), nn.Linear(5, 6)))
     with reporting() as report:

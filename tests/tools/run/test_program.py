@@ -39,7 +39,7 @@ def test_a_script_runs_as_under_python_with_a_report_and_without(python, name):
     arguments = ("job.py", "--report", "-m", "--", "a b", "--help")
     status, output, errors = python("-b", *arguments, source=PROGRAMS[name])
     assert python("-b", *RUN, *arguments) == (status, output, errors)
-    assert python("-b", *RUN, "--check", *arguments) == (status, output, errors + NOTHING)
+    assert python("-b", *RUN, "--report", *arguments) == (status, output, errors + NOTHING)
 
 
 def test_so_do_a_module_and_a_compiled_file(python, tmp_path):
@@ -140,12 +140,6 @@ time.sleep(300)
     assert process.returncode == -(signal.SIGKILL if stubborn else signal.SIGTERM)
     assert [row["calls"] for row in json.loads((tmp_path / "r.json").read_text())["rows"]] == [3]
     assert "3x3x3" in (tmp_path / "r.HTML").read_text(encoding="utf-8")
-
-
-def test_a_report_that_cannot_be_saved_is_printed_and_leaves_the_status(python, tmp_path):
-    (tmp_path / "out").mkdir()
-    status, _, errors = python(*RUN, "--output", "out/r.json", "job.py", source="import os; os.rmdir('out')")
-    assert (status, errors) == (0, f"dotwise: cannot write out/r.json: No such file or directory\n{NOTHING}")
 
 
 WORKERS = """

@@ -16,11 +16,10 @@ from torch import nn
 
 import dotwise
 from dotwise.override import switch
-from tests.support import DEVICE, HAS_DROP_IN
+from tests.support import DEVICE
 
 pytestmark = [
     pytest.mark.usefixtures("cpu"),
-    pytest.mark.skipif(not HAS_DROP_IN, reason="PyTorch is too old"),
 ]
 
 tune = partial(dotwise.tune, choices=("fp16x1", "fp16x3"))
@@ -62,7 +61,7 @@ def test_it_keeps_the_sensitive_module_fine_and_says_why(capsys):
     assert 0 < moved < 1e-3 < effect
     assert f" 0 25.0% {effect:.1e} fp16x3 1 25.0% " in printed
     assert f"a distance of {moved:.1e} from 'fp16x3', within 0.001, for 50% of its time" in printed
-    assert (switch._libraries, any(each._forward_hooks for each in model.modules())) == ({}, False)
+    assert (switch._installed, any(each._forward_hooks for each in model.modules())) == ({}, False)
 
 
 def test_a_large_model_takes_far_fewer_runs_than_it_has_modules():
@@ -122,7 +121,7 @@ def test_weights_buffers_gradients_and_random_state_stay_as_they_were(fails):
         assert set(tune(model, run, tolerance=0.1).values()) == {"fp16x1"}
     torch.testing.assert_close((model.state_dict(), grad), before, rtol=0, atol=0)
     assert (model[0].weight.grad is grad, model[3].weight.grad, model.training) == (True, None, False)
-    assert (random_states(), switch._libraries) == (randoms, {})
+    assert (random_states(), switch._installed) == (randoms, {})
     pending.backward()
 
 

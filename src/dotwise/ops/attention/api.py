@@ -19,8 +19,9 @@ from dotwise.ops.attention.route import beyond_kernels, is_small, not_fused, too
 from dotwise.ops.gemm.api import follows_autocast
 from dotwise.ops.gemm.custom_op import knows
 from dotwise.ops.gemm.lookup import PLAIN
-from dotwise.runtime import compat, regions
+from dotwise.runtime import regions
 from dotwise.runtime.bypass import past_the_drop_in
+from dotwise.runtime.compat import dynamo, flags, tracers
 from dotwise.runtime.settings import torch_fp32_precision, will_do
 
 
@@ -82,7 +83,7 @@ def _route(given: Arguments, precision: str | None, compiling: bool) -> Tensor:
         out = None if decision.route is None else decision.run(given)
     if out is not None:
         return out
-    if compiling or compat.any_autocast():
+    if compiling or flags.any_autocast():
         with torch.autocast(query.device.type, enabled=False):
             return given.by_torch() if compiling else past_the_drop_in(given.by_torch)
     return past_the_drop_in(given.by_torch)
@@ -107,17 +108,19 @@ def _attend(given: Arguments, precision: str | None) -> Tensor | None:
     rival = guess_rival(given, device.type)
     if transformed or not known:
         with torch.autocast(device.type, enabled=False):
-            return shaped(autograd.by_steps(x, precision), batch, rival)
-    return shaped(autograd.by_operator(x, puts_tokens_first(given.query, rival), precision), batch, rival)
+            return shaped(autograd.by_steps(x, precision), given.query, batch, rival)
+    return shaped(
+        autograd.by_operator(x, puts_tokens_first(given.query, rival), precision), given.query, batch, rival
+    )
 
 
 def _cannot_gain(x: Operands) -> bool:
     """For sizes that may be symbolic, and must then not be looked at."""
     small = too_small(x.query.shape[-2], prod(x.query.shape[:-1]) * x.key.shape[-2])
-    return not _pays(x.query.device) or compat.surely(small)
+    return not _pays(x.query.device) or tracers.surely(small)
 
 
-@compat.read_while_tracing
+@dynamo.read_while_tracing
 def _pays(device: torch.device) -> bool:
     target = locate(device).target() if device.type == "cuda" else None
     return target is not None and target.rates is not None

@@ -1,12 +1,12 @@
 """PyTorch's fused operators for attention, which compiled graphs, DTensor and torch.func call.
 
-Either pass may be ours while the other is PyTorch's, since the logarithms are the same. Dropout is not. So a
-seed of ours is marked by its dtype, and a backward pass that gets one is ours even with the drop-in off.
+Either pass may be ours while the other is PyTorch's, since the log-sum-exp is the same. Dropout is not, so a
+call with dropout stays PyTorch's here. `whole.py` writes our own operator into a graph for those.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from math import inf
 from typing import Any
 
@@ -15,19 +15,18 @@ from torch import Tensor
 from torch.nn import functional
 
 from dotwise.numerics.attention import FUSED
-from dotwise.numerics.schemes import FP16X1, LEVELS
+from dotwise.numerics.schemes import LEVELS
 from dotwise.ops.attention import custom_op
 from dotwise.ops.attention.call import Attention, label_of
 from dotwise.ops.attention.operands import Operands, Saved
-from dotwise.ops.attention.problem import Problem
+from dotwise.ops.attention.problem import LOG_PITCH, Problem, round_up
 from dotwise.ops.attention.rivals import CHOSEN, kernel_is_chosen
-from dotwise.ops.attention.route import Route, is_small, too_small
+from dotwise.ops.attention.route import is_small, too_small
 from dotwise.ops.base import Counted, Taken
-from dotwise.runtime import compat
+from dotwise.runtime.compat import nodes, tracers
 
 EFFICIENT, ON_CPU = "_scaled_dot_product_efficient_attention", "_scaled_dot_product_flash_attention_for_cpu"
 
-_MARKS = {"highest": torch.float64, "high": torch.complex64}
 _LEFT = object()
 
 
@@ -46,12 +45,16 @@ def left_alone(out: Tensor) -> Tensor:
 class _Fused(Attention):
     """What the four operators share."""
 
+    may_lack_keys = True
+
     def obstacle(self) -> str | None:
-        node: Any = compat.running_node() if self.saved else None
+        node: Any = nodes.running_node() if self.saved else None
         if kernel_is_chosen() or (node is not None and _LEFT in node.metadata):
             return CHOSEN
-        if self.saved and self.x.dropout:
-            return "PyTorch has drawn the dropout of the forward pass"
+        if self.x.dropout:
+            return "PyTorch's fused operator draws its own dropout"
+        if self.saved and any(each is None for each in self.saved[:3]):
+            return "the output's gradient is undefined"
         if self.saved and self.saved.bias_grad and self.x.causal:
             return "the bias needs a gradient under a causal mask"
         query, key, value, mask = self.x[:4]
@@ -71,10 +74,10 @@ class _Fused(Attention):
         return Attention.obstacle(self)
 
     def trace(self, precision: str | None) -> Any:
-        if self.x.dropout or precision not in (None, *LEVELS, *FUSED):
+        if precision not in (None, *LEVELS, *FUSED):
             return None
         small = too_small(self.problem.queries, self.problem.heads * self.problem.queries * self.problem.keys)
-        if precision not in FUSED and (not self.x.query.is_cuda or compat.surely(small)):
+        if precision not in FUSED and (not self.x.query.is_cuda or tracers.surely(small)):
             return None
         if self.saved:
             return self.finish(custom_op.backward(*self.x, *self.saved, precision))
@@ -83,28 +86,22 @@ class _Fused(Attention):
 
 @dataclass(slots=True)
 class _Efficient(_Fused):
-    level: str = "highest"
-
-    def run(self, route: Route) -> tuple[Tensor, ...]:
-        self.level = "high" if route.scheme is FP16X1 else "highest"
-        return Attention.run(self, route)
-
     def finish(self, result: Any) -> Any:
         if self.saved:
             return *result[:3], result[3] if self.saved.bias_grad else None
         out, logarithms = result
         seed, offset = (out.new_empty((), dtype=torch.int64) for _ in range(2))
-        if self.x.seed is not None:
-            _follow_marked_seeds()
-            seed = self.x.seed.view(_MARKS[self.level])
+        if torch.version.hip:
+            # ROCm's kernel does not pad it.
+            logarithms = logarithms[..., : out.shape[-2]].contiguous()
         return out, logarithms if self.training else out.new_empty(*out.shape[:2], 0), seed, offset
 
 
 @dataclass(slots=True)
 class _OnCpu(_Fused):
     def obstacle(self) -> str | None:
-        if self.x.dropout or self.x.query.shape[-1:] != self.x.value.shape[-1:]:
-            return "PyTorch's operator takes no dropout, and heads of one size"
+        if self.x.query.shape[-1:] != self.x.value.shape[-1:]:
+            return "PyTorch's operator takes heads of one size"
         return _Fused.obstacle(self)
 
     def finish(self, result: Any) -> Any:
@@ -146,7 +143,7 @@ def _efficient_backward(
     *,
     scale: float | None = None,
 ) -> Attention:
-    saved = Saved(out, logarithms, grad, bias is not None and wanted[3])
+    saved = Saved(out, _padded(logarithms, query), grad, bias is not None and wanted[3])
     return _Efficient(Operands(query, key, value, bias, None, dropout, causal, scale), saved, True, "fused")
 
 
@@ -175,30 +172,16 @@ def _on_cpu_backward(
     **options: Any,
 ) -> Attention:
     call = _on_cpu(query, key, value, *rest, **options)
-    padded = functional.pad(logarithms, (0, call.problem.pitch - query.shape[-2]), value=inf)
-    call.saved = Saved(out, padded, grad, False)
+    call.saved = Saved(out, _padded(logarithms, query), grad, False)
     return call
 
 
-@cache
-def _follow_marked_seeds() -> torch.library.Library:
-    """For the rest of the process, at a key above the drop-in's."""
-    operator = getattr(torch.ops.aten, f"{EFFICIENT}_backward").default
-
-    def hook(keys: Any, *arguments: Any, **options: Any) -> Any:
-        seed = arguments[7]
-        if (level := next((name for name, mark in _MARKS.items() if seed.dtype == mark), None)) is None:
-            return operator.redispatch(keys.remove(torch.DispatchKey.BackendSelect), *arguments, **options)
-        call = _efficient_backward(*arguments, **options)
-        assert call.saved is not None
-        return call.finish(
-            custom_op.backward(*call.x._replace(seed=seed.view(torch.int64)), *call.saved, level)
-        )
-
-    compat.never_compile_alone(hook)
-    library = torch.library.Library("aten", "IMPL")
-    library.impl(operator, hook, "BackendSelect", with_keyset=True)
-    return library
+def _padded(lse: Tensor, query: Tensor) -> Tensor:
+    """Pad a log-sum-exp that has one value for each query, as those of the CPU and of ROCm have."""
+    if lse is None or lse.shape != query.shape[:-1] or not lse.ndim:
+        return lse
+    missing = round_up(lse.shape[-1], LOG_PITCH) - lse.shape[-1]
+    return functional.pad(lse, (0, missing), value=inf) if missing else lse
 
 
 def _is_small_backward(grad: Tensor, query: Tensor, key: Tensor, *_: object) -> bool:
@@ -214,7 +197,7 @@ TAKEN = {
 
 
 def _own(*arguments: Any) -> Attention:
-    return Attention(*custom_op.unpack(*arguments), precision=arguments[-1])
+    return Attention(*custom_op.unpack(*arguments), precision=custom_op.precision_of(arguments[-1]))
 
 
 WATCHED = dict.fromkeys(("attention", "attention_backward"), Taken(_own, lambda *_: False))

@@ -11,7 +11,7 @@ from dotwise.ops.attention.operands import Operands, Saved
 from dotwise.ops.attention.pipeline import by_products, run
 from dotwise.ops.attention.route import Route
 from dotwise.ops.base import follow
-from dotwise.runtime import compat
+from dotwise.runtime.compat import derivatives, flags, storage, tracers
 
 
 def needs_gradients(x: Operands) -> bool:
@@ -19,7 +19,7 @@ def needs_gradients(x: Operands) -> bool:
 
 
 def is_transformed() -> bool:
-    return compat.transforms_are_active() or compat.forward_mode_is_on()
+    return tracers.transforms_are_active() or tracers.forward_mode_is_on()
 
 
 def directly(x: Operands, route: Route, tokens_first: bool, training: bool) -> Tensor | None:
@@ -58,11 +58,13 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         *tensors, out, logarithms = ctx.saved_tensors
         x, biased = Operands(*tensors, *ctx.options), ctx.needs_input_grad[3]
-        if torch.is_grad_enabled() or is_transformed() or compat.is_batched(grad):
-            with compat.without_autocast():
-                grads = unfused.backward(x, grad, biased, by_products(ctx.precision))
-        elif ctx.route and type(grad) is Tensor and not compat.is_watched() and compat.has_memory(grad):
-            grads = follow(ctx.route.back(biased), run, x, Saved(out, logarithms, grad, biased), True)[1]
+        if torch.is_grad_enabled() or is_transformed() or storage.is_batched(grad):
+            with flags.without_autocast():
+                grads = unfused.backward(x, grad, biased, by_products(custom_op.precision_of(ctx.precision)))
+        elif ctx.route and type(grad) is Tensor and not tracers.is_watched() and storage.has_memory(grad):
+            # The gradients lie as PyTorch's would, since a program may `view` them.
+            saved, tokens_first = Saved(out, logarithms, grad, biased), ctx.route.request.rival == "fused"
+            grads = follow(ctx.route.back(biased), run, x, saved, tokens_first)[1]
         else:
             custom_op.prepare_for_modes()
             grads = custom_op.backward(*x, out, logarithms, grad, biased, ctx.precision)
@@ -73,9 +75,9 @@ class _Attention(torch.autograd.Function):
 def _differentiate(keys: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
     x, precision = custom_op.unpack(*arguments)[0], arguments[-1]
     if is_transformed():
-        return unfused.forward(x, by_products(precision))
+        return unfused.forward(x, by_products(custom_op.precision_of(precision)))
     custom_op.prepare_for_modes()
-    results = compat.below_autograd(custom_op.forward, keys, *arguments)
+    results = derivatives.below_autograd(custom_op.forward, keys, *arguments)
     if not needs_gradients(x):
         return results
     return _Attention.apply(*x[:4], (x, results, precision, None)), results[1]

@@ -19,8 +19,8 @@ from dotwise.ops.attention.judge import joined, judge_pass
 from dotwise.ops.attention.operands import Operands, Saved
 from dotwise.ops.attention.problem import Problem
 from dotwise.ops.attention.route import Request, Rival, Route, find_route, their_time
-from dotwise.ops.base import Call, Forecast
-from dotwise.runtime import compat
+from dotwise.ops.base import Call, Forecast, Yardstick
+from dotwise.runtime.compat import derivatives
 from dotwise.runtime.cost import HANDING_BACK
 from dotwise.runtime.machine import imitation_for
 from dotwise.runtime.settings import setting_in_force
@@ -42,6 +42,8 @@ class Attention(Call[Route]):
     precision: str | None = None
 
     sizes = "the magnitudes of its terms"
+    may_lack_keys = False
+    """Whether a program may call the backward pass with only some of the keys, as ring attention does."""
 
     def __str__(self) -> str:
         return f"{'the gradients of ' * bool(self.saved)}attention of {self.label}, on {self.x.query.device}"
@@ -101,16 +103,17 @@ class Attention(Call[Route]):
         leaves: Any = [each.detach() for each in given.tensors]
         if saved is None:
             return lambda: (Arguments(*leaves, *given[len(leaves) :]).by_torch(),)
-        with compat.with_autograd():
+        with derivatives.with_autograd():
             wanted = [each.requires_grad_() for each in leaves[: 3 + saved.bias_grad]]
             out = Arguments(*leaves, *given[len(leaves) :]).by_torch()
-        return compat.with_autograd()(
+        return derivatives.with_autograd()(
             partial(torch.autograd.grad, out, wanted, saved.grad, retain_graph=True)
         )
 
     def judge(self, quick: bool) -> Judge:
-        grad = self.saved.grad if self.saved else None
-        return joined(judge_pass(self._seeded(), grad, False, QUICK_SCORES if quick else JUDGED_SCORES))
+        grad, scores = self.saved.grad if self.saved else None, QUICK_SCORES if quick else JUDGED_SCORES
+        given = self.saved[:2] if self.saved and self.may_lack_keys else None
+        return joined(judge_pass(self._seeded(), grad, False, scores, given))
 
     def bound(self, route: Route) -> Bound:
         problem = self.problem
@@ -118,6 +121,9 @@ class Attention(Call[Route]):
         tokens = max(problem.keys, problem.queries * problem.batch[-1] * (self.saved is not None))
         channels, unit = max(problem.key_size, problem.value_size), devices.matrix_unit(self.x.query.device)
         return attention_bound(route.scheme or promised, channels, tokens, unit)
+
+    def yardstick(self, route: Route) -> Yardstick:
+        return "theirs" if self.against == "fused" or route.request.setting == "ieee" else "model"
 
     def forecast(self, precision: str | None, gpu: Gpu, reason: str | None = None) -> Forecast:
         request, backward = (

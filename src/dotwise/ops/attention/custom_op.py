@@ -11,11 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dotwise.numerics.attention import FUSED
+from dotwise.numerics.schemes import LEVELS
 from dotwise.ops.attention.call import Attention
 from dotwise.ops.attention.operands import Operands, Saved, result_layouts
 from dotwise.ops.base import follow
 from dotwise.ops.gemm.custom_op import library
-from dotwise.runtime import compat, regions
+from dotwise.runtime import choices, regions
+from dotwise.runtime.compat import dynamo, tracers
 
 _OPERANDS = (
     "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? seed, "
@@ -38,9 +41,22 @@ def unpack(*arguments: Any) -> tuple[Operands, Saved | None, bool]:
     return (x, None, rest[0]) if len(rest) == 1 else (x, Saved(*rest), True)
 
 
+def precision_of(given: str | None) -> str:
+    """Resolve an operator's last argument. With none named it has the accuracy of PyTorch's fused kernel."""
+    if given not in (None, choices.DROP_IN):
+        return str(given)
+    named = regions.precision_in_force()
+    if named is None and given is not None:
+        choice = choices.for_call("attention", lambda: "ieee")
+        named = (
+            choice.precision if choice.covers("attention") and choice.precision in (*LEVELS, *FUSED) else None
+        )
+    return named or "highest"
+
+
 def _compute(*arguments: Any) -> tuple[Tensor, ...]:
     call = Attention(*unpack(*arguments))
-    return follow(call.route(arguments[-1] or regions.precision_in_force()), call.run)[1]
+    return follow(call.route(precision_of(arguments[-1])), call.run)[1]
 
 
 def _shapes(*arguments: Any) -> tuple[Tensor, ...]:
@@ -54,9 +70,9 @@ for _operator in (forward, backward):
 
 def prepare_for_modes() -> None:
     """Give any active `FlopCounterMode` the formulas."""
-    if compat.count_dispatch_modes():
-        compat.count_flops_by(forward, _flops)
-        compat.count_flops_by(backward, _flops)
+    if tracers.count_dispatch_modes():
+        tracers.count_flops_by(forward, _flops)
+        tracers.count_flops_by(backward, _flops)
 
 
 def _flops(*arguments: Any, out_val: Any) -> int:
@@ -65,7 +81,7 @@ def _flops(*arguments: Any, out_val: Any) -> int:
     return int(x.problem()._replace(causal=False).flops(saved is not None))
 
 
-@compat.read_while_tracing
+@dynamo.read_while_tracing
 def prepare_for_dtensor() -> None:
     """Tell DTensor how the operators shard, if the program has imported it."""
     if "torch.distributed.tensor" in sys.modules:

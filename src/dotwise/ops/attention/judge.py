@@ -24,10 +24,17 @@ VANISHED = -120
 _per_query, _per_key = partial(unfused.per_query, unfused.plain), partial(unfused.per_key, unfused.plain)
 
 
-def judge_pass(x: Operands, grad: Tensor | None, bias_grad: bool, scores: int | None = None) -> list[Judge]:
+def judge_pass(
+    x: Operands,
+    grad: Tensor | None,
+    bias_grad: bool,
+    scores: int | None = None,
+    saved: tuple[Tensor, Tensor] | None = None,
+) -> list[Judge]:
     """One for the output, or with its `grad` one for each gradient.
 
-    They hold whole key heads, evenly spread: at least one, and as many as have so many `scores`.
+    They hold whole key heads, evenly spread: at least one, and as many as have so many `scores`. A `saved`
+    output and log-sum-exp may count further keys.
     """
     problem = x.problem()
     count = (
@@ -47,10 +54,12 @@ def judge_pass(x: Operands, grad: Tensor | None, bias_grad: bool, scores: int | 
     mask = None if x.mask is None else pick(x.mask.expand(*x.query.shape[:-2], -1, -1))
     query, key, value = (pick(each).double() for each in x[:3])
     sample, heads = Operands(query, key, value, mask, *x[4:]), pick(numbers)[..., 0, 0]
+    if saved is not None:
+        saved = pick(saved[0]).double(), pick(saved[1][..., None])[..., 0].double()
     found = (
         _of_output(sample, heads)
         if grad is None
-        else _of_gradients(sample, heads, pick(grad).double(), bias_grad)
+        else _of_gradients(sample, heads, pick(grad).double(), bias_grad, saved)
     )
     return [replace(each, pick=pick) for each in found]
 
@@ -111,14 +120,18 @@ def _of_output(x: Operands, heads: Tensor) -> list[Judge]:
     return [_judge(sums, _floor(sums[0], x.value), x.key.shape[-2])]
 
 
-def _of_gradients(x: Operands, heads: Tensor, grad: Tensor, bias_grad: bool) -> list[Judge]:
+def _of_gradients(
+    x: Operands, heads: Tensor, grad: Tensor, bias_grad: bool, saved: tuple[Tensor, Tensor] | None
+) -> list[Judge]:
     of_queries, of_scores, scale = [], [], abs(x.factor)
     of_keys, of_values = (each.new_zeros(4, *each.shape) for each in (x.key, x.value))
-    for block in unfused.blocks(x, unfused.plain, heads):
+    for block in unfused.blocks(x, unfused.plain, heads, saved):
         own, queries, reach = grad[..., block.rows, :], x.query[..., block.rows, :], _reach(block, x)
         weights, kept = block.weights, block.dropped(block.weights)
         # The mean slope is found from the output, and so has its error.
         out = _output_sums(block, x, reach)
+        if block.partial is not None and block.out is not None:
+            out[2] += block.partial * block.out.abs()
         mean_moved, mean, mean_flushed = (
             own.abs() * torch.stack([out[1] + _floor(out[0], x.value), *out[2:]])
         ).sum(-1, keepdim=True)

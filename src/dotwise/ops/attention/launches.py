@@ -197,11 +197,7 @@ class Job:
         (*batch, heads, group), tokens = self.problem.batch, self.problem.queries
         if name in ("key_grad", "value_grad"):
             group, tokens = 1, self.problem.keys
-        inner = (
-            (heads, group, tokens)
-            if name == "out" and not self.layout.tokens_first
-            else (tokens, heads, group)
-        )
+        inner = (tokens, heads, group) if self.layout.tokens_first else (heads, group, tokens)
         return *batch, *inner, self._size(name)
 
     # What the kernels are told.
@@ -236,9 +232,7 @@ class Job:
         if strides := getattr(self.layout, name, ()):
             return strides
         strides = contiguous_strides(self._shape(name))[:-1]
-        return (
-            (*strides[:2], *strides[3:], strides[2]) if name != "out" or self.layout.tokens_first else strides
-        )
+        return (*strides[:2], *strides[3:], strides[2]) if self.layout.tokens_first else strides
 
     def _size(self, name: str) -> int:
         return self.problem.key_size if name in _OF_KEYS else self.problem.value_size

@@ -16,7 +16,7 @@ from dotwise.ops.attention.operands import Operands
 from dotwise.ops.attention.rivals import find_rival, puts_tokens_first
 from dotwise.ops.attention.route import Rival, Route
 from dotwise.ops.gemm.lookup import PLAIN
-from dotwise.runtime import compat
+from dotwise.runtime.compat import sdpa, storage, tracers
 from dotwise.runtime.fallback import cache_routes
 from dotwise.runtime.machine import imitation_for
 from dotwise.runtime.settings import setting_in_force
@@ -44,13 +44,13 @@ class Decision(NamedTuple):
         """The differentiable result. None if the route ends at PyTorch after all."""
         assert self.route is not None
         out = autograd.directly(self.operands(given), self.route, self.tokens_first, self.training)
-        return None if out is None else shaped(out, self.batch, self.rival)
+        return None if out is None else shaped(out, given.query, self.batch, self.rival)
 
 
 def find_decision(given: Arguments, precision: str | None) -> Decision | None:
     """None unless the arguments are right, the tensors plain, and nothing traces or transforms the call."""
     query, key, value, mask, dropout, causal, scale, grouped = given
-    if type(query) not in PLAIN or type(key) not in PLAIN or type(value) not in PLAIN or compat.is_watched():
+    if type(query) not in PLAIN or type(key) not in PLAIN or type(value) not in PLAIN or tracers.is_watched():
         return None
     if mask is not None and type(mask) not in PLAIN:
         return None
@@ -65,7 +65,7 @@ def find_decision(given: Arguments, precision: str | None) -> Decision | None:
             setting_in_force(device_type, precision),
             device_type == "cuda" or imitation_for(device_type, precision),
             torch.is_grad_enabled(),
-            compat.attention_flags(),
+            sdpa.allowed_kernels(),
         )
     except (RuntimeError, TypeError):
         # A nested tensor has no shape, a sparse one no strides, and a wrong argument may have no hash.
@@ -75,7 +75,7 @@ def find_decision(given: Arguments, precision: str | None) -> Decision | None:
     decision = found[0]
     if decision is None or decision.route is None:
         return decision
-    return decision if all(map(compat.has_memory, given.tensors)) else None
+    return decision if all(map(storage.has_memory, given.tensors)) else None
 
 
 @cache_routes
@@ -111,9 +111,21 @@ def as_call(given: Arguments, batch: tuple[int, ...], rival: Rival) -> Attention
     return Attention(x, None, puts_tokens_first(given.query, rival), rival, autograd.needs_gradients(x))
 
 
-def shaped(out: Tensor, batch: tuple[int, ...], rival: Rival) -> Tensor:
+def shaped(out: Tensor, query: Tensor, batch: tuple[int, ...], rival: Rival) -> Tensor:
     """As the caller expects it."""
     if out.ndim != len(batch) + 2:
         out = out.reshape(*batch, *out.shape[-2:])
+    if rival == "fused" and not out.is_cuda:
+        out = _in_order_of(out, torch.empty_like(query).stride())
     # Our backward pass needs the output, which a program may change in place after PyTorch's unfused path.
     return out.clone() if rival == "unfused" and out.requires_grad else out
+
+
+def _in_order_of(out: Tensor, strides: tuple[int, ...]) -> Tensor:
+    """Lay it out with its dimensions in the order of these strides, as the CPU's kernel follows the query."""
+    axes = range(out.ndim)
+    places = [
+        len([j for j in axes if strides[j] > strides[i] or (j < i and strides[j] == strides[i])])
+        for i in axes
+    ]
+    return out.permute([places.index(i) for i in axes]).contiguous().permute(places)

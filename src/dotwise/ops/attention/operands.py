@@ -64,7 +64,7 @@ def result_layouts(x: Operands, saved: Saved | None, tokens_first: bool) -> list
             (*heads, problem.queries, problem.keys),
             _layout((*heads, problem.queries, problem.bias_pitch), False)[1],
         )
-    return [*(_layout(tuple(each.shape), True) for each in x[:3]), scores]
+    return [*(_layout(tuple(each.shape), tokens_first) for each in x[:3]), scores]
 
 
 def _layout(shape: tuple, tokens_first: bool) -> tuple[tuple, tuple]:

@@ -8,21 +8,21 @@ import torch
 from torch import Tensor
 
 from dotwise.numerics.schemes import Scheme
-from dotwise.ops.attention import unfused
+from dotwise.ops.attention import low_memory, unfused
 from dotwise.ops.attention.operands import Operands, Saved, result_layouts
 from dotwise.ops.attention.problem import VECTOR_BYTES, Layout, Problem, vector_of
 from dotwise.ops.attention.route import Route
 from dotwise.ops.gemm import reference
 from dotwise.ops.gemm.arguments import is_normal
 from dotwise.ops.gemm.autograd import product
-from dotwise.runtime import compat
 from dotwise.runtime.bypass import past_the_drop_in
+from dotwise.runtime.compat import flags
 
 
 def run(route: Route, x: Operands, saved: Saved | None, tokens_first: bool) -> tuple[Tensor, ...]:
     """By a route that is not PyTorch's, with no fallback. The results have their `result_layouts`."""
     if route.plan is None or (x.scale and not is_normal(x.scale)):
-        with torch.no_grad(), compat.without_autocast():
+        with torch.no_grad(), flags.without_autocast():
             return past_the_drop_in(_run_reference, route, x, saved, tokens_first)
 
     query, key, value, mask, seed = x[:5]
@@ -64,9 +64,12 @@ def laid_out(results: Sequence[Tensor], layouts: list[tuple[tuple, tuple]]) -> t
 def _run_reference(route: Route, x: Operands, saved: Saved | None, tokens_first: bool) -> tuple[Tensor, ...]:
     assert route.scheme is not None
     multiply = partial(_by_scheme, route.scheme) if route.scheme.pieces else by_products("highest")
-    results = (
-        unfused.backward(x, saved.grad, saved.bias_grad, multiply) if saved else unfused.forward(x, multiply)
-    )
+    if saved is None:
+        results: Sequence[Tensor] = unfused.forward(x, multiply)
+    elif route.request.short_of_memory:
+        return low_memory.backward(x, saved, tokens_first, multiply)
+    else:
+        results = unfused.backward(x, saved.grad, saved.bias_grad, multiply, saved[:2])
     return laid_out(results, result_layouts(x, saved, tokens_first))
 
 

@@ -43,7 +43,7 @@ def make_probe(job: Job) -> Probe:
     if job.backward:
         inputs += out.float(), logarithms.float(), grad
     small = x.problem(problem.bias_grad)
-    layout = describe(small, inputs, False)._replace(mask_reading=job.layout.mask_reading)
+    layout = describe(small, inputs, job.backward)._replace(mask_reading=job.layout.mask_reading)
     launches = Job(small, layout, job.plan, job.lengths).launches()
     judges = judge_pass(x, grad if job.backward else None, problem.bias_grad)
     if job.backward:

@@ -66,7 +66,7 @@ class Layout(NamedTuple):
     """With one more, for keys."""
     mask_reading: Literal["vectors", "adjacent", "strided"]
     tokens_first: bool
-    """Whether the output has each token's heads side by side. Gradients always have."""
+    """Whether the results have each token's heads side by side."""
     out: tuple[int, ...] = ()
     grad: tuple[int, ...] = ()
     """These two are of a backward pass."""

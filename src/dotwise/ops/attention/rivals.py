@@ -5,7 +5,7 @@ from torch.backends import cuda
 
 from dotwise.ops.attention.arguments import Arguments
 from dotwise.ops.attention.route import Rival
-from dotwise.runtime import compat
+from dotwise.runtime.compat import sdpa
 
 FUSES_MORE = torch.__version__ >= "2.14"
 """Whether its fused kernels take three dimensions, and grouped heads of float32."""
@@ -14,7 +14,7 @@ CHOSEN = "the program has chosen PyTorch's kernel, as with sdpa_kernel"
 
 
 def kernel_is_chosen() -> bool:
-    return False in compat.attention_flags()
+    return False in sdpa.allowed_kernels()
 
 
 def only_unfused() -> bool:
@@ -24,7 +24,12 @@ def only_unfused() -> bool:
 def find_rival(given: Arguments) -> Rival:
     """For plain tensors that have passed the checks."""
     # With no unfused path to end at, PyTorch's choice may raise.
-    return "fused" if not cuda.math_sdp_enabled() or compat.attention_is_fused(*given) else "unfused"
+    if not cuda.math_sdp_enabled():
+        return "fused"
+    # A negated view would be copied on its way to PyTorch's choice, and lose its strides and its gradient.
+    if any(x.is_neg() for x in given.tensors) or (fused := sdpa.is_fused(*given)) is None:
+        return guess_rival(given, given.query.device.type)
+    return "fused" if fused else "unfused"
 
 
 def guess_rival(given: Arguments, device_type: str) -> Rival:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dotwise.hardware import Gpu, toolchain
 from dotwise.numerics.attention import FUSED, LONGEST_BLOCK
-from dotwise.numerics.schemes import IEEE, Level, Scheme, level_of, lookup
+from dotwise.numerics.schemes import IEEE, TF32_GRADE, Level, Scheme, grade_of, level_of, lookup
 from dotwise.ops import base
 from dotwise.ops.attention import cost
 from dotwise.ops.attention.plan import LARGEST_HEAD, Plan, make_plans
@@ -112,7 +112,10 @@ def find_route(request: Request) -> Route:
     machine = (
         Machine(str(device), request.card) if request.card else find_machine(device, False, request.imitation)
     )
-    precision = level_of(request.setting) if name is None else lookup(name)
+    # Only PyTorch's unfused path reads its flag. The fused kernels keep float32's accuracy under any setting.
+    precision = (
+        level_of(request.setting if request.rival == "unfused" else "ieee") if name is None else lookup(name)
+    )
     route = (
         _of_scheme(request, precision, machine)
         if isinstance(precision, Scheme)
@@ -131,11 +134,12 @@ def their_time(request: Request, backward: bool, gpu: Gpu) -> float:
 def _of_scheme(request: Request, scheme: Scheme, machine: Machine) -> Route:
     why = beyond_kernels(request.problem) if scheme.name in FUSED else not_fused(scheme.name)
     if why:
-        return (
-            Route(scheme, machine, "torch", why)
-            if request.rival
-            else Route(scheme, machine, "reference", why, IEEE)
+        coarse = (
+            request.rival == "unfused" and request.setting == "tf32" and grade_of(scheme.name) < TF32_GRADE
         )
+        if request.rival and not coarse:
+            return Route(scheme, machine, "torch", why)
+        return Route(scheme, machine, "reference", why, IEEE)
     machine.check_runs(scheme)
     if machine.gpu is None:
         return Route(scheme, machine, "reference", f"the scheme was named, and {machine.obstacle}", scheme)
@@ -148,7 +152,10 @@ def _of_scheme(request: Request, scheme: Scheme, machine: Machine) -> Route:
 def _of_level(request: Request, level: Level, machine: Machine) -> Route:
     problem, gpu, plan = request.problem, machine.gpu, None
     # NVIDIA's fused kernel of float32 reads no flag.
-    deaf = request.rival == "fused" and gpu is not None and gpu.target.name.startswith("sm_")
+    nvidia = (
+        gpu.target.name.startswith("sm_") if gpu else request.device.type == "cuda" and not torch.version.hip
+    )
+    deaf = request.rival == "fused" and nvidia
     coarse = not (deaf or will_do(request.precision, request.setting))
     seen = min(problem.keys, problem.queries) if problem.causal else problem.keys
     may_leave = request.rival is not None and not coarse

@@ -1,6 +1,7 @@
 """The drop-in's way with `scaled_dot_product_attention` itself, before PyTorch has picked a kernel for it.
 
-An eager call is taken here. What is traced or wrapped goes on to the fused operators that `aten` takes.
+An eager call is taken here. What is traced or wrapped goes on to the fused operators that `aten` takes,
+unless it has dropout.
 """
 
 from typing import Any
@@ -15,13 +16,15 @@ from dotwise.ops.attention.arguments import Arguments, flattened, uncovered
 from dotwise.ops.attention.call import Attention, label_of
 from dotwise.ops.attention.lookup import as_call, checked, find_decision, shaped
 from dotwise.ops.attention.operands import Saved
+from dotwise.ops.attention.problem import Problem
 from dotwise.ops.attention.rivals import CHOSEN, guess_rival, kernel_is_chosen, only_unfused
-from dotwise.ops.attention.route import is_small
+from dotwise.ops.attention.route import find_route, is_small
 from dotwise.ops.base import Composite, Counted, Offer
 from dotwise.ops.gemm.custom_op import knows
 from dotwise.ops.gemm.lookup import PLAIN
-from dotwise.runtime import compat
 from dotwise.runtime.bypass import past_the_drop_in
+from dotwise.runtime.choices import DROP_IN
+from dotwise.runtime.compat import tracers
 
 
 def _take(offer: Offer, *arguments: Any, **options: Any) -> Tensor:
@@ -41,7 +44,7 @@ def _take(offer: Offer, *arguments: Any, **options: Any) -> Tensor:
         out = autograd.by_operator(
             decision.operands(given), decision.tokens_first, decision.route.precision.name
         )
-        return shaped(out, decision.batch, decision.rival)
+        return shaped(out, given.query, decision.batch, decision.rival)
     return offer.theirs() if (found := decision.run(given)) is None else found
 
 
@@ -51,9 +54,9 @@ def _take_indirectly(offer: Offer, given: Arguments) -> Tensor:
         return _leave(offer, given, reason)
     if (batch := checked(given)) is None:
         return offer.theirs()
-    if autograd.is_transformed() or compat.jit_is_tracing() is not None:
+    if autograd.is_transformed() or tracers.jit_is_tracing() is not None:
         return _leave(offer, given, "it is under a transform or torch.jit.trace")
-    if compat.is_compiling() or any(isinstance(x, compat.TRACED) for x in given.tensors):
+    if tracers.is_compiling() or any(isinstance(x, tracers.TRACED) for x in given.tensors):
         return _traced(offer, given, batch)
     if not all(type(x) in PLAIN or knows(x) for x in given.tensors):
         return _leave(offer, given, "the kernels cannot read this tensor subclass")
@@ -64,7 +67,9 @@ def _take_indirectly(offer: Offer, given: Arguments) -> Tensor:
     call = as_call(given, batch, rival)
     if (route := call.route(offer.precision)).engine == "torch":
         return _leave(offer, given, route.reason)
-    return shaped(autograd.by_operator(call.x, call.tokens_first, route.precision.name), batch, rival)
+    return shaped(
+        autograd.by_operator(call.x, call.tokens_first, route.precision.name), given.query, batch, rival
+    )
 
 
 def _leave(offer: Offer, given: Arguments, reason: str) -> Tensor:
@@ -82,7 +87,11 @@ def _leave(offer: Offer, given: Arguments, reason: str) -> Tensor:
 def _traced(offer: Offer, given: Arguments, batch: tuple[int, ...]) -> Tensor:
     """In the form for which PyTorch has a fused operator. So the graph holds nothing of dotwise's."""
     device_type, wanted = given.query.device.type, offer.precision in (None, *LEVELS, *FUSED)
-    if not (wanted and compat.is_compiling()) or guess_rival(given, device_type) == "fused":
+    if not (wanted and tracers.is_compiling()):
+        return offer.theirs()
+    if given.dropout_p:
+        return _traced_with_dropout(offer, given, batch)
+    if guess_rival(given, device_type) == "fused":
         return offer.theirs()
     x = given.operands(batch)
     query, key, value, mask = (flattened(x, 4) if x.query.ndim > 4 else x)[:4]
@@ -94,6 +103,21 @@ def _traced(offer: Offer, given: Arguments, batch: tuple[int, ...]) -> Tensor:
         return offer.theirs()
     out = plain.by_torch().clone(memory_format=torch.contiguous_format)
     return out.view(*batch, *out.shape[-2:])
+
+
+def _traced_with_dropout(offer: Offer, given: Arguments, batch: tuple[int, ...]) -> Tensor:
+    """Write our own operator into the graph, so that both passes drop the same weights whenever they run."""
+    if tracers.is_exporting() or not all(type(x) in (*PLAIN, *tracers.TRACED) for x in given.tensors):
+        return offer.theirs()
+    call = as_call(given, batch, rival := guess_rival(given, given.query.device.type))
+    request = call.request(offer.precision, given.query.device)
+    sizes, lengths = (
+        tuple(map(tracers.example_size, x)) for x in (request.problem.batch, request.problem[1:5])
+    )
+    problem = Problem._make((sizes, *lengths, *request.problem[5:]))
+    if find_route(request._replace(problem=problem)).engine == "torch":
+        return offer.theirs()
+    return shaped(autograd.by_operator(call.x, call.tokens_first, DROP_IN), given.query, batch, rival)
 
 
 def _on_a_gpu(*arguments: Any, **options: Any) -> tuple[Attention, Attention] | None:

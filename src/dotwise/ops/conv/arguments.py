@@ -8,12 +8,14 @@ from torch import Tensor
 
 from dotwise.ops.conv.problem import AXES, Pass, Problem, Window
 from dotwise.ops.gemm.problem import Strided
-from dotwise.runtime import compat
+from dotwise.runtime.compat import cudnn
 
 MIN_FLOPS = {False: 2**31, True: 2**33}
 """Under this, without TF32 and with it, PyTorch is done with a pass before our kernels would be launched."""
 MIN_VALUES = 2**25
 """An input of so many is never small."""
+
+UNKNOWN_LAYOUT = "this PyTorch does not tell how it lays the result out"
 
 Rival = Literal["cudnn", "blas", "plain"]
 """What PyTorch would run: cuDNN or BLAS, which each have a flag for TF32, or a kernel that has none."""
@@ -27,6 +29,13 @@ class Layer(NamedTuple):
     rival: Rival
     rough_flops: float
     backward: bool
+
+
+class OwnFlags(NamedTuple):
+    """The flags that a call brings along, which hold in place of PyTorch's own."""
+
+    cudnn: bool
+    tf32: bool
 
 
 class Arguments(NamedTuple):
@@ -84,6 +93,8 @@ def rough_flops(input: Tensor, weight: Tensor) -> float:
 def uncovered(given: Arguments) -> str | None:
     """Why these tensors are PyTorch's, whatever their sizes."""
     device = given.input.device
+    if given.wanted and given.grad is None:
+        return "the output's gradient is undefined"
     for x in given.tensors:
         if x.dtype is not torch.float32:
             return f"only float32 is routed, and this is {x.dtype}"
@@ -96,10 +107,12 @@ def describe(given: Arguments, forecast: bool = False) -> Layer | str:
     """Or why the call is PyTorch's. A `forecast` is for an NVIDIA card, wherever the tensors are."""
     input, weight, bias, *_, grad, wanted = given
     try:
-        backend, format = compat.convolution_backend(*given[:9])
+        choice = cudnn.backend_of(*given[:9])
     except (RuntimeError, IndexError) as error:
         return str(error)
-    rank = input.ndim - 2
+    if choice is None:
+        return UNKNOWN_LAYOUT
+    (backend, format), rank = choice, input.ndim - 2
     if not (1 <= rank <= AXES and input.numel() and weight.numel()):
         return "there is nothing to multiply, or no image of one to three dimensions"
     stride, padding, dilation, extra = (tuple(each * (rank // len(each))) for each in (*given[3:6], given[7]))
@@ -109,9 +122,12 @@ def describe(given: Arguments, forecast: bool = False) -> Layer | str:
         return "the shapes do not fit"
 
     rival: Rival = "cudnn" if forecast or "Cudnn" in backend else "blas" if "Slow" in backend else "plain"
-    of_images = of_weight = format
-    if rival == "cudnn" and rank > 1:
-        of_images, of_weight = compat.cudnn_formats(input, weight, grad, given.transposed)
+    own = rival == "cudnn" and rank > 1
+    if not (
+        formats := cudnn.result_formats(input, weight, grad, given.transposed) if own else (format, format)
+    ):
+        return UNKNOWN_LAYOUT
+    of_images, of_weight = formats
 
     def made(sizes: tuple[int, ...], format: torch.memory_format = of_images) -> Strided:
         # PyTorch gives a call of one dimension a second, for a while.

@@ -3,13 +3,15 @@
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
+
 from dotwise.hardware import Gpu
 from dotwise.numerics.bounds import relative_bound
 from dotwise.numerics.judge import Judge
 from dotwise.numerics.schemes import IEEE, SCHEMES
-from dotwise.ops.base import Call, Forecast
+from dotwise.ops.base import Call, Forecast, Yardstick
 from dotwise.ops.conv import cost, custom_op, pipeline, rival
-from dotwise.ops.conv.arguments import Arguments, count_flops, describe, uncovered
+from dotwise.ops.conv.arguments import Arguments, OwnFlags, count_flops, describe, uncovered
 from dotwise.ops.conv.judge import Sample, joined, judge_pass
 from dotwise.ops.conv.lookup import route_of, route_on
 from dotwise.ops.conv.problem import Pass
@@ -23,6 +25,10 @@ QUICK, THOROUGH = Sample(2, 8), Sample(4, 32)
 @dataclass(slots=True)
 class Convolution(Call[Route]):
     given: Arguments
+    flags: OwnFlags | None = None
+    relu: bool = False
+    addend: tuple[Tensor, float] | None = None
+    """A tensor that is added before the ReLU, and its factor."""
 
     sizes = "the same of |input| and |weight|"
 
@@ -42,13 +48,18 @@ class Convolution(Call[Route]):
         return uncovered(self.given)
 
     def route(self, precision: str | None) -> Route:
-        return route_of(self.given, precision)
+        return route_of(self.given, precision, self.flags)
 
     def run(self, route: Route) -> Any:
         return pipeline.run(route, self.given)
 
+    def finish(self, result: Any) -> Any:
+        if self.addend is not None:
+            result = result.add_(self.addend[0], alpha=self.addend[1])
+        return result.relu_() if self.relu else result
+
     def trace(self, precision: str | None) -> Any:
-        return custom_op.record(self.given, precision)
+        return self.finish(custom_op.record(self.given, precision))
 
     def theirs(self) -> Any:
         return self.given.by_torch()
@@ -62,6 +73,12 @@ class Convolution(Call[Route]):
     def bound(self, route: Route) -> tuple[float, ...] | None:
         """In the parts that `joined` gives."""
         return tuple(each for step in route.steps for each in _bound(step, route)) or None
+
+    def yardstick(self, route: Route) -> Yardstick:
+        if not route.request.uses_tf32:
+            return "theirs"
+        # cuDNN's float32 may be Winograd's method, which errs more than the model allows.
+        return None if any(step.way in ("float32", "torch") for step in route.steps) else "model"
 
     def forecast(self, precision: str | None, gpu: Gpu, reason: str | None = None) -> Forecast:
         route = None if uncovered(self.given) else route_on(self.given, precision, gpu)

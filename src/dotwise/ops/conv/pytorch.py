@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from dotwise.ops.conv.problem import AXES, Pass, Problem
-from dotwise.runtime import compat
+from dotwise.runtime.compat import cudnn
 
 WIDENED = 2**25
 """About how many values of each operand are held in float64 at a time."""
@@ -19,10 +19,10 @@ def convolve(problem: Problem, a: Tensor, b: Tensor, bias: Tensor | None = None)
     axes, none = problem.axes[AXES - rank :], [0] * rank
     spare = [x.wide + 2 * x.padding - (x.narrow - 1) * x.stride - (x.taps - 1) * x.dilation - 1 for x in axes]
     if problem.kind is Pass.WIDE:
-        return compat.convolve(a, b, bias, *window, True, spare, groups, tf32=False)
+        return cudnn.convolve_without_tf32(a, b, bias, *window, True, spare, groups)
     if problem.kind is Pass.NARROW:
         # A transposed convolution's output may be padded by more than a stride.
-        result = compat.convolve(a, b, bias, *window, False, none, groups, tf32=False)
+        result = cudnn.convolve_without_tf32(a, b, bias, *window, False, none, groups)
         for dimension, size in enumerate(problem.narrow.shape[2:], 2):
             result = result if result.shape[dimension] == size else result.narrow(dimension, 0, size)
         return result

@@ -8,7 +8,18 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from dotwise.hardware import Gpu, devices, toolchain
-from dotwise.numerics.schemes import FP16X1, FP16X3, IEEE, LEVELS, Level, Scheme, level_of, lookup
+from dotwise.numerics.schemes import (
+    FP16X1,
+    FP16X3,
+    IEEE,
+    LEVELS,
+    TF32_GRADE,
+    Level,
+    Scheme,
+    grade_of,
+    level_of,
+    lookup,
+)
 from dotwise.ops import base
 from dotwise.ops.conv import cost, pointwise, rival
 from dotwise.ops.conv.arguments import MIN_FLOPS, Layer
@@ -96,7 +107,7 @@ def leave(reason: str, device: torch.device, precision: str | None) -> Route:
 def find_route(request: Request) -> Route:
     device, name, card = request.device, request.precision, request.card
     machine = Machine(str(device), card) if card else find_machine(device, False, request.imitation)
-    precision = level_of(request.setting) if name is None else lookup(name)
+    precision = level_of("tf32" if request.uses_tf32 else "ieee") if name is None else lookup(name)
     choose: Callable[..., Step] = _of_scheme if isinstance(precision, Scheme) else _of_level
     steps = tuple(choose(problem, request, precision, machine) for problem in request.layer.problems)
     reasons = dict.fromkeys(each.reason for each in steps)
@@ -111,10 +122,10 @@ def find_route(request: Request) -> Route:
 
 
 def _of_scheme(problem: Problem, request: Request, scheme: Scheme, machine: Machine) -> Step:
+    coarse = request.uses_tf32 and grade_of(scheme.name) < TF32_GRADE
     if scheme not in SCHEMES:
-        return Step(
-            problem, "torch", f"convolutions have the schemes fp16x3 and fp16x1, and not {scheme.name!r}"
-        )
+        why = f"convolutions have the schemes fp16x3 and fp16x1, and not {scheme.name!r}"
+        return _by_torch(problem, request, why, coarse)
     machine.check_runs(scheme)
     if machine.gpu is None:
         return Step(problem, "pieces", f"the scheme was named, and {machine.obstacle}", scheme)
@@ -125,7 +136,7 @@ def _of_scheme(problem: Problem, request: Request, scheme: Scheme, machine: Mach
         return step._replace(reason=f"the scheme was named{why}")
     if machine.failures and any(str(each) in why for each in machine.failures):
         raise RuntimeError(f"scheme {scheme.name!r} cannot run on {machine.name}: {why}")
-    return _by_torch(problem, request, why, request.uses_tf32 and scheme is FP16X3)
+    return _by_torch(problem, request, why, coarse)
 
 
 def _of_level(problem: Problem, request: Request, level: Level, machine: Machine) -> Step:

@@ -12,8 +12,8 @@ from dotwise.ops.gemm.complex import add
 from dotwise.ops.gemm.lookup import find_route
 from dotwise.ops.gemm.nested import needs_float64, nested_product
 from dotwise.ops.gemm.small import hand_back
-from dotwise.runtime import compat
 from dotwise.runtime.bypass import past_the_drop_in
+from dotwise.runtime.compat import dynamo, flags
 from dotwise.runtime.settings import torch_fp32_precision
 
 
@@ -100,11 +100,11 @@ def explain(a: Tensor, b: Tensor, *, precision: str | None = None) -> Explanatio
 
 
 def follows_autocast(a: Tensor, precision: str | None) -> bool:
-    if precision is not None or not compat.any_autocast() or not isinstance(a, Tensor):
+    if precision is not None or not flags.any_autocast() or not isinstance(a, Tensor):
         return False
     return _has_autocast(a.device.type) and torch.is_autocast_enabled(a.device.type)
 
 
-@compat.read_while_tracing
+@dynamo.read_while_tracing
 def _has_autocast(device_type: str) -> bool:
     return torch.amp.is_autocast_available(device_type)

@@ -21,7 +21,7 @@ from dotwise.ops.gemm.complex import add
 from dotwise.ops.gemm.lookup import ROUTED, find_hooked_route, traits
 from dotwise.ops.gemm.problem import Addition
 from dotwise.ops.gemm.route import MIN_FLOPS, MIN_K, Route
-from dotwise.runtime import compat
+from dotwise.runtime.compat import storage
 from dotwise.runtime.shapes import broadcast_batch
 
 RANKS = {"mm": 2, "addmm": 2, "bmm": 3, "baddbmm": 3, "addbmm": 3}
@@ -62,7 +62,7 @@ class AtenProduct(Product):
         for x in (a, b, bias, self.out):
             if x is not None and (x.dtype is not a.dtype or x.dtype not in ROUTED):
                 return f"only float32 and complex64 are routed, and this is {x.dtype}"
-            if x is not None and (x.device != a.device or compat.has_names(x)):
+            if x is not None and (x.device != a.device or storage.has_names(x)):
                 return "the tensors have names, or are on different devices"
         if (self.out_dtype or self.gelu is not None) and {a.dtype, self.out_dtype or a.dtype} != {
             torch.float32

@@ -19,7 +19,7 @@ from dotwise.ops.gemm.lookup import PLAIN, ROUTED, find_route
 from dotwise.ops.gemm.nested import nested_product
 from dotwise.ops.gemm.pipeline import multiply
 from dotwise.ops.gemm.route import Route
-from dotwise.runtime import compat
+from dotwise.runtime.compat import derivatives, dynamo, flags, storage, tracers
 
 
 def product(
@@ -46,13 +46,15 @@ def product(
     if not derivative:
         return multiply(route, a, b, bias, out_dtype, out)
     if a.ndim == 1 or b.ndim == 1:
-        return compat.reshaped(product(*arguments.as_matrices(a, b), bias, precision, out_dtype), route.shape)
+        return storage.reshaped(
+            product(*arguments.as_matrices(a, b), bias, precision, out_dtype), route.shape
+        )
     return _Product.apply(a, b, bias, precision, partial(multiply, route, a, b, bias, out_dtype))
 
 
 def needs_operator(a: Tensor, b: Tensor) -> bool:
     """Whether the tensors stand for others, so that the route can be found only further down."""
-    if torch.compiler.is_dynamo_compiling() or compat.transforms_are_active():
+    if torch.compiler.is_dynamo_compiling() or tracers.transforms_are_active():
         return True
     if type(a) in PLAIN and type(b) in PLAIN:
         return a.is_nested or b.is_nested
@@ -75,7 +77,7 @@ def by_operator(
 
 def is_torchs(route: Route, precision: str | None, a: Tensor, b: Tensor, bias: Tensor | None) -> bool:
     """Whether PyTorch's own function, called as it stands, does all that `product` would."""
-    if route.engine != "torch" or compat.any_autocast():
+    if route.engine != "torch" or flags.any_autocast():
         return False
     return not _needs_our_derivative(route, precision, a, b, bias)
 
@@ -92,10 +94,10 @@ def _dense_or_sparse(a: Tensor, b: Tensor, precision: str | None) -> Tensor:
     else:
         custom_op.prepare_for_modes()
     result = custom_op.operator(*arguments.as_matrices(a, b), precision)
-    return compat.reshaped(result, shape) if a.ndim == 1 or b.ndim == 1 else result
+    return storage.reshaped(result, shape) if a.ndim == 1 or b.ndim == 1 else result
 
 
-@compat.read_while_tracing
+@dynamo.read_while_tracing
 def _prepare_compiler() -> None:
     custom_op.prepare_for_dtensor()
 
@@ -107,14 +109,14 @@ def _needs_our_derivative(
     if route.problem is None or (precision is None and route.engine == "torch"):
         return False
     backward = a.requires_grad or b.requires_grad or (bias is not None and bias.requires_grad)
-    return (backward and torch.is_grad_enabled()) or compat.forward_mode_is_on()
+    return (backward and torch.is_grad_enabled()) or tracers.forward_mode_is_on()
 
 
 def _must_be_dispatched(route: Route, bias: Tensor | None) -> bool:
     """Whether something must see the operator: a tracer, forward mode, or a wrapper around a tensor."""
-    watched = compat.count_dispatch_modes() > 0 or compat.jit_is_tracing() is not None
+    watched = tracers.count_dispatch_modes() > 0 or tracers.jit_is_tracing() is not None
     if route.in_memory:
-        return watched or compat.forward_mode_is_on() or (bias is not None and not compat.has_memory(bias))
+        return watched or tracers.forward_mode_is_on() or (bias is not None and not storage.has_memory(bias))
     # A subclass may not know the operator, and no kernel is given its memory.
     return not route.request.opaque or (watched and route.engine != "torch")
 
@@ -138,7 +140,7 @@ class _Product(torch.autograd.Function):
         result = compute()
         ctx.precision, ctx.shapes, ctx.result = precision, (a.shape, b.shape), (result.shape, result.dtype)
         # Autograd forbids in-place changes to a view that was made in here.
-        return result.detach() if compat.is_view(result) else result
+        return result.detach() if storage.is_view(result) else result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -157,7 +159,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, of_a: Tensor | None, of_b: Tensor | None, of_bias: Tensor | None, *_: None) -> Tensor:
         shape, dtype = ctx.result
-        with compat.primals(*ctx.saved_tensors) as (a, b):
+        with derivatives.primals(*ctx.saved_tensors) as (a, b):
             pairs = ((of_a, b), (a, of_b))
             terms = [product(x, y, None, ctx.precision) for x, y in pairs if x is not None and y is not None]
             terms += [] if of_bias is None else [of_bias.expand(shape).clone()]
@@ -167,8 +169,8 @@ class _Product(torch.autograd.Function):
 def _differentiate(keys: Any, a: Tensor, b: Tensor, precision: str | None) -> Tensor:
     custom_op.prepare_for_modes()
     # Inside `forward` gradients would be off for torch.func's further levels too.
-    result = compat.below_autograd(custom_op.operator, keys, a, b, precision)
-    return compat.apply_at_this_level(_Product, a, b, None, precision, lambda: result)
+    result = derivatives.below_autograd(custom_op.operator, keys, a, b, precision)
+    return derivatives.apply_at_this_level(_Product, a, b, None, precision, lambda: result)
 
 
 custom_op.library.impl("matmul", _differentiate, "Autograd", with_keyset=True)

@@ -10,7 +10,7 @@ from dotwise.hardware import Gpu, devices
 from dotwise.numerics.bounds import COMPLEX_FACTOR, relative_bound
 from dotwise.numerics.judge import Judge
 from dotwise.numerics.schemes import Level
-from dotwise.ops.base import Call, Forecast
+from dotwise.ops.base import Call, Forecast, Yardstick
 from dotwise.ops.gemm import cost, pipeline
 from dotwise.ops.gemm.arguments import as_matrices, result_shape
 from dotwise.ops.gemm.forecast import forecast
@@ -77,6 +77,9 @@ class Product(Call[Route]):
         promised = route.precision.promise if isinstance(route.precision, Level) else route.precision
         bound = relative_bound(route.scheme or promised, route.problem.k, devices.matrix_unit(self.a.device))
         return bound * COMPLEX_FACTOR if self.a.is_complex() else bound
+
+    def yardstick(self, route: Route) -> Yardstick:
+        return "theirs" if route.request.setting == "ieee" else "model"
 
     def forecast(self, precision: str | None, gpu: Gpu, reason: str | None = None) -> Forecast:
         return forecast(*self.factors(), self.addition().bias is not None, precision, gpu, reason)

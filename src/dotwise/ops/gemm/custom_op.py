@@ -15,7 +15,7 @@ from torch import Tensor
 from dotwise.ops.gemm import arguments
 from dotwise.ops.gemm.lookup import find_route
 from dotwise.ops.gemm.pipeline import multiply
-from dotwise.runtime import compat
+from dotwise.runtime.compat import tracers
 
 library = torch.library.Library("dotwise", "DEF")
 library.define("matmul(Tensor a, Tensor b, str? precision) -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
@@ -48,8 +48,8 @@ torch.library.register_vmap(operator, _over_a_batch, lib=library)
 
 def prepare_for_modes() -> None:
     """Give any active `FlopCounterMode` the formula. Importing its module beforehand would load Triton."""
-    if compat.count_dispatch_modes():
-        compat.count_flops_by(operator, _flops)
+    if tracers.count_dispatch_modes():
+        tracers.count_flops_by(operator, _flops)
 
 
 def _flops(a: Tensor, b: Tensor, precision: str | None, out_val: Tensor) -> int:
@@ -61,7 +61,7 @@ def knows(x: Tensor) -> bool:
     """Whether this is a tensor subclass that the operator works on."""
     if prepare_for_dtensor() and isinstance(x, sys.modules["torch.distributed.tensor"].DTensor):
         return True
-    return isinstance(x, compat.TRACED)
+    return isinstance(x, tracers.TRACED)
 
 
 def prepare_for_dtensor() -> bool:

@@ -7,7 +7,7 @@ from dotwise.ops.base import Forecast
 from dotwise.ops.gemm import cost
 from dotwise.ops.gemm.lookup import ROUTED, find_route_on
 from dotwise.ops.gemm.problem import Strided, describe
-from dotwise.runtime import compat
+from dotwise.runtime.compat import storage
 from dotwise.runtime.cost import DROP_IN, HANDING_BACK, TWO_LAUNCHES
 
 
@@ -27,7 +27,7 @@ def forecast(
     theirs = cost.torch_time(route.problem, rates, processors, tf32=route.request.setting == "tf32")
     if reason or route.plan is None:
         return Forecast(None, reason or route.reason, HANDING_BACK, theirs, theirs)
-    plan = route.mirrored.plan if route.mirrored and not biased and compat.begin_alike(a, b) else route.plan
+    plan = route.mirrored.plan if route.mirrored and not biased and storage.begin_alike(a, b) else route.plan
     assert plan is not None
     time = cost.plan_time if plan.scheme.format.narrow else cost.plain_plan_time
     ours = time(route.problem.gathered(plan.gathered), plan, rates, processors)

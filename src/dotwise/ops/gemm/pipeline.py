@@ -14,8 +14,8 @@ from dotwise.ops.gemm.complex import as_real
 from dotwise.ops.gemm.lookup import PLAIN, gradient_routes
 from dotwise.ops.gemm.problem import NO_ADDITION, Addition, Epilogue
 from dotwise.ops.gemm.route import Route
-from dotwise.runtime import compat
 from dotwise.runtime.bypass import past_the_drop_in
+from dotwise.runtime.compat import flags, storage
 
 _WITHOUT_BIAS = (Epilogue(), Epilogue(scaled=True))
 
@@ -35,9 +35,9 @@ def multiply(
         result = follow(route, run, a, b, addition, out_dtype or torch.float32, out)[1]
         if out is not None and result is out:
             torch.autograd.graph.increment_version(out)
-    if result is None and compat.any_autocast():
+    if result is None and flags.any_autocast():
         # torch.autocast(enabled=False) does the same, in longer than a small matmul takes.
-        with compat.without_autocast():
+        with flags.without_autocast():
             result = past_the_drop_in(_run_torch, a, b, bias, out)
     elif result is None:
         result = past_the_drop_in(_run_torch, a, b, bias, out)
@@ -103,7 +103,7 @@ def _run_reference(route: Route, a: Tensor, b: Tensor, addition: Addition) -> Te
     assert route.scheme is not None
     bias, alpha, beta = addition
     product = reference.multiply(*as_matrices(a, b), route.scheme, alpha)
-    result = compat.reshaped(product.contiguous(), route.shape)
+    result = storage.reshaped(product.contiguous(), route.shape)
     return result if bias is None else result.add(bias, alpha=beta)
 
 

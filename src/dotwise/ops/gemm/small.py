@@ -10,7 +10,8 @@ from dotwise.ops.gemm.lookup import PLAIN
 from dotwise.ops.gemm.route import MIN_FLOPS
 from dotwise.runtime import regions
 from dotwise.runtime.bypass import this_thread
-from dotwise.runtime.compat import any_autocast, forward_mode_is_on, transforms_are_active
+from dotwise.runtime.compat.flags import any_autocast
+from dotwise.runtime.compat.tracers import forward_mode_is_on, transforms_are_active
 from dotwise.runtime.settings import setting_in_force
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from dotwise.ops.linalg.problem import Kind, Problem
-from dotwise.runtime import compat
+from dotwise.runtime.compat import storage
 from dotwise.runtime.shapes import broadcast_batch, contiguous_strides
 
 
@@ -98,7 +98,7 @@ def uncovered(given: Arguments, outs: tuple[Tensor, ...]) -> str | None:
         if x.dtype is not torch.float32:
             return f"only float32 is routed, and this is {x.dtype}"
     if any(
-        x is not None and (x.device != a.device or x.is_neg() or compat.has_names(x))
+        x is not None and (x.device != a.device or x.is_neg() or storage.has_names(x))
         for x in (a, b, pivots, *outs)
     ):
         return "the tensors have names, are negated views, or are on different devices"

@@ -17,7 +17,7 @@ from dotwise.ops.linalg.judge import Residual, residual_bound
 from dotwise.ops.linalg.problem import Kind
 from dotwise.ops.linalg.route import Request, Route, find_route
 from dotwise.ops.linalg.steps import Steps
-from dotwise.runtime import compat
+from dotwise.runtime.compat import solvers
 from dotwise.runtime.cost import HANDING_BACK, rate_of
 from dotwise.runtime.machine import imitation_for
 from dotwise.runtime.shapes import spelt
@@ -85,7 +85,7 @@ class LinalgCall(Call[Route]):
                 out.copy_(each)
         if self.check_errors:
             name = _NAMES_IN_ERRORS[self.given.kind]
-            compat.check_linalg_errors(results[-1], name, is_matrix=self.given.a.ndim == 2)
+            solvers.check_errors(results[-1], name, self.given.a.ndim == 2)
         return (self.outs[0] if len(self.outs) == 1 else self.outs) if self.outs else result
 
     def theirs(self) -> Any:

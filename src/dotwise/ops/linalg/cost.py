@@ -26,6 +26,8 @@ SHARED_PROCESSOR = 0.68
 """Of a program's time in the substitution, what each takes where several share a multiprocessor."""
 TORCH_LOOPS = 8
 """PyTorch solves so many matrices of a batch one after the other."""
+BATCHES_LU, LEAST_LU_BATCH = torch.__version__ >= "2.16", 4
+"""Whether PyTorch has a kernel that factorises a batch side by side, and from how many matrices."""
 
 
 class Chain(NamedTuple):
@@ -53,6 +55,9 @@ def torch_time(problem: Problem, rates: Rates, processors: int) -> float:
     def arithmetic(half: int) -> float:
         return TORCH_START + flops * (1 + half / max(n, 1)) / (rates.fp32 * processors)
 
+    if kind is Kind.LU and BATCHES_LU and problem.matrices >= LEAST_LU_BATCH:
+        # That kernel has not been timed here, so it is taken at the best that float32 products allow.
+        return arithmetic(0)
     if kind is Kind.LU:
         return arithmetic(11500) + 2.1e-6 * n * looped
     if kind is not Kind.CHOLESKY:

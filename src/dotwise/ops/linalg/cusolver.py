@@ -12,7 +12,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from dotwise.runtime import compat
+from dotwise.runtime.compat import cuda, solvers
 
 _OUT_OF_MEMORY = 2
 _lock = threading.Lock()
@@ -20,7 +20,7 @@ _lock = threading.Lock()
 
 @cache
 def is_available() -> bool:
-    return compat.LINALG_LIBRARY.exists() and hasattr(_library(), "cusolverDnSgetrf")
+    return solvers.LIBRARY.exists() and hasattr(_library(), "cusolverDnSgetrf")
 
 
 def factorise_lu(panel: Tensor, pivots: Tensor, info: Tensor) -> None:
@@ -28,8 +28,7 @@ def factorise_lu(panel: Tensor, pivots: Tensor, info: Tensor) -> None:
     library, device, size = _library(), panel.get_device(), c_int()
     matrix = (*panel.shape, c_void_p(panel.data_ptr()), panel.stride(1))
     with _lock:
-        handle = _handle(device)
-        _check(library.cusolverDnSetStream(handle, c_void_p(compat.raw_stream(device))))
+        handle = _handle(device, cuda.raw_stream(device))
         _check(library.cusolverDnSgetrf_bufferSize(handle, *matrix, byref(size)))
         work = panel.new_empty(size.value)
         _check(
@@ -39,13 +38,23 @@ def factorise_lu(panel: Tensor, pivots: Tensor, info: Tensor) -> None:
 
 @cache
 def _library() -> ctypes.CDLL:
-    return ctypes.CDLL(str(compat.LINALG_LIBRARY))
+    return ctypes.CDLL(str(solvers.LIBRARY))
 
 
 @cache
-def _handle(device: int) -> c_void_p:
+def _handle(device: int, stream: int) -> c_void_p:
+    """Create one for each stream, since a handle has memory of its own that two streams must not share.
+
+    PyTorch's own handles belong to a thread, whichever stream it uses.
+    """
+    # That module imports Triton.
+    from dotwise.runtime import driver
+
     handle = c_void_p()
-    _check(_library().cusolverDnCreate(byref(handle)))
+    # Creating it allocates memory, which the capture of a graph would forbid.
+    with driver.beside_capture():
+        _check(_library().cusolverDnCreate(byref(handle)))
+        _check(_library().cusolverDnSetStream(handle, c_void_p(stream)))
     return handle
 
 

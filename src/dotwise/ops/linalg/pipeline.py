@@ -55,7 +55,7 @@ class Kernels(Steps):
     def beside(self, panel: Callable[[], None], updates: Callable[[], None]) -> None:
         if self._device < 0:
             return super().beside(panel, updates)
-        main, side = torch.cuda.current_stream(self._device), _urgent_stream(self._device)
+        side = _urgent_stream(main := torch.cuda.current_stream(self._device))
         side.wait_stream(main)
         try:
             self._programs = self._processors - int(SPARE * self._processors)
@@ -82,5 +82,6 @@ def describe(x: Tensor) -> Matrices:
 
 
 @cache
-def _urgent_stream(device: int) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device, priority=-1)
+def _urgent_stream(main: torch.cuda.Stream) -> torch.cuda.Stream:
+    """Each stream has its own, so that one which is being captured draws no other's work into its graph."""
+    return torch.cuda.Stream(main.device, priority=-1)

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from dotwise.ops.base import Counted
-from dotwise.runtime import compat
+from dotwise.runtime.compat import storage
 from dotwise.runtime.shapes import spelt
 
 
@@ -29,7 +29,7 @@ def _transforming(result: Tensor, x: Tensor, dimensions: list[int], *rest: Any) 
 
 
 def _recurring(passes: int, _: Any, x: Tensor, weights: list[Tensor], *rest: Any) -> Counted:
-    flops = 2 * passes * prod(x.shape[:-1]) * sum(each.numel() for each in compat.leaves(weights))
+    flops = 2 * passes * prod(x.shape[:-1]) * sum(each.numel() for each in storage.leaves(weights))
     return _counted("cuDNN's recurrent layer", 0.5, x, flops)
 
 

@@ -22,7 +22,7 @@ from dotwise.tools.inspection.frontend import Seen
 from dotwise.tools.inspection.signature import read_signature
 
 
-def compile_ahead(path: str, name: str, target: str, signature: str, warps: str) -> None:
+def compile_ahead(folder: Path, path: str, name: str, target: str, signature: str, warps: str) -> None:
     """Records a refusal, and leaves a success to the watch. Raises ValueError for a wrong call."""
     # The file may switch the interpreter on when it finds no GPU.
     triton.knobs.runtime.interpret = False
@@ -31,7 +31,9 @@ def compile_ahead(path: str, name: str, target: str, signature: str, warps: str)
     options |= {"num_warps": int(warps)} if warps else {}
     whole = records.Record(os.path.abspath(path), kernel.fn.__code__.co_firstlineno, name, target)
     if not target.startswith(("sm_", "gfx")):
-        return records.write(whole._replace(refusal="only NVIDIA's and AMD's targets compile ahead of time"))
+        return records.write(
+            folder, whole._replace(refusal="only NVIDIA's and AMD's targets compile ahead of time")
+        )
     seen: list[Seen] = []
     try:
         read_again(source, gpu_target(target), options, seen)
@@ -42,7 +44,8 @@ def compile_ahead(path: str, name: str, target: str, signature: str, warps: str)
         reason, in_a_dot = _cause(error)
         culprit = seen[-1] if seen and in_a_dot else None
         records.write(
-            culprit.record(target, None, "compiled", reason) if culprit else whole._replace(refusal=reason)
+            folder,
+            culprit.record(target, None, "compiled", reason) if culprit else whole._replace(refusal=reason),
         )
 
 
@@ -99,7 +102,8 @@ def _cause(error: BaseException) -> tuple[str, bool]:
 
 
 if __name__ == "__main__":
+    folder = Path(os.environ[records.FOLDER])
     try:
-        compile_ahead(*sys.argv[1:])
+        compile_ahead(folder, *sys.argv[1:])
     except ValueError as wrong:
-        Path(os.environ[records.FOLDER], records.WRONG_CALL).write_text(str(wrong), encoding="utf-8")
+        (folder / records.WRONG_CALL).write_text(str(wrong), encoding="utf-8")

@@ -37,9 +37,10 @@ class Record(NamedTuple):
 
 
 @cache
-def write(record: Record) -> None:
+def write(folder: Path, record: Record) -> None:
     """At once, for the process may end in any way."""
-    with Path(os.environ[FOLDER], f"{os.getpid()}.jsonl").open("a", encoding="ascii") as file:
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    with (folder / f"{os.getpid()}.jsonl").open("a", encoding="ascii") as file:
         file.write(json.dumps(record) + "\n")
 
 

@@ -1,7 +1,7 @@
 """The tables of `dotwise inspect`, and its checks."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from dotwise.tools.inspection.records import FMA, Record
 from dotwise.tools.text import count, plain
@@ -58,7 +58,9 @@ def summary(records: list[Record]) -> str:
     return f"{count(total, 'dot')}: {places(_in_tf32)} in TF32, {places(CHECKS['unasked'])} of them unasked."
 
 
-def failures(records: list[Record], checks: Iterable[str]) -> list[str]:
+def failures(records: list[Record], checks: list[str]) -> list[str]:
+    if checks and not records:
+        return ["--fail-on has nothing to check, since no dot was compiled"]
     failed = {name: dict.fromkeys(_place(each) for each in records if CHECKS[name](each)) for name in checks}
     return [plain(f"{place}: fails --fail-on {name}") for name, places in failed.items() for place in places]
 

@@ -1,4 +1,4 @@
-"""Which files to check: those that are named, and the code in folders, less the excluded ones."""
+"""Which files to check: those that are named, and the code in folders that is not excluded or ignored."""
 
 import os
 import sys
@@ -42,7 +42,9 @@ def _spellings(pattern: str) -> list[str]:
 class Finder:
     """Raises ValueError for settings that it cannot read."""
 
-    def __init__(self) -> None:
+    def __init__(self, needs_git: bool = False) -> None:
+        self._needs_git = needs_git
+        """Whether files will be written, so that it is an error not to know which ones git ignores."""
         self.unreadable: list[OSError] = []
         """Of the folders that could not be listed."""
         self.known: dict[Path, Excludes] = {}
@@ -57,16 +59,39 @@ class Finder:
         return sorted(found.values())
 
     def _walk(self, top: str) -> Iterator[str]:
+        real = Path(os.path.realpath(top))
+        ignored = self._ignored(top) if any(os.path.lexists(x / ".git") for x in real.parents) else set()
+
         def wanted(folder: str, name: str) -> bool:
-            usual = any(fnmatch(name, pattern) for pattern in ALWAYS_EXCLUDED)
-            return not (usual or self._excluded(Path(os.path.abspath(folder), name)))
+            usual, path = any(fnmatch(name, x) for x in ALWAYS_EXCLUDED), Path(os.path.abspath(folder), name)
+            return not (usual or path in ignored or self._excluded(path))
 
         for folder, folders, names in os.walk(top, onerror=self.unreadable.append):
+            if ".git" in (*folders, *names):
+                ignored |= self._ignored(folder)
             folders[:] = (name for name in folders if wanted(folder, name))
             ours = (x for x in names if x.lower().endswith((".py", NOTEBOOK)) and wanted(folder, x))
             files = (os.path.join(folder, name) for name in ours)
             # Reading a pipe would wait for ever. A broken link stays, to be reported.
             yield from (file for file in files if os.path.isfile(file) or not os.path.exists(file))
+
+    def _ignored(self, folder: str) -> set[Path]:
+        """Ask git which files and folders it ignores under a folder of a repository."""
+        import subprocess
+
+        options = "-z", "--others", "--ignored", "--exclude-standard", "--directory"
+        # A repository's own settings could name a program for git to run as its monitor.
+        command = ["git", "-c", "core.fsmonitor=false", "ls-files", *options]
+        try:
+            names = subprocess.run(command, cwd=folder, capture_output=True, check=True).stdout.split(b"\0")
+        except (OSError, subprocess.CalledProcessError) as error:
+            if not self._needs_git:
+                return set()
+            cause = os.fsdecode(getattr(error, "stderr", b"")).partition("\n")[0] or error
+            raise ValueError(
+                f"cannot ask git which files it ignores in {folder} ({cause}); name the files to change"
+            ) from None
+        return {Path(os.path.abspath(folder), os.fsdecode(name)) for name in names[:-1]}
 
     def _excluded(self, path: Path) -> bool:
         return self._excludes(path.parent).match(path)
@@ -85,10 +110,12 @@ class Finder:
 def _read_patterns(file: Path) -> tuple[str, ...] | None:
     try:
         text = file.read_text(encoding="utf-8-sig") if os.path.isfile(file) else ""
-        table = tomllib.loads(text).get("tool", {}).get("dotwise") if "dotwise" in text else None
-    except (OSError, ValueError) as error:
+        tools = tomllib.loads(text).get("tool", {}) if "dotwise" in text else {}
+    except (OSError, ValueError, RecursionError) as error:
         raise ValueError(f"cannot read {file}: {error}") from None
-    if table is None:
+    if not isinstance(tools, dict):
+        raise ValueError(f"in {file}, tool must be a table")
+    if (table := tools.get("dotwise")) is None:
         return None
     lint = table.pop("lint", {}) if isinstance(table, dict) else None
     if not isinstance(lint, dict):

@@ -2,11 +2,11 @@
 
 import difflib
 import os
-import shutil
-import tempfile
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
+
+from dotwise.tools.files import drafts_beside, writable_target, write_draft
 
 
 class Change(NamedTuple):
@@ -26,16 +26,12 @@ def replace_files(changes: list[Change]) -> None:
         try:
             drafts = {}
             for path, old, new in changes:
-                real = Path(path).resolve()
-                if not os.access(real, os.W_OK) or not real.stat().st_mode & 0o222:
-                    raise Unwritten(path, "it is read-only")
-                folder = folders.enter_context(
-                    tempfile.TemporaryDirectory(dir=real.parent, prefix=".dotwise")
-                )
+                real = writable_target(Path(path))
+                folder = Path(folders.enter_context(drafts_beside(real)))
                 drafts[path] = (
                     real,
-                    _draft(Path(folder, "old"), old, real),
-                    _draft(Path(folder, "new"), new, real),
+                    write_draft(folder / "old", old, real),
+                    write_draft(folder / "new", new, real),
                 )
             for path in drafts:
                 real, before, after = drafts[path]
@@ -44,14 +40,6 @@ def replace_files(changes: list[Change]) -> None:
         except OSError as error:
             raise Unwritten(path, str(error.strerror)) from None
         undo.pop_all()
-
-
-def _draft(draft: Path, data: bytes, model: Path) -> Path:
-    draft.write_bytes(data)
-    shutil.copymode(model, draft)
-    with suppress(AttributeError, PermissionError):
-        os.chown(draft, model.stat().st_uid, model.stat().st_gid)
-    return draft
 
 
 def diff(change: Change) -> bytes:

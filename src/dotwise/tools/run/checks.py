@@ -1,9 +1,19 @@
 """Hold a routed call against float64, beside PyTorch's kernel."""
 
+from math import sqrt
 from typing import Any
 
+from dotwise.numerics.bounds import U
+from dotwise.numerics.judge import Errors, Judge, Judging, Relative
+from dotwise.numerics.schemes import FLOAT32_GRADE, grade_of
 from dotwise.ops.base import Call, Route
-from dotwise.tools.run.ledger import Sample
+from dotwise.tools.run.aside import aside
+from dotwise.tools.run.ledger import Tally
+
+MOST_OVER_USUAL = 16
+"""A split's error is under float32's usual one, and a lost product makes it a hundred times that or more."""
+LEAST_USUAL = 8 * U
+"""Two pieces may lose this much of a product that float32 gets exactly."""
 
 
 def is_sampled(number: int) -> bool:
@@ -15,10 +25,34 @@ class Check:
     """Made before the call, which may overwrite its own arguments."""
 
     def __init__(self, call: Call) -> None:
-        self._call, self._judge = call, call.judge(quick=True)
-        self._theirs = self._judge.errors(call.theirs(), 0)
+        self._call = call
+        self._reference = aside(self._prepare)
 
-    def sample(self, route: Route, result: Any) -> Sample | None:
-        """None if no element is finite."""
-        ours = self._judge.errors(result, self._call.bound(route) or 0)
-        return Sample(ours.normwise, self._theirs.normwise, ours.share) if ours and self._theirs else None
+    def tally(self, route: Route, result: Any) -> Tally:
+        """Return the call's errors, or count it as unchecked if the check itself has failed."""
+        found = self._reference and aside(self._compare, route, result, *self._reference)
+        return found or Tally(unchecked=1)
+
+    def _prepare(self) -> tuple[Judging, Errors | None]:
+        judge = self._call.judge(quick=True)
+        return judge, judge.errors(self._call.theirs(), 0)
+
+    def _compare(self, route: Route, result: Any, judge: Judging, theirs: Errors | None) -> Tally:
+        bound = self._call.bound(route) or 0
+        if not ((ours := judge.errors(result, bound)) and theirs):
+            return Tally()
+        # The bound of a long sum is for its worst case, and would let TF32's error pass.
+        excess = ours.normwise / self._most_normwise(route, bound, judge, theirs)
+        share = max(ours.share, excess if excess > 1 else 0)
+        return Tally(checked=1, error=ours.normwise, their_error=theirs.normwise, share=share)
+
+    def _most_normwise(self, route: Route, bound: Relative, judge: Judging, theirs: Errors) -> float:
+        scheme, yardstick = route.scheme, self._call.yardstick(route)
+        if not (yardstick and scheme and scheme.pieces and grade_of(scheme.name) == FLOAT32_GRADE):
+            return float("inf")
+        usual = theirs.normwise
+        if yardstick == "model" and isinstance(judge, Judge):
+            # Roundings of mixed signs add up as the root of their number, and the bound counts them all.
+            roundings = (max(bound) if isinstance(bound, tuple) else bound) / U
+            usual = U * max(sqrt(roundings), judge.cancellation())
+        return MOST_OVER_USUAL * max(usual, LEAST_USUAL)

@@ -8,13 +8,16 @@ import os
 import sys
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 OUT_OF_REACH = "out of reach"
 PYTORCH = "PyTorch"
+
+COMPLETE = "complete"
+"""An empty file beside the ledgers, which is gone if any calls may be missing from them."""
 
 _ROOM = 256
 """Characters that hold any tally."""
@@ -38,16 +41,6 @@ class Kind(NamedTuple):
     """The card that ran it, or the target that it is predicted for."""
 
 
-class Sample(NamedTuple):
-    """The errors of one call."""
-
-    ours: float
-    """Normwise, as is PyTorch's."""
-    theirs: float
-    share: float
-    """Our worst element's error, in units of its bound. Over 1 is a fault."""
-
-
 @dataclass
 class Tally:
     calls: int = 0
@@ -59,12 +52,12 @@ class Tally:
     """Of the work next to them that has no row."""
     checked: int = 0
     error: float = 0
-    """The worst of those that were checked, as are the next two."""
+    """The worst normwise error of those that were checked. The next two are the worst too."""
     their_error: float = 0
     share: float = 0
-
-    def add_sample(self, sample: Sample) -> None:
-        self.add(Tally(checked=1, error=sample.ours, their_error=sample.theirs, share=sample.share))
+    """An error in units of what it is allowed. Over 1 is a fault."""
+    unchecked: int = 0
+    """The calls whose check has itself failed, as for lack of memory."""
 
     def add(self, other: "Tally") -> None:
         for name, value in vars(other).items():
@@ -88,7 +81,7 @@ class Ledger:
         """Begin a file of its own, as a forked process must."""
         self.rows, self._lock = dict[Kind, Tally](), threading.RLock()
         self._places: dict[Kind, int] = {}
-        self._file: BinaryIO | None = None
+        self._path = self._folder / f"{os.getpid()}-{os.urandom(4).hex()}.jsonl"
         self._broken = False
 
     def calls(self, kind: Kind) -> int:
@@ -105,17 +98,26 @@ class Ledger:
                 # Not a warning, which the program may have made an error.
                 self._broken = True
                 print(f"dotwise: process {os.getpid()} is left out from here on: {error}", file=sys.stderr)
+                with suppress(OSError):
+                    (self._folder / COMPLETE).unlink()
 
     def _write(self, kind: Kind) -> None:
-        if self._file is None:
-            self._file = (self._folder / f"{os.getpid()}-{os.urandom(4).hex()}.jsonl").open("xb", buffering=0)
-        line = json.dumps(list(vars(self.rows[kind]).values())).ljust(_ROOM)
-        if kind not in self._places:
-            self._places[kind] = self._file.seek(0, os.SEEK_END) + 1
-            self._file.write(f"[{line},{json.dumps(kind)}]\n".encode())
-        else:
-            self._file.seek(self._places[kind])
-            self._file.write(line.encode())
+        """Open the file anew each time, since the program may close a descriptor and get its number again."""
+        try:
+            file, kinds = self._path.open("r+b", buffering=0), [kind]
+        except FileNotFoundError:
+            # This is the first row, or the temporary folder has been cleaned.
+            self._folder.mkdir(0o700, parents=True, exist_ok=True)
+            file, kinds, self._places = self._path.open("xb", buffering=0), list(self.rows), {}
+        with file:
+            for each in kinds:
+                line = json.dumps(list(vars(self.rows[each]).values())).ljust(_ROOM)
+                if each in self._places:
+                    file.seek(self._places[each])
+                    file.write(line.encode())
+                else:
+                    self._places[each] = file.seek(0, os.SEEK_END) + 1
+                    file.write(f"[{line},{json.dumps(each)}]\n".encode())
 
 
 def read_ledgers(folder: Path) -> list[list[tuple[Kind, Tally]]]:

@@ -96,7 +96,7 @@ class Measurer:
         visit, check = self._visit(theirs), None
         number = self._ledger.calls(visit.kind(call.label, route.scheme.name, route.reason)) + 1
         if is_sampled(number) and not is_capturing():
-            check = aside(Check, call) if self._check else None
+            check = Check(call) if self._check else None
             if route.engine == "triton" and visit.clock:
                 route = aside(_race, visit, call, route, number == 1) or route
         route, result = self._run(visit, partial(on_our_own, follow, route, call.run))
@@ -115,15 +115,16 @@ class Measurer:
         visit = self._visit(theirs)
         kind = visit.kind(call.label, PYTORCH, route.reason)
         due = is_sampled(self._ledger.calls(kind) + 1) and not is_capturing()
-        check, result = aside(Check, call) if due else None, self._run(visit, theirs)
+        check, result = Check(call) if due else None, self._run(visit, theirs)
         self._sample(check, kind, route, result)
         aside(self._count, visit, kind, call.flops, result)
         return result
 
     def _sample(self, check: Check | None, kind: Kind, route: Route, result: Any) -> None:
-        if check and (sample := aside(check.sample, route, result)):
+        if check:
+            found = check.tally(route, result)
             with self._ledger.changing(kind) as tally:
-                tally.add_sample(sample)
+                tally.add(found)
 
     def _visit(self, theirs: Original) -> _Visit:
         return _Visit(None if self._thread.inside or is_capturing() else self._clock, theirs, self._places)

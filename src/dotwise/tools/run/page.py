@@ -35,7 +35,7 @@ def page(report: Report) -> str:
     parts = [
         '<!doctype html><html lang="en"><head><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        f"<title>dotwise: {_text(report.program[0])}</title><style>{_STYLE}</style></head><body>",
+        f"<title>dotwise: {_text(report.program[-1])}</title><style>{_STYLE}</style></head><body>",
         f"<h1>dotwise</h1><p><code>{_text(shlex.join(report.program))}</code></p>",
         f"<p><strong>{last}</strong></p><p>{'<br>'.join(others)}</p>",
         *(["<h2>By module</h2>", *_chart(report), "<h2>Calls</h2>", *_table(report)] if report.rows else []),

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 import dotwise
-from dotwise.runtime import compat
+from dotwise.runtime.compat import nn_modules, nodes
 from dotwise.runtime.tags import Tags
 
 _NOT_THE_PROGRAM = ("<", *(os.path.dirname(str(each.__file__)) + os.sep for each in (torch, dotwise)))
@@ -39,10 +39,10 @@ class Places:
 
     def find(self) -> Place:
         """A backward call has the place of its forward call."""
-        node, (modules, source) = compat.running_node(), _look_up_the_stack()
+        node, (modules, source) = nodes.running_node(), _look_up_the_stack()
         self._tags.settle()
         if node is not None and not modules:
-            known = self._tags.of(node) or self._in_functions.get(compat.number_of(node))
+            known = self._tags.of(node) or self._in_functions.get(nodes.number_of(node))
             if known:
                 return known._replace(direction="backward")
         model, module = self._name(modules[0], modules[-1]) if modules else (None, None)
@@ -52,7 +52,7 @@ class Places:
 
     def note(self, operands: Iterable[Tensor], result: Any, place: Place) -> None:
         if not torch.is_grad_enabled() and place.direction == "forward":
-            self._in_functions.setdefault(compat.next_node_number() - 1, place)
+            self._in_functions.setdefault(nodes.next_node_number() - 1, place)
             if len(self._in_functions) > _FUNCTIONS_KEPT:
                 self._in_functions.popitem(last=False)
         elif torch.is_grad_enabled() and any(x.requires_grad for x in operands):
@@ -61,7 +61,7 @@ class Places:
     def _name(self, inner: nn.Module, outer: nn.Module) -> tuple[str, str]:
         """A name is kept, for a checkpoint calls a block again with no model around it."""
         if inner not in self._names:
-            model = compat.unwrapped(outer)
+            model = nn_modules.unwrapped(outer)
             self._names[inner] = type(model if inner is outer else inner).__name__, ""
             for name, each in model.named_modules():
                 if name or each not in self._names:
@@ -72,10 +72,10 @@ class Places:
 def _look_up_the_stack() -> tuple[list[nn.Module], str | None]:
     """The modules that are being called, innermost first, and the program's line. It stops at `backward`."""
     frame: FrameType | None = sys._getframe(2)
-    modules, source = [], None
-    while frame is not None and frame.f_code is not compat.STARTS_BACKWARD:
+    modules, source, calls_a_module = [], None, nn_modules.code_that_calls_a_module()
+    while frame is not None and frame.f_code is not nodes.STARTS_BACKWARD:
         path = frame.f_code.co_filename
-        if frame.f_code is compat.CALLS_A_MODULE:
+        if frame.f_code is calls_a_module:
             modules.append(frame.f_locals["self"])
         elif source is None and not path.startswith(_NOT_THE_PROGRAM) and "torchinductor" not in path:
             source = f"{path}:{frame.f_lineno}"

@@ -14,11 +14,12 @@ from dotwise.ops.base import Call, Composite, Counted, Forecast, Operator, Route
 from dotwise.ops.registry import OPERATORS, find_composite, find_counted, find_taken
 from dotwise.override import hooks, switch
 from dotwise.override.hooks import Original, on_our_own
-from dotwise.runtime import compat, cost, regions
+from dotwise.runtime import choices, cost, regions
+from dotwise.runtime.compat import dispatcher, nodes, storage, tracers
 from dotwise.runtime.tags import Tags
 from dotwise.tools.run.aside import aside
 from dotwise.tools.run.checks import Check, is_sampled
-from dotwise.tools.run.ledger import OUT_OF_REACH, PYTORCH, Kind, Ledger, Sample, Tally
+from dotwise.tools.run.ledger import OUT_OF_REACH, PYTORCH, Kind, Ledger, Tally
 from dotwise.tools.run.places import NOWHERE, Place, Places
 from dotwise.tools.run.timeline import WAITS, Timeline, traffic_time
 
@@ -28,7 +29,7 @@ class _Row(NamedTuple):
     flops: float
 
 
-class Predictor(compat.DispatchMode):
+class Predictor(tracers.DispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, ledger: Ledger, target: str, check: bool) -> None:
@@ -62,26 +63,26 @@ class Predictor(compat.DispatchMode):
         self, function: Any, types: Any, arguments: tuple = (), options: Any = None
     ) -> Any:
         options = options or {}
-        operands = [x for x in compat.leaves((arguments, options)) if isinstance(x, Tensor)]
+        operands = [x for x in storage.leaves((arguments, options)) if isinstance(x, Tensor)]
         if not hasattr(function, "decompose"):
             return function(*arguments, **options)
-        if any(map(compat.wraps_tensors, types)):
+        if any(map(tracers.wraps_tensors, types)):
             # A subclass such as DTensor makes calls on its plain parts, which come here in their turn.
             return NotImplemented
-        name = compat.aten_name(function)
+        name = dispatcher.aten_name(function)
         dense = all(x.layout == torch.strided and not x.is_nested for x in operands)
         if dense and any(name in each.callers or name in each.composites for each in OPERATORS):
-            run = partial(compat.run_kernel, function, operands[0].device, *arguments, **options)
+            run = partial(dispatcher.run_kernel, function, operands[0].device, *arguments, **options)
             with self:
                 for each in OPERATORS if operands[0].is_meta else ():
                     if name in each.on_meta:
                         each.on_meta[name](*arguments, **options)
                 return self._whole(name, run, arguments, options) if find_composite(name) else run()
-        if dense and compat.is_composite(function):
+        if dense and dispatcher.is_composite(function):
             # In inference mode, `linear` and its like arrive whole.
             with self:
-                return compat.steps_of(function)(*arguments, **options)
-        node = compat.running_node()
+                return dispatcher.steps_of(function)(*arguments, **options)
+        node = nodes.running_node()
         # A loader's workers stay on the host.
         if self._fusing or (node is not None and self._fused.of(node)) or get_worker_info():
             return function(*arguments, **options)
@@ -95,7 +96,7 @@ class Predictor(compat.DispatchMode):
     def _account(
         self, function: Any, arguments: tuple, options: Any, operands: list[Tensor], result: Any, dense: bool
     ) -> None:
-        name = compat.aten_name(function)
+        name = dispatcher.aten_name(function)
         taken, count = (find_taken(name), find_counted(name)) if dense else (None, None)
         if taken:
             self._take(taken[0], taken[1].parse(*arguments, **options), place := self._places.find())
@@ -110,9 +111,9 @@ class Predictor(compat.DispatchMode):
         self._record(call, self._forecast(operator, call), place)
 
     def _forecast(self, operator: Operator, call: Call) -> Forecast:
-        assigned, choice = regions.precision_in_force(), hooks.state.choice
+        assigned, choice = regions.precision_in_force(), choices.in_force().choice
         off = hooks.KEPT_OUT if choice.on else "the drop-in is off"
-        reason = call.obstacle() or (None if assigned or choice.covers(operator) else off)
+        reason = call.obstacle() or (None if assigned or choice.covers(operator.name) else off)
         return call.forecast(assigned or choice.precision, self._gpu, reason)
 
     def _record(self, call: Call | _Row, found: Forecast, place: Place) -> None:
@@ -121,7 +122,7 @@ class Predictor(compat.DispatchMode):
         self._add(kind, call.flops, found.host, found.ours, found.theirs)
         if self._checker and (sample := self._checker.take_sample()):
             with self._ledger.changing(kind) as tally:
-                tally.add_sample(sample)
+                tally.add(sample)
 
     def _whole(self, name: str, run: Callable[[], Any], arguments: tuple, options: dict[str, Any]) -> Any:
         """A composite operator, of which a GPU may make one kernel where this device makes many."""
@@ -132,12 +133,12 @@ class Predictor(compat.DispatchMode):
         # Looking at the arguments makes views, which are not the program's.
         if not (passes := self._as_one(partial(aside, self._passes, *found, arguments, options))):
             return run()
-        place, first = aside(self._places.find) or NOWHERE, compat.next_node_number()
+        place, first = aside(self._places.find) or NOWHERE, nodes.next_node_number()
         if self._checker:
             aside(self._checker.expect, self._places, passes[0][0])
         result = self._as_one(run)
         aside(self._record, *passes[0], place)
-        self._fused.spread(result, range(first, compat.next_node_number()), True)
+        self._fused.spread(result, range(first, nodes.next_node_number()), True)
         if result.grad_fn is not None:
             call, forecast = passes[1]
             # The hook lasts as long as the graph, and must not keep the call's tensors for that long.
@@ -201,7 +202,7 @@ class _Checker:
     """A watcher that checks the calls which are really routed here, as a scheme's are on a CPU."""
 
     def __init__(self) -> None:
-        self.sample: Sample | None = None
+        self.sample: Tally | None = None
         self._calls, self._due = dict[tuple[str, Place], int](), False
 
     def expect(self, places: Places, call: Call) -> None:
@@ -209,7 +210,7 @@ class _Checker:
         number = self._calls[row] = self._calls.get(row, 0) + 1
         self.sample, self._due = None, is_sampled(number)
 
-    def take_sample(self) -> Sample | None:
+    def take_sample(self) -> Tally | None:
         sample, self.sample = self.sample, None
         return sample
 
@@ -220,10 +221,10 @@ class _Checker:
         return theirs()
 
     def routed(self, call: Call, route: Route, theirs: Original) -> Any:
-        check, self._due = aside(Check, call) if self._due and route.scheme else None, False
+        check, self._due = Check(call) if self._due and route.scheme else None, False
         route, result = on_our_own(follow, route, call.run)
         if result is None:
             return theirs()
         if check:
-            self.sample = aside(check.sample, route, result)
+            self.sample = check.tally(route, result)
         return on_our_own(call.finish, result)

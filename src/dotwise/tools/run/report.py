@@ -22,15 +22,18 @@ _Key = TypeVar("_Key", bound=Hashable)
 @dataclass
 class Report:
     program: list[str]
+    """Its name alone, since its arguments may hold a secret."""
     request: Request
     processes: int
     """Those that multiplied."""
     rows: dict[Kind, Tally]
+    complete: bool = True
+    """False if a process's counts may have been lost."""
 
     @classmethod
-    def read(cls, program: list[str], request: Request) -> "Report":
+    def read(cls, program: list[str], request: Request, complete: bool = True) -> "Report":
         ledgers = read_ledgers(Path(request.folder or ""))
-        return cls(program, request, len(ledgers), _merged(row for each in ledgers for row in each))
+        return cls(program, request, len(ledgers), _merged(row for each in ledgers for row in each), complete)
 
     def __post_init__(self) -> None:
         self.whole = total(self.rows.values())
@@ -40,6 +43,14 @@ class Report:
         self.unasked = self.grouped(lambda kind: kind.why.endswith(UNASKED)).get(True)
         """The calls that had TF32's error, though the program had not asked for that."""
         self.failures = [kind for kind, tally in self.rows.items() if tally.share > 1]
+
+    @property
+    def check(self) -> str | None:
+        """Return "passed" only if some calls were checked, all of them held, and no check was lost."""
+        if not self.request.check:
+            return None
+        sound = self.complete and self.whole.checked and not (self.failures or self.whole.unchecked)
+        return "passed" if sound else "failed"
 
     @property
     def gain(self) -> float | None:
@@ -79,7 +90,7 @@ class Report:
             "seconds": self.seconds,
             "other_seconds": self.whole.other_seconds,
             "gain": self.gain,
-            "check": ("failed" if self.failures else "passed") if self.whole.checked else None,
+            "check": self.check,
             "rows": [self._row(kind, tally) for kind, tally in self.rows.items()],
         }
 

@@ -1,7 +1,6 @@
 """What `dotwise run` asks of each process of the program. Nothing here imports torch."""
 
 import json
-import os
 from typing import NamedTuple
 
 VARIABLE = "DOTWISE_RUN"
@@ -21,5 +20,5 @@ class Request(NamedTuple):
         return {VARIABLE: json.dumps(self), **uncompiled}
 
 
-def read_request() -> Request:
-    return Request(*json.loads(os.environ[VARIABLE]))
+def read_request(variables: dict[str, str]) -> Request:
+    return Request(*json.loads(variables[VARIABLE]))

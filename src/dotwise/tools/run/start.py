@@ -2,22 +2,15 @@
 
 import atexit
 import os
-import sys
 from pathlib import Path
 
 from dotwise.override import switch
 from dotwise.tools.run.request import Request, read_request
 
-WRONG_CALL = 2
 
-
-def start() -> None:
-    request = read_request()
-    try:
-        switch.enable(request.precision, ops=request.ops)
-    except RuntimeError as error:
-        print(f"dotwise: {error}", file=sys.stderr)
-        sys.exit(WRONG_CALL)
+def start(variables: dict[str, str]) -> None:
+    request = read_request(variables)
+    switch.enable(request.precision, ops=request.ops)
     if request.folder:
         _record(request, Path(request.folder))
 

@@ -16,6 +16,7 @@ WIDE = 140
 """Under so many columns the reasons stand below the table."""
 WORDS = ("where", "pass", "shape", "route", "why")
 """The headings of the columns that hold no numbers."""
+_LOST = "Some calls may be missing: the temporary folder was cleaned or could not be written during the run."
 
 
 class Line(NamedTuple):
@@ -87,8 +88,9 @@ def _table(rows: list[dict[str, str]], with_reasons: bool) -> Table:
 
 
 def sentences(report: Report) -> list[str]:
+    verdict, lost = [_verdict(report)] if report.request.check else [], [] if report.complete else [_LOST]
     if not report.rows:
-        return ["The program multiplied no matrices."]
+        return [*verdict, *(lost or ["The program multiplied no matrices."])]
     found = report.grouped(reach)
     parts = [found.get(each, Tally()) for each in (ROUTED, PYTORCH, OUT_OF_REACH)]
     other = report.of_time(Tally(seconds=report.whole.other_seconds))
@@ -102,7 +104,7 @@ def sentences(report: Report) -> list[str]:
     ]
     if report.unasked:
         result.append(_unasked(report, report.unasked))
-    return [*result, *([_verdict(report)] if report.request.check else []), _gain(report)]
+    return [*result, *lost, *verdict, _gain(report)]
 
 
 def _unasked(report: Report, tally: Tally) -> str:
@@ -119,12 +121,14 @@ def _verdict(report: Report) -> str:
         name = report.namer(short=False)
         places = dict.fromkeys(f"{kind.shape} in {plain(name(kind))}" for kind in report.failures)
         return f"FAILED: outside the error bound at {', '.join(places)}."
+    if report.whole.unchecked or not report.complete:
+        return "FAILED: some of the calls could not be checked."
     if count := report.whole.checked:
         calls = "calls" if report.unasked else "routed calls"
         return f"Checked against float64: {count} of the {calls}, all within the bound. Errors are normwise."
     if ROUTED in report.grouped(reach) and not report.request.target:
-        return "No routed call had a finite result to check."
-    return "No call was routed here, so none was checked."
+        return "FAILED: no routed call had a finite result to check."
+    return "FAILED: no call was routed here, so none was checked. On a CPU, name a scheme with --precision."
 
 
 def _gain(report: Report) -> str:

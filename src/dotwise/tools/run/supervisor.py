@@ -12,6 +12,8 @@ from zlib import crc32
 from rich.console import Console
 
 from dotwise.tools import processes
+from dotwise.tools.files import replace_file
+from dotwise.tools.run.ledger import COMPLETE
 from dotwise.tools.run.page import page
 from dotwise.tools.run.report import Report
 from dotwise.tools.run.request import Request
@@ -27,34 +29,43 @@ WRITERS: dict[str, Callable[[Report], str]] = {
 
 
 def run_and_report(
-    command: list[str], shown: list[str], request: Request, outputs: list[Path]
+    command: list[str], name: list[str], request: Request, outputs: list[Path]
 ) -> tuple[int, bool]:
-    """Returns the status as `processes.supervise` does, and whether a check failed."""
-    with _folder(shown) as folder:
+    """Return the status as `processes.supervise` does, and whether a check or an output has failed."""
+    with _folder(command) as folder:
         _count_in(folder / "started")
+        (folder / COMPLETE).touch()
         request = request._replace(folder=str(folder))
 
-        def save() -> Report:
-            report = Report.read(shown, request)
-            for path in outputs:
-                _write(path, report)
-            return report
+        def save() -> tuple[Report, bool]:
+            report = Report.read(name, request, (folder / COMPLETE).exists())
+            written = [_write(path, report) for path in outputs]
+            return report, all(written)
 
         # The program may take its time over SIGTERM, and be killed with this process.
         status = processes.supervise(command, request.as_variables(), save)
-        if _count_in(folder / "ended") < (folder / "started").stat().st_size:
+        if _others_are_running(folder):
             return status, False
-        report = save()
+        report, saved = save()
     print_summary(report, Console(stderr=True, width=None if sys.stderr.isatty() else PIPE_WIDTH))
-    return status, bool(report.failures)
+    return status, report.check == "failed" or not saved
+
+
+def _others_are_running(folder: Path) -> bool:
+    try:
+        return _count_in(folder / "ended") < (folder / "started").stat().st_size
+    except OSError:
+        # The folder has been cleaned, as the report then says.
+        (folder / COMPLETE).unlink(missing_ok=True)
+        return False
 
 
 @contextmanager
-def _folder(shown: list[str]) -> Iterator[Path]:
+def _folder(command: list[str]) -> Iterator[Path]:
     """For the ledgers. The ranks that torchrun has started here share one, and the last to end reports."""
     log = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
     if log.parent.name == os.environ.get("LOCAL_RANK"):
-        (shared := log.parents[1] / f"dotwise-{crc32(ascii(shown).encode()):x}").mkdir(exist_ok=True)
+        (shared := log.parents[1] / f"dotwise-{crc32(ascii(command).encode()):x}").mkdir(exist_ok=True)
         yield shared
     else:
         with TemporaryDirectory(prefix="dotwise-", ignore_cleanup_errors=True) as folder:
@@ -68,11 +79,11 @@ def _count_in(path: Path) -> int:
         return file.tell()
 
 
-def _write(path: Path, report: Report) -> None:
-    """All at once, since several ranks may write it on SIGTERM."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
+def _write(path: Path, report: Report) -> bool:
+    """Write it all at once, since several ranks may do so on SIGTERM. Return whether that succeeded."""
     try:
-        draft.write_text(WRITERS[path.suffix.lower()](report), encoding="utf-8")
-        draft.replace(path)
+        replace_file(path, WRITERS[path.suffix.lower()](report).encode())
     except OSError as error:
         print(f"dotwise: cannot write {printable(str(path))}: {error.strerror}", file=sys.stderr)
+        return False
+    return True

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dotwise.hardware import Gpu
-from dotwise.runtime import compat
+from dotwise.runtime.compat import dispatcher, storage
 from dotwise.runtime.cost import KERNEL_START, MEMORY_SHARE
 
 _NO_KERNEL = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view"}
@@ -32,8 +32,8 @@ WAITS = "_local_scalar_dense"
 
 def traffic_time(function: Any, operands: Sequence[Tensor], result: Any, gpu: Gpu) -> float:
     """For an aten operator that reads its operands, and writes its result."""
-    name = compat.aten_name(function).partition(".")[0]
-    written = sum(_bytes(x) for x in compat.leaves(result) if isinstance(x, Tensor))
+    name = dispatcher.aten_name(function).partition(".")[0]
+    written = sum(_bytes(x) for x in storage.leaves(result) if isinstance(x, Tensor))
     if function.is_view or name in _NO_KERNEL or torch.Tag.inplace_view in function.tags or not written:
         return 0
     read = 0 if name in _READ_NOTHING else written if name in _READ_A_PART else sum(map(_bytes, operands))

@@ -13,6 +13,9 @@ _STARTS = {
 }
 """For each variable of the environment, the import to wait for, and the module whose `start` to call then."""
 
+_VARIABLES = {name: value for name, value in os.environ.items() if name.startswith("DOTWISE_")}
+"""They are read now, since the program may clear its environment before that import."""
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
@@ -39,7 +42,7 @@ class _Trap:
     def start(self) -> None:
         # A child may be another Python, which lacks dotwise.
         if _find("dotwise", None):
-            __import__(self.starter, fromlist=["start"]).start()
+            __import__(self.starter, fromlist=["start"]).start(_VARIABLES)
 
 
 def _find(name: str, *rest: "Any") -> "Any":
@@ -48,13 +51,14 @@ def _find(name: str, *rest: "Any") -> "Any":
 
 
 sys.path[:] = [each for each in sys.path if os.path.abspath(each) != os.path.dirname(__file__)]
-if _find(__name__, None):
-    # The installation's own, which this one hides.
-    del sys.modules[__name__]
-    __import__(__name__)
-
-for _trap in (_Trap(*names) for variable, names in _STARTS.items() if variable in os.environ):
-    if _trap.name in sys.modules:
-        _trap.start()
-    else:
-        sys.meta_path.insert(0, _trap)
+try:
+    if _find(__name__, None):
+        # The installation's own, which this one hides. Python reports any error in it, and goes on.
+        del sys.modules[__name__]
+        __import__(__name__)
+finally:
+    for _trap in (_Trap(*names) for variable, names in _STARTS.items() if variable in _VARIABLES):
+        if _trap.name in sys.modules:
+            _trap.start()
+        else:
+            sys.meta_path.insert(0, _trap)

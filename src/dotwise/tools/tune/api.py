@@ -2,22 +2,23 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
 from numbers import Real
 from typing import Any
 
 import torch
-from rich.console import Console
-from rich.text import Text
 from torch import nn
 
 from dotwise.numerics.bounds import relative_bound
 from dotwise.numerics.schemes import LEVELS, Level, lookup
-from dotwise.override import switch
+from dotwise.override import hooks, switch
 from dotwise.override.assignment import check_model, may_multiply
+from dotwise.runtime.bypass import this_thread
 from dotwise.tools.tune.costs import Costs
 from dotwise.tools.tune.runs import Runs
 from dotwise.tools.tune.search import Picks, Search
-from dotwise.tools.tune.table import outcome, print_modules, progress_bar
+from dotwise.tools.tune.table import modules_table, outcome, progress_bar, show
 
 USUAL_K = 1024
 """The length of sum at which choices are ranked by their bounds."""
@@ -47,26 +48,58 @@ def tune(
     if not isinstance(tolerance, Real) or not float(tolerance) >= 0:
         error = ValueError if isinstance(tolerance, Real) else TypeError
         raise error(f"tolerance must be a number from 0 up, such as 1e-4, not {tolerance!r}")
-    switch.check(None, "tune")
-    choices, console = _finest_first(choices), Console()
+    choices, watcher = _finest_first(choices), hooks.state.watcher
+    undo: list[Callable[[], object]] = [partial(switch.watch, watcher)]
+    try:
+        found = _search(model, run, float(tolerance), choices, undo)
+        _run_all(undo)
+    except BaseException:
+        # Ctrl-C may have cut a step short that was putting things back, so all of them run again.
+        while True:
+            with suppress(KeyboardInterrupt):
+                _run_all(undo)
+                break
+        raise
+    return found
+
+
+def _run_all(steps: list[Callable[[], object]]) -> None:
+    with ExitStack() as stack:
+        for each in steps:
+            stack.callback(each)
+
+
+def _search(
+    model: nn.Module,
+    run: Callable[[], Any],
+    tolerance: float,
+    choices: list[str],
+    undo: list[Callable[[], object]],
+) -> dict[str, str]:
+    """Search and print the result. What puts a change back is added to `undo` first, and may run twice."""
+    bar = progress_bar()
+    task = bar.add_task("", total=None)
+    runs = Runs(model, run, lambda: bar.advance(task))
+    undo += [runs.put_back, partial(setattr, this_thread, "wants_torch", this_thread.wants_torch)]
     # Each assignment would be compiled anew.
-    with torch.compiler.set_stance("force_eager"), progress_bar() as bar:
-        task = bar.add_task("", total=None)
-        runs = Runs(model, run, lambda: bar.advance(task))
-        seconds = _first_runs(model, runs, choices, float(tolerance))
+    undo.append(partial(torch.compiler.set_stance("force_eager").__exit__, None, None, None))
+    undo.append(bar.live.stop)
+    with bar:
+        seconds = _first_runs(model, runs, choices, tolerance)
 
         def named(picks: Picks) -> dict[str, str]:
             return {name: choices[picks.get(name, 0)] for name in seconds}
 
-        search = Search(seconds, float(tolerance), lambda picks: runs.distance(named(picks)))
+        search = Search(seconds, tolerance, lambda picks: runs.distance(named(picks)))
         bar.update(task, total=runs.count + search.most_runs)
         picks = search.best() if tolerance else {}
         bar.update(task, total=runs.count)
     if len(choices) > 1 and not search.most_runs:
         hint = "; on a CPU, use schemes such as choices=('fp16x1', 'fp16x3')" * (choices[-1] in LEVELS)
-        warnings.warn(f"no module would be faster here than at {choices[0]!r}{hint}", stacklevel=2)
-    print_modules(console, seconds, choices, search, picks)
-    console.print(Text(outcome(search, picks, choices, tolerance, runs.count)))
+        warnings.warn(f"no module would be faster here than at {choices[0]!r}{hint}", stacklevel=3)
+    show(
+        modules_table(seconds, choices, search, picks), outcome(search, picks, choices, tolerance, runs.count)
+    )
     return named(picks)
 
 

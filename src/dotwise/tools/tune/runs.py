@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from dotwise.numerics.judge import distance, widened
-from dotwise.override.assignment import assign
-from dotwise.runtime import compat
+from dotwise.override.assignment import Assignment
+from dotwise.runtime.compat import storage
 from dotwise.tools.tune.state import Saved
 
 
@@ -17,12 +17,23 @@ class Runs:
     def __init__(self, model: nn.Module, run: Callable[[], Any], on_run: Callable[[], None]) -> None:
         self._model, self._run, self._on_run, self._saved = model, run, on_run, Saved(model)
         self.count, self.finest = 0, list[Tensor]()
+        self._assignment = Assignment()
+
+    def put_back(self) -> None:
+        """Undo the last run, wherever it has stopped."""
+        self._assignment.remove()
+        self._saved.restore()
 
     def results(self, precisions: Mapping[str, str]) -> list[Tensor]:
-        with self._saved.from_the_start(), assign(self._model, precisions):
+        try:
+            self._assignment = Assignment()
+            self._saved.begin_run()
+            self._assignment.apply(self._model, precisions)
             given = self._run()
             # They may be gradients or buffers, which are about to be put back.
             found = [_whole(x).clone() for x in _tensors(given) if x.is_floating_point() or x.is_complex()]
+        finally:
+            self.put_back()
         self.count += 1
         self._on_run()
         if not any(x.numel() for x in found):
@@ -42,7 +53,7 @@ class Runs:
 
 def _tensors(given: Any) -> list[Tensor]:
     found = []
-    for each in compat.leaves(given):
+    for each in storage.leaves(given):
         if isinstance(each, Tensor):
             found.append(each)
         elif is_dataclass(each) and not isinstance(each, type):

@@ -1,14 +1,13 @@
 """What a run of the user's may change, and putting it back."""
 
 import random
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 
 import numpy
 import torch
 from torch import Tensor, nn
 
-from dotwise.runtime import compat
+from dotwise.runtime.compat import nn_modules
 
 
 class Saved:
@@ -16,30 +15,36 @@ class Saved:
 
     def __init__(self, model: nn.Module) -> None:
         self._modes = [(each, each.training) for each in model.modules()]
-        self._bound = [(each, *entry) for each in model.modules() for entry in compat.tensors_of(each)]
+        self._bound = [(each, *entry) for each in model.modules() for entry in nn_modules.tensors_of(each)]
         self._grads = [(x, x.grad) for x in model.parameters()]
         tensors = [*model.parameters(), *model.buffers()]
         if any(map(nn.parameter.is_lazy, tensors)):
             raise ValueError("the model has lazy modules with no weights yet; call it once before tuning")
         # The copies lie on the CPU, since a large model leaves no room for them on its GPU.
-        self._values = [(x, _plain(x).to("cpu", copy=True)) for x in tensors]
+        self._values = [(x, _plain(x), _distinct(_plain(x)).to("cpu", copy=True)) for x in tensors]
+        self._changed = False
         self._random = random.getstate(), numpy.random.get_state(), torch.get_rng_state()
         gpus = {x.device for x in tensors if x.device.type != "cpu"}
         if torch.cuda.is_initialized():
             gpus.add(torch.device("cuda", torch.cuda.current_device()))
         self._generators = [(x, torch.get_device_module(x).get_rng_state(x)) for x in gpus]
 
-    @contextmanager
-    def from_the_start(self) -> Iterator[None]:
-        """Gradients begin at zero, or those of earlier steps would hide the difference."""
+    def begin_run(self) -> None:
+        """Set the gradients to zero, or those of earlier steps would hide the difference."""
+        self._changed = True
         for x, grad in self._grads:
             x.grad = None if grad is None else torch.zeros_like(grad)
-        try:
-            yield
-        finally:
-            self._restore()
 
-    def _restore(self) -> None:
+    def restore(self) -> None:
+        """Put everything back. A step that fails stops no other, and an interrupted call can be repeated."""
+        if self._changed:
+            with ExitStack() as steps:
+                for step in (self._restore_generators, self._restore_grads, self._restore_values):
+                    steps.callback(step)
+                self._restore_modules()
+            self._changed = False
+
+    def _restore_modules(self) -> None:
         for module, training in self._modes:
             module.training = training
         for module, name, x, is_cache in self._bound:
@@ -47,13 +52,19 @@ class Saved:
             grown = is_cache and getattr(getattr(module, name), "shape", None) != getattr(x, "shape", None)
             if getattr(module, name) is not x and not grown:
                 setattr(module, name, x)
-        for x, value in self._values:
-            if _plain(x).shape != value.shape:
-                x.data = value.to(x.device, copy=True)
+
+    def _restore_values(self) -> None:
+        for x, data, value in self._values:
+            if _layout(_plain(x)) != _layout(data):
+                x.data = data
             with torch.inference_mode(x.is_inference()):
-                _plain(x).copy_(value)
+                _distinct(_plain(x)).copy_(value)
+
+    def _restore_grads(self) -> None:
         for x, grad in self._grads:
             x.grad = grad
+
+    def _restore_generators(self) -> None:
         random.setstate(self._random[0])
         numpy.random.set_state(self._random[1])
         torch.set_rng_state(self._random[2])
@@ -64,3 +75,12 @@ class Saved:
 def _plain(x: Tensor) -> Tensor:
     """This process's part of it. A write to that does not spoil a graph that the user still holds."""
     return getattr(x.data, "to_local", lambda: x.data)()
+
+
+def _layout(x: Tensor) -> tuple:
+    return x.shape, x.dtype, x.stride() if x.layout is torch.strided else ()
+
+
+def _distinct(x: Tensor) -> Tensor:
+    """Return each element of an expanded tensor once, since only that can be written to."""
+    return x[tuple(slice(None if each else 1) for each in x.stride())] if 0 in _layout(x)[2] else x

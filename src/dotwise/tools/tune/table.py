@@ -1,5 +1,6 @@
 """What `tune` prints."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 
 from rich import box
@@ -17,13 +18,23 @@ def progress_bar() -> Progress:
     return Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
 
 
-def print_modules(
-    console: Console,
+def show(table: Table, words: str) -> None:
+    """Print them in whatever the output can encode. A search may take hours, so no failure here loses it."""
+    console = Console()
+    try:
+        with console.capture() as capture:
+            console.print(table, Text(words))
+        print(capture.get().encode(console.encoding, "backslashreplace").decode(console.encoding), end="")
+    except (OSError, ValueError) as error:
+        warnings.warn(f"dotwise.tune cannot print its table: {error}", RuntimeWarning, stacklevel=4)
+
+
+def modules_table(
     seconds: Mapping[str, Sequence[float]],
     choices: Sequence[str],
     search: Search,
     picks: Picks,
-) -> None:
+) -> Table:
     effects = {name: "~" * (len(x.names) > 1) + f"{x.effect:.1e}" for x in search.groups for name in x.names}
     table = Table(box=box.SIMPLE_HEAD, show_edge=False)
     table.add_column("module", overflow="fold")
@@ -38,7 +49,7 @@ def print_modules(
             effects.get(name, ""),
             choice,
         )
-    console.print(table)
+    return table
 
 
 def outcome(search: Search, picks: Picks, choices: Sequence[str], tolerance: float, runs: int) -> str:

@@ -143,6 +143,13 @@ def load_rows(head: Head, tokens: tl.tensor, CHANNELS: tl.constexpr) -> tl.tuple
 
 
 @triton.jit
+def load_lse(buffers: Buffers, geometry: Geometry, head: tl.tensor, queries: tl.tensor) -> tl.tensor:
+    """Load the saved log-sum-exp of these queries, or 0 for those past the last."""
+    own = buffers.logarithms + head.to(tl.int64) * geometry.pitch
+    return tl.load(own + queries, queries < geometry.queries, 0.0)
+
+
+@triton.jit
 def filled(like: tl.tensor, VALUE: tl.constexpr) -> tl.tensor:
     """Float32, in the shape and layout of these indices."""
     return tl.where(like == like, VALUE, 0.0)

@@ -1,7 +1,7 @@
 """The steps of the queries' gradient, in which a tile of queries meets its head's keys and values.
 
-Each row's weights are added up again. So the saved logarithm only keeps the exponentials in range: it may be
-PyTorch's own, and may have lost the total to a huge bias.
+Each row's weights are added up again, so a saved log-sum-exp may be PyTorch's own, and may have lost the
+total to a huge bias. It normalises a row only if it counts keys that this call lacks, as in ring attention.
 """
 
 from typing import Any, NamedTuple
@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from dotwise.ops.attention.kernels.addressing import Buffers, Geometry, filled, load_rows, open_head
+from dotwise.ops.attention.kernels.addressing import Buffers, Geometry, filled, load_lse, load_rows, open_head
 from dotwise.ops.attention.kernels.forward import Queries
 from dotwise.ops.attention.kernels.layouts import beside
 from dotwise.ops.attention.kernels.operands import hold, largest_bits, load_units
-from dotwise.ops.attention.kernels.scores import LOG2_E, exponents, is_kept, score_allowance
+from dotwise.ops.attention.kernels.scores import LOG2_E, exponents, is_kept, lacks_keys, score_allowance
 from dotwise.ops.attention.kernels.statistics import find_statistics
 from dotwise.ops.attention.kernels.sums import Sum, make_term, store_sum
 from dotwise.ops.attention.kernels.verdicts import SCORES, SLOPES, flag_unless, lower_allowance
@@ -44,8 +44,7 @@ def open_grads(tile: Queries, buffers: Buffers, geometry: Geometry, FORM: tl.con
     head, tokens = tile.head, tile.tokens
     rows = load_rows(open_head(buffers.grad, geometry.grad, geometry, head, geometry.queries), tokens, VALUES)
     outs = load_rows(open_head(buffers.out, geometry.out, geometry, head, geometry.queries), tokens, VALUES)
-    inside = tokens < geometry.queries
-    logarithm = tl.load(buffers.logarithms + head.to(tl.int64) * geometry.pitch + tokens, inside, 0.0)
+    inside, logarithm = tokens < geometry.queries, load_lse(buffers, geometry, head, tokens)
     top = logarithm if FORM.biased else tl.ceil(logarithm * LOG2_E)
 
     bits = largest_bits(rows)
@@ -115,13 +114,16 @@ def close_query_grad(
     KEYS: tl.constexpr = FORM.keys
     total, kept = totals[0], totals[1 if FORM.dropout else 0]
     tokens, inside = tile.tokens, tile.tokens < geometry.queries
-    weight = tl.where(inside & (total != 0), tl.div_rn(grads.unit, total), 0.0)
+    lse = load_lse(buffers, geometry, tile.head, tokens)
+    saved_total = filled(tokens, 1.0) if FORM.biased else tl.exp2(lse * LOG2_E - grads.top)
+    row_sum = tl.where(lacks_keys(tl.log(total / saved_total), lse), saved_total, total)
+    weight = tl.where(inside & (total != 0), tl.div_rn(grads.unit, row_sum), 0.0)
     own = find_statistics(buffers, geometry, tile.head)
     tl.store(own.weights + tokens, weight, tokens < geometry.padded_queries)
     out = open_head(buffers.query_grad, geometry.query_grad, geometry, tile.head, geometry.queries)
     units = load_units(buffers.key_units, tile.key_head, tokens, KEYS)
     sound = store_sum(out, tokens, gradient, units, weight * buffers.scale, KEYS, BLOCK, FORM)
-    sound &= ((total >= LEAST_TOTAL) & (total <= MOST_TOTAL)) | ((total == 0) & (grads.top == 0))
+    sound &= (row_sum >= LEAST_TOTAL) & (total <= MOST_TOTAL)
 
     # Faint values may cost the slopes a share of what the rounding of their mean is relative to.
     for_slopes = grads.size * (total / kept) * (FORM.share / (FORM.scheme.loss * FORM.values.size))

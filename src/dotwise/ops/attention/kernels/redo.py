@@ -1,8 +1,8 @@
 """Recompute what the guard has flagged from the float32 operands, by the steps of unfused attention.
 
-Sums are taken in float64. Scores and weights are rounded to float32, and no masked block is skipped, so Inf
-and NaN arise and spread as in PyTorch's unfused path. The programs stay on their processors, and end at once
-unless a flag is up. Forward, single rows are replaced. Backward, all gradients of a key head are.
+Sums are taken in float64. Scores and weights are rounded to float32, so Inf and NaN arise and spread as in
+PyTorch's unfused path, except that they never cross a causal mask. The programs stay on their processors, and
+end at once unless a flag is up. Forward, single rows are replaced. Backward, all gradients of a key head are.
 """
 
 from typing import Any, NamedTuple
@@ -11,10 +11,11 @@ import triton
 import triton.language as tl
 
 from dotwise.language import tl_dot
-from dotwise.ops.attention.kernels.addressing import Buffers, Geometry, Strides, locate, open_head
+from dotwise.ops.attention.kernels.addressing import Buffers, Geometry, Strides, load_lse, locate, open_head
 from dotwise.ops.attention.kernels.scores import (
     is_kept,
     key_codes,
+    lacks_keys,
     load_mask,
     open_mask,
     query_codes,
@@ -84,13 +85,30 @@ def with_keys(block: Block, first: tl.tensor) -> Block:
 
 
 @triton.jit
-def is_inside(block: Block) -> tl.tensor:
-    return (block.queries[:, None] < block.geometry.queries) & (block.keys[None, :] < block.geometry.keys)
+def is_seen(block: Block) -> tl.tensor:
+    geometry, queries, keys = block.geometry, block.queries[:, None], block.keys[None, :]
+    return (queries < geometry.queries) & (keys < geometry.keys) & (keys <= queries + geometry.diagonal)
+
+
+@triton.jit
+def hold_back(x: tl.tensor, on_diagonal: tl.tensor) -> tl.tensor:
+    """Zero Inf and NaN in a block on the causal diagonal, where a hidden weight's zero would spread them."""
+    return tl.where(tl.abs(x) < float("inf"), x, tl.where(on_diagonal, 0.0, x))
+
+
+@triton.jit
+def held_back(
+    x: tl.tensor, strides: Strides, block: Block, OF_KEYS: tl.constexpr, CHANNELS: tl.constexpr
+) -> tl.tensor:
+    """Sum the Inf and NaN of a diagonal block that each token meets: of earlier keys, or of later queries."""
+    pointers, inside = find_rows(x, strides, block, OF_KEYS, CHANNELS)
+    values = tl.load(pointers, inside, 0.0)
+    return tl.cumsum(tl.where(tl.abs(values) < float("inf"), 0.0, values), 0, reverse=not OF_KEYS)
 
 
 @triton.jit
 def exact_scores(block: Block, q: tl.tensor, k: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
-    geometry, queries, keys = block.geometry, block.queries[:, None], block.keys[None, :]
+    geometry = block.geometry
     scores = (tl_dot(q, k.T, "ieee") * block.buffers.scale).to(tl.float32)
     mask = load_mask(
         open_mask(block.buffers, geometry, block.head),
@@ -107,8 +125,7 @@ def exact_scores(block: Block, q: tl.tensor, k: tl.tensor, FORM: tl.constexpr) -
         # Triton lays a dot's operand out for the narrowest load behind it, and has no layout of float64 for
         # bytes. A reduction hides the load.
         scores += tl.max(tl.where(mask != 0, 0.0, float("-inf"))[:, :, None], 2)
-    scores += tl.where(keys <= queries + geometry.diagonal, 0.0, float("-inf"))
-    return tl.where(keys < geometry.keys, scores, float("-inf"))
+    return tl.where(is_seen(block), scores, float("-inf"))
 
 
 @triton.jit
@@ -138,16 +155,16 @@ def weight_slopes(block: Block, g: tl.tensor, v: tl.tensor, FORM: tl.constexpr) 
 
 @triton.jit
 def score_slopes(block: Block, weights: tl.tensor, slopes: tl.tensor, mean: tl.tensor) -> tl.tensor:
-    return tl.where(is_inside(block), weights * (slopes - mean.to(tl.float64)[:, None]), 0.0)
+    return tl.where(is_seen(block), weights * (slopes - mean.to(tl.float64)[:, None]), 0.0)
 
 
 @triton.jit
-def survey(tile: Block, q: tl.tensor, g: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+def survey(tile: Block, end: tl.tensor, q: tl.tensor, g: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
     """Each row's largest score and its total, and with a gradient `g` the mean gradient of its weights."""
     ROWS: tl.constexpr = q.shape[0]
     top = tl.full((ROWS,), float("-inf"), tl.float32)
     total, mean = tl.zeros((ROWS,), tl.float64), tl.zeros((ROWS,), tl.float64)
-    for first in range(0, tile.geometry.keys, ROWS):
+    for first in range(0, end, ROWS):
         block = with_keys(tile, first)
         k, v = load_keys(block, FORM)
         scores = exact_scores(block, q, k, FORM)
@@ -155,7 +172,7 @@ def survey(tile: Block, q: tl.tensor, g: tl.tensor, FORM: tl.constexpr) -> tl.tu
         carry, weights = powers(top, raised), powers(scores, raised[:, None])
         top, total = raised, total * carry + tl.sum(weights, 1)
         if g is not None:
-            terms = tl.where(is_inside(block), weights * weight_slopes(block, g, v, FORM), 0.0)
+            terms = tl.where(is_seen(block), weights * weight_slopes(block, g, v, FORM), 0.0)
             mean = mean * carry + tl.sum(terms, 1)
     return top, total.to(tl.float32), (mean / tl.where(total == 0, 1.0, total)).to(tl.float32)
 
@@ -185,15 +202,18 @@ def dotwise_attention_redo_forward(
         if tl.max(spoiled.to(tl.int32)) > 0:
             tile = Block(buffers, geometry, head, queries, queries, head)
             q = load_wide(buffers.query, geometry.query, tile, False, KEYS)
-            top, total, _ = survey(tile, q, None, FORM)
+            diagonal = number % tiles * ROWS + geometry.diagonal
+            end = tl.minimum(diagonal + ROWS, geometry.keys)
+            top, total, _ = survey(tile, end, q, None, FORM)
             output = tl.zeros((ROWS, tl.constexpr(VALUES.whole)), tl.float64)
-            for first in range(0, geometry.keys, ROWS):
+            for first in range(0, end, ROWS):
                 block = with_keys(tile, first)
                 k, v = load_keys(block, FORM)
                 weights = exact_weights(exact_scores(block, q, k, FORM), top, total)
-                output = tl_dot(drop(block, weights, FORM), v, "ieee", output)
+                output = tl_dot(drop(block, weights, FORM), hold_back(v, first == diagonal), "ieee", output)
             pointers, inside = find_rows(buffers.out, geometry.out, tile, False, VALUES)
-            tl.store(pointers, output.to(tl.float32), inside & spoiled[:, None])
+            specials = held_back(buffers.value, geometry.value, with_keys(tile, diagonal), True, VALUES)
+            tl.store(pointers, output.to(tl.float32) + specials, inside & spoiled[:, None])
             # Every thread has then read which rows are spoiled.
             tl.debug_barrier()
             tl.store(logarithms, tl.where(total == 0, 0.0, top + tl.log(total)), spoiled)
@@ -205,6 +225,7 @@ def dotwise_attention_redo_queries(
 ) -> None:
     """It leaves each query's largest score, total and mean where its top, weight and mean were."""
     KEYS: tl.constexpr = FORM.keys
+    VALUES: tl.constexpr = FORM.values
     tiles = tl.cdiv(geometry.queries, ROWS)
     for number in range(
         tl.program_id(0), count_tiles(buffers, geometry.heads, tiles, FORM), tl.num_programs(0)
@@ -213,17 +234,25 @@ def dotwise_attention_redo_queries(
         if tl.load(find_verdict(buffers.verdicts, head // geometry.batch[3])) != 0:
             tile = Block(buffers, geometry, head, queries, queries, head)
             q, g = load_queries(tile, FORM)
-            top, total, mean = survey(tile, q, g, FORM)
+            diagonal = number % tiles * ROWS + geometry.diagonal
+            end = tl.minimum(diagonal + ROWS, geometry.keys)
+            top, total, mean = survey(tile, end, q, g, FORM)
+            lse = load_lse(buffers, geometry, head, queries)
+            partial = lacks_keys(top - lse + tl.log(total), lse)
+            out = load_wide(buffers.out, geometry.out, tile, False, VALUES)
+            top, total = tl.where(partial, lse, top), tl.where(partial, 1.0, total)
+            mean = tl.where(partial, tl.sum(g * out, 1).to(tl.float32), mean)
             gradient = tl.zeros(q.shape, tl.float64)
-            for first in range(0, geometry.keys, ROWS):
+            for first in range(0, end, ROWS):
                 block = with_keys(tile, first)
                 k, v = load_keys(block, FORM)
                 weights = exact_weights(exact_scores(block, q, k, FORM), top, total)
-                gradient = tl_dot(
-                    score_slopes(block, weights, weight_slopes(block, g, v, FORM), mean), k, "ieee", gradient
-                )
+                slopes = score_slopes(block, weights, weight_slopes(block, g, v, FORM), mean)
+                gradient = tl_dot(slopes, hold_back(k, first == diagonal), "ieee", gradient)
             pointers, inside = find_rows(buffers.query_grad, geometry.query_grad, tile, False, KEYS)
-            tl.store(pointers, (gradient * buffers.scale).to(tl.float32), inside)
+            # A key that is not finite has a slope of 0 or NaN, so what it adds is NaN.
+            specials = 0.0 * held_back(buffers.key, geometry.key, with_keys(tile, diagonal), True, KEYS)
+            tl.store(pointers, (gradient * buffers.scale).to(tl.float32) + specials, inside)
             own, stored = find_statistics(buffers, geometry, head), queries < geometry.queries
             tl.store(own.tops + queries, top, stored)
             tl.store(own.weights + queries, total, stored)
@@ -246,8 +275,11 @@ def dotwise_attention_redo_keys(
             tile = Block(buffers, geometry, leader, keys, keys, first)
             k, v = load_keys(tile, FORM)
             of_keys, of_values = tl.zeros(k.shape, tl.float64), tl.zeros(v.shape, tl.float64)
-            for turn in range(group * blocks):
-                head, queries = leader + turn // blocks, turn % blocks * ROWS + tl.arange(0, ROWS)
+            diagonal = first - geometry.diagonal
+            count = tl.maximum(blocks - tl.maximum(diagonal, 0) // ROWS, 0)
+            for turn in range(group * count):
+                head, start = leader + turn // count, tl.maximum(diagonal, 0) + turn % count * ROWS
+                queries = start + tl.arange(0, ROWS)
                 block = Block(buffers, geometry, head, queries, keys, first)
                 q, g = load_queries(block, FORM)
                 own, stored = find_statistics(buffers, geometry, head), queries < geometry.queries
@@ -256,17 +288,24 @@ def dotwise_attention_redo_keys(
                     tl.load(own.weights + queries, stored, 0.0),
                 )
                 weights = tl.where(
-                    is_inside(block), exact_weights(exact_scores(block, q, k, FORM), top, total), 0.0
+                    is_seen(block), exact_weights(exact_scores(block, q, k, FORM), top, total), 0.0
                 )
                 mean = tl.load(own.means + queries, stored, 0.0)
                 slopes = score_slopes(block, weights, weight_slopes(block, g, v, FORM), mean)
                 if WANTED.bias:
                     store_bias_grad(buffers, geometry, head, queries, first, slopes.to(tl.float32), False)
-                of_values = tl_dot(drop(block, weights, FORM).T, g, "ieee", of_values)
-                of_keys = tl_dot(slopes.T, q, "ieee", of_keys)
+                of_values = tl_dot(
+                    drop(block, weights, FORM).T, hold_back(g, start == diagonal), "ieee", of_values
+                )
+                of_keys = tl_dot(slopes.T, hold_back(q, start == diagonal), "ieee", of_keys)
+            key_grad, value_grad = (of_keys * buffers.scale).to(tl.float32), of_values.to(tl.float32)
+            for member in range(tl.where(diagonal >= 0, group, 0)):
+                crossing = Block(buffers, geometry, leader + member, keys, keys, first)
+                key_grad += 0.0 * held_back(buffers.query, geometry.query, crossing, False, KEYS)
+                value_grad += held_back(buffers.grad, geometry.grad, crossing, False, VALUES)
             key_places, key_inside = find_rows(buffers.key_grad, geometry.key_grad, tile, True, KEYS)
-            tl.store(key_places, (of_keys * buffers.scale).to(tl.float32), key_inside)
+            tl.store(key_places, key_grad, key_inside)
             value_places, value_inside = find_rows(
                 buffers.value_grad, geometry.value_grad, tile, True, VALUES
             )
-            tl.store(value_places, of_values.to(tl.float32), value_inside)
+            tl.store(value_places, value_grad, value_inside)

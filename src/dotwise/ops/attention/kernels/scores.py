@@ -15,6 +15,7 @@ from dotwise.ops.attention.kernels.sums import TINY
 
 LOG2_E = tl.constexpr(log2(e))
 MOST_SCORE_LOSS = tl.constexpr(attention.MOST_SCORE_LOSS)
+LSE_ROUNDING = tl.constexpr(attention.LSE_ROUNDING)
 STEP, FIRST_MIXER, SECOND_MIXER = map(tl.constexpr, attention.MIXERS)
 
 
@@ -109,6 +110,13 @@ def score_allowance(top: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
     """The largest `score_factor` at which faint values do no harm to a row with about this largest score."""
     allowed = tl.minimum(tl.maximum(tl.abs(top), 1.0) * FORM.share, MOST_SCORE_LOSS)
     return allowed * (1 / (FORM.scheme.loss * FORM.keys.size))
+
+
+@triton.jit
+def lacks_keys(gap: tl.tensor, lse: tl.tensor) -> tl.tensor:
+    """Tell by its gap to a row's own whether the saved log-sum-exp counts other keys too."""
+    rounding = (tl.abs(lse) + 1) * LSE_ROUNDING
+    return (tl.abs(gap) > rounding) & (rounding < 1)
 
 
 @triton.jit

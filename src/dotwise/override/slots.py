@@ -1,0 +1,96 @@
+"""Put a Python kernel in place of one of PyTorch's, beside other threads and other libraries that do so."""
+
+import sys
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from dotwise.runtime.bypass import past_the_drop_in
+from dotwise.runtime.compat import dispatcher, dynamo
+
+Kernel = Callable[..., Any]
+
+_GONE = "SafeKernelFunction has been invalidated"
+_NO_BACKEND = "PrivateUse3"
+"""A key with no kernels of its own, for which PyTorch gives an operator's kernel for any device."""
+
+WAITS = {
+    ("threading", "wait"),
+    ("threading", "join"),
+    ("threading", "_wait_for_tstate_lock"),
+    ("selectors", "select"),
+    ("concurrent.futures.thread", "_worker"),
+}
+"""A thread whose innermost frame is of one of these modules and functions is running no operator."""
+
+_latest: dict[tuple[str, str], Any] = {}
+"""Holding a kernel keeps PyTorch from freeing it, which would crash a call that is still inside it."""
+_lock = threading.RLock()
+
+
+class Slot:
+    """One operator's kernel for one dispatch key. `make` turns `call_original` into the hook."""
+
+    _original: Kernel
+
+    def __init__(self, name: str, key: str, make: Callable[[Kernel], Kernel]) -> None:
+        self._name, self._key = name, key
+        self._keys = torch.DispatchKeySet(getattr(torch.DispatchKey, key))
+        self._hook = make(self.call_original)
+        self._library: torch.library.Library | None = None
+        dynamo.never_compile_alone(self._hook)
+
+    def call_original(self, *arguments: Any, **options: Any) -> Any:
+        """Run the kernel that the hook has replaced, or the next one if its library has since left."""
+        original = self._original
+        try:
+            return original(self._keys, *arguments, **options)
+        except RuntimeError as error:
+            if _GONE not in str(error):
+                raise
+        with _lock:
+            if self._original is original and not self._reinstall():
+                self._original = self._for_any_device()
+        return self._original(self._keys, *arguments, **options)
+
+    def is_on_top(self) -> bool:
+        """Return False if another library has registered over the hook, and may be calling it."""
+        return repr(torch.library.get_kernel(self._name, self._key)) == self._signature
+
+    def remove(self) -> bool:
+        """Give the operator its earlier kernel back, and return whether that was possible."""
+        return self._library is None or dispatcher.unregister(self._library)
+
+    def install(self) -> None:
+        namespace, _, name = self._name.partition("::")
+        self._original = torch.library.get_kernel(self._name, self._key).call_boxed
+        self._library = torch.library.Library(namespace, "IMPL")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            self._library.impl(name, self._hook, self._key, allow_override=True)
+        dispatcher.allow_replacing(self._library)
+        self._kernel = _latest[self._name, self._key] = torch.library.get_kernel(self._name, self._key)
+        self._signature = repr(self._kernel)
+
+    def _reinstall(self) -> bool:
+        """PyTorch hands out only the topmost kernel, so the hook must step aside to reach the next one."""
+        if not (self.is_on_top() and self.remove()):
+            return False
+        # The call that has led here is still inside the old kernel.
+        self._retired = self._kernel
+        self.install()
+        return True
+
+    def _for_any_device(self) -> Kernel:
+        """That kernel ends in other forms of the operator, such as `mm.out`, which the drop-in must skip."""
+        kernel = torch.library.get_kernel(self._name, _NO_BACKEND).call_boxed
+        return lambda *arguments, **options: past_the_drop_in(lambda: kernel(*arguments, **options))
+
+
+def others_are_idle() -> bool:
+    """Return whether no other thread can be calling an operator, which must hold to remove a kernel."""
+    frames = (frame for thread, frame in sys._current_frames().items() if thread != threading.get_ident())
+    return all((frame.f_globals.get("__name__"), frame.f_code.co_name) in WAITS for frame in frames)

@@ -1,0 +1,64 @@
+"""Which kernel PyTorch picks for a convolution, the layout of its results, and TF32 for a single call."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dotwise.runtime.compat.feature import SHORTCUTS, Feature, do_nothing
+
+_CHOOSING = Feature("convolutions are left to PyTorch, at the precision of its own flags")
+_SWITCHING = Feature("a convolution that cuDNN would run in TF32 runs in float64")
+
+is_enabled = SHORTCUTS.bind("torch._C._get_cudnn_enabled", lambda: torch.backends.cudnn.enabled)
+
+
+@_CHOOSING.or_else(do_nothing)
+def backend_of(input: Tensor, weight: Tensor, *rest: Any) -> tuple[str, torch.memory_format] | None:
+    """For the arguments of `convolution`, return the name of PyTorch's kernel and its results' format.
+
+    It raises what PyTorch's own checks do.
+    """
+    backend = torch._C._select_conv_backend(input, weight, *rest)
+    if input.ndim == 3:
+        input, weight = input.new_empty(1, 1, 1, 1), weight.unsqueeze(2)
+    return backend.name, torch._C._conv_determine_backend_memory_format(input, weight, backend)
+
+
+@_CHOOSING.or_else(do_nothing)
+def result_formats(
+    input: Tensor, weight: Tensor, grad: Tensor | None, transposed: bool
+) -> tuple[torch.memory_format, torch.memory_format] | None:
+    """For two or three dimensions, return cuDNN's format for images and that for the weight's gradient.
+
+    PyTorch asks the two operands of each pass. So they differ where one fits both formats, as one pixel does.
+    """
+    from torch._prims_common import suggest_memory_format
+
+    def joint(*formats: torch.memory_format) -> torch.memory_format:
+        return max(formats, key=lambda each: each != torch.contiguous_format)
+
+    def once_contiguous(x: Tensor, format: torch.memory_format) -> torch.memory_format:
+        return suggest_memory_format(x) if x.is_contiguous(memory_format=format) else format
+
+    of_weight = suggest_memory_format(weight)
+    format = joint(suggest_memory_format(input), of_weight)
+    if grad is None:
+        return format, format
+    of_input = once_contiguous(input, format)
+    of_grad = once_contiguous(grad, of_input) if transposed else of_input
+    return joint(of_grad, of_weight), joint(of_input, of_grad)
+
+
+def _in_float64(*arguments: Any) -> Tensor:
+    widened = (x.double() if isinstance(x, Tensor) else x for x in arguments)
+    return torch.convolution(*widened).to(arguments[0].dtype)  # type: ignore[arg-type]
+
+
+@_SWITCHING.or_else(_in_float64)
+def convolve_without_tf32(*arguments: Any) -> Tensor:
+    """Run `torch.convolution` as if cuDNN's TF32 were off, for this call alone."""
+    flags = torch._C
+    deterministic = flags._get_cudnn_deterministic() or flags._get_deterministic_algorithms()
+    settings = flags._get_cudnn_benchmark(), deterministic, is_enabled(), False
+    return torch._convolution(*arguments, *settings)  # type: ignore[call-overload]

@@ -1,0 +1,62 @@
+"""The hooks, tensors and wrappers of a `torch.nn.Module`."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from dotwise.runtime.compat.feature import Feature
+
+_SHARING = Feature("like blocks with an assigned precision are compiled once each")
+_NESTING = Feature("a later assign() does not see the modules that an earlier one has named")
+_NAMING = Feature("the report names lines in place of modules")
+_LISTING = Feature("tune() leaves a parameter or a buffer that run() has set in place of None")
+
+_CALLS_A_MODULE = _NAMING.bind("torch.nn.Module._call_impl.__code__", None)
+
+
+def code_that_calls_a_module() -> object:
+    return _CALLS_A_MODULE if _NAMING.is_whole() else None
+
+
+def _add_public_hooks(module: nn.Module, before: Callable, after: Callable, undo: list[Callable]) -> None:
+    undo.append(module.register_forward_pre_hook(before).remove)
+    undo.append(module.register_forward_hook(after, prepend=True, always_call=True).remove)
+
+
+@_SHARING.or_else(_add_public_hooks)
+def add_hooks(module: nn.Module, before: Callable, after: Callable, undo: list[Callable]) -> None:
+    """Add them innermost, with `after` also called on an error.
+
+    What removes them is put into `undo` first, so that an interrupt cannot leave one behind. The public
+    functions number all hooks apart, and so would have like blocks compiled once for each.
+    """
+    tables = module._forward_pre_hooks, module._forward_hooks, module._forward_hooks_always_called
+    key = min([0, *tables[0]]) - 1
+    undo.append(lambda: [table.pop(key, None) for table in tables])
+    tables[0][key], tables[1][key], tables[2][key] = before, after, True
+    tables[1].move_to_end(key, last=False)  # type: ignore[attr-defined]
+
+
+@_NESTING.or_else(lambda module: [])
+def pre_hooks(module: nn.Module) -> list[Callable]:
+    return list(module._forward_pre_hooks.values())
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """Return the user's own model, inside what DDP and torch.compile put around it."""
+    parallel = torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel
+    inner = dict(module.named_children()).get("module" if isinstance(module, parallel) else "_orig_mod")
+    return module if inner is None else unwrapped(inner)
+
+
+def _public_tensors(module: nn.Module) -> list[tuple[str, Tensor | None, bool]]:
+    found = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
+    return [(name, x, False) for name, x in found]
+
+
+@_LISTING.or_else(_public_tensors)
+def tensors_of(module: nn.Module) -> list[tuple[str, Tensor | None, bool]]:
+    """Return a module's own parameters and buffers by name, and whether `state_dict` leaves each out."""
+    caches = module._non_persistent_buffers_set
+    return [(name, x, name in caches) for name, x in (module._parameters | module._buffers).items()]
