@@ -115,6 +115,22 @@ def outcomes(case, way, tensors, grad, exact, mixes):
         yield flags, found
 
 
+def faults_of(ours, theirs):
+    if not isinstance(ours, Outcome):
+        yield f"raises {ours!r}"
+        return
+    for number, (x, y) in enumerate(zip(ours.errors, theirs.errors, strict=True)):
+        if x > FACTOR * y:
+            yield f"result {number} errs by {x:.1e}, and PyTorch's by {y:.1e}"
+    for number, (x, y) in enumerate(zip(ours.strides, theirs.strides, strict=True)):
+        # Unfused attention leaves the keys' gradient transposed, by the accident of its last step.
+        if x != y and (number, y[-2:-1]) != (2, (1,)):
+            yield f"result {number} has strides {x}, and PyTorch's {y}"
+    for number, (x, y) in enumerate(zip(ours.reached, theirs.reached, strict=True)):
+        if further := int((x & ~y).sum()):
+            yield f"NaN reaches {further} more elements, at {divmod(number, len(ours.errors))} of (tensor, result)"
+
+
 def check(case, way):
     from dotwise.runtime.pipeline import Pipeline
 
@@ -130,17 +146,11 @@ def check(case, way):
     plain = {flags: found for flags, found in plain.items() if isinstance(found, Outcome)}
     assert plain, "plain PyTorch raises under every mix"
 
-    launches, launch = [], Pipeline.__call__
+    faults, launches, launch = [], [], Pipeline.__call__
     with dotwise.enabled(), patch.object(Pipeline, "__call__", lambda *x: launches.append(1) or launch(*x)):
         for flags, ours in outcomes(case, way, tensors, grad, exact, list(plain)):
-            if not isinstance(ours, Outcome):
-                raise ours
-            theirs = plain.pop(flags)
-            ratios = [x / y for x, y in zip(ours.errors, theirs.errors, strict=True)]
-            assert max(ratios) <= FACTOR, (flags, ours.errors, theirs.errors)
-            assert ours.strides == theirs.strides, flags
-            further = [int((x & ~y).sum()) for x, y in zip(ours.reached, theirs.reached, strict=True)]
-            assert not any(further), flags
+            faults += [(flags, each) for each in faults_of(ours, plain.pop(flags))]
+    assert not faults, "\n".join(map(str, faults))
     assert launches or not case.routed
 
 

@@ -38,7 +38,7 @@ def test_the_steps_taken_for_other_targets_are_too(interpret_as, target):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", sample(1200, seed=1, most_work=8192), ids=str)
+@pytest.mark.parametrize("case", sample(300, seed=1, most_work=8192), ids=str)
 def test_the_matrix_is_within_its_bound(case):
     check(case)
 

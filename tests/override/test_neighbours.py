@@ -16,7 +16,7 @@ pytestmark = [
 
 @pytest.fixture
 def arrive():
-    """Gives a function that registers a kernel for `mm`, which calls the one before it. That gives its exit."""
+    """Gives a function that puts a kernel over `mm`, and returns a function that removes it again."""
 
     def register(**options):
         library, beneath = torch.library.Library("aten", "IMPL"), torch.library.get_kernel("aten::mm", "CPU")

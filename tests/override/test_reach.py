@@ -112,7 +112,7 @@ class Blocked(nn.Module):
 TRACERS = [
     pytest.param(lambda model: torch.export.export(model, (X,)).module(), id="export"),
     pytest.param(lambda model: torch.export.export(model, (X,), strict=True).module(), id="strict export"),
-    pytest.param(lambda model: torch.jit.trace(model, X), id="trace", marks=needs_jit),
+    pytest.param(lambda model: torch.jit.trace(model, X, check_trace=False), id="trace", marks=needs_jit),
 ]
 
 

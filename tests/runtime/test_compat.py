@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -22,7 +23,7 @@ def private_names(tree):
         imports |= {each.asname or each.name: f"{node.module}.{each.name}" for each in node.names}
     chains = (ast.unparse(x).partition(".") for x in nodes if isinstance(x, ast.Attribute))
     names = [*imports.values(), *(f"{imports.get(first)}.{rest}" for first, _, rest in chains)]
-    return {name for name in names if name.startswith("torch.") and "._" in name.replace(".__version__", "")}
+    return {name for name in names if name.startswith("torch.") and re.search(r"\._(?!_)", name)}
 
 
 def test_pytorchs_private_names_stand_in_one_package():
@@ -84,7 +85,7 @@ for name in sys.argv[1:]:
 """
 DELETED = [
     "torch._C._select_conv_backend",
-    "torch._C._get_math_sdp_enabled",
+    "torch._C._get_cudnn_benchmark",
     "torch._C._dynamo.eval_frame.set_code_exec_strategy",
     "torch._fused_sdp_choice",
     "torch._prims_common.suggest_memory_format",

@@ -1,6 +1,7 @@
 """Refuse a precision for a module whose calls no hook can see, so that none is silently ignored."""
 
 from collections.abc import Mapping
+from inspect import getattr_static
 
 import torch
 from torch import nn
@@ -21,7 +22,7 @@ def check_reachable(
     for name, module in modules.items():
         parent = name.rpartition(".")[0]
         hidden[name] = (hidden[parent] or _hides(modules[parent], module)) if name else None
-        called = type(module).forward is not nn.Module.forward
+        called = _forward_of(module) is not nn.Module.forward
         own = fixed.get(module) if called and not hidden[name] else None
         holding[name] = own or holding.get(parent)
         if wanted[name] not in (None, holding[name]) and (called or hidden[name]):
@@ -34,11 +35,15 @@ def check_reachable(
             )
 
 
+def _forward_of(module: nn.Module) -> object:
+    return getattr_static(module, "forward")
+
+
 def _hides(parent: nn.Module, child: nn.Module) -> str | None:
     """Return why that parent runs the child's work without calling it, if it does."""
     if isinstance(parent, _SCRIPTED):
         return "it lies inside a TorchScript module, which calls no hooks"
-    if type(parent).forward is nn.MultiheadAttention.forward and child is parent.out_proj:
+    if _forward_of(parent) is nn.MultiheadAttention.forward and child is parent.out_proj:
         return "MultiheadAttention uses its weight and never calls it"
     if isinstance(parent, torch.fx.GraphModule) and type(child) is nn.Module and not _calls_modules(parent):
         return "it lies inside a traced graph, which uses its weights and never calls it"

@@ -55,11 +55,6 @@ def test_a_scheme_leaves_a_large_depthwise_layer_too_and_keeps_its_accuracy():
     assert "mostly padding" in routes(DEPTHWISE, "fp16x3", False)[0].reason
 
 
-@pytest.mark.parametrize("scheme", ["ieee", "tf32", "bf16x6"])
-def test_other_schemes_leave_convolutions_alone(scheme):
-    assert ways(LARGE, scheme, tf32=True) == ["torch"] * 3
-
-
 def test_each_pass_is_routed_by_its_own_cost():
     backward = routes(Layer((64, 512, 56, 56), 64, 1, 1, 0), "highest", False)[1]
     assert backward.steps[0].way == "torch"

@@ -284,7 +284,8 @@ def test_a_scripted_or_compiled_model_is_named_as_a_whole(reporting, change):
 
 
 def test_a_ledger_that_cannot_be_written_says_so_once(tmp_path, capsys):
-    ledger = Ledger(tmp_path / "gone")
+    (tmp_path / "file").touch()
+    ledger = Ledger(tmp_path / "file")
     for _ in range(2):
         with ledger.changing(Kind(*"abcdefgh")) as tally:
             tally.calls += 1

@@ -79,7 +79,8 @@ def test_an_interrupt_at_any_moment_leaves_everything_as_it_was():
             sys.settrace(tracer)
         return False
 
-    assert not is_interrupted(whole := Interrupter(float("inf")))
+    whole = Interrupter(float("inf"))
+    assert not is_interrupted(whole)
     lines = next(whole.lines)
     for moment in range(0, lines, lines // 150):
         is_interrupted(Interrupter(moment))

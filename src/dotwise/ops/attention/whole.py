@@ -54,7 +54,7 @@ def _take_indirectly(offer: Offer, given: Arguments) -> Tensor:
         return _leave(offer, given, reason)
     if (batch := checked(given)) is None:
         return offer.theirs()
-    if autograd.is_transformed() or tracers.jit_is_tracing() is not None:
+    if autograd.is_transformed() or tracers.jit_is_tracing():
         return _leave(offer, given, "it is under a transform or torch.jit.trace")
     if tracers.is_compiling() or any(isinstance(x, tracers.TRACED) for x in given.tensors):
         return _traced(offer, given, batch)

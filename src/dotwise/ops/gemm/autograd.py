@@ -114,7 +114,7 @@ def _needs_our_derivative(
 
 def _must_be_dispatched(route: Route, bias: Tensor | None) -> bool:
     """Whether something must see the operator: a tracer, forward mode, or a wrapper around a tensor."""
-    watched = tracers.count_dispatch_modes() > 0 or tracers.jit_is_tracing() is not None
+    watched = tracers.count_dispatch_modes() > 0 or tracers.jit_is_tracing()
     if route.in_memory:
         return watched or tracers.forward_mode_is_on() or (bias is not None and not storage.has_memory(bias))
     # A subclass may not know the operator, and no kernel is given its memory.
