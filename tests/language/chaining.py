@@ -24,6 +24,10 @@ def two_dots(a, b, c, turns, FORM: tl.constexpr, PRECISION: tl.constexpr, PITCH:
                 total += tl.dot(x, y, None, PRECISION)
             elif FORM == "+=" or (FORM == "mixed" and half == 0):
                 total += tl_dot(x, y, PRECISION)
+            elif FORM == "where":
+                total = tl.where(turns > turn + half, tl_dot(x, y, PRECISION, total), total)
+            elif FORM == "cast":
+                total = tl_dot(x, y, PRECISION, total).to(tl.float16).to(tl.float32)
             else:
                 total = tl_dot(x, y, PRECISION, total)
     tl.store(c + tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :], total)

@@ -27,6 +27,8 @@ def test_tl_dot_itself_reads_a_sum_before_it_is_ready_on_just_the_versions_in_th
         ("sm_100", "acc", "fp16", "ieee"),
         ("sm_100", "+=", "fp16", "ieee"),
         ("sm_100", "mixed", "fp16", "ieee"),
+        ("sm_100", "where", "fp16", "ieee"),
+        ("sm_100", "cast", "fp16", "ieee"),
         ("sm_103", "acc", "fp32", "tf32"),
         *(("sm_100", "acc", "fp32", precision) for precision in ("tf32rn", "tf32x3", "bf16x3", "bf16x6")),
     ],

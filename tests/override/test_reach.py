@@ -110,6 +110,7 @@ class Blocked(nn.Module):
 
 
 TRACERS = [
+    pytest.param(torch.fx.symbolic_trace, id="fx"),
     pytest.param(lambda model: torch.export.export(model, (X,)).module(), id="export"),
     pytest.param(lambda model: torch.export.export(model, (X,), strict=True).module(), id="strict export"),
     pytest.param(lambda model: torch.jit.trace(model, X, check_trace=False), id="trace", marks=needs_jit),
@@ -120,7 +121,7 @@ TRACERS = [
 def test_a_graph_that_could_not_hold_a_named_precision_is_refused(trace):
     with pytest.raises(RuntimeError, match=r"cannot record the precision \\?'tf32\\?' of a dotwise\.enabled"):
         trace(Blocked("tf32"))
-    with dotwise.assign(model := nn.Sequential(summing()), {"0": "tf32"}):  # noqa: SIM117
+    with dotwise.assign(model := nn.Sequential(nn.Sequential(summing())), {"0": "tf32"}):  # noqa: SIM117
         with pytest.raises(RuntimeError, match=r"that dotwise\.assign gave"):
             trace(model)
     assert seen([model(X)]) == [None]

@@ -23,7 +23,9 @@ def private_names(tree):
         imports |= {each.asname or each.name: f"{node.module}.{each.name}" for each in node.names}
     chains = (ast.unparse(x).partition(".") for x in nodes if isinstance(x, ast.Attribute))
     names = [*imports.values(), *(f"{imports.get(first)}.{rest}" for first, _, rest in chains)]
-    return {name for name in names if name.startswith("torch.") and re.search(r"\._(?!_)", name)}
+    return {
+        name for name in names if name.startswith("torch.") and re.search(r"\._(?!_)", name.partition("(")[0])
+    }
 
 
 def test_pytorchs_private_names_stand_in_one_package():

@@ -16,6 +16,12 @@ from dotwise.runtime import regions
 from dotwise.runtime.choices import Choice, Scope
 from dotwise.runtime.compat import dynamo, tracers
 
+_TRACERS = {
+    "torch.jit.trace": tracers.jit_is_tracing,
+    "torch.export": tracers.is_exporting,
+    "torch.fx.symbolic_trace": tracers.fx_is_tracing,
+}
+
 
 class _Thread(threading.local):
     def __init__(self) -> None:
@@ -40,9 +46,8 @@ def leave() -> None:
 
 def refuse_to_be_dropped(precision: str | None, assigned: bool) -> None:
     """Raise if a tracer is recording whole layers, whose graph would run at PyTorch's own precision."""
-    if precision is None or not (tracers.jit_is_tracing() or tracers.is_exporting()):
+    if precision is None or not (tracer := next((x for x, is_on in _TRACERS.items() if is_on()), None)):
         return
-    tracer = "torch.jit.trace" if tracers.jit_is_tracing() else "torch.export"
     source = (
         "that dotwise.assign gave this module" if assigned else "of a dotwise.enabled block inside the model"
     )

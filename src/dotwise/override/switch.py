@@ -187,7 +187,7 @@ def _take_out(place: tuple[str, str, hooks.Part], old: list[slots.Slot]) -> bool
 def _remove(place: tuple[str, str, hooks.Part]) -> bool:
     """Remove those hooks if that is safe, and return whether it was."""
     # A graph that was built at a named precision may yet run backward, where PyTorch's flags allow TF32.
-    if history.in_use and place[1:] == ("CUDA", "taken"):
+    if history.in_use and place[1:] == ("CUDA", "taken") and cuda.has_started():
         return False
     if not (slots.others_are_idle() and all(each.is_on_top() for each in _installed[place])):
         return False

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from traceback import walk_stack
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from dotwise.runtime.compat.feature import SHORTCUTS, Feature, do_nothing
 _WATCHING = Feature("every call takes the slower way that tracers and transforms need")
 _RECORDING = Feature("a precision that is set inside a compiled function does not reach its graph")
 _TRACED = Feature("a traced call is not recognised by its tensors")
+_REFUSING = Feature("symbolic_trace drops a precision that is set inside the model, and says nothing")
 _COUNTING = Feature("FlopCounterMode does not count the calls that dotwise takes")
 
 
@@ -80,6 +82,15 @@ def is_compiling() -> bool:
 def is_exporting() -> bool:
     """Return whether torch.export is tracing in this thread. PyTorch's own flag is shared by all threads."""
     return torch.compiler.is_exporting() and (computing_shapes() or is_compiling())
+
+
+@_REFUSING.or_else(lambda: False)
+def fx_is_tracing() -> bool:
+    """Return whether `symbolic_trace` is at work in this thread. All threads may share PyTorch's flag."""
+    tracing = torch.fx._symbolic_trace
+    if not tracing.is_fx_symbolic_tracing() or recording_graph():
+        return False
+    return any(frame.f_globals is vars(tracing) for frame, _ in walk_stack(sys._getframe()))
 
 
 @_COUNTING.or_else(list)
