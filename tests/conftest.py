@@ -91,9 +91,11 @@ def pytest_addoption(parser):
 def _uses_the_card(item):
     """A test with the CPU as its parameter, or in a file that never names the device, is left to CI."""
     given = [x for x in getattr(getattr(item, "callspec", None), "params", {}).values() if isinstance(x, str)]
+    if item.get_closest_marker("timed") or item.path.name == "test_pytest_plugin.py":
+        return False
     if item.get_closest_marker("gpu"):
         return True
-    if item.get_closest_marker("compiles") or item.get_closest_marker("timed") or "cpu" in given:
+    if item.get_closest_marker("compiles") or "cpu" in given:
         return False
     if "kernels" in (*given, *item.fixturenames) or item.nodeid.startswith("tests/language/"):
         return True
@@ -143,6 +145,13 @@ def _without_earlier_graphs():
     if history.in_use:
         history.forget()
         dotwise.disable()
+
+
+@pytest.fixture
+def alone(monkeypatch):
+    """Start with no hooks, and let them be removed whatever threads earlier tests have left."""
+    monkeypatch.setattr(slots, "others_are_idle", lambda: True)
+    dotwise.disable()
 
 
 @pytest.fixture(autouse=True)

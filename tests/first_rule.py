@@ -102,7 +102,8 @@ def outcomes(case, way, tensors, grad, exact, mixes):
             try:
                 run = prepare(way, function, tensors, grad)
                 results = run()
-            except RuntimeError as error:
+            # A compiled graph asserts the strides that it was compiled for, which depend on cuDNN's switch.
+            except (RuntimeError, AssertionError) as error:
                 yield flags, error
                 continue
             errors = [normwise([x], [y]) for x, y in zip(results, exact, strict=True)]
@@ -128,7 +129,8 @@ def faults_of(ours, theirs):
             yield f"result {number} has strides {x}, and PyTorch's {y}"
     for number, (x, y) in enumerate(zip(ours.reached, theirs.reached, strict=True)):
         if further := int((x & ~y).sum()):
-            yield f"NaN reaches {further} more elements, at {divmod(number, len(ours.errors))} of (tensor, result)"
+            tensor, result = divmod(number, len(ours.errors))
+            yield f"a NaN in tensor {tensor} reaches {further} more elements of result {result}"
 
 
 def check(case, way):

@@ -16,6 +16,7 @@ from dotwise.ops.attention import autograd, pipeline
 from dotwise.ops.names import NAMES
 from dotwise.ops.registry import OPERATORS
 from dotwise.override import switch
+from dotwise.runtime import choices
 from tests.ops.attention.support import (
     assert_close,
     assert_within_bound,
@@ -141,7 +142,7 @@ def test_a_checkpoint_runs_again_as_it_first_ran_though_the_block_has_ended(reen
     assert torch.equal(
         gradient(lambda f, x: checkpoint(f, x, use_reentrant=reentrant)), gradient(lambda f, x: f(x))
     )
-    assert switch._installed == {}
+    assert [each.choice for each in choices.scopes] == [choices.OFF]
 
 
 FUSED = SDPBackend.EFFICIENT_ATTENTION if DEVICE.type == "cuda" else SDPBackend.FLASH_ATTENTION
@@ -226,7 +227,7 @@ def test_a_llama_of_transformers_follows(passes):
 @pytest.mark.parametrize(
     ("ops", "count"), [(None, 1), (["matmul"], 0), ({"attention", "linalg"}, 1), ([], 0)]
 )
-def test_ops_keeps_an_operator_out(passes, taken, ops, count):
+def test_ops_keeps_an_operator_out(alone, passes, taken, ops, count):
     x = draw(DEVICE, 24)[0]
     dotwise.enable("fp16x3", ops=ops)
     attend(x, x, x), x[0, 0] @ x[0, 0].T
@@ -242,7 +243,7 @@ def test_a_modules_precision_holds_over_ops(passes):
 
 
 @pytest.mark.parametrize("switch_on", [dotwise.enable, dotwise.enabled])
-def test_a_wrong_name_in_ops_is_an_error_that_lists_the_right_ones(switch_on):
+def test_a_wrong_name_in_ops_is_an_error_that_lists_the_right_ones(alone, switch_on):
     assert tuple(each.name for each in OPERATORS) == NAMES
     with pytest.raises(ValueError, match="'conv' in ops; use matmul, attention, convolution, linalg"):
         switch_on(ops=["conv"])

@@ -23,6 +23,8 @@ WAITS = {
     ("threading", "_wait_for_tstate_lock"),
     ("selectors", "select"),
     ("concurrent.futures.thread", "_worker"),
+    ("torch._inductor.compile_worker.subproc_pool", "_recv_msg"),
+    ("torch._inductor.compile_worker.timer", "check"),
 }
 """A thread whose innermost frame is of one of these modules and functions is running no operator."""
 

@@ -21,6 +21,16 @@ CASES = {
         lambda: [randn(16, 512, 32, 32), randn(512, 64, 3, 3)],
         routed=False,
     ),
+    "few filters, whose gradient cuDNN keeps out of TF32": Case(
+        lambda *x: functional.conv2d(*x, padding=1),
+        lambda: [randn(64, 512, 32, 32), randn(64, 512, 3, 3)],
+        routed=False,
+    ),
+    "volume": Case(
+        lambda *x: functional.conv3d(*x, padding=1),
+        lambda: [randn(4, 128, 16, 16, 16), randn(128, 128, 3, 3, 3)],
+        routed=False,
+    ),
 }
 
 

@@ -33,6 +33,20 @@ def test_with_no_precision_it_follows_cudnns_flag_and_not_that_of_products():
         assert ways(LARGE, None, tf32=False) == ["fp16x3"] * 3
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Layer((16, 512, 56, 56), 256, 5, 1, 2, groups=2),
+        Layer((16, 128, 32, 32, 32), 128),
+        Layer((64, 1024, 32, 32), 64),
+    ],
+    ids=["grouped", "volume", "few filters"],
+)
+def test_with_no_precision_it_keeps_float32s_accuracy_where_cudnn_may_though_tf32_is_allowed(layer):
+    assert "fp16x1" in ways(layer, "high", tf32=True)
+    assert set(ways(layer, None, tf32=True)) <= {"fp16x3", "torch"}
+
+
 def test_the_highest_level_never_leaves_a_pass_to_tf32():
     assert ways(LARGE, "highest", tf32=True) == ["fp16x3"] * 3
     assert ways(STEM, "highest", tf32=True) == ["float32", "float32", "fp16x3"]

@@ -19,10 +19,11 @@ def embedded(small, first, second, device):
 @pytest.mark.parametrize(("first", "second"), [(0, 1), (5, 200), (130, 387)])
 @pytest.mark.parametrize("copies", [1, 2])
 def test_each_member_of_a_batch_has_its_own_info(place, taken, first, second, copies):
-    """PyTorch's reports 64818 and 16780. On a GPU, its own kernel misses the NaN."""
+    """PyTorch's reports 64818 and 16780. On a GPU, its kernel for a batch passes NaN on as no failure."""
     a = torch.stack([embedded(x, first, second, place) for x in (torch.eye(2), 1, NAN) * copies])
-    (lower, info), _ = both(linalg.cholesky_ex, a)
-    assert info.tolist() == linalg.cholesky_ex(a.cpu())[1].tolist() == [0, second + 1, first + 1] * copies
+    (lower, info), theirs = both(linalg.cholesky_ex, a)
+    assert info.tolist() == theirs[1].tolist() == [0, second + 1, 0 if a.is_cuda else first + 1] * copies
+    assert lower[2, first, first].isnan()
     assert (torch.equal(lower[0], a[0]), len(taken)) == (True, 1)
 
 

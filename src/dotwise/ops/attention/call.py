@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -106,9 +105,13 @@ class Attention(Call[Route]):
         with derivatives.with_autograd():
             wanted = [each.requires_grad_() for each in leaves[: 3 + saved.bias_grad]]
             out = Arguments(*leaves, *given[len(leaves) :]).by_torch()
-        return derivatives.with_autograd()(
-            partial(torch.autograd.grad, out, wanted, saved.grad, retain_graph=True)
-        )
+
+        def backward() -> tuple[Tensor, ...]:
+            # On autograd's own thread for the GPU, the drop-in would not know to leave this pass alone.
+            with derivatives.with_autograd(), torch.autograd.set_multithreading_enabled(False):
+                return torch.autograd.grad(out, wanted, saved.grad, retain_graph=True)
+
+        return backward
 
     def judge(self, quick: bool) -> Judge:
         grad, scores = self.saved.grad if self.saved else None, QUICK_SCORES if quick else JUDGED_SCORES

@@ -61,8 +61,8 @@ def _take_indirectly(offer: Offer, given: Arguments) -> Tensor:
     if not all(type(x) in PLAIN or knows(x) for x in given.tensors):
         return _leave(offer, given, "the kernels cannot read this tensor subclass")
     rival = guess_rival(given, given.query.device.type)
-    # DTensor has no rule for the backward pass of the CPU's fused operator.
-    if rival == "fused" and (given.query.is_cuda or type(given.query) in PLAIN):
+    # The fused operators keep a call with dropout, and DTensor has no rule for the CPU's backward one.
+    if rival == "fused" and (not given.dropout_p if type(given.query) in PLAIN else given.query.is_cuda):
         return offer.theirs()
     call = as_call(given, batch, rival)
     if (route := call.route(offer.precision)).engine == "torch":

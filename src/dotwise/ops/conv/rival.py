@@ -33,6 +33,13 @@ USUALLY, USUALLY_VOLUMES = 1.1, 3
 SMALL_CHANNELS, SMALL_SIDE = 256, 64
 FLOAT64 = 4
 """How many times as long it takes in float64."""
+TF32_CHANNELS = 128
+
+
+def surely_takes_tf32(problem: Problem) -> bool:
+    """Return whether it uses TF32 when allowed to. With groups, volumes or few channels it often does not."""
+    channels = min(problem.weight.shape[:2])
+    return problem.window.groups == 1 and len(problem.window.stride) < 3 and channels >= TF32_CHANNELS
 
 
 def torch_time(problem: Problem, tf32: bool, gpu: Gpu) -> float:

@@ -26,6 +26,15 @@ def factorise(steps: Steps, lower: Tensor, info: Tensor, a: Tensor) -> None:
             steps.update(lower[:, end:, end:], panel, None)
             steps.plain(above.zero_, above.numel())
     steps.first_failure(info, infos, lower.diagonal(dim1=1, dim2=2))
+    if a.is_cuda and len(a) > 1:
+        steps.plain(lambda: _pass_nan_on(info, a), len(a) * a.shape[1])
+
+
+def _pass_nan_on(info: Tensor, a: Tensor) -> None:
+    """Clear each failure at a row that holds NaN, for which PyTorch's kernel for a batch reports none."""
+    rows = a[torch.arange(len(a), device=a.device), info - 1]
+    read = torch.arange(a.shape[1], device=a.device) < info[:, None]
+    info.masked_fill_((rows.isnan() & read).any(1), 0)
 
 
 def invert(steps: Steps, x: Tensor, upper: Tensor) -> None:

@@ -66,7 +66,7 @@ class Steps:
         starts = torch.arange(0, len(infos) * self.plan.panel, self.plan.panel, device=infos.device)[:, None]
         first = (starts + infos).where(failed, never).amin(0)
         if diagonal is not None:
-            # LAPACK says so, and cuSOLVER's batched kernel does not. A failed panel may hold anything.
+            # cuSOLVER can miss a NaN that LAPACK reports. A failed panel may hold anything.
             places = torch.arange(1, diagonal.shape[1] + 1, device=infos.device)
             nan = places.where(diagonal.isnan(), never).amin(1)
             first = nan.where(nan <= starts.where(failed, never).amin(0), first)
