@@ -28,7 +28,7 @@ def ways(*arguments, **options):
 
 
 def test_with_no_precision_it_follows_cudnns_flag_and_not_that_of_products():
-    assert ways(LARGE, None, tf32=True) == ["fp16x1"] * 3
+    assert ways(LARGE, None, tf32=True)[:2] == ["fp16x1"] * 2
     with setting("high"):
         assert ways(LARGE, None, tf32=False) == ["fp16x3"] * 3
 
@@ -45,6 +45,10 @@ def test_with_no_precision_it_follows_cudnns_flag_and_not_that_of_products():
 def test_with_no_precision_it_keeps_float32s_accuracy_where_cudnn_may_though_tf32_is_allowed(layer):
     assert "fp16x1" in ways(layer, "high", tf32=True)
     assert set(ways(layer, None, tf32=True)) <= {"fp16x3", "torch"}
+
+
+def test_so_it_does_for_a_weights_gradient():
+    assert [ways(LARGE, x, tf32=True)[2] == "fp16x1" for x in ("high", None)] == [True, False]
 
 
 def test_the_highest_level_never_leaves_a_pass_to_tf32():

@@ -37,9 +37,14 @@ TF32_CHANNELS = 128
 
 
 def surely_takes_tf32(problem: Problem) -> bool:
-    """Return whether it uses TF32 when allowed to. With groups, volumes or few channels it often does not."""
-    channels = min(problem.weight.shape[:2])
-    return problem.window.groups == 1 and len(problem.window.stride) < 3 and channels >= TF32_CHANNELS
+    """Return whether cuDNN has used TF32, when allowed to, for every measured pass of this kind.
+
+    For the other kinds it picks a float32 method now and then, by rules that it does not publish.
+    """
+    rank = len(problem.window.stride)
+    if problem.window.groups > 1 or rank > 2 or min(problem.weight.shape[:2]) < TF32_CHANNELS:
+        return False
+    return problem.taps == 1 or problem.kind is Pass.NARROW or (problem.kind is Pass.WIDE and rank == 2)
 
 
 def torch_time(problem: Problem, tf32: bool, gpu: Gpu) -> float:

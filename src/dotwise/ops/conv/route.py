@@ -142,7 +142,7 @@ def _of_scheme(problem: Problem, request: Request, scheme: Scheme, machine: Mach
 def _of_level(problem: Problem, request: Request, level: Level, machine: Machine) -> Step:
     gpu, coarse = machine.gpu, request.uses_tf32 and "tf32" not in level.settings
     if request.precision is None and not rival.surely_takes_tf32(problem):
-        # cuDNN may give float32's accuracy here, and at TF32's speed for all that is known.
+        # The pass must then match cuDNN's float32 in accuracy, and still beat its TF32 in speed.
         level = level_of("ieee")
     # PyTorch has no way to switch TF32 off for one of these, so they would take float64.
     forced = coarse and (problem.kind is Pass.WEIGHT or request.layer.rival != "cudnn")
