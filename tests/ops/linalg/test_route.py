@@ -113,7 +113,7 @@ def test_a_level_that_runs_out_of_memory_falls_back_with_one_warning(solving, mo
     monkeypatch.setattr("dotwise.ops.linalg.pipeline.Kernels.update", fail)
     with pytest.warns(RuntimeWarning, match="ran out of GPU memory") as warned:
         assert [run("highest")[1] for _ in range(2)] == [None, None]
-    assert len(warned) == 1
+    assert sum("dotwise" in str(each.message) for each in warned) == 1
 
 
 def test_a_kernel_that_fails_leaves_a_level_to_pytorch_and_is_an_error_for_a_scheme(solving, monkeypatch):

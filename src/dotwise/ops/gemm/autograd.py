@@ -178,7 +178,7 @@ custom_op.library.impl("matmul", _differentiate, "Autograd", with_keyset=True)
 
 def _summed(x: Tensor, y: Tensor, shape: torch.Size, precision: str | None) -> Tensor:
     """x @ y, summed over the batch dimensions along which a tensor of this shape was broadcast."""
-    if len(shape) == 2 and x.ndim > 2:
+    if len(shape) == 2 and x.ndim > 2 and tracers.can_flatten(x):
         # One long sum, in place of a matrix of the weight's size for every batch.
         depth = prod(y.shape[:-1])
         x, y = x.movedim(-2, 0).reshape(shape[0], depth), y.reshape(depth, shape[1])

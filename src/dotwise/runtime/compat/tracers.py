@@ -103,6 +103,11 @@ def wraps_tensors(kind: type[Tensor]) -> bool:
     return kind not in TRACED and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
+def can_flatten(x: Tensor) -> bool:
+    """Return whether any of its dimensions can be merged. An older DTensor refuses that for sharded ones."""
+    return not wraps_tensors(type(x)) or torch.__version__ >= "2.13"
+
+
 def surely(condition: Any) -> bool:
     """Return whether it holds for whatever symbolic sizes may stand for. Asking adds no guard."""
     from torch.fx.experimental.symbolic_shapes import statically_known_true
