@@ -108,9 +108,11 @@ def test_a_bad_file_gets_one_line_and_the_others_are_checked(lint, monkeypatch, 
     assert lint("bad.py").status == 1
 
 
-def test_nesting_within_the_limit_is_traced(lint):
-    write("it.py", kernel(f"tl.dot(f{' + a' * 450}, b)"))
-    assert paths(lint("--format", "json")) == ["it.py"]
+def test_nesting_within_the_limit_is_traced(tmp_path):
+    write(tmp_path / "it.py", kernel(f"tl.dot(f{' + a' * 450}, b)"))
+    # Under the frame evaluator that torch.compile can leave behind, Python 3.12 does not recurse that deep.
+    command = [sys.executable, "-m", "dotwise", "lint"]
+    assert "DW001" in subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
 
 
 def test_what_cannot_be_read_is_named(lint):
