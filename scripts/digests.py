@@ -17,7 +17,7 @@ SOURCE = Path(__file__).resolve().parents[1] / "src"
 class Part(NamedTuple):
     package: str
     tests: tuple[str, ...]
-    """The starts of its tests' paths."""
+    """The path prefixes of the part's tests."""
 
 
 PARTS = {
@@ -31,7 +31,7 @@ PARTS = {
 """A test belongs to the first part that claims it."""
 
 APART = ("dotwise", "dotwise.ops.registry")
-"""Their imports are not followed: they only list the public names and the operators."""
+"""Modules whose imports are not followed, since they only list the public names and the operators."""
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -91,7 +91,7 @@ def _spelt(name: str) -> str:
 
 
 def _spell(node: object, local: dict[str, str]) -> Iterator[str]:
-    """Spell a syntax tree out. `local` has a number for each local variable that is in scope."""
+    """Serialise a syntax tree, with each local variable replaced by its number in `local`."""
     if isinstance(node, list):
         yield from (word for each in node for word in _spell(each, local))
     elif isinstance(node, ast.Constant):

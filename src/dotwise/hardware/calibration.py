@@ -16,7 +16,7 @@ VERSION = 1
 FIELDS = {"fp32": "fp32_tflops", "tf32": "tf32_tflops", "fp16": "fp16_tflops", "memory": "memory_tb_per_s"}
 """What the file calls each rate. Its figures are the whole card's."""
 LEAST_FIGURE, MOST_FIGURE = 1e-3, 1e6
-"""No card has a figure outside these, and the estimates would overflow on some."""
+"""The range of rates that a file may hold. A rate far outside it would overflow the cost estimates."""
 PAYING = 4.0
 """Three 16-bit products and their split gain nothing unless one is so many times as fast as float32."""
 

@@ -23,7 +23,7 @@ That also keeps every score under 2^26, where a rounding cannot make its exponen
 """
 
 LSE_ROUNDING = 2.0**-21
-"""Rounding moves a saved log-sum-exp by at most this times 1 more than its magnitude.
+"""Rounding moves a saved log-sum-exp by at most `LSE_ROUNDING * (abs(lse) + 1)`.
 
 A backward pass that finds a larger gap to its own total has been given only some of that row's keys.
 """

@@ -20,7 +20,7 @@ from dotwise.runtime.settings import setting_in_force
 _Route = TypeVar("_Route", bound="Route")
 
 Yardstick = Literal["theirs", "model"] | None
-"""PyTorch's own result; a model of its roundings, where PyTorch would use TF32; or nothing."""
+"""The source of float32's usual error: PyTorch's result, or a model of it where PyTorch would use TF32."""
 
 OUT_OF_MEMORY = "the pieces did not fit in memory"
 """The reason of a route that is `short_of_memory`."""
@@ -118,7 +118,7 @@ class Call(ABC, Generic[_Route]):
         """Each element's greatest error, as the judge takes it. None if nothing is promised."""
 
     def yardstick(self, route: _Route) -> Yardstick:
-        """Say what shows float32's usual error on these arguments, beside which a check holds ours."""
+        """Return the baseline error that `--check` compares this call's with, or None if there is none."""
         return "theirs"
 
     @abstractmethod
@@ -142,7 +142,7 @@ class Taken(NamedTuple):
     allows_tf32: Callable[..., bool] = lambda *_: False
     """Whether the arguments themselves allow PyTorch's kernel TF32, whatever its flags say."""
     hooked: bool = True
-    """False if its kernel only calls another operator that is taken, so that only a graph needs this one."""
+    """Whether the operator gets a hook. One that only calls a hooked operator is taken in graphs alone."""
 
 
 class Counted(NamedTuple):

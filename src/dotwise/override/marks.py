@@ -26,7 +26,7 @@ _TRACERS = {
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.endings: list[Callable[[], object]] = []
-        """One for each mark that has been entered."""
+        """The functions that end this thread's open marks, innermost last."""
 
 
 _thread = _Thread()

@@ -20,7 +20,7 @@ class Choice(NamedTuple):
     named: bool
     """False if it inherits from a module around it."""
     shared: bool
-    """Whether it would inherit another precision under another of its names."""
+    """Whether the module's parents pass different precisions on to it."""
 
 
 def resolve(
@@ -55,7 +55,7 @@ def resolve(
 def _choose(
     module: nn.Module, names: list[str], named: Mapping[str, str], found: Mapping[str, str | None]
 ) -> Choice | None:
-    """Decide for a module that stands under these names, of which one that is given a precision wins."""
+    """Choose a module's precision from all of its names. A named precision wins over an inherited one."""
     if given := [named[each] for each in names if each in named]:
         return Choice(module, given[-1], True, False)
     inherited = list(dict.fromkeys(found[each] for each in names))

@@ -51,6 +51,6 @@ def _hides(parent: nn.Module, child: nn.Module) -> str | None:
 
 
 def _calls_modules(traced: torch.fx.GraphModule) -> bool:
-    """`symbolic_trace` keeps the calls of layers. An exported graph only calls a check of its inputs."""
+    """Return whether a graph calls its layers, as one from `symbolic_trace` does and an exported one not."""
     calls = traced.graph.find_nodes(op="call_module")
     return any(not str(each.target).startswith("_guards") for each in calls)

@@ -78,7 +78,7 @@ class Slot:
         self._signature = repr(self._kernel)
 
     def _reinstall(self) -> bool:
-        """PyTorch hands out only the topmost kernel, so the hook must step aside to reach the next one."""
+        """Register the hook again to find the kernel beneath it, since PyTorch returns only the topmost."""
         if not (self.is_on_top() and self.remove()):
             return False
         # The call that has led here is still inside the old kernel.
@@ -87,7 +87,7 @@ class Slot:
         return True
 
     def _for_any_device(self) -> Kernel:
-        """That kernel ends in other forms of the operator, such as `mm.out`, which the drop-in must skip."""
+        """Return the operator's generic kernel. Its inner calls, such as `mm.out`, bypass the drop-in."""
         kernel = torch.library.get_kernel(self._name, _NO_BACKEND).call_boxed
         return lambda *arguments, **options: past_the_drop_in(lambda: kernel(*arguments, **options))
 

@@ -18,7 +18,7 @@ from dotwise.runtime.choices import OFF, Choice, Scope
 from dotwise.runtime.compat import cuda, dispatcher, nodes
 
 _regions = WeakSet[regions.Region]()
-"""Those of the modules that have a precision of their own, for which the hooks are needed in any scope."""
+"""The regions of modules with an assigned precision, which need the hooks even while the drop-in is off."""
 _installed: dict[tuple[str, str, hooks.Part], list[slots.Slot]] = {}
 """The hooks by operator, dispatch key and part. They may outlast their use, and then only hand calls back."""
 _waiting_for_cuda = False
@@ -120,7 +120,7 @@ def _change(choice: Choice) -> None:
 
 
 def _keep_backward_in_this_thread() -> None:
-    """Autograd's own threads follow the main one, so in another thread's block they must not take over."""
+    """Switch autograd's multithreading off in a worker's block, which autograd's threads would not see."""
     block = choices.own_block()
     if block is None and _thread.multithreading is not None:
         torch.autograd.set_multithreading_enabled(_thread.multithreading)

@@ -15,7 +15,7 @@ from dotwise.runtime import history
 from dotwise.runtime.compat import nodes
 
 DROP_IN = "drop-in"
-"""As the precision of one of our operators in a compiled graph, it stands for the choice of each run."""
+"""The precision argument by which an operator in a compiled graph follows the drop-in at run time."""
 
 
 class Choice(NamedTuple):
@@ -53,9 +53,9 @@ class Scope:
 
 
 scopes: tuple[Scope, ...] = (Scope(OFF),)
-"""That of the process comes first, and then each open block in the order of entry."""
+"""The open scopes: first that of the process, and then each block in the order of entry."""
 shared: Scope | None = scopes[0]
-"""The one that holds in every thread, if there is one."""
+"""The scope that holds in every thread, or None while a worker thread is inside a block."""
 
 
 def publish(new: tuple[Scope, ...]) -> None:
@@ -114,5 +114,5 @@ def _finer_forward_pass(scope: Scope, operator: str, setting: Callable[[], str])
 
 
 def _rank(scope: Scope) -> float:
-    """With no precision named, PyTorch's flags may keep float32's accuracy or not."""
+    """Rank a scope by its error. One with no precision lies just behind float32, as it may allow TF32."""
     return grade_of(scope.choice.precision) if scope.choice.precision else FLOAT32_GRADE + 0.5

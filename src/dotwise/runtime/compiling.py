@@ -81,7 +81,7 @@ def _start(launches: list[Launch], name: str, cores: int) -> None:
 
 
 def _run_aside(work: Callable[[], Any], job: Future, done: Callable[[], None]) -> None:
-    """Use a plain thread, since an executor takes no work once the main thread has ended."""
+    """Run a compile job in a plain thread, since an executor takes no work once the main thread has ended."""
 
     def run() -> None:
         try:

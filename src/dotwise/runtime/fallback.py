@@ -35,7 +35,7 @@ class KernelError(RuntimeError):
 
 
 class CannotCheckNow(RuntimeError):
-    """A new kernel cannot prove itself at this moment, which says nothing against it."""
+    """A kernel's self-check cannot run at this moment. The kernel is not barred for that."""
 
 
 _failures: dict[str, list[Failure]] = defaultdict(list)

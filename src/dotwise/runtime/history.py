@@ -18,7 +18,7 @@ from dotwise.runtime.compat import nodes
 MOST_SPANS, MOST_THREADS = 1024, 64
 
 in_use = False
-"""Whether any node was made at a precision finer than TF32. Until then no backward pass pays for a look."""
+"""Whether any node was made at a precision finer than TF32. Until then backward passes skip the lookup."""
 
 
 @dataclass(slots=True)
@@ -30,7 +30,7 @@ class Span:
     precision: str
     ops: tuple[str, ...] | None
     source: object
-    """What named it. A later call under the same source extends the span."""
+    """The block or span that set the precision. A later call from the same source extends this span."""
 
 
 class _Thread(threading.local):

@@ -32,7 +32,7 @@ class Region:
 class _Visit(NamedTuple):
     entered: Region | None
     region: Region | None
-    """The one that holds, which is the caller's if the one that was entered is shared."""
+    """The region in force, which is the caller's if the entered region is shared."""
     caller: FrameType
     """The visit is over once this frame has returned. After Ctrl-C PyTorch calls no hook to say so."""
     node: Any

@@ -12,7 +12,7 @@ from dotwise.runtime.compat import flags
 from dotwise.runtime.compat.dynamo import read_while_tracing
 
 _AS_ACCURATE = ("none", "bfx9")
-"""The first is the default. In the second, cuBLAS keeps float32's accuracy by nine bfloat16 products."""
+"""The values of `fp32_precision` that count as "ieee": the default, and cuBLAS's nine bfloat16 products."""
 
 
 def torch_setting(device_type: str) -> str:

@@ -39,7 +39,7 @@ def become(command: list[str], variables: dict[str, str]) -> NoReturn:
 
 
 def supervise(command: list[str], variables: dict[str, str], on_termination: Callable[[], object]) -> int:
-    """Return its status, or minus the signal that ended it. It gets each signal to this process just once."""
+    """Run a program, deliver each signal to it once, and return its status or minus the fatal signal."""
     named = (getattr(signal, f"SIG{name}", None) for name in _PASSED_ON)
     real_time = range(signal.SIGRTMIN, signal.SIGRTMAX + 1) if hasattr(signal, "SIGRTMIN") else ()
     numbers = [x for x in (*filter(None, named), *real_time) if signal.getsignal(x) != signal.SIG_IGN]

@@ -42,7 +42,7 @@ def unpack(*arguments: Any) -> tuple[Operands, Saved | None, bool]:
 
 
 def precision_of(given: str | None) -> str:
-    """Resolve an operator's last argument. With none named it has the accuracy of PyTorch's fused kernel."""
+    """Resolve an attention operator's precision. The default is "highest", as in PyTorch's fused kernel."""
     if given not in (None, choices.DROP_IN):
         return str(given)
     named = regions.precision_in_force()

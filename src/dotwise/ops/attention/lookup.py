@@ -122,7 +122,7 @@ def shaped(out: Tensor, query: Tensor, batch: tuple[int, ...], rival: Rival) -> 
 
 
 def _in_order_of(out: Tensor, strides: tuple[int, ...]) -> Tensor:
-    """Lay it out with its dimensions in the order of these strides, as the CPU's kernel follows the query."""
+    """Give `out` the memory order of these strides, as PyTorch's CPU kernel gives it that of the query."""
     axes = range(out.ndim)
     places = [
         len([j for j in axes if strides[j] > strides[i] or (j < i and strides[j] == strides[i])])

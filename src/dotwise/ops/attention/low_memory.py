@@ -13,7 +13,7 @@ from dotwise.ops.attention.rivals import guess_rival
 from dotwise.runtime.compat import sdpa
 
 PARTS = 16
-"""Into how many parts the unfused steps cut the batch or the heads."""
+"""The number of chunks into which the unfused backward pass splits the batch or the heads."""
 
 
 def backward(x: Operands, saved: Saved, tokens_first: bool, multiply: unfused.Multiply) -> tuple[Tensor, ...]:
@@ -46,7 +46,7 @@ def backward(x: Operands, saved: Saved, tokens_first: bool, multiply: unfused.Mu
 
 
 def _by_fused_kernel(x: Operands, saved: Saved) -> tuple[Tensor, ...] | None:
-    """Return None if PyTorch has no such kernel, or if it would not drop the weights that ours did."""
+    """Run PyTorch's fused backward kernel. Return None with dropout, or if no kernel fits the call."""
     query, key, value, mask = x[:4]
     if x.dropout or query.ndim != 4 or (saved.bias_grad and not query.is_cuda):
         return None

@@ -72,7 +72,10 @@ def mask_rows(mask: Tensor, rows: slice) -> Tensor:
 def blocks(
     x: Operands, multiply: Multiply, heads: Tensor | None = None, saved: tuple[Tensor, Tensor] | None = None
 ) -> Iterator[Block]:
-    """`heads` numbers a sample of a call's heads, and `saved` is a forward pass's output and log-sum-exp."""
+    """Yield the softmax in blocks of queries.
+
+    `heads` numbers a sample of a call's heads, and `saved` is a forward pass's output and log-sum-exp.
+    """
     (*batch, queries, _), keys, device = x.query.shape, x.key.shape[-2], x.query.device
     count = max(SCORES * (1 if device.type == "cpu" else 16) // (prod(batch) * keys), LEAST_ROWS)
     for first in range(0, queries, count):
@@ -98,7 +101,7 @@ def blocks(
 
 
 def _as_part_of(block: Block, out: Tensor, lse: Tensor) -> Block:
-    """Weigh a row by its share of the saved total, where a rounding cannot explain the difference."""
+    """Normalise by the saved `lse` each row for which it covers more keys than this call has."""
     lse = lse[..., block.rows]
     gap, rounding = block.logarithms - lse, (lse.abs() + 1) * LSE_ROUNDING
     partial = ((gap.abs() > rounding) & (rounding < 1))[..., None]

@@ -32,7 +32,7 @@ class Layer(NamedTuple):
 
 
 class OwnFlags(NamedTuple):
-    """The flags that a call brings along, which hold in place of PyTorch's own."""
+    """The cuDNN flags among `_convolution`'s arguments, which override the global ones."""
 
     cudnn: bool
     tf32: bool

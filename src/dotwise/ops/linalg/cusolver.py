@@ -43,7 +43,7 @@ def _library() -> ctypes.CDLL:
 
 @cache
 def _handle(device: int, stream: int) -> c_void_p:
-    """Create one for each stream, since a handle has memory of its own that two streams must not share.
+    """Create a stream's cuSOLVER handle, whose workspace two streams must not share.
 
     PyTorch's own handles belong to a thread, whichever stream it uses.
     """

@@ -83,5 +83,5 @@ def describe(x: Tensor) -> Matrices:
 
 @cache
 def _urgent_stream(main: torch.cuda.Stream) -> torch.cuda.Stream:
-    """Each stream has its own, so that one which is being captured draws no other's work into its graph."""
+    """Return a stream's own high-priority side stream, so that a capture draws in no other stream's work."""
     return torch.cuda.Stream(main.device, priority=-1)

@@ -54,6 +54,6 @@ def _subclass(function: type[torch.autograd.Function], base: type) -> Any:
 
 @contextmanager
 def primals(*duals: Tensor) -> Iterator[list[Tensor]]:
-    """Unpack them in a `jvp` method. PyTorch calls that with forward mode off, which loses outer tangents."""
+    """Yield the primals of dual tensors with forward mode on, so that a `jvp` keeps the outer tangents."""
     with _set_forward_mode(True):
         yield [forward_ad.unpack_dual(each, level=0).primal for each in duals]

@@ -23,7 +23,7 @@ def read_while_tracing(function: _Function) -> _Function:
 
 @_SKIPPING.or_else(do_nothing)
 def never_compile_alone(function: Callable) -> None:
-    """Exempt a function. Around a graph break, torch.compile would compile any function that it meets."""
+    """Make Dynamo skip a function's frames, which it would otherwise compile around a graph break."""
     frames = torch._C._dynamo.eval_frame
     skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
     frames.set_code_exec_strategy(function.__code__, skip)

@@ -26,7 +26,7 @@ def tag_caches(describe: Callable[[], str]) -> None:
 
 @_TAGGING.or_else(do_nothing)
 def _tag_graphs(tag: Callable[[], str]) -> None:
-    """A value that is assigned to the setting would hold in one thread, so the setting becomes a property."""
+    """Turn `cache_key_tag` into a property, since an assigned value would hold in one thread only."""
     settings: Any = type(torch.compiler.config)
     read = settings.__getattr__
 

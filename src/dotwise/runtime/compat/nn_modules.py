@@ -26,7 +26,7 @@ def _add_public_hooks(module: nn.Module, before: Callable, after: Callable, undo
 
 @_SHARING.or_else(_add_public_hooks)
 def add_hooks(module: nn.Module, before: Callable, after: Callable, undo: list[Callable]) -> None:
-    """Add them innermost, with `after` also called on an error.
+    """Add a forward pre-hook and a forward hook innermost. The second also runs on an error.
 
     What removes them is put into `undo` first, so that an interrupt cannot leave one behind. The public
     functions number all hooks apart, and so would have like blocks compiled once for each.

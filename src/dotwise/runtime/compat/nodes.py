@@ -13,10 +13,10 @@ running_node = _FOLLOWING.bind("torch._C._current_autograd_node", do_nothing)
 """Returns the node whose backward pass this thread is in, or None."""
 
 next_node_number = _FOLLOWING.bind("torch._C._autograd._get_sequence_nr", lambda: 0)
-"""Each thread numbers the nodes that it makes, in order."""
+"""Returns the sequence number of the next autograd node that this thread makes."""
 
 AFTER_A_VIEW = 2
-"""An operator's node is made just before its kernel runs, and so many of a changed view just after."""
+"""The number of nodes that autograd makes after the kernel of an in-place operator on a view."""
 
 _forward_mode_is_allowed = _FOLLOWING.bind("torch._C._is_fwd_grad_enabled", lambda: True)
 

@@ -10,7 +10,7 @@ from dotwise.runtime.compat.feature import Feature
 _WORDING = Feature("a factorisation that fails raises an error with other words than PyTorch's")
 
 LIBRARY = Path(torch.__file__).with_name("lib") / "libtorch_cuda_linalg.so"
-"""Through it, the very cuSOLVER that PyTorch uses is found. Only builds for CUDA on Linux have it."""
+"""The library that links PyTorch's own cuSOLVER. Only builds for CUDA on Linux have it."""
 
 
 def _check_plainly(info: Tensor, name: str, is_matrix: bool) -> None:

@@ -29,7 +29,7 @@ reshaped = _VIEWS.bind("torch.ops.aten._unsafe_view", lambda x, shape: x.view(sh
 """Gives a new result another shape. Autograd forbids some in-place changes to an ordinary view."""
 
 has_names: Callable[[Tensor], bool] = getattr(Tensor, "has_names", lambda x: False)
-"""Newer releases have no named tensors."""
+"""Tells whether a tensor has named dimensions, which newer releases of PyTorch have dropped."""
 
 
 def has_memory(x: Tensor) -> bool:
@@ -38,7 +38,7 @@ def has_memory(x: Tensor) -> bool:
 
 
 def begin_alike(x: Tensor, y: Tensor) -> bool:
-    """Return whether their first elements are one and the same. Unlike an address, that holds on "meta"."""
+    """Return whether two tensors start at the same element of one storage, on "meta" too."""
     return x.untyped_storage() is y.untyped_storage() and bool(x.storage_offset() == y.storage_offset())
 
 

@@ -104,12 +104,12 @@ def wraps_tensors(kind: type[Tensor]) -> bool:
 
 
 def can_flatten(x: Tensor) -> bool:
-    """Return whether any of its dimensions can be merged. An older DTensor refuses that for sharded ones."""
+    """Return whether `reshape` can merge a tensor's dimensions. An older DTensor refuses sharded ones."""
     return not wraps_tensors(type(x)) or torch.__version__ >= "2.13"
 
 
 def surely(condition: Any) -> bool:
-    """Return whether it holds for whatever symbolic sizes may stand for. Asking adds no guard."""
+    """Return whether a condition holds for every value of its symbolic sizes. Asking adds no guard."""
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
     return statically_known_true(condition)

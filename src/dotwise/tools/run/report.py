@@ -22,7 +22,7 @@ _Key = TypeVar("_Key", bound=Hashable)
 @dataclass
 class Report:
     program: list[str]
-    """Its name alone, since its arguments may hold a secret."""
+    """The program's name without its arguments, which may hold a secret."""
     request: Request
     processes: int
     """Those that multiplied."""

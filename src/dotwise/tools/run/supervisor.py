@@ -80,7 +80,7 @@ def _count_in(path: Path) -> int:
 
 
 def _write(path: Path, report: Report) -> bool:
-    """Write it all at once, since several ranks may do so on SIGTERM. Return whether that succeeded."""
+    """Write the report atomically, as several ranks may on SIGTERM, and return whether that succeeded."""
     try:
         replace_file(path, WRITERS[path.suffix.lower()](report).encode())
     except OSError as error:

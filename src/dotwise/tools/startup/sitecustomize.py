@@ -14,7 +14,7 @@ _STARTS = {
 """For each variable of the environment, the import to wait for, and the module whose `start` to call then."""
 
 _VARIABLES = {name: value for name, value in os.environ.items() if name.startswith("DOTWISE_")}
-"""They are read now, since the program may clear its environment before that import."""
+"""dotwise's environment variables, read at start-up since the program may clear them later."""
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -19,7 +19,7 @@ def progress_bar() -> Progress:
 
 
 def show(table: Table, words: str) -> None:
-    """Print them in whatever the output can encode. A search may take hours, so no failure here loses it."""
+    """Print the results in the output's encoding. A failure to print must not lose a long search."""
     console = Console()
     try:
         with console.capture() as capture:

@@ -114,7 +114,7 @@ def score_allowance(top: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def lacks_keys(gap: tl.tensor, lse: tl.tensor) -> tl.tensor:
-    """Tell by its gap to a row's own whether the saved log-sum-exp counts other keys too."""
+    """Return whether the saved `lse` covers keys outside this call, from its `gap` to the recomputed one."""
     rounding = (tl.abs(lse) + 1) * LSE_ROUNDING
     return (tl.abs(gap) > rounding) & (rounding < 1)
 
