@@ -6,6 +6,7 @@ variables are left out. Only the standard library is used, and every version of 
 
 import ast
 import hashlib
+import runpy
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -20,18 +21,21 @@ class Part(NamedTuple):
     """The path prefixes of the part's tests."""
 
 
+FOLDERS = runpy.run_path(str(SOURCE / "dotwise" / "ops" / "names.py"))["FOLDERS"]
+OTHER_TESTS = {"matmul": ("tests/runtime/",), "attention": ("tests/override/test_attention",)}
+
 PARTS = {
-    "matmul": Part("dotwise.ops.gemm", ("tests/ops/gemm/", "tests/runtime/")),
-    "attention": Part("dotwise.ops.attention", ("tests/ops/attention/", "tests/override/test_attention")),
-    "convolution": Part("dotwise.ops.conv", ("tests/ops/conv/",)),
-    "linalg": Part("dotwise.ops.linalg", ("tests/ops/linalg/",)),
+    **{
+        name: Part(f"dotwise.ops.{folder}", (f"tests/ops/{folder}/", *OTHER_TESTS.get(name, ())))
+        for name, folder in FOLDERS.items()
+    },
     "tl_dot": Part("dotwise.language", ("tests/language/", "tests/emulate/")),
     "drop-in": Part("dotwise.override", ("tests/",)),
 }
 """A test belongs to the first part that claims it."""
 
-APART = ("dotwise", "dotwise.ops.registry")
-"""Modules whose imports are not followed, since they only list the public names and the operators."""
+APART = ("dotwise",)
+"""Modules whose imports are not followed, since they only list the public names."""
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)

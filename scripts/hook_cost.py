@@ -1,56 +1,143 @@
-"""Time tiny calls in a loop: plainly, through a hook that only hands them back, and under the drop-in.
+"""Measure what the drop-in costs the host, beside plain PyTorch and beside hooks that only hand calls back.
 
-python scripts/hook_cost.py
+python scripts/hook_cost.py [tiny] [routed] [programs]
 """
 
+import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from statistics import fmean, median
 from typing import Any
 
 import torch
 from torch.nn import functional
 
 import dotwise
+from dotwise.ops.registry import OPERATORS
 from dotwise.override.slots import Slot
-from dotwise.tools.bench import clock
+from dotwise.runtime.compat import dispatcher
+from dotwise.tools.bench import clock, steps
+from dotwise.tools.bench.models import MODELS
 
-ROUNDS = 9
+ROUNDS, QUEUED, NEW_SHAPES = 15, 50, 100
+NOTHING_TO_GAIN = ("bfloat16", "mobilenet", "decoding")
+DEVICE = torch.device("cuda")
+
+Call = Callable[[], Any]
+empty = partial(torch.empty, device=DEVICE)
+normal = partial(torch.randn, device=DEVICE)
 
 
 @contextmanager
-def empty_hook(name: str, key: str) -> Iterator[None]:
-    slot = Slot(f"aten::{name}", key, lambda original: lambda *x, **options: original(*x, **options))
-    slot.install()
+def empty_hooks() -> Iterator[None]:
+    """Put a hook that only hands its arguments back wherever the drop-in has one."""
+
+    def handing_to(kernel: Callable) -> Callable:
+        return lambda *arguments, **options: kernel(*arguments, **options)
+
+    slots = []
+    for operator in OPERATORS:
+        names = (x for x, taken in operator.taken.items() if taken.hooked)
+        slots += [
+            Slot(f"aten::{x}", "CUDA", handing_to) for x in names if dispatcher.has_kernel("aten", x, "CUDA")
+        ]
+        for name in operator.composites:
+            steps = dispatcher.steps_of(getattr(torch.ops.aten, name).default)
+            slots += [
+                Slot(f"aten::{name}", x, lambda _, to=steps: handing_to(to)) for x in ("AutogradCUDA", "CUDA")
+            ]
+    for each in slots:
+        each.install()
     try:
         yield
     finally:
-        slot.remove()
+        for each in reversed(slots):
+            each.remove()
 
 
-def calls(device: torch.device) -> dict[str, Callable[[], Any]]:
-    """By the name of the operator that is hooked."""
-    x, image = torch.randn(8, 8, device=device), torch.randn(1, 8, 8, 8, device=device)
-    weight, options = torch.randn(8, 8, 3, 3, device=device), ([1, 1], [1, 1], [1, 1], False, [0, 0], 1)
+def tiny() -> None:
+    x, image, weight = normal(8, 8), normal(1, 8, 8, 8), normal(8, 8, 3, 3)
+    options, large = ([1, 1], [1, 1], [1, 1], False, [0, 0], 1), normal(1024, 1024).bfloat16()
     backward = torch.ops.aten.convolution_backward.default
-    return {
+    calls = {
         "addmm": partial(torch.addmm, x[0], x, x),
-        "_convolution": partial(functional.conv2d, image, weight, padding=1),
-        "convolution_backward": partial(backward, image, image, weight, None, *options, (True, False, False)),
-        "_scaled_dot_product_efficient_attention": partial(
-            functional.scaled_dot_product_attention, *[image] * 3
+        "bfloat16 mm": partial(torch.mm, large, large),
+        "convolution": partial(functional.conv2d, image, weight, padding=1),
+        "its backward pass": partial(backward, image, image, weight, None, *options, (True, False, False)),
+        "attention": partial(functional.scaled_dot_product_attention, *[image] * 3),
+    }
+    print("Handed back, in microseconds: PyTorch, with empty hooks, under enable()")
+    for name, call in calls.items():
+        print(name, *(f"{each:.1f}" for each in host_times([(x, call) for x in MODES])))
+
+
+def routed_calls(step: int) -> dict[str, tuple[Call, Call | None]]:
+    """Return each call as PyTorch's function and as dotwise's. Every `step` has sizes of its own."""
+    x, weight, bias = normal(4096 + 3 * step, 1024), normal(1024, 1024), normal(1024)
+    heads = [normal(32, 300 + step, 12, 64).transpose(1, 2)] * 3
+    image, filters = normal(32, 256, 28 + step % 10, 28 + step // 10), normal(256, 256, 3, 3)
+    return {
+        "product": (partial(torch.addmm, bias, x, weight.T), partial(dotwise.linear, x, weight, bias)),
+        "attention": tuple(
+            partial(each.scaled_dot_product_attention, *heads) for each in (functional, dotwise)
         ),
+        "convolution": (partial(functional.conv2d, image, filters, padding=1), None),
     }
 
 
-def main() -> None:
-    device, clock.BURST = torch.device("cuda"), 0.02
-    print("microseconds: PyTorch, with an empty hook, under enable()")
-    for name, call in calls(device).items():
-        modes = nullcontext, partial(empty_hook, name, device.type.upper()), dotwise.enabled
-        seconds = clock.alternate([(mode, call) for mode in modes], device, ROUNDS)
-        print(name, *(f"{1e6 * each:.1f}" for each in seconds))
+def routed() -> None:
+    print("Routed, in microseconds: PyTorch, under enable(), and dotwise's own function")
+    for name, (theirs, ours) in routed_calls(0).items():
+        ways = [(nullcontext, theirs), (dotwise.enabled, theirs), *[(nullcontext, ours)] * bool(ours)]
+        print(name, *(f"{each:.1f}" for each in host_times(ways)))
+    print("What a new shape adds to that under enable(): the median, and the mean")
+    extra: dict[str, list[float]] = {}
+    with dotwise.enabled():
+        for step in range(1, NEW_SHAPES + 1):
+            for name, (call, _) in routed_calls(step).items():
+                # The allocator must hold the memory already, or its own time would count.
+                empty(2**28)
+                first, _, third = (host_time(call, 1) for _ in range(3))
+                extra.setdefault(name, []).append(first - third)
+    for name, times in extra.items():
+        # A shape that has waited for the compiler is left out.
+        print(name, f"{median(times):.0f} {fmean(x for x in times if x < 1e5):.0f}")
 
+
+def programs() -> None:
+    print("Programs with nothing to gain, in milliseconds: PyTorch, with empty hooks, under enable()")
+    for name in NOTHING_TO_GAIN:
+        with DEVICE:
+            step = partial(steps._step(MODELS[name].build(False), None), name)
+        plain, hooked, ours = clock.alternate([(x, step) for x in MODES], DEVICE, ROUNDS // 2)
+        print(name, *(f"{1e3 * x:.2f}" for x in (plain, hooked, ours)), f"{hooked / ours:.3f}")
+
+
+def host_times(ways: list[clock.Way]) -> list[float]:
+    samples: list[list[float]] = [[] for _ in ways]
+    for _ in range(ROUNDS):
+        for (mode, call), times in zip(ways, samples, strict=True):
+            with mode():
+                host_time(call, QUEUED)
+                times.append(host_time(call, QUEUED))
+    return [median(times) for times in samples]
+
+
+def host_time(call: Call, count: int) -> float:
+    """Return the microseconds that the host takes to queue one call. It never waits for the card."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(count):
+        call()
+    return (time.perf_counter() - start) / count * 1e6
+
+
+MODES = nullcontext, empty_hooks, dotwise.enabled
 
 if __name__ == "__main__":
-    main()
+    torch.backends.cudnn.allow_tf32 = False
+    parts = {each.__name__: each for each in (tiny, routed, programs)}
+    for part in sys.argv[1:] or parts:
+        parts[part]()

@@ -9,7 +9,7 @@ import sys
 from statistics import geometric_mean
 
 from dotwise.ops.gemm.lookup import find_route
-from dotwise.ops.gemm.route import MIN_K
+from dotwise.ops.gemm.rules import MIN_K
 from dotwise.tools.bench import clock
 from dotwise.tools.calibrate.timing import compile_for, time_product
 from scripts.sweep import cases, operands

@@ -5,6 +5,7 @@ import tempfile
 from collections import defaultdict
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -38,7 +39,7 @@ import tests.machines
 import tests.memory
 from dotwise.emulate.targets import MODELLED
 from dotwise.hardware import devices, toolchain
-from dotwise.numerics.schemes import FP16X3
+from dotwise.numerics.schemes import FP16X3, LEVELS, SCHEMES
 from dotwise.override import slots, switch
 from dotwise.runtime import fallback, history
 from dotwise.tools.run.ledger import Ledger
@@ -46,14 +47,12 @@ from dotwise.tools.run.measuring import Measurer
 from dotwise.tools.run.predicting import Predictor
 from dotwise.tools.run.report import Report
 from dotwise.tools.run.request import Request
-from scripts.digests import PARTS, part_of
+from scripts.digests import FOLDERS, PARTS, part_of
 from tests.support import DEVICE, setting
 
 if not toolchain.triton_shortfall():
-    import dotwise.ops.attention.launches
-    import dotwise.ops.conv.launches
-    import dotwise.ops.gemm.launches
-    import dotwise.ops.linalg.pipeline
+    for _folder in FOLDERS.values():
+        import_module(f"dotwise.ops.{_folder}.probe")
 
 if DEVICE.type == "cuda":
     # Inductor would swap the assembler, and later tests would run other binaries than users do.
@@ -71,6 +70,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     # For the programs that tests start, whose idle threads would spin on the other workers' cores.
     os.environ["OMP_NUM_THREADS"] = "1"
+    # The workers take every core, so none is idle to compile kernels ahead.
+    os.environ["LOCAL_WORLD_SIZE"] = str(max(os.cpu_count() // 2, 1))
 
 # No shrinking: under the interpreter, or with a compile for each layout, it takes many minutes.
 settings.register_profile(
@@ -147,6 +148,12 @@ def _without_earlier_graphs():
         dotwise.disable()
 
 
+@pytest.fixture(autouse=True)
+def _without_earlier_routes():
+    """Routes and variants outlast a shape, so they would keep what an earlier test has patched."""
+    fallback.forget_routes()
+
+
 @pytest.fixture
 def alone(monkeypatch):
     """Start with no hooks, and let them be removed whatever threads earlier tests have left."""
@@ -171,8 +178,7 @@ def kernels():
 def levels(kernels, monkeypatch):
     """The same device, on which a level may take the kernels too: the interpreter then passes for an H100."""
     if kernels.type == "cpu":
-        for module in ("gemm.lookup", "attention.call", "attention.lookup", "conv.lookup", "linalg.call"):
-            monkeypatch.setattr(f"dotwise.ops.{module}.imitation_for", lambda *_: toolchain.imitation)
+        monkeypatch.setattr("dotwise.runtime.machine.INTERPRETED_PRECISIONS", {None, *LEVELS, *SCHEMES})
     return kernels
 
 

@@ -13,14 +13,7 @@ from dotwise.numerics.bounds import relative_bound, underflow_bound
 from dotwise.numerics.schemes import FP16X3, IEEE, SCHEMES
 from dotwise.ops.gemm.lookup import find_route
 from dotwise.ops.gemm.pipeline import multiply
-from dotwise.ops.gemm.plan import (
-    FMA,
-    Split,
-    make_plan,
-    make_streamed_specialised,
-    with_mending,
-    without_gluon,
-)
+from dotwise.ops.gemm.plan import FMA, Split, make_plan, make_streamed_specialised, with_mending
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 GPU = next((name for name, target in MODELLED.items() if target is devices.locate(DEVICE).target()), None)
@@ -41,7 +34,7 @@ def plans_for(target, scheme=FP16X3):
         "mending": with_mending(presplit(target), target),
         "short": presplit(target, short=True),
         "small": presplit(target, small=True),
-        "pointers": replace(presplit(without_gluon(target)), descriptors=False),
+        "pointers": replace(presplit(target.without_gluon()), descriptors=False),
         "split-k": replace(presplit(target), slices=3),
         "streamed": streamed(target),
         "swapped": replace(streamed(target), swapped=True, descriptors=False),
@@ -81,9 +74,9 @@ def on_oldest(*values):
 
 
 def get_plan(name, scheme=FP16X3, gluon=True):
-    target = devices.locate(DEVICE).target() or without_gluon(toolchain.imitation.target)
+    target = devices.locate(DEVICE).target() or toolchain.imitation.target.without_gluon()
     if not name.startswith("hopper"):
-        return plans_for(target if gluon else without_gluon(target), scheme)[name]
+        return plans_for(target if gluon else target.without_gluon(), scheme)[name]
     if not target.warpgroups:
         pytest.skip("needs Hopper")
     return hopper_plans_for(target, scheme)[name]
@@ -114,7 +107,7 @@ def built(a, b, plan):
 
 
 def launched(pipeline):
-    return [each.kernel.__name__ for each in pipeline.launches.steps]
+    return [each.kernel.__name__ for each in pipeline.variant.launches.steps]
 
 
 def assert_within_hosts_bound(actual, a, b, precision, may_overflow=False):

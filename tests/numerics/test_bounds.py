@@ -10,7 +10,7 @@ from dotwise.numerics.bounds import U, dot_bound, relative_bound
 from dotwise.numerics.schemes import DOT_SCHEMES, FP16X1, FP16X3, LEVELS, SCHEMES
 from dotwise.ops.gemm import reference
 from dotwise.ops.gemm.plan import SHORT_K
-from dotwise.ops.gemm.route import MIN_K
+from dotwise.ops.gemm.rules import MIN_K
 
 UNITS = {target.unit for target in TARGETS.values() if target.unit}
 LENGTHS = [*range(64, 700), *(2**power + offset for power in range(10, 25) for offset in (-1, 0, 1))]

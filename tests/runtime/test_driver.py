@@ -23,7 +23,7 @@ def test_a_thread_with_no_context_gets_its_devices_primary_one_and_another_keeps
         cuDeviceGet=put,
         cuDevicePrimaryCtxRetain=lambda place, device: put(place, 100 + device.value),
     )
-    monkeypatch.setattr(driver, "_cuda", lambda: cuda)
+    monkeypatch.setattr(driver, "cuda", lambda: cuda)
     monkeypatch.setattr(driver, "_primary_context", driver._primary_context.__wrapped__)
     current.context, found = 7, []
     thread = threading.Thread(target=lambda: found.append(driver.ensure_context(3) or current.context))

@@ -9,11 +9,12 @@ import torch
 import dotwise
 from dotwise.hardware import TARGETS, Gpu
 from dotwise.numerics.schemes import FP16X3, LEVELS
-from dotwise.ops.gemm.problem import Strided, describe
-from dotwise.ops.gemm.route import route_level, route_scheme
+from dotwise.ops.gemm.problem import describe
+from dotwise.ops.gemm.route import route_problem
 from dotwise.override import switch
 from dotwise.runtime import fallback
 from dotwise.runtime.machine import Machine
+from dotwise.runtime.shapes import Strided
 from dotwise.testing import assert_matmul_close
 from dotwise.tools.run.ledger import Ledger
 from dotwise.tools.run.measuring import Measurer
@@ -30,10 +31,10 @@ def operands(levels):
 @pytest.fixture
 def breaking(monkeypatch):
     """Makes the kernels whose names start so fail to build. Returns the list of attempts."""
-    from dotwise.runtime.pipeline import Pipeline
+    from dotwise.runtime.pipeline import Variant
 
     def start(*names):
-        attempts, build = [], Pipeline.__init__
+        attempts, build = [], Variant.__init__
 
         def fail(pipeline, launches, device):
             for step in launches.steps:
@@ -43,7 +44,7 @@ def breaking(monkeypatch):
                         raise OSError("no C compiler")
             build(pipeline, launches, device)
 
-        monkeypatch.setattr(Pipeline, "__init__", fail)
+        monkeypatch.setattr(Variant, "__init__", fail)
         fallback.forget_routes()
         return attempts
 
@@ -166,7 +167,7 @@ def short_of_memory(monkeypatch):
     asked, run = [], Pipeline.__call__
 
     def fail(pipeline, *arguments):
-        if pipeline.launches.scratch:
+        if pipeline.variant.launches.scratch:
             asked.append(pipeline)
             raise torch.OutOfMemoryError("CUDA out of memory")
         return run(pipeline, *arguments)
@@ -208,7 +209,7 @@ SQUARE, SKINNY = (
 
 def on_h100(problem, *failures, **changes):
     machine = H100._replace(failures=tuple(fallback.Failure(each, "broke") for each in failures), **changes)
-    return route_level(problem, LEVELS["highest"], machine, "ieee", True)
+    return route_problem(problem, LEVELS["highest"], machine, "ieee", True)
 
 
 def test_one_kernel_in_gluon_does_not_bar_the_other():
@@ -216,7 +217,7 @@ def test_one_kernel_in_gluon_does_not_bar_the_other():
     assert on_h100(SQUARE, square).plan.product_kernel == "dotwise_presplit[fp16x3, 128x128x64]"
     assert on_h100(SKINNY, square).plan == on_h100(SKINNY).plan
     assert on_h100(SQUARE, skinny).plan == on_h100(SQUARE).plan
-    named = route_scheme(SQUARE, FP16X3, on_h100(SQUARE, square).machine)
+    named = route_problem(SQUARE, FP16X3, on_h100(SQUARE, square).machine)
     plain = replace(on_h100(SQUARE, square).plan, mending=None)
     assert (named.plan, named.reason.endswith(" broke")) == (plain, True)
 

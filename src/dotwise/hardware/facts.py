@@ -1,7 +1,7 @@
 """The records that describe a GPU architecture. Types are named as in Triton, and "tf32" is one of them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from dotwise.numerics.schemes import Rounding, Scheme
@@ -208,6 +208,14 @@ class Target:
             ):
                 return each
         return None
+
+    def without_gluon(self) -> "Target":
+        """Return the same architecture as the portable kernels see it."""
+        return replace(self, warpgroups=False)
+
+    def __hash__(self) -> int:
+        """Routes are cached by card, and hashing every field would take longer than a call."""
+        return hash(self.name)
 
 
 @dataclass(frozen=True)

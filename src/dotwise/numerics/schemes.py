@@ -126,6 +126,9 @@ class Scheme:
         """What Triton files a compiled kernel under: all that a kernel reads here."""
         return repr((self, self.format.narrow, self.lift, self.faint, self.loss, self.exact_single_terms))
 
+    def __hash__(self) -> int:
+        return hash(self.name)
+
 
 _TWO_PIECES = ((1, 0), (0, 1))
 
@@ -170,6 +173,9 @@ class Level:
     The last one is the value that stands for this level.
     """
 
+    def __hash__(self) -> int:
+        return hash(self.name)
+
 
 LEVELS = {
     level.name: level
@@ -180,6 +186,7 @@ LEVELS = {
     )
 }
 
+_BY_SETTING = {level.settings[-1]: level for level in LEVELS.values()}
 _PRECISIONS: dict[str, Level | Scheme] = {**LEVELS, **SCHEMES}
 
 
@@ -196,7 +203,7 @@ def lookup(precision: object) -> Level | Scheme:
 
 def level_of(setting: str) -> Level:
     """The level that a value of PyTorch's `fp32_precision` stands for; the highest for an unknown one."""
-    return next((level for level in LEVELS.values() if level.settings[-1] == setting), LEVELS["highest"])
+    return _BY_SETTING.get(setting) or LEVELS["highest"]
 
 
 FLOAT32_GRADE, TF32_GRADE = 0, 2

@@ -4,7 +4,7 @@ A call is routed, and then run by `follow`, which routes it again if a kernel fa
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
@@ -13,7 +13,9 @@ import torch
 from dotwise.hardware import Gpu, Rates
 from dotwise.numerics.judge import Judging, Relative
 from dotwise.numerics.schemes import Level, Scheme
+from dotwise.ops.policy import Choice, Engine
 from dotwise.runtime import fallback
+from dotwise.runtime.cost import HANDING_BACK
 from dotwise.runtime.machine import Machine
 from dotwise.runtime.settings import setting_in_force
 
@@ -22,27 +24,32 @@ _Route = TypeVar("_Route", bound="Route")
 Yardstick = Literal["theirs", "model"] | None
 """The source of float32's usual error: PyTorch's result, or a model of it where PyTorch would use TF32."""
 
-OUT_OF_MEMORY = "the pieces did not fit in memory"
-"""The reason of a route that is `short_of_memory`."""
+RETRIED = (torch.OutOfMemoryError, fallback.KernelError)
+"""After one of these from a shortcut, nothing has been written, and the call goes through `follow`."""
 
 
-@dataclass(frozen=True)
-class Route(ABC):
+@dataclass(eq=False)
+class Route:
     """Who runs a call, and why."""
 
     precision: Level | Scheme
     machine: Machine
-    engine: Literal["torch", "triton", "reference"]
-    """PyTorch's kernel, ours, or the scheme spelt out in PyTorch operations."""
+    engine: Engine
     reason: str
     scheme: Scheme | None = None
     """None on PyTorch's kernel."""
     plan: Any = None
-    """The kernels and their tiles, which `explain` prints. None unless the engine is "triton"."""
+    """The kernels and their tiles, which `explain` prints. None on PyTorch's kernel."""
+    choices: tuple[Choice, ...] = ()
+    """The policy's choice for each pass of the call. There is none for a call that the policy never saw."""
+    request: Any = None
+    """The named tuple that this route answers. It has a field `short_of_memory`, and a method `route`."""
+    pipelines: dict[Any, Callable] = field(default_factory=dict, init=False)
+    """Those that have been built for it."""
 
-    @abstractmethod
     def again(self: _Route, short_of_memory: bool) -> _Route:
-        """The route of the same call, without the kernels that have been barred since."""
+        """Return the route of the same call, without the kernels that have been barred since."""
+        return self.request._replace(short_of_memory=short_of_memory).route()
 
 
 class Forecast(NamedTuple):
@@ -89,6 +96,13 @@ class Call(ABC, Generic[_Route]):
     def run(self, route: _Route) -> Any:
         """By a route that is not PyTorch's. A failure leaves the arguments as they were."""
 
+    def shortcut(self, route: _Route) -> Callable[..., Any] | None:
+        """After `run`, return a function that takes the aten operator's arguments and only launches.
+
+        It gets calls of the same signature, and gives their finished result, or None if it cannot.
+        """
+        return None
+
     def rehearse(self, route: _Route) -> Any:
         """The same kernels, with no argument changed."""
         return self.run(route)
@@ -122,8 +136,23 @@ class Call(ABC, Generic[_Route]):
         return "theirs"
 
     @abstractmethod
+    def route_on(self, precision: str | None, gpu: Gpu) -> _Route | None:
+        """Return the route that it would take were its tensors on that card, or None if none is sought."""
+
+    def unrouted_time(self, gpu: Gpu) -> float:
+        """Return PyTorch's seconds for a call that the policy never sees, such as one in bfloat16."""
+        return 0.0
+
     def forecast(self, precision: str | None, gpu: Gpu, reason: str | None = None) -> Forecast:
-        """On a card that has rates, wherever the tensors are. With a `reason`, it is left to PyTorch."""
+        """Estimate it on a card that has rates. With a `reason`, it is left to PyTorch."""
+        route = self.route_on(precision, gpu)
+        why, choices = reason or (route.reason if route else ""), route.choices if route else ()
+        theirs = sum(x.rules.plain_time(gpu) for x in choices) if choices else self.unrouted_time(gpu)
+        if reason or route is None or not choices:
+            return Forecast(None, why, HANDING_BACK, theirs, theirs)
+        times = [x.rules.time(x.plan, gpu) if x.plan else (x.rules.declined_time(gpu), 0) for x in choices]
+        ours, host = map(sum, zip(*times, strict=True))
+        return Forecast(route.scheme, why, max(host, HANDING_BACK), ours, theirs)
 
     def floor(self, route: _Route) -> float | None:
         """The least seconds that our kernels could take at the hardware table's rates, if it has any."""
@@ -135,7 +164,7 @@ class Taken(NamedTuple):
 
     parse: Callable[..., Call]
     too_small: Callable[..., bool]
-    """A quick test, without the keyword arguments, true only of calls that no level routes for speed.
+    """A quick test of dtype and size, without the keyword arguments, true only of calls that no level routes.
 
     It is asked only while PyTorch's setting will do for the level.
     """
@@ -143,6 +172,11 @@ class Taken(NamedTuple):
     """Whether the arguments themselves allow PyTorch's kernel TF32, whatever its flags say."""
     hooked: bool = True
     """Whether the operator gets a hook. One that only calls a hooked operator is taken in graphs alone."""
+    flags: Callable[[str], Callable[[], Hashable] | None] = lambda _: None
+    """For a type of device, what reads all that a route depends on besides the arguments and the precision.
+
+    With None, each call is routed anew.
+    """
 
 
 class Counted(NamedTuple):
@@ -236,6 +270,8 @@ class Operator:
     """How PyTorch's own kernel would compute it, from the device's type and the precision that was named."""
     trials: Callable[[torch.device], list[Trial]] = lambda _: []
     """Between them they reach its kernels on that device, for `dotwise calibrate`."""
+    common_launches: Callable[[Gpu], Iterable[Any]] = lambda _: ()
+    """The launches that most networks need. With an empty kernel cache, idle cores compile them at once."""
 
 
 def follow(route: _Route, run: Callable[..., Any], *arguments: Any) -> tuple[_Route, Any]:

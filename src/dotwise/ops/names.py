@@ -1,11 +1,10 @@
-"""The names by which a user picks operators for the drop-in, and what a report looks for.
-
-Nothing here imports torch.
-"""
+"""The one list of operators, and what a report looks for. Nothing here imports torch."""
 
 from collections.abc import Iterable
 
-NAMES = ("matmul", "attention", "convolution", "linalg")
+FOLDERS = {"matmul": "gemm", "attention": "attention", "convolution": "conv", "linalg": "linalg"}
+"""Each operator's name for users, and its folder. The folder's `operator.py` has its record, `OPERATOR`."""
+NAMES = tuple(FOLDERS)
 
 UNASKED = "PyTorch allows it TF32 by default"
 """Ends the reason of a route with TF32's error, which the program has not asked for."""

@@ -1,14 +1,12 @@
-"""The one list of operators."""
+"""The records of the operators that `names.py` lists."""
 
 from collections.abc import Callable
+from importlib import import_module
 
-from dotwise.ops.attention.operator import ATTENTION
 from dotwise.ops.base import Composite, Counted, Operator, Taken
-from dotwise.ops.conv.operator import CONVOLUTION
-from dotwise.ops.gemm.operator import MATMUL
-from dotwise.ops.linalg.operator import LINALG
+from dotwise.ops.names import FOLDERS
 
-OPERATORS: list[Operator] = [MATMUL, ATTENTION, CONVOLUTION, LINALG]
+OPERATORS: list[Operator] = [import_module(f"dotwise.ops.{x}.operator").OPERATOR for x in FOLDERS.values()]
 
 
 def find_taken(name: str) -> tuple[Operator, Taken] | None:

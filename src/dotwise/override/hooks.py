@@ -8,12 +8,13 @@ from typing import Any, Literal, Protocol, TypeVar
 import torch
 
 from dotwise.numerics.schemes import SCHEMES, level_of
-from dotwise.ops.base import Call, Composite, Counted, Offer, Operator, Route, Taken, follow
+from dotwise.ops.base import RETRIED, Call, Composite, Counted, Offer, Operator, Route, Taken, follow
 from dotwise.override.slots import Kernel, Slot
 from dotwise.runtime import choices, fallback, history, regions
 from dotwise.runtime.bypass import past_the_drop_in, this_thread
 from dotwise.runtime.compat import dispatcher, flags, nodes
 from dotwise.runtime.settings import must_be_highest, will_do
+from dotwise.runtime.signature import signature
 
 Part = Literal["taken", "composites", "counted", "watched"]
 """Of an `Operator`. The last two are for a watcher alone."""
@@ -126,7 +127,7 @@ def on_our_own(function: Callable[..., _Result], *arguments: Any) -> _Result:
 
 def _taking(operator: Operator, taken: Taken, device_type: str, in_place: bool, original: Kernel) -> Kernel:
     too_small, setting, spare = taken.too_small, operator.setting, nodes.AFTER_A_VIEW * in_place
-    unnamed_setting = partial(setting, device_type, None)
+    unnamed_setting, read_flags = partial(setting, device_type, None), taken.flags(device_type)
 
     def hook(*arguments: Any, **options: Any) -> Any:
         # Small calls are most calls, and pay for every step here.
@@ -164,12 +165,23 @@ def _taking(operator: Operator, taken: Taken, device_type: str, in_place: bool, 
                 if isinstance(route, str)
                 else watcher.routed(call, route, theirs)
             )
-        result = None
-        if state.passes_small or not is_left_at_once(precision, arguments):
-            with flags.without_torch_function():
-                result = past_the_drop_in(
-                    _take, operator, taken.parse(*arguments, **options), precision, device_type
-                )
+        if not state.passes_small and is_left_at_once(precision, arguments):
+            return original(*arguments, **options)
+        with flags.without_torch_function():
+            if read_flags is None:
+                memo = _Memo()
+            else:
+                named = (*options, *signature(options.values())) if options else None
+                memo = _memo_for(serve, precision, read_flags(), named, *signature(arguments))
+            result = None
+            if memo.shortcut is not None:
+                try:
+                    result = memo.shortcut(*arguments, **options)
+                except RETRIED:
+                    memo.shortcut = None
+            if result is None and not memo.is_left:
+                call = taken.parse(*arguments, **options)
+                result = past_the_drop_in(_take, memo, operator, call, precision, device_type)
         return original(*arguments, **options) if result is None else result
 
     return hook
@@ -201,8 +213,8 @@ def _offering(function: Any, operator: Operator, composite: Composite, device_ty
                 watcher.counted(lambda _: row, Original(lambda *_, **__: None, arguments, options))
 
         with flags.without_torch_function():
-            setting = operator.setting(device_type, precision)
-            if watcher is None and will_do(precision, setting) and too_small(*arguments):
+            small = watcher is None and not state.passes_small and too_small(*arguments)
+            if small and will_do(precision, operator.setting(device_type, precision)):
                 return theirs()
             offer = Offer(*precision_for(precision, device_type, operator), theirs, watcher is not None, note)
             return composite.take(offer, *arguments, **options)
@@ -217,10 +229,32 @@ def route_of(operator: Operator, call: Call, precision: str | None, device_type:
     return reason or call.route(precision)
 
 
-def _take(operator: Operator, call: Call, precision: str | None, device_type: str) -> Any:
-    """None if the call is PyTorch's."""
-    route = route_of(operator, call, precision, device_type)
-    result = None if isinstance(route, str) else follow(route, call.run)[1]
+@dataclass(slots=True)
+class _Memo:
+    """What the first calls of one signature have found out, for those that follow."""
+
+    is_left: bool = False
+    route: Route | None = None
+    shortcut: Callable[..., Any] | None = None
+    has_asked: bool = False
+    """Whether a call has been asked for its shortcut. The first is not, since its shape may never return."""
+
+
+@fallback.cache_routes
+def _memo_for(*_: Any) -> _Memo:
+    return _Memo()
+
+
+def _take(memo: _Memo, operator: Operator, call: Call, precision: str | None, device_type: str) -> Any:
+    """Return the call's finished result, or None if it is PyTorch's."""
+    is_new = memo.route is None
+    route = memo.route or route_of(operator, call, precision, device_type)
+    if isinstance(route, str) or route.engine == "torch":
+        memo.is_left = True
+        return None
+    memo.route, (followed, result) = route, follow(route, call.run)
+    if not (is_new or memo.has_asked) and followed is route:
+        memo.shortcut, memo.has_asked = call.shortcut(route), True
     return None if result is None else call.finish(result)
 
 

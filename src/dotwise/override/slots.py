@@ -23,6 +23,7 @@ WAITS = {
     ("threading", "_wait_for_tstate_lock"),
     ("selectors", "select"),
     ("concurrent.futures.thread", "_worker"),
+    ("dotwise.runtime.compiling_ahead", "_listen"),
     ("torch._inductor.compile_worker.subproc_pool", "_recv_msg"),
     ("torch._inductor.compile_worker.timer", "check"),
 }

@@ -13,7 +13,7 @@ from dotwise.ops.base import Operator
 from dotwise.ops.names import check_names
 from dotwise.ops.registry import OPERATORS
 from dotwise.override import autotune, caches, checkpoints, hooks, slots
-from dotwise.runtime import choices, history, regions
+from dotwise.runtime import choices, compiling_ahead, history, regions
 from dotwise.runtime.choices import OFF, Choice, Scope
 from dotwise.runtime.compat import cuda, dispatcher, nodes
 
@@ -157,6 +157,7 @@ def _install_for(operator: Operator, keys: set[str]) -> None:
     wanted = {(operator.name, key, part) for key in keys for part in parts}
     wanted |= {(operator.name, key, parts[1]) for key in ("CPU", "CUDA", "Meta") if hooks.state.interceptor}
     present = {each for each in _installed if each[0] == operator.name}
+    compiling_ahead.expect(operator.name, operator.common_launches if "CUDA" in keys else None)
     for each in wanted - present:
         caches.keep_apart()
         autotune.narrow()

@@ -1,15 +1,16 @@
 """Compile the kernels of a call side by side, each once in a process.
 
 Triton's front end holds Python's lock, and that of 3.6 changes the filters of warnings. So kernels go through
-it one by one while the caller waits. The rest of the work overlaps, and may go on behind the program.
+it one by one while the caller waits, and the rest of the work overlaps. Kernels that will be needed later are
+left to other processes, by `compiling_ahead`.
 """
 
-import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,6 +18,7 @@ from typing import Any
 import torch
 
 from dotwise.hardware import devices, toolchain
+from dotwise.runtime import compiling_ahead
 from dotwise.runtime.fallback import building
 from dotwise.runtime.launch import Launch
 
@@ -41,16 +43,23 @@ _waiting, _lock = _Waiting(), threading.RLock()
 def compile_all(
     launches: Sequence[Launch], device: int, later: Callable[[], Iterable[Launch]] = tuple
 ) -> list[Any]:
-    """Their kernels. If any must be compiled, idle cores meanwhile take those that will come `later`.
+    """Their kernels. If any is not in Triton's cache, idle cores meanwhile take those that will come `later`.
 
     Where one of those fails, the call that needs it gets the error.
     """
-    name = devices.describe_gpu(torch.device("cuda", device)).target.name
+    gpu = devices.describe_gpu(torch.device("cuda", device))
+    name, told = gpu.target.name, []
+
+    def on_a_miss() -> None:
+        if not told:
+            told.append(True)
+            taken = {binary for target, binary in [*_jobs] if target == name}
+            compiling_ahead.start(gpu, later, taken.union(each.binary for each in launches), len(launches))
+
     with _lock:
         if any((name, each.binary) not in _jobs for each in launches):
-            cores = os.cpu_count() or 1
             # A guard comes last, and takes longest.
-            _start([*launches[::-1], *(later() if cores > len(launches) else ())], name, cores)
+            _start([*launches[::-1]], name, on_a_miss)
         jobs = [_jobs[name, each.binary] for each in launches]
     # Other threads may start theirs meanwhile.
     return [_finish((name, each.binary), job) for each, job in zip(launches, jobs, strict=True)]
@@ -68,16 +77,29 @@ def load(launch: Launch, device: int) -> Any:
         return _loaded[device, launch.binary]
 
 
-def _start(launches: list[Launch], name: str, cores: int) -> None:
-    idle = threading.Semaphore(cores)
-    for each in launches:
+def _start(launches: list[Launch], name: str, on_a_miss: Callable[[], None]) -> None:
+    """Start a thread for each kernel, and wait for its front end. `on_a_miss` runs in this thread."""
+    idle, target = threading.Semaphore(compiling_ahead.count_cores()), toolchain.gpu_target(name)
+    for each in sorted(launches, key=lambda each: compiling_ahead.job_of(name, each) is not None):
         if (name, each.binary) not in _jobs:
-            parsed, job = Future[None](), Future[Any]()
-            work = partial(each.compile, toolchain.gpu_target(name), partial(parsed.set_result, None))
+            if (elsewhere := compiling_ahead.job_of(name, each)) is not None:
+                _wait_for_any(elsewhere)
+                compiling_ahead.report_failure()
+            missed, parsed, job = Future[None](), Future[None](), Future[Any]()
             idle.acquire()
-            _run_aside(work, job, idle.release)
+            _run_aside(partial(each.compile, target, partial(_between, missed, parsed)), job, idle.release)
             _jobs[name, each.binary] = job
+            _wait_for_any(missed, job)
+            if missed.done():
+                on_a_miss()
             _wait_for_any(parsed, job)
+
+
+@contextmanager
+def _between(before: Future, after: Future) -> Iterator[None]:
+    before.set_result(None)
+    yield
+    after.set_result(None)
 
 
 def _run_aside(work: Callable[[], Any], job: Future, done: Callable[[], None]) -> None:

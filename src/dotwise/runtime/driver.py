@@ -1,4 +1,4 @@
-"""Launch a compiled kernel straight through CUDA's driver, with its arguments packed once.
+"""Launch compiled kernels straight through CUDA's driver, from arguments that are packed once for each shape.
 
 Triton's launcher converts every argument at every call, which takes longer than a product of 1024 cubed.
 """
@@ -7,17 +7,17 @@ import ctypes
 import re
 import struct
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import byref, c_int, c_uint32, c_uint64, c_void_p
 from functools import cache
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 
 from dotwise.hardware import NEWEST_TRITON, toolchain
 from dotwise.runtime.fallback import building
-from dotwise.runtime.launch import Argument, Constant, Descriptor, Launch, leaves
+from dotwise.runtime.launch import Argument, Descriptor, Launch, leaves
 
 _CODES = {"i32": "i4x", "i64": "q", "fp32": "f4x"}
 """Each argument gets a slot of 8 bytes."""
@@ -26,7 +26,6 @@ _MAP_TYPES = {"fp16": (6, 2), "fp32": (7, 4), "bf16": (9, 2)}
 """CUDA's number for each, and its bytes."""
 LEAST_DESCRIBED = 2**17
 """Bytes. Drivers up to CUDA 13.1 encode the descriptor of fewer wrongly, which is left to Triton to mend."""
-_SCRATCH_POINTERS = (Argument("i64", 0),) * 2
 _EARLY_START, _PROMOTE_128_BYTES, _NO_CONTEXT, _RELAXED = 6, 2, 201, 2
 _PREFER_SHARED, _MOST_SHARED = 1, 8
 _UNASKED_BYTES = 48 * 1024
@@ -36,9 +35,12 @@ AVAILABLE = sys.platform == "linux" and not torch.version.hip
 """Whether a GPU's driver is CUDA's, under the name that is loaded here."""
 
 
-class _Config(ctypes.Structure):
+class Config(ctypes.Structure):
+    """CUDA's `CUlaunchConfig`. `sizes` has the rest of the grid, the block and the shared memory's bytes."""
+
     _fields_ = (
-        ("sizes", c_uint32 * 7),
+        ("programs", c_uint32),
+        ("sizes", c_uint32 * 6),
         ("stream", c_void_p),
         ("attributes", c_void_p),
         ("attribute_count", c_uint32),
@@ -46,23 +48,23 @@ class _Config(ctypes.Structure):
 
 
 @cache
-def _cuda() -> ctypes.CDLL:
+def cuda() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
 def ensure_context(device: int) -> None:
     """A new thread has no context until PyTorch first needs one, and then gets the device's primary one."""
     context = c_void_p()
-    _check(_cuda().cuCtxGetCurrent(byref(context)))
+    check(cuda().cuCtxGetCurrent(byref(context)))
     if not context:
-        _check(_cuda().cuCtxSetCurrent(_primary_context(device)))
+        check(cuda().cuCtxSetCurrent(_primary_context(device)))
 
 
 @cache
 def _primary_context(device: int) -> c_void_p:
     handle, context = c_int(), c_void_p()
-    _check(_cuda().cuDeviceGet(byref(handle), device))
-    _check(_cuda().cuDevicePrimaryCtxRetain(byref(context), handle))
+    check(cuda().cuDeviceGet(byref(handle), device))
+    check(cuda().cuDevicePrimaryCtxRetain(byref(context), handle))
     return context
 
 
@@ -70,155 +72,199 @@ def _primary_context(device: int) -> c_void_p:
 def beside_capture() -> Iterator[None]:
     """Lets this thread wait for another stream while a CUDA graph is being captured."""
     mode = c_int(_RELAXED)
-    _check(_cuda().cuThreadExchangeStreamCaptureMode(byref(mode)))
+    check(cuda().cuThreadExchangeStreamCaptureMode(byref(mode)))
     try:
         yield
     finally:
-        _check(_cuda().cuThreadExchangeStreamCaptureMode(byref(mode)))
+        check(cuda().cuThreadExchangeStreamCaptureMode(byref(mode)))
 
 
 @cache
 def _load(kernel: Any, device: int) -> c_void_p:
     """Into the current context. Triton would first build a launcher in C, which takes most of a second."""
-    cuda, module, function = _cuda(), c_void_p(), c_void_p()
-    _check(cuda.cuModuleLoadData(byref(module), kernel.kernel))
-    _check(cuda.cuModuleGetFunction(byref(function), module, kernel.name.encode()))
+    module, function = c_void_p(), c_void_p()
+    check(cuda().cuModuleLoadData(byref(module), kernel.kernel))
+    check(cuda().cuModuleGetFunction(byref(function), module, kernel.name.encode()))
     if kernel.metadata.shared > _UNASKED_BYTES:
-        _check(cuda.cuFuncSetCacheConfig(function, _PREFER_SHARED))
-        _check(cuda.cuFuncSetAttribute(function, _MOST_SHARED, kernel.metadata.shared))
+        check(cuda().cuFuncSetCacheConfig(function, _PREFER_SHARED))
+        check(cuda().cuFuncSetAttribute(function, _MOST_SHARED, kernel.metadata.shared))
     return function
 
 
-def bind_directly(launch: Launch, kernel: Any, device: int) -> Callable[[int, tuple], None] | None:
-    """A function of the stream and the buffers' addresses, for one thread at a time.
+def can_launch(launch: Launch, kernel: Any) -> bool:
+    """Return whether the kernel is NVIDIA's, and its assembly declares just the parameters expected here."""
+    if "ptx" not in kernel.asm or kernel.metadata.global_scratch_size or kernel.metadata.profile_scratch_size:
+        return False
+    described = [each for each in launch.kinds if isinstance(each, Descriptor)]
+    if len(described) != len(kernel.metadata.tensordesc_meta or ()):
+        return False
+    declared = kernel.asm["ptx"].partition(".entry")[2].partition(")")[0]
+    found = re.findall(r"\.param .*?\.[bfsu](\d+) .*?(?:\[(\d+)\])?,?$", declared, re.MULTILINE)
+    expected = [{"map": _MAP_BYTES, "i32": 4, "fp32": 4}.get(x.type, _SLOT) for x in _parameters(launch)]
+    return expected == [int(bits) // 8 * int(count or 1) for bits, count in found]
 
-    None if the kernel does not take exactly what is expected of it. None too under a Triton that is newer
-    than the table's, which could change an argument's meaning and keep its size.
+
+def is_usable() -> bool:
+    """A Triton that is newer than the table's could change an argument's meaning and keep its size."""
+    return AVAILABLE and toolchain.table_version() <= NEWEST_TRITON
+
+
+class _Parameter(NamedTuple):
+    type: str
+    source: Literal["buffer", "map", "size", "null"]
+    buffer: str = ""
+
+
+def _parameters(launch: Launch) -> Iterator[_Parameter]:
+    """List a kernel's parameters as its assembly has them. The sizes are in the order of `Launch.sizes`."""
+    for name, kind in launch.buffers:
+        if isinstance(kind, Descriptor):
+            yield _Parameter("map", "map", name)
+            yield from (_Parameter(type, "size") for type in ("i32", "i64") for _ in kind.shape)
+        elif isinstance(kind, Argument):
+            yield _Parameter(kind.type, "buffer", name)
+    yield from (_Parameter(x.type, "size") for x in leaves(launch.fixed) if isinstance(x, Argument))
+    # Triton adds two pointers to scratch memory of its own.
+    yield from [_Parameter("i64", "null")] * 2
+
+
+class Step(NamedTuple):
+    """One launch as the driver takes it."""
+
+    config: Config
+    function: c_void_p
+    table: ctypes.Array
+    """The address of each argument."""
+
+
+class Launcher:
+    """Launches the kernels of a pipeline from one block of memory, for one thread at a time.
+
+    The block holds the call's buffers and numbers, and then its shape: the tensor maps and the sizes.
     """
-    if (
-        not AVAILABLE
-        or toolchain.table_version() > NEWEST_TRITON
-        or not (arguments := lay_out(launch, kernel))
-    ):
-        return None
+
+    def __init__(self, launches: Sequence[Launch], kernels: Sequence[Any], given: dict[str, str]) -> None:
+        """`given` has the name and the type of each value that a call gives, in their order."""
+        parameters = [list(_parameters(each)) for each in launches]
+        sizes = [x.type for each in parameters for x in each if x.source == "size"]
+        maps = sum(x.source == "map" for each in parameters for x in each)
+        self._pack_given, self._pack_sizes = (
+            struct.Struct("=" + "".join(_CODES.get(each, "Q") for each in types)).pack_into
+            for types in (given.values(), sizes)
+        )
+        length = _MAP_BYTES * maps + _SLOT * len(sizes)
+        self._memory = ctypes.create_string_buffer(_SLOT * (len(given) + 1) + _MAP_BYTES + length)
+        start = ctypes.addressof(self._memory)
+        null = start + _SLOT * len(given)
+        first_map = (null // _MAP_BYTES + 1) * _MAP_BYTES
+        self._shape = memoryview(self._memory).cast("B")[first_map - start :][:length]
+        self._sizes = self._shape[_MAP_BYTES * maps :]
+        self._maps, self._loaded = list[_TensorMap](), b""
+        self.steps: list[Step] = []
+
+        slots, count = {name: _SLOT * place for place, name in enumerate(given)}, 0
+        for launch, kernel, own in zip(launches, kernels, parameters, strict=True):
+            kinds = (each for each in launch.kinds if isinstance(each, Descriptor))
+            described, table = zip(kinds, kernel.metadata.tensordesc_meta or (), strict=True), []
+            for _, source, buffer in own:
+                if source == "map":
+                    table.append(first_map + _MAP_BYTES * len(self._maps))
+                    address = c_void_p.from_buffer(self._memory, slots[buffer])
+                    self._maps.append(_TensorMap(table[-1], address, count, *next(described)))
+                elif source == "size":
+                    table.append(first_map + _MAP_BYTES * maps + _SLOT * count)
+                    count += 1
+                else:
+                    table.append(start + slots[buffer] if source == "buffer" else null)
+            self.steps.append(_step(launch, kernel, table))
+        self._calls = [(x.config, (byref(x.config), x.function, x.table, None)) for x in self.steps]
+        self._launch, self._aim = cuda().cuLaunchKernelEx, cuda().cuTensorMapReplaceAddress
+
+    def encode(self, given: Sequence[Any], sizes: Sequence[Any]) -> bytes:
+        """Load the arguments of a shape's first call, and return the shape as `load` takes it."""
+        self._loaded = b""
+        self._pack_given(self._memory, 0, *given)
+        self._pack_sizes(self._sizes, 0, *sizes)
+        for each in self._maps:
+            each.encode(sizes)
+        self._loaded = bytes(self._shape)
+        return self._loaded
+
+    def load(self, given: Sequence[Any], shape: bytes) -> None:
+        if shape is not self._loaded:
+            self._shape[:] = self._loaded = shape
+        self._pack_given(self._memory, 0, *given)
+        for each in self._maps:
+            if status := self._aim(each.pointer, each.address):
+                check(status)
+
+    def launch(self, stream: int, grids: Sequence[int]) -> None:
+        """Launch with the arguments that are loaded."""
+        for (config, arguments), programs in zip(self._calls, grids, strict=True):
+            config.programs, config.stream = programs, stream
+            if status := self._launch(*arguments):
+                check(status)
+
+
+def _step(launch: Launch, kernel: Any, table: list[int]) -> Step:
     with building(launch.name):
-        cuda, function = _cuda(), _load(kernel, device)
-    sizes = (launch.grid(device), 1, 1, 32 * kernel.metadata.num_warps, 1, 1, kernel.metadata.shared)
-    config = _Config(sizes, None, ctypes.addressof(_early_start), launch.early)
-    call, given = cuda.cuLaunchKernelEx, (byref(config), function, arguments.table, None)
-    pack, slots, maps = arguments.pack, arguments.slots, arguments.maps
-
-    def run(stream: int, buffers: tuple) -> None:
-        config.stream = stream
-        pack(slots, 0, *buffers)
-        status = 0
-        for each in maps:
-            # PyTorch's allocator mostly hands out the same address again.
-            if buffers[each.place] != each.address:
-                status = status or each.aim(cuda, buffers[each.place])
-        if status := status or call(*given):
-            if status != _NO_CONTEXT:
-                _check(status)
-            ensure_context(device)
-            for each in maps:
-                _check(each.aim(cuda, buffers[each.place]))
-            _check(call(*given))
-
-    return run
+        function = _load(kernel, torch.cuda.current_device())
+    sizes = (1, 1, 32 * kernel.metadata.num_warps, 1, 1, kernel.metadata.shared)
+    config = Config(0, sizes, None, ctypes.addressof(_early_start), launch.early)
+    return Step(config, function, (c_void_p * len(table))(*table))
 
 
 _early_start = (c_uint64 * 9)(_EARLY_START, 1)
 
 
 class _TensorMap:
-    """The driver's form of the descriptor at one place among the buffers."""
+    """The driver's form of a descriptor. `address` is the slot of its buffer."""
 
-    def __init__(self, place: int, descriptor: Descriptor, layout: dict[str, Any]) -> None:
-        self.place, self.descriptor, self.layout, self.address = place, descriptor, layout, 0
-        self.memory = ctypes.create_string_buffer(2 * _MAP_BYTES)
-        self.pointer = c_void_p((ctypes.addressof(self.memory) // _MAP_BYTES + 1) * _MAP_BYTES)
+    def __init__(
+        self, pointer: int, address: c_void_p, first: int, descriptor: Descriptor, layout: dict[str, Any]
+    ) -> None:
+        """`first` is the place of its shape among the sizes, which its strides follow."""
+        (type, self._itemsize), rank = _MAP_TYPES[descriptor.element], len(descriptor.shape)
+        self.pointer, self.address = c_void_p(pointer), address
+        self._own_shape, self._own_strides = (
+            slice(first, first + rank),
+            slice(first + rank, first + 2 * rank - 1),
+        )
+        self._shape, self._strides = (c_uint64 * rank)(), (c_uint64 * (rank - 1))()
+        block, steps = (c_uint32 * rank)(*reversed(layout["block_size"])), (c_uint32 * rank)(*[1] * rank)
+        options = (0, layout["swizzle"], _PROMOTE_128_BYTES, 0)
+        self._arguments = (
+            self.pointer,
+            type,
+            rank,
+            address,
+            self._shape,
+            self._strides,
+            block,
+            steps,
+            *options,
+        )
 
-    def aim(self, cuda: ctypes.CDLL, address: int) -> int:
-        if self.address:
-            status = cuda.cuTensorMapReplaceAddress(self.pointer, c_void_p(address))
-        else:
-            shape, (type, size) = self.descriptor.shape, _MAP_TYPES[self.descriptor.element]
-            # The driver counts from the innermost dimension, and leaves out its stride.
-            strides, rank = [size * each for each in self.descriptor.strides[-2::-1]], len(shape)
-            matrix = (
-                type,
-                rank,
-                c_void_p(address),
-                (c_uint64 * rank)(*shape[::-1]),
-                (c_uint64 * rank)(*strides),
-            )
-            block, steps = (
-                (c_uint32 * rank)(*reversed(self.layout["block_size"])),
-                (c_uint32 * rank)(*[1] * rank),
-            )
-            options = (0, self.layout["swizzle"], _PROMOTE_128_BYTES, 0)
-            status = cuda.cuTensorMapEncodeTiled(self.pointer, *matrix, block, steps, *options)
-        self.address = self.address if status else address
-        return status
-
-
-class _Arguments:
-    """The memory that a launch reads its arguments from: first the buffers' slots, then the fixed ones."""
-
-    def __init__(self, launch: Launch, kernel: Any) -> None:
-        # Even a constant among the buffers is given at each call, and gets a slot that nothing reads.
-        given = ["fp32" if isinstance(each, Constant) else each.type for each in launch.kinds]
-        self.pack = struct.Struct("=" + "".join(_CODES.get(each, "Q") for each in given)).pack_into
-        self.maps: list[_TensorMap] = []
-        fixed: list[Argument] = []
-        order: list[tuple[int | _TensorMap, str]] = []
-
-        def add(*arguments: Argument) -> None:
-            order.extend((len(given) + len(fixed) + i, each.type) for i, each in enumerate(arguments))
-            fixed.extend(arguments)
-
-        for place, each in enumerate(launch.kinds):
-            if isinstance(each, Descriptor):
-                self.maps.append(_TensorMap(place, each, kernel.metadata.tensordesc_meta[len(self.maps)]))
-                order.append((self.maps[-1], "map"))
-                add(*(Argument("i32", size) for size in each.shape))
-                add(*(Argument("i64", stride) for stride in each.strides))
-            elif isinstance(each, Argument):
-                order.append((place, each.type))
-        add(*(each for each in leaves(launch.fixed) if isinstance(each, Argument)), *_SCRATCH_POINTERS)
-
-        self.slots = ctypes.create_string_buffer(_SLOT * (len(given) + len(fixed)))
-        format = "=" + "".join(_CODES[each.type] for each in fixed)
-        struct.pack_into(format, self.slots, _SLOT * len(given), *(each.value for each in fixed))
-        start = ctypes.addressof(self.slots)
-        pointers = (start + _SLOT * each if isinstance(each, int) else each.pointer for each, _ in order)
-        self.table = (c_void_p * len(order))(*pointers)
-        self.sizes = [{"map": _MAP_BYTES, "i32": 4, "fp32": 4}.get(type, _SLOT) for _, type in order]
+    def encode(self, sizes: Sequence[int]) -> None:
+        # The driver counts from the innermost dimension, and leaves out its stride.
+        self._shape[:] = sizes[self._own_shape][::-1]
+        self._strides[:] = [self._itemsize * each for each in sizes[self._own_strides][::-1]]
+        if status := cuda().cuTensorMapEncodeTiled(*self._arguments):
+            check(status)
 
 
-def lay_out(launch: Launch, kernel: Any) -> _Arguments | None:
-    """None unless the kernel is NVIDIA's, and its assembly declares parameters of just these sizes."""
-    if "ptx" not in kernel.asm or kernel.metadata.global_scratch_size or kernel.metadata.profile_scratch_size:
-        return None
-    spans = [_span(x) for x in launch.kinds if isinstance(x, Descriptor)]
-    if len(spans) != len(kernel.metadata.tensordesc_meta or ()) or any(x < LEAST_DESCRIBED for x in spans):
-        return None
-    declared = kernel.asm["ptx"].partition(".entry")[2].partition(")")[0]
-    found = re.findall(r"\.param .*?\.[bfsu](\d+) .*?(?:\[(\d+)\])?,?$", declared, re.MULTILINE)
-    arguments = _Arguments(launch, kernel)
-    return (
-        arguments if arguments.sizes == [int(bits) // 8 * int(count or 1) for bits, count in found] else None
-    )
+class DriverError(RuntimeError):
+    """A call of CUDA's driver has failed."""
 
 
-def _span(descriptor: Descriptor) -> int:
-    last = sum((size - 1) * stride for size, stride in zip(descriptor.shape, descriptor.strides, strict=True))
-    return (last + 1) * _MAP_TYPES[descriptor.element][1]
+class NoContext(DriverError):
+    """The thread has no CUDA context yet, so the driver has done nothing."""
 
 
-def _check(status: int) -> None:
+def check(status: int) -> None:
     if status:
         words = ctypes.c_char_p()
-        _cuda().cuGetErrorString(status, byref(words))
+        cuda().cuGetErrorString(status, byref(words))
         cause = (words.value or b"unknown").decode()
-        raise RuntimeError(f"a kernel of dotwise could not run: CUDA's driver gave error {status}, {cause}")
+        error = NoContext if status == _NO_CONTEXT else DriverError
+        raise error(f"a kernel of dotwise could not run: CUDA's driver gave error {status}, {cause}")

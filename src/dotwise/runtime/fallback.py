@@ -76,10 +76,14 @@ def bar(target: str, failure: Failure) -> None:
 
 
 def cache_routes(function: _Function) -> _Function:
-    """Remember its results until a kernel is barred."""
+    """Remember its latest results until a kernel is barred."""
     cached = lru_cache(_ROUTES_KEPT)(function)
-    _route_caches.append(cached.cache_clear)
+    forget_with_routes(cached.cache_clear)
     return cached  # type: ignore[return-value]
+
+
+def forget_with_routes(clear: Callable[[], None]) -> None:
+    _route_caches.append(clear)
 
 
 def forget_routes() -> None:

@@ -7,21 +7,23 @@ the ahead-of-time tests build the very kernels that run.
 
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import islice
 from typing import Any
 
 import numpy
 import torch
 import triton
 import triton.language as tl
-from triton.compiler import ASTSource
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from dotwise.hardware import devices
 from dotwise.language import tl_dot
-from dotwise.language.keys import hash_from_below
 from dotwise.runtime.fallback import building
+from dotwise.runtime.source import FrontEnd, Source
+from dotwise.runtime.symbolic import smaller
 
 INTERPRETED = not isinstance(tl_dot, triton.JITFunction)
 """Whether the kernels were made for Triton's interpreter."""
@@ -69,8 +71,11 @@ class Descriptor:
     def type(self) -> str:
         return f"tensordesc<{self.element}{list(self.block)}{f',{self.layout!r}' if self.layout else ''}>"
 
-    def describe(self, buffer: torch.Tensor) -> TensorDescriptor:
-        return _Unchecked(buffer, list(self.shape), list(self.strides), list(self.block))
+    @property
+    def span(self) -> int:
+        """The bytes from its first element to its last."""
+        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return (last + 1) * (4 if self.element == "fp32" else 2)
 
 
 class _Unchecked(TensorDescriptor):
@@ -112,31 +117,41 @@ class Launch:
         """The same for two launches if, and only if, they compile to the same code."""
         return self.kernel.fn, repr((self._signature, self._options))
 
-    def compile(self, target: Any = None, parsed: Callable[[], object] = bool) -> Any:
-        """For a `GPUTarget`, or for the current device. `parsed` follows any run of the front end."""
-        signature, options = self._signature, self._options
-        with building(self.name):
-            hash_from_below(self.kernel)
-            if self.kernel.is_gluon():
-                from triton.experimental.gluon._runtime import GluonASTSource
+    @property
+    def source(self) -> Source:
+        return Source(self.kernel, self._signature, self._options)
 
-                source = GluonASTSource(self.kernel, *signature)
-            else:
-                source = ASTSource(self.kernel, *signature)
-            source.make_ir = partial(_and_then, parsed, source.make_ir)
-            return triton.compile(source, target, dict(options))
+    @property
+    def sizes(self) -> tuple:
+        """The values that are not compiled in: each descriptor's shape and strides, and then `fixed`'s."""
+        described = (
+            x for each in self.kinds if isinstance(each, Descriptor) for x in each.shape + each.strides
+        )
+        return (*described, *(each.value for each in leaves(self.fixed) if isinstance(each, Argument)))
+
+    def compile(self, target: Any = None, front_end: FrontEnd = nullcontext) -> Any:
+        """Compile for a `GPUTarget`, or for the current device."""
+        source = self.source
+        with building(self.name):
+            return source.compile(target, front_end)
 
     def grid(self, device: int) -> int:
         if self.resident is None:
             return self.programs
         processors = devices.describe_gpu(torch.device("cuda", device)).processors if device >= 0 else 1
-        return min(self.programs, self.resident * processors)
+        return smaller(self.programs, self.resident * processors)
 
-    def bind(self, device: int, loaded: Any) -> Callable[[tuple], None]:
-        """A function of the buffers that runs the `loaded` kernel by Triton's launcher, or interprets it."""
-        values, grid = _map(_value, self.fixed), (self.grid(device), 1, 1)
+    def bind(self, loaded: Any, programs: int, sizes: Iterator[Any]) -> Callable[[tuple], None]:
+        """Return a function of the buffers that runs the `loaded` kernel by Triton, or interprets it.
+
+        It takes as many of these `sizes` as it has of its own, and uses them in their place.
+        """
+        takes, grid = [_taking(each, sizes) for each in self.kinds], (programs, 1, 1)
+        values = _map(partial(_value, sizes), self.fixed)
         run = partial(_interpret, self.kernel[grid]) if INTERPRETED else loaded[grid]
-        return lambda buffers: run(*self._grouped(tuple(map(_given, self.kinds, buffers))), *values)
+        return lambda buffers: run(
+            *self._grouped(tuple(take(x) for take, x in zip(takes, buffers, strict=True))), *values
+        )
 
     def _grouped(self, buffers: tuple) -> tuple:
         if self.group is None:
@@ -184,27 +199,25 @@ _lock = threading.Lock()
 """Triton's interpreter cannot be shared between threads."""
 
 
-def _and_then(after: Callable[[], object], function: Callable[..., Any], *arguments: Any) -> Any:
-    result = function(*arguments)
-    after()
-    return result
-
-
 def _interpret(run: Callable[..., None], *arguments: Any) -> None:
     # The interpreter computes in NumPy, which would warn of every Inf and NaN that the guard expects.
     with _lock, numpy.errstate(all="ignore"):
         run(*arguments)
 
 
-def _given(kind: Leaf, buffer: Any) -> Any:
+def _taking(kind: Leaf, sizes: Iterator[Any]) -> Callable[[Any], Any]:
+    """Return the function that turns a buffer into what the kernel takes."""
     if isinstance(kind, Descriptor):
-        return kind.describe(buffer)
-    return kind.value if isinstance(kind, Constant) else buffer
+        shape, strides = (list(islice(sizes, len(kind.shape))) for _ in range(2))
+        return lambda buffer: _Unchecked(buffer, shape, strides, list(kind.block))
+    return (lambda _: kind.value) if isinstance(kind, Constant) else (lambda buffer: buffer)
 
 
-def _value(path: tuple[int, ...], leaf: Argument | Constant) -> Any:
+def _value(sizes: Iterator[Any], path: tuple[int, ...], leaf: Argument | Constant) -> Any:
+    if isinstance(leaf, Argument):
+        return next(sizes)
     # Inside a tuple no annotation tells the interpreter that a value is a constant.
-    return tl.constexpr(leaf.value) if isinstance(leaf, Constant) and len(path) > 1 else leaf.value
+    return tl.constexpr(leaf.value) if len(path) > 1 else leaf.value
 
 
 def _map(function: Callable[[tuple[int, ...], Any], Any], tree: Any, path: tuple[int, ...] = ()) -> Any:

@@ -1,6 +1,6 @@
 """What a device offers to a route."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,8 +21,6 @@ class Machine(NamedTuple):
     gluon: bool = True
     """Whether kernels in Gluon can run. Triton's interpreter has none."""
     failures: tuple[fallback.Failure, ...] = ()
-    detour: float = 0.0
-    """Seconds that a call would spend on its way to our kernels, beyond what a direct one does."""
     short_of_memory: bool = False
     """Whether this call has already run out of memory, so that it must do without scratch buffers."""
 
@@ -43,16 +41,25 @@ class Machine(NamedTuple):
             )
 
 
+INTERPRETED_PRECISIONS = frozenset(SCHEMES)
+"""Those at which CPU tensors take the kernels under Triton's interpreter."""
+
+
 def imitation_for(device_type: str, precision: str | None) -> toolchain.Imitation | None:
     """The GPU that Triton's interpreter stands in for, if it would run this call."""
-    interpreted = device_type == "cpu" and precision in SCHEMES and toolchain.interpreting()
+    interpreted = device_type == "cpu" and precision in INTERPRETED_PRECISIONS and toolchain.interpreting()
     return toolchain.imitation if interpreted else None
 
 
-def find_machine(device: torch.device, opaque: bool, imitation: toolchain.Imitation | None) -> Machine:
-    """`opaque` is for a tensor subclass whose values need not lie in its memory."""
+def find_machine(request: Any, device: torch.device, opaque: bool = False) -> Machine:
+    """Describe the device for a request's `card`, `imitation` and `short_of_memory`.
+
+    `opaque` is for a tensor subclass whose values need not lie in its memory.
+    """
+    if request.card:
+        return Machine(str(device), request.card)
     obstacle: str | None
-    if device.type != "cuda" and not imitation:
+    if device.type != "cuda" and not request.imitation:
         obstacle = f"there are no kernels for {device.type} tensors"
     elif opaque:
         obstacle = "the kernels cannot read this tensor subclass"
@@ -60,6 +67,6 @@ def find_machine(device: torch.device, opaque: bool, imitation: toolchain.Imitat
         obstacle = toolchain.triton_shortfall()
     if obstacle:
         return Machine(str(device), None, obstacle, devices.has_float64(device))
-    gpu = Gpu(imitation.target, 1) if imitation else devices.describe_gpu(device)
-    failures = fallback.failures_on(gpu.target.name)
-    return Machine(str(device), gpu, gluon=not toolchain.interpreting(), failures=failures)
+    gpu = Gpu(request.imitation.target, 1) if request.imitation else devices.describe_gpu(device)
+    failures, gluon = fallback.failures_on(gpu.target.name), not toolchain.interpreting()
+    return Machine(str(device), gpu, "", True, gluon, failures, request.short_of_memory)

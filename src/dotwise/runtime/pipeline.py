@@ -6,15 +6,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 
-from dotwise.runtime import compiling, driver
+from dotwise.runtime import compiling, driver, graphs
 from dotwise.runtime.compat import cuda
-from dotwise.runtime.launch import INTERPRETED, Launch
+from dotwise.runtime.launch import INTERPRETED, Descriptor, Launch
 from dotwise.runtime.shapes import contiguous_strides
 
 EPOCH = "epoch"
@@ -26,6 +26,20 @@ ALIGNMENT = 128
 _EPOCHS = 2**31
 _first_epochs = itertools.count(0x2545F491, 0x1E3779B1)
 _runtime, _address = triton.knobs.runtime, Tensor.data_ptr
+
+
+class Sizes(NamedTuple):
+    """All that differs between the shapes that one variant serves."""
+
+    layouts: tuple[tuple[tuple[int, ...], tuple[int, ...], torch.dtype], ...]
+    """The shape, strides and type of each result."""
+    offsets: tuple[int, ...]
+    """The byte at which each scratch buffer starts."""
+    scratch_bytes: int
+    grids: tuple[int, ...]
+    """How many programs each step has."""
+    arguments: tuple
+    """The `Launch.sizes` of one step after the other."""
 
 
 @dataclass(frozen=True)
@@ -48,63 +62,103 @@ class Launches:
     def binaries(self) -> tuple:
         return tuple(step.binary for step in self.steps)
 
+    @property
+    def has_small_descriptor(self) -> bool:
+        kinds = (kind for step in self.steps for kind in step.kinds)
+        return any(isinstance(each, Descriptor) and each.span < driver.LEAST_DESCRIBED for each in kinds)
 
-class Pipeline:
-    """Launches that are compiled for a device: a GPU's index, or -1 for the CPU under the interpreter."""
+    def sizes(self, device: int) -> Sizes:
+        shapes, dtypes = zip(*self.outputs.values(), strict=True)
+        layouts = self.layouts or [(shape, contiguous_strides(shape)) for shape in shapes]
+        lengths = (-(-count * x.itemsize // ALIGNMENT) * ALIGNMENT for count, x in self.scratch.values())
+        *offsets, total = itertools.accumulate(lengths, initial=0)
+        return Sizes(
+            tuple((*layout, dtype) for layout, dtype in zip(layouts, dtypes, strict=True)),
+            tuple(offsets),
+            total,
+            tuple(step.grid(device) for step in self.steps),
+            tuple(each for step in self.steps for each in step.sizes),
+        )
+
+
+class Variant:
+    """Compiled kernels on a device, for any sizes. The device is a GPU's index, or -1 for the interpreter."""
 
     def __init__(self, launches: Launches, device: int) -> None:
-        self.launches, self.device, self._allocate = launches, device, cuda.allocator(device)
-        shapes, dtypes = zip(*launches.outputs.values(), strict=True)
-        layouts = launches.layouts or [(shape, contiguous_strides(shape)) for shape in shapes]
-        self._outputs = [(*layout, dtype) for layout, dtype in zip(layouts, dtypes, strict=True)]
-        sizes = (
-            -(-count * dtype.itemsize // ALIGNMENT) * ALIGNMENT for count, dtype in launches.scratch.values()
-        )
-        *self._offsets, self._size = itertools.accumulate(sizes, initial=0)
-        self._start, self._addresses = 0, self._offsets
-        self._lock, self._epoch = threading.Lock(), next(_first_epochs) % _EPOCHS
+        self.launches, self.device, self.allocate = launches, device, cuda.allocator(device)
+        self.lock, self.epoch = threading.Lock(), next(_first_epochs) % _EPOCHS
+        self.given = dict.fromkeys((*launches.inputs, *launches.outputs), "pointer")
+        """The name and type of each value that a call gives."""
+        self.given |= dict.fromkeys(launches.numbers, "fp32") | {EPOCH: "i32"}
+        self.given |= dict.fromkeys(launches.scratch, "pointer")
+        self.direct: driver.Launcher | None = None
+        """None unless the driver can launch every step."""
+        if INTERPRETED:
+            return
+        kernels = compiling.compile_all(launches.steps, device)
+        with torch.cuda.device(device):
+            self.ensure_context()
+            usable = driver.is_usable() and not launches.has_small_descriptor
+            if usable and all(map(driver.can_launch, launches.steps, kernels)):
+                self.direct = driver.Launcher(launches.steps, kernels, self.given)
+            else:
+                # A kernel that cannot be loaded fails now, before anything is written.
+                self._loaded_by_triton  # noqa: B018
 
-        names = [*launches.inputs, *launches.outputs, *launches.numbers, EPOCH, *launches.scratch]
-        self._picks = [
-            itemgetter(*(names.index(name) for name, _ in each.buffers)) for each in launches.steps
+    def bind_by_triton(self, sizes: Sizes) -> list[tuple[Callable[[tuple], None], itemgetter]]:
+        """Return each step's function of its buffers, and what picks those from the given values."""
+        names, arguments = list(self.given), iter(sizes.arguments)
+        return [
+            (step.bind(kernel, grid, arguments), itemgetter(*(names.index(x) for x, _ in step.buffers)))
+            for step, kernel, grid in zip(
+                self.launches.steps, self._loaded_by_triton, sizes.grids, strict=True
+            )
         ]
-        self.direct: list[tuple[Any, Any]] | None = None
-        """The steps as the driver launches them, if it can launch every one."""
-        if not INTERPRETED:
-            kernels = compiling.compile_all(launches.steps, device)
-            with torch.cuda.device(device):
-                self._ensure_context()
-                runs = [driver.bind_directly(*x, device) for x in zip(launches.steps, kernels, strict=True)]
-                if all(runs):
-                    self.direct = list(zip(runs, self._picks, strict=True))
-                else:
-                    # A kernel that cannot be loaded fails now, before anything is written.
-                    self._bound_by_triton  # noqa: B018
+
+    def ensure_context(self) -> None:
+        if driver.AVAILABLE and not INTERPRETED:
+            driver.ensure_context(self.device)
+
+    @cached_property
+    def _loaded_by_triton(self) -> list[Any]:
+        return [None if INTERPRETED else compiling.load(each, self.device) for each in self.launches.steps]
+
+
+class Pipeline:
+    """A variant with the sizes of one shape."""
+
+    __slots__ = ("_by_triton", "_shape", "sizes", "variant")
+
+    def __init__(self, variant: Variant, sizes: Sizes) -> None:
+        self.variant, self.sizes = variant, sizes
+        self._shape: bytes | None = None
+        self._by_triton: list | None = None
 
     def __call__(
         self, inputs: Sequence[Tensor], numbers: Sequence[float], outputs: Sequence[Tensor] | None = None
     ) -> Sequence[Tensor]:
         """Outputs that are given start on a multiple of 16 bytes. Memory is taken before they are touched."""
+        variant, sizes = self.variant, self.sizes
         # This is `torch.cuda.device`, without the microseconds that its object takes.
-        device = self.device
+        device = variant.device
         before = cuda.exchange_device(device)
         try:
-            outputs = outputs or list(itertools.starmap(self._allocate, self._outputs))
+            outputs = outputs or [*itertools.starmap(variant.allocate, sizes.layouts)]
             tensors, hook = (*inputs, *outputs), _runtime.launch_enter_hook
             # A profiler of Triton's sees only what Triton launches.
-            if self.direct is None or getattr(hook, "calls", hook):
+            if variant.direct is None or getattr(hook, "calls", hook):
                 self._run_by_triton(tensors, numbers)
                 return outputs
             stream = cuda.raw_stream(device)
-            start = cuda.raw_allocate(self._size, stream)
+            start = cuda.raw_allocate(sizes.scratch_bytes, stream)
             try:
-                with self._lock:
-                    if start != self._start:
-                        self._start, self._addresses = start, [start + offset for offset in self._offsets]
-                    epoch = self._epoch = (self._epoch + 1) % _EPOCHS
-                    values = [*map(_address, tensors), *numbers, epoch, *self._addresses]
-                    for run, pick in self.direct:
-                        run(stream, pick(values))
+                call = (self, start, *map(_address, tensors), *numbers)
+                try:
+                    if not graphs.replay(call, stream):
+                        self._launch(variant.direct, call, stream)
+                except driver.NoContext:
+                    variant.ensure_context()
+                    self._launch(variant.direct, call, stream)
             finally:
                 # The allocator gives it only to later work on this stream.
                 cuda.raw_free(start)
@@ -113,25 +167,34 @@ class Pipeline:
             if before != device:
                 cuda.restore_device(before)
 
+    def _launch(self, direct: driver.Launcher, call: tuple, stream: int) -> None:
+        variant, sizes, start = self.variant, self.sizes, call[1]
+        with variant.lock:
+            epoch = variant.epoch = (variant.epoch + 1) % _EPOCHS
+            given = (*call[2:], epoch, *map(start.__add__, sizes.offsets))
+            if self._shape is None:
+                self._shape = direct.encode(given, sizes.arguments)
+                direct.launch(stream, sizes.grids)
+            else:
+                direct.load(given, self._shape)
+                direct.launch(stream, sizes.grids)
+                graphs.note(call, direct.steps, stream)
+
     def _run_by_triton(self, tensors: Sequence[Tensor], numbers: Sequence[float]) -> None:
-        self._ensure_context()
-        runs, space = self._bound_by_triton, tensors[0].new_empty(self._size, dtype=torch.uint8)
+        variant, sizes = self.variant, self.sizes
+        variant.ensure_context()
+        steps = self._by_triton = self._by_triton or variant.bind_by_triton(sizes)
+        space = tensors[0].new_empty(sizes.scratch_bytes, dtype=torch.uint8)
+        spans = itertools.pairwise((*sizes.offsets, sizes.scratch_bytes))
+        kinds = variant.launches.scratch.values()
         scratch = (
-            space[start : start + count * dtype.itemsize].view(dtype)
-            for (count, dtype), start in zip(self.launches.scratch.values(), self._offsets, strict=True)
+            space[start:end].view(dtype) for (start, end), (_, dtype) in zip(spans, kinds, strict=True)
         )
-        epoch = self._epoch = (self._epoch + 1) % _EPOCHS
+        epoch = variant.epoch = (variant.epoch + 1) % _EPOCHS
         values = [*tensors, *numbers, epoch, *scratch]
-        for run, pick in zip(runs, self._picks, strict=True):
+        for run, pick in steps:
             run(pick(values))
 
-    @cached_property
-    def _bound_by_triton(self) -> list[Callable[[tuple], None]]:
-        device = self.device
-        return [
-            x.bind(device, None if INTERPRETED else compiling.load(x, device)) for x in self.launches.steps
-        ]
 
-    def _ensure_context(self) -> None:
-        if driver.AVAILABLE and not INTERPRETED:
-            driver.ensure_context(self.device)
+def for_one_shape(launches: Launches, device: int) -> Pipeline:
+    return Pipeline(Variant(launches, device), launches.sizes(device))

@@ -15,7 +15,7 @@ from dotwise.runtime.bypass import past_the_drop_in
 from dotwise.runtime.compat import flags
 from dotwise.runtime.fallback import CannotCheckNow, Failure, KernelError
 from dotwise.runtime.launch import INTERPRETED, Launch
-from dotwise.runtime.pipeline import Launches, Pipeline
+from dotwise.runtime.pipeline import Launches, Variant, for_one_shape
 
 
 class Probe(NamedTuple):
@@ -36,22 +36,22 @@ _proven: set[tuple] = set()
 
 def build(
     launches: Launches, device: int, probe: Callable[[], Probe], later: Callable[[], Iterable[Launch]] = tuple
-) -> Pipeline:
-    """A pipeline whose results can be used. Raises `KernelError` if it does not compile or is wrong.
+) -> Variant:
+    """Return a variant whose results can be used. Raises `KernelError` if it does not compile or is wrong.
 
     `later` gives launches that are worth compiling beside these, such as a backward pass's.
     """
     if not INTERPRETED:
         for each in zip(launches.steps, compiling.compile_all(launches.steps, device, later), strict=True):
             check_fit(*each)
-    pipeline, identity = Pipeline(launches, device), (device, launches.binaries)
+    variant, identity = Variant(launches, device), (device, launches.binaries)
     if not is_trusted(device) and identity not in _proven:
         with flags.without_torch_function(), torch.no_grad():
             small = past_the_drop_in(probe)
             assert small.launches.binaries == launches.binaries, "the probe would prove other kernels"
             _prove(small, device)
         _proven.add(identity)
-    return pipeline
+    return variant
 
 
 def check_fit(launch: Launch, kernel: Any) -> None:
@@ -72,7 +72,7 @@ def is_trusted(device: int) -> bool:
 def _prove(probe: Probe, device: int) -> None:
     # One program of a persistent kernel takes every tile, as each takes many of a large problem's.
     steps = tuple(replace(each, programs=1) if each.resident else each for each in probe.launches.steps)
-    pipeline = Pipeline(replace(probe.launches, steps=steps), device)
+    pipeline = for_one_shape(replace(probe.launches, steps=steps), device)
     place = torch.device("cuda", device) if device >= 0 else torch.device("cpu")
     with _aside(place) if device >= 0 else nullcontext():
         outputs = [

@@ -1,11 +1,12 @@
 """From PyTorch's settings and a device to a precision. Nothing here writes a flag."""
 
 import os
+from collections.abc import Callable, Hashable
 from functools import cache
 
 import torch
 
-from dotwise.hardware import Target
+from dotwise.hardware import Target, toolchain
 from dotwise.hardware.devices import Device, locate
 from dotwise.numerics.schemes import LEVELS, SCHEMES, WITHOUT_TF32
 from dotwise.runtime.compat import flags
@@ -68,6 +69,18 @@ def setting_in_force(device_type: str, precision: str | None) -> str:
         return "tf32"
     off = (precision is None and override == "0") or (setting == "tf32" and flags.tf32_is_suspended())
     return "ieee" if off else setting
+
+
+def flag_reader(device_type: str) -> Callable[[], Hashable]:
+    """Return a quick function whose result changes whenever the settings for products on that device do."""
+    read, is_suspended = flags.fp32_precision, flags.tf32_is_suspended
+    if device_type == "cuda":
+        return lambda: (read("cuda", "matmul"), is_suspended())
+    return lambda: (
+        torch_setting(device_type),
+        is_suspended(),
+        toolchain.interpreting() and toolchain.imitation,
+    )
 
 
 @cache

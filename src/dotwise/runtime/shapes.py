@@ -2,6 +2,15 @@
 
 from itertools import zip_longest
 from math import prod
+from typing import NamedTuple
+
+
+class Strided(NamedTuple):
+    """All that a plan needs of a tensor."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    aligned: bool = True
 
 
 def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -10,6 +19,8 @@ def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def broadcast_batch(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...] | None:
     """The sizes to which these broadcast, or None."""
+    if a == b or not b:
+        return tuple(a)
     pairs = list(zip_longest(reversed(a), reversed(b), fillvalue=1))
     if any(x != y and 1 not in (x, y) for x, y in pairs):
         return None

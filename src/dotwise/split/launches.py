@@ -1,5 +1,6 @@
 """The launches of the split pass, and of the copy that may come before it."""
 
+from collections.abc import Iterable
 from math import prod
 
 import torch
@@ -15,22 +16,22 @@ SPLIT_WARPS = 8
 GATHER_SIDE = 64
 
 
-def split_launch(layout: Layout, blocks: dict[Source, Block], scouted: bool = False) -> Launch:
+def split_launch(layout: Layout, blocks: Iterable[tuple[Source, Block]], scouted: bool = False) -> Launch:
     """Writes the pieces, statistics and flags of one or two of the layout's operands."""
     # Programs that read across rows are few and long, so they start first.
-    order = sorted(blocks, key=lambda each: not each.operand.across)
-    programs = [prod(layout.own_batch(each)) * -(-each.operand.rows // blocks[each].rows) for each in order]
-    x, y = order[0], order[-1]
+    order = sorted(blocks, key=lambda each: not each[0].operand.across)
+    programs = [prod(layout.own_batch(x)) * -(-x.operand.rows // block.rows) for x, block in order]
+    (x, x_block), (y, y_block) = order[0], order[-1]
     buffers = (x.buffer, y.buffer, (PIECES, pointer_to(layout.piece_type)), STATISTICS, *FLAGS)
     places = (
         layout.view(x),
         layout.view(y),
-        tuple(map(layout.region, order)),
+        tuple(layout.region(each) for each, _ in order),
         layout.extent(),
         layout.space(),
     )
     name, scouts = split_kernel(layout.scheme), SCOUTS.value * scouted
-    constants = map(Constant, (layout.scheme, blocks[x], blocks[y]))
+    constants = map(Constant, (layout.scheme, x_block, y_block))
     fixed = (*places, Argument("i32", scouts), Argument("i32", programs[0]), *constants)
     return Launch(name, dotwise_split, scouts + sum(programs), buffers, fixed, SPLIT_WARPS, 1)
 

@@ -12,6 +12,7 @@ from dotwise.numerics.schemes import BF16, FP16, Scheme
 from dotwise.runtime.launch import INTERPRETED, TYPES, Argument, Constant, Descriptor, pointer_to
 from dotwise.runtime.pipeline import EPOCH
 from dotwise.runtime.shapes import contiguous_strides
+from dotwise.runtime.symbolic import larger
 from dotwise.split.addressing import Extent, Region, View, Workspace
 from dotwise.split.operand import VECTOR, Operand
 from dotwise.split.statistics import FLAG_ROWS, ROW_FLAGS, RowStatistics
@@ -123,7 +124,7 @@ class Layout:
     @cached_property
     def _piece_rows(self) -> int:
         least = -(-self.least_bytes // (self.pitch * self.piece_type.itemsize))
-        return max(self.scheme.pieces * self._rows(self.presplit), least)
+        return larger(self.scheme.pieces * self._rows(self.presplit), least)
 
     def _rows(self, sources: tuple[Source, ...]) -> int:
         return sum(each.operand.rows * prod(self.own_batch(each)) for each in sources)

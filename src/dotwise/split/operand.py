@@ -1,6 +1,5 @@
 """An operand as the split sees it, reduced to numbers."""
 
-from math import gcd
 from typing import NamedTuple
 
 VECTOR = 4
@@ -40,7 +39,7 @@ class Operand(NamedTuple):
             counts = (self.rows, self.k_stride)
         else:
             counts = (k, self.row_stride) if self.k_stride == 1 else (1, 1)
-        return self.aligned and gcd(VECTOR, *counts, *self.batch_strides) == VECTOR
+        return self.aligned and not any(each % VECTOR for each in (*counts, *self.batch_strides))
 
     def describable(self, k: int) -> bool:
         """Whether the copy engine can read it as it lies, by a descriptor of three dimensions."""

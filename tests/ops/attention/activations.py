@@ -7,8 +7,8 @@ from unittest.mock import patch
 import torch
 
 from dotwise.ops.attention.call import Attention
+from dotwise.ops.attention.layout import describe
 from dotwise.ops.attention.operands import Operands, Saved, result_layouts
-from dotwise.ops.attention.pipeline import describe
 
 TEXT = Path(__file__).parents[3] / "docs" / "design.md"
 
@@ -36,7 +36,7 @@ def record(name, length):
 def flagged_heads(query, key, value, grad):
     """Forward and backward, under a causal mask. The verdicts are made a result of each pass."""
     from dotwise.ops.attention.launches import Job
-    from dotwise.runtime.pipeline import Pipeline
+    from dotwise.runtime.pipeline import for_one_shape
 
     x, counts, saved = (
         Operands(query.contiguous(), key.contiguous(), value.contiguous(), causal=True),
@@ -54,7 +54,7 @@ def flagged_heads(query, key, value, grad):
         launches = replace(
             launches, scratch=scratch, outputs=launches.outputs | {"verdicts": ((length,), dtype)}
         )
-        *results, verdicts = Pipeline(launches, query.get_device())(inputs, (x.factor, 1.0))
+        *results, verdicts = for_one_shape(launches, query.get_device())(inputs, (x.factor, 1.0))
         counts.append(int(verdicts[1::3].sum()))
         if saved is None:
             out, logarithms = (

@@ -5,8 +5,8 @@ import torch
 from dotwise.hardware import TARGETS, Gpu
 from dotwise.numerics.schemes import SCHEMES
 from dotwise.ops.attention.launches import Job
+from dotwise.ops.attention.layout import describe
 from dotwise.ops.attention.operands import Operands
-from dotwise.ops.attention.pipeline import describe
 from dotwise.ops.attention.plan import make_plans
 from tests.ops.gemm.compiling import compiled
 

@@ -12,11 +12,10 @@ from dotwise.numerics.schemes import FP16X1
 from dotwise.ops.conv import launches
 from dotwise.ops.conv.plan import SHAPES
 from dotwise.ops.conv.probe import make_probe
-from dotwise.ops.gemm.plan import without_gluon
 from dotwise.runtime import selfcheck
 from dotwise.runtime.fallback import KernelError
 from dotwise.runtime.launch import Launch
-from dotwise.runtime.pipeline import Pipeline
+from dotwise.runtime.pipeline import for_one_shape
 from tests.ops.conv.support import LAYOUTS, Layer, assert_right, plans_for
 from tests.support import DEVICE, NAN, on_gpu
 
@@ -28,7 +27,7 @@ def target(gluon):
     found = devices.locate(DEVICE).target() or TARGETS["sm_90"]
     if gluon and not found.warpgroups:
         pytest.skip("needs Hopper")
-    return found if gluon else without_gluon(found)
+    return found if gluon else found.without_gluon()
 
 
 def run_plans(layer, tensors, scheme, gluon, number):
@@ -39,7 +38,7 @@ def run_plans(layer, tensors, scheme, gluon, number):
         plans, (shape, strides, _) = plans_for(problem, scheme, target(gluon)), problem.tensors[2]
         steps = launches.Job(problem, plans[number % len(plans)], stride).launches()
         results.append(input.new_empty_strided(shape, strides).fill_(NAN))
-        Pipeline(steps, input.get_device())(given, (), results[-1:])
+        for_one_shape(steps, input.get_device())(given, (), results[-1:])
     return results
 
 

@@ -135,7 +135,7 @@ def test_a_wrong_call_gets_pytorchs_own_error(cpu, name):
 @pytest.mark.parametrize("way", ["float32", "float64"])
 @pytest.mark.parametrize("layer", [Layer((3, 4, 8, 7), 6, 3, 2), Layer((3, 4, 6), 6, 3, 2, 1, 1, 2, True, 1)])
 def test_pytorchs_kernels_give_each_pass_with_its_strides(cpu, monkeypatch, way, layer):
-    monkeypatch.setattr(route, "_of_scheme", lambda problem, *_: route.Step(problem, way, "", route.IEEE))
+    monkeypatch.setattr(route, "_find_step", lambda problem, *_: route.Step(problem, way, "", route.IEEE))
     monkeypatch.setattr(pytorch, "WIDENED", 100)
     fallback.forget_routes()
     tensors = layer.draw(cpu, LAYOUTS["last"])
@@ -147,7 +147,7 @@ def test_pytorchs_kernels_give_each_pass_with_its_strides(cpu, monkeypatch, way,
 @pytest.fixture
 def any_size(levels, monkeypatch):
     """A level takes our kernels wherever it may."""
-    monkeypatch.setattr(route, "MARGIN", 0)
+    monkeypatch.setattr("dotwise.ops.policy.MARGIN", 0)
     monkeypatch.setattr(route, "MIN_FLOPS", {False: 0, True: 0})
     fallback.forget_routes()
     yield levels

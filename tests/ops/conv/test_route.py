@@ -5,7 +5,7 @@ import torch
 
 from dotwise.hardware import TARGETS, Gpu, devices
 from dotwise.ops.conv.lookup import route_on
-from dotwise.ops.conv.operator import CONVOLUTION
+from dotwise.ops.conv.operator import OPERATOR
 from dotwise.ops.names import UNASKED
 from tests.ops.conv.support import LAYOUTS, Layer
 from tests.support import setting
@@ -118,7 +118,7 @@ def test_the_hook_and_the_route_agree_on_what_is_small_without_tf32_and_with_it(
     layer = Layer((batch, 128, 28, 28), 128)
     for tf32, expected in zip((False, True), small, strict=True):
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=tf32):
-            assert CONVOLUTION.taken["convolution"].too_small(*layer.draw("meta")) == expected
+            assert OPERATOR.taken["convolution"].too_small(*layer.draw("meta")) == expected
         assert routes(layer, None, tf32)[0].reason.startswith("PyTorch is done") == expected
 
 

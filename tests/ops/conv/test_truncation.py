@@ -8,7 +8,7 @@ from dotwise.hardware import devices, toolchain
 from dotwise.numerics.bounds import U, shrinkage
 from dotwise.numerics.schemes import FP16X1, FP16X3
 from dotwise.numerics.units import CDNA3, HOPPER, REACHED
-from dotwise.ops.conv.route import SCHEMES
+from dotwise.ops.conv.rules import SCHEMES
 from tests.ops.conv.support import Layer
 from tests.support import assert_same_bits
 

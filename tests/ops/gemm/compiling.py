@@ -7,19 +7,13 @@ from dotwise.hardware import TARGETS
 from dotwise.hardware.toolchain import gpu_target
 from dotwise.numerics.schemes import SCHEMES
 from dotwise.ops.gemm.launches import Job
-from dotwise.ops.gemm.plan import (
-    Split,
-    fixed_plans,
-    make_plan,
-    make_streamed_specialised,
-    with_mending,
-    without_gluon,
-)
-from dotwise.ops.gemm.problem import Epilogue, Strided, describe
-from dotwise.runtime.driver import lay_out
+from dotwise.ops.gemm.plan import Split, make_plan, make_streamed_specialised, with_mending
+from dotwise.ops.gemm.problem import Epilogue, describe
+from dotwise.runtime.driver import can_launch
 from dotwise.runtime.fallback import KernelError
 from dotwise.runtime.launch import Argument
 from dotwise.runtime.selfcheck import check_fit
+from dotwise.runtime.shapes import Strided
 from dotwise.tools.inspection.assembly import mnemonics
 from tests.language.chaining import count_early_reads
 from tests.support import plans_for
@@ -36,8 +30,8 @@ def launch_of(kernel, plan, problem=SQUARE, epilogue=BIAS):
 
 
 def plain_plan(name, plan_name):
-    target = without_gluon(TARGETS[name])
-    return plans_for(target).get(plan_name) or fixed_plans(SCHEMES[plan_name], target)[0]
+    target = TARGETS[name].without_gluon()
+    return plans_for(target).get(plan_name) or fixed_plan(SCHEMES[plan_name], target)
 
 
 def compiled(name, launch):
@@ -50,8 +44,8 @@ def compiled(name, launch):
     check_fit(launch, kernel)
     if name == "sm_100" and "presplit" in launch.name:
         assert not count_early_reads(kernel)
-    assert bool(lay_out(launch, kernel)) == name.startswith("sm_")
-    assert not lay_out(replace(launch, fixed=(*launch.fixed, Argument("i32", 0))), kernel)
+    assert can_launch(launch, kernel) == name.startswith("sm_")
+    assert not can_launch(replace(launch, fixed=(*launch.fixed, Argument("i32", 0))), kernel)
     return mnemonics(kernel)
 
 

@@ -4,9 +4,10 @@ import pytest
 
 from dotwise.hardware import TARGETS, Gpu
 from dotwise.numerics.schemes import FP16X3, LEVELS
-from dotwise.ops.gemm.problem import Strided, describe
-from dotwise.ops.gemm.route import route_level, route_scheme
+from dotwise.ops.gemm.problem import describe
+from dotwise.ops.gemm.route import route_problem
 from dotwise.runtime.machine import Machine
+from dotwise.runtime.shapes import Strided
 
 pytestmark = [pytest.mark.usefixtures("kernels"), pytest.mark.oldest_triton]
 
@@ -31,11 +32,11 @@ def kernels_over_all_heights(route):
 
 
 def test_one_split_one_product_and_one_guard_serve_a_scheme_for_every_m():
-    assert kernels_over_all_heights(lambda x: route_scheme(x, FP16X3, H100)) == [GUARD, LARGE, SPLIT]
+    assert kernels_over_all_heights(lambda x: route_problem(x, FP16X3, H100)) == [GUARD, LARGE, SPLIT]
 
 
 def test_a_level_adds_its_small_tiles_and_for_a_few_heights_the_streamed_kernel():
-    found = kernels_over_all_heights(lambda x: route_level(x, LEVELS["highest"], H100, "ieee", True))
+    found = kernels_over_all_heights(lambda x: route_problem(x, LEVELS["highest"], H100, "ieee", True))
     guard, streamed = "dotwise_guard[fp16x3, mending]", "dotwise_streamed_specialised[fp16x3, 128x192x64]"
     # The streamed kernel takes either operand, and its split pass the other.
     small = "dotwise_presplit[fp16x3, 64x64x64]"

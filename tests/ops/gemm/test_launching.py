@@ -30,7 +30,7 @@ def test_the_specialised_kernel_has_the_plain_ones_bits(hopper, name, scheme, sh
     (a, b), plan = (torch.randn(shape, device=DEVICE) for shape in shapes), get_plan(name, scheme)
     result, pipeline = built(a, b, plan)
     assert "dotwise_presplit_specialised" in launched(pipeline)
-    assert pipeline.direct
+    assert pipeline.variant.direct
     assert_same_bits(result, run_plan(get_plan(name, scheme, gluon=False), a, b))
 
 
@@ -103,7 +103,7 @@ def test_a_triton_newer_than_the_table_launches_for_itself_with_the_same_bits(mo
     expected, _ = built(a, b, get_plan("presplit"))
     monkeypatch.setattr("dotwise.hardware.toolchain.table_version", lambda: (99, 0))
     result, pipeline = built(a, b, get_plan("presplit"))
-    assert not pipeline.direct
+    assert not pipeline.variant.direct
     assert_same_bits(result, expected)
 
 

@@ -14,10 +14,11 @@ from dotwise.numerics.units import REACHED
 from dotwise.ops.gemm.cases import DATA
 from dotwise.ops.gemm.launches import Job
 from dotwise.ops.gemm.pipeline import run
-from dotwise.ops.gemm.problem import Addition, Strided, describe
-from dotwise.ops.gemm.route import route_level, route_scheme
+from dotwise.ops.gemm.problem import Addition, describe
+from dotwise.ops.gemm.route import route_problem
 from dotwise.runtime import selfcheck
 from dotwise.runtime.machine import Machine
+from dotwise.runtime.shapes import Strided
 from tests.support import INF, NAN, assert_same_bits, assert_within_hosts_bound, forced, get_plan, run_plan
 
 M, N, K = 136, 72, 200
@@ -82,8 +83,8 @@ def test_alpha_beta_and_a_bias_in_place_reach_them(pair, slices):
 def test_a_level_mends_and_a_named_scheme_keeps_its_bits():
     square = Strided((4096, 4096), (4096, 1))
     problem, card = describe(square, square), Machine("cuda:0", Gpu(TARGETS["sm_90"], 132))
-    assert route_level(problem, LEVELS["highest"], card, "ieee", True).plan.mending
-    assert not route_scheme(problem, FP16X3, card).plan.mending
+    assert route_problem(problem, LEVELS["highest"], card, "ieee", True).plan.mending
+    assert not route_problem(problem, FP16X3, card).plan.mending
 
 
 @pytest.mark.parametrize("unit", [each for each in REACHED if FP16X3.format in each.formats])

@@ -1,6 +1,7 @@
 import torch
 
-from dotwise.ops.gemm.problem import Strided, describe
+from dotwise.ops.gemm.problem import describe
+from dotwise.runtime.shapes import Strided
 
 
 def problem(a, b):

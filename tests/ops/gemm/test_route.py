@@ -9,9 +9,11 @@ from dotwise.numerics.schemes import FP16X3, LEVELS, SCHEMES
 from dotwise.ops.gemm import cost
 from dotwise.ops.gemm.aten import LEAST_SIZES
 from dotwise.ops.gemm.plan import Split
-from dotwise.ops.gemm.problem import Strided, describe
-from dotwise.ops.gemm.route import MIN_K, route_level, route_mirrored, route_scheme
+from dotwise.ops.gemm.problem import describe
+from dotwise.ops.gemm.route import route_mirrored, route_problem
+from dotwise.ops.gemm.rules import MIN_K
 from dotwise.runtime.machine import Machine
+from dotwise.runtime.shapes import Strided
 from dotwise.split.plan import split_blocks
 
 
@@ -24,7 +26,7 @@ def problem(m, n, k):
 
 
 def route(shape, target="sm_90", level="highest", setting="ieee"):
-    return route_level(
+    return route_problem(
         problem(*shape), LEVELS[level], card(target), setting, setting in LEVELS[level].settings
     )
 
@@ -66,18 +68,18 @@ def test_small_thin_shallow_and_overlong_shapes_go_to_pytorch(shape):
 def test_a_level_mends_only_where_that_fits_the_card(monkeypatch, target, triton, mends):
     monkeypatch.setattr("dotwise.hardware.toolchain.table_version", lambda: triton)
     assert bool(route((8192, 8192, 8192), target).plan.mending) == mends
-    assert route_scheme(problem(64, 64, 64), SCHEMES["bf16x6"], card(target)).plan.scheme.name == "bf16x6"
+    assert route_problem(problem(64, 64, 64), SCHEMES["bf16x6"], card(target)).plan.scheme.name == "bf16x6"
 
 
 @pytest.mark.parametrize(("step", "engine"), [(2, "triton"), (64, "torch")])
 def test_values_that_lie_apart_cost_the_split_only_the_sectors_that_hold_them(step, engine):
     found = describe(Strided((4992, 21888), (21888 * step, step)), Strided((21888, 128), (128, 1)))
-    assert route_level(found, LEVELS["highest"], card("sm_90"), "ieee", True).engine == engine
+    assert route_problem(found, LEVELS["highest"], card("sm_90"), "ieee", True).engine == engine
 
 
 def test_a_long_sum_is_sliced_where_that_lets_the_split_share_sectors_across_rows():
     found = describe(Strided((128, 8192), (8192, 1)), Strided((8192, 16896), (2 * 16896, 2)))
-    plan = route_level(found, LEVELS["highest"], card("sm_90"), "ieee", True).plan
+    plan = route_problem(found, LEVELS["highest"], card("sm_90"), "ieee", True).plan
     assert plan.slices > 1
     assert all(block.rows > 1 for block in split_blocks([found.b], plan.slice_k(found.k)))
 
@@ -114,7 +116,9 @@ def test_a_setting_too_coarse_for_the_level_never_reaches_pytorchs_kernel(shape,
 )
 def test_an_operand_that_cannot_be_read_in_vectors_is_never_streamed(a):
     found = describe(a, Strided((a.shape[1], 128), (128, 1)))
-    assert route_level(found, LEVELS["highest"], card("sm_90"), "tf32", False).plan.split is Split.BEFOREHAND
+    assert (
+        route_problem(found, LEVELS["highest"], card("sm_90"), "tf32", False).plan.split is Split.BEFOREHAND
+    )
 
 
 @pytest.mark.parametrize(("shape", "both"), [((32768, 128, 4096), False), ((128, 128, 147456), True)])
@@ -122,7 +126,7 @@ def test_only_hopper_gets_the_specialised_streamed_kernel_and_a_plain_one_stands
     plan = route(shape).plan
     assert (plan.describes_operands, plan.split is Split.BOTH_IN_KERNEL) == (True, both)
     machine = card("sm_90")._replace(gluon=False)
-    plain = route_level(problem(*shape), LEVELS["highest"], machine, "tf32", False).plan
+    plain = route_problem(problem(*shape), LEVELS["highest"], machine, "tf32", False).plan
     assert not plain.warp_specialised
     assert plain.slices > 1 or not both
     for target in ("sm_80", "sm_100"):
@@ -136,14 +140,14 @@ def test_only_hopper_gets_the_specialised_streamed_kernel_and_a_plain_one_stands
 )
 def test_an_operand_that_no_descriptor_fits_is_not_read_by_the_copy_engine(a):
     found = describe(a, Strided((4096, 128), (128, 1)))
-    plan = route_level(found, LEVELS["highest"], card("sm_90"), "tf32", False).plan
+    plan = route_problem(found, LEVELS["highest"], card("sm_90"), "tf32", False).plan
     assert not plan.describes_operands or plan.swapped
 
 
 @pytest.mark.parametrize(("side", "mirrored"), [(128, False), (512, True)])
 def test_a_gram_matrix_is_mirrored_unless_that_would_lose_to_pytorch(side, mirrored):
     gram = describe(Strided((side, 147456), (1, side)), Strided((147456, side), (side, 1)))
-    whole = route_level(gram, LEVELS["highest"], card("sm_90"), "ieee", True)
+    whole = route_problem(gram, LEVELS["highest"], card("sm_90"), "ieee", True)
     assert whole.engine == "triton"
     assert bool(route_mirrored(whole)) == mirrored
 
@@ -156,7 +160,7 @@ def test_high_is_measured_against_pytorchs_kernel_as_it_is_set():
 
 def test_a_named_scheme_has_one_plan_whatever_the_shape():
     shapes = [(1, 1, 1), (128, 32768, 4096), (768, 768, 32768)]
-    assert len({route_scheme(problem(*shape), FP16X3, card("sm_90")).plan for shape in shapes}) == 1
+    assert len({route_problem(problem(*shape), FP16X3, card("sm_90")).plan for shape in shapes}) == 1
 
 
 @pytest.mark.parametrize(
@@ -170,7 +174,7 @@ def test_a_named_scheme_has_one_plan_whatever_the_shape():
 )
 def test_a_scheme_that_the_device_cannot_run_is_an_error(machine, scheme, words):
     with pytest.raises(ValueError, match=words):
-        route_scheme(problem(0, 8, 8), SCHEMES[scheme], machine)
+        route_problem(problem(0, 8, 8), SCHEMES[scheme], machine)
 
 
 def test_no_level_routes_what_the_drop_in_hands_back_unseen():
@@ -180,4 +184,4 @@ def test_no_level_routes_what_the_drop_in_hands_back_unseen():
             problem = describe(Strided((m, k), (k, 1)), Strided((k, n), (n, 1)))
             for target in ("sm_80", "sm_90", "sm_100"):
                 machine = Machine("cuda:0", Gpu(find_target(target), 8))
-                assert route_level(problem, LEVELS["highest"], machine, "ieee", True).engine == "torch"
+                assert route_problem(problem, LEVELS["highest"], machine, "ieee", True).engine == "torch"

@@ -72,6 +72,4 @@ def test_the_routes_that_are_compiled_ahead_are_those_of_pytorchs_backward_pass(
     result, route = x @ b, find_route_on(x, b, None, H100)
     with Recording():
         result.backward(torch.empty_like(result))
-    assert {each.problem for each in gradient_routes(route, x, b)} == seen
-    with torch.no_grad():
-        assert gradient_routes(route, x, b) == []
+    assert {each.problem for each in gradient_routes(route)} == seen

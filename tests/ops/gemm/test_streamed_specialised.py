@@ -31,7 +31,7 @@ def test_it_has_the_bits_of_the_plain_streamed_kernel(name, plain):
     a, b = growing(3, 1304, 328), growing(2056, 328).T
     result, pipeline = built(a, b, get_plan(name))
     assert "dotwise_streamed_specialised" in launched(pipeline)
-    assert pipeline.direct
+    assert pipeline.variant.direct
     assert_same_bits(result, run_plan(get_plan(plain), a, b))
 
 
@@ -69,7 +69,7 @@ def test_it_reads_a_batch_in_any_order_and_nothing_beside_it(batch):
 def test_one_pipeline_follows_its_operands_to_new_addresses():
     pairs = torch.randn(3, 2, 512, 512, device=DEVICE)
     _, pipeline = built(pairs[0, 0], pairs[0, 1].T, get_plan("hopper-both"))
-    assert pipeline.direct
+    assert pipeline.variant.direct
     for a, b in pairs:
         assert_matmul_close(pipeline((a, b.T, a), (1.0, 1.0))[0], a, b.T, precision="fp16x3")
 
@@ -78,7 +78,7 @@ def test_one_pipeline_follows_its_operands_to_new_addresses():
 def test_a_tiny_second_operand_is_still_launched_directly():
     a, b = torch.randn(1000, 128, device=DEVICE), torch.randn(8, 128, device=DEVICE).T
     result, pipeline = built(a, b, get_plan("hopper"))
-    assert pipeline.direct
+    assert pipeline.variant.direct
     assert_matmul_close(result, a, b, precision="fp16x3")
 
 

@@ -14,7 +14,6 @@ pytest.importorskip("triton", minversion="3.6")
 from dotwise.hardware import TARGETS, devices
 from dotwise.numerics.bounds import U, relative_bound
 from dotwise.numerics.schemes import FP16X3
-from dotwise.ops.gemm.plan import without_gluon
 from dotwise.ops.linalg.pipeline import Kernels
 from dotwise.ops.linalg.probe import make_probe
 from dotwise.ops.linalg.steps import Steps
@@ -31,8 +30,8 @@ def steps_for(gluon=False):
     target = devices.locate(DEVICE).target() or TARGETS["sm_90"]
     if gluon and not target.warpgroups:
         pytest.skip("needs Hopper")
-    plan = plan_for(target if gluon else without_gluon(target))
-    return Kernels(plan, INDEX, 1, {})
+    plan = plan_for(target if gluon else target.without_gluon())
+    return Kernels(plan, INDEX, 1)
 
 
 @pytest.mark.parametrize("gluon", [False, on_gpu(True)])

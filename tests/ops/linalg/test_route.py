@@ -8,7 +8,7 @@ import torch
 from dotwise.hardware import TARGETS, Gpu, devices, find_target
 from dotwise.numerics.schemes import FP16X3
 from dotwise.ops.base import follow
-from dotwise.ops.linalg import aten, route
+from dotwise.ops.linalg import aten, route, rules
 from dotwise.ops.linalg.arguments import Arguments
 from dotwise.ops.linalg.call import LinalgCall
 from dotwise.ops.linalg.plan import LEAST_BLOCK, SUBSTITUTE_KERNEL, make_plan
@@ -97,8 +97,9 @@ def test_panels_are_of_one_width_and_cover_the_matrix(kind, n, matrices):
 @pytest.fixture
 def solving(levels, lenient, monkeypatch):
     """Runs a small solve at a level, as the drop-in would on a GPU."""
-    for name in ("MARGIN", "MIN_ROWS", "MIN_FLOPS", "MIN_COLUMNS"):
-        monkeypatch.setattr(route, name, 0)
+    monkeypatch.setattr("dotwise.ops.policy.MARGIN", 0)
+    for name in ("MIN_ROWS", "MIN_FLOPS", "MIN_COLUMNS"):
+        monkeypatch.setattr(rules, name, 0)
     t, b = triangle(levels, 256), torch.randn(256, 8, device=levels)
     call = LinalgCall(Arguments(Kind.TRIANGULAR, t, b))
     return call, lambda precision: follow(call.route(precision), call.run)

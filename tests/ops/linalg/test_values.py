@@ -179,7 +179,7 @@ def test_pytorchs_own_samples(cpu, taken, monkeypatch, name):
     from torch.testing._internal.common_methods_invocations import op_db
 
     monkeypatch.setattr("dotwise.ops.linalg.plan.LEAST_BLOCK", 2)
-    monkeypatch.setattr("dotwise.ops.linalg.route.SCHEME_ROWS", 3)
+    monkeypatch.setattr("dotwise.ops.linalg.rules.SCHEME_ROWS", 3)
     info = next(each for each in op_db if each.name == name)
     for sample in info.sample_inputs("cpu", torch.float32):
         tensors = (sample.input, *sample.args)

@@ -12,12 +12,14 @@ from dotwise.cli import main
 from dotwise.hardware import TARGETS, Gpu, calibration, devices, toolchain
 from dotwise.hardware.rates import of_card
 from dotwise.numerics.schemes import FP16X3
+from dotwise.ops import policy
 from dotwise.ops.gemm import cost, pipeline
-from dotwise.ops.gemm.problem import Strided, describe
-from dotwise.ops.gemm.route import estimates
+from dotwise.ops.gemm.problem import describe
+from dotwise.ops.gemm.rules import rules_for
 from dotwise.ops.registry import OPERATORS
 from dotwise.runtime.fallback import Failure, KernelError
 from dotwise.runtime.machine import Machine
+from dotwise.runtime.shapes import Strided
 from dotwise.tools.bench import clock
 from dotwise.tools.calibrate import checking, fitting, timing
 from tests.machines import forget, nvidia
@@ -35,7 +37,10 @@ def modelled(rates, shape, noise=lambda: 1):
     (m, n, k), count = shape, rates.processors
     problem = describe(Strided((m, k), (k, 1)), Strided((k, n), (1, k)))
     machine = Machine("cuda:0", Gpu(replace(TARGETS["sm_90"], rates=rates), count))
-    plans = list(estimates(problem, FP16X3, machine).items())[:2]
+    plans = [
+        (x, cost.plan_time(problem, x, rates, count))
+        for x in policy.rank(rules_for(problem), FP16X3, machine)[:2]
+    ]
     theirs = (cost.torch_time(problem, rates, count, tf32) * noise() for tf32 in (False, True))
     return timing.Timing(problem, *theirs, {plan: seconds * noise() for plan, seconds in plans})
 

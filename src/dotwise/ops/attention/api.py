@@ -15,14 +15,14 @@ from dotwise.ops.attention.arguments import Arguments, by_torch, uncovered
 from dotwise.ops.attention.lookup import find_decision, shaped
 from dotwise.ops.attention.operands import Operands
 from dotwise.ops.attention.rivals import guess_rival, puts_tokens_first
-from dotwise.ops.attention.route import beyond_kernels, is_small, not_fused, too_small
+from dotwise.ops.attention.rules import beyond_kernels, is_small, too_small
 from dotwise.ops.gemm.api import follows_autocast
-from dotwise.ops.gemm.custom_op import knows
-from dotwise.ops.gemm.lookup import PLAIN
+from dotwise.ops.library import knows
 from dotwise.runtime import regions
 from dotwise.runtime.bypass import past_the_drop_in
 from dotwise.runtime.compat import dynamo, flags, tracers
 from dotwise.runtime.settings import torch_fp32_precision, will_do
+from dotwise.runtime.signature import PLAIN
 
 
 def scaled_dot_product_attention(
@@ -63,6 +63,8 @@ def _is_trifle(
     """Whether it is small, and holds none of the mistakes that some of PyTorch's kernels let pass."""
     if type(value) is not Tensor or type(dropout) is not float or not 0 <= dropout <= 1 or value.is_nested:
         return False
+    if type(query) is not Tensor or query.dtype is not torch.float32:
+        return False
     small = is_small(query, key, causal=causal is True) and (mask is None or causal is False)
     return small and key.shape[-2:-1] == value.shape[-2:-1]
 
@@ -72,7 +74,10 @@ def _route(given: Arguments, precision: str | None, compiling: bool) -> Tensor:
     if follows_autocast(query, precision):
         return given.by_torch()
     if precision is not None and lookup(precision).name not in LEVELS and precision not in FUSED:
-        raise ValueError(f"{not_fused(precision)}; use one of those, or a level as the precision")
+        raise ValueError(
+            f"attention has the schemes {' and '.join(FUSED)}, and not {precision!r}; "
+            "use one of those, or a level as the precision"
+        )
     if mask is not None and type(mask) not in PLAIN:
         given.check_types()
         given = given.spelt_out()

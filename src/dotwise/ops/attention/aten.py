@@ -21,9 +21,10 @@ from dotwise.ops.attention.call import Attention, label_of
 from dotwise.ops.attention.operands import Operands, Saved
 from dotwise.ops.attention.problem import LOG_PITCH, Problem, round_up
 from dotwise.ops.attention.rivals import CHOSEN, kernel_is_chosen
-from dotwise.ops.attention.route import is_small, too_small
+from dotwise.ops.attention.rules import is_small, too_small
 from dotwise.ops.base import Counted, Taken
 from dotwise.runtime.compat import nodes, tracers
+from dotwise.runtime.settings import flag_reader
 
 EFFICIENT, ON_CPU = "_scaled_dot_product_efficient_attention", "_scaled_dot_product_flash_attention_for_cpu"
 
@@ -41,6 +42,16 @@ def left_alone(out: Tensor) -> Tensor:
     return out
 
 
+def _is_chosen(backward: bool) -> bool:
+    node: Any = nodes.running_node() if backward else None
+    return kernel_is_chosen() or (node is not None and _LEFT in node.metadata)
+
+
+def _flags(backward: bool, device_type: str) -> Callable[[], tuple]:
+    read = flag_reader(device_type)
+    return lambda: (read(), _is_chosen(backward))
+
+
 @dataclass(slots=True)
 class _Fused(Attention):
     """What the four operators share."""
@@ -48,8 +59,7 @@ class _Fused(Attention):
     may_lack_keys = True
 
     def obstacle(self) -> str | None:
-        node: Any = nodes.running_node() if self.saved else None
-        if kernel_is_chosen() or (node is not None and _LEFT in node.metadata):
+        if _is_chosen(self.saved is not None):
             return CHOSEN
         if self.x.dropout:
             return "PyTorch's fused operator draws its own dropout"
@@ -189,10 +199,10 @@ def _is_small_backward(grad: Tensor, query: Tensor, key: Tensor, *_: object) -> 
 
 
 TAKEN = {
-    EFFICIENT: Taken(_efficient, is_small),
-    f"{EFFICIENT}_backward": Taken(_efficient_backward, _is_small_backward),
-    ON_CPU: Taken(_on_cpu, is_small),
-    f"{ON_CPU}_backward": Taken(_on_cpu_backward, _is_small_backward),
+    EFFICIENT: Taken(_efficient, is_small, flags=partial(_flags, False)),
+    f"{EFFICIENT}_backward": Taken(_efficient_backward, _is_small_backward, flags=partial(_flags, True)),
+    ON_CPU: Taken(_on_cpu, is_small, flags=partial(_flags, False)),
+    f"{ON_CPU}_backward": Taken(_on_cpu_backward, _is_small_backward, flags=partial(_flags, True)),
 }
 
 

@@ -1,5 +1,6 @@
 """Derivatives of attention. The first is fused. Further ones, and transforms, take the unfused steps."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from dotwise.ops.attention.operands import Operands, Saved
 from dotwise.ops.attention.pipeline import by_products, run
 from dotwise.ops.attention.route import Route
 from dotwise.ops.base import follow
+from dotwise.ops.library import prepare_for_dtensor
 from dotwise.runtime.compat import derivatives, flags, storage, tracers
 
 
@@ -22,16 +24,13 @@ def is_transformed() -> bool:
     return tracers.transforms_are_active() or tracers.forward_mode_is_on()
 
 
-def directly(x: Operands, route: Route, tokens_first: bool, training: bool) -> Tensor | None:
-    """The differentiable output, of plain memory that nothing traces. None if the route ends at PyTorch."""
-    route, results = follow(route, run, x, None, tokens_first)
-    if results is None:
-        return None
-    return _Attention.apply(*x[:4], (x, results, route.precision.name, route)) if training else results[0]
+def differentiable(x: Operands, results: Sequence[Tensor], route: Route) -> Tensor:
+    """Return the output of a forward pass on plain memory, with a node for its backward pass."""
+    return _Attention.apply(*x[:4], (x, results, route.precision.name, route))
 
 
 def by_operator(x: Operands, tokens_first: bool, precision: str | None) -> Tensor:
-    custom_op.prepare_for_dtensor()
+    prepare_for_dtensor()
     return custom_op.forward(*seeded(x), tokens_first, precision)[0]
 
 

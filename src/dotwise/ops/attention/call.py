@@ -17,10 +17,10 @@ from dotwise.ops.attention.dropout import seeded
 from dotwise.ops.attention.judge import joined, judge_pass
 from dotwise.ops.attention.operands import Operands, Saved
 from dotwise.ops.attention.problem import Problem
-from dotwise.ops.attention.route import Request, Rival, Route, find_route, their_time
-from dotwise.ops.base import Call, Forecast, Yardstick
+from dotwise.ops.attention.route import Request, Route, find_route
+from dotwise.ops.attention.rules import Rival
+from dotwise.ops.base import Call, Yardstick
 from dotwise.runtime.compat import derivatives
-from dotwise.runtime.cost import HANDING_BACK
 from dotwise.runtime.machine import imitation_for
 from dotwise.runtime.settings import setting_in_force
 from dotwise.runtime.shapes import spelt
@@ -128,26 +128,13 @@ class Attention(Call[Route]):
     def yardstick(self, route: Route) -> Yardstick:
         return "theirs" if self.against == "fused" or route.request.setting == "ieee" else "model"
 
-    def forecast(self, precision: str | None, gpu: Gpu, reason: str | None = None) -> Forecast:
-        request, backward = (
-            self.request(precision, torch.device("cuda"))._replace(card=gpu),
-            self.saved is not None,
-        )
-        narrow = self.x.query.dtype.itemsize == 2
-        theirs = (
-            cost.narrow_time(self.problem, backward, gpu) if narrow else their_time(request, backward, gpu)
-        )
-        if reason:
-            return Forecast(None, reason, HANDING_BACK, theirs, theirs)
-        if (route := find_route(request)).plan is None:
-            return Forecast(None, route.reason, HANDING_BACK, theirs, theirs)
-        return Forecast(
-            route.scheme,
-            route.reason,
-            cost.HOST[0] * (1 + backward),
-            cost.plan_time(self.problem, route.plan, gpu),
-            theirs,
-        )
+    def route_on(self, precision: str | None, gpu: Gpu) -> Route | None:
+        if self.x.query.dtype.itemsize == 2:
+            return None
+        return find_route(self.request(precision, torch.device("cuda"))._replace(card=gpu))
+
+    def unrouted_time(self, gpu: Gpu) -> float:
+        return cost.narrow_time(self.problem, self.saved is not None, gpu)
 
     def floor(self, route: Route) -> float | None:
         gpu = route.machine.gpu

@@ -4,8 +4,6 @@ They never hand a call to PyTorch, so each pass can rely on the other's dropout.
 Saved graphs hold these schemas, so a change needs a new overload.
 """
 
-import sys
-from functools import cache
 from typing import Any
 
 import torch
@@ -16,9 +14,9 @@ from dotwise.numerics.schemes import LEVELS
 from dotwise.ops.attention.call import Attention
 from dotwise.ops.attention.operands import Operands, Saved, result_layouts
 from dotwise.ops.base import follow
-from dotwise.ops.gemm.custom_op import library
+from dotwise.ops.library import library, with_dtensor
 from dotwise.runtime import choices, regions
-from dotwise.runtime.compat import dynamo, tracers
+from dotwise.runtime.compat import tracers
 
 _OPERANDS = (
     "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? seed, "
@@ -81,14 +79,7 @@ def _flops(*arguments: Any, out_val: Any) -> int:
     return int(x.problem()._replace(causal=False).flops(saved is not None))
 
 
-@dynamo.read_while_tracing
-def prepare_for_dtensor() -> None:
-    """Tell DTensor how the operators shard, if the program has imported it."""
-    if "torch.distributed.tensor" in sys.modules:
-        _register_sharding()
-
-
-@cache
+@with_dtensor
 def _register_sharding() -> None:
     from torch.distributed.tensor import Replicate, Shard
     from torch.distributed.tensor.experimental import register_sharding

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import lcm
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -20,6 +20,7 @@ from dotwise.runtime.fallback import building
 from dotwise.runtime.launch import Argument, Constant, Descriptor, Launch, Leaf, pointer_to
 from dotwise.runtime.pipeline import Launches
 from dotwise.runtime.shapes import contiguous_strides
+from dotwise.runtime.symbolic import larger, one_step, smaller
 
 LONG = 384
 """For heads of more tokens, the split pass takes twice the warps."""
@@ -45,6 +46,10 @@ class Job:
     plan: Plan
     long: tuple[bool, bool] | None = None
     """Whether the split pass takes the keys, and the queries, for long. By default, as they are."""
+    result_layouts: tuple = ()
+    """The shape and strides in which the caller gets each result."""
+
+    varying: ClassVar = ("problem", "layout", "plan", "result_layouts")
 
     @property
     def backward(self) -> bool:
@@ -66,7 +71,8 @@ class Job:
             steps += unmasked._split(True), *map(self._main, others)
             steps.append(self._redo(redo.dotwise_attention_redo_queries))
             steps.append(self._redo(redo.dotwise_attention_redo_keys, Wanted(True, True, problem.bias_grad)))
-        return Launches(tuple(steps), self._inputs, ("scale", "gain"), self._outputs, self._scratch)
+        buffers = self._inputs, ("scale", "gain"), self._outputs, self._scratch
+        return Launches(tuple(steps), *buffers, self.result_layouts)
 
     # The kernels.
 
@@ -83,7 +89,7 @@ class Job:
         wanted = [Wanted(keys, step.role != "keys", keys and problem.bias_grad)] * step.of_keys
         rows = {"forward": problem.pitch, "queries": self._padded_queries, "keys": problem.keys}[name]
         heads, tiles = problem.key_heads if wanted else problem.heads, -(-rows // tile.rows)
-        order = Order(*(Argument("i32", each) for each in (heads, tiles, min(step.bundle, heads))))
+        order = Order(*(Argument("i32", each) for each in (heads, tiles, smaller(step.bundle, heads))))
         streams = [(_PIECES[0], self._stream(plan.keys, tile)), (_PIECES[1], self._stream(plan.values, tile))]
         if not plan.warp_specialised:
             fixed = (order, *map(Constant, (self._form, tile.rows, tile.block, *wanted)))
@@ -160,7 +166,7 @@ class Job:
             "value_units": (problem.key_heads * plan.values.padded, torch.float32),
             "codes": (self._padded_keys, torch.int32),
             "verdicts": (1 + verdicts.FIELDS.value * problem.key_heads, torch.int32),
-            "statistics": (max(statistics, LEAST_DESCRIBED // 4) if self.backward else 1, torch.float32),
+            "statistics": (larger(statistics, LEAST_DESCRIBED // 4) if self.backward else 1, torch.float32),
         }
 
     @cached_property
@@ -181,10 +187,10 @@ class Job:
     def _piece_rows(self, channels: Channels) -> int:
         """Spare rows make a descriptor one that can be launched directly."""
         problem = self.problem
-        rows = max(
+        rows = larger(
             problem.key_heads * self._padded_keys, problem.heads * self._padded_queries * self.backward
         )
-        return max(self.plan.scheme.pieces * rows, -(-LEAST_DESCRIBED // (2 * channels.padded)))
+        return larger(self.plan.scheme.pieces * rows, -(-LEAST_DESCRIBED // (2 * channels.padded)))
 
     def _stream(self, channels: Channels, tile: Tile) -> Leaf:
         if not self.plan.descriptors:
@@ -221,7 +227,7 @@ class Job:
             queries=Argument("i32", problem.queries),
             keys=Argument("i32", problem.keys, self._mask_vector),
             diagonal=Argument("i32", 0 if problem.causal else problem.keys),
-            threshold=Argument("i32", dropout_threshold(problem.dropout)),
+            threshold=Argument("i32", one_step(dropout_threshold)(problem.dropout)),
             mask_step=Argument("i64", self.layout.mask[-1]),
             mask=_strides(self.layout.mask[:-1], self._mask_vector),
             **{name: Argument("i32", length, 16) for name, length in lengths.items()},

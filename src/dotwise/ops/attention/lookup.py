@@ -3,26 +3,31 @@
 PyTorch is done with a small call in some microseconds, so a repeated one costs one lookup and no more.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from dotwise.ops.attention import autograd
+from dotwise.ops.attention import autograd, pipeline
 from dotwise.ops.attention.arguments import Arguments, uncovered
 from dotwise.ops.attention.call import Attention
 from dotwise.ops.attention.dropout import seeded
 from dotwise.ops.attention.operands import Operands
 from dotwise.ops.attention.rivals import find_rival, puts_tokens_first
-from dotwise.ops.attention.route import Rival, Route
-from dotwise.ops.gemm.lookup import PLAIN
+from dotwise.ops.attention.route import Route
+from dotwise.ops.attention.rules import Rival
+from dotwise.ops.base import RETRIED, follow
 from dotwise.runtime.compat import sdpa, storage, tracers
 from dotwise.runtime.fallback import cache_routes
 from dotwise.runtime.machine import imitation_for
 from dotwise.runtime.settings import setting_in_force
+from dotwise.runtime.signature import PLAIN
 
 
-class Decision(NamedTuple):
+@dataclass(slots=True)
+class Decision:
     route: Route | None
     """None if the call is PyTorch's."""
     reason: str
@@ -33,18 +38,33 @@ class Decision(NamedTuple):
     """Whether the arguments are `Operands` as they stand."""
     tokens_first: bool = False
     training: bool = False
+    launch: Callable | None = None
+    """The pipeline, once a call has shown that it reads such arguments as they are."""
 
     def operands(self, given: Arguments) -> Operands:
+        query, key, value, mask, dropout, causal, scale, _ = given
         if not self.standard:
             return seeded(given.operands(self.batch))
-        query, key, value, mask, dropout, causal, scale, _ = given
-        return seeded(Operands(query, key, value, mask, None, dropout, causal, scale))
+        x = Operands(query, key, value, mask, None, dropout, causal, scale)
+        return seeded(x) if dropout else x
 
     def run(self, given: Arguments) -> Tensor | None:
-        """The differentiable result. None if the route ends at PyTorch after all."""
-        assert self.route is not None
-        out = autograd.directly(self.operands(given), self.route, self.tokens_first, self.training)
-        return None if out is None else shaped(out, given.query, self.batch, self.rival)
+        """Return the differentiable result, or None if the route ends at PyTorch after all."""
+        route, x, results = self.route, self.operands(given), None
+        assert route is not None
+        if self.launch is not None:
+            try:
+                results = self.launch(pipeline.inputs_of(x), (x.factor, x.gain))
+            except RETRIED:
+                self.launch = None
+        if results is None:
+            route, results = follow(route, pipeline.run, x, None, self.tokens_first)
+            if results is None:
+                return None
+            if self.standard and route is self.route and pipeline.is_on_kernels(route, x):
+                self.launch = pipeline.built_for(route, pipeline.inputs_of(x), self.tokens_first)
+        out = autograd.differentiable(x, results, route) if self.training else results[0]
+        return shaped(out, given.query, self.batch, self.rival)
 
 
 def find_decision(given: Arguments, precision: str | None) -> Decision | None:
@@ -57,11 +77,12 @@ def find_decision(given: Arguments, precision: str | None) -> Decision | None:
     device_type = "cuda" if query.is_cuda else query.device.type
     try:
         found = _slot(
-            (query.shape, query.stride(), query.dtype, query.device, query.requires_grad),
-            (key.shape, key.stride(), key.dtype, key.device, key.requires_grad),
-            (value.shape, value.stride(), value.dtype, value.device, value.requires_grad),
-            mask is None or (mask.shape, mask.stride(), mask.dtype, mask.device, mask.requires_grad),
-            (dropout, causal, grouped, type(dropout), type(causal), type(grouped), type(scale), precision),
+            _traits(query),
+            _traits(key),
+            _traits(value),
+            mask is None or _traits(mask),
+            (dropout, causal, grouped, type(dropout), type(causal), type(grouped), precision),
+            scale if type(scale) is float else type(scale),
             setting_in_force(device_type, precision),
             device_type == "cuda" or imitation_for(device_type, precision),
             torch.is_grad_enabled(),
@@ -72,10 +93,13 @@ def find_decision(given: Arguments, precision: str | None) -> Decision | None:
         return None
     if not found:
         found.append(_decide(given, precision))
-    decision = found[0]
-    if decision is None or decision.route is None:
-        return decision
-    return decision if all(map(storage.has_memory, given.tensors)) else None
+    return found[0]
+
+
+def _traits(x: Tensor) -> tuple:
+    """Return all that a decision depends on. This raises for a tensor that wraps another."""
+    address = x.data_ptr()
+    return x.shape, x.stride(), x.dtype, x.device, x.requires_grad, x.is_neg(), address and address & 15 | 16
 
 
 @cache_routes
@@ -101,6 +125,8 @@ def _decide(given: Arguments, precision: str | None) -> Decision | None:
     call = as_call(given, batch, rival := find_rival(given))
     if (route := call.route(precision)).engine == "torch":
         return Decision(None, route.reason, rival)
+    if not all(map(storage.has_memory, given.tensors)):
+        return None
     standard = all(x is y for x, y in zip(call.x[:4], given, strict=False))
     standard = standard and type(given.dropout_p) is float and type(given.scale) in (float, type(None))
     return Decision(route, route.reason, rival, batch, standard, call.tokens_first, call.training)

@@ -2,10 +2,11 @@
 
 from dotwise.ops.attention import aten
 from dotwise.ops.attention.cases import BENCHMARK, trials
+from dotwise.ops.attention.pipeline import common_launches
 from dotwise.ops.attention.whole import WHOLE
 from dotwise.ops.base import Operator
 
-ATTENTION = Operator(
+OPERATOR = Operator(
     "attention",
     aten.TAKEN,
     aten.COUNTED,
@@ -13,4 +14,5 @@ ATTENTION = Operator(
     watched=aten.WATCHED,
     benchmark=BENCHMARK,
     trials=trials,
+    common_launches=common_launches,
 )

@@ -1,34 +1,37 @@
 """Take the route of a pass on tensors. Autograd lies above this."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from dotwise.hardware import Gpu
 from dotwise.numerics.schemes import Scheme
 from dotwise.ops.attention import low_memory, unfused
+from dotwise.ops.attention.layout import describe
 from dotwise.ops.attention.operands import Operands, Saved, result_layouts
-from dotwise.ops.attention.problem import VECTOR_BYTES, Layout, Problem, vector_of
-from dotwise.ops.attention.route import Route
+from dotwise.ops.attention.problem import VECTOR_BYTES, vector_of
+from dotwise.ops.attention.route import Request, Route
 from dotwise.ops.gemm import reference
 from dotwise.ops.gemm.arguments import is_normal
 from dotwise.ops.gemm.autograd import product
 from dotwise.runtime.bypass import past_the_drop_in
 from dotwise.runtime.compat import flags
 
+USUAL_HEADS = (64, 128)
+
 
 def run(route: Route, x: Operands, saved: Saved | None, tokens_first: bool) -> tuple[Tensor, ...]:
     """By a route that is not PyTorch's, with no fallback. The results have their `result_layouts`."""
-    if route.plan is None or (x.scale and not is_normal(x.scale)):
+    if not is_on_kernels(route, x):
         with torch.no_grad(), flags.without_autocast():
             return past_the_drop_in(_run_reference, route, x, saved, tokens_first)
 
-    query, key, value, mask, seed = x[:5]
-    inputs = [query, key, value, query if mask is None else mask, query if seed is None else seed]
+    inputs, mask, seed = inputs_of(x), x.mask, x.seed
     inputs += saved[:3] if saved else ()
-    if (pipeline := route.pipelines.get(_traits(inputs, tokens_first))) is None:
+    if (pipeline := built_for(route, inputs, tokens_first)) is None:
         inputs[:3] = map(_readable, inputs[:3])
         inputs[3:5] = inputs[0] if mask is None else _readable_mask(mask), inputs[0] if seed is None else seed
         if saved:
@@ -39,6 +42,21 @@ def run(route: Route, x: Operands, saved: Saved | None, tokens_first: bool) -> t
             )
         pipeline = route.pipelines[traits]
     return tuple(pipeline(inputs, (x.factor, x.gain)))
+
+
+def is_on_kernels(route: Route, x: Operands) -> bool:
+    return route.plan is not None and (not x.scale or is_normal(x.scale))
+
+
+def inputs_of(x: Operands) -> list[Tensor]:
+    """Return the tensors that a forward pipeline takes. The query stands for one that is missing."""
+    query, key, value, mask, seed, _, _, _ = x
+    return [query, key, value, query if mask is None else mask, query if seed is None else seed]
+
+
+def built_for(route: Route, inputs: list[Tensor], tokens_first: bool) -> Callable | None:
+    """Return the route's pipeline that reads these inputs as they are, if it has been built."""
+    return route.pipelines.get(_traits(inputs, tokens_first)) if route.pipelines else None
 
 
 def _traits(inputs: list[Tensor], tokens_first: bool) -> tuple:
@@ -97,51 +115,41 @@ def _readable_mask(mask: Tensor) -> Tensor:
     )
 
 
-def describe(problem: Problem, inputs: Sequence[Tensor], tokens_first: bool) -> Layout:
-    """Of a pipeline's inputs."""
-    group, mask = problem.batch[-1], inputs[3]
-
-    def strides(x: Tensor, shared: bool = False) -> tuple[int, ...]:
-        *outer, head, token, step = (
-            stride * (size > 1) for size, stride in zip(x.shape, x.stride(), strict=True)
-        )
-        return (0, *outer)[-2:] + ((head, 0) if shared else (head * group, head)) + (token, step)
-
-    masked = strides(mask) if problem.mask else (0,) * 6
-    vector = VECTOR_BYTES // mask.element_size()
-    whole = mask.data_ptr() % VECTOR_BYTES == 0 and not any(
-        each % vector for each in (*masked[:-1], problem.keys)
-    )
-    return Layout(
-        strides(inputs[0])[:-1],
-        strides(inputs[1], shared=True)[:-1],
-        strides(inputs[2], shared=True)[:-1],
-        masked,
-        "strided" if masked[-1] != 1 else "vectors" if whole else "adjacent",
-        tokens_first,
-        *(strides(each)[:-1] for each in inputs[5::2]),
-    )
-
-
 def _build(
     route: Route, inputs: list[Tensor], layouts: list[tuple[tuple, tuple]], tokens_first: bool
 ) -> Callable:
     # Triton is imported only when a kernel is first needed.
     from dotwise.ops.attention.launches import Job
     from dotwise.ops.attention.probe import make_probe
-    from dotwise.runtime import selfcheck
+    from dotwise.runtime.variants import find_pipeline
 
     assert route.plan is not None
-    problem, device = route.request.problem, inputs[0].get_device()
-    job = Job(problem, describe(problem, inputs, tokens_first), route.plan)
+    problem = route.request.problem
+    job = Job(problem, describe(problem, inputs, tokens_first), route.plan, None, tuple(layouts))
+    return find_pipeline(job, inputs[0].get_device(), make_probe, partial(_backward_launches, route, inputs))
 
-    def later() -> tuple:
-        """The backward pass's, for an output and a gradient that lie as the query does."""
-        if not route.request.training or route.request.backward:
-            return ()
-        back = route.back(bool(problem.mask) and inputs[3].requires_grad)
-        layout = describe(back.request.problem, [*inputs, *inputs[:1] * 3], True)
-        return Job(back.request.problem, layout, back.plan).launches().steps if back.plan else ()
 
-    launches = replace(job.launches(), layouts=tuple(layouts))
-    return selfcheck.build(launches, device, partial(make_probe, job), later)
+def common_launches(gpu: Gpu) -> Iterator[Any]:
+    """Yield the launches of both passes for the usual sizes of a head, with no mask and no dropout."""
+    for size in USUAL_HEADS:
+        inputs = [torch.empty(8, 16, 1024, size, device="meta")] * 5
+        problem = Operands(*inputs[:3], causal=True).problem()
+        route = Request(
+            problem, torch.device("cuda"), None, "ieee", None, False, True, None, card=gpu
+        ).route()
+        yield from (*_launches_of(route, inputs), *_backward_launches(route, inputs))
+
+
+def _backward_launches(route: Route, inputs: list[Tensor]) -> tuple:
+    """Return the launches of any backward pass, for an output and a gradient that lie as the query does."""
+    if not route.request.training or route.request.backward:
+        return ()
+    back = route.back(bool(route.request.problem.mask) and inputs[3].requires_grad)
+    return _launches_of(back, [*inputs, *inputs[:1] * 3])
+
+
+def _launches_of(route: Route, inputs: list[Tensor]) -> tuple:
+    from dotwise.ops.attention.launches import Job
+
+    problem = route.request.problem
+    return Job(problem, describe(problem, inputs, True), route.plan).launches().steps if route.plan else ()

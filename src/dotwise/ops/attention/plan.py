@@ -1,7 +1,7 @@
 """Which kernels run a call of attention, and with which tiles. Rules on numbers alone."""
 
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 from dotwise.hardware import COPIES_OPERANDS, Gpu, Target, toolchain
 from dotwise.numerics.attention import FUSED
@@ -56,6 +56,8 @@ class Plan:
     steps: tuple[Step, ...]
     descriptors: bool = False
     warp_specialised: bool = False
+
+    varying: ClassVar = ("steps",)
 
     @property
     def backward(self) -> bool:

@@ -11,8 +11,8 @@ from dotwise.numerics.judge import Judge
 from dotwise.ops.attention import unfused
 from dotwise.ops.attention.judge import judge_pass
 from dotwise.ops.attention.launches import Job
+from dotwise.ops.attention.layout import describe
 from dotwise.ops.attention.operands import Operands
-from dotwise.ops.attention.pipeline import describe
 from dotwise.runtime.selfcheck import Probe
 
 

@@ -4,7 +4,7 @@ import torch
 from torch.backends import cuda
 
 from dotwise.ops.attention.arguments import Arguments
-from dotwise.ops.attention.route import Rival
+from dotwise.ops.attention.rules import Rival
 from dotwise.runtime.compat import sdpa
 
 FUSES_MORE = torch.__version__ >= "2.14"

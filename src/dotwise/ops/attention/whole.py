@@ -18,13 +18,14 @@ from dotwise.ops.attention.lookup import as_call, checked, find_decision, shaped
 from dotwise.ops.attention.operands import Saved
 from dotwise.ops.attention.problem import Problem
 from dotwise.ops.attention.rivals import CHOSEN, guess_rival, kernel_is_chosen, only_unfused
-from dotwise.ops.attention.route import find_route, is_small
+from dotwise.ops.attention.route import find_route
+from dotwise.ops.attention.rules import is_small
 from dotwise.ops.base import Composite, Counted, Offer
-from dotwise.ops.gemm.custom_op import knows
-from dotwise.ops.gemm.lookup import PLAIN
+from dotwise.ops.library import knows
 from dotwise.runtime.bypass import past_the_drop_in
 from dotwise.runtime.choices import DROP_IN
 from dotwise.runtime.compat import tracers
+from dotwise.runtime.signature import PLAIN
 
 
 def _take(offer: Offer, *arguments: Any, **options: Any) -> Tensor:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from dotwise.ops.conv.problem import AXES, Pass, Problem, Window
-from dotwise.ops.gemm.problem import Strided
 from dotwise.runtime.compat import cudnn
+from dotwise.runtime.shapes import Strided, contiguous_strides
 
 MIN_FLOPS = {False: 2**31, True: 2**33}
 """Under this, without TF32 and with it, PyTorch is done with a pass before our kernels would be launched."""
@@ -130,10 +130,10 @@ def describe(given: Arguments, forecast: bool = False) -> Layer | str:
     of_images, of_weight = formats
 
     def made(sizes: tuple[int, ...], format: torch.memory_format = of_images) -> Strided:
-        # PyTorch gives a call of one dimension a second, for a while.
-        spaced = (*sizes[:2], *[1] * (rank == 1), *sizes[2:])
-        strides = torch.empty(spaced, device="meta", memory_format=format).stride()
-        return Strided(tuple(sizes), strides[:2] + strides[-rank:])
+        if format is torch.contiguous_format:
+            return Strided(tuple(sizes), contiguous_strides(sizes))
+        batch, *steps, _ = contiguous_strides((sizes[0], *sizes[2:], sizes[1]))
+        return Strided(tuple(sizes), (batch, 1, *steps))
 
     def problem(kind: Pass, source: Strided, target: Strided, filters: Strided) -> Problem:
         wide, narrow = (target, source) if given.transposed else (source, target)

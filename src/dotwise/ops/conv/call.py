@@ -1,5 +1,6 @@
 """A convolution, or its backward pass, as the rest of dotwise sees any call."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,14 +10,14 @@ from dotwise.hardware import Gpu
 from dotwise.numerics.bounds import relative_bound
 from dotwise.numerics.judge import Judge
 from dotwise.numerics.schemes import IEEE, SCHEMES
-from dotwise.ops.base import Call, Forecast, Yardstick
+from dotwise.ops.base import Call, Yardstick
 from dotwise.ops.conv import cost, custom_op, pipeline, rival
 from dotwise.ops.conv.arguments import Arguments, OwnFlags, count_flops, describe, uncovered
 from dotwise.ops.conv.judge import Sample, joined, judge_pass
 from dotwise.ops.conv.lookup import route_of, route_on
 from dotwise.ops.conv.problem import Pass
-from dotwise.ops.conv.route import Route, Step, host_time, padded_k
-from dotwise.runtime.cost import HANDING_BACK
+from dotwise.ops.conv.route import Route, Step
+from dotwise.ops.conv.rules import padded_k
 from dotwise.runtime.shapes import spelt
 
 QUICK, THOROUGH = Sample(2, 8), Sample(4, 32)
@@ -53,6 +54,11 @@ class Convolution(Call[Route]):
     def run(self, route: Route) -> Any:
         return pipeline.run(route, self.given)
 
+    def shortcut(self, route: Route) -> Callable[..., Any] | None:
+        if self.given.grad is not None or self.relu or (launch := route.pipelines.get(0)) is None:
+            return None
+        return lambda input, weight, bias, *_: launch(input, weight, bias)
+
     def finish(self, result: Any) -> Any:
         if self.addend is not None:
             result = result.add_(self.addend[0], alpha=self.addend[1])
@@ -80,26 +86,12 @@ class Convolution(Call[Route]):
         # cuDNN's float32 may be Winograd's method, which errs more than the model allows.
         return None if any(step.way in ("float32", "torch") for step in route.steps) else "model"
 
-    def forecast(self, precision: str | None, gpu: Gpu, reason: str | None = None) -> Forecast:
-        route = None if uncovered(self.given) else route_on(self.given, precision, gpu)
-        if route is None or not route.steps:
-            values = sum(x.numel() for x in self.given.tensors)
-            seconds = rival.unrouted_time(self.flops, values, self.given.input.dtype.itemsize, gpu)
-            return Forecast(None, reason or (route.reason if route else ""), HANDING_BACK, seconds, seconds)
-        theirs = [rival.likely_time(x.problem, route.request.uses_tf32, gpu) for x in route.steps]
-        if reason:
-            return Forecast(None, reason, HANDING_BACK, sum(theirs), sum(theirs))
-        ours, host = 0.0, HANDING_BACK
-        for step, plain in zip(route.steps, theirs, strict=True):
-            if step.plan:
-                ours, host = ours + step.seconds, host + host_time(step)
-            elif step.way == "torch":
-                ours += plain
-            else:
-                ours += rival.likely_time(step.problem, False, gpu) * (
-                    rival.FLOAT64 if step.way == "float64" else 1
-                )
-        return Forecast(route.scheme, route.reason, host, ours, sum(theirs))
+    def route_on(self, precision: str | None, gpu: Gpu) -> Route | None:
+        return None if uncovered(self.given) else route_on(self.given, precision, gpu)
+
+    def unrouted_time(self, gpu: Gpu) -> float:
+        values = sum(x.numel() for x in self.given.tensors)
+        return rival.unrouted_time(self.flops, values, self.given.input.dtype.itemsize, gpu)
 
     def floor(self, route: Route) -> float | None:
         gpu, scheme = route.machine.gpu, route.scheme

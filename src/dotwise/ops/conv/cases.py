@@ -11,7 +11,7 @@ from dotwise.hardware import toolchain
 from dotwise.ops.base import Benchmark, Case, Contender, Trial
 from dotwise.ops.conv.arguments import Arguments
 from dotwise.ops.conv.call import Convolution
-from dotwise.ops.conv.route import SCHEMES
+from dotwise.ops.conv.rules import SCHEMES
 
 LAYERS = [
     (64, 64, 56),

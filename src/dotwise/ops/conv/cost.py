@@ -8,8 +8,6 @@ from dotwise.ops.conv.plan import Plan, find_work
 from dotwise.ops.conv.problem import Problem
 from dotwise.runtime.cost import KERNEL_START, LAUNCH, MEMORY_SHARE, TWO_LAUNCHES, rate_of
 
-PRODUCT_HOST = 55e-6
-"""Host time of a pass that is a plain product."""
 ARGUMENTS_HOST = {False: 12e-6, True: 37e-6}
 """What the hook of the forward and of the backward operator takes beyond a product's."""
 PRODUCTS = 0.8

@@ -13,7 +13,7 @@ from dotwise.ops.base import follow
 from dotwise.ops.conv import pipeline
 from dotwise.ops.conv.arguments import Arguments
 from dotwise.ops.conv.lookup import route_of
-from dotwise.ops.gemm.custom_op import library
+from dotwise.ops.library import library
 from dotwise.runtime.bypass import past_the_drop_in
 
 _FORWARD = (

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from dotwise.ops.conv.problem import Axis, Images, Pass, Problem
 from dotwise.runtime.shapes import contiguous_strides
+from dotwise.runtime.symbolic import larger, smaller
 
 CELL_UNIT = 64
 """A weight's gradient sums over whole blocks of cells, of at most so many."""
@@ -110,6 +111,8 @@ def _widening(axis: Axis) -> Reach:
 def _reach(line: Line, pixels: int, used: int, span: int, period: int) -> Reach:
     """With the fewest cells for which a tap that runs past the line's end meets zeros, where it should."""
     needed = (used - 1) * line.phases + span + 1
-    filled, blank = -(-(pixels + line.lead) // line.step), max(-(-line.lead // line.step), 0)
-    places = min(needed, max(filled, needed - blank))
-    return Reach(line._replace(cells=max(used, -(-places // line.phases))), used, span // line.phases, period)
+    filled, blank = -(-(pixels + line.lead) // line.step), larger(-(-line.lead // line.step), 0)
+    places = smaller(needed, larger(filled, needed - blank))
+    return Reach(
+        line._replace(cells=larger(used, -(-places // line.phases))), used, span // line.phases, period
+    )

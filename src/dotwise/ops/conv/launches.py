@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
-from math import ceil, gcd, prod
+from math import ceil, prod
 from operator import mul
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 
@@ -21,6 +21,7 @@ from dotwise.runtime.driver import LEAST_DESCRIBED
 from dotwise.runtime.fallback import building
 from dotwise.runtime.launch import Argument, Constant, Descriptor, Launch, pointer_to
 from dotwise.runtime.pipeline import Launches
+from dotwise.runtime.symbolic import larger, one_step, smaller
 from dotwise.split.addressing import Workspace
 from dotwise.split.layout import PIECES, STATISTICS
 from dotwise.split.operand import VECTOR
@@ -77,6 +78,8 @@ class Job:
     bias_stride: int | None = None
     given_variant: Variant | None = None
     """That of another job, to get its kernels."""
+
+    varying: ClassVar = ("problem", "plan", "bias_stride")
 
     def launches(self) -> Launches:
         problem, work, tile = self.problem, self._work, self.plan.tile
@@ -187,7 +190,7 @@ class Job:
         problem, grids, side = self.problem, self._grids, guard.SIDE.value
         down, columns = ceil(grids.windows / side), ceil(problem.images[2].channels / side)
         bands = down * problem.window.groups * prod(grids.spreads)
-        span = ceil(columns / min(ceil(GUARD_TILES / bands), columns))
+        span = ceil(columns / smaller(ceil(GUARD_TILES / bands), columns))
         widening, across = problem.kind is Pass.WIDE, ceil(columns / span)
         strides = _integers(*(1 if widening else each.stride for each in problem.axes))
         buffers = (_given("a"), _given("b"), RESULT, _given("bias"), STATISTICS, TABLE)
@@ -253,7 +256,7 @@ class Job:
     @property
     def _piece_rows(self) -> int:
         """Spare rows make their descriptor one that can be launched directly."""
-        return max(
+        return larger(
             self.plan.scheme.pieces * sum(self._work.rows), LEAST_DESCRIBED // (2 * self.plan.tile.width)
         )
 
@@ -323,7 +326,11 @@ class Job:
 def _reading(x: Images) -> Reading:
     steps = [(x.number, x.image_stride), *zip(x.sizes, x.strides, strict=True)]
     used = [stride for size, stride in steps if size > 1]
-    if x.channel_stride == 1 and x.aligned and gcd(VECTOR, x.channels, x.group_stride, *used) == VECTOR:
+    if (
+        x.channel_stride == 1
+        and x.aligned
+        and not any(each % VECTOR for each in (x.channels, x.group_stride, *used))
+    ):
         return "vectors"
     return "along" if x.channel_stride < min(used, default=2) else "across"
 
@@ -351,7 +358,7 @@ def _given(name: str) -> tuple[str, Argument]:
 
 
 def _integers(*values: int) -> tuple[Argument, ...]:
-    return tuple(Argument("i32", int(each)) for each in values)
+    return tuple(Argument("i32", +each) for each in values)
 
 
 def _strides(*values: int) -> tuple[Argument, ...]:
@@ -360,8 +367,17 @@ def _strides(*values: int) -> tuple[Argument, ...]:
 
 def _divisors(*values: int) -> tuple[Divisor, ...]:
     """The factor is 2^shift / value, rounded up, which is exact for any dividend under 2^31."""
-    shifts = (31 + (each - 1).bit_length() for each in values)
     return tuple(
-        Divisor(Argument("i32", value), Argument("i64", -(-(1 << shift) // value)), Argument("i32", shift))
-        for value, shift in zip(values, shifts, strict=True)
+        Divisor(Argument("i32", value), Argument("i64", _factor(value)), Argument("i32", _shift(value)))
+        for value in values
     )
+
+
+@one_step
+def _shift(divisor: int) -> int:
+    return 31 + (divisor - 1).bit_length()
+
+
+@one_step
+def _factor(divisor: int) -> int:
+    return -(-(1 << 31 + (divisor - 1).bit_length()) // divisor)

@@ -4,16 +4,20 @@ Eager mode and Inductor call `convolution`, which calls `_convolution`. A graph 
 the second, with the flags as they stood then, and a frozen one holds the two forms with a ReLU.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from dotwise.ops.base import Operator, Taken
 from dotwise.ops.conv.arguments import MIN_FLOPS, Arguments, OwnFlags, rough_flops
 from dotwise.ops.conv.call import Convolution
 from dotwise.ops.conv.cases import BENCHMARK, trials
-from dotwise.runtime.settings import convolution_setting, cudnn_setting
+from dotwise.runtime.compat import cudnn, flags
+from dotwise.runtime.settings import convolution_setting, cudnn_setting, flag_reader
 
 
 def _forward(*arguments: Any) -> Convolution:
@@ -41,27 +45,37 @@ def _backward(grad: Tensor, input: Tensor, weight: Tensor, _: object, *rest: Any
 
 def _is_small(input: Tensor, weight: Tensor, *_: object) -> bool:
     """For PyTorch's kernel as it is set."""
+    if input.dtype is not torch.float32:
+        return True
     flops = rough_flops(input, weight)
     # The smallest calls are spared the reading of the flag.
     return flops < MIN_FLOPS[False] or flops < MIN_FLOPS[cudnn_setting("cuda", None) == "tf32"]
 
 
 def _is_small_with_own_flags(input: Tensor, weight: Tensor, *rest: Any) -> bool:
-    return rough_flops(input, weight) < MIN_FLOPS[rest[-1]]
+    return input.dtype is not torch.float32 or rough_flops(input, weight) < MIN_FLOPS[rest[-1]]
 
 
 def _is_small_backward(grad: Tensor, input: Tensor, weight: Tensor, *_: object) -> bool:
     return _is_small(input, weight)
 
 
-CONVOLUTION = Operator(
+def _flags(device_type: str) -> Callable[[], tuple] | None:
+    """On a CPU, the kernel that PyTorch picks, and so the result's strides, depend on more than these."""
+    read, precision, is_enabled = flag_reader(device_type), flags.fp32_precision, cudnn.is_enabled
+    return (lambda: (read(), precision("cuda", "conv"), is_enabled())) if device_type == "cuda" else None
+
+
+_taken = partial(Taken, flags=_flags)
+
+OPERATOR = Operator(
     "convolution",
     {
-        "convolution": Taken(_forward, _is_small, hooked=False),
-        "_convolution": Taken(_with_own_flags, _is_small_with_own_flags, lambda *arguments: arguments[-1]),
-        "cudnn_convolution_relu": Taken(_with_relu, _is_small),
-        "cudnn_convolution_add_relu": Taken(_with_sum_and_relu, _is_small),
-        "convolution_backward": Taken(_backward, _is_small_backward),
+        "convolution": _taken(_forward, _is_small, hooked=False),
+        "_convolution": _taken(_with_own_flags, _is_small_with_own_flags, lambda *arguments: arguments[-1]),
+        "cudnn_convolution_relu": _taken(_with_relu, _is_small),
+        "cudnn_convolution_add_relu": _taken(_with_sum_and_relu, _is_small),
+        "convolution_backward": _taken(_backward, _is_small_backward),
     },
     benchmark=BENCHMARK,
     trials=trials,

@@ -30,11 +30,10 @@ def run(route: Route, given: Arguments) -> Any:
 def _run_step(route: Route, number: int, given: Arguments) -> Tensor:
     problem, way, _, scheme, plan, _ = route.steps[number]
     (a, b), bias = given.operands(problem.kind), given.bias
-    if way == "kernels":
-        pipeline = route.pipelines.get(number) or _build(route, number, a.get_device())
-        return pipeline((a, b, a if bias is None else bias), ())[0]
-    if way == "product":
-        return pointwise.multiply(problem, plan, a, b, bias)
+    if plan is not None:
+        if (launch := route.pipelines.get(number)) is None:
+            launch = route.pipelines[number] = _build(route, number, a.get_device())
+        return launch(a, b, bias)
     if way == "pieces":
         assert scheme is not None
         result = reference.by_pieces(problem, a, b, bias, scheme)
@@ -43,13 +42,15 @@ def _run_step(route: Route, number: int, given: Arguments) -> Tensor:
     return pytorch.laid_out(problem, result)
 
 
-def _build(route: Route, number: int, device: int) -> Callable:
+def _build(route: Route, number: int, device: int) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
+    """Return a function of a pass's operands and its bias."""
     # Triton is imported only when a kernel is first needed.
     from dotwise.ops.conv.launches import Job
     from dotwise.ops.conv.probe import make_probe
-    from dotwise.runtime import selfcheck
+    from dotwise.runtime.variants import find_pipeline
 
-    step = route.steps[number]
-    job = Job(step.problem, step.plan, route.request.layer.bias_stride)
-    pipeline = route.pipelines[number] = selfcheck.build(job.launches(), device, lambda: make_probe(job))
-    return pipeline
+    step, bias_stride = route.steps[number], route.request.layer.bias_stride
+    if step.way == "product":
+        return pointwise.build(step.problem, step.plan, bias_stride, device)
+    pipeline = find_pipeline(Job(step.problem, step.plan, bias_stride), device, make_probe)
+    return lambda a, b, bias: pipeline((a, b, a if bias is None else bias), ())[0]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import ceil, prod
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from dotwise.hardware import Gpu, Target
 from dotwise.numerics.bounds import shrinkage
@@ -68,6 +68,8 @@ class Plan:
     warp_specialised: bool
     slices: int = 1
     """Into how many parts the cells of a weight's gradient are cut, at most."""
+
+    varying: ClassVar = ("slices",)
 
     def __str__(self) -> str:
         slices = f", pixels in up to {self.slices} slices" if self.slices > 1 else ""

@@ -1,14 +1,14 @@
 """A filter of one tap as a plain product, which `ops.gemm` can do in one reading of the images."""
 
-from math import prod
+from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from dotwise.ops.conv.problem import Images, Pass, Problem
 from dotwise.ops.gemm import pipeline
-from dotwise.ops.gemm.problem import Addition, Strided
+from dotwise.ops.gemm.problem import Epilogue
 from dotwise.ops.gemm.route import Route
+from dotwise.runtime.shapes import Strided
 
 
 def as_matrices(problem: Problem) -> tuple[Strided, Strided] | None:
@@ -28,20 +28,20 @@ def as_matrices(problem: Problem) -> tuple[Strided, Strided] | None:
     return (images, _turned(filters)) if out.channel_stride == 1 else (filters, _turned(images))
 
 
-def multiply(problem: Problem, route: Route, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+def build(problem: Problem, route: Route, bias_stride: int | None, device: int) -> Callable[..., Tensor]:
+    """Return a function of the pass's operands and its bias. The kernels need only their addresses."""
     shape, strides, _ = problem.tensors[2]
-    if problem.kind is Pass.WEIGHT or strides[1] != 1:
-        a, b, bias = b, a, None if bias is None else bias[:, None]
-    x, y = (
-        each.as_strided(traits[0], traits[4]) for each, traits in zip((a, b), route.request[:2], strict=True)
-    )
-    # The result must be no view, or autograd would forbid some changes to it in place.
-    result = a.new_empty_strided(shape, strides)
-    out = result.as_strided((prod(shape),), (1,)).view(route.shape)
-    product = pipeline.run(route, x, y, Addition(bias), torch.float32, out)
-    if product is not out:
-        out.copy_(product)
-    return result
+    filters_first = problem.kind is Pass.WEIGHT or strides[1] != 1
+    epilogue = Epilogue()
+    if bias_stride is not None:
+        epilogue = Epilogue((0, bias_stride, 0) if filters_first else (0, 0, bias_stride))
+    launch = pipeline.build(route, device, epilogue, layout=(shape, strides))
+
+    def multiply(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+        bias = a if bias is None else bias
+        return launch((b, a, bias) if filters_first else (a, b, bias), (1.0, 1.0))[0]
+
+    return multiply
 
 
 def _by_pixel(x: Images, whole_batch: bool = False) -> Strided | None:

@@ -9,10 +9,10 @@ from dotwise.numerics.bounds import relative_bound
 from dotwise.ops.conv.judge import Sample, judge_pass
 from dotwise.ops.conv.launches import Job
 from dotwise.ops.conv.problem import Pass, Problem, Window
-from dotwise.ops.conv.route import padded_k
-from dotwise.ops.gemm.probe import draw
-from dotwise.ops.gemm.problem import Strided
+from dotwise.ops.conv.rules import padded_k
+from dotwise.ops.probing import draw
 from dotwise.runtime.selfcheck import Probe
+from dotwise.runtime.shapes import Strided
 
 WINDOW = Window((2, 1), (1, 1), (1, 1), 1)
 WIDE, NARROW, TAPS = (13, 14), (7, 14), (3, 3)

@@ -9,7 +9,7 @@ from enum import Enum
 from math import prod
 from typing import NamedTuple
 
-from dotwise.ops.gemm.problem import Strided
+from dotwise.runtime.shapes import Strided
 
 AXES = 3
 """Fewer dimensions get leading ones of size 1."""

@@ -20,8 +20,10 @@ from dotwise.ops.gemm.call import Product
 from dotwise.ops.gemm.complex import add
 from dotwise.ops.gemm.lookup import ROUTED, find_hooked_route, traits
 from dotwise.ops.gemm.problem import Addition
-from dotwise.ops.gemm.route import MIN_FLOPS, MIN_K, Route
+from dotwise.ops.gemm.route import Route
+from dotwise.ops.gemm.rules import MIN_FLOPS, MIN_K
 from dotwise.runtime.compat import storage
+from dotwise.runtime.settings import flag_reader
 from dotwise.runtime.shapes import broadcast_batch
 
 RANKS = {"mm": 2, "addmm": 2, "bmm": 3, "baddbmm": 3, "addbmm": 3}
@@ -106,6 +108,14 @@ class AtenProduct(Product):
             a, b = (x.clone() if x.data_ptr() % 16 else x for x in (a, b))
         return pipeline.run(route, a, b, self.addition(), torch.float32, out)
 
+    def shortcut(self, route: Route) -> Callable[..., Any] | None:
+        if self.operator == "addbmm" or self.gelu is not None or self.in_place or self.a.is_complex():
+            return None
+        if self.out is not None and self.out.shape != route.shape:
+            return None
+        repeat = pipeline.repeater(route, self.a, self.b, self.addition(), self.out)
+        return partial(repeat, None) if repeat and self.bias is None else repeat
+
     def rehearse(self, route: Route) -> Tensor:
         return replace(self, out=None).run(route)
 
@@ -160,23 +170,31 @@ def _parse_added(
 
 
 def _small_plain(a: Tensor, b: Tensor, _: object = None) -> bool:
-    return a.numel() * b.numel() < LEAST_SIZES
+    return (size := a.numel()) * b.numel() < LEAST_SIZES or a.dtype not in ROUTED or _is_thin(size, b)
 
 
 def _small_added(bias: Tensor, a: Tensor, b: Tensor, _: object = None) -> bool:
-    return a.numel() * b.numel() < LEAST_SIZES
+    return (size := a.numel()) * b.numel() < LEAST_SIZES or a.dtype not in ROUTED or _is_thin(size, b)
+
+
+def _is_thin(size: int, b: Tensor) -> bool:
+    """Return whether a large B meets too few of A's values, as in decoding."""
+    return b.ndim < 2 or (8 if b.is_complex() else 2) * size * b.shape[-1] < MIN_FLOPS
+
+
+_taken = partial(Taken, flags=flag_reader)
 
 
 def _forms(name: str) -> dict[str, Taken]:
     forms = (name + each for each in ("", ".out", ".dtype", ".dtype_out"))
     if "add" not in name:
-        return dict.fromkeys(forms, Taken(partial(_parse_plain, name), _small_plain))
-    in_place = Taken(partial(_parse_added, name, in_place=True), _small_added)
-    return dict.fromkeys(forms, Taken(partial(_parse_added, name), _small_added)) | {f"{name}_": in_place}
+        return dict.fromkeys(forms, _taken(partial(_parse_plain, name), _small_plain))
+    in_place = _taken(partial(_parse_added, name, in_place=True), _small_added)
+    return dict.fromkeys(forms, _taken(partial(_parse_added, name), _small_added)) | {f"{name}_": in_place}
 
 
 # `nn.TransformerEncoderLayer` calls this for inference, and its kernel goes straight to BLAS.
-_ACTIVATED = Taken(partial(_parse_added, "addmm", use_gelu=False), _small_added)
+_ACTIVATED = _taken(partial(_parse_added, "addmm", use_gelu=False), _small_added)
 
 TAKEN = {
     **{form: taken for name in RANKS for form, taken in _forms(name).items()},

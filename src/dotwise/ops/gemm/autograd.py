@@ -15,11 +15,13 @@ from torch import Tensor
 from dotwise.numerics.schemes import Scheme, lookup
 from dotwise.ops.gemm import arguments, custom_op
 from dotwise.ops.gemm.complex import add
-from dotwise.ops.gemm.lookup import PLAIN, ROUTED, find_route
+from dotwise.ops.gemm.lookup import ROUTED, find_route
 from dotwise.ops.gemm.nested import nested_product
 from dotwise.ops.gemm.pipeline import multiply
 from dotwise.ops.gemm.route import Route
-from dotwise.runtime.compat import derivatives, dynamo, flags, storage, tracers
+from dotwise.ops.library import knows, prepare_for_dtensor
+from dotwise.runtime.compat import derivatives, flags, storage, tracers
+from dotwise.runtime.signature import PLAIN
 
 
 def product(
@@ -58,7 +60,7 @@ def needs_operator(a: Tensor, b: Tensor) -> bool:
         return True
     if type(a) in PLAIN and type(b) in PLAIN:
         return a.is_nested or b.is_nested
-    return any(isinstance(x, Tensor) and (x.is_nested or custom_op.knows(x)) for x in (a, b))
+    return any(isinstance(x, Tensor) and (x.is_nested or knows(x)) for x in (a, b))
 
 
 def by_operator(
@@ -90,16 +92,11 @@ def _dense_or_sparse(a: Tensor, b: Tensor, precision: str | None) -> Tensor:
         with torch.autocast(a.device.type, enabled=False):
             return torch.matmul(a, b)
     if torch.compiler.is_dynamo_compiling():
-        _prepare_compiler()
+        prepare_for_dtensor()
     else:
         custom_op.prepare_for_modes()
     result = custom_op.operator(*arguments.as_matrices(a, b), precision)
     return storage.reshaped(result, shape) if a.ndim == 1 or b.ndim == 1 else result
-
-
-@dynamo.read_while_tracing
-def _prepare_compiler() -> None:
-    custom_op.prepare_for_dtensor()
 
 
 def _needs_our_derivative(

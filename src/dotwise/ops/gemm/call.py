@@ -10,15 +10,15 @@ from dotwise.hardware import Gpu, devices
 from dotwise.numerics.bounds import COMPLEX_FACTOR, relative_bound
 from dotwise.numerics.judge import Judge
 from dotwise.numerics.schemes import Level
-from dotwise.ops.base import Call, Forecast, Yardstick
+from dotwise.ops.base import Call, Yardstick
 from dotwise.ops.gemm import cost, pipeline
 from dotwise.ops.gemm.arguments import as_matrices, result_shape
-from dotwise.ops.gemm.forecast import forecast
-from dotwise.ops.gemm.lookup import find_route
-from dotwise.ops.gemm.problem import NO_ADDITION, Addition
+from dotwise.ops.gemm.lookup import ROUTED, find_route, find_route_on
+from dotwise.ops.gemm.problem import NO_ADDITION, Addition, describe
 from dotwise.ops.gemm.reference import judge_product
 from dotwise.ops.gemm.route import Route
-from dotwise.runtime.shapes import spelt
+from dotwise.runtime.compat import storage
+from dotwise.runtime.shapes import Strided, spelt
 
 QUICK_ROWS, QUICK_MATRICES = 64, 4
 JUDGED = 2**24
@@ -81,8 +81,16 @@ class Product(Call[Route]):
     def yardstick(self, route: Route) -> Yardstick:
         return "theirs" if route.request.setting == "ieee" else "model"
 
-    def forecast(self, precision: str | None, gpu: Gpu, reason: str | None = None) -> Forecast:
-        return forecast(*self.factors(), self.addition().bias is not None, precision, gpu, reason)
+    def route_on(self, precision: str | None, gpu: Gpu) -> Route | None:
+        if self.a.dtype not in ROUTED:
+            return None
+        route = find_route_on(*(factors := self.factors()), precision, gpu)
+        mirrors = route.mirrored and self.addition().bias is None and storage.begin_alike(*factors)
+        return route.mirrored if mirrors else route
+
+    def unrouted_time(self, gpu: Gpu) -> float:
+        problem = describe(*(Strided(x.shape, x.stride()) for x in self.factors()))
+        return cost.torch_time_in(self.a.dtype.itemsize, problem, gpu.rates, gpu.processors)
 
     def floor(self, route: Route) -> float | None:
         gpu, scheme = route.machine.gpu, route.precision

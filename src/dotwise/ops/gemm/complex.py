@@ -7,8 +7,8 @@ A's rows are read as they lie, real and imaginary parts in turn. Each value of B
 import torch
 from torch import Tensor
 
-from dotwise.ops.gemm.problem import Problem, Strided, describe
-from dotwise.runtime.shapes import contiguous_strides
+from dotwise.ops.gemm.problem import Problem, describe
+from dotwise.runtime.shapes import Strided, contiguous_strides
 
 
 def as_real(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:

@@ -13,8 +13,6 @@ from dotwise.ops.gemm.problem import Problem
 from dotwise.runtime.cost import DELAY, LAUNCH, TORCH_START, TWO_LAUNCHES, rate_of
 from dotwise.split.plan import split_time
 
-DESCRIBING_HOST = 2e-6
-"""Host time that a kernel adds if it reads its operands through descriptors, which lengthen its arguments."""
 COMPLEX_HOST = 120e-6
 """Host time of the PyTorch operations that bring complex operands into real form."""
 REDUCE_START = 5e-6
@@ -66,13 +64,20 @@ def torch_time_in(itemsize: int, problem: Problem, rates: Rates, processors: int
     return TORCH_START + max(arithmetic, _bytes(problem) * itemsize / 4 / rates.memory) / processors
 
 
-def plain_plan_time(problem: Problem, plan: Plan, rates: Rates, processors: int) -> float:
-    """Roughly, for a scheme that no level picks for its speed."""
-    rate = rate_of(plan.scheme, rates) * PLAIN_SHARE
-    return DELAY + (problem.flops / rate + _bytes(problem) / rates.memory) / processors
-
-
 def plan_time(problem: Problem, plan: Plan, rates: Rates, processors: int) -> float:
+    """Return the seconds of one call in a loop."""
+    return max(card_time(problem, plan, rates, processors), host_time(plan))
+
+
+def host_time(plan: Plan) -> float:
+    return TWO_LAUNCHES + LAUNCH * (plan.guard_apart + (plan.slices > 1))
+
+
+def card_time(problem: Problem, plan: Plan, rates: Rates, processors: int) -> float:
+    if not plan.scheme.format.narrow:
+        # This is rough, since no level picks such a scheme for its speed.
+        rate = rate_of(plan.scheme, rates) * PLAIN_SHARE
+        return DELAY + (problem.flops / rate + _bytes(problem) / rates.memory) / processors
     k, bandwidth, tile = plan.slice_k(problem.k), rates.memory * processors, plan.tile
     small = plan.split is Split.BEFOREHAND and not plan.guard_apart
     kernel = SMALL_TILES if small else KERNELS[plan.split, plan.warp_specialised]
@@ -90,16 +95,13 @@ def plan_time(problem: Problem, plan: Plan, rates: Rates, processors: int) -> fl
     time = DELAY + splitting + multiplying
     if plan.slices > 1:
         time += REDUCE_START + 4 * problem.results * (plan.slices + 1) / bandwidth
-    further = plan.guard_apart + (plan.slices > 1) + len(plan.gathered)
-    return max(time, TWO_LAUNCHES + LAUNCH * further + DESCRIBING_HOST * plan.describes_operands)
+    return time
 
 
-def complex_time(problem: Problem, gpu: Gpu | None) -> float:
-    """What it takes to bring complex operands into the form of that real problem, with A copied too."""
-    if gpu is None or gpu.target.rates is None:
-        return 0.0
+def complex_time(problem: Problem, gpu: Gpu) -> float:
+    """Return the seconds that bring complex operands into the form of that real problem, with A copied."""
     traffic = 8 * problem.elements(problem.a) + 12 * problem.elements(problem.b)
-    return COMPLEX_HOST + traffic / (gpu.target.rates.memory * gpu.processors)
+    return COMPLEX_HOST + traffic / (gpu.rates.memory * gpu.processors)
 
 
 def floor(problem: Problem, products: float, rates: Rates, processors: int) -> float:

@@ -4,8 +4,6 @@ That is torch.compile, torch.export, torch.func, dispatch modes and DTensor. An 
 does not pay for the detour. `autograd` gives it its derivatives.
 """
 
-import sys
-from functools import cache
 from math import prod
 from typing import Any
 
@@ -15,9 +13,9 @@ from torch import Tensor
 from dotwise.ops.gemm import arguments
 from dotwise.ops.gemm.lookup import find_route
 from dotwise.ops.gemm.pipeline import multiply
+from dotwise.ops.library import library, with_dtensor
 from dotwise.runtime.compat import tracers
 
-library = torch.library.Library("dotwise", "DEF")
 library.define("matmul(Tensor a, Tensor b, str? precision) -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
 operator = torch.ops.dotwise.matmul.default
 """For float32 or complex64 operands of two or more dimensions. The result is contiguous."""
@@ -57,22 +55,7 @@ def _flops(a: Tensor, b: Tensor, precision: str | None, out_val: Tensor) -> int:
     return 2 * prod(out_val.shape) * a.shape[-1]
 
 
-def knows(x: Tensor) -> bool:
-    """Whether this is a tensor subclass that the operator works on."""
-    if prepare_for_dtensor() and isinstance(x, sys.modules["torch.distributed.tensor"].DTensor):
-        return True
-    return isinstance(x, tracers.TRACED)
-
-
-def prepare_for_dtensor() -> bool:
-    """Tell DTensor how the operator shards, if the program has imported it, which takes a second."""
-    if "torch.distributed.tensor" not in sys.modules:
-        return False
-    _register_sharding()
-    return True
-
-
-@cache
+@with_dtensor
 def _register_sharding() -> None:
     from torch.distributed.tensor import Partial, Replicate, Shard
     from torch.distributed.tensor.experimental import register_sharding

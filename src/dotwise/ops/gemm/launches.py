@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import inf
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
@@ -55,6 +55,10 @@ class Job:
     epilogue: Epilogue = Epilogue()  # noqa: RUF009
     given_blocks: Blocks | None = None
     """Those of another job, to get its kernels."""
+    layout: tuple[tuple[int, ...], tuple[int, ...]] | None = None
+    """The shape and strides in which the caller gets the result's memory, if not as it is."""
+
+    varying: ClassVar = ("problem", "plan", "shape", "epilogue", "layout")
 
     def launches(self) -> Launches:
         problem, plan, layout = self.problem, self.plan, self._layout
@@ -65,17 +69,15 @@ class Job:
             steps.append(gather_launch(source, f"{source.name} copy", problem.matrices, problem.k))
         if plan.presplit:
             sources = (self._sources[side] for side in plan.presplit)
-            steps.append(
-                split_launch(layout, dict(zip(sources, self.blocks.split, strict=True)), self.scouted)
-            )
+            steps.append(split_launch(layout, zip(sources, self.blocks.split, strict=True), self.scouted))
         steps.append(self._specialised() if plan.warp_specialised else self._product())
         if plan.guard_apart:
             steps.append(self._guard())
         if self.blocks.reduce:
             scratch["partial sums"] = (layout.slices * problem.results, torch.float32)
             steps.append(self._reduce(*self.blocks.reduce))
-        outputs = {"c": (self.shape, self.out_type)}
-        return Launches(tuple(steps), ("a", "b", "bias"), ("alpha", "beta"), outputs, scratch)
+        outputs, layouts = {"c": (self.shape, self.out_type)}, (self.layout,) if self.layout else ()
+        return Launches(tuple(steps), ("a", "b", "bias"), ("alpha", "beta"), outputs, scratch, layouts)
 
     @cached_property
     def blocks(self) -> Blocks:

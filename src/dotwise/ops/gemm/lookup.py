@@ -3,7 +3,6 @@
 A small product takes PyTorch a few microseconds, so a repeated call costs one lookup and no more.
 """
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -11,18 +10,18 @@ from torch import Tensor
 
 from dotwise.hardware import Gpu, toolchain
 from dotwise.numerics.schemes import Scheme, level_of, lookup
-from dotwise.ops.gemm import arguments, cost
+from dotwise.ops.gemm import arguments
 from dotwise.ops.gemm.complex import real_problem
-from dotwise.ops.gemm.problem import Strided, describe
-from dotwise.ops.gemm.route import Route, route_level, route_mirrored, route_scheme
+from dotwise.ops.gemm.problem import describe
+from dotwise.ops.gemm.route import Route, route_mirrored, route_problem
 from dotwise.runtime import regions
-from dotwise.runtime.cost import DROP_IN
 from dotwise.runtime.fallback import cache_routes
 from dotwise.runtime.machine import Machine, find_machine, imitation_for
 from dotwise.runtime.settings import must_be_highest, setting_in_force, will_do
+from dotwise.runtime.shapes import Strided
+from dotwise.runtime.signature import PLAIN
 
 ROUTED = (torch.float32, torch.complex64)
-PLAIN = (Tensor, torch.nn.Parameter)
 
 
 class _Traits(NamedTuple):
@@ -67,8 +66,6 @@ class Request(NamedTuple):
     setting: str
     """PyTorch's own."""
     imitation: toolchain.Imitation | None
-    hooked: bool = False
-    """Whether the call comes through the drop-in."""
     opaque: bool = False
     layer: bool = False
     """Whether it is for a @ b.T + bias."""
@@ -77,14 +74,15 @@ class Request(NamedTuple):
     card: Gpu | None = None
     """For a forecast: the one that stands in for the tensors' device."""
 
+    def route(self) -> Route:
+        return _find(*self)
+
     def changed(self, **changes: Any) -> Route:
         return _find(*self._replace(**changes))
 
     def for_operands(self, a: Tensor, b: Tensor, precision: str) -> Route:
         """For a product of copies that stands in for this one."""
-        return self.changed(
-            a=traits(a), b=traits(b), precision=precision, hooked=False, layer=False, bias=None
-        )
+        return self.changed(a=traits(a), b=traits(b), precision=precision, layer=False, bias=None)
 
 
 def find_route(
@@ -107,7 +105,6 @@ def find_route(
         precision,
         setting_in_force(device_type, precision),
         None if device_type == "cuda" else imitation_for(device_type, precision),
-        False,
         opaque,
         layer,
         bias if bias is None else (bias.shape, bias.dtype, bias.device, torch.strided),
@@ -117,7 +114,7 @@ def find_route(
 def find_hooked_route(a: tuple, b: tuple, precision: str | None) -> Route:
     """From the `traits` of tensors that have reached the drop-in, and so are plain memory."""
     type = a[2].type
-    return _find(a, b, precision, setting_in_force(type, precision), imitation_for(type, precision), True)
+    return _find(a, b, precision, setting_in_force(type, precision), imitation_for(type, precision))
 
 
 def find_route_on(a: Tensor, b: Tensor, precision: str | None, card: Gpu) -> Route:
@@ -125,14 +122,14 @@ def find_route_on(a: Tensor, b: Tensor, precision: str | None, card: Gpu) -> Rou
     x, y = ((each.shape, each.dtype, torch.device("cuda"), torch.strided, each.stride()) for each in (a, b))
     if must_be_highest(precision):
         precision = "highest"
-    return _find(*Request(x, y, precision, setting_in_force("cuda", precision), None, True, card=card))
+    return _find(*Request(x, y, precision, setting_in_force("cuda", precision), None, card=card))
 
 
-def gradient_routes(route: Route, a: Tensor, b: Tensor) -> list[Route]:
-    """Those that PyTorch's backward pass of this product of two matrices is likely to take, if it has one."""
-    if not (torch.is_grad_enabled() and (a.requires_grad or b.requires_grad) and a.ndim == b.ndim == 2):
-        return []
+def gradient_routes(route: Route) -> list[Route]:
+    """Return the routes that PyTorch's backward pass of this product of two matrices is likely to take."""
     x, y = _Traits(*route.request.a), _Traits(*route.request.b)
+    if not len(x.shape) == len(y.shape) == 2:
+        return []
     y = y.turned if route.request.layer else y
     grad = x._replace(shape=route.shape, strides=(route.shape[1], 1), misalignment=0)
     # The gradient of a transposed matrix is computed transposed.
@@ -152,10 +149,12 @@ def _find(*fields: Any) -> Route:
         b = b.turned
     arguments.check_alike("a", a, "b", b)
     shape = arguments.result_shape(a.shape, b.shape)
-    in_memory = not request.opaque and None not in (a.misalignment, b.misalignment)
-    route = replace(_choose(request, a, b), shape=shape, request=request, in_memory=in_memory)
-    can_mirror = a.dtype is torch.float32 and not isinstance(route.precision, Scheme)
-    return replace(route, mirrored=route_mirrored(route)) if can_mirror else route
+    route = _choose(request, a, b)
+    route.shape, route.request = shape, request
+    route.in_memory = not request.opaque and None not in (a.misalignment, b.misalignment)
+    if a.dtype is torch.float32 and not isinstance(route.precision, Scheme):
+        route.mirrored = route_mirrored(route, will_do(request.precision, request.setting))
+    return route
 
 
 def _choose(request: Request, a: _Traits, b: _Traits) -> Route:
@@ -173,16 +172,9 @@ def _choose(request: Request, a: _Traits, b: _Traits) -> Route:
             "meta tensors hold no data" if kind in ROUTED else why,
         )
 
-    card, detour = request.card, DROP_IN * request.hooked
-    machine = (
-        Machine(str(a.device), card) if card else find_machine(a.device, request.opaque, request.imitation)
-    )
-    if kind is torch.complex64:
+    if complex := kind is torch.complex64:
         problem = real_problem(a.shape, b.shape)
-        detour += cost.complex_time(problem, machine.gpu)
     else:
-        problem = describe(*(Strided(x.shape, x.strides, not x.misalignment) for x in (a, b)))
-    machine = machine._replace(detour=detour, short_of_memory=request.short_of_memory)
-    if isinstance(precision, Scheme):
-        return route_scheme(problem, precision, machine)
-    return route_level(problem, precision, machine, setting, will_do(name, setting))
+        problem = describe(*[Strided(x.shape, x.strides, not x.misalignment) for x in (a, b)])
+    machine = find_machine(request, a.device, request.opaque)
+    return route_problem(problem, precision, machine, setting, will_do(name, setting), complex)

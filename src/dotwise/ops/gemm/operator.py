@@ -4,7 +4,16 @@ from dotwise.ops.base import Benchmark, Operator
 from dotwise.ops.gemm import aten, cases
 from dotwise.ops.gemm.call import Product
 from dotwise.ops.gemm.contenders import contenders
+from dotwise.ops.gemm.pipeline import common_launches
 from dotwise.ops.gemm.trials import trials
 
 PRODUCTS = Benchmark(Product, cases.SUITES, contenders)
-MATMUL = Operator("matmul", aten.TAKEN, aten.COUNTED, aten.CALLERS, benchmark=PRODUCTS, trials=trials)
+OPERATOR = Operator(
+    "matmul",
+    aten.TAKEN,
+    aten.COUNTED,
+    aten.CALLERS,
+    benchmark=PRODUCTS,
+    trials=trials,
+    common_launches=common_launches,
+)

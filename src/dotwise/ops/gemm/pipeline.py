@@ -1,21 +1,26 @@
 """Take a product's route on tensors. Autograd lies above this."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dotwise.hardware import toolchain
+from dotwise.hardware import Gpu, toolchain
 from dotwise.ops.base import follow
 from dotwise.ops.gemm import reference
 from dotwise.ops.gemm.arguments import as_matrices
 from dotwise.ops.gemm.complex import as_real
-from dotwise.ops.gemm.lookup import PLAIN, gradient_routes
+from dotwise.ops.gemm.lookup import find_route_on, gradient_routes
 from dotwise.ops.gemm.problem import NO_ADDITION, Addition, Epilogue
 from dotwise.ops.gemm.route import Route
 from dotwise.runtime.bypass import past_the_drop_in
 from dotwise.runtime.compat import flags, storage
+from dotwise.runtime.signature import PLAIN
+
+TYPICAL_TOKENS, TYPICAL_WEIGHTS = 4096, ((2048, 2048), (512, 2048), (2048, 8192), (1024, 1024), (4096, 1024))
+"""Layers of these sizes reach the variants that most transformers need."""
 
 _WITHOUT_BIAS = (Epilogue(), Epilogue(scaled=True))
 
@@ -67,8 +72,43 @@ def run(
     else:
         overwritten = out is not None and _share_memory(out, bias)
         bias, epilogue = _describe(route, bias.clone() if overwritten else bias, alpha != 1 or beta != 1)
-    pipeline = route.pipelines.get((out_dtype, epilogue)) or _build(route, a, b, out_dtype, epilogue)
+    pipeline = route.pipelines.get((out_dtype, epilogue))
+    if pipeline is None:
+        training = (a.requires_grad or b.requires_grad) and torch.is_grad_enabled()
+        pipeline = build(route, a.get_device(), epilogue, out_dtype, training=training)
+        route.pipelines[out_dtype, epilogue] = pipeline
     return pipeline((a, b, bias), (alpha, beta), None if out is None else (out,))[0]
+
+
+def repeater(route: Route, a: Tensor, b: Tensor, addition: Addition, out: Tensor | None) -> Callable | None:
+    """After `run`, return a function of any bias, a, b and `out` that only launches, for tensors like these.
+
+    There is none for a call that takes further steps. The function gives None if its tensors need those.
+    """
+    bias, numbers, taken = addition.bias, addition[1:], route
+    if bias is None:
+        taken, epilogue = route.on(a, b), _WITHOUT_BIAS[addition.alpha != 1]
+    else:
+        read, epilogue = _describe(route, bias, numbers != (1, 1))
+        if read.data_ptr() != bias.data_ptr():
+            return None
+    pipeline = taken.pipelines.get((torch.float32, epilogue))
+    if pipeline is None or route.copy_b or not (out is None or _writable(out, a, b)):
+        return None
+    biased, mirrored = bias is not None, taken is not route
+    may_mirror = route.mirrored is not None and not biased
+
+    def repeat(bias: Tensor, a: Tensor, b: Tensor, *_: Any, out: Tensor | None = None, **__: Any) -> Any:
+        if may_mirror and (a.data_ptr() == b.data_ptr()) is not mirrored:
+            return None
+        inputs = a, b, bias if biased else a
+        if out is None:
+            return pipeline(inputs, numbers)[0]
+        start = out.untyped_storage().data_ptr()
+        shared = start in [x.untyped_storage().data_ptr() for x in inputs]
+        return None if shared else pipeline(inputs, numbers, (out,))[0]
+
+    return repeat
 
 
 def _run_complex(route: Route, a: Tensor, b: Tensor, addition: Addition) -> Tensor:
@@ -119,24 +159,43 @@ def _describe(route: Route, bias: Tensor, scaled: bool) -> tuple[Tensor, Epilogu
     return bias, Epilogue(strides, bias.data_ptr() % 16 == 0, scaled)
 
 
-def _build(route: Route, a: Tensor, b: Tensor, out_dtype: torch.dtype, epilogue: Epilogue) -> Callable:
+def build(
+    route: Route,
+    device: int,
+    epilogue: Epilogue,
+    out_dtype: torch.dtype = torch.float32,
+    layout: tuple | None = None,
+    training: bool = False,
+) -> Callable:
+    """Return the route's pipeline. For `training`, the kernels of its gradients compile beside its own."""
     # Triton is imported only when a kernel is first needed.
     from dotwise.ops.gemm.launches import Job
     from dotwise.ops.gemm.probe import make_probe
-    from dotwise.runtime import selfcheck
+    from dotwise.runtime.variants import find_pipeline
 
     assert route.problem is not None
     assert route.plan is not None
-    job = Job(route.problem, route.plan, route.shape, out_dtype, epilogue)
+    job = Job(route.problem, route.plan, route.shape, out_dtype, epilogue, None, layout)
+    return find_pipeline(job, device, make_probe, partial(_launches_of, [], [route] * training))
 
-    def later() -> Iterator[Any]:
-        for each in gradient_routes(route, a, b):
-            if each.problem and each.plan:
-                yield from Job(each.problem, each.plan, each.shape).launches().steps
 
-    pipeline = selfcheck.build(job.launches(), a.get_device(), lambda: make_probe(job), later)
-    route.pipelines[out_dtype, epilogue] = pipeline
-    return pipeline
+def common_launches(gpu: Gpu) -> Iterator[Any]:
+    """Yield the launches of some typical linear layers, forward and backward."""
+    layers = (
+        (torch.empty(TYPICAL_TOKENS, k, device="meta"), torch.empty(n, k, device="meta").T)
+        for n, k in TYPICAL_WEIGHTS
+    )
+    routes = [find_route_on(*each, None, gpu) for each in layers]
+    return _launches_of(routes, routes)
+
+
+def _launches_of(forward: list[Route], backward: list[Route]) -> Iterator[Any]:
+    """Yield the launches of the first routes, and those of the second routes' gradients."""
+    from dotwise.ops.gemm.launches import Job
+
+    for each in (*forward, *(x for route in backward for x in gradient_routes(route))):
+        if each.problem and each.plan:
+            yield from Job(each.problem, each.plan, each.shape).launches().steps
 
 
 def _writable(out: Tensor, a: Tensor, b: Tensor) -> bool:

@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import Enum
+from functools import cache
 from math import ceil
+from typing import ClassVar
 
-from dotwise.hardware import COPIES_OPERANDS, Gpu, Target, toolchain
+from dotwise.hardware import COPIES_OPERANDS, Gpu, Target, Version, toolchain
 from dotwise.numerics.schemes import BF16X6, IEEE, Scheme
 from dotwise.ops.gemm.problem import Problem
 from dotwise.split.operand import Operand
@@ -16,6 +18,7 @@ SLICE_UNIT = 64
 
 MIN_SLICE = 512
 """The least depth of a slice that is worth its share of the last launch."""
+MOST_WAVES = 8
 
 SMALL_SIDE = 64
 
@@ -88,6 +91,8 @@ class Plan:
     mending: Mending | None = None
     """None if the guard redoes everything in float64, as the bits of a named scheme demand."""
 
+    varying: ClassVar = ("slices",)
+
     def __str__(self) -> str:
         kind = "one operand split, and one triangle mirrored" if self.mirrored else self.split.value
         slices = f", K in up to {self.slices} slices" if self.slices > 1 else ""
@@ -156,40 +161,52 @@ class Plan:
 FMA = Plan(Split.NONE, IEEE, Tile(64, 64, 16, 4, 3))
 
 
-def fixed_plans(scheme: Scheme, target: Target) -> list[Plan]:
-    """Those of a named scheme, the fastest first. All give the same bits, whatever the shape."""
-    if not scheme.pieces:
-        return [FMA]
-    return [make_plan(Split.BEFOREHAND, scheme, each) for each in (target, without_gluon(target))]
+def fixed_plan(scheme: Scheme, target: Target) -> Plan:
+    """Return the plan of a named scheme, which gives the same bits whatever the shape."""
+    return make_plan(Split.BEFOREHAND, scheme, target) if scheme.pieces else FMA
 
 
 def fast_plans(problem: Problem, scheme: Scheme, gpu: Gpu, mirrored: bool = False) -> Iterator[Plan]:
-    """The plans among which a level chooses."""
-    short, target, k = problem.k < SHORT_K and scheme.steps is not None, gpu.target, problem.k
-    plans = [make_plan(Split.BEFOREHAND, scheme, target, short, small, mirrored) for small in (False, True)]
-    swapped = problem.elements(problem.b) > problem.elements(problem.a)
+    """List the plans among which a level chooses."""
+    k, swapped = problem.k, problem.elements(problem.b) > problem.elements(problem.a)
     # Value by value, the streamed kernel's addresses overflow its registers and it is five times slower.
-    if not mirrored and (problem.b if swapped else problem.a).vectorised(k):
+    streamed = swapped if (problem.b if swapped else problem.a).vectorised(k) else None
+    readable = streamed, problem.a.describable(k), problem.b.describable(k)
+    short, version = k < SHORT_K and scheme.steps is not None, toolchain.table_version()
+    plans = _unsliced_plans(scheme, gpu.target, version, short, mirrored, *readable)
+    return (each for plan in plans for each in with_slices(plan, problem, gpu))
+
+
+@cache
+def _unsliced_plans(
+    scheme: Scheme,
+    target: Target,
+    _: Version,
+    short: bool,
+    mirrored: bool,
+    swapped: bool | None,
+    a: bool,
+    b: bool,
+) -> list[Plan]:
+    """`swapped` is for the portable streamed kernel, if it can run. `a` and `b` tell what TMA can read."""
+    plans = [make_plan(Split.BEFOREHAND, scheme, target, short, small, mirrored) for small in (False, True)]
+    if not mirrored and swapped is not None:
         plans.append(replace(make_plan(Split.ONE_IN_KERNEL, scheme, target, short), swapped=swapped))
     if target.warpgroups and not mirrored:
         widths = (None, *(WIDE_COLUMNS if scheme.corrections and not short else ()))
         ones = [make_streamed_specialised(Split.ONE_IN_KERNEL, scheme, target, short, x) for x in widths]
         both = make_streamed_specialised(Split.BOTH_IN_KERNEL, scheme, target, short)
-        a, b = problem.a.describable(k), problem.b.describable(k)
         plans += ones * a + [replace(one, swapped=True) for one in ones] * b + [both] * (a and b)
-    return (each for plan in plans for each in with_slices(with_mending(plan, target), problem, gpu))
+    return [with_mending(plan, target) for plan in plans]
 
 
 def with_slices(plan: Plan, problem: Problem, gpu: Gpu) -> Iterator[Plan]:
-    """The plan, and then the split-K forms of it that fill whole waves of processors."""
+    """Yield the plan, and then the split-K forms of it that fill whole waves of processors."""
     most, tiles = problem.k // MIN_SLICE, plan.tiles(problem)
-    counts = {min(waves * gpu.processors // tiles, most) for waves in range(1, 9)}
     yield plan
-    yield from (replace(plan, slices=count) for count in sorted(counts) if count > 1)
-
-
-def without_gluon(target: Target) -> Target:
-    return replace(target, warpgroups=False)
+    if most > 1 and 2 * tiles <= MOST_WAVES * gpu.processors:
+        counts = {min(waves * gpu.processors // tiles, most) for waves in range(1, MOST_WAVES + 1)}
+        yield from (replace(plan, slices=count) for count in sorted(counts) if count > 1)
 
 
 def make_plan(
@@ -221,7 +238,7 @@ def make_streamed_specialised(
     split: Split, scheme: Scheme, target: Target, short: bool = False, columns: int | None = None
 ) -> Plan:
     """For a target with warpgroups. `columns` is one of `WIDE_COLUMNS`, where B is split beforehand."""
-    tile = make_plan(Split.BEFOREHAND, scheme, without_gluon(target), short).tile
+    tile = make_plan(Split.BEFOREHAND, scheme, target.without_gluon(), short).tile
     columns = columns or tile.columns
     # A stage holds A in float32 and B's pieces. If B is split there, it holds B too, and its factors.
     row = tile.depth * (4 + scheme.pieces * scheme.format.itemsize * ceil(columns / tile.rows))

@@ -13,6 +13,7 @@ from dotwise.numerics.bounds import relative_bound
 from dotwise.ops.gemm.launches import Job
 from dotwise.ops.gemm.problem import Addition
 from dotwise.ops.gemm.reference import judge_product
+from dotwise.ops.probing import draw, packed_strides, stored
 from dotwise.runtime.selfcheck import Probe
 from dotwise.split.operand import VECTOR, Operand
 
@@ -77,28 +78,3 @@ def shrunk(job: Job) -> Job:
 
 def _strides(x: Operand) -> tuple[int, ...]:
     return (*x.batch_strides, x.row_stride, x.k_stride)
-
-
-def packed_strides(sizes: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
-    """Strides for these sizes, in the same order in memory. Each keeps its remainder, and 0 and 1 stay."""
-    packed, span = list(strides), 2
-    for axis in sorted(range(len(sizes)), key=strides.__getitem__):
-        if strides[axis] > 1:
-            packed[axis] = span + (strides[axis] - span) % VECTOR
-        span += (sizes[axis] - 1) * packed[axis]
-    return tuple(packed)
-
-
-def draw(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
-    """In every other row, values and their second pieces are positive, so a lost product adds up."""
-    values = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
-    values[..., ::2, :] = (values[..., ::2, :].abs() * 16).ceil() / 16 * (1 + 2.0**-12)
-    return values
-
-
-def stored(values: Tensor, strides: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-    """Memory with NaN in its gaps, and the tensor that lies in it. Where elements share a place, one wins."""
-    length = 1 + sum((size - 1) * stride for size, stride in zip(values.shape, strides, strict=True))
-    memory = values.new_full((length,), torch.nan)
-    memory[torch.arange(length, device="cpu").as_strided(values.shape, strides)] = values
-    return memory, memory.as_strided(values.shape, strides)

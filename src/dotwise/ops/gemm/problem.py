@@ -1,12 +1,14 @@
 """A matmul reduced to numbers: sizes, strides and alignment."""
 
 from math import prod
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from torch import Tensor
-
-from dotwise.runtime.shapes import broadcast_batch
+from dotwise.runtime.shapes import Strided, broadcast_batch
 from dotwise.split.operand import SECTOR, Operand
+
+if TYPE_CHECKING:
+    # The processes that compile kernels import this module, and PyTorch would take them seconds.
+    from torch import Tensor
 
 MAX_DIMENSION = 2**31 - 2**12
 """Rows, columns and places along K are 32-bit indices, with room for a last block that overhangs."""
@@ -47,6 +49,8 @@ class Problem(NamedTuple):
 
     def gathered(self, sides: tuple[int, ...]) -> "Problem":
         """With these operands copied into rows that run along K."""
+        if not sides:
+            return self
         a, b = (
             Operand(x.rows, self.k, 1, (x.rows * self.k,), True) if side in sides else x
             for side, x in enumerate((self.a, self.b))
@@ -64,7 +68,7 @@ class Problem(NamedTuple):
 class Addition(NamedTuple):
     """For alpha * a @ b + beta * bias. Alpha is not zero, and the bias broadcasts to the result."""
 
-    bias: Tensor | None = None
+    bias: "Tensor | None" = None
     alpha: float = 1.0
     beta: float = 1.0
 
@@ -80,14 +84,6 @@ class Epilogue(NamedTuple):
     bias_aligned: bool = False
     scaled: bool = False
     """Whether alpha or beta is other than 1."""
-
-
-class Strided(NamedTuple):
-    """All that a plan needs of a tensor."""
-
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    aligned: bool = True
 
 
 def describe(a: Strided, b: Strided) -> Problem:

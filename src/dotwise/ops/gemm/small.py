@@ -6,13 +6,13 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.functional import linear
 
 from dotwise.numerics.schemes import LEVELS
-from dotwise.ops.gemm.lookup import PLAIN
-from dotwise.ops.gemm.route import MIN_FLOPS
+from dotwise.ops.gemm.rules import MIN_FLOPS
 from dotwise.runtime import regions
 from dotwise.runtime.bypass import this_thread
 from dotwise.runtime.compat.flags import any_autocast
 from dotwise.runtime.compat.tracers import forward_mode_is_on, transforms_are_active
 from dotwise.runtime.settings import setting_in_force
+from dotwise.runtime.signature import PLAIN
 
 
 def hand_back(

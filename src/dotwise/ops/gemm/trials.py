@@ -6,10 +6,11 @@ from functools import partial
 import torch
 
 from dotwise.numerics.schemes import LEVELS
+from dotwise.ops import policy
 from dotwise.ops.base import Trial
 from dotwise.ops.gemm.call import Product
-from dotwise.ops.gemm.plan import FMA, Plan, fast_plans
-from dotwise.ops.gemm.route import Route, usable_gpu
+from dotwise.ops.gemm.plan import FMA, Plan
+from dotwise.ops.gemm.route import Route
 
 M, N, K = 136, 264, 320
 
@@ -18,9 +19,7 @@ def trials(device: torch.device) -> list[Trial]:
     plans = {FMA.product_kernel: FMA}
     for scheme in dict.fromkeys(level.fast for level in LEVELS.values()):
         route = _product(device).route(scheme.name)
-        assert route.problem is not None
-        gpu = usable_gpu(route.problem, scheme, route.machine)
-        for plan in fast_plans(route.problem, scheme, gpu):
+        for plan in policy.rank(route.choices[0].rules, scheme, route.machine):
             plans.setdefault(plan.product_kernel, plan)
     # The last has K in slices, whose sum is a kernel of its own.
     return [partial(_trial, each, device) for each in (*plans.values(), replace(FMA, slices=2))]
@@ -33,7 +32,8 @@ def _trial(plan: Plan, device: torch.device) -> tuple[Product, Route]:
 
 def _product(device: torch.device) -> Product:
     # That module imports Triton.
-    from dotwise.ops.gemm.probe import draw, trip_the_guard
+    from dotwise.ops.gemm.probe import trip_the_guard
+    from dotwise.ops.probing import draw
 
     generator = torch.Generator().manual_seed(0)
     a, b = draw((M, K), generator), draw((N, K), generator)

@@ -10,7 +10,7 @@ from dotwise.ops.base import Taken
 from dotwise.ops.linalg.arguments import Arguments
 from dotwise.ops.linalg.call import LinalgCall
 from dotwise.ops.linalg.problem import Kind
-from dotwise.ops.linalg.route import MIN_FLOPS, MIN_ROWS
+from dotwise.ops.linalg.rules import MIN_FLOPS, MIN_ROWS
 
 LEAST_SIZES = MIN_FLOPS // 2 * MIN_ROWS
 """A level routes no operands whose sizes multiply to less: that is at least n / 2 times their FLOPs."""

@@ -9,16 +9,15 @@ from torch import Tensor
 
 from dotwise.hardware import Gpu
 from dotwise.numerics.schemes import FP16X3
-from dotwise.ops.base import Call, Forecast
-from dotwise.ops.linalg import cost
+from dotwise.ops.base import Call, Route
 from dotwise.ops.linalg.algorithms import compute
 from dotwise.ops.linalg.arguments import Arguments, Result, refused_on_cpu, uncovered
 from dotwise.ops.linalg.judge import Residual, residual_bound
 from dotwise.ops.linalg.problem import Kind
-from dotwise.ops.linalg.route import Request, Route, find_route
+from dotwise.ops.linalg.route import Request, find_route
 from dotwise.ops.linalg.steps import Steps
 from dotwise.runtime.compat import solvers
-from dotwise.runtime.cost import HANDING_BACK, rate_of
+from dotwise.runtime.cost import rate_of
 from dotwise.runtime.machine import imitation_for
 from dotwise.runtime.shapes import spelt
 
@@ -97,15 +96,8 @@ class LinalgCall(Call[Route]):
     def bound(self, route: Route) -> float:
         return residual_bound(self.given.problem, route.scheme or FP16X3)
 
-    def forecast(self, precision: str | None, gpu: Gpu, reason: str | None = None) -> Forecast:
-        problem = self.given.problem
-        theirs = cost.torch_time(problem, gpu.rates, gpu.processors)
-        route = find_route(Request(problem, torch.device("cuda"), precision, card=gpu))
-        if reason or route.plan is None:
-            return Forecast(None, reason or route.reason, HANDING_BACK, theirs, theirs)
-        return Forecast(
-            route.scheme, route.reason, HANDING_BACK, cost.plan_time(problem, route.plan, gpu), theirs
-        )
+    def route_on(self, precision: str | None, gpu: Gpu) -> Route:
+        return find_route(Request(self.given.problem, torch.device("cuda"), precision, card=gpu))
 
     def floor(self, route: Route) -> float | None:
         gpu = route.machine.gpu
@@ -131,4 +123,4 @@ def _steps(route: Route, device: int) -> Steps:
     # Triton is imported only when a kernel is first needed.
     from dotwise.ops.linalg.pipeline import Kernels
 
-    return Kernels(route.plan, device, route.machine.gpu.processors, route.pipelines)
+    return Kernels(route.plan, device, route.machine.gpu.processors)

@@ -17,7 +17,7 @@ from dotwise.ops.linalg.arguments import Arguments
 from dotwise.ops.linalg.call import THOROUGH, LinalgCall
 from dotwise.ops.linalg.judge import judge_factors
 from dotwise.ops.linalg.problem import Kind
-from dotwise.ops.linalg.route import SCHEME_ROWS
+from dotwise.ops.linalg.rules import SCHEME_ROWS
 
 CONDITIONS = {8192: (1e1, 1e6), 16384: (1e1, 1e6), 32768: (1e3,)}
 """The condition numbers at each size."""

@@ -12,12 +12,15 @@ from torch import Tensor
 
 from dotwise.hardware import Gpu, Rates
 from dotwise.ops.gemm import cost as products
-from dotwise.ops.gemm.problem import Strided, describe
+from dotwise.ops.gemm.problem import describe
 from dotwise.ops.linalg.algorithms import compute
 from dotwise.ops.linalg.plan import LOOPED, SPARE, STRIP, Plan
 from dotwise.ops.linalg.problem import Kind, Problem
 from dotwise.ops.linalg.steps import Steps
-from dotwise.runtime.cost import DROP_IN, KERNEL_START, MEMORY_SHARE, TORCH_START
+from dotwise.ops.policy import Estimate
+from dotwise.runtime.cost import KERNEL_START, MEMORY_SHARE, TORCH_START
+from dotwise.runtime.fallback import cache_routes
+from dotwise.runtime.shapes import Strided
 from dotwise.split.operand import SECTOR
 
 STEP_HOST = 50e-6
@@ -67,20 +70,21 @@ def torch_time(problem: Problem, rates: Rates, processors: int) -> float:
     return max(arithmetic(9600) + 0.1e-6 * n, SMALL_CHOLESKY.seconds(n, n))
 
 
-def plan_time(problem: Problem, plan: Plan, gpu: Gpu) -> float:
+@cache_routes
+def plan_time(problem: Problem, plan: Plan, gpu: Gpu) -> Estimate:
     def empty(*shape: int) -> Tensor:
         return torch.empty(problem.matrices, *shape, device="meta")
 
-    kind, steps, x = problem.kind, _Estimate(plan, gpu), empty(problem.columns, problem.rows).mT
+    kind, steps, x = problem.kind, _DryRun(plan, gpu), empty(problem.columns, problem.rows).mT
     pivots = empty(problem.order) if kind in (Kind.LU, Kind.LU_SOLVE) else None
     if kind.solves:
         compute(steps, problem, [x], empty(problem.rows, problem.rows).mT, x, pivots)
     else:
         compute(steps, problem, [x, *[pivots] * (pivots is not None), empty()], x, None, None)  # type: ignore[list-item]
-    return DROP_IN + STEP_HOST + max(steps.seconds, steps.count * STEP_HOST)
+    return Estimate(STEP_HOST + steps.seconds, (1 + steps.count) * STEP_HOST)
 
 
-class _Estimate(Steps):
+class _DryRun(Steps):
     def __init__(self, plan: Plan, gpu: Gpu) -> None:
         super().__init__(plan)
         self._rates, self._processors, self.seconds, self.count = gpu.rates, gpu.processors, 0.0, 0

@@ -5,7 +5,7 @@ from dotwise.ops.linalg.aten import CALLERS, TAKEN
 from dotwise.ops.linalg.cases import BENCHMARK, trials
 from dotwise.ops.linalg.unreached import COUNTED
 
-LINALG = Operator(
+OPERATOR = Operator(
     "linalg",
     TAKEN,
     COUNTED,

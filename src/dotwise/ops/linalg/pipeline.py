@@ -14,15 +14,16 @@ from dotwise.ops.linalg.probe import make_probe
 from dotwise.ops.linalg.problem import Matrices
 from dotwise.ops.linalg.steps import Steps
 from dotwise.ops.linalg.update import make_update
-from dotwise.runtime import selfcheck
+from dotwise.runtime.fallback import cache_routes
+from dotwise.runtime.variants import find_pipeline
 
 
 class Kernels(Steps):
-    """For one call, whose device is the current one. `pipelines` outlasts it."""
+    """For one call, whose device is the current one."""
 
-    def __init__(self, plan: Plan, device: int, processors: int, pipelines: dict[tuple, Callable]) -> None:
+    def __init__(self, plan: Plan, device: int, processors: int) -> None:
         super().__init__(plan)
-        self._device, self._processors, self._pipelines = device, processors, pipelines
+        self._device, self._processors = device, processors
         self._programs: int | None = None
 
     def copy(self, target: Tensor, source: Tensor, mirrored: bool = False) -> None:
@@ -36,7 +37,8 @@ class Kernels(Steps):
         # The product stores along rows.
         if c.stride(2) != 1:
             c, a, b = c.mT, b, a
-        pipeline = self._find(None, mirrored, describe(c), describe(a), describe(b), self._programs)
+        blocks = describe(c), describe(a), describe(b)
+        pipeline = self._find(make_update, self.plan.products[mirrored], *blocks, self._programs)
         pipeline((a, b, c), (sign, 1.0), (c,))
 
     def substitute(self, t: Tensor, b: Tensor, upper: bool, unit: bool) -> None:
@@ -67,14 +69,12 @@ class Kernels(Steps):
             main.wait_stream(side)
 
     def _find(self, *key: Any) -> Callable:
-        """From a job's class and its fields. None stands for an update."""
-        if (pipeline := self._pipelines.get(key)) is None:
-            job = key[0](*key[1:]) if key[0] else make_update(self.plan.products[key[1]], *key[2:])
-            pipeline = self._pipelines[key] = self.build(job)
-        return pipeline
+        return _find_pipeline(self._device, *key)
 
-    def build(self, job: Any) -> Callable:
-        return selfcheck.build(job.launches(), self._device, lambda: make_probe(job))
+
+@cache_routes
+def _find_pipeline(device: int, make_job: Callable, *fields: Any) -> Callable:
+    return find_pipeline(make_job(*fields), device, make_probe)
 
 
 def describe(x: Tensor) -> Matrices:

@@ -9,11 +9,11 @@ from torch import Tensor
 from dotwise.numerics.bounds import U
 from dotwise.numerics.judge import Judge
 from dotwise.ops.gemm import probe as products
-from dotwise.ops.gemm.probe import draw, packed_strides, stored
 from dotwise.ops.linalg.launches import COPY_SIDE, Copy, Substitution, Swap
 from dotwise.ops.linalg.problem import Matrices
 from dotwise.ops.linalg.steps import order_of
 from dotwise.ops.linalg.update import Update
+from dotwise.ops.probing import draw, packed_strides, stored
 from dotwise.runtime.selfcheck import Probe
 from dotwise.split.operand import VECTOR
 

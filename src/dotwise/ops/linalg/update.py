@@ -1,6 +1,7 @@
 """The product's own launches, aimed at a block of a larger matrix, to which they add in place."""
 
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import torch
 
@@ -12,6 +13,7 @@ from dotwise.ops.linalg.plan import KEEP_KERNEL
 from dotwise.ops.linalg.problem import Matrices
 from dotwise.runtime.launch import Argument, Constant, Launch, pointer_to
 from dotwise.runtime.pipeline import Launches
+from dotwise.runtime.symbolic import smaller
 from dotwise.split.layout import FLAGS, divisor_of
 from dotwise.split.operand import Operand
 from dotwise.split.output import Output
@@ -31,6 +33,8 @@ class Update(Job):
     programs: int | None = None
     """Of a product kernel that would otherwise take every multiprocessor until it is done."""
 
+    varying: ClassVar = (*Job.varying, "programs")
+
     @property
     def scouted(self) -> bool:
         """Only flagged tiles are kept for the guard, so it cannot be left the others."""
@@ -44,7 +48,7 @@ class Update(Job):
         result = block if self.in_place else kept
         product = _storing(product, self._strided(result, block))
         if product.resident and self.programs:
-            product = replace(product, programs=min(product.programs, self.programs))
+            product = replace(product, programs=smaller(product.programs, self.programs))
         buffers = tuple((KEPT if name == "bias" else name, kind) for name, kind in guard.buffers)
         guard = replace(_storing(guard, self._strided(result, kept)), buffers=buffers)
         steps = split, self._keep(guard, self._strided(kept, block)), product, guard

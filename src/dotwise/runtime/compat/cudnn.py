@@ -35,14 +35,18 @@ def result_formats(
     """
     from torch._prims_common import suggest_memory_format
 
+    def format_of(x: Tensor) -> torch.memory_format:
+        # PyTorch's function is slow, and channels cannot come last if another stride is smaller.
+        return torch.contiguous_format if min(x.stride()) < x.stride(1) else suggest_memory_format(x)
+
     def joint(*formats: torch.memory_format) -> torch.memory_format:
         return max(formats, key=lambda each: each != torch.contiguous_format)
 
     def once_contiguous(x: Tensor, format: torch.memory_format) -> torch.memory_format:
-        return suggest_memory_format(x) if x.is_contiguous(memory_format=format) else format
+        return format_of(x) if x.is_contiguous(memory_format=format) else format
 
-    of_weight = suggest_memory_format(weight)
-    format = joint(suggest_memory_format(input), of_weight)
+    of_weight = format_of(weight)
+    format = joint(format_of(input), of_weight)
     if grad is None:
         return format, format
     of_input = once_contiguous(input, format)

@@ -1,7 +1,6 @@
 """The programs of `dotwise bench --models`. None knows of dotwise. Weights and inputs are random."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -9,28 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from dotwise.tools.bench import networks
-
-
-@dataclass(frozen=True)
-class Program:
-    module: nn.Module
-    inputs: tuple[Tensor, ...]
-    forward: Callable[..., Tensor]
-    """Of the module and the inputs."""
-    mode: Literal["infer", "train"] = "infer"
-    loss: Callable[..., Tensor] | None = None
-    """Of the output and the inputs: a mean over their first dimension."""
-    parts: int = 1
-    """Into how many the batch is cut for float64, to fit in memory."""
-
-
-@dataclass(frozen=True)
-class Model:
-    title: str
-    build: Callable[[bool], Program]
-    """At full size, or at a size for a CPU."""
-    package: str | None = None
+from dotwise.tools.bench import networks, varying
+from dotwise.tools.bench.program import Model, Program
 
 
 def _gpt2(layers: int, width: int, small: bool) -> Any:
@@ -200,6 +179,33 @@ def _resnet(small: bool) -> Program:
     return Program(model, inputs, lambda m, images, _: m(images), "train", _classes, 1 if small else 4)
 
 
+def _swin(small: bool) -> Program:
+    import timm
+
+    count, sizes = (1, {"depths": (1, 1), "num_heads": (3, 6), "img_size": 56}) if small else (32, {})
+    model, side = timm.create_model("swin_small_patch4_window7_224", **sizes), 56 if small else 224
+    inputs = torch.randn(count, 3, side, side), torch.randint(1000, (count,))
+    return Program(model, inputs, lambda m, images, _: m(images), "train", _classes)
+
+
+def _mobilenet(small: bool) -> Program:
+    import timm
+
+    model, side = timm.create_model("mobilenetv2_100"), 64 if small else 224
+    # With the statistics that it starts with, its activations would fade to nothing.
+    for each in model.modules():
+        each.momentum = 1.0
+    with torch.no_grad():
+        model(torch.randn(4, 3, side, side))
+    return Program(model, (torch.randn(1, 3, side, side),), lambda m, x: m(x))
+
+
+def _fine_tuning(small: bool) -> Program:
+    return replace(
+        _language_training(_gpt2(12, 768, small), (2, 64) if small else (4, 256)), autocast=not small
+    )
+
+
 def _decoder(small: bool) -> Program:
     latents = torch.randn(1, 4, 2, 2) if small else torch.randn(4, 4, 64, 64)
     return Program(networks.decoder(32 if small else 128), (latents,), lambda m, x: m(x), parts=len(latents))
@@ -227,5 +233,14 @@ MODELS = {
     "gaussian-process": Model(
         "a Gaussian process on 16384 points, likelihood and gradient", _gaussian_process
     ),
+    "graphsage": Model("GraphSAGE of width 512, about 40,000 nodes, training", varying.graphsage),
+    "bert": Model(
+        "BERT base, 12,000 tokens in lengths of 128 to 512, training", varying.bert, "transformers"
+    ),
+    "swin": Model("Swin-S, batch 32, training", _swin, "timm"),
+    "bfloat16": Model(
+        "GPT-2 small in bfloat16 autocast, 4x256 tokens, training", _fine_tuning, "transformers"
+    ),
+    "mobilenet": Model("MobileNetV2, batch 1, inference", _mobilenet, "timm"),
     "decoding": Model("GPT-2 small, decoding 32 tokens one at a time", _gpt2_decoding, "transformers"),
 }

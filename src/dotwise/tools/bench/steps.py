@@ -1,5 +1,6 @@
 """Time, peak memory and error of a whole program's step, in plain float32, in TF32 and under the drop-in."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from copy import deepcopy
@@ -7,13 +8,15 @@ from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 from math import isfinite
+from random import Random
 
 import torch
 from torch import Tensor, nn
 
 from dotwise.numerics.judge import normwise
 from dotwise.tools.bench.clock import alternate, dotwise_set_to, torch_set_to
-from dotwise.tools.bench.models import MODELS, Program
+from dotwise.tools.bench.models import MODELS
+from dotwise.tools.bench.program import Program
 
 ROUNDS = 5
 CHECKED = 2**26
@@ -60,7 +63,7 @@ def measure_model(name: str, device: torch.device, compiled: str | None = None) 
     errors = [(None, None)] * len(modes) if compiled else _errors(program, list(modes.values()))
     step = _step(program, compiled)
     ways = {each: (mode, partial(step, each)) for each, mode in modes.items()}
-    seconds = alternate(list(ways.values()), device, ROUNDS)
+    seconds = [each / program.steps for each in alternate(list(ways.values()), device, ROUNDS)]
     figures = [
         StepFigures(each, time * 1e3, seconds[0] / time, _peak(*way, device), *error)
         for (each, way), time, error in zip(ways.items(), seconds, errors, strict=True)
@@ -78,29 +81,33 @@ def _modes(device: torch.device) -> dict[str, Mode]:
     }
 
 
-def _step(program: Program, compiled: str | None) -> Callable[[str], object]:
-    """Of a mode's name."""
-    module, inputs, loss = program.module.train(program.mode == "train"), program.inputs, program.loss
+def _step(program: Program, compiled: str | None) -> Callable[[str], None]:
+    """Return a function of a mode's name that takes the program's timed steps."""
+    module, loss = program.module.train(training := program.mode == "train"), program.loss
+    randoms = defaultdict[str, Random](partial(Random, 1))
 
-    def forward(mode: str) -> Tensor:
+    def forward(mode: str, inputs: tuple[Tensor, ...]) -> Tensor:
         # Looking at the name gives each mode its own graph, with its own tuned kernels and CUDA graph.
         assert mode != ""
         output = program.forward(module, *inputs)
-        return loss(output, *inputs) if loss and program.mode == "train" else output
+        return loss(output, *inputs) if loss and training else output
 
     if compiled:
         torch.compiler.reset()
     run = torch.compile(forward, mode=compiled) if compiled else forward
-    if program.mode == "infer":
-        return torch.inference_mode()(run)
-    optimiser = torch.optim.AdamW(module.parameters(), lr=1e-5)
+    if program.autocast:
+        run = torch.autocast("cuda", torch.bfloat16)(run)
+    optimiser = torch.optim.AdamW(module.parameters(), lr=1e-5) if training else None
 
-    def train(mode: str) -> None:
-        run(mode).backward()
-        optimiser.step()
-        optimiser.zero_grad()
+    def take_steps(mode: str) -> None:
+        for _ in range(program.steps):
+            result = run(mode, program.draw(randoms[mode]) if program.draw else program.inputs)
+            if optimiser:
+                result.backward()
+                optimiser.step()
+                optimiser.zero_grad()
 
-    return train
+    return take_steps if training else torch.inference_mode()(take_steps)
 
 
 def _peak(mode: Mode, step: Callable[[], object], device: torch.device) -> int | None:

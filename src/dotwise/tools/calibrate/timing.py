@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dotwise.hardware import Gpu, devices
 from dotwise.numerics.schemes import FP16X3
+from dotwise.ops import policy
 from dotwise.ops.gemm import pipeline
 from dotwise.ops.gemm.lookup import find_route
 from dotwise.ops.gemm.plan import Plan
 from dotwise.ops.gemm.problem import NO_ADDITION, Problem
-from dotwise.ops.gemm.route import Route, estimates
+from dotwise.ops.gemm.route import Route
 from dotwise.tools.bench.clock import Way, alternate, torch_set_to
 
 SHAPES = (
@@ -77,9 +77,5 @@ def time_product(a: Tensor, b: Tensor, count: int = PLANS) -> Timing:
 def _likeliest(a: Tensor, b: Tensor, count: int) -> tuple[Route, Problem, list[Plan]]:
     """A card without rates is taken to be like an H100."""
     route = find_route(a, b, FP16X3.name)
-    gpu, problem = route.machine.gpu, route.problem
-    assert gpu is not None
-    assert problem is not None
-    target = replace(gpu.target, rates=gpu.target.rates or devices.usual_card("sm_90").rates)
-    times = estimates(problem, FP16X3, route.machine._replace(gpu=Gpu(target, gpu.processors)))
-    return route, problem, list(times)[:count]
+    assert route.problem is not None
+    return route, route.problem, policy.rank(route.choices[0].rules, FP16X3, route.machine)[:count]

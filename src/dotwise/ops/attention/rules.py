@@ -1,0 +1,109 @@
+"""What the routing policy needs to know of a pass of attention."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from dotwise.hardware import Gpu
+from dotwise.numerics.attention import FUSED, LONGEST_BLOCK
+from dotwise.numerics.schemes import Scheme
+from dotwise.ops import policy
+from dotwise.ops.attention import cost
+from dotwise.ops.attention.plan import LARGEST_HEAD, LEAST_BLOCK, Plan, make_plans
+from dotwise.ops.attention.problem import Problem, round_up
+from dotwise.ops.policy import Estimate, round_size
+
+Rival = Literal["fused", "unfused"]
+"""The way that PyTorch would take."""
+
+LEAST_HEAD = 16
+LEAST_SCORES = 2**21
+"""For fewer, PyTorch is done before our kernels would be launched."""
+LEAST_QUERIES = 16
+"""With fewer, as in decoding, splitting the keys takes longer than the whole call need."""
+EXACT_LENGTH = 128
+"""Longer sequences are routed as if they filled their last block."""
+
+
+@dataclass(frozen=True)
+class Rules(policy.Rules):
+    problem: Problem
+    is_backward: bool
+    training: bool
+    """Whether a forward pass must pay for its backward pass too."""
+    rival: Rival | None
+    tf32: bool
+    """Whether PyTorch's unfused path would use TF32."""
+
+    owner = "attention has"
+    schemes = tuple(FUSED)
+
+    def limit(self) -> str | None:
+        return beyond_kernels(self.problem)
+
+    def obstacle(self, gpu: Gpu) -> str | None:
+        if min(self.problem.key_size, self.problem.value_size) < LEAST_HEAD:
+            return f"the heads are smaller than {LEAST_HEAD}, where splitting would cost accuracy"
+        return None
+
+    def plans(self, scheme: Scheme, gpu: Gpu, named: bool) -> list[Plan]:
+        return make_plans(self.problem, scheme, gpu, self.is_backward)
+
+    def time(self, plan: Plan, gpu: Gpu) -> Estimate:
+        return Estimate(cost.plan_time(self.problem, plan, gpu), cost.HOST[self.is_backward])
+
+    def baseline(self, gpu: Gpu) -> float:
+        if self.rival != "unfused":
+            return cost.fused_time(self.problem, self.is_backward, gpu)
+        seconds = cost.unfused_time(self.problem, self.is_backward, self.tf32, gpu)
+        return max(seconds, cost.UNFUSED_HOST[self.is_backward])
+
+    @property
+    def backward(self) -> "Rules | None":
+        return replace(self, is_backward=True) if self.training and not self.is_backward else None
+
+
+def rules_for(problem: Problem, backward: bool, training: bool, rival: Rival | None, tf32: bool) -> Rules:
+    (*batch, group), queries, keys, key_size, value_size, causal, mask, dropout, bias_grad = problem
+    small = too_small(queries, problem.heads * queries * (min(keys, queries) if causal else keys))
+    lengths = (x if x <= EXACT_LENGTH else round_size(round_up(x, LEAST_BLOCK)) for x in (queries, keys))
+    sizes = (*map(round_size, batch), group), *lengths, key_size, value_size
+    rounded = Problem._make((*sizes, causal, mask, float(dropout > 0), bias_grad))
+    return Rules(small, rounded, backward, training, rival, tf32)
+
+
+def too_small(queries: Any, scores: Any) -> Any:
+    """For any level. `scores` are those of the keys that any query sees, and sizes may be symbolic."""
+    return (queries < LEAST_QUERIES) | (scores < LEAST_SCORES)
+
+
+def is_small(query: Tensor, key: Tensor, *_: object, causal: bool = False) -> bool:
+    """A quick test of the same, and of the dtype. It looks at no symbolic size."""
+    if type(query) is not Tensor or type(key) is not Tensor or query.is_nested or key.is_nested:
+        return False
+    if len(shape := query.shape) < 2 or shape[-2] < LEAST_QUERIES or query.dtype is not torch.float32:
+        return True
+    if len(other := key.shape) < 2:
+        return True
+    values = max(query.numel() * other[-2], key.numel() * shape[-2])
+    if causal and other[-2] > shape[-2]:
+        values = values // other[-2] * shape[-2]
+    return values <= (LEAST_SCORES - 1) * shape[-1]
+
+
+def beyond_kernels(problem: Problem) -> str | None:
+    if max(problem.key_size, problem.value_size) > LARGEST_HEAD:
+        return f"heads are of size {LARGEST_HEAD} at most, not {max(problem.key_size, problem.value_size)}"
+    # The rows of the pieces, and of the five query statistics, are numbered in 32 bits.
+    if (
+        5
+        * max(
+            problem.heads * (problem.queries + LONGEST_BLOCK),
+            problem.key_heads * (problem.keys + LONGEST_BLOCK),
+        )
+        >= 2**31
+    ):
+        return "there are too many tokens for the kernels"
+    return None

@@ -1,0 +1,142 @@
+"""What the routing policy needs to know of a pass of a convolution."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+from typing import Literal
+
+from dotwise.hardware import Gpu
+from dotwise.numerics.schemes import FP16X1, FP16X3, Scheme
+from dotwise.ops import policy
+from dotwise.ops.conv import cost, rival
+from dotwise.ops.conv.grid import Grids, find_grids
+from dotwise.ops.conv.plan import NARROW, Plan, find_work, make_plans
+from dotwise.ops.conv.problem import Pass, Problem
+from dotwise.ops.gemm import plan as products
+from dotwise.ops.gemm.plan import SHORT_K
+from dotwise.ops.gemm.rules import MIN_K
+from dotwise.ops.policy import Choice, Estimate, round_size
+from dotwise.runtime.shapes import Strided
+
+SCHEMES = (FP16X3, FP16X1)
+
+MOST_ZEROS = 2
+"""A level's sums are at most so many times as long with their padding, which keeps them within its bound."""
+MOST_MEMORY, SPARE_MEMORY = 3, 2**26
+"""The pieces may take so many times the bytes of the operands and the result, and then so many more."""
+SIZE_BITS = 4
+"""Images vary in several sizes at once, so those are rounded more coarsely than a product's."""
+_INDICES = 2**31 - 2**16
+
+Fallback = Literal["torch", "float32", "float64"]
+"""PyTorch's kernel as it stands, cuDNN with TF32 off for one call, or PyTorch's kernel in float64."""
+
+
+@dataclass(frozen=True)
+class Rules(policy.Rules):
+    problem: Problem
+    short_k: int
+    """The exact length of a weight gradient's sums, or `SHORT_K` if they are longer."""
+    tf32: bool
+    """Whether PyTorch's kernel would use TF32 without dotwise."""
+    fallback: Fallback
+    """What runs if the policy declines."""
+    of_backward: bool
+    product: Choice | None
+    """The choice for the same pass as a plain product, if that has a plan."""
+
+    owner = "convolutions have"
+    schemes = tuple(each.name for each in SCHEMES)
+
+    def obstacle(self, gpu: Gpu) -> str | None:
+        if self._terms < MIN_K and not self.product:
+            return f"K = {self._terms} is under {MIN_K}, where splitting would cost accuracy"
+        return None
+
+    def plans(self, scheme: Scheme, gpu: Gpu, named: bool) -> Iterable[Plan | products.Plan]:
+        if self.product and (named or self._terms < MIN_K):
+            return [self.product.plan]
+        short = not named and self._terms < SHORT_K and scheme.steps
+        plans = make_plans(self.problem, self._grids, scheme, gpu)
+        own = [each for each in plans if not (short and each.tile.depth > NARROW)]
+        return [self.product.plan, *own] if self.product else own
+
+    def flaw(self, plan: Plan | products.Plan, named: bool) -> str | None:
+        if not isinstance(plan, Plan):
+            return None
+        problem, grids, width = self.problem, self._grids, plan.tile.width
+        work = find_work(problem, grids, plan)
+        rows, filters = plan.scheme.pieces * sum(work.rows), problem.weight.shape[0]
+        partials = plan.slices * filters * problem.taps * work.chunks[0] * width * plan.of_weight
+        counts = 4 * sum(work.rows), grids.first.places, grids.second.places, prod(problem.weight.shape)
+        if max(*counts, partials, problem.images[2].pixels, problem.k, 64 * work.tiles) > _INDICES:
+            return "it is too large for the kernels"
+        if 2 * width * rows + 4 * partials > MOST_MEMORY * problem.bytes + SPARE_MEMORY:
+            return "with so few channels or pixels, the pieces would be mostly padding"
+        if not named and padded_k(problem, plan) > MOST_ZEROS * problem.k:
+            return "with so few channels or pixels, the sums would be mostly padding"
+        return None
+
+    def time(self, plan: Plan | products.Plan, gpu: Gpu) -> Estimate:
+        if isinstance(plan, Plan):
+            card, host = cost.plan_time(self.problem, self._grids, plan, gpu), cost.host_time(plan)
+        else:
+            assert self.product is not None
+            card, host = self.product.rules.time(plan, gpu)
+        return Estimate(card, host + cost.ARGUMENTS_HOST[self.of_backward])
+
+    def baseline(self, gpu: Gpu) -> float:
+        return rival.torch_time(self.problem, self._falls_to_tf32, gpu) * self._slowdown
+
+    def plain_time(self, gpu: Gpu) -> float:
+        return rival.likely_time(self.problem, self.tf32, gpu)
+
+    def declined_time(self, gpu: Gpu) -> float:
+        return rival.likely_time(self.problem, self._falls_to_tf32, gpu) * self._slowdown
+
+    @property
+    def is_urgent(self) -> bool:
+        return self.fallback == "float64"
+
+    @property
+    def _falls_to_tf32(self) -> bool:
+        return self.tf32 and self.fallback == "torch"
+
+    @property
+    def _slowdown(self) -> float:
+        return rival.FLOAT64 if self.fallback == "float64" else 1
+
+    @cached_property
+    def _grids(self) -> Grids:
+        return find_grids(self.problem)
+
+    @cached_property
+    def _terms(self) -> int:
+        """The length of a sum, exact up to `SHORT_K`."""
+        weight = self.problem.kind is Pass.WEIGHT
+        return self.short_k if weight else self.problem.images[0].channels * self._grids.taps
+
+
+def rounded(problem: Problem) -> Problem:
+    """Round the batch and the images up. The strides then tell only whether the channels come last."""
+    kind, window, wide, narrow, weight = problem
+    batch, sizes = round_size(narrow.shape[0], 0, SIZE_BITS), narrow.shape[2:]
+    steps = [round_size(each, 0, SIZE_BITS) for each in sizes]
+    spans = [
+        x + (new - old) * by
+        for x, new, old, by in zip(wide.shape[2:], steps, sizes, window.stride, strict=True)
+    ]
+
+    def stand_in(x: Strided, *shape: int) -> Strided:
+        return Strided(shape, (0, int(x.strides[1] == 1), *[0] * len(sizes)))
+
+    images = stand_in(wide, batch, wide.shape[1], *spans), stand_in(narrow, batch, narrow.shape[1], *steps)
+    return Problem(kind, window, *images, stand_in(weight, *weight.shape))
+
+
+def padded_k(problem: Problem, plan: Plan) -> int:
+    """With the zeros that the kernels add up too."""
+    if plan.of_weight:
+        return find_grids(problem).windows
+    return -(-problem.images[0].channels // plan.tile.width) * plan.tile.width * problem.taps

@@ -1,0 +1,74 @@
+"""What the routing policy needs to know of a product."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from dotwise.hardware import Gpu
+from dotwise.numerics.schemes import Scheme
+from dotwise.ops import policy
+from dotwise.ops.gemm import cost
+from dotwise.ops.gemm.plan import SHORT_K, Plan, fast_plans, fixed_plan
+from dotwise.ops.gemm.problem import MAX_DIMENSION, Problem
+from dotwise.ops.policy import Estimate, round_size
+from dotwise.split.operand import SECTOR, VECTOR, Operand
+
+MIN_K = 128
+"""The bound allows 64, but below this PyTorch's kernel is about as accurate in practice, or more so."""
+
+MIN_FLOPS = 2**29
+"""Under this, PyTorch is done before our kernels would be launched, or is bound by memory."""
+
+_LONG_STRIDE = 2**62
+
+
+@dataclass(frozen=True)
+class Rules(policy.Rules):
+    problem: Problem
+    tf32: bool = False
+    """Whether PyTorch's kernel would use TF32."""
+    complex: bool = False
+    """Whether the problem is the real form of a complex product."""
+    mirrored: bool = False
+    """Whether B is A's own transpose."""
+
+    def obstacle(self, gpu: Gpu) -> str | None:
+        if self.problem.longest > MAX_DIMENSION:
+            return "a dimension is too long for the kernels"
+        if self.problem.k < MIN_K:
+            return f"K = {self.problem.k} is under {MIN_K}, where splitting would cost accuracy"
+        return None
+
+    def plans(self, scheme: Scheme, gpu: Gpu, named: bool) -> Iterable[Plan]:
+        problem, sides = self.problem, self.problem.interleaved
+        # A descriptor's coordinates have 32 bits.
+        if scheme.pieces * (problem.rows(problem.a) + problem.rows(problem.b)) >= 2**31:
+            gpu = replace(gpu, target=replace(gpu.target, descriptors=False).without_gluon())
+        if named:
+            plan = fixed_plan(scheme, gpu.target)
+            return [replace(plan, gathered=sides), plan] if sides and scheme.pieces else [plan]
+        plans = fast_plans(problem.gathered(sides), scheme, gpu, self.mirrored)
+        return (replace(each, gathered=sides) for each in plans) if sides else plans
+
+    def time(self, plan: Plan, gpu: Gpu) -> Estimate:
+        # PyTorch copies an interleaved operand too, and more slowly, so neither copy is counted.
+        card = cost.card_time(self.problem.gathered(plan.gathered), plan, gpu.rates, gpu.processors)
+        detour = cost.complex_time(self.problem, gpu) if self.complex else 0
+        return Estimate(card + detour, cost.host_time(plan) + detour)
+
+    def baseline(self, gpu: Gpu) -> float:
+        return cost.torch_time(self.problem, gpu.rates, gpu.processors, self.tf32)
+
+
+def rules_for(problem: Problem, tf32: bool = False, complex: bool = False) -> Rules:
+    batch, k, a, b = problem
+    rounded = Problem(tuple(map(round_size, batch)), round_size(k, SHORT_K), _rounded(a, k), _rounded(b, k))
+    return Rules(problem.flops < MIN_FLOPS, rounded, tf32, complex)
+
+
+def _rounded(x: Operand, k: int) -> Operand:
+    """Return an operand that can be read in the same ways, with strides that tell no more than that."""
+    rows, down, along, batch, _ = x
+    length = rows if x.across else k
+    down, along = (s if s <= SECTOR else SECTOR if s < length else _LONG_STRIDE for s in (down, along))
+    batch = tuple([each if each < 2 else VECTOR for each in batch])
+    return Operand(round_size(rows), down, along, batch, x.vectorised(k))

@@ -1,0 +1,136 @@
+"""Have other processes fill Triton's cache with the kernels that a program will soon need.
+
+They never hand over a kernel. The program waits for one that is on its way, and finds it in the cache, or
+else compiles it itself. This module does not import Triton.
+"""
+
+import atexit
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any
+
+from dotwise.hardware import Gpu
+from dotwise.runtime import fallback
+
+MANY_CORES = 8
+"""With so many idle cores, the kernels that most networks need are compiled too."""
+MOST_WORKERS = 16
+
+_common: dict[str, Callable[[Gpu], Iterable[Any]]] = {}
+_offered: set[tuple[str, str]] = set()
+"""The architectures and operators whose common kernels have been started."""
+_jobs: dict[tuple, Future] = {}
+"""By architecture and binary."""
+_failures: list[str] = []
+
+
+def expect(operator: str, launches: Callable[[Gpu], Iterable[Any]] | None) -> None:
+    """Name an operator's common launches while the drop-in takes its calls, and None once it does not."""
+    if launches is None:
+        _common.pop(operator, None)
+    else:
+        _common[operator] = launches
+
+
+def count_cores() -> int:
+    """Return this process's share of the cores. `torchrun` starts one process for each GPU."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return max(cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 1)
+
+
+def job_of(target: str, launch: Any) -> Future | None:
+    return _jobs.get((target, launch.binary))
+
+
+def start(gpu: Gpu, later: Callable[[], Iterable[Any]], taken: set[tuple], busy: int) -> None:
+    """Start on the launches that come `later`, but for the binaries that are `taken`, beside `busy` cores."""
+    target, idle = gpu.target.name, min(count_cores() - busy, MOST_WORKERS)
+    if idle < 1 or sys.platform != "linux" or getattr(sys, "frozen", False) or _failures:
+        return
+    launches = list(later())
+    for operator, common in [*_common.items()] if idle >= MANY_CORES and gpu.target.rates else ():
+        if (target, operator) not in _offered:
+            _offered.add((target, operator))
+            launches += common(gpu)
+    new = {x.binary: x for x in launches if x.binary not in taken and not job_of(target, x)}
+    # Kernels of many warps, and those in Gluon, take longest.
+    order = sorted(new.values(), key=lambda each: not (each.resident or each.kernel.is_gluon()))
+    if order:
+        try:
+            _spawn(target, order, min(idle, len(order)))
+        except (OSError, RuntimeError) as error:
+            _failures.append(str(error))
+            report_failure()
+
+
+def report_failure() -> None:
+    if _failures:
+        fallback.warn_once(f"compiles its kernels one call at a time, as its helper failed: {_failures[0]}")
+
+
+def _spawn(target: str, launches: list[Any], workers: int) -> None:
+    # The helper must find the same modules, and must not report to `dotwise run` or `dotwise inspect`.
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("DOTWISE_")}
+    variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
+    helper = subprocess.Popen(
+        [
+            sys.executable,
+            os.path.join(os.path.dirname(__file__), "helper", "compile.py"),
+            target,
+            str(workers),
+        ],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        env=variables,
+        start_new_session=True,
+    )
+    atexit.register(_stop, helper, os.getpid())
+    jobs = {(target, each.binary): Future[None]() for each in launches}
+    given = helper, pickle.dumps([each.source for each in launches]), list(jobs.values())
+    threading.Thread(target=_listen, args=given, name="dotwise", daemon=True).start()
+    _jobs.update(jobs)
+
+
+def _listen(helper: subprocess.Popen, sources: bytes, jobs: list[Future]) -> None:
+    """Send the helper its work, and end each job when the helper prints its number."""
+    assert helper.stdin is not None
+    assert helper.stdout is not None
+    words = b""
+    try:
+        # A helper that has ended early says why below.
+        with suppress(BrokenPipeError), helper.stdin:
+            helper.stdin.write(sources)
+        with helper.stdout:
+            for words in helper.stdout:
+                if words.startswith(b"compiled "):
+                    jobs[int(words.split()[1])].set_result(None)
+        if not all(each.done() for each in jobs):
+            _failures.append(words.decode(errors="replace").strip() or f"it ended with {helper.wait()}")
+    finally:
+        for each in jobs:
+            if not each.done():
+                each.set_result(None)
+        helper.wait()
+
+
+def _stop(helper: subprocess.Popen, owner: int) -> None:
+    if os.getpid() == owner and helper.poll() is None:
+        with suppress(ProcessLookupError):
+            os.killpg(helper.pid, signal.SIGTERM)
+
+
+def _forget() -> None:
+    """A forked child has no thread that would end the jobs."""
+    _jobs.clear()
+
+
+if sys.platform == "linux":
+    os.register_at_fork(after_in_child=_forget)
