@@ -113,8 +113,8 @@ def test_every_module_under_the_operators_belongs_to_a_part():
     names = {
         ".".join(x.relative_to(package.parent).with_suffix("").parts).removesuffix(".__init__") for x in paths
     }
-    # That one serves the interpreter alone.
-    assert names - covered == {"dotwise.runtime.untimed"}
+    # One serves the interpreter alone. The other only fills Triton's cache, by code that is covered.
+    assert names - covered == {"dotwise.runtime.untimed", "dotwise.runtime.helper.compile"}
 
 
 def test_a_failure_counts_against_its_part_and_a_broken_file_against_all(tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ from dotwise.cli import main
 from dotwise.numerics.bounds import U
 from dotwise.numerics.judge import Judge
 from dotwise.numerics.schemes import IEEE, lookup
-from dotwise.ops import base
+from dotwise.ops import base, policy
 from dotwise.ops.explanation import explain_call
 from dotwise.ops.registry import OPERATORS
 from dotwise.override import switch
@@ -22,9 +22,15 @@ from dotwise.tools.run.measuring import Measurer
 from dotwise.tools.run.predicting import Predictor
 
 
-class Route(base.Route):
-    def again(self, short_of_memory):
-        return self
+class Rules(policy.Rules):
+    def plans(self, scheme, gpu, named):
+        return ["one pass"]
+
+    def time(self, plan, gpu):
+        return policy.Estimate(card=1, host=0)
+
+    def baseline(self, gpu):
+        return 3
 
 
 @dataclass
@@ -40,7 +46,7 @@ class Trace(base.Call):
         return self.label
 
     def route(self, precision):
-        return Route(lookup(precision), Machine("cpu", None), "reference", "it adds in float64", IEEE)
+        return base.Route(lookup(precision), Machine("cpu", None), "reference", "it adds in float64", IEEE)
 
     def run(self, route):
         return self.x.diagonal().double().sum().float()
@@ -55,8 +61,10 @@ class Trace(base.Call):
     def bound(self, route):
         return U
 
-    def forecast(self, precision, gpu, reason=None):
-        return base.Forecast(IEEE, "it adds in float64", 0, 1, 3)
+    def route_on(self, precision, gpu):
+        level, machine = lookup(precision or "highest"), Machine("cuda", gpu)
+        choice = policy.choose(Rules(is_small=False), level, machine)
+        return base.Route(level, machine, *choice[1:], (choice,))
 
 
 X = torch.tensor([2.0**24, 1, 1, -(2.0**24)]).diag()
@@ -89,7 +97,7 @@ def test_the_drop_in_takes_it_and_the_report_counts_and_checks_it(tmp_path):
     assert (tally.calls, tally.flops, tally.checked, tally.share) == (1, 4, 1, 0)
 
 
-def test_a_prediction_lists_it(tmp_path):
+def test_a_prediction_follows_from_its_rules(tmp_path):
     (predictor := Predictor(ledger := Ledger(tmp_path), "sm_90", check=False)).begin()
     try:
         torch.trace(X)

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import dotwise
 from dotwise.numerics.judge import normwise
-from dotwise.ops.gemm.operator import MATMUL
+from dotwise.ops.gemm.operator import OPERATOR
 from dotwise.override.hooks import precision_for
 from dotwise.runtime.compat import flags
 from dotwise.runtime.settings import setting_in_force
@@ -49,7 +49,7 @@ def _gradient(function):
 )
 def test_the_setting_and_every_level_follow_that_and_a_scheme_stays(function, suspended):
     def ask():
-        given = (precision_for(each, "cuda", MATMUL)[0] for each in (None, "high", "medium", "tf32"))
+        given = (precision_for(each, "cuda", OPERATOR)[0] for each in (None, "high", "medium", "tf32"))
         return setting_in_force("cuda", None), *given
 
     expected = ("ieee", "highest", "highest", "highest") if suspended else ("tf32", None, "high", "medium")
@@ -82,17 +82,17 @@ with dotwise.enabled("highest"):
 def test_in_strict_mode_not_seeing_that_is_an_error(monkeypatch):
     monkeypatch.setattr(flags, "SEES_TF32_SUSPENDED", False)
     with pytest.raises(RuntimeError, match="cannot tell where"):
-        precision_for("high", "cuda", MATMUL)
+        precision_for("high", "cuda", OPERATOR)
 
 
 def test_where_that_cannot_be_seen_reduced_precision_is_left_to_pytorch_with_a_warning(lenient, monkeypatch):
     monkeypatch.setattr(flags, "SEES_TF32_SUSPENDED", False)
-    assert precision_for(None, "cuda", MATMUL) == (None, None)
+    assert precision_for(None, "cuda", OPERATOR) == (None, None)
     with setting("high"):
         with pytest.warns(RuntimeWarning, match="cannot tell where"):
-            assert precision_for(None, "cuda", MATMUL)[1]
-        assert precision_for("high", "cuda", MATMUL)[1]
-        assert precision_for("highest", "cuda", MATMUL) == ("highest", None)
+            assert precision_for(None, "cuda", OPERATOR)[1]
+        assert precision_for("high", "cuda", OPERATOR)[1]
+        assert precision_for("highest", "cuda", OPERATOR) == ("highest", None)
 
 
 @pytest.mark.gpu

@@ -175,7 +175,7 @@ def _race(rules: Rules, scheme: Scheme, machine: Machine, may_decline: bool) -> 
     """Return the fastest plan that works, or None if it does not beat PyTorch, and the reason either way."""
     assert machine.gpu is not None
     plans, ours, theirs, gpu = [], [], [], with_rates(machine.gpu)
-    for each in filter(None, (rules, may_decline and rules.backward)):
+    for each in filter(None, (rules, rules.backward if may_decline else None)):
         plan, flaw, barred = _best(each, scheme, machine, named=False)
         if plan is None:
             return None, flaw or f"no kernel of {scheme.name} works{barred}"

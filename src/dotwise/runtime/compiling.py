@@ -48,7 +48,7 @@ def compile_all(
     Where one of those fails, the call that needs it gets the error.
     """
     gpu = devices.describe_gpu(torch.device("cuda", device))
-    name, told = gpu.target.name, []
+    name, told = gpu.target.name, list[bool]()
 
     def on_a_miss() -> None:
         if not told:

@@ -22,6 +22,7 @@ from dotwise.runtime import fallback
 MANY_CORES = 8
 """With so many idle cores, the kernels that most networks need are compiled too."""
 MOST_WORKERS = 16
+HELPER = os.path.join(os.path.dirname(__file__), "helper", "compile.py")
 
 _common: dict[str, Callable[[Gpu], Iterable[Any]]] = {}
 _offered: set[tuple[str, str]] = set()
@@ -80,12 +81,7 @@ def _spawn(target: str, launches: list[Any], workers: int) -> None:
     variables = {name: value for name, value in os.environ.items() if not name.startswith("DOTWISE_")}
     variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
     helper = subprocess.Popen(
-        [
-            sys.executable,
-            os.path.join(os.path.dirname(__file__), "helper", "compile.py"),
-            target,
-            str(workers),
-        ],
+        [sys.executable, HELPER, target, str(workers)],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

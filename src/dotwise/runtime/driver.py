@@ -226,28 +226,17 @@ class _TensorMap:
         """`first` is the place of its shape among the sizes, which its strides follow."""
         (type, self._itemsize), rank = _MAP_TYPES[descriptor.element], len(descriptor.shape)
         self.pointer, self.address = c_void_p(pointer), address
-        self._own_shape, self._own_strides = (
-            slice(first, first + rank),
-            slice(first + rank, first + 2 * rank - 1),
-        )
+        self._own_shape = slice(first, first + rank)
+        self._own_strides = slice(first + rank, first + 2 * rank - 1)
         self._shape, self._strides = (c_uint64 * rank)(), (c_uint64 * (rank - 1))()
         block, steps = (c_uint32 * rank)(*reversed(layout["block_size"])), (c_uint32 * rank)(*[1] * rank)
         options = (0, layout["swizzle"], _PROMOTE_128_BYTES, 0)
-        self._arguments = (
-            self.pointer,
-            type,
-            rank,
-            address,
-            self._shape,
-            self._strides,
-            block,
-            steps,
-            *options,
-        )
+        sizes = (self._shape, self._strides, block, steps)
+        self._arguments = (self.pointer, type, rank, address, *sizes, *options)
 
     def encode(self, sizes: Sequence[int]) -> None:
         # The driver counts from the innermost dimension, and leaves out its stride.
-        self._shape[:] = sizes[self._own_shape][::-1]
+        self._shape[:] = [*sizes[self._own_shape][::-1]]
         self._strides[:] = [self._itemsize * each for each in sizes[self._own_strides][::-1]]
         if status := cuda().cuTensorMapEncodeTiled(*self._arguments):
             check(status)

@@ -44,24 +44,23 @@ class Graph:
         with driver.beside_capture():
             check(cuda.cuGraphCreate(byref(graph), 0))
             try:
-                for config, function, table in steps:
-                    node, given = (
-                        c_void_p(),
-                        _Node(function, config.programs, config.sizes, ctypes.addressof(table)),
-                    )
-                    check(cuda.cuGraphAddKernelNode(byref(node), graph, None, c_size_t(0), byref(given)))
-                    if before is not None:
-                        edge = _EARLY_EDGE if config.attribute_count else None
-                        check(
-                            cuda.cuGraphAddDependencies_v2(
-                                graph, byref(before), byref(node), edge, c_size_t(1)
-                            )
-                        )
-                    before = node
+                for step in steps:
+                    before = _append(graph, before, step)
                 check(cuda.cuGraphInstantiateWithFlags(byref(self.handle), graph, c_uint64(0)))
             finally:
                 cuda.cuGraphDestroy(graph)
         weakref.finalize(self, cuda.cuGraphExecDestroy, self.handle).atexit = False
+
+
+def _append(graph: c_void_p, before: c_void_p | None, step: driver.Step) -> c_void_p:
+    """Add a kernel's node that follows the node `before`, and return it."""
+    (config, function, table), cuda, node = step, driver.cuda(), c_void_p()
+    given = _Node(function, config.programs, config.sizes, ctypes.addressof(table))
+    check(cuda.cuGraphAddKernelNode(byref(node), graph, None, c_size_t(0), byref(given)))
+    if before is not None:
+        edge = _EARLY_EDGE if config.attribute_count else None
+        check(cuda.cuGraphAddDependencies_v2(graph, byref(before), byref(node), edge, c_size_t(1)))
+    return node
 
 
 @dataclass

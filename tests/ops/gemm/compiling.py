@@ -7,7 +7,7 @@ from dotwise.hardware import TARGETS
 from dotwise.hardware.toolchain import gpu_target
 from dotwise.numerics.schemes import SCHEMES
 from dotwise.ops.gemm.launches import Job
-from dotwise.ops.gemm.plan import Split, make_plan, make_streamed_specialised, with_mending
+from dotwise.ops.gemm.plan import Split, fixed_plan, make_plan, make_streamed_specialised, with_mending
 from dotwise.ops.gemm.problem import Epilogue, describe
 from dotwise.runtime.driver import can_launch
 from dotwise.runtime.fallback import KernelError

@@ -51,7 +51,7 @@ def test_each_kind_of_call_has_its_flops_its_route_and_its_errors(cpu, reporting
             "triangular solve 64x3",
             "forward",
             "PyTorch",
-            "a matrix of under 256 rows has no block for a product",
+            "a matrix of under 256 rows is too small to have a block for a product",
         ): 3 * 64**2,
     }
     whole = report().whole

@@ -132,12 +132,10 @@ def _build(
 def common_launches(gpu: Gpu) -> Iterator[Any]:
     """Yield the launches of both passes for the usual sizes of a head, with no mask and no dropout."""
     for size in USUAL_HEADS:
-        inputs = [torch.empty(8, 16, 1024, size, device="meta")] * 5
-        problem = Operands(*inputs[:3], causal=True).problem()
-        route = Request(
-            problem, torch.device("cuda"), None, "ieee", None, False, True, None, card=gpu
-        ).route()
-        yield from (*_launches_of(route, inputs), *_backward_launches(route, inputs))
+        x, device = torch.empty(8, 16, 1024, size, device="meta"), torch.device("cuda")
+        problem = Operands(x, x, x, causal=True).problem()
+        route = Request(problem, device, None, "ieee", None, False, True, None, card=gpu).route()
+        yield from (*_launches_of(route, [x] * 5), *_backward_launches(route, [x] * 5))
 
 
 def _backward_launches(route: Route, inputs: list[Tensor]) -> tuple:

@@ -114,7 +114,7 @@ def _find_step(
         precision = level_of("ieee")
     small = layer.rough_flops < MIN_FLOPS[tf32 and not coarse] and fallback != "float64"
     product = _as_product(problem, request, precision, tf32) if machine.gpu else None
-    rest = fallback, layer.backward, product and product.choices[0]
+    rest = fallback, layer.backward, product.choices[0] if product else None
     rules = Rules(small, rounded(problem), min(problem.k, SHORT_K) if of_weight else 0, tf32, *rest)
     _, engine, why, scheme, plan = choice = policy.choose(rules, precision, machine)
     if engine == "reference":

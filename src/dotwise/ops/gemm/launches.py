@@ -58,7 +58,7 @@ class Job:
     layout: tuple[tuple[int, ...], tuple[int, ...]] | None = None
     """The shape and strides in which the caller gets the result's memory, if not as it is."""
 
-    varying: ClassVar = ("problem", "plan", "shape", "epilogue", "layout")
+    varying: ClassVar[tuple[str, ...]] = ("problem", "plan", "shape", "epilogue", "layout")
 
     def launches(self) -> Launches:
         problem, plan, layout = self.problem, self.plan, self._layout

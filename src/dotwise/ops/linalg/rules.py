@@ -28,12 +28,9 @@ class Rules(policy.Rules):
     why_small = "the matrix is too small, or has too few right-hand sides, for products to take its time"
 
     def limit(self) -> str | None:
-        small = self.problem.order < SCHEME_ROWS
-        return (
-            f"a matrix of under {SCHEME_ROWS} rows is too small to have a block for a product"
-            if small
-            else None
-        )
+        if self.problem.order < SCHEME_ROWS:
+            return f"a matrix of under {SCHEME_ROWS} rows is too small to have a block for a product"
+        return None
 
     def obstacle(self, gpu: Gpu) -> str | None:
         # A relative of a listed card may have its instructions at a fraction of their rate, as a B300 does.
@@ -41,11 +38,9 @@ class Rules(policy.Rules):
             return f"substitution needs fast float64, which this {gpu.target.name} card is not known to have"
         if self.problem.columns < MIN_COLUMNS and not self.is_small:
             return f"with under {MIN_COLUMNS} right-hand sides, a solve is bound by memory"
-        return (
-            "dotwise cannot reach cuSOLVER in this build of PyTorch, for the panels"
-            if self.lacks_panels
-            else None
-        )
+        if self.lacks_panels:
+            return "dotwise cannot reach cuSOLVER in this build of PyTorch, for the panels"
+        return None
 
     def plans(self, scheme: Scheme, gpu: Gpu, named: bool) -> list[Plan]:
         return [make_plan(self.problem, scheme, gpu.target)]
