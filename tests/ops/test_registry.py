@@ -100,7 +100,8 @@ def test_the_drop_in_takes_it_and_the_report_counts_and_checks_it(tmp_path):
 def test_a_prediction_follows_from_its_rules(tmp_path):
     (predictor := Predictor(ledger := Ledger(tmp_path), "sm_90", check=False)).begin()
     try:
-        torch.trace(X)
+        with dotwise.enabled():
+            torch.trace(X)
     finally:
         predictor.end()
     ((kind, tally),) = ledger.rows.items()

@@ -1,8 +1,8 @@
 """Jobs of drawn shapes for a described H100. They are made in the compiling process, which has Gluon."""
 
 import gc
+import itertools
 import random
-from itertools import islice
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -97,7 +97,7 @@ def _without_compiling(built):
 def compare_with_launches(jobs, count):
     """Hold each job's pipeline to the job's own launches, and return how many variants were built."""
     with _without_compiling(built := []):
-        for job in islice(jobs(random.Random(0)), count):
+        for job in itertools.islice(jobs(random.Random(0)), count):
             pipeline, launches = variants.find_pipeline(job, -1, _no_probe), job.launches()
             shared = pipeline.variant.launches
             assert pipeline.sizes == launches.sizes(-1), job
@@ -110,13 +110,14 @@ def compare_with_launches(jobs, count):
     return len(built)
 
 
-def count_objects(jobs, counts):
-    """Return how many objects Python holds after each further count of jobs."""
-    found, source = [], jobs(random.Random(0))
+def count_objects(*counts):
+    """Return how many objects Python holds after each further count of products with new shapes."""
+    found, rows = [], itertools.count(20_000)
     with _without_compiling([]):
         for count in counts:
-            for job in islice(source, count):
-                variants.find_pipeline(job, -1, _no_probe)
+            for m in itertools.islice(rows, count):
+                route = find_route_on(empty(m, 512), empty(512, 512), None, H100)
+                variants.find_pipeline(gemm.Job(route.problem, route.plan, route.shape), -1, _no_probe)
             gc.collect()
             found.append(len(gc.get_objects()))
     return found

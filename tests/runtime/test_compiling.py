@@ -2,14 +2,14 @@
 
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
 
 pytest.importorskip("triton", minversion="3.6")
 
-from dotwise.runtime import compiling, fallback
+from dotwise.runtime import compiling, compiling_ahead, fallback
 from tests.machines import nvidia
 
 
@@ -18,28 +18,30 @@ def _fresh(machine, monkeypatch):
     machine(cuda=[nvidia(9, 0)])
     monkeypatch.setattr(compiling, "_jobs", {})
     monkeypatch.setattr(compiling, "_waiting", compiling._Waiting())
-    monkeypatch.setattr("os.cpu_count", lambda: 4)
+    monkeypatch.setattr(compiling_ahead, "count_cores", lambda: 4)
+    monkeypatch.setattr(compiling_ahead, "start", lambda _, later, *__: later())
 
 
 def launch(name, work=bool, front_end=bool):
-    """It compiles to its name and the target's."""
+    """It compiles to its name and the target's. Without a `front_end`, it is found in Triton's cache."""
 
-    def compile(target, parsed):
+    def compile(target, around):
         with fallback.building(name):
-            front_end()
-            parsed()
+            if front_end:
+                with around():
+                    front_end()
             work()
         return name, target.arch
 
     return SimpleNamespace(name=name, binary=name, compile=compile)
 
 
-def test_they_and_those_that_come_later_compile_at_the_same_time_and_only_once():
-    meeting = threading.Barrier(3, timeout=20)
-    first, second, later = (launch(name, meeting.wait) for name in "abc")
-    assert compiling.compile_all([first, second, first], 0, lambda: [later]) == [(x, 90) for x in "aba"]
+def test_the_kernels_of_a_call_compile_at_the_same_time_and_only_once():
+    meeting = threading.Barrier(2, timeout=20)
+    first, second = (launch(name, meeting.wait) for name in "ab")
+    assert compiling.compile_all([first, second, first], 0) == [(x, 90) for x in "aba"]
     meeting.abort()
-    assert compiling.compile_all([later, first], 0, pytest.fail) == [("c", 90), ("a", 90)]
+    assert compiling.compile_all([second, first], 0, pytest.fail) == [("b", 90), ("a", 90)]
 
 
 def test_so_do_those_of_two_threads():
@@ -49,24 +51,35 @@ def test_so_do_those_of_two_threads():
         assert list(found) == [[("a", 90)], [("b", 90)]]
 
 
-def test_the_program_goes_on_beside_later_kernels_but_never_beside_a_front_end():
-    order, release = [], threading.Event()
+def test_front_ends_run_one_at_a_time():
+    order = []
 
     def front_end():
         order.append("begun")
         time.sleep(0.05)
         order.append("ended")
 
-    later = launch("later", lambda: order.append(release.wait(20)), front_end)
-    compiling.compile_all([launch("a", front_end=front_end)], 0, lambda: [later])
+    compiling.compile_all([launch(name, front_end=front_end) for name in "ab"], 0)
     assert order == ["begun", "ended"] * 2
-    release.set()
-    assert (compiling.compile_all([later], 0), order[4:]) == ([("later", 90)], [True])
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_later_kernels_are_started_once_and_only_if_tritons_cache_lacks_a_kernel(cached):
+    asked, launches = [], [launch(name, front_end=None if cached else bool) for name in "ab"]
+    compiling.compile_all(launches, 0, lambda: asked.append(True))
+    assert asked == [True] * (not cached)
+
+
+def test_a_kernel_that_another_process_compiles_is_waited_for_after_the_others(monkeypatch):
+    elsewhere, order = Future(), []
+    monkeypatch.setattr(compiling_ahead, "_jobs", {("sm_90", "b"): elsewhere})
+    own = launch("a", lambda: threading.Timer(0.05, elsewhere.set_result, [None]).start())
+    compiling.compile_all([own, launch("b", lambda: order.append(elsewhere.done()), None)], 0)
+    assert order == [True]
 
 
 def test_a_failure_is_raised_for_the_call_that_needs_that_kernel_and_for_no_other():
     broken = launch("broken", lambda: 1 / 0)
-    assert compiling.compile_all([launch("a")], 0, lambda: [broken]) == [("a", 90)]
     with pytest.raises(fallback.KernelError, match=r"broken could not be built \(ZeroDivisionError"):
         compiling.compile_all([launch("b"), broken], 0)
     assert compiling.compile_all([launch("b", pytest.fail)], 0) == [("b", 90)]

@@ -13,7 +13,7 @@ import torch
 STRICT = "DOTWISE_STRICT"
 """While this environment variable is 1, whatever would fall back raises its error."""
 
-_ROUTES_KEPT = 8192
+ROUTES_KEPT = 8192
 _Function = TypeVar("_Function", bound=Callable)
 
 
@@ -77,7 +77,7 @@ def bar(target: str, failure: Failure) -> None:
 
 def cache_routes(function: _Function) -> _Function:
     """Remember its latest results until a kernel is barred."""
-    cached = lru_cache(_ROUTES_KEPT)(function)
+    cached = lru_cache(ROUTES_KEPT)(function)
     forget_with_routes(cached.cache_clear)
     return cached  # type: ignore[return-value]
 
