@@ -1,12 +1,15 @@
 """Measure what the drop-in costs the host, beside plain PyTorch and beside hooks that only hand calls back.
 
-python scripts/hook_cost.py [tiny] [routed] [programs]
+    python scripts/hook_cost.py [tiny] [routed] [programs]
+
+The ways take turns, and each figure is that of the fastest round, since other work only ever slows a host.
 """
 
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from statistics import fmean, median
 from typing import Any
@@ -21,8 +24,11 @@ from dotwise.runtime.compat import dispatcher
 from dotwise.tools.bench import clock, steps
 from dotwise.tools.bench.models import MODELS
 
-ROUNDS, QUEUED, NEW_SHAPES = 15, 50, 100
-NOTHING_TO_GAIN = ("bfloat16", "mobilenet", "decoding")
+ROUNDS, QUEUED, NEW_SHAPES = 20, 25, 100
+NOTHING_TO_GAIN = {"bfloat16": 2, "mobilenet": 8, "decoding": 1}
+"""Programs of `dotwise bench --models`, and how many of their steps make a round."""
+DECODED = 4
+"""Tokens. Short rounds are more often undisturbed."""
 DEVICE = torch.device("cuda")
 
 Call = Callable[[], Any]
@@ -34,20 +40,23 @@ normal = partial(torch.randn, device=DEVICE)
 def empty_hooks() -> Iterator[None]:
     """Put a hook that only hands its arguments back wherever the drop-in has one."""
 
-    def handing_to(kernel: Callable) -> Callable:
-        return lambda *arguments, **options: kernel(*arguments, **options)
+    def handing_back(slot: Slot) -> Callable:
+        return lambda *arguments, **options: slot.original(*arguments, **options)
+
+    def handing_to(steps: Callable, _: Slot) -> Callable:
+        return lambda *arguments, **options: steps(*arguments, **options)
 
     slots = []
     for operator in OPERATORS:
         names = (x for x, taken in operator.taken.items() if taken.hooked)
         slots += [
-            Slot(f"aten::{x}", "CUDA", handing_to) for x in names if dispatcher.has_kernel("aten", x, "CUDA")
+            Slot(f"aten::{x}", "CUDA", handing_back)
+            for x in names
+            if dispatcher.has_kernel("aten", x, "CUDA")
         ]
         for name in operator.composites:
             steps = dispatcher.steps_of(getattr(torch.ops.aten, name).default)
-            slots += [
-                Slot(f"aten::{name}", x, lambda _, to=steps: handing_to(to)) for x in ("AutogradCUDA", "CUDA")
-            ]
+            slots += [Slot(f"aten::{name}", x, partial(handing_to, steps)) for x in ("AutogradCUDA", "CUDA")]
     for each in slots:
         each.install()
     try:
@@ -108,21 +117,24 @@ def routed() -> None:
 
 def programs() -> None:
     print("Programs with nothing to gain, in milliseconds: PyTorch, with empty hooks, under enable()")
-    for name in NOTHING_TO_GAIN:
+    for name, count in NOTHING_TO_GAIN.items():
         with DEVICE:
-            step = partial(steps._step(MODELS[name].build(False), None), name)
-        plain, hooked, ours = clock.alternate([(x, step) for x in MODES], DEVICE, ROUNDS // 2)
-        print(name, *(f"{1e3 * x:.2f}" for x in (plain, hooked, ours)), f"{hooked / ours:.3f}")
+            program = MODELS[name].build(False)
+        if name == "decoding":
+            program = replace(program, inputs=(program.inputs[0][:, :DECODED],))
+        step = partial(steps._step(program, None), name)
+        plain, hooked, ours = host_times([(x, step) for x in MODES], count, warming=1)
+        print(name, *(f"{x / 1e3:.2f}" for x in (plain, hooked, ours)), f"{hooked / ours:.3f}")
 
 
-def host_times(ways: list[clock.Way]) -> list[float]:
+def host_times(ways: list[clock.Way], count: int = QUEUED, warming: int = QUEUED) -> list[float]:
     samples: list[list[float]] = [[] for _ in ways]
     for _ in range(ROUNDS):
         for (mode, call), times in zip(ways, samples, strict=True):
             with mode():
-                host_time(call, QUEUED)
-                times.append(host_time(call, QUEUED))
-    return [median(times) for times in samples]
+                host_time(call, warming)
+                times.append(host_time(call, count))
+    return [min(times) for times in samples]
 
 
 def host_time(call: Call, count: int) -> float:

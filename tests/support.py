@@ -87,7 +87,7 @@ def forced(plan, a, b, precision=None):
     route = find_route(a, b, precision or plan.scheme.name)
     machine = find_route(a, b, plan.scheme.name).machine
     given = {"engine": "triton", "reason": "the plan was given", "scheme": plan.scheme, "plan": plan}
-    return replace(route, machine=machine, copy_b=False, mirrored=None, **given)
+    return replace(route, machine=machine, copy_b=False, may_mirror=False, **given)
 
 
 def run_plan(plan, a, b, bias=None, out_dtype=torch.float32):

@@ -35,20 +35,24 @@ def test_if_the_helper_fails_the_program_compiles_the_kernel_and_warns_once_with
 
 @pytest.mark.parametrize(
     ("cores", "expected"),
-    [(3, []), (4, [(["later"], 1)]), (16, [(["later", "common"], 2)])],
+    [(3, []), (4, [(1, "later")]), (16, [(13, "later", "likely", "too", "rare")])],
     ids=["no idle core", "few cores", "many cores"],
 )
 def test_only_idle_cores_work_ahead_and_only_many_take_the_common_kernels(monkeypatch, cores, expected):
     def launches(*names):
         return [SimpleNamespace(binary=name, resident=1) for name in names]
 
-    spawned = []
-    monkeypatch.setattr(compiling_ahead, "_spawn", lambda _, y, z: spawned.append(([x.binary for x in y], z)))
-    monkeypatch.setattr(compiling_ahead, "_common", {"matmul": lambda _: launches("common", "later")})
+    def hand_over(workers, _, launches):
+        handed.append((workers, *(each.binary for each in launches)))
+
+    handed, groups = [], [launches("likely", "later"), launches("rare")]
+    monkeypatch.setattr(compiling_ahead, "_spawn", lambda _, workers: workers)
+    monkeypatch.setattr(compiling_ahead, "_hand_over", hand_over)
+    monkeypatch.setattr(compiling_ahead, "_common", {"a": lambda _: groups, "b": lambda _: [launches("too")]})
     monkeypatch.setattr(compiling_ahead, "_offered", set())
     monkeypatch.setattr(compiling_ahead, "count_cores", lambda: cores)
     compiling_ahead.start(devices.usual_card("sm_90"), lambda: launches("later", "own"), {"own"}, busy=3)
-    assert spawned == expected
+    assert handed == expected
 
 
 def test_the_processes_of_torchrun_share_the_cores(monkeypatch):

@@ -154,13 +154,25 @@ def test_a_programs_own_capture_gets_plain_launches(cuda, monkeypatch):
     assert (len(cuda.graphs), cuda.replays) == (1, 0)
 
 
-def test_graphs_and_counts_are_bounded_and_a_program_with_too_many_builds_them_less_often(cuda, monkeypatch):
-    monkeypatch.setattr(graphs, "MOST_GRAPHS", 3)
-    monkeypatch.setattr(graphs, "MOST_COUNTED", 5)
+def test_graphs_are_bounded_and_only_those_that_lie_unused_make_room(cuda, monkeypatch):
+    monkeypatch.setattr(graphs, "MOST_GRAPHS", 2)
+    monkeypatch.setattr(graphs, "PERIOD", 100)
     (a, c), run = torch.empty(2, 32), cuda.pipeline(32)
-    for alpha in range(20):
+    for alpha in range(5):
         repeat(run, a, c, alpha)
-    assert (len(cuda.graphs), cuda.destroyed, len(graphs._table.counts) <= 5) == (3, 3, True)
+    assert [each[-1][-2] for each in cuda.graphs] == [0, 1]
+    for _ in range(300):
+        for alpha in (0, 7, 8):
+            repeat(run, a, c, alpha, times=1)
+    assert ([each[-1][-2] for each in cuda.graphs], cuda.destroyed) == ([0, 1, 7], 1)
+
+
+def test_calls_that_never_repeat_leave_no_more_than_a_periods_counts(cuda, monkeypatch):
+    monkeypatch.setattr(graphs, "PERIOD", 10)
+    (a, c), run = torch.empty(2, 32), cuda.pipeline(32)
+    for alpha in range(95):
+        repeat(run, a, c, alpha, times=1)
+    assert (0 < len(graphs._table.counts) <= 10, cuda.graphs) == (True, [])
 
 
 def test_a_graph_that_fails_warns_once_and_every_call_still_runs_once(cuda, lenient):

@@ -4,7 +4,7 @@ A call is routed, and then run by `follow`, which routes it again if a kernel fa
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
@@ -15,6 +15,7 @@ from dotwise.numerics.judge import Judging, Relative
 from dotwise.numerics.schemes import Level, Scheme
 from dotwise.ops.policy import Choice, Engine
 from dotwise.runtime import fallback
+from dotwise.runtime.compiling_ahead import Common
 from dotwise.runtime.cost import HANDING_BACK
 from dotwise.runtime.machine import Machine
 from dotwise.runtime.settings import setting_in_force
@@ -199,10 +200,8 @@ class Offer(NamedTuple):
     """Why the call is to stay PyTorch's, if it is."""
     theirs: Callable[[], Any]
     """Runs PyTorch's steps, whose calls the drop-in sees in their turn."""
-    watched: bool
-    """If so, the work must go through operators that are listed as `watched`."""
-    note: Callable[[Counted], None]
-    """Adds a row to the watcher's report."""
+    note: Callable[[Counted], None] | None
+    """Adds a row to a watcher's report. With a watcher, the work must go through `watched` operators."""
 
 
 class Composite(NamedTuple):
@@ -270,8 +269,8 @@ class Operator:
     """How PyTorch's own kernel would compute it, from the device's type and the precision that was named."""
     trials: Callable[[torch.device], list[Trial]] = lambda _: []
     """Between them they reach its kernels on that device, for `dotwise calibrate`."""
-    common_launches: Callable[[Gpu], Iterable[Any]] = lambda _: ()
-    """The launches that most networks need. With an empty kernel cache, idle cores compile them at once."""
+    common_launches: Common | None = None
+    """With an empty kernel cache, idle cores compile these at once."""
 
 
 def follow(route: _Route, run: Callable[..., Any], *arguments: Any) -> tuple[_Route, Any]:

@@ -9,7 +9,7 @@ import torch
 
 from dotwise.numerics.schemes import SCHEMES, level_of
 from dotwise.ops.base import RETRIED, Call, Composite, Counted, Offer, Operator, Route, Taken, follow
-from dotwise.override.slots import Kernel, Slot
+from dotwise.override.slots import Kernel, Slot, is_gone
 from dotwise.runtime import choices, fallback, history, regions
 from dotwise.runtime.bypass import past_the_drop_in, this_thread
 from dotwise.runtime.compat import dispatcher, flags, nodes
@@ -125,14 +125,19 @@ def on_our_own(function: Callable[..., _Result], *arguments: Any) -> _Result:
         return past_the_drop_in(function, *arguments)
 
 
-def _taking(operator: Operator, taken: Taken, device_type: str, in_place: bool, original: Kernel) -> Kernel:
+def _taking(operator: Operator, taken: Taken, device_type: str, in_place: bool, slot: Slot) -> Kernel:
+    original = slot.call_original
     too_small, setting, spare = taken.too_small, operator.setting, nodes.AFTER_A_VIEW * in_place
     unnamed_setting, read_flags = partial(setting, device_type, None), taken.flags(device_type)
 
     def hook(*arguments: Any, **options: Any) -> Any:
         # Small calls are most calls, and pay for every step here.
         if state.passes_small and too_small(*arguments) and not (history.in_use and nodes.running_node()):
-            return original(*arguments, **options)
+            try:
+                return slot.original(*arguments, **options)
+            except RuntimeError as error:
+                if not is_gone(error):
+                    raise
         if this_thread.wants_torch:
             return original(*arguments, **options)
         if not regions.in_use or (region := regions.in_force()) is None:
@@ -172,7 +177,7 @@ def _taking(operator: Operator, taken: Taken, device_type: str, in_place: bool, 
                 memo = _Memo()
             else:
                 named = (*options, *signature(options.values())) if options else None
-                memo = _memo_for(serve, precision, read_flags(), named, *signature(arguments))
+                memo = _memo_for(taken.parse, precision, read_flags(), named, *signature(arguments))
             result = None
             if memo.shortcut is not None:
                 try:
@@ -187,7 +192,7 @@ def _taking(operator: Operator, taken: Taken, device_type: str, in_place: bool, 
     return hook
 
 
-def _offering(function: Any, operator: Operator, composite: Composite, device_type: str, _: Kernel) -> Kernel:
+def _offering(function: Any, operator: Operator, composite: Composite, device_type: str, _: Slot) -> Kernel:
     name, steps, too_small = (
         dispatcher.aten_name(function),
         dispatcher.steps_of(function),
@@ -207,19 +212,19 @@ def _offering(function: Any, operator: Operator, composite: Composite, device_ty
         if this_thread.wants_torch or device_type == "meta" or not (assigned or choice.covers(operator.name)):
             return theirs()
         precision = assigned or choice.precision
-
-        def note(row: Counted) -> None:
-            if watcher is not None:
-                watcher.counted(lambda _: row, Original(lambda *_, **__: None, arguments, options))
-
         with flags.without_torch_function():
             small = watcher is None and not state.passes_small and too_small(*arguments)
             if small and will_do(precision, operator.setting(device_type, precision)):
                 return theirs()
-            offer = Offer(*precision_for(precision, device_type, operator), theirs, watcher is not None, note)
+            note = None if watcher is None else partial(_note, watcher, arguments, options)
+            offer = Offer(*precision_for(precision, device_type, operator), theirs, note)
             return composite.take(offer, *arguments, **options)
 
     return hook
+
+
+def _note(watcher: Watcher, arguments: tuple, options: dict[str, Any], row: Counted) -> None:
+    watcher.counted(lambda _: row, Original(lambda *_, **__: None, arguments, options))
 
 
 def route_of(operator: Operator, call: Call, precision: str | None, device_type: str) -> Route | str:
@@ -258,9 +263,9 @@ def _take(memo: _Memo, operator: Operator, call: Call, precision: str | None, de
     return None if result is None else call.finish(result)
 
 
-def _counting(count: Callable[..., Counted], original: Kernel) -> Kernel:
+def _counting(count: Callable[..., Counted], slot: Slot) -> Kernel:
     def hook(*arguments: Any, **options: Any) -> Any:
-        theirs = Original(original, arguments, options)
+        theirs = Original(slot.call_original, arguments, options)
         if state.watcher is None or this_thread.wants_torch:
             return theirs()
         return state.watcher.counted(lambda result: count(result, *arguments), theirs)

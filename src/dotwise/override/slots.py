@@ -4,6 +4,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,6 @@ from dotwise.runtime.compat import dispatcher, dynamo
 
 Kernel = Callable[..., Any]
 
-_GONE = "SafeKernelFunction has been invalidated"
 _NO_BACKEND = "PrivateUse3"
 """A key with no kernels of its own, for which PyTorch gives an operator's kernel for any device."""
 
@@ -35,29 +35,30 @@ _lock = threading.RLock()
 
 
 class Slot:
-    """One operator's kernel for one dispatch key. `make` turns `call_original` into the hook."""
+    """One operator's kernel for one dispatch key. `make` gives the slot's hook."""
 
-    _original: Kernel
+    original: Kernel
+    """The kernel that the hook has replaced. Unlike `call_original`, it fails once that kernel `is_gone`."""
 
-    def __init__(self, name: str, key: str, make: Callable[[Kernel], Kernel]) -> None:
+    def __init__(self, name: str, key: str, make: Callable[["Slot"], Kernel]) -> None:
         self._name, self._key = name, key
         self._keys = torch.DispatchKeySet(getattr(torch.DispatchKey, key))
-        self._hook = make(self.call_original)
+        self._hook = make(self)
         self._library: torch.library.Library | None = None
         dynamo.never_compile_alone(self._hook)
 
     def call_original(self, *arguments: Any, **options: Any) -> Any:
         """Run the kernel that the hook has replaced, or the next one if its library has since left."""
-        original = self._original
+        original = self.original
         try:
-            return original(self._keys, *arguments, **options)
+            return original(*arguments, **options)
         except RuntimeError as error:
-            if _GONE not in str(error):
+            if not is_gone(error):
                 raise
         with _lock:
-            if self._original is original and not self._reinstall():
-                self._original = self._for_any_device()
-        return self._original(self._keys, *arguments, **options)
+            if self.original is original and not self._reinstall():
+                self.original = self._for_any_device()
+        return self.original(*arguments, **options)
 
     def is_on_top(self) -> bool:
         """Return False if another library has registered over the hook, and may be calling it."""
@@ -69,7 +70,7 @@ class Slot:
 
     def install(self) -> None:
         namespace, _, name = self._name.partition("::")
-        self._original = torch.library.get_kernel(self._name, self._key).call_boxed
+        self.original = self._find_kernel(self._key)
         self._library = torch.library.Library(namespace, "IMPL")
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
@@ -77,6 +78,9 @@ class Slot:
         dispatcher.allow_replacing(self._library)
         self._kernel = _latest[self._name, self._key] = torch.library.get_kernel(self._name, self._key)
         self._signature = repr(self._kernel)
+
+    def _find_kernel(self, key: str) -> Kernel:
+        return partial(torch.library.get_kernel(self._name, key).call_boxed, self._keys)
 
     def _reinstall(self) -> bool:
         """Register the hook again to find the kernel beneath it, since PyTorch returns only the topmost."""
@@ -89,8 +93,13 @@ class Slot:
 
     def _for_any_device(self) -> Kernel:
         """Return the operator's generic kernel. Its inner calls, such as `mm.out`, bypass the drop-in."""
-        kernel = torch.library.get_kernel(self._name, _NO_BACKEND).call_boxed
+        kernel = self._find_kernel(_NO_BACKEND)
         return lambda *arguments, **options: past_the_drop_in(lambda: kernel(*arguments, **options))
+
+
+def is_gone(error: RuntimeError) -> bool:
+    """Return whether a kernel has raised this because its library has removed it."""
+    return "SafeKernelFunction has been invalidated" in str(error)
 
 
 def others_are_idle() -> bool:

@@ -14,6 +14,7 @@ import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
+from itertools import chain, zip_longest
 from typing import Any
 
 from dotwise.hardware import Gpu
@@ -24,7 +25,10 @@ MANY_CORES = 8
 MOST_WORKERS = 16
 HELPER = os.path.join(os.path.dirname(__file__), "helper", "compile.py")
 
-_common: dict[str, Callable[[Gpu], Iterable[Any]]] = {}
+Common = Callable[[Gpu], Iterable[Iterable[Any]]]
+"""Lists the launches that most networks need, in groups, the likeliest group first."""
+
+_common: dict[str, Common] = {}
 _offered: set[tuple[str, str]] = set()
 """The architectures and operators whose common kernels have been started."""
 _jobs: dict[tuple, Future] = {}
@@ -32,7 +36,7 @@ _jobs: dict[tuple, Future] = {}
 _failures: list[str] = []
 
 
-def expect(operator: str, launches: Callable[[Gpu], Iterable[Any]] | None) -> None:
+def expect(operator: str, launches: Common | None) -> None:
     """Name an operator's common launches while the drop-in takes its calls, and None once it does not."""
     if launches is None:
         _common.pop(operator, None)
@@ -55,20 +59,26 @@ def start(gpu: Gpu, later: Callable[[], Iterable[Any]], taken: set[tuple], busy:
     target, idle = gpu.target.name, min(count_cores() - busy, MOST_WORKERS)
     if idle < 1 or sys.platform != "linux" or getattr(sys, "frozen", False) or _failures:
         return
-    launches = list(later())
-    for operator, common in [*_common.items()] if idle >= MANY_CORES and gpu.target.rates else ():
-        if (target, operator) not in _offered:
-            _offered.add((target, operator))
-            launches += common(gpu)
-    new = {x.binary: x for x in launches if x.binary not in taken and not job_of(target, x)}
-    # Kernels of many warps, and those in Gluon, take longest.
-    order = sorted(new.values(), key=lambda each: not (each.resident or each.kernel.is_gluon()))
-    if order:
-        try:
-            _spawn(target, order, min(idle, len(order)))
-        except (OSError, RuntimeError) as error:
-            _failures.append(str(error))
-            report_failure()
+
+    def new(launches: Iterable[Any]) -> dict[tuple, Any]:
+        # Persistent kernels and those in Gluon take longest, so they go first.
+        order = sorted(launches, key=lambda each: not (each.resident or each.kernel.is_gluon()))
+        return {x.binary: x for x in order if x.binary not in taken and not job_of(target, x)}
+
+    many = idle >= MANY_CORES and gpu.target.rates
+    common = {name: x for name, x in [*_common.items()] if many and (target, name) not in _offered}
+    if not ((launches := new(later())) or common):
+        return
+    _offered.update((target, name) for name in common)
+    try:
+        helper = _spawn(target, idle)
+    except OSError as error:
+        _failures.append(str(error))
+        return report_failure()
+    # The helper loads Triton meanwhile.
+    for groups in zip_longest(*(each(gpu) for each in common.values()), fillvalue=()):
+        launches |= new(chain(*groups))
+    _hand_over(helper, target, list(launches.values()))
 
 
 def report_failure() -> None:
@@ -76,7 +86,7 @@ def report_failure() -> None:
         fallback.warn_once(f"compiles its kernels one call at a time, as its helper failed: {_failures[0]}")
 
 
-def _spawn(target: str, launches: list[Any], workers: int) -> None:
+def _spawn(target: str, workers: int) -> subprocess.Popen:
     # The helper must find the same modules, and must not report to `dotwise run` or `dotwise inspect`.
     variables = {name: value for name, value in os.environ.items() if not name.startswith("DOTWISE_")}
     variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
@@ -89,10 +99,16 @@ def _spawn(target: str, launches: list[Any], workers: int) -> None:
         start_new_session=True,
     )
     atexit.register(_stop, helper, os.getpid())
+    return helper
+
+
+def _hand_over(helper: subprocess.Popen, target: str, launches: list[Any]) -> None:
     jobs = {(target, each.binary): Future[None]() for each in launches}
     given = helper, pickle.dumps([each.source for each in launches]), list(jobs.values())
-    threading.Thread(target=_listen, args=given, name="dotwise", daemon=True).start()
-    _jobs.update(jobs)
+    # Python starts no thread while it shuts down, and then nothing is needed later.
+    with suppress(RuntimeError):
+        threading.Thread(target=_listen, args=given, name="dotwise", daemon=True).start()
+        _jobs.update(jobs)
 
 
 def _listen(helper: subprocess.Popen, sources: bytes, jobs: list[Future]) -> None:

@@ -17,7 +17,10 @@ from dotwise.runtime.driver import check
 
 REPEATS = 8
 """After so many launches, a call has lost about the time that building its graph takes."""
-MOST_GRAPHS, MOST_COUNTED = 2048, 2**14
+MOST_GRAPHS = 512
+"""The driver takes about 115 kB of the card for each."""
+PERIOD = 2**14
+"""After so many calls without a graph, counting starts anew, and graphs that have lain unused are dropped."""
 
 _EARLY_EDGE = (c_uint8 * 8)(1, 0, 1)
 """CUDA's `CUgraphEdgeData` for a kernel that may start while the one before it ends."""
@@ -40,7 +43,7 @@ class Graph:
 
     def __init__(self, steps: Sequence[driver.Step]) -> None:
         cuda, graph, before = driver.cuda(), c_void_p(), None
-        self.handle, self.launch = c_void_p(), cuda.cuGraphLaunch
+        self.handle, self.launch, self.used = c_void_p(), cuda.cuGraphLaunch, True
         with driver.beside_capture():
             check(cuda.cuGraphCreate(byref(graph), 0))
             try:
@@ -69,7 +72,8 @@ class _Table:
 
     graphs: dict[tuple, Graph] = field(default_factory=dict)
     counts: dict[tuple, int] = field(default_factory=dict)
-    repeats: float = REPEATS
+    calls: int = 0
+    has_failed: bool = False
 
 
 _table = _Table()
@@ -79,6 +83,7 @@ def replay(call: tuple, stream: int) -> bool:
     """Launch the call's graph, and return False if there is none, or if the stream is being captured."""
     if (graph := _table.graphs.get(call)) is None or (stream and torch.cuda.is_current_stream_capturing()):
         return False
+    graph.used = True
     if status := graph.launch(graph.handle, c_void_p(stream)):
         check(status)
     return True
@@ -87,18 +92,21 @@ def replay(call: tuple, stream: int) -> bool:
 def note(call: tuple, steps: Sequence[driver.Step], stream: int) -> None:
     """Count a call whose steps have just been launched, and build its graph if it has come often enough."""
     table = _table
-    if len(table.counts) >= MOST_COUNTED:
-        table.counts.clear()
-    count = table.counts[call] = table.counts.get(call, 0) + 1
-    if count < table.repeats or len(steps) < 2 or (stream and torch.cuda.is_current_stream_capturing()):
+    table.calls += 1
+    if table.calls >= PERIOD:
+        table.calls, table.counts = 0, {}
+        table.graphs = {key: graph for key, graph in table.graphs.copy().items() if graph.used}
+        for graph in table.graphs.copy().values():
+            graph.used = False
+    if len(table.graphs) >= MOST_GRAPHS or len(steps) < 2 or table.has_failed:
         return
-    table.counts.pop(call, None)
-    if len(table.graphs) >= MOST_GRAPHS:
-        # A program with more calls than that must not spend its time on building graphs.
-        table.graphs, table.repeats = {}, 4 * table.repeats
-    elif hasattr(driver.cuda(), "cuGraphAddDependencies_v2"):
+    count = table.counts[call] = table.counts.get(call, 0) + 1
+    if count < REPEATS or (stream and torch.cuda.is_current_stream_capturing()):
+        return
+    # Drivers before CUDA 12.3 lack this, and so cannot let a kernel of a graph start early.
+    if hasattr(driver.cuda(), "cuGraphAddDependencies_v2"):
         try:
             table.graphs[call] = Graph(steps)
         except driver.DriverError as error:
-            table.repeats = float("inf")
+            table.has_failed = True
             fallback.warn_once(f"launches its kernels one by one, since a CUDA graph failed ({error})")

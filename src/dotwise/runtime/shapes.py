@@ -1,7 +1,7 @@
 """Arithmetic on shapes and strides."""
 
-from itertools import zip_longest
-from math import prod
+from itertools import accumulate, zip_longest
+from operator import mul
 from typing import NamedTuple
 
 
@@ -14,7 +14,7 @@ class Strided(NamedTuple):
 
 
 def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return tuple(accumulate(shape[:0:-1], mul, initial=1))[::-1] if shape else ()
 
 
 def broadcast_batch(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...] | None:

@@ -1,5 +1,7 @@
 """An operand as the split sees it, reduced to numbers."""
 
+from itertools import repeat
+from operator import mod
 from typing import NamedTuple
 
 VECTOR = 4
@@ -35,11 +37,11 @@ class Operand(NamedTuple):
 
     def vectorised(self, k: int) -> bool:
         """Whether it can be read a vector at a time."""
-        if self.across:
-            counts = (self.rows, self.k_stride)
-        else:
-            counts = (k, self.row_stride) if self.k_stride == 1 else (1, 1)
-        return self.aligned and not any(each % VECTOR for each in (*counts, *self.batch_strides))
+        rows, down, along, batch, aligned = self
+        if not aligned or (along != 1 and down != 1):
+            return False
+        counts = (k, down, *batch) if along == 1 else (rows, along, *batch)
+        return not any(map(mod, counts, repeat(VECTOR)))
 
     def describable(self, k: int) -> bool:
         """Whether the copy engine can read it as it lies, by a descriptor of three dimensions."""

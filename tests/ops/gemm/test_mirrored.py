@@ -50,7 +50,7 @@ def test_a_level_mirrors_only_an_operands_own_transpose(fast, level, shape):
     x, y = torch.randn(2, *shape, device=DEVICE)
     assert "mirrored" in str(dotwise.explain(x, x.T, precision=level))
     assert "mirrored" not in str(dotwise.explain(x, y.T, precision=level))
-    assert find_route(x, x.T, "fp16x3").mirrored is None
+    assert not find_route(x, x.T, "fp16x3").may_mirror
     result = dotwise.matmul(x, x.T, precision=level)
     assert_same_bits(result, result.T)
     assert_matmul_close(result, x, x.T, precision=level)

@@ -1,6 +1,7 @@
 """Describe where the tensors of a pass lie, as its launches need to know."""
 
 from collections.abc import Sequence
+from math import gcd
 
 from torch import Tensor
 
@@ -12,16 +13,16 @@ def describe(problem: Problem, inputs: Sequence[Tensor], tokens_first: bool) -> 
     group, mask = problem.batch[-1], inputs[3]
 
     def strides(x: Tensor, shared: bool = False) -> tuple[int, ...]:
-        *outer, head, token, step = (
-            stride * (size > 1) for size, stride in zip(x.shape, x.stride(), strict=True)
-        )
+        *outer, head, token, step = [
+            y if size > 1 else 0 for size, y in zip(x.shape, x.stride(), strict=True)
+        ]
         return (0, *outer)[-2:] + ((head, 0) if shared else (head * group, head)) + (token, step)
 
-    masked = strides(mask) if problem.mask else (0,) * 6
-    vector = VECTOR_BYTES // mask.element_size()
-    whole = mask.data_ptr() % VECTOR_BYTES == 0 and not any(
-        each % vector for each in (*masked[:-1], problem.keys)
-    )
+    masked: tuple[int, ...] = (0,) * 6
+    whole = False
+    if problem.mask:
+        masked, vector = strides(mask), VECTOR_BYTES // mask.element_size()
+        whole = mask.data_ptr() % VECTOR_BYTES == 0 and gcd(*masked[:-1], problem.keys) % vector == 0
     return Layout(
         strides(inputs[0])[:-1],
         strides(inputs[1], shared=True)[:-1],

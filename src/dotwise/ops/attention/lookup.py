@@ -40,6 +40,8 @@ class Decision:
     training: bool = False
     launch: Callable | None = None
     """The pipeline, once a call has shown that it reads such arguments as they are."""
+    numbers: tuple[float, float] | None = None
+    """What the pipeline takes with them, if its output is the call's result as it stands."""
 
     def operands(self, given: Arguments) -> Operands:
         query, key, value, mask, dropout, causal, scale, _ = given
@@ -50,11 +52,17 @@ class Decision:
 
     def run(self, given: Arguments) -> Tensor | None:
         """Return the differentiable result, or None if the route ends at PyTorch after all."""
+        if (launch := self.launch) is not None and self.numbers:
+            query, key, value, mask = given[:4]
+            try:
+                return launch((query, key, value, query if mask is None else mask, query), self.numbers)[0]
+            except RETRIED:
+                self.launch = launch = None
         route, x, results = self.route, self.operands(given), None
         assert route is not None
-        if self.launch is not None:
+        if launch is not None:
             try:
-                results = self.launch(pipeline.inputs_of(x), (x.factor, x.gain))
+                results = launch(pipeline.inputs_of(x), (x.factor, x.gain))
             except RETRIED:
                 self.launch = None
         if results is None:
@@ -62,6 +70,8 @@ class Decision:
             if results is None:
                 return None
             if self.standard and route is self.route and pipeline.is_on_kernels(route, x):
+                finished = x.query.is_cuda and not (self.training or x.dropout)
+                self.numbers = (x.factor, x.gain) if finished else None
                 self.launch = pipeline.built_for(route, pipeline.inputs_of(x), self.tokens_first)
         out = autograd.differentiable(x, results, route) if self.training else results[0]
         return shaped(out, given.query, self.batch, self.rival)

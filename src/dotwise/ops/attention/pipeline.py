@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from math import gcd
 
 import torch
 from torch import Tensor
@@ -99,12 +99,7 @@ def _readable(x: Tensor) -> Tensor:
     """A copy, unless its channels lie side by side and can be read as vectors."""
     *strides, step = x.stride()
     vector = vector_of(x.shape[-1])
-    if (
-        step == 1
-        and not x.is_neg()
-        and x.data_ptr() % (4 * vector) == 0
-        and not any(each % vector for each in strides)
-    ):
+    if step == 1 and not x.is_neg() and x.data_ptr() % (4 * vector) == 0 and gcd(*strides) % vector == 0:
         return x
     return x.detach().clone(memory_format=torch.contiguous_format)
 
@@ -129,13 +124,13 @@ def _build(
     return find_pipeline(job, inputs[0].get_device(), make_probe, partial(_backward_launches, route, inputs))
 
 
-def common_launches(gpu: Gpu) -> Iterator[Any]:
-    """Yield the launches of both passes for the usual sizes of a head, with no mask and no dropout."""
+def common_launches(gpu: Gpu) -> Iterator[tuple]:
+    """Yield the launches of both passes for each usual size of a head, with no mask and no dropout."""
     for size in USUAL_HEADS:
         x, device = torch.empty(8, 16, 1024, size, device="meta"), torch.device("cuda")
         problem = Operands(x, x, x, causal=True).problem()
         route = Request(problem, device, None, "ieee", None, False, True, None, card=gpu).route()
-        yield from (*_launches_of(route, [x] * 5), *_backward_launches(route, [x] * 5))
+        yield *_launches_of(route, [x] * 5), *_backward_launches(route, [x] * 5)
 
 
 def _backward_launches(route: Route, inputs: list[Tensor]) -> tuple:

@@ -37,11 +37,11 @@ def _take(offer: Offer, *arguments: Any, **options: Any) -> Tensor:
     if (decision := find_decision(given, offer.precision)) is None:
         return _take_indirectly(offer, given)
     if decision.route is None:
-        if decision.rival == "fused" and not offer.watched:
+        if decision.rival == "fused" and not offer.note:
             # The hooks further down need not work it out again.
             return aten.left_alone(past_the_drop_in(offer.theirs))
         return _leave(offer, given, decision.reason)
-    if offer.watched:
+    if offer.note:
         out = autograd.by_operator(
             decision.operands(given), decision.tokens_first, decision.route.precision.name
         )
@@ -77,7 +77,7 @@ def _leave(offer: Offer, given: Arguments, reason: str) -> Tensor:
     """A fused call gets its row in the report further down. Of an unfused one, only the products would."""
     out = offer.theirs()
     if (
-        offer.watched
+        offer.note
         and not given.query.is_nested
         and (only_unfused() or guess_rival(given, out.device.type) == "unfused")
     ):

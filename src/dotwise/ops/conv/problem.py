@@ -82,23 +82,18 @@ class Problem(NamedTuple):
     @property
     def tensors(self) -> tuple[Strided, Strided, Strided]:
         """The two operands, and the result."""
-        return {
-            Pass.NARROW: (self.wide, self.weight, self.narrow),
-            Pass.WIDE: (self.narrow, self.weight, self.wide),
-            Pass.WEIGHT: (self.wide, self.narrow, self.weight),
-        }[self.kind]
+        kind, _, wide, narrow, weight = self
+        if kind is Pass.WEIGHT:
+            return wide, narrow, weight
+        return (wide, weight, narrow) if kind is Pass.NARROW else (narrow, weight, wide)
 
     @property
     def images(self) -> tuple[Images, Images, Images]:
         """Those three. Each filter of an operand makes one channel of the result."""
-        groups = self.window.groups
-        wide, narrow = (_images(x, 1, groups) for x in (self.wide, self.narrow))
-        filters = _images(self.weight, 0, groups)
-        return {
-            Pass.NARROW: (wide, filters, narrow),
-            Pass.WIDE: (narrow, filters.swapped(), wide),
-            Pass.WEIGHT: (wide, narrow, filters),
-        }[self.kind]
+        (a, b, out), groups, of_weight = self.tensors, self.window.groups, self.kind is Pass.WEIGHT
+        second = _images(b, int(of_weight), groups)
+        second = second.swapped() if self.kind is Pass.WIDE else second
+        return _images(a, 1, groups), second, _images(out, int(not of_weight), groups)
 
     @property
     def axes(self) -> tuple[Axis, ...]:
@@ -115,7 +110,7 @@ class Problem(NamedTuple):
         """The terms of an element's sum. Under a stride, some of those of the wide side are zeros."""
         if self.kind is Pass.WEIGHT:
             return prod(self.narrow.shape) // self.narrow.shape[1]
-        return self.images[0].channels * self.taps
+        return self.tensors[0].shape[1] // self.window.groups * self.taps
 
     @property
     def flops(self) -> float:
@@ -124,12 +119,14 @@ class Problem(NamedTuple):
     @property
     def bytes(self) -> int:
         """Of the operands and the result."""
-        return 4 * sum(prod(x.shape) for x in self.tensors)
+        return 4 * (prod(self.wide.shape) + prod(self.narrow.shape) + prod(self.weight.shape))
 
     @property
     def is_product(self) -> bool:
         """Whether the filter is one tap that meets every pixel, in one group."""
-        return self.window.groups == 1 and all(x[2:5] == (1, 1, 0) and x.wide == x.narrow for x in self.axes)
+        if self.taps != 1 or self.window.groups != 1:
+            return False
+        return all(x[3:5] == (1, 0) and x.wide == x.narrow for x in self.axes)
 
 
 def _images(x: Strided, grouped: int, groups: int) -> Images:

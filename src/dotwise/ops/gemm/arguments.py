@@ -44,6 +44,8 @@ def not_dense_float32(scheme: str | None, kind: object) -> TypeError:
 
 def result_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
     """By the rules of `torch.matmul`. Raises if there is none."""
+    if len(a) == len(b) == 2 and a[1] == b[0]:
+        return a[0], b[1]
     if not a or not b:
         fault = "each needs at least one dimension"
     elif a[-1] != b[-2:][0]:

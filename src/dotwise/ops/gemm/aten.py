@@ -61,14 +61,16 @@ class AtenProduct(Product):
 
     def obstacle(self) -> str | None:
         a, b, bias, rank = self.a, self.b, self.bias, RANKS[self.operator]
+        dtype, device = a.dtype, a.device
         for x in (a, b, bias, self.out):
-            if x is not None and (x.dtype is not a.dtype or x.dtype not in ROUTED):
+            if x is None:
+                continue
+            if x.dtype is not dtype or dtype not in ROUTED:
                 return f"only float32 and complex64 are routed, and this is {x.dtype}"
-            if x is not None and (x.device != a.device or storage.has_names(x)):
+            if x.device != device or storage.has_names(x):
                 return "the tensors have names, or are on different devices"
-        if (self.out_dtype or self.gelu is not None) and {a.dtype, self.out_dtype or a.dtype} != {
-            torch.float32
-        }:
+        wanted = self.out_dtype or dtype
+        if (self.out_dtype or self.gelu is not None) and not dtype is wanted is torch.float32:
             return "only float32 is routed with an out_dtype or an activation"
         first, second = a.shape, b.shape
         if len(first) != rank or len(second) != rank or (*first[:-2], first[-1]) != second[:-1]:
@@ -142,7 +144,7 @@ class AtenProduct(Product):
 
 
 def _is_ordinary(factor: Any) -> bool:
-    return type(factor) in (int, float) and is_normal(factor)
+    return type(factor) in (int, float) and (factor == 1 or is_normal(factor))
 
 
 def _parse_plain(

@@ -85,7 +85,7 @@ class Product(Call[Route]):
         if self.a.dtype not in ROUTED:
             return None
         route = find_route_on(*(factors := self.factors()), precision, gpu)
-        mirrors = route.mirrored and self.addition().bias is None and storage.begin_alike(*factors)
+        mirrors = route.may_mirror and self.addition().bias is None and storage.begin_alike(*factors)
         return route.mirrored if mirrors else route
 
     def unrouted_time(self, gpu: Gpu) -> float:

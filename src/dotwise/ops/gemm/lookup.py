@@ -13,7 +13,7 @@ from dotwise.numerics.schemes import Scheme, level_of, lookup
 from dotwise.ops.gemm import arguments
 from dotwise.ops.gemm.complex import real_problem
 from dotwise.ops.gemm.problem import describe
-from dotwise.ops.gemm.route import Route, route_mirrored, route_problem
+from dotwise.ops.gemm.route import Route, can_mirror, route_problem
 from dotwise.runtime import regions
 from dotwise.runtime.fallback import cache_routes
 from dotwise.runtime.machine import Machine, find_machine, imitation_for
@@ -152,15 +152,14 @@ def _find(*fields: Any) -> Route:
     route = _choose(request, a, b)
     route.shape, route.request = shape, request
     route.in_memory = not request.opaque and None not in (a.misalignment, b.misalignment)
-    if a.dtype is torch.float32 and not isinstance(route.precision, Scheme):
-        route.mirrored = route_mirrored(route, will_do(request.precision, request.setting))
+    route.may_mirror = a.dtype is torch.float32 and can_mirror(route)
     return route
 
 
 def _choose(request: Request, a: _Traits, b: _Traits) -> Route:
     name, setting = request.precision, request.setting
     precision = level_of(setting) if name is None else lookup(name)
-    kind = next((x.layout for x in (a, b) if x.layout is not torch.strided), a.dtype)
+    kind = a.layout if a.layout is not torch.strided else a.dtype if b.layout is torch.strided else b.layout
     if kind not in ROUTED and isinstance(precision, Scheme):
         raise arguments.not_dense_float32(name, kind)
     if kind not in ROUTED or a.device.type == "meta":
@@ -175,6 +174,7 @@ def _choose(request: Request, a: _Traits, b: _Traits) -> Route:
     if complex := kind is torch.complex64:
         problem = real_problem(a.shape, b.shape)
     else:
-        problem = describe(*[Strided(x.shape, x.strides, not x.misalignment) for x in (a, b)])
+        first = Strided(a.shape, a.strides, not a.misalignment)
+        problem = describe(first, Strided(b.shape, b.strides, not b.misalignment))
     machine = find_machine(request, a.device, request.opaque)
     return route_problem(problem, precision, machine, setting, will_do(name, setting), complex)

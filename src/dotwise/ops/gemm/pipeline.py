@@ -19,8 +19,9 @@ from dotwise.runtime.bypass import past_the_drop_in
 from dotwise.runtime.compat import flags, storage
 from dotwise.runtime.signature import PLAIN
 
-TYPICAL_TOKENS, TYPICAL_WEIGHTS = 4096, ((2048, 2048), (512, 2048), (2048, 8192), (1024, 1024), (4096, 1024))
-"""Layers of these sizes reach the variants that most transformers need."""
+TYPICAL_TOKENS = 4096
+TYPICAL_WEIGHTS = ((2048, 2048), (512, 2048), (2048, 8192), (32000, 2048)), ((1024, 1024), (4096, 1024))
+"""The layers of a wide and of a narrow transformer. They reach the variants that most others need."""
 
 _WITHOUT_BIAS = (Epilogue(), Epilogue(scaled=True))
 
@@ -95,8 +96,8 @@ def repeater(route: Route, a: Tensor, b: Tensor, addition: Addition, out: Tensor
     pipeline = taken.pipelines.get((torch.float32, epilogue))
     if pipeline is None or route.copy_b or not (out is None or _writable(out, a, b)):
         return None
-    biased, mirrored = bias is not None, taken is not route
-    may_mirror = route.mirrored is not None and not biased
+    biased, mirrored = bias is not None, a.data_ptr() == b.data_ptr()
+    may_mirror = route.may_mirror and not biased
 
     def repeat(bias: Tensor, a: Tensor, b: Tensor, *_: Any, out: Tensor | None = None, **__: Any) -> Any:
         if may_mirror and (a.data_ptr() == b.data_ptr()) is not mirrored:
@@ -179,14 +180,12 @@ def build(
     return find_pipeline(job, device, make_probe, partial(_launches_of, [], [route] * training))
 
 
-def common_launches(gpu: Gpu) -> Iterator[Any]:
-    """Yield the launches of some typical linear layers, forward and backward."""
-    layers = (
-        (torch.empty(TYPICAL_TOKENS, k, device="meta"), torch.empty(n, k, device="meta").T)
-        for n, k in TYPICAL_WEIGHTS
-    )
-    routes = [find_route_on(*each, None, gpu) for each in layers]
-    return _launches_of(routes, routes)
+def common_launches(gpu: Gpu) -> Iterator[Iterator[Any]]:
+    """Yield the launches of each typical transformer's linear layers, forward and backward."""
+    empty = partial(torch.empty, device="meta")
+    for weights in TYPICAL_WEIGHTS:
+        routes = [find_route_on(empty(TYPICAL_TOKENS, k), empty(n, k).T, None, gpu) for n, k in weights]
+        yield _launches_of(routes, routes)
 
 
 def _launches_of(forward: list[Route], backward: list[Route]) -> Iterator[Any]:

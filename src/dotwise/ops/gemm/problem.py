@@ -32,7 +32,7 @@ class Problem(NamedTuple):
 
     @property
     def flops(self) -> int:
-        return 2 * self.results * self.k
+        return 2 * prod(self.batch) * self.a.rows * self.b.rows * self.k
 
     @property
     def longest(self) -> int:
@@ -88,6 +88,11 @@ class Epilogue(NamedTuple):
 
 def describe(a: Strided, b: Strided) -> Problem:
     """The problem a @ b, with as few batch dimensions as its strides allow without a copy."""
+    if len(a.shape) == len(b.shape) == 2:
+        # Most products are of this kind, and the general steps would take five times as long.
+        (m, k), (_, n) = a.shape, b.shape
+        first = Operand(m, a.strides[0], a.strides[1], (0,), a.aligned)
+        return Problem((1,), k, first, Operand(n, b.strides[1], b.strides[0], (0,), b.aligned))
     if len(a.shape) == 1:
         a = Strided((1, *a.shape), (0, *a.strides), a.aligned)
     if len(b.shape) == 1:

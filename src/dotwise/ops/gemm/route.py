@@ -1,6 +1,7 @@
 """Turn the policy's choice for a product into a route, and meet a level's promise where it declines."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from torch import Tensor
 
@@ -11,6 +12,7 @@ from dotwise.ops.gemm.problem import MAX_DIMENSION, Problem
 from dotwise.ops.gemm.rules import Rules, rules_for
 from dotwise.ops.policy import Choice
 from dotwise.runtime.machine import Machine
+from dotwise.runtime.settings import will_do
 
 COPY_FLOPS = 2**29
 """From here up, the kernel of `ieee` gains more from a contiguous B than the copy costs."""
@@ -27,14 +29,23 @@ class Route(base.Route):
     """Whether it pays to make B contiguous first."""
     shape: tuple[int, ...] = ()
     """Of the result."""
-    mirrored: "Route | None" = None
-    """What to do instead if B turns out to be A's own transpose, and there is no bias."""
+    may_mirror: bool = False
+    """Whether the shapes and strides allow B to be A's own transpose, and a level could gain from that."""
     in_memory: bool = False
     """Whether both operands are plain memory. A wrapper is not, nor are the zeros that autograd makes up."""
 
     def on(self, a: Tensor, b: Tensor) -> "Route":
         """For these very operands, and no bias."""
-        return self.mirrored if self.mirrored and self.in_memory and a.data_ptr() == b.data_ptr() else self
+        return self.mirrored if self.may_mirror and self.in_memory and a.data_ptr() == b.data_ptr() else self
+
+    @cached_property
+    def mirrored(self) -> "Route":
+        """The route to take if B turns out to be A's own transpose, and there is no bias."""
+        rules, torch_will_do = self.choices[0].rules, will_do(self.request.precision, self.request.setting)
+        assert isinstance(rules, Rules)
+        # A triangle needs the split pass, which a small result of a long K may not be worth.
+        choice = policy.choose(replace(rules, mirrored=True), self.precision, self.machine, torch_will_do)
+        return replace(self, plan=choice.plan, choices=(choice,), may_mirror=False) if choice.plan else self
 
 
 def route_problem(
@@ -65,16 +76,11 @@ def route_problem(
     return Route(precision, machine, *choice[1:], (choice,), None, problem, copy_b)
 
 
-def route_mirrored(route: Route, torch_will_do: bool = True) -> Route | None:
-    """Return a level's route for the case that B is A's transpose, if their shapes and strides allow that."""
+def can_mirror(route: Route) -> bool:
     problem, plan = route.problem, route.plan
-    if not (problem and problem.a == problem.b and plan and plan.scheme.pieces and not plan.gathered):
-        return None
-    rules = route.choices[0].rules
-    assert isinstance(rules, Rules)
-    # A triangle needs the split pass, which a small result of a long K may not be worth.
-    choice = policy.choose(replace(rules, mirrored=True), route.precision, route.machine, torch_will_do)
-    return replace(route, plan=choice.plan, choices=(choice,)) if choice.plan else None
+    if not (problem and problem.a == problem.b and plan and isinstance(route.precision, Level)):
+        return False
+    return bool(plan.scheme.pieces) and not plan.gathered
 
 
 def _in_float32(declined: Choice, problem: Problem, level: Level, machine: Machine) -> Choice:

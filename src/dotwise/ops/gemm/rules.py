@@ -68,7 +68,9 @@ def rules_for(problem: Problem, tf32: bool = False, complex: bool = False) -> Ru
 def _rounded(x: Operand, k: int) -> Operand:
     """Return an operand that can be read in the same ways, with strides that tell no more than that."""
     rows, down, along, batch, _ = x
-    length = rows if x.across else k
-    down, along = (s if s <= SECTOR else SECTOR if s < length else _LONG_STRIDE for s in (down, along))
-    batch = tuple([each if each < 2 else VECTOR for each in batch])
+    length = rows if down == 1 != along else k
+    down = down if down <= SECTOR else SECTOR if down < length else _LONG_STRIDE
+    along = along if along <= SECTOR else SECTOR if along < length else _LONG_STRIDE
+    if batch != (0,):
+        batch = tuple([each if each < 2 else VECTOR for each in batch])
     return Operand(round_size(rows), down, along, batch, x.vectorised(k))

@@ -23,10 +23,10 @@ def compile_one(number: int) -> None:
 
 if __name__ == "__main__":
     os.nice(NICENESS)
-    sources = pickle.load(sys.stdin.buffer)
     # This reads all of Triton, which each worker would otherwise do for itself.
     triton_key()
-    with ProcessPoolExecutor(int(sys.argv[2]), get_context("fork")) as pool:
+    sources = pickle.load(sys.stdin.buffer)
+    with ProcessPoolExecutor(min(int(sys.argv[2]), len(sources) or 1), get_context("fork")) as pool:
         jobs = {pool.submit(compile_one, number): number for number in range(len(sources))}
         # If a kernel fails here, the call that needs it compiles it again, and gets the error.
         for job in as_completed(jobs):
