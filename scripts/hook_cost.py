@@ -2,7 +2,7 @@
 
     python scripts/hook_cost.py [tiny] [routed] [programs]
 
-The ways take turns, and each figure is that of the fastest round, since other work only ever slows a host.
+The ways take turns. A repeated call's figure is its fastest round's, since other work only slows a host.
 """
 
 import sys
@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
+from math import prod
+from operator import sub, truediv
 from statistics import fmean, median
 from typing import Any
 
@@ -25,14 +27,15 @@ from dotwise.tools.bench import clock, steps
 from dotwise.tools.bench.models import MODELS
 
 ROUNDS, QUEUED, NEW_SHAPES = 20, 25, 100
-NOTHING_TO_GAIN = {"bfloat16": 2, "mobilenet": 8, "decoding": 1}
+NOTHING_TO_GAIN = {"bfloat16": 1, "mobilenet": 4, "decoding": 1}
 """Programs of `dotwise bench --models`, and how many of their steps make a round."""
+NEW_VARIANT = 5000
+"""Microseconds. Only a call that builds a variant takes longer."""
 DECODED = 4
 """Tokens. Short rounds are more often undisturbed."""
 DEVICE = torch.device("cuda")
 
 Call = Callable[[], Any]
-empty = partial(torch.empty, device=DEVICE)
 normal = partial(torch.randn, device=DEVICE)
 
 
@@ -79,62 +82,68 @@ def tiny() -> None:
     }
     print("Handed back, in microseconds: PyTorch, with empty hooks, under enable()")
     for name, call in calls.items():
-        print(name, *(f"{each:.1f}" for each in host_times([(x, call) for x in MODES])))
+        print(name, *(f"{min(each):.1f}" for each in host_times([(x, call) for x in MODES])))
 
 
-def routed_calls(step: int) -> dict[str, tuple[Call, Call | None]]:
+def routed_calls(step: int, memory: torch.Tensor) -> dict[str, tuple[Call, Call | None]]:
     """Return each call as PyTorch's function and as dotwise's. Every `step` has sizes of its own."""
-    x, weight, bias = normal(4096 + 3 * step, 1024), normal(1024, 1024), normal(1024)
-    heads = [normal(32, 300 + step, 12, 64).transpose(1, 2)] * 3
-    image, filters = normal(32, 256, 28 + step % 10, 28 + step // 10), normal(256, 256, 3, 3)
+
+    def take(*shape: int) -> torch.Tensor:
+        return memory[: prod(shape)].view(shape)
+
+    x, weight, bias = take(4096 + 3 * step, 1024), take(1024, 1024), take(1024)
+    heads = [take(32, 300 + step, 12, 64).transpose(1, 2)] * 3
+    image, filters = take(32, 256, 28 + step % 10, 28 + step // 10), take(256, 256, 3, 3)
+    attends = functional.scaled_dot_product_attention, dotwise.scaled_dot_product_attention
     return {
         "product": (partial(torch.addmm, bias, x, weight.T), partial(dotwise.linear, x, weight, bias)),
-        "attention": tuple(
-            partial(each.scaled_dot_product_attention, *heads) for each in (functional, dotwise)
-        ),
+        "attention": (partial(attends[0], *heads), partial(attends[1], *heads)),
         "convolution": (partial(functional.conv2d, image, filters, padding=1), None),
     }
 
 
 def routed() -> None:
     print("Routed, in microseconds: PyTorch, under enable(), and dotwise's own function")
-    for name, (theirs, ours) in routed_calls(0).items():
+    memory = normal(2**24)
+    for name, (theirs, ours) in routed_calls(0, memory).items():
         ways = [(nullcontext, theirs), (dotwise.enabled, theirs), *[(nullcontext, ours)] * bool(ours)]
-        print(name, *(f"{each:.1f}" for each in host_times(ways)))
-    print("What a new shape adds to that under enable(): the median, and the mean")
-    extra: dict[str, list[float]] = {}
-    with dotwise.enabled():
-        for step in range(1, NEW_SHAPES + 1):
-            for name, (call, _) in routed_calls(step).items():
-                # The allocator must hold the memory already, or its own time would count.
-                empty(2**28)
-                first, _, third = (host_time(call, 1) for _ in range(3))
-                extra.setdefault(name, []).append(first - third)
-    for name, times in extra.items():
-        # A shape that has waited for the compiler is left out.
-        print(name, f"{median(times):.0f} {fmean(x for x in times if x < 1e5):.0f}")
+        print(name, *(f"{min(each):.1f}" for each in host_times(ways)))
+    print("What a new shape adds to a call under enable(): the median, and the mean")
+    shapes = [routed_calls(step, memory) for step in range(1, NEW_SHAPES + 1)]
+    # The allocator must hold the memory already, or its own time would count.
+    torch.empty(2**28, device=DEVICE)
+    for name in shapes[0]:
+        with dotwise.enabled():
+            new, _, known = ([host_time(each[name][0], 1) for each in shapes] for _ in range(3))
+        extra = list(map(sub, new, known))
+        # The mean leaves out a shape that has waited for a new variant of a kernel.
+        print(name, f"{median(extra):.0f} {fmean(x for x in extra if x < NEW_VARIANT):.0f}")
 
 
 def programs() -> None:
     print("Programs with nothing to gain, in milliseconds: PyTorch, with empty hooks, under enable()")
+    print("The last figure is our speed over that with empty hooks, as the median of the rounds' ratios.")
     for name, count in NOTHING_TO_GAIN.items():
         with DEVICE:
             program = MODELS[name].build(False)
         if name == "decoding":
             program = replace(program, inputs=(program.inputs[0][:, :DECODED],))
         step = partial(steps._step(program, None), name)
-        plain, hooked, ours = host_times([(x, step) for x in MODES], count, warming=1)
-        print(name, *(f"{x / 1e3:.2f}" for x in (plain, hooked, ours)), f"{hooked / ours:.3f}")
+        times = _, hooked, ours = host_times([(x, step) for x in MODES], count, 1, 2 * ROUNDS)
+        print(name, *(f"{median(x) / 1e3:.2f}" for x in times), f"{median(map(truediv, hooked, ours)):.3f}")
 
 
-def host_times(ways: list[clock.Way], count: int = QUEUED, warming: int = QUEUED) -> list[float]:
+def host_times(
+    ways: list[clock.Way], count: int = QUEUED, warming: int = QUEUED, rounds: int = ROUNDS
+) -> list[list[float]]:
+    """Return each way's microseconds for a call, round by round."""
     samples: list[list[float]] = [[] for _ in ways]
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for (mode, call), times in zip(ways, samples, strict=True):
             with mode():
                 host_time(call, warming)
                 times.append(host_time(call, count))
-    return [min(times) for times in samples]
+    return samples
 
 
 def host_time(call: Call, count: int) -> float:

@@ -111,6 +111,8 @@ def blocks():
         ({"blocks.0": "B", "blocks.*": "A"}, "-BBAA"),
         ({"blocks.1*": "B", "b*": "A", "*.first": "C"}, "-ACBC"),
         ({"*s.0": "A", "blo*0": "B"}, "-BB--"),
+        ({"blocks.*1": "B", "*.1": "A"}, "---BB"),
+        ({"blocks.1": "B", "blocks.1*": "A"}, "---BB"),
         ({}, "-----"),
     ],
 )

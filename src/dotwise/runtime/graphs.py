@@ -19,7 +19,7 @@ REPEATS = 8
 """After so many launches, a call has lost about the time that building its graph takes."""
 MOST_GRAPHS = 512
 """The driver takes about 115 kB of the card for each."""
-PERIOD = 2**14
+PERIOD = 2**13
 """After so many calls without a graph, counting starts anew, and graphs that have lain unused are dropped."""
 
 _EARLY_EDGE = (c_uint8 * 8)(1, 0, 1)

@@ -19,10 +19,9 @@ from tests.support import on_gpu
 H100 = devices.usual_card("sm_90")
 
 
-def routed(heads, queries, keys, size, precision=None, setting="ieee", rival="fused", card=H100):
-    problem = Problem((1, 1, heads, 1), queries, keys, size, size)
-    request = Request(problem, torch.device("cuda"), precision, setting, None, False, True, rival, card=card)
-    return find_route(request)
+def routed(heads, queries, keys, size, precision=None, setting="ieee", rival="fused", training=True):
+    problem, device = Problem((1, 1, heads, 1), queries, keys, size, size), torch.device("cuda")
+    return find_route(Request(problem, device, precision, setting, None, False, training, rival, card=H100))
 
 
 def test_large_calls_are_ours_at_the_levels_scheme():
@@ -44,6 +43,22 @@ def test_large_calls_are_ours_at_the_levels_scheme():
 )
 def test_the_rest_is_pytorchs_with_a_reason(sizes, why):
     assert (routed(*sizes).engine, why in routed(*sizes).reason) == ("torch", True)
+
+
+def test_a_forward_pass_that_wins_stays_pytorchs_in_training_if_its_backward_pass_loses_more():
+    assert [routed(48, 512, 512, 64, training=each).engine for each in (False, True)] == ["triton", "torch"]
+
+
+def test_a_forward_pass_that_is_estimated_to_win_by_a_hair_stays_pytorchs():
+    route = routed(30, 512, 512, 64, training=False)
+    rules = route.choices[0].rules
+    ours = min(max(rules.time(each, H100)) for each in rules.plans(FP16X3, H100, False))
+    assert (route.engine, ours < rules.baseline(H100)) == ("torch", True)
+
+
+def test_lengths_that_fill_as_many_blocks_share_one_choice():
+    first, second, third = (routed(128, each, each, 64).choices[0] for each in (993, 1024, 1025))
+    assert (first is second, second is third) == (True, False)
 
 
 def test_a_level_leaves_nothing_to_an_unfused_path_that_is_set_too_coarse():

@@ -4,9 +4,11 @@ import pytest
 import torch
 
 from dotwise.hardware import TARGETS, Gpu, devices
+from dotwise.numerics.schemes import FP16X3
 from dotwise.ops.conv.lookup import route_on
 from dotwise.ops.conv.operator import OPERATOR
 from dotwise.ops.names import UNASKED
+from dotwise.ops.policy import MARGIN
 from tests.ops.conv.support import LAYOUTS, Layer
 from tests.support import setting
 
@@ -123,5 +125,8 @@ def test_the_hook_and_the_route_agree_on_what_is_small_without_tf32_and_with_it(
 
 
 def test_passes_that_the_host_or_too_few_tiles_would_slow_stay_with_cudnn():
-    assert ways(Layer((10, 32, 81, 81), 64), None, False)[:2] == ["torch"] * 2
+    gradient = routes(Layer((10, 32, 81, 81), 64), None, False)[1].steps[0]
+    rules = gradient.choice.rules
+    card = min(rules.time(each, H100).card for each in rules.plans(FP16X3, H100, False))
+    assert (gradient.way, MARGIN * card < rules.baseline(H100)) == ("torch", True)
     assert ways(Layer((14, 1024, 10, 10), 256, 7, 1, 3), None, False, layout="last")[0] == "torch"

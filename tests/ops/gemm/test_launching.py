@@ -11,6 +11,7 @@ import torch
 import dotwise
 from dotwise.numerics.schemes import FP16X1, FP16X3
 from dotwise.ops.gemm.lookup import find_route
+from dotwise.runtime.fallback import forget_routes
 from tests.support import DEVICE, assert_same_bits, built, get_plan, launched, run_plan
 
 pytestmark = pytest.mark.gpu
@@ -38,6 +39,7 @@ def test_the_plain_kernel_stands_in_where_gluon_fails_and_only_there(hopper, len
     a, b = torch.randn(2, 200, 200, device=DEVICE)
     expected = dotwise.matmul(a, b, precision="fp16x3")
     monkeypatch.setitem(sys.modules, "dotwise.ops.gemm.kernels.presplit_specialised", None)
+    forget_routes()
     with pytest.warns(RuntimeWarning, match=r"presplit_specialised.* could not be built \(ModuleNotFound"):
         assert_same_bits(dotwise.matmul(a[:100], b, precision="fp16x3"), expected[:100])
     assert "could not be built" in dotwise.explain(a, b, precision="fp16x3").reason
@@ -102,6 +104,7 @@ def test_a_triton_newer_than_the_table_launches_for_itself_with_the_same_bits(mo
     a, b = torch.randn(2, 200, 200, device=DEVICE)
     expected, _ = built(a, b, get_plan("presplit"))
     monkeypatch.setattr("dotwise.hardware.toolchain.table_version", lambda: (99, 0))
+    forget_routes()
     result, pipeline = built(a, b, get_plan("presplit"))
     assert not pipeline.variant.direct
     assert_same_bits(result, expected)

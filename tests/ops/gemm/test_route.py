@@ -3,14 +3,16 @@
 from itertools import product
 
 import pytest
+import torch
 
 from dotwise.hardware import Gpu, find_target
 from dotwise.numerics.schemes import FP16X3, LEVELS, SCHEMES
 from dotwise.ops.gemm import cost
 from dotwise.ops.gemm.aten import LEAST_SIZES
+from dotwise.ops.gemm.lookup import find_route_on
 from dotwise.ops.gemm.plan import Split
 from dotwise.ops.gemm.problem import describe
-from dotwise.ops.gemm.route import route_mirrored, route_problem
+from dotwise.ops.gemm.route import route_problem
 from dotwise.ops.gemm.rules import MIN_K
 from dotwise.runtime.machine import Machine
 from dotwise.runtime.shapes import Strided
@@ -146,10 +148,10 @@ def test_an_operand_that_no_descriptor_fits_is_not_read_by_the_copy_engine(a):
 
 @pytest.mark.parametrize(("side", "mirrored"), [(128, False), (512, True)])
 def test_a_gram_matrix_is_mirrored_unless_that_would_lose_to_pytorch(side, mirrored):
-    gram = describe(Strided((side, 147456), (1, side)), Strided((147456, side), (side, 1)))
-    whole = route_problem(gram, LEVELS["highest"], card("sm_90"), "ieee", True)
-    assert whole.engine == "triton"
-    assert bool(route_mirrored(whole)) == mirrored
+    x = torch.empty(147456, side, device="meta")
+    whole = find_route_on(x.T, x, "highest", card("sm_90").gpu)
+    assert (whole.engine, whole.may_mirror, whole.plan.mirrored) == ("triton", True, False)
+    assert whole.mirrored.plan.mirrored == mirrored
 
 
 def test_high_is_measured_against_pytorchs_kernel_as_it_is_set():

@@ -70,13 +70,26 @@ def test_so_does_everything_on_a_card_without_rates():
     )
 
 
-@pytest.mark.parametrize("n", [1024, 1448, 1449, 2048, 4096])
+OPERATORS = {
+    Kind.CHOLESKY: ("linalg_cholesky_ex", "a"),
+    Kind.LU: ("linalg_lu_factor_ex", "a"),
+    Kind.TRIANGULAR: ("linalg_solve_triangular", "ab"),
+    Kind.CHOLESKY_SOLVE: ("cholesky_solve", "ba"),
+    Kind.LU_SOLVE: ("linalg_lu_solve", "apb"),
+    Kind.CHOLESKY_INVERSE: ("cholesky_inverse", "a"),
+}
+"""Each kind's operator, and the order in which it takes the matrix, the pivots and the right-hand sides."""
+
+
 @pytest.mark.parametrize("kind", Kind)
-def test_the_hooks_quick_test_turns_away_nothing_that_a_level_would_take(kind, n):
-    for columns in (n, 128, 1024, 4095, 4096) if kind.solves else (n,):
-        a, b = (torch.empty(n, each, device="meta") for each in (n, columns))
-        if aten.TAKEN["linalg_solve_triangular"].too_small(a, b):
-            assert route_of(kind, n, columns).engine == "torch"
+def test_the_hooks_quick_test_turns_small_calls_away_and_none_that_a_level_would_take(kind):
+    (name, order), outcomes = OPERATORS[kind], set()
+    for n in (64, 1024, 1448, 1449, 2048, 3072, 4096, 6144, 8192, 12288, 16384):
+        for columns in (n, 128, 1024, 4095, 4096) if kind.solves else (n,):
+            shapes = {"a": (n, n), "p": (n,), "b": (n, columns)}
+            small = aten.TAKEN[name].too_small(*(torch.empty(shapes[each], device="meta") for each in order))
+            outcomes.add((small, route_of(kind, n, columns).engine))
+    assert outcomes == {(True, "torch"), (False, "torch"), (False, "triton")}
 
 
 @pytest.mark.parametrize("kind", Kind)

@@ -172,16 +172,17 @@ def _parse_added(
 
 
 def _small_plain(a: Tensor, b: Tensor, _: object = None) -> bool:
-    return (size := a.numel()) * b.numel() < LEAST_SIZES or a.dtype not in ROUTED or _is_thin(size, b)
+    return a.dtype not in ROUTED or (size := a.numel()) * b.numel() < LEAST_SIZES or _is_thin(size, b)
 
 
 def _small_added(bias: Tensor, a: Tensor, b: Tensor, _: object = None) -> bool:
-    return (size := a.numel()) * b.numel() < LEAST_SIZES or a.dtype not in ROUTED or _is_thin(size, b)
+    return a.dtype not in ROUTED or (size := a.numel()) * b.numel() < LEAST_SIZES or _is_thin(size, b)
 
 
 def _is_thin(size: int, b: Tensor) -> bool:
     """Return whether a large B meets too few of A's values, as in decoding."""
-    return b.ndim < 2 or (8 if b.is_complex() else 2) * size * b.shape[-1] < MIN_FLOPS
+    shape = b.shape
+    return len(shape) < 2 or (2 if b.dtype is torch.float32 else 8) * size * shape[-1] < MIN_FLOPS
 
 
 _taken = partial(Taken, flags=flag_reader)
