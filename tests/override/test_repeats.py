@@ -48,7 +48,7 @@ def test_from_its_third_time_on_a_product_only_launches_even_in_a_later_block(
         assert_same_bits(results[-1], as_a_first_call(function, *calls[-1]))
 
 
-def test_a_call_that_differs_in_anything_but_values_gets_its_own_result(kernels):
+def test_a_call_that_differs_in_anything_but_values_gets_its_own_result(kernels, long_ways):
     memory, other = torch.randn(2, 2000, device=kernels)
     a, b, bias = memory[:1024].view(32, 32), other[:1024].view(32, 32), other[1024:1056]
     calls = [
@@ -65,8 +65,10 @@ def test_a_call_that_differs_in_anything_but_values_gets_its_own_result(kernels)
     with dotwise.enabled("fp16x3"):
         expected = [as_a_first_call(function, *x, **options) for function, x, options in calls]
         for (function, x, options), each in zip(calls, expected, strict=True):
+            long_ways.clear()
             for _ in range(3):
                 assert_same_bits(function(*x, **options), each)
+            assert long_ways
         with dotwise.enabled("fp16x1"):
             assert not torch.equal(torch.addmm(bias, a, b), expected[0])
 

@@ -1,5 +1,7 @@
 """Routes and plans on a described H100, and what happens when a kernel fails."""
 
+from itertools import product
+
 import numpy
 import pytest
 import torch
@@ -12,6 +14,7 @@ from dotwise.ops.attention.operands import Operands
 from dotwise.ops.attention.plan import make_plans
 from dotwise.ops.attention.problem import Problem
 from dotwise.ops.attention.route import Request, find_route
+from dotwise.ops.attention.rules import is_small
 from dotwise.runtime import fallback, selfcheck
 from tests.ops.attention.support import assert_close, assert_within_bound, draw, in_float64
 from tests.support import on_gpu
@@ -54,6 +57,26 @@ def test_a_forward_pass_that_is_estimated_to_win_by_a_hair_stays_pytorchs():
     rules = route.choices[0].rules
     ours = min(max(rules.time(each, H100)) for each in rules.plans(FP16X3, H100, False))
     assert (route.engine, ours < rules.baseline(H100)) == ("torch", True)
+
+
+def test_a_call_too_small_to_beat_the_fused_kernel_can_still_beat_the_unfused_path():
+    assert [routed(12, 512, 512, 64, rival=each).engine for each in ("fused", "unfused")] == [
+        "torch",
+        "triton",
+    ]
+
+
+def test_pytorchs_flag_lowers_the_precision_only_where_pytorch_would_read_it():
+    found = [routed(128, 1024, 1024, 64, None, "tf32", each).scheme.name for each in ("fused", "unfused")]
+    assert found == ["fp16x3", "fp16x1"]
+
+
+def test_the_hooks_quick_test_and_the_route_agree_on_what_is_small():
+    outcomes = set()
+    for heads, queries, keys in product((1, 8, 512), (1, 15, 16, 511, 512), (16, 512, 4096)):
+        query, key = (torch.empty(1, heads, each, 64, device="meta") for each in (queries, keys))
+        outcomes.add((is_small(query, key), "done before" in routed(heads, queries, keys, 64).reason))
+    assert outcomes == {(True, True), (False, False)}
 
 
 def test_lengths_that_fill_as_many_blocks_share_one_choice():

@@ -130,3 +130,15 @@ def test_passes_that_the_host_or_too_few_tiles_would_slow_stay_with_cudnn():
     card = min(rules.time(each, H100).card for each in rules.plans(FP16X3, H100, False))
     assert (gradient.way, MARGIN * card < rules.baseline(H100)) == ("torch", True)
     assert ways(Layer((14, 1024, 10, 10), 256, 7, 1, 3), None, False, layout="last")[0] == "torch"
+
+
+def test_a_level_declines_sums_that_would_be_mostly_padding():
+    layer = Layer((64, 8, 112, 112), 256, 7, 1, 3)
+    assert "the sums would be mostly padding" in routes(layer, "highest", False)[0].reason
+    assert ways(layer, "fp16x3", False)[0] == "fp16x3"
+
+
+@pytest.mark.parametrize(("taps", "depth"), [((1, 3), 32), ((2, 2), 64)])
+def test_a_level_takes_shallower_blocks_for_a_short_sum(taps, depth):
+    forward = routes(Layer((64, 64, 112, 112), 512, taps, 1, 0), "highest", False)[0]
+    assert forward.plan.tile.depth == depth

@@ -8,12 +8,13 @@ import torch
 from dotwise.hardware import Gpu, find_target
 from dotwise.numerics.schemes import FP16X3, LEVELS, SCHEMES
 from dotwise.ops.gemm import cost
-from dotwise.ops.gemm.aten import LEAST_SIZES
+from dotwise.ops.gemm.aten import TAKEN
 from dotwise.ops.gemm.lookup import find_route_on
 from dotwise.ops.gemm.plan import Split
 from dotwise.ops.gemm.problem import describe
 from dotwise.ops.gemm.route import route_problem
-from dotwise.ops.gemm.rules import MIN_K
+from dotwise.ops.gemm.rules import MIN_K, rules_for
+from dotwise.ops.policy import MARGIN
 from dotwise.runtime.machine import Machine
 from dotwise.runtime.shapes import Strided
 from dotwise.split.plan import split_blocks
@@ -179,11 +180,53 @@ def test_a_scheme_that_the_device_cannot_run_is_an_error(machine, scheme, words)
         route_problem(problem(0, 8, 8), SCHEMES[scheme], machine)
 
 
-def test_no_level_routes_what_the_drop_in_hands_back_unseen():
-    sizes = [2**power for power in range(0, 25, 2)] + [MIN_K]
+@pytest.mark.parametrize(("dtype", "sms"), [(torch.float32, 8), (torch.complex64, 108)])
+def test_the_hooks_quick_test_turns_small_products_away_and_none_that_a_level_would_take(dtype, sms):
+    sizes, outcomes = [2**power for power in range(0, 25, 2)] + [MIN_K], set()
     for m, n, k in product(sizes, repeat=3):
-        if m * k * k * n < LEAST_SIZES:
-            problem = describe(Strided((m, k), (k, 1)), Strided((k, n), (n, 1)))
-            for target in ("sm_80", "sm_90", "sm_100"):
-                machine = Machine("cuda:0", Gpu(find_target(target), 8))
-                assert route_problem(problem, LEVELS["highest"], machine, "ieee", True).engine == "torch"
+        a, b = (torch.empty(each, dtype=dtype, device="meta") for each in ((m, k), (k, n)))
+        small = TAKEN["mm"].too_small(a, b)
+        assert TAKEN["addmm"].too_small(b[0], a, b) == small
+        outcomes.add((small, find_route_on(a, b, "highest", Gpu(find_target("sm_90"), sms)).engine))
+    assert outcomes == {(True, "torch"), (False, "torch"), (False, "triton")}
+
+
+def test_it_turns_away_any_other_dtype_and_a_large_weight_that_meets_one_token():
+    x = torch.empty(8192, 8192, device="meta")
+    pairs = (x, x), (x.bfloat16(), x.bfloat16()), (x[:1], x)
+    assert [TAKEN["mm"].too_small(*each) for each in pairs] == [False, True, True]
+
+
+@pytest.mark.parametrize(
+    ("k", "engine", "depth"), [(127, "torch", None), (255, "triton", 32), (256, "triton", 64)]
+)
+def test_rounding_lifts_no_sum_over_a_limit_that_protects_accuracy(k, engine, depth):
+    found = route((8192, 8192, k))
+    assert (found.engine, found.plan and found.plan.tile.depth) == (engine, depth)
+
+
+def test_a_product_that_the_card_would_win_stays_pytorchs_where_the_host_cannot_keep_up():
+    found, gpu = route((768, 768, 768)), card("sm_90").gpu
+    rules = found.choices[0].rules
+    on_card = min(rules.time(each, gpu).card for each in rules.plans(FP16X3, gpu, False))
+    assert (found.engine, MARGIN * on_card < rules.baseline(gpu)) == ("torch", True)
+
+
+def test_a_complex_product_pays_for_its_real_form():
+    real, complex = (
+        route_problem(problem(1024, 1024, 1024), LEVELS["highest"], card("sm_90"), complex=each)
+        for each in (False, True)
+    )
+    assert (real.engine, complex.engine) == ("triton", "torch")
+
+
+def test_rounding_keeps_rows_that_overlap_from_tma():
+    found = describe(Strided((32768, 4096), (64, 1)), Strided((4096, 128), (128, 1)))
+    assert [x.a.describable(4096) for x in (found, rules_for(found).problem)] == [False, False]
+
+
+def test_pieces_with_more_rows_than_a_descriptor_counts_are_read_by_pointers():
+    assert [route((each, 128, 128), setting="tf32").plan.descriptors for each in (2**29, 2**30)] == [
+        True,
+        False,
+    ]

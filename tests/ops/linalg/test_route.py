@@ -7,6 +7,7 @@ import torch
 
 from dotwise.hardware import TARGETS, Gpu, devices, find_target
 from dotwise.numerics.schemes import FP16X3
+from dotwise.ops import policy
 from dotwise.ops.base import follow
 from dotwise.ops.linalg import aten, route, rules
 from dotwise.ops.linalg.arguments import Arguments
@@ -14,6 +15,7 @@ from dotwise.ops.linalg.call import LinalgCall
 from dotwise.ops.linalg.plan import LEAST_BLOCK, SUBSTITUTE_KERNEL, make_plan
 from dotwise.ops.linalg.problem import Kind, Problem
 from dotwise.runtime import fallback
+from dotwise.runtime.machine import Machine
 from tests.ops.linalg.support import assert_product, triangle
 
 H100 = devices.usual_card("sm_90")
@@ -147,3 +149,9 @@ def test_a_batch_that_pytorch_factorises_side_by_side_is_left_to_it(monkeypatch)
     found = [route_of(Kind.LU, 8192, matrices=each).engine for each in (1, 4)]
     fallback.forget_routes()
     assert found == ["triton", "torch"]
+
+
+def test_lu_stays_pytorchs_where_cusolver_cannot_be_called_for_its_panels():
+    problem, machine = Problem(Kind.LU, 1, 16384, 16384), Machine("cuda:0", H100)
+    found = [policy.choose(rules.rules_for(problem, each), route.HIGHEST, machine) for each in (False, True)]
+    assert [each.engine for each in found] == ["triton", "torch"]
