@@ -13,7 +13,7 @@ from dotwise.numerics.bounds import relative_bound, underflow_bound
 from dotwise.numerics.schemes import FP16X3, IEEE, SCHEMES
 from dotwise.ops.gemm.lookup import find_route
 from dotwise.ops.gemm.pipeline import multiply
-from dotwise.ops.gemm.plan import FMA, Split, make_plan, make_streamed_specialised, with_mending
+from dotwise.ops.gemm.plan import FMA, Split, make_plan, make_streamed_specialised, with_recompute
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 GPU = next((name for name, target in MODELLED.items() if target is devices.locate(DEVICE).target()), None)
@@ -31,13 +31,13 @@ def plans_for(target, scheme=FP16X3):
     )
     return {
         "presplit": presplit(target),
-        "mending": with_mending(presplit(target), target),
+        "recompute": with_recompute(presplit(target), target),
         "short": presplit(target, short=True),
         "small": presplit(target, small=True),
         "pointers": replace(presplit(target.without_gluon()), descriptors=False),
         "split-k": replace(presplit(target), slices=3),
         "streamed": streamed(target),
-        "swapped": replace(streamed(target), swapped=True, descriptors=False),
+        "swapped": replace(streamed(target), swap_ab=True, descriptors=False),
         "streamed-short": streamed(target, short=True),
         "streamed-split-k": replace(streamed(target), slices=3),
         "fma": FMA,
@@ -53,9 +53,9 @@ def hopper_plans_for(target, scheme=FP16X3):
     wide = partial(make_streamed_specialised, Split.ONE_IN_KERNEL, FP16X3, target)
     return {
         "hopper": one,
-        "hopper-wide": with_mending(wide(columns=256), target),
-        "hopper-192-swapped": replace(wide(columns=192), swapped=True),
-        "hopper-swapped": replace(one, swapped=True),
+        "hopper-wide": with_recompute(wide(columns=256), target),
+        "hopper-192-swapped": replace(wide(columns=192), swap_ab=True),
+        "hopper-swapped": replace(one, swap_ab=True),
         "hopper-short": make_streamed_specialised(Split.ONE_IN_KERNEL, scheme, target, short=True),
         "hopper-both": both,
         "hopper-both-split-k": replace(both, slices=3),

@@ -59,7 +59,7 @@ class Rules(policy.Rules):
     def time(self, plan, gpu):
         return policy.Estimate(plan.card, plan.host)
 
-    def baseline(self, gpu):
+    def baseline_time(self, gpu):
         return 100
 
 

@@ -29,7 +29,7 @@ class Rules(policy.Rules):
     def time(self, plan, gpu):
         return policy.Estimate(card=1, host=0)
 
-    def baseline(self, gpu):
+    def baseline_time(self, gpu):
         return 3
 
 

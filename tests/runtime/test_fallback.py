@@ -218,7 +218,7 @@ def test_one_kernel_in_gluon_does_not_bar_the_other():
     assert on_h100(SKINNY, square).plan == on_h100(SKINNY).plan
     assert on_h100(SQUARE, skinny).plan == on_h100(SQUARE).plan
     named = route_problem(SQUARE, FP16X3, on_h100(SQUARE, square).machine)
-    plain = replace(on_h100(SQUARE, square).plan, mending=None)
+    plain = replace(on_h100(SQUARE, square).plan, recompute=None)
     assert (named.plan, named.reason.endswith(" broke")) == (plain, True)
 
 

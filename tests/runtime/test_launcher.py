@@ -23,9 +23,7 @@ def launches_for(rows):
     sizes = Argument("i32", rows), Constant(5)
     split = Launch("split", None, rows // 8, (("a", vector), ("pieces", vector)), sizes, 4, 1)
     buffers = ("c", vector), ("pieces", pieces), ("alpha", Argument("fp32"))
-    product = Launch(
-        "product", None, rows // 16, buffers, ((Argument("i64", rows << 32),),), 8, 1, early=True
-    )
+    product = Launch("product", None, rows // 16, buffers, ((Argument("i64", rows << 32),),), 8, 1, pdl=True)
     scratch = {"flags": (1, torch.int32), "pieces": (rows * 64, torch.float16)}
     return Launches((split, product), ("a",), ("alpha",), {"c": ((rows,), torch.float32)}, scratch)
 

@@ -21,7 +21,7 @@ def calibrate(
     from dotwise.tools.calibrate import checking, fitting, timing
 
     try:
-        place, card, processors = _find(device)
+        place, card, sms = _find(device)
     except ValueError as error:
         context.fail(str(error))
     trials, verdicts, timings = checking.find_trials(place), [], []
@@ -46,7 +46,7 @@ def calibrate(
         )
         return FAILED_CHECK
 
-    rates, kernels = fitting.fit(timings, processors), {name for each in verdicts for name in each.kernels}
+    rates, kernels = fitting.fit(timings, sms), {name for each in verdicts for name in each.kernels}
     print(f"{card}: {len(kernels)} kernels are within their bounds against float64.")
     print(*(f"  {name}: {value:g}" for name, value in calibration.figures(rates).items()), sep="\n")
     try:
@@ -83,4 +83,4 @@ def _find(name: str) -> "tuple[torch.device, str, int]":
         raise ValueError(
             f"the {card} has no matrix unit for float16 pieces, so a level stays with PyTorch's kernel"
         )
-    return device, card, gpu.processors
+    return device, card, gpu.sms

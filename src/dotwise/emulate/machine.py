@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from dotwise.hardware import Target
 from dotwise.hardware.toolchain import gpu_target
 
-PROCESSORS = 4
+SMS = 4
 """Few, so that a persistent kernel goes round its loop on a problem of a test's size."""
 REGISTERS = 2**16
 THREADS = 2048
@@ -70,7 +70,7 @@ class _Driver:
         return {
             "max_shared_mem": self._target.shared_memory,
             "max_num_regs": REGISTERS,
-            "multiprocessor_count": PROCESSORS,
+            "multiprocessor_count": SMS,
             "warpSize": self._card.warp_size,
             "max_threads_per_sm": THREADS,
             "arch": self._target.name,
@@ -101,7 +101,7 @@ def _card(target: Target) -> SimpleNamespace:
         major=major,
         minor=minor,
         warp_size=gpu.warp_size,
-        multi_processor_count=PROCESSORS,
+        multi_processor_count=SMS,
         max_threads_per_multi_processor=THREADS,
         regs_per_multiprocessor=REGISTERS,
         shared_memory_per_block=target.shared_memory,

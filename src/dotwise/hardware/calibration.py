@@ -34,19 +34,19 @@ def folder() -> Path:
     return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "dotwise")
 
 
-def path_for(card: str, processors: int) -> Path:
+def path_for(card: str, sms: int) -> Path:
     """A part of a card, as MIG makes, has fewer processors."""
     version = "{}.{}".format(*toolchain.table_version())
-    return folder() / f"{re.sub(r'[^A-Za-z0-9]+', '-', card)}-{processors}-triton-{version}.json"
+    return folder() / f"{re.sub(r'[^A-Za-z0-9]+', '-', card)}-{sms}-triton-{version}.json"
 
 
 def figures(rates: Rates) -> dict[str, float]:
-    return {name: float(f"{getattr(rates, x) * rates.processors / 1e12:.3g}") for x, name in FIELDS.items()}
+    return {name: float(f"{getattr(rates, x) * rates.sms / 1e12:.3g}") for x, name in FIELDS.items()}
 
 
 def save(card: str, rates: Rates) -> Calibration:
     """A program that starts meanwhile finds the old file or the new one."""
-    path = path_for(card, rates.processors)
+    path = path_for(card, rates.sms)
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_suffix(f".{os.getpid()}")
     text = json.dumps({"version": VERSION, "card": card, **figures(rates)}, indent=2)
@@ -56,14 +56,14 @@ def save(card: str, rates: Rates) -> Calibration:
 
 
 @cache
-def load(card: str, processors: int) -> Calibration | None:
+def load(card: str, sms: int) -> Calibration | None:
     """Once in a process, so that a call's route never changes. None, with a warning, for a faulty file."""
     # The version is read from Triton, which takes long to import.
     if not os.path.isdir(folder()):
         return None
-    path = path_for(card, processors)
+    path = path_for(card, sms)
     try:
-        return Calibration(path, _rates_in(json.loads(path.read_bytes()), processors))
+        return Calibration(path, _rates_in(json.loads(path.read_bytes()), sms))
     except FileNotFoundError:
         return None
     except (OSError, ValueError, RecursionError) as error:
@@ -73,7 +73,7 @@ def load(card: str, processors: int) -> Calibration | None:
         return None
 
 
-def _rates_in(stored: Any, processors: int) -> Rates:
+def _rates_in(stored: Any, sms: int) -> Rates:
     version = stored.get("version") if isinstance(stored, dict) else None
     if version != VERSION:
         raise ValueError(f"its version is {reprlib.repr(version)}, and this release reads {VERSION}")
@@ -83,4 +83,4 @@ def _rates_in(stored: Any, processors: int) -> Rates:
             raise ValueError(
                 f"{name} is {reprlib.repr(stored.get(name))}, and must be a positive number {limits}"
             )
-    return of_card(**{x: stored[name] for x, name in FIELDS.items()}, count=processors, evidence="recorded")
+    return of_card(**{x: stored[name] for x, name in FIELDS.items()}, count=sms, evidence="recorded")

@@ -101,17 +101,17 @@ def describe_gpu(device: torch.device) -> Gpu:
     """The card behind a CUDA or ROCm device, with the rates that were measured on it, if any were."""
     card = torch.cuda.get_device_properties(device)
     name = card.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}"
-    target, processors = find_target(name, card.name), card.multi_processor_count
-    if target.runs(FP16X3) and (measured := calibration.load(card.name, processors)):
+    target, sms = find_target(name, card.name), card.multi_processor_count
+    if target.runs(FP16X3) and (measured := calibration.load(card.name, sms)):
         target = replace(target, rates=measured.rates if measured.pays else None)
-    return Gpu(target, processors)
+    return Gpu(target, sms)
 
 
 def usual_card(name: str) -> Gpu:
     """The card whose rates the table gives for that target."""
     rates = TARGETS[name].rates
     assert rates is not None
-    return Gpu(TARGETS[name], rates.processors)
+    return Gpu(TARGETS[name], rates.sms)
 
 
 def matrix_unit(device: torch.device) -> Unit | None:

@@ -50,7 +50,7 @@ class Rates:
     fp16: float
     memory: float
     evidence: Evidence
-    processors: int
+    sms: int
     """Of the card that they are from, which stands for the target in a prediction."""
 
 
@@ -223,7 +223,7 @@ class Gpu:
     """One card."""
 
     target: Target
-    processors: int
+    sms: int
 
     @property
     def rates(self) -> Rates:

@@ -120,7 +120,7 @@ class Call(ABC, Generic[_Route]):
     def theirs(self) -> Any:
         """What PyTorch's kernel gives in place of `run`, with no argument changed."""
 
-    def rival(self) -> Callable[[], Any]:
+    def baseline(self) -> Callable[[], Any]:
         """What to time in place of `run`. Whatever that needs first is done here."""
         return self.theirs
 

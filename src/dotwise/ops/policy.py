@@ -65,12 +65,12 @@ class Rules(ABC):
     def time(self, plan: Any, gpu: Gpu) -> Estimate: ...
 
     @abstractmethod
-    def baseline(self, gpu: Gpu) -> float:
+    def baseline_time(self, gpu: Gpu) -> float:
         """Return the seconds that a plan must beat: those of PyTorch's way to the same precision, at best."""
 
     def plain_time(self, gpu: Gpu) -> float:
         """Return the likely seconds of PyTorch's kernel without dotwise, for a forecast."""
-        return self.baseline(gpu)
+        return self.baseline_time(gpu)
 
     def declined_time(self, gpu: Gpu) -> float:
         """Return the likely seconds of the pass if it gets no plan, for a forecast."""
@@ -181,7 +181,7 @@ def _race(rules: Rules, scheme: Scheme, machine: Machine, may_decline: bool) -> 
             return None, flaw or f"no kernel of {scheme.name} works{barred}"
         plans.append(plan)
         ours.append(max(each.time(plan, gpu)))
-        theirs.append(each.baseline(gpu) if may_decline else inf)
+        theirs.append(each.baseline_time(gpu) if may_decline else inf)
     if not machine.gpu.target.rates:
         return plans[0], f"PyTorch's way to this precision is slow{barred}"
     why = f"{scheme.name} is estimated at {ours[0] * 1e6:.0f} us"

@@ -210,7 +210,7 @@ def _step(launch: Launch, kernel: Any, table: list[int]) -> Step:
     with building(launch.name):
         function = _load(kernel, torch.cuda.current_device())
     sizes = (1, 1, 32 * kernel.metadata.num_warps, 1, 1, kernel.metadata.shared)
-    config = Config(0, sizes, None, ctypes.addressof(_early_start), launch.early)
+    config = Config(0, sizes, None, ctypes.addressof(_early_start), launch.pdl)
     return Step(config, function, (c_void_p * len(table))(*table))
 
 

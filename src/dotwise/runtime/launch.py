@@ -102,7 +102,7 @@ class Launch:
     stages: int
     resident: int | None = None
     """For a kernel whose programs loop over the work, the most of them for each processor."""
-    early: bool = False
+    pdl: bool = False
     """Whether it may start while the kernel before it ends, and waits for that itself."""
     registers: int | None = None
     group: Any = None
@@ -138,8 +138,8 @@ class Launch:
     def grid(self, device: int) -> int:
         if self.resident is None:
             return self.programs
-        processors = devices.describe_gpu(torch.device("cuda", device)).processors if device >= 0 else 1
-        return smaller(self.programs, self.resident * processors)
+        sms = devices.describe_gpu(torch.device("cuda", device)).sms if device >= 0 else 1
+        return smaller(self.programs, self.resident * sms)
 
     def bind(self, loaded: Any, programs: int, sizes: Iterator[Any]) -> Callable[[tuple], None]:
         """Return a function of the buffers that runs the `loaded` kernel by Triton, or interprets it.
@@ -163,7 +163,7 @@ class Launch:
     def _options(self) -> dict[str, Any]:
         # Fusing a product and a sum changes their bits, and Triton's default for that is not stable.
         options = {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
-        options |= {"launch_pdl": True} if self.early else {}
+        options |= {"launch_pdl": True} if self.pdl else {}
         return options | ({"maxnreg": self.registers} if self.registers else {})
 
     @cached_property

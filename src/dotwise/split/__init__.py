@@ -1,1 +1,1 @@
-"""Cutting float32 rows into scaled pieces, and the guard's test. Every operator shares these."""
+"""Code that every operator shares: splitting float32 rows into scaled pieces, and the guard's test."""

@@ -19,7 +19,7 @@ class Extent(NamedTuple):
 
 
 class View(NamedTuple):
-    """One operand, as the caller laid it out."""
+    """One operand's sizes and strides, as the caller laid it out."""
 
     rows: Any
     row_stride: Any
@@ -30,7 +30,10 @@ class View(NamedTuple):
 
 
 class Region(NamedTuple):
-    """One operand's place among the pieces and statistics, in rows. A broadcast matrix is kept once."""
+    """An operand's place among the pieces and statistics, counted in rows.
+
+    A broadcast matrix is stored once.
+    """
 
     first: Any
     batch: Any
@@ -38,14 +41,14 @@ class Region(NamedTuple):
 
 
 class Workspace(NamedTuple):
-    """The pieces form one matrix, of `rows` rows for each piece, `pitch` values apart."""
+    """The pieces form one matrix. It has `rows` rows for each piece, which lie `pitch` values apart."""
 
     rows: Any
     pitch: Any
 
 
 class Panel(NamedTuple):
-    """The rows of an operand from a program's first one on, over one slice of K."""
+    """An operand's rows from a program's first one on, over one slice of K."""
 
     base: Any
     rows: Any
@@ -82,7 +85,8 @@ def open_panel(x: tl.tensor, view: View, extent: Extent, matrix: tl.tensor, row:
 
 @triton.jit
 def load_at(panel: Panel, rows: tl.tensor, ks: tl.tensor) -> tl.tensor:
-    """The values at these rows and depths, which broadcast together; zero outside the operand."""
+    """Load the values at these rows and places along K, which broadcast together, with zeros outside the
+    operand."""
     pointers = panel.base + rows.to(tl.int64) * panel.row_stride + ks.to(tl.int64) * panel.k_stride
     return tl.load(pointers, mask=(rows < panel.rows) & (ks < panel.depth), other=0.0)
 
@@ -96,6 +100,9 @@ def load_block(panel: Panel, k: tl.tensor, ROWS: tl.constexpr, DEPTH: tl.constex
 
 
 @triton.jit
-def wait_for_earlier_launch() -> None:
-    """For a kernel that starts early, on Hopper. Other vendors' Triton may lack its own name for this."""
+def grid_dependency_wait() -> None:
+    """Wait for the kernel before this one, under programmatic dependent launch.
+
+    Some Tritons lack a name for it.
+    """
     tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], tl.int32, is_pure=False, pack=1)

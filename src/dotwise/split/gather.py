@@ -1,7 +1,7 @@
-"""Copies an operand whose neighbours in memory belong to different matrices, into rows that run along K.
+"""Copy an operand whose neighbours in memory belong to different matrices into rows that run along K.
 
-`einsum` makes these from tensors with their channels last. Read a row at a time, each value would take a
-memory sector of its own.
+`einsum` makes such operands from tensors with their channels last. Read a row at a time, each value would
+take a memory sector of its own.
 """
 
 import triton
@@ -19,7 +19,7 @@ def dotwise_gather(
     k_stride: tl.tensor,
     SIDE: tl.constexpr,
 ) -> None:
-    """A program turns a square of one row: it reads along the matrices, and writes along K."""
+    """Transpose a square of one row of many matrices: read along the matrices, and write along K."""
     across, along = tl.cdiv(matrices, SIDE), tl.cdiv(depth, SIDE)
     program = tl.program_id(0)
     matrix = (program % across * SIDE + tl.arange(0, SIDE)[:, None]).to(tl.int64)

@@ -1,4 +1,4 @@
-"""The guard's test of one element, on the device. `host` states the same rule in PyTorch operations."""
+"""The guard's test of one element, on the device. `host.py` states the same rule in PyTorch operations."""
 
 import triton
 import triton.language as tl
@@ -21,7 +21,7 @@ def allowed_share(depth: tl.tensor) -> tl.tensor:
 def is_sound(
     product: tl.tensor, a: RowStatistics, b: RowStatistics, depth: tl.tensor, SCHEME: tl.constexpr
 ) -> tl.tensor:
-    """Whether what the faint values may have cost an element is small beside it."""
+    """Return whether the most that faint values may have cost an element is small beside that element."""
     faint = tl.minimum(a.faint, b.weight).to(tl.float32) + tl.minimum(b.faint, a.weight).to(tl.float32)
     # A faint value costs nothing against a row of zeros.
     loss = tl.where((a.term != EMPTY) & (b.term != EMPTY), faint * SCHEME.loss, 0.0)

@@ -10,45 +10,49 @@ from dotwise.numerics.schemes import MAX_SHIFT, NEAR_OVERFLOW, ROW_TOP, Format, 
 
 
 class RowStatistics(NamedTuple):
-    """One value for each row of an operand, in a last dimension of 1."""
+    """What the guard must know of an operand's rows.
+
+    Each field has one value a row, in a last dimension of 1.
+    """
 
     shift: Tensor
     """The row is multiplied by 2^shift."""
     faint: Tensor
-    """How many faint values it holds."""
+    """The number of faint values in the row."""
     terms: Tensor
-    """How many nonzero values it holds."""
+    """The number of nonzero values in the row."""
     finite: Tensor
     weight: Tensor
-    """Its scaled magnitudes add up to less than this many times 2^ROW_TOP. Inf unless it has faint values."""
+    """The row's scaled magnitudes add up to less than this times 2^ROW_TOP. It is Inf for a row with no faint
+    value."""
 
     @property
     def columns(self) -> "RowStatistics":
-        """The same values along the result's columns, as those of a second operand lie."""
+        """The same statistics transposed, as a second operand's lie along the result's columns."""
         return RowStatistics(*(each.mT for each in self))
 
 
 def row_statistics(x: Tensor, scheme: Scheme, depth: int) -> RowStatistics:
-    """Of float32 rows along the last dimension, which are read `depth` values at a time."""
+    """Take the statistics of float32 rows along the last dimension, reading `depth` values at a time."""
     parts = [x[..., k : k + depth] for k in range(0, x.shape[-1], depth)]
-    top = x.new_zeros(*x.shape[:-1], 1)
+    amax = x.new_zeros(*x.shape[:-1], 1)
     for part in parts:
-        top = top.maximum(part.abs().amax(-1, keepdim=True))
-    shift = (ROW_TOP + 126 - (top.abs().view(torch.int32) >> 23)).clamp(max=MAX_SHIFT)
-    terms, strong, total = top.new_zeros(3, *top.shape, dtype=torch.float64)
+        amax = amax.maximum(part.abs().amax(-1, keepdim=True))
+    shift = (ROW_TOP + 126 - (amax.abs().view(torch.int32) >> 23)).clamp(max=MAX_SHIFT)
+    terms, strong, total = amax.new_zeros(3, *amax.shape, dtype=torch.float64)
     for part in parts:
         size = (part * power_of_two(shift)).abs()
         terms += (part != 0).sum(-1, keepdim=True)
         strong += (size >= scheme.faint).sum(-1, keepdim=True)
         total += (size.floor() + 1).sum(-1, keepdim=True, dtype=torch.float64)
     weight = torch.where(terms > strong, total // 2**ROW_TOP + 1, torch.inf)
-    return RowStatistics(shift, terms - strong, terms, top.isfinite(), weight)
+    return RowStatistics(shift, terms - strong, terms, amax.isfinite(), weight)
 
 
 def judge_elements(
     product: Tensor, rows: RowStatistics, columns: RowStatistics, k: int, scheme: Scheme
 ) -> tuple[Tensor, Tensor]:
-    """The guard's rule: which elements are one float32 product, and which must be recomputed in float64."""
+    """Return which elements are a single float32 product, and which must be recomputed in float64."""
     faint = rows.faint.minimum(columns.weight) + columns.faint.minimum(rows.weight)
     # A faint value costs nothing against a row of zeros.
     loss = (faint * scheme.loss * ((rows.terms > 0) & (columns.terms > 0))).float()
@@ -60,19 +64,23 @@ def judge_elements(
 
 
 def unscale(x: Tensor, a_shift: Tensor, b_shift: Tensor) -> Tensor:
-    """x / 2^(a_shift + b_shift), in two halves as in the kernels, so that a subnormal rounds as there."""
+    """Return x / 2^(a_shift + b_shift), in two halves as the kernels do, so that a subnormal rounds as
+    there."""
     a_half, b_half = a_shift >> 1, b_shift >> 1
     x = x * (power_of_two(-a_half) * power_of_two(-b_half))
     return x * (power_of_two(a_half - a_shift) * power_of_two(b_half - b_shift))
 
 
 def power_of_two(exponent: Tensor) -> Tensor:
-    """In float32, for exponents of int32 from -126 to 127."""
+    """Return 2^exponent in float32, for int32 exponents from -126 to 127."""
     return ((exponent + 127) << 23).view(torch.float32)
 
 
 def cut(x: Tensor, shift: Tensor, scheme: Scheme) -> list[Tensor]:
-    """The pieces of the scaled rows, largest first, in float64. They add up to about the scaled values."""
+    """Return the pieces of the scaled rows in float64, largest first.
+
+    They add up to about the scaled values.
+    """
     rest, pieces = x * power_of_two(shift), []
     for index, rounding in enumerate(scheme.roundings):
         piece = round_to(rest, scheme.format, rounding)
@@ -82,7 +90,7 @@ def cut(x: Tensor, shift: Tensor, scheme: Scheme) -> list[Tensor]:
 
 
 def round_to(x: Tensor, format: Format, rounding: Rounding) -> Tensor:
-    """Finite float32 values rounded to the format, still as float32."""
+    """Round finite float32 values to the format, and return them as float32."""
     if format.narrow:
         return x.half().float()
     return format.round_bits(x.view(torch.int32), rounding).view(torch.float32)

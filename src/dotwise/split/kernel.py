@@ -1,4 +1,4 @@
-"""The split pass: reads operands of any strides, writes their pieces along K and each row's statistics."""
+"""The split pass: read operands of any strides, and write their pieces along K and each row's statistics."""
 
 import triton
 import triton.language as tl
@@ -14,7 +14,7 @@ from dotwise.split.addressing import (
     row_offset,
 )
 from dotwise.split.pieces import cut, magnitude_bits, power_of_two, shift_for
-from dotwise.split.scouts import scout
+from dotwise.split.sampling import sample
 from dotwise.split.statistics import FIELDS, UNWEIGHED, any_unusual, raise_flag, store_statistics, summarise
 
 # The pass for unusual rows reads so many values at a time, to take few registers from the others.
@@ -25,7 +25,7 @@ RARE_BLOCK = tl.constexpr(2048)
 def store_pieces(
     start: tl.tensor, space: Workspace, panel: Panel, scaled: tl.tensor, k: tl.tensor, SCHEME: tl.constexpr
 ) -> tl.tensor:
-    """Returns 1 for each value that is neither faint nor zero."""
+    """Split and store a block, and return 1 for each value that is neither faint nor zero."""
     rows, ks = tl.arange(0, scaled.shape[0])[:, None], tl.arange(0, scaled.shape[1])[None, :]
     inside, parts = (rows < panel.rows) & (ks < space.pitch - k), cut(scaled, SCHEME)
     for piece in tl.static_range(len(parts)):
@@ -63,16 +63,16 @@ def split_rows(
         strong = store_pieces(start, space, panel, values * power_of_two(shift)[:, None], 0, SCHEME)
         terms = tl.sum(nonzero, 1)
     else:
-        top, nonzero = tl.zeros((ROWS, DEPTH), tl.float32), tl.zeros((ROWS, DEPTH), tl.int32)
+        amax, nonzero = tl.zeros((ROWS, DEPTH), tl.float32), tl.zeros((ROWS, DEPTH), tl.int32)
         for k in range(0, panel.depth, DEPTH):
             values = load_block(panel, k, ROWS, DEPTH)
-            top = tl.maximum(top, tl.abs(values), tl.PropagateNan.ALL)
+            amax = tl.maximum(amax, tl.abs(values), tl.PropagateNan.ALL)
             nonzero = tl.where(values != 0, nonzero + 1, nonzero)
-        shift, terms = shift_for(tl.max(magnitude_bits(top), 1)), tl.sum(nonzero, 1)
+        shift, terms = shift_for(tl.max(magnitude_bits(amax), 1)), tl.sum(nonzero, 1)
 
         strong, chunks = tl.zeros((ROWS, DEPTH), tl.int32), tl.cdiv(space.pitch, DEPTH)
         for chunk in range(chunks):
-            # Backwards: what was read last is likeliest to be in the cache still.
+            # This goes backwards, since what was read last is likeliest to be in the cache still.
             k = (chunks - 1 - chunk) * DEPTH
             scaled = load_block(panel, k, ROWS, DEPTH) * power_of_two(shift)[:, None]
             strong += store_pieces(start, space, panel, scaled, k, SCHEME)
@@ -98,16 +98,16 @@ def dotwise_split(
     regions: tl.tuple,
     extent: Extent,
     space: Workspace,
-    scouts: tl.tensor,
+    samples: tl.tensor,
     x_programs: tl.tensor,
     SCHEME: tl.constexpr,
     X_BLOCK: tl.constexpr,
     Y_BLOCK: tl.constexpr,
 ) -> None:
-    """Split x, and y too if it has a region, in one launch. Any scouts come first."""
-    program = tl.program_id(0) - scouts
+    """Split x, and y too if it has a region, in one launch. Any sampling programs come first."""
+    program = tl.program_id(0) - samples
     if len(regions) > 1 and program < 0:
-        scout(tl.program_id(0), x, y, flags, x_view, y_view, extent, SCHEME)
+        sample(tl.program_id(0), x, y, flags, x_view, y_view, extent, SCHEME)
     elif program < x_programs:
         split_rows(
             program, x, pieces, statistics, (flags, epoch), x_view, regions[0], extent, space, SCHEME, X_BLOCK

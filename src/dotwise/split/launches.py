@@ -10,13 +10,13 @@ from dotwise.split.gather import dotwise_gather
 from dotwise.split.kernel import dotwise_split
 from dotwise.split.layout import FLAGS, PIECES, STATISTICS, Layout, Source, divisor_of
 from dotwise.split.plan import GATHER_KERNEL, Block, split_kernel
-from dotwise.split.statistics import SCOUTS
+from dotwise.split.statistics import SAMPLES
 
 SPLIT_WARPS = 8
 GATHER_SIDE = 64
 
 
-def split_launch(layout: Layout, blocks: Iterable[tuple[Source, Block]], scouted: bool = False) -> Launch:
+def split_launch(layout: Layout, blocks: Iterable[tuple[Source, Block]], sampled: bool = False) -> Launch:
     """Writes the pieces, statistics and flags of one or two of the layout's operands."""
     # Programs that read across rows are few and long, so they start first.
     order = sorted(blocks, key=lambda each: not each[0].operand.across)
@@ -30,10 +30,10 @@ def split_launch(layout: Layout, blocks: Iterable[tuple[Source, Block]], scouted
         layout.extent(),
         layout.space(),
     )
-    name, scouts = split_kernel(layout.scheme), SCOUTS.value * scouted
+    name, samples = split_kernel(layout.scheme), SAMPLES.value * sampled
     constants = map(Constant, (layout.scheme, x_block, y_block))
-    fixed = (*places, Argument("i32", scouts), Argument("i32", programs[0]), *constants)
-    return Launch(name, dotwise_split, scouts + sum(programs), buffers, fixed, SPLIT_WARPS, 1)
+    fixed = (*places, Argument("i32", samples), Argument("i32", programs[0]), *constants)
+    return Launch(name, dotwise_split, samples + sum(programs), buffers, fixed, SPLIT_WARPS, 1)
 
 
 def gather_launch(source: Source, copy: str, count: int, k: int) -> Launch:

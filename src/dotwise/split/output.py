@@ -1,11 +1,12 @@
-"""Which tile of the result a program computes, and how it is stored with alpha, beta and the bias."""
+"""The epilogue: which tile of the result a program computes, and how it is stored with alpha, beta and the
+bias."""
 
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-# Tiles are visited in bands of this many rows of tiles, so that running programs share operands in the cache.
+# Tiles are visited in bands of this many tile rows, so that running programs share operands in L2.
 BAND = tl.constexpr(8)
 
 
@@ -27,7 +28,7 @@ class Output(NamedTuple):
 
 
 class OutputTile(NamedTuple):
-    """The result and the bias, from a program's first element on. It gets alpha * product + beta * bias.
+    """A tile of the result and of the bias. The result gets alpha * product + beta * bias.
 
     What is compiled in stays in `Output`, since Triton 3.6 returns a constant from a function as a tensor.
     """
@@ -43,15 +44,15 @@ class OutputTile(NamedTuple):
     alpha: Any
     beta: Any
     mirror: Any
-    """The first element's image across the diagonal."""
+    """The address of the tile's first element, mirrored across the diagonal."""
     lead: Any
-    """How far under the diagonal that element lies."""
+    """How far under the diagonal the first element lies."""
 
 
 @triton.jit
-def find_tile(index: tl.tensor, out: Output, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
-    """A tile's matrix, first row and first column."""
-    down, across = (out.rows + (ROWS - 1)) // ROWS, (out.columns + (COLUMNS - 1)) // COLUMNS
+def find_tile(index: tl.tensor, out: Output, TILE_M: tl.constexpr, TILE_N: tl.constexpr) -> tl.tuple:
+    """Return a tile's matrix, its first row and its first column."""
+    down, across = (out.rows + (TILE_M - 1)) // TILE_M, (out.columns + (TILE_N - 1)) // TILE_N
     if out.mirrored:
         matrix, tile = index // triangle(down), index % triangle(down)
         top = triangle_row(tile) // BAND * BAND
@@ -66,7 +67,7 @@ def find_tile(index: tl.tensor, out: Output, ROWS: tl.constexpr, COLUMNS: tl.con
         if column >= top:
             place -= top * height
             row, column = top + triangle_row(place), top + place - triangle(triangle_row(place))
-    return matrix, row * ROWS, column * COLUMNS
+    return matrix, row * TILE_M, column * TILE_N
 
 
 @triton.jit
@@ -76,7 +77,10 @@ def triangle(side: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def triangle_row(place: tl.tensor) -> tl.tensor:
-    """In which row of a lower triangle that place lies. The root is a little low, and is put right."""
+    """Return the row of a lower triangle in which that place lies.
+
+    The root is a little low, and is corrected.
+    """
     row = (tl.sqrt(place.to(tl.float32) * 2) - 0.75).to(tl.int32)
     return row + (triangle(row + 1) <= place).to(tl.int32)
 
@@ -109,7 +113,7 @@ def open_tile(
 
 @triton.jit
 def locate(out_tile: OutputTile, rows: tl.tensor, columns: tl.tensor) -> tl.tuple:
-    """Pointers to these elements of the result, and which of them exist."""
+    """Return pointers to these elements of the result, and a mask of those that exist."""
     offsets = rows.to(tl.int64) * out_tile.row_stride + columns.to(tl.int64) * out_tile.column_stride
     return out_tile.base + offsets, (rows < out_tile.rows) & (columns < out_tile.columns)
 
@@ -141,7 +145,7 @@ def add_bias(
 def load_products(
     out_tile: OutputTile, out: Output, rows: tl.tensor, columns: tl.tensor, mask: tl.tensor
 ) -> tl.tensor:
-    """What `store_at` was given for these elements, but for its roundings."""
+    """Load stored elements and undo alpha and the bias, which gives back the products but for roundings."""
     pointers, inside = locate(out_tile, rows, columns)
     stored = tl.load(pointers, mask=inside & mask, other=0.0).to(tl.float32)
     return add_bias(out_tile, out, rows, columns, stored, -out_tile.beta) * (1 / out_tile.alpha)

@@ -1,4 +1,4 @@
-"""Scaling a row, cutting values into pieces, and fetching the pieces that were cut beforehand."""
+"""Scale a row, split values into pieces, and load pieces that were split beforehand."""
 
 import triton
 import triton.language as tl
@@ -17,25 +17,25 @@ NONFINITE = tl.constexpr(schemes.ROW_TOP - 129)
 
 @triton.jit
 def power_of_two(exponent: tl.tensor) -> tl.tensor:
-    """For exponents from -126 to 127."""
+    """Return 2^exponent in float32, for exponents from -126 to 127."""
     return ((exponent + 127) << 23).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def magnitude_bits(x: tl.tensor) -> tl.tensor:
-    """Integers that order as |x| does, with NaN above Inf."""
+    """Return integers that are ordered as |x| is, with NaN above Inf."""
     return x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
 
 
 @triton.jit
-def shift_for(top_bits: tl.tensor) -> tl.tensor:
-    """The power of two that scales a row with this largest magnitude."""
-    return tl.minimum(-(top_bits >> 23) + ROW_TOP + 126, MAX_SHIFT)
+def shift_for(amax_bits: tl.tensor) -> tl.tensor:
+    """Return the exponent of the scale for a row with this largest magnitude."""
+    return tl.minimum(-(amax_bits >> 23) + ROW_TOP + 126, MAX_SHIFT)
 
 
 @triton.jit
 def unscale(x: tl.tensor, a_shift: tl.tensor, b_shift: tl.tensor) -> tl.tensor:
-    """x / 2^(a_shift + b_shift), in two like halves.
+    """Return x / 2^(a_shift + b_shift), by two factors of like size.
 
     The whole factor may lie outside float32, and one operand's scale after the other's could overflow or
     underflow where the result does not.
@@ -47,7 +47,7 @@ def unscale(x: tl.tensor, a_shift: tl.tensor, b_shift: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def round_piece(x: tl.tensor, SCHEME: tl.constexpr, PIECE: tl.constexpr) -> tl.tensor:
-    """x rounded to the scheme's format: as float16 if it is that, else still as float32."""
+    """Round x to the scheme's format. The result is float16 for that format, and otherwise still float32."""
     if SCHEME.format.narrow:
         piece = x.to(tl.float16)
     else:
@@ -57,7 +57,7 @@ def round_piece(x: tl.tensor, SCHEME: tl.constexpr, PIECE: tl.constexpr) -> tl.t
 
 @triton.jit
 def cut(x: tl.tensor, SCHEME: tl.constexpr) -> tl.tuple:
-    """The pieces of scaled values, largest first."""
+    """Split scaled values into the scheme's pieces, largest first."""
     pieces = (round_piece(x, SCHEME, 0),)
     for piece in tl.static_range(1, len(SCHEME.roundings)):
         x = (x - pieces[piece - 1].to(tl.float32)) * SCHEME.lift
@@ -76,7 +76,10 @@ def fetch(
     DEPTH: tl.constexpr,
     DESCRIPTORS: tl.constexpr,
 ) -> tl.tuple:
-    """A block of every piece. Rows past the operand's last hold other rows, whose results are not stored."""
+    """Load a block of every piece.
+
+    Past the operand's last row lie other rows, whose results are not stored.
+    """
     pieces = ()
     for piece in tl.static_range(len(SCHEME.roundings)):
         if DESCRIPTORS:
@@ -91,7 +94,7 @@ def fetch(
 
 @triton.jit
 def multiply(a: tl.tensor, b: tl.tensor, total: tl.tensor, SCHEME: tl.constexpr) -> tl.tensor:
-    """total + a @ b.T for one pair of pieces, in the matrix unit."""
+    """Return total + a @ b.T for one pair of pieces, on the tensor cores."""
     return tl_dot(a, b.T, "tf32" if SCHEME.format.name == "tf32" else "ieee", total)
 
 

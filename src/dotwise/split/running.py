@@ -1,6 +1,7 @@
-"""Running statistics: splitting a row as it is read, when its largest value is not known in advance.
+"""Split a row as it is read, when its largest value is not known in advance.
 
-The scale follows the largest value so far, and the sum is rescaled when that changes.
+As in an online softmax, the scale follows the largest value so far, and the sum is rescaled when that
+changes.
 """
 
 from typing import Any, NamedTuple
@@ -15,36 +16,39 @@ from dotwise.split.statistics import UNWEIGHED, RowStatistics, summarise
 class RunningStatistics(NamedTuple):
     """The magnitudes that each row has shown so far."""
 
-    top: Any
-    """The largest. It may pass over NaN, which the total does not."""
+    amax: Any
+    """The largest magnitude. It may miss a NaN, which `total` does not."""
     least: Any
-    """The `rank` of the least that is not zero."""
+    """The `rank` of the least magnitude that is not zero."""
     total: Any
 
 
 @triton.jit
 def rank(x: tl.tensor) -> tl.tensor:
-    """Unsigned integers that order as |x| does, except that zero wraps around to the end."""
+    """Return unsigned integers that are ordered as |x| is, except that zero wraps around to the end."""
     return x.to(tl.uint32, bitcast=True) * 2 - 1
 
 
 @triton.jit
-def cut_below(x: tl.tensor, top: tl.tensor, top_before: tl.tensor, SCHEME: tl.constexpr) -> tl.tuple:
-    """A block's pieces, and the factor that brings earlier sums to its scale."""
-    shift = shift_for(magnitude_bits(top))
-    drop = tl.maximum(shift - shift_for(magnitude_bits(top_before)), -126)
-    return cut(x * power_of_two(shift)[:, None], SCHEME), power_of_two(drop)
+def cut_below(x: tl.tensor, amax: tl.tensor, amax_before: tl.tensor, SCHEME: tl.constexpr) -> tl.tuple:
+    """Return a block's pieces, and the factor that brings earlier sums to its scale."""
+    shift = shift_for(magnitude_bits(amax))
+    rescale = tl.maximum(shift - shift_for(magnitude_bits(amax_before)), -126)
+    return cut(x * power_of_two(shift)[:, None], SCHEME), power_of_two(rescale)
 
 
 @triton.jit
 def close_running(running: RunningStatistics, depth: tl.tensor, SCHEME: tl.constexpr) -> RowStatistics:
-    """A row with any faint value is taken to be full of them."""
+    """Turn running statistics into a row's final ones.
+
+    A row with any faint value is taken to be full of them.
+    """
     least = ((running.least + 1) >> 1).to(tl.float32, bitcast=True)
-    top = tl.where(running.total != running.total, float("inf"), running.top)
-    shift = shift_for(magnitude_bits(top))
-    empty = top == 0
+    amax = tl.where(running.total != running.total, float("inf"), running.amax)
+    shift = shift_for(magnitude_bits(amax))
+    empty = amax == 0
     faint = ~empty & (least * power_of_two(shift) < SCHEME.faint)
-    single = ~empty & (least == top) & (running.total == top)
+    single = ~empty & (least == amax) & (running.total == amax)
     # The factor makes up for the total's roundings: at most 64 in a block, and one for each block.
     total = (running.total * power_of_two(shift) + depth) * (depth * 2.0**-26 + (1 + 2.0**-16))
     weight = tl.where(faint & (total < 2.0**45), (total * 2.0**-ROW_TOP).to(tl.int32) + 1, UNWEIGHED)

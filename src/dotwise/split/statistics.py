@@ -16,11 +16,12 @@ class RowStatistics(NamedTuple):
     shift: Any
     """The row was multiplied by 2^shift."""
     faint: Any
-    """It holds at most this many faint values."""
+    """The row holds at most this many faint values."""
     term: Any
-    """The place along K of its only nonzero value; or SEVERAL, or EMPTY."""
+    """The place along K of the row's only nonzero value, or else `SEVERAL` or `EMPTY`."""
     weight: Any
-    """Its scaled magnitudes add up to less than this many times 2^ROW_TOP. Only a faint row is weighed."""
+    """The row's scaled magnitudes add up to less than this times 2^ROW_TOP. It is known only for a faint
+    row."""
 
 
 FIELDS = tl.constexpr(len(RowStatistics._fields))
@@ -28,11 +29,11 @@ SEVERAL = tl.constexpr(-1)
 EMPTY = tl.constexpr(-2)
 UNWEIGHED = tl.constexpr(2**31 - 1)
 
-# A flag says that rows are unusual. The first is for the whole call, and each other for this many rows.
+# A flag says that rows are unusual. The first is for the whole call, and each later one for this many rows.
 FLAG_ROWS = tl.constexpr(128)
-# After the first lie the verdicts of so many `scouts`, who go to so many places of the result.
-SCOUTS, PLACES = tl.constexpr(64), tl.constexpr(16)
-ROW_FLAGS = tl.constexpr(1 + SCOUTS.value)
+# After the first flag lie the outcomes of so many samples, which are taken at so many places of the result.
+SAMPLES, PLACES = tl.constexpr(64), tl.constexpr(16)
+ROW_FLAGS = tl.constexpr(1 + SAMPLES.value)
 
 # Between rows with at least this shift, no sum of 2^31 terms comes near overflow.
 LEAST_SAFE_SHIFT = tl.constexpr(schemes.ROW_TOP - 47)
@@ -42,7 +43,7 @@ LEAST_SAFE_SHIFT = tl.constexpr(schemes.ROW_TOP - 47)
 def summarise(
     shift: tl.tensor, faint: tl.tensor, empty: tl.tensor, single: tl.tensor, weight: tl.tensor
 ) -> RowStatistics:
-    """Statistics in which a single term stands at place 0, until it has been looked for."""
+    """Return statistics in which a single term stands at place 0, until its real place has been found."""
     return RowStatistics(shift, faint, tl.where(empty, EMPTY, tl.where(single, 0, SEVERAL)), weight)
 
 
@@ -60,7 +61,7 @@ def any_unusual(statistics: RowStatistics) -> tl.tensor:
 
 @triton.jit
 def raise_flag(flags: tl.tensor, epoch: tl.tensor, offset: tl.tensor, ROWS: tl.constexpr) -> None:
-    """For the rows from `offset` on. A flag is up if it holds this call's epoch, so none needs clearing."""
+    """Flag the rows from `offset` on. A flag is up if it holds this call's epoch, so none needs clearing."""
     tl.store(flags, epoch)
     tl.store(flags + ROW_FLAGS + offset // FLAG_ROWS, epoch)
     tl.store(flags + ROW_FLAGS + (offset + ROWS - 1) // FLAG_ROWS, epoch)
@@ -68,14 +69,15 @@ def raise_flag(flags: tl.tensor, epoch: tl.tensor, offset: tl.tensor, ROWS: tl.c
 
 @triton.jit
 def flagged(flags: tl.tensor, epoch: tl.tensor, offset: tl.tensor) -> tl.tensor:
-    """Whether any of the FLAG_ROWS rows from `offset` on may be unusual."""
+    """Return whether any of the `FLAG_ROWS` rows from `offset` on may be unusual."""
     first, last = offset // FLAG_ROWS, (offset + FLAG_ROWS - 1) // FLAG_ROWS
     return (tl.load(flags + ROW_FLAGS + first) == epoch) | (tl.load(flags + ROW_FLAGS + last) == epoch)
 
 
 @triton.jit
 def store_statistics(statistics: tl.tensor, panel: Panel, taken: RowStatistics, DEPTH: tl.constexpr) -> None:
-    """Find single terms, weigh the faint rows that have no weight yet, and store the statistics."""
+    """Find single terms, add up the magnitudes of faint rows that have no weight yet, and store the
+    statistics."""
     ROWS: tl.constexpr = taken.term.shape[0]
     term, weight = taken.term, taken.weight
     unweighed = (taken.faint > 0) & (weight == UNWEIGHED)

@@ -57,8 +57,8 @@ def flagged_heads(query, key, value, grad):
         *results, verdicts = for_one_shape(launches, query.get_device())(inputs, (x.factor, 1.0))
         counts.append(int(verdicts[1::3].sum()))
         if saved is None:
-            out, logarithms = (
+            out, lse = (
                 y.view(shape) for y, (shape, _) in zip(results, result_layouts(x, None, False), strict=True)
             )
-            saved = Saved(out, logarithms, grad.contiguous(), False)
+            saved = Saved(out, lse, grad.contiguous(), False)
     return counts

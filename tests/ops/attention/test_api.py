@@ -14,7 +14,7 @@ import dotwise
 from dotwise.numerics.judge import normwise
 from dotwise.ops.attention import custom_op
 from dotwise.ops.attention.arguments import Arguments
-from dotwise.ops.attention.rivals import find_rival, guess_rival
+from dotwise.ops.attention.baselines import find_baseline, guess_baseline
 from tests.ops.attention.support import CLOSE, assert_close, draw, in_float64, ours, unfused, with_gradients
 from tests.support import DEVICE, setting
 
@@ -45,7 +45,7 @@ def test_it_takes_pytorchs_shapes_and_gives_its_strides(cpu, name):
 def test_the_guess_at_pytorchs_path_is_right_here(name, dropout):
     tensors = [torch.randn(each, device=DEVICE) for each in SHAPES[name]]
     given = Arguments(*tensors, dropout_p=dropout, enable_gqa="grouped" in name)
-    assert guess_rival(given, DEVICE.type) == find_rival(given)
+    assert guess_baseline(given, DEVICE.type) == find_baseline(given)
 
 
 @pytest.mark.parametrize(

@@ -23,8 +23,8 @@ ATEN = torch.ops.aten
 
 def test_with_no_precision_it_is_as_accurate_as_the_kernel_that_it_replaces():
     assert routed(64, 2048, 2048, 64, setting="tf32").scheme.name == "fp16x3"
-    assert routed(64, 2048, 2048, 64, setting="tf32", rival=None).scheme.name == "fp16x3"
-    assert routed(64, 2048, 2048, 64, setting="tf32", rival="unfused").scheme.name == "fp16x1"
+    assert routed(64, 2048, 2048, 64, setting="tf32", baseline=None).scheme.name == "fp16x3"
+    assert routed(64, 2048, 2048, 64, setting="tf32", baseline="unfused").scheme.name == "fp16x1"
 
 
 def test_a_scheme_that_attention_lacks_leaves_nothing_to_tf32():

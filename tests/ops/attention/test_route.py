@@ -22,9 +22,11 @@ from tests.support import on_gpu
 H100 = devices.usual_card("sm_90")
 
 
-def routed(heads, queries, keys, size, precision=None, setting="ieee", rival="fused", training=True):
+def routed(heads, queries, keys, size, precision=None, setting="ieee", baseline="fused", training=True):
     problem, device = Problem((1, 1, heads, 1), queries, keys, size, size), torch.device("cuda")
-    return find_route(Request(problem, device, precision, setting, None, False, training, rival, card=H100))
+    return find_route(
+        Request(problem, device, precision, setting, None, False, training, baseline, card=H100)
+    )
 
 
 def test_large_calls_are_ours_at_the_levels_scheme():
@@ -56,11 +58,11 @@ def test_a_forward_pass_that_is_estimated_to_win_by_a_hair_stays_pytorchs():
     route = routed(30, 512, 512, 64, training=False)
     rules = route.choices[0].rules
     ours = min(max(rules.time(each, H100)) for each in rules.plans(FP16X3, H100, False))
-    assert (route.engine, ours < rules.baseline(H100)) == ("torch", True)
+    assert (route.engine, ours < rules.baseline_time(H100)) == ("torch", True)
 
 
 def test_a_call_too_small_to_beat_the_fused_kernel_can_still_beat_the_unfused_path():
-    assert [routed(12, 512, 512, 64, rival=each).engine for each in ("fused", "unfused")] == [
+    assert [routed(12, 512, 512, 64, baseline=each).engine for each in ("fused", "unfused")] == [
         "torch",
         "triton",
     ]
@@ -95,8 +97,8 @@ def test_causal_tiles_are_shared_out_evenly(heads, length, size):
     problem = Problem((1, 1, heads, 1), length, length, size, size, causal=True)
     for step in make_plans(problem, FP16X3, H100, backward=True)[0].steps:
         work = schedule.find_work(problem, step.tile.rows, step.tile.block, step.of_keys)
-        mean = heads * numpy.sum(work.blocks + schedule.OPENING) / H100.processors
-        assert mean <= schedule.busiest(work, step.bundle, H100.processors) < 1.1 * mean
+        mean = heads * numpy.sum(work.blocks + schedule.OPENING) / H100.sms
+        assert mean <= schedule.busiest(work, step.head_group, H100.sms) < 1.1 * mean
 
 
 @pytest.fixture

@@ -111,4 +111,4 @@ def check(layer, tensors, precision="fp16x3", scheme=None):
 def plans_for(problem, scheme, target):
     """One for each tile."""
     plans = make_plans(problem, find_grids(problem), SCHEMES[scheme], Gpu(target, 1))
-    return list(dict.fromkeys(replace(each, slices=1 + 2 * each.of_weight) for each in plans))
+    return list(dict.fromkeys(replace(each, slices=1 + 2 * each.is_wgrad) for each in plans))

@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 from dotwise.numerics.judge import normwise
-from dotwise.ops.conv.rival import surely_takes_tf32
+from dotwise.ops.conv.baseline import surely_takes_tf32
 from tests.first_rule import Case, check, each_way, randn
 from tests.ops.conv.support import LAYOUTS, Layer, channels_last
 from tests.support import DEVICE

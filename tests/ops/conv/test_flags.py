@@ -25,7 +25,7 @@ FLOAT32 = 64 * U
 
 
 @pytest.mark.parametrize(
-    ("rival", "cudnn", "matmul", "scheme"),
+    ("baseline", "cudnn", "matmul", "scheme"),
     [
         ("blas", "tf32", "ieee", "fp16x3"),
         ("blas", "ieee", "tf32", "fp16x1"),
@@ -33,8 +33,8 @@ FLOAT32 = 64 * U
         ("cudnn", "ieee", "tf32", "fp16x3"),
     ],
 )
-def test_with_no_precision_it_follows_the_flag_that_pytorchs_kernel_reads(rival, cudnn, matmul, scheme):
-    layer = describe(LARGE.arguments(*LARGE.draw("meta"))[0], forecast=True)._replace(rival=rival)
+def test_with_no_precision_it_follows_the_flag_that_pytorchs_kernel_reads(baseline, cudnn, matmul, scheme):
+    layer = describe(LARGE.arguments(*LARGE.draw("meta"))[0], forecast=True)._replace(baseline=baseline)
     request = route.Request(layer, torch.device("cuda"), None, cudnn, matmul, None, card=H100)
     assert route.find_route(request).scheme.name == scheme
 

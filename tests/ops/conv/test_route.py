@@ -128,7 +128,7 @@ def test_passes_that_the_host_or_too_few_tiles_would_slow_stay_with_cudnn():
     gradient = routes(Layer((10, 32, 81, 81), 64), None, False)[1].steps[0]
     rules = gradient.choice.rules
     card = min(rules.time(each, H100).card for each in rules.plans(FP16X3, H100, False))
-    assert (gradient.way, MARGIN * card < rules.baseline(H100)) == ("torch", True)
+    assert (gradient.way, MARGIN * card < rules.baseline_time(H100)) == ("torch", True)
     assert ways(Layer((14, 1024, 10, 10), 256, 7, 1, 3), None, False, layout="last")[0] == "torch"
 
 
@@ -141,4 +141,4 @@ def test_a_level_declines_sums_that_would_be_mostly_padding():
 @pytest.mark.parametrize(("taps", "depth"), [((1, 3), 32), ((2, 2), 64)])
 def test_a_level_takes_shallower_blocks_for_a_short_sum(taps, depth):
     forward = routes(Layer((64, 64, 112, 112), 512, taps, 1, 0), "highest", False)[0]
-    assert forward.plan.tile.depth == depth
+    assert forward.plan.tile.k == depth

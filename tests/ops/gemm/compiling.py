@@ -7,7 +7,7 @@ from dotwise.hardware import TARGETS
 from dotwise.hardware.toolchain import gpu_target
 from dotwise.numerics.schemes import SCHEMES
 from dotwise.ops.gemm.launches import Job
-from dotwise.ops.gemm.plan import Split, fixed_plan, make_plan, make_streamed_specialised, with_mending
+from dotwise.ops.gemm.plan import Split, fixed_plan, make_plan, make_streamed_specialised, with_recompute
 from dotwise.ops.gemm.problem import Epilogue, describe
 from dotwise.runtime.driver import can_launch
 from dotwise.runtime.fallback import KernelError
@@ -53,10 +53,10 @@ def compile_plain(name, plan_name, kernel=None):
     return compiled(name, launch_of(kernel, plain_plan(name, plan_name)))
 
 
-def compile_mending(name):
+def compile_recompute(name):
     """Whether a route would mend on that target, and the guard's instructions, or why it is refused."""
-    plan = plain_plan(name, "mending")
-    offered, forced = bool(plan.mending), with_mending(plan, replace(TARGETS[name], instructions=()))
+    plan = plain_plan(name, "recompute")
+    offered, forced = bool(plan.recompute), with_recompute(plan, replace(TARGETS[name], instructions=()))
     try:
         return offered, compiled(name, launch_of("dotwise_guard", forced))
     except KernelError as error:
@@ -68,10 +68,10 @@ def compile_presplit_specialised(scheme, short, mirrored):
     return compiled("sm_90", launch_of(None, plan, GRAM, Epilogue() if mirrored else BIAS))
 
 
-def compile_streamed_specialised(scheme, short, both, swapped, columns=None):
+def compile_streamed_specialised(scheme, short, both, swap_ab, columns=None):
     split = Split.BOTH_IN_KERNEL if both else Split.ONE_IN_KERNEL
     plan = make_streamed_specialised(split, SCHEMES[scheme], TARGETS["sm_90"], short, columns)
-    return compiled("sm_90", launch_of(None, replace(plan, swapped=swapped)))
+    return compiled("sm_90", launch_of(None, replace(plan, swap_ab=swap_ab)))
 
 
 def compile_gather(name):

@@ -13,9 +13,9 @@ pytest.importorskip("triton", minversion="3.6")
 
 from tests.ops.gemm.compiling import (
     compile_gather,
-    compile_mending,
     compile_plain,
     compile_presplit_specialised,
+    compile_recompute,
     compile_streamed_specialised,
 )
 from tests.support import on_oldest
@@ -41,7 +41,7 @@ def test_so_does_the_guard(compiler, target):
 @pytest.mark.parametrize("target", [on_oldest("sm_80"), "sm_120", on_oldest("sm_100"), "gfx942"])
 def test_a_levels_guard_mends_on_the_matrix_unit_wherever_that_fits(compiler, target):
     """It holds all that the plain guard does."""
-    offered, found = compiler(compile_mending, target)
+    offered, found = compiler(compile_recompute, target)
     assert found & fastest(target, "bf16") if offered else "columns of tensor memory" in found
 
 

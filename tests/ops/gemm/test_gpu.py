@@ -48,7 +48,7 @@ def test_a_routed_product_is_repeatable_and_as_accurate_as_pytorchs(fast, shape)
 
 
 @pytest.mark.parametrize(
-    "name", ["presplit", "mending", "split-k", "streamed", "hopper", "hopper-both", "hopper-wide"]
+    "name", ["presplit", "recompute", "split-k", "streamed", "hopper", "hopper-both", "hopper-wide"]
 )
 def test_every_kind_of_data_is_repeatable_and_within_the_bound_on_a_full_gpu(name):
     for make in DATA.values():

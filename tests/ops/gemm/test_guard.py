@@ -22,7 +22,7 @@ HOPPER = ("hopper", "hopper-swapped", "hopper-both", "hopper-wide")
 
 
 @pytest.fixture(
-    params=["reference", "presplit", "mending", "split-k", "streamed", "swapped", *map(on_gpu, HOPPER)]
+    params=["reference", "presplit", "recompute", "split-k", "streamed", "swapped", *map(on_gpu, HOPPER)]
 )
 def multiply(request):
     """fp16x3 by one route, on CPU tensors."""

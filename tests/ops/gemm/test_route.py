@@ -35,7 +35,7 @@ def route(shape, target="sm_90", level="highest", setting="ieee"):
 
 
 @pytest.mark.parametrize(
-    ("shape", "split", "swapped", "sliced"),
+    ("shape", "split", "swap_ab", "sliced"),
     [
         ((4096, 4096, 4096), Split.BEFOREHAND, False, False),
         ((2048, 1280, 32768), Split.BEFOREHAND, False, True),
@@ -45,15 +45,15 @@ def route(shape, target="sm_90", level="highest", setting="ieee"):
         ((128, 32768, 4096), Split.ONE_IN_KERNEL, True, False),
     ],
 )
-def test_each_kind_of_shape_gets_its_kernel(shape, split, swapped, sliced):
+def test_each_kind_of_shape_gets_its_kernel(shape, split, swap_ab, sliced):
     plan = route(shape).plan
-    assert (plan.scheme, plan.split, plan.swapped, plan.slices > 1) == (FP16X3, split, swapped, sliced)
+    assert (plan.scheme, plan.split, plan.swap_ab, plan.slices > 1) == (FP16X3, split, swap_ab, sliced)
 
 
 @pytest.mark.parametrize(("side", "columns"), [(128, 128), (192, 192), (256, 256), (512, 256)])
 def test_a_streamed_tile_is_as_wide_as_the_smaller_operand_allows(side, columns):
     plan = route((side, 16384, 4096)).plan
-    assert (plan.split, plan.swapped, plan.tile.columns) == (Split.ONE_IN_KERNEL, True, columns)
+    assert (plan.split, plan.swap_ab, plan.tile.n) == (Split.ONE_IN_KERNEL, True, columns)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_small_thin_shallow_and_overlong_shapes_go_to_pytorch(shape):
 )
 def test_a_level_mends_only_where_that_fits_the_card(monkeypatch, target, triton, mends):
     monkeypatch.setattr("dotwise.hardware.toolchain.table_version", lambda: triton)
-    assert bool(route((8192, 8192, 8192), target).plan.mending) == mends
+    assert bool(route((8192, 8192, 8192), target).plan.recompute) == mends
     assert route_problem(problem(64, 64, 64), SCHEMES["bf16x6"], card(target)).plan.scheme.name == "bf16x6"
 
 
@@ -144,7 +144,7 @@ def test_only_hopper_gets_the_specialised_streamed_kernel_and_a_plain_one_stands
 def test_an_operand_that_no_descriptor_fits_is_not_read_by_the_copy_engine(a):
     found = describe(a, Strided((4096, 128), (128, 1)))
     plan = route_problem(found, LEVELS["highest"], card("sm_90"), "tf32", False).plan
-    assert not plan.describes_operands or plan.swapped
+    assert not plan.describes_operands or plan.swap_ab
 
 
 @pytest.mark.parametrize(("side", "mirrored"), [(128, False), (512, True)])
@@ -202,14 +202,14 @@ def test_it_turns_away_any_other_dtype_and_a_large_weight_that_meets_one_token()
 )
 def test_rounding_lifts_no_sum_over_a_limit_that_protects_accuracy(k, engine, depth):
     found = route((8192, 8192, k))
-    assert (found.engine, found.plan and found.plan.tile.depth) == (engine, depth)
+    assert (found.engine, found.plan and found.plan.tile.k) == (engine, depth)
 
 
 def test_a_product_that_the_card_would_win_stays_pytorchs_where_the_host_cannot_keep_up():
     found, gpu = route((768, 768, 768)), card("sm_90").gpu
     rules = found.choices[0].rules
     on_card = min(rules.time(each, gpu).card for each in rules.plans(FP16X3, gpu, False))
-    assert (found.engine, MARGIN * on_card < rules.baseline(gpu)) == ("torch", True)
+    assert (found.engine, MARGIN * on_card < rules.baseline_time(gpu)) == ("torch", True)
 
 
 def test_a_complex_product_pays_for_its_real_form():

@@ -39,14 +39,14 @@ def test_its_updates_mend_only_where_that_fits_the_card(monkeypatch, triton, men
     fallback.forget_routes()
     plan = route_of(Kind.CHOLESKY, 32768, card=devices.usual_card("sm_100")).plan
     fallback.forget_routes()
-    assert {bool(each.mending) for each in plan.products} == {mends}
+    assert {bool(each.recompute) for each in plan.products} == {mends}
 
 
 @pytest.mark.parametrize(
     ("name", "taken"), [("sm_80", True), ("sm_100", True), ("sm_89", False), ("sm_103", False)]
 )
 def test_a_calibrated_card_also_needs_fast_float64(name, taken):
-    card = Gpu(replace(find_target(name), rates=H100.rates), H100.processors)
+    card = Gpu(replace(find_target(name), rates=H100.rates), H100.sms)
     assert bool(route_of(Kind.CHOLESKY, 16384, card=card).plan) == taken
 
 

@@ -34,7 +34,7 @@ CARDS = {
 
 def modelled(rates, shape, noise=lambda: 1):
     """The times of a card that follows the cost model."""
-    (m, n, k), count = shape, rates.processors
+    (m, n, k), count = shape, rates.sms
     problem = describe(Strided((m, k), (k, 1)), Strided((k, n), (1, k)))
     machine = Machine("cuda:0", Gpu(replace(TARGETS["sm_90"], rates=rates), count))
     plans = [
@@ -49,7 +49,7 @@ def modelled(rates, shape, noise=lambda: 1):
 def test_the_fit_finds_the_rates_behind_noisy_times(card):
     rates, draw = CARDS[card], random.Random(0)
     timings = [modelled(rates, x, lambda: draw.uniform(0.98, 1.02)) for x in timing.SHAPES * 2]
-    found = calibration.figures(fitting.fit(timings, rates.processors))
+    found = calibration.figures(fitting.fit(timings, rates.sms))
     # Fixed costs take up to half of a time, so a rate may be off by twice the noise.
     assert found == pytest.approx(calibration.figures(rates), rel=0.04)
 
@@ -58,7 +58,7 @@ def test_it_takes_pytorch_at_its_best():
     rates = CARDS["like an A100"]
     timings = [modelled(rates, x) for x in timing.SHAPES]
     timings += [each._replace(float32=2 * each.float32) for each in timings] * 2
-    assert fitting.fit(timings, rates.processors).fp32 == pytest.approx(rates.fp32, rel=0.01)
+    assert fitting.fit(timings, rates.sms).fp32 == pytest.approx(rates.fp32, rel=0.01)
 
 
 @pytest.mark.parametrize("operator", OPERATORS, ids=lambda each: each.name)
@@ -131,7 +131,7 @@ def mocked(machine, monkeypatch):
         monkeypatch.setattr(toolchain, "interpreting", bool)
         monkeypatch.setattr(checking, "find_trials", lambda _: [None])
         monkeypatch.setattr(checking, "check", lambda _: [checking.Verdict(frozenset("ab"), fault)])
-        monkeypatch.setattr(timing, "operands", lambda shape, _: [(replace(rates, processors=7), shape)])
+        monkeypatch.setattr(timing, "operands", lambda shape, _: [(replace(rates, sms=7), shape)])
         monkeypatch.setattr(timing, "compile_for", list)
         monkeypatch.setattr(timing, "time_product", modelled)
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 import dotwise
-from dotwise.ops.attention import rivals
+from dotwise.ops.attention import baselines
 from dotwise.tools.bench import clock, steps
 from dotwise.tools.bench.models import MODELS
 from tests.support import setting
@@ -29,7 +29,7 @@ def test_the_predicted_gain_is_within_a_fifth_of_what_a_card_gave(reporting, mon
         # It would look at the values.
         monkeypatch.setattr("transformers.masking_utils.find_packed_sequence_indices", lambda _: None)
     # As on the PyTorch of those measurements.
-    monkeypatch.setattr("dotwise.ops.attention.rivals.FUSES_MORE", False)
+    monkeypatch.setattr("dotwise.ops.attention.baselines.FUSES_MORE", False)
     with torch.device("meta"):
         program = MODELS[name].build(False)
     if name == "decoding":
@@ -74,7 +74,7 @@ def test_attention_counts_as_a_gpu_would_run_it_and_the_results_are_this_devices
             )
             return y, y.requires_grad and torch.autograd.grad(y.sum(), x)
 
-    for heads, fused in ((4, True), (2, rivals.FUSES_MORE)):
+    for heads, fused in ((4, True), (2, baselines.FUSES_MORE)):
         with reporting(target="sm_90") as report:
             found = attend(heads)
         torch.testing.assert_close(found, attend(heads), rtol=0, atol=0)

@@ -12,9 +12,9 @@ from dotwise.numerics.attention import FUSED
 from dotwise.numerics.schemes import LEVELS, lookup
 from dotwise.ops.attention import autograd
 from dotwise.ops.attention.arguments import Arguments, by_torch, uncovered
+from dotwise.ops.attention.baselines import guess_baseline, puts_tokens_first
 from dotwise.ops.attention.lookup import find_decision, shaped
 from dotwise.ops.attention.operands import Operands
-from dotwise.ops.attention.rivals import guess_rival, puts_tokens_first
 from dotwise.ops.attention.rules import beyond_kernels, is_small, too_small
 from dotwise.ops.gemm.api import follows_autocast
 from dotwise.ops.library import knows
@@ -46,7 +46,7 @@ def scaled_dot_product_attention(
     """
     compiling = is_dynamo_compiling()
     given = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
-    if precision is None and not (compiling or regions.in_use) and _is_trifle(*given):
+    if precision is None and not (compiling or regions.in_use) and _is_small_and_sound(*given):
         # Our checks would take as long as the call, so they run only to name what PyTorch has refused.
         try:
             return past_the_drop_in(by_torch, *given)
@@ -57,7 +57,7 @@ def scaled_dot_product_attention(
     return _route(Arguments(*given), precision, compiling)
 
 
-def _is_trifle(
+def _is_small_and_sound(
     query: Tensor, key: Tensor, value: Tensor, mask: Any, dropout: Any, causal: Any, *_: Any
 ) -> bool:
     """Whether it is small, and holds none of the mistakes that some of PyTorch's kernels let pass."""
@@ -110,12 +110,15 @@ def _attend(given: Arguments, precision: str | None) -> Tensor | None:
     known = is_dynamo_compiling() or all(type(each) in PLAIN or knows(each) for each in given.tensors)
     if will_do(precision, torch_fp32_precision(device)) and (transformed or not known or _cannot_gain(x)):
         return None
-    rival = guess_rival(given, device.type)
+    baseline = guess_baseline(given, device.type)
     if transformed or not known:
         with torch.autocast(device.type, enabled=False):
-            return shaped(autograd.by_steps(x, precision), given.query, batch, rival)
+            return shaped(autograd.by_steps(x, precision), given.query, batch, baseline)
     return shaped(
-        autograd.by_operator(x, puts_tokens_first(given.query, rival), precision), given.query, batch, rival
+        autograd.by_operator(x, puts_tokens_first(given.query, baseline), precision),
+        given.query,
+        batch,
+        baseline,
     )
 
 

@@ -17,10 +17,10 @@ from torch.nn import functional
 from dotwise.numerics.attention import FUSED
 from dotwise.numerics.schemes import LEVELS
 from dotwise.ops.attention import custom_op
+from dotwise.ops.attention.baselines import CHOSEN, kernel_is_chosen
 from dotwise.ops.attention.call import Attention, label_of
 from dotwise.ops.attention.operands import Operands, Saved
 from dotwise.ops.attention.problem import LOG_PITCH, Problem, round_up
-from dotwise.ops.attention.rivals import CHOSEN, kernel_is_chosen
 from dotwise.ops.attention.rules import is_small, too_small
 from dotwise.ops.base import Counted, Taken
 from dotwise.runtime.compat import nodes, tracers
@@ -79,7 +79,7 @@ class _Fused(Attention):
             return str(error)
         if key.shape[1] != value.shape[1] or (mask is not None and mask.ndim != 4):
             return "the shapes do not fit"
-        if self.saved and self.saved.logarithms.shape[-1] != self.problem.pitch:
+        if self.saved and self.saved.lse.shape[-1] != self.problem.pitch:
             return "the forward pass has kept no logarithms"
         return Attention.obstacle(self)
 
@@ -99,12 +99,12 @@ class _Efficient(_Fused):
     def finish(self, result: Any) -> Any:
         if self.saved:
             return *result[:3], result[3] if self.saved.bias_grad else None
-        out, logarithms = result
+        out, lse = result
         seed, offset = (out.new_empty((), dtype=torch.int64) for _ in range(2))
         if torch.version.hip:
             # ROCm's kernel does not pad it.
-            logarithms = logarithms[..., : out.shape[-2]].contiguous()
-        return out, logarithms if self.training else out.new_empty(*out.shape[:2], 0), seed, offset
+            lse = lse[..., : out.shape[-2]].contiguous()
+        return out, lse if self.training else out.new_empty(*out.shape[:2], 0), seed, offset
 
 
 @dataclass(slots=True)
@@ -117,9 +117,9 @@ class _OnCpu(_Fused):
     def finish(self, result: Any) -> Any:
         if self.saved:
             return result[:3]
-        out, logarithms = result
-        logarithms = logarithms[..., : out.shape[-2]].mT.clone(memory_format=torch.contiguous_format).mT
-        return torch.empty_like(self.x.query).copy_(out), logarithms
+        out, lse = result
+        lse = lse[..., : out.shape[-2]].mT.clone(memory_format=torch.contiguous_format).mT
+        return torch.empty_like(self.x.query).copy_(out), lse
 
 
 def _efficient(
@@ -127,14 +127,14 @@ def _efficient(
     key: Tensor,
     value: Tensor,
     bias: Tensor | None,
-    keeps_logarithms: bool,
+    keeps_lse: bool,
     dropout: float = 0.0,
     causal: bool = False,
     *,
     scale: float | None = None,
 ) -> Attention:
     x = Operands(query, key, value, bias, None, dropout, causal, scale)
-    return _Efficient(x, None, True, "fused", keeps_logarithms)
+    return _Efficient(x, None, True, "fused", keeps_lse)
 
 
 def _efficient_backward(
@@ -144,7 +144,7 @@ def _efficient_backward(
     value: Tensor,
     bias: Tensor | None,
     out: Tensor,
-    logarithms: Tensor,
+    lse: Tensor,
     seed: Tensor,
     offset: Tensor,
     dropout: float,
@@ -153,7 +153,7 @@ def _efficient_backward(
     *,
     scale: float | None = None,
 ) -> Attention:
-    saved = Saved(out, _padded(logarithms, query), grad, bias is not None and wanted[3])
+    saved = Saved(out, _padded(lse, query), grad, bias is not None and wanted[3])
     return _Efficient(Operands(query, key, value, bias, None, dropout, causal, scale), saved, True, "fused")
 
 
@@ -177,12 +177,12 @@ def _on_cpu_backward(
     key: Tensor,
     value: Tensor,
     out: Tensor,
-    logarithms: Tensor,
+    lse: Tensor,
     *rest: Any,
     **options: Any,
 ) -> Attention:
     call = _on_cpu(query, key, value, *rest, **options)
-    call.saved = Saved(out, _padded(logarithms, query), grad, False)
+    call.saved = Saved(out, _padded(lse, query), grad, False)
     return call
 
 

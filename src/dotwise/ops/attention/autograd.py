@@ -48,25 +48,25 @@ class _Attention(torch.autograd.Function):
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, rest: tuple
     ) -> Tensor:
-        x, (out, logarithms), ctx.precision, ctx.route = rest
+        x, (out, lse), ctx.precision, ctx.route = rest
         ctx.options = x[5:]
-        ctx.save_for_backward(query, key, value, mask, x.seed, out, logarithms)
+        ctx.save_for_backward(query, key, value, mask, x.seed, out, lse)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        *tensors, out, logarithms = ctx.saved_tensors
+        *tensors, out, lse = ctx.saved_tensors
         x, biased = Operands(*tensors, *ctx.options), ctx.needs_input_grad[3]
         if torch.is_grad_enabled() or is_transformed() or storage.is_batched(grad):
             with flags.without_autocast():
                 grads = unfused.backward(x, grad, biased, by_products(custom_op.precision_of(ctx.precision)))
         elif ctx.route and type(grad) is Tensor and not tracers.is_watched() and storage.has_memory(grad):
             # The gradients lie as PyTorch's would, since a program may `view` them.
-            saved, tokens_first = Saved(out, logarithms, grad, biased), ctx.route.request.rival == "fused"
+            saved, tokens_first = Saved(out, lse, grad, biased), ctx.route.request.baseline == "fused"
             grads = follow(ctx.route.back(biased), run, x, saved, tokens_first)[1]
         else:
             custom_op.prepare_for_modes()
-            grads = custom_op.backward(*x, out, logarithms, grad, biased, ctx.precision)
+            grads = custom_op.backward(*x, out, lse, grad, biased, ctx.precision)
         # Autograd sums the mask's over whatever it was broadcast along.
         return *grads[:3], grads[3] if biased else None, None
 

@@ -18,7 +18,7 @@ from dotwise.ops.attention.judge import joined, judge_pass
 from dotwise.ops.attention.operands import Operands, Saved
 from dotwise.ops.attention.problem import Problem
 from dotwise.ops.attention.route import Request, Route, find_route
-from dotwise.ops.attention.rules import Rival
+from dotwise.ops.attention.rules import Baseline
 from dotwise.ops.base import Call, Yardstick
 from dotwise.runtime.compat import derivatives
 from dotwise.runtime.machine import imitation_for
@@ -35,7 +35,7 @@ class Attention(Call[Route]):
     x: Operands
     saved: Saved | None = None
     tokens_first: bool = False
-    against: Rival | None = None
+    against: Baseline | None = None
     """How PyTorch would run it, or None if it must be ours."""
     training: bool = False
     precision: str | None = None
@@ -91,12 +91,12 @@ class Attention(Call[Route]):
     def theirs(self) -> tuple[Tensor, ...]:
         """With dropout, by unfused float32 that drops the same weights."""
         if not self.x.dropout:
-            return self.rival()()
+            return self.baseline()()
         x, saved, multiply = self._seeded(), self.saved, pipeline.by_products("highest")
         with torch.no_grad():
             return unfused.backward(x, saved.grad, False, multiply) if saved else unfused.forward(x, multiply)
 
-    def rival(self) -> Callable[[], tuple[Tensor, ...]]:
+    def baseline(self) -> Callable[[], tuple[Tensor, ...]]:
         """Without dropout, which would change the program's random numbers."""
         given, saved = self.arguments()._replace(dropout_p=0.0), self.saved
         leaves: Any = [each.detach() for each in given.tensors]

@@ -96,8 +96,8 @@ def trials(device: torch.device) -> list[Trial]:
         value[0, 1, -1] = 2.0**60
         call = Attention(Operands(query, key, value, causal=True), None, True)
         if backward:
-            out, logarithms = call.run(call.route(scheme))
-            call = Attention(call.x, Saved(out, logarithms, grad, False), True)
+            out, lse = call.run(call.route(scheme))
+            call = Attention(call.x, Saved(out, lse, grad, False), True)
         return call, call.route(scheme)
 
     return [partial(trial, scheme, backward) for scheme in FUSED for backward in (False, True)]

@@ -82,7 +82,7 @@ def _step_time(problem: Problem, plan: Plan, step: Step, gpu: Gpu) -> float:
     work = schedule.find_work(problem, tile.rows, tile.block, step.of_keys)
     work = work._replace(blocks=numpy.maximum(work.blocks, LEAST_BLOCKS))
     block *= ONE_STAGE if tile.stages == 1 else 1
-    return block * schedule.busiest(work, step.bundle, gpu.processors, opening / block)
+    return block * schedule.busiest(work, step.head_group, gpu.sms, opening / block)
 
 
 def _split_time(problem: Problem, plan: Plan, tokens: int, gpu: Gpu) -> float:
@@ -90,7 +90,7 @@ def _split_time(problem: Problem, plan: Plan, tokens: int, gpu: Gpu) -> float:
     rates, slowness = _rates(gpu)
     moved = problem.key_heads * tokens * (4 * (problem.key_size + problem.value_size) + plan.token_bytes)
     alone = 4 * tokens * plan.slab * slowness / SPLIT_RATE
-    return max(moved / (0.7 * rates.memory * gpu.processors), alone)
+    return max(moved / (0.7 * rates.memory * gpu.sms), alone)
 
 
 def fused_time(problem: Problem, backward: bool, gpu: Gpu) -> float:
@@ -104,7 +104,7 @@ def fused_time(problem: Problem, backward: bool, gpu: Gpu) -> float:
         problem._replace(queries=queries, keys=keys).scores
         + problem.causal * problem.heads * seen * TORCH_TILE / 2
     )
-    busy = score * scores / gpu.processors * (TORCH_DROPOUT[backward] if problem.dropout else 1)
+    busy = score * scores / gpu.sms * (TORCH_DROPOUT[backward] if problem.dropout else 1)
     return slowness * max(busy, TORCH_TOKEN[backward] * (queries if backward else seen)) + KERNEL_START
 
 
@@ -113,14 +113,14 @@ def unfused_time(problem: Problem, backward: bool, tf32: bool, gpu: Gpu) -> floa
     rates, whole = _rates(gpu)[0], problem._replace(causal=False)
     passes = UNFUSED_PASSES[backward] + 2 * (problem.causal + bool(problem.mask)) * (not backward)
     products = whole.flops(False) * (1 + backward) / (UNFUSED_SHARE * (rates.tf32 if tf32 else rates.fp32))
-    return (products + 4 * passes * whole.scores / (MEMORY_SHARE * rates.memory)) / gpu.processors
+    return (products + 4 * passes * whole.scores / (MEMORY_SHARE * rates.memory)) / gpu.sms
 
 
 def narrow_time(problem: Problem, backward: bool, gpu: Gpu) -> float:
     """PyTorch's flash attention, of 16-bit operands."""
-    return problem.flops(backward) / (0.5 * _rates(gpu)[0].fp16 * gpu.processors)
+    return problem.flops(backward) / (0.5 * _rates(gpu)[0].fp16 * gpu.sms)
 
 
 def floor(problem: Problem, scheme: Scheme, backward: bool, gpu: Gpu) -> float:
     """The products alone, at the matrix unit's rate."""
-    return problem.flops(backward) / (rate_of(scheme, _rates(gpu)[0]) * gpu.processors)
+    return problem.flops(backward) / (rate_of(scheme, _rates(gpu)[0]) * gpu.sms)

@@ -86,9 +86,9 @@ def _reach(block: unfused.Block, x: Operands) -> Tensor:
     terms = _per_query(x.query[..., block.rows, :].abs(), x.key.abs().mT, abs(x.factor))
     if x.mask is not None and x.mask.is_floating_point():
         terms = terms + unfused.mask_rows(x.mask, block.rows).abs()
-    terms = (terms + block.logarithms.abs()[..., None] + 1).masked_fill(block.scores == -torch.inf, 0)
+    terms = (terms + block.lse.abs()[..., None] + 1).masked_fill(block.scores == -torch.inf, 0)
     doubt = terms * attention_bound(IEEE, x.query.shape[-1], 0).score
-    loose = ((doubt > 0.5) & (block.scores + doubt - block.logarithms[..., None] > VANISHED)).any(-1, True)
+    loose = ((doubt > 0.5) & (block.scores + doubt - block.lse[..., None] > VANISHED)).any(-1, True)
     return (terms + (block.weights * terms).sum(-1, keepdim=True)).masked_fill(loose, torch.nan)
 
 

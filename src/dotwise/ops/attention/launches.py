@@ -89,7 +89,7 @@ class Job:
         wanted = [Wanted(keys, step.role != "keys", keys and problem.bias_grad)] * step.of_keys
         rows = {"forward": problem.pitch, "queries": self._padded_queries, "keys": problem.keys}[name]
         heads, tiles = problem.key_heads if wanted else problem.heads, -(-rows // tile.rows)
-        order = Order(*(Argument("i32", each) for each in (heads, tiles, smaller(step.bundle, heads))))
+        order = Order(*(Argument("i32", each) for each in (heads, tiles, smaller(step.head_group, heads))))
         streams = [(_PIECES[0], self._stream(plan.keys, tile)), (_PIECES[1], self._stream(plan.values, tile))]
         if not plan.warp_specialised:
             fixed = (order, *map(Constant, (self._form, tile.rows, tile.block, *wanted)))
@@ -129,7 +129,7 @@ class Job:
         self, name: str, kernel: Any, programs: int, buffers: tuple, fixed: tuple, warps: int, stages: int = 1
     ) -> Launch:
         given = (*self._buffers, *buffers), (self._geometry, *fixed)
-        return Launch(name, kernel, programs, *given, warps, stages, early=self._form.early, group=Buffers)
+        return Launch(name, kernel, programs, *given, warps, stages, pdl=self._form.pdl, group=Buffers)
 
     # The buffers.
 
@@ -141,14 +141,14 @@ class Job:
             "value",
             "mask",
             "seed",
-            *(("out", "logarithms", "grad") if self.backward else ()),
+            *(("out", "lse", "grad") if self.backward else ()),
         )
 
     @cached_property
     def _outputs(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
         problem = self.problem
         if not self.backward:
-            shapes = {"out": self._shape("out"), "logarithms": (problem.heads, problem.pitch)}
+            shapes = {"out": self._shape("out"), "lse": (problem.heads, problem.pitch)}
         else:
             shapes = {name: self._shape(name) for name in ("query_grad", "key_grad", "value_grad")}
             shapes["bias_grad"] = (problem.heads, problem.queries, problem.bias_pitch * problem.bias_grad)
@@ -162,8 +162,8 @@ class Job:
         return {
             _PIECES[0]: (self._piece_rows(plan.keys) * plan.keys.padded, torch.float16),
             _PIECES[1]: (self._piece_rows(plan.values) * plan.values.padded, torch.float16),
-            "key_units": (problem.key_heads * plan.keys.padded, torch.float32),
-            "value_units": (problem.key_heads * plan.values.padded, torch.float32),
+            "key_descales": (problem.key_heads * plan.keys.padded, torch.float32),
+            "value_descales": (problem.key_heads * plan.values.padded, torch.float32),
             "codes": (self._padded_keys, torch.int32),
             "verdicts": (1 + verdicts.FIELDS.value * problem.key_heads, torch.int32),
             "statistics": (larger(statistics, LEAST_DESCRIBED // 4) if self.backward else 1, torch.float32),
@@ -176,7 +176,7 @@ class Job:
         kinds |= {
             "mask": pointer_to(self._mask_type, self._mask_vector > 1),
             "seed": pointer_to(torch.int64, aligned=False),
-            "logarithms": pointer_to(torch.float32, aligned=False),
+            "lse": pointer_to(torch.float32, aligned=False),
             "bias_grad": pointer_to(torch.float32),
             "scale": Argument("fp32"),
             "gain": Argument("fp32"),

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from dotwise.ops.attention import autograd, pipeline
 from dotwise.ops.attention.arguments import Arguments, uncovered
+from dotwise.ops.attention.baselines import find_baseline, puts_tokens_first
 from dotwise.ops.attention.call import Attention
 from dotwise.ops.attention.dropout import seeded
 from dotwise.ops.attention.operands import Operands
-from dotwise.ops.attention.rivals import find_rival, puts_tokens_first
 from dotwise.ops.attention.route import Route
-from dotwise.ops.attention.rules import Rival
+from dotwise.ops.attention.rules import Baseline
 from dotwise.ops.base import RETRIED, follow
 from dotwise.runtime.compat import sdpa, storage, tracers
 from dotwise.runtime.fallback import cache_routes
@@ -31,7 +31,7 @@ class Decision:
     route: Route | None
     """None if the call is PyTorch's."""
     reason: str
-    rival: Rival = "fused"
+    baseline: Baseline = "fused"
     batch: tuple[int, ...] = ()
     """The result's sizes before the tokens."""
     standard: bool = False
@@ -74,7 +74,7 @@ class Decision:
                 self.numbers = (x.factor, x.gain) if finished else None
                 self.launch = pipeline.built_for(route, pipeline.inputs_of(x), self.tokens_first)
         out = autograd.differentiable(x, results, route) if self.training else results[0]
-        return shaped(out, given.query, self.batch, self.rival)
+        return shaped(out, given.query, self.batch, self.baseline)
 
 
 def find_decision(given: Arguments, precision: str | None) -> Decision | None:
@@ -132,29 +132,29 @@ def _decide(given: Arguments, precision: str | None) -> Decision | None:
         return None
     if reason := uncovered(given):
         return Decision(None, reason)
-    call = as_call(given, batch, rival := find_rival(given))
+    call = as_call(given, batch, baseline := find_baseline(given))
     if (route := call.route(precision)).engine == "torch":
-        return Decision(None, route.reason, rival)
+        return Decision(None, route.reason, baseline)
     if not all(map(storage.has_memory, given.tensors)):
         return None
     standard = all(x is y for x, y in zip(call.x[:4], given, strict=False))
     standard = standard and type(given.dropout_p) is float and type(given.scale) in (float, type(None))
-    return Decision(route, route.reason, rival, batch, standard, call.tokens_first, call.training)
+    return Decision(route, route.reason, baseline, batch, standard, call.tokens_first, call.training)
 
 
-def as_call(given: Arguments, batch: tuple[int, ...], rival: Rival) -> Attention:
+def as_call(given: Arguments, batch: tuple[int, ...], baseline: Baseline) -> Attention:
     x = given.operands(batch)
-    return Attention(x, None, puts_tokens_first(given.query, rival), rival, autograd.needs_gradients(x))
+    return Attention(x, None, puts_tokens_first(given.query, baseline), baseline, autograd.needs_gradients(x))
 
 
-def shaped(out: Tensor, query: Tensor, batch: tuple[int, ...], rival: Rival) -> Tensor:
+def shaped(out: Tensor, query: Tensor, batch: tuple[int, ...], baseline: Baseline) -> Tensor:
     """As the caller expects it."""
     if out.ndim != len(batch) + 2:
         out = out.reshape(*batch, *out.shape[-2:])
-    if rival == "fused" and not out.is_cuda:
+    if baseline == "fused" and not out.is_cuda:
         out = _in_order_of(out, torch.empty_like(query).stride())
     # Our backward pass needs the output, which a program may change in place after PyTorch's unfused path.
-    return out.clone() if rival == "unfused" and out.requires_grad else out
+    return out.clone() if baseline == "unfused" and out.requires_grad else out
 
 
 def _in_order_of(out: Tensor, strides: tuple[int, ...]) -> Tensor:

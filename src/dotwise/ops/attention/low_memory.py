@@ -7,9 +7,9 @@ from torch import Tensor
 
 from dotwise.ops.attention import unfused
 from dotwise.ops.attention.arguments import Arguments
+from dotwise.ops.attention.baselines import guess_baseline
 from dotwise.ops.attention.operands import Operands, Saved, result_layouts
 from dotwise.ops.attention.problem import BIAS_PITCH, round_up
-from dotwise.ops.attention.rivals import guess_rival
 from dotwise.runtime.compat import sdpa
 
 PARTS = 16
@@ -38,7 +38,7 @@ def backward(x: Operands, saved: Saved, tokens_first: bool, multiply: unfused.Mu
 
         mask = None if x.mask is None else part(x.mask)
         own = Operands(part(x.query), part(x.key), part(x.value), mask, *x[4:])
-        forward = part(saved.out), part(saved.logarithms)
+        forward = part(saved.out), part(saved.lse)
         found = unfused.backward(own, part(saved.grad), saved.bias_grad, multiply, forward, part(numbers))
         for result, each in zip(results, found, strict=True):
             part(result).copy_(each)
@@ -51,7 +51,7 @@ def _by_fused_kernel(x: Operands, saved: Saved) -> tuple[Tensor, ...] | None:
     if x.dropout or query.ndim != 4 or (saved.bias_grad and not query.is_cuda):
         return None
     given = Arguments(query, key, value, enable_gqa=query.shape[1] != key.shape[1])
-    if guess_rival(given, query.device.type) != "fused":
+    if guess_baseline(given, query.device.type) != "fused":
         return None
     queries, keys = query.shape[-2], key.shape[-2]
     if mask is not None:
@@ -60,9 +60,7 @@ def _by_fused_kernel(x: Operands, saved: Saved) -> tuple[Tensor, ...] | None:
         bias.copy_(mask if mask.is_floating_point() else torch.where(mask, 0.0, -inf))
         mask = bias.expand(*query.shape[:2], queries, keys)
     padded = query.is_cuda and not torch.version.hip
-    logarithms = saved.logarithms if padded else saved.logarithms[..., :queries].contiguous()
+    lse = saved.lse if padded else saved.lse[..., :queries].contiguous()
     out = saved.out.transpose(1, 2).contiguous().transpose(1, 2)
     operands = query, key, value
-    return sdpa.fused_backward(
-        saved.grad, operands, mask, (out, logarithms), saved.bias_grad, x.causal, x.scale
-    )
+    return sdpa.fused_backward(saved.grad, operands, mask, (out, lse), saved.bias_grad, x.causal, x.scale)

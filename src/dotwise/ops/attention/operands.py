@@ -45,7 +45,7 @@ class Saved(NamedTuple):
     """What a backward pass needs besides."""
 
     out: Tensor
-    logarithms: Tensor
+    lse: Tensor
     """Of each row's total of exponentials, padded to `Problem.pitch`."""
     grad: Tensor
     bias_grad: bool

@@ -35,7 +35,7 @@ def run(route: Route, x: Operands, saved: Saved | None, tokens_first: bool) -> t
         inputs[:3] = map(_readable, inputs[:3])
         inputs[3:5] = inputs[0] if mask is None else _readable_mask(mask), inputs[0] if seed is None else seed
         if saved:
-            inputs[5:] = _readable(saved.out), saved.logarithms.contiguous(), _readable(saved.grad)
+            inputs[5:] = _readable(saved.out), saved.lse.contiguous(), _readable(saved.grad)
         if (traits := _traits(inputs, tokens_first)) not in route.pipelines:
             route.pipelines[traits] = _build(
                 route, inputs, result_layouts(x, saved, tokens_first), tokens_first

@@ -33,7 +33,7 @@ class Step(NamedTuple):
 
     role: Role
     tile: Tile
-    bundle: int = 1
+    head_group: int = 1
     """How many heads take their tiles in step."""
 
     @property
@@ -121,7 +121,9 @@ def make_plans(problem: Problem, scheme: Scheme, gpu: Gpu, backward: bool) -> li
     return [
         replace(
             plan,
-            steps=tuple(_bundled(_fitted(step, problem, plan, target), problem, plan, gpu) for step in steps),
+            steps=tuple(
+                _with_head_group(_fitted(step, problem, plan, target), problem, plan, gpu) for step in steps
+            ),
         )
         for steps in choices
     ]
@@ -139,8 +141,8 @@ def _specialised_tile(role: Role, problem: Problem, plan: Plan) -> Tile:
     held = plan.scheme.pieces if small else 1
     if toolchain.table_version() >= COPIES_OPERANDS and not single and size > 32 and role != "values":
         held -= 1
-    ahead = small and role == "queries" and problem.mask is not None
-    return Tile(128, 128 if small and long else 64, 4, in_registers=held, ahead=ahead)
+    prefetch_mask = small and role == "queries" and problem.mask is not None
+    return Tile(128, 128 if small and long else 64, 4, in_registers=held, prefetch_mask=prefetch_mask)
 
 
 def _portable_tile(role: Role, problem: Problem, plan: Plan) -> Tile:
@@ -162,7 +164,7 @@ def _fitted(step: Step, problem: Problem, plan: Plan, target: Target) -> Step:
     return step._replace(tile=replace(tile, stages=max(min(tile.stages, stages), 1)))
 
 
-def _bundled(step: Step, problem: Problem, plan: Plan, gpu: Gpu) -> Step:
+def _with_head_group(step: Step, problem: Problem, plan: Plan, gpu: Gpu) -> Step:
     """Only tiles of unlike lengths gain from a bundle."""
     if not problem.causal:
         return step
@@ -170,6 +172,6 @@ def _bundled(step: Step, problem: Problem, plan: Plan, gpu: Gpu) -> Step:
     fitting = CACHED_BYTES // ((group * problem.queries if step.of_keys else problem.keys) * plan.token_bytes)
     most = max(fitting, 1) * (1 if step.of_keys else group)
     if not plan.warp_specialised:
-        return step._replace(bundle=most)
+        return step._replace(head_group=most)
     work = schedule.find_work(problem, step.tile.rows, step.tile.block, step.of_keys)
-    return step._replace(bundle=schedule.best_bundle(work, most, gpu.processors))
+    return step._replace(head_group=schedule.best_head_group(work, most, gpu.sms))

@@ -39,9 +39,9 @@ def make_probe(job: Job) -> Probe:
 
     inputs = [query, key, value, query if mask is None else mask, seed]
     wide = x._replace(query=query.double(), key=key.double(), value=value.double())
-    out, logarithms = unfused.forward(wide, unfused.plain)
+    out, lse = unfused.forward(wide, unfused.plain)
     if job.backward:
-        inputs += out.float(), logarithms.float(), grad
+        inputs += out.float(), lse.float(), grad
     small = x.problem(problem.bias_grad)
     layout = describe(small, inputs, job.backward)._replace(mask_reading=job.layout.mask_reading)
     launches = Job(small, layout, job.plan, job.lengths).launches()
@@ -52,7 +52,7 @@ def make_probe(job: Job) -> Probe:
             *(_viewed(each, (1, 4, queries, keys)) for each in judges[3:]),
         ]
     else:
-        judges = [_viewed(judges[0], grad.shape), _of_logarithms(logarithms[0])]
+        judges = [_viewed(judges[0], grad.shape), _of_lse(lse[0])]
     bound = attention_bound(
         job.plan.scheme, max(problem.key_size, problem.value_size), max(2 * queries, keys)
     )
@@ -67,7 +67,7 @@ def _tokens_first(judge: Judge) -> Judge:
     return replace(judge, pick=lambda x: judge.pick(x.flatten(0, 1).flatten(2, 3).transpose(1, 2)))
 
 
-def _of_logarithms(exact: Tensor) -> Judge:
+def _of_lse(exact: Tensor) -> Judge:
     """They only keep the backward pass's exponentials in range, so a total may be off by a factor of two."""
     zeros = torch.zeros_like(exact)
     return Judge(exact, zeros, zeros + 0.69, exact < inf, lambda x: x, (zeros,) * 3)

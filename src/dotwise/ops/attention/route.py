@@ -10,7 +10,7 @@ from dotwise.numerics.schemes import IEEE, TF32_GRADE, Level, grade_of, level_of
 from dotwise.ops import base, policy
 from dotwise.ops.attention.plan import Plan
 from dotwise.ops.attention.problem import Problem
-from dotwise.ops.attention.rules import Rival, rules_for
+from dotwise.ops.attention.rules import Baseline, rules_for
 from dotwise.runtime.fallback import cache_routes
 from dotwise.runtime.machine import find_machine
 from dotwise.runtime.settings import will_do
@@ -28,7 +28,7 @@ class Request(NamedTuple):
     backward: bool
     training: bool
     """Whether a forward pass must pay for its backward pass too."""
-    rival: Rival | None
+    baseline: Baseline | None
     """None if PyTorch cannot take the call, because its other pass is ours."""
     short_of_memory: bool = False
     card: Gpu | None = None
@@ -54,19 +54,19 @@ class Route(base.Route):
 
 @cache_routes
 def find_route(request: Request) -> Route:
-    problem, device, name, setting, _, backward, training, rival, *_ = request
+    problem, device, name, setting, _, backward, training, baseline, *_ = request
     machine = find_machine(request, device)
     # Only PyTorch's unfused path reads its flag. The fused kernels keep float32's accuracy under any setting.
-    precision = level_of(setting if rival == "unfused" else "ieee") if name is None else lookup(name)
+    precision = level_of(setting if baseline == "unfused" else "ieee") if name is None else lookup(name)
     if isinstance(precision, Level):
         # NVIDIA's fused kernel of float32 reads no flag.
         gpu = machine.gpu
         nvidia = gpu.target.name.startswith("sm_") if gpu else device.type == "cuda" and not torch.version.hip
-        coarse = not ((rival == "fused" and nvidia) or will_do(name, setting))
+        coarse = not ((baseline == "fused" and nvidia) or will_do(name, setting))
     else:
-        coarse = rival == "unfused" and setting == "tf32" and grade_of(precision.name) < TF32_GRADE
-    may_decline = rival is not None and not coarse
-    rules = rules_for(problem, backward, training, rival, setting == "tf32")
+        coarse = baseline == "unfused" and setting == "tf32" and grade_of(precision.name) < TF32_GRADE
+    may_decline = baseline is not None and not coarse
+    rules = rules_for(problem, backward, training, baseline, setting == "tf32")
     _, engine, why, scheme, plan = choice = policy.choose(rules, precision, machine, may_decline)
     if coarse and isinstance(precision, Level):
         why += policy.too_coarse(setting, precision)

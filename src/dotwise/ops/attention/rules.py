@@ -15,7 +15,7 @@ from dotwise.ops.attention.plan import LARGEST_HEAD, LEAST_BLOCK, Plan, make_pla
 from dotwise.ops.attention.problem import Problem, round_up
 from dotwise.ops.policy import Estimate, round_size
 
-Rival = Literal["fused", "unfused"]
+Baseline = Literal["fused", "unfused"]
 """The way that PyTorch would take."""
 
 LEAST_HEAD = 16
@@ -33,7 +33,7 @@ class Rules(policy.Rules):
     is_backward: bool
     training: bool
     """Whether a forward pass must pay for its backward pass too."""
-    rival: Rival | None
+    baseline: Baseline | None
     tf32: bool
     """Whether PyTorch's unfused path would use TF32."""
 
@@ -54,8 +54,8 @@ class Rules(policy.Rules):
     def time(self, plan: Plan, gpu: Gpu) -> Estimate:
         return Estimate(cost.plan_time(self.problem, plan, gpu), cost.HOST[self.is_backward])
 
-    def baseline(self, gpu: Gpu) -> float:
-        if self.rival != "unfused":
+    def baseline_time(self, gpu: Gpu) -> float:
+        if self.baseline != "unfused":
             return cost.fused_time(self.problem, self.is_backward, gpu)
         seconds = cost.unfused_time(self.problem, self.is_backward, self.tf32, gpu)
         return max(seconds, cost.UNFUSED_HOST[self.is_backward])
@@ -65,13 +65,15 @@ class Rules(policy.Rules):
         return replace(self, is_backward=True) if self.training and not self.is_backward else None
 
 
-def rules_for(problem: Problem, backward: bool, training: bool, rival: Rival | None, tf32: bool) -> Rules:
+def rules_for(
+    problem: Problem, backward: bool, training: bool, baseline: Baseline | None, tf32: bool
+) -> Rules:
     (*batch, group), queries, keys, key_size, value_size, causal, mask, dropout, bias_grad = problem
     small = too_small(queries, problem.heads * queries * (min(keys, queries) if causal else keys))
     lengths = (x if x <= EXACT_LENGTH else round_size(round_up(x, LEAST_BLOCK)) for x in (queries, keys))
     sizes = (*map(round_size, batch), group), *lengths, key_size, value_size
     rounded = Problem._make((*sizes, causal, mask, float(dropout > 0), bias_grad))
-    return Rules(small, rounded, backward, training, rival, tf32)
+    return Rules(small, rounded, backward, training, baseline, tf32)
 
 
 def too_small(queries: Any, scores: Any) -> Any:

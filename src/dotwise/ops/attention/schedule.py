@@ -8,7 +8,7 @@ from dotwise.ops.attention.problem import Problem
 
 OPENING = 4
 """About how many blocks' time it takes to open and to close a tile."""
-BUNDLES = (1, 2, 3, 4, 6, 8, 12, 16, 32)
+HEAD_GROUPS = (1, 2, 3, 4, 6, 8, 12, 16, 32)
 PLAYED = 2**13
 """Tiles. More than these are taken to be shared out as evenly."""
 
@@ -28,21 +28,21 @@ def find_work(problem: Problem, rows: int, block: int, of_keys: bool) -> Work:
     return Work(problem.heads, -(-seen // block))
 
 
-def busiest(work: Work, bundle: int, programs: int, opening: float = OPENING) -> float:
+def busiest(work: Work, head_group: int, programs: int, opening: float = OPENING) -> float:
     """In blocks."""
     costs, tiles = work.blocks + opening, len(work.blocks)
     if costs[0] == costs[-1]:
         return float(-(-work.heads * tiles // programs) * costs[0])
-    heads = min(work.heads, max(PLAYED // tiles, bundle))
+    heads = min(work.heads, max(PLAYED // tiles, head_group))
     numbers = numpy.arange(heads * tiles)
-    first = numbers // (bundle * tiles) * bundle
-    taken = costs[(numbers - first * tiles) // numpy.minimum(bundle, heads - first)]
+    first = numbers // (head_group * tiles) * head_group
+    taken = costs[(numbers - first * tiles) // numpy.minimum(head_group, heads - first)]
     turns, places = numpy.divmod(numbers, programs)
     loads = numpy.bincount(numpy.where(turns % 2, programs - 1 - places, places), taken)
     return float(loads.max()) * work.heads / heads
 
 
-def best_bundle(work: Work, most: int, programs: int) -> int:
+def best_head_group(work: Work, most: int, programs: int) -> int:
     """One whose period does not beat with the number of programs, and so give some all the long tiles."""
-    choices = sorted({min(each, most, work.heads) for each in (*BUNDLES, most)})
+    choices = sorted({min(each, most, work.heads) for each in (*HEAD_GROUPS, most)})
     return min(choices, key=lambda each: busiest(work, each, programs))

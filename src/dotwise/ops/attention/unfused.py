@@ -29,7 +29,7 @@ class Block(NamedTuple):
     rows: slice
     scores: Tensor
     weights: Tensor
-    logarithms: Tensor
+    lse: Tensor
     gains: Tensor | None
     """Dropout's factor on each weight."""
     hidden: Tensor | None
@@ -91,11 +91,11 @@ def blocks(
             scores = scores.masked_fill(hidden, -inf)
         empty = (scores == -inf).all(-1, keepdim=True)
         finite = scores.masked_fill(empty, 0)
-        logarithms = finite.detach().logsumexp(-1).masked_fill(empty[..., 0], 0)
+        lse = finite.detach().logsumexp(-1).masked_fill(empty[..., 0], 0)
         if x.dropout:
             numbers = torch.arange(prod(batch), device=device).view(batch) if heads is None else heads
             gains = find_kept(x, numbers, range(first, last)).to(scores.dtype) * x.gain
-        block = Block(rows, scores, finite.softmax(-1).masked_fill(empty, 0), logarithms, gains, hidden)
+        block = Block(rows, scores, finite.softmax(-1).masked_fill(empty, 0), lse, gains, hidden)
         block = block if saved is None else _as_part_of(block, *saved)
         yield block._replace(weights=block.seen(block.weights))
 
@@ -103,7 +103,7 @@ def blocks(
 def _as_part_of(block: Block, out: Tensor, lse: Tensor) -> Block:
     """Normalise by the saved `lse` each row for which it covers more keys than this call has."""
     lse = lse[..., block.rows]
-    gap, rounding = block.logarithms - lse, (lse.abs() + 1) * LSE_ROUNDING
+    gap, rounding = block.lse - lse, (lse.abs() + 1) * LSE_ROUNDING
     partial = ((gap.abs() > rounding) & (rounding < 1))[..., None]
     weights = torch.where(partial, (block.scores - lse[..., None]).exp(), block.weights)
     return block._replace(weights=weights, partial=partial, out=out[..., block.rows, :])
@@ -113,14 +113,13 @@ def forward(x: Operands, multiply: Multiply) -> tuple[Tensor, Tensor]:
     """The output and its logarithms."""
     value = _held_back(x, x.value)
     parts = [
-        (per_query(multiply, block.dropped(block.weights), value), block.logarithms)
-        for block in blocks(x, multiply)
+        (per_query(multiply, block.dropped(block.weights), value), block.lse) for block in blocks(x, multiply)
     ]
-    outs, logarithms = zip(*parts, strict=True)
+    outs, lse = zip(*parts, strict=True)
     out, padding = torch.cat(outs, -2), x.problem().pitch - x.query.shape[-2]
     if x.causal:
         out = out + _from_earlier_keys(x, x.value)
-    return out, functional.pad(torch.cat(logarithms, -1), (0, padding), value=inf)
+    return out, functional.pad(torch.cat(lse, -1), (0, padding), value=inf)
 
 
 def score_slopes(block: Block, x: Operands, grad: Tensor, multiply: Multiply) -> Tensor:

@@ -13,11 +13,11 @@ from dotwise.numerics.attention import FUSED
 from dotwise.numerics.schemes import LEVELS
 from dotwise.ops.attention import aten, autograd
 from dotwise.ops.attention.arguments import Arguments, flattened, uncovered
+from dotwise.ops.attention.baselines import CHOSEN, guess_baseline, kernel_is_chosen, only_unfused
 from dotwise.ops.attention.call import Attention, label_of
 from dotwise.ops.attention.lookup import as_call, checked, find_decision, shaped
 from dotwise.ops.attention.operands import Saved
 from dotwise.ops.attention.problem import Problem
-from dotwise.ops.attention.rivals import CHOSEN, guess_rival, kernel_is_chosen, only_unfused
 from dotwise.ops.attention.route import find_route
 from dotwise.ops.attention.rules import is_small
 from dotwise.ops.base import Composite, Counted, Offer
@@ -37,7 +37,7 @@ def _take(offer: Offer, *arguments: Any, **options: Any) -> Tensor:
     if (decision := find_decision(given, offer.precision)) is None:
         return _take_indirectly(offer, given)
     if decision.route is None:
-        if decision.rival == "fused" and not offer.note:
+        if decision.baseline == "fused" and not offer.note:
             # The hooks further down need not work it out again.
             return aten.left_alone(past_the_drop_in(offer.theirs))
         return _leave(offer, given, decision.reason)
@@ -45,7 +45,7 @@ def _take(offer: Offer, *arguments: Any, **options: Any) -> Tensor:
         out = autograd.by_operator(
             decision.operands(given), decision.tokens_first, decision.route.precision.name
         )
-        return shaped(out, given.query, decision.batch, decision.rival)
+        return shaped(out, given.query, decision.batch, decision.baseline)
     return offer.theirs() if (found := decision.run(given)) is None else found
 
 
@@ -61,15 +61,15 @@ def _take_indirectly(offer: Offer, given: Arguments) -> Tensor:
         return _traced(offer, given, batch)
     if not all(type(x) in PLAIN or knows(x) for x in given.tensors):
         return _leave(offer, given, "the kernels cannot read this tensor subclass")
-    rival = guess_rival(given, given.query.device.type)
+    baseline = guess_baseline(given, given.query.device.type)
     # The fused operators keep a call with dropout, and DTensor has no rule for the CPU's backward one.
-    if rival == "fused" and (not given.dropout_p if type(given.query) in PLAIN else given.query.is_cuda):
+    if baseline == "fused" and (not given.dropout_p if type(given.query) in PLAIN else given.query.is_cuda):
         return offer.theirs()
-    call = as_call(given, batch, rival)
+    call = as_call(given, batch, baseline)
     if (route := call.route(offer.precision)).engine == "torch":
         return _leave(offer, given, route.reason)
     return shaped(
-        autograd.by_operator(call.x, call.tokens_first, route.precision.name), given.query, batch, rival
+        autograd.by_operator(call.x, call.tokens_first, route.precision.name), given.query, batch, baseline
     )
 
 
@@ -79,7 +79,7 @@ def _leave(offer: Offer, given: Arguments, reason: str) -> Tensor:
     if (
         offer.note
         and not given.query.is_nested
-        and (only_unfused() or guess_rival(given, out.device.type) == "unfused")
+        and (only_unfused() or guess_baseline(given, out.device.type) == "unfused")
     ):
         offer.note(Counted(label_of(given.query, given.key), 0, f"unfused attention: {reason}", False))
     return out
@@ -92,7 +92,7 @@ def _traced(offer: Offer, given: Arguments, batch: tuple[int, ...]) -> Tensor:
         return offer.theirs()
     if given.dropout_p:
         return _traced_with_dropout(offer, given, batch)
-    if guess_rival(given, device_type) == "fused":
+    if guess_baseline(given, device_type) == "fused":
         return offer.theirs()
     x = given.operands(batch)
     query, key, value, mask = (flattened(x, 4) if x.query.ndim > 4 else x)[:4]
@@ -100,7 +100,7 @@ def _traced(offer: Offer, given: Arguments, batch: tuple[int, ...]) -> Tensor:
         key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
     query, key, value = (each if each.stride(-1) == 1 else each.contiguous() for each in (query, key, value))
     plain = Arguments(query, key, value, mask, *given[4:7])
-    if guess_rival(plain, device_type) == "unfused":
+    if guess_baseline(plain, device_type) == "unfused":
         return offer.theirs()
     out = plain.by_torch().clone(memory_format=torch.contiguous_format)
     return out.view(*batch, *out.shape[-2:])
@@ -110,7 +110,7 @@ def _traced_with_dropout(offer: Offer, given: Arguments, batch: tuple[int, ...])
     """Write our own operator into the graph, so that both passes drop the same weights whenever they run."""
     if tracers.is_exporting() or not all(type(x) in (*PLAIN, *tracers.TRACED) for x in given.tensors):
         return offer.theirs()
-    call = as_call(given, batch, rival := guess_rival(given, given.query.device.type))
+    call = as_call(given, batch, baseline := guess_baseline(given, given.query.device.type))
     request = call.request(offer.precision, given.query.device)
     sizes, lengths = (
         tuple(map(tracers.example_size, x)) for x in (request.problem.batch, request.problem[1:5])
@@ -118,14 +118,14 @@ def _traced_with_dropout(offer: Offer, given: Arguments, batch: tuple[int, ...])
     problem = Problem._make((sizes, *lengths, *request.problem[5:]))
     if find_route(request._replace(problem=problem)).engine == "torch":
         return offer.theirs()
-    return shaped(autograd.by_operator(call.x, call.tokens_first, DROP_IN), given.query, batch, rival)
+    return shaped(autograd.by_operator(call.x, call.tokens_first, DROP_IN), given.query, batch, baseline)
 
 
 def _on_a_gpu(*arguments: Any, **options: Any) -> tuple[Attention, Attention] | None:
     given = Arguments(*arguments, **options)
     if any(x.is_nested for x in given.tensors) or (batch := checked(given)) is None:
         return None
-    call = as_call(given, batch, guess_rival(given, "cuda"))
+    call = as_call(given, batch, guess_baseline(given, "cuda"))
     mask = given.attn_mask
     saved = Saved(given.query, given.query, given.query, mask is not None and mask.requires_grad)
     return call, Attention(call.x, saved, True, call.against)

@@ -17,7 +17,7 @@ MIN_VALUES = 2**25
 
 UNKNOWN_LAYOUT = "this PyTorch does not tell how it lays the result out"
 
-Rival = Literal["cudnn", "blas", "plain"]
+Baseline = Literal["cudnn", "blas", "plain"]
 """What PyTorch would run: cuDNN or BLAS, which each have a flag for TF32, or a kernel that has none."""
 
 
@@ -26,7 +26,7 @@ class Layer(NamedTuple):
 
     problems: tuple[Problem, ...]
     bias_stride: int | None
-    rival: Rival
+    baseline: Baseline
     rough_flops: float
     backward: bool
 
@@ -76,7 +76,7 @@ class Arguments(NamedTuple):
 
     def operands(self, kind: Pass) -> tuple[Tensor, Tensor]:
         """Those that `Problem.tensors` describes."""
-        if kind is not Pass.WEIGHT:
+        if kind is not Pass.WGRAD:
             return self.input if self.grad is None else self.grad, self.weight
         assert self.grad is not None
         return (self.grad, self.input) if self.transposed else (self.input, self.grad)
@@ -121,8 +121,10 @@ def describe(given: Arguments, forecast: bool = False) -> Layer | str:
     if min(shape) < 1 or any(map(int.__ge__, extra, limits)) or (grad is not None and grad.shape != shape):
         return "the shapes do not fit"
 
-    rival: Rival = "cudnn" if forecast or "Cudnn" in backend else "blas" if "Slow" in backend else "plain"
-    own = rival == "cudnn" and rank > 1
+    baseline: Baseline = (
+        "cudnn" if forecast or "Cudnn" in backend else "blas" if "Slow" in backend else "plain"
+    )
+    own = baseline == "cudnn" and rank > 1
     if not (
         formats := cudnn.result_formats(input, weight, grad, given.transposed) if own else (format, format)
     ):
@@ -136,32 +138,32 @@ def describe(given: Arguments, forecast: bool = False) -> Layer | str:
         return Strided(tuple(sizes), (batch, 1, *steps))
 
     def problem(kind: Pass, source: Strided, target: Strided, filters: Strided) -> Problem:
-        wide, narrow = (target, source) if given.transposed else (source, target)
-        return Problem(kind, window, wide, narrow, filters)
+        first, second = (target, source) if given.transposed else (source, target)
+        return Problem(kind, window, first, second, filters)
 
     x, w = _strided(input, forecast), _strided(weight, forecast)
-    forward, backward = (Pass.WIDE, Pass.NARROW) if given.transposed else (Pass.NARROW, Pass.WIDE)
+    forward, backward = (Pass.DGRAD, Pass.FPROP) if given.transposed else (Pass.FPROP, Pass.DGRAD)
     if grad is None:
         problems = [problem(forward, x, made(shape), w)]
     else:
         y = _strided(grad, forecast)
         problems = [problem(backward, made(x.shape), y, w)] * wanted[0]
-        problems += [problem(Pass.WEIGHT, x, y, made(w.shape, of_weight))] * wanted[1]
+        problems += [problem(Pass.WGRAD, x, y, made(w.shape, of_weight))] * wanted[1]
     if not problems:
         return "there is nothing to multiply"
     bias_stride = None if bias is None else bias.stride(0)
-    return Layer(tuple(problems), bias_stride, rival, rough_flops(input, weight), grad is not None)
+    return Layer(tuple(problems), bias_stride, baseline, rough_flops(input, weight), grad is not None)
 
 
 def count_flops(given: Arguments) -> float:
     """Of arguments that PyTorch has accepted."""
     if given.transposed or given.grad is not None:
-        narrow = (given.input if given.transposed or given.grad is None else given.grad).shape
+        output = (given.input if given.transposed or given.grad is None else given.grad).shape
     else:
         rank = given.input.ndim - 2
         window = Window._make([*(each * (rank // len(each)) for each in given[3:6]), given.groups])
-        narrow = _output_shape(given, window, (0,) * rank)  # type: ignore[assignment]
-    return 2.0 * prod(narrow) * prod(given.weight.shape[1:]) * sum(given.wanted[:2] or [1])
+        output = _output_shape(given, window, (0,) * rank)  # type: ignore[assignment]
+    return 2.0 * prod(output) * prod(given.weight.shape[1:]) * sum(given.wanted[:2] or [1])
 
 
 def _output_shape(given: Arguments, window: Window, extra: tuple[int, ...]) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ from dotwise.numerics.bounds import relative_bound
 from dotwise.numerics.judge import Judge
 from dotwise.numerics.schemes import IEEE, SCHEMES
 from dotwise.ops.base import Call, Yardstick
-from dotwise.ops.conv import cost, custom_op, pipeline, rival
+from dotwise.ops.conv import baseline, cost, custom_op, pipeline
 from dotwise.ops.conv.arguments import Arguments, OwnFlags, count_flops, describe, uncovered
 from dotwise.ops.conv.judge import Sample, joined, judge_pass
 from dotwise.ops.conv.lookup import route_of, route_on
@@ -74,7 +74,7 @@ class Convolution(Call[Route]):
         given, layer, sample = self.given, describe(self.given), QUICK if quick else THOROUGH
         assert not isinstance(layer, str), layer
         judges = [judge_pass(x, *given.operands(x.kind), given.bias, sample) for x in layer.problems]
-        return joined(judges, [None if given.grad is None else x.kind is Pass.WEIGHT for x in layer.problems])
+        return joined(judges, [None if given.grad is None else x.kind is Pass.WGRAD for x in layer.problems])
 
     def bound(self, route: Route) -> tuple[float, ...] | None:
         """In the parts that `joined` gives."""
@@ -91,7 +91,7 @@ class Convolution(Call[Route]):
 
     def unrouted_time(self, gpu: Gpu) -> float:
         values = sum(x.numel() for x in self.given.tensors)
-        return rival.unrouted_time(self.flops, values, self.given.input.dtype.itemsize, gpu)
+        return baseline.unrouted_time(self.flops, values, self.given.input.dtype.itemsize, gpu)
 
     def floor(self, route: Route) -> float | None:
         gpu, scheme = route.machine.gpu, route.scheme

@@ -38,33 +38,29 @@ def plan_time(problem: Problem, grids: Grids, plan: Plan, gpu: Gpu) -> float:
     sizes = [prod(x.shape) for x in problem.tensors]
     read = sum(max(size, PADDING * rows * tile.width) for size, rows in zip(sizes, work.rows, strict=False))
     moved = 8 * read + 2 * scheme.pieces * tile.width * sum(work.rows)
-    moved += 4 * sizes[2] * (work.slices + 1) * plan.of_weight
+    moved += 4 * sizes[2] * (work.slices + 1) * plan.is_wgrad
 
-    products = PRODUCTS * 2 * tile.rows * tile.columns / rate_of(scheme, rates)
-    fetching = 2 * scheme.pieces * (tile.rows + tile.columns) / (CACHE * rates.memory)
-    blocks = (
-        work.depth / tile.depth if plan.of_weight else work.chunks[0] * problem.taps / prod(grids.spreads)
-    )
+    products = PRODUCTS * 2 * tile.m * tile.n / rate_of(scheme, rates)
+    fetching = 2 * scheme.pieces * (tile.m + tile.n) / (CACHE * rates.memory)
+    blocks = work.depth / tile.k if plan.is_wgrad else work.chunks[0] * problem.taps / prod(grids.spreads)
     scattered = grids.spreads[-1] > 1 and problem.images[2].channel_stride != 1
-    storing = STORING * 4 * tile.rows * tile.columns / rates.memory * (SCATTERED if scattered else 1)
-    shared = tile.resident > 1 and work.tiles > gpu.processors
+    storing = STORING * 4 * tile.m * tile.n / rates.memory * (SCATTERED if scattered else 1)
+    shared = tile.resident > 1 and work.tiles > gpu.sms
     exposed = SHARING if shared else 1
-    each = blocks * tile.depth * max(products, fetching) + exposed * (blocks * BLOCK + storing)
-    multiplying = ceil(work.tiles / gpu.processors) * each
+    each = blocks * tile.k * max(products, fetching) + exposed * (blocks * BLOCK + storing)
+    multiplying = ceil(work.tiles / gpu.sms) * each
     if not plan.warp_specialised:
         multiplying *= PORTABLE
     elif tile.stages <= 2 and not shared:
         multiplying *= STARVED
-    return (
-        moved / (MEMORY_SHARE * rates.memory * gpu.processors) + multiplying + KERNEL_START * _launches(plan)
-    )
+    return moved / (MEMORY_SHARE * rates.memory * gpu.sms) + multiplying + KERNEL_START * _launches(plan)
 
 
 def floor(problem: Problem, products: int, gpu: Gpu) -> float:
     """The products alone, or the reading of the operands and the writing of the result."""
     rates = gpu.rates
-    return max(problem.flops * products / rates.fp16, problem.bytes / rates.memory) / gpu.processors
+    return max(problem.flops * products / rates.fp16, problem.bytes / rates.memory) / gpu.sms
 
 
 def _launches(plan: Plan) -> int:
-    return 7 if plan.of_weight else 5
+    return 7 if plan.is_wgrad else 5

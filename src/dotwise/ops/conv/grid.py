@@ -13,7 +13,7 @@ from dotwise.runtime.shapes import contiguous_strides
 from dotwise.runtime.symbolic import larger, smaller
 
 CELL_UNIT = 64
-"""A weight's gradient sums over whole blocks of cells, of at most so many."""
+"""Wgrad sums over whole blocks of cells, which have at most so many."""
 
 
 class Line(NamedTuple):
@@ -26,11 +26,11 @@ class Line(NamedTuple):
 
 
 class Grid(NamedTuple):
-    """That of one operand."""
+    """The cells and phases of one operand."""
 
     lines: tuple[Line, ...]
     cells: int
-    """In each phase, over all images, with the zeros that the last taps reach."""
+    """The cells in each phase, over all images, including the zeros that the last taps reach."""
 
     @property
     def phases(self) -> int:
@@ -38,7 +38,7 @@ class Grid(NamedTuple):
 
     @property
     def places(self) -> int:
-        """How many the split goes through, in the pixels' order, to fill every cell."""
+        """The number of places that the split visits, in the pixels' order, to fill every cell."""
         rest, last, span = self.cells - 1, 0, 1
         for line in reversed(self.lines):
             rest, cell = divmod(rest, line.cells)
@@ -52,11 +52,11 @@ class Reach(NamedTuple):
 
     line: Line
     used: int
-    """The leading cells, at which a window starts."""
+    """The number of leading cells at which a window starts."""
     farthest: int
-    """The last tap's distance from there, in cells."""
+    """The distance from a window's start to its last tap, in cells."""
     period: int
-    """Toward the wide side, taps that lie so far apart go to the same pixels."""
+    """In dgrad, taps that lie so far apart go to the same pixels."""
 
 
 class Grids(NamedTuple):
@@ -64,52 +64,55 @@ class Grids(NamedTuple):
     second: Grid
     reaches: tuple[Reach, ...]
     windows: int
-    """Cells up to the last at which a window starts."""
+    """The number of cells up to the last at which a window starts."""
     spreads: tuple[int, ...]
-    """For each axis, how many pixels of the result a cell makes. Each has taps of its own."""
+    """For each axis, how many pixels of the result a cell makes. Each of those pixels has taps of its own."""
     taps: int
-    """The most that one of those has."""
+    """The most taps that one such pixel has."""
 
 
 def find_grids(problem: Problem) -> Grids:
-    (first, second, _), widening = problem.images, problem.kind is Pass.WIDE
-    reaches = tuple(map(_widening if widening else _narrowing, problem.axes))
+    (first, second, _), is_dgrad = problem.images, problem.kind is Pass.DGRAD
+    reaches = tuple(map(_dgrad_reach if is_dgrad else _fprop_reach, problem.axes))
     lines = tuple(each.line for each in reaches)
     image, *strides = contiguous_strides((first.number, *(each.cells for each in lines)))
     windows = (first.number - 1) * image + 1
     windows += sum((each.used - 1) * stride for each, stride in zip(reaches, strides, strict=True))
-    if problem.kind is Pass.WEIGHT:
+    if problem.kind is Pass.WGRAD:
         windows = -(-windows // CELL_UNIT) * CELL_UNIT
         other = Grid(tuple(Line(each.cells) for each in lines), windows)
     else:
         other = _of_filters(second)
     beyond = sum(each.farthest * stride for each, stride in zip(reaches, strides, strict=True))
-    spreads = tuple(axis.stride if widening else 1 for axis in problem.axes)
+    spreads = tuple(axis.stride if is_dgrad else 1 for axis in problem.axes)
     taps = prod(-(-axis.taps // each.period) for axis, each in zip(problem.axes, reaches, strict=True))
     return Grids(Grid(lines, windows + beyond), other, reaches, windows, spreads, taps)
 
 
 def _of_filters(filters: Images) -> Grid:
-    """Each tap is a phase, and each filter a cell."""
+    """Return the grid of the filters, in which each tap is a phase and each filter a cell."""
     return Grid(tuple(Line(1, taps) for taps in filters.sizes), filters.number)
 
 
-def _narrowing(axis: Axis) -> Reach:
+def _fprop_reach(axis: Axis) -> Reach:
     # Pixels that no tap meets are left out.
     step = gcd(axis.stride, axis.dilation) if axis.taps > 1 else axis.stride
     line = Line(0, axis.stride // step, step, axis.padding)
-    return _reach(line, axis.wide, axis.narrow, (axis.taps - 1) * axis.dilation // step, 1)
+    return _reach(line, axis.input, axis.output, (axis.taps - 1) * axis.dilation // step, 1)
 
 
-def _widening(axis: Axis) -> Reach:
-    """Wide pixel j * stride + r gets narrow pixel j - e // stride from a tap that leaves e % stride = r."""
+def _dgrad_reach(axis: Axis) -> Reach:
+    """Lay an axis out for dgrad.
+
+    Pixel j * stride + r of x gets pixel j - e // stride of y where e % stride = r.
+    """
     first, last = ((tap * axis.dilation - axis.padding) // axis.stride for tap in (0, axis.taps - 1))
     period = axis.stride // gcd(axis.stride, axis.dilation)
-    return _reach(Line(0, lead=last), axis.narrow, -(-axis.wide // axis.stride), last - first, period)
+    return _reach(Line(0, lead=last), axis.output, -(-axis.input // axis.stride), last - first, period)
 
 
 def _reach(line: Line, pixels: int, used: int, span: int, period: int) -> Reach:
-    """With the fewest cells for which a tap that runs past the line's end meets zeros, where it should."""
+    """Give a line the fewest cells for which a tap that runs past its end meets zeros, as it should."""
     needed = (used - 1) * line.phases + span + 1
     filled, blank = -(-(pixels + line.lead) // line.step), larger(-(-line.lead // line.step), 0)
     places = smaller(needed, larger(filled, needed - blank))

@@ -31,12 +31,12 @@ def judge_pass(problem: Problem, a: Tensor, b: Tensor, bias: Tensor | None, samp
             .to(a.device)
         )
 
-    if problem.kind is Pass.WEIGHT:
+    if problem.kind is Pass.WGRAD:
         outer, inner = draw(result[0], sample.channels, groups), draw(result[1], sample.channels)
         a, b = a[:, draw(a.shape[1], sample.channels, groups)], b[:, outer]
     else:
         outer, inner = draw(result[0], sample.images), draw(result[1], sample.channels, groups)
-        a, b = a[outer], b[inner] if problem.kind is Pass.NARROW else b[:, draw(b.shape[1], sample.channels)]
+        a, b = a[outer], b[inner] if problem.kind is Pass.FPROP else b[:, draw(b.shape[1], sample.channels)]
     a, b = a.double(), b.double()
     exact, size = convolve(problem, a, b), convolve(problem, a.abs(), b.abs())
     added = exact.new_zeros(()) if bias is None else bias[inner].double().view(-1, *[1] * (a.ndim - 2))

@@ -27,42 +27,45 @@ from dotwise.split.layout import PIECES, STATISTICS
 from dotwise.split.operand import VECTOR
 
 SPLIT_BLOCK, SPLIT_WARPS = 4096, 4
-"""The values that a program of the split reads, and its warps."""
+"""The number of values that a program of the split reads, and its warps."""
 GUARD_TILES, GUARD_RESIDENT = 512, 2
-"""With fewer tiles of windows than that, the guard cuts their filters up too."""
+"""With fewer tiles of windows than `GUARD_TILES`, the guard also divides their filters among programs."""
 MEASURING_PROGRAMS = 512
-"""About so many find the scales of channels. Each ends with an atomic operation on every one of them."""
+"""About so many programs find the scales of channels. Each ends with an atomic operation on every scale."""
 REDUCE_RESIDENT = 8
 SHARED_REGISTERS = 128
-"""For each thread, where two programs of two groups of four warps share a processor."""
+"""Each thread's registers, where two programs of two warpgroups share an SM."""
 
 TABLE = ("table", pointer_to(torch.int64))
 PARTIALS = ("partial sums", pointer_to(torch.float32))
 RESULT = ("result", pointer_to(torch.float32))
 
 Reading = Literal["vectors", "along", "across"]
-"""Along its channels, 16 bytes or one value at a time; or across them, pixel by pixel."""
+"""How the split reads a tensor: along its channels, in vectors or value by value, or else across them."""
 
 
 class Variant(NamedTuple):
-    """All that is compiled in beside the plan. Channels last, in multiples of 4, can be read in every way."""
+    """What is compiled in beside the plan.
+
+    A channels-last tensor with channels in fours can be read in every way.
+    """
 
     readings: tuple[Reading, Reading]
     channels_last: bool
-    """Of the result. That of images then has its channels in multiples of 4."""
+    """Whether the result has its channels last. A result of images then also has them in multiples of 4."""
 
 
 @dataclass(frozen=True)
 class SplitForm:
-    """What the split is compiled for."""
+    """The options that are compiled into the split."""
 
     scheme: Scheme | None
-    """None in the launch that only finds the scales."""
+    """The scheme of the pieces, or None in the launch that only finds the scales."""
     rows: int
     width: int
     by_channel: bool
     readings: tuple[Reading, Reading]
-    early: bool
+    pdl: bool
 
     @property
     def cutting(self) -> bool:
@@ -71,13 +74,16 @@ class SplitForm:
 
 @dataclass(frozen=True)
 class Job:
-    """Its pipeline takes the two operands and the bias, which is any tensor if there is none."""
+    """A plan for a problem.
+
+    Its pipeline takes the two operands and the bias, which is any tensor if there is none.
+    """
 
     problem: Problem
     plan: Plan
     bias_stride: int | None = None
     given_variant: Variant | None = None
-    """That of another job, to get its kernels."""
+    """Another job's variant, given in order to get that job's kernels."""
 
     varying: ClassVar = ("problem", "plan", "bias_stride")
 
@@ -89,7 +95,7 @@ class Job:
             TABLE[0]: (self._entries * len(Tap._fields), torch.int64),
         }
         steps = [self._prepare(), self._split(None), self._split(self.plan.scheme), self._product()]
-        if self.plan.of_weight:
+        if self.plan.is_wgrad:
             scratch[PARTIALS[0]] = (work.slices * problem.weight.shape[0] * self._filter_pitch, torch.float32)
             steps += [self._reduce(again=False), self._guard_weight(), self._reduce(again=True)]
         else:
@@ -101,12 +107,12 @@ class Job:
     @cached_property
     def variant(self) -> Variant:
         a, b, out = map(_reading, self.problem.images)
-        last = self.problem.images[2].channel_stride == 1 if self.plan.of_weight else out == "vectors"
+        last = self.problem.images[2].channel_stride == 1 if self.plan.is_wgrad else out == "vectors"
         return self.given_variant or Variant((a, b), last)
 
     def _prepare(self) -> Launch:
         problem, grids, words = self.problem, self._grids, self._statistics[-1]
-        axes, weight = problem.axes, problem.images[2 if self.plan.of_weight else 1]
+        axes, weight = problem.axes, problem.images[2 if self.plan.is_wgrad else 1]
         filter = prepare.Filter(
             _integers(*weight.sizes),
             _strides(*weight.strides),
@@ -114,20 +120,20 @@ class Job:
             _integers(*(each.period for each in grids.reaches)),
             _integers(*(each.padding for each in axes)),
             _integers(*(each.dilation for each in axes)),
-            *_integers(problem.kind is Pass.WIDE, grids.first.cells, grids.taps),
+            *_integers(problem.kind is Pass.DGRAD, grids.first.cells, grids.taps),
         )
-        name, early = self.plan.name("prepare"), self.plan.warp_specialised
-        fixed = (*_integers(words, self._entries), filter, _lines(grids.first), Constant(early))
+        name, pdl = self.plan.name("prepare"), self.plan.warp_specialised
+        fixed = (*_integers(words, self._entries), filter, _lines(grids.first), Constant(pdl))
         programs, buffers = 1 + ceil(words / prepare.CLEARED.value), (STATISTICS, TABLE)
-        return Launch(name, prepare.dotwise_conv_prepare, programs, buffers, fixed, 4, 1, early=early)
+        return Launch(name, prepare.dotwise_conv_prepare, programs, buffers, fixed, 4, 1, pdl=pdl)
 
     def _split(self, scheme: Scheme | None) -> Launch:
         plan, readings, grids = self.plan, self.variant.readings, self._grids[:2]
-        width, early = plan.tile.width, plan.warp_specialised
-        form = SplitForm(scheme, SPLIT_BLOCK // width, width, plan.of_weight, readings, early)
+        width, pdl = plan.tile.width, plan.warp_specialised
+        form = SplitForm(scheme, SPLIT_BLOCK // width, width, plan.is_wgrad, readings, pdl)
         slabs = [chunks * self.problem.window.groups for chunks in self._work.chunks]
         blocks = [ceil(grid.places / form.rows) for grid in grids]
-        each = ceil(sum(map(mul, blocks, slabs)) / MEASURING_PROGRAMS) if plan.of_weight and not scheme else 1
+        each = ceil(sum(map(mul, blocks, slabs)) / MEASURING_PROGRAMS) if plan.is_wgrad and not scheme else 1
         steps = [ceil(count / each) for count in blocks]
         vectors = [each == "vectors" for each in readings]
         operands = ((name, pointer_to(torch.float32, each)) for name, each in zip("ab", vectors, strict=True))
@@ -137,14 +143,14 @@ class Job:
         shares = tuple(Share(*_integers(*pair)) for pair in zip(blocks, steps, strict=True))
         fixed, programs = (*places, shares, self._space, Constant(form)), sum(map(mul, steps, slabs))
         return Launch(
-            plan.name("split"), dotwise_conv_split, programs, buffers, fixed, SPLIT_WARPS, 1, early=early
+            plan.name("split"), dotwise_conv_split, programs, buffers, fixed, SPLIT_WARPS, 1, pdl=pdl
         )
 
     def _product(self) -> Launch:
         plan, work, tile = self.plan, self._work, self.plan.tile
         name, constants = plan.name("product"), (Constant(plan.scheme), Constant(tile))
         stored: tuple
-        if plan.of_weight:
+        if plan.is_wgrad:
             stored, places = (PARTIALS,), (self._regions, self._slicing(work.down, work.across), self._space)
         else:
             out = _memory(self.problem.images[2], self.variant.channels_last, dense=True)
@@ -157,7 +163,7 @@ class Job:
                 self._space,
             )  # type: ignore[assignment]
         if not plan.warp_specialised:
-            kernel = dotwise_conv_weight if plan.of_weight else dotwise_conv_images
+            kernel = dotwise_conv_weight if plan.is_wgrad else dotwise_conv_images
             buffers = (*stored, (PIECES, pointer_to(torch.float16)), STATISTICS, TABLE)
             fixed = (*places, Argument("fp32", 1.0), *constants)
             return Launch(name, kernel, work.tiles, buffers, fixed, tile.warps, tile.stages)
@@ -167,16 +173,13 @@ class Job:
             from dotwise.ops.conv.kernels import hopper
             from dotwise.split.hopper.rings import REGISTERS, block_layout
 
-            blocks = [
-                (rows, tile.width)
-                for rows in ((tile.depth,) if plan.of_weight else (tile.rows, tile.columns))
-            ]
+            blocks = [(rows, tile.width) for rows in ((tile.k,) if plan.is_wgrad else (tile.m, tile.n))]
             layouts = [block_layout(block, "fp16") for block in blocks]
         matrix = Descriptor("fp16", (self._piece_rows, tile.width), (tile.width, 1), ())
         pieces = ((PIECES, replace(matrix, block=x, layout=y)) for x, y in zip(blocks, layouts, strict=True))
         kernel = (
             hopper.dotwise_conv_weight_specialised
-            if plan.of_weight
+            if plan.is_wgrad
             else hopper.dotwise_conv_images_specialised
         )
         buffers, fixed = (
@@ -191,8 +194,8 @@ class Job:
         down, columns = ceil(grids.windows / side), ceil(problem.images[2].channels / side)
         bands = down * problem.window.groups * prod(grids.spreads)
         span = ceil(columns / smaller(ceil(GUARD_TILES / bands), columns))
-        widening, across = problem.kind is Pass.WIDE, ceil(columns / span)
-        strides = _integers(*(1 if widening else each.stride for each in problem.axes))
+        is_dgrad, across = problem.kind is Pass.DGRAD, ceil(columns / span)
+        strides = _integers(*(1 if is_dgrad else each.stride for each in problem.axes))
         buffers = (_given("a"), _given("b"), RESULT, _given("bias"), STATISTICS, TABLE)
         places = (
             self._bias_stride,
@@ -203,7 +206,7 @@ class Job:
         )
         fixed = (
             *places,
-            *_integers(widening, problem.k, span * side, bands * across),
+            *_integers(is_dgrad, problem.k, span * side, bands * across),
             Constant(self.plan.scheme),
         )
         return self._guard(guard.dotwise_conv_guard_images, bands * across, buffers, fixed)
@@ -219,11 +222,11 @@ class Job:
         return self._guard(guard.dotwise_conv_guard_weight, tiles, buffers, fixed)
 
     def _guard(self, kernel: Any, tiles: int, buffers: tuple, fixed: tuple) -> Launch:
-        name, early = self.plan.name("guard"), self.plan.warp_specialised
-        return Launch(name, kernel, tiles, buffers, (*fixed, Constant(early)), 4, 2, GUARD_RESIDENT, early)
+        name, pdl = self.plan.name("guard"), self.plan.warp_specialised
+        return Launch(name, kernel, tiles, buffers, (*fixed, Constant(pdl)), 4, 2, GUARD_RESIDENT, pdl)
 
     def _reduce(self, again: bool) -> Launch:
-        number, weight, early = (
+        number, weight, pdl = (
             self.problem.weight.shape[0],
             self.problem.images[2],
             self.plan.warp_specialised,
@@ -236,14 +239,14 @@ class Job:
             filters,
             *_integers(self._work.slices, again),
             Constant(self.variant.channels_last),
-            Constant(early),
+            Constant(pdl),
         )
         name, kernel, buffers = (
             self.plan.name("reduce"),
             reduce.dotwise_conv_reduce,
             (PARTIALS, RESULT, STATISTICS),
         )
-        return Launch(name, kernel, number * prod(blocks), buffers, fixed, 4, 1, REDUCE_RESIDENT, early)
+        return Launch(name, kernel, number * prod(blocks), buffers, fixed, 4, 1, REDUCE_RESIDENT, pdl)
 
     @cached_property
     def _grids(self) -> Grids:
@@ -255,7 +258,8 @@ class Job:
 
     @property
     def _piece_rows(self) -> int:
-        """Spare rows make their descriptor one that can be launched directly."""
+        """The rows of the pieces, with spare ones that make their descriptor large enough for a direct
+        launch."""
         return larger(
             self.plan.scheme.pieces * sum(self._work.rows), LEAST_DESCRIBED // (2 * self.plan.tile.width)
         )
@@ -266,39 +270,41 @@ class Job:
 
     @property
     def _entries(self) -> int:
-        """Of the table of taps."""
+        """The number of entries in the table of taps."""
         return prod(self._grids.spreads) * self._grids.taps
 
     @property
     def _filter_pitch(self) -> int:
-        """Partial sums for each filter."""
+        """The number of partial sums for each filter."""
         return self.problem.taps * self._work.chunks[0] * self.plan.tile.width
 
     @cached_property
     def _counted(self) -> tuple[tuple[int, int], ...]:
-        """For a group of each operand: how many scales it has, and how many pairs of counts."""
-        if self.plan.of_weight:
+        """For one group of each operand, how many scales and how many pairs of counts it has."""
+        if self.plan.is_wgrad:
             return tuple((each * self.plan.tile.width,) * 2 for each in self._work.chunks)
         (a, b, _), first = self.problem.images, self._grids.first
         return (a.number, first.phases * first.cells), (b.number, b.number)
 
     @cached_property
     def _statistics(self) -> list[int]:
-        """Where each operand's scales and counts start, and where they end."""
+        """Where each operand's scales and counts start among the statistics, and where the last ones end."""
         sizes = (
-            self.problem.window.groups * each for tops, counts in self._counted for each in (tops, 2 * counts)
+            self.problem.window.groups * each
+            for amaxes, counts in self._counted
+            for each in (amaxes, 2 * counts)
         )
         return list(accumulate(sizes, initial=FLAGS.value))
 
     @cached_property
     def _regions(self) -> tuple[Region, ...]:
         def region(side: int, grid: Grid) -> Region:
-            chunks, (tops, counts) = self._work.chunks[side], self._statistics[2 * side : 2 * side + 2]
+            chunks, (amaxes, counts) = self._work.chunks[side], self._statistics[2 * side : 2 * side + 2]
             return Region._make(
                 [
                     *_integers(self._work.rows[0] * side, grid.cells, grid.phases * grid.cells),
                     *_divisors(chunks, chunks * self.problem.window.groups),
-                    *_integers(tops, counts, grid.cells * (side == 0), self._counted[side][1]),
+                    *_integers(amaxes, counts, grid.cells * (side == 0), self._counted[side][1]),
                 ]
             )
 
@@ -336,7 +342,7 @@ def _reading(x: Images) -> Reading:
 
 
 def _memory(x: Images, vectors: bool = False, dense: bool = False) -> Memory:
-    """The channels of a `dense` tensor lie no further apart than it has pixels, which saves arithmetic."""
+    """Describe a tensor for a kernel. A `dense` one's channel stride fits 32 bits, which saves arithmetic."""
     divisor = VECTOR if vectors else 1
     image, *strides = (
         Argument("i64", stride * (size > 1), divisor)
@@ -366,7 +372,8 @@ def _strides(*values: int) -> tuple[Argument, ...]:
 
 
 def _divisors(*values: int) -> tuple[Divisor, ...]:
-    """The factor is 2^shift / value, rounded up, which is exact for any dividend under 2^31."""
+    """Make divisors. The factor is 2^shift / value, rounded up, which is exact for any dividend under
+    2^31."""
     return tuple(
         Divisor(Argument("i32", value), Argument("i64", _factor(value)), Argument("i32", _shift(value)))
         for value in values

@@ -18,7 +18,7 @@ def run(route: Route, given: Arguments) -> Any:
     results: list[Tensor | None] = [None] * 3
     for number, step in enumerate(route.steps):
         if step.way != "torch":
-            results[step.problem.kind is Pass.WEIGHT] = _run_step(route, number, given)
+            results[step.problem.kind is Pass.WGRAD] = _run_step(route, number, given)
     left = tuple(wanted and result is None for wanted, result in zip(given.wanted, results, strict=True))
     if left[0] or left[1]:
         return tuple(x if rest else y for rest, x, y in zip(left, given.by_torch(left), results, strict=True))

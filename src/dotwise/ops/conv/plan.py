@@ -43,11 +43,11 @@ warps share a processor, so that one multiplies while the other stores."""
 class Tile:
     """Windows by filters, or for a weight's gradient the channels of some taps by filters."""
 
-    rows: int
-    columns: int
+    m: int
+    n: int
     width: int
     """The channels in a chunk."""
-    depth: int
+    k: int
     """The values of K in a block."""
     warps: int
     stages: int
@@ -63,7 +63,7 @@ class Tile:
 @dataclass(frozen=True)
 class Plan:
     scheme: Scheme
-    of_weight: bool
+    is_wgrad: bool
     tile: Tile
     warp_specialised: bool
     slices: int = 1
@@ -73,20 +73,20 @@ class Plan:
 
     def __str__(self) -> str:
         slices = f", pixels in up to {self.slices} slices" if self.slices > 1 else ""
-        return f"a product for each tap, {self.tile.rows}x{self.tile.columns} tiles{slices}"
+        return f"a product for each tap, {self.tile.m}x{self.tile.n} tiles{slices}"
 
     def name(self, kernel: str) -> str:
         """Of one of its kernels, in routes and warnings."""
-        tile, result = self.tile, "weight" if self.of_weight else "images"
+        tile, result = self.tile, "weight" if self.is_wgrad else "images"
         if kernel != "product":
             return f"dotwise_conv_{kernel}[{self.scheme.name}, {result}]"
-        variant = f"{self.scheme.name}, {tile.rows}x{tile.columns}x{tile.width}"
+        variant = f"{self.scheme.name}, {tile.m}x{tile.n}x{tile.width}"
         return f"dotwise_conv_{result}{'_specialised' * self.warp_specialised}[{variant}]"
 
     @property
     def kernels(self) -> frozenset[str]:
         return frozenset(
-            map(self.name, ("prepare", "split", "product", "guard", *["reduce"] * self.of_weight))
+            map(self.name, ("prepare", "split", "product", "guard", *["reduce"] * self.is_wgrad))
         )
 
 
@@ -109,42 +109,42 @@ def find_work(problem: Problem, grids: Grids, plan: Plan) -> Work:
     (a, b, out), tile, groups = problem.images, plan.tile, problem.window.groups
     chunks = ceil(a.channels / tile.width), ceil(b.channels / tile.width)
     first, second = (groups * n * grid.phases * grid.cells for n, grid in zip(chunks, grids[:2], strict=True))
-    if not plan.of_weight:
-        down, across = ceil(grids.windows / tile.rows), ceil(out.channels / tile.columns)
+    if not plan.is_wgrad:
+        down, across = ceil(grids.windows / tile.m), ceil(out.channels / tile.n)
         return Work(chunks, (first, second), down, across, 0, 1, groups * prod(grids.spreads) * down * across)
-    down, across = ceil(problem.taps * chunks[0] * tile.width / tile.rows), ceil(b.channels / tile.columns)
+    down, across = ceil(problem.taps * chunks[0] * tile.width / tile.m), ceil(b.channels / tile.n)
     depth = ceil(grids.windows / plan.slices / CELL_UNIT) * CELL_UNIT
     slices = ceil(grids.windows / depth)
     return Work(chunks, (first, second), down, across, depth, slices, groups * slices * down * across)
 
 
 def make_plans(problem: Problem, grids: Grids, scheme: Scheme, gpu: Gpu) -> Iterator[Plan]:
-    target, of_weight = gpu.target, problem.kind is Pass.WEIGHT
+    target, is_wgrad = gpu.target, problem.kind is Pass.WGRAD
     assert target.unit is not None
-    for shape in (_specialised if target.warpgroups else _portable)(scheme, target, of_weight):
+    for shape in (_specialised if target.warpgroups else _portable)(scheme, target, is_wgrad):
         # The error of a weight's gradient passes through no further layer.
-        tile = shape if of_weight else replace(shape, shrinkage=shrinkage(scheme, shape.depth, target.unit))
-        yield (plan := Plan(scheme, of_weight, tile, target.warpgroups))
-        if of_weight:
+        tile = shape if is_wgrad else replace(shape, shrinkage=shrinkage(scheme, shape.k, target.unit))
+        yield (plan := Plan(scheme, is_wgrad, tile, target.warpgroups))
+        if is_wgrad:
             tiles, most = find_work(problem, grids, plan).tiles, grids.windows // MIN_SLICE
-            counts = {min(waves * tile.resident * gpu.processors // tiles, most) for waves in range(1, 7)}
+            counts = {min(waves * tile.resident * gpu.sms // tiles, most) for waves in range(1, 7)}
             yield from (replace(plan, slices=count) for count in sorted(counts) if count > 1)
 
 
-def _specialised(scheme: Scheme, target: Target, of_weight: bool) -> Iterator[Tile]:
+def _specialised(scheme: Scheme, target: Target, is_wgrad: bool) -> Iterator[Tile]:
     for rows, columns, width, warps in SHAPES[scheme.products]:
         tile = Tile(rows, columns, width, width, warps, 0)
         room = (target.shared_memory // tile.resident - SPARE_BYTES) // (2 * scheme.pieces * (rows + columns))
         # Blocks of cells may be shallower than a chunk is wide, which is faster than having two stages.
-        depth = NARROW if of_weight and room < 3 * width else width
-        yield replace(tile, depth=depth, stages=min(room // depth, MOST_STAGES))
+        depth = NARROW if is_wgrad and room < 3 * width else width
+        yield replace(tile, k=depth, stages=min(room // depth, MOST_STAGES))
 
 
-def _portable(scheme: Scheme, target: Target, of_weight: bool) -> Iterator[Tile]:
+def _portable(scheme: Scheme, target: Target, is_wgrad: bool) -> Iterator[Tile]:
     assert target.unit is not None
     depth = min(target.unit.block_depth(scheme), WIDE)
     for width in (WIDE, NARROW):
-        if of_weight:
+        if is_wgrad:
             yield Tile(width, width, width, depth, 4, 2)
         elif width <= depth:
             yield Tile(64, 64, width, width, 4, 2)

@@ -16,9 +16,9 @@ def as_matrices(problem: Problem) -> tuple[Strided, Strided] | None:
     if not problem.is_product:
         return None
     a, b, out = problem.images
-    if problem.kind is Pass.WEIGHT:
-        wide, narrow = (_by_pixel(x, whole_batch=True) for x in (a, b))
-        return (_turned(narrow), wide) if wide and narrow else None
+    if problem.kind is Pass.WGRAD:
+        input, output = (_by_pixel(x, whole_batch=True) for x in (a, b))
+        return (_turned(output), input) if input and output else None
     filters, images = (
         Strided((b.number, b.channels), (b.image_stride, b.channel_stride), b.aligned),
         _by_pixel(a),
@@ -31,7 +31,7 @@ def as_matrices(problem: Problem) -> tuple[Strided, Strided] | None:
 def build(problem: Problem, route: Route, bias_stride: int | None, device: int) -> Callable[..., Tensor]:
     """Return a function of the pass's operands and its bias. The kernels need only their addresses."""
     shape, strides, _ = problem.tensors[2]
-    filters_first = problem.kind is Pass.WEIGHT or strides[1] != 1
+    filters_first = problem.kind is Pass.WGRAD or strides[1] != 1
     epilogue = Epilogue()
     if bias_stride is not None:
         epilogue = Epilogue((0, bias_stride, 0) if filters_first else (0, 0, bias_stride))

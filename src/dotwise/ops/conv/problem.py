@@ -18,11 +18,11 @@ AXES = 3
 class Pass(Enum):
     """What is computed from the other two."""
 
-    NARROW = "narrow"
+    FPROP = "fprop"
     """A forward pass, or the input gradient of a transposed convolution."""
-    WIDE = "wide"
+    DGRAD = "dgrad"
     """An input gradient, or the forward pass of a transposed convolution."""
-    WEIGHT = "weight"
+    WGRAD = "wgrad"
 
 
 class Window(NamedTuple):
@@ -37,8 +37,8 @@ class Window(NamedTuple):
 class Axis(NamedTuple):
     """Narrow place o and tap t meet wide place o * stride + t * dilation - padding."""
 
-    wide: int
-    narrow: int
+    input: int
+    output: int
     taps: int
     stride: int
     padding: int
@@ -75,29 +75,29 @@ class Images(NamedTuple):
 class Problem(NamedTuple):
     kind: Pass
     window: Window
-    wide: Strided
-    narrow: Strided
+    input: Strided
+    output: Strided
     weight: Strided
 
     @property
     def tensors(self) -> tuple[Strided, Strided, Strided]:
         """The two operands, and the result."""
-        kind, _, wide, narrow, weight = self
-        if kind is Pass.WEIGHT:
-            return wide, narrow, weight
-        return (wide, weight, narrow) if kind is Pass.NARROW else (narrow, weight, wide)
+        kind, _, input, output, weight = self
+        if kind is Pass.WGRAD:
+            return input, output, weight
+        return (input, weight, output) if kind is Pass.FPROP else (output, weight, input)
 
     @property
     def images(self) -> tuple[Images, Images, Images]:
         """Those three. Each filter of an operand makes one channel of the result."""
-        (a, b, out), groups, of_weight = self.tensors, self.window.groups, self.kind is Pass.WEIGHT
-        second = _images(b, int(of_weight), groups)
-        second = second.swapped() if self.kind is Pass.WIDE else second
-        return _images(a, 1, groups), second, _images(out, int(not of_weight), groups)
+        (a, b, out), groups, is_wgrad = self.tensors, self.window.groups, self.kind is Pass.WGRAD
+        second = _images(b, int(is_wgrad), groups)
+        second = second.swapped() if self.kind is Pass.DGRAD else second
+        return _images(a, 1, groups), second, _images(out, int(not is_wgrad), groups)
 
     @property
     def axes(self) -> tuple[Axis, ...]:
-        shapes = (x.shape[2:] for x in (self.wide, self.narrow, self.weight))
+        shapes = (x.shape[2:] for x in (self.input, self.output, self.weight))
         own = [Axis(*each) for each in zip(*shapes, *self.window[:3], strict=True)]
         return (*[Axis(1, 1, 1, 1, 0, 1)] * (AXES - len(own)), *own)
 
@@ -108,25 +108,25 @@ class Problem(NamedTuple):
     @property
     def k(self) -> int:
         """The terms of an element's sum. Under a stride, some of those of the wide side are zeros."""
-        if self.kind is Pass.WEIGHT:
-            return prod(self.narrow.shape) // self.narrow.shape[1]
+        if self.kind is Pass.WGRAD:
+            return prod(self.output.shape) // self.output.shape[1]
         return self.tensors[0].shape[1] // self.window.groups * self.taps
 
     @property
     def flops(self) -> float:
-        return 2.0 * prod(self.narrow.shape) * prod(self.weight.shape[1:])
+        return 2.0 * prod(self.output.shape) * prod(self.weight.shape[1:])
 
     @property
     def bytes(self) -> int:
         """Of the operands and the result."""
-        return 4 * (prod(self.wide.shape) + prod(self.narrow.shape) + prod(self.weight.shape))
+        return 4 * (prod(self.input.shape) + prod(self.output.shape) + prod(self.weight.shape))
 
     @property
     def is_product(self) -> bool:
         """Whether the filter is one tap that meets every pixel, in one group."""
         if self.taps != 1 or self.window.groups != 1:
             return False
-        return all(x[3:5] == (1, 0) and x.wide == x.narrow for x in self.axes)
+        return all(x[3:5] == (1, 0) and x.input == x.output for x in self.axes)
 
 
 def _images(x: Strided, grouped: int, groups: int) -> Images:

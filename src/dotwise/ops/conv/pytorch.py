@@ -17,13 +17,15 @@ def convolve(problem: Problem, a: Tensor, b: Tensor, bias: Tensor | None = None)
     """
     (*window, groups), rank = problem.window, a.ndim - 2
     axes, none = problem.axes[AXES - rank :], [0] * rank
-    spare = [x.wide + 2 * x.padding - (x.narrow - 1) * x.stride - (x.taps - 1) * x.dilation - 1 for x in axes]
-    if problem.kind is Pass.WIDE:
+    spare = [
+        x.input + 2 * x.padding - (x.output - 1) * x.stride - (x.taps - 1) * x.dilation - 1 for x in axes
+    ]
+    if problem.kind is Pass.DGRAD:
         return cudnn.convolve_without_tf32(a, b, bias, *window, True, spare, groups)
-    if problem.kind is Pass.NARROW:
+    if problem.kind is Pass.FPROP:
         # A transposed convolution's output may be padded by more than a stride.
         result = cudnn.convolve_without_tf32(a, b, bias, *window, False, none, groups)
-        for dimension, size in enumerate(problem.narrow.shape[2:], 2):
+        for dimension, size in enumerate(problem.output.shape[2:], 2):
             result = result if result.shape[dimension] == size else result.narrow(dimension, 0, size)
         return result
     weight = a.new_empty(b.shape[1], a.shape[1] // groups, *problem.weight.shape[2:])
@@ -37,7 +39,7 @@ def convolve(problem: Problem, a: Tensor, b: Tensor, bias: Tensor | None = None)
 def in_float64(problem: Problem, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     """Rounded to float32. No setting of PyTorch's coarsens it."""
     count = max(WIDENED * len(a) // max(a.numel(), b.numel()), 1)
-    if problem.kind is Pass.WEIGHT:
+    if problem.kind is Pass.WGRAD:
         parts = zip(a.split(count), b.split(count), strict=True)
         return sum((convolve(problem, x.double(), y.double()) for x, y in parts), a.new_zeros(())).float()
     filters, added = b.double(), None if bias is None else bias.double()

@@ -11,19 +11,19 @@ from dotwise.split import host
 
 def by_pieces(problem: Problem, a: Tensor, b: Tensor, bias: Tensor | None, scheme: Scheme) -> Tensor:
     """Scales, pieces and guard are the kernels'. The sums are taken in float64."""
-    groups, of_weight = problem.window.groups, problem.kind is Pass.WEIGHT
+    groups, is_wgrad = problem.window.groups, problem.kind is Pass.WGRAD
     # With the groups as a dimension, each operand has a scale for every index of the two that are `kept`.
-    first = _Operand(a, 1, groups, (1, 2) if of_weight else (0, 1), scheme)
-    if of_weight:
+    first = _Operand(a, 1, groups, (1, 2) if is_wgrad else (0, 1), scheme)
+    if is_wgrad:
         second = _Operand(b, 1, groups, (1, 2), scheme)
     else:
-        second = _Operand(b, 0, groups, (0, 2) if problem.kind is Pass.WIDE else (0, 1), scheme)
+        second = _Operand(b, 0, groups, (0, 2) if problem.kind is Pass.DGRAD else (0, 1), scheme)
     total = sum(convolve(problem, first.pieces[i], second.pieces[j]) for i, j in scheme.order)
     assert isinstance(total, Tensor)
 
     # The result, as groups of filters by channels, or as images by groups of channels.
-    grouped, pixels = total.unflatten(int(not of_weight), (groups, -1)), [1] * (a.ndim - 2)
-    if of_weight:
+    grouped, pixels = total.unflatten(int(not is_wgrad), (groups, -1)), [1] * (a.ndim - 2)
+    if is_wgrad:
         rows = first.statistics((groups, 1, -1, *pixels))
         columns = second.statistics((groups, -1, 1, *pixels))
     else:
@@ -41,8 +41,8 @@ def by_pieces(problem: Problem, a: Tensor, b: Tensor, bias: Tensor | None, schem
 class _Operand:
     def __init__(self, x: Tensor, grouped: int, groups: int, kept: tuple[int, int], scheme: Scheme) -> None:
         x, self._summed = x.unflatten(grouped, (groups, -1)), [i for i in range(x.ndim + 1) if i not in kept]
-        tops = x.nan_to_num(0, 0, 0).abs().amax(self._summed, keepdim=True)
-        self._shift = host.row_statistics(tops.reshape(-1, 1), scheme, 1).shift.view(tops.shape)
+        amaxes = x.nan_to_num(0, 0, 0).abs().amax(self._summed, keepdim=True)
+        self._shift = host.row_statistics(amaxes.reshape(-1, 1), scheme, 1).shift.view(amaxes.shape)
         self.pieces = [each.flatten(grouped, grouped + 1) for each in host.cut(x, self._shift, scheme)]
         strong = x.isfinite() & ((x * host.power_of_two(self._shift)).abs() >= scheme.faint)
         self.marks = (x != 0) & ~strong, x != 0

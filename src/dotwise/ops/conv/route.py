@@ -18,7 +18,7 @@ from dotwise.numerics.schemes import (
     lookup,
 )
 from dotwise.ops import base, policy
-from dotwise.ops.conv import pointwise, rival
+from dotwise.ops.conv import baseline, pointwise
 from dotwise.ops.conv.arguments import MIN_FLOPS, Layer
 from dotwise.ops.conv.plan import Plan
 from dotwise.ops.conv.problem import Pass, Problem
@@ -62,7 +62,7 @@ class Request(NamedTuple):
     @property
     def uses_tf32(self) -> bool:
         """Whether PyTorch's own kernel would."""
-        setting = {"cudnn": self.setting, "blas": self.product_setting, "plain": "ieee"}[self.layer.rival]
+        setting = {"cudnn": self.setting, "blas": self.product_setting, "plain": "ieee"}[self.layer.baseline]
         if setting != "tf32":
             return False
         target = self.card.target if self.card else devices.locate(self.device).target()
@@ -104,18 +104,18 @@ def find_route(request: Request) -> Route:
 def _find_step(
     problem: Problem, request: Request, precision: Level | Scheme, machine: Machine, tf32: bool
 ) -> Step:
-    layer, of_weight = request.layer, problem.kind is Pass.WEIGHT
+    layer, is_wgrad = request.layer, problem.kind is Pass.WGRAD
     fallback: Fallback = "torch"
     if coarse := tf32 and grade_of(precision.name) < TF32_GRADE:
         # PyTorch can switch TF32 off for one call only in cuDNN's other two passes.
-        fallback = "float64" if of_weight or layer.rival != "cudnn" else "float32"
-    if request.precision is None and not (tf32 and rival.surely_takes_tf32(problem)):
+        fallback = "float64" if is_wgrad or layer.baseline != "cudnn" else "float32"
+    if request.precision is None and not (tf32 and baseline.surely_takes_tf32(problem)):
         # The pass must then match cuDNN's float32 in accuracy, and still beat its TF32 in speed.
         precision = level_of("ieee")
     small = layer.rough_flops < MIN_FLOPS[tf32 and not coarse] and fallback != "float64"
     product = _as_product(problem, request, precision, tf32) if machine.gpu else None
     rest = fallback, layer.backward, product.choices[0] if product else None
-    rules = Rules(small, rounded(problem), min(problem.k, SHORT_K) if of_weight else 0, tf32, *rest)
+    rules = Rules(small, rounded(problem), min(problem.k, SHORT_K) if is_wgrad else 0, tf32, *rest)
     _, engine, why, scheme, plan = choice = policy.choose(rules, precision, machine)
     if engine == "reference":
         return Step(problem, "pieces", why, scheme, None, choice)

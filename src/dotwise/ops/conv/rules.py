@@ -9,7 +9,7 @@ from typing import Literal
 from dotwise.hardware import Gpu
 from dotwise.numerics.schemes import FP16X1, FP16X3, Scheme
 from dotwise.ops import policy
-from dotwise.ops.conv import cost, rival
+from dotwise.ops.conv import baseline, cost
 from dotwise.ops.conv.grid import Grids, find_grids
 from dotwise.ops.conv.plan import NARROW, Plan, find_work, make_plans
 from dotwise.ops.conv.problem import Pass, Problem
@@ -59,7 +59,7 @@ class Rules(policy.Rules):
             return [self.product.plan]
         short = not named and self._terms < SHORT_K and scheme.steps
         plans = make_plans(self.problem, self._grids, scheme, gpu)
-        own = [each for each in plans if not (short and each.tile.depth > NARROW)]
+        own = [each for each in plans if not (short and each.tile.k > NARROW)]
         return [self.product.plan, *own] if self.product else own
 
     def flaw(self, plan: Plan | products.Plan, named: bool) -> str | None:
@@ -68,7 +68,7 @@ class Rules(policy.Rules):
         problem, grids, width = self.problem, self._grids, plan.tile.width
         work = find_work(problem, grids, plan)
         rows, filters = plan.scheme.pieces * sum(work.rows), problem.weight.shape[0]
-        partials = plan.slices * filters * problem.taps * work.chunks[0] * width * plan.of_weight
+        partials = plan.slices * filters * problem.taps * work.chunks[0] * width * plan.is_wgrad
         counts = 4 * sum(work.rows), grids.first.places, grids.second.places, prod(problem.weight.shape)
         if max(*counts, partials, problem.images[2].pixels, problem.k, 64 * work.tiles) > _INDICES:
             return "it is too large for the kernels"
@@ -86,14 +86,14 @@ class Rules(policy.Rules):
             card, host = self.product.rules.time(plan, gpu)
         return Estimate(card, host + cost.ARGUMENTS_HOST[self.of_backward])
 
-    def baseline(self, gpu: Gpu) -> float:
-        return rival.torch_time(self.problem, self._falls_to_tf32, gpu) * self._slowdown
+    def baseline_time(self, gpu: Gpu) -> float:
+        return baseline.torch_time(self.problem, self._falls_to_tf32, gpu) * self._slowdown
 
     def plain_time(self, gpu: Gpu) -> float:
-        return rival.likely_time(self.problem, self.tf32, gpu)
+        return baseline.likely_time(self.problem, self.tf32, gpu)
 
     def declined_time(self, gpu: Gpu) -> float:
-        return rival.likely_time(self.problem, self._falls_to_tf32, gpu) * self._slowdown
+        return baseline.likely_time(self.problem, self._falls_to_tf32, gpu) * self._slowdown
 
     @property
     def is_urgent(self) -> bool:
@@ -105,7 +105,7 @@ class Rules(policy.Rules):
 
     @property
     def _slowdown(self) -> float:
-        return rival.FLOAT64 if self.fallback == "float64" else 1
+        return baseline.FLOAT64 if self.fallback == "float64" else 1
 
     @cached_property
     def _grids(self) -> Grids:
@@ -114,29 +114,29 @@ class Rules(policy.Rules):
     @cached_property
     def _terms(self) -> int:
         """The length of a sum, exact up to `SHORT_K`."""
-        weight = self.problem.kind is Pass.WEIGHT
+        weight = self.problem.kind is Pass.WGRAD
         return self.short_k if weight else self.problem.images[0].channels * self._grids.taps
 
 
 def rounded(problem: Problem) -> Problem:
     """Round the batch and the images up. The strides then tell only whether the channels come last."""
-    kind, window, wide, narrow, weight = problem
-    batch, sizes = round_size(narrow.shape[0], 0, SIZE_BITS), narrow.shape[2:]
+    kind, window, input, output, weight = problem
+    batch, sizes = round_size(output.shape[0], 0, SIZE_BITS), output.shape[2:]
     steps = [round_size(each, 0, SIZE_BITS) for each in sizes]
     spans = [
         x + (new - old) * by
-        for x, new, old, by in zip(wide.shape[2:], steps, sizes, window.stride, strict=True)
+        for x, new, old, by in zip(input.shape[2:], steps, sizes, window.stride, strict=True)
     ]
 
     def stand_in(x: Strided, *shape: int) -> Strided:
         return Strided(shape, (0, int(x.strides[1] == 1), *[0] * len(sizes)))
 
-    images = stand_in(wide, batch, wide.shape[1], *spans), stand_in(narrow, batch, narrow.shape[1], *steps)
+    images = stand_in(input, batch, input.shape[1], *spans), stand_in(output, batch, output.shape[1], *steps)
     return Problem(kind, window, *images, stand_in(weight, *weight.shape))
 
 
 def padded_k(problem: Problem, plan: Plan) -> int:
     """With the zeros that the kernels add up too."""
-    if plan.of_weight:
+    if plan.is_wgrad:
         return find_grids(problem).windows
     return -(-problem.images[0].channels // plan.tile.width) * plan.tile.width * problem.taps

@@ -90,7 +90,7 @@ class Product(Call[Route]):
 
     def unrouted_time(self, gpu: Gpu) -> float:
         problem = describe(*(Strided(x.shape, x.stride()) for x in self.factors()))
-        return cost.torch_time_in(self.a.dtype.itemsize, problem, gpu.rates, gpu.processors)
+        return cost.torch_time_in(self.a.dtype.itemsize, problem, gpu.rates, gpu.sms)
 
     def floor(self, route: Route) -> float | None:
         gpu, scheme = route.machine.gpu, route.precision
@@ -98,4 +98,4 @@ class Product(Call[Route]):
             return None
         products = (scheme.fast if isinstance(scheme, Level) else scheme).products
         share = 0.5 if route.plan and route.plan.mirrored else 1
-        return cost.floor(route.problem, share * products, gpu.target.rates, gpu.processors)
+        return cost.floor(route.problem, share * products, gpu.target.rates, gpu.sms)

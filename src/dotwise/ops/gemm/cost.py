@@ -49,46 +49,46 @@ WIDE_TILES = {192: Kernel({3: 3.7}, 450, 1), 256: Kernel({3: 3.5}, 450, 1)}
 """Of the warp-specialised streamed kernel, by their columns."""
 
 
-def torch_time(problem: Problem, rates: Rates, processors: int, tf32: bool) -> float:
+def torch_time(problem: Problem, rates: Rates, sms: int, tf32: bool) -> float:
     arithmetic = problem.flops * (1 + TORCH_FIXED_K / problem.k) / (rates.tf32 if tf32 else rates.fp32)
     # BLAS needs a stride of 1, so PyTorch copies an operand that has none. We gather an interleaved one too.
     rest = problem.gathered(problem.interleaved)
     copied = [rest.elements(x) * (1 + x.step) for x in (rest.a, rest.b) if x.step > 1]
     seconds = max(arithmetic, _bytes(problem) / rates.memory) + 4 * sum(copied) / rates.memory
-    return TORCH_START + LAUNCH * len(copied) + seconds / processors
+    return TORCH_START + LAUNCH * len(copied) + seconds / sms
 
 
-def torch_time_in(itemsize: int, problem: Problem, rates: Rates, processors: int) -> float:
+def torch_time_in(itemsize: int, problem: Problem, rates: Rates, sms: int) -> float:
     """For a type that is not routed. Float64 has a matrix unit, which is about as fast as float32 without."""
     arithmetic = problem.flops / (rates.fp16 if itemsize < 4 else rates.fp32)
-    return TORCH_START + max(arithmetic, _bytes(problem) * itemsize / 4 / rates.memory) / processors
+    return TORCH_START + max(arithmetic, _bytes(problem) * itemsize / 4 / rates.memory) / sms
 
 
-def plan_time(problem: Problem, plan: Plan, rates: Rates, processors: int) -> float:
+def plan_time(problem: Problem, plan: Plan, rates: Rates, sms: int) -> float:
     """Return the seconds of one call in a loop."""
-    return max(card_time(problem, plan, rates, processors), host_time(plan))
+    return max(card_time(problem, plan, rates, sms), host_time(plan))
 
 
 def host_time(plan: Plan) -> float:
     return TWO_LAUNCHES + LAUNCH * (plan.guard_apart + (plan.slices > 1))
 
 
-def card_time(problem: Problem, plan: Plan, rates: Rates, processors: int) -> float:
+def card_time(problem: Problem, plan: Plan, rates: Rates, sms: int) -> float:
     if not plan.scheme.format.narrow:
         # This is rough, since no level picks such a scheme for its speed.
         rate = rate_of(plan.scheme, rates) * PLAIN_SHARE
-        return DELAY + (problem.flops / rate + _bytes(problem) / rates.memory) / processors
-    k, bandwidth, tile = plan.slice_k(problem.k), rates.memory * processors, plan.tile
+        return DELAY + (problem.flops / rate + _bytes(problem) / rates.memory) / sms
+    k, bandwidth, tile = plan.slice_k(problem.k), rates.memory * sms, plan.tile
     small = plan.split is Split.BEFOREHAND and not plan.guard_apart
     kernel = SMALL_TILES if small else KERNELS[plan.split, plan.warp_specialised]
-    kernel = WIDE_TILES.get(tile.columns, kernel) if plan.describes_operands else kernel
+    kernel = WIDE_TILES.get(tile.n, kernel) if plan.describes_operands else kernel
 
     split = (plan.operands(problem)[side] for side in plan.presplit)
     splitting = split_time([(x, problem.elements(x)) for x in split], k, plan.scheme, bandwidth)
 
-    waves = ceil(plan.tiles(problem) * ceil(problem.k / k) / (processors * kernel.resident))
-    depth = ceil(k / tile.depth) * tile.depth * kernel.per_k[plan.scheme.products] + kernel.fixed
-    multiplying = waves * kernel.resident * 2 * tile.rows * tile.columns * depth / rates.fp16
+    waves = ceil(plan.tiles(problem) * ceil(problem.k / k) / (sms * kernel.resident))
+    depth = ceil(k / tile.k) * tile.k * kernel.per_k[plan.scheme.products] + kernel.fixed
+    multiplying = waves * kernel.resident * 2 * tile.m * tile.n * depth / rates.fp16
     # Arithmetic and traffic hide each other, but not fully where they take about as long.
     multiplying = (multiplying**4 + (_bytes(problem) / bandwidth) ** 4) ** 0.25
 
@@ -101,12 +101,12 @@ def card_time(problem: Problem, plan: Plan, rates: Rates, processors: int) -> fl
 def complex_time(problem: Problem, gpu: Gpu) -> float:
     """Return the seconds that bring complex operands into the form of that real problem, with A copied."""
     traffic = 8 * problem.elements(problem.a) + 12 * problem.elements(problem.b)
-    return COMPLEX_HOST + traffic / (gpu.rates.memory * gpu.processors)
+    return COMPLEX_HOST + traffic / (gpu.rates.memory * gpu.sms)
 
 
-def floor(problem: Problem, products: float, rates: Rates, processors: int) -> float:
+def floor(problem: Problem, products: float, rates: Rates, sms: int) -> float:
     """The least time for so many 16-bit products, and for reading the operands and writing the result."""
-    return max(problem.flops * products / rates.fp16, _bytes(problem) / rates.memory) / processors
+    return max(problem.flops * products / rates.fp16, _bytes(problem) / rates.memory) / sms
 
 
 def _bytes(problem: Problem) -> int:

@@ -69,7 +69,7 @@ class Job:
             steps.append(gather_launch(source, f"{source.name} copy", problem.matrices, problem.k))
         if plan.presplit:
             sources = (self._sources[side] for side in plan.presplit)
-            steps.append(split_launch(layout, zip(sources, self.blocks.split, strict=True), self.scouted))
+            steps.append(split_launch(layout, zip(sources, self.blocks.split, strict=True), self.sampled))
         steps.append(self._specialised() if plan.warp_specialised else self._product())
         if plan.guard_apart:
             steps.append(self._guard())
@@ -89,8 +89,8 @@ class Job:
         return self.given_blocks or Blocks(split, reduce)
 
     @property
-    def scouted(self) -> bool:
-        return self.plan.scoutable
+    def sampled(self) -> bool:
+        return self.plan.can_sample
 
     @cached_property
     def _sources(self) -> tuple[Source, ...]:
@@ -101,7 +101,7 @@ class Job:
             Source(f"{name} copy" if side in gathered else name, x)
             for side, (name, x) in enumerate((("a", problem.a), ("b", problem.b)))
         )
-        return sources[::-1] if self.plan.swapped else sources
+        return sources[::-1] if self.plan.swap_ab else sources
 
     @cached_property
     def _layout(self) -> Layout:
@@ -119,13 +119,13 @@ class Job:
         plan, layout, tile = self.plan, self._layout, self.plan.tile
         buffers, sizes = (
             (*self._operands, *self._stored),
-            map(Constant, (tile.rows, tile.columns, tile.depth)),
+            map(Constant, (tile.m, tile.n, tile.k)),
         )
         fixed: tuple
         if plan.split is Split.NONE:
             fixed = (*self._views, layout.extent(), self._output, *sizes)
         else:
-            described = layout.describe_pieces(tile.columns, tile.depth)
+            described = layout.describe_pieces(tile.n, tile.k)
             buffers += (
                 (PIECES, described if plan.descriptors else pointer_to(layout.piece_type)),
                 STATISTICS,
@@ -134,7 +134,7 @@ class Job:
             constants = (Constant(plan.scheme), *sizes, Constant(plan.descriptors))
             if plan.split is Split.BEFOREHAND:
                 buffers += FLAGS[:1]
-                options = map(Constant, (not plan.guard_apart, self.scouted))
+                options = map(Constant, (not plan.guard_apart, self.sampled))
                 fixed = (*places, Argument("fp32", 1.0), *constants, *options)
             else:
                 fixed = (*places, *constants)
@@ -163,45 +163,45 @@ class Job:
             return name, replace(descriptor, layout=shared)
 
         def pieces(rows: int) -> tuple[str, Descriptor]:
-            return in_gluon(PIECES, layout.describe_pieces(rows, tile.depth))
+            return in_gluon(PIECES, layout.describe_pieces(rows, tile.k))
 
         def halves(source: Source) -> tuple[str, Descriptor]:
-            return in_gluon(source.name, layout.describe(source, tile.rows // 2, tile.depth))
+            return in_gluon(source.name, layout.describe(source, tile.m // 2, tile.k))
 
         constants: tuple
         if plan.split is Split.BEFOREHAND:
             warps, views = tile.warps, ()
-            buffers = (*self._stored, pieces(tile.rows), pieces(tile.columns), STATISTICS, FLAGS[0])
-            constants = (plan.scheme, tile.rows, tile.columns, tile.depth, tile.stages, self.scouted)
+            buffers = (*self._stored, pieces(tile.m), pieces(tile.n), STATISTICS, FLAGS[0])
+            constants = (plan.scheme, tile.m, tile.n, tile.k, tile.stages, self.sampled)
         else:
             (a, b), both = self._sources, plan.split is Split.BOTH_IN_KERNEL
             warps, views = tile.warps // 2, self._views
-            described = (halves(a), halves(b) if both else pieces(tile.rows))
+            described = (halves(a), halves(b) if both else pieces(tile.m))
             buffers = (*self._operands, *self._stored, *described, STATISTICS, *FLAGS)
-            constants = (plan.scheme, tile.depth, tile.stages, both, tile.columns, plan.parked)
+            constants = (plan.scheme, tile.k, tile.stages, both, tile.n, plan.a_in_smem)
         with building(plan.product_kernel):
-            stored = stored_layout(warps, divisor_of(self.problem.b.rows), plan.swapped)
+            stored = stored_layout(warps, divisor_of(self.problem.b.rows), plan.swap_ab)
         tiles = plan.tiles(self.problem) * layout.slices
         places = (*views, self._regions, layout.extent(), layout.space(), self._output)
         fixed = (*places, Argument("i32", tiles), *map(Constant, (*constants, stored)))
-        options: dict[str, Any] = {"resident": 1, "early": True, "registers": REGISTERS}
+        options: dict[str, Any] = {"resident": 1, "pdl": True, "registers": REGISTERS}
         return Launch(plan.product_kernel, kernel, tiles, buffers, fixed, warps, 1, **options)
 
     def _guard(self) -> Launch:
-        plan, side, early = self.plan, self.plan.tile.rows, self.plan.warp_specialised
+        plan, side, pdl = self.plan, self.plan.tile.m, self.plan.warp_specialised
         tiles = plan.tiles(self.problem, side) * self._layout.slices
-        mending = plan.mending and replace(plan.mending, interpreted=INTERPRETED)
+        recompute = plan.recompute and replace(plan.recompute, interpreted=INTERPRETED)
         buffers = (*self._operands, *self._stored, STATISTICS, *FLAGS)
         places = (*self._views, self._regions, self._layout.extent(), self._output)
-        numbers = Argument("i32", tiles), Argument("i32", int(self.scouted))
-        fixed = (*places, *numbers, *map(Constant, (plan.scheme, side, early, mending)))
-        options: dict[str, Any] = {"resident": 1, "early": early}
+        numbers = Argument("i32", tiles), Argument("i32", int(self.sampled))
+        fixed = (*places, *numbers, *map(Constant, (plan.scheme, side, pdl, recompute)))
+        options: dict[str, Any] = {"resident": 1, "pdl": pdl}
         return Launch(
             plan.guard_kernel, dotwise_guard, tiles, buffers, fixed, plan.tile.warps, GUARD_STAGES, **options
         )
 
     def _reduce(self, slices: int, elements: int) -> Launch:
-        n, bias, early = self.problem.b.rows, self.epilogue.bias_strides, self.plan.warp_specialised
+        n, bias, pdl = self.problem.b.rows, self.epilogue.bias_strides, self.plan.warp_specialised
         size = self.problem.a.rows * n
         sizes = (
             Argument("i32", self._layout.slices),
@@ -209,10 +209,10 @@ class Job:
             Argument("i32", n),
         )
         strides = tuple(map(stride_argument, bias or (0, 0, 0)))
-        fixed = (*sizes, strides, *map(Constant, (bias is not None, slices, elements, early)))
+        fixed = (*sizes, strides, *map(Constant, (bias is not None, slices, elements, pdl)))
         programs = self.problem.matrices * -(-size // elements)
         buffers = (("partial sums", pointer_to(torch.float32)), *_result("c", self.out_type, self.epilogue))
-        return Launch(REDUCE_KERNEL, dotwise_reduce, programs, buffers, fixed, 4, 1, early=early)
+        return Launch(REDUCE_KERNEL, dotwise_reduce, programs, buffers, fixed, 4, 1, pdl=pdl)
 
     @property
     def _operands(self) -> tuple:
@@ -235,7 +235,7 @@ class Job:
 
     @property
     def _output(self) -> Output:
-        m, n, step = self.problem.a.rows, self.problem.b.rows, -1 if self.plan.swapped else 1
+        m, n, step = self.problem.a.rows, self.problem.b.rows, -1 if self.plan.swap_ab else 1
         divisor = 8 if n % 8 == 0 else divisor_of(n)
         sizes = [Argument("i32", m), Argument("i32", n, divisor)][::step]
         strides = [Argument("i64", n, divisor), Constant(1)][::step]

@@ -32,7 +32,7 @@ level lets the main product stay in the unit half as long."""
 WIDE_COLUMNS = (192, 256)
 """Tiles of the streamed kernel in Gluon that share a split among more columns. Registers hold no wider."""
 
-MENDING_STAGES = 3
+RECOMPUTE_STAGES = 3
 
 REDUCE_KERNEL = "dotwise_reduce"
 
@@ -50,15 +50,15 @@ class Split(Enum):
 class Tile:
     """What one program computes: its part of the result, and how it works through K."""
 
-    rows: int
-    columns: int
-    depth: int
+    m: int
+    n: int
+    k: int
     warps: int
     stages: int
 
 
 @dataclass(frozen=True)
-class Mending:
+class Recompute:
     """How the guard works through K when it redoes a tile on the matrix unit."""
 
     depth: int
@@ -80,15 +80,15 @@ class Plan:
     """Whether the product is one of the kernels in Gluon, for Hopper."""
     slices: int = 1
     """Into how many parts K is cut, at most."""
-    swapped: bool = False
+    swap_ab: bool = False
     """Whether the kernel computes the transpose, so that B is the operand split in registers."""
     gathered: tuple[int, ...] = ()
     """Which of A and B are first copied into rows that run along K."""
     mirrored: bool = False
     """Whether B is A's transpose, so that it is split once and one triangle is computed."""
-    parked: bool = False
+    a_in_smem: bool = False
     """Whether the unit reads the first piece of the operand that is split in registers from shared memory."""
-    mending: Mending | None = None
+    recompute: Recompute | None = None
     """None if the guard redoes everything in float64, as the bits of a named scheme demand."""
 
     varying: ClassVar = ("slices",)
@@ -96,7 +96,7 @@ class Plan:
     def __str__(self) -> str:
         kind = "one operand split, and one triangle mirrored" if self.mirrored else self.split.value
         slices = f", K in up to {self.slices} slices" if self.slices > 1 else ""
-        return f"{kind}, {self.tile.rows}x{self.tile.columns} tiles{slices}"
+        return f"{kind}, {self.tile.m}x{self.tile.n} tiles{slices}"
 
     @property
     def describes_operands(self) -> bool:
@@ -106,12 +106,12 @@ class Plan:
     @property
     def guard_apart(self) -> bool:
         """Whether the guard has a launch of its own. Small tiles are for products that cannot afford one."""
-        return self.tile.rows > SMALL_SIDE
+        return self.tile.m > SMALL_SIDE
 
     @property
-    def scoutable(self) -> bool:
+    def can_sample(self) -> bool:
         """Whether the split pass can tell that the product is better left to the guard's mending."""
-        return self.mending is not None and len(self.presplit) == 2
+        return self.recompute is not None and len(self.presplit) == 2
 
     @property
     def presplit(self) -> tuple[int, ...]:
@@ -125,12 +125,12 @@ class Plan:
         """Its name in routes and warnings. A kernel that fails with one tile may still run with another."""
         name = {Split.NONE: "fma", Split.BEFOREHAND: "presplit"}.get(self.split, "streamed")
         tile, both = self.tile, ", both" * (self.split is Split.BOTH_IN_KERNEL)
-        variant = f"{self.scheme.name}, {tile.rows}x{tile.columns}x{tile.depth}{both}"
+        variant = f"{self.scheme.name}, {tile.m}x{tile.n}x{tile.k}{both}"
         return f"dotwise_{name}{'_specialised' * self.warp_specialised}[{variant}]"
 
     @property
     def guard_kernel(self) -> str:
-        return f"dotwise_guard[{self.scheme.name}{', mending' * bool(self.mending)}]"
+        return f"dotwise_guard[{self.scheme.name}{', recompute' * bool(self.recompute)}]"
 
     @property
     def kernels(self) -> frozenset[str]:
@@ -146,7 +146,7 @@ class Plan:
 
     def operands(self, problem: Problem) -> tuple[Operand, Operand]:
         """In the kernel's order."""
-        return (problem.b, problem.a) if self.swapped else (problem.a, problem.b)
+        return (problem.b, problem.a) if self.swap_ab else (problem.a, problem.b)
 
     def slice_k(self, k: int) -> int:
         return k if self.slices == 1 else ceil(k / self.slices / SLICE_UNIT) * SLICE_UNIT
@@ -154,7 +154,7 @@ class Plan:
     def tiles(self, problem: Problem, columns: int | None = None) -> int:
         """In each slice. `columns` is for tiles of another width than the product's."""
         a, b = self.operands(problem)
-        down, across = ceil(a.rows / self.tile.rows), ceil(b.rows / (columns or self.tile.columns))
+        down, across = ceil(a.rows / self.tile.m), ceil(b.rows / (columns or self.tile.n))
         return problem.matrices * (down * (down + 1) // 2 if self.mirrored else down * across)
 
 
@@ -168,9 +168,9 @@ def fixed_plan(scheme: Scheme, target: Target) -> Plan:
 
 def fast_plans(problem: Problem, scheme: Scheme, gpu: Gpu, mirrored: bool = False) -> Iterator[Plan]:
     """List the plans among which a level chooses."""
-    k, swapped = problem.k, problem.elements(problem.b) > problem.elements(problem.a)
+    k, swap_ab = problem.k, problem.elements(problem.b) > problem.elements(problem.a)
     # Value by value, the streamed kernel's addresses overflow its registers and it is five times slower.
-    streamed = swapped if (problem.b if swapped else problem.a).vectorised(k) else None
+    streamed = swap_ab if (problem.b if swap_ab else problem.a).vectorised(k) else None
     readable = streamed, problem.a.describable(k), problem.b.describable(k)
     short, version = k < SHORT_K and scheme.steps is not None, toolchain.table_version()
     plans = _unsliced_plans(scheme, gpu.target, version, short, mirrored, *readable)
@@ -184,28 +184,28 @@ def _unsliced_plans(
     _: Version,
     short: bool,
     mirrored: bool,
-    swapped: bool | None,
+    swap_ab: bool | None,
     a: bool,
     b: bool,
 ) -> list[Plan]:
-    """`swapped` is for the portable streamed kernel, if it can run. `a` and `b` tell what TMA can read."""
+    """`swap_ab` is for the portable streamed kernel, if it can run. `a` and `b` tell what TMA can read."""
     plans = [make_plan(Split.BEFOREHAND, scheme, target, short, small, mirrored) for small in (False, True)]
-    if not mirrored and swapped is not None:
-        plans.append(replace(make_plan(Split.ONE_IN_KERNEL, scheme, target, short), swapped=swapped))
+    if not mirrored and swap_ab is not None:
+        plans.append(replace(make_plan(Split.ONE_IN_KERNEL, scheme, target, short), swap_ab=swap_ab))
     if target.warpgroups and not mirrored:
         widths = (None, *(WIDE_COLUMNS if scheme.corrections and not short else ()))
         ones = [make_streamed_specialised(Split.ONE_IN_KERNEL, scheme, target, short, x) for x in widths]
         both = make_streamed_specialised(Split.BOTH_IN_KERNEL, scheme, target, short)
-        plans += ones * a + [replace(one, swapped=True) for one in ones] * b + [both] * (a and b)
-    return [with_mending(plan, target) for plan in plans]
+        plans += ones * a + [replace(one, swap_ab=True) for one in ones] * b + [both] * (a and b)
+    return [with_recompute(plan, target) for plan in plans]
 
 
 def with_slices(plan: Plan, problem: Problem, gpu: Gpu) -> Iterator[Plan]:
     """Yield the plan, and then the split-K forms of it that fill whole waves of processors."""
     most, tiles = problem.k // MIN_SLICE, plan.tiles(problem)
     yield plan
-    if most > 1 and 2 * tiles <= MOST_WAVES * gpu.processors:
-        counts = {min(waves * gpu.processors // tiles, most) for waves in range(1, MOST_WAVES + 1)}
+    if most > 1 and 2 * tiles <= MOST_WAVES * gpu.sms:
+        counts = {min(waves * gpu.sms // tiles, most) for waves in range(1, MOST_WAVES + 1)}
         yield from (replace(plan, slices=count) for count in sorted(counts) if count > 1)
 
 
@@ -239,21 +239,21 @@ def make_streamed_specialised(
 ) -> Plan:
     """For a target with warpgroups. `columns` is one of `WIDE_COLUMNS`, where B is split beforehand."""
     tile = make_plan(Split.BEFOREHAND, scheme, target.without_gluon(), short).tile
-    columns = columns or tile.columns
+    columns = columns or tile.n
     # A stage holds A in float32 and B's pieces. If B is split there, it holds B too, and its factors.
-    row = tile.depth * (4 + scheme.pieces * scheme.format.itemsize * ceil(columns / tile.rows))
-    row += 4 * (tile.depth + 1) * (split is Split.BOTH_IN_KERNEL)
-    tile = replace(tile, columns=columns, stages=(target.shared_memory - SPARE_BYTES) // (tile.rows * row))
-    parked = columns == 2 * tile.rows and toolchain.table_version() >= COPIES_OPERANDS
-    return Plan(split, scheme, tile, descriptors=True, warp_specialised=True, parked=parked)
+    row = tile.k * (4 + scheme.pieces * scheme.format.itemsize * ceil(columns / tile.m))
+    row += 4 * (tile.k + 1) * (split is Split.BOTH_IN_KERNEL)
+    tile = replace(tile, n=columns, stages=(target.shared_memory - SPARE_BYTES) // (tile.m * row))
+    a_in_smem = columns == 2 * tile.m and toolchain.table_version() >= COPIES_OPERANDS
+    return Plan(split, scheme, tile, descriptors=True, warp_specialised=True, a_in_smem=a_in_smem)
 
 
-def with_mending(plan: Plan, target: Target) -> Plan:
+def with_recompute(plan: Plan, target: Target) -> Plan:
     """For a level, which need not keep a scheme's bits."""
     fits = target.runs(BF16X6) and target.fits_long_chains(toolchain.table_version())
     if not (plan.guard_apart and target.unit and fits):
         return plan
     depth = target.unit.block_depth(BF16X6)
     # One stage less than it loads ahead holds both operands in float32, beside the pieces of one.
-    room = target.shared_memory // (plan.tile.rows * depth) - BF16X6.pieces * BF16X6.format.itemsize
-    return replace(plan, mending=Mending(depth, min(room // 8 + 1, MENDING_STAGES)))
+    room = target.shared_memory // (plan.tile.m * depth) - BF16X6.pieces * BF16X6.format.itemsize
+    return replace(plan, recompute=Recompute(depth, min(room // 8 + 1, RECOMPUTE_STAGES)))

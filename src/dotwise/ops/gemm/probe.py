@@ -55,12 +55,9 @@ def shrunk(job: Job) -> Job:
     slices, whole = 2 if blocks.reduce else 1, [each.depth for each in blocks.split if each.whole]
     depth = min(whole) if whole else max([DEPTH, *(each.depth + 64 for each in blocks.split)])
     k = slices * depth - VECTOR + problem.k % VECTOR
-    m, n = (
-        side + 8 + x.rows % 8
-        for side, x in zip((tile.rows, tile.columns), (problem.a, problem.b), strict=True)
-    )
-    if job.plan.swapped:
-        m, n = m - tile.rows + tile.columns, n - tile.columns + tile.rows
+    m, n = (side + 8 + x.rows % 8 for side, x in zip((tile.m, tile.n), (problem.a, problem.b), strict=True))
+    if job.plan.swap_ab:
+        m, n = m - tile.m + tile.n, n - tile.n + tile.m
     batch = tuple(VECTOR + size % VECTOR if job.plan.gathered else min(size, 2) for size in problem.batch)
 
     def operand(x: Operand, rows: int) -> Operand:

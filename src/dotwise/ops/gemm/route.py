@@ -88,7 +88,7 @@ def _in_float32(declined: Choice, problem: Problem, level: Level, machine: Machi
     gpu, why = machine.gpu, declined.reason
     if gpu is not None and problem.longest <= MAX_DIMENSION:
         if plans := [each for each in with_slices(FMA, problem, gpu) if not machine.barring(each.kernels)]:
-            filling = (each for each in plans if each.tiles(problem) * each.slices >= gpu.processors)
+            filling = (each for each in plans if each.tiles(problem) * each.slices >= gpu.sms)
             plan = plans[0] if machine.short_of_memory else next(filling, plans[0])
             return Choice(declined.rules, "triton", why, IEEE, plan)
         why += f"; {machine.barring(FMA.kernels)}"

@@ -51,12 +51,12 @@ class Rules(policy.Rules):
 
     def time(self, plan: Plan, gpu: Gpu) -> Estimate:
         # PyTorch copies an interleaved operand too, and more slowly, so neither copy is counted.
-        card = cost.card_time(self.problem.gathered(plan.gathered), plan, gpu.rates, gpu.processors)
+        card = cost.card_time(self.problem.gathered(plan.gathered), plan, gpu.rates, gpu.sms)
         detour = cost.complex_time(self.problem, gpu) if self.complex else 0
         return Estimate(card + detour, cost.host_time(plan) + detour)
 
-    def baseline(self, gpu: Gpu) -> float:
-        return cost.torch_time(self.problem, gpu.rates, gpu.processors, self.tf32)
+    def baseline_time(self, gpu: Gpu) -> float:
+        return cost.torch_time(self.problem, gpu.rates, gpu.sms, self.tf32)
 
 
 def rules_for(problem: Problem, tf32: bool = False, complex: bool = False) -> Rules:

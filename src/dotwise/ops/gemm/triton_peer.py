@@ -71,15 +71,11 @@ def tuned(a: Tensor, b: Tensor, mode: str, has_descriptors: bool, wrapped: bool 
 def matmul(a: Tensor, b: Tensor, mode: str, tile: Tile, descriptors: bool, wrapped: bool = False) -> Tensor:
     (count, m, k), n = a.shape, b.shape[-1]
     c = a.new_empty(count, m, n)
-    x, y = (
-        (_describe(a, tile.rows, tile.depth), _describe(b.mT, tile.columns, tile.depth))
-        if descriptors
-        else (a, b)
-    )
+    x, y = (_describe(a, tile.m, tile.k), _describe(b.mT, tile.n, tile.k)) if descriptors else (a, b)
     strides = ((0,), (0,)) if descriptors else (a.stride(), b.stride())
-    launch = _kernel[count * triton.cdiv(m, tile.rows) * triton.cdiv(n, tile.columns),]
+    launch = _kernel[count * triton.cdiv(m, tile.m) * triton.cdiv(n, tile.n),]
     sizes, options = (
-        (tile.rows, tile.columns, tile.depth),
+        (tile.m, tile.n, tile.k),
         {"num_warps": tile.warps, "num_stages": tile.stages},
     )
     launch(x, y, c, m, n, k, *strides, mode, *sizes, descriptors, wrapped, **options)

@@ -103,7 +103,7 @@ class LinalgCall(Call[Route]):
         gpu = route.machine.gpu
         if gpu is None or gpu.target.rates is None or route.scheme is None:
             return None
-        return self.flops / (rate_of(route.scheme, gpu.target.rates) * gpu.processors)
+        return self.flops / (rate_of(route.scheme, gpu.target.rates) * gpu.sms)
 
     def _place(self, result: Result, out: Tensor | None) -> Tensor:
         """`out`, if the work can be done there and leave the arguments as they are."""
@@ -123,4 +123,4 @@ def _steps(route: Route, device: int) -> Steps:
     # Triton is imported only when a kernel is first needed.
     from dotwise.ops.linalg.pipeline import Kernels
 
-    return Kernels(route.plan, device, route.machine.gpu.processors)
+    return Kernels(route.plan, device, route.machine.gpu.sms)

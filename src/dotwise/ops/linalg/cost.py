@@ -25,7 +25,7 @@ from dotwise.split.operand import SECTOR
 
 STEP_HOST = 50e-6
 """Host time of a step."""
-SHARED_PROCESSOR = 0.68
+SHARED_SM = 0.68
 """Of a program's time in the substitution, what each takes where several share a multiprocessor."""
 TORCH_LOOPS = 8
 """PyTorch solves so many matrices of a batch one after the other."""
@@ -48,7 +48,7 @@ SUBSTITUTION, LU_PANEL = Chain(0.12e-6, 0.1e-9), Chain(2.75e-6, 0.09e-9)
 SMALL_CHOLESKY, BATCH_OF_CHOLESKYS = Chain(0.33e-6, 0.025e-9), Chain(1e-6, 0.65e-9)
 
 
-def torch_time(problem: Problem, rates: Rates, processors: int) -> float:
+def torch_time(problem: Problem, rates: Rates, sms: int) -> float:
     """Its arithmetic, which reaches half of the float32 rate at some order, and its chain of steps."""
     n, kind = problem.order, problem.kind
     # For an inverse it solves with the whole identity.
@@ -56,7 +56,7 @@ def torch_time(problem: Problem, rates: Rates, processors: int) -> float:
     looped = problem.matrices if problem.matrices <= TORCH_LOOPS else 1
 
     def arithmetic(half: int) -> float:
-        return TORCH_START + flops * (1 + half / max(n, 1)) / (rates.fp32 * processors)
+        return TORCH_START + flops * (1 + half / max(n, 1)) / (rates.fp32 * sms)
 
     if kind is Kind.LU and BATCHES_LU and problem.matrices >= LEAST_LU_BATCH:
         # That kernel has not been timed here, so it is taken at the best that float32 products allow.
@@ -87,7 +87,7 @@ def plan_time(problem: Problem, plan: Plan, gpu: Gpu) -> Estimate:
 class _DryRun(Steps):
     def __init__(self, plan: Plan, gpu: Gpu) -> None:
         super().__init__(plan)
-        self._rates, self._processors, self.seconds, self.count = gpu.rates, gpu.processors, 0.0, 0
+        self._rates, self._sms, self.seconds, self.count = gpu.rates, gpu.sms, 0.0, 0
 
     def copy(self, target: Tensor, source: Tensor, mirrored: bool = False) -> None:
         self._add(0, 2 * target.numel())
@@ -100,13 +100,13 @@ class _DryRun(Steps):
 
     def update(self, c: Tensor, a: Tensor, b: Tensor | None, sign: float = -1.0) -> None:
         problem = describe(*(Strided(x.shape, x.stride()) for x in (a, a.mT if b is None else b)))
-        seconds = products.plan_time(problem, self.plan.products[b is None], self._rates, self._processors)
+        seconds = products.plan_time(problem, self.plan.products[b is None], self._rates, self._sms)
         self._add(seconds, c.numel())
 
     def substitute(self, t: Tensor, b: Tensor, upper: bool, unit: bool) -> None:
         matrices, rows, columns = b.shape
-        waves = ceil(matrices * ceil(columns / STRIP) / self._processors)
-        self._add(SUBSTITUTION.seconds(rows, rows) * max(1, SHARED_PROCESSOR * waves), 0)
+        waves = ceil(matrices * ceil(columns / STRIP) / self._sms)
+        self._add(SUBSTITUTION.seconds(rows, rows) * max(1, SHARED_SM * waves), 0)
 
     def swap(self, b: Tensor, pivots: Tensor, first: int, backwards: bool) -> None:
         # Half of the values that move take a memory sector each, to read and to write.
@@ -114,7 +114,7 @@ class _DryRun(Steps):
 
     def factorise_cholesky(self, a: Tensor, info: Tensor) -> None:
         for each in a.split(1) if len(a) <= LOOPED else [a]:
-            self._add(torch_time(Problem(Kind.CHOLESKY, *each.shape), self._rates, self._processors), 0)
+            self._add(torch_time(Problem(Kind.CHOLESKY, *each.shape), self._rates, self._sms), 0)
 
     def factorise_lu(self, a: Tensor, pivots: Tensor, info: Tensor, first: int) -> None:
         self._add(LU_PANEL.seconds(pivots.numel(), a.shape[1]), 0)
@@ -130,7 +130,5 @@ class _DryRun(Steps):
         self._add(STEP_HOST, 0)
 
     def _add(self, seconds: float, values: int) -> None:
-        self.seconds += (
-            KERNEL_START + seconds + 4 * values / (MEMORY_SHARE * self._rates.memory * self._processors)
-        )
+        self.seconds += KERNEL_START + seconds + 4 * values / (MEMORY_SHARE * self._rates.memory * self._sms)
         self.count += 1

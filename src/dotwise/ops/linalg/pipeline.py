@@ -21,9 +21,9 @@ from dotwise.runtime.variants import find_pipeline
 class Kernels(Steps):
     """For one call, whose device is the current one."""
 
-    def __init__(self, plan: Plan, device: int, processors: int) -> None:
+    def __init__(self, plan: Plan, device: int, sms: int) -> None:
         super().__init__(plan)
-        self._device, self._processors = device, processors
+        self._device, self._sms = device, sms
         self._programs: int | None = None
 
     def copy(self, target: Tensor, source: Tensor, mirrored: bool = False) -> None:
@@ -60,7 +60,7 @@ class Kernels(Steps):
         side = _urgent_stream(main := torch.cuda.current_stream(self._device))
         side.wait_stream(main)
         try:
-            self._programs = self._processors - int(SPARE * self._processors)
+            self._programs = self._sms - int(SPARE * self._sms)
             updates()
             with torch.cuda.stream(side):
                 panel()

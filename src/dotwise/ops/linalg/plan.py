@@ -59,7 +59,7 @@ def make_plan(problem: Problem, scheme: Scheme, target: Target | None) -> Plan:
 
     # Only large tiles have the guard in a launch of its own, as a product in place needs.
     products = [
-        gemm.with_mending(gemm.make_plan(gemm.Split.BEFOREHAND, scheme, target, mirrored=x), target)
+        gemm.with_recompute(gemm.make_plan(gemm.Split.BEFOREHAND, scheme, target, mirrored=x), target)
         for x in (False, True)
         if target
     ]

@@ -48,8 +48,8 @@ class Rules(policy.Rules):
     def time(self, plan: Plan, gpu: Gpu) -> Estimate:
         return cost.plan_time(self.problem, plan, gpu)
 
-    def baseline(self, gpu: Gpu) -> float:
-        return cost.torch_time(self.problem, gpu.rates, gpu.processors)
+    def baseline_time(self, gpu: Gpu) -> float:
+        return cost.torch_time(self.problem, gpu.rates, gpu.sms)
 
 
 def rules_for(problem: Problem, lacks_panels: bool) -> Rules:

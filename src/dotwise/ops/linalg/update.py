@@ -36,7 +36,7 @@ class Update(Job):
     varying: ClassVar = (*Job.varying, "programs")
 
     @property
-    def scouted(self) -> bool:
+    def sampled(self) -> bool:
         """Only flagged tiles are kept for the guard, so it cannot be left the others."""
         return False
 
@@ -58,7 +58,7 @@ class Update(Job):
     def _keep(self, guard: Launch, out: Output) -> Launch:
         buffers = (*((name, pointer_to(torch.float32)) for name in (KEPT, "bias")), *FLAGS)
         places = (self._regions, self._layout.extent(), out, Argument("i32", guard.programs))
-        fixed = (*places, Constant(self.plan.tile.rows), Constant(guard.early))
+        fixed = (*places, Constant(self.plan.tile.m), Constant(guard.pdl))
         return replace(guard, name=KEEP_KERNEL, kernel=dotwise_keep, buffers=buffers, fixed=fixed, stages=1)
 
     def _strided(self, result: tuple[int, ...], bias: tuple[int, ...]) -> Output:

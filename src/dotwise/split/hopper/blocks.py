@@ -1,6 +1,6 @@
-"""Float32 blocks on their way from memory to pieces, and the statistics of their rows.
+"""Load float32 blocks by TMA, split them in registers, and keep the statistics of their rows.
 
-A block is half of a tile's rows, as one group of four warps takes them.
+A block is the half of a tile's rows that one consumer warpgroup takes.
 """
 
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from dotwise.split.hopper.rings import (
     find_stage,
     open_ring,
     start_loading,
-    wait_until_free,
+    wait_until_empty,
     wait_until_full,
 )
 from dotwise.split.running import RunningStatistics, close_running, cut_below, rank
@@ -30,7 +30,7 @@ REINTERPRET = gl.constexpr("_" * (not hasattr(gl.shared_memory_descriptor, "rein
 
 @gluon.constexpr_function
 def sums_layout(columns: int) -> Any:
-    """The unit's, for one group."""
+    """Return the layout of one warpgroup's accumulator."""
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
 
 
@@ -43,12 +43,13 @@ class BlockStatistics(NamedTuple):
     running: Any
     """The `RunningStatistics`."""
     last: Any
-    """Where each row's last block starts that is not all zero."""
+    """The place along K of each row's last block that is not all zero."""
 
 
 @gluon.constexpr_function
 def read_layout(depth: int) -> Any:
-    """The unit's layout for A, but with a thread's two rows adjacent, which spares bank conflicts."""
+    """Return the tensor cores' layout for A, but with a thread's two rows adjacent, which spares bank
+    conflicts."""
     registers = [[0, 1], [1, 0], *([0, k] for k in (8, 16, 32) if k < depth)]
     lanes = [[0, 2], [0, 4], [2, 0], [4, 0], [8, 0]]
     return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [ROWS.value, depth])
@@ -56,7 +57,10 @@ def read_layout(depth: int) -> Any:
 
 @gluon.jit
 def shuffle(x: gl.tensor) -> gl.tensor:
-    """Number the rows as the unit does, for which a thread's two lie eight apart. No value moves."""
+    """Number the rows as the tensor cores do, for which a thread's two rows lie eight apart.
+
+    No value moves.
+    """
     return x.reshape([x.shape[0] // 16, 8, 2, x.shape[1]]).permute((0, 2, 1, 3)).reshape(x.shape)
 
 
@@ -81,8 +85,8 @@ def fetch_blocks(
     k: gl.tensor,
     ACROSS: gl.constexpr,
 ) -> None:
-    """One for each group. What lies outside the operand arrives as zeros."""
-    stage = wait_until_free(ring, count)
+    """Load one block for each consumer by TMA. What lies outside the operand arrives as zeros."""
+    stage = wait_until_empty(ring, count)
     full = ring.full.index(stage)
     mbarrier.expect(full, 2 * source.block_type.nbytes)
     # A broadcast operand has one matrix.
@@ -112,7 +116,8 @@ def split_block(
     SCHEME: gl.constexpr,
     RELEASE: gl.constexpr,
 ) -> gl.tuple:
-    """Its pieces, the factor for earlier sums, and the statistics with it, all with the rows shuffled.
+    """Return a block's pieces, the factor for earlier sums, and the new statistics, all with the rows
+    shuffled.
 
     Of the tiles that share these rows, only one is `recording`. The others need just the largest value.
     """
@@ -124,41 +129,42 @@ def split_block(
     largest = gl.max(gl.abs(x), 1)
     if RELEASE:
         hopper.fence_async_shared()
-        mbarrier.arrive(ring.free.index(stage))
+        mbarrier.arrive(ring.empty.index(stage))
 
     least, total, last = before.running.least, before.running.total, before.last
     if recording:
         least = gl.minimum(least, gl.min(rank(x), 1))
         total += gl.sum(gl.abs(x), 1)
         last = gl.where(largest > 0, k, last)
-    top = gl.maximum(before.running.top, largest)
-    pieces, drop = cut_below(x, top, before.running.top, SCHEME)
-    return pieces, drop, BlockStatistics(RunningStatistics(top, least, total), last)
+    amax = gl.maximum(before.running.amax, largest)
+    pieces, rescale = cut_below(x, amax, before.running.amax, SCHEME)
+    return pieces, rescale, BlockStatistics(RunningStatistics(amax, least, total), last)
 
 
 @gluon.jit
-def park_piece(ring: Ring, count: gl.tensor, piece: gl.tensor, GROUP: gl.constexpr) -> gl.base_value:
-    """Put it in the place of the block that it was cut from, which must not have been released."""
+def store_piece_in_smem(ring: Ring, count: gl.tensor, piece: gl.tensor, GROUP: gl.constexpr) -> gl.base_value:
+    """Store a piece in the shared memory of the block that it was cut from, which must not have been
+    released."""
     LAYOUT: gl.constexpr = gl.NVMMASharedLayout.get_default_for([ROWS, piece.shape[1]], gl.float16)
     SHAPE: gl.constexpr = [2 * ring.blocks.shape[0], ROWS, piece.shape[1]]
     halves = getattr(ring.blocks, REINTERPRET)(gl.float16, SHAPE, LAYOUT)
-    parked = halves.index(2 * (2 * find_stage(ring, count)[0] + GROUP))
-    # Each warp overwrites what others have read, and the unit reads what all have written.
+    place = halves.index(2 * (2 * find_stage(ring, count)[0] + GROUP))
+    # Each warp overwrites what others have read, and the tensor cores read what all have written.
     barrier()
-    parked.store(piece)
+    place.store(piece)
     hopper.fence_async_shared()
     barrier()
-    return parked
+    return place
 
 
 @gluon.jit
 def release_block(ring: Ring, count: gl.tensor) -> None:
-    mbarrier.arrive(ring.free.index(find_stage(ring, count)[0]))
+    mbarrier.arrive(ring.empty.index(find_stage(ring, count)[0]))
 
 
 @gluon.jit
 def as_operands(pieces: gl.tuple, SUMS: gl.constexpr) -> gl.tuple:
-    """For sums of another width. No value moves."""
+    """Give pieces the layout of A operands for accumulators of another width. No value moves."""
     operands = ()
     for each in gl.static_range(len(pieces)):
         operands = operands + (gl.convert_layout(pieces[each], gl.DotOperandLayout(0, SUMS, 2), True),)

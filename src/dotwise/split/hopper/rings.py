@@ -1,4 +1,7 @@
-"""Stages of shared memory that some warps fill while others use them. For the kernels in Gluon."""
+"""A ring of shared-memory stages, which a producer fills while consumers use them.
+
+It serves the Gluon kernels.
+"""
 
 from typing import Any, NamedTuple
 
@@ -7,49 +10,52 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 REGISTERS = 168
-"""Registers for each thread of three groups of four warps. The fetching group passes most of its share on."""
+"""Each thread's registers in a kernel of three warpgroups. The producer passes most of its share on."""
 
 start_loading = getattr(tma, "async_load", tma.async_copy_global_to_shared)
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 
 
 class Ring(NamedTuple):
-    """Each stage has a barrier for being full and one for being free. Each side counts its turns."""
+    """Each stage has a full and an empty barrier.
+
+    The producer and the consumers each count their own turns.
+    """
 
     blocks: Any
     full: Any
-    free: Any
+    empty: Any
 
 
 def block_layout(block: tuple[int, ...], element: str) -> Any:
-    """Of a descriptor's block in shared memory."""
+    """Return the shared-memory layout of a descriptor's block."""
     return gl.NVMMASharedLayout.get_default_for(list(block), gl.dtype(element))
 
 
 @gluon.jit
 def open_ring(
-    blocks: gl.base_value, STAGES: gl.constexpr, FILLERS: gl.constexpr, USERS: gl.constexpr
+    blocks: gl.base_value, STAGES: gl.constexpr, PRODUCERS: gl.constexpr, CONSUMERS: gl.constexpr
 ) -> Ring:
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    free = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
-        mbarrier.init(full.index(stage), count=FILLERS)
-        mbarrier.init(free.index(stage), count=USERS)
-    return Ring(blocks, full, free)
+        mbarrier.init(full.index(stage), count=PRODUCERS)
+        mbarrier.init(empty.index(stage), count=CONSUMERS)
+    return Ring(blocks, full, empty)
 
 
 @gluon.jit
 def find_stage(ring: Ring, count: gl.tensor) -> gl.tuple:
-    """The stage after so many turns, and the phase of its barriers."""
+    """Return the stage after so many turns, and the phase of its barriers."""
     STAGES: gl.constexpr = ring.full.shape[0]
     count = count.to(gl.uint32)
     return (count % STAGES).to(gl.int32), (count // STAGES & 1).to(gl.int32)
 
 
 @gluon.jit
-def wait_until_free(ring: Ring, count: gl.tensor) -> gl.tensor:
+def wait_until_empty(ring: Ring, count: gl.tensor) -> gl.tensor:
     stage, phase = find_stage(ring, count)
-    mbarrier.wait(ring.free.index(stage), phase ^ 1)
+    mbarrier.wait(ring.empty.index(stage), phase ^ 1)
     return stage
 
 

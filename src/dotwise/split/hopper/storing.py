@@ -1,4 +1,4 @@
-"""How the kernels in Gluon bring a tile from the matrix unit's layout to memory."""
+"""The epilogue of the Gluon kernels, which brings a tile from the accumulator's layout to memory."""
 
 from typing import Any
 
@@ -13,7 +13,8 @@ PART = gl.constexpr(64)
 
 
 def stored_layout(warps: int, vector: int, transposed: bool) -> Any:
-    """A warp stores along a row of the result, so it fills whole sectors even where rows are not aligned."""
+    """Return a layout in which a warp stores along a row, and so fills whole sectors even of unaligned
+    rows."""
     step, lanes = -1 if transposed else 1, min(32, PART.value // vector)
     return gl.BlockedLayout(
         *(pair[::step] for pair in ([1, vector], [32 // lanes, lanes], [warps, 1], [1, 0]))
@@ -22,7 +23,8 @@ def stored_layout(warps: int, vector: int, transposed: bool) -> Any:
 
 @gluon.jit
 def prefetch_shifts(statistics: gl.tensor, count: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
-    """One to a thread, so that they take a single register while the tile is computed."""
+    """Load the columns' shifts, one to a thread, so that they take one register while the tile is
+    computed."""
     return load_shifts(
         statistics, count, gl.arange(0, COLUMNS, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
     )

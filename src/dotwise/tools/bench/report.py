@@ -49,7 +49,7 @@ def make_report(device: torch.device, results: list[Result], models: Sequence[Mo
             if target.rates is None:
                 note = "dotwise uses PyTorch's kernel here: splitting is not known to pay on this card."
             else:
-                note = disagreement(results, target.rates.fp32 * devices.describe_gpu(device).processors)
+                note = disagreement(results, target.rates.fp32 * devices.describe_gpu(device).sms)
     figures = [each for result in results for each in result.figures]
     names = dict.fromkeys(each.name for each in figures)
     means = {name: geometric_mean(each.speedup for each in figures if each.name == name) for name in names}

@@ -14,27 +14,25 @@ best, so that a close call is left to it."""
 PRECISION = 1.001
 
 
-def fit(timings: Sequence[Timing], processors: int) -> Rates:
+def fit(timings: Sequence[Timing], sms: int) -> Rates:
     """Our plans give the rates of the matrix unit and of memory, and PyTorch's kernel the other two."""
 
     def of_plans(rates: Rates) -> float:
         return sum(
-            abs(log(cost.plan_time(each.problem, plan, rates, processors) / seconds))
+            abs(log(cost.plan_time(each.problem, plan, rates, sms) / seconds))
             for each in timings
             for plan, seconds in each.plans.items()
         )
 
     def of_torch(rates: Rates) -> float:
         excesses = [
-            log(cost.torch_time(each.problem, rates, processors, tf32) / seconds)
+            log(cost.torch_time(each.problem, rates, sms, tf32) / seconds)
             for each in timings
             for tf32, seconds in ((False, each.float32), (True, each.tf32))
         ]
         return sum(max(OVERRATED * each, (OVERRATED - 1) * each) for each in excesses)
 
-    rates = _descend(
-        of_plans, replace(devices.usual_card("sm_90").rates, processors=processors), "fp16", "memory"
-    )
+    rates = _descend(of_plans, replace(devices.usual_card("sm_90").rates, sms=sms), "fp16", "memory")
     # From below: where memory bounds every estimate, a higher rate changes nothing.
     return _descend(of_torch, replace(rates, fp32=rates.memory, tf32=rates.memory), "fp32", "tf32")
 

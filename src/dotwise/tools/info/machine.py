@@ -84,7 +84,7 @@ def _rates_in_force(device: str, card: str) -> str | None:
     gpu = devices.describe_gpu(torch.device(device))
     if not gpu.target.runs(FP16X3):
         return None
-    if measured := calibration.load(card, gpu.processors):
+    if measured := calibration.load(card, gpu.sms):
         verdict = "" if measured.pays else ", which found that splitting does not pay"
         return f"from `dotwise calibrate`{verdict}; to drop them, delete {measured.path}"
     if gpu.target.rates is None:

@@ -163,11 +163,11 @@ class Measurer:
 
 def _race(visit: _Visit, call: Call, route: Route, first: bool) -> Route:
     """Time PyTorch's kernel too. Before a row's first call both run once, to be loaded or compiled."""
-    rival = call.rival()
+    baseline = call.baseline()
     if first:
         route = follow(route, call.rehearse)[0]
-        rival()
-    visit.timed("theirs", rival)
+        baseline()
+    visit.timed("theirs", baseline)
     return route
 
 

@@ -167,7 +167,7 @@ class Predictor(tracers.DispatchMode):
         return self._gpu.target.name
 
     def _count(self, call: Counted, place: Place, traffic: float = 0) -> None:
-        seconds = max(call.flops / (call.rate(self._gpu.rates) * self._gpu.processors), traffic)
+        seconds = max(call.flops / (call.rate(self._gpu.rates) * self._gpu.sms), traffic)
         kind = Kind(
             call.label, OUT_OF_REACH if call.out_of_reach else PYTORCH, call.why, *place, self._target
         )

@@ -38,7 +38,7 @@ def traffic_time(function: Any, operands: Sequence[Tensor], result: Any, gpu: Gp
         return 0
     read = 0 if name in _READ_NOTHING else written if name in _READ_A_PART else sum(map(_bytes, operands))
     read *= 1 + (name in _READ_TWICE)
-    return KERNEL_START + (read + written) / (MEMORY_SHARE * gpu.rates.memory * gpu.processors)
+    return KERNEL_START + (read + written) / (MEMORY_SHARE * gpu.rates.memory * gpu.sms)
 
 
 def _bytes(x: Tensor) -> int:

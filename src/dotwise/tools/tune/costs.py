@@ -57,4 +57,4 @@ def _seconds(call: Call, precision: str, device_type: str) -> float:
         return call.forecast(precision, route.machine.gpu).ours
     card = devices.usual_card(STAND_IN)
     theirs = SCHEMES["tf32"] if device_type == "cuda" and torch_setting(device_type) == "tf32" else IEEE
-    return call.flops / (rate_of(route.scheme or theirs, card.rates) * card.processors)
+    return call.flops / (rate_of(route.scheme or theirs, card.rates) * card.sms)

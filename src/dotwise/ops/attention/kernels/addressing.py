@@ -1,4 +1,4 @@
-"""What every kernel is given, and where a program finds its head, its rows and the blocks that they meet.
+"""The arguments of every attention kernel, and how a program finds its head, its tile and its blocks.
 
 Heads are numbered through four dimensions, of which the last runs over the query heads that share a key head.
 A head's channels lie side by side in memory, and a kernel holds them as a tuple of chunks.
@@ -14,7 +14,7 @@ from dotwise.split.addressing import batch_offset
 
 
 class Buffers(NamedTuple):
-    """Any buffer stands for one that a pass lacks."""
+    """The pointers and scalars of a pass. Where a pass lacks a buffer, any other stands in for it."""
 
     query: Any
     key: Any
@@ -22,8 +22,8 @@ class Buffers(NamedTuple):
     mask: Any
     seed: Any
     out: Any
-    logarithms: Any
-    """Of each row's total of exponentials."""
+    lse: Any
+    """Each query's log-sum-exp of its scores."""
     grad: Any
     query_grad: Any
     key_grad: Any
@@ -32,11 +32,11 @@ class Buffers(NamedTuple):
     scale: Any
     gain: Any
     """The factor on the weights that dropout keeps."""
-    key_units: Any
-    value_units: Any
-    """Of the channels of the two operands that were split last."""
+    key_descales: Any
+    value_descales: Any
+    """The inverse scales of the channels of the two operands that were split last."""
     codes: Any
-    """The keys', for dropout."""
+    """Each key's random number for dropout."""
     verdicts: Any
     statistics: Any
 
@@ -49,20 +49,20 @@ class Strides(NamedTuple):
 class Geometry(NamedTuple):
     batch: Any
     heads: Any
-    """Of queries, in all."""
+    """The number of query heads in the whole batch."""
     queries: Any
     keys: Any
     padded_queries: Any
     padded_keys: Any
     pitch: Any
-    """Of the logarithms."""
+    """The length of a head's padded log-sum-exp."""
     bias_pitch: Any
     diagonal: Any
     """A query sees the keys up to this many places after its own."""
     threshold: Any
-    """Of dropout."""
+    """Dropout keeps a weight if the product of its query's and its key's code reaches this."""
     mask_step: Any
-    """The mask's stride for keys. The rest are `Strides`."""
+    """The mask's stride along the keys. The fields below are `Strides`."""
     mask: Any
     query: Any
     key: Any
@@ -75,12 +75,15 @@ class Geometry(NamedTuple):
 
 
 class Order(NamedTuple):
-    """In which tiles are taken. The heads of a bundle fit in the cache together, and take theirs in step."""
+    """The order in which tiles are taken.
+
+    The heads of a group fit in L2 together, and take their tiles in step.
+    """
 
     heads: Any
     tiles: Any
-    """Of each head."""
-    bundle: Any
+    """The number of tiles in each head."""
+    head_group: Any
 
 
 class Head(NamedTuple):
@@ -93,23 +96,28 @@ class Head(NamedTuple):
 
 @triton.jit
 def find_tile(number: tl.tensor, order: Order, ROWS: tl.constexpr, OF_KEYS: tl.constexpr) -> tl.tuple:
-    """Its head and its first row. Under a causal mask, a bundle's longest tiles come first."""
-    first = number // (order.bundle * order.tiles) * order.bundle
-    place, count = number - first * order.tiles, tl.minimum(order.bundle, order.heads - first)
+    """Return a tile's head and its first row.
+
+    Under a causal mask, a head group's longest tiles come first.
+    """
+    first = number // (order.head_group * order.tiles) * order.head_group
+    place, count = number - first * order.tiles, tl.minimum(order.head_group, order.heads - first)
     turn = place // count
     return first + place % count, (turn if OF_KEYS else order.tiles - 1 - turn) * ROWS
 
 
 @triton.jit
 def seen_keys(geometry: Geometry, first: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
-    """For a tile of queries: the first block that crosses the diagonal or the keys' end, and its own end."""
+    """Return the first key block that needs masking for a tile of queries, and the end of the keys that it
+    sees."""
     edge = tl.minimum(first + geometry.diagonal + 1, geometry.keys) // BLOCK * BLOCK
     return edge, tl.minimum(first + ROWS + geometry.diagonal, geometry.keys)
 
 
 @triton.jit
 def seeing_queries(geometry: Geometry, first: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
-    """For a tile of keys: its first block, and the first query that sees all of it."""
+    """Return the first query block that sees a tile of keys, and the first query that sees all of the
+    tile."""
     start = tl.maximum(first - geometry.diagonal, 0) // BLOCK * BLOCK
     return tl.minimum(start, geometry.padded_queries), first + ROWS - 1 - geometry.diagonal
 
@@ -121,7 +129,7 @@ def open_head(x: tl.tensor, strides: Strides, geometry: Geometry, head: tl.tenso
 
 @triton.jit
 def locate(head: Head, tokens: tl.tensor, channels: tl.tensor, SIZE: tl.constexpr) -> tl.tuple:
-    """Pointers, and which of them lie inside the head."""
+    """Return the pointers to these tokens and channels, and a mask of those that lie inside the head."""
     pointers = head.base + tokens[:, None].to(tl.int64) * head.stride + channels[None, :]
     return pointers, (tokens[:, None] < head.tokens) & (channels[None, :] < SIZE)
 
@@ -134,7 +142,7 @@ def locate_chunk(head: Head, tokens: tl.tensor, CHUNK: tl.constexpr, CHANNELS: t
 
 @triton.jit
 def load_rows(head: Head, tokens: tl.tensor, CHANNELS: tl.constexpr) -> tl.tuple:
-    """In chunks, with zeros outside the head."""
+    """Load these tokens as a tuple of chunks of channels, with zeros outside the head."""
     chunks = ()
     for chunk in tl.static_range(tl.constexpr(CHANNELS.chunks)):
         pointers, inside = locate_chunk(head, tokens, chunk, CHANNELS)
@@ -145,11 +153,11 @@ def load_rows(head: Head, tokens: tl.tensor, CHANNELS: tl.constexpr) -> tl.tuple
 @triton.jit
 def load_lse(buffers: Buffers, geometry: Geometry, head: tl.tensor, queries: tl.tensor) -> tl.tensor:
     """Load the saved log-sum-exp of these queries, or 0 for those past the last."""
-    own = buffers.logarithms + head.to(tl.int64) * geometry.pitch
+    own = buffers.lse + head.to(tl.int64) * geometry.pitch
     return tl.load(own + queries, queries < geometry.queries, 0.0)
 
 
 @triton.jit
 def filled(like: tl.tensor, VALUE: tl.constexpr) -> tl.tensor:
-    """Float32, in the shape and layout of these indices."""
+    """Return a float32 tensor of one value, in the shape and layout of these indices."""
     return tl.where(like == like, VALUE, 0.0)

@@ -1,6 +1,7 @@
-"""The steps of the other gradients, in which a tile of keys meets every query head that shares them.
+"""The steps that compute the gradients of the keys and the values.
 
-So nothing is added up between programs. A block's rows are keys here, and its columns are queries.
+A program holds a tile of keys and visits every query head that shares them, so nothing is added up between
+programs. A block's rows are keys here, and its columns are queries.
 """
 
 from typing import Any, NamedTuple
@@ -9,17 +10,17 @@ import triton
 import triton.language as tl
 
 from dotwise.ops.attention.kernels.addressing import Buffers, Geometry, filled, load_rows, open_head
-from dotwise.ops.attention.kernels.operands import hold, load_units
+from dotwise.ops.attention.kernels.operands import hold, load_descales
 from dotwise.ops.attention.kernels.scores import exponents, is_kept, key_codes, score_factor, sign_of
 from dotwise.ops.attention.kernels.sums import Sum, store_sum
-from dotwise.ops.attention.kernels.verdicts import SCORES, SLOPES, flag_unless, load_allowance
+from dotwise.ops.attention.kernels.verdicts import DP, SCORES, flag_unless, load_allowance
 
 
 class Keys(NamedTuple):
-    """A tile of them."""
+    """A tile of keys."""
 
     key_head: Any
-    leader: Any
+    first_head: Any
     """The first query head that shares them."""
     tokens: Any
     factor: Any
@@ -30,33 +31,36 @@ class Keys(NamedTuple):
 def open_keys(
     buffers: Buffers, geometry: Geometry, key_head: tl.tensor, tokens: tl.tensor, FORM: tl.constexpr
 ) -> tl.tuple:
-    """The tile, and its pieces."""
+    """Load and split a tile of keys, and return the tile and its pieces."""
     SCHEME: tl.constexpr = FORM.scheme
     KEYS: tl.constexpr = FORM.keys
-    leader = key_head * geometry.batch[3]
-    rows = load_rows(open_head(buffers.key, geometry.key, geometry, leader, geometry.keys), tokens, KEYS)
-    units = load_units(buffers.key_units, key_head, tokens, KEYS)
-    held, unit = hold(rows, units, sign_of(buffers.scale), tokens, SCHEME)
+    first_head = key_head * geometry.batch[3]
+    rows = load_rows(open_head(buffers.key, geometry.key, geometry, first_head, geometry.keys), tokens, KEYS)
+    descales = load_descales(buffers.key_descales, key_head, tokens, KEYS)
+    held, descale = hold(rows, descales, sign_of(buffers.scale), tokens, SCHEME)
     codes = key_codes(buffers, tokens) if FORM.dropout else tokens
-    return Keys(key_head, leader, tokens, score_factor(unit, buffers.scale), codes), held
+    return Keys(key_head, first_head, tokens, score_factor(descale, buffers.scale), codes), held
 
 
 @triton.jit
 def open_values(tile: Keys, buffers: Buffers, geometry: Geometry, FORM: tl.constexpr) -> tl.tuple:
-    """The factor from their products with the output's gradient to slopes, and their pieces."""
+    """Load and split a tile's values.
+
+    Return the factor that unscales their products with dO, and their pieces.
+    """
     SCHEME: tl.constexpr = FORM.scheme
     VALUES: tl.constexpr = FORM.values
-    values = open_head(buffers.value, geometry.value, geometry, tile.leader, geometry.keys)
-    units = load_units(buffers.value_units, tile.key_head, tile.tokens, VALUES)
-    held, unit = hold(load_rows(values, tile.tokens, VALUES), units, 1.0, tile.tokens, SCHEME)
-    return unit * buffers.gain, held
+    values = open_head(buffers.value, geometry.value, geometry, tile.first_head, geometry.keys)
+    descales = load_descales(buffers.value_descales, tile.key_head, tile.tokens, VALUES)
+    held, descale = hold(load_rows(values, tile.tokens, VALUES), descales, 1.0, tile.tokens, SCHEME)
+    return descale * buffers.gain, held
 
 
 @triton.jit
-def weigh_keys(
-    tile: Keys, scores: tl.tensor, tops: tl.tensor, weights: tl.tensor, FORM: tl.constexpr
+def recompute_key_weights(
+    tile: Keys, scores: tl.tensor, row_maxes: tl.tensor, weights: tl.tensor, FORM: tl.constexpr
 ) -> tl.tensor:
-    return tl.exp2(exponents(scores, tile.factor[:, None], tops[None, :], FORM)) * weights[None, :]
+    return tl.exp2(exponents(scores, tile.factor[:, None], row_maxes[None, :], FORM)) * weights[None, :]
 
 
 @triton.jit
@@ -67,9 +71,9 @@ def keep(tile: Keys, geometry: Geometry, x: tl.tensor, codes: tl.tensor, FORM: t
 
 
 @triton.jit
-def find_slopes(weights: tl.tensor, products: tl.tensor, factor: tl.tensor, means: tl.tensor) -> tl.tensor:
-    """The gradients of the scores."""
-    return weights * (products * factor[:, None] - means[None, :])
+def find_ds(weights: tl.tensor, products: tl.tensor, factor: tl.tensor, deltas: tl.tensor) -> tl.tensor:
+    """Return the gradients of the scores: dS = P * (dP - delta)."""
+    return weights * (products * factor[:, None] - deltas[None, :])
 
 
 @triton.jit
@@ -83,12 +87,15 @@ def close_key_grad(
     FORM: tl.constexpr,
 ) -> None:
     KEYS: tl.constexpr = FORM.keys
-    out = open_head(buffers.key_grad, geometry.key_grad, geometry, tile.leader, geometry.keys)
-    units, factor = load_units(buffers.key_units, tile.key_head, tile.tokens, KEYS), filled(tile.tokens, 1.0)
-    sound = store_sum(out, tile.tokens, gradient, units, factor * buffers.scale, KEYS, BLOCK, FORM)
-    sound &= tile.factor <= load_allowance(buffers.verdicts, tile.key_head, SCORES)
-    sound &= value_factor <= load_allowance(buffers.verdicts, tile.key_head, SLOPES)
-    flag_unless(sound | (tile.tokens >= geometry.keys), buffers.verdicts, tile.key_head)
+    out = open_head(buffers.key_grad, geometry.key_grad, geometry, tile.first_head, geometry.keys)
+    descales, factor = (
+        load_descales(buffers.key_descales, tile.key_head, tile.tokens, KEYS),
+        filled(tile.tokens, 1.0),
+    )
+    passed = store_sum(out, tile.tokens, gradient, descales, factor * buffers.scale, KEYS, BLOCK, FORM)
+    passed &= tile.factor <= load_allowance(buffers.verdicts, tile.key_head, SCORES)
+    passed &= value_factor <= load_allowance(buffers.verdicts, tile.key_head, DP)
+    flag_unless(passed | (tile.tokens >= geometry.keys), buffers.verdicts, tile.key_head)
 
 
 @triton.jit
@@ -96,10 +103,10 @@ def close_value_grad(
     tile: Keys, buffers: Buffers, geometry: Geometry, gradient: Sum, BLOCK: tl.constexpr, FORM: tl.constexpr
 ) -> None:
     VALUES: tl.constexpr = FORM.values
-    out = open_head(buffers.value_grad, geometry.value_grad, geometry, tile.leader, geometry.keys)
-    units, factor = (
-        load_units(buffers.value_units, tile.key_head, tile.tokens, VALUES),
+    out = open_head(buffers.value_grad, geometry.value_grad, geometry, tile.first_head, geometry.keys)
+    descales, factor = (
+        load_descales(buffers.value_descales, tile.key_head, tile.tokens, VALUES),
         filled(tile.tokens, 1.0),
     )
-    sound = store_sum(out, tile.tokens, gradient, units, factor * buffers.gain, VALUES, BLOCK, FORM)
-    flag_unless(sound | (tile.tokens >= geometry.keys), buffers.verdicts, tile.key_head)
+    passed = store_sum(out, tile.tokens, gradient, descales, factor * buffers.gain, VALUES, BLOCK, FORM)
+    flag_unless(passed | (tile.tokens >= geometry.keys), buffers.verdicts, tile.key_head)

@@ -1,7 +1,8 @@
-"""The steps of the queries' gradient, in which a tile of queries meets its head's keys and values.
+"""The steps that compute the queries' gradient. A program holds a tile of queries.
 
 Each row's weights are added up again, so a saved log-sum-exp may be PyTorch's own, and may have lost the
-total to a huge bias. It normalises a row only if it counts keys that this call lacks, as in ring attention.
+row's sum to a huge bias. It normalises a row only if it counts keys that this call lacks, as in ring
+attention.
 """
 
 from typing import Any, NamedTuple
@@ -11,93 +12,99 @@ import triton.language as tl
 
 from dotwise.ops.attention.kernels.addressing import Buffers, Geometry, filled, load_lse, load_rows, open_head
 from dotwise.ops.attention.kernels.forward import Queries
-from dotwise.ops.attention.kernels.layouts import beside
-from dotwise.ops.attention.kernels.operands import hold, largest_bits, load_units
+from dotwise.ops.attention.kernels.layouts import in_layout_of
+from dotwise.ops.attention.kernels.operands import hold, largest_bits, load_descales
 from dotwise.ops.attention.kernels.scores import LOG2_E, exponents, is_kept, lacks_keys, score_allowance
 from dotwise.ops.attention.kernels.statistics import find_statistics
 from dotwise.ops.attention.kernels.sums import Sum, make_term, store_sum
-from dotwise.ops.attention.kernels.verdicts import SCORES, SLOPES, flag_unless, lower_allowance
+from dotwise.ops.attention.kernels.verdicts import DP, SCORES, flag_unless, lower_allowance
 from dotwise.split.pieces import ROW_TOP, power_of_two, shift_for
 
-# The saved logarithm is of no use if it leaves a row's total outside these.
-LEAST_TOTAL, MOST_TOTAL = tl.constexpr(2.0**-4), tl.constexpr(2.0**32)
+# The saved log-sum-exp is of no use if it leaves a row's sum outside these limits.
+LEAST_ROW_SUM, MOST_ROW_SUM = tl.constexpr(2.0**-4), tl.constexpr(2.0**32)
 
 
 class Grads(NamedTuple):
-    """A tile of the output's gradient, with each row brought to about 1."""
+    """A tile of the output's gradient dO, with each row scaled to about 1."""
 
-    unit: Any
-    """What 1 stands for."""
+    descale: Any
+    """The inverse of each row's scale."""
     factor: Any
-    """From its products with the values to the gradients of the weights, which are called slopes."""
-    mean: Any
+    """The factor that turns the row's products with the values into dP, the gradients of the weights."""
+    delta: Any
     size: Any
-    """The magnitudes that the mean adds up."""
-    top: Any
+    """The sum of the magnitudes of the terms of `delta`, which is each row's sum of dO * O."""
+    row_max: Any
 
 
 @triton.jit
 def open_grads(tile: Queries, buffers: Buffers, geometry: Geometry, FORM: tl.constexpr) -> tl.tuple:
-    """The tile, and its pieces. In training, the rows of a gradient differ by many orders."""
+    """Load and split a tile of dO, and return it with its pieces.
+
+    In training, its rows differ by many orders.
+    """
     SCHEME: tl.constexpr = FORM.scheme
     VALUES: tl.constexpr = FORM.values
     head, tokens = tile.head, tile.tokens
     rows = load_rows(open_head(buffers.grad, geometry.grad, geometry, head, geometry.queries), tokens, VALUES)
     outs = load_rows(open_head(buffers.out, geometry.out, geometry, head, geometry.queries), tokens, VALUES)
-    inside, logarithm = tokens < geometry.queries, load_lse(buffers, geometry, head, tokens)
-    top = logarithm if FORM.biased else tl.ceil(logarithm * LOG2_E)
+    inside, lse = tokens < geometry.queries, load_lse(buffers, geometry, head, tokens)
+    row_max = lse if FORM.biased else tl.ceil(lse * LOG2_E)
 
     bits = largest_bits(rows)
     shift = tl.maximum(shift_for(bits) - (ROW_TOP - 1), -126)
-    up, down = power_of_two(shift), beside(tl.where(bits == 0, 0.0, power_of_two(-shift)), tokens)
-    mean, size = filled(tokens, 0.0), filled(tokens, 0.0)
+    up, down = power_of_two(shift), in_layout_of(tl.where(bits == 0, 0.0, power_of_two(-shift)), tokens)
+    delta, size = filled(tokens, 0.0), filled(tokens, 0.0)
     for chunk in tl.static_range(len(rows)):
         terms = rows[chunk] * up[:, None] * outs[chunk]
-        mean, size = mean + beside(tl.sum(terms, 1), tokens), size + beside(tl.sum(tl.abs(terms), 1), tokens)
-    units = load_units(buffers.value_units, tile.key_head, tokens, VALUES)
-    held, unit = hold(rows, units, up[:, None], tokens, SCHEME)
+        delta, size = (
+            delta + in_layout_of(tl.sum(terms, 1), tokens),
+            size + in_layout_of(tl.sum(tl.abs(terms), 1), tokens),
+        )
+    descales = load_descales(buffers.value_descales, tile.key_head, tokens, VALUES)
+    held, descale = hold(rows, descales, up[:, None], tokens, SCHEME)
 
     own, stored = find_statistics(buffers, geometry, head), tokens < geometry.padded_queries
-    tl.store(own.factors + tokens, beside(up, tokens), stored)
-    tl.store(own.tops + tokens, tl.where(inside, top, float("inf")), stored)
-    tl.store(own.means + tokens, mean, stored)
+    tl.store(own.factors + tokens, in_layout_of(up, tokens), stored)
+    tl.store(own.row_maxes + tokens, tl.where(inside, row_max, float("inf")), stored)
+    tl.store(own.deltas + tokens, delta, stored)
     if FORM.dropout:
         tl.store(own.codes + tokens, tile.codes.to(tl.float32, bitcast=True), stored)
-    return Grads(down, unit * buffers.gain, mean, size, top), held
+    return Grads(down, descale * buffers.gain, delta, size, row_max), held
 
 
 @triton.jit
-def start_totals(tokens: tl.tensor) -> tl.tuple:
-    """Of each row's weights, and of those that dropout keeps."""
+def start_row_sums(tokens: tl.tensor) -> tl.tuple:
+    """Return zeros for each row's sum of all weights, and for its sum of those that dropout keeps."""
     return filled(tokens, 0.0), filled(tokens, 0.0)
 
 
 @triton.jit
-def reweigh(tile: Queries, grads: Grads, scores: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
-    return tl.exp2(exponents(scores, tile.factor[:, None], grads.top[:, None], FORM))
+def recompute_weights(tile: Queries, grads: Grads, scores: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    return tl.exp2(exponents(scores, tile.factor[:, None], grads.row_max[:, None], FORM))
 
 
 @triton.jit
-def slope_term(
+def dq_term(
     tile: Queries,
     grads: Grads,
     geometry: Geometry,
-    totals: tl.tuple,
+    row_sums: tl.tuple,
     gradient: Sum,
     weights: tl.tensor,
     products: tl.tensor,
     codes: tl.tensor,
     FORM: tl.constexpr,
 ) -> tl.tuple:
-    """A block's term of the gradient, from its `products` of gradients and values, and the new totals."""
+    """Return a block's term of dQ and the new row sums, from the block's `products` of dO and the values."""
     SCHEME: tl.constexpr = FORM.scheme
-    total, kept_total = totals
+    total, kept_sum = row_sums
     if FORM.dropout:
         kept = is_kept(tile.codes, codes, geometry)
-        kept_total += tl.sum(tl.where(kept, weights, 0.0), 1)
+        kept_sum += tl.sum(tl.where(kept, weights, 0.0), 1)
         products = tl.where(kept, products, 0.0)
-    slopes = weights * (products * grads.factor[:, None] - grads.mean[:, None])
-    return make_term(gradient, 1.0, slopes, SCHEME), (total + tl.sum(weights, 1), kept_total)
+    ds = weights * (products * grads.factor[:, None] - grads.delta[:, None])
+    return make_term(gradient, 1.0, ds, SCHEME), (total + tl.sum(weights, 1), kept_sum)
 
 
 @triton.jit
@@ -106,31 +113,31 @@ def close_query_grad(
     grads: Grads,
     buffers: Buffers,
     geometry: Geometry,
-    totals: tl.tuple,
+    row_sums: tl.tuple,
     gradient: Sum,
     BLOCK: tl.constexpr,
     FORM: tl.constexpr,
 ) -> None:
     KEYS: tl.constexpr = FORM.keys
-    total, kept = totals[0], totals[1 if FORM.dropout else 0]
+    total, kept = row_sums[0], row_sums[1 if FORM.dropout else 0]
     tokens, inside = tile.tokens, tile.tokens < geometry.queries
     lse = load_lse(buffers, geometry, tile.head, tokens)
-    saved_total = filled(tokens, 1.0) if FORM.biased else tl.exp2(lse * LOG2_E - grads.top)
-    row_sum = tl.where(lacks_keys(tl.log(total / saved_total), lse), saved_total, total)
-    weight = tl.where(inside & (total != 0), tl.div_rn(grads.unit, row_sum), 0.0)
+    saved_sum = filled(tokens, 1.0) if FORM.biased else tl.exp2(lse * LOG2_E - grads.row_max)
+    row_sum = tl.where(lacks_keys(tl.log(total / saved_sum), lse), saved_sum, total)
+    weight = tl.where(inside & (total != 0), tl.div_rn(grads.descale, row_sum), 0.0)
     own = find_statistics(buffers, geometry, tile.head)
     tl.store(own.weights + tokens, weight, tokens < geometry.padded_queries)
     out = open_head(buffers.query_grad, geometry.query_grad, geometry, tile.head, geometry.queries)
-    units = load_units(buffers.key_units, tile.key_head, tokens, KEYS)
-    sound = store_sum(out, tokens, gradient, units, weight * buffers.scale, KEYS, BLOCK, FORM)
-    sound &= (row_sum >= LEAST_TOTAL) & (total <= MOST_TOTAL)
+    descales = load_descales(buffers.key_descales, tile.key_head, tokens, KEYS)
+    passed = store_sum(out, tokens, gradient, descales, weight * buffers.scale, KEYS, BLOCK, FORM)
+    passed &= (row_sum >= LEAST_ROW_SUM) & (total <= MOST_ROW_SUM)
 
-    # Faint values may cost the slopes a share of what the rounding of their mean is relative to.
-    for_slopes = grads.size * (total / kept) * (FORM.share / (FORM.scheme.loss * FORM.values.size))
-    for_slopes = tl.where((weight != 0) & (kept != 0), for_slopes, float("inf"))
-    top = grads.top if FORM.biased else grads.top * (1 / LOG2_E)
-    for_scores = tl.where(inside, score_allowance(top, FORM), float("inf"))
-    sound &= (tile.factor <= for_scores) & (grads.factor <= for_slopes)
-    flag_unless(sound | (tokens >= geometry.queries), buffers.verdicts, tile.key_head)
+    # Faint values may cost dP only a share of the magnitudes that the rounding of delta is relative to.
+    for_dp = grads.size * (total / kept) * (FORM.share / (FORM.scheme.loss * FORM.values.size))
+    for_dp = tl.where((weight != 0) & (kept != 0), for_dp, float("inf"))
+    row_max = grads.row_max if FORM.biased else grads.row_max * (1 / LOG2_E)
+    for_scores = tl.where(inside, score_allowance(row_max, FORM), float("inf"))
+    passed &= (tile.factor <= for_scores) & (grads.factor <= for_dp)
+    flag_unless(passed | (tokens >= geometry.queries), buffers.verdicts, tile.key_head)
     lower_allowance(buffers.verdicts, tile.key_head, SCORES, for_scores)
-    lower_allowance(buffers.verdicts, tile.key_head, SLOPES, for_slopes)
+    lower_allowance(buffers.verdicts, tile.key_head, DP, for_dp)

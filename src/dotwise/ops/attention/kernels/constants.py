@@ -7,7 +7,7 @@ from dotwise.numerics.schemes import Scheme
 
 GROUP_ROWS = 64
 REGISTERS = 512
-"""On Hopper, a processor has these for each thread of a group of four warps, to share among all groups."""
+"""A Hopper SM has so many registers for each thread of a warpgroup, to share among all warpgroups."""
 
 
 def _power_of_two(size: int) -> int:
@@ -17,13 +17,14 @@ def _power_of_two(size: int) -> int:
 class _Compiled:
     @property
     def cache_key(self) -> str:
-        """What Triton files a compiled kernel under: all that a kernel reads here."""
+        """The key under which Triton caches a compiled kernel. It covers all that a kernel reads here."""
         return repr(self)
 
 
 @dataclass(frozen=True)
 class Channels(_Compiled):
-    """A head's channels as a kernel holds them: in chunks, of which the last may end in zeros."""
+    """A head's channels as a kernel holds them: in chunks of one width, of which the last may end in
+    zeros."""
 
     size: int
     width: int
@@ -38,13 +39,13 @@ class Channels(_Compiled):
 
     @property
     def whole(self) -> int:
-        """The width of a single chunk that would hold them all."""
+        """The width of a single chunk that would hold all channels."""
         return max(_power_of_two(self.size), 16)
 
 
 @dataclass(frozen=True)
 class Form(_Compiled):
-    """What is compiled into every kernel of a call."""
+    """The options that are compiled into every kernel of a call."""
 
     scheme: Scheme
     keys: Channels
@@ -54,8 +55,8 @@ class Form(_Compiled):
     mask_adjacent: bool
     dropout: bool
     descriptors: bool
-    early: bool
-    """Whether a kernel may start while the one before it ends."""
+    pdl: bool
+    """Whether kernels use programmatic dependent launch, and so may start while the one before ends."""
 
     @property
     def share(self) -> float:
@@ -68,7 +69,7 @@ class Form(_Compiled):
 
 @dataclass(frozen=True)
 class Wanted(_Compiled):
-    """The gradients that one launch of the keys' kernel gives."""
+    """The gradients that one launch of the dK and dV kernel computes."""
 
     keys: bool
     values: bool
@@ -78,16 +79,16 @@ class Wanted(_Compiled):
 @dataclass(frozen=True)
 class Tile(_Compiled):
     rows: int
-    """Tokens that a program holds."""
+    """The number of tokens that a program holds."""
     block: int
-    """Tokens that it streams past them at a time."""
+    """The number of tokens that it streams past those at a time."""
     stages: int
     warps: int = 4
-    """Of a portable kernel."""
+    """The warps of a portable kernel."""
     in_registers: int = 0
-    """In a warp-specialised one, how many pieces of the held operands stay out of shared memory."""
-    ahead: bool = False
-    """And whether that of the queries' gradient loads each block of a mask one turn early."""
+    """How many pieces of the held operands a warp-specialised kernel keeps in registers."""
+    prefetch_mask: bool = False
+    """Whether the warp-specialised dQ kernel loads each block of a mask one iteration early."""
 
     @property
     def groups(self) -> int:
@@ -95,16 +96,16 @@ class Tile(_Compiled):
 
     @property
     def registers(self) -> int:
-        """For each thread as a warp-specialised program starts. The fetching warp counts as a group."""
+        """Each thread's registers as a warp-specialised kernel starts. The producer counts as a warpgroup."""
         return REGISTERS // (self.groups + 1) // 8 * 8
 
     @property
-    def fetcher_registers(self) -> int:
+    def producer_registers(self) -> int:
         return 40 if self.groups < 3 else 32
 
     @property
-    def group_registers(self) -> int:
-        return (self.registers * (self.groups + 1) - self.fetcher_registers) // self.groups // 8 * 8
+    def consumer_registers(self) -> int:
+        return (self.registers * (self.groups + 1) - self.producer_registers) // self.groups // 8 * 8
 
     def __str__(self) -> str:
         return f"{self.rows}x{self.block}"

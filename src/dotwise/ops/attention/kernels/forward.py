@@ -1,4 +1,4 @@
-"""The steps of the forward pass, in which a tile of queries meets its head's keys and values."""
+"""The steps of the forward pass. A program holds a tile of queries, and streams keys and values past it."""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from dotwise.ops.attention.kernels.addressing import Buffers, Geometry, filled, load_rows, open_head
-from dotwise.ops.attention.kernels.operands import hold, load_units
+from dotwise.ops.attention.kernels.operands import hold, load_descales
 from dotwise.ops.attention.kernels.scores import (
     LOG2_E,
     exponents,
@@ -21,12 +21,12 @@ from dotwise.ops.attention.kernels.sums import Sum, make_term, scaled_term, shif
 from dotwise.ops.attention.kernels.verdicts import flag_unless
 from dotwise.split.pieces import power_of_two
 
-# Finite, so that a row's top may be taken from its scores before it has met a key that it sees.
+# This is finite, so that a row's maximum can be subtracted before the row has met a key that it sees.
 LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 
 class Queries(NamedTuple):
-    """A tile of them."""
+    """A tile of queries."""
 
     head: Any
     key_head: Any
@@ -40,16 +40,16 @@ class Queries(NamedTuple):
 def open_queries(
     buffers: Buffers, geometry: Geometry, head: tl.tensor, tokens: tl.tensor, FORM: tl.constexpr
 ) -> tl.tuple:
-    """The tile, and its pieces."""
+    """Load and split a tile of queries, and return the tile and its pieces."""
     SCHEME: tl.constexpr = FORM.scheme
     KEYS: tl.constexpr = FORM.keys
     key_head = head // geometry.batch[3]
     rows = load_rows(open_head(buffers.query, geometry.query, geometry, head, geometry.queries), tokens, KEYS)
-    units = load_units(buffers.key_units, key_head, tokens, KEYS)
-    held, unit = hold(rows, units, sign_of(buffers.scale), tokens, SCHEME)
+    descales = load_descales(buffers.key_descales, key_head, tokens, KEYS)
+    held, descale = hold(rows, descales, sign_of(buffers.scale), tokens, SCHEME)
     codes = query_codes(buffers, geometry, head, tokens) if FORM.dropout else tokens
     mask = open_mask(buffers, geometry, head)
-    return Queries(head, key_head, tokens, score_factor(unit, buffers.scale), codes, mask), held
+    return Queries(head, key_head, tokens, score_factor(descale, buffers.scale), codes, mask), held
 
 
 @triton.jit
@@ -58,7 +58,7 @@ def start_softmax(tokens: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def weigh(
+def online_softmax(
     tile: Queries,
     geometry: Geometry,
     softmax: tl.tuple,
@@ -67,32 +67,34 @@ def weigh(
     codes: tl.tensor,
     FORM: tl.constexpr,
 ) -> tl.tuple:
-    """A block's term of the output, and each row's largest score and total so far."""
+    """Return a block's term of the output, and each row's running maximum and sum."""
     SCHEME: tl.constexpr = FORM.scheme
-    before, total = softmax
-    factor, highest = tile.factor, tl.max(scores, 1)
+    old_max, row_sum = softmax
+    factor, block_max = tile.factor, tl.max(scores, 1)
     if FORM.biased:
-        top = tl.maximum(before, highest)
-        carry = tl.exp2((before - top) * LOG2_E)
+        row_max = tl.maximum(old_max, block_max)
+        row_scale = tl.exp2((old_max - row_max) * LOG2_E)
     else:
-        top = tl.maximum(before, tl.ceil(highest * (factor * LOG2_E)))
-        carry = tl.exp2(before - top)
+        row_max = tl.maximum(old_max, tl.ceil(block_max * (factor * LOG2_E)))
+        row_scale = tl.exp2(old_max - row_max)
     if FORM.dropout:
-        weights = tl.exp2(exponents(scores, factor[:, None], top[:, None], FORM))
-        added = tl.sum(weights, 1)
-        term = make_term(output, carry, tl.where(is_kept(tile.codes, codes, geometry), weights, 0.0), SCHEME)
+        weights = tl.exp2(exponents(scores, factor[:, None], row_max[:, None], FORM))
+        block_sum = tl.sum(weights, 1)
+        term = make_term(
+            output, row_scale, tl.where(is_kept(tile.codes, codes, geometry), weights, 0.0), SCHEME
+        )
     else:
-        largest = tl.exp2(exponents(highest, factor, top, FORM))
-        shift = shift_block(output, carry, largest)
+        largest = tl.exp2(exponents(block_max, factor, row_max, FORM))
+        shift = shift_block(output, row_scale, largest)
         if SCHEME.steps is None and not FORM.biased:
             # A shift in the exponent saves a product, and costs bits that one piece does not hold.
-            scaled = tl.exp2(exponents(scores, factor[:, None], (top - shift)[:, None], FORM))
-            added = tl.sum(scaled, 1) * power_of_two(-shift)
+            scaled = tl.exp2(exponents(scores, factor[:, None], (row_max - shift)[:, None], FORM))
+            block_sum = tl.sum(scaled, 1) * power_of_two(-shift)
         else:
-            weights = tl.exp2(exponents(scores, factor[:, None], top[:, None], FORM))
-            scaled, added = weights * power_of_two(shift)[:, None], tl.sum(weights, 1)
-        term = scaled_term(output, carry, largest, shift, scaled, SCHEME)
-    return term, (top, total * carry + added)
+            weights = tl.exp2(exponents(scores, factor[:, None], row_max[:, None], FORM))
+            scaled, block_sum = weights * power_of_two(shift)[:, None], tl.sum(weights, 1)
+        term = scaled_term(output, row_scale, largest, shift, scaled, SCHEME)
+    return term, (row_max, row_sum * row_scale + block_sum)
 
 
 @triton.jit
@@ -105,17 +107,20 @@ def close_output(
     BLOCK: tl.constexpr,
     FORM: tl.constexpr,
 ) -> None:
-    """A row that fails the guard gets NaN for the logarithm of its total, and one that sees no key gets 0."""
+    """Store a tile's output and log-sum-exp.
+
+    The latter is NaN if the row fails the guard, and 0 if it sees no key.
+    """
     VALUES: tl.constexpr = FORM.values
-    top, total = softmax
+    row_max, row_sum = softmax
     tokens, outside = tile.tokens, tile.tokens >= geometry.queries
-    inverse = tl.where(total == 0, 0.0, tl.div_rn(filled(tokens, 1.0) * buffers.gain, total))
+    inverse = tl.where(row_sum == 0, 0.0, tl.div_rn(filled(tokens, 1.0) * buffers.gain, row_sum))
     out = open_head(buffers.out, geometry.out, geometry, tile.head, geometry.queries)
-    units = load_units(buffers.value_units, tile.key_head, tokens, VALUES)
-    sound = store_sum(out, tokens, output, units, inverse, VALUES, BLOCK, FORM)
-    top = tl.where(total == 0, 0.0, top if FORM.biased else top * (1 / LOG2_E))
-    sound = (sound & (tile.factor <= score_allowance(top, FORM))) | outside
-    logarithm = tl.where(sound, tl.where(total == 0, 0.0, top + tl.log(total)), float("nan"))
-    own = buffers.logarithms + tile.head.to(tl.int64) * geometry.pitch
-    tl.store(own + tokens, tl.where(outside, float("inf"), logarithm), tokens < geometry.pitch)
-    flag_unless(sound, buffers.verdicts, tile.key_head)
+    descales = load_descales(buffers.value_descales, tile.key_head, tokens, VALUES)
+    passed = store_sum(out, tokens, output, descales, inverse, VALUES, BLOCK, FORM)
+    row_max = tl.where(row_sum == 0, 0.0, row_max if FORM.biased else row_max * (1 / LOG2_E))
+    passed = (passed & (tile.factor <= score_allowance(row_max, FORM))) | outside
+    lse = tl.where(passed, tl.where(row_sum == 0, 0.0, row_max + tl.log(row_sum)), float("nan"))
+    own = buffers.lse + tile.head.to(tl.int64) * geometry.pitch
+    tl.store(own + tokens, tl.where(outside, float("inf"), lse), tokens < geometry.pitch)
+    flag_unless(passed, buffers.verdicts, tile.key_head)

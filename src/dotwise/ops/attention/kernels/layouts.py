@@ -1,6 +1,7 @@
-"""Lets one step serve the kernels in Triton and those in Gluon, where every tensor states its layout.
+"""Helpers that let one step serve both Triton and Gluon, where every tensor states its layout.
 
-There a tile lies as the matrix unit gives it, which depends on its width. No value moves between layouts.
+In Gluon a tile has the layout of a tensor core's accumulator, which depends on its width. No helper here
+moves a value between threads.
 """
 
 from typing import Any
@@ -11,14 +12,14 @@ import triton.language as tl
 
 @triton.constexpr_function
 def row_layout(width: int) -> "Any":
-    """In Gluon, of one value for each row of a tile that a group of four warps holds."""
+    """Return the Gluon layout of one value for each row of a warpgroup's tile."""
     from triton.experimental.gluon import language as gl
 
     return gl.SliceLayout(1, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 16]))
 
 
-def beside(x: Any, other: Any, _semantic: Any = None) -> Any:
-    """One value for each row, as they lie in `other`: a tile, or another such vector."""
+def in_layout_of(x: Any, other: Any, _semantic: Any = None) -> Any:
+    """Give a vector with one value for each row the layout that the rows have in `other`."""
     if (layout := getattr(other.type, "layout", None)) is None:
         return x
     return _semantic.convert_layout(
@@ -27,7 +28,7 @@ def beside(x: Any, other: Any, _semantic: Any = None) -> Any:
 
 
 def span(rows: Any, width: Any, _semantic: Any = None) -> Any:
-    """The indices of these rows as they lie in a tile so wide, and those of its columns."""
+    """Return these row indices and the column indices, both in the layout of a tile of that width."""
     width = getattr(width, "value", width)
     if _semantic is None:
         return rows, tl.arange(0, width)
@@ -39,5 +40,5 @@ def span(rows: Any, width: Any, _semantic: Any = None) -> Any:
 
 
 # The compiler passes `_semantic` to a builtin, and the interpreter does not.
-for _builtin in (beside, span):
+for _builtin in (in_layout_of, span):
     _builtin.__triton_builtin__ = True  # type: ignore[union-attr]

@@ -1,35 +1,37 @@
-"""The two kinds of operand. A program holds a tile of one, and streams the other past it.
+"""The two kinds of operand. A program holds a tile of one, and streams blocks of the other past it.
 
-The streamed one has been split beforehand, with a scale for each channel. The held one takes on the inverses
-of those, and then gets a scale for each row.
+The streamed operand has been split beforehand, with a scale for each channel. The held one is multiplied by
+the inverses of those scales, and then gets a scale for each row.
 """
 
 import triton
 import triton.language as tl
 
-from dotwise.ops.attention.kernels.layouts import beside, span
+from dotwise.ops.attention.kernels.layouts import in_layout_of, span
 from dotwise.split.pieces import NONFINITE, cut, magnitude_bits, power_of_two, shift_for
 
 
 @triton.jit
-def unit_for(top_bits: tl.tensor) -> tl.tensor:
-    """What 1 in a piece stands for, under this largest magnitude: 0 for zeros, and NaN for Inf or NaN."""
-    shift = shift_for(top_bits)
-    return tl.where(shift == NONFINITE, float("nan"), tl.where(top_bits == 0, 0.0, power_of_two(-shift)))
+def descale_for(amax_bits: tl.tensor) -> tl.tensor:
+    """Return the inverse scale for this largest magnitude. It is 0 for zeros, and NaN for Inf or NaN."""
+    shift = shift_for(amax_bits)
+    return tl.where(shift == NONFINITE, float("nan"), tl.where(amax_bits == 0, 0.0, power_of_two(-shift)))
 
 
 @triton.jit
 def largest_bits(chunks: tl.tuple) -> tl.tensor:
-    top = tl.max(magnitude_bits(chunks[0]), 1)
+    amax = tl.max(magnitude_bits(chunks[0]), 1)
     for chunk in tl.static_range(1, len(chunks)):
-        top = tl.maximum(top, tl.max(magnitude_bits(chunks[chunk]), 1))
-    return top
+        amax = tl.maximum(amax, tl.max(magnitude_bits(chunks[chunk]), 1))
+    return amax
 
 
 @triton.jit
-def load_units(units: tl.tensor, key_head: tl.tensor, tokens: tl.tensor, CHANNELS: tl.constexpr) -> tl.tuple:
-    """Those of a streamed operand's channels, in chunks, for a tile of these tokens."""
-    own, chunks = units + key_head.to(tl.int64) * CHANNELS.padded + span(tokens, CHANNELS.width)[1], ()
+def load_descales(
+    descales: tl.tensor, key_head: tl.tensor, tokens: tl.tensor, CHANNELS: tl.constexpr
+) -> tl.tuple:
+    """Load the inverse scales of a streamed operand's channels, in chunks, for a tile of these tokens."""
+    own, chunks = descales + key_head.to(tl.int64) * CHANNELS.padded + span(tokens, CHANNELS.width)[1], ()
     for chunk in tl.static_range(tl.constexpr(CHANNELS.chunks)):
         chunks = chunks + (tl.load(own + chunk * CHANNELS.width),)
     return chunks
@@ -37,15 +39,18 @@ def load_units(units: tl.tensor, key_head: tl.tensor, tokens: tl.tensor, CHANNEL
 
 @triton.jit
 def hold(
-    chunks: tl.tuple, units: tl.tuple, factor: tl.tensor, tokens: tl.tensor, SCHEME: tl.constexpr
+    chunks: tl.tuple, descales: tl.tuple, factor: tl.tensor, tokens: tl.tensor, SCHEME: tl.constexpr
 ) -> tl.tuple:
-    """The pieces of rows times `factor`, to meet an operand with these units, and the products' unit."""
+    """Split rows times `factor` to meet an operand with these `descales`.
+
+    Return the pieces and the rows' descale.
+    """
     folded = ()
     for chunk in tl.static_range(len(chunks)):
-        folded = folded + (chunks[chunk] * factor * units[chunk][None, :],)
-    top = largest_bits(folded)
-    up = power_of_two(shift_for(top))[:, None]
+        folded = folded + (chunks[chunk] * factor * descales[chunk][None, :],)
+    amax = largest_bits(folded)
+    up = power_of_two(shift_for(amax))[:, None]
     pieces = ()
     for chunk in tl.static_range(len(chunks)):
         pieces = pieces + (cut(folded[chunk] * up, SCHEME),)
-    return pieces, beside(unit_for(top), tokens)
+    return pieces, in_layout_of(descale_for(amax), tokens)

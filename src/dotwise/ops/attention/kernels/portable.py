@@ -14,20 +14,20 @@ from dotwise.ops.attention.kernels.addressing import (
 from dotwise.ops.attention.kernels.backward_keys import (
     close_key_grad,
     close_value_grad,
-    find_slopes,
+    find_ds,
     keep,
     open_keys,
     open_values,
-    weigh_keys,
+    recompute_key_weights,
 )
 from dotwise.ops.attention.kernels.backward_queries import (
     close_query_grad,
+    dq_term,
     open_grads,
-    reweigh,
-    slope_term,
-    start_totals,
+    recompute_weights,
+    start_row_sums,
 )
-from dotwise.ops.attention.kernels.forward import close_output, open_queries, start_softmax, weigh
+from dotwise.ops.attention.kernels.forward import close_output, online_softmax, open_queries, start_softmax
 from dotwise.ops.attention.kernels.scores import find_scores, load_mask, open_mask, store_bias_grad
 from dotwise.ops.attention.kernels.statistics import find_statistics
 from dotwise.ops.attention.kernels.sums import Sum, Term, make_term, start_sum
@@ -44,7 +44,7 @@ def fetch_block(
     BLOCK: tl.constexpr,
     FORM: tl.constexpr,
 ) -> tl.tuple:
-    """The pieces of each chunk, from a buffer with so many `rows` for each piece."""
+    """Load a block's pieces, chunk by chunk, from a buffer with so many `rows` for each piece."""
     SCHEME: tl.constexpr = FORM.scheme
     WIDTH: tl.constexpr = CHANNELS.width
     space, chunks = Workspace(rows, tl.cast(CHANNELS.padded, tl.int32)), ()
@@ -55,7 +55,10 @@ def fetch_block(
 
 @triton.jit
 def multiply_rows(held: tl.tuple, block: tl.tuple, SCHEME: tl.constexpr, SIDE: tl.constexpr) -> tl.tensor:
-    """held @ block.T. Held keys have `SIDE` 1, which gives the very bits that held queries do with 0."""
+    """Return held @ block.T.
+
+    Held keys pass `SIDE` 1, which gives the very bits that held queries get with 0.
+    """
     total = tl.zeros((held[0][0].shape[0], block[0][0].shape[0]), tl.float32)
     for each in tl.static_range(len(SCHEME.order)):
         for chunk in tl.static_range(len(held)):
@@ -74,13 +77,14 @@ def add_term(before: Sum, term: Term, block: tl.tuple, SCHEME: tl.constexpr) -> 
         if SCHEME.steps is None:
             total = multiply(term.pieces[0], pieces[0], before.chunks[chunk] * term.ratio, SCHEME)
         else:
-            # The matrix unit truncates as it adds, so a block starts from zero and joins by a rounded sum.
+            # Tensor cores truncate as they add, so a block starts from zero and joins the sum by a rounded
+            # addition.
             total = add_corrections(term.pieces, pieces, tl.zeros_like(before.chunks[chunk]), SCHEME)
             total = tl.fma(
                 before.chunks[chunk], term.ratio, multiply(term.pieces[0], pieces[0], total, SCHEME)
             )
         chunks = chunks + (total,)
-    return Sum(chunks, term.unit, term.mass)
+    return Sum(chunks, term.descale, term.mass)
 
 
 @triton.jit
@@ -114,7 +118,7 @@ def dotwise_attention_forward(
         scores = find_scores(
             products, tile.factor, mask, geometry, queries, start, start >= edge, False, FORM
         )
-        term, softmax = weigh(tile, geometry, softmax, output, scores, codes, FORM)
+        term, softmax = online_softmax(tile, geometry, softmax, output, scores, codes, FORM)
         output = add_term(
             output, term, fetch_block(value_pieces, rows, row + start, VALUES, BLOCK, FORM), SCHEME
         )
@@ -141,7 +145,7 @@ def dotwise_attention_queries(
     grads, held_grads = open_grads(tile, buffers, geometry, FORM)
     rows = (geometry.heads // geometry.batch[3]).to(tl.int64) * geometry.padded_keys
     row = tile.key_head.to(tl.int64) * geometry.padded_keys
-    gradient, totals = start_sum(queries, KEYS), start_totals(queries)
+    gradient, row_sums = start_sum(queries, KEYS), start_row_sums(queries)
     edge, end = seen_keys(geometry, first, ROWS, BLOCK)
     for start in range(0, end, BLOCK):
         keys = start + tl.arange(0, BLOCK)
@@ -152,12 +156,12 @@ def dotwise_attention_queries(
         scores = find_scores(
             products, tile.factor, mask, geometry, queries, start, start >= edge, False, FORM
         )
-        weights = reweigh(tile, grads, scores, FORM)
+        weights = recompute_weights(tile, grads, scores, FORM)
         values = fetch_block(value_pieces, rows, row + start, VALUES, BLOCK, FORM)
         products = multiply_rows(held_grads, values, SCHEME, 0)
-        term, totals = slope_term(tile, grads, geometry, totals, gradient, weights, products, codes, FORM)
+        term, row_sums = dq_term(tile, grads, geometry, row_sums, gradient, weights, products, codes, FORM)
         gradient = add_term(gradient, term, block, SCHEME)
-    close_query_grad(tile, grads, buffers, geometry, totals, gradient, BLOCK, FORM)
+    close_query_grad(tile, grads, buffers, geometry, row_sums, gradient, BLOCK, FORM)
 
 
 @triton.jit
@@ -180,10 +184,10 @@ def dotwise_attention_keys(
     tile, held = open_keys(buffers, geometry, key_head, keys, FORM)
     value_factor, held_values = open_values(tile, buffers, geometry, FORM)
     rows = geometry.heads.to(tl.int64) * geometry.padded_queries
-    of_keys, of_values = start_sum(keys, KEYS), start_sum(keys, VALUES)
+    dk, dv = start_sum(keys, KEYS), start_sum(keys, VALUES)
     begin, edge = seeing_queries(geometry, first, ROWS, BLOCK)
     for member in range(geometry.batch[3]):
-        head = tile.leader + member
+        head = tile.first_head + member
         own, own_mask = find_statistics(buffers, geometry, head), open_mask(buffers, geometry, head)
         row = head.to(tl.int64) * geometry.padded_queries
         for start in range(begin, geometry.queries, BLOCK):
@@ -194,19 +198,19 @@ def dotwise_attention_keys(
             grads = fetch_block(grad_pieces, rows, row + start, VALUES, BLOCK, FORM)
             products = multiply_rows(held, block, SCHEME, 1)
             scores = find_scores(products, tile.factor, mask, geometry, keys, start, start < edge, True, FORM)
-            weights = weigh_keys(
-                tile, scores, tl.load(own.tops + queries), tl.load(own.weights + queries), FORM
+            weights = recompute_key_weights(
+                tile, scores, tl.load(own.row_maxes + queries), tl.load(own.weights + queries), FORM
             )
             if WANTED.values:
-                term = make_term(of_values, 1.0, keep(tile, geometry, weights, codes, FORM), SCHEME)
-                of_values = add_term(of_values, term, grads, SCHEME)
+                term = make_term(dv, 1.0, keep(tile, geometry, weights, codes, FORM), SCHEME)
+                dv = add_term(dv, term, grads, SCHEME)
             if WANTED.keys:
                 products = keep(tile, geometry, multiply_rows(held_values, grads, SCHEME, 1), codes, FORM)
-                slopes = find_slopes(weights, products, value_factor, tl.load(own.means + queries))
+                ds = find_ds(weights, products, value_factor, tl.load(own.deltas + queries))
                 if WANTED.bias:
-                    store_bias_grad(buffers, geometry, head, keys, start, slopes, True)
-                of_keys = add_term(of_keys, make_term(of_keys, 1.0, slopes, SCHEME), block, SCHEME)
+                    store_bias_grad(buffers, geometry, head, keys, start, ds, True)
+                dk = add_term(dk, make_term(dk, 1.0, ds, SCHEME), block, SCHEME)
     if WANTED.keys:
-        close_key_grad(tile, buffers, geometry, of_keys, value_factor, BLOCK, FORM)
+        close_key_grad(tile, buffers, geometry, dk, value_factor, BLOCK, FORM)
     if WANTED.values:
-        close_value_grad(tile, buffers, geometry, of_values, BLOCK, FORM)
+        close_value_grad(tile, buffers, geometry, dv, BLOCK, FORM)

@@ -1,8 +1,9 @@
 """Recompute what the guard has flagged from the float32 operands, by the steps of unfused attention.
 
 Sums are taken in float64. Scores and weights are rounded to float32, so Inf and NaN arise and spread as in
-PyTorch's unfused path, except that they never cross a causal mask. The programs stay on their processors, and
-end at once unless a flag is up. Forward, single rows are replaced. Backward, all gradients of a key head are.
+PyTorch's unfused path, except that they never cross a causal mask. The kernels are persistent, and end at
+once unless a flag is up. The forward pass replaces single rows, and the backward pass all gradients of a key
+head.
 """
 
 from typing import Any, NamedTuple
@@ -23,7 +24,7 @@ from dotwise.ops.attention.kernels.scores import (
 )
 from dotwise.ops.attention.kernels.statistics import find_statistics
 from dotwise.ops.attention.kernels.verdicts import find_verdict
-from dotwise.split.addressing import wait_for_earlier_launch
+from dotwise.split.addressing import grid_dependency_wait
 
 
 class Block(NamedTuple):
@@ -47,7 +48,7 @@ def find_rows(
 
 
 @triton.jit
-def load_wide(
+def load_float64(
     x: tl.tensor, strides: Strides, block: Block, OF_KEYS: tl.constexpr, CHANNELS: tl.constexpr
 ) -> tl.tensor:
     pointers, inside = find_rows(x, strides, block, OF_KEYS, CHANNELS)
@@ -56,20 +57,20 @@ def load_wide(
 
 @triton.jit
 def load_keys(block: Block, FORM: tl.constexpr) -> tl.tuple:
-    """And values."""
+    """Load a block's keys and values in float64."""
     KEYS: tl.constexpr = FORM.keys
     VALUES: tl.constexpr = FORM.values
-    keys = load_wide(block.buffers.key, block.geometry.key, block, True, KEYS)
-    return keys, load_wide(block.buffers.value, block.geometry.value, block, True, VALUES)
+    keys = load_float64(block.buffers.key, block.geometry.key, block, True, KEYS)
+    return keys, load_float64(block.buffers.value, block.geometry.value, block, True, VALUES)
 
 
 @triton.jit
 def load_queries(block: Block, FORM: tl.constexpr) -> tl.tuple:
-    """And the output's gradient."""
+    """Load a block's queries and dO in float64."""
     KEYS: tl.constexpr = FORM.keys
     VALUES: tl.constexpr = FORM.values
-    queries = load_wide(block.buffers.query, block.geometry.query, block, False, KEYS)
-    return queries, load_wide(block.buffers.grad, block.geometry.grad, block, False, VALUES)
+    queries = load_float64(block.buffers.query, block.geometry.query, block, False, KEYS)
+    return queries, load_float64(block.buffers.grad, block.geometry.grad, block, False, VALUES)
 
 
 @triton.jit
@@ -91,13 +92,13 @@ def is_seen(block: Block) -> tl.tensor:
 
 
 @triton.jit
-def hold_back(x: tl.tensor, on_diagonal: tl.tensor) -> tl.tensor:
+def finite_part(x: tl.tensor, on_diagonal: tl.tensor) -> tl.tensor:
     """Zero Inf and NaN in a block on the causal diagonal, where a hidden weight's zero would spread them."""
     return tl.where(tl.abs(x) < float("inf"), x, tl.where(on_diagonal, 0.0, x))
 
 
 @triton.jit
-def held_back(
+def nonfinite_part(
     x: tl.tensor, strides: Strides, block: Block, OF_KEYS: tl.constexpr, CHANNELS: tl.constexpr
 ) -> tl.tensor:
     """Sum the Inf and NaN of a diagonal block that each token meets: of earlier keys, or of later queries."""
@@ -129,14 +130,14 @@ def exact_scores(block: Block, q: tl.tensor, k: tl.tensor, FORM: tl.constexpr) -
 
 
 @triton.jit
-def powers(scores: tl.tensor, top: tl.tensor) -> tl.tensor:
-    return tl.exp(scores.to(tl.float64) - tl.where(top == float("-inf"), 0.0, top).to(tl.float64))
+def powers(scores: tl.tensor, row_max: tl.tensor) -> tl.tensor:
+    return tl.exp(scores.to(tl.float64) - tl.where(row_max == float("-inf"), 0.0, row_max).to(tl.float64))
 
 
 @triton.jit
-def exact_weights(scores: tl.tensor, top: tl.tensor, total: tl.tensor) -> tl.tensor:
-    inverse = tl.where(total == 0, 0.0, tl.full(total.shape, 1.0, tl.float64) / total.to(tl.float64))
-    return (powers(scores, top[:, None]) * inverse[:, None]).to(tl.float32).to(tl.float64)
+def exact_weights(scores: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor) -> tl.tensor:
+    inverse = tl.where(row_sum == 0, 0.0, tl.full(row_sum.shape, 1.0, tl.float64) / row_sum.to(tl.float64))
+    return (powers(scores, row_max[:, None]) * inverse[:, None]).to(tl.float32).to(tl.float64)
 
 
 @triton.jit
@@ -149,39 +150,41 @@ def drop(block: Block, x: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def weight_slopes(block: Block, g: tl.tensor, v: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+def find_dp(block: Block, g: tl.tensor, v: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
     return drop(block, tl_dot(g, v.T, "ieee"), FORM).to(tl.float32).to(tl.float64)
 
 
 @triton.jit
-def score_slopes(block: Block, weights: tl.tensor, slopes: tl.tensor, mean: tl.tensor) -> tl.tensor:
-    return tl.where(is_seen(block), weights * (slopes - mean.to(tl.float64)[:, None]), 0.0)
+def exact_ds(block: Block, weights: tl.tensor, dp: tl.tensor, delta: tl.tensor) -> tl.tensor:
+    return tl.where(is_seen(block), weights * (dp - delta.to(tl.float64)[:, None]), 0.0)
 
 
 @triton.jit
-def survey(tile: Block, end: tl.tensor, q: tl.tensor, g: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
-    """Each row's largest score and its total, and with a gradient `g` the mean gradient of its weights."""
+def softmax_statistics(
+    tile: Block, end: tl.tensor, q: tl.tensor, g: tl.tensor, FORM: tl.constexpr
+) -> tl.tuple:
+    """Return each row's maximum and sum, and with a gradient `g` the weighted mean of its dP."""
     ROWS: tl.constexpr = q.shape[0]
-    top = tl.full((ROWS,), float("-inf"), tl.float32)
-    total, mean = tl.zeros((ROWS,), tl.float64), tl.zeros((ROWS,), tl.float64)
+    row_max = tl.full((ROWS,), float("-inf"), tl.float32)
+    row_sum, delta = tl.zeros((ROWS,), tl.float64), tl.zeros((ROWS,), tl.float64)
     for first in range(0, end, ROWS):
         block = with_keys(tile, first)
         k, v = load_keys(block, FORM)
         scores = exact_scores(block, q, k, FORM)
-        raised = tl.maximum(top, tl.max(scores, 1))
-        carry, weights = powers(top, raised), powers(scores, raised[:, None])
-        top, total = raised, total * carry + tl.sum(weights, 1)
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        row_scale, weights = powers(row_max, new_max), powers(scores, new_max[:, None])
+        row_max, row_sum = new_max, row_sum * row_scale + tl.sum(weights, 1)
         if g is not None:
-            terms = tl.where(is_seen(block), weights * weight_slopes(block, g, v, FORM), 0.0)
-            mean = mean * carry + tl.sum(terms, 1)
-    return top, total.to(tl.float32), (mean / tl.where(total == 0, 1.0, total)).to(tl.float32)
+            terms = tl.where(is_seen(block), weights * find_dp(block, g, v, FORM), 0.0)
+            delta = delta * row_scale + tl.sum(terms, 1)
+    return row_max, row_sum.to(tl.float32), (delta / tl.where(row_sum == 0, 1.0, row_sum)).to(tl.float32)
 
 
 @triton.jit
 def count_tiles(buffers: Buffers, heads: tl.tensor, tiles: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
-    """Those that have to be looked at."""
-    if FORM.early:
-        wait_for_earlier_launch()
+    """Return how many tiles have to be looked at, which is none unless the call's flag is up."""
+    if FORM.pdl:
+        grid_dependency_wait()
     return heads * tiles * tl.load(buffers.verdicts)
 
 
@@ -196,34 +199,35 @@ def dotwise_attention_redo_forward(
         tl.program_id(0), count_tiles(buffers, geometry.heads, tiles, FORM), tl.num_programs(0)
     ):
         head, queries = number // tiles, number % tiles * ROWS + tl.arange(0, ROWS)
-        logarithms = buffers.logarithms + head.to(tl.int64) * geometry.pitch + queries
-        logarithm = tl.load(logarithms, queries < geometry.queries, 0.0)
-        spoiled = logarithm != logarithm
-        if tl.max(spoiled.to(tl.int32)) > 0:
+        lse_places = buffers.lse + head.to(tl.int64) * geometry.pitch + queries
+        lse = tl.load(lse_places, queries < geometry.queries, 0.0)
+        flagged = lse != lse
+        if tl.max(flagged.to(tl.int32)) > 0:
             tile = Block(buffers, geometry, head, queries, queries, head)
-            q = load_wide(buffers.query, geometry.query, tile, False, KEYS)
+            q = load_float64(buffers.query, geometry.query, tile, False, KEYS)
             diagonal = number % tiles * ROWS + geometry.diagonal
             end = tl.minimum(diagonal + ROWS, geometry.keys)
-            top, total, _ = survey(tile, end, q, None, FORM)
+            row_max, row_sum, _ = softmax_statistics(tile, end, q, None, FORM)
             output = tl.zeros((ROWS, tl.constexpr(VALUES.whole)), tl.float64)
             for first in range(0, end, ROWS):
                 block = with_keys(tile, first)
                 k, v = load_keys(block, FORM)
-                weights = exact_weights(exact_scores(block, q, k, FORM), top, total)
-                output = tl_dot(drop(block, weights, FORM), hold_back(v, first == diagonal), "ieee", output)
+                weights = exact_weights(exact_scores(block, q, k, FORM), row_max, row_sum)
+                output = tl_dot(drop(block, weights, FORM), finite_part(v, first == diagonal), "ieee", output)
             pointers, inside = find_rows(buffers.out, geometry.out, tile, False, VALUES)
-            specials = held_back(buffers.value, geometry.value, with_keys(tile, diagonal), True, VALUES)
-            tl.store(pointers, output.to(tl.float32) + specials, inside & spoiled[:, None])
-            # Every thread has then read which rows are spoiled.
+            specials = nonfinite_part(buffers.value, geometry.value, with_keys(tile, diagonal), True, VALUES)
+            tl.store(pointers, output.to(tl.float32) + specials, inside & flagged[:, None])
+            # After this barrier, every thread has read which rows are flagged.
             tl.debug_barrier()
-            tl.store(logarithms, tl.where(total == 0, 0.0, top + tl.log(total)), spoiled)
+            tl.store(lse_places, tl.where(row_sum == 0, 0.0, row_max + tl.log(row_sum)), flagged)
 
 
 @triton.jit
 def dotwise_attention_redo_queries(
     buffers: Buffers, geometry: Geometry, FORM: tl.constexpr, ROWS: tl.constexpr
 ) -> None:
-    """It leaves each query's largest score, total and mean where its top, weight and mean were."""
+    """Recompute dQ of flagged heads, and leave each query's maximum, sum and delta in the query
+    statistics."""
     KEYS: tl.constexpr = FORM.keys
     VALUES: tl.constexpr = FORM.values
     tiles = tl.cdiv(geometry.queries, ROWS)
@@ -236,27 +240,27 @@ def dotwise_attention_redo_queries(
             q, g = load_queries(tile, FORM)
             diagonal = number % tiles * ROWS + geometry.diagonal
             end = tl.minimum(diagonal + ROWS, geometry.keys)
-            top, total, mean = survey(tile, end, q, g, FORM)
+            row_max, row_sum, delta = softmax_statistics(tile, end, q, g, FORM)
             lse = load_lse(buffers, geometry, head, queries)
-            partial = lacks_keys(top - lse + tl.log(total), lse)
-            out = load_wide(buffers.out, geometry.out, tile, False, VALUES)
-            top, total = tl.where(partial, lse, top), tl.where(partial, 1.0, total)
-            mean = tl.where(partial, tl.sum(g * out, 1).to(tl.float32), mean)
+            partial = lacks_keys(row_max - lse + tl.log(row_sum), lse)
+            out = load_float64(buffers.out, geometry.out, tile, False, VALUES)
+            row_max, row_sum = tl.where(partial, lse, row_max), tl.where(partial, 1.0, row_sum)
+            delta = tl.where(partial, tl.sum(g * out, 1).to(tl.float32), delta)
             gradient = tl.zeros(q.shape, tl.float64)
             for first in range(0, end, ROWS):
                 block = with_keys(tile, first)
                 k, v = load_keys(block, FORM)
-                weights = exact_weights(exact_scores(block, q, k, FORM), top, total)
-                slopes = score_slopes(block, weights, weight_slopes(block, g, v, FORM), mean)
-                gradient = tl_dot(slopes, hold_back(k, first == diagonal), "ieee", gradient)
+                weights = exact_weights(exact_scores(block, q, k, FORM), row_max, row_sum)
+                ds = exact_ds(block, weights, find_dp(block, g, v, FORM), delta)
+                gradient = tl_dot(ds, finite_part(k, first == diagonal), "ieee", gradient)
             pointers, inside = find_rows(buffers.query_grad, geometry.query_grad, tile, False, KEYS)
-            # A key that is not finite has a slope of 0 or NaN, so what it adds is NaN.
-            specials = 0.0 * held_back(buffers.key, geometry.key, with_keys(tile, diagonal), True, KEYS)
+            # A key that is not finite has a dS of 0 or NaN, so what it adds is NaN.
+            specials = 0.0 * nonfinite_part(buffers.key, geometry.key, with_keys(tile, diagonal), True, KEYS)
             tl.store(pointers, (gradient * buffers.scale).to(tl.float32) + specials, inside)
             own, stored = find_statistics(buffers, geometry, head), queries < geometry.queries
-            tl.store(own.tops + queries, top, stored)
-            tl.store(own.weights + queries, total, stored)
-            tl.store(own.means + queries, mean, stored)
+            tl.store(own.row_maxes + queries, row_max, stored)
+            tl.store(own.weights + queries, row_sum, stored)
+            tl.store(own.deltas + queries, delta, stored)
 
 
 @triton.jit
@@ -269,40 +273,38 @@ def dotwise_attention_redo_keys(
     for number in range(
         tl.program_id(0), count_tiles(buffers, geometry.heads // group, tiles, FORM), tl.num_programs(0)
     ):
-        leader, first = number // tiles * group, number % tiles * ROWS
+        first_head, first = number // tiles * group, number % tiles * ROWS
         keys = first + tl.arange(0, ROWS)
         if tl.load(find_verdict(buffers.verdicts, number // tiles)) != 0:
-            tile = Block(buffers, geometry, leader, keys, keys, first)
+            tile = Block(buffers, geometry, first_head, keys, keys, first)
             k, v = load_keys(tile, FORM)
-            of_keys, of_values = tl.zeros(k.shape, tl.float64), tl.zeros(v.shape, tl.float64)
+            dk, dv = tl.zeros(k.shape, tl.float64), tl.zeros(v.shape, tl.float64)
             diagonal = first - geometry.diagonal
             count = tl.maximum(blocks - tl.maximum(diagonal, 0) // ROWS, 0)
             for turn in range(group * count):
-                head, start = leader + turn // count, tl.maximum(diagonal, 0) + turn % count * ROWS
+                head, start = first_head + turn // count, tl.maximum(diagonal, 0) + turn % count * ROWS
                 queries = start + tl.arange(0, ROWS)
                 block = Block(buffers, geometry, head, queries, keys, first)
                 q, g = load_queries(block, FORM)
                 own, stored = find_statistics(buffers, geometry, head), queries < geometry.queries
-                top, total = (
-                    tl.load(own.tops + queries, stored, 0.0),
+                row_max, row_sum = (
+                    tl.load(own.row_maxes + queries, stored, 0.0),
                     tl.load(own.weights + queries, stored, 0.0),
                 )
                 weights = tl.where(
-                    is_seen(block), exact_weights(exact_scores(block, q, k, FORM), top, total), 0.0
+                    is_seen(block), exact_weights(exact_scores(block, q, k, FORM), row_max, row_sum), 0.0
                 )
-                mean = tl.load(own.means + queries, stored, 0.0)
-                slopes = score_slopes(block, weights, weight_slopes(block, g, v, FORM), mean)
+                delta = tl.load(own.deltas + queries, stored, 0.0)
+                ds = exact_ds(block, weights, find_dp(block, g, v, FORM), delta)
                 if WANTED.bias:
-                    store_bias_grad(buffers, geometry, head, queries, first, slopes.to(tl.float32), False)
-                of_values = tl_dot(
-                    drop(block, weights, FORM).T, hold_back(g, start == diagonal), "ieee", of_values
-                )
-                of_keys = tl_dot(slopes.T, hold_back(q, start == diagonal), "ieee", of_keys)
-            key_grad, value_grad = (of_keys * buffers.scale).to(tl.float32), of_values.to(tl.float32)
+                    store_bias_grad(buffers, geometry, head, queries, first, ds.to(tl.float32), False)
+                dv = tl_dot(drop(block, weights, FORM).T, finite_part(g, start == diagonal), "ieee", dv)
+                dk = tl_dot(ds.T, finite_part(q, start == diagonal), "ieee", dk)
+            key_grad, value_grad = (dk * buffers.scale).to(tl.float32), dv.to(tl.float32)
             for member in range(tl.where(diagonal >= 0, group, 0)):
-                crossing = Block(buffers, geometry, leader + member, keys, keys, first)
-                key_grad += 0.0 * held_back(buffers.query, geometry.query, crossing, False, KEYS)
-                value_grad += held_back(buffers.grad, geometry.grad, crossing, False, VALUES)
+                crossing = Block(buffers, geometry, first_head + member, keys, keys, first)
+                key_grad += 0.0 * nonfinite_part(buffers.query, geometry.query, crossing, False, KEYS)
+                value_grad += nonfinite_part(buffers.grad, geometry.grad, crossing, False, VALUES)
             key_places, key_inside = find_rows(buffers.key_grad, geometry.key_grad, tile, True, KEYS)
             tl.store(key_places, key_grad, key_inside)
             value_places, value_inside = find_rows(

@@ -1,6 +1,7 @@
-"""From the products of queries and keys to weights: the scale, masks, exponentials and dropout.
+"""The steps from the products of queries and keys to weights: the scale, masks, exponentials and dropout.
 
-A block's `rows` are queries and its columns the keys from `start` on, or for `OF_KEYS` the other way round.
+A block's `rows` are queries, and its columns are the keys from `start` on. With `OF_KEYS` the rows are keys,
+and the columns are queries.
 """
 
 from math import e, log2
@@ -26,7 +27,10 @@ def open_mask(buffers: Buffers, geometry: Geometry, head: tl.tensor) -> Head:
 
 @triton.jit
 def part_columns(rows: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
-    """Two terms of each column. On NVIDIA's units a thread has one of the first, and knows the second."""
+    """Split each column index into two terms.
+
+    On NVIDIA's GPUs the first is one value a thread, the second a constant.
+    """
     columns = span(rows, BLOCK)[1][None, :]
     return columns & 6, columns & -7
 
@@ -41,7 +45,7 @@ def locate_scores(
     BLOCK: tl.constexpr,
     OF_KEYS: tl.constexpr,
 ) -> tl.tuple:
-    """Pointers into one head of a tensor like the scores, and which of them lie inside it."""
+    """Return pointers into one head of a tensor shaped like the scores, and a mask of those inside it."""
     if OF_KEYS:
         own, fixed = part_columns(rows, BLOCK)
         stride = head.stride.to(tl.int32).to(tl.int64)
@@ -66,7 +70,7 @@ def load_mask(
     OF_KEYS: tl.constexpr,
     FORM: tl.constexpr,
 ) -> tl.tensor:
-    """Anything, if there is none."""
+    """Load the mask's block, or return a dummy when there is no mask."""
     block = rows
     if FORM.biased or FORM.boolean:
         pointers, inside = locate_scores(
@@ -83,20 +87,23 @@ def store_bias_grad(
     head: tl.tensor,
     rows: tl.tensor,
     start: tl.tensor,
-    slopes: tl.tensor,
+    ds: tl.tensor,
     OF_KEYS: tl.constexpr,
 ) -> None:
-    """It has every head."""
+    """Store a block of the bias's gradient, which has a full matrix for every head."""
     pitch = geometry.bias_pitch
     own = Head(buffers.bias_grad + head.to(tl.int64) * geometry.queries * pitch, pitch, geometry.queries)
-    pointers, inside = locate_scores(own, 1, geometry, rows, start, slopes.shape[1], OF_KEYS)
-    tl.store(pointers, slopes, inside, eviction_policy="evict_first")
+    pointers, inside = locate_scores(own, 1, geometry, rows, start, ds.shape[1], OF_KEYS)
+    tl.store(pointers, ds, inside, eviction_policy="evict_first")
 
 
 @triton.jit
-def score_factor(unit: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    """From a row's products to its scores. It is never 0, which would turn a masked score into NaN."""
-    factor = unit * tl.abs(scale)
+def score_factor(descale: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """Return the factor from a row's products to its scores.
+
+    It is never 0, which would turn -Inf into NaN.
+    """
+    factor = descale * tl.abs(scale)
     return tl.where(factor < TINY, TINY, factor)
 
 
@@ -106,9 +113,9 @@ def sign_of(scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def score_allowance(top: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
-    """The largest `score_factor` at which faint values do no harm to a row with about this largest score."""
-    allowed = tl.minimum(tl.maximum(tl.abs(top), 1.0) * FORM.share, MOST_SCORE_LOSS)
+def score_allowance(row_max: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    """Return the largest `score_factor` at which faint values do no harm to a row with about this maximum."""
+    allowed = tl.minimum(tl.maximum(tl.abs(row_max), 1.0) * FORM.share, MOST_SCORE_LOSS)
     return allowed * (1 / (FORM.scheme.loss * FORM.keys.size))
 
 
@@ -131,9 +138,10 @@ def find_scores(
     OF_KEYS: tl.constexpr,
     FORM: tl.constexpr,
 ) -> tl.tensor:
-    """Without a bias they still lack their factor, which `exponents` applies at no cost.
+    """Apply the mask or the bias to a block's products.
 
-    Rows of keys past the last are not masked, since nothing of them is stored.
+    Without a bias the scores still lack their factor, which `exponents` applies at no cost. Rows of keys past
+    the last are not masked, since nothing of them is stored.
     """
     scores = products
     if FORM.biased:
@@ -151,18 +159,24 @@ def find_scores(
 
 
 @triton.jit
-def exponents(scores: tl.tensor, factor: tl.tensor, top: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
-    """To base 2. With a bias, which may be huge, `top` is a score. Without, it is a whole exponent."""
+def exponents(scores: tl.tensor, factor: tl.tensor, row_max: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    """Return the scores minus the row's maximum, in base 2.
+
+    With a bias, which may be huge, `row_max` is a score. Without one, it is already a whole power of two.
+    """
     if FORM.biased:
-        powers = (scores - top) * LOG2_E
+        powers = (scores - row_max) * LOG2_E
     else:
-        powers = scores * (factor * LOG2_E) - top
+        powers = scores * (factor * LOG2_E) - row_max
     return powers
 
 
 @triton.jit
 def draw_codes(seed: tl.tensor, numbers: tl.tensor) -> tl.tensor:
-    """Odd random int32. The product of a query's and a key's is independent along every row and column."""
+    """Draw odd random int32.
+
+    The product of a query's and a key's is independent along every row and column.
+    """
     x = numbers * STEP + tl.load(seed)
     x = (x ^ (x.to(tl.uint64) >> 30).to(tl.int64)) * FIRST_MIXER
     x = (x ^ (x.to(tl.uint64) >> 27).to(tl.int64)) * SECOND_MIXER
@@ -181,5 +195,5 @@ def key_codes(buffers: Buffers, keys: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def is_kept(rows: tl.tensor, columns: tl.tensor, geometry: Geometry) -> tl.tensor:
-    """From the codes of a block's rows and columns."""
+    """Return which weights dropout keeps, from the codes of a block's rows and columns."""
     return rows[:, None] * columns[None, :] >= geometry.threshold

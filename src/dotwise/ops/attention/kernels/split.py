@@ -1,17 +1,18 @@
 """The split pass of two streamed operands, with a scale for each channel of each key head.
 
-A program takes a slab of channels through all tokens twice: for their largest values, then from the cache.
+A program reads a slab of channels through all tokens twice: first for their largest values, and then from the
+cache to split them.
 """
 
 import triton
 import triton.language as tl
 
 from dotwise.ops.attention.kernels.addressing import Buffers, Geometry, Head, Strides, locate, open_head
-from dotwise.ops.attention.kernels.operands import unit_for
+from dotwise.ops.attention.kernels.operands import descale_for
 from dotwise.ops.attention.kernels.scores import key_codes
 from dotwise.ops.attention.kernels.statistics import find_statistics
 from dotwise.ops.attention.kernels.verdicts import clear_verdict
-from dotwise.split.addressing import wait_for_earlier_launch
+from dotwise.split.addressing import grid_dependency_wait
 from dotwise.split.pieces import cut, magnitude_bits, power_of_two, shift_for
 
 
@@ -37,7 +38,7 @@ def split_slab(
     x: tl.tensor,
     strides: Strides,
     pieces: tl.tensor,
-    units: tl.tensor,
+    descales: tl.tensor,
     buffers: Buffers,
     geometry: Geometry,
     key_head: tl.tensor,
@@ -48,13 +49,13 @@ def split_slab(
     QUERIES: tl.constexpr,
     FACTORED: tl.constexpr,
 ) -> None:
-    """Zeros fill each head up to its padded length."""
+    """Split a slab of channels of one key head, and fill each head with zeros up to its padded length."""
     group = geometry.batch[3]
     if QUERIES:
         members, length, padded = group, geometry.queries, geometry.padded_queries
     else:
         members, length, padded = 1, geometry.keys, geometry.padded_keys
-    top = tl.zeros(channels.shape, tl.int32)
+    amax = tl.zeros(channels.shape, tl.int32)
     for member in range(members):
         head = open_head(x, strides, geometry, key_head * group + member, length)
         factors = find_statistics(buffers, geometry, key_head * group + member).factors
@@ -62,11 +63,11 @@ def split_slab(
             slab = load_slab(
                 head, factors, first + tl.arange(0, TOKENS), channels, CHANNELS.size, FACTORED, ""
             )
-            top = tl.maximum(top, tl.max(magnitude_bits(slab), 0))
-    tl.store(units + key_head.to(tl.int64) * CHANNELS.padded + channels, unit_for(top))
+            amax = tl.maximum(amax, tl.max(magnitude_bits(slab), 0))
+    tl.store(descales + key_head.to(tl.int64) * CHANNELS.padded + channels, descale_for(amax))
 
     up, rows = (
-        power_of_two(shift_for(top))[None, :],
+        power_of_two(shift_for(amax))[None, :],
         (geometry.heads // group * members).to(tl.int64) * padded,
     )
     for member in range(members):
@@ -96,16 +97,18 @@ def dotwise_attention_split(
     SLAB: tl.constexpr,
     QUERIES: tl.constexpr,
 ) -> None:
-    """Of keys and values, or of `QUERIES` and the output's gradient, whose rows first get their factors.
+    """Split the keys and the values, or with `QUERIES` the queries and dO, whose rows first get their
+    factors.
 
-    That of the keys comes first in a call, so it also clears the verdicts and draws the keys' codes.
+    The split of the keys comes first in a call, so it also clears the guard's flags and draws the keys' codes
+    for dropout.
     """
     SCHEME: tl.constexpr = FORM.scheme
     KEYS: tl.constexpr = FORM.keys
     VALUES: tl.constexpr = FORM.values
     SLABS: tl.constexpr = (KEYS.padded + VALUES.padded) // SLAB
-    if FORM.early:
-        wait_for_earlier_launch()
+    if FORM.pdl:
+        grid_dependency_wait()
     key_head, start = tl.program_id(0) // SLABS, tl.program_id(0) % SLABS * SLAB
     channels = start + tl.arange(0, SLAB)
     if QUERIES:
@@ -114,12 +117,12 @@ def dotwise_attention_split(
         first, second = (buffers.key, geometry.key), (buffers.value, geometry.value)
     if start < KEYS.padded:
         split_slab(
-            first[0], first[1], first_pieces, buffers.key_units, buffers, geometry, key_head,
+            first[0], first[1], first_pieces, buffers.key_descales, buffers, geometry, key_head,
             channels, KEYS, SCHEME, TOKENS, QUERIES, False,
         )  # fmt: skip
     else:
         split_slab(
-            second[0], second[1], second_pieces, buffers.value_units, buffers, geometry, key_head,
+            second[0], second[1], second_pieces, buffers.value_descales, buffers, geometry, key_head,
             channels - KEYS.padded, VALUES, SCHEME, TOKENS, QUERIES, QUERIES,
         )  # fmt: skip
     if not QUERIES:

@@ -1,4 +1,4 @@
-"""Query statistics: what the kernel of the queries' gradient leaves for those after it."""
+"""The query statistics, which the dQ kernel leaves for the kernels after it."""
 
 from typing import Any, NamedTuple
 
@@ -9,17 +9,17 @@ from dotwise.ops.attention.kernels.addressing import Buffers, Geometry
 
 
 class QueryStatistics(NamedTuple):
-    """Each is an array of float32, with a place for every padded query."""
+    """Five arrays of float32, each with a place for every padded query."""
 
-    tops: Any
+    row_maxes: Any
     weights: Any
-    """The inverse of its total, and of its factor."""
-    means: Any
-    """The mean gradient of its weights, by those weights, times its factor."""
+    """The inverse of the product of the query's row sum and its entry in `factors`."""
+    deltas: Any
+    """The query's sum of dO * O, times its entry in `factors`."""
     codes: Any
-    """The bits of its code for dropout."""
+    """The bits of the query's code for dropout."""
     factors: Any
-    """The power of two that brings its row of the output's gradient to about 1."""
+    """The power of two that brings the query's row of dO to about 1."""
 
 
 @triton.jit

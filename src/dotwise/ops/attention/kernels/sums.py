@@ -1,6 +1,6 @@
-"""A sum over tokens of weights times a streamed operand: its scale, and the guard's test of its rows.
+"""A running sum of weights times a streamed operand, with its scale and the guard's test of its rows.
 
-Each row of each block of weights gets a scale of its own. The sum follows it by powers of two.
+Each row of each block of weights gets a scale of its own, and the sum is rescaled by powers of two to match.
 """
 
 from typing import Any, NamedTuple
@@ -9,31 +9,31 @@ import triton
 import triton.language as tl
 
 from dotwise.ops.attention.kernels.addressing import Head, filled, locate_chunk
-from dotwise.ops.attention.kernels.layouts import beside, span
+from dotwise.ops.attention.kernels.layouts import in_layout_of, span
 from dotwise.split.pieces import ROW_TOP, cut, magnitude_bits, power_of_two, shift_for
 
-# A block's scale stays within this of the blocks before it, so that their sum cannot overflow.
+# A block's scale stays within this factor of the blocks before it, so that their sum cannot overflow.
 LEAST_BLOCK = tl.constexpr(2.0**-50)
 TINY = tl.constexpr(2.0**-126)
 
 
 class Sum(NamedTuple):
     chunks: Any
-    unit: Any
-    """What 1 stands for in each row, apart from the operand's own units."""
+    descale: Any
+    """The inverse of each row's scale, apart from the scales of the operand's channels."""
     mass: Any
-    """Each block's largest weight, added up."""
+    """The sum of each block's largest weight."""
 
 
 class Term(NamedTuple):
-    """A block of weights, ready to join a sum."""
+    """A block of weights, split and ready to be added to a `Sum`."""
 
     pieces: Any
     ratio: Any
-    """The factor on the sum so far."""
-    unit: Any
+    """The factor that rescales the sum so far."""
+    descale: Any
     mass: Any
-    """These two are the new sum's."""
+    """This and `descale` are those of the new sum."""
 
 
 @triton.jit
@@ -46,30 +46,33 @@ def start_sum(tokens: tl.tensor, CHANNELS: tl.constexpr) -> Sum:
 
 
 @triton.jit
-def shift_block(before: Sum, carry: tl.tensor, largest: tl.tensor) -> tl.tensor:
-    """The power of two that scales a block with this largest weight."""
-    return shift_for(magnitude_bits(tl.maximum(largest, before.mass * carry * LEAST_BLOCK)))
+def shift_block(before: Sum, row_scale: tl.tensor, largest: tl.tensor) -> tl.tensor:
+    """Return the exponent of the scale for a block with this largest weight."""
+    return shift_for(magnitude_bits(tl.maximum(largest, before.mass * row_scale * LEAST_BLOCK)))
 
 
 @triton.jit
 def scaled_term(
     before: Sum,
-    carry: tl.tensor,
+    row_scale: tl.tensor,
     largest: tl.tensor,
     shift: tl.tensor,
     scaled: tl.tensor,
     SCHEME: tl.constexpr,
 ) -> Term:
-    """From the weights times 2^shift. The sum so far is to be multiplied by `carry`."""
-    ratio = beside(before.unit * power_of_two(shift) * carry, before.chunks[0])
-    return Term(cut(scaled, SCHEME), ratio[:, None], power_of_two(-shift), before.mass * carry + largest)
+    """Make a term from weights that were multiplied by 2^shift.
+
+    `row_scale` is the factor on the sum so far.
+    """
+    ratio = in_layout_of(before.descale * power_of_two(shift) * row_scale, before.chunks[0])
+    return Term(cut(scaled, SCHEME), ratio[:, None], power_of_two(-shift), before.mass * row_scale + largest)
 
 
 @triton.jit
-def make_term(before: Sum, carry: tl.tensor, weights: tl.tensor, SCHEME: tl.constexpr) -> Term:
+def make_term(before: Sum, row_scale: tl.tensor, weights: tl.tensor, SCHEME: tl.constexpr) -> Term:
     largest = tl.max(tl.abs(weights), 1)
-    shift = shift_block(before, carry, largest)
-    return scaled_term(before, carry, largest, shift, weights * power_of_two(shift)[:, None], SCHEME)
+    shift = shift_block(before, row_scale, largest)
+    return scaled_term(before, row_scale, largest, shift, weights * power_of_two(shift)[:, None], SCHEME)
 
 
 @triton.jit
@@ -77,34 +80,42 @@ def store_sum(
     head: Head,
     tokens: tl.tensor,
     total: Sum,
-    units: tl.tuple,
+    descales: tl.tuple,
     factor: tl.tensor,
     CHANNELS: tl.constexpr,
     BLOCK: tl.constexpr,
     FORM: tl.constexpr,
 ) -> tl.tensor:
-    """Store each row times its factor. Returns whether it is finite, and large beside what is faint."""
-    widest = tl.max(units[0])
-    for chunk in tl.static_range(1, len(units)):
-        widest = tl.maximum(widest, tl.max(units[chunk]))
-    unit, factor = beside(total.unit, total.chunks[0])[:, None], beside(factor, total.chunks[0])[:, None]
+    """Store each row times its factor.
+
+    Return whether it is finite, and large beside what faint values lose.
+    """
+    widest = tl.max(descales[0])
+    for chunk in tl.static_range(1, len(descales)):
+        widest = tl.maximum(widest, tl.max(descales[chunk]))
+    descale, factor = (
+        in_layout_of(total.descale, total.chunks[0])[:, None],
+        in_layout_of(factor, total.chunks[0])[:, None],
+    )
     strength, size = filled(tokens, 0.0), filled(tokens, 0.0)
-    for chunk in tl.static_range(len(units)):
-        rows = total.chunks[chunk] * unit * factor * units[chunk][None, :]
+    for chunk in tl.static_range(len(descales)):
+        rows = total.chunks[chunk] * descale * factor * descales[chunk][None, :]
         pointers, inside = locate_chunk(head, tokens, chunk, CHANNELS)
         tl.store(pointers, rows, inside)
-        shares = units[chunk] * invert(tl.maximum(widest, TINY))
+        shares = descales[chunk] * invert(tl.maximum(widest, TINY))
         strength = tl.maximum(
-            strength, beside(tl.max(tl.abs(total.chunks[chunk]) * shares[None, :], 1), tokens)
+            strength, in_layout_of(tl.max(tl.abs(total.chunks[chunk]) * shares[None, :], 1), tokens)
         )
-        size += beside(tl.sum(tl.abs(rows), 1), tokens)
+        size += in_layout_of(tl.sum(tl.abs(rows), 1), tokens)
     loss = (
-        total.mass * invert(total.unit) * tl.where(widest == 0, 0.0, FORM.scheme.loss * BLOCK * 2.0**-ROW_TOP)
+        total.mass
+        * invert(total.descale)
+        * tl.where(widest == 0, 0.0, FORM.scheme.loss * BLOCK * 2.0**-ROW_TOP)
     )
     return (loss <= strength * FORM.share) & (size < float("inf"))
 
 
 @triton.jit
 def invert(power: tl.tensor) -> tl.tensor:
-    """1 over a power of two."""
+    """Return the inverse of a power of two."""
     return power_of_two(-(magnitude_bits(power) >> 23) + 127)

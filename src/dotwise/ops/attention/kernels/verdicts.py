@@ -1,13 +1,14 @@
-"""What the guard has found: a flag for the whole call, and then three int32 for each key head.
+"""The guard's state: a flag for the whole call, and then three int32 for each key head.
 
-Those are its flag, and the bits of two allowances that its queries leave for the kernel of the keys.
+Those three are the head's flag, and the bits of two allowances that the dQ kernel leaves for the dK and dV
+kernel.
 """
 
 import triton
 import triton.language as tl
 
 FIELDS = tl.constexpr(3)
-SCORES, SLOPES = tl.constexpr(1), tl.constexpr(2)
+SCORES, DP = tl.constexpr(1), tl.constexpr(2)
 INFINITY = tl.constexpr(0x7F800000)
 
 
@@ -25,16 +26,22 @@ def clear_verdict(verdicts: tl.tensor, key_head: tl.tensor) -> None:
 
 
 @triton.jit
-def flag_unless(sound: tl.tensor, verdicts: tl.tensor, key_head: tl.tensor) -> None:
-    """Each row speaks for itself, here and in `lower_allowance`, so that no warp waits for another."""
-    zeros = sound.to(tl.int32) * 0
-    tl.store(verdicts + zeros, zeros + 1, sound == 0)
-    tl.store(find_verdict(verdicts, key_head) + zeros, zeros + 1, sound == 0)
+def flag_unless(passed: tl.tensor, verdicts: tl.tensor, key_head: tl.tensor) -> None:
+    """Raise the flags if any row has not passed.
+
+    Each row stores for itself, so that no warp waits for another.
+    """
+    zeros = passed.to(tl.int32) * 0
+    tl.store(verdicts + zeros, zeros + 1, passed == 0)
+    tl.store(find_verdict(verdicts, key_head) + zeros, zeros + 1, passed == 0)
 
 
 @triton.jit
 def lower_allowance(verdicts: tl.tensor, key_head: tl.tensor, FIELD: tl.constexpr, rows: tl.tensor) -> None:
-    """A minimum is the same in any order."""
+    """Lower a key head's allowance to that of these rows.
+
+    An atomic minimum gives the same bits in any order.
+    """
     bits = rows.to(tl.int32, bitcast=True)
     tl.atomic_min(find_verdict(verdicts, key_head) + FIELD + bits * 0, bits, sem="relaxed")
 

@@ -1,4 +1,4 @@
-"""What the kernels are told of a convolution, and how they find a pixel, a tap and a tile.
+"""The arguments of the convolution kernels, and how a program finds a pixel, a tap and a tile.
 
 `ops/conv/grid.py` explains cells and phases. A **slab** is one chunk of one group's channels.
 """
@@ -10,7 +10,7 @@ import triton.language as tl
 
 
 class Divisor(NamedTuple):
-    """A number, with what divides by it in a product and a shift."""
+    """A number, with the factor and the shift that divide by it without a division."""
 
     value: Any
     factor: Any
@@ -18,7 +18,7 @@ class Divisor(NamedTuple):
 
 
 class Memory(NamedTuple):
-    """A tensor as its caller laid it out: `problem.Images`."""
+    """A tensor's sizes and strides as its caller laid it out, with the fields of `problem.Images`."""
 
     number: Any
     channels: Any
@@ -30,10 +30,10 @@ class Memory(NamedTuple):
 
 
 class Lines(NamedTuple):
-    """An operand's grid, with a value for each axis in each field."""
+    """An operand's grid. Each field has a value for each axis."""
 
     spans: Any
-    """Divisors: the cells times the phases."""
+    """The cells times the phases, as a `Divisor`."""
     phases: Any
     cells: Any
     steps: Any
@@ -41,85 +41,85 @@ class Lines(NamedTuple):
 
 
 class Region(NamedTuple):
-    """An operand's rows among the pieces, by slab, phase and cell; and its place among the statistics."""
+    """An operand's rows among the pieces, by slab, phase and cell, and its place among the statistics."""
 
     first: Any
     cells: Any
     slab_rows: Any
     chunks: Any
     slabs: Any
-    """Both are divisors."""
-    tops: Any
-    """Where its largest magnitudes start: one for each image of each group, or for each channel."""
+    """This and `chunks` are each a `Divisor`."""
+    amaxes: Any
+    """Where its largest magnitudes start. There is one for each image of each group, or for each channel."""
     counts: Any
-    """Where its counts start: two for each pixel or filter of each group, or for each channel."""
+    """Where its counts start. There are two for each pixel or filter of each group, or for each channel."""
     count_step: Any
-    """From one phase's counts to the next. The taps of a filter share theirs."""
+    """The distance from one phase's counts to the next. The taps of a filter share their counts."""
     group_counts: Any
 
 
 class Tiling(NamedTuple):
-    """The tiles of a result of images."""
+    """The tiles of fprop or dgrad, whose result is a batch of images."""
 
     down: Any
     across: Any
     phases: Any
-    """Those three are divisors. The phases are the result's."""
+    """The result's phases. This and the two fields above are each a `Divisor`."""
     cells: Any
     spreads: Any
-    """Both have a divisor for each axis."""
+    """This and `cells` have a `Divisor` for each axis."""
     taps: Any
-    """The places in the table for each phase."""
+    """The number of entries that the table has for each phase."""
 
 
 class Slicing(NamedTuple):
-    """The tiles of a weight's gradient. Their rows come in **units**: one chunk of channels at one tap."""
+    """The tiles of wgrad. Their rows come in **units**, each of which is one chunk of channels at one tap."""
 
     windows: Any
     depth: Any
-    """The cells in a slice."""
+    """The number of cells in a slice."""
     units: Any
     down: Any
     across: Any
     groups: Any
-    """Those three are divisors."""
+    """This and the two fields above are each a `Divisor`."""
     filters: Any
 
 
 class Tap(NamedTuple):
-    """An entry of the table that the first launch writes."""
+    """An entry of the table of taps, which the first launch writes."""
 
     row: Any
-    """From a window's cell to the row of its pieces that this tap meets."""
+    """The distance from a window's cell to the row of pieces that this tap meets."""
     number: Any
-    """Among the filter's."""
+    """The tap's number in the filter."""
     offset: Any
-    """In the filter's memory."""
+    """The tap's offset in the filter's memory."""
     z: Any
     y: Any
     x: Any
-    """What it adds to the pixel at which a window starts."""
+    """With `z` and `y`, what the tap adds to the pixel at which a window starts."""
     total: Any
-    """Of the taps in its phase."""
+    """The number of taps in this tap's phase."""
 
 
 TAP_FIELDS = tl.constexpr(len(Tap._fields))
 
-# The first words of the statistics: whether the first operand is unusual, the second, and any sum redone.
+# The statistics begin with three flags: the first operand is unusual, the second is, and a sum was redone.
 FLAGS = tl.constexpr(3)
 REDONE = tl.constexpr(2)
 
 
 @triton.jit
 def divide(number: tl.tensor, by: Divisor) -> tl.tuple:
-    """The quotient and the rest, of a number from 0 to 2^31."""
+    """Return the quotient and the remainder of a number from 0 to 2^31."""
     quotient = ((number.to(tl.int64) * by.factor) >> by.shift).to(tl.int32)
     return quotient, number - quotient * by.value
 
 
 @triton.jit
 def unravel(number: tl.tensor, sizes: tl.tuple) -> tl.tuple:
-    """What is left over, and the place along each axis."""
+    """Return the number that is left over, and the place along each axis."""
     rest, x = divide(number, sizes[2])
     rest, y = divide(rest, sizes[1])
     rest, z = divide(rest, sizes[0])
@@ -128,7 +128,7 @@ def unravel(number: tl.tensor, sizes: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def locate(memory: Memory, group: tl.tensor, image: tl.tensor, pixel: tl.tuple) -> tl.tuple:
-    """The offset of the group's first channel there, and whether there is such a pixel."""
+    """Return the offset of the group's first channel at a pixel, and whether there is such a pixel."""
     offset = image.to(tl.int64) * memory.image_stride + group.to(tl.int64) * memory.group_stride
     inside = image < memory.number
     for axis in tl.static_range(3):
@@ -147,7 +147,8 @@ def scaled(cell: tl.tuple, factors: tl.tuple, addends: tl.tuple) -> tl.tuple:
 def locate_outputs(
     out: Memory, tiling: Tiling, group: tl.tensor, phase: tl.tensor, rows: tl.tensor
 ) -> tl.tuple:
-    """For these cells: the image, the cell in it, the result's offset, and whether it has such a pixel."""
+    """Return these cells' image, their place in it, the result's offset, and whether the result has that
+    pixel."""
     image, cell = unravel(rows, tiling.cells)
     spreads = (tiling.spreads[0].value, tiling.spreads[1].value, tiling.spreads[2].value)
     offset, inside = locate(out, group, image, scaled(cell, spreads, unravel(phase, tiling.spreads)[1]))
@@ -170,7 +171,7 @@ def load_tap(table: tl.tensor, place: tl.tensor) -> Tap:
 
 @triton.jit
 def find_image_tile(index: tl.tensor, tiling: Tiling) -> tl.tuple:
-    """A tile's group and phase, and its place down and across."""
+    """Return a tile's group and phase, and its place down and across."""
     rest, across = divide(index, tiling.across)
     band, phase = divide(rest, tiling.phases)
     group, down = divide(band, tiling.down)
@@ -181,7 +182,8 @@ def find_image_tile(index: tl.tensor, tiling: Tiling) -> tl.tuple:
 
 @triton.jit
 def find_weight_tile(index: tl.tensor, slicing: Slicing) -> tl.tuple:
-    """A tile's slice and group, its place down and across, and the cells that it sums over."""
+    """Return a tile's slice and group, its place down and across, and the range of cells that it sums
+    over."""
     rest, across = divide(index, slicing.across)
     rest, down = divide(rest, slicing.down)
     part, group = divide(rest, slicing.groups)
@@ -191,12 +193,12 @@ def find_weight_tile(index: tl.tensor, slicing: Slicing) -> tl.tuple:
 
 @triton.jit
 def first_row(region: Region, group: tl.tensor, chunk: tl.tensor) -> tl.tensor:
-    """Of that slab's pieces."""
+    """Return the first row of a slab's pieces."""
     return region.first + (group * region.chunks.value + chunk) * region.slab_rows
 
 
 @triton.jit
 def unit_row(table: tl.tensor, region: Region, group: tl.tensor, unit: tl.tensor) -> tl.tensor:
-    """The row that the first window meets there."""
+    """Return the row of pieces that the first window meets in this unit."""
     place, chunk = divide(unit, region.chunks)
     return first_row(region, group, chunk) + load_tap(table, place).row

@@ -24,7 +24,7 @@ from dotwise.ops.conv.kernels.addressing import (
     unravel,
 )
 from dotwise.ops.conv.kernels.storing import load_bias, load_shift, locate_partials
-from dotwise.split.addressing import wait_for_earlier_launch
+from dotwise.split.addressing import grid_dependency_wait
 from dotwise.split.guard import is_sound
 from dotwise.split.statistics import UNWEIGHED, RowStatistics, any_unusual, summarise
 
@@ -42,15 +42,15 @@ def of_filters(statistics: tl.tensor, region: Region, index: tl.tensor, mask: tl
 
 @triton.jit
 def of_channels(statistics: tl.tensor, region: Region, index: tl.tensor, mask: tl.tensor) -> RowStatistics:
-    """Their terms are not counted, so none is known to have a single one."""
+    """Load the statistics of channels. Their terms are not counted, so none is known to have a single one."""
     faint = tl.load(statistics + region.counts + 2 * index, mask, 0)
-    empty = (tl.load(statistics + region.tops + index, mask, 0) == 0) & (faint == 0)
+    empty = (tl.load(statistics + region.amaxes + index, mask, 0) == 0) & (faint == 0)
     return summarise(load_shift(statistics, region, index, mask), faint, empty, faint < 0, UNWEIGHED)
 
 
 @triton.jit
 def count_windows(counts: tl.tensor, taps: tl.tensor, rows: tl.tensor, inside: tl.tensor) -> tl.tuple:
-    """The faint values and the terms in each of these windows. `taps` is their phase of the table."""
+    """Count the faint values and the terms in each of these windows. `taps` is their phase of the table."""
     total = load_tap(taps, 0).total
     faint, terms = tl.zeros((SIDE, TAPS), tl.int32), tl.zeros((SIDE, TAPS), tl.int32)
     for first in tl.range(0, total, TAPS, num_stages=1):
@@ -70,9 +70,12 @@ def sum_windows(
     b_memory: Memory,
     windows: tl.tuple,
     present: tl.tensor,
-    widening: tl.tensor,
+    is_dgrad: tl.tensor,
 ) -> tl.tensor:
-    """In float64. Padding is zeros, which make NaN of a filter's Inf. The wide side has no such terms."""
+    """Sum these windows in float64.
+
+    Padding is zeros, which turn a filter's Inf into NaN. Dgrad has no such terms.
+    """
     group, image, cell, strides = windows
     total = tl.zeros((SIDE, SIDE), tl.float64)
     for place in range(load_tap(taps, 0).total):
@@ -91,7 +94,7 @@ def sum_windows(
                 0.0,
             )
             more = tl_dot(x.to(tl.float64), y.to(tl.float64), "ieee", more)
-        total = tl.where(inside | (widening == 0), more, total)
+        total = tl.where(inside | (is_dgrad == 0), more, total)
     return total
 
 
@@ -110,16 +113,19 @@ def dotwise_conv_guard_images(
     regions: tl.tuple,
     tiling: Tiling,
     strides: tl.tuple,
-    widening: tl.tensor,
+    is_dgrad: tl.tensor,
     k: tl.tensor,
     span: tl.tensor,
     tiles: tl.tensor,
     SCHEME: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """A tile is SIDE windows by `span` filters. A sum of one term is redone too, which makes it float32's."""
-    if EARLY:
-        wait_for_earlier_launch()
+    """Check tiles of `SIDE` windows by `span` filters.
+
+    A sum of one term is redone too, which makes it float32's.
+    """
+    if PDL:
+        grid_dependency_wait()
     odd_filters = tl.load(statistics + 1) != 0
     if (tl.load(statistics) != 0) | odd_filters:
         for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=1):
@@ -150,7 +156,7 @@ def dotwise_conv_guard_images(
                             + columns.to(tl.int64) * b_memory.image_stride
                         )
                         windows = (group, image, cell, strides)
-                        total = sum_windows(a, filters, taps, a_memory, b_memory, windows, present, widening)
+                        total = sum_windows(a, filters, taps, a_memory, b_memory, windows, present, is_dgrad)
                         tl.store(stored, total.to(tl.float32) + added, spoiled)
 
 
@@ -173,11 +179,14 @@ def dotwise_conv_guard_weight(
     tiles: tl.tensor,
     SCHEME: tl.constexpr,
     WIDTH: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """It judges the whole sums, and redoes them slice by slice. A tile is one unit by SIDE filters."""
-    if EARLY:
-        wait_for_earlier_launch()
+    """Check wgrad's whole sums, and redo failing ones slice by slice.
+
+    A tile is one unit by `SIDE` filters.
+    """
+    if PDL:
+        grid_dependency_wait()
     if (tl.load(statistics) | tl.load(statistics + 1)) != 0:
         for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=1):
             part, group, unit, across, start, end = find_weight_tile(tl.cast(tile, tl.int32), slicing)
@@ -198,14 +207,14 @@ def dotwise_conv_guard_weight(
                     total = tl.zeros((WIDTH, SIDE), tl.float64)
                     for first in range(start, end, DEPTH):
                         image, cell = unravel(first + tl.arange(0, DEPTH), cells)
-                        narrow, used = locate(b_memory, group, image, cell)
-                        wide, inside = locate(
+                        in_output, used = locate(b_memory, group, image, cell)
+                        in_input, inside = locate(
                             a_memory, group, image, scaled(cell, strides, (tap.z, tap.y, tap.x))
                         )
                         met = there & (used & inside)[None, :]
-                        u = tl.load(a + wide[None, :] + channels * a_memory.channel_stride, met, 0.0)
+                        u = tl.load(a + in_input[None, :] + channels * a_memory.channel_stride, met, 0.0)
                         v = tl.load(
-                            b + narrow[:, None] + filters * b_memory.channel_stride,
+                            b + in_output[:, None] + filters * b_memory.channel_stride,
                             used[:, None] & present,
                             0.0,
                         )

@@ -1,6 +1,7 @@
-"""The products of a convolution's pieces on Hopper, in Gluon: one warp fetches while the others multiply.
+"""The products of a convolution's pieces on Hopper, in Gluon, with a producer warp that loads by TMA.
 
-A program stays on its processor and takes tile after tile. The arithmetic is that of `portable`.
+The kernels are persistent: a program stays on its SM and takes tile after tile. The arithmetic is that of
+`portable`.
 """
 
 from triton.experimental import gluon
@@ -19,15 +20,15 @@ from dotwise.ops.conv.kernels.addressing import (
     unit_row,
 )
 from dotwise.ops.conv.kernels.storing import close_sums, load_filters, store_images, store_partials
-from dotwise.ops.gemm.kernels.presplit_specialised import FETCHER_REGISTERS
-from dotwise.split.addressing import Workspace, wait_for_earlier_launch
+from dotwise.ops.gemm.kernels.presplit_specialised import PRODUCER_REGISTERS
+from dotwise.split.addressing import Workspace, grid_dependency_wait
 from dotwise.split.hopper.rings import (
     Ring,
     fetch_pieces,
     find_stage,
     open_ring,
     start_loading,
-    wait_until_free,
+    wait_until_empty,
     wait_until_full,
 )
 from dotwise.split.hopper.storing import PART, in_parts
@@ -44,18 +45,21 @@ def start_product(
     SCHEME: gl.constexpr,
     PRODUCT: gl.constexpr,
     total: gl.tensor,
-    ONTO: gl.constexpr,
-    TURNED: gl.constexpr,
+    USE_ACC: gl.constexpr,
+    TRANSPOSED: gl.constexpr,
 ) -> gl.tensor:
-    """One of the scheme's, whose main one is the last. Blocks that are `TURNED` have K down their rows."""
+    """Start one of the scheme's products, of which the main one is last.
+
+    `TRANSPOSED` blocks have K down their rows.
+    """
     a, b = (
         ring.blocks[0].index(slot + SCHEME.order[PRODUCT][0]),
         ring.blocks[1].index(slot + SCHEME.order[PRODUCT][1]),
     )
-    if TURNED:
-        total = hopper.warpgroup_mma(a.permute((1, 0)), b, total, use_acc=ONTO, is_async=True)
+    if TRANSPOSED:
+        total = hopper.warpgroup_mma(a.permute((1, 0)), b, total, use_acc=USE_ACC, is_async=True)
     else:
-        total = hopper.warpgroup_mma(a, b.permute((1, 0)), total, use_acc=ONTO, is_async=True)
+        total = hopper.warpgroup_mma(a, b.permute((1, 0)), total, use_acc=USE_ACC, is_async=True)
     return total
 
 
@@ -66,33 +70,34 @@ def sum_blocks(
     blocks: gl.tensor,
     SCHEME: gl.constexpr,
     TILE: gl.constexpr,
-    TURNED: gl.constexpr,
+    TRANSPOSED: gl.constexpr,
 ) -> gl.tuple:
-    """The scaled sums of the ring's next blocks, in parts of at most PART columns."""
+    """Return the scaled sums of the ring's next blocks, in parts of at most `PART` columns."""
     PENDING: gl.constexpr = max(len(SCHEME.corrections), 1)
-    SHAPE: gl.constexpr = [TILE.rows, TILE.columns]
-    LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, TILE.columns, 16])
+    SHAPE: gl.constexpr = [TILE.m, TILE.n]
+    LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, TILE.n, 16])
     total, block = gl.zeros(SHAPE, gl.float32, LAYOUT), gl.zeros(SHAPE, gl.float32, LAYOUT)
-    # What stays in the unit for all of K: the corrections, or the one product of a scheme that has none.
-    staying = hopper.warpgroup_mma_init(gl.zeros(SHAPE, gl.float32, LAYOUT))
+    # This accumulates over all of K on the tensor cores: the corrections, or the one product if there are
+    # none.
+    accumulator = hopper.warpgroup_mma_init(gl.zeros(SHAPE, gl.float32, LAYOUT))
     for count in range(first, first + blocks):
         slot = wait_until_full(ring, count) * SCHEME.pieces
         if SCHEME.steps is None:
-            staying = start_product(ring, slot, SCHEME, -1, staying, True, TURNED)
-            staying = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(PENDING, deps=[staying]))
+            accumulator = start_product(ring, slot, SCHEME, -1, accumulator, True, TRANSPOSED)
+            accumulator = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(PENDING, deps=[accumulator]))
         else:
-            main = start_product(ring, slot, SCHEME, -1, block, False, TURNED)
+            main = start_product(ring, slot, SCHEME, -1, block, False, TRANSPOSED)
             for each in gl.static_range(PENDING):
-                staying = start_product(ring, slot, SCHEME, each, staying, True, TURNED)
+                accumulator = start_product(ring, slot, SCHEME, each, accumulator, True, TRANSPOSED)
             block = hopper.warpgroup_mma_wait(PENDING, deps=[main])
-        # Only this stage's products are still running, so the one before it is done with.
-        mbarrier.arrive(ring.free.index(find_stage(ring, count - 1)[0]), pred=count > first)
+        # Only this stage's products are still running, so the stage before it can be released.
+        mbarrier.arrive(ring.empty.index(find_stage(ring, count - 1)[0]), pred=count > first)
         if SCHEME.steps is not None:
             total += block
-    stayed = hopper.warpgroup_mma_wait(0, deps=[staying])
-    mbarrier.arrive(ring.free.index(find_stage(ring, first + blocks - 1)[0]), pred=blocks > 0)
-    total = stayed if SCHEME.steps is None else close_sums(total, stayed, SCHEME, TILE)
-    return in_parts(total) if TILE.columns > PART else (total,)
+    accumulated = hopper.warpgroup_mma_wait(0, deps=[accumulator])
+    mbarrier.arrive(ring.empty.index(find_stage(ring, first + blocks - 1)[0]), pred=blocks > 0)
+    total = accumulated if SCHEME.steps is None else close_sums(total, accumulated, SCHEME, TILE)
+    return in_parts(total) if TILE.n > PART else (total,)
 
 
 @gluon.jit
@@ -108,7 +113,7 @@ def spread(values: gl.tensor, part: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def fetch_images(sources: gl.tuple, space: Workspace, given: gl.tuple, PIECES: gl.constexpr) -> None:
+def produce_images(sources: gl.tuple, space: Workspace, given: gl.tuple, PIECES: gl.constexpr) -> None:
     ring, table, regions, tiling, tiles = given
     a, b = ring.blocks
     count = 0
@@ -120,7 +125,7 @@ def fetch_images(sources: gl.tuple, space: Workspace, given: gl.tuple, PIECES: g
             a_row = tap.row + down * a.shape[1]
             b_row = tap.number * regions[1].cells + across * b.shape[1]
             for chunk in range(regions[0].chunks.value):
-                stage = wait_until_free(ring, count)
+                stage = wait_until_empty(ring, count)
                 full = ring.full.index(stage)
                 mbarrier.expect(full, PIECES * (sources[0].block_type.nbytes + sources[1].block_type.nbytes))
                 fetch_pieces(
@@ -133,7 +138,7 @@ def fetch_images(sources: gl.tuple, space: Workspace, given: gl.tuple, PIECES: g
 
 
 @gluon.jit
-def multiply_images(
+def consume_images(
     buffers: gl.tuple, out: Memory, given: gl.tuple, SCHEME: gl.constexpr, TILE: gl.constexpr
 ) -> None:
     ring, table, regions, tiling, tiles = given
@@ -144,12 +149,12 @@ def multiply_images(
         parts = sum_blocks(ring, count, blocks, SCHEME, TILE, False)
         count += blocks
         for part in gl.static_range(len(parts)):
-            sums, first = parts[part], across * TILE.columns + part * PART
-            # A thread holds many columns, and gets theirs sooner from the others than from memory.
+            sums, first = parts[part], across * TILE.n + part * PART
+            # A thread holds many columns, and gets their values sooner from other threads than from memory.
             columns = first + gl.arange(0, sums.shape[1], gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
             shift, bias = load_filters(buffers, out, regions[1], group, columns)
             filters = (spread(shift, sums), spread(bias, sums))
-            places = indices(sums, down * TILE.rows, first)
+            places = indices(sums, down * TILE.m, first)
             store_images(buffers, out, regions[0], tiling, (group, phase), places, filters, sums)
 
 
@@ -171,24 +176,22 @@ def dotwise_conv_images_specialised(
     TILE: gl.constexpr,
 ) -> None:
     PIECES: gl.constexpr = SCHEME.pieces
-    a = gl.allocate_shared_memory(gl.float16, [TILE.stages * PIECES, TILE.rows, TILE.width], a_pieces.layout)
-    b = gl.allocate_shared_memory(
-        gl.float16, [TILE.stages * PIECES, TILE.columns, TILE.width], b_pieces.layout
-    )
+    a = gl.allocate_shared_memory(gl.float16, [TILE.stages * PIECES, TILE.m, TILE.width], a_pieces.layout)
+    b = gl.allocate_shared_memory(gl.float16, [TILE.stages * PIECES, TILE.n, TILE.width], b_pieces.layout)
     given = (open_ring((a, b), TILE.stages, 1, 1), table, regions, tiling, tiles)
-    wait_for_earlier_launch()
+    grid_dependency_wait()
     gl.warp_specialize(
         [
-            (multiply_images, ((result, (bias, bias_stride), statistics), out, given, SCHEME, TILE)),
-            (fetch_images, ((a_pieces, b_pieces), space, given, PIECES)),
+            (consume_images, ((result, (bias, bias_stride), statistics), out, given, SCHEME, TILE)),
+            (produce_images, ((a_pieces, b_pieces), space, given, PIECES)),
         ],
         [1],
-        [FETCHER_REGISTERS],
+        [PRODUCER_REGISTERS],
     )
 
 
 @gluon.jit
-def fetch_weight(
+def produce_wgrad(
     source: gl.base_value,
     space: Workspace,
     chunks: gl.tuple,
@@ -196,21 +199,24 @@ def fetch_weight(
     PIECES: gl.constexpr,
     TILE: gl.constexpr,
 ) -> None:
-    """`chunks` is the ring's memory in blocks of one chunk each. Past the last, that one is repeated."""
+    """Run wgrad's producer.
+
+    `chunks` is the ring's memory, chunk by chunk. Past the last chunk, that is repeated.
+    """
     ring, table, regions, slicing, tiles = given
     count = 0
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         _, group, down, across, start, end = find_weight_tile(tile, slicing)
         units, filters = (), ()
-        for each in gl.static_range(gl.constexpr(TILE.rows // TILE.width)):
-            unit = gl.minimum(down * (TILE.rows // TILE.width) + each, slicing.units - 1)
+        for each in gl.static_range(gl.constexpr(TILE.m // TILE.width)):
+            unit = gl.minimum(down * (TILE.m // TILE.width) + each, slicing.units - 1)
             units = units + (unit_row(table, regions[0], group, unit),)
-        for each in gl.static_range(gl.constexpr(TILE.columns // TILE.width)):
-            chunk = gl.minimum(across * (TILE.columns // TILE.width) + each, regions[1].chunks.value - 1)
+        for each in gl.static_range(gl.constexpr(TILE.n // TILE.width)):
+            chunk = gl.minimum(across * (TILE.n // TILE.width) + each, regions[1].chunks.value - 1)
             filters = filters + (first_row(regions[1], group, chunk),)
         rows = (units, filters)
-        for cell in range(start, end, gl.constexpr(TILE.depth)):
-            stage = wait_until_free(ring, count)
+        for cell in range(start, end, gl.constexpr(TILE.k)):
+            stage = wait_until_empty(ring, count)
             full = ring.full.index(stage)
             mbarrier.expect(full, PIECES * (len(units) + len(filters)) * source.block_type.nbytes)
             for side in gl.static_range(2):
@@ -222,16 +228,16 @@ def fetch_weight(
 
 
 @gluon.jit
-def multiply_weight(buffers: gl.tuple, given: gl.tuple, SCHEME: gl.constexpr, TILE: gl.constexpr) -> None:
+def consume_wgrad(buffers: gl.tuple, given: gl.tuple, SCHEME: gl.constexpr, TILE: gl.constexpr) -> None:
     ring, _, regions, slicing, tiles = given
     count = 0
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         section, group, down, across, start, end = find_weight_tile(tile, slicing)
-        blocks = (end - start) // TILE.depth
+        blocks = (end - start) // TILE.k
         parts = sum_blocks(ring, count, blocks, SCHEME, TILE, True)
         count += blocks
         for part in gl.static_range(len(parts)):
-            rows, columns = indices(parts[part], down * TILE.rows, across * TILE.columns + part * PART)
+            rows, columns = indices(parts[part], down * TILE.m, across * TILE.n + part * PART)
             store_partials(
                 buffers,
                 regions,
@@ -259,22 +265,20 @@ def dotwise_conv_weight_specialised(
 ) -> None:
     PIECES: gl.constexpr = SCHEME.pieces
     SLOTS: gl.constexpr = TILE.stages * PIECES
-    a = gl.allocate_shared_memory(gl.float16, [SLOTS, TILE.depth, TILE.rows], pieces.layout)
-    b = gl.allocate_shared_memory(gl.float16, [SLOTS, TILE.depth, TILE.columns], pieces.layout)
+    a = gl.allocate_shared_memory(gl.float16, [SLOTS, TILE.k, TILE.m], pieces.layout)
+    b = gl.allocate_shared_memory(gl.float16, [SLOTS, TILE.k, TILE.n], pieces.layout)
     # A block that is wider than its layout's swizzle lies in memory as such blocks one after another.
     chunks = (
-        reinterpret(a, gl.float16, [SLOTS * TILE.rows // TILE.width, TILE.depth, TILE.width], pieces.layout),
-        reinterpret(
-            b, gl.float16, [SLOTS * TILE.columns // TILE.width, TILE.depth, TILE.width], pieces.layout
-        ),
+        reinterpret(a, gl.float16, [SLOTS * TILE.m // TILE.width, TILE.k, TILE.width], pieces.layout),
+        reinterpret(b, gl.float16, [SLOTS * TILE.n // TILE.width, TILE.k, TILE.width], pieces.layout),
     )
     given = (open_ring((a, b), TILE.stages, 1, 1), table, regions, slicing, tiles)
-    wait_for_earlier_launch()
+    grid_dependency_wait()
     gl.warp_specialize(
         [
-            (multiply_weight, ((partials, statistics), given, SCHEME, TILE)),
-            (fetch_weight, (pieces, space, chunks, given, PIECES, TILE)),
+            (consume_wgrad, ((partials, statistics), given, SCHEME, TILE)),
+            (produce_wgrad, (pieces, space, chunks, given, PIECES, TILE)),
         ],
         [1],
-        [FETCHER_REGISTERS],
+        [PRODUCER_REGISTERS],
     )

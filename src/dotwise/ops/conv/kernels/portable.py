@@ -21,7 +21,7 @@ from dotwise.split.pieces import add_corrections, fetch, multiply
 
 @triton.jit
 def add_block(x: tl.tuple, y: tl.tuple, sums: tl.tuple, one: tl.tensor, SCHEME: tl.constexpr) -> tl.tuple:
-    """The main sum and the corrections with x @ y.T added, as in `gemm.kernels.presplit`."""
+    """Add x @ y.T to the main sum and to the corrections, as `gemm.kernels.presplit` does."""
     if SCHEME.steps is None:
         sums = (multiply(x[0], y[0], sums[0], SCHEME), sums[1])
     else:
@@ -48,33 +48,33 @@ def dotwise_conv_images(
     TILE: tl.constexpr,
 ) -> None:
     a, b = regions
-    ROWS: tl.constexpr = TILE.rows
-    COLUMNS: tl.constexpr = TILE.columns
+    TILE_M: tl.constexpr = TILE.m
+    TILE_N: tl.constexpr = TILE.n
     WIDTH: tl.constexpr = TILE.width
     group, phase, down, across = find_image_tile(tl.program_id(0), tiling)
-    sums = (tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32))
+    sums = (tl.zeros((TILE_M, TILE_N), tl.float32), tl.zeros((TILE_M, TILE_N), tl.float32))
     for unit in range(load_tap(table, phase * tiling.taps).total * a.chunks.value):
         place, chunk = divide(tl.cast(unit, tl.int32), a.chunks)
         tap = load_tap(table, phase * tiling.taps + place)
-        a_row = first_row(a, group, chunk) + tap.row + down * ROWS
-        b_row = first_row(b, group, chunk) + tap.number * b.cells + across * COLUMNS
-        x = fetch(pieces, space, a_row.to(tl.int64), 0, SCHEME, ROWS, WIDTH, False)
-        y = fetch(pieces, space, b_row.to(tl.int64), 0, SCHEME, COLUMNS, WIDTH, False)
+        a_row = first_row(a, group, chunk) + tap.row + down * TILE_M
+        b_row = first_row(b, group, chunk) + tap.number * b.cells + across * TILE_N
+        x = fetch(pieces, space, a_row.to(tl.int64), 0, SCHEME, TILE_M, WIDTH, False)
+        y = fetch(pieces, space, b_row.to(tl.int64), 0, SCHEME, TILE_N, WIDTH, False)
         sums = add_block(x, y, sums, one, SCHEME)
-    rows, columns = down * ROWS + tl.arange(0, ROWS), across * COLUMNS + tl.arange(0, COLUMNS)
+    rows, columns = down * TILE_M + tl.arange(0, TILE_M), across * TILE_N + tl.arange(0, TILE_N)
     buffers, total = (result, (bias, bias_stride), statistics), close_sums(sums[0], sums[1], SCHEME, TILE)
     filters = load_filters(buffers, out, b, group, columns)
     store_images(buffers, out, a, tiling, (group, phase), (rows[:, None], columns[None, :]), filters, total)
 
 
 @triton.jit
-def fetch_turned(
+def fetch_transposed(
     pieces: tl.tensor, space: Workspace, row: tl.tensor, SCHEME: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tuple:
-    """Channels by cells."""
-    DEPTH: tl.constexpr = TILE.depth
+    """Load a block of pieces, transposed to channels by cells."""
+    TILE_K: tl.constexpr = TILE.k
     WIDTH: tl.constexpr = TILE.width
-    blocks, turned = fetch(pieces, space, row.to(tl.int64), 0, SCHEME, DEPTH, WIDTH, False), ()
+    blocks, turned = fetch(pieces, space, row.to(tl.int64), 0, SCHEME, TILE_K, WIDTH, False), ()
     for piece in tl.static_range(len(blocks)):
         turned = turned + (blocks[piece].T,)
     return turned
@@ -93,14 +93,14 @@ def dotwise_conv_weight(
     SCHEME: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """A tile is one unit by one chunk of filters."""
+    """Compute wgrad's partial sums. A tile is one unit by one chunk of filters."""
     WIDTH: tl.constexpr = TILE.width
     part, group, unit, chunk, start, end = find_weight_tile(tl.program_id(0), slicing)
     a_row, b_row = unit_row(table, regions[0], group, unit), first_row(regions[1], group, chunk)
     sums = (tl.zeros((WIDTH, WIDTH), tl.float32), tl.zeros((WIDTH, WIDTH), tl.float32))
-    for cell in range(start, end, tl.constexpr(TILE.depth)):
-        x = fetch_turned(pieces, space, a_row + cell, SCHEME, TILE)
-        y = fetch_turned(pieces, space, b_row + cell, SCHEME, TILE)
+    for cell in range(start, end, tl.constexpr(TILE.k)):
+        x = fetch_transposed(pieces, space, a_row + cell, SCHEME, TILE)
+        y = fetch_transposed(pieces, space, b_row + cell, SCHEME, TILE)
         sums = add_block(x, y, sums, one, SCHEME)
     rows, columns = unit * WIDTH + tl.arange(0, WIDTH), chunk * WIDTH + tl.arange(0, WIDTH)
     buffers, total = (partials, statistics), close_sums(sums[0], sums[1], SCHEME, TILE)

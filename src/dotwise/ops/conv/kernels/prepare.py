@@ -1,4 +1,5 @@
-"""The first launch: clears the statistics, and writes the table of taps that the other kernels follow."""
+"""The first launch of a pass: clear the statistics, and write the table of taps that the other kernels
+follow."""
 
 from typing import Any, NamedTuple
 
@@ -6,27 +7,27 @@ import triton
 import triton.language as tl
 
 from dotwise.ops.conv.kernels.addressing import TAP_FIELDS, Lines, Tap
-from dotwise.split.addressing import wait_for_earlier_launch
+from dotwise.split.addressing import grid_dependency_wait
 
 CLEARED = tl.constexpr(4096)
 TAPS = tl.constexpr(128)
 
 
 class Filter(NamedTuple):
-    """Each of the first six has a value for each axis."""
+    """What the table is made from. Each of the first six fields has a value for each axis."""
 
     taps: Any
     strides: Any
-    """In memory."""
+    """The filter's strides in memory."""
     spreads: Any
     periods: Any
     paddings: Any
     dilations: Any
-    widening: Any
+    is_dgrad: Any
     cells: Any
-    """Of a phase of the first operand."""
+    """The number of cells in a phase of the first operand."""
     most: Any
-    """Taps in a phase of the result."""
+    """The most taps that a phase of the result has."""
 
 
 @triton.jit
@@ -41,7 +42,7 @@ def write_taps(table: tl.tensor, numbers: tl.tensor, filter: Filter, lines: Line
         # Whole spreads are added and taken off again, so that the division rounds down.
         lift = filter.paddings[axis]
         moved = tap * filter.dilations[axis] - lift + lift * spread
-        shift = tl.where(filter.widening != 0, lift - moved // spread, moved - lift)
+        shift = tl.where(filter.is_dgrad != 0, lift - moved // spread, moved - lift)
         alike = (filter.taps[axis] - tap % period + period - 1) // period
         phase, rank, total = phase * spread + moved % spread, rank * alike + tap // period, total * alike
         place, phases = (shift + lines.leads[axis]) // lines.steps[axis], lines.phases[axis].value
@@ -63,11 +64,11 @@ def dotwise_conv_prepare(
     entries: tl.tensor,
     filter: Filter,
     lines: Lines,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """The first program writes the table, and the others clear."""
-    if EARLY:
-        wait_for_earlier_launch()
+    """Write the table in the first program, and clear the statistics in the others."""
+    if PDL:
+        grid_dependency_wait()
     if tl.program_id(0) > 0:
         cleared = (tl.program_id(0) - 1) * CLEARED + tl.arange(0, CLEARED)
         tl.store(statistics + cleared, 0, mask=cleared < words)

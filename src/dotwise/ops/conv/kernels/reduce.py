@@ -1,4 +1,4 @@
-"""The last pass of a weight's gradient: adds its slices in a fixed order, into the weight's own layout."""
+"""The last pass of wgrad: add its slices in a fixed order, into the weight's own layout."""
 
 from typing import Any, NamedTuple
 
@@ -6,16 +6,17 @@ import triton
 import triton.language as tl
 
 from dotwise.ops.conv.kernels.addressing import REDONE, divide
-from dotwise.split.addressing import wait_for_earlier_launch
+from dotwise.split.addressing import grid_dependency_wait
 
-# A block of one filter, and how many slices of it are read at a time.
+# These give a block of one filter, and how many slices of it are read at a time.
 TAPS = tl.constexpr(16)
 CHANNELS = tl.constexpr(128)
 SLICES = tl.constexpr(4)
 
 
 class Filters(NamedTuple):
-    """The partial sums hold each filter by tap and channel, with so many channels as the `pitch`."""
+    """The layout of the partial sums, which hold each filter by tap and channel, with `pitch` channels a
+    tap."""
 
     number: Any
     taps: Any
@@ -23,7 +24,7 @@ class Filters(NamedTuple):
     pitch: Any
     down: Any
     across: Any
-    """Both are divisors: a filter's blocks along its taps, and along its channels."""
+    """A filter's blocks along its channels, and in `down` along its taps. Each is a `Divisor`."""
 
 
 @triton.jit
@@ -35,11 +36,11 @@ def dotwise_conv_reduce(
     slices: tl.tensor,
     again: tl.tensor,
     CHANNELS_LAST: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """When it runs `again`, after the guard, it ends at once unless that has redone a sum."""
-    if EARLY:
-        wait_for_earlier_launch()
+    """Add the slices. When this runs `again`, after the guard, it ends at once unless a sum was redone."""
+    if PDL:
+        grid_dependency_wait()
     if tl.load(statistics + REDONE) >= again:
         blocks = filters.number * filters.down.value * filters.across.value
         for block in tl.range(tl.program_id(0), blocks, tl.num_programs(0), num_stages=1):

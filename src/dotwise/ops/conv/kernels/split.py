@@ -1,8 +1,8 @@
 """The split of a convolution's operands: one launch finds their scales, and the next cuts the pieces.
 
-A scale must be the same over all of a sum. So each image and each filter has one, and for a weight's gradient
-each channel. It comes from the finite values alone, so Inf and NaN spoil only the sums that they are in. The
-atomic operations are on integers, and give the same in any order.
+A scale must be the same over all of a sum. So each image and each filter has one, and in wgrad each channel.
+It comes from the finite values alone, so Inf and NaN spoil only the sums that they are in. The atomic
+operations are on integers, and so give the same bits in any order.
 """
 
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ import triton.language as tl
 
 from dotwise.ops.conv.kernels.addressing import Lines, Memory, Region, divide, locate, unravel
 from dotwise.ops.conv.kernels.storing import load_shift
-from dotwise.split.addressing import Workspace, wait_for_earlier_launch
+from dotwise.split.addressing import Workspace, grid_dependency_wait
 from dotwise.split.pieces import cut, magnitude_bits, power_of_two
 from dotwise.split.statistics import UNWEIGHED, any_unusual, summarise
 
@@ -20,7 +20,7 @@ INFINITY = tl.constexpr(0x7F800000)
 
 
 class Share(NamedTuple):
-    """The blocks of places in each slab of an operand, and how many programs take them in turn."""
+    """The number of blocks in each slab of an operand, and how many programs take them in turn."""
 
     blocks: Any
     step: Any
@@ -28,13 +28,13 @@ class Share(NamedTuple):
 
 @triton.jit
 def load_flat(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """With a warp's lanes along the last dimension. Triton cannot see that neighbours lie there."""
+    """Load with a warp's lanes along the last dimension, where Triton cannot see that neighbours lie."""
     return tl.load(tl.ravel(pointers), tl.ravel(mask), 0.0).reshape(pointers.shape)
 
 
 @triton.jit
 def find_places(block: tl.tensor, lines: Lines, ROWS: tl.constexpr) -> tl.tuple:
-    """The image, the pixel, the phase and the cell of each place in a block."""
+    """Return the image, the pixel, the phase and the cell of each place in a block."""
     image, place = unravel(block * ROWS + tl.arange(0, ROWS), lines.spans)
     cell, phase, pixel = image, 0 * image, ()
     for axis in tl.static_range(3):
@@ -54,7 +54,7 @@ def load_block(
     SIDE: tl.constexpr,
     FORM: tl.constexpr,
 ) -> tl.tensor:
-    """Places by channels, with zeros for the padding."""
+    """Load a block of places by channels, with zeros for the padding."""
     WIDTH: tl.constexpr = FORM.width
     group, chunk = divide(slab, region.chunks)
     offset, inside = locate(memory, group, places[0], places[1])
@@ -91,23 +91,23 @@ def measure(
     WIDTH: tl.constexpr = FORM.width
     first, slab = divide(program, region.slabs)
     if FORM.by_channel:
-        top = tl.zeros((ROWS, WIDTH), tl.int32)
+        amax = tl.zeros((ROWS, WIDTH), tl.int32)
         for block in tl.range(first, share.blocks, share.step, num_stages=1):
             values = load_block(x, memory, region, slab, find_places(block, lines, ROWS), SIDE, FORM)
-            top = tl.maximum(top, finite_bits(values))
+            amax = tl.maximum(amax, finite_bits(values))
         tl.atomic_max(
-            statistics + region.tops + slab * WIDTH + tl.arange(0, WIDTH), tl.max(top, 0), sem="relaxed"
+            statistics + region.amaxes + slab * WIDTH + tl.arange(0, WIDTH), tl.max(amax, 0), sem="relaxed"
         )
     else:
         places = find_places(first, lines, ROWS)
-        top = tl.max(finite_bits(load_block(x, memory, region, slab, places, SIDE, FORM)), 1)
-        tops = statistics + region.tops + divide(slab, region.chunks)[0] * memory.number
+        amax = tl.max(finite_bits(load_block(x, memory, region, slab, places, SIDE, FORM)), 1)
+        amaxes = statistics + region.amaxes + divide(slab, region.chunks)[0] * memory.number
         # Most blocks lie in one image.
         image, leader = places[0], unravel(first * ROWS, lines.spans)[0]
         tl.atomic_max(
-            tops + leader, tl.max(tl.where(image == leader, top, 0)), leader < memory.number, "relaxed"
+            amaxes + leader, tl.max(tl.where(image == leader, amax, 0)), leader < memory.number, "relaxed"
         )
-        tl.atomic_max(tops + image, top, (top > 0) & (image != leader), "relaxed")
+        tl.atomic_max(amaxes + image, amax, (amax > 0) & (image != leader), "relaxed")
 
 
 @triton.jit
@@ -182,8 +182,8 @@ def dotwise_conv_split(
     space: Workspace,
     FORM: tl.constexpr,
 ) -> None:
-    if FORM.early:
-        wait_for_earlier_launch()
+    if FORM.pdl:
+        grid_dependency_wait()
     # The second launch goes backwards: what was read last is likeliest to be in the cache still.
     program = tl.num_programs(0) - 1 - tl.program_id(0) if FORM.cutting else tl.program_id(0)
     later, buffers = program - shares[0].step * regions[0].slabs.value, (pieces, statistics)

@@ -1,4 +1,4 @@
-"""How a tile of scaled sums is closed and stored. Rows and columns are indices that broadcast together."""
+"""The epilogue of the convolution kernels. Rows and columns are indices that broadcast together."""
 
 import triton
 import triton.language as tl
@@ -11,7 +11,8 @@ from dotwise.split.pieces import shift_for, unscale
 def close_sums(
     main: tl.tensor, corrections: tl.tensor, SCHEME: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tensor:
-    """Their total. One that needs no rounding may be exact, and gets nothing back."""
+    """Add the corrections to the main sum, and give back what truncation took, unless the total may be
+    exact."""
     total = main + corrections * (1 / SCHEME.lift)
     if TILE.shrinkage > 0:
         lost = (total - main) * -SCHEME.lift + corrections
@@ -22,12 +23,12 @@ def close_sums(
 
 @triton.jit
 def load_shift(statistics: tl.tensor, region: Region, index: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    return shift_for(tl.load(statistics + region.tops + index, mask, 0))
+    return shift_for(tl.load(statistics + region.amaxes + index, mask, 0))
 
 
 @triton.jit
 def load_bias(bias: tl.tuple, out: Memory, group: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    """`bias` is its address and its stride, which is negative if there is none."""
+    """Load the columns' bias. `bias` holds its address and its stride, which is negative if there is none."""
     channels = (group * out.channels + columns).to(tl.int64)
     return tl.load(bias[0] + channels * bias[1], columns < tl.where(bias[1] >= 0, out.channels, 0), 0.0)
 
@@ -36,7 +37,7 @@ def load_bias(bias: tl.tuple, out: Memory, group: tl.tensor, columns: tl.tensor)
 def load_filters(
     buffers: tl.tuple, out: Memory, region: Region, group: tl.tensor, columns: tl.tensor
 ) -> tl.tuple:
-    """The shift and the bias of each."""
+    """Load the shift and the bias of each of these filters."""
     _, bias, statistics = buffers
     shift = load_shift(statistics, region, group * out.channels + columns, columns < out.channels)
     return shift, load_bias(bias, out, group, columns)
@@ -53,7 +54,7 @@ def store_images(
     filters: tl.tuple,
     sums: tl.tensor,
 ) -> None:
-    """`filters` is what `load_filters` gives for the columns."""
+    """Unscale and store a tile of fprop or dgrad. `filters` is what `load_filters` gives for its columns."""
     result, _, statistics = buffers
     group, phase = place
     rows, columns = indices
@@ -68,7 +69,7 @@ def store_images(
 def locate_partials(
     slicing: Slicing, place: tl.tuple, rows: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tuple:
-    """They lie by slice, group, filter, unit and channel."""
+    """Return the offsets of partial sums and a mask. They lie by slice, group, filter, unit and channel."""
     part, group = place
     filters = (part * slicing.groups.value + group).to(tl.int64) * slicing.filters + columns
     return filters * (slicing.units * WIDTH) + rows, (rows < slicing.units * WIDTH) & (

@@ -21,17 +21,17 @@ def dotwise_fma(
     b_view: View,
     extent: Extent,
     out: Output,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    TILE_M: tl.constexpr,
+    TILE_N: tl.constexpr,
+    TILE_K: tl.constexpr,
 ) -> None:
-    matrix, row, column = find_tile(tl.program_id(0), out, ROWS, COLUMNS)
+    matrix, row, column = find_tile(tl.program_id(0), out, TILE_M, TILE_N)
     a_panel, b_panel = (
         open_panel(a, a_view, extent, matrix, row),
         open_panel(b, b_view, extent, matrix, column),
     )
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for k in range(0, a_panel.depth, DEPTH):
-        x, y = load_block(a_panel, k, ROWS, DEPTH), load_block(b_panel, k, COLUMNS, DEPTH)
+    total = tl.zeros((TILE_M, TILE_N), tl.float32)
+    for k in range(0, a_panel.depth, TILE_K):
+        x, y = load_block(a_panel, k, TILE_M, TILE_K), load_block(b_panel, k, TILE_N, TILE_K)
         total = tl_dot(x, y.T, "ieee", total)
     store_tile(open_tile(c, (bias, alpha, beta), out, matrix, row, column), out, total, True)

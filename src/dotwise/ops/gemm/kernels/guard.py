@@ -1,4 +1,4 @@
-"""The guard: looks again at a stored tile whose rows or columns hold anything that could break the bound.
+"""The guard checks a stored tile whose rows or columns hold anything that could break the bound.
 
 It works from memory, a strip at a time, so that it takes no registers from the product.
 """
@@ -6,21 +6,21 @@ It works from memory, a strip at a time, so that it takes no registers from the 
 import triton
 import triton.language as tl
 
-from dotwise.ops.gemm.kernels.mend import mend
+from dotwise.ops.gemm.kernels.recompute import recompute_tile
 from dotwise.ops.gemm.kernels.redo import FEW, redo
 from dotwise.split.addressing import (
     Extent,
     Panel,
     View,
+    grid_dependency_wait,
     load_at,
     open_panel,
     row_offset,
-    wait_for_earlier_launch,
 )
 from dotwise.split.guard import NEAR_OVERFLOW, allowed_share, is_sound
 from dotwise.split.output import Output, OutputTile, find_tile, load_products, open_tile, store_at
 from dotwise.split.pieces import NONFINITE, power_of_two
-from dotwise.split.scouts import is_hopeless
+from dotwise.split.sampling import most_samples_fail
 from dotwise.split.statistics import (
     EMPTY,
     FIELDS,
@@ -44,7 +44,7 @@ def needs_review(
     SCHEME: tl.constexpr,
     SIDE: tl.constexpr,
 ) -> tl.tensor:
-    """A coarser test than `is_sound`, and several times as quick. Most unusual tiles pass it."""
+    """Return whether a tile fails a coarser and quicker test than `is_sound`. Most unusual tiles pass it."""
     places = tl.arange(0, SIDE)
     x, y = load_statistics(a_statistics, a, places), load_statistics(b_statistics, b, places)
     needed = (
@@ -56,11 +56,11 @@ def needs_review(
         > 0
     )
     if needed == 0:
-        # Twice what the faintest row and column would need, so that no rounding here matters.
+        # This is twice what the faintest row and column would need, so that no rounding here matters.
         least = (
             tl.max(tl.maximum(x.faint, y.faint)).to(tl.float32) * (4 * SCHEME.loss) / allowed_share(a.depth)
         )
-        # 2 for a faint row, 1 for another, and 0 for an empty one.
+        # The rank is 2 for a faint row, 0 for an empty one, and 1 for any other.
         x_rank, y_rank = (
             tl.where(x.faint > 0, 2, (x.term != EMPTY).to(tl.int32)),
             tl.where(y.faint > 0, 2, (y.term != EMPTY).to(tl.int32)),
@@ -81,19 +81,19 @@ def review_strip(
     indices: tl.tuple,
     first_look: tl.tensor,
     SCHEME: tl.constexpr,
-    MENDING: tl.constexpr,
+    RECOMPUTE: tl.constexpr,
 ) -> tl.tensor:
-    """Make single terms exact, and redo each element that the bound cannot vouch for.
+    """Make single terms exact, and redo in float64 each element that the bound cannot vouch for.
 
-    With `MENDING`, a first look sets many spoiled elements to NaN instead. Returns whether it has.
+    With `RECOMPUTE`, a first look that finds many such elements sets them to NaN instead, and returns True.
     """
     a, b = panels
     rows, columns = indices
     # Threads read what others have stored.
     tl.debug_barrier()
     x, y = load_statistics(statistics[0], a, rows), load_statistics(statistics[1], b, columns)
-    if MENDING is not None:
-        # Once the tile is mended, faint values have spoiled no element that is not NaN.
+    if RECOMPUTE is not None:
+        # Once the tile has been recomputed, faint values have spoiled no element that is not NaN.
         x = RowStatistics(x.shift, x.faint * first_look, x.term, x.weight)
         y = RowStatistics(y.shift, y.faint * first_look, y.term, y.weight)
     finite = (x.shift != NONFINITE) & (y.shift != NONFINITE)
@@ -108,7 +108,7 @@ def review_strip(
             store_at(out_tile, out, rows, columns, product, single)
     count = tl.sum((~sound).to(tl.int32))
     marked = count < 0
-    if MENDING is not None:
+    if RECOMPUTE is not None:
         marked = (count > FEW) & first_look
         if marked:
             store_at(out_tile, out, rows, columns, tl.full(sound.shape, float("nan"), tl.float32), ~sound)
@@ -125,31 +125,35 @@ def review(
     a_statistics: tl.tensor,
     b_statistics: tl.tensor,
     SCHEME: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    MENDING: tl.constexpr = None,
+    TILE_M: tl.constexpr,
+    TILE_N: tl.constexpr,
+    RECOMPUTE: tl.constexpr = None,
     missing: tl.tensor = False,
 ) -> None:
-    """Look at a tile's two strips. If that leaves work for `mend`, look at both again afterwards.
+    """Check a tile's two strips. If that leaves work for `recompute_tile`, check both again afterwards.
 
-    A tile that is `missing` was never computed, and is mended whole.
+    A tile that is `missing` was never computed, and is recomputed whole.
     """
-    STRIP: tl.constexpr = ROWS // 2
-    panels, statistics, columns = (a, b), (a_statistics, b_statistics), tl.arange(0, COLUMNS)[None, :]
-    if MENDING is None:
+    STRIP: tl.constexpr = TILE_M // 2
+    panels, statistics, columns = (a, b), (a_statistics, b_statistics), tl.arange(0, TILE_N)[None, :]
+    if RECOMPUTE is None:
         for strip in tl.range(2, num_stages=1):
             rows = strip * STRIP + tl.arange(0, STRIP)[:, None]
-            review_strip(out_tile, out, panels, statistics, (rows, columns), True, SCHEME, MENDING)
+            review_strip(out_tile, out, panels, statistics, (rows, columns), True, SCHEME, RECOMPUTE)
     else:
         marked = missing
         # Addresses that are worked out before the loop would spill a kilobyte for each thread.
         for turn in tl.range(tl.where(missing, 2, 0), 4, num_stages=1, disable_licm=True):
             count = tl.cast(turn, tl.int32)
             if marked & (count == 2):
-                mend(out_tile, out, a, b, a_statistics, b_statistics, missing, ROWS, COLUMNS, MENDING)
+                recompute_tile(
+                    out_tile, out, a, b, a_statistics, b_statistics, missing, TILE_M, TILE_N, RECOMPUTE
+                )
             if marked | (count < 2):
                 indices = (count % 2 * STRIP + tl.arange(0, STRIP)[:, None], columns)
-                marked |= review_strip(out_tile, out, panels, statistics, indices, count < 2, SCHEME, MENDING)
+                marked |= review_strip(
+                    out_tile, out, panels, statistics, indices, count < 2, SCHEME, RECOMPUTE
+                )
 
 
 @triton.jit
@@ -169,19 +173,19 @@ def dotwise_guard(
     extent: Extent,
     out: Output,
     tiles: tl.tensor,
-    scouted: tl.tensor,
+    sampled: tl.tensor,
     SCHEME: tl.constexpr,
     SIDE: tl.constexpr,
-    EARLY: tl.constexpr,
-    MENDING: tl.constexpr,
+    PDL: tl.constexpr,
+    RECOMPUTE: tl.constexpr,
 ) -> None:
-    """The guard as a launch of its own, which ends at once unless the splitting has raised a flag."""
+    """Run the guard as a launch of its own, which ends at once unless the split has raised a flag."""
     tl.static_assert(SIDE <= FLAG_ROWS)
-    if EARLY:
-        wait_for_earlier_launch()
-    raised, missing = tl.load(flags) == epoch, scouted != 0
-    if MENDING is not None:
-        missing &= is_hopeless(flags, tl.arange(0, PLACES))
+    if PDL:
+        grid_dependency_wait()
+    raised, missing = tl.load(flags) == epoch, sampled != 0
+    if RECOMPUTE is not None:
+        missing &= most_samples_fail(flags, tl.arange(0, PLACES))
     if raised | missing:
         for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=1):
             matrix, row, column = find_tile(tile, out, SIDE, SIDE)
@@ -210,6 +214,6 @@ def dotwise_guard(
                         SCHEME,
                         SIDE,
                         SIDE,
-                        MENDING,
+                        RECOMPUTE,
                         missing,
                     )

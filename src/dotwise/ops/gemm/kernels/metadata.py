@@ -1,10 +1,10 @@
-"""What Triton's profiler is told of a launch."""
+"""Launch metadata for Triton's profiler."""
 
 from typing import Any
 
 
 def describe_product(grid: tuple, kernel: Any, arguments: dict[str, Any]) -> dict[str, Any]:
-    """A product kernel's name and useful FLOPs, for Triton's profiler."""
+    """Return a product kernel's name and its useful FLOPs."""
     out, extent = arguments["out"], arguments["extent"]
     flops = 2.0 * out.rows * out.columns * extent.k
     for size in extent.batch[:-1]:

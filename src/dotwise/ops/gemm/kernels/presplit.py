@@ -8,7 +8,7 @@ from dotwise.ops.gemm.kernels.metadata import describe_product
 from dotwise.split.addressing import Extent, View, Workspace, open_panel, row_offset
 from dotwise.split.output import Output, find_tile, open_tile, store_tile
 from dotwise.split.pieces import add_corrections, fetch, multiply, unscale
-from dotwise.split.scouts import is_hopeless
+from dotwise.split.sampling import most_samples_fail
 from dotwise.split.statistics import FIELDS, PLACES, any_unusual, load_statistics
 
 
@@ -31,18 +31,18 @@ def dotwise_presplit(
     out: Output,
     one: tl.tensor,
     SCHEME: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    TILE_M: tl.constexpr,
+    TILE_N: tl.constexpr,
+    TILE_K: tl.constexpr,
     DESCRIPTORS: tl.constexpr,
     GUARDED: tl.constexpr,
-    SCOUTED: tl.constexpr,
+    SAMPLED: tl.constexpr,
 ) -> None:
-    tl.static_assert(ROWS == COLUMNS, "one descriptor serves both operands")
-    if SCOUTED:
-        if is_hopeless(flags, tl.arange(0, PLACES)):
+    tl.static_assert(TILE_M == TILE_N, "one descriptor serves both operands")
+    if SAMPLED:
+        if most_samples_fail(flags, tl.arange(0, PLACES)):
             return
-    matrix, row, column = find_tile(tl.program_id(0), out, ROWS, COLUMNS)
+    matrix, row, column = find_tile(tl.program_id(0), out, TILE_M, TILE_N)
     a_offset, b_offset = (
         row_offset(regions[0], extent, matrix, row),
         row_offset(regions[1], extent, matrix, column),
@@ -53,27 +53,27 @@ def dotwise_presplit(
     )
     a_statistics, b_statistics = statistics + a_offset * FIELDS, statistics + b_offset * FIELDS
 
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    corrections = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for k in range(0, a_panel.depth, DEPTH):
-        x = fetch(pieces, space, a_offset, k, SCHEME, ROWS, DEPTH, DESCRIPTORS)
-        y = fetch(pieces, space, b_offset, k, SCHEME, COLUMNS, DEPTH, DESCRIPTORS)
+    total = tl.zeros((TILE_M, TILE_N), tl.float32)
+    corrections = tl.zeros((TILE_M, TILE_N), tl.float32)
+    for k in range(0, a_panel.depth, TILE_K):
+        x = fetch(pieces, space, a_offset, k, SCHEME, TILE_M, TILE_K, DESCRIPTORS)
+        y = fetch(pieces, space, b_offset, k, SCHEME, TILE_N, TILE_K, DESCRIPTORS)
         if SCHEME.steps is None:
             total = multiply(x[0], y[0], total, SCHEME)
         else:
-            # The matrix unit truncates as it adds, so the main product restarts from zero in every block
-            # and joins the sum by a rounded addition, which runs while the unit works on the corrections.
-            # Triton would fold a plain sum back into the dot; a factor that it cannot see stops that.
+            # Tensor cores truncate as they add, so the main product restarts from zero in every block. It
+            # joins the sum by a rounded addition, which runs while they work on the corrections. Triton would
+            # fold a plain sum back into the dot, and a factor that it cannot see stops that.
             block = multiply(x[0], y[0], None, SCHEME)
             corrections = add_corrections(x, y, corrections, SCHEME)
             total = tl.fma(block, one, total)
     if len(SCHEME.corrections) > 0:
         total += corrections * (1 / SCHEME.lift)
 
-    a_rows = load_statistics(a_statistics, a_panel, tl.arange(0, ROWS))
-    b_rows = load_statistics(b_statistics, b_panel, tl.arange(0, COLUMNS))
+    a_rows = load_statistics(a_statistics, a_panel, tl.arange(0, TILE_M))
+    b_rows = load_statistics(b_statistics, b_panel, tl.arange(0, TILE_N))
     out_tile = open_tile(c, (bias, alpha, beta), out, matrix, row, column)
     store_tile(out_tile, out, unscale(total, a_rows.shift[:, None], b_rows.shift[None, :]), True)
     if GUARDED:
         if any_unusual(a_rows) | any_unusual(b_rows):
-            review(out_tile, out, a_panel, b_panel, a_statistics, b_statistics, SCHEME, ROWS, COLUMNS)
+            review(out_tile, out, a_panel, b_panel, a_statistics, b_statistics, SCHEME, TILE_M, TILE_N)

@@ -1,7 +1,8 @@
-"""The presplit product for Hopper, in Gluon: one warp fetches pieces while eight multiply them.
+"""The presplit product for Hopper, in Gluon: a producer warp loads pieces by TMA, and eight warps multiply
+them.
 
-A program stays on its processor and takes tile after tile, so the next tile's pieces arrive while this one's
-result is stored. The arithmetic is that of `presplit`, bit for bit.
+The kernel is persistent, so the next tile's pieces arrive while this tile's result is stored. The arithmetic
+is that of `presplit`, bit for bit.
 """
 
 from triton.experimental import gluon
@@ -10,26 +11,26 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from dotwise.ops.gemm.kernels.metadata import describe_product
-from dotwise.split.addressing import Extent, Workspace, row_offset, slice_depth, wait_for_earlier_launch
+from dotwise.split.addressing import Extent, Workspace, grid_dependency_wait, row_offset, slice_depth
 from dotwise.split.hopper.rings import (
     Ring,
     fetch_pieces,
     find_stage,
     open_ring,
-    wait_until_free,
+    wait_until_empty,
     wait_until_full,
 )
 from dotwise.split.hopper.storing import PART, in_parts, prefetch_shifts, store_in_parts, store_part
 from dotwise.split.output import Output, find_tile, open_tile
 from dotwise.split.pieces import unscale
-from dotwise.split.scouts import is_hopeless
+from dotwise.split.sampling import most_samples_fail
 from dotwise.split.statistics import FIELDS, PLACES, load_shifts
 
-FETCHER_REGISTERS = gl.constexpr(40)
+PRODUCER_REGISTERS = gl.constexpr(40)
 
 
 @gluon.jit
-def fetch_tiles(
+def produce_tiles(
     pieces: gl.tuple,
     ring: Ring,
     regions: gl.tuple,
@@ -46,7 +47,7 @@ def fetch_tiles(
         a_offset = row_offset(regions[0], extent, matrix, row)
         b_offset = row_offset(regions[1], extent, matrix, column)
         for k in range(0, slice_depth(extent, matrix), a.shape[2]):
-            stage = wait_until_free(ring, count)
+            stage = wait_until_empty(ring, count)
             full = ring.full.index(stage)
             mbarrier.expect(full, PIECES * (pieces[0].block_type.nbytes + pieces[1].block_type.nbytes))
             fetch_pieces(pieces[0], space, a_offset, k, a, stage, full, PIECES)
@@ -55,7 +56,7 @@ def fetch_tiles(
 
 
 @gluon.jit
-def multiply_tiles(
+def consume_tiles(
     c: gl.tensor,
     epilogue: gl.tuple,
     statistics: gl.tensor,
@@ -69,51 +70,59 @@ def multiply_tiles(
 ) -> None:
     a, b = ring.blocks
     PENDING: gl.constexpr = max(len(SCHEME.corrections), 1)
-    ROWS: gl.constexpr = a.shape[1]
-    COLUMNS: gl.constexpr = b.shape[1]
-    LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, COLUMNS, 16])
-    # A wide tile is unscaled as it is stored. In the unit's layout its shifts would overflow the registers.
-    LATE: gl.constexpr = COLUMNS > ROWS
+    TILE_M: gl.constexpr = a.shape[1]
+    TILE_N: gl.constexpr = b.shape[1]
+    LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, TILE_N, 16])
+    # A wide tile is unscaled as it is stored. In the accumulator's layout its shifts would overflow the
+    # registers.
+    LATE: gl.constexpr = TILE_N > TILE_M
     count = 0
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
-        matrix, row, column = find_tile(tile, out, ROWS, COLUMNS)
+        matrix, row, column = find_tile(tile, out, TILE_M, TILE_N)
         a_statistics = statistics + row_offset(regions[0], extent, matrix, row) * FIELDS
         b_statistics = statistics + row_offset(regions[1], extent, matrix, column) * FIELDS
         if LATE:
-            a_shift = load_shifts(a_statistics, out.rows - row, gl.arange(0, ROWS, gl.SliceLayout(1, STORED)))
+            a_shift = load_shifts(
+                a_statistics, out.rows - row, gl.arange(0, TILE_M, gl.SliceLayout(1, STORED))
+            )
             b_shifts = ()
-            for part in gl.static_range(COLUMNS // PART):
+            for part in gl.static_range(TILE_N // PART):
                 columns = gl.arange(part * PART, (part + 1) * PART, gl.SliceLayout(0, STORED))
                 b_shifts = b_shifts + (load_shifts(b_statistics, out.columns - column, columns),)
         else:
-            a_shift = load_shifts(a_statistics, out.rows - row, gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)))
-            b_shift = prefetch_shifts(b_statistics, out.columns - column, COLUMNS)
-        total = gl.zeros([ROWS, COLUMNS], gl.float32, LAYOUT)
-        block = gl.zeros([ROWS, COLUMNS], gl.float32, LAYOUT)
-        # What stays in the unit for all of K: the corrections, or the one product of a scheme that has none.
-        staying = hopper.warpgroup_mma_init(gl.zeros([ROWS, COLUMNS], gl.float32, LAYOUT))
+            a_shift = load_shifts(
+                a_statistics, out.rows - row, gl.arange(0, TILE_M, gl.SliceLayout(1, LAYOUT))
+            )
+            b_shift = prefetch_shifts(b_statistics, out.columns - column, TILE_N)
+        total = gl.zeros([TILE_M, TILE_N], gl.float32, LAYOUT)
+        block = gl.zeros([TILE_M, TILE_N], gl.float32, LAYOUT)
+        # This accumulates over all of K on the tensor cores: the corrections, or the one product if there are
+        # none.
+        accumulator = hopper.warpgroup_mma_init(gl.zeros([TILE_M, TILE_N], gl.float32, LAYOUT))
         for k in range(0, slice_depth(extent, matrix), a.shape[2]):
             slot = wait_until_full(ring, count) * len(SCHEME.roundings)
             if SCHEME.steps is None:
-                staying = start_product(ring, slot, slot, staying, True)
-                staying = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(PENDING, deps=[staying]))
+                accumulator = start_product(ring, slot, slot, accumulator, True)
+                accumulator = hopper.warpgroup_mma_init(
+                    hopper.warpgroup_mma_wait(PENDING, deps=[accumulator])
+                )
             else:
                 main = start_product(ring, slot, slot, block, False)
                 for each in gl.static_range(PENDING):
                     a_slot, b_slot = slot + SCHEME.corrections[each][0], slot + SCHEME.corrections[each][1]
-                    staying = start_product(ring, a_slot, b_slot, staying, True)
+                    accumulator = start_product(ring, a_slot, b_slot, accumulator, True)
                 block = hopper.warpgroup_mma_wait(PENDING, deps=[main])
-            # Only this stage's products are still running, so the one before it is done with.
-            mbarrier.arrive(ring.free.index(find_stage(ring, count - 1)[0]), pred=k > 0)
+            # Only this stage's products are still running, so the stage before it can be released.
+            mbarrier.arrive(ring.empty.index(find_stage(ring, count - 1)[0]), pred=k > 0)
             if SCHEME.steps is not None:
                 total += block
             count += 1
 
         if not LATE:
             b_spread = gl.convert_layout(b_shift, gl.SliceLayout(0, LAYOUT))
-        stayed = hopper.warpgroup_mma_wait(0, deps=[staying])
-        mbarrier.arrive(ring.free.index(find_stage(ring, count - 1)[0]))
-        total = stayed if SCHEME.steps is None else total + stayed * (1 / SCHEME.lift)
+        accumulated = hopper.warpgroup_mma_wait(0, deps=[accumulator])
+        mbarrier.arrive(ring.empty.index(find_stage(ring, count - 1)[0]))
+        total = accumulated if SCHEME.steps is None else total + accumulated * (1 / SCHEME.lift)
         out_tile = open_tile(c, epilogue, out, matrix, row, column)
         if LATE:
             parts = in_parts(total)
@@ -123,7 +132,7 @@ def multiply_tiles(
                 )
                 store_part(out_tile, out, products, part * PART, STORED)
         elif out.mirrored:
-            # The unit's own layout suits a tile and its image alike.
+            # The accumulator's own layout suits a tile and its mirror image alike.
             store_part(out_tile, out, unscale(total, a_shift[:, None], b_spread[None, :]), 0, LAYOUT)
         else:
             store_in_parts(out_tile, out, unscale(total, a_shift[:, None], b_spread[None, :]), STORED)
@@ -135,10 +144,10 @@ def start_product(
     a_slot: gl.tensor,
     b_slot: gl.tensor,
     total: gl.tensor,
-    ONTO: gl.constexpr,
+    USE_ACC: gl.constexpr,
 ) -> gl.tensor:
     b = ring.blocks[1].index(b_slot).permute((1, 0))
-    return hopper.warpgroup_mma(ring.blocks[0].index(a_slot), b, total, use_acc=ONTO, is_async=True)
+    return hopper.warpgroup_mma(ring.blocks[0].index(a_slot), b, total, use_acc=USE_ACC, is_async=True)
 
 
 @gluon.jit(launch_metadata=describe_product)
@@ -157,30 +166,30 @@ def dotwise_presplit_specialised(
     out: Output,
     tiles: gl.tensor,
     SCHEME: gl.constexpr,
-    ROWS: gl.constexpr,
-    COLUMNS: gl.constexpr,
-    DEPTH: gl.constexpr,
+    TILE_M: gl.constexpr,
+    TILE_N: gl.constexpr,
+    TILE_K: gl.constexpr,
     STAGES: gl.constexpr,
-    SCOUTED: gl.constexpr,
+    SAMPLED: gl.constexpr,
     STORED: gl.constexpr,
 ) -> None:
     SLOTS: gl.constexpr = STAGES * len(SCHEME.roundings)
-    a = gl.allocate_shared_memory(gl.float16, [SLOTS, ROWS, DEPTH], a_pieces.layout)
-    b = gl.allocate_shared_memory(gl.float16, [SLOTS, COLUMNS, DEPTH], b_pieces.layout)
+    a = gl.allocate_shared_memory(gl.float16, [SLOTS, TILE_M, TILE_K], a_pieces.layout)
+    b = gl.allocate_shared_memory(gl.float16, [SLOTS, TILE_N, TILE_K], b_pieces.layout)
     ring = open_ring((a, b), STAGES, 1, 1)
-    wait_for_earlier_launch()
-    if SCOUTED:
+    grid_dependency_wait()
+    if SAMPLED:
         places = gl.arange(0, PLACES, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
-        if is_hopeless(flags, places):
+        if most_samples_fail(flags, places):
             return
     gl.warp_specialize(
         [
             (
-                multiply_tiles,
+                consume_tiles,
                 (c, (bias, alpha, beta), statistics, ring, regions, extent, out, tiles, SCHEME, STORED),
             ),
-            (fetch_tiles, ((a_pieces, b_pieces), ring, regions, extent, space, out, tiles)),
+            (produce_tiles, ((a_pieces, b_pieces), ring, regions, extent, space, out, tiles)),
         ],
         [1],
-        [FETCHER_REGISTERS],
+        [PRODUCER_REGISTERS],
     )

@@ -1,7 +1,7 @@
 """Recompute chosen elements of the result from the float32 operands.
 
 The sums are taken in float64. Every product is then exact, nothing overflows or underflows on the way, and
-Inf and NaN propagate by IEEE's rules. Data-centre GPUs do that in their matrix units.
+Inf and NaN propagate by IEEE's rules. Data-centre GPUs have tensor cores for float64.
 """
 
 import triton
@@ -41,7 +41,7 @@ def redo(
     spoiled: tl.tensor,
     count: tl.tensor,
 ) -> None:
-    """Only the strip's `count` spoiled elements are stored, so that the others keep their bits."""
+    """Redo a strip's `count` spoiled elements. Only those are stored, so that the others keep their bits."""
     if count > FEW:
         total = tl.zeros(spoiled.shape, tl.float64)
         for k in range(0, a.depth, STRIP_DEPTH):

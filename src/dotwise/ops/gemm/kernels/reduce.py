@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from dotwise.split.addressing import wait_for_earlier_launch
+from dotwise.split.addressing import grid_dependency_wait
 
 
 @triton.jit
@@ -20,11 +20,11 @@ def dotwise_reduce(
     BIAS: tl.constexpr,
     SLICES: tl.constexpr,
     ELEMENTS: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """`partials` is (matrices, slices, size) and `c` is (matrices, size)."""
-    if EARLY:
-        wait_for_earlier_launch()
+    """Add `partials`, of shape (matrices, slices, size), into `c`, of shape (matrices, size)."""
+    if PDL:
+        grid_dependency_wait()
     blocks = tl.cdiv(size, ELEMENTS)
     matrix = (tl.program_id(0) // blocks).to(tl.int64)
     elements = (tl.program_id(0) % blocks).to(tl.int64) * ELEMENTS + tl.arange(0, ELEMENTS)

@@ -15,25 +15,28 @@ SEARCH_DEPTH = tl.constexpr(32)
 
 
 @triton.jit
-def start_running(ROWS: tl.constexpr, DEPTH: tl.constexpr, ACROSS: tl.constexpr) -> RunningStatistics:
-    """Only the largest value is needed on the way. The others stay in lanes, one to a thread."""
-    zeros = tl.zeros((ROWS, 8 if ACROSS else DEPTH // 4), tl.float32)
-    return RunningStatistics(tl.zeros((ROWS,), tl.float32), rank(zeros), zeros)
+def start_running(TILE_M: tl.constexpr, TILE_K: tl.constexpr, ACROSS: tl.constexpr) -> RunningStatistics:
+    """Start running statistics.
+
+    Only the maximum is needed on the way, so the others stay with each thread.
+    """
+    zeros = tl.zeros((TILE_M, 8 if ACROSS else TILE_K // 4), tl.float32)
+    return RunningStatistics(tl.zeros((TILE_M,), tl.float32), rank(zeros), zeros)
 
 
 @triton.jit
 def split_block(
     x: tl.tensor, before: RunningStatistics, SCHEME: tl.constexpr, ACROSS: tl.constexpr
 ) -> tl.tuple:
-    """A block's pieces, the statistics with it, and the factor that brings earlier sums to its scale."""
+    """Return a block's pieces, the new statistics, and the factor that brings earlier sums to its scale."""
     # A thread loads four neighbours along K, or across rows every eighth value of K.
     OWN: tl.constexpr = 1 if ACROSS else 2
     lanes = tl.reshape(x, (x.shape[0], x.shape[1] // (8 if ACROSS else 4), 8 if ACROSS else 4))
     least = tl.minimum(before.least, tl.min(rank(lanes), OWN))
     total = before.total + tl.sum(tl.abs(lanes), OWN)
-    top = tl.maximum(before.top, tl.max(tl.abs(x), 1))
-    pieces, drop = cut_below(x, top, before.top, SCHEME)
-    return pieces, RunningStatistics(top, least, total), drop
+    amax = tl.maximum(before.amax, tl.max(tl.abs(x), 1))
+    pieces, rescale = cut_below(x, amax, before.amax, SCHEME)
+    return pieces, RunningStatistics(amax, least, total), rescale
 
 
 @triton.jit(launch_metadata=describe_product)
@@ -53,36 +56,38 @@ def dotwise_streamed(
     space: Workspace,
     out: Output,
     SCHEME: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    TILE_M: tl.constexpr,
+    TILE_N: tl.constexpr,
+    TILE_K: tl.constexpr,
     DESCRIPTORS: tl.constexpr,
 ) -> None:
-    matrix, row, column = find_tile(tl.program_id(0), out, ROWS, COLUMNS)
+    matrix, row, column = find_tile(tl.program_id(0), out, TILE_M, TILE_N)
     a_offset = row_offset(regions[0], extent, matrix, row)
     b_offset = row_offset(regions[1], extent, matrix, column)
     a_panel = open_panel(a, a_view, extent, matrix, row)
     b_panel = open_panel(b, b_view, extent, matrix, column)
 
-    running = start_running(ROWS, DEPTH, a_view.across)
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for k in range(0, a_panel.depth, DEPTH):
-        x, running, drop = split_block(load_block(a_panel, k, ROWS, DEPTH), running, SCHEME, a_view.across)
-        y = fetch(pieces, space, b_offset, k, SCHEME, COLUMNS, DEPTH, DESCRIPTORS)
+    running = start_running(TILE_M, TILE_K, a_view.across)
+    total = tl.zeros((TILE_M, TILE_N), tl.float32)
+    for k in range(0, a_panel.depth, TILE_K):
+        x, running, rescale = split_block(
+            load_block(a_panel, k, TILE_M, TILE_K), running, SCHEME, a_view.across
+        )
+        y = fetch(pieces, space, b_offset, k, SCHEME, TILE_N, TILE_K, DESCRIPTORS)
         # No registers are left for a second accumulator, so the main product starts from the corrections.
         block = add_corrections(x, y, tl.zeros_like(total), SCHEME) * (1 / SCHEME.lift)
-        total = tl.fma(total, drop[:, None], multiply(x[0], y[0], block, SCHEME))
+        total = tl.fma(total, rescale[:, None], multiply(x[0], y[0], block, SCHEME))
 
     a_statistics, b_statistics = statistics + a_offset * FIELDS, statistics + b_offset * FIELDS
     a_rows = close_running(
-        RunningStatistics(running.top, tl.min(running.least, 1), tl.sum(running.total, 1)),
+        RunningStatistics(running.amax, tl.min(running.least, 1), tl.sum(running.total, 1)),
         a_panel.depth,
         SCHEME,
     )
-    b_rows = load_statistics(b_statistics, b_panel, tl.arange(0, COLUMNS))
+    b_rows = load_statistics(b_statistics, b_panel, tl.arange(0, TILE_N))
     out_tile = open_tile(c, (bias, alpha, beta), out, matrix, row, column)
     store_tile(out_tile, out, unscale(total, a_rows.shift[:, None], b_rows.shift[None, :]), True)
     if any_unusual(a_rows) | any_unusual(b_rows):
         # Programs that share rows store the same statistics.
         store_statistics(a_statistics, a_panel, a_rows, SEARCH_DEPTH)
-        review(out_tile, out, a_panel, b_panel, a_statistics, b_statistics, SCHEME, ROWS, COLUMNS)
+        review(out_tile, out, a_panel, b_panel, a_statistics, b_statistics, SCHEME, TILE_M, TILE_N)

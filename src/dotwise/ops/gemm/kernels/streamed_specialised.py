@@ -1,8 +1,9 @@
-"""The streamed product for Hopper, in Gluon. It can split B as it reads it too, and then needs no split pass.
+"""The streamed product for Hopper, in Gluon. It can split B in registers too, and then needs no split pass.
 
-One warp fetches. Two groups of four take half of a tile's rows each. They are not kept in step, so one splits
-or stores while the other uses the matrix unit. With B split beforehand, the bits are those of `streamed`.
-A tile may then be wider than it is tall. Its columns fall into parts, which share each split of A.
+A producer warp loads by TMA, and two consumer warpgroups take half of a tile's rows each. They are not kept
+in step, so one splits or stores while the other uses the tensor cores. With B split beforehand, the bits are
+those of `streamed`. A tile may then be wider than it is tall, and its columns fall into parts that share each
+split of A.
 """
 
 from typing import Any, NamedTuple
@@ -18,45 +19,45 @@ from dotwise.split.addressing import (
     Region,
     View,
     Workspace,
+    grid_dependency_wait,
     open_panel,
     row_offset,
     slice_depth,
-    wait_for_earlier_launch,
 )
 from dotwise.split.hopper.blocks import (
     ROWS,
     as_operands,
     fetch_blocks,
     open_blocks,
-    park_piece,
     record_rows,
     release_block,
     split_block,
     start_statistics,
+    store_piece_in_smem,
     sums_layout,
     unshuffle,
 )
-from dotwise.split.hopper.rings import Ring, fetch_pieces, open_ring, wait_until_free, wait_until_full
+from dotwise.split.hopper.rings import Ring, fetch_pieces, open_ring, wait_until_empty, wait_until_full
 from dotwise.split.hopper.storing import prefetch_shifts, store_in_parts
 from dotwise.split.output import Output, find_tile, open_tile
 from dotwise.split.pieces import magnitude_bits, shift_for, unscale
 from dotwise.split.statistics import FIELDS
 
 SIDE = gl.constexpr(2 * ROWS.value)
-GROUP_REGISTERS, FETCHER_REGISTERS = gl.constexpr(240), gl.constexpr(24)
+CONSUMER_REGISTERS, PRODUCER_REGISTERS = gl.constexpr(240), gl.constexpr(24)
 
 
 class Shared(NamedTuple):
-    """What lies in shared memory. The last three are there only if B is split here."""
+    """The kernel's shared memory. The last three fields exist only if B is split here."""
 
     a: Any
     pieces: Any
-    """B's. A stage holds one part's."""
+    """The ring of B's pieces. A stage holds those of one part."""
     b: Any
-    drops: Any
+    rescales: Any
     """For each stage of pieces, the factors that bring the columns' earlier sums to its scale."""
     shifts: Any
-    """The columns' latest. Tiles take turns at two, since one group may be a tile ahead."""
+    """The columns' latest shifts. Tiles take turns at two slots, since one consumer may be a tile ahead."""
 
 
 @gluon.constexpr_function
@@ -65,7 +66,7 @@ def count_parts(columns: int) -> int:
 
 
 @gluon.jit
-def fetch_tiles(
+def produce_tiles(
     sources: gl.tuple,
     shared: Shared,
     a_view: View,
@@ -76,14 +77,14 @@ def fetch_tiles(
     out: Output,
     tiles: gl.tensor,
     BOTH: gl.constexpr,
-    COLUMNS: gl.constexpr,
+    TILE_N: gl.constexpr,
 ) -> None:
     ring = shared.pieces
-    PARTS: gl.constexpr = count_parts(COLUMNS)
+    PARTS: gl.constexpr = count_parts(TILE_N)
     PIECES: gl.constexpr = ring.blocks.shape[0] // ring.full.shape[0]
     count = 0
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
-        matrix, row, column = find_tile(tile, out, SIDE, COLUMNS)
+        matrix, row, column = find_tile(tile, out, SIDE, TILE_N)
         whole, start = matrix // extent.batch[1], matrix % extent.batch[1] * extent.slice_k
         b_offset = row_offset(regions[1], extent, matrix, column)
         for k in range(0, slice_depth(extent, matrix), ring.blocks.shape[2]):
@@ -92,7 +93,7 @@ def fetch_tiles(
             fetch_blocks(sources[0], shared.a, count, whole, row, start + k, a_view.across)
             if not BOTH:
                 for part in gl.static_range(PARTS):
-                    stage = wait_until_free(ring, count * PARTS + part)
+                    stage = wait_until_empty(ring, count * PARTS + part)
                     full, offset = ring.full.index(stage), b_offset + part * SIDE
                     mbarrier.expect(full, PIECES * sources[1].block_type.nbytes)
                     fetch_pieces(sources[1], space, offset, k, ring.blocks, stage, full, PIECES)
@@ -103,13 +104,13 @@ def fetch_tiles(
 def share_pieces(
     shared: Shared, count: gl.tensor, turn: gl.tensor, split: gl.tuple, GROUP: gl.constexpr
 ) -> None:
-    """A group's half of B's block, for both groups."""
-    pieces, drop, seen = split
-    stage = wait_until_free(shared.pieces, count)
+    """Store one consumer's half of the pieces of B's block, for both consumers to use."""
+    pieces, rescale, seen = split
+    stage = wait_until_empty(shared.pieces, count)
     for piece in gl.static_range(len(pieces)):
         shared.pieces.blocks.index(stage * len(pieces) + piece).slice(GROUP * ROWS, ROWS).store(pieces[piece])
-    shared.drops.index(stage).slice(GROUP * ROWS, ROWS).store(drop)
-    shared.shifts.index(turn).slice(GROUP * ROWS, ROWS).store(shift_for(magnitude_bits(seen.running.top)))
+    shared.rescales.index(stage).slice(GROUP * ROWS, ROWS).store(rescale)
+    shared.shifts.index(turn).slice(GROUP * ROWS, ROWS).store(shift_for(magnitude_bits(seen.running.amax)))
     hopper.fence_async_shared()
     mbarrier.arrive(shared.pieces.full.index(stage))
 
@@ -121,25 +122,25 @@ def start_product(
     slot: gl.tensor,
     block: gl.base_value,
     WIDTH: gl.constexpr,
-    ONTO: gl.constexpr,
+    USE_ACC: gl.constexpr,
 ) -> gl.base_value:
     y = ring.blocks.index(slot)
     if WIDTH < SIDE:
         y = y.slice(0, WIDTH)
-    return hopper.warpgroup_mma(x, y.permute((1, 0)), block, use_acc=ONTO, is_async=True)
+    return hopper.warpgroup_mma(x, y.permute((1, 0)), block, use_acc=USE_ACC, is_async=True)
 
 
 @gluon.jit
 def add_block(
     total: gl.tensor,
     x: gl.tuple,
-    drop: gl.tensor,
+    rescale: gl.tensor,
     shared: Shared,
     count: gl.tensor,
     BOTH: gl.constexpr,
     SCHEME: gl.constexpr,
 ) -> gl.tensor:
-    """To the sums of one part."""
+    """Add a block's products to the sums of one part."""
     ring = shared.pieces
     WIDTH: gl.constexpr = total.shape[1]
     SUMS: gl.constexpr = sums_layout(WIDTH)
@@ -148,7 +149,7 @@ def add_block(
     stage = wait_until_full(ring, count)
     if BOTH:
         # A warp's loads from shared memory queue behind its products, so this one comes first.
-        total *= shared.drops.index(stage).load(gl.SliceLayout(0, SUMS))[None, :]
+        total *= shared.rescales.index(stage).load(gl.SliceLayout(0, SUMS))[None, :]
     block, high = gl.zeros([ROWS, WIDTH], gl.float32, SUMS), x[0]
     if len(x) > 1:
         running = hopper.warpgroup_mma_init(block)
@@ -159,8 +160,8 @@ def add_block(
         block *= 1 / SCHEME.lift
     running = start_product(high, ring, stage * len(x), block, WIDTH, len(x) > 1)
     block, high = hopper.warpgroup_mma_wait(0, deps=[running, high])
-    mbarrier.arrive(ring.free.index(stage))
-    return gl.fma(total, gl.convert_layout(drop, gl.SliceLayout(1, SUMS))[:, None], block)
+    mbarrier.arrive(ring.empty.index(stage))
+    return gl.fma(total, gl.convert_layout(rescale, gl.SliceLayout(1, SUMS))[:, None], block)
 
 
 @gluon.jit
@@ -171,13 +172,13 @@ def load_part_shifts(
     out: Output,
     matrix: gl.tensor,
     column: gl.tensor,
-    COLUMNS: gl.constexpr,
+    TILE_N: gl.constexpr,
 ) -> gl.tuple:
     statistics += row_offset(region, extent, matrix, column) * FIELDS
     shifts = (prefetch_shifts(statistics, out.columns - column, SIDE),)
-    if COLUMNS > SIDE:
+    if TILE_N > SIDE:
         left = out.columns - column - SIDE
-        shifts = shifts + (prefetch_shifts(statistics + SIDE * FIELDS, left, COLUMNS - SIDE),)
+        shifts = shifts + (prefetch_shifts(statistics + SIDE * FIELDS, left, TILE_N - SIDE),)
     return shifts
 
 
@@ -189,7 +190,7 @@ def unscale_part(total: gl.tensor, a_shift: gl.tensor, b_shift: gl.tensor) -> gl
 
 
 @gluon.jit
-def multiply_tiles(
+def consume_tiles(
     GROUP: gl.constexpr,
     buffers: gl.tuple,
     shared: Shared,
@@ -198,48 +199,48 @@ def multiply_tiles(
     out: Output,
     SCHEME: gl.constexpr,
     BOTH: gl.constexpr,
-    COLUMNS: gl.constexpr,
-    PARKED: gl.constexpr,
+    TILE_N: gl.constexpr,
+    A_IN_SMEM: gl.constexpr,
     STORED: gl.constexpr,
 ) -> None:
     a, b, c, epilogue, records, regions, extent, tiles = buffers
-    DEPTH: gl.constexpr = shared.pieces.blocks.shape[2]
-    PARTS: gl.constexpr = count_parts(COLUMNS)
+    TILE_K: gl.constexpr = shared.pieces.blocks.shape[2]
+    PARTS: gl.constexpr = count_parts(TILE_N)
     count, turn = 0, 0
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
-        matrix, row, column = find_tile(tile, out, SIDE, COLUMNS)
+        matrix, row, column = find_tile(tile, out, SIDE, TILE_N)
         if PARTS == 1 and not BOTH:
-            b_shifts = load_part_shifts(records[0], regions[1], extent, out, matrix, column, COLUMNS)
+            b_shifts = load_part_shifts(records[0], regions[1], extent, out, matrix, column, TILE_N)
         totals = (gl.zeros([ROWS, SIDE], gl.float32, sums_layout(SIDE)),)
         if PARTS > 1:
-            totals = totals + (gl.zeros([ROWS, COLUMNS - SIDE], gl.float32, sums_layout(COLUMNS - SIDE)),)
+            totals = totals + (gl.zeros([ROWS, TILE_N - SIDE], gl.float32, sums_layout(TILE_N - SIDE)),)
         a_seen, b_seen = start_statistics(), start_statistics()
-        for k in range(0, slice_depth(extent, matrix), DEPTH):
+        for k in range(0, slice_depth(extent, matrix), TILE_K):
             if BOTH:
                 split = split_block(shared.b, count, k, b_seen, row == 0, GROUP, b_view.across, SCHEME, True)
                 share_pieces(shared, count, turn, split, GROUP)
                 b_seen = split[2]
-            x, drop, a_seen = split_block(
-                shared.a, count, k, a_seen, column == 0, GROUP, a_view.across, SCHEME, not PARKED
+            x, rescale, a_seen = split_block(
+                shared.a, count, k, a_seen, column == 0, GROUP, a_view.across, SCHEME, not A_IN_SMEM
             )
-            if PARKED:
-                x = (park_piece(shared.a, count, x[0], GROUP), x[1])
+            if A_IN_SMEM:
+                x = (store_piece_in_smem(shared.a, count, x[0], GROUP), x[1])
             added = ()
             for part in gl.static_range(PARTS):
                 added = added + (
-                    add_block(totals[part], x, drop, shared, count * PARTS + part, BOTH, SCHEME),
+                    add_block(totals[part], x, rescale, shared, count * PARTS + part, BOTH, SCHEME),
                 )
             totals = added
-            if PARKED:
+            if A_IN_SMEM:
                 release_block(shared.a, count)
             count += 1
 
         if BOTH:
             b_shifts = (shared.shifts.index(turn).load(gl.SliceLayout(0, sums_layout(SIDE))),)
         elif PARTS > 1:
-            # No register is left to hold them while the tile is computed.
-            b_shifts = load_part_shifts(records[0], regions[1], extent, out, matrix, column, COLUMNS)
-        a_shift, first = shift_for(magnitude_bits(a_seen.running.top)), row + GROUP * ROWS
+            # No register is left to hold these shifts while the tile is computed.
+            b_shifts = load_part_shifts(records[0], regions[1], extent, out, matrix, column, TILE_N)
+        a_shift, first = shift_for(magnitude_bits(a_seen.running.amax)), row + GROUP * ROWS
         for part in gl.static_range(PARTS):
             products = unshuffle(unscale_part(totals[part], a_shift, b_shifts[part]))
             if BOTH:
@@ -250,13 +251,13 @@ def multiply_tiles(
 
         if column == 0:
             offset = row_offset(regions[0], extent, matrix, first)
-            record_rows(a_seen, open_panel(a, a_view, extent, matrix, first), records, offset, DEPTH, SCHEME)
+            record_rows(a_seen, open_panel(a, a_view, extent, matrix, first), records, offset, TILE_K, SCHEME)
         if BOTH:
             first = column + GROUP * ROWS
             if row == 0:
                 offset = row_offset(regions[1], extent, matrix, first)
                 record_rows(
-                    b_seen, open_panel(b, b_view, extent, matrix, first), records, offset, DEPTH, SCHEME
+                    b_seen, open_panel(b, b_view, extent, matrix, first), records, offset, TILE_K, SCHEME
                 )
         turn ^= 1
 
@@ -282,40 +283,42 @@ def dotwise_streamed_specialised(
     out: Output,
     tiles: gl.tensor,
     SCHEME: gl.constexpr,
-    DEPTH: gl.constexpr,
+    TILE_K: gl.constexpr,
     STAGES: gl.constexpr,
     BOTH: gl.constexpr,
-    COLUMNS: gl.constexpr,
-    PARKED: gl.constexpr,
+    TILE_N: gl.constexpr,
+    A_IN_SMEM: gl.constexpr,
     STORED: gl.constexpr,
 ) -> None:
-    """The sources are descriptors: of A, and of B or its pieces. If `PARKED`, the unit reads A's first piece
-    from shared memory."""
-    TURNS: gl.constexpr = STAGES * count_parts(COLUMNS)
-    LAYOUT: gl.constexpr = gl.NVMMASharedLayout.get_default_for([SIDE, DEPTH], gl.float16)
-    blocks = gl.allocate_shared_memory(gl.float16, [TURNS * len(SCHEME.roundings), SIDE, DEPTH], LAYOUT)
+    """Multiply by the descriptors of A, and of B or its pieces.
+
+    With `A_IN_SMEM`, the tensor cores read A's first piece from shared memory instead of registers.
+    """
+    TURNS: gl.constexpr = STAGES * count_parts(TILE_N)
+    LAYOUT: gl.constexpr = gl.NVMMASharedLayout.get_default_for([SIDE, TILE_K], gl.float16)
+    blocks = gl.allocate_shared_memory(gl.float16, [TURNS * len(SCHEME.roundings), SIDE, TILE_K], LAYOUT)
     a_ring, pieces = open_blocks(a_source, STAGES), open_ring(blocks, TURNS, 1 + BOTH, 2)
     if BOTH:
         PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-        drops = gl.allocate_shared_memory(gl.float32, [STAGES, SIDE], PLAIN)
+        rescales = gl.allocate_shared_memory(gl.float32, [STAGES, SIDE], PLAIN)
         shifts = gl.allocate_shared_memory(gl.int32, [2, SIDE], PLAIN)
-        shared = Shared(a_ring, pieces, open_blocks(b_source, STAGES), drops, shifts)
+        shared = Shared(a_ring, pieces, open_blocks(b_source, STAGES), rescales, shifts)
     else:
         shared = Shared(a_ring, pieces, (), (), ())
-    wait_for_earlier_launch()
+    grid_dependency_wait()
     buffers = (a, b, c, (bias, alpha, beta), (statistics, flags, epoch), regions, extent, tiles)
     gl.warp_specialize(
         [
             (
-                multiply_tiles,
-                (0, buffers, shared, a_view, b_view, out, SCHEME, BOTH, COLUMNS, PARKED, STORED),
+                consume_tiles,
+                (0, buffers, shared, a_view, b_view, out, SCHEME, BOTH, TILE_N, A_IN_SMEM, STORED),
             ),
             (
-                multiply_tiles,
-                (1, buffers, shared, a_view, b_view, out, SCHEME, BOTH, COLUMNS, PARKED, STORED),
+                consume_tiles,
+                (1, buffers, shared, a_view, b_view, out, SCHEME, BOTH, TILE_N, A_IN_SMEM, STORED),
             ),
             (
-                fetch_tiles,
+                produce_tiles,
                 (
                     (a_source, b_source),
                     shared,
@@ -327,10 +330,10 @@ def dotwise_streamed_specialised(
                     out,
                     tiles,
                     BOTH,
-                    COLUMNS,
+                    TILE_N,
                 ),
             ),
         ],
         [4, 1],
-        [GROUP_REGISTERS, FETCHER_REGISTERS],
+        [CONSUMER_REGISTERS, PRODUCER_REGISTERS],
     )

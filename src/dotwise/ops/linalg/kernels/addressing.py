@@ -1,4 +1,4 @@
-"""Blocks of a batch of matrices, in any strides."""
+"""Load and store blocks of a batch of matrices, in any strides."""
 
 import triton
 import triton.language as tl
@@ -15,14 +15,14 @@ def open_block(
 
 @triton.jit
 def locate(block: Panel, rows: tl.tensor, columns: tl.tensor) -> tl.tuple:
-    """Pointers to these elements, and which of them exist."""
+    """Return pointers to these elements, and a mask of those that exist."""
     pointers = block.base + rows.to(tl.int64) * block.row_stride + columns.to(tl.int64) * block.k_stride
     return pointers, (rows < block.rows) & (columns < block.depth)
 
 
 @triton.jit
 def load_where(block: Panel, rows: tl.tensor, columns: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """Zero for the others, which are not read."""
+    """Load the elements under the mask, and give zero for the others without reading them."""
     pointers, inside = locate(block, rows, columns)
     return tl.load(pointers, mask=inside & mask, other=0.0)
 

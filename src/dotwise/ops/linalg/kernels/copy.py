@@ -19,9 +19,9 @@ def dotwise_copy(
     MIRRORED: tl.constexpr,
     GATHERED: tl.constexpr,
 ) -> None:
-    """If `MIRRORED`, only the lower triangle is read, and the target is symmetric.
+    """Copy a tile. With `MIRRORED`, only the lower triangle is read, and the target is symmetric.
 
-    If `GATHERED`, `order` has the number of each row's source, as a float.
+    With `GATHERED`, `order` holds the number of each row's source, as a float.
     """
     down, across = tl.cdiv(height, SIDE), tl.cdiv(width, SIDE)
     matrix, tile = tl.program_id(0) // (down * across), tl.program_id(0) % (down * across)

@@ -1,9 +1,9 @@
-"""What lets the product add to its result in place, though the guard needs the values from before."""
+"""Let the product add to its result in place, though the guard needs the values from before."""
 
 import triton
 import triton.language as tl
 
-from dotwise.split.addressing import Extent, row_offset, wait_for_earlier_launch
+from dotwise.split.addressing import Extent, grid_dependency_wait, row_offset
 from dotwise.split.output import Output, add_bias, find_tile, locate, open_tile
 from dotwise.split.statistics import flagged
 
@@ -19,11 +19,11 @@ def dotwise_keep(
     out: Output,
     tiles: tl.tensor,
     SIDE: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """Copies the bias of those tiles at which the guard will look. Mostly there are none."""
-    if EARLY:
-        wait_for_earlier_launch()
+    """Copy the bias of the tiles that the guard will check. Mostly there are none."""
+    if PDL:
+        grid_dependency_wait()
     if tl.load(flags) == epoch:
         rows, columns = tl.arange(0, SIDE)[:, None], tl.arange(0, SIDE)[None, :]
         for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=1):

@@ -12,7 +12,7 @@ from dotwise.split.addressing import Panel, load_at
 def eliminate(
     rest: tl.tensor, triangle: Panel, top: tl.tensor, unit: tl.tensor, UPPER: tl.constexpr
 ) -> tl.tensor:
-    """Solves with the triangle's block on the diagonal, from row `top` on."""
+    """Solve with the triangle's block on the diagonal, from row `top` on."""
     SIDE: tl.constexpr = rest.shape[0]
     places = tl.arange(0, SIDE)[:, None]
     rows = top + places
@@ -44,7 +44,7 @@ def dotwise_substitute(
     UPPER: tl.constexpr,
     SIDE: tl.constexpr,
 ) -> None:
-    """t @ x = b, where x may be b. A program takes a strip of columns through all rows, in float64."""
+    """Solve t @ x = b, where x may be b. A program takes a strip of columns through all rows, in float64."""
     strips, blocks = tl.cdiv(width, SIDE), tl.cdiv(height, SIDE)
     matrix, left = tl.program_id(0) // strips, tl.program_id(0) % strips * SIDE
     triangle = open_block(t, t_strides, matrix, height, height)

@@ -16,9 +16,9 @@ def dotwise_trace(
     MOVES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """For each row that `count` swaps touch, from row `first` on: where its values come from, and the row.
+    """List the source and the target of each row that `count` swaps touch, from row `first` on.
 
-    Each is followed back through the swaps by itself. A row may be listed more than once.
+    Each row is followed back through the swaps by itself, and may be listed more than once.
     """
     matrix = (tl.program_id(0) // (MOVES // BLOCK)).to(tl.int64)
     slots = tl.program_id(0) % (MOVES // BLOCK) * BLOCK + tl.arange(0, BLOCK)
@@ -47,7 +47,7 @@ def dotwise_swap(
     MOVES: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Writes the rows that move to x, which may be b. A pivot outside the matrix moves nothing."""
+    """Write the rows that move to x, which may be b. A pivot outside the matrix moves nothing."""
     strips = tl.cdiv(width, COLUMNS)
     matrix, left = tl.program_id(0) // strips, tl.program_id(0) % strips * COLUMNS
     moves += matrix.to(tl.int64) * (2 * MOVES) + tl.arange(0, MOVES)[:, None]

@@ -1,7 +1,8 @@
-"""The three main kernels with warp specialisation: one warp fetches, and each group of four takes 64 rows.
+"""The three main kernels with warp specialisation: one producer warp, and a consumer warpgroup for each 64
+rows.
 
-A program stays on its processor and takes tile after tile. The groups drift apart, so that one's products run
-while another is at its exponentials. The steps are those of the kernels in `portable`.
+The kernels are persistent: a program stays on its SM and takes tile after tile. The consumers drift apart, so
+that one's products run while another computes its softmax. The steps are those of the kernels in `portable`.
 """
 
 from triton.experimental import gluon
@@ -19,50 +20,50 @@ from dotwise.ops.attention.kernels.addressing import (
 from dotwise.ops.attention.kernels.backward_keys import (
     close_key_grad,
     close_value_grad,
-    find_slopes,
+    find_ds,
     keep,
     open_keys,
     open_values,
-    weigh_keys,
+    recompute_key_weights,
 )
 from dotwise.ops.attention.kernels.backward_queries import (
     close_query_grad,
+    dq_term,
     open_grads,
-    reweigh,
-    slope_term,
-    start_totals,
+    recompute_weights,
+    start_row_sums,
 )
-from dotwise.ops.attention.kernels.forward import close_output, open_queries, start_softmax, weigh
-from dotwise.ops.attention.kernels.hopper.fetching import (
+from dotwise.ops.attention.kernels.forward import close_output, online_softmax, open_queries, start_softmax
+from dotwise.ops.attention.kernels.hopper.producer import (
     STREAMED,
     count_turns,
-    fetch_keys,
-    fetch_queries,
     open_stream,
-    pass_over,
+    produce_keys,
+    produce_queries,
+    skip_stages,
     tile_at,
 )
 from dotwise.ops.attention.kernels.hopper.products import (
     ROWS,
     add_term,
+    allocate_held_smem,
     finish,
-    open_shelves,
     own_columns,
     own_rows,
-    renew,
-    shelve,
+    place_held,
+    rewrite_registers,
     start_rows,
 )
-from dotwise.ops.attention.kernels.hopper.storing import finish_sending, open_outlets, send_slopes
+from dotwise.ops.attention.kernels.hopper.storing import allocate_ds_smem, store_ds, wait_for_ds_stores
 from dotwise.ops.attention.kernels.scores import find_scores, load_mask, open_mask
 from dotwise.ops.attention.kernels.sums import make_term, start_sum
-from dotwise.split.addressing import wait_for_earlier_launch
+from dotwise.split.addressing import grid_dependency_wait
 from dotwise.split.hopper.rings import wait_until_full
 
 
 @gluon.jit
 def own_keys(geometry: Geometry, first: gl.tensor, GROUP: gl.constexpr, TILE: gl.constexpr) -> gl.tuple:
-    """A group's `seen_keys`, and how many more blocks the tile has."""
+    """Return `seen_keys` for one consumer's rows, and how many more blocks the whole tile needs."""
     own = first + GROUP * ROWS
     edge, end = seen_keys(geometry, own, ROWS, TILE.block)
     end = gl.where(own < geometry.queries, end, 0)
@@ -74,47 +75,47 @@ def own_keys(geometry: Geometry, first: gl.tensor, GROUP: gl.constexpr, TILE: gl
 
 
 @gluon.jit
-def attend(
+def consume_forward(
     GROUP: gl.constexpr, given: gl.tuple, FORM: gl.constexpr, TILE: gl.constexpr, _: gl.constexpr
 ) -> None:
     SCHEME: gl.constexpr = FORM.scheme
     VALUES: gl.constexpr = FORM.values
     BLOCK: gl.constexpr = TILE.block
-    ring, shelves, buffers, geometry, order = given
+    ring, smem, buffers, geometry, order = given
     count = 0
     for turn in range(count_turns(order)):
         head, first = find_tile(tile_at(turn), order, TILE.rows, False)
         queries = own_rows(first + GROUP * ROWS, BLOCK)
         tile, pieces = open_queries(buffers, geometry, head, queries, FORM)
-        held = shelve(pieces, shelves[0][GROUP], TILE)
+        held = place_held(pieces, smem[0][GROUP], TILE)
         output, softmax = start_sum(queries, VALUES), start_softmax(queries)
         edge, end, rest = own_keys(geometry, first, GROUP, TILE)
         for start in range(0, end, BLOCK):
             keys = own_columns(start, BLOCK)
             mask = load_mask(tile.mask, geometry, queries, start, BLOCK, False, FORM)
             codes = gl.load(buffers.codes + keys) if FORM.dropout else keys
-            held = renew(held, geometry, TILE)
+            held = rewrite_registers(held, geometry, TILE)
             stage = wait_until_full(ring, count)
             products = finish(start_rows(held, ring.blocks[0], stage, SCHEME, 0))
             scores = find_scores(
                 products, tile.factor, mask, geometry, queries, start, start >= edge, False, FORM
             )
-            term, softmax = weigh(tile, geometry, softmax, output, scores, codes, FORM)
+            term, softmax = online_softmax(tile, geometry, softmax, output, scores, codes, FORM)
             output = add_term(output, term, ring.blocks[1], stage, SCHEME)
-            mbarrier.arrive(ring.free.index(stage))
+            mbarrier.arrive(ring.empty.index(stage))
             count += 1
         close_output(tile, buffers, geometry, softmax, output, BLOCK, FORM)
-        count = pass_over(ring, count, rest)
+        count = skip_stages(ring, count, rest)
 
 
 @gluon.jit
-def gather_for_queries(
+def consume_dq(
     GROUP: gl.constexpr, given: gl.tuple, FORM: gl.constexpr, TILE: gl.constexpr, _: gl.constexpr
 ) -> None:
     SCHEME: gl.constexpr = FORM.scheme
     KEYS: gl.constexpr = FORM.keys
     BLOCK: gl.constexpr = TILE.block
-    ring, shelves, buffers, geometry, order = given
+    ring, smem, buffers, geometry, order = given
     count = 0
     for turn in range(count_turns(order)):
         head, first = find_tile(tile_at(turn), order, TILE.rows, False)
@@ -122,18 +123,21 @@ def gather_for_queries(
         tile, pieces = open_queries(buffers, geometry, head, queries, FORM)
         grads, grad_pieces = open_grads(tile, buffers, geometry, FORM)
         held, held_grads = (
-            shelve(pieces, shelves[0][GROUP], TILE),
-            shelve(grad_pieces, shelves[1][GROUP], TILE),
+            place_held(pieces, smem[0][GROUP], TILE),
+            place_held(grad_pieces, smem[1][GROUP], TILE),
         )
-        gradient, totals = start_sum(queries, KEYS), start_totals(queries)
+        gradient, row_sums = start_sum(queries, KEYS), start_row_sums(queries)
         edge, end, rest = own_keys(geometry, first, GROUP, TILE)
         mask = load_mask(tile.mask, geometry, queries, 0, BLOCK, False, FORM)
         for start in range(0, end, BLOCK):
             keys = own_columns(start, BLOCK)
-            if not TILE.ahead:
+            if not TILE.prefetch_mask:
                 mask = load_mask(tile.mask, geometry, queries, start, BLOCK, False, FORM)
             codes = gl.load(buffers.codes + keys) if FORM.dropout else keys
-            held, held_grads = renew(held, geometry, TILE), renew(held_grads, geometry, TILE)
+            held, held_grads = (
+                rewrite_registers(held, geometry, TILE),
+                rewrite_registers(held_grads, geometry, TILE),
+            )
             stage = wait_until_full(ring, count)
             with_keys = start_rows(held, ring.blocks[0], stage, SCHEME, 0)
             with_values = start_rows(held_grads, ring.blocks[1], stage, SCHEME, 0)
@@ -141,17 +145,17 @@ def gather_for_queries(
             scores = find_scores(
                 products, tile.factor, mask, geometry, queries, start, start >= edge, False, FORM
             )
-            if TILE.ahead:
+            if TILE.prefetch_mask:
                 mask = load_mask(tile.mask, geometry, queries, start + BLOCK, BLOCK, False, FORM)
-            weights = reweigh(tile, grads, scores, FORM)
-            term, totals = slope_term(
-                tile, grads, geometry, totals, gradient, weights, finish(with_values), codes, FORM
+            weights = recompute_weights(tile, grads, scores, FORM)
+            term, row_sums = dq_term(
+                tile, grads, geometry, row_sums, gradient, weights, finish(with_values), codes, FORM
             )
             gradient = add_term(gradient, term, ring.blocks[0], stage, SCHEME)
-            mbarrier.arrive(ring.free.index(stage))
+            mbarrier.arrive(ring.empty.index(stage))
             count += 1
-        close_query_grad(tile, grads, buffers, geometry, totals, gradient, BLOCK, FORM)
-        count = pass_over(ring, count, rest)
+        close_query_grad(tile, grads, buffers, geometry, row_sums, gradient, BLOCK, FORM)
+        count = skip_stages(ring, count, rest)
 
 
 @gluon.jit
@@ -160,14 +164,14 @@ def read_statistic(ring: gl.tuple, stage: gl.tensor, FIELD: gl.constexpr, querie
 
 
 @gluon.jit
-def gather_for_keys(
+def consume_dkdv(
     GROUP: gl.constexpr, given: gl.tuple, FORM: gl.constexpr, TILE: gl.constexpr, WANTED: gl.constexpr
 ) -> None:
     SCHEME: gl.constexpr = FORM.scheme
     KEYS: gl.constexpr = FORM.keys
     VALUES: gl.constexpr = FORM.values
     BLOCK: gl.constexpr = TILE.block
-    ring, shelves, buffers, geometry, order = given
+    ring, smem, buffers, geometry, order = given
     count = 0
     for turn in range(count_turns(order)):
         key_head, first = find_tile(tile_at(turn), order, TILE.rows, True)
@@ -175,22 +179,22 @@ def gather_for_keys(
         tile, pieces = open_keys(buffers, geometry, key_head, keys, FORM)
         if WANTED.keys:
             value_factor, value_pieces = open_values(tile, buffers, geometry, FORM)
-            held_values = shelve(value_pieces, shelves[1][GROUP], TILE)
-        held = shelve(pieces, shelves[0][GROUP], TILE)
-        of_keys, of_values = start_sum(keys, KEYS), start_sum(keys, VALUES)
+            held_values = place_held(value_pieces, smem[1][GROUP], TILE)
+        held = place_held(pieces, smem[0][GROUP], TILE)
+        dk, dv = start_sum(keys, KEYS), start_sum(keys, VALUES)
         begin, edge = seeing_queries(geometry, first + GROUP * ROWS, ROWS, BLOCK)
         begin = gl.where(first + GROUP * ROWS < geometry.keys, begin, geometry.padded_queries)
-        for head in range(tile.leader, tile.leader + geometry.batch[3]):
-            count = pass_over(
+        for head in range(tile.first_head, tile.first_head + geometry.batch[3]):
+            count = skip_stages(
                 ring, count, (begin - seeing_queries(geometry, first, TILE.rows, BLOCK)[0]) // BLOCK
             )
             own_mask = open_mask(buffers, geometry, head)
             for start in range(begin, geometry.padded_queries, BLOCK):
                 queries = own_columns(start, BLOCK)
                 mask = load_mask(own_mask, geometry, keys, start, BLOCK, True, FORM)
-                held = renew(held, geometry, TILE)
+                held = rewrite_registers(held, geometry, TILE)
                 if WANTED.keys:
-                    held_values = renew(held_values, geometry, TILE)
+                    held_values = rewrite_registers(held_values, geometry, TILE)
                 stage = wait_until_full(ring, count)
                 with_queries = start_rows(held, ring.blocks[0], stage, SCHEME, 1)
                 if WANTED.keys:
@@ -199,38 +203,36 @@ def gather_for_keys(
                 scores = find_scores(
                     products, tile.factor, mask, geometry, keys, start, start < edge, True, FORM
                 )
-                tops, inverses = (
+                row_maxes, inverses = (
                     read_statistic(ring, stage, 0, queries),
                     read_statistic(ring, stage, 1, queries),
                 )
-                weights = weigh_keys(tile, scores, tops, inverses, FORM)
+                weights = recompute_key_weights(tile, scores, row_maxes, inverses, FORM)
                 codes = read_statistic(ring, stage, 3, queries)
                 if WANTED.keys:
                     products = keep(tile, geometry, finish(with_grads), codes, FORM)
-                    slopes = find_slopes(
-                        weights, products, value_factor, read_statistic(ring, stage, 2, queries)
-                    )
+                    ds = find_ds(weights, products, value_factor, read_statistic(ring, stage, 2, queries))
                     if WANTED.bias:
-                        send_slopes(shelves[2][GROUP], head, start, first + GROUP * ROWS, slopes)
-                    key_term = make_term(of_keys, 1.0, slopes, SCHEME)
+                        store_ds(smem[2][GROUP], head, start, first + GROUP * ROWS, ds)
+                    key_term = make_term(dk, 1.0, ds, SCHEME)
                 if WANTED.values:
-                    value_term = make_term(of_values, 1.0, keep(tile, geometry, weights, codes, FORM), SCHEME)
+                    value_term = make_term(dv, 1.0, keep(tile, geometry, weights, codes, FORM), SCHEME)
                 if WANTED.keys:
-                    of_keys = add_term(of_keys, key_term, ring.blocks[0], stage, SCHEME)
+                    dk = add_term(dk, key_term, ring.blocks[0], stage, SCHEME)
                 if WANTED.values:
-                    of_values = add_term(of_values, value_term, ring.blocks[1], stage, SCHEME)
-                mbarrier.arrive(ring.free.index(stage))
+                    dv = add_term(dv, value_term, ring.blocks[1], stage, SCHEME)
+                mbarrier.arrive(ring.empty.index(stage))
                 count += 1
         if WANTED.keys:
-            close_key_grad(tile, buffers, geometry, of_keys, value_factor, BLOCK, FORM)
+            close_key_grad(tile, buffers, geometry, dk, value_factor, BLOCK, FORM)
         if WANTED.values:
-            close_value_grad(tile, buffers, geometry, of_values, BLOCK, FORM)
+            close_value_grad(tile, buffers, geometry, dv, BLOCK, FORM)
     if WANTED.bias:
-        finish_sending()
+        wait_for_ds_stores()
 
 
 @gluon.jit
-def as_group(
+def as_consumer(
     work: gl.constexpr,
     GROUP: gl.constexpr,
     given: gl.tuple,
@@ -238,12 +240,12 @@ def as_group(
     TILE: gl.constexpr,
     OPTION: gl.constexpr,
 ) -> None:
-    """Gluon wants a role's function by its own name."""
+    """Run a consumer. Gluon needs each partition's function under a name of its own."""
     work(GROUP, given, FORM, TILE, OPTION)
 
 
 @gluon.jit
-def as_fetcher(
+def as_producer(
     fetch: gl.constexpr,
     sources: gl.tuple,
     given: gl.tuple,
@@ -255,7 +257,7 @@ def as_fetcher(
 
 
 @gluon.jit
-def share_out(
+def specialise(
     work: gl.constexpr,
     fetch: gl.constexpr,
     sources: gl.tuple,
@@ -264,15 +266,15 @@ def share_out(
     TILE: gl.constexpr,
     OPTION: gl.constexpr,
 ) -> None:
-    """Give each group its `work`, and one more warp the fetching."""
-    OWN: gl.constexpr = TILE.group_registers
-    LEFT: gl.constexpr = TILE.fetcher_registers
-    wait_for_earlier_launch()
+    """Give each consumer warpgroup its `work`, and let one more warp be the producer."""
+    OWN: gl.constexpr = TILE.consumer_registers
+    LEFT: gl.constexpr = TILE.producer_registers
+    grid_dependency_wait()
     if TILE.groups == 1:
         gl.warp_specialize(
             [
-                (as_group, (work, 0, given, FORM, TILE, OPTION)),
-                (as_fetcher, (fetch, sources, given, FORM, TILE, OPTION)),
+                (as_consumer, (work, 0, given, FORM, TILE, OPTION)),
+                (as_producer, (fetch, sources, given, FORM, TILE, OPTION)),
             ],
             [1],
             [LEFT],
@@ -280,9 +282,9 @@ def share_out(
     elif TILE.groups == 2:
         gl.warp_specialize(
             [
-                (as_group, (work, 0, given, FORM, TILE, OPTION)),
-                (as_group, (work, 1, given, FORM, TILE, OPTION)),
-                (as_fetcher, (fetch, sources, given, FORM, TILE, OPTION)),
+                (as_consumer, (work, 0, given, FORM, TILE, OPTION)),
+                (as_consumer, (work, 1, given, FORM, TILE, OPTION)),
+                (as_producer, (fetch, sources, given, FORM, TILE, OPTION)),
             ],
             [4, 1],
             [OWN, LEFT],
@@ -290,10 +292,10 @@ def share_out(
     else:
         gl.warp_specialize(
             [
-                (as_group, (work, 0, given, FORM, TILE, OPTION)),
-                (as_group, (work, 1, given, FORM, TILE, OPTION)),
-                (as_group, (work, 2, given, FORM, TILE, OPTION)),
-                (as_fetcher, (fetch, sources, given, FORM, TILE, OPTION)),
+                (as_consumer, (work, 0, given, FORM, TILE, OPTION)),
+                (as_consumer, (work, 1, given, FORM, TILE, OPTION)),
+                (as_consumer, (work, 2, given, FORM, TILE, OPTION)),
+                (as_producer, (fetch, sources, given, FORM, TILE, OPTION)),
             ],
             [4, 4, 1],
             [OWN, OWN, LEFT],
@@ -312,8 +314,14 @@ def dotwise_attention_forward_specialised(
 ) -> None:
     KEYS: gl.constexpr = FORM.keys
     sources = key_pieces, value_pieces
-    given = open_stream(sources, FORM, TILE), (open_shelves(KEYS, FORM, TILE),), buffers, geometry, order
-    share_out(attend, fetch_keys, sources, given, FORM, TILE, False)
+    given = (
+        open_stream(sources, FORM, TILE),
+        (allocate_held_smem(KEYS, FORM, TILE),),
+        buffers,
+        geometry,
+        order,
+    )
+    specialise(consume_forward, produce_keys, sources, given, FORM, TILE, False)
 
 
 @gluon.jit
@@ -328,12 +336,12 @@ def dotwise_attention_queries_specialised(
 ) -> None:
     KEYS: gl.constexpr = FORM.keys
     VALUES: gl.constexpr = FORM.values
-    sources, shelves = (
+    sources, smem = (
         (key_pieces, value_pieces),
-        (open_shelves(KEYS, FORM, TILE), open_shelves(VALUES, FORM, TILE)),
+        (allocate_held_smem(KEYS, FORM, TILE), allocate_held_smem(VALUES, FORM, TILE)),
     )
-    given = open_stream(sources, FORM, TILE), shelves, buffers, geometry, order
-    share_out(gather_for_queries, fetch_keys, sources, given, FORM, TILE, True)
+    given = open_stream(sources, FORM, TILE), smem, buffers, geometry, order
+    specialise(consume_dq, produce_keys, sources, given, FORM, TILE, True)
 
 
 @gluon.jit
@@ -351,10 +359,10 @@ def dotwise_attention_keys_specialised(
 ) -> None:
     KEYS: gl.constexpr = FORM.keys
     VALUES: gl.constexpr = FORM.values
-    sources, shelves = (query_pieces, grad_pieces, statistics), (open_shelves(KEYS, FORM, TILE),)
+    sources, smem = (query_pieces, grad_pieces, statistics), (allocate_held_smem(KEYS, FORM, TILE),)
     if WANTED.keys:
-        shelves = shelves + (open_shelves(VALUES, FORM, TILE),)
+        smem = smem + (allocate_held_smem(VALUES, FORM, TILE),)
     if WANTED.bias:
-        shelves = shelves + (open_outlets(bias_grad, TILE),)
-    given = open_stream(sources, FORM, TILE), shelves, buffers, geometry, order
-    share_out(gather_for_keys, fetch_queries, sources, given, FORM, TILE, WANTED)
+        smem = smem + (allocate_ds_smem(bias_grad, TILE),)
+    given = open_stream(sources, FORM, TILE), smem, buffers, geometry, order
+    specialise(consume_dkdv, produce_queries, sources, given, FORM, TILE, WANTED)

@@ -1,4 +1,4 @@
-"""The products of a group of four warps. Each is started, and waited for once other work has been done."""
+"""A consumer's asynchronous products. Each is started, and waited for once other work has been done."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -6,13 +6,13 @@ from triton.experimental.gluon.language.nvidia import hopper
 
 from dotwise.ops.attention.kernels.addressing import Geometry
 from dotwise.ops.attention.kernels.constants import GROUP_ROWS
-from dotwise.ops.attention.kernels.hopper.fetching import find_piece
+from dotwise.ops.attention.kernels.hopper.producer import find_piece
 from dotwise.ops.attention.kernels.layouts import row_layout
 from dotwise.ops.attention.kernels.sums import Sum, Term
 
 ROWS = gl.constexpr(GROUP_ROWS)
 
-meet = getattr(gl, "barrier", None) or gl.thread_barrier
+barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 
 
 @gluon.constexpr_function
@@ -32,13 +32,13 @@ def own_columns(start: gl.tensor, BLOCK: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def as_operand(x: gl.tensor, WIDTH: gl.constexpr) -> gl.tensor:
-    """For a product with so many columns."""
+    """Give a tile the layout of the A operand of a product with so many columns."""
     return gl.convert_layout(x, gl.DotOperandLayout(0, sums_layout(WIDTH), 2), assert_trivial=True)
 
 
 @gluon.jit
 def pack(x: gl.tensor) -> gl.tensor:
-    """Two float16 to an int32, as registers hold them. A loop would carry each half by itself."""
+    """Pack two float16 into each int32, as registers hold them. A loop would carry each half by itself."""
     first, second = gl.split(x.reshape([x.shape[0], x.shape[1] // 2, 2]))
     return gl.inline_asm_elementwise("mov.b32 $0, {$1, $2};", "=r,h,h", [first, second], gl.int32, True, 1)
 
@@ -50,24 +50,25 @@ def unpack(pairs: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def open_shelves(CHANNELS: gl.constexpr, FORM: gl.constexpr, TILE: gl.constexpr) -> gl.tuple:
-    """For each group, shared memory for the held pieces that its registers have no room for."""
+def allocate_held_smem(CHANNELS: gl.constexpr, FORM: gl.constexpr, TILE: gl.constexpr) -> gl.tuple:
+    """Allocate each consumer's shared memory for the held pieces that its registers have no room for."""
     LAYOUT: gl.constexpr = gl.NVMMASharedLayout.get_default_for([ROWS, CHANNELS.width], gl.float16)
     COUNT: gl.constexpr = (FORM.scheme.pieces - TILE.in_registers) * CHANNELS.chunks
-    shelves = ()
+    smem = ()
     for _ in gl.static_range(gl.constexpr(TILE.groups)):
         if COUNT > 0:
-            shelves = shelves + (
-                (gl.allocate_shared_memory(gl.float16, [COUNT, ROWS, CHANNELS.width], LAYOUT),),
-            )
+            smem = smem + ((gl.allocate_shared_memory(gl.float16, [COUNT, ROWS, CHANNELS.width], LAYOUT),),)
         else:
-            shelves = shelves + ((),)
-    return shelves
+            smem = smem + ((),)
+    return smem
 
 
 @gluon.jit
-def shelve(held: gl.tuple, shelf: gl.tuple, TILE: gl.constexpr) -> gl.tuple:
-    """The held pieces as operands. The first, which two products of three take, gets registers first."""
+def place_held(held: gl.tuple, smem: gl.tuple, TILE: gl.constexpr) -> gl.tuple:
+    """Put the held pieces in registers or shared memory.
+
+    The first, which most products take, gets registers first.
+    """
     chunks = ()
     for chunk in gl.static_range(len(held)):
         pieces = ()
@@ -75,20 +76,21 @@ def shelve(held: gl.tuple, shelf: gl.tuple, TILE: gl.constexpr) -> gl.tuple:
             if piece < TILE.in_registers:
                 pieces = pieces + (pack(held[chunk][piece]),)
             else:
-                pieces = pieces + (shelf[0].index((piece - TILE.in_registers) * len(held) + chunk),)
+                pieces = pieces + (smem[0].index((piece - TILE.in_registers) * len(held) + chunk),)
                 pieces[piece].store(held[chunk][piece])
         chunks = chunks + (pieces,)
-    if len(shelf) > 0:
+    if len(smem) > 0:
         hopper.fence_async_shared()
-        meet()
+        barrier()
     return chunks
 
 
 @gluon.jit
-def renew(held: gl.tuple, geometry: Geometry, TILE: gl.constexpr) -> gl.tuple:
-    """The same pieces, with those in registers written again, by an exclusive or with an unknown zero.
+def rewrite_registers(held: gl.tuple, geometry: Geometry, TILE: gl.constexpr) -> gl.tuple:
+    """Write the pieces in registers again, by an exclusive or with a zero that the compiler cannot know.
 
-    Triton 3.6's ptxas gives the registers of an operand that a loop does not change to a later product.
+    Without this, Triton 3.6's ptxas gives the registers of an operand that a loop leaves unchanged to a later
+    product.
     """
     chunks = ()
     for chunk in gl.static_range(len(held)):
@@ -106,7 +108,7 @@ def renew(held: gl.tuple, geometry: Geometry, TILE: gl.constexpr) -> gl.tuple:
 def start_rows(
     held: gl.tuple, blocks: gl.base_value, stage: gl.tensor, SCHEME: gl.constexpr, SIDE: gl.constexpr
 ) -> gl.base_value:
-    """held @ block.T, in the order of `portable.multiply_rows`."""
+    """Start held @ block.T, with the products in the order of `portable.multiply_rows`."""
     BLOCK: gl.constexpr = blocks.shape[1]
     CHUNKS: gl.constexpr = len(held)
     total = hopper.warpgroup_mma_init(gl.zeros([ROWS, BLOCK], gl.float32, sums_layout(BLOCK)))
@@ -124,13 +126,13 @@ def start_rows(
 
 @gluon.jit
 def finish(started: gl.base_value, LATER: gl.constexpr = 0) -> gl.tensor:
-    """So many products that were started `LATER` may still be running."""
+    """Wait for a product. So many that were started `LATER` may still be running."""
     return hopper.warpgroup_mma_wait(LATER, deps=[started])
 
 
 @gluon.jit
 def add_term(before: Sum, term: Term, blocks: gl.base_value, stage: gl.tensor, SCHEME: gl.constexpr) -> Sum:
-    """As `portable.add_term`."""
+    """Add a block's term to a sum, with the arithmetic of `portable.add_term`."""
     CHUNKS: gl.constexpr = len(before.chunks)
     pieces, chunks = (), ()
     for piece in gl.static_range(len(term.pieces)):
@@ -151,4 +153,4 @@ def add_term(before: Sum, term: Term, blocks: gl.base_value, stage: gl.tensor, S
             )
         total = hopper.warpgroup_mma_wait(0, deps=(running,) + pieces)[0]
         chunks = chunks + (total if SCHEME.steps is None else before.chunks[chunk] * term.ratio + total,)
-    return Sum(chunks, term.unit, term.mass)
+    return Sum(chunks, term.descale, term.mass)

@@ -1,4 +1,4 @@
-"""Recompute a whole tile on the matrix unit, in bfloat16 pieces, whose range is float32's.
+"""Recompute a whole tile on the tensor cores in bfloat16 pieces, whose range is float32's.
 
 Three pieces hold a value exactly, so only underflow can spoil an element. docs/bounds.md derives the test.
 """
@@ -23,15 +23,16 @@ ORDER = tl.constexpr(schemes.BF16X6.order)
 SPLITTER = tl.constexpr(2.0 ** (schemes.FP32.bits - schemes.BF16.bits))
 # Rows are scaled by this much more than the split scales them. Sums of 2^31 terms then just stay finite.
 HEADROOM = tl.constexpr(32)
-# The most that underflow can cost one term, scaled.
+# Underflow can cost one scaled term at most this.
 LOSS = tl.constexpr(2 * schemes.BF16X6.loss * 2.0**HEADROOM.value)
-# From this sum of two shifts up, that is under half of the least subnormal.
+# From this sum of two shifts up, that loss is under half of the least subnormal.
 LOSSLESS_SHIFT = tl.constexpr(round(log2(2 * LOSS.value / underflow_bound(1))))
 
 
 @triton.jit
 def cut_in_three(x: tl.tensor, INTERPRETED: tl.constexpr) -> tl.tuple:
-    """By Veltkamp's rounding. Converting to bfloat16 and back is several times as slow on NVIDIA's cards."""
+    """Split x into three bfloat16 pieces by Veltkamp's rounding, which on NVIDIA's cards is faster than
+    casts."""
     pieces = ()
     for _ in tl.static_range(PIECES - 1):
         piece = (x * SPLITTER + x) - x * SPLITTER
@@ -41,8 +42,10 @@ def cut_in_three(x: tl.tensor, INTERPRETED: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def recompute(a: Panel, b: Panel, a_shift: tl.tensor, b_shift: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
-    """The tile's products, with NaN for each that the bound cannot vouch for."""
+def multiply_in_bf16(
+    a: Panel, b: Panel, a_shift: tl.tensor, b_shift: tl.tensor, FORM: tl.constexpr
+) -> tl.tensor:
+    """Return the tile's products, with NaN for each that the bound cannot vouch for."""
     a_shift = tl.minimum(a_shift + HEADROOM, MAX_SHIFT)[:, None]
     b_shift = tl.minimum(b_shift + HEADROOM, MAX_SHIFT)[None, :]
     rows, columns = tl.arange(0, a_shift.shape[0])[:, None], tl.arange(0, b_shift.shape[1])[None, :]
@@ -63,7 +66,7 @@ def recompute(a: Panel, b: Panel, a_shift: tl.tensor, b_shift: tl.tensor, FORM: 
 
 
 @triton.jit
-def mend(
+def recompute_tile(
     out_tile: OutputTile,
     out: Output,
     a: Panel,
@@ -71,14 +74,14 @@ def mend(
     a_statistics: tl.tensor,
     b_statistics: tl.tensor,
     whole: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    TILE_M: tl.constexpr,
+    TILE_N: tl.constexpr,
     FORM: tl.constexpr,
 ) -> None:
-    """Replace the `whole` tile, or its NaN. The other elements keep their bits."""
-    rows, columns = tl.arange(0, ROWS), tl.arange(0, COLUMNS)
+    """Replace the `whole` tile, or else only its NaN, so that the other elements keep their bits."""
+    rows, columns = tl.arange(0, TILE_M), tl.arange(0, TILE_N)
     a_shift, b_shift = load_shifts(a_statistics, a.rows, rows), load_shifts(b_statistics, b.rows, columns)
-    products = recompute(a, b, a_shift, b_shift, FORM)
+    products = multiply_in_bf16(a, b, a_shift, b_shift, FORM)
     tl.debug_barrier()
     pointers, inside = locate(out_tile, rows[:, None], columns[None, :])
     before = tl.load(

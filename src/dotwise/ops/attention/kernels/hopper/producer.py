@@ -1,4 +1,5 @@
-"""The warp that fetches blocks of pieces into a ring, and the order in which a program takes its tiles."""
+"""The producer warp, which loads blocks of pieces by TMA, and the order in which a program takes its
+tiles."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -12,9 +13,9 @@ from dotwise.ops.attention.kernels.addressing import (
     seeing_queries,
     seen_keys,
 )
-from dotwise.split.hopper.rings import Ring, open_ring, start_loading, wait_until_free, wait_until_full
+from dotwise.split.hopper.rings import Ring, open_ring, start_loading, wait_until_empty, wait_until_full
 
-# Of the query statistics, so many stream with the queries.
+# So many of the query statistics are streamed along with the queries.
 STREAMED = gl.constexpr(4)
 LINE = gl.constexpr(32)
 
@@ -27,7 +28,10 @@ def count_turns(order: Order) -> gl.tensor:
 
 @gluon.jit
 def tile_at(turn: gl.tensor) -> gl.tensor:
-    """The programs take theirs back and forth, which evens out tiles that grow shorter."""
+    """Return this program's tile in that turn.
+
+    Programs take tiles back and forth, which evens out causal ones.
+    """
     return turn * gl.num_programs(0) + gl.where(
         turn % 2 == 0, gl.program_id(0), gl.num_programs(0) - 1 - gl.program_id(0)
     )
@@ -35,7 +39,10 @@ def tile_at(turn: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def open_stream(sources: gl.tuple, FORM: gl.constexpr, TILE: gl.constexpr) -> Ring:
-    """A stage holds every piece of every chunk of two operands, and any statistics."""
+    """Allocate the ring of stages.
+
+    A stage holds every piece of every chunk of two operands, and any statistics.
+    """
     SLOTS: gl.constexpr = TILE.stages * FORM.scheme.pieces
     FIRST: gl.constexpr = [SLOTS * FORM.keys.chunks, TILE.block, FORM.keys.width]
     SECOND: gl.constexpr = [SLOTS * FORM.values.chunks, TILE.block, FORM.values.width]
@@ -66,10 +73,10 @@ def find_piece(
 def fetch_stage(
     sources: gl.tuple, ring: Ring, count: gl.tensor, rows: gl.tensor, row: gl.tensor, FORM: gl.constexpr
 ) -> None:
-    """From buffers with so many `rows` for each piece."""
+    """Load the next stage by TMA, from buffers with so many `rows` for each piece."""
     PIECES: gl.constexpr = FORM.scheme.pieces
     BLOCK: gl.constexpr = ring.blocks[0].shape[1]
-    stage = wait_until_free(ring, count)
+    stage = wait_until_empty(ring, count)
     full = ring.full.index(stage)
     BYTES: gl.constexpr = 2 * PIECES * (FORM.keys.padded + FORM.values.padded) + 4 * STREAMED * (
         len(sources) - 2
@@ -106,7 +113,7 @@ def fetch_operand(
 
 @gluon.jit
 def prefetch(head: Head, first: gl.tensor, ROWS: gl.constexpr, SIZE: gl.constexpr) -> None:
-    """Bring a tile to the cache, while the other warps are still at the one before."""
+    """Prefetch a tile into L2, while the consumers still work on the tile before it."""
     for start in range(first, gl.minimum(first + ROWS, head.tokens), 32):
         tokens = gl.minimum(start + gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0])), head.tokens - 1)
         for channel in gl.static_range(0, SIZE, LINE):
@@ -115,14 +122,14 @@ def prefetch(head: Head, first: gl.tensor, ROWS: gl.constexpr, SIZE: gl.constexp
 
 
 @gluon.jit
-def fetch_keys(
+def produce_keys(
     sources: gl.tuple,
     given: gl.tuple,
     FORM: gl.constexpr,
     TILE: gl.constexpr,
     BACKWARD: gl.constexpr,
 ) -> None:
-    """And the values, for tiles of queries."""
+    """Run the producer for tiles of queries: stream the keys and the values."""
     ring, _, buffers, geometry, order = given
     rows, count = geometry.heads // geometry.batch[3] * geometry.padded_keys, 0
     for turn in range(count_turns(order)):
@@ -153,42 +160,42 @@ def fetch_keys(
 
 
 @gluon.jit
-def fetch_queries(
+def produce_queries(
     sources: gl.tuple,
     given: gl.tuple,
     FORM: gl.constexpr,
     TILE: gl.constexpr,
     WANTED: gl.constexpr,
 ) -> None:
-    """And the output's gradient and the statistics, for tiles of keys."""
+    """Run the producer for tiles of keys: stream the queries, dO and the query statistics."""
     ring, _, buffers, geometry, order = given
     rows, count = geometry.heads * geometry.padded_queries, 0
     for turn in range(count_turns(order)):
         key_head, first = find_tile(tile_at(turn), order, TILE.rows, True)
-        leader = key_head * geometry.batch[3]
+        first_head = key_head * geometry.batch[3]
         prefetch(
-            open_head(buffers.key, geometry.key, geometry, leader, geometry.keys),
+            open_head(buffers.key, geometry.key, geometry, first_head, geometry.keys),
             first,
             TILE.rows,
             FORM.keys.size,
         )
         if WANTED.keys:
             prefetch(
-                open_head(buffers.value, geometry.value, geometry, leader, geometry.keys),
+                open_head(buffers.value, geometry.value, geometry, first_head, geometry.keys),
                 first,
                 TILE.rows,
                 FORM.values.size,
             )
         begin = seeing_queries(geometry, first, TILE.rows, TILE.block)[0]
-        for head in range(leader, leader + geometry.batch[3]):
+        for head in range(first_head, first_head + geometry.batch[3]):
             for start in range(begin, geometry.padded_queries, TILE.block):
                 fetch_stage(sources, ring, count, rows, head * geometry.padded_queries + start, FORM)
                 count += 1
 
 
 @gluon.jit
-def pass_over(ring: Ring, count: gl.tensor, blocks: gl.tensor) -> gl.tensor:
-    """So many blocks that only another group needs. Returns the new count."""
+def skip_stages(ring: Ring, count: gl.tensor, blocks: gl.tensor) -> gl.tensor:
+    """Release so many stages that only another consumer needs, and return the new count."""
     for turn in range(count, count + blocks):
-        mbarrier.arrive(ring.free.index(wait_until_full(ring, turn)))
+        mbarrier.arrive(ring.empty.index(wait_until_full(ring, turn)))
     return count + blocks

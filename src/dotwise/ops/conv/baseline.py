@@ -10,7 +10,7 @@ from dotwise.hardware import Gpu, Rates
 from dotwise.ops.conv.problem import Pass, Problem
 from dotwise.runtime.cost import TORCH_START
 
-DIRECT = {Pass.NARROW: 0.85, Pass.WIDE: 0.85, Pass.WEIGHT: 0.72}
+DIRECT = {Pass.FPROP: 0.85, Pass.DGRAD: 0.85, Pass.WGRAD: 0.72}
 """Of a card's float32 rate, what cuDNN's implicit product reaches at best, its traffic aside."""
 SPREADING = 1.3
 """How much longer it takes toward the wide side of a stride."""
@@ -44,7 +44,7 @@ def surely_takes_tf32(problem: Problem) -> bool:
     rank = len(problem.window.stride)
     if problem.window.groups > 1 or rank > 2 or min(problem.weight.shape[:2]) < TF32_CHANNELS:
         return False
-    return problem.taps == 1 or problem.kind is Pass.NARROW or (problem.kind is Pass.WIDE and rank == 2)
+    return problem.taps == 1 or problem.kind is Pass.FPROP or (problem.kind is Pass.DGRAD and rank == 2)
 
 
 def torch_time(problem: Problem, tf32: bool, gpu: Gpu) -> float:
@@ -52,10 +52,10 @@ def torch_time(problem: Problem, tf32: bool, gpu: Gpu) -> float:
     rates, traffic = gpu.rates, problem.bytes / gpu.rates.memory
     seconds = min(_directly(problem, gpu), _by_transforms(problem, rates))
     if tf32:
-        arithmetic = problem.flops / (TF32[problem.kind is Pass.WEIGHT and problem.taps > 1] * rates.tf32)
+        arithmetic = problem.flops / (TF32[problem.kind is Pass.WGRAD and problem.taps > 1] * rates.tf32)
         turns = problem.taps > 1 and problem.images[2].channel_stride != 1
         seconds = min(seconds, arithmetic + TURNING * traffic if turns else max(arithmetic, traffic))
-    return TORCH_START + seconds / gpu.processors
+    return TORCH_START + seconds / gpu.sms
 
 
 def likely_time(problem: Problem, tf32: bool, gpu: Gpu) -> float:
@@ -63,9 +63,9 @@ def likely_time(problem: Problem, tf32: bool, gpu: Gpu) -> float:
     best, (a, _, out) = torch_time(problem, tf32, gpu), problem.images
     if tf32:
         return USUALLY * best
-    if problem.kind is Pass.WEIGHT:
+    if problem.kind is Pass.WGRAD:
         return (USUALLY_VOLUMES if len(problem.window.stride) == 3 else USUALLY) * best
-    direct = TORCH_START + _directly(problem, gpu) / gpu.processors
+    direct = TORCH_START + _directly(problem, gpu) / gpu.sms
     small = max(a.channels, out.channels) <= SMALL_CHANNELS and max(a.sizes) <= SMALL_SIDE
     return USUALLY * (sqrt(best * direct) if small else direct)
 
@@ -74,19 +74,19 @@ def unrouted_time(flops: float, values: int, itemsize: int, gpu: Gpu) -> float:
     """PyTorch's, in a type of 16 or of 64 bits."""
     rates = gpu.rates
     rate = TF32[True] * rates.fp16 if itemsize < 4 else rates.fp32 / FLOAT64
-    return TORCH_START + max(flops / rate, values * itemsize / rates.memory) / gpu.processors
+    return TORCH_START + max(flops / rate, values * itemsize / rates.memory) / gpu.sms
 
 
 def _directly(problem: Problem, gpu: Gpu) -> float:
     """On one processor, by an implicit product."""
     rates, window = gpu.rates, problem.window
     arithmetic, least = problem.flops / (DIRECT[problem.kind] * rates.fp32), 0.0
-    if problem.kind is Pass.WEIGHT:
+    if problem.kind is Pass.WGRAD:
         if len(window.stride) == 3:
-            arithmetic, least = VOLUMES * arithmetic, VOXEL * problem.k * gpu.processors
-    elif problem.kind is Pass.WIDE and max(window.stride) > 1:
+            arithmetic, least = VOLUMES * arithmetic, VOXEL * problem.k * gpu.sms
+    elif problem.kind is Pass.DGRAD and max(window.stride) > 1:
         arithmetic *= SPREADING
-    elif problem.kind is Pass.NARROW and window.groups == 1:
+    elif problem.kind is Pass.FPROP and window.groups == 1:
         arithmetic *= min(max(COLUMNS / problem.images[2].channels, 1), MOST_IDLE)
     return max(arithmetic + problem.bytes / rates.memory, least)
 
@@ -99,11 +99,11 @@ def _by_transforms(problem: Problem, rates: Rates) -> float:
     if max(*window.stride, *window.dilation) > 1:
         return inf
     if problem.weight.shape[2:] in ((3, 3), (5, 5)):
-        spread = prod(ceil(x.narrow / WINOGRAD_TILE) * (WINOGRAD_TILE + x.taps - 1) / x.narrow for x in axes)
+        spread = prod(ceil(x.output / WINOGRAD_TILE) * (WINOGRAD_TILE + x.taps - 1) / x.output for x in axes)
         moved = images * (1 + 2 * spread) + WINOGRAD_WEIGHTS * weights
         winograd = problem.flops * spread / problem.taps / rates.fp32 + moved / rates.memory
     side = FFT_SIDES[rank]
-    if rank == 2 and max(x.wide + 2 * x.padding for x in axes) <= side // 2:
+    if rank == 2 and max(x.input + 2 * x.padding for x in axes) <= side // 2:
         # It has tiles of half the side too.
         side //= 2
     if problem.taps >= FFT_TAPS and 3 < max(x.taps for x in axes) < side:
@@ -111,7 +111,7 @@ def _by_transforms(problem: Problem, rates: Rates) -> float:
         # Half of the frequencies, each with a complex product.
         moved = images * (1 + 2 * spread) + 2 * weights * side**rank / problem.taps
         fft = FFT_SLOWNESS * (2 * problem.flops * spread / problem.taps / rates.fp32 + moved / rates.memory)
-    if problem.kind is not Pass.WEIGHT:
+    if problem.kind is not Pass.WGRAD:
         return TRANSFORMED_IMAGES * min(winograd, fft)
-    large = rank == 2 and problem.taps >= FFT_TAPS and max(x.wide for x in axes) > side
+    large = rank == 2 and problem.taps >= FFT_TAPS and max(x.input for x in axes) > side
     return (TRANSFORMED_LARGE if large else 1) * min(winograd, fft)

@@ -1,7 +1,7 @@
-"""Scouts: programs of the split pass that each try the guard's test on one element of the result.
+"""Sampling: the first programs of the split pass each try the guard's test on one element of the result.
 
-Where it fails all over, the product is hopeless. Its kernel then does nothing, and the guard mends every
-tile. A wrong verdict costs only time, and the same operands always get the same one.
+If it fails nearly everywhere, the product kernel does nothing, and the guard recomputes every tile. A wrong
+guess costs only time, and the same operands always get the same one.
 """
 
 import triton
@@ -10,30 +10,31 @@ import triton.language as tl
 from dotwise.split.addressing import Extent, View, load_block, open_panel
 from dotwise.split.guard import is_sound
 from dotwise.split.running import RunningStatistics, close_running, rank
-from dotwise.split.statistics import PLACES, SCOUTS
+from dotwise.split.statistics import PLACES, SAMPLES
 
-# A few spoiled elements in a hundred have a whole tile mended, so a place counts if any of its scouts fails.
-PARTY = tl.constexpr(SCOUTS.value // PLACES.value)
-# With fewer bad places than this, the product saves more mending than it costs.
-HOPELESS = tl.constexpr(PLACES.value * 3 // 4)
+# A few failing elements in a hundred get a whole tile recomputed, so a place fails if any of its samples
+# does.
+SAMPLES_PER_PLACE = tl.constexpr(SAMPLES.value // PLACES.value)
+# With fewer failing places than this, the product saves more recomputing than it costs.
+MOST_PLACES = tl.constexpr(PLACES.value * 3 // 4)
 DEPTH = tl.constexpr(1024)
 
 
 @triton.jit
 def see(seen: RunningStatistics, values: tl.tensor) -> RunningStatistics:
     sizes = tl.abs(values)
-    top, least = tl.maximum(seen.top, tl.max(sizes, 1)), tl.minimum(seen.least, tl.min(rank(values), 1))
-    return RunningStatistics(top, least, seen.total + tl.sum(sizes, 1))
+    amax, least = tl.maximum(seen.amax, tl.max(sizes, 1)), tl.minimum(seen.least, tl.min(rank(values), 1))
+    return RunningStatistics(amax, least, seen.total + tl.sum(sizes, 1))
 
 
 @triton.jit
 def spread(place: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """The middle of one of PLACES equal parts."""
+    """Return the middle of one of `PLACES` equal parts of `count`."""
     return ((place % PLACES * 2 + 1).to(tl.int64) * count // (2 * PLACES)).to(tl.int32)
 
 
 @triton.jit
-def scout(
+def sample(
     number: tl.tensor,
     x: tl.tensor,
     y: tl.tensor,
@@ -66,10 +67,10 @@ def scout(
 
 
 @triton.jit
-def is_hopeless(flags: tl.tensor, places: tl.tensor) -> tl.tensor:
-    """`places` counts up to PLACES."""
+def most_samples_fail(flags: tl.tensor, places: tl.tensor) -> tl.tensor:
+    """Return whether most sampled places have failed the guard's test. `places` counts up to `PLACES`."""
     bad = tl.load(flags + 1 + places)
-    for member in tl.static_range(1, PARTY):
+    for member in tl.static_range(1, SAMPLES_PER_PLACE):
         bad |= tl.load(flags + 1 + places + member * PLACES)
-    # The guard also asks where no scout has run, and the flags then hold anything.
-    return tl.sum(bad & 1, 0) >= HOPELESS
+    # The guard also asks where nothing was sampled, and the flags then hold anything.
+    return tl.sum(bad & 1, 0) >= MOST_PLACES

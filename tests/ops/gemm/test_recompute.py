@@ -36,7 +36,7 @@ def in_float64(a, b):
 @pytest.mark.oldest_triton
 def test_they_keep_the_bound_without_float64(pair):
     a, b = DATA["hostile"](*pair)
-    result = run_plan(get_plan("mending"), a, b)
+    result = run_plan(get_plan("recompute"), a, b)
     assert_within_hosts_bound(result, a, b, "fp16x3")
     # Float64 would leave one rounding.
     assert (result != in_float64(a, b)).float().mean() > 0.25
@@ -47,7 +47,7 @@ def test_a_sharp_softmax_against_a_sparse_matrix_keeps_even_its_subnormal_elemen
     a, b = (30 * pair[0]).softmax(-1), pair[1] * (torch.rand_like(pair[1]) < 0.02)
     exact = in_float64(a, b).abs()
     assert ((exact > 0) & (exact < 2.0**-126)).any()
-    assert_within_hosts_bound(run_plan(get_plan("mending"), a, b), a, b, "fp16x3")
+    assert_within_hosts_bound(run_plan(get_plan("recompute"), a, b), a, b, "fp16x3")
 
 
 @pytest.mark.parametrize("rows", [1, M], ids=["few", "many"])
@@ -57,7 +57,7 @@ def test_what_bfloat16_pieces_would_lose_is_left_to_float64(pair, rows):
     a[:rows], b[:, :8] = pair[0][:rows], pair[1][:, :8]
     a[:, :2], b[:2] = 0, 0
     a[:rows, 0], b[1, :8] = 2.0**120, 2.0**120
-    result = run_plan(get_plan("mending"), a, b)
+    result = run_plan(get_plan("recompute"), a, b)
     assert_same_bits(result[:rows, :8], in_float64(a, b)[:rows, :8])
     assert_within_hosts_bound(result, a, b, "fp16x3")
 
@@ -65,14 +65,14 @@ def test_what_bfloat16_pieces_would_lose_is_left_to_float64(pair, rows):
 def test_nan_among_them_stays_in_its_row(pair):
     a, b = DATA["hostile"](*pair)
     a[70, 3] = NAN
-    result = run_plan(get_plan("mending"), a, b)
+    result = run_plan(get_plan("recompute"), a, b)
     assert result.isnan().any(1).nonzero().tolist() == [[70]]
     assert_within_hosts_bound(result, a, b, "fp16x3")
 
 
 @pytest.mark.parametrize("slices", [1, 2])
 def test_alpha_beta_and_a_bias_in_place_reach_them(pair, slices):
-    (a, b), plan = DATA["hostile"](*pair), replace(get_plan("mending"), slices=slices)
+    (a, b), plan = DATA["hostile"](*pair), replace(get_plan("recompute"), slices=slices)
     c = torch.randn(M, N, device=a.device)
     expected = -0.5 * (a.double() @ b.double()) + 2 * c.double()
     assert run(forced(plan, a, b), a, b, Addition(c, -0.5, 2.0), torch.float32, c) is c
@@ -83,8 +83,8 @@ def test_alpha_beta_and_a_bias_in_place_reach_them(pair, slices):
 def test_a_level_mends_and_a_named_scheme_keeps_its_bits():
     square = Strided((4096, 4096), (4096, 1))
     problem, card = describe(square, square), Machine("cuda:0", Gpu(TARGETS["sm_90"], 132))
-    assert route_problem(problem, LEVELS["highest"], card, "ieee", True).plan.mending
-    assert not route_problem(problem, FP16X3, card).plan.mending
+    assert route_problem(problem, LEVELS["highest"], card, "ieee", True).plan.recompute
+    assert not route_problem(problem, FP16X3, card).plan.recompute
 
 
 @pytest.mark.parametrize("unit", [each for each in REACHED if FP16X3.format in each.formats])
@@ -119,22 +119,22 @@ def test_where_the_guard_would_trip_all_over_the_product_is_not_needed(pair, wit
     a, b = DATA[data](*pair)
     # An ordinary row, one with a single term and one with Inf are the guard's too.
     a[0], a[1, :-1], a[2, 0] = pair[0][0], 0, INF
-    result = without_the_product(get_plan("mending"), a, b)
+    result = without_the_product(get_plan("recompute"), a, b)
     assert_within_hosts_bound(result, a, b, "fp16x3")
     assert_same_bits(result[1], a[1, -1] * b[-1] + 0)
-    assert_same_bits(result, run_plan(get_plan("mending"), a, b))
+    assert_same_bits(result, run_plan(get_plan("recompute"), a, b))
 
 
 @pytest.mark.parametrize("data", ["normal", "softmax", "heavy-tails", "one-hot", "zero-rows"])
 def test_other_data_is_left_to_the_product(pair, without_the_product, data):
     a, b = DATA[data](*pair)
     a[3] = 0
-    assert (without_the_product(get_plan("mending"), a, b)[3] == 1).all()
+    assert (without_the_product(get_plan("recompute"), a, b)[3] == 1).all()
 
 
 def test_one_hopeless_matrix_in_a_batch_leaves_the_others_bits(pair):
     a, b = (torch.stack([x, y, y]) for x, y in zip(DATA["hostile"](*pair), pair, strict=True))
-    result = run_plan(get_plan("mending"), a, b)
+    result = run_plan(get_plan("recompute"), a, b)
     assert_within_hosts_bound(result, a, b, "fp16x3")
     assert_same_bits(result[1], run_plan(get_plan("presplit"), *pair))
 
@@ -146,4 +146,4 @@ def test_the_pieces_of_a_value_add_up_to_it(kernels):
     a[:8, 0] = 2 - 2 * U * torch.tensor([1, 2, 127, 128, 129, 255, 2**15, 2**16 + 1])
     b = torch.zeros(K, N, device=kernels)
     b[0], b[2] = 1, 1
-    assert_same_bits(run_plan(get_plan("mending"), a, b), a[:, :1].expand(M, N).contiguous())
+    assert_same_bits(run_plan(get_plan("recompute"), a, b), a[:, :1].expand(M, N).contiguous())

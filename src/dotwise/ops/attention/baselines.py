@@ -4,7 +4,7 @@ import torch
 from torch.backends import cuda
 
 from dotwise.ops.attention.arguments import Arguments
-from dotwise.ops.attention.rules import Rival
+from dotwise.ops.attention.rules import Baseline
 from dotwise.runtime.compat import sdpa
 
 FUSES_MORE = torch.__version__ >= "2.14"
@@ -21,18 +21,18 @@ def only_unfused() -> bool:
     return not (cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled() or cuda.cudnn_sdp_enabled())
 
 
-def find_rival(given: Arguments) -> Rival:
+def find_baseline(given: Arguments) -> Baseline:
     """For plain tensors that have passed the checks."""
     # With no unfused path to end at, PyTorch's choice may raise.
     if not cuda.math_sdp_enabled():
         return "fused"
     # A negated view would be copied on its way to PyTorch's choice, and lose its strides and its gradient.
     if any(x.is_neg() for x in given.tensors) or (fused := sdpa.is_fused(*given)) is None:
-        return guess_rival(given, given.query.device.type)
+        return guess_baseline(given, given.query.device.type)
     return "fused" if fused else "unfused"
 
 
-def guess_rival(given: Arguments, device_type: str) -> Rival:
+def guess_baseline(given: Arguments, device_type: str) -> Baseline:
     """The same by PyTorch's rules, for tensors that stand for others, or for another device."""
     query, key, value, mask = given[:4]
     if FUSES_MORE and query.ndim == key.ndim == value.ndim == 3:
@@ -57,6 +57,6 @@ def guess_rival(given: Arguments, device_type: str) -> Rival:
     return "fused" if fits else "unfused"
 
 
-def puts_tokens_first(query: torch.Tensor, rival: Rival) -> bool:
+def puts_tokens_first(query: torch.Tensor, baseline: Baseline) -> bool:
     """Whether its output has each token's heads side by side. Programs may `view` it."""
-    return rival == "fused" and (query.is_cuda or query.stride(-2) > query.stride(-3))
+    return baseline == "fused" and (query.is_cuda or query.stride(-2) > query.stride(-3))
