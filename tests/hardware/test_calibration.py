@@ -9,6 +9,7 @@ import torch
 from dotwise.hardware import TARGETS, calibration, devices, find_target, toolchain
 from dotwise.hardware.rates import of_card
 from dotwise.ops.gemm.lookup import find_route_on
+from dotwise.tools.calibrate.saving import save
 from tests.machines import forget, nvidia
 
 CARD, FIRST, SECOND = nvidia(8, 9), torch.device("cuda:0"), torch.device("cuda:1")
@@ -41,7 +42,7 @@ def scheme_of_a_square():
 @pytest.mark.parametrize(("rates", "gains"), [(FAST, True), (SLOW, False)])
 def test_saved_rates_decide_the_routes_of_the_next_process(path, rates, gains):
     assert scheme_of_a_square() is None
-    calibration.save(CARD.name, rates)
+    save(CARD.name, rates)
     assert scheme_of_a_square() is None
     forget()
     assert devices.describe_gpu(FIRST).target.rates == (rates if gains else None)
@@ -50,7 +51,7 @@ def test_saved_rates_decide_the_routes_of_the_next_process(path, rates, gains):
 
 
 def test_it_writes_version_1(path):
-    assert calibration.save(CARD.name, FAST).path.read_text() == VERSION_1
+    assert save(CARD.name, FAST).path.read_text() == VERSION_1
 
 
 @pytest.mark.parametrize("text", [VERSION_1, "\ufeff" + VERSION_1.replace("\n", "\r\n").replace("  ", "\t")])

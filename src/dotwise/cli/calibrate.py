@@ -18,7 +18,7 @@ def calibrate(
 ) -> int:
     """Check the kernels on this machine's GPU, and measure the rates by which calls are routed there."""
     from dotwise.hardware import calibration
-    from dotwise.tools.calibrate import checking, fitting, timing
+    from dotwise.tools.calibrate import checking, fitting, saving, timing
 
     try:
         place, card, sms = _find(device)
@@ -50,7 +50,7 @@ def calibrate(
     print(f"{card}: {len(kernels)} kernels are within their bounds against float64.")
     print(*(f"  {name}: {value:g}" for name, value in calibration.figures(rates).items()), sep="\n")
     try:
-        saved = calibration.save(card, rates)
+        saved = saving.save(card, rates)
     except OSError as error:
         context.fail(
             f"cannot save to {calibration.folder()}: {error.strerror}; XDG_CACHE_HOME moves that folder"

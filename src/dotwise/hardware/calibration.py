@@ -44,15 +44,9 @@ def figures(rates: Rates) -> dict[str, float]:
     return {name: float(f"{getattr(rates, x) * rates.sms / 1e12:.3g}") for x, name in FIELDS.items()}
 
 
-def save(card: str, rates: Rates) -> Calibration:
-    """A program that starts meanwhile finds the old file or the new one."""
-    path = path_for(card, rates.sms)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_suffix(f".{os.getpid()}")
-    text = json.dumps({"version": VERSION, "card": card, **figures(rates)}, indent=2)
-    draft.write_text(text + "\n", encoding="utf-8")
-    draft.replace(path)
-    return Calibration(path, rates)
+def encode(card: str, rates: Rates) -> bytes:
+    """Return the contents of a card's file."""
+    return (json.dumps({"version": VERSION, "card": card, **figures(rates)}, indent=2) + "\n").encode()
 
 
 @cache

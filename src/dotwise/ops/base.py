@@ -118,19 +118,22 @@ class Call(ABC, Generic[_Route]):
 
     @abstractmethod
     def theirs(self) -> Any:
-        """What PyTorch's kernel gives in place of `run`, with no argument changed."""
+        """Return what PyTorch's kernel gives in place of `run`, with no argument changed."""
 
     def baseline(self) -> Callable[[], Any]:
-        """What to time in place of `run`. Whatever that needs first is done here."""
+        """Return the function that is timed in place of `run`. Whatever it needs first is done here."""
         return self.theirs
 
     @abstractmethod
     def judge(self, quick: bool) -> Judging:
-        """The float64 reference, from the arguments as they are now. A `quick` one holds a small sample."""
+        """Return the float64 reference for the arguments as they are now.
+
+        A `quick` one holds a small sample.
+        """
 
     @abstractmethod
     def bound(self, route: _Route) -> Relative | None:
-        """Each element's greatest error, as the judge takes it. None if nothing is promised."""
+        """Return each element's greatest error as the judge takes it, or None if nothing is promised."""
 
     def yardstick(self, route: _Route) -> Yardstick:
         """Return the baseline error that `--check` compares this call's with, or None if there is none."""
@@ -156,7 +159,8 @@ class Call(ABC, Generic[_Route]):
         return Forecast(route.scheme, why, max(host, HANDING_BACK), ours, theirs)
 
     def floor(self, route: _Route) -> float | None:
-        """The least seconds that our kernels could take at the hardware table's rates, if it has any."""
+        """Return the least seconds that our kernels could take at the hardware table's rates, if it has
+        any."""
         return None
 
 
@@ -174,9 +178,9 @@ class Taken(NamedTuple):
     hooked: bool = True
     """Whether the operator gets a hook. One that only calls a hooked operator is taken in graphs alone."""
     flags: Callable[[str], Callable[[], Hashable] | None] = lambda _: None
-    """For a type of device, what reads all that a route depends on besides the arguments and the precision.
+    """Given a type of device, this returns a function that reads the flags which a route depends on.
 
-    With None, each call is routed anew.
+    If it returns None, each call is routed anew.
     """
 
 
@@ -197,22 +201,26 @@ class Offer(NamedTuple):
 
     precision: str | None
     reason: str | None
-    """Why the call is to stay PyTorch's, if it is."""
+    """The reason why the call must stay PyTorch's, or None."""
     theirs: Callable[[], Any]
-    """Runs PyTorch's steps, whose calls the drop-in sees in their turn."""
+    """A function that runs PyTorch's steps, whose calls the drop-in sees in their turn."""
     note: Callable[[Counted], None] | None
-    """Adds a row to a watcher's report. With a watcher, the work must go through `watched` operators."""
+    """A function that adds a row to a watcher's report, or None without a watcher.
+
+    With a watcher, the work must go through the operators that are listed as `watched`.
+    """
 
 
 class Composite(NamedTuple):
     """An aten operator that is made of others, and that the drop-in meets above autograd."""
 
     take: Callable[..., Any]
-    """From an `Offer` and the call's arguments, its differentiable result."""
+    """A function that returns the differentiable result, given an `Offer` and the call's arguments."""
     too_small: Callable[..., bool]
-    """As that of `Taken`."""
+    """A quick test of dtype and size, as in `Taken`."""
     on_a_gpu: Callable[..., tuple[Call, Call] | None]
-    """From the arguments, its forward and backward pass for a forecast. None if they are wrong."""
+    """A function of the arguments that returns both passes for a forecast, or None if the arguments are
+    wrong."""
 
 
 @dataclass(frozen=True)
@@ -229,7 +237,7 @@ class Contender:
 
     name: str
     prepare: Callable[..., Callable[[], Any] | None]
-    """From the operands, what to time. None if it cannot take them."""
+    """A function of the operands that returns what to time, or None if this contender cannot take them."""
     setting: str = "highest"
     """PyTorch's matmul precision while it runs. cuDNN may use TF32 at any but the highest."""
     drop_in: str | None = None
@@ -239,14 +247,15 @@ class Contender:
 @dataclass(frozen=True)
 class Benchmark:
     call: Callable[..., Call]
-    """Of a case's operands."""
+    """A function that makes the call of a case's operands."""
     suites: Mapping[str, Callable[[], list[Case]]]
     contenders: Callable[[torch.device, str, bool], list[Contender]]
-    """For a device, a level and whether to add peers. PyTorch's float32 is first, and one is "dotwise"."""
+    """A function of a device, a level and whether to add peers. It lists PyTorch's float32 first, and
+    "dotwise"."""
 
 
 Trial = Callable[[], tuple[Call, Any]]
-"""Gives a small call, and a route of it on our kernels."""
+"""A function that gives a small call, and a route of it on our kernels."""
 
 
 @dataclass(frozen=True)
@@ -260,21 +269,25 @@ class Operator:
     callers: tuple[str, ...] = ()
     """Operators whose kernels call those that are taken, so that a prediction must look inside."""
     on_meta: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
-    """For callers whose kernels call nothing on "meta" tensors: the calls that they make on other devices."""
+    """For each caller whose kernel calls nothing on "meta" tensors, the calls that it makes on other
+    devices."""
     composites: Mapping[str, Composite] = field(default_factory=dict)
     watched: Mapping[str, Taken] = field(default_factory=dict)
-    """Operators in dotwise's own namespace that those call. Only a watcher needs to see them."""
+    """The operators in dotwise's own namespace that the composites call. Only a watcher needs to see them."""
     benchmark: Benchmark | None = None
     setting: Callable[[str, str | None], str] = setting_in_force
-    """How PyTorch's own kernel would compute it, from the device's type and the precision that was named."""
+    """A function of the device's type and the named precision that tells how PyTorch's kernel would
+    compute."""
     trials: Callable[[torch.device], list[Trial]] = lambda _: []
-    """Between them they reach its kernels on that device, for `dotwise calibrate`."""
+    """A function that lists trials which between them reach its kernels on a device, for `dotwise
+    calibrate`."""
     common_launches: Common | None = None
-    """With an empty kernel cache, idle cores compile these at once."""
+    """A function of the launches that idle cores compile at once when the kernel cache is empty."""
 
 
 def follow(route: _Route, run: Callable[..., Any], *arguments: Any) -> tuple[_Route, Any]:
-    """`run(route, *arguments)`, and the route by which that succeeded. The result is None if it is PyTorch's.
+    """Call `run(route, *arguments)`. Return the route that succeeded, and the result or None if it is
+    PyTorch's.
 
     A kernel that fails is barred, and the call is routed again. A level's call that runs out of memory, or
     whose kernels cannot be checked now, takes a route that needs neither.

@@ -7,11 +7,11 @@ FOLDERS = {"matmul": "gemm", "attention": "attention", "convolution": "conv", "l
 NAMES = tuple(FOLDERS)
 
 UNASKED = "PyTorch allows it TF32 by default"
-"""Ends the reason of a route with TF32's error, which the program has not asked for."""
+"""These words end the reason of a route that has TF32's error though the program has not asked for it."""
 
 
 def check_names(ops: Iterable[str] | None) -> tuple[str, ...] | None:
-    """In one order. None stands for all, and one name for itself."""
+    """Check the names, and return them in one order. None stands for all, and a single name for itself."""
     if ops is None:
         return None
     if not isinstance(ops, Iterable):

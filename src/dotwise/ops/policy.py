@@ -23,7 +23,7 @@ OUT_OF_MEMORY = "the pieces did not fit in memory"
 TOO_SMALL = "PyTorch is done before our kernels would be launched"
 
 Engine = Literal["torch", "triton", "reference"]
-"""PyTorch's kernel, ours, or the scheme spelt out in PyTorch operations."""
+"""Who runs a call: PyTorch's kernel, ours, or the scheme spelt out in PyTorch operations."""
 
 
 class Estimate(NamedTuple):
@@ -41,7 +41,7 @@ class Rules(ABC):
     """Whether, by its exact sizes, a level leaves it to PyTorch without an estimate."""
 
     owner: ClassVar[str]
-    """Begins a sentence on its schemes, as "convolutions have" does."""
+    """The start of a sentence on the operator's schemes, such as "convolutions have"."""
     schemes: ClassVar[Collection[str]] = SCHEMES
     why_small: ClassVar[str] = TOO_SMALL
 

@@ -7,7 +7,10 @@ from dotwise.split.operand import VECTOR
 
 
 def packed_strides(sizes: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
-    """Strides for these sizes, in the same order in memory. Each keeps its remainder, and 0 and 1 stay."""
+    """Return compact strides for these sizes, in the same order.
+
+    Each keeps its alignment, and 0 and 1 stay.
+    """
     packed, span = list(strides), 2
     for axis in sorted(range(len(sizes)), key=strides.__getitem__):
         if strides[axis] > 1:
@@ -17,14 +20,20 @@ def packed_strides(sizes: tuple[int, ...], strides: tuple[int, ...]) -> tuple[in
 
 
 def draw(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
-    """In every other row, values and their second pieces are positive, so a lost product adds up."""
+    """Draw a probe's values.
+
+    In every other row they and their second pieces are positive, so a lost product shows.
+    """
     values = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
     values[..., ::2, :] = (values[..., ::2, :].abs() * 16).ceil() / 16 * (1 + 2.0**-12)
     return values
 
 
 def stored(values: Tensor, strides: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-    """Memory with NaN in its gaps, and the tensor that lies in it. Where elements share a place, one wins."""
+    """Return memory with NaN in its gaps, and the tensor that lies in it.
+
+    Of elements that share a place, one wins.
+    """
     length = 1 + sum((size - 1) * stride for size, stride in zip(values.shape, strides, strict=True))
     memory = values.new_full((length,), torch.nan)
     memory[torch.arange(length, device="cpu").as_strided(values.shape, strides)] = values

@@ -10,7 +10,7 @@ OPERATORS: list[Operator] = [import_module(f"dotwise.ops.{x}.operator").OPERATOR
 
 
 def find_taken(name: str) -> tuple[Operator, Taken] | None:
-    """By aten's name."""
+    """Return the operator that takes this aten operator, and its record of it, or None."""
     return next(((each, each.taken[name]) for each in OPERATORS if name in each.taken), None)
 
 

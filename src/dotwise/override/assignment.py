@@ -19,7 +19,7 @@ _WITHOUT_PRODUCTS = {
     f"torch.nn.modules.{each}"
     for each in ("activation", "batchnorm", "dropout", "flatten", "normalization", "pooling", "sparse")
 }
-"""Where PyTorch keeps layers that multiply no matrices, `MultiheadAttention` aside. Hooks would slow them."""
+"""The modules in which PyTorch keeps layers that multiply no matrices, but for `MultiheadAttention`."""
 
 
 def assign(model: nn.Module, precisions: Mapping[str, str]) -> "Assignment":
@@ -99,7 +99,8 @@ class Assignment:
 
 @dataclass(eq=False)
 class ModuleHooks(regions.Region):
-    """A model that is pickled whole stores the names `before`, `after` and `restore`, so they must stay."""
+    """A module's hooks. A pickled model stores the names `before`, `after` and `restore`, so they must
+    stay."""
 
     def before(self, module: nn.Module, arguments: Any) -> None:
         if torch.compiler.is_dynamo_compiling():
@@ -123,7 +124,8 @@ class ModuleHooks(regions.Region):
 
 
 def restore(version: int, precision: str, named: bool) -> ModuleHooks:
-    """For a copy of a model, which keeps its precisions when the original's are removed."""
+    """Make the hooks of a copied or loaded model, which keeps its precisions when the original's are
+    removed."""
     if version != PICKLE_VERSION:
         raise RuntimeError(f"this model's precisions are in format {version}; upgrade dotwise to load it")
     _claim([hooks := ModuleHooks(precision, named)])
@@ -137,7 +139,7 @@ def _claim(hooked: list[ModuleHooks]) -> None:
 
 
 def regions_of(module: nn.Module) -> list[regions.Region]:
-    """One for each assignment that reaches it."""
+    """Return a region for each assignment that reaches the module."""
     owners = (getattr(each, "__self__", None) for each in nn_modules.pre_hooks(module))
     return [each for each in owners if isinstance(each, ModuleHooks)]
 

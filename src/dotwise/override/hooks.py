@@ -17,7 +17,7 @@ from dotwise.runtime.settings import must_be_highest, will_do
 from dotwise.runtime.signature import signature
 
 Part = Literal["taken", "composites", "counted", "watched"]
-"""Of an `Operator`. The last two are for a watcher alone."""
+"""A field of `Operator` that gets hooks. The last two get them only for a watcher."""
 _Result = TypeVar("_Result")
 
 ON_CPU = "the tensors are on the CPU"
@@ -42,20 +42,23 @@ class Original:
 
 
 class Watcher(Protocol):
-    """Each method must run the call, and return its result."""
+    """An observer of the drop-in's calls, such as the report.
+
+    Each method must run the call, and return its result.
+    """
 
     def left(self, call: Call, reason: str, theirs: Original) -> Any:
-        """The call goes to PyTorch."""
+        """Run a call that goes to PyTorch."""
 
     def routed(self, call: Call, route: Route, theirs: Original) -> Any:
-        """The call must `follow` the route, `on_our_own`. That may end at PyTorch's kernel."""
+        """Run a call that must `follow` the route, `on_our_own`. That may end at PyTorch's kernel."""
 
     def counted(self, count: Callable[[Any], Counted], theirs: Original) -> Any:
-        """The call is one that dotwise never takes. `count` describes it, given its result."""
+        """Run a call that dotwise never takes. `count` describes it, given its result."""
 
 
 Interceptor = Callable[[str, Callable[[], Any], tuple, dict[str, Any]], Any]
-"""Gets a composite operator's name, what runs the call, and its arguments, even while the drop-in is off."""
+"""A function of a composite operator's name, what runs the call, and its arguments. It sees every call."""
 
 
 @dataclass
@@ -97,7 +100,8 @@ def make_slots(operator: Operator, key: str, part: Part) -> list[Slot]:
 def precision_for(
     precision: str | None, device_type: str, operator: Operator
 ) -> tuple[str | None, str | None]:
-    """The precision that the drop-in gives to a call now, and any reason to leave the call to PyTorch."""
+    """Return the precision that the drop-in gives to a call now, and any reason to leave the call to
+    PyTorch."""
     if precision in SCHEMES:
         return precision, None
     if device_type == "cpu":
@@ -114,7 +118,7 @@ def precision_for(
 
 
 def run_by(route: Route, call: Call, theirs: Original) -> Any:
-    """For a watcher that changes nothing."""
+    """Run a call by its route, for a watcher that changes nothing."""
     result = on_our_own(follow, route, call.run)[1]
     return theirs() if result is None else on_our_own(call.finish, result)
 
@@ -228,7 +232,7 @@ def _note(watcher: Watcher, arguments: tuple, options: dict[str, Any], row: Coun
 
 
 def route_of(operator: Operator, call: Call, precision: str | None, device_type: str) -> Route | str:
-    """Or why the call is PyTorch's."""
+    """Return the route, or the reason to leave the call to PyTorch."""
     if (reason := call.obstacle()) is None:
         precision, reason = precision_for(call.precision or precision, device_type, operator)
     return reason or call.route(precision)

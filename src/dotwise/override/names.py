@@ -1,4 +1,4 @@
-"""From names and patterns to the precision of each module."""
+"""Turn names and patterns into the precision of each module."""
 
 import re
 from collections import defaultdict
@@ -18,7 +18,7 @@ class Choice(NamedTuple):
     module: nn.Module
     precision: str
     named: bool
-    """False if it inherits from a module around it."""
+    """Whether the module was named. Otherwise it inherits from a module around it."""
     shared: bool
     """Whether the module's parents pass different precisions on to it."""
 
@@ -26,7 +26,10 @@ class Choice(NamedTuple):
 def resolve(
     model: nn.Module, precisions: Mapping[str, str], has_its_own: Callable[[nn.Module], bool]
 ) -> list[Choice]:
-    """One for each module that is named, or lies in one that is. One that `has_its_own` inherits nothing."""
+    """Choose for each module that is named or lies in a named one.
+
+    A module that `has_its_own` inherits nothing.
+    """
     modules = dict(model.named_modules(remove_duplicate=False))
     for pattern, precision in precisions.items():
         if not isinstance(pattern, str):
@@ -66,7 +69,7 @@ def _choose(
 
 
 def _matches(pattern: str, modules: Mapping[str, nn.Module]) -> list[str]:
-    """The outermost, so that "blocks.*" does not outrank "blocks.0" inside that block."""
+    """Return the outermost matches, so that "blocks.*" does not outrank "blocks.0" inside that block."""
     if pattern in modules:
         return [pattern]
     shape = re.compile(".*".join(map(re.escape, pattern.split("*"))), re.DOTALL)

@@ -30,7 +30,7 @@ WAITS = {
 """A thread whose innermost frame is of one of these modules and functions is running no operator."""
 
 _latest: dict[tuple[str, str], Any] = {}
-"""Holding a kernel keeps PyTorch from freeing it, which would crash a call that is still inside it."""
+"""The newest kernel of each slot. Holding it keeps PyTorch from freeing it under a call that is inside it."""
 _lock = threading.RLock()
 
 

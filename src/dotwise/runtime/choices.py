@@ -22,7 +22,7 @@ class Choice(NamedTuple):
     on: bool
     precision: str | None = None
     ops: tuple[str, ...] | None = None
-    """None stands for all operators."""
+    """The operators that are taken, or None for all."""
 
     def covers(self, operator: str) -> bool:
         return self.on and (self.ops is None or operator in self.ops)

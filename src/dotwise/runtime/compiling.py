@@ -34,18 +34,19 @@ class _Waiting:
 
 
 _jobs: dict[tuple, Future] = {}
-"""By architecture and binary."""
+"""The compile job of each architecture and binary."""
 _loaded: dict[tuple, Any] = {}
-"""Those that Triton's launcher runs, by device and binary."""
+"""The kernels that Triton's launcher runs, by device and binary."""
 _waiting, _lock = _Waiting(), threading.RLock()
 
 
 def compile_all(
     launches: Sequence[Launch], device: int, later: Callable[[], Iterable[Launch]] = tuple
 ) -> list[Any]:
-    """Their kernels. If any is not in Triton's cache, idle cores meanwhile take those that will come `later`.
+    """Compile the launches' kernels, and return them.
 
-    Where one of those fails, the call that needs it gets the error.
+    If any is not in Triton's cache, idle cores meanwhile compile those that will come `later`. Where one of
+    those fails, the call that needs it gets the error.
     """
     gpu = devices.describe_gpu(torch.device("cuda", device))
     name, told = gpu.target.name, list[bool]()
@@ -66,7 +67,7 @@ def compile_all(
 
 
 def load(launch: Launch, device: int) -> Any:
-    """For Triton's launcher, on the current device."""
+    """Return a kernel that is loaded on the current device, for Triton's launcher."""
     with _lock:
         if (device, launch.binary) not in _loaded:
             # Triton's object holds the handles of one device. This one comes from its cache on disk.
@@ -121,7 +122,7 @@ def _run_aside(work: Callable[[], Any], job: Future, done: Callable[[], None]) -
 
 
 def _finish(key: tuple, job: Future) -> Any:
-    """A kernel that has failed is compiled anew if it is asked for again."""
+    """Wait for a job's kernel. One that has failed is compiled anew if it is asked for again."""
     _wait_for_any(job)
     if job.exception():
         with _lock:

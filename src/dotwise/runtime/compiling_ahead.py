@@ -26,13 +26,13 @@ MOST_WORKERS = 16
 HELPER = os.path.join(os.path.dirname(__file__), "helper", "compile.py")
 
 Common = Callable[[Gpu], Iterable[Iterable[Any]]]
-"""Lists the launches that most networks need, in groups, the likeliest group first."""
+"""A function that lists the launches that most networks need, in groups, the likeliest group first."""
 
 _common: dict[str, Common] = {}
 _offered: set[tuple[str, str]] = set()
 """The architectures and operators whose common kernels have been started."""
 _jobs: dict[tuple, Future] = {}
-"""By architecture and binary."""
+"""The helper's job for each architecture and binary."""
 _failures: list[str] = []
 
 
@@ -140,7 +140,7 @@ def _stop(helper: subprocess.Popen, owner: int) -> None:
 
 
 def _forget() -> None:
-    """A forked child has no thread that would end the jobs."""
+    """Forget the jobs in a forked child, which has no thread that would end them."""
     _jobs.clear()
 
 

@@ -20,16 +20,16 @@ from dotwise.runtime.fallback import building
 from dotwise.runtime.launch import Argument, Descriptor, Launch, leaves
 
 _CODES = {"i32": "i4x", "i64": "q", "fp32": "f4x"}
-"""Each argument gets a slot of 8 bytes."""
+"""The `struct` code of each type. Every argument gets a slot of 8 bytes."""
 _SLOT, _MAP_BYTES = 8, 128
 _MAP_TYPES = {"fp16": (6, 2), "fp32": (7, 4), "bf16": (9, 2)}
-"""CUDA's number for each, and its bytes."""
+"""CUDA's number for each element type of a tensor map, and that type's bytes."""
 LEAST_DESCRIBED = 2**17
-"""Bytes. Drivers up to CUDA 13.1 encode the descriptor of fewer wrongly, which is left to Triton to mend."""
+"""Drivers up to CUDA 13.1 encode the descriptor of fewer bytes wrongly. Triton's launcher corrects that."""
 _EARLY_START, _PROMOTE_128_BYTES, _NO_CONTEXT, _RELAXED = 6, 2, 201, 2
 _PREFER_SHARED, _MOST_SHARED = 1, 8
 _UNASKED_BYTES = 48 * 1024
-"""Of shared memory, what a kernel may use without asking."""
+"""A kernel may use so much shared memory without opting in."""
 
 AVAILABLE = sys.platform == "linux" and not torch.version.hip
 """Whether a GPU's driver is CUDA's, under the name that is loaded here."""
@@ -53,7 +53,7 @@ def cuda() -> ctypes.CDLL:
 
 
 def ensure_context(device: int) -> None:
-    """A new thread has no context until PyTorch first needs one, and then gets the device's primary one."""
+    """Give a new thread the device's primary context, as PyTorch would when it first needs one."""
     context = c_void_p()
     check(cuda().cuCtxGetCurrent(byref(context)))
     if not context:
@@ -70,7 +70,7 @@ def _primary_context(device: int) -> c_void_p:
 
 @contextmanager
 def beside_capture() -> Iterator[None]:
-    """Lets this thread wait for another stream while a CUDA graph is being captured."""
+    """Let this thread wait for another stream while a CUDA graph is being captured."""
     mode = c_int(_RELAXED)
     check(cuda().cuThreadExchangeStreamCaptureMode(byref(mode)))
     try:
@@ -81,7 +81,10 @@ def beside_capture() -> Iterator[None]:
 
 @cache
 def _load(kernel: Any, device: int) -> c_void_p:
-    """Into the current context. Triton would first build a launcher in C, which takes most of a second."""
+    """Load a kernel into the current context.
+
+    Triton would first build a C launcher, which takes most of a second.
+    """
     module, function = c_void_p(), c_void_p()
     check(cuda().cuModuleLoadData(byref(module), kernel.kernel))
     check(cuda().cuModuleGetFunction(byref(function), module, kernel.name.encode()))
@@ -105,7 +108,10 @@ def can_launch(launch: Launch, kernel: Any) -> bool:
 
 
 def is_usable() -> bool:
-    """A Triton that is newer than the table's could change an argument's meaning and keep its size."""
+    """Return whether direct launches are safe.
+
+    An unknown Triton could change an argument's meaning unnoticed.
+    """
     return AVAILABLE and toolchain.table_version() <= NEWEST_TRITON
 
 
@@ -138,13 +144,17 @@ class Step(NamedTuple):
 
 
 class Launcher:
-    """Launches the kernels of a pipeline from one block of memory, for one thread at a time.
+    """A launcher for a pipeline's kernels, which one thread at a time may use.
 
-    The block holds the call's buffers and numbers, and then its shape: the tensor maps and the sizes.
+    All arguments lie in one block of memory: first the call's buffers and numbers, and then its shape, which
+    is the tensor maps and the sizes.
     """
 
     def __init__(self, launches: Sequence[Launch], kernels: Sequence[Any], given: dict[str, str]) -> None:
-        """`given` has the name and the type of each value that a call gives, in their order."""
+        """Lay the arguments out.
+
+        `given` has the name and the type of each value that a call gives, in order.
+        """
         parameters = [list(_parameters(each)) for each in launches]
         sizes = [x.type for each in parameters for x in each if x.source == "size"]
         maps = sum(x.source == "map" for each in parameters for x in each)
@@ -223,7 +233,7 @@ class _TensorMap:
     def __init__(
         self, pointer: int, address: c_void_p, first: int, descriptor: Descriptor, layout: dict[str, Any]
     ) -> None:
-        """`first` is the place of its shape among the sizes, which its strides follow."""
+        """Prepare the map. `first` is the place of its shape among the sizes, and its strides follow that."""
         (type, self._itemsize), rank = _MAP_TYPES[descriptor.element], len(descriptor.shape)
         self.pointer, self.address = c_void_p(pointer), address
         self._own_shape = slice(first, first + rank)

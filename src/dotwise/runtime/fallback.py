@@ -19,7 +19,7 @@ _Function = TypeVar("_Function", bound=Callable)
 
 class Failure(NamedTuple):
     kernels: frozenset[str]
-    """One that did not build, or those that gave a wrong result together."""
+    """The one kernel that did not build, or those that gave a wrong result together."""
     cause: str
 
     def __str__(self) -> str:
@@ -45,7 +45,10 @@ _warned: set[str] = set()
 
 @contextmanager
 def building(kernel: str) -> Iterator[None]:
-    """Only for calls into Triton, so that a fault in our own code is raised as it is."""
+    """Turn an error into a `KernelError`.
+
+    Wrap only calls into Triton, so that our own faults are raised as they are.
+    """
     try:
         yield
     except Exception as error:
@@ -92,7 +95,10 @@ def forget_routes() -> None:
 
 
 def warn_of(failures: Iterable[Failure]) -> None:
-    """Kernels that fail for one cause, such as a missing C compiler, share a warning."""
+    """Warn of failed kernels.
+
+    Those that fail for one cause, such as a missing C compiler, share a warning.
+    """
     by_cause: dict[str, set[str]] = defaultdict(set)
     for kernels, cause in failures:
         by_cause[cause] |= kernels

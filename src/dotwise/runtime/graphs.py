@@ -18,7 +18,7 @@ from dotwise.runtime.driver import check
 REPEATS = 8
 """After so many launches, a call has lost about the time that building its graph takes."""
 MOST_GRAPHS = 512
-"""The driver takes about 115 kB of the card for each."""
+"""The driver takes about 115 kB of GPU memory for each graph."""
 PERIOD = 2**13
 """After so many calls without a graph, counting starts anew, and graphs that have lain unused are dropped."""
 
@@ -39,7 +39,10 @@ class _Node(ctypes.Structure):
 
 
 class Graph:
-    """Launches with the arguments that are loaded now. CUDA keeps a running graph until it has ended."""
+    """A CUDA graph of steps, with the arguments that are loaded now.
+
+    CUDA keeps a running graph until it has ended.
+    """
 
     def __init__(self, steps: Sequence[driver.Step]) -> None:
         cuda, graph, before = driver.cuda(), c_void_p(), None
@@ -68,7 +71,7 @@ def _append(graph: c_void_p, before: c_void_p | None, step: driver.Step) -> c_vo
 
 @dataclass
 class _Table:
-    """Calls are tuples of a pipeline, its addresses and its numbers."""
+    """The graphs and the counts of calls. A call is a tuple of a pipeline, its addresses and its numbers."""
 
     graphs: dict[tuple, Graph] = field(default_factory=dict)
     counts: dict[tuple, int] = field(default_factory=dict)

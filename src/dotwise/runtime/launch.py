@@ -40,12 +40,12 @@ TYPES = {
 
 @dataclass(frozen=True)
 class Argument:
-    """A run-time argument. That of a buffer has no value until the call."""
+    """A run-time argument of a kernel. A buffer's argument has no value until the call."""
 
     type: str
     value: float | None = None
     divisor: int = 1
-    """Of the value, or of a buffer's address."""
+    """A number that the compiler may assume to divide the value, or a buffer's address."""
 
 
 @dataclass(frozen=True)
@@ -57,14 +57,14 @@ class Constant:
 
 @dataclass(frozen=True)
 class Descriptor:
-    """A buffer that the kernel reads in blocks."""
+    """A buffer that the kernel reads in blocks through a tensor descriptor, which is TMA on Hopper."""
 
     element: str
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     block: tuple[int, ...]
     layout: Any = None
-    """Of a block in shared memory, for a kernel in Gluon."""
+    """A block's layout in shared memory, for a kernel in Gluon."""
     divisor: int = 1
 
     @property
@@ -80,7 +80,7 @@ class Descriptor:
 
 class _Unchecked(TensorDescriptor):
     def __post_init__(self) -> None:
-        """Valid by construction, and checking that takes as long as a launch."""
+        """Skip Triton's checks, which take as long as a launch. Our descriptors are valid by construction."""
 
 
 Leaf = Argument | Constant | Descriptor
@@ -88,22 +88,23 @@ Leaf = Argument | Constant | Descriptor
 
 @dataclass(frozen=True)
 class Launch:
-    """One kernel, with all that it is told but its buffers' addresses."""
+    """One kernel with all of its arguments except the addresses of its buffers."""
 
     name: str
-    """Of the kernel, as routes and warnings know it."""
+    """The kernel's name in routes and warnings."""
     kernel: Any
     programs: int
     buffers: tuple[tuple[str, Leaf], ...]
     """The leading arguments, which each call supplies: a name in the pipeline, and what the kernel takes."""
     fixed: tuple
-    """The rest: `Argument`s, `Constant`s and tuples of them."""
+    """The other arguments, each an `Argument`, a `Constant` or a tuple of those."""
     warps: int
     stages: int
     resident: int | None = None
-    """For a kernel whose programs loop over the work, the most of them for each processor."""
+    """For a persistent kernel, the most programs to launch for each SM."""
     pdl: bool = False
-    """Whether it may start while the kernel before it ends, and waits for that itself."""
+    """Whether it uses programmatic dependent launch: it may start early, and waits for the kernel before it
+    itself."""
     registers: int | None = None
     group: Any = None
     """A named tuple, if the kernel takes the first of its buffers as one of those."""
@@ -114,7 +115,7 @@ class Launch:
 
     @cached_property
     def binary(self) -> tuple:
-        """The same for two launches if, and only if, they compile to the same code."""
+        """A key that is the same for two launches if, and only if, they compile to the same code."""
         return self.kernel.fn, repr((self._signature, self._options))
 
     @property
@@ -221,7 +222,7 @@ def _value(sizes: Iterator[Any], path: tuple[int, ...], leaf: Argument | Constan
 
 
 def _map(function: Callable[[tuple[int, ...], Any], Any], tree: Any, path: tuple[int, ...] = ()) -> Any:
-    """Nested tuples, named or not, with each leaf replaced by a function of its path and itself."""
+    """Return nested tuples, named or not, with each leaf replaced by a function of its path and itself."""
     if not isinstance(tree, tuple):
         return function(path, tree)
     return getattr(tree, "_make", tuple)(_map(function, item, (*path, i)) for i, item in enumerate(tree))

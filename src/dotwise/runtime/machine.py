@@ -14,9 +14,9 @@ class Machine(NamedTuple):
 
     name: str
     gpu: Gpu | None
-    """None where the kernels do not run."""
+    """The GPU, or None where the kernels do not run."""
     obstacle: str = ""
-    """Why they do not."""
+    """The reason why the kernels do not run, if they do not."""
     float64: bool = True
     gluon: bool = True
     """Whether kernels in Gluon can run. Triton's interpreter has none."""
@@ -25,11 +25,11 @@ class Machine(NamedTuple):
     """Whether this call has already run out of memory, so that it must do without scratch buffers."""
 
     def barring(self, kernels: frozenset[str]) -> fallback.Failure | None:
-        """The failure that keeps these kernels from running together, if there is one."""
+        """Return the failure that keeps these kernels from running together, or None."""
         return next((each for each in self.failures if each.kernels <= kernels), None)
 
     def check_runs(self, scheme: Scheme) -> None:
-        """Raises unless the scheme can run, in kernels or in PyTorch operations."""
+        """Raise `ValueError` unless the scheme can run, in kernels or in PyTorch operations."""
         if self.gpu is None and (self.name.startswith("cuda") or not self.float64):
             raise ValueError(
                 f"scheme {scheme.name!r} cannot run on {self.name}: {self.obstacle}; use a level"
@@ -42,11 +42,11 @@ class Machine(NamedTuple):
 
 
 INTERPRETED_PRECISIONS = frozenset(SCHEMES)
-"""Those at which CPU tensors take the kernels under Triton's interpreter."""
+"""The precisions at which CPU tensors take the kernels under Triton's interpreter."""
 
 
 def imitation_for(device_type: str, precision: str | None) -> toolchain.Imitation | None:
-    """The GPU that Triton's interpreter stands in for, if it would run this call."""
+    """Return the GPU that Triton's interpreter stands in for, if the interpreter would run this call."""
     interpreted = device_type == "cpu" and precision in INTERPRETED_PRECISIONS and toolchain.interpreting()
     return toolchain.imitation if interpreted else None
 

@@ -21,7 +21,7 @@ EPOCH = "epoch"
 """The name of a number that is new in each call. Meeting it by chance in old memory must cost only time."""
 
 ALIGNMENT = 128
-"""Bytes. A descriptor needs 16, and reads fastest from whole lines of the cache."""
+"""Scratch buffers are aligned to so many bytes. TMA needs 16, and reads fastest from whole cache lines."""
 
 _EPOCHS = 2**31
 _first_epochs = itertools.count(0x2545F491, 0x1E3779B1)
@@ -37,7 +37,7 @@ class Sizes(NamedTuple):
     """The byte at which each scratch buffer starts."""
     scratch_bytes: int
     grids: tuple[int, ...]
-    """How many programs each step has."""
+    """The number of programs in each step."""
     arguments: tuple
     """The `Launch.sizes` of one step after the other."""
 
@@ -48,15 +48,15 @@ class Launches:
 
     steps: tuple[Launch, ...]
     inputs: tuple[str, ...]
-    """Tensors that each call gives."""
+    """The names of the tensors that each call gives."""
     numbers: tuple[str, ...]
-    """Floats that each call gives."""
+    """The names of the floats that each call gives."""
     outputs: dict[str, tuple[tuple[int, ...], torch.dtype]]
     """The shape and type of each result. They are contiguous."""
     scratch: dict[str, tuple[int, torch.dtype]]
     """The length and type of each buffer that lasts for one call. One allocation holds them all."""
     layouts: tuple[tuple[tuple[int, ...], tuple[int, ...]], ...] = ()
-    """The shape and strides in which a caller gets each result's memory, if not as it is."""
+    """The shape and strides that a caller gets for each result, if they differ from those in `outputs`."""
 
     @property
     def binaries(self) -> tuple:
@@ -92,7 +92,7 @@ class Variant:
         self.given |= dict.fromkeys(launches.numbers, "fp32") | {EPOCH: "i32"}
         self.given |= dict.fromkeys(launches.scratch, "pointer")
         self.direct: driver.Launcher | None = None
-        """None unless the driver can launch every step."""
+        """The launcher that calls CUDA's driver, or None unless it can launch every step."""
         if INTERPRETED:
             return
         kernels = compiling.compile_all(launches.steps, device)
@@ -137,7 +137,10 @@ class Pipeline:
     def __call__(
         self, inputs: Sequence[Tensor], numbers: Sequence[float], outputs: Sequence[Tensor] | None = None
     ) -> Sequence[Tensor]:
-        """Outputs that are given start on a multiple of 16 bytes. Memory is taken before they are touched."""
+        """Launch, and return the outputs.
+
+        Given ones must be 16-byte aligned, and are untouched if memory runs out.
+        """
         variant, sizes = self.variant, self.sizes
         # This is `torch.cuda.device`, without the microseconds that its object takes.
         device = variant.device

@@ -23,10 +23,10 @@ class Probe(NamedTuple):
 
     launches: Launches
     inputs: tuple[Tensor, ...]
-    """The memory of each, from its first element on."""
+    """Each input's memory, from its first element on."""
     numbers: tuple[float, ...]
     judges: tuple[Judge, ...]
-    """One for each output that is not empty."""
+    """A judge for each output that is not empty."""
     bound: Relative
     """What the judges allow, relative to the size of an element's terms."""
 
@@ -55,14 +55,18 @@ def build(
 
 
 def check_fit(launch: Launch, kernel: Any) -> None:
-    """Triton compiles a kernel that needs too much tensor memory to a trap, which would end the program."""
+    """Refuse a kernel that needs too much tensor memory.
+
+    Triton compiles it to a trap, which ends the program.
+    """
     if (columns := getattr(kernel.metadata, "tmem_size", None) or 0) > TENSOR_COLUMNS:
         cause = f"needs {columns} columns of tensor memory, and the card has {TENSOR_COLUMNS}"
         raise KernelError(Failure(frozenset([launch.name]), cause))
 
 
 def is_trusted(device: int) -> bool:
-    """Whether the GPU tests have passed on this architecture with this Triton and its own assembler."""
+    """Return whether the GPU tests have passed on this architecture with this Triton and its own
+    assembler."""
     if INTERPRETED:
         return True
     target = devices.describe_gpu(torch.device("cuda", device)).target
@@ -91,7 +95,8 @@ def _prove(probe: Probe, device: int) -> None:
 
 @contextmanager
 def _aside(device: torch.device) -> Iterator[None]:
-    """On a stream of its own, so that the host waits for none of the program's work and no graph holds it."""
+    """Run on a side stream, so that the host waits for none of the program's work and no graph captures
+    this."""
     with torch.cuda.device(device):
         capturing = torch.cuda.is_current_stream_capturing()
         if capturing and not driver.AVAILABLE:
@@ -101,6 +106,6 @@ def _aside(device: torch.device) -> Iterator[None]:
 
 
 def _stream(device: torch.device) -> torch.cuda.Stream:
-    """PyTorch hands out its streams in turn, so one may be the very one that is current."""
+    """Return a stream other than the current one, which PyTorch's pool may hand out again."""
     stream = torch.cuda.Stream(device)
     return torch.cuda.Stream(device) if stream == torch.cuda.current_stream(device) else stream

@@ -1,4 +1,4 @@
-"""From PyTorch's settings and a device to a precision. Nothing here writes a flag."""
+"""Read PyTorch's settings, and turn them into a precision for a device. Nothing here writes a flag."""
 
 import os
 from collections.abc import Callable, Hashable
@@ -17,7 +17,8 @@ _AS_ACCURATE = ("none", "bfx9")
 
 
 def torch_setting(device_type: str) -> str:
-    """PyTorch's flag for float32 matmuls there: "ieee", "tf32", "bf16" or a value of its future."""
+    """Return PyTorch's flag for float32 matmuls on that type of device: "ieee", "tf32", "bf16" or a newer
+    value."""
     if device_type == "xpu":
         return "tf32" if getattr(torch.backends.mkldnn, "allow_tf32", None) else "ieee"
     if device_type not in ("cuda", "cpu"):
@@ -46,12 +47,15 @@ def convolution_setting(device_type: str, precision: str | None) -> str:
 
 
 def must_be_highest(precision: str | None) -> bool:
-    """PyTorch needs float32's accuracy wherever it switches TF32 off. Only a scheme holds there."""
+    """Return whether PyTorch has switched TF32 off here, and so needs float32's accuracy.
+
+    A scheme still holds.
+    """
     return precision not in SCHEMES and flags.tf32_is_suspended()
 
 
 def will_do(precision: str | None, setting: str) -> bool:
-    """Whether PyTorch's kernel keeps the promise under that setting."""
+    """Return whether PyTorch's kernel keeps the precision's promise under that setting."""
     return precision is None or (precision in LEVELS and setting in LEVELS[precision].settings)
 
 

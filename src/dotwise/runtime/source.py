@@ -11,7 +11,8 @@ from triton.compiler import ASTSource
 from dotwise.language.keys import hash_from_below
 
 FrontEnd = Callable[[], AbstractContextManager]
-"""Gives a context for Triton's front end, which runs only if the kernel is not in Triton's cache."""
+"""A function that gives a context for Triton's front end, which runs only if the kernel is not in the
+cache."""
 
 
 class Source(NamedTuple):

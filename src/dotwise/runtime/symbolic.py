@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 _Function = TypeVar("_Function", bound=Callable)
 
 Formula = Callable[[Any], tuple | int]
-"""Returns the function's result, or the number of the first condition that the argument fails."""
+"""A formula returns its function's result, or the number of the first condition that the argument fails."""
 
 _ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%"}
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}

@@ -17,7 +17,8 @@ GATHER_SIDE = 64
 
 
 def split_launch(layout: Layout, blocks: Iterable[tuple[Source, Block]], sampled: bool = False) -> Launch:
-    """Writes the pieces, statistics and flags of one or two of the layout's operands."""
+    """Return the launch that writes the pieces, statistics and flags of one or two of the layout's
+    operands."""
     # Programs that read across rows are few and long, so they start first.
     order = sorted(blocks, key=lambda each: not each[0].operand.across)
     programs = [prod(layout.own_batch(x)) * -(-x.operand.rows // block.rows) for x, block in order]
@@ -37,7 +38,7 @@ def split_launch(layout: Layout, blocks: Iterable[tuple[Source, Block]], sampled
 
 
 def gather_launch(source: Source, copy: str, count: int, k: int) -> Launch:
-    """Copies so many interleaved matrices into the buffer of that name, as rows that run along K."""
+    """Return the launch that copies so many interleaved matrices into the buffer `copy`, as rows along K."""
     x = source.operand
     sizes = (
         Argument("i32", count, divisor_of(count)),

@@ -1,4 +1,4 @@
-"""Where operands, their pieces and their statistics lie, as the arguments that tell a kernel of it."""
+"""Where operands, their pieces and their statistics lie, as arguments for the kernels."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -38,16 +38,17 @@ class Source(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """For operands that share a batch and a K. Slices of K are one more batch dimension."""
+    """The scratch memory of operands that share a batch and a K. Slices of K are one more batch dimension."""
 
     scheme: Scheme
     batch: tuple[int, ...]
     k: int
     slice_k: int
     presplit: tuple[Source, ...]
-    """Those that have pieces and statistics. They come first, so that one row offset serves for both."""
+    """The operands that have pieces and statistics. They come first, so that one row offset serves for
+    both."""
     streamed: tuple[Source, ...] = ()
-    """Those that a kernel splits as it reads them, and that have only statistics."""
+    """The operands that a kernel splits as it reads them, which have only statistics."""
     least_bytes: int = 0
     """Spare rows make the pieces at least this large."""
 
@@ -67,7 +68,7 @@ class Layout:
         return torch.float16 if self.scheme.format == FP16 else torch.float32
 
     def scratch(self) -> dict[str, tuple[int, torch.dtype]]:
-        """The buffers that a pipeline must hold for this layout."""
+        """Return the buffers that a pipeline must hold for this layout."""
         rows = self._rows(self.presplit + self.streamed)
         return {
             PIECES: (self._piece_rows * self.pitch, self.piece_type),
@@ -115,7 +116,7 @@ class Layout:
         )
 
     def describe(self, source: Source, rows: int, depth: int) -> Descriptor:
-        """For an operand that is `describable`."""
+        """Return the descriptor of an operand that is `describable`."""
         x, (matrices, _) = source.operand, self.own_batch(source)
         step, stride = (-1, x.k_stride) if x.across else (1, x.row_stride)
         shape, block = (x.rows, self.k)[::step], (rows, depth)[::step]

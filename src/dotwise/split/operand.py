@@ -5,10 +5,10 @@ from operator import mod
 from typing import NamedTuple
 
 VECTOR = 4
-"""Float32 values in the widest load."""
+"""The number of float32 values in the widest load."""
 
 SECTOR = 8
-"""Float32 values in the least that memory delivers."""
+"""The number of float32 values in a memory sector, which is the least that memory delivers."""
 
 
 class Operand(NamedTuple):
@@ -32,11 +32,11 @@ class Operand(NamedTuple):
         return max(min(self.row_stride, self.k_stride, SECTOR), 1)
 
     def own_batch(self, batch: tuple[int, ...]) -> tuple[int, ...]:
-        """The batch's sizes, with 1 where the operand is broadcast."""
+        """Return the batch's sizes, with 1 where the operand is broadcast."""
         return tuple(size if stride else 1 for size, stride in zip(batch, self.batch_strides, strict=True))
 
     def vectorised(self, k: int) -> bool:
-        """Whether it can be read a vector at a time."""
+        """Return whether the operand can be read 16 bytes at a time."""
         rows, down, along, batch, aligned = self
         if not aligned or (along != 1 and down != 1):
             return False
@@ -44,6 +44,6 @@ class Operand(NamedTuple):
         return not any(map(mod, counts, repeat(VECTOR)))
 
     def describable(self, k: int) -> bool:
-        """Whether the copy engine can read it as it lies, by a descriptor of three dimensions."""
+        """Return whether TMA can read the operand as it lies, by a descriptor of three dimensions."""
         length, stride = (self.rows, self.k_stride) if self.across else (k, self.row_stride)
         return len(self.batch_strides) == 1 and self.vectorised(k) and stride >= length

@@ -1,4 +1,4 @@
-"""How the split pass reads an operand, and how long that takes. Rules on numbers alone."""
+"""How the split pass reads an operand, and how long that takes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from dotwise.split.operand import SECTOR, Operand
 GATHER_KERNEL = "dotwise_gather"
 
 STEP = 1.0e-6
-"""Seconds that a program of the split pass waits for each block."""
+"""The seconds that a program of the split pass waits for each block."""
 ACROSS = 1.5
 """How many times as long the split pass takes to read across rows as along them."""
 CACHED = 0.7
@@ -28,16 +28,18 @@ class Block:
 
 
 LONE_ACROSS = Block(8, 1024)
-"""For long rows of the smaller operand alone. It makes few programs, so each must have more on its way."""
+"""The block for long rows of a lone, smaller operand. It has few programs, so each must keep more loads in
+flight."""
 
 
 def split_kernel(scheme: Scheme) -> str:
-    """The split pass's name in routes and warnings."""
+    """Return the split pass's name in routes and warnings."""
     return f"dotwise_split[{scheme.name}]"
 
 
 def split_blocks(operands: Sequence[Operand], k: int, smaller: bool = False) -> tuple[Block, ...]:
-    """For operands that one launch splits, or for the `smaller` one of a product that streams the other."""
+    """Choose the blocks of operands that one launch splits, or of the `smaller` one where the other is
+    streamed."""
     crowded = any(each.across for each in operands)
     if smaller and crowded and k >= LONE_ACROSS.depth:
         return (LONE_ACROSS,)
@@ -45,7 +47,8 @@ def split_blocks(operands: Sequence[Operand], k: int, smaller: bool = False) -> 
 
 
 def split_time(operands: Sequence[tuple[Operand, int]], k: int, scheme: Scheme, bandwidth: float) -> float:
-    """Seconds for these operands, each with its number of elements, in slices of this depth."""
+    """Return the seconds to split these operands, each given with its number of elements, in slices of depth
+    k."""
     size = 4 + scheme.pieces * scheme.format.itemsize
     traffic = sum(size * elements * _slowness(x, k) for x, elements in operands)
     steps = max((2 * ceil(k / _block(x, k, False).depth) for x, _ in operands), default=0)
@@ -53,9 +56,9 @@ def split_time(operands: Sequence[tuple[Operand, int]], k: int, scheme: Scheme, 
 
 
 def _block(operand: Operand, k: int, crowded: bool) -> Block:
-    """Few rows at a time keep a second read in the cache.
+    """Choose an operand's block. Few rows at a time keep its second read in the cache.
 
-    A launch that reads across rows is `crowded`: few of its programs fit a processor, so each must read more.
+    A launch that reads across rows is `crowded`: few of its programs fit an SM, so each must read more.
     """
     if operand.across:
         return Block(32, 128, whole=k <= 128) if k <= 512 else Block(16, 256)
@@ -66,9 +69,10 @@ def _block(operand: Operand, k: int, crowded: bool) -> Block:
 
 
 def _slowness(operand: Operand, k: int) -> float:
-    """Where neither stride is 1, the gaps are fetched too, up to a whole sector for each value.
+    """Return how much longer than a contiguous operand this one takes to read.
 
-    A stride of 0 is taken at that worst.
+    Where neither stride is 1, the gaps are fetched too, up to a whole sector for each value. A stride of 0 is
+    taken at that worst.
     """
     if operand.k_stride == 1:
         return 1

@@ -1,4 +1,4 @@
-"""`scaled_dot_product_attention`."""
+"""The public function `scaled_dot_product_attention`."""
 
 from math import prod
 from typing import Any
@@ -60,7 +60,8 @@ def scaled_dot_product_attention(
 def _is_small_and_sound(
     query: Tensor, key: Tensor, value: Tensor, mask: Any, dropout: Any, causal: Any, *_: Any
 ) -> bool:
-    """Whether it is small, and holds none of the mistakes that some of PyTorch's kernels let pass."""
+    """Return whether a call is small, and has none of the mistakes that some of PyTorch's kernels let
+    pass."""
     if type(value) is not Tensor or type(dropout) is not float or not 0 <= dropout <= 1 or value.is_nested:
         return False
     if type(query) is not Tensor or query.dtype is not torch.float32:
@@ -95,7 +96,7 @@ def _route(given: Arguments, precision: str | None, compiling: bool) -> Tensor:
 
 
 def _attend(given: Arguments, precision: str | None) -> Tensor | None:
-    """For a call that is wrong, traced, transformed or wrapped. None if it is PyTorch's."""
+    """Handle a call that is wrong, traced, transformed or wrapped. Return None if it is PyTorch's."""
     given.check_types()
     batch = () if any(x.is_nested for x in given.tensors) else given.check()
     if reason := uncovered(given):
@@ -123,7 +124,7 @@ def _attend(given: Arguments, precision: str | None) -> Tensor | None:
 
 
 def _cannot_gain(x: Operands) -> bool:
-    """For sizes that may be symbolic, and must then not be looked at."""
+    """Return whether the call surely gains nothing. Its sizes may be symbolic, and are then not looked at."""
     small = too_small(x.query.shape[-2], prod(x.query.shape[:-1]) * x.key.shape[-2])
     return not _pays(x.query.device) or tracers.surely(small)
 

@@ -1,4 +1,4 @@
-"""What callers pass to `scaled_dot_product_attention`: its checks, and its way to `Operands`."""
+"""The arguments of `scaled_dot_product_attention`: their checks, and their conversion to `Operands`."""
 
 import sys
 from math import lcm
@@ -15,7 +15,7 @@ from dotwise.runtime.shapes import broadcast_batch
 
 
 class Arguments(NamedTuple):
-    """PyTorch's, by its names."""
+    """The arguments of PyTorch's function, by its names."""
 
     query: Tensor
     key: Tensor
@@ -34,7 +34,8 @@ class Arguments(NamedTuple):
         return by_torch(*self)
 
     def spelt_out(self) -> "Arguments":
-        """With an ordinary mask in place of PyTorch's `CausalBias`, which holds no values."""
+        """Return the arguments with an ordinary mask in place of PyTorch's `CausalBias`, which holds no
+        values."""
         module, mask = sys.modules.get("torch.nn.attention.bias"), self.attn_mask
         if module is None or not isinstance(mask, module.CausalBias) or self.is_causal:
             return self
@@ -58,7 +59,7 @@ class Arguments(NamedTuple):
                 raise TypeError(f"{name} must be a number, not {type(number).__name__}")
 
     def check(self) -> tuple[int, ...]:
-        """Of dense tensors. Returns the result's sizes before the tokens."""
+        """Check dense tensors, and return the result's sizes before the tokens."""
         query, key, value, mask = self[:4]
         check_alike("query", query, "key", key)
         check_alike("query", query, "value", value)
@@ -106,7 +107,10 @@ class Arguments(NamedTuple):
         return found
 
     def operands(self, batch: tuple[int, ...]) -> Operands:
-        """By differentiable views. `batch` is from `check`, and the seed is still missing."""
+        """Return the operands as differentiable views.
+
+        `batch` is from `check`, and the seed is still missing.
+        """
         query, key, value, mask = self[:4]
         *outer, heads = (1, 1, *batch)[-max(len(batch), 2) :]
         key_heads, value_heads = (each.shape[-3] if each.ndim > 2 else 1 for each in (key, value))
@@ -132,7 +136,7 @@ def by_torch(
 
 
 def flattened(x: Operands, rank: int) -> Operands:
-    """With the leading dimensions merged, so that so many are left. That may copy."""
+    """Merge the leading dimensions, so that `rank` dimensions are left. That may copy."""
     count, mask = x.query.ndim - rank + 1, x.mask
     if mask is not None and any(size != 1 for size in mask.shape[:count]):
         mask = mask.expand(*x.query.shape[:count], *mask.shape[count:])
@@ -149,7 +153,7 @@ def _spread(x: Tensor, outer: list[int], heads: int) -> Tensor:
 
 
 def uncovered(given: Arguments) -> str | None:
-    """Why these are PyTorch's at any precision, if they are."""
+    """Return why these arguments are PyTorch's at any precision, or None."""
     for x in given.tensors:
         if x.is_nested or x.layout != torch.strided:
             return "only dense tensors are routed"

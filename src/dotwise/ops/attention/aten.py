@@ -32,7 +32,7 @@ _LEFT = object()
 
 
 def left_alone(out: Tensor) -> Tensor:
-    """So that the backward pass is PyTorch's too, though it runs outside `sdpa_kernel`."""
+    """Mark an output so that its backward pass is PyTorch's too, though that runs outside `sdpa_kernel`."""
     node: Any = out.grad_fn
     # A call of three dimensions has its batch taken off again.
     if node is not None and node.name().startswith("Squeeze"):
@@ -54,7 +54,7 @@ def _flags(backward: bool, device_type: str) -> Callable[[], tuple]:
 
 @dataclass(slots=True)
 class _Fused(Attention):
-    """What the four operators share."""
+    """A call of any of the four fused operators."""
 
     may_lack_keys = True
 
@@ -80,7 +80,7 @@ class _Fused(Attention):
         if key.shape[1] != value.shape[1] or (mask is not None and mask.ndim != 4):
             return "the shapes do not fit"
         if self.saved and self.saved.lse.shape[-1] != self.problem.pitch:
-            return "the forward pass has kept no logarithms"
+            return "the forward pass has kept no log-sum-exp"
         return Attention.obstacle(self)
 
     def trace(self, precision: str | None) -> Any:

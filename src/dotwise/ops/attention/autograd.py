@@ -39,7 +39,7 @@ def by_steps(x: Operands, precision: str | None) -> Tensor:
 
 
 class _Attention(torch.autograd.Function):
-    """Makes an output differentiable that has been computed.
+    """The autograd function that makes an output differentiable after it has been computed.
 
     After the four tensors come the operands, the results, the precision, and the route of a direct call.
     """

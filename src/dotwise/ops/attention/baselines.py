@@ -8,7 +8,7 @@ from dotwise.ops.attention.rules import Baseline
 from dotwise.runtime.compat import sdpa
 
 FUSES_MORE = torch.__version__ >= "2.14"
-"""Whether its fused kernels take three dimensions, and grouped heads of float32."""
+"""Whether PyTorch's fused kernels take three dimensions, and grouped heads of float32."""
 
 CHOSEN = "the program has chosen PyTorch's kernel, as with sdpa_kernel"
 
@@ -22,7 +22,7 @@ def only_unfused() -> bool:
 
 
 def find_baseline(given: Arguments) -> Baseline:
-    """For plain tensors that have passed the checks."""
+    """Ask PyTorch which way it would take, for plain tensors that have passed the checks."""
     # With no unfused path to end at, PyTorch's choice may raise.
     if not cuda.math_sdp_enabled():
         return "fused"
@@ -33,7 +33,8 @@ def find_baseline(given: Arguments) -> Baseline:
 
 
 def guess_baseline(given: Arguments, device_type: str) -> Baseline:
-    """The same by PyTorch's rules, for tensors that stand for others, or for another device."""
+    """Tell which way PyTorch would take by its rules, for tensors that stand for others or for another
+    device."""
     query, key, value, mask = given[:4]
     if FUSES_MORE and query.ndim == key.ndim == value.ndim == 3:
         query, key, value = query[None], key[None], value[None]
@@ -58,5 +59,5 @@ def guess_baseline(given: Arguments, device_type: str) -> Baseline:
 
 
 def puts_tokens_first(query: torch.Tensor, baseline: Baseline) -> bool:
-    """Whether its output has each token's heads side by side. Programs may `view` it."""
+    """Return whether PyTorch's output has each token's heads side by side. Programs may `view` it."""
     return baseline == "fused" and (query.is_cuda or query.stride(-2) > query.stride(-3))

@@ -1,6 +1,6 @@
-"""Seconds that a pass of attention takes, by our kernels and by PyTorch's, as fitted on an H100.
+"""The seconds that a pass of attention takes, by our kernels and by PyTorch's, as fitted on an H100.
 
-Work on the matrix unit and on memory follows the card's rates. The rest is scaled by its float32 rate.
+Work on the tensor cores and on memory follows the card's rates. The rest is scaled by its float32 rate.
 """
 
 import numpy
@@ -14,43 +14,44 @@ from dotwise.ops.attention.problem import Problem, round_up
 from dotwise.runtime.cost import KERNEL_START, MEMORY_SHARE, rate_of
 
 HOST = (60e-6, 260e-6)
-"""Host time of a routed pass: forward, and backward with autograd's. No loop of such calls runs faster."""
+"""The host's time for a routed forward pass, and for a backward pass with autograd's share."""
 UNFUSED_HOST = (110e-6, 400e-6)
 
 SOFTMAX = {"forward": 0.45e-6, "queries": 0.4e-6, "both": 0.6e-6, "keys": 0.45e-6, "values": 0.4e-6}
-"""What a group of warps spends between its products, on 64 x 64 scores in two pieces."""
+"""What a warpgroup spends between its products, on 64 x 64 scores in two pieces."""
 SINGLE_PIECE = 0.67
 MASKS = {None: 0, "boolean": 0.25e-6, "bias": 0.4e-6}
 DROPOUT, BIAS_GRAD = 0.15e-6, 0.45e-6
-"""What each of these adds to that."""
+"""What a mask, dropout and a bias's gradient each add to the time in `SOFTMAX`."""
 OVERLAPPED = 0.55
-"""Of that time, what each further group adds to a block's."""
+"""The share of the softmax's time that each further warpgroup adds to a block."""
 OPENING = {"forward": 3.6e-6, "queries": 7.5e-6, "both": 6.5e-6, "keys": 5e-6, "values": 3.6e-6}
-"""Of a tile with heads of 64."""
+"""The time to open and close a tile with heads of 64."""
 LEAST_BLOCKS = 2.5
-"""A tile that meets fewer takes as long, since its loads have nothing to hide behind."""
+"""A tile that meets fewer blocks takes as long, since its loads have nothing to hide behind."""
 ONE_STAGE = 2.6
 """How much longer a block takes if the next cannot be fetched meanwhile. Those kernels spill too."""
 PORTABLE = 2.0
 """How much longer the portable kernels are taken to need. On an H100 it is 1.3 to 1.5."""
 SPLIT_RATE = 30e9
-"""Bytes of its operand that one program of the split pass takes in a second."""
+"""The bytes of its operand that one program of the split pass takes in a second."""
 
 TORCH_SIZES = (32, 64, 65, 128, 256)
 TORCH_SCORE = ((0.88e-9, 1.0e-9, 1.48e-9, 1.48e-9, 3.0e-9), (2.15e-9, 2.45e-9, 4.75e-9, 4.75e-9, 9.6e-9))
-"""What one processor of PyTorch's fused kernel takes for a score at those head sizes, in each pass."""
+"""What one SM takes for a score in PyTorch's fused kernel, at the head sizes above, in each pass."""
 TORCH_TOKEN = (80e-9, 180e-9)
-"""What one of its programs takes for each key forward, and for each query backward, on an idle card."""
+"""What one program of that kernel takes for each key forward, and for each query backward, on an idle
+card."""
 TORCH_TILE = 64
 TORCH_DROPOUT = (1.3, 1.15)
 UNFUSED_PASSES = (8, 9)
 """How often PyTorch's unfused path reads or writes all scores, forward and backward."""
 UNFUSED_SHARE = 0.8
-"""Of a card's rate, what its products reach."""
+"""The share of a card's rate that the unfused path's products reach."""
 
 
 def _rates(gpu: Gpu) -> tuple[Rates, float]:
-    """And how much slower than an H100's one processor is taken to be."""
+    """Return the card's rates, and how much slower than an H100's one of its SMs is taken to be."""
     rates, fitted = gpu.target.rates, TARGETS["sm_90"].rates
     assert rates is not None
     assert fitted is not None
@@ -58,7 +59,7 @@ def _rates(gpu: Gpu) -> tuple[Rates, float]:
 
 
 def plan_time(problem: Problem, plan: Plan, gpu: Gpu) -> float:
-    """On the card."""
+    """Return a plan's seconds on the card."""
     main = sum(_step_time(problem, plan, step, gpu) for step in plan.steps)
     splits = _split_time(problem, plan, problem.keys, gpu)
     splits += _split_time(problem, plan, problem.queries * problem.batch[-1], gpu) * plan.backward
@@ -86,7 +87,7 @@ def _step_time(problem: Problem, plan: Plan, step: Step, gpu: Gpu) -> float:
 
 
 def _split_time(problem: Problem, plan: Plan, tokens: int, gpu: Gpu) -> float:
-    """For so many tokens of each key head."""
+    """Return the seconds to split so many tokens of each key head."""
     rates, slowness = _rates(gpu)
     moved = problem.key_heads * tokens * (4 * (problem.key_size + problem.value_size) + plan.token_bytes)
     alone = 4 * tokens * plan.slab * slowness / SPLIT_RATE
@@ -94,7 +95,10 @@ def _split_time(problem: Problem, plan: Plan, tokens: int, gpu: Gpu) -> float:
 
 
 def fused_time(problem: Problem, backward: bool, gpu: Gpu) -> float:
-    """PyTorch's kernel at its best. It multiplies in three TF32 products, whatever the flags."""
+    """Return the seconds of PyTorch's fused kernel at its best.
+
+    It takes three TF32 products, whatever the flags.
+    """
     slowness, size = _rates(gpu)[1], (problem.key_size + problem.value_size) / 2
     score = float(numpy.interp(size, TORCH_SIZES, TORCH_SCORE[backward]))
     queries, keys = round_up(problem.queries, TORCH_TILE), round_up(problem.keys, TORCH_TILE)
@@ -109,7 +113,7 @@ def fused_time(problem: Problem, backward: bool, gpu: Gpu) -> float:
 
 
 def unfused_time(problem: Problem, backward: bool, tf32: bool, gpu: Gpu) -> float:
-    """It skips no masked score."""
+    """Return the seconds of PyTorch's unfused path, which skips no masked score."""
     rates, whole = _rates(gpu)[0], problem._replace(causal=False)
     passes = UNFUSED_PASSES[backward] + 2 * (problem.causal + bool(problem.mask)) * (not backward)
     products = whole.flops(False) * (1 + backward) / (UNFUSED_SHARE * (rates.tf32 if tf32 else rates.fp32))
@@ -117,10 +121,10 @@ def unfused_time(problem: Problem, backward: bool, tf32: bool, gpu: Gpu) -> floa
 
 
 def narrow_time(problem: Problem, backward: bool, gpu: Gpu) -> float:
-    """PyTorch's flash attention, of 16-bit operands."""
+    """Return the seconds of PyTorch's flash attention on 16-bit operands."""
     return problem.flops(backward) / (0.5 * _rates(gpu)[0].fp16 * gpu.sms)
 
 
 def floor(problem: Problem, scheme: Scheme, backward: bool, gpu: Gpu) -> float:
-    """The products alone, at the matrix unit's rate."""
+    """Return the seconds of the products alone, at the tensor cores' rate."""
     return problem.flops(backward) / (rate_of(scheme, _rates(gpu)[0]) * gpu.sms)

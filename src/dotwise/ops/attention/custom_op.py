@@ -34,7 +34,7 @@ forward, backward = torch.ops.dotwise.attention.default, torch.ops.dotwise.atten
 
 
 def unpack(*arguments: Any) -> tuple[Operands, Saved | None, bool]:
-    """Those of either operator, as `Attention` and `result_layouts` take them."""
+    """Turn either operator's arguments into what `Attention` and `result_layouts` take."""
     x, rest = Operands(*arguments[:_COUNT]), arguments[_COUNT:-1]
     return (x, None, rest[0]) if len(rest) == 1 else (x, Saved(*rest), True)
 
@@ -74,7 +74,7 @@ def prepare_for_modes() -> None:
 
 
 def _flops(*arguments: Any, out_val: Any) -> int:
-    """As PyTorch counts those of its own, whatever a mask leaves out."""
+    """Count FLOPs as PyTorch does for its own operators, whatever a mask leaves out."""
     x, saved, _ = unpack(*arguments)
     return int(x.problem()._replace(causal=False).flops(saved is not None))
 
@@ -86,7 +86,7 @@ def _register_sharding() -> None:
 
     @register_sharding([forward, backward])
     def placements(*arguments: Any) -> list[tuple[list, list]]:
-        """On one dimension of the mesh: the results' and the arguments', whole or cut by batch or by head."""
+        """List the placements of results and arguments on one mesh dimension: whole, by batch, or by head."""
         query, key = arguments[:2]
         axes = [axis for axis in range(query.ndim - 2) if key.shape[axis] > 1]
         # Each shard must hold whole groups of heads.

@@ -9,7 +9,7 @@ from dotwise.ops.attention.problem import VECTOR_BYTES, Layout, Problem
 
 
 def describe(problem: Problem, inputs: Sequence[Tensor], tokens_first: bool) -> Layout:
-    """Of a pipeline's inputs."""
+    """Describe the layout of a pipeline's inputs."""
     group, mask = problem.batch[-1], inputs[3]
 
     def strides(x: Tensor, shared: bool = False) -> tuple[int, ...]:

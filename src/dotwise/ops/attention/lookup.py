@@ -29,7 +29,7 @@ from dotwise.runtime.signature import PLAIN
 @dataclass(slots=True)
 class Decision:
     route: Route | None
-    """None if the call is PyTorch's."""
+    """The route, or None if the call is PyTorch's."""
     reason: str
     baseline: Baseline = "fused"
     batch: tuple[int, ...] = ()
@@ -41,7 +41,7 @@ class Decision:
     launch: Callable | None = None
     """The pipeline, once a call has shown that it reads such arguments as they are."""
     numbers: tuple[float, float] | None = None
-    """What the pipeline takes with them, if its output is the call's result as it stands."""
+    """The pipeline's numbers, if its output is the call's result as it stands."""
 
     def operands(self, given: Arguments) -> Operands:
         query, key, value, mask, dropout, causal, scale, _ = given
@@ -78,7 +78,8 @@ class Decision:
 
 
 def find_decision(given: Arguments, precision: str | None) -> Decision | None:
-    """None unless the arguments are right, the tensors plain, and nothing traces or transforms the call."""
+    """Return the call's decision, or None if it is wrong, traced or transformed, or its tensors are not
+    plain."""
     query, key, value, mask, dropout, causal, scale, grouped = given
     if type(query) not in PLAIN or type(key) not in PLAIN or type(value) not in PLAIN or tracers.is_watched():
         return None
@@ -118,7 +119,7 @@ def _slot(*_: Any) -> list[Decision | None]:
 
 
 def checked(given: Arguments) -> tuple[int, ...] | None:
-    """The result's batch. None if it is empty, or if there is an error for the caller to have raised."""
+    """Return the result's batch, or None if it is empty or there is an error for the caller to raise."""
     try:
         given.check_types()
         batch = given.check()
@@ -148,7 +149,7 @@ def as_call(given: Arguments, batch: tuple[int, ...], baseline: Baseline) -> Att
 
 
 def shaped(out: Tensor, query: Tensor, batch: tuple[int, ...], baseline: Baseline) -> Tensor:
-    """As the caller expects it."""
+    """Give the output the shape and the strides that the caller expects."""
     if out.ndim != len(batch) + 2:
         out = out.reshape(*batch, *out.shape[-2:])
     if baseline == "fused" and not out.is_cuda:

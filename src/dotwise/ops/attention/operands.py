@@ -8,27 +8,27 @@ from dotwise.ops.attention.problem import MaskKind, Problem
 
 
 class Operands(NamedTuple):
-    """Of four or five dimensions. They agree before the heads, and keys and values in the heads too."""
+    """A call's tensors, of four or five dimensions, and its options. Keys and values have the same heads."""
 
     query: Tensor
     key: Tensor
     value: Tensor
     mask: Tensor | None = None
-    """With as many dimensions. It broadcasts to the scores."""
+    """A mask with as many dimensions as the query, which broadcasts to the scores."""
     seed: Tensor | None = None
-    """One int64, if there is dropout."""
+    """A tensor of one int64, if there is dropout."""
     dropout: float = 0.0
     causal: bool = False
     scale: float | None = None
 
     @property
     def factor(self) -> float:
-        """On the scores."""
+        """The factor on the scores."""
         return self.query.shape[-1] ** -0.5 if self.scale is None else self.scale
 
     @property
     def gain(self) -> float:
-        """On the weights that dropout keeps."""
+        """The factor on the weights that dropout keeps."""
         return 1 / (1 - self.dropout) if self.dropout < 1 else 0.0
 
     def problem(self, bias_grad: bool = False) -> Problem:
@@ -42,18 +42,18 @@ class Operands(NamedTuple):
 
 
 class Saved(NamedTuple):
-    """What a backward pass needs besides."""
+    """What a backward pass needs besides the operands."""
 
     out: Tensor
     lse: Tensor
-    """Of each row's total of exponentials, padded to `Problem.pitch`."""
+    """Each query's log-sum-exp, padded to `Problem.pitch`."""
     grad: Tensor
     bias_grad: bool
     """Whether the mask's gradient is wanted. It is given for every score, not summed."""
 
 
 def result_layouts(x: Operands, saved: Saved | None, tokens_first: bool) -> list[tuple[tuple, tuple]]:
-    """The shape and the strides of each result. Sizes may be symbolic."""
+    """Return the shape and the strides of each result. Sizes may be symbolic."""
     heads, problem = x.query.shape[:-2], x.problem()
     if saved is None:
         out = _layout((*heads, problem.queries, problem.value_size), tokens_first)

@@ -24,7 +24,7 @@ USUAL_HEADS = (64, 128)
 
 
 def run(route: Route, x: Operands, saved: Saved | None, tokens_first: bool) -> tuple[Tensor, ...]:
-    """By a route that is not PyTorch's, with no fallback. The results have their `result_layouts`."""
+    """Run a route that is not PyTorch's, with no fallback. The results have their `result_layouts`."""
     if not is_on_kernels(route, x):
         with torch.no_grad(), flags.without_autocast():
             return past_the_drop_in(_run_reference, route, x, saved, tokens_first)
@@ -60,13 +60,16 @@ def built_for(route: Route, inputs: list[Tensor], tokens_first: bool) -> Callabl
 
 
 def _traits(inputs: list[Tensor], tokens_first: bool) -> tuple:
-    """All that a pipeline depends on, beyond its route. One is kept only for inputs that it can read."""
+    """Return all that a pipeline depends on beyond its route.
+
+    One is kept only for inputs that it can read.
+    """
     places = [(x.stride(), x.data_ptr() % VECTOR_BYTES, x.is_neg()) for x in inputs]
     return inputs[3].shape, tokens_first, *places
 
 
 def by_products(precision: str | None) -> unfused.Multiply:
-    """Differentiable, at that precision."""
+    """Return a differentiable product at that precision, for the unfused steps."""
 
     def multiply(a: Tensor, b: Tensor, alpha: float) -> Tensor:
         result = product(a, b, None, precision)
@@ -96,7 +99,7 @@ def _by_scheme(scheme: Scheme, a: Tensor, b: Tensor, alpha: float) -> Tensor:
 
 
 def _readable(x: Tensor) -> Tensor:
-    """A copy, unless its channels lie side by side and can be read as vectors."""
+    """Return the tensor if its channels are contiguous and can be read as vectors, and otherwise a copy."""
     *strides, step = x.stride()
     vector = vector_of(x.shape[-1])
     if step == 1 and not x.is_neg() and x.data_ptr() % (4 * vector) == 0 and gcd(*strides) % vector == 0:

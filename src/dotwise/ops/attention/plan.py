@@ -1,4 +1,4 @@
-"""Which kernels run a call of attention, and with which tiles. Rules on numbers alone."""
+"""The plans of attention: which kernels run a pass, and with which tiles."""
 
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, NamedTuple
@@ -11,21 +11,21 @@ from dotwise.ops.attention.kernels.constants import GROUP_ROWS, Channels, Form, 
 from dotwise.ops.attention.problem import Problem
 
 Role = Literal["forward", "queries", "both", "keys", "values"]
-"""What a main kernel gives: the output, or a gradient. "both" is those of the keys and the values."""
+"""What a main kernel computes: the output, or a gradient. "both" means those of the keys and the values."""
 
 LARGEST_HEAD = 256
 LEAST_CHUNK = 32
 LEAST_BLOCK = 32
-"""The copy engine moves no fewer of the query statistics."""
+"""TMA moves no fewer query statistics at a time."""
 SLAB = 32
-"""The channels that a program of the split pass takes: a line of the cache."""
+"""The channels that a program of the split pass takes, which fill a cache line."""
 
 CACHED_BYTES = 2**24
-"""Of pieces, what the heads that run side by side may stream."""
+"""The bytes of pieces that the heads which run side by side may stream, so that they stay in L2."""
 SPARE_BYTES = 1024
-"""Of shared memory, for barriers and the compiler's reductions."""
+"""The shared memory that is left for barriers and the compiler's reductions."""
 STATISTICS_BYTES = 16
-"""Of each query that streams past keys."""
+"""The bytes of statistics for each query that streams past keys."""
 
 
 class Step(NamedTuple):
@@ -38,7 +38,7 @@ class Step(NamedTuple):
 
     @property
     def of_keys(self) -> bool:
-        """Whether it holds keys, and streams queries past them."""
+        """Whether the kernel holds keys, and streams queries past them."""
         return self.role not in ("forward", "queries")
 
     @property
@@ -48,7 +48,7 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """Of one pass, forward or backward."""
+    """The kernels and tiles of one pass, forward or backward."""
 
     scheme: Scheme
     keys: Channels
@@ -73,11 +73,11 @@ class Plan:
 
     @property
     def token_bytes(self) -> int:
-        """Of the pieces of one token of both streamed operands."""
+        """The bytes of one token's pieces in both streamed operands."""
         return 2 * self.scheme.pieces * (self.keys.padded + self.values.padded)
 
     def name(self, kernel: str, tile: Tile | None = None) -> str:
-        """As routes and warnings know it."""
+        """Return a kernel's name in routes and warnings."""
         kind = "_specialised" if tile and self.warp_specialised else ""
         tiles = f", {tile} tiles" if tile else ""
         return f"dotwise_attention_{kernel}{kind} ({self.scheme.name}, heads of {self.keys.size}{tiles})"
@@ -97,14 +97,14 @@ class Plan:
 
 
 def in_chunks(size: int, widest: int) -> Channels:
-    """The fewest chunks that waste least."""
+    """Cut a head's channels into the fewest chunks that waste least."""
     whole = Channels(size, 16).whole
     widths = whole, max(whole // 4, min(whole, LEAST_CHUNK))
     return min((Channels(size, min(width, widest)) for width in widths), key=lambda each: each.padded)
 
 
 def make_plans(problem: Problem, scheme: Scheme, gpu: Gpu, backward: bool) -> list[Plan]:
-    """Those that are worth an estimate. They differ in their tiles alone."""
+    """List the plans that are worth an estimate. They differ in their tiles alone."""
     target, size = gpu.target, max(problem.key_size, problem.value_size)
     # A chunk's product needs registers beside the sum that it joins.
     widest = 64 if backward or size > 128 else 128
@@ -130,7 +130,7 @@ def make_plans(problem: Problem, scheme: Scheme, gpu: Gpu, backward: bool) -> li
 
 
 def _specialised_tile(role: Role, problem: Problem, plan: Plan) -> Tile:
-    """The largest that spills few registers or none."""
+    """Return the largest tile that spills few registers or none."""
     size, single = max(plan.keys.padded, plan.values.padded), plan.scheme.pieces == 1
     if size > 128:
         return Tile(128 if single else 64, 32, 4)
@@ -153,7 +153,8 @@ def _portable_tile(role: Role, problem: Problem, plan: Plan) -> Tile:
 
 
 def _fitted(step: Step, problem: Problem, plan: Plan, target: Target) -> Step:
-    """With no more stages than shared memory holds, and shorter blocks if that would leave a single one."""
+    """Give a step no more stages than shared memory holds, and shorter blocks if that would leave a single
+    one."""
     tile, both = step.tile, step.role not in ("forward", "values")
     held = 2 * (plan.scheme.pieces - tile.in_registers) * (plan.keys.padded + plan.values.padded * both)
     outgoing = 4 * tile.block * (problem.bias_grad and step.of_keys and both)
@@ -165,7 +166,7 @@ def _fitted(step: Step, problem: Problem, plan: Plan, target: Target) -> Step:
 
 
 def _with_head_group(step: Step, problem: Problem, plan: Plan, gpu: Gpu) -> Step:
-    """Only tiles of unlike lengths gain from a bundle."""
+    """Choose how many heads take their tiles in step. That helps only causal tiles, whose lengths differ."""
     if not problem.causal:
         return step
     group = problem.batch[-1]

@@ -23,16 +23,16 @@ class Request(NamedTuple):
     device: torch.device
     precision: str | None
     setting: str
-    """PyTorch's own."""
+    """PyTorch's own precision setting."""
     imitation: toolchain.Imitation | None
     backward: bool
     training: bool
     """Whether a forward pass must pay for its backward pass too."""
     baseline: Baseline | None
-    """None if PyTorch cannot take the call, because its other pass is ours."""
+    """PyTorch's way, or None if PyTorch cannot take the call because its other pass is ours."""
     short_of_memory: bool = False
     card: Gpu | None = None
-    """For a forecast: the one that stands in for the device."""
+    """The GPU that stands in for the device in a forecast."""
 
     def route(self) -> "Route":
         return find_route(self)

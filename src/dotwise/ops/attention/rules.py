@@ -20,9 +20,9 @@ Baseline = Literal["fused", "unfused"]
 
 LEAST_HEAD = 16
 LEAST_SCORES = 2**21
-"""For fewer, PyTorch is done before our kernels would be launched."""
+"""With fewer scores, PyTorch is done before our kernels would be launched."""
 LEAST_QUERIES = 16
-"""With fewer, as in decoding, splitting the keys takes longer than the whole call need."""
+"""With fewer queries, as in decoding, splitting the keys takes longer than PyTorch's whole call."""
 EXACT_LENGTH = 128
 """Longer sequences are routed as if they filled their last block."""
 
@@ -77,12 +77,18 @@ def rules_for(
 
 
 def too_small(queries: Any, scores: Any) -> Any:
-    """For any level. `scores` are those of the keys that any query sees, and sizes may be symbolic."""
+    """Return whether no level takes a call.
+
+    `scores` counts the keys that any query sees. Sizes may be symbolic.
+    """
     return (queries < LEAST_QUERIES) | (scores < LEAST_SCORES)
 
 
 def is_small(query: Tensor, key: Tensor, *_: object, causal: bool = False) -> bool:
-    """A quick test of the same, and of the dtype. It looks at no symbolic size."""
+    """Return whether no level takes these tensors, by dtype and `too_small`.
+
+    This looks at no symbolic size.
+    """
     if type(query) is not Tensor or type(key) is not Tensor or query.is_nested or key.is_nested:
         return False
     if len(shape := query.shape) < 2 or shape[-2] < LEAST_QUERIES or query.dtype is not torch.float32:

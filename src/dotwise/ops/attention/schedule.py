@@ -1,4 +1,4 @@
-"""How long the busiest program of a persistent kernel works. It follows the order of `kernels.addressing`."""
+"""Work out how long the busiest program of a persistent kernel runs, in the order of `kernels.addressing`."""
 
 from typing import NamedTuple
 
@@ -10,13 +10,13 @@ OPENING = 4
 """About how many blocks' time it takes to open and to close a tile."""
 HEAD_GROUPS = (1, 2, 3, 4, 6, 8, 12, 16, 32)
 PLAYED = 2**13
-"""Tiles. More than these are taken to be shared out as evenly."""
+"""Only so many tiles are simulated. More are taken to be shared out as evenly."""
 
 
 class Work(NamedTuple):
     heads: int
     blocks: numpy.ndarray
-    """That each tile of a head meets, the most first."""
+    """The number of blocks that each tile of a head meets, the most first."""
 
 
 def find_work(problem: Problem, rows: int, block: int, of_keys: bool) -> Work:
@@ -29,7 +29,7 @@ def find_work(problem: Problem, rows: int, block: int, of_keys: bool) -> Work:
 
 
 def busiest(work: Work, head_group: int, programs: int, opening: float = OPENING) -> float:
-    """In blocks."""
+    """Return the busiest program's work, in blocks."""
     costs, tiles = work.blocks + opening, len(work.blocks)
     if costs[0] == costs[-1]:
         return float(-(-work.heads * tiles // programs) * costs[0])
@@ -43,6 +43,6 @@ def busiest(work: Work, head_group: int, programs: int, opening: float = OPENING
 
 
 def best_head_group(work: Work, most: int, programs: int) -> int:
-    """One whose period does not beat with the number of programs, and so give some all the long tiles."""
+    """Pick the head-group size that balances the SMs."""
     choices = sorted({min(each, most, work.heads) for each in (*HEAD_GROUPS, most)})
     return min(choices, key=lambda each: busiest(work, each, programs))

@@ -1,6 +1,6 @@
-"""The drop-in's way with `scaled_dot_product_attention` itself, before PyTorch has picked a kernel for it.
+"""The drop-in's handling of `scaled_dot_product_attention` itself, before PyTorch has picked a kernel.
 
-An eager call is taken here. What is traced or wrapped goes on to the fused operators that `aten` takes,
+An eager call is taken here. What is traced or wrapped goes on to the fused operators that `aten.py` takes,
 unless it has dropout.
 """
 
@@ -50,7 +50,7 @@ def _take(offer: Offer, *arguments: Any, **options: Any) -> Tensor:
 
 
 def _take_indirectly(offer: Offer, given: Arguments) -> Tensor:
-    """A call that is wrong, traced, transformed or wrapped."""
+    """Handle a call that is wrong, traced, transformed or wrapped."""
     if reason := uncovered(given):
         return _leave(offer, given, reason)
     if (batch := checked(given)) is None:
@@ -74,7 +74,10 @@ def _take_indirectly(offer: Offer, given: Arguments) -> Tensor:
 
 
 def _leave(offer: Offer, given: Arguments, reason: str) -> Tensor:
-    """A fused call gets its row in the report further down. Of an unfused one, only the products would."""
+    """Leave a call to PyTorch.
+
+    An unfused one gets its row in the report here, and a fused one further down.
+    """
     out = offer.theirs()
     if (
         offer.note
@@ -86,7 +89,8 @@ def _leave(offer: Offer, given: Arguments, reason: str) -> Tensor:
 
 
 def _traced(offer: Offer, given: Arguments, batch: tuple[int, ...]) -> Tensor:
-    """In the form for which PyTorch has a fused operator. So the graph holds nothing of dotwise's."""
+    """Trace a call in the form for which PyTorch has a fused operator, so the graph holds nothing of
+    dotwise's."""
     device_type, wanted = given.query.device.type, offer.precision in (None, *LEVELS, *FUSED)
     if not (wanted and tracers.is_compiling()):
         return offer.theirs()

@@ -11,9 +11,10 @@ from dotwise.runtime.compat import cudnn
 from dotwise.runtime.shapes import Strided, contiguous_strides
 
 MIN_FLOPS = {False: 2**31, True: 2**33}
-"""Under this, without TF32 and with it, PyTorch is done with a pass before our kernels would be launched."""
+"""With fewer FLOPs, PyTorch is done before our kernels would be launched. The key tells whether it uses
+TF32."""
 MIN_VALUES = 2**25
-"""An input of so many is never small."""
+"""An input of so many values is never small."""
 
 UNKNOWN_LAYOUT = "this PyTorch does not tell how it lays the result out"
 
@@ -22,7 +23,7 @@ Baseline = Literal["cudnn", "blas", "plain"]
 
 
 class Layer(NamedTuple):
-    """A call as numbers."""
+    """A call of a convolution, reduced to numbers."""
 
     problems: tuple[Problem, ...]
     bias_stride: int | None
@@ -39,7 +40,7 @@ class OwnFlags(NamedTuple):
 
 
 class Arguments(NamedTuple):
-    """Those of `convolution`, and with a `grad` those of `convolution_backward`."""
+    """The arguments of `convolution`, or with a `grad` those of `convolution_backward`."""
 
     input: Tensor
     weight: Tensor
@@ -52,11 +53,11 @@ class Arguments(NamedTuple):
     groups: int
     grad: Tensor | None = None
     wanted: tuple[bool, ...] = ()
-    """Which of the gradients of the input, the weight and the bias."""
+    """Which gradients are wanted: the input's, the weight's and the bias's."""
 
     @property
     def settings(self) -> tuple:
-        """From the stride to the groups, as both operators take them."""
+        """The arguments from the stride to the groups, as both operators take them."""
         return self[3:9]
 
     @property
@@ -65,7 +66,7 @@ class Arguments(NamedTuple):
 
     @property
     def channels(self) -> int:
-        """Of the output."""
+        """The output's channels."""
         return self.weight.shape[1] * self.groups if self.transposed else self.weight.shape[0]
 
     def by_torch(self, wanted: tuple[bool, ...] | None = None) -> Any:
@@ -75,7 +76,7 @@ class Arguments(NamedTuple):
         return torch.ops.aten.convolution_backward.default(*given, wanted or self.wanted)
 
     def operands(self, kind: Pass) -> tuple[Tensor, Tensor]:
-        """Those that `Problem.tensors` describes."""
+        """Return the two tensors that `Problem.tensors` describes as the operands of this pass."""
         if kind is not Pass.WGRAD:
             return self.input if self.grad is None else self.grad, self.weight
         assert self.grad is not None
@@ -83,7 +84,7 @@ class Arguments(NamedTuple):
 
 
 def rough_flops(input: Tensor, weight: Tensor) -> float:
-    """To hold against `MIN_FLOPS`: those of a pass, were the output as large as the input."""
+    """Return a pass's FLOPs, were the output as large as the input, to compare with `MIN_FLOPS`."""
     values = input.numel()
     if not values or input.ndim < 2:
         return 0
@@ -91,7 +92,7 @@ def rough_flops(input: Tensor, weight: Tensor) -> float:
 
 
 def uncovered(given: Arguments) -> str | None:
-    """Why these tensors are PyTorch's, whatever their sizes."""
+    """Return why these tensors are PyTorch's whatever their sizes, or None."""
     device = given.input.device
     if given.wanted and given.grad is None:
         return "the output's gradient is undefined"
@@ -104,7 +105,7 @@ def uncovered(given: Arguments) -> str | None:
 
 
 def describe(given: Arguments, forecast: bool = False) -> Layer | str:
-    """Or why the call is PyTorch's. A `forecast` is for an NVIDIA card, wherever the tensors are."""
+    """Return the layer, or the reason to leave it to PyTorch. A `forecast` assumes an NVIDIA card."""
     input, weight, bias, *_, grad, wanted = given
     try:
         choice = cudnn.backend_of(*given[:9])
@@ -156,7 +157,7 @@ def describe(given: Arguments, forecast: bool = False) -> Layer | str:
 
 
 def count_flops(given: Arguments) -> float:
-    """Of arguments that PyTorch has accepted."""
+    """Count the FLOPs of arguments that PyTorch has accepted."""
     if given.transposed or given.grad is not None:
         output = (given.input if given.transposed or given.grad is None else given.grad).shape
     else:

@@ -1,4 +1,4 @@
-"""Seconds that a pass of a convolution takes by cuDNN, as fitted on Hopper.
+"""The seconds that cuDNN takes for a pass of a convolution, as fitted on Hopper.
 
 Its time for like layers varies several times over, with the method that it picks. A route takes it at its
 best, so that a close call is left to it.
@@ -11,28 +11,29 @@ from dotwise.ops.conv.problem import Pass, Problem
 from dotwise.runtime.cost import TORCH_START
 
 DIRECT = {Pass.FPROP: 0.85, Pass.DGRAD: 0.85, Pass.WGRAD: 0.72}
-"""Of a card's float32 rate, what cuDNN's implicit product reaches at best, its traffic aside."""
+"""The share of a card's float32 rate that cuDNN's implicit GEMM reaches at best, its traffic aside."""
 SPREADING = 1.3
-"""How much longer it takes toward the wide side of a stride."""
+"""How much longer cuDNN takes for dgrad with a stride."""
 COLUMNS, MOST_IDLE = 32, 10
-"""The fewest filters in its tiles, and how much longer fewer make it take at most."""
+"""The fewest filters in cuDNN's tiles, and how many times longer fewer filters make it take at most."""
 VOLUMES, VOXEL = 1.5, 1.2e-9
-"""How much longer it takes for a weight's gradient in three dimensions, and the least for each voxel."""
+"""How much longer cuDNN takes for wgrad in three dimensions, and its least time for each voxel."""
 TF32 = {False: 0.94, True: 0.54}
-"""Of its TF32 rate, for images and for a weight's gradient."""
+"""The share of the TF32 rate that cuDNN reaches. The key tells whether the pass is wgrad."""
 TURNING = 1.8
 """For TF32, cuDNN copies channels last and back, which takes so many times the bytes of a pass."""
 WINOGRAD_TILE, WINOGRAD_WEIGHTS = 4, 6
-"""The side of its tiles of outputs, and how many times the weight's bytes it moves."""
+"""The side of Winograd's output tiles, and how many times the weight's bytes that method moves."""
 FFT_SIDES, FFT_TAPS, FFT_SLOWNESS = {1: 256, 2: 32, 3: 16}, 16, 2
-"""Its FFT's tiles by their dimensions, the fewest taps that it pays for, and its time over the ideal."""
+"""The side of cuDNN's FFT tiles by dimensions, the fewest taps for which it pays, and its time over the
+ideal."""
 TRANSFORMED_IMAGES, TRANSFORMED_LARGE = 1.3, 2
-"""How much longer both methods take for images, and for a large filter's gradient over several tiles."""
+"""How much longer both transforms take for images, and for a large filter's gradient over several tiles."""
 USUALLY, USUALLY_VOLUMES = 1.1, 3
-"""In a prediction, cuDNN's time over its best, and the same for a weight's gradient in three dimensions."""
+"""For a prediction, cuDNN's usual time over its best, and the same for wgrad in three dimensions."""
 SMALL_CHANNELS, SMALL_SIDE = 256, 64
 FLOAT64 = 4
-"""How many times as long it takes in float64."""
+"""How many times as long cuDNN takes in float64."""
 TF32_CHANNELS = 128
 
 
@@ -48,7 +49,7 @@ def surely_takes_tf32(problem: Problem) -> bool:
 
 
 def torch_time(problem: Problem, tf32: bool, gpu: Gpu) -> float:
-    """At its best."""
+    """Return cuDNN's seconds at its best."""
     rates, traffic = gpu.rates, problem.bytes / gpu.rates.memory
     seconds = min(_directly(problem, gpu), _by_transforms(problem, rates))
     if tf32:
@@ -59,7 +60,10 @@ def torch_time(problem: Problem, tf32: bool, gpu: Gpu) -> float:
 
 
 def likely_time(problem: Problem, tf32: bool, gpu: Gpu) -> float:
-    """For images it picks a transform about half of the time if the layer is small, and otherwise seldom."""
+    """Return cuDNN's likely seconds.
+
+    It transforms small layers about half of the time, and large ones seldom.
+    """
     best, (a, _, out) = torch_time(problem, tf32, gpu), problem.images
     if tf32:
         return USUALLY * best
@@ -71,14 +75,14 @@ def likely_time(problem: Problem, tf32: bool, gpu: Gpu) -> float:
 
 
 def unrouted_time(flops: float, values: int, itemsize: int, gpu: Gpu) -> float:
-    """PyTorch's, in a type of 16 or of 64 bits."""
+    """Return PyTorch's seconds in a dtype of 16 or of 64 bits."""
     rates = gpu.rates
     rate = TF32[True] * rates.fp16 if itemsize < 4 else rates.fp32 / FLOAT64
     return TORCH_START + max(flops / rate, values * itemsize / rates.memory) / gpu.sms
 
 
 def _directly(problem: Problem, gpu: Gpu) -> float:
-    """On one processor, by an implicit product."""
+    """Return one SM's seconds by an implicit GEMM."""
     rates, window = gpu.rates, problem.window
     arithmetic, least = problem.flops / (DIRECT[problem.kind] * rates.fp32), 0.0
     if problem.kind is Pass.WGRAD:
@@ -92,7 +96,7 @@ def _directly(problem: Problem, gpu: Gpu) -> float:
 
 
 def _by_transforms(problem: Problem, rates: Rates) -> float:
-    """On one processor, by Winograd's method or an FFT. Inf where cuDNN does not have or want them."""
+    """Return one SM's seconds by Winograd's method or an FFT, or Inf where cuDNN does not use them."""
     winograd = fft = inf
     rank, window, weights = len(problem.window.stride), problem.window, 4 * prod(problem.weight.shape)
     axes, images = problem.axes[-rank:], problem.bytes - weights

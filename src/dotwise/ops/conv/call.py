@@ -1,4 +1,4 @@
-"""A convolution, or its backward pass, as the rest of dotwise sees any call."""
+"""A convolution or its backward pass as a `Call`, which is how the drop-in and the report see it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -77,7 +77,7 @@ class Convolution(Call[Route]):
         return joined(judges, [None if given.grad is None else x.kind is Pass.WGRAD for x in layer.problems])
 
     def bound(self, route: Route) -> tuple[float, ...] | None:
-        """In the parts that `joined` gives."""
+        """Return the bound of each part that `joined` gives."""
         return tuple(each for step in route.steps for each in _bound(step, route)) or None
 
     def yardstick(self, route: Route) -> Yardstick:

@@ -1,4 +1,4 @@
-"""Seconds that a pass of a convolution takes by our kernels, as fitted on Hopper."""
+"""The seconds that our kernels take for a pass of a convolution, as fitted on Hopper."""
 
 from math import ceil, prod
 
@@ -9,17 +9,17 @@ from dotwise.ops.conv.problem import Problem
 from dotwise.runtime.cost import KERNEL_START, LAUNCH, MEMORY_SHARE, TWO_LAUNCHES, rate_of
 
 ARGUMENTS_HOST = {False: 12e-6, True: 37e-6}
-"""What the hook of the forward and of the backward operator takes beyond a product's."""
+"""What a convolution's hook takes beyond a product's. The key tells whether it is the backward operator's."""
 PRODUCTS = 0.8
 """The time of a block's products, as a share of what the card's sustained rate would give."""
 CACHE = 3.4
-"""How many times as fast as from memory a processor gets pieces from the cache. That bounds narrow tiles."""
+"""How many times as fast as from memory an SM gets pieces from L2. That bounds narrow tiles."""
 BLOCK = 0.085e-6
-"""What a block takes beyond the longer of those two."""
+"""What a block takes beyond the longer of its products and its loads."""
 STORING, SCATTERED = 1.15, 3
-"""A tile's store over the time of its bytes in memory, and its factor where pixels lie apart."""
+"""A tile's store over the time of its bytes in memory, and a further factor where pixels lie apart."""
 SHARING = 0.6
-"""What is left of a block's extra time and of the store where two programs share a processor."""
+"""The share of a block's extra time and of the store that is left where two programs share an SM."""
 STARVED = 1.5
 """How much longer a tile of two stages takes with no second program to fill its waits."""
 PADDING = 0.6
@@ -33,7 +33,7 @@ def host_time(plan: Plan) -> float:
 
 
 def plan_time(problem: Problem, grids: Grids, plan: Plan, gpu: Gpu) -> float:
-    """On the card."""
+    """Return a plan's seconds on the card."""
     rates, work, tile, scheme = gpu.rates, find_work(problem, grids, plan), plan.tile, plan.scheme
     sizes = [prod(x.shape) for x in problem.tensors]
     read = sum(max(size, PADDING * rows * tile.width) for size, rows in zip(sizes, work.rows, strict=False))
@@ -57,7 +57,8 @@ def plan_time(problem: Problem, grids: Grids, plan: Plan, gpu: Gpu) -> float:
 
 
 def floor(problem: Problem, products: int, gpu: Gpu) -> float:
-    """The products alone, or the reading of the operands and the writing of the result."""
+    """Return the seconds of the products alone, or of reading the operands and writing the result if that is
+    longer."""
     rates = gpu.rates
     return max(problem.flops * products / rates.fp16, problem.bytes / rates.memory) / gpu.sms
 

@@ -14,7 +14,7 @@ from dotwise.runtime.settings import cudnn_setting, setting_in_force
 
 
 def route_of(given: Arguments, precision: str | None, flags: OwnFlags | None = None) -> Route:
-    """For dense float32 tensors on one device."""
+    """Return the route of dense float32 tensors on one device."""
     input, weight, bias, stride, padding, dilation, transposed, extra, groups, grad, wanted = given
     if not input.is_cuda:
         # Which kernel PyTorch picks there, and so the result's strides, depends on more than is worth a key.
@@ -36,7 +36,7 @@ def route_of(given: Arguments, precision: str | None, flags: OwnFlags | None = N
 
 
 def route_on(given: Arguments, precision: str | None, card: Gpu) -> Route:
-    """The one that the drop-in would take, were the tensors on that card. It is not to be run."""
+    """Return the route that the drop-in would take, were the tensors on that card. It is not to be run."""
     return _decide(given, precision, torch.device("cuda"), None, card)
 
 

@@ -44,7 +44,7 @@ def _backward(grad: Tensor, input: Tensor, weight: Tensor, _: object, *rest: Any
 
 
 def _is_small(input: Tensor, weight: Tensor, *_: object) -> bool:
-    """For PyTorch's kernel as it is set."""
+    """Return whether no level takes this call, given cuDNN's flag for TF32."""
     if input.dtype is not torch.float32:
         return True
     flops = rough_flops(input, weight)
@@ -61,7 +61,7 @@ def _is_small_backward(grad: Tensor, input: Tensor, weight: Tensor, *_: object) 
 
 
 def _flags(device_type: str) -> Callable[[], tuple] | None:
-    """On a CPU, the kernel that PyTorch picks, and so the result's strides, depend on more than these."""
+    """Return what reads a GPU's flags. On a CPU, the result's strides depend on more than any flags."""
     read, precision, is_enabled = flag_reader(device_type), flags.fp32_precision, cudnn.is_enabled
     return (lambda: (read(), precision("cuda", "conv"), is_enabled())) if device_type == "cuda" else None
 

@@ -12,7 +12,7 @@ from dotwise.ops.conv.route import Route
 
 
 def run(route: Route, given: Arguments) -> Any:
-    """What PyTorch's operator returns. The drop-in must be off."""
+    """Return what PyTorch's operator returns. The drop-in must be off."""
     if given.grad is None:
         return _run_step(route, 0, given)
     results: list[Tensor | None] = [None] * 3

@@ -1,4 +1,4 @@
-"""Which kernels can compute a pass of a convolution, and with which tiles. Rules on numbers alone."""
+"""The plans of a convolution: which kernels can compute a pass, and with which tiles."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -12,12 +12,12 @@ from dotwise.ops.conv.grid import CELL_UNIT, Grids
 from dotwise.ops.conv.problem import Pass, Problem
 
 NARROW, WIDE = 32, 64
-"""The channels in a chunk."""
+"""The two widths of a chunk, in channels."""
 MIN_SLICE = 512
 """The fewest cells in a slice that are worth its share of the last launch."""
 MOST_STAGES = 8
 SPARE_BYTES = 2**10
-"""Shared memory that a program needs beside its stages."""
+"""The shared memory that a program needs beside its stages."""
 
 SHAPES = {
     3: [
@@ -35,13 +35,13 @@ SHAPES = {
         (256, 32, NARROW, 4),
     ],
 }
-"""The rows, columns, width and warps of a tile on Hopper, by the products in the scheme. Two programs of four
-warps share a processor, so that one multiplies while the other stores."""
+"""A Hopper tile's m, n, width and warps, by the products in the scheme. Two programs of four warps share an
+SM, so that one multiplies while the other stores."""
 
 
 @dataclass(frozen=True)
 class Tile:
-    """Windows by filters, or for a weight's gradient the channels of some taps by filters."""
+    """A tile of m windows by n filters. In wgrad its m rows are the channels of some taps."""
 
     m: int
     n: int
@@ -52,11 +52,11 @@ class Tile:
     warps: int
     stages: int
     shrinkage: float = 0.0
-    """The share of a sum that is given back for the unit's truncation."""
+    """The share of a sum that is given back for the tensor cores' truncation."""
 
     @property
     def resident(self) -> int:
-        """Programs that share a processor."""
+        """The number of programs that share an SM."""
         return 8 // self.warps
 
 
@@ -67,7 +67,7 @@ class Plan:
     tile: Tile
     warp_specialised: bool
     slices: int = 1
-    """Into how many parts the cells of a weight's gradient are cut, at most."""
+    """Into how many parts the cells of wgrad are cut, at most."""
 
     varying: ClassVar = ("slices",)
 
@@ -76,7 +76,7 @@ class Plan:
         return f"a product for each tap, {self.tile.m}x{self.tile.n} tiles{slices}"
 
     def name(self, kernel: str) -> str:
-        """Of one of its kernels, in routes and warnings."""
+        """Return the name of one of the plan's kernels in routes and warnings."""
         tile, result = self.tile, "weight" if self.is_wgrad else "images"
         if kernel != "product":
             return f"dotwise_conv_{kernel}[{self.scheme.name}, {result}]"
@@ -91,16 +91,16 @@ class Plan:
 
 
 class Work(NamedTuple):
-    """What a plan makes of a problem."""
+    """The chunks, rows and tiles into which a plan cuts a problem."""
 
     chunks: tuple[int, int]
-    """In a group of each operand."""
+    """The number of chunks in a group of each operand."""
     rows: tuple[int, int]
-    """Of each operand's pieces."""
+    """The number of rows of each operand's pieces."""
     down: int
     across: int
     depth: int
-    """The cells in a slice of a weight's gradient."""
+    """The number of cells in a slice of wgrad."""
     slices: int
     tiles: int
 

@@ -1,4 +1,4 @@
-"""A filter of one tap as a plain product, which `ops.gemm` can do in one reading of the images."""
+"""Run a filter of one tap as a plain product, which `ops.gemm` can do in one reading of the images."""
 
 from collections.abc import Callable
 
@@ -12,7 +12,7 @@ from dotwise.runtime.shapes import Strided
 
 
 def as_matrices(problem: Problem) -> tuple[Strided, Strided] | None:
-    """Factors whose product lies in memory as the result must. None if they would need a copy."""
+    """Return factors whose product lies in memory as the result must, or None if they would need a copy."""
     if not problem.is_product:
         return None
     a, b, out = problem.images
@@ -45,7 +45,8 @@ def build(problem: Problem, route: Route, bias_stride: int | None, device: int) 
 
 
 def _by_pixel(x: Images, whole_batch: bool = False) -> Strided | None:
-    """Pixels by channels, for each image or for all."""
+    """Return images as a matrix of pixels by channels, for each image or for all, or None if that needs a
+    copy."""
     steps = [*[(x.number, x.image_stride)] * whole_batch, *zip(x.sizes, x.strides, strict=True)]
     pixels, stride = 1, 1
     for size, step in reversed(steps):

@@ -1,7 +1,8 @@
 """A pass of a convolution, reduced to numbers.
 
-A convolution leads from its **wide** side to its **narrow** one, and a transposed convolution back. Either
-way the weight's sizes are the narrow side's channels, the wide side's channels in a group, and the taps.
+`input` and `output` are those of an ordinary convolution. A transposed one is the same convolution run
+backwards, so its own input is `output` here. Either way the weight's sizes are the output's channels, the
+input's channels in a group, and the taps.
 """
 
 from collections.abc import Sequence
@@ -12,11 +13,11 @@ from typing import NamedTuple
 from dotwise.runtime.shapes import Strided
 
 AXES = 3
-"""Fewer dimensions get leading ones of size 1."""
+"""Images with fewer dimensions get leading ones of size 1."""
 
 
 class Pass(Enum):
-    """What is computed from the other two."""
+    """Which of the output, the input's gradient and the weight's gradient is computed."""
 
     FPROP = "fprop"
     """A forward pass, or the input gradient of a transposed convolution."""
@@ -35,7 +36,7 @@ class Window(NamedTuple):
 
 
 class Axis(NamedTuple):
-    """Narrow place o and tap t meet wide place o * stride + t * dilation - padding."""
+    """Output place o and tap t meet input place o * stride + t * dilation - padding."""
 
     input: int
     output: int
@@ -50,7 +51,7 @@ class Images(NamedTuple):
 
     number: int
     channels: int
-    """In a group."""
+    """The number of channels in a group."""
     sizes: tuple[int, ...]
     image_stride: int
     group_stride: int
@@ -63,7 +64,7 @@ class Images(NamedTuple):
         return prod(self.sizes)
 
     def swapped(self) -> "Images":
-        """With its images as channels, and its channels as images."""
+        """Return the tensor with its images as channels, and its channels as images."""
         return self._replace(
             number=self.channels,
             channels=self.number,
@@ -89,7 +90,10 @@ class Problem(NamedTuple):
 
     @property
     def images(self) -> tuple[Images, Images, Images]:
-        """Those three. Each filter of an operand makes one channel of the result."""
+        """The two operands and the result as `Images`.
+
+        Each filter of an operand makes one channel of the result.
+        """
         (a, b, out), groups, is_wgrad = self.tensors, self.window.groups, self.kind is Pass.WGRAD
         second = _images(b, int(is_wgrad), groups)
         second = second.swapped() if self.kind is Pass.DGRAD else second
@@ -107,7 +111,7 @@ class Problem(NamedTuple):
 
     @property
     def k(self) -> int:
-        """The terms of an element's sum. Under a stride, some of those of the wide side are zeros."""
+        """The number of terms in an element's sum. In dgrad with a stride, some of them are zeros."""
         if self.kind is Pass.WGRAD:
             return prod(self.output.shape) // self.output.shape[1]
         return self.tensors[0].shape[1] // self.window.groups * self.taps
@@ -118,7 +122,7 @@ class Problem(NamedTuple):
 
     @property
     def bytes(self) -> int:
-        """Of the operands and the result."""
+        """The bytes of the operands and the result."""
         return 4 * (prod(self.input.shape) + prod(self.output.shape) + prod(self.weight.shape))
 
     @property
@@ -130,7 +134,7 @@ class Problem(NamedTuple):
 
 
 def _images(x: Strided, grouped: int, groups: int) -> Images:
-    """Its dimension `grouped` is cut into the groups."""
+    """Return a tensor as `Images`, with its dimension `grouped` cut into the groups."""
     sizes = list(x.shape[:2])
     sizes[grouped] //= groups
     strides = x.strides[0], x.strides[grouped] * sizes[grouped], x.strides[1]

@@ -30,7 +30,8 @@ from dotwise.runtime.fallback import cache_routes
 from dotwise.runtime.machine import Machine, find_machine
 
 Way = Literal["kernels", "product", "pieces"] | Fallback
-"""Our kernels, those of `ops.gemm`, the scheme in PyTorch operations, or one of PyTorch's kernels."""
+"""What runs a pass: our kernels, those of `ops.gemm`, the scheme in PyTorch operations, or PyTorch's
+kernel."""
 
 
 class Step(NamedTuple):
@@ -41,7 +42,7 @@ class Step(NamedTuple):
     reason: str
     scheme: Scheme | None = None
     plan: Any = None
-    """A `Plan` for the kernels, and the product's route for that."""
+    """A `Plan` if the way is "kernels", and the product's route if it is "product"."""
     choice: Any = None
 
 
@@ -52,16 +53,16 @@ class Request(NamedTuple):
     device: torch.device
     precision: str | None
     setting: str
-    """PyTorch's own for cuDNN."""
+    """PyTorch's own precision setting for cuDNN."""
     product_setting: str
     imitation: toolchain.Imitation | None
     short_of_memory: bool = False
     card: Gpu | None = None
-    """For a forecast: the one that stands in for the device."""
+    """The GPU that stands in for the device in a forecast."""
 
     @property
     def uses_tf32(self) -> bool:
-        """Whether PyTorch's own kernel would."""
+        """Whether PyTorch's own kernel would use TF32."""
         setting = {"cudnn": self.setting, "blas": self.product_setting, "plain": "ieee"}[self.layer.baseline]
         if setting != "tf32":
             return False
@@ -80,7 +81,7 @@ class Route(base.Route):
 
 
 def leave(reason: str, device: torch.device, precision: str | None) -> Route:
-    """For a call that cannot be described."""
+    """Return a route to PyTorch for a call that cannot be described."""
     return Route(lookup(precision or "highest"), Machine(str(device), None), "torch", reason)
 
 

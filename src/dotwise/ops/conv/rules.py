@@ -30,7 +30,8 @@ SIZE_BITS = 4
 _INDICES = 2**31 - 2**16
 
 Fallback = Literal["torch", "float32", "float64"]
-"""PyTorch's kernel as it stands, cuDNN with TF32 off for one call, or PyTorch's kernel in float64."""
+"""What runs a declined pass: PyTorch's kernel as it is set, cuDNN with TF32 off, or PyTorch's kernel in
+float64."""
 
 
 @dataclass(frozen=True)
@@ -136,7 +137,7 @@ def rounded(problem: Problem) -> Problem:
 
 
 def padded_k(problem: Problem, plan: Plan) -> int:
-    """With the zeros that the kernels add up too."""
+    """Return the length of a sum, with the zeros of padding that the kernels add up too."""
     if plan.is_wgrad:
         return find_grids(problem).windows
     return -(-problem.images[0].channels // plan.tile.width) * plan.tile.width * problem.taps

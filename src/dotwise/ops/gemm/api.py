@@ -1,4 +1,4 @@
-"""`matmul`, `linear` and `explain`."""
+"""The public functions `matmul`, `linear` and `explain`."""
 
 import torch
 from torch import Tensor
@@ -65,7 +65,8 @@ def matmul(
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, precision: str | None = None) -> Tensor:
-    """`x @ weight.T + bias`, as `torch.nn.functional.linear`, with the `precision` of `matmul`."""
+    """Compute `x @ weight.T + bias` as `torch.nn.functional.linear` does, with the `precision` of
+    `matmul`."""
     if (result := hand_back(x, weight, precision, True, bias)) is not None:
         return result
     if follows_autocast(x, precision):
@@ -86,7 +87,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, precision: 
 
 
 def explain(a: Tensor, b: Tensor, *, precision: str | None = None) -> Explanation:
-    """What `matmul(a, b, precision=precision)` would do. Nothing is computed or compiled."""
+    """Tell what `matmul(a, b, precision=precision)` would do. Nothing is computed or compiled."""
     arguments.check_tensors(a=a, b=b)
     call = f"nested tensors, {a.dtype} on {a.device}" if a.is_nested or b.is_nested else str(Product(a, b))
     if follows_autocast(a, precision):

@@ -13,7 +13,7 @@ _FLOAT32 = torch.finfo(torch.float32)
 
 
 def is_normal(factor: float) -> bool:
-    """Whether float32 holds it as a normal number, as a kernel needs its factors."""
+    """Return whether float32 holds a factor as a normal number, as the kernels need."""
     return _FLOAT32.tiny <= abs(factor) <= _FLOAT32.max
 
 
@@ -43,7 +43,7 @@ def not_dense_float32(scheme: str | None, kind: object) -> TypeError:
 
 
 def result_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
-    """By the rules of `torch.matmul`. Raises if there is none."""
+    """Return the result's shape by the rules of `torch.matmul`, or raise if there is none."""
     if len(a) == len(b) == 2 and a[1] == b[0]:
         return a[0], b[1]
     if not a or not b:
@@ -58,7 +58,7 @@ def result_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def as_matrices(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """With a first vector as a row and a second as a column."""
+    """Return the operands as matrices: a first vector becomes a row, and a second one a column."""
     return a if a.ndim > 1 else a[None], b if b.ndim > 1 else b[:, None]
 
 
@@ -84,7 +84,7 @@ def check_out(out: Tensor, a: Tensor, b: Tensor, shape: tuple[int, ...], dtype: 
 
 
 def check_linear(x: Any, weight: Any, bias: Any) -> None:
-    """For anything with a shape, a dtype and a device."""
+    """Check a layer's arguments, which may be anything with a shape, a dtype and a device."""
     check_alike("x", x, "weight", weight)
     sizes = weight.shape
     if len(sizes) not in (1, 2) or x.shape[-1:] != sizes[-1:]:

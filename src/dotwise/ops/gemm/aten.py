@@ -1,4 +1,4 @@
-"""PyTorch's own operators for products: whether a call of one is ours to take, and taking it.
+"""The drop-in's handling of PyTorch's operators for products, such as `mm` and `addmm`.
 
 This runs below autograd, autocast, torch.func and tensor subclasses, so the tensors are plain memory.
 Whatever is doubtful goes back to PyTorch, which then raises its own errors.
@@ -27,7 +27,7 @@ from dotwise.runtime.settings import flag_reader
 from dotwise.runtime.shapes import broadcast_batch
 
 RANKS = {"mm": 2, "addmm": 2, "bmm": 3, "baddbmm": 3, "addbmm": 3}
-"""Of each operator's factors."""
+"""The number of dimensions of each operator's factors."""
 
 LEAST_SIZES = MIN_FLOPS // 2 * MIN_K
 """A level routes no factors whose sizes multiply to less, since that is at least K / 2 times their FLOPs."""
@@ -35,7 +35,7 @@ LEAST_SIZES = MIN_FLOPS // 2 * MIN_K
 
 @dataclass(slots=True)
 class AtenProduct(Product):
-    """alpha * a @ b + beta * bias, into `out` if there is one."""
+    """A call that computes alpha * a @ b + beta * bias, into `out` if there is one."""
 
     operator: str
     bias: Tensor | None = None
@@ -45,11 +45,11 @@ class AtenProduct(Product):
     in_place: bool = False
     out_dtype: torch.dtype | None = None
     gelu: bool | None = None
-    """Whether GELU follows, or else ReLU. None for neither."""
+    """True if GELU follows, False if ReLU follows, and None for neither."""
 
     @property
     def delegates(self) -> bool:  # type: ignore[override]
-        """PyTorch's `addbmm` is a loop of `addmm_`."""
+        """Whether this is `addbmm`, which PyTorch runs as a loop of `addmm_`."""
         return self.operator == "addbmm"
 
     @property
@@ -84,7 +84,7 @@ class AtenProduct(Product):
         return None
 
     def factors(self) -> tuple[Tensor, Tensor]:
-        """The sum of `addbmm` is one product, with the batch along K."""
+        """Return the two factors. The sum of `addbmm` is one product, with the batch along K."""
         if self.operator != "addbmm":
             return self.a, self.b
         return self.a.transpose(0, 1).flatten(1).contiguous(), self.b.flatten(0, 1).contiguous()
@@ -222,4 +222,4 @@ def _count_with_vector(_: Tensor, *arguments: Tensor) -> Counted:
 COUNTED: dict[str, Callable[..., Counted]] = dict.fromkeys(
     ("addmv", "addmv.out", "addmv_", "dot", "vdot"), _count_with_vector
 )
-"""`mv` calls `addmv_`."""
+"""The products with a vector, which the report counts. `mv` calls `addmv_`."""

@@ -33,7 +33,7 @@ def product(
     out: Tensor | None = None,
     route: Route | None = None,
 ) -> Tensor:
-    """`multiply`, checked and differentiable. A caller that has the route for a @ b passes it on."""
+    """Return a @ b + bias, checked and differentiable. A caller that has the route for a @ b passes it on."""
     if route is None:
         if needs_operator(a, b):
             return by_operator(a, b, bias, precision, out_dtype)
@@ -55,7 +55,7 @@ def product(
 
 
 def needs_operator(a: Tensor, b: Tensor) -> bool:
-    """Whether the tensors stand for others, so that the route can be found only further down."""
+    """Return whether the tensors stand for others, so that the route can be found only further down."""
     if torch.compiler.is_dynamo_compiling() or tracers.transforms_are_active():
         return True
     if type(a) in PLAIN and type(b) in PLAIN:
@@ -66,7 +66,10 @@ def needs_operator(a: Tensor, b: Tensor) -> bool:
 def by_operator(
     a: Tensor, b: Tensor, bias: Tensor | None, precision: str | None, out_dtype: torch.dtype | None
 ) -> Tensor:
-    """`product` through the custom operator. A compiler fuses the bias and the rounding with what follows."""
+    """Compute `product` through the custom operator.
+
+    A compiler fuses the bias and the rounding with what follows.
+    """
     arguments.check_tensors(a=a, b=b)
     arguments.check_alike("a", a, "b", b)
     if a.is_nested or b.is_nested:
@@ -78,7 +81,7 @@ def by_operator(
 
 
 def is_torchs(route: Route, precision: str | None, a: Tensor, b: Tensor, bias: Tensor | None) -> bool:
-    """Whether PyTorch's own function, called as it stands, does all that `product` would."""
+    """Return whether PyTorch's own function, called as it stands, does all that `product` would."""
     if route.engine != "torch" or flags.any_autocast():
         return False
     return not _needs_our_derivative(route, precision, a, b, bias)
@@ -110,7 +113,7 @@ def _needs_our_derivative(
 
 
 def _must_be_dispatched(route: Route, bias: Tensor | None) -> bool:
-    """Whether something must see the operator: a tracer, forward mode, or a wrapper around a tensor."""
+    """Return whether a tracer, forward mode or a wrapper around a tensor must see the operator."""
     watched = tracers.count_dispatch_modes() > 0 or tracers.jit_is_tracing()
     if route.in_memory:
         return watched or tracers.forward_mode_is_on() or (bias is not None and not storage.has_memory(bias))
@@ -119,7 +122,7 @@ def _must_be_dispatched(route: Route, bias: Tensor | None) -> bool:
 
 
 class _Product(torch.autograd.Function):
-    """Makes what `compute` returns differentiable as a @ b + bias."""
+    """The autograd function that makes the result of `compute` differentiable as a @ b + bias."""
 
     @staticmethod
     def forward(
@@ -174,7 +177,7 @@ custom_op.library.impl("matmul", _differentiate, "Autograd", with_keyset=True)
 
 
 def _summed(x: Tensor, y: Tensor, shape: torch.Size, precision: str | None) -> Tensor:
-    """x @ y, summed over the batch dimensions along which a tensor of this shape was broadcast."""
+    """Return x @ y, summed over the batch dimensions along which a tensor of this shape was broadcast."""
     if len(shape) == 2 and x.ndim > 2 and tracers.can_flatten(x):
         # One long sum, in place of a matrix of the weight's size for every batch.
         depth = prod(y.shape[:-1])

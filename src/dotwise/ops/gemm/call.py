@@ -1,4 +1,4 @@
-"""A product as the rest of dotwise sees any call."""
+"""A product as a `Call`, which is how the drop-in, the report and the benchmark see it."""
 
 from dataclasses import dataclass
 from math import prod
@@ -27,7 +27,7 @@ JUDGED = 2**24
 
 @dataclass(slots=True)
 class Product(Call[Route]):
-    """a @ b, with the shapes of `torch.matmul`."""
+    """The call a @ b, with the shapes of `torch.matmul`."""
 
     a: Tensor
     b: Tensor
@@ -46,7 +46,7 @@ class Product(Call[Route]):
         return (8 if self.a.is_complex() else 2) * prod(self.extents())
 
     def extents(self) -> tuple[int, ...]:
-        """The batch's sizes, and then M, N and K."""
+        """Return the batch's sizes, and then M, N and K."""
         return (*result_shape(self.a.shape, self.b.shape), self.a.shape[-1])
 
     def factors(self) -> tuple[Tensor, Tensor]:

@@ -14,12 +14,12 @@ from dotwise.runtime.cost import DELAY, LAUNCH, TORCH_START, TWO_LAUNCHES, rate_
 from dotwise.split.plan import split_time
 
 COMPLEX_HOST = 120e-6
-"""Host time of the PyTorch operations that bring complex operands into real form."""
+"""The host's time for the PyTorch operations that bring complex operands into real form."""
 REDUCE_START = 5e-6
 """What the launch that adds up the slices of K takes before it moves any data."""
 
 PLAIN_SHARE = 0.7
-"""Of the card's rate, what a kernel that is not tuned is taken to reach."""
+"""The share of the card's rate that an untuned kernel is taken to reach."""
 
 TORCH_FIXED_K = 25
 """Starting and storing a tile cost PyTorch's kernel as much as this many values of K."""
@@ -29,10 +29,10 @@ class Kernel(NamedTuple):
     """A product kernel's time for a tile, in units of one full-rate product of depth 1."""
 
     per_k: dict[int, float]
-    """By the number of products in the scheme."""
+    """The time for each value of K, by the number of products in the scheme."""
     fixed: float
     resident: int
-    """Programs that share a processor."""
+    """The number of programs that share an SM."""
 
 
 KERNELS = {
@@ -42,11 +42,11 @@ KERNELS = {
     (Split.ONE_IN_KERNEL, False): Kernel({3: 5.8, 1: 5.0}, 700, 2),
     (Split.BOTH_IN_KERNEL, True): Kernel({3: 5.9, 1: 4.0}, 850, 1),
 }
-"""By where the split happens, and whether the kernel is warp-specialised."""
+"""Each kernel's time, by where the split happens and whether the kernel is warp-specialised."""
 
 SMALL_TILES = Kernel({3: 3.8, 1: 2.0}, 550, 2)
 WIDE_TILES = {192: Kernel({3: 3.7}, 450, 1), 256: Kernel({3: 3.5}, 450, 1)}
-"""Of the warp-specialised streamed kernel, by their columns."""
+"""The times of the warp-specialised streamed kernel's wide tiles, by their columns."""
 
 
 def torch_time(problem: Problem, rates: Rates, sms: int, tf32: bool) -> float:
@@ -59,7 +59,10 @@ def torch_time(problem: Problem, rates: Rates, sms: int, tf32: bool) -> float:
 
 
 def torch_time_in(itemsize: int, problem: Problem, rates: Rates, sms: int) -> float:
-    """For a type that is not routed. Float64 has a matrix unit, which is about as fast as float32 without."""
+    """Return PyTorch's seconds for a dtype that is not routed.
+
+    Float64's tensor cores are about as fast as float32.
+    """
     arithmetic = problem.flops / (rates.fp16 if itemsize < 4 else rates.fp32)
     return TORCH_START + max(arithmetic, _bytes(problem) * itemsize / 4 / rates.memory) / sms
 
@@ -105,7 +108,8 @@ def complex_time(problem: Problem, gpu: Gpu) -> float:
 
 
 def floor(problem: Problem, products: float, rates: Rates, sms: int) -> float:
-    """The least time for so many 16-bit products, and for reading the operands and writing the result."""
+    """Return the least time for so many 16-bit products, and for reading the operands and writing the
+    result."""
     return max(problem.flops * products / rates.fp16, _bytes(problem) / rates.memory) / sms
 
 

@@ -25,7 +25,8 @@ from dotwise.split.plan import Block, split_blocks
 
 GUARD_STAGES = 3
 REDUCE_BLOCKS = {16: (4, 512), 64: (32, 64), inf: (128, 32)}
-"""Slices and elements at a time, for up to so many slices. A small result must still make programs enough."""
+"""The slices and elements that a program adds at a time, for up to so many slices. Small results need more
+programs."""
 
 _PLAIN = {Split.BEFOREHAND: dotwise_presplit, Split.ONE_IN_KERNEL: dotwise_streamed, Split.NONE: dotwise_fma}
 
@@ -34,9 +35,9 @@ class Blocks(NamedTuple):
     """What the launches beside the product take at a time. Unlike other sizes, these are compiled in."""
 
     split: tuple[Block, ...]
-    """For each operand that is presplit."""
+    """The block of each operand that is presplit."""
     reduce: tuple[int, int] | None
-    """None if K is in one slice."""
+    """The block of the reduction, or None if K is in one slice."""
 
 
 @dataclass(frozen=True)
@@ -50,13 +51,13 @@ class Job:
     problem: Problem
     plan: Plan
     shape: tuple[int, ...]
-    """Of the result."""
+    """The result's shape."""
     out_type: torch.dtype = torch.float32
     epilogue: Epilogue = Epilogue()  # noqa: RUF009
     given_blocks: Blocks | None = None
-    """Those of another job, to get its kernels."""
+    """Another job's blocks, given in order to get that job's kernels."""
     layout: tuple[tuple[int, ...], tuple[int, ...]] | None = None
-    """The shape and strides in which the caller gets the result's memory, if not as it is."""
+    """The shape and strides that the caller gets for the result's memory, if they differ from `shape`."""
 
     varying: ClassVar[tuple[str, ...]] = ("problem", "plan", "shape", "epilogue", "layout")
 
@@ -228,7 +229,7 @@ class Job:
 
     @property
     def _stored(self) -> tuple:
-        """Where the product puts its tiles. Those of a slice are stored as they are."""
+        """The buffers in which the product stores its tiles. Those of a slice are stored with no epilogue."""
         if self.blocks.reduce:
             return _result("partial sums", torch.float32, Epilogue())
         return _result("c", self.out_type, self.epilogue)
@@ -250,7 +251,7 @@ class Job:
 
 
 def _result(name: str, out_type: torch.dtype, epilogue: Epilogue) -> tuple:
-    """The buffers that a kernel stores with: the result, the bias, alpha and beta."""
+    """Return the buffers of a kernel's epilogue: the result, the bias, alpha and beta."""
     factor = Argument("fp32") if epilogue.scaled else Constant(1.0)
     bias = pointer_to(torch.float32, epilogue.bias_aligned)
     return (name, pointer_to(out_type)), ("bias", bias), ("alpha", factor), ("beta", factor)

@@ -25,7 +25,7 @@ ROUTED = (torch.float32, torch.complex64)
 
 
 class _Traits(NamedTuple):
-    """All that a route may depend on, of one tensor. `traits` makes plain tuples, which is quicker."""
+    """All of one tensor that a route may depend on. `traits` makes plain tuples of this, which is quicker."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -33,7 +33,7 @@ class _Traits(NamedTuple):
     layout: torch.layout
     strides: tuple[int, ...] = ()
     misalignment: int | None = 0
-    """Of its address, in bytes. None if it has no memory of its own."""
+    """The tensor's address modulo 16, or None if it has no memory of its own."""
 
     @property
     def turned(self) -> "_Traits":
@@ -52,7 +52,7 @@ def traits(x: Tensor) -> tuple:
 
 
 def _opaque_traits(x: Tensor) -> tuple:
-    """A subclass's address may mean nothing, and no kernel is given it."""
+    """Return a subclass's traits without its address, which may mean nothing and is given to no kernel."""
     strides = x.stride() if x.layout is torch.strided else ()
     return x.shape, x.dtype, x.device, x.layout, strides
 
@@ -64,15 +64,15 @@ class Request(NamedTuple):
     b: tuple
     precision: str | None
     setting: str
-    """PyTorch's own."""
+    """PyTorch's own precision setting."""
     imitation: toolchain.Imitation | None
     opaque: bool = False
     layer: bool = False
-    """Whether it is for a @ b.T + bias."""
+    """Whether the call is a linear layer, a @ b.T + bias."""
     bias: tuple | None = None
     short_of_memory: bool = False
     card: Gpu | None = None
-    """For a forecast: the one that stands in for the tensors' device."""
+    """The GPU that stands in for the tensors' device in a forecast."""
 
     def route(self) -> Route:
         return _find(*self)
@@ -81,14 +81,17 @@ class Request(NamedTuple):
         return _find(*self._replace(**changes))
 
     def for_operands(self, a: Tensor, b: Tensor, precision: str) -> Route:
-        """For a product of copies that stands in for this one."""
+        """Return the route for a product of copies that stands in for this one."""
         return self.changed(a=traits(a), b=traits(b), precision=precision, layer=False, bias=None)
 
 
 def find_route(
     a: Tensor, b: Tensor, precision: str | None, layer: bool = False, bias: Tensor | None = None
 ) -> Route:
-    """For a @ b, or as a `layer` for a @ b.T + bias. Raises if that cannot be computed at the precision."""
+    """Return the route of a @ b, or for a `layer` of a @ b.T + bias.
+
+    Raise if the precision cannot compute it.
+    """
     if precision is not None:
         lookup(precision)
     opaque = type(a) not in PLAIN or type(b) not in PLAIN or (bias is not None and type(bias) not in PLAIN)
@@ -112,13 +115,14 @@ def find_route(
 
 
 def find_hooked_route(a: tuple, b: tuple, precision: str | None) -> Route:
-    """From the `traits` of tensors that have reached the drop-in, and so are plain memory."""
+    """Return the route from the `traits` of tensors that have reached the drop-in, and so are plain
+    memory."""
     type = a[2].type
     return _find(a, b, precision, setting_in_force(type, precision), imitation_for(type, precision))
 
 
 def find_route_on(a: Tensor, b: Tensor, precision: str | None, card: Gpu) -> Route:
-    """The one that the drop-in would take, were the tensors on that card. It is not to be run."""
+    """Return the route that the drop-in would take, were the tensors on that card. It is not to be run."""
     x, y = ((each.shape, each.dtype, torch.device("cuda"), torch.strided, each.stride()) for each in (a, b))
     if must_be_highest(precision):
         precision = "highest"

@@ -34,7 +34,10 @@ def multiply(
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """a @ b + bias. With a bias, b is a matrix. The result is `out` if it could be written there directly."""
+    """Return a @ b + bias, where a bias needs b to be a matrix.
+
+    The result is `out` if it was written directly.
+    """
     result = None
     if route.engine != "torch":
         addition = NO_ADDITION if bias is None else Addition(bias)
@@ -53,7 +56,7 @@ def multiply(
 def run(
     route: Route, a: Tensor, b: Tensor, addition: Addition, out_dtype: torch.dtype, out: Tensor | None
 ) -> Tensor:
-    """By a route that is not PyTorch's, with no fallback. Only the kernels use `out_dtype` and `out`."""
+    """Run a route that is not PyTorch's, with no fallback. Only the kernels use `out_dtype` and `out`."""
     if a.dtype is torch.complex64:
         return _run_complex(route, a, b, addition)
     if route.plan is None:
@@ -113,7 +116,7 @@ def repeater(route: Route, a: Tensor, b: Tensor, addition: Addition, out: Tensor
 
 
 def _run_complex(route: Route, a: Tensor, b: Tensor, addition: Addition) -> Tensor:
-    """Alpha and beta are real, and scale each part by itself. A complex factor would turn Inf into NaN."""
+    """Run a complex product. Alpha and beta are real, since a complex factor would turn Inf into NaN."""
     (bias, alpha, beta), (x, y) = addition, as_real(*as_matrices(a, b))
     inner, result = route.request.for_operands(x, y, route.precision.name), a.new_empty(route.shape)
     parts = torch.view_as_real(result)
@@ -149,7 +152,10 @@ def _run_reference(route: Route, a: Tensor, b: Tensor, addition: Addition) -> Te
 
 
 def _describe(route: Route, bias: Tensor, scaled: bool) -> tuple[Tensor, Epilogue]:
-    """The bias as the kernels read it: a copy only if its strides do not fold as the operands' do."""
+    """Return the bias as the kernels read it, and its epilogue.
+
+    It is copied only if its strides do not fold.
+    """
     bias, problem = bias.resolve_neg(), route.problem
     assert problem is not None
     if bias.shape == (problem.b.rows,):
@@ -198,7 +204,10 @@ def _launches_of(forward: list[Route], backward: list[Route]) -> Iterator[Any]:
 
 
 def _writable(out: Tensor, a: Tensor, b: Tensor) -> bool:
-    """Whether a kernel can write straight to `out`. The guard reads its inputs after the first stores."""
+    """Return whether a kernel can write straight to `out`.
+
+    The guard reads its inputs after the first stores.
+    """
     if any(type(x) not in PLAIN or x.layout is not torch.strided for x in (out, a, b)):
         return False
     if not out.is_contiguous() or out.is_neg() or out.data_ptr() % 16:

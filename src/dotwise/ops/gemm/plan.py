@@ -1,4 +1,4 @@
-"""Which kernels can compute a problem, and with which tiles. Rules on numbers alone: nothing is timed."""
+"""The plans of a product: which kernels can compute a problem, and with which tiles."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -23,14 +23,14 @@ MOST_WAVES = 8
 SMALL_SIDE = 64
 
 SPARE_BYTES = 2**15 + 2**11
-"""Shared memory that the streamed kernel in Gluon needs beside its stages, mostly to turn its result."""
+"""The shared memory that the streamed Gluon kernel needs beside its stages, mostly for its epilogue."""
 
 SHORT_K = 256
-"""Under this, the unit's truncation on data of one sign would outweigh the roundings of a float32 sum, so a
-level lets the main product stay in the unit half as long."""
+"""Under this K, truncation on data of one sign would outweigh the roundings of a float32 sum. A level then
+lets the main product accumulate on the tensor cores half as long."""
 
 WIDE_COLUMNS = (192, 256)
-"""Tiles of the streamed kernel in Gluon that share a split among more columns. Registers hold no wider."""
+"""The widths of the streamed Gluon kernel's wide tiles, which share a split among more columns."""
 
 RECOMPUTE_STAGES = 3
 
@@ -48,7 +48,7 @@ class Split(Enum):
 
 @dataclass(frozen=True)
 class Tile:
-    """What one program computes: its part of the result, and how it works through K."""
+    """One program's m x n part of the result, which it computes k values of K at a time."""
 
     m: int
     n: int
@@ -59,7 +59,7 @@ class Tile:
 
 @dataclass(frozen=True)
 class Recompute:
-    """How the guard works through K when it redoes a tile on the matrix unit."""
+    """How the guard works through K when it recomputes a tile on the tensor cores."""
 
     depth: int
     stages: int
@@ -87,9 +87,10 @@ class Plan:
     mirrored: bool = False
     """Whether B is A's transpose, so that it is split once and one triangle is computed."""
     a_in_smem: bool = False
-    """Whether the unit reads the first piece of the operand that is split in registers from shared memory."""
+    """Whether the first piece of the operand that is split in registers is read from shared memory."""
     recompute: Recompute | None = None
-    """None if the guard redoes everything in float64, as the bits of a named scheme demand."""
+    """How the guard recomputes whole tiles. With None it uses only float64, as a named scheme's bits
+    demand."""
 
     varying: ClassVar = ("slices",)
 
@@ -100,7 +101,7 @@ class Plan:
 
     @property
     def describes_operands(self) -> bool:
-        """Whether the copy engine reads an operand as it lies, which must then be `describable`."""
+        """Whether TMA reads an operand as it lies, which must then be `describable`."""
         return self.warp_specialised and self.split is not Split.BEFOREHAND
 
     @property
@@ -110,7 +111,8 @@ class Plan:
 
     @property
     def can_sample(self) -> bool:
-        """Whether the split pass can tell that the product is better left to the guard's mending."""
+        """Whether the split pass can tell by sampling that the guard had better recompute the whole
+        product."""
         return self.recompute is not None and len(self.presplit) == 2
 
     @property
@@ -122,7 +124,10 @@ class Plan:
 
     @property
     def product_kernel(self) -> str:
-        """Its name in routes and warnings. A kernel that fails with one tile may still run with another."""
+        """The product kernel's name in routes and warnings.
+
+        One that fails with one tile may still run with another.
+        """
         name = {Split.NONE: "fma", Split.BEFOREHAND: "presplit"}.get(self.split, "streamed")
         tile, both = self.tile, ", both" * (self.split is Split.BOTH_IN_KERNEL)
         variant = f"{self.scheme.name}, {tile.m}x{tile.n}x{tile.k}{both}"
@@ -134,7 +139,7 @@ class Plan:
 
     @property
     def kernels(self) -> frozenset[str]:
-        """The names of all that it may launch."""
+        """The names of all kernels that the plan may launch."""
         used = {
             GATHER_KERNEL: self.gathered,
             split_kernel(self.scheme): self.presplit,
@@ -145,14 +150,17 @@ class Plan:
         return frozenset(name for name, needed in used.items() if needed)
 
     def operands(self, problem: Problem) -> tuple[Operand, Operand]:
-        """In the kernel's order."""
+        """Return the operands in the kernel's order."""
         return (problem.b, problem.a) if self.swap_ab else (problem.a, problem.b)
 
     def slice_k(self, k: int) -> int:
         return k if self.slices == 1 else ceil(k / self.slices / SLICE_UNIT) * SLICE_UNIT
 
     def tiles(self, problem: Problem, columns: int | None = None) -> int:
-        """In each slice. `columns` is for tiles of another width than the product's."""
+        """Return the number of tiles in each slice.
+
+        `columns` is for tiles of another width than the product's.
+        """
         a, b = self.operands(problem)
         down, across = ceil(a.rows / self.tile.m), ceil(b.rows / (columns or self.tile.n))
         return problem.matrices * (down * (down + 1) // 2 if self.mirrored else down * across)
@@ -188,7 +196,11 @@ def _unsliced_plans(
     a: bool,
     b: bool,
 ) -> list[Plan]:
-    """`swap_ab` is for the portable streamed kernel, if it can run. `a` and `b` tell what TMA can read."""
+    """List the plans without split-K.
+
+    `swap_ab` is None if the portable streamed kernel cannot run. `a` and `b` tell which operands TMA can
+    read.
+    """
     plans = [make_plan(Split.BEFOREHAND, scheme, target, short, small, mirrored) for small in (False, True)]
     if not mirrored and swap_ab is not None:
         plans.append(replace(make_plan(Split.ONE_IN_KERNEL, scheme, target, short), swap_ab=swap_ab))
@@ -201,7 +213,7 @@ def _unsliced_plans(
 
 
 def with_slices(plan: Plan, problem: Problem, gpu: Gpu) -> Iterator[Plan]:
-    """Yield the plan, and then the split-K forms of it that fill whole waves of processors."""
+    """Yield the plan, and then the split-K forms of it that fill whole waves of SMs."""
     most, tiles = problem.k // MIN_SLICE, plan.tiles(problem)
     yield plan
     if most > 1 and 2 * tiles <= MOST_WAVES * gpu.sms:
@@ -217,9 +229,12 @@ def make_plan(
     small: bool = False,
     mirrored: bool = False,
 ) -> Plan:
-    """For a split pass over both operands or over B alone. Large tiles are warp-specialised if possible."""
+    """Make a plan that splits both operands beforehand, or B alone.
+
+    Large tiles are warp-specialised if possible.
+    """
     assert target.unit is not None
-    # The streamed kernel waits on its own splitting, so it is cut small enough for two to share a processor.
+    # The streamed kernel waits on its own splitting, so its tile is small enough for two to share an SM.
     rows, columns, warps, stages = (128, 128, 8, 3) if split is Split.BEFOREHAND else (64, 128, 4, 2)
     if small or scheme.pieces > 2:
         rows, columns, warps, stages = SMALL_SIDE, SMALL_SIDE, 4, 3 if small else 2
@@ -237,7 +252,10 @@ def make_plan(
 def make_streamed_specialised(
     split: Split, scheme: Scheme, target: Target, short: bool = False, columns: int | None = None
 ) -> Plan:
-    """For a target with warpgroups. `columns` is one of `WIDE_COLUMNS`, where B is split beforehand."""
+    """Make a plan of the streamed Gluon kernel.
+
+    `columns` is one of `WIDE_COLUMNS`, where B is split beforehand.
+    """
     tile = make_plan(Split.BEFOREHAND, scheme, target.without_gluon(), short).tile
     columns = columns or tile.n
     # A stage holds A in float32 and B's pieces. If B is split there, it holds B too, and its factors.
@@ -249,7 +267,10 @@ def make_streamed_specialised(
 
 
 def with_recompute(plan: Plan, target: Target) -> Plan:
-    """For a level, which need not keep a scheme's bits."""
+    """Let the guard recompute whole tiles where that fits the card.
+
+    This is for levels, whose bits may vary.
+    """
     fits = target.runs(BF16X6) and target.fits_long_chains(toolchain.table_version())
     if not (plan.guard_apart and target.unit and fits):
         return plan

@@ -40,7 +40,7 @@ class Problem(NamedTuple):
 
     @property
     def interleaved(self) -> tuple[int, ...]:
-        """Which operands, 0 for A and 1 for B, have the batch and no other dimension contiguous."""
+        """The operands, 0 for A and 1 for B, in which the batch and no other dimension is contiguous."""
         return tuple(
             side
             for side, x in enumerate((self.a, self.b))
@@ -48,7 +48,7 @@ class Problem(NamedTuple):
         )
 
     def gathered(self, sides: tuple[int, ...]) -> "Problem":
-        """With these operands copied into rows that run along K."""
+        """Return the problem with these operands copied into rows that run along K."""
         if not sides:
             return self
         a, b = (
@@ -58,7 +58,7 @@ class Problem(NamedTuple):
         return self._replace(a=a, b=b)
 
     def rows(self, operand: Operand) -> int:
-        """Over the whole batch. A matrix that is broadcast counts once."""
+        """Return an operand's rows over the whole batch. A matrix that is broadcast counts once."""
         return prod(operand.own_batch(self.batch)) * operand.rows
 
     def elements(self, operand: Operand) -> int:
@@ -66,7 +66,7 @@ class Problem(NamedTuple):
 
 
 class Addition(NamedTuple):
-    """For alpha * a @ b + beta * bias. Alpha is not zero, and the bias broadcasts to the result."""
+    """The rest of alpha * a @ b + beta * bias. Alpha is not zero, and the bias broadcasts to the result."""
 
     bias: "Tensor | None" = None
     alpha: float = 1.0
@@ -80,14 +80,14 @@ class Epilogue(NamedTuple):
     """An `Addition` as the kernels are compiled for it."""
 
     bias_strides: tuple[int, ...] | None = None
-    """From matrix to matrix, row to row and column to column of the problem. None for no bias."""
+    """The bias's strides along the problem's matrices, rows and columns, or None if there is no bias."""
     bias_aligned: bool = False
     scaled: bool = False
     """Whether alpha or beta is other than 1."""
 
 
 def describe(a: Strided, b: Strided) -> Problem:
-    """The problem a @ b, with as few batch dimensions as its strides allow without a copy."""
+    """Return the problem a @ b, with as few batch dimensions as its strides allow without a copy."""
     if len(a.shape) == len(b.shape) == 2:
         # Most products are of this kind, and the general steps would take five times as long.
         (m, k), (_, n) = a.shape, b.shape

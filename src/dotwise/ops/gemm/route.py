@@ -24,18 +24,19 @@ class Route(base.Route):
 
     plan: Plan | None = None
     problem: Problem | None = None
-    """None for what is not dense float32 or complex64. A complex product has that of its real form."""
+    """The problem, or None unless it is dense float32 or complex64. A complex product has that of its real
+    form."""
     copy_b: bool = False
     """Whether it pays to make B contiguous first."""
     shape: tuple[int, ...] = ()
-    """Of the result."""
+    """The result's shape."""
     may_mirror: bool = False
     """Whether the shapes and strides allow B to be A's own transpose, and a level could gain from that."""
     in_memory: bool = False
     """Whether both operands are plain memory. A wrapper is not, nor are the zeros that autograd makes up."""
 
     def on(self, a: Tensor, b: Tensor) -> "Route":
-        """For these very operands, and no bias."""
+        """Return the route for these very operands, and no bias."""
         return self.mirrored if self.may_mirror and self.in_memory and a.data_ptr() == b.data_ptr() else self
 
     @cached_property
@@ -56,7 +57,8 @@ def route_problem(
     torch_will_do: bool = True,
     complex: bool = False,
 ) -> Route:
-    """`setting` is PyTorch's own, and `torch_will_do` whether its kernel keeps a level's promise under it."""
+    """Route a problem. `setting` is PyTorch's own, and `torch_will_do` tells whether that keeps a level's
+    promise."""
     if isinstance(precision, Scheme):
         machine.check_runs(precision)
     if not problem.flops:

@@ -13,10 +13,11 @@ from dotwise.ops.policy import Estimate, round_size
 from dotwise.split.operand import SECTOR, VECTOR, Operand
 
 MIN_K = 128
-"""The bound allows 64, but below this PyTorch's kernel is about as accurate in practice, or more so."""
+"""No level routes a shorter sum. The bound allows 64, but PyTorch's kernel is as accurate there in
+practice."""
 
 MIN_FLOPS = 2**29
-"""Under this, PyTorch is done before our kernels would be launched, or is bound by memory."""
+"""With fewer FLOPs, PyTorch is done before our kernels would be launched, or is bound by memory."""
 
 _LONG_STRIDE = 2**62
 

@@ -18,9 +18,9 @@ from dotwise.runtime.signature import PLAIN
 def hand_back(
     a: Tensor, b: Tensor, precision: str | None, layer: bool = False, bias: Tensor | None = None
 ) -> Tensor | None:
-    """a @ b, or as a `layer` a @ b.T + bias. None if the call takes a closer look.
+    """Return PyTorch's a @ b, or for a `layer` a @ b.T + bias, or None if the call needs a closer look.
 
-    So does a wrong call, whose error our own checks then raise.
+    A wrong call also gives None, so that our own checks raise its error.
     """
     if is_dynamo_compiling() or type(a) not in PLAIN or type(b) not in PLAIN or b.is_nested:
         return None
@@ -50,7 +50,10 @@ def hand_back(
 
 
 def _keeps_promise(a: Tensor, b: Tensor, precision: object) -> bool:
-    """PyTorch's derivative would follow its flags as they stand by then."""
+    """Return whether PyTorch keeps a level's promise.
+
+    Its derivative would follow its flags as they stand by then.
+    """
     if type(precision) is not str or precision not in LEVELS or forward_mode_is_on():
         return False
     if (a.requires_grad or b.requires_grad) and torch.is_grad_enabled():

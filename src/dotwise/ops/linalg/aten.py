@@ -93,4 +93,4 @@ CALLERS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("_linalg_det", "_linalg_slogdet", "linalg_lu"), _factorise),
     "cholesky_solve.out": lambda *arguments, out: torch.cholesky_solve(*arguments),
 }
-"""Each with the calls that it makes."""
+"""Operators that call those which are taken, each with a function that makes the same calls."""

@@ -1,4 +1,4 @@
-"""The algorithms' steps on the kernels."""
+"""The steps of the blocked algorithms, run on our kernels."""
 
 from collections.abc import Callable
 from functools import cache
@@ -19,7 +19,7 @@ from dotwise.runtime.variants import find_pipeline
 
 
 class Kernels(Steps):
-    """For one call, whose device is the current one."""
+    """The steps of one call, whose device is the current one."""
 
     def __init__(self, plan: Plan, device: int, sms: int) -> None:
         super().__init__(plan)

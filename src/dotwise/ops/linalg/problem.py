@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 
 class Kind(Enum):
-    """Each value is what the report calls it."""
+    """A kind of factorisation or solve. Each value is what the report calls it."""
 
     CHOLESKY = "Cholesky"
     LU = "LU"
@@ -29,13 +29,13 @@ class Sweep(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """A solve from the right is seen as its transpose, from the left."""
+    """A call's sizes and options. A solve from the right is seen as its transpose, from the left."""
 
     kind: Kind
     matrices: int
     rows: int
     columns: int
-    """Of the result: for a solve, the number of right-hand sides."""
+    """The result's columns. For a solve, that is the number of right-hand sides."""
     upper: bool = False
     unit: bool = False
     transposed: bool = False
@@ -48,7 +48,10 @@ class Problem(NamedTuple):
 
     @property
     def sweeps(self) -> tuple[Sweep, ...]:
-        """In the order in which a solve makes them. An inverse has those of solving with the identity."""
+        """The triangular solves, in the order that a solve makes them.
+
+        An inverse solves with the identity.
+        """
         if self.kind is Kind.TRIANGULAR:
             return (Sweep(self.transposed, self.upper != self.transposed, self.unit),)
         if self.kind is Kind.LU_SOLVE:

@@ -16,7 +16,7 @@ from dotwise.runtime.fallback import cache_routes
 from dotwise.runtime.machine import find_machine
 
 HIGHEST = LEVELS["highest"]
-"""What every level means here. PyTorch too keeps TF32 out of its factorisations."""
+"""Every level means this one here, since PyTorch too keeps TF32 out of its factorisations."""
 
 
 class Request(NamedTuple):
@@ -27,7 +27,7 @@ class Request(NamedTuple):
     precision: str | None
     imitation: toolchain.Imitation | None = None
     card: Gpu | None = None
-    """For a forecast: the one that stands in for the device."""
+    """The GPU that stands in for the device in a forecast."""
     short_of_memory: bool = False
 
     def route(self) -> Route:
@@ -36,7 +36,7 @@ class Request(NamedTuple):
 
 @cache_routes
 def find_route(request: Request) -> Route:
-    """A route by PyTorch's operations has a plan too."""
+    """Return the request's route. One that runs in PyTorch operations has a plan too."""
     problem, device, name, imitation, card, _ = request
     machine, precision = find_machine(request, device), SCHEMES.get(name or "") or HIGHEST
     if not problem.flops:

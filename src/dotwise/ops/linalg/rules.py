@@ -21,7 +21,7 @@ MIN_COLUMNS = 128
 class Rules(policy.Rules):
     problem: Problem
     lacks_panels: bool = False
-    """Whether it is an LU, and cuSOLVER cannot be called for its panels."""
+    """Whether the call is an LU, and cuSOLVER cannot be called for its panels."""
 
     owner = "factorisations and solves have"
     schemes = (FP16X3.name, FP16X1.name)

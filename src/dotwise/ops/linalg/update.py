@@ -26,18 +26,19 @@ SHORT, LONG = 512, 8192
 
 @dataclass(frozen=True)
 class Update(Job):
-    """The block is both the bias and the result. Its rows are contiguous."""
+    """A product whose block is both its bias and its result. The block's rows are contiguous."""
 
     in_place: bool = True
-    """A probe has a contiguous result of its own."""
+    """Whether the result is the block. A probe has a contiguous result of its own."""
     programs: int | None = None
-    """Of a product kernel that would otherwise take every multiprocessor until it is done."""
+    """A limit on the product kernel's programs, which would otherwise take every SM until they are done."""
 
     varying: ClassVar = (*Job.varying, "programs")
 
     @property
     def sampled(self) -> bool:
-        """Only flagged tiles are kept for the guard, so it cannot be left the others."""
+        """False, since only flagged tiles are kept for the guard, which therefore cannot recompute the
+        others."""
         return False
 
     def launches(self) -> Launches:
@@ -74,7 +75,7 @@ class Update(Job):
 
 
 def make_update(plan: Plan, c: Matrices, a: Matrices, b: Matrices, programs: int | None) -> Update:
-    """For c += a @ b.T."""
+    """Make the job for c += a @ b.T."""
     assert c.aligned
     assert c.strides[2] == 1
     operands = [Operand(x.shape[1], x.strides[1], x.strides[2], x.strides[:1], x.aligned) for x in (a, b)]
