@@ -74,9 +74,9 @@ def test_a_change_to_what_runs_on_the_card_makes_only_those_parts_stale(tree, na
 
 def test_comments_docstrings_local_names_line_ends_and_tools_do_not(tree):
     change(tree, "ops/attention/kernels/redo.py", "Recompute what", "Compute again what")
-    change(tree, "ops/attention/kernels/redo.py", "# Every thread", "#\n\n            # Each thread")
+    change(tree, "ops/attention/kernels/redo.py", "# After this", "#\n\n            # Past this")
     change(tree, "ops/attention/kernels/redo.py", "specials", "not_finite")
-    change(tree, "runtime/launch.py", "Of the value, or", "That of the value, or")
+    change(tree, "runtime/launch.py", "may assume to divide", "takes to divide")
     change(tree, "tools/lint/rules.py", "DW001", "DW009")
     path = tree / "src" / "dotwise" / "split" / "kernel.py"
     path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))

@@ -26,7 +26,7 @@ Yardstick = Literal["theirs", "model"] | None
 """The source of float32's usual error: PyTorch's result, or a model of it where PyTorch would use TF32."""
 
 RETRIED = (torch.OutOfMemoryError, fallback.KernelError)
-"""After one of these from a shortcut, nothing has been written, and the call goes through `follow`."""
+"""After one of these errors from a shortcut, nothing has been written, and the call goes through `follow`."""
 
 
 @dataclass(eq=False)
@@ -38,15 +38,15 @@ class Route:
     engine: Engine
     reason: str
     scheme: Scheme | None = None
-    """None on PyTorch's kernel."""
+    """The scheme that runs, or None on PyTorch's kernel."""
     plan: Any = None
-    """The kernels and their tiles, which `explain` prints. None on PyTorch's kernel."""
+    """The kernels and their tiles, which `explain` prints, or None on PyTorch's kernel."""
     choices: tuple[Choice, ...] = ()
     """The policy's choice for each pass of the call. There is none for a call that the policy never saw."""
     request: Any = None
     """The named tuple that this route answers. It has a field `short_of_memory`, and a method `route`."""
     pipelines: dict[Any, Callable] = field(default_factory=dict, init=False)
-    """Those that have been built for it."""
+    """The pipelines that have been built for this route."""
 
     def again(self: _Route, short_of_memory: bool) -> _Route:
         """Return the route of the same call, without the kernels that have been barred since."""
@@ -57,7 +57,7 @@ class Forecast(NamedTuple):
     """A call's route on some card, and its estimated seconds there."""
 
     scheme: Scheme | None
-    """None on PyTorch's kernel."""
+    """The scheme that would run, or None on PyTorch's kernel."""
     reason: str
     host: float
     """What the drop-in adds to the host's time."""
@@ -71,23 +71,23 @@ class Call(ABC, Generic[_Route]):
     __slots__ = ()
 
     sizes: str
-    """What its bound is relative to, as `explain` prints that."""
+    """The magnitudes that the call's bound is relative to, as `explain` prints them."""
     delegates = False
     """Whether PyTorch's kernel makes further calls that the drop-in sees, which the report counts instead."""
     precision: str | None = None
-    """One that the call has brought along, which holds over the drop-in's."""
+    """A precision that the call has brought along, which holds over the drop-in's."""
 
     @property
     @abstractmethod
     def label(self) -> str:
-        """Its shape, as the report lists it."""
+        """The call's shape, as the report lists it."""
 
     @property
     @abstractmethod
     def flops(self) -> float: ...
 
     def obstacle(self) -> str | None:
-        """Why it is PyTorch's at any precision, if it is. PyTorch then raises its own errors."""
+        """Return why the call is PyTorch's at any precision, or None. PyTorch then raises its own errors."""
         return None
 
     @abstractmethod
@@ -95,7 +95,7 @@ class Call(ABC, Generic[_Route]):
 
     @abstractmethod
     def run(self, route: _Route) -> Any:
-        """By a route that is not PyTorch's. A failure leaves the arguments as they were."""
+        """Run a route that is not PyTorch's. A failure leaves the arguments as they were."""
 
     def shortcut(self, route: _Route) -> Callable[..., Any] | None:
         """After `run`, return a function that takes the aten operator's arguments and only launches.
@@ -105,15 +105,16 @@ class Call(ABC, Generic[_Route]):
         return None
 
     def rehearse(self, route: _Route) -> Any:
-        """The same kernels, with no argument changed."""
+        """Run the same kernels as `run`, with no argument changed."""
         return self.run(route)
 
     def finish(self, result: Any) -> Any:
-        """Any step after `run` that the bound does not cover, such as an activation."""
+        """Apply any step after `run` that the bound does not cover, such as an activation."""
         return result
 
     def trace(self, precision: str | None) -> Any:
-        """The finished result in operators that a graph can hold. None leaves the call as it is."""
+        """Return the finished result in operators that a graph can hold, or None to leave the call as it
+        is."""
         return None
 
     @abstractmethod

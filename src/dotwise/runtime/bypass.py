@@ -1,6 +1,6 @@
-"""Lets dotwise's own calls of PyTorch pass the drop-in by.
+"""Let dotwise's own calls of PyTorch bypass the drop-in.
 
-So an operator that wants a fast product inside its own work calls `ops.gemm`, not `torch.mm`.
+An operator that wants a fast product inside its own work therefore calls `ops.gemm`, not `torch.mm`.
 """
 
 import threading

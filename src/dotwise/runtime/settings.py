@@ -60,7 +60,7 @@ def will_do(precision: str | None, setting: str) -> bool:
 
 
 def setting_in_force(device_type: str, precision: str | None) -> str:
-    """`torch_setting`, unless something switches TF32 on or off for this call behind the flag's back.
+    """Return `torch_setting`, unless something switches TF32 on or off for this call behind the flag's back.
 
     NVIDIA's variable may have been set too late for cuBLAS. So it counts only where that makes a call more
     accurate: a 1 keeps a named precision from PyTorch's kernel, and a 0 makes None mean "highest".
@@ -94,7 +94,7 @@ def _nvidia_override() -> str | None:
 
 @read_while_tracing
 def torch_fp32_precision(device: Device = None) -> str:
-    """What PyTorch is set to for float32 matmuls on that kind of device: "ieee", "tf32" or "bf16".
+    """Return what PyTorch is set to for float32 matmuls on that kind of device: "ieee", "tf32" or "bf16".
 
     It never raises. A setting or a device that it does not know is "ieee", which permits nothing coarser.
     """
@@ -107,26 +107,28 @@ def torch_fp32_precision(device: Device = None) -> str:
 
 @read_while_tracing
 def is_tf32_supported(device: Device = None) -> bool:
-    """Whether PyTorch can use TF32 on that device. False if there is no such device."""
+    """Return whether PyTorch can use TF32 on that device, and False if there is no such device."""
     target = locate(device).target()
     return target is not None and target.fast_reduced
 
 
 @read_while_tracing
 def has_fast_reduced_precision_fp32_dot(device: Device = None) -> bool:
-    """Whether a dot of float32 is much faster there at less precision. False if there is no such device."""
+    """Return whether a float32 dot is much faster on that device at less precision, and False if there is
+    none."""
     return is_tf32_supported(device)
 
 
 @read_while_tracing
 def current_dot_precision(device: Device = None) -> str:
-    """What to pass to `tl_dot` so that a kernel follows PyTorch's setting: "ieee", "tf32" or "bf16x3"."""
+    """Return what to pass to `tl_dot` so that a kernel follows PyTorch's setting: "ieee", "tf32" or
+    "bf16x3"."""
     place = locate(device)
     return reduced_precision(place.target()) if torch_setting(place.type) == "tf32" else "ieee"
 
 
 def reduced_precision(target: Target | None) -> str:
-    """The precision of a dot where PyTorch allows TF32."""
+    """Return the precision of a dot where PyTorch allows TF32."""
     if target is None or not target.fast_reduced:
         return "ieee"
     return "tf32" if "tf32" in target.precisions else WITHOUT_TF32["tf32"]

@@ -18,7 +18,7 @@ def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def broadcast_batch(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...] | None:
-    """The sizes to which these broadcast, or None."""
+    """Return the sizes to which these broadcast, or None if they do not."""
     if a == b or not b:
         return tuple(a)
     pairs = list(zip_longest(reversed(a), reversed(b), fillvalue=1))
@@ -28,5 +28,5 @@ def broadcast_batch(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...] |
 
 
 def spelt(sizes: tuple[int, ...]) -> str:
-    """As in "2x3x4"."""
+    """Spell sizes as in "2x3x4"."""
     return "x".join(map(str, sizes))

@@ -37,7 +37,7 @@ def test_one_split_one_product_and_one_guard_serve_a_scheme_for_every_m():
 
 def test_a_level_adds_its_small_tiles_and_for_a_few_heights_the_streamed_kernel():
     found = kernels_over_all_heights(lambda x: route_problem(x, LEVELS["highest"], H100, "ieee", True))
-    guard, streamed = "dotwise_guard[fp16x3, mending]", "dotwise_streamed_specialised[fp16x3, 128x192x64]"
+    guard, streamed = "dotwise_guard[fp16x3, recompute]", "dotwise_streamed_specialised[fp16x3, 128x192x64]"
     # The streamed kernel takes either operand, and its split pass the other.
     small = "dotwise_presplit[fp16x3, 64x64x64]"
     assert found == [guard, guard, small, LARGE, SPLIT, SPLIT, streamed, streamed]

@@ -1,4 +1,4 @@
-"""Whether a dispatch mode, a transform or a tracer is at work, and must see each operator."""
+"""Tell whether a dispatch mode, a transform or a tracer is at work, and must see each operator."""
 
 import sys
 from collections.abc import Callable
@@ -19,7 +19,7 @@ _COUNTING = Feature("FlopCounterMode does not count the calls that dotwise takes
 
 
 class _NoMode:
-    """Stands in for PyTorch's dispatch modes, and sees nothing."""
+    """A stand-in for PyTorch's dispatch modes, which sees nothing."""
 
     def __enter__(self) -> None:
         _RECORDING.is_whole()
