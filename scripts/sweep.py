@@ -27,7 +27,7 @@ Case = tuple[tuple[int, ...], str, str]
 
 def cases() -> Iterator[Case]:
     """Sizes are spread evenly in their logarithm, and two in three are multiples of 32."""
-    draw, found = random.Random(0), 0
+    draw, found = random.Random(2), 0
     while found < COUNT:
         sizes = [int(2 ** draw.uniform(5, 15)) for _ in "mnk"]
         m, n, k = (size // 32 * 32 if draw.random() < 2 / 3 else size for size in sizes)

@@ -48,7 +48,7 @@ class Case(NamedTuple):
     kind: str
 
 
-def cases(seed: int = 0) -> Iterator[Case]:
+def cases(seed: int = 2) -> Iterator[Case]:
     """Batches and lengths are spread evenly in their logarithm. Two in three lengths are multiples of 32."""
     draw, found = random.Random(seed), 0
 

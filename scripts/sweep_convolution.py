@@ -24,7 +24,7 @@ SIDES = {1: (6, 15), 2: (2.8, 8), 3: (2.5, 6.5)}
 TAPS = {1: [1, 3, 3, 5, 7, 11], 2: [1, 1, 3, 3, 3, 3, 5, 7], 3: [1, 3, 3, 3]}
 
 
-def layers(seed: int = 1) -> Iterator[tuple[Layer, str]]:
+def layers(seed: int = 2) -> Iterator[tuple[Layer, str]]:
     """With the layout of each. Sizes are spread evenly in their logarithm."""
     draw = random.Random(seed)
     while True:

@@ -1,1 +1,1 @@
-"""The operators, one folder each. `base` says what an operator gives, and `registry` lists them."""
+"""The operators, one folder each. `base.py` says what an operator gives, and `names.py` lists them."""

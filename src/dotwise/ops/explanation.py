@@ -10,17 +10,17 @@ _ENGINES = {"torch": "PyTorch's kernel", "triton": "Triton kernels", "reference"
 
 @dataclass(frozen=True)
 class Explanation:
-    """Print it, or read its fields."""
+    """The route of a call and the reason for it. Print it, or read its fields."""
 
     precision: str
     """The level or scheme in force."""
     route: str
-    """"torch" for PyTorch's kernel, "triton" for ours, "reference" for the scheme in PyTorch operations."""
+    """The engine: "torch" for PyTorch's kernel, "triton" for ours, or "reference" for PyTorch operations."""
     scheme: str | None
-    """None on PyTorch's kernel."""
+    """The scheme that runs, or None on PyTorch's kernel."""
     reason: str
     bound: float | None
-    """Each element's error is at most this times |a| @ |b|, underflow aside. None for other dtypes."""
+    """Each element's error is at most this times |a| @ |b|, underflow aside. It is None for other dtypes."""
     _call: str = field(repr=False)
     _plan: object = field(default=None, repr=False)
     _sizes: str = field(default="", repr=False)
@@ -39,7 +39,7 @@ class Explanation:
 
 
 def explain_call(call: Call, precision: str | None) -> Explanation:
-    """Nothing is computed or compiled."""
+    """Explain a call. Nothing is computed or compiled."""
     route = call.route(precision)
     scheme = route.scheme.name if route.scheme else None
     bound = call.bound(route)

@@ -11,7 +11,7 @@ from dotwise.runtime import choices, history
 from dotwise.runtime.compat import checkpointing
 
 Visit = Callable[[choices.Choice, Callable[[], Any]], Any]
-"""Calls a function with that state in force."""
+"""A function that calls another with a state of the drop-in in force."""
 
 
 @cache

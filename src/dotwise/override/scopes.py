@@ -17,7 +17,7 @@ _Function = TypeVar("_Function", bound=Callable)
 
 
 def enabled(precision: str | None = None, *, ops: Iterable[str] | None = None) -> "Enabled":
-    """`enable` for the length of a `with` block or of a decorated function, and then as it was before.
+    """Enable the drop-in for a `with` block or a decorated function, and then put it back as it was.
 
     A decorated generator or `async def` has it on while its body runs, and off while that is suspended.
     """

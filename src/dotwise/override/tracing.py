@@ -13,12 +13,14 @@ from dotwise.runtime.tags import Tags
 
 
 class Rewriting(tracers.DispatchMode):
-    """Writes dotwise's operators into the graph that is being recorded, in place of PyTorch's."""
+    """A dispatch mode that writes dotwise's operators into the graph being recorded, in place of
+    PyTorch's."""
 
     def __init__(
         self, precision: str | None, ops: tuple[str, ...] | None = None, assigned: bool = False
     ) -> None:
-        """An `assigned` precision also holds for dotwise's own functions that are given none."""
+        """Make the mode. An `assigned` precision also holds for dotwise's own functions that are given
+        none."""
         super().__init__()
         self.precision, self.assigned, self._choice = precision, assigned, Choice(True, precision, ops)
 
@@ -63,7 +65,7 @@ def open_rewriting(precision: str | None, ops: tuple[str, ...] | None, assigned:
 
 
 class _RewritingBothPasses(Rewriting):
-    """Rewrites a forward pass, whose nodes rewrite their backward pass in turn."""
+    """A mode that rewrites a forward pass, whose nodes rewrite their backward pass in turn."""
 
     def __init__(self, precision: str | None, ops: tuple[str, ...] | None, assigned: bool) -> None:
         super().__init__(precision, ops, assigned)

@@ -19,11 +19,11 @@ in_use = False
 
 @dataclass(eq=False)
 class Region:
-    """What runs inside one module."""
+    """The work that runs inside one module, and its precision."""
 
     precision: str
     named: bool = True
-    """Whether it was given that precision, and did not inherit it."""
+    """Whether the module was given that precision, and did not inherit it."""
     active: bool = True
     shared: bool = False
     """Whether several parents pass different precisions on to the module, so that its caller decides."""
@@ -34,11 +34,12 @@ class _Visit(NamedTuple):
     region: Region | None
     """The region in force, which is the caller's if the entered region is shared."""
     caller: FrameType
-    """The visit is over once this frame has returned. After Ctrl-C PyTorch calls no hook to say so."""
+    """The frame that called the module. The visit is over once it has returned, since after Ctrl-C no hook
+    runs."""
     node: Any
-    """The one that autograd was running when the visit began, if any."""
+    """The node that autograd was running when the visit began, if any."""
     first: int
-    """The sequence number of the first node that is made in it."""
+    """The sequence number of the first node that is made during the visit."""
 
 
 class _Thread(threading.local):
@@ -78,14 +79,15 @@ def precision_in_force() -> str | None:
 
 
 def note(result: Any, region: Region) -> None:
-    """A result may never reach the module's output, or be made in a backward pass. Its node is tagged too."""
+    """Tag a result's node at once, since it may never reach the module's output, or be made in a backward
+    pass."""
     if torch.is_grad_enabled():
         _tags.note(result, region)
 
 
 @cache
 def follow_checkpoints() -> None:
-    """A checkpoint runs its function again inside whichever node first needs it, in that node's region."""
+    """Make a checkpoint's second run use the region of its first, not that of whichever node needs it."""
     checkpointing.wrap_recomputations(_in_this_region)
 
 

@@ -12,7 +12,7 @@ _Value = TypeVar("_Value")
 
 
 class Tags(Generic[_Value]):
-    """A node keeps the first value that it is given."""
+    """A value for each autograd node. A node keeps the first value that it is given."""
 
     def __init__(self) -> None:
         self._noted: dict[int, tuple[Any, range, _Value]] = {}
@@ -22,7 +22,8 @@ class Tags(Generic[_Value]):
         return node.metadata.get(self)
 
     def spread(self, results: Any, numbers: range, value: _Value) -> list[Any]:
-        """Over the nodes with these sequence numbers that lead to the results. Returns those it tagged."""
+        """Tag the nodes with these sequence numbers that lead to the results, and return those that were
+        tagged."""
         tensors: Iterable[Tensor] = (x for x in storage.leaves(results) if isinstance(x, Tensor))
         waiting = [node for x in tensors for node in nodes.nodes_behind(x)] if numbers else []
         seen, tagged = set(), []
@@ -38,7 +39,7 @@ class Tags(Generic[_Value]):
         return tagged
 
     def note(self, result: Any, value: _Value) -> None:
-        """For a kernel, whose result gets its node only once the kernel has returned."""
+        """Remember to tag a kernel's result, which gets its node only once the kernel has returned."""
         self.settle()
         now = nodes.next_node_number()
         self._noted[get_ident()] = result, range(now - 1, now + nodes.AFTER_A_VIEW), value

@@ -11,17 +11,18 @@ from triton.runtime.errors import InterpreterError
 
 
 def untimed_autotuning() -> AbstractContextManager[Any]:
-    """A kernel runs once, with the first configuration that pruning and its `static_assert`s leave."""
+    """Make an autotuned kernel run once, with the first configuration that pruning and `static_assert`
+    leave."""
     return patch.multiple(Autotuner, _bench=_rank, run=_past_refusals(Autotuner.run))
 
 
 def _refused(tuner: Autotuner) -> list[Any]:
-    """The configurations that the present launch has tried in vain."""
+    """Return the configurations that the present launch has tried in vain."""
     return vars(tuner).setdefault("dotwise_refused", [])
 
 
 def _rank(tuner: Autotuner, *_: Any, config: Any, **__: Any) -> list[float]:
-    """In the place of the three quantiles of its time."""
+    """Return a configuration's rank in place of the three quantiles of its time."""
     return [float(config in _refused(tuner))] * 3
 
 

@@ -14,7 +14,7 @@ _Function = TypeVar("_Function", bound=Callable)
 
 
 class Feature:
-    """Something that dotwise does through private names. `loss` tells the user what happens without them."""
+    """A feature that rests on private names. `loss` tells the user what happens without them."""
 
     def __init__(self, loss: str) -> None:
         self._loss, self._missing = loss, ""
@@ -65,7 +65,8 @@ class Feature:
 
 
 SHORTCUTS = Feature("each call takes a few microseconds longer")
-"""Names that only stand in for a public function, which would take longer than a small product does."""
+"""Private names that only stand in for a public function, which would take longer than a small product
+does."""
 
 
 def do_nothing(*_: Any, **__: Any) -> Any:
