@@ -14,10 +14,10 @@ from dotwise.cli.options import wrong_call
 from dotwise.cli.run import run
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+app.command(context_settings={"allow_interspersed_args": False})(run)
 app.command()(bench)
 app.command()(calibrate)
 app.command()(info)
-app.command(context_settings={"allow_interspersed_args": False})(run)
 # Only to be listed in the help.
 app.command("lint", help=lint.SUMMARY)(lambda: lint.lint([]))
 app.command(cls=InspectCommand)(inspect)
@@ -31,7 +31,7 @@ def _root(
     context: typer.Context,
     version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False,
 ) -> None:
-    """Float32 matmul at tensor-core speed."""
+    """Float32 accuracy at tensor-core speed. Start with: dotwise run --report train.py"""
     if version:
         print(f"dotwise {__version__}")
         raise typer.Exit
@@ -40,7 +40,7 @@ def _root(
 
 
 def dispatch(arguments: list[str]) -> Any:
-    """Returns what to pass to `sys.exit`."""
+    """Run a subcommand, and return what to pass to `sys.exit`."""
     try:
         outcome = app(arguments, prog_name="dotwise", standalone_mode=False)
     except _UsageError as error:  # type: ignore[misc]

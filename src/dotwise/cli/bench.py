@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -91,6 +92,8 @@ def bench(
         context.fail(f"unknown mode {compile!r}; use one of {', '.join(COMPILE_MODES)}")
     if compile and (plot or not programs):
         context.fail("--compile times whole programs, and takes no errors; give it --model, and no --plot")
+    if plot is not None and not find_spec("matplotlib"):
+        context.fail("--plot needs Matplotlib; install dotwise's `plot` extra, or run pip install matplotlib")
     if not (shape or suite or inputs or programs):
         shape, suite = ([], ["square"]) if device.type == "cuda" else (CPU_SHAPES, [])
     try:

@@ -1,4 +1,5 @@
 import json
+import sys
 from importlib.util import find_spec
 
 import numpy
@@ -255,3 +256,8 @@ def test_symmetric_and_complex_cases_are_held_against_float64(cpu, monkeypatch, 
         assert a.is_complex() if data == "complex" else a.data_ptr() == b.data_ptr()
         result = measure.measure(case, Product, contenders.contenders(cpu), cpu, lambda: None)
         assert all(0 < each.worst < 2 * 64 for each in result.figures)
+
+
+def test_a_plot_without_matplotlib_is_refused_with_the_extras_name(bench, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert_refused(bench("--shape", "1x1x1", "--plot", "speed.png"), "install dotwise's `plot` extra")
