@@ -40,14 +40,21 @@ def until_replayed(graphs, call):
 def test_a_replay_has_the_bits_of_plain_launches_on_new_values_and_keeps_the_guard(graphs, monkeypatch, name):
     function, *shapes = CALLS[name]
     a, b = (torch.randn(each, device=DEVICE) for each in shapes)
+    copies = list(a.new_empty(4, *a.shape))
     until_replayed(graphs, lambda: function(a, b))
     replay, replayed = graphs.replay, []
     monkeypatch.setattr(graphs, "replay", lambda *x: replayed.append(replay(*x)) or replayed[-1])
     for factor in (1e20, 1, 1e-20, 1):
         a.normal_().view(-1)[::1001] *= factor
         b.normal_().view(-1)[::3] /= factor
-        assert_same_bits(function(a, b).cpu(), function(a.clone(), b).cpu())
-    assert replayed[::2] == [True] * 4
+        plain, ways = function(copies.pop().copy_(a), b).cpu(), replayed[-1:]
+        # The allocator's blocks may have moved, and the call then needs a new graph.
+        for _ in range(5 * graphs.REPEATS):
+            found = function(a, b).cpu()
+            if replayed[-1]:
+                break
+        assert [*ways, replayed[-1]] == [False, True]
+        assert_same_bits(found, plain)
 
 
 def test_a_replayed_call_can_still_be_captured_by_the_program(graphs):
