@@ -211,7 +211,9 @@ def test_on_a_gpu_a_second_run_lists_from_the_cache_what_the_first_compiled(insp
 
 
 @pytest.mark.gpu
-def test_torch_compiles_own_dots_and_its_copies_of_ours_are_listed_each_time(inspect):
+def test_torch_compiles_own_dots_and_its_copies_of_ours_are_listed_each_time(inspect, monkeypatch, tmp_path):
+    # The first run must compile the kernels, and the second must find them in the cache.
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "kernels"))
     Path("main.py").write_text("""
 import torch, dotwise, it
 torch.set_float32_matmul_precision("high")
