@@ -1,6 +1,6 @@
-"""Write the tables of the README and of docs/performance.md from docs/measurements.json.
+"""Write the tables of docs/performance.md and the README's chart from docs/measurements.json.
 
-    python scripts/doc_tables.py             # the tables and the plots
+    python scripts/doc_tables.py             # the tables and the chart
     python scripts/doc_tables.py --measure   # first run each of that file's benchmarks on this GPU
 
 A table stands between `<!-- table: NAME -->` and `<!-- end -->`.
@@ -17,11 +17,23 @@ from statistics import geometric_mean
 
 ROOT = Path(__file__).resolve().parents[1]
 MEASUREMENTS, VERSION = ROOT / "docs" / "measurements.json", 1
-PAGES = (ROOT / "README.md", ROOT / "docs" / "performance.md")
+PAGE, CHART = ROOT / "docs" / "performance.md", ROOT / "docs" / "h100-programs.png"
 
 FLOAT32, TF32, OURS = "PyTorch float32", "PyTorch TF32", "dotwise"
-LESSER = ("pairformer", "newton-schulz", "cdist", "decoding")
-"""Programs that follow the transformers, the convolutional networks and the Gaussian process."""
+CHARTED = {
+    "newton-schulz": "Newton-Schulz (Muon)",
+    "llama": "Llama-style training*",
+    "unet": "3D U-Net training",
+    "gaussian-process": "Gaussian process",
+    "decoder": "Diffusion decoder",
+    "vit": "ViT-B/16 training",
+    "cdist": "cdist",
+    "gpt2": "GPT-2 medium training",
+    "pairformer": "Pairformer block",
+    "resnet": "ResNet-34 training",
+    "decoding": "GPT-2 decoding",
+}
+CHART_NOTE = "* against PyTorch 2.11's unfused attention; 2.14 fuses it"
 DATA = {
     "positive": "positive",
     "softmax": "A's rows are a sharp softmax",
@@ -41,25 +53,29 @@ def read_runs() -> dict[str, dict]:
 
 
 def write_runs(runs: dict[str, dict]) -> None:
-    """A line for each run, so that a change shows which were measured again."""
+    """Write a line for each run, so that a change shows which were measured again."""
     lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(run)}" for name, run in runs.items())
     MEASUREMENTS.write_text(f'{{"version": {VERSION}, "runs": {{\n{lines}\n}}}}\n', encoding="utf-8")
 
 
-def report_of(runs: dict[str, dict], name: str) -> dict:
-    """That of a run. "programs" gathers the whole programs of all."""
-    if name != "programs":
-        return runs[name]["report"]
-    reports = [run["report"] for run in runs.values() if run["report"]["models"]]
+def reports_of(runs: dict[str, dict], table_name: str) -> list[dict]:
+    """Return the reports that a table is made from, which must all be of one card."""
+    reports = [runs[name]["report"] for name in TABLES[table_name][1]]
     if len(cards := {each["device"] for each in reports}) > 1:
-        sys.exit(f"one table cannot hold the programs of {' and '.join(sorted(cards))}")
-    # The Pairformer block would stand there twice.
-    models = [x for each in reports for x in each["models"] if x["name"] != "pairformer-training"]
-    return reports[0] | {"cases": [], "models": sorted(models, key=lambda x: x["name"] in LESSER)}
+        sys.exit(f"the table {table_name!r} cannot hold figures of {' and '.join(sorted(cards))}")
+    return reports
 
 
 def figure(case: dict, contender: str, field: str) -> float:
     return next(each[field] for each in case["figures"] if each["name"] == contender)
+
+
+def gain(case: dict, baseline: str = FLOAT32, contender: str = OURS) -> float:
+    return figure(case, baseline, "microseconds") / figure(case, contender, "microseconds")
+
+
+def share_of_limit(case: dict) -> str:
+    return f"{case['floor_microseconds'] / figure(case, OURS, 'microseconds'):.0%}"
 
 
 def error(value: float | None) -> str:
@@ -67,7 +83,7 @@ def error(value: float | None) -> str:
 
 
 def pairs(report: dict) -> Iterable[tuple[dict, dict]]:
-    """Each shape in its two layouts."""
+    """Return each shape's cases in its two layouts."""
     return zip(report["cases"][::2], report["cases"][1::2], strict=True)
 
 
@@ -76,129 +92,76 @@ def shape(case: dict) -> str:
     return f"{batch[0]} batches of {m}x{n}x{k}" if batch else f"{m}x{n}x{k}"
 
 
-def cell(cases: Iterable, spell: Callable[..., str]) -> str:
-    return ", ".join(map(spell, cases))
-
-
 def table(heading: str, rows: Iterable[Iterable[object]]) -> str:
     lines = [f"| {heading} |", "|---|" + "--:|" * heading.count("|")]
     return "\n".join([*lines, *(f"| {' | '.join(map(str, row))} |" for row in rows)])
 
 
-def products(report: dict, name: Callable[[dict], str] = shape, first: str = "M x N x K") -> str:
-    def speedups(pair: tuple[dict, dict], contender: str) -> str:
-        return ", ".join(f"{figure(each, contender, 'speedup'):.2f}" for each in pair)
-
-    def reached(pair: tuple[dict, dict]) -> str:
-        return ", ".join(f"{x['floor_microseconds'] / figure(x, OURS, 'microseconds'):.0%}" for x in pair)
-
-    rows = [
-        [name(pair[0]), f"**{speedups(pair, OURS)}**", speedups(pair, TF32), reached(pair)]
-        + [error(figure(pair[0], each, "error")) for each in (OURS, FLOAT32, TF32)]
-        for pair in pairs(report)
-    ]
-    return table(f"{first} | speed-up | TF32's | of the limit | error | float32's | TF32's", rows)
+def product_table(first_heading: str, named: Iterable[tuple[str, tuple[dict, dict]]]) -> str:
+    rows = (
+        [name, f"**{gain(plain):.2f}**", f"{gain(other):.2f}", f"{gain(plain, contender=TF32):.2f}"]
+        + [share_of_limit(plain), *(error(figure(plain, each, "error")) for each in (OURS, FLOAT32))]
+        for name, (plain, other) in named
+    )
+    heading = "speed-up of `a @ b` | of `a @ b.T` | TF32's | of the limit | error | float32's"
+    return table(f"{first_heading} | {heading}", rows)
 
 
-def workload(report: dict) -> str:
-    def means(contender: str) -> str:
-        layouts = zip(*pairs(report), strict=True)
-        return ", ".join(
-            f"{geometric_mean(figure(x, contender, 'speedup') for x in each):.2f}" for each in layouts
-        )
-
-    return f"{products(report)}\n| geometric mean | **{means(OURS)}** | {means(TF32)} | | | | |"
+def products(square: dict, workload: dict, long: dict, symmetric: dict, complex: dict) -> str:
+    named = [(shape(pair[0]), pair) for report in (square, workload, long) for pair in pairs(report)]
+    named += [(f"{shape(pair[0])}, as `a.T @ a` and `a @ a.T`", pair[::-1]) for pair in pairs(symmetric)]
+    named += [(f"{shape(pair[0])}, complex64", pair) for pair in pairs(complex)]
+    return product_table("M x N x K", named)
 
 
-def rivals(report: dict) -> str:
+def kinds_of_data(report: dict) -> str:
+    return product_table("data", ((DATA[pair[0]["name"].split()[1]], pair) for pair in pairs(report)))
+
+
+def baselines(report: dict) -> str:
     pair = next(each for each in pairs(report) if shape(each[0]) == "4096x4096x4096")
     rows = (
         [each["name"], *(f"{figure(x, each['name'], 'tflops'):.0f}" for x in pair), error(each["error"])]
         for each in pair[0]["figures"]
     )
-    return table("4096x4096x4096 | TFLOP/s, `a @ b` | `a @ b.T` | error", rows)
+    return table("way | `a @ b` | `a @ b.T` | error", rows)
 
 
-def high(report: dict) -> str:
-    rows = (
-        [
-            shape(pair[0]),
-            ", ".join(f"{figure(x, OURS, 'speedup') / figure(x, TF32, 'speedup'):.2f}" for x in pair),
-        ]
-        + [error(figure(pair[0], each, "error")) for each in (OURS, TF32)]
-        for pair in pairs(report)
-        if pair[0]["route"] != "torch"
-    )
-    return table("M x N x K | speed-up over TF32 | error | TF32's", rows)
-
-
-def small(report: dict) -> str:
-    rows = (
-        [shape(case), "PyTorch" if case["route"] == "torch" else f"`{case['route']}`"]
-        + [f"{figure(case, each, 'microseconds'):.0f}" for each in (OURS, FLOAT32, TF32)]
-        for case, _ in pairs(report)
-    )
-    return table("M x N x K | route | dotwise, µs | float32, µs | TF32, µs", rows)
-
-
-def attention(report: dict) -> str:
-    """Each shape has two cases, forward and backward."""
-
-    def micros(case: dict, contender: str = OURS) -> float:
-        return figure(case, contender, "microseconds")
-
+def attention(highest: dict, high: dict) -> str:
     peers = "PyTorch fused", "PyTorch unfused"
-    products = 3 if report["cases"][0]["route"] == "fp16x3" else 1
     rows = (
         [
-            pair[0]["name"].removesuffix(" forward").replace(" ", ", "),
-            "**" + cell(pair, lambda x: f"{min(micros(x, each) for each in peers) / micros(x):.2f}") + "**",
-            cell(pair, lambda x: f"{micros(x):.0f}"),
-            cell(pair, lambda x: f"{products * micros(x, 'PyTorch float16') / micros(x):.0%}"),
-            cell(pair, lambda x: f"{x['floor_microseconds'] / micros(x):.0%}"),
-            cell(pair, lambda x: error(figure(x, OURS, "error"))),
-            cell(pair, lambda x: error(min(figure(x, each, "error") for each in peers))),
+            case["name"].replace(" ", ", "),
+            f"**{min(gain(case, each) for each in peers):.2f}**",
+            f"{min(gain(coarse, each) for each in peers):.2f}",
+            f"{figure(case, OURS, 'microseconds'):.0f}",
+            share_of_limit(case),
+            error(figure(case, OURS, "error")),
+            error(min(figure(case, each, "error") for each in peers)),
         ]
-        for pair in pairs(report)
+        for case, coarse in zip(highest["cases"], high["cases"], strict=True)
     )
-    return table(
-        "heads x length x size | speed-up | µs | of float16's | of the limit | error | PyTorch's", rows
-    )
+    return table('heads x length x size | speed-up | at `"high"` | µs | of the limit | error | PyTorch\'s', rows)
 
 
-def convolutions(report: dict) -> str:
-    """The suite has every layer's forward pass, then the input's gradients, and then the weight's."""
-    peer, other = "cuDNN float32", "cuDNN TF32"
-    if any(case["route"] == "fp16x1" for case in report["cases"]):
-        peer, other = other, peer
-
-    def gain(case: dict, contender: str = OURS) -> float:
-        return figure(case, peer, "microseconds") / figure(case, contender, "microseconds")
-
-    count = len(report["cases"]) // 3
-    passes = [report["cases"][count * i : count * (i + 1)] for i in range(3)]
+def convolutions(highest: dict, high: dict) -> str:
+    """Tabulate a suite that lists every layer's forward pass, then the input's gradients, then the weight's."""
+    plain, coarse, count = "cuDNN float32", "cuDNN TF32", len(highest["cases"]) // 3
+    passes = [highest["cases"][count * i : count * (i + 1)] for i in range(3)]
+    columns = [[gain(x, plain) for x in cases] for cases in passes]
+    columns += [[gain(x, plain, coarse) for x in passes[0]], [gain(x, coarse) for x in high["cases"][:count]]]
     rows = [
-        [
-            layer[0]["name"].split()[0],
-            cell(layer, lambda x: f"**{gain(x):.2f}**" if x["route"] != "torch" else f"({gain(x):.2f})"),
-            cell(layer, lambda x: f"{gain(x, other):.2f}"),
-            cell(layer, lambda x: f"{figure(x, OURS, 'tflops'):.0f}"),
-            cell(layer, lambda x: error(figure(x, OURS, "error"))),
-            cell(layer, lambda x: error(figure(x, peer, "error"))),
-        ]
-        for layer in zip(*passes, strict=True)
+        [case["name"].split()[0], *(f"{x:.2f}" for x in gains)]
+        + [error(figure(case, each, "error")) for each in (OURS, plain)]
+        for case, *gains in zip(passes[0], *columns, strict=True)
     ]
-    means = (
-        cell(passes, lambda cases, who=who: f"{geometric_mean(gain(x, who) for x in cases):.2f}")
-        for who in (OURS, other)
-    )
-    rows.append(["geometric mean", *means, "", "", ""])
-    heading = f"batch x channels x image | speed-up | {other}'s | TFLOP/s | error | {peer}'s"
-    return table(heading, rows)
+    rows.append(["geometric mean", *(f"{geometric_mean(each):.2f}" for each in columns), "", ""])
+    gains = 'forward | input gradient | weight gradient | TF32\'s, forward | `"high"` over TF32, forward'
+    return table(f"batch x channels x image | {gains} | error | cuDNN's", rows)
 
 
 def factorisations(report: dict) -> str:
-    """The worst over the condition numbers, at each size."""
+    """Tabulate the worst figure over the condition numbers, at each size."""
     peer = "PyTorch's faster backend"
     calls: dict[str, dict[str, list[dict]]] = {}
     for case in report["cases"]:
@@ -207,95 +170,82 @@ def factorisations(report: dict) -> str:
         name += "" if data.startswith("condition") else f", {data}"
         calls.setdefault(name, {}).setdefault(size, []).append(case)
 
-    def slowest(cases: list[dict]) -> str:
-        case = min(cases, key=lambda x: figure(x, OURS, "speedup"))
-        return f"**{figure(case, OURS, 'speedup'):.2f}** in {figure(case, OURS, 'microseconds') / 1e3:.3g} ms"
-
-    def residuals(groups: Iterable[list[dict]]) -> str:
-        shares = [figure(x, OURS, "error") / figure(x, peer, "error") for cases in groups for x in cases]
-        return " to ".join(dict.fromkeys(f"{end(shares):.2f}" for end in (min, max)))
+    def residual(groups: Iterable[list[dict]]) -> float:
+        return max(figure(x, OURS, "error") / figure(x, peer, "error") for cases in groups for x in cases)
 
     sizes = list(calls["Cholesky"])
     rows = (
-        [name, *(slowest(found[x]) if x in found else "" for x in sizes), residuals(found.values())]
+        [name]
+        + [f"{min(gain(x, peer) for x in found[size]):.2f}" if size in found else "" for size in sizes]
+        + [f"{residual(found.values()):.2f}"]
         for name, found in calls.items()
     )
-    return table(f"speed-up, at so many rows | {' | '.join(sizes)} | residual, over PyTorch's", rows)
+    return table(f"call | {' rows | '.join(sizes)} rows | largest residual, over PyTorch's", rows)
 
 
-def models(report: dict) -> str:
-    def each_mode(model: dict, field: str, spell: Callable[[float], str]) -> str:
-        return " / ".join(filter(None, (spell(figure(model, each, field)) for each in (FLOAT32, TF32, OURS))))
-
+def programs(*reports: dict) -> str:
     rows = (
         [
             model["title"],
-            each_mode(model, "milliseconds", "{:.3g}".format),
-            each_mode(model, "speedup", "{:.2f}".format),
+            f"**{figure(model, OURS, 'speedup'):.2f}**",
+            f"{figure(model, TF32, 'speedup'):.2f}",
+            f"{figure(model, FLOAT32, 'milliseconds'):.3g}",
             f"{(figure(model, OURS, 'peak_bytes') - figure(model, FLOAT32, 'peak_bytes')) / 2**20:+.0f}",
-            *(each_mode(model, field, error) for field in ("output_error", "gradient_error")),
+            *(error(figure(model, each, "output_error")) for each in (OURS, FLOAT32, TF32)),
+            *(error(figure(model, each, "gradient_error")) for each in (OURS, FLOAT32)),
         ]
+        for report in reports
         for model in report["models"]
     )
-    return table("program | step, ms | speed-up | extra peak, MiB | error of outputs | of gradients", rows)
+    errors = "error | float32's | TF32's | gradients' error | float32's"
+    return table(f"program | speed-up | TF32's | float32, ms | extra peak, MiB | {errors}", rows)
 
 
-def headline(report: dict) -> str:
-    card = report["device"].split()[1]
-    rows = (
-        [model["title"], f"**{figure(model, OURS, 'speedup'):.2f}**", f"{figure(model, TF32, 'speedup'):.2f}"]
-        + [error(figure(model, each, "output_error")) for each in (OURS, FLOAT32, TF32)]
-        for model in report["models"]
-    )
-    return table(
-        f"unchanged, on an {card} | speed-up over float32 | TF32's | error | float32's | TF32's", rows
-    )
-
-
-TABLES: dict[str, tuple[str, Callable[[dict], str]]] = {
-    "headline": ("programs", headline),
-    "models": ("models", models),
-    "attention": ("attention", attention),
-    "attention_high": ("attention high", attention),
-    "convolution": ("convolution", convolutions),
-    "convolution_high": ("convolution high", convolutions),
-    "convolution_models": ("convolution models", models),
-    "linalg": ("linalg", factorisations),
-    "linalg_models": ("linalg", models),
-    "square": ("square", products),
-    "rivals": ("square", rivals),
-    "workload": ("workload", workload),
-    "long": ("long", products),
-    "symmetric": ("symmetric", products),
-    "complex": ("complex", products),
-    "high": ("high", high),
-    "data": ("data", lambda report: products(report, lambda case: DATA[case["name"].split()[1]], "data")),
-    "small": ("small", small),
+TABLES: dict[str, tuple[Callable[..., str], tuple[str, ...]]] = {
+    "programs": (programs, ("models", "convolution models", "linalg")),
+    "host_programs": (programs, ("host models",)),
+    "products": (products, ("square", "workload", "long", "symmetric", "complex")),
+    "baselines": (baselines, ("square",)),
+    "data": (kinds_of_data, ("data",)),
+    "attention": (attention, ("attention", "attention high")),
+    "convolution": (convolutions, ("convolution", "convolution high")),
+    "linalg": (factorisations, ("linalg",)),
 }
-"""The run that each is made from, and how."""
+"""The function that makes each table, and the runs whose reports it takes."""
 
 
-def filled(page: Path, runs: dict[str, dict]) -> str:
+def filled(runs: dict[str, dict]) -> str:
+    """Return the page's text with every table made anew."""
+
     def fill(found: re.Match) -> str:
-        run, make = TABLES[found[1]]
-        return f"<!-- table: {found[1]} -->\n{make(report_of(runs, run))}\n<!-- end -->"
+        make, _ = TABLES[found[1]]
+        return f"<!-- table: {found[1]} -->\n{make(*reports_of(runs, found[1]))}\n<!-- end -->"
 
     return re.sub(
-        r"<!-- table: (\w+) -->.*?<!-- end -->", fill, page.read_text(encoding="utf-8"), flags=re.DOTALL
+        r"<!-- table: (\w+) -->.*?<!-- end -->", fill, PAGE.read_text(encoding="utf-8"), flags=re.DOTALL
     )
 
 
-def draw(report: dict, name: str) -> None:
-    from dotwise.tools.bench import plot
-    from dotwise.tools.bench.measure import Figures, Result
-    from dotwise.tools.bench.report import Report
-    from dotwise.tools.bench.steps import ModelResult, StepFigures
+def draw_chart(reports: list[dict]) -> None:
+    """Draw two bars for each program: dotwise's speed-up, and TF32 mode's."""
+    from matplotlib.figure import Figure
 
-    def revived(key: str, whole: type, part: type) -> list:
-        return [whole(**each | {"figures": [part(**x) for x in each["figures"]]}) for each in report[key]]
-
-    cases, models = revived("cases", Result, Figures), revived("models", ModelResult, StepFigures)
-    plot.save(Report(**report | {"cases": cases, "models": models}), ROOT / "docs" / name)
+    models = [x for report in reports for x in report["models"] if x["name"] in CHARTED]
+    models.sort(key=lambda model: figure(model, OURS, "speedup"))
+    chart = Figure(figsize=(7.5, 4.8), layout="constrained")
+    axes = chart.subplots()
+    bars = (OURS, "dotwise: float32's accuracy", "#1a66c2", 0.2), (TF32, "TF32 mode", "#c3c7cd", -0.2)
+    for contender, label, colour, shift in bars:
+        gains = [figure(model, contender, "speedup") for model in models]
+        drawn = axes.barh([i + shift for i in range(len(models))], gains, 0.4, label=label, color=colour)
+        axes.bar_label(drawn, fmt="%.2f", padding=2, fontsize=8)
+    axes.axvline(1, color="black", linewidth=0.6, zorder=0)
+    axes.set_yticks(range(len(models)), [CHARTED[model["name"]] for model in models])
+    axes.set_xlabel(f"speed-up over plain float32 on an {reports[0]['device'].split()[1]}")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(loc="lower right", frameon=False)
+    chart.supxlabel(CHART_NOTE, fontsize=8, x=0.99, ha="right")
+    chart.savefig(CHART, dpi=130)
 
 
 def main() -> None:
@@ -310,10 +260,8 @@ def main() -> None:
             subprocess.check_output(command), parse_float=lambda x: float(f"{float(x):.5g}")
         )
         write_runs(runs)
-    for page in PAGES:
-        page.write_text(filled(page, runs), encoding="utf-8")
-    draw(report_of(runs, "square"), "h100.png")
-    draw(report_of(runs, "programs"), "h100-programs.png")
+    PAGE.write_text(filled(runs), encoding="utf-8")
+    draw_chart(reports_of(runs, "programs"))
 
 
 if __name__ == "__main__":

@@ -10,9 +10,9 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob
 
 def test_every_table_is_what_the_measurements_give():
     script = runpy.run_path(str(ROOT / "scripts" / "doc_tables.py"))
-    texts = [page.read_text(encoding="utf-8") for page in script["PAGES"]]
-    assert [script["filled"](page, script["read_runs"]()) for page in script["PAGES"]] == texts
-    assert sorted(re.findall(r"<!-- table: (\w+)", "".join(texts))) == sorted(script["TABLES"])
+    text = script["PAGE"].read_text(encoding="utf-8")
+    assert script["filled"](script["read_runs"]()) == text
+    assert sorted(re.findall(r"<!-- table: (\w+)", text)) == sorted(script["TABLES"])
 
 
 def anchors(page):

@@ -1,4 +1,4 @@
-"""How each kind of matrix unit adds products to an accumulator, as docs/testing.md describes it.
+"""How each kind of tensor core adds products to an accumulator, as docs/hardware.md describes it.
 
 Operands are rows that run along K: (matrices, M, K) and (matrices, N, K).
 """

@@ -1,4 +1,4 @@
-"""The constants of attention's guard, dropout and bound, as docs/attention.md derives them."""
+"""The constants of attention's guard, dropout and bound, as docs/bounds.md derives them."""
 
 from dataclasses import replace
 from math import ceil

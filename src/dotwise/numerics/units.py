@@ -11,7 +11,7 @@ Evidence = Literal["recorded", "published", "unknown"]
 
 @dataclass(frozen=True)
 class Unit:
-    """A matrix unit. One step adds several exact products to the accumulator. docs/testing.md says how."""
+    """A tensor core. One step adds several exact products to the accumulator, as in docs/hardware.md."""
 
     width: int
     """Products of 16-bit values in one step. Those of 32-bit values are half as many."""

@@ -1,4 +1,4 @@
-"""A tighter bound, which a correct kernel keeps unless its roundings conspire. docs/testing.md derives it.
+"""A tighter bound, which a correct kernel keeps unless its roundings conspire. docs/bounds.md derives it.
 
 Whatever errs in one direction is computed from the operands. Only the rest is treated as chance.
 """

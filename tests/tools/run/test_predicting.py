@@ -17,11 +17,13 @@ from tests.support import setting
 MEASURED = {
     model["name"]: model["figures"][-1]["speedup"]
     for run in json.loads((Path(__file__).parents[3] / "docs/measurements.json").read_text())["runs"].values()
-    for model in run["report"].get("models") or ()
+    for model in run["report"]["models"]
+    if "H100" in run["report"]["device"]
 }
+"""The gains on the card that `--target sm_90` predicts for."""
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", MEASURED)
 def test_the_predicted_gain_is_within_a_fifth_of_what_a_card_gave(reporting, monkeypatch, name):
     if package := MODELS[name].package:
         pytest.importorskip(package)

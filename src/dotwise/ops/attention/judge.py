@@ -1,4 +1,4 @@
-"""Attention in float64, and the magnitudes that its bound multiplies, as in docs/attention.md."""
+"""Attention in float64, and the magnitudes that its bound multiplies, as in docs/bounds.md."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace

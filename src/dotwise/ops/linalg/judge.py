@@ -70,7 +70,7 @@ class Residual:
         factors = [_triangle(self._a.mT if turned else self._a, *rest) for turned, *rest in problem.sweeps]
         judge, product = judge_factors(factors, columns, exact)
         if problem.kind is Kind.CHOLESKY_INVERSE:
-            # As docs/linalg.md has it, with w the factor's inverse.
+            # As docs/bounds.md has it, with w the factor's inverse.
             lower, identity = factors[0], torch.eye(problem.rows, dtype=torch.float64, device=x.device)
             w, lower = torch.linalg.solve_triangular(lower, identity, upper=False).abs_(), lower.abs_()
             some = w[..., self._chosen]
