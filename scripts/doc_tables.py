@@ -99,8 +99,14 @@ def table(heading: str, rows: Iterable[Iterable[object]]) -> str:
 
 def product_table(first_heading: str, named: Iterable[tuple[str, tuple[dict, dict]]]) -> str:
     rows = (
-        [name, f"**{gain(plain):.2f}**", f"{gain(other):.2f}", f"{gain(plain, contender=TF32):.2f}"]
-        + [share_of_limit(plain), *(error(figure(plain, each, "error")) for each in (OURS, FLOAT32))]
+        [
+            name,
+            f"**{gain(plain):.2f}**",
+            f"{gain(other):.2f}",
+            f"{gain(plain, contender=TF32):.2f}",
+            share_of_limit(plain),
+        ]
+        + [error(figure(plain, each, "error")) for each in (OURS, FLOAT32)]
         for name, (plain, other) in named
     )
     heading = "speed-up of `a @ b` | of `a @ b.T` | TF32's | of the limit | error | float32's"
@@ -141,11 +147,13 @@ def attention(highest: dict, high: dict) -> str:
         ]
         for case, coarse in zip(highest["cases"], high["cases"], strict=True)
     )
-    return table('heads x length x size | speed-up | at `"high"` | µs | of the limit | error | PyTorch\'s', rows)
+    return table(
+        'heads x length x size | speed-up | at `"high"` | µs | of the limit | error | PyTorch\'s', rows
+    )
 
 
 def convolutions(highest: dict, high: dict) -> str:
-    """Tabulate a suite that lists every layer's forward pass, then the input's gradients, then the weight's."""
+    """Tabulate a suite that lists all forward passes, then input gradients, then weight gradients."""
     plain, coarse, count = "cuDNN float32", "cuDNN TF32", len(highest["cases"]) // 3
     passes = [highest["cases"][count * i : count * (i + 1)] for i in range(3)]
     columns = [[gain(x, plain) for x in cases] for cases in passes]

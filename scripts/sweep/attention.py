@@ -1,15 +1,10 @@
-"""Time `dotwise.scaled_dot_product_attention` beside PyTorch's on drawn calls, and hold each to its bound.
-
-    python -m scripts.sweep_attention
-
-Each is timed in inference and in training. It exits with 1 if any is slower by more than both 5% and 10
-microseconds.
-"""
+"""Random calls of attention, by dotwise's function and by PyTorch's, in inference and in training."""
 
 import random
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -18,10 +13,10 @@ from torch import Tensor
 import dotwise
 from dotwise.ops.attention.arguments import Arguments
 from dotwise.ops.attention.lookup import find_decision
-from scripts.sweeping import Sweep
+from scripts.sweep.tally import Tally
 from tests.ops.attention.support import shares
 
-COUNT, MOST_SCORES, MOST_VALUES, JUDGED_SCORES = 200, 2**29, 2**26, 2**24
+MOST_SCORES, MOST_VALUES, JUDGED_SCORES = 2**29, 2**26, 2**24
 SIZES = [
     (16, 16),
     (32, 32),
@@ -48,15 +43,14 @@ class Case(NamedTuple):
     kind: str
 
 
-def cases(seed: int = 2) -> Iterator[Case]:
-    """Batches and lengths are spread evenly in their logarithm. Two in three lengths are multiples of 32."""
-    draw, found = random.Random(seed), 0
+def cases(draw: random.Random) -> Iterator[Case]:
+    """Draw sizes that are spread evenly in their logarithm. Two in three lengths are multiples of 32."""
 
     def length() -> int:
         tokens = int(2 ** draw.uniform(5, 13.5))
         return tokens // 32 * 32 if draw.random() < 2 / 3 else tokens
 
-    while found < COUNT:
+    while True:
         batch, key_heads, group = (
             int(2 ** draw.uniform(0, 8)),
             draw.choice((1, 2, 4, 8, 12)),
@@ -67,7 +61,6 @@ def cases(seed: int = 2) -> Iterator[Case]:
         kind = draw.choice(KINDS if sizes[0] in (32, 64, 128) else KINDS[:4])
         heads = batch * key_heads * group
         if heads * queries * keys <= MOST_SCORES and heads * max(queries, keys) * sizes[0] <= MOST_VALUES:
-            found += 1
             yield Case(batch, key_heads * group, key_heads, queries, keys, *sizes, kind)
 
 
@@ -105,17 +98,13 @@ def is_routed(tensors: list[Tensor], training: bool, options: dict[str, Any]) ->
     return find_decision(given, None).route is not None
 
 
-def main() -> None:
-    sweep = Sweep()
+def sweep(draw: random.Random, count: int) -> bool:
+    tally = Tally()
     attends = torch.nn.functional.scaled_dot_product_attention, dotwise.scaled_dot_product_attention
-    for case in cases():
+    for case in islice(cases(draw), count):
         tensors, options = operands(case)
-        sweep.hold(*shares("fp16x3", tensors, scores=JUDGED_SCORES, **options))
+        tally.hold(*shares("fp16x3", tensors, scores=JUDGED_SCORES, **options))
         for training in (False, True):
             ways = ((nullcontext, step(each, tensors, training, **options)) for each in attends)
-            sweep.time(f"{case}, {training=}", is_routed(tensors, training, options), *ways)
-    sweep.end()
-
-
-if __name__ == "__main__":
-    main()
+            tally.time(f"{case}, {training=}", is_routed(tensors, training, options), *ways)
+    return tally.verdict()

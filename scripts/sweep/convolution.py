@@ -1,32 +1,26 @@
-"""Time each pass of drawn layers under the drop-in, beside cuDNN's float32, and hold each to its bound.
-
-    python -m scripts.sweep_convolution [LEVEL]
-
-At "high" the peer is cuDNN's TF32. It exits with 1 if any is slower by more than both 5% and 10 microseconds.
-"""
+"""Each pass of random layers, under the drop-in and by cuDNN: its float32, or at "high" its TF32."""
 
 import random
-import sys
 from collections.abc import Iterator
+from itertools import islice
 from math import prod
 
 import torch
 
 from dotwise.ops.conv.call import Convolution
 from dotwise.tools.bench import clock
-from scripts.sweeping import Sweep
+from scripts.sweep.tally import Tally
 from tests.ops.conv.support import LAYOUTS, Layer
 
-COUNT, MOST_FLOPS, MOST_VALUES = 200, 2**37, 2**26
+MOST_FLOPS, MOST_VALUES = 2**37, 2**26
 CHANNELS = [3, 16, 32, 48, 64, 64, 96, 128, 128, 192, 256, 256, 320, 512, 1024]
 SIDES = {1: (6, 15), 2: (2.8, 8), 3: (2.5, 6.5)}
 """The logarithm of an image's side, by its dimensions."""
 TAPS = {1: [1, 3, 3, 5, 7, 11], 2: [1, 1, 3, 3, 3, 3, 5, 7], 3: [1, 3, 3, 3]}
 
 
-def layers(seed: int = 2) -> Iterator[tuple[Layer, str]]:
-    """With the layout of each. Sizes are spread evenly in their logarithm."""
-    draw = random.Random(seed)
+def layers(draw: random.Random) -> Iterator[tuple[Layer, str]]:
+    """Draw layers and their layouts, with sizes that are spread evenly in their logarithm."""
     while True:
         rank, channels, transposed = (
             draw.choice((1, 2, 2, 2, 2, 3)),
@@ -60,22 +54,18 @@ def calls(layer: Layer, layout: str) -> dict[str, Convolution]:
     }
 
 
-def main(level: str = "highest") -> None:
-    sweep = Sweep()
-    for _, (layer, layout) in zip(range(COUNT), layers(), strict=False):
+def sweep(level: str, draw: random.Random, count: int) -> bool:
+    tally = Tally()
+    for layer, layout in islice(layers(draw), count):
         for name, call in calls(layer, layout).items():
-            # cuDNN keeps the kernel that it first picks. Its slow search matters only where it is our rival.
+            # cuDNN keeps the kernel that it first picks. Its slow search matters only for the baseline.
             unsearched = torch.backends.cudnn.flags(True, benchmark=False, allow_tf32=level != "highest")
             with clock.torch_set_to(level), unsearched:
                 route = call.route(None)
                 if routed := route.engine == "triton":
-                    sweep.hold(call.judge(quick=True).errors(call.run(route), call.bound(route)).share)
+                    tally.hold(call.judge(quick=True).errors(call.run(route), call.bound(route)).share)
                 else:
                     call.theirs()
             modes = (lambda: clock.torch_set_to(level)), (lambda: clock.dotwise_set_to(level, None))
-            sweep.time(f"{layer}, {layout}, {name}", routed, *((mode, call.theirs) for mode in modes))
-    sweep.end()
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+            tally.time(f"{layer}, {layout}, {name}", routed, *((mode, call.theirs) for mode in modes))
+    return tally.verdict()

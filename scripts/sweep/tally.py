@@ -1,6 +1,5 @@
-"""What the sweeps of attention and of convolutions share: timing a pair of calls, and the verdict."""
+"""Timing a pair of calls, and the verdict on a whole sweep."""
 
-import sys
 from statistics import geometric_mean
 
 import torch
@@ -11,13 +10,13 @@ from dotwise.tools.bench.report import too_slow
 BURST, ROUNDS, MORE_ROUNDS = 0.001, 3, 11
 
 
-class Sweep:
+class Tally:
     def __init__(self) -> None:
         clock.BURST = BURST
         self.timings, self.slower, self.noisy, self.worst, self.speedups = 0, 0, 0, 0.0, list[float]()
 
     def hold(self, *shares: float) -> None:
-        """Errors, as shares of their bounds."""
+        """Note some errors, as shares of their bounds."""
         self.worst = max(self.worst, *shares)
 
     def time(self, label: str, routed: bool, theirs: clock.Way, ours: clock.Way) -> None:
@@ -32,15 +31,16 @@ class Sweep:
         self.timings += 1
         self.speedups += [plain / own] * routed
 
-    def end(self) -> None:
+    def verdict(self) -> bool:
+        """Print the totals, and return whether every call was right and fast enough."""
         speedups = self.speedups
         print(f"Of {self.timings} timings, {self.slower} are too slow, and {len(speedups)} routed.")
         print(f"In {self.noisy} of those that were repeated, PyTorch was too slow beside itself.")
-        print(
-            f"Those routed gain {min(speedups):.2f} at least, and {geometric_mean(speedups):.2f} in the mean."
-        )
+        if speedups:
+            least, mean = min(speedups), geometric_mean(speedups)
+            print(f"Those routed gain {least:.2f} at least, and {mean:.2f} in the mean.")
         print(f"The worst element has {self.worst:.1%} of the error that its bound allows.")
-        sys.exit(bool(self.slower) or self.worst > 1)
+        return not self.slower and self.worst <= 1
 
 
 def _microseconds(ways: list[clock.Way], rounds: int) -> list[float]:
