@@ -89,6 +89,19 @@ def pytest_addoption(parser):
     parser.addoption("--part", choices=PARTS, action="append", help="run only the tests of this part")
 
 
+class _NamingFailures:
+    """Prints each failure as it happens, since a GPU run may be cut off before pytest's summary."""
+
+    def pytest_runtest_logreport(self, report):
+        if report.failed:
+            print(f"\nFAILED {report.nodeid}\n{report.longreprtext}", flush=True)
+
+
+def pytest_configure(config):
+    if config.getoption("part"):
+        config.pluginmanager.register(_NamingFailures())
+
+
 def _uses_the_card(item):
     """A test with the CPU as its parameter, or in a file that never names the device, is left to CI."""
     given = [x for x in getattr(getattr(item, "callspec", None), "params", {}).values() if isinstance(x, str)]
@@ -110,7 +123,7 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not (
         DEVICE.type == "cuda" and devices.describe_gpu(DEVICE).target.runs(FP16X3)
     ):
-        pytest.skip("needs a GPU with matrix units")
+        pytest.skip("needs a GPU with tensor cores")
 
 
 @pytest.hookimpl(tryfirst=True)

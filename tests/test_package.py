@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import dotwise
+from dotwise.cli import COMMANDS
 
 
 def run(program):
@@ -12,7 +13,8 @@ def run(program):
 
 
 def test_importing_the_package_or_its_command_loads_neither_torch_nor_triton():
-    assert run("import sys, dotwise.cli.app; print({'torch', 'triton'} & set(sys.modules))") == "set()"
+    commands = ", ".join(f"dotwise.cli.{name}" for name in COMMANDS)
+    assert run(f"import sys, {commands}; print({{'torch', 'triton'}} & set(sys.modules))") == "set()"
 
 
 def test_the_cpu_needs_no_triton():

@@ -1,18 +1,17 @@
 """`dotwise bench`."""
 
 import json
+from argparse import BooleanOptionalAction, Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
 
-import typer
 from rich.console import Console
 
-from dotwise.cli.options import Format
+from dotwise.cli.options import Parser, wrong_call
 from dotwise.cli.progress import progress_bar
 from dotwise.numerics.schemes import LEVELS
 from dotwise.tools.text import printable
@@ -21,54 +20,35 @@ CPU_SHAPES = ["256x256x256", "1024x1024x1024"]
 COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 
-def bench(
-    context: typer.Context,
-    shape: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="MxNxK", help="Run this shape, or BATCHxMxNxK, as a @ b and a @ b.T. Repeatable."
-        ),
-    ] = None,
-    suite: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="NAME",
-            help="Such as square (the default on a GPU) or workload. A wrong name lists all. Repeatable.",
-        ),
-    ] = None,
-    inputs: Annotated[
-        list[Path] | None,
-        typer.Option(
-            metavar="FILE",
-            help="A .safetensors or .npz file of pairs named a and b, or NAME.a and NAME.b. Repeatable.",
-        ),
-    ] = None,
-    models: Annotated[
-        bool, typer.Option("--models", help="Run whole models and programs under dotwise.enable().")
-    ] = False,
-    model: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Run only this one of those. Repeatable.")
-    ] = None,
-    compile: Annotated[
-        str | None,
-        typer.Option(metavar="MODE", help="Time those under torch.compile, as default or max-autotune."),
-    ] = None,
-    precision: Annotated[
-        str,
-        typer.Option(
-            metavar="LEVEL", help="Run single products with dotwise and PyTorch's setting at this level."
-        ),
-    ] = "highest",
-    peers: Annotated[
-        bool, typer.Option(help="Include Triton's split modes, which take long to compile.")
-    ] = True,
-    format: Annotated[Format, typer.Option(help="How to print the results.")] = Format.table,
-    plot: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="Also plot error against speed, as .png, .svg or .pdf."),
-    ] = None,
-) -> None:
-    """Measure the speed and error of float32 matmuls on this machine."""
+def parse(parser: Parser, arguments: list[str]) -> Namespace:
+    add, repeat = parser.add_argument, partial(parser.add_argument, action="append", default=[])
+    repeat(
+        "--shape", metavar="MxNxK", help="run this shape, or BATCHxMxNxK, as a @ b and a @ b.T; repeatable"
+    )
+    repeat("--suite", metavar="NAME", help="such as square or workload; a wrong name lists all; repeatable")
+    pairs = "a .safetensors or .npz file of pairs named a and b, or NAME.a and NAME.b"
+    repeat("--inputs", type=Path, metavar="FILE", help=f"{pairs}; repeatable")
+    add("--models", action="store_true", help="run whole models and programs under dotwise.enable()")
+    repeat("--model", metavar="NAME", help="run only this one of those; repeatable")
+    add("--compile", metavar="MODE", help="time those under torch.compile, as default or max-autotune")
+    add(
+        "--precision",
+        default="highest",
+        metavar="LEVEL",
+        help="set dotwise and PyTorch to this, for single calls",
+    )
+    add(
+        "--peers",
+        action=BooleanOptionalAction,
+        default=True,
+        help="include Triton's modes, which compile slowly",
+    )
+    add("--plot", type=Path, metavar="FILE", help="also plot error against speed, as .png, .svg or .pdf")
+    parser.add_format()
+    return parser.parse_args(arguments)
+
+
+def main(given: Namespace) -> int:
     import torch
 
     from dotwise.ops.gemm.cases import synthetic
@@ -83,62 +63,68 @@ def bench(
         if torch.cuda.is_available()
         else torch.device("cpu")
     )
-    programs = model or (list(MODELS) if models else [])
+    programs = given.model or (list(MODELS) if given.models else [])
     if unknown := [name for name in programs if name not in MODELS]:
-        context.fail(f"unknown model {unknown[0]!r}; use one of {', '.join(MODELS)}")
-    if precision not in LEVELS:
-        context.fail(f"unknown level {precision!r}; use one of {', '.join(LEVELS)}")
-    if compile not in (None, *COMPILE_MODES):
-        context.fail(f"unknown mode {compile!r}; use one of {', '.join(COMPILE_MODES)}")
-    if compile and (plot or not programs):
-        context.fail("--compile times whole programs, and takes no errors; give it --model, and no --plot")
-    if plot is not None and not find_spec("matplotlib"):
-        context.fail("--plot needs Matplotlib; install dotwise's `plot` extra, or run pip install matplotlib")
-    if not (shape or suite or inputs or programs):
-        shape, suite = ([], ["square"]) if device.type == "cuda" else (CPU_SHAPES, [])
+        wrong_call(f"unknown model {unknown[0]!r}; use one of {', '.join(MODELS)}")
+    if given.precision not in LEVELS:
+        wrong_call(f"unknown level {given.precision!r}; use one of {', '.join(LEVELS)}")
+    if given.compile not in (None, *COMPILE_MODES):
+        wrong_call(f"unknown mode {given.compile!r}; use one of {', '.join(COMPILE_MODES)}")
+    if given.compile and (given.plot or not programs):
+        wrong_call("--compile times whole programs, and takes no errors; give it --model, and no --plot")
+    if given.plot is not None and not find_spec("matplotlib"):
+        wrong_call("--plot needs Matplotlib; install dotwise's `plot` extra, or run pip install matplotlib")
+    shapes, suites = given.shape, given.suite
+    if not (shapes or suites or given.inputs or programs):
+        shapes, suites = ([], ["square"]) if device.type == "cuda" else (CPU_SHAPES, [])
     try:
-        chosen = [(PRODUCTS, case) for each in shape or [] for case in synthetic(each)]
-        chosen += [each for name in suite or [] for each in find_suite(name)]
-        chosen += [(PRODUCTS, case) for path in inputs or [] for case in read_cases(path)]
-        if plot is not None:
+        chosen = [(PRODUCTS, case) for each in shapes for case in synthetic(each)]
+        chosen += [each for name in suites for each in find_suite(name)]
+        chosen += [(PRODUCTS, case) for path in given.inputs for case in read_cases(path)]
+        if given.plot is not None:
             from dotwise.tools.bench import plot as plotting
 
-            plotting.check_path(plot)
+            plotting.check_path(given.plot)
     except (ValueError, RuntimeError) as error:
-        context.fail(str(error))
+        wrong_call(str(error))
 
-    fields, results, stepped = [each.contenders(device, precision, peers) for each, _ in chosen], [], []
+    fields, results, stepped = (
+        [each.contenders(device, given.precision, given.peers) for each, _ in chosen],
+        [],
+        [],
+    )
     with progress_bar(sum(map(len, fields)) + len(programs)) as show:
         for (benchmark, case), field in zip(chosen, fields, strict=True):
             show(title := printable(case.name), 0)
-            with _measuring(case.name, device, context):
+            with _measuring(case.name, device):
                 results.append(measure.measure(case, benchmark.call, field, device, partial(show, title, 1)))
         for name in programs:
             show(name, 0)
-            with _measuring(name, device, context):
-                stepped.append(steps.measure_model(name, device, compile))
+            with _measuring(name, device):
+                stepped.append(steps.measure_model(name, device, given.compile))
             show(name, 1)
 
     found = report.make_report(device, results, stepped)
-    if format is Format.json:
+    if given.format == "json":
         print(json.dumps(asdict(found), indent=2))
     else:
         report.print_table(found, Console())
-    if plot is not None:
+    if given.plot is not None:
         try:
-            plotting.save(found, plot)
+            plotting.save(found, given.plot)
         except OSError as error:
-            context.fail(f"cannot plot to {str(plot)!r}: {error.strerror}")
+            wrong_call(f"cannot plot to {str(given.plot)!r}: {error.strerror}")
+    return 0
 
 
 @contextmanager
-def _measuring(name: str, device: object, context: typer.Context) -> Iterator[None]:
+def _measuring(name: str, device: object) -> Iterator[None]:
     try:
         yield
     except OverflowError as error:
-        context.fail(f"cannot measure {name!r}: {error}")
+        wrong_call(f"cannot measure {name!r}: {error}")
     except RuntimeError as error:
         # Only a GPU's allocator has an exception of its own.
         if not any(sign in str(error) for sign in ("out of memory", "allocate memory", "overflow")):
             raise
-        context.fail(f"{name!r} does not fit in the memory of {device}")
+        wrong_call(f"{name!r} does not fit in the memory of {device}")

@@ -1,29 +1,29 @@
 """`dotwise calibrate`."""
 
 import sys
-from typing import TYPE_CHECKING, Annotated
+from argparse import Namespace
+from typing import TYPE_CHECKING
 
-import typer
-
-from dotwise.cli.options import FAILED_CHECK
+from dotwise.cli.options import FAILED_CHECK, Parser, wrong_call
 from dotwise.cli.progress import progress_bar
 
 if TYPE_CHECKING:
     import torch
 
 
-def calibrate(
-    context: typer.Context,
-    device: Annotated[str, typer.Argument(help="Which GPU, such as cuda:1.")] = "cuda:0",
-) -> int:
-    """Check the kernels on this machine's GPU, and measure the rates by which calls are routed there."""
+def parse(parser: Parser, arguments: list[str]) -> Namespace:
+    parser.add_argument("device", nargs="?", default="cuda:0", help="which GPU, such as cuda:1")
+    return parser.parse_args(arguments)
+
+
+def main(given: Namespace) -> int:
     from dotwise.hardware import calibration
     from dotwise.tools.calibrate import checking, fitting, saving, timing
 
     try:
-        place, card, sms = _find(device)
+        place, card, sms = _find(given.device)
     except ValueError as error:
-        context.fail(str(error))
+        wrong_call(str(error))
     trials, verdicts, timings = checking.find_trials(place), [], []
     with progress_bar(len(trials) + len(timing.SHAPES)) as show:
         show("checking kernels", 0)
@@ -52,7 +52,7 @@ def calibrate(
     try:
         saved = saving.save(card, rates)
     except OSError as error:
-        context.fail(
+        wrong_call(
             f"cannot save to {calibration.folder()}: {error.strerror}; XDG_CACHE_HOME moves that folder"
         )
     if not saved.pays:
@@ -62,7 +62,7 @@ def calibrate(
 
 
 def _find(name: str) -> "tuple[torch.device, str, int]":
-    """The device, its card's name and its multiprocessors. Raises if there is nothing to calibrate."""
+    """Return the device, its card's name and its number of SMs, or raise if it cannot be calibrated."""
     import torch
 
     from dotwise.hardware import devices, toolchain
@@ -81,6 +81,6 @@ def _find(name: str) -> "tuple[torch.device, str, int]":
         )
     if not gpu.target.runs(FP16X3):
         raise ValueError(
-            f"the {card} has no matrix unit for float16 pieces, so a level stays with PyTorch's kernel"
+            f"the {card} has no tensor cores for float16 pieces, so a level stays with PyTorch's kernel"
         )
     return device, card, gpu.sms

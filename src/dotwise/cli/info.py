@@ -1,13 +1,12 @@
 """`dotwise info`."""
 
 import json
+from argparse import Namespace
 from dataclasses import asdict
 from textwrap import indent
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
-
-from dotwise.cli.options import Format
+from dotwise.cli.options import Parser, wrong_call
 
 if TYPE_CHECKING:
     from dotwise.hardware import Target
@@ -16,35 +15,27 @@ if TYPE_CHECKING:
     from dotwise.tools.info.target import TargetReport
 
 
-def info(
-    context: typer.Context,
-    target: Annotated[
-        str | None,
-        typer.Argument(help="An architecture such as sm_90, gfx942 or pvc, or a GPU such as cuda:1."),
-    ] = None,
-    dot: Annotated[
-        str | None, typer.Option(metavar="MxNxK", help="Tell what tl_dot makes of this tile, or BATCHxMxNxK.")
-    ] = None,
-    dtype: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The dot's operands.", show_default="float32")
-    ] = None,
-    precision: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The dot's precision.", show_default="ieee")
-    ] = None,
-    warps: Annotated[
-        int | None, typer.Option(help="The warps of the dot's kernel.", show_default="4")
-    ] = None,
-    format: Annotated[Format, typer.Option(help="How to print the answer.")] = Format.table,
-) -> None:
-    """Show this machine's devices and precision, a target's facts, or what one dot becomes."""
+def parse(parser: Parser, arguments: list[str]) -> Namespace:
+    add = parser.add_argument
+    add("target", nargs="?", help="an architecture such as sm_90, gfx942 or pvc, or a GPU such as cuda:1")
+    add("--dot", metavar="MxNxK", help="tell what tl_dot makes of this tile, or of BATCHxMxNxK")
+    add("--dtype", metavar="NAME", help="the dtype of the dot's operands (default: float32)")
+    add("--precision", metavar="NAME", help="the dot's precision (default: ieee)")
+    add("--warps", type=int, help="the warps of the dot's kernel (default: 4)")
+    parser.add_format()
+    return parser.parse_args(arguments)
+
+
+def main(given: Namespace) -> int:
     from dotwise.hardware import toolchain
     from dotwise.tools.info.dot import describe_dot
     from dotwise.tools.info.target import describe_target
 
     report: MachineReport | TargetReport | DotReport
+    target, dot, dtype, precision, warps = given.target, given.dot, given.dtype, given.precision, given.warps
     triton = toolchain.table_version()
     if dot is None and (dtype, precision, warps) != (None, None, None):
-        context.fail("--dtype, --precision and --warps describe a dot; add its tile, such as --dot 16x16x16")
+        wrong_call("--dtype, --precision and --warps describe a dot; add its tile, such as --dot 16x16x16")
     try:
         if dot is not None:
             warps = 4 if warps is None else warps
@@ -56,11 +47,12 @@ def info(
 
             report = describe_machine()
     except ValueError as error:
-        context.fail(str(error))
-    if format is Format.json:
+        wrong_call(str(error))
+    if given.format == "json":
         print(json.dumps(asdict(report), indent=2))
     else:
         print(*(_section(heading, rows) for heading, rows in report.sections().items()), sep="\n\n")
+    return 0
 
 
 def _find(name: str | None) -> "Target":

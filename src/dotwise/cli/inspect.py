@@ -3,78 +3,57 @@
 import json
 import re
 import sys
-from typing import Annotated, Any
+from argparse import Namespace
 
-import typer
-from typer.core import TyperCommand
-
-from dotwise.cli.options import FAILED_CHECK, Format
-from dotwise.cli.run import check_program
+from dotwise.cli.options import FAILED_CHECK, Parser, check_program, wrong_call
 
 _KERNEL = re.compile(r"(.+\.py)::(.*)", re.DOTALL)
 
 
-class InspectCommand(TyperCommand):
-    def parse_args(self, context: Any, arguments: list[str]) -> list[str]:
-        """What follows a program is the program's own. What follows a kernel is ours."""
-        first = next((each for each in arguments if each == "-m" or ".py" in each), "")
-        context.allow_interspersed_args = bool(_KERNEL.fullmatch(first))
-        return super().parse_args(context, arguments)
+def parse(parser: Parser, arguments: list[str]) -> Namespace:
+    add = parser.add_argument
+    add("--target", metavar="NAMES", help="interpret a program as on this GPU, or compile a kernel for these")
+    add("--signature", metavar="TYPES", help='a kernel\'s arguments, as in "*fp32, i32, BLOCK=64"')
+    add("--warps", type=int, help="a kernel's warps (default: its own, or 4)")
+    checks = "exit with 1 on tf32, unasked, fma or refusal; repeatable"
+    add("--fail-on", action="append", default=[], metavar="CHECK", help=checks)
+    parser.add_format()
+    given = parser.parse_with_program(arguments, "a script, a module after -m, or FILE.py::KERNEL")
+    # A kernel has no arguments of its own, so our options may follow it.
+    if not given.module and _KERNEL.fullmatch(given.program):
+        given.arguments = parser.parse_args(given.arguments, given).rest
+    return given
 
 
-def inspect(
-    context: typer.Context,
-    program: Annotated[str, typer.Argument(help="A script, with -m a module, or FILE.py::KERNEL.")],
-    arguments: Annotated[list[str] | None, typer.Argument(help="The program's own.")] = None,
-    module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
-    target: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAMES",
-            help="Run a program in Triton's interpreter as on this GPU, or compile a kernel for these.",
-        ),
-    ] = None,
-    signature: Annotated[
-        str | None, typer.Option(metavar="TYPES", help='A kernel\'s arguments, as in "*fp32, i32, BLOCK=64".')
-    ] = None,
-    warps: Annotated[int | None, typer.Option(help="A kernel's warps.", show_default="its own, or 4")] = None,
-    fail_on: Annotated[
-        list[str] | None,
-        typer.Option(metavar="CHECK", help="Exit with 1 on tf32, unasked, fma or refusal. Repeatable."),
-    ] = None,
-    format: Annotated[Format, typer.Option(help="How to print the dots.")] = Format.table,
-) -> int:
-    """List the dots that a program compiles, or what one kernel becomes on several GPUs."""
+def main(given: Namespace) -> int:
     from dotwise.tools.inspection import launch, report
     from dotwise.tools.inspection.records import Record
 
-    checks, targets = (
-        [name for each in fail_on or () for name in _split(each)],
-        _read_targets(context, target),
-    )
+    program, module, arguments, warps = given.program, given.module, given.arguments, given.warps
+    checks, targets = [name for each in given.fail_on for name in _split(each)], _read_targets(given.target)
     if unknown := [name for name in checks if name not in report.CHECKS]:
-        context.fail(f"unknown check {unknown[0]!r} for --fail-on; use {', '.join(report.CHECKS)}")
+        wrong_call(f"unknown check {unknown[0]!r} for --fail-on; use {', '.join(report.CHECKS)}")
 
     found: list[Record]
     if kernel := None if module else _KERNEL.fullmatch(program):
-        _check_kernel_call(context, kernel[1], arguments, targets, warps)
+        _check_kernel_call(kernel[1], arguments, targets, warps)
         try:
-            found = launch.compile_for(targets, kernel[1], kernel[2], signature or "", warps)
+            found = launch.compile_for(targets, kernel[1], kernel[2], given.signature or "", warps)
         except ValueError as error:
-            context.fail(str(error))
+            wrong_call(str(error))
         status = FAILED_CHECK * ({each.target for each in found if each.refusal} == set(targets))
         lines = report.side_by_side(found, targets)
     else:
-        if signature is not None or warps is not None or len(targets) > 1:
-            context.fail(
+        if given.signature is not None or warps is not None or len(targets) > 1:
+            wrong_call(
                 "--signature, --warps and several targets are for one kernel; name it as FILE.py::KERNEL"
             )
-        check_program(context, program, module)
-        command = ["-m" if module else "--", program, *(arguments or [])]
-        status, found = launch.run_watched(command, next(iter(targets), None), quiet=format is Format.json)
+        check_program(program, module)
+        command = ["-m" if module else "--", program, *arguments]
+        status, found = launch.run_watched(command, next(iter(targets), None), quiet=given.format == "json")
         lines = report.as_list(found)
 
-    if format is Format.json:
+    if given.format == "json":
         print(json.dumps([each._asdict() for each in found], indent=2), flush=True)
     else:
         print(*lines, report.summary(found), sep="\n", flush=True)
@@ -87,28 +66,26 @@ def _split(names: str) -> list[str]:
     return list(dict.fromkeys(each.strip() for each in names.split(",")))
 
 
-def _read_targets(context: typer.Context, names: str | None) -> list[str]:
+def _read_targets(names: str | None) -> list[str]:
     from dotwise.hardware import TARGETS, is_target_name
 
     targets = [] if names is None else _split(names)
     if unknown := [name for name in targets if not is_target_name(name)]:
-        context.fail(f"unknown target {unknown[0]!r}; use one of {', '.join(TARGETS)}")
+        wrong_call(f"unknown target {unknown[0]!r}; use one of {', '.join(TARGETS)}")
     return targets
 
 
-def _check_kernel_call(
-    context: typer.Context, path: str, arguments: list[str] | None, targets: list[str], warps: int | None
-) -> None:
+def _check_kernel_call(path: str, arguments: list[str], targets: list[str], warps: int | None) -> None:
     from dotwise.hardware.toolchain import triton_shortfall
 
-    check_program(context, path, False)
+    check_program(path, False)
     if arguments:
-        context.fail(
+        wrong_call(
             f"a kernel takes no argument {arguments[0]!r}; give its types as one --signature, in quotes"
         )
     if not targets:
-        context.fail("name the GPUs to compile for, as in --target sm_90,gfx942")
+        wrong_call("name the GPUs to compile for, as in --target sm_90,gfx942")
     if warps is not None and (warps < 1 or warps.bit_count() > 1):
-        context.fail(f"a kernel cannot have {warps} warps; use a power of two")
+        wrong_call(f"a kernel cannot have {warps} warps; use a power of two")
     if shortfall := triton_shortfall():
-        context.fail(shortfall)
+        wrong_call(shortfall)

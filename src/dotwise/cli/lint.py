@@ -1,13 +1,14 @@
-"""`dotwise lint`. It runs before every commit and Typer would triple its start, so it uses argparse."""
+"""`dotwise lint`. It runs before every commit, so a check imports nothing but the standard library."""
 
-import argparse
 import os
+from argparse import Namespace
 from importlib.util import find_spec
-from typing import NoReturn
 
-from dotwise.cli.options import FAILED_CHECK, WRONG_CALL, wrong_call
-
-SUMMARY = "Find the calls of tl.dot that run in TF32 unasked. The source is read, and never run."
+from dotwise.cli.options import FAILED_CHECK, WRONG_CALL, Parser, wrong_call
+from dotwise.tools.lint.checking import Options, Outcome, check_files
+from dotwise.tools.lint.files import Finder
+from dotwise.tools.lint.output import FORMATS, report
+from dotwise.tools.lint.source import SourceError
 
 _CHANGES = {
     "fix-findings": 'state a precision in the calls that are reported, by default "ieee", and keep tl.dot',
@@ -21,18 +22,7 @@ _SWITCHES = {
 }
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        wrong_call(message)
-
-
-def lint(arguments: list[str]) -> int:
-    from dotwise.tools.lint.checking import Options, Outcome, check_files
-    from dotwise.tools.lint.files import Finder
-    from dotwise.tools.lint.output import FORMATS, report
-    from dotwise.tools.lint.source import SourceError
-
-    parser = _Parser("dotwise lint", description=SUMMARY, allow_abbrev=False)
+def parse(parser: Parser, arguments: list[str]) -> Namespace:
     parser.add_argument("paths", nargs="*", metavar="PATH", help="files and folders; by default, this folder")
     parser.add_argument("--format", choices=FORMATS, default="text", help="of the findings")
     changes = parser.add_mutually_exclusive_group()
@@ -41,14 +31,16 @@ def lint(arguments: list[str]) -> int:
     for name, help in _SWITCHES.items():
         parser.add_argument(name, action="store_true", help=help)
     parser.add_argument("--precision", metavar="EXPR", help="what a fix writes in the calls that state none")
-    given = parser.parse_intermixed_args(arguments)
+    return parser.parse_intermixed_args(arguments)
 
+
+def main(given: Namespace) -> int:
     change = given.change or ("fix" if given.diff else None)
     fixes = change in ("fix", "fix-findings")
     if given.precision is not None and not fixes:
-        parser.error("--precision is what a fix writes; add --fix or --diff, or --fix-findings")
+        wrong_call("--precision is what a fix writes; add --fix or --diff, or --fix-findings")
     if fixes and not find_spec("libcst"):
-        parser.error("a fix needs LibCST; pip install libcst")
+        wrong_call("a fix needs LibCST; pip install libcst")
     try:
         if given.precision is not None:
             from dotwise.tools.lint.fixes import read_precision
@@ -57,7 +49,7 @@ def lint(arguments: list[str]) -> int:
         finder = Finder(needs_git=bool(change) and not given.diff)
         files = finder.find(given.paths or ["."], given.force_exclude)
     except ValueError as error:
-        parser.error(str(error))
+        wrong_call(str(error))
     options = Options(given.strict, change, given.diff, given.precision)
     outcomes = check_files(files, options.strict)
     if change:

@@ -9,7 +9,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 @contextmanager
 def progress_bar(total: int) -> Iterator[Callable[[str, int], None]]:
-    """On a terminal's standard error. Gives a function of what is being done, and of the steps just taken."""
+    """Show a bar on a terminal, and yield a function of the current task and the steps just taken."""
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn())
     errors = Console(stderr=True)
     # It is redrawn between measurements only: a drawing thread would disturb the clock.

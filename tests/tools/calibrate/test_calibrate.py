@@ -173,7 +173,7 @@ def test_a_folder_that_cannot_be_made_is_named_after_the_rates_are_shown(command
         ([nvidia(9, 0)], "cuda:1", "not a GPU"),
         ([nvidia(9, 0)], "sm_90", "not a GPU"),
         ([nvidia(9, 0)], "gpu", "unknown device"),
-        ([nvidia(7, 5)], "cuda", "no matrix unit"),
+        ([nvidia(7, 5)], "cuda", "no tensor cores"),
     ],
 )
 def test_a_device_that_it_cannot_calibrate_gets_one_line(command, machine, monkeypatch, cards, device, words):

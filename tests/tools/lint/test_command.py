@@ -215,7 +215,7 @@ def test_it_loads_nothing_heavy_and_gives_many_files_in_order(tmp_path):
     assert [line.partition(":")[0] for line in done.stdout.splitlines()] == names
     loaded = {line.split()[-1] for line in done.stderr.splitlines()}
     assert "dotwise.tools.lint.tracer" in loaded
-    assert not loaded & {"torch", "triton", "numpy", "libcst", "typer"}
+    assert not loaded & {"torch", "triton", "numpy", "libcst", "rich"}
 
 
 @pytest.mark.parametrize(

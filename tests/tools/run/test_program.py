@@ -175,7 +175,7 @@ def test_the_ranks_that_torchrun_starts_give_one_report(python):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ("", "Missing argument"),
+        ("", "name the program"),
         ("absent.py", "cannot read 'absent.py'"),
         ("-m absent.job", "no module named 'absent.job'"),
         ("--precision fp16x4 -m json", "unknown precision"),
