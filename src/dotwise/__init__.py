@@ -1,4 +1,4 @@
-"""Float32 matmul and attention at tensor-core speed, with a precision that is explicit and checkable.
+"""Float32 products, attention, convolutions and solvers at tensor-core speed, with an explicit precision.
 
 Importing this package loads neither PyTorch nor Triton: each name is imported on first use.
 

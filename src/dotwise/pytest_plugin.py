@@ -9,7 +9,7 @@ from dotwise.numerics.schemes import DOT_SCHEMES
 
 @pytest.fixture(params=list(DOT_SCHEMES))
 def dot_precision(request: pytest.FixtureRequest) -> str:
-    """Each precision that `tl_dot` takes."""
+    """Run the test once for each precision that `tl_dot` takes."""
     return request.param
 
 
@@ -23,7 +23,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    """A conftest.py may import kernels, and Triton decides at that moment whether to interpret them."""
+    """Switch the interpreter on before any conftest.py imports kernels, which is when Triton reads the
+    switch."""
     if (name := early_config.known_args_namespace.dotwise_target) is None:
         return
     stack = ExitStack()

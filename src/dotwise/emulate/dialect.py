@@ -23,7 +23,10 @@ _NAME = "_dotwise_counting"
 
 @contextmanager
 def as_the_compiler_reads() -> Iterator[None]:
-    """The interpreter hands its own globals on to each kernel's module."""
+    """Make the interpreter read a kernel's source as the compiler does.
+
+    It hands its globals on to each kernel's module.
+    """
     rewriter = interpreter.FunctionRewriter
     with (
         patch.multiple(

@@ -12,7 +12,10 @@ from dotwise.numerics.schemes import FP32, Format, Scheme
 
 
 def dot(target: Target, scheme: Scheme, format: Format, a: Array, b: Array, c: Array) -> Array:
-    """a @ b.T + c for values of that format. The scheme applies to float32, and steps up as in `tl_dot`."""
+    """Return a @ b.T + c for values of that format.
+
+    The scheme applies to float32, and steps up as in `tl_dot`.
+    """
     unit = target.modelled_unit
     assert unit is not None
     if format != FP32:

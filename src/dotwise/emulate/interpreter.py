@@ -26,13 +26,13 @@ class _Product(TensorHandle):
     """The result of a dot."""
 
     onto: Callable[[TensorHandle], TensorHandle]
-    """The same dot with another accumulator."""
+    """A function that repeats the dot with another accumulator."""
     from_zero = False
 
 
 @contextmanager
 def emulating(target: Target) -> Iterator[None]:
-    """The interpreter then also refuses the precisions and small tiles that the target's compiler would."""
+    """Make the interpreter compute dots as the target does, and refuse what the target's compiler would."""
     builder = interpreter_builder
 
     def smallest(a: tl.block_type, b: tl.block_type) -> tuple[int, ...]:
@@ -66,7 +66,7 @@ def _noting_the_start(original: Callable[..., tl.tensor]) -> Callable[..., tl.te
 
 
 def _create_fadd(original: Callable[..., TensorHandle], x: TensorHandle, y: TensorHandle) -> TensorHandle:
-    """The compiler turns `acc + dot(a, b)` into `dot(a, b, acc)`."""
+    """Add two tensors, but turn `acc + dot(a, b)` into `dot(a, b, acc)` as the compiler does."""
     for product, other in ((y, x), (x, y)):
         if isinstance(product, _Product) and product.from_zero:
             return product.onto(other)
@@ -109,7 +109,7 @@ def _multiply(target: Target, type: str, precision: str, a: Array, b: Array, sta
 
 
 def _create_fma(original: Callable[..., TensorHandle], *operands: TensorHandle) -> TensorHandle:
-    """Before Triton 3.9 the interpreter rounds twice."""
+    """Compute a fused multiply-add with one rounding. Before Triton 3.9 the interpreter rounds twice."""
     if not operands[-1].dtype.is_fp32():
         return original(*operands)
     with np.errstate(all="ignore"):
@@ -117,7 +117,7 @@ def _create_fma(original: Callable[..., TensorHandle], *operands: TensorHandle) 
 
 
 def _cast(original: Callable[..., TensorHandle], x: TensorHandle, type: tl.dtype) -> TensorHandle:
-    """The interpreter truncates to bfloat16, where a GPU rounds."""
+    """Convert a tensor as a GPU does, which rounds to bfloat16 where the interpreter truncates."""
     if x.dtype.scalar.is_bf16() and type.scalar.is_fp32():
         return TensorHandle(_values(x), tl.float32)
     if x.dtype.scalar.is_fp32() and type.scalar.is_bf16():
@@ -127,5 +127,5 @@ def _cast(original: Callable[..., TensorHandle], x: TensorHandle, type: tl.dtype
 
 
 def _values(x: TensorHandle) -> Array:
-    """The interpreter keeps bfloat16 as integers."""
+    """Return a tensor's values as floats. The interpreter keeps bfloat16 as integers."""
     return (x.data.astype(np.uint32) << 16).view(np.float32) if x.dtype.scalar.is_bf16() else x.data

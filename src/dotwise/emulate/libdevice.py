@@ -29,7 +29,7 @@ _FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
 
 @contextmanager
 def interpreted_libdevice() -> Iterator[None]:
-    """For the kernels that are imported from here on."""
+    """Give `libdevice` working functions, for the kernels that are imported inside this block."""
     with ExitStack() as stack:
         for module in (import_module(f"triton.language.extra.{name}") for name in _MODULES):
             for name in _FUNCTIONS.keys() & vars(module).keys():

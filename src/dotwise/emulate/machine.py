@@ -15,7 +15,7 @@ from dotwise.hardware import Target
 from dotwise.hardware.toolchain import gpu_target
 
 SMS = 4
-"""Few, so that a persistent kernel goes round its loop on a problem of a test's size."""
+"""The number of SMs is small, so that a persistent kernel goes round its loop on a test's problem."""
 REGISTERS = 2**16
 THREADS = 2048
 MEMORY = 16 * 2**30
@@ -23,7 +23,10 @@ MEMORY = 16 * 2**30
 
 @contextmanager
 def standing_in(target: Target) -> Iterator[None]:
-    """`torch.cuda.is_available()` stays false, since PyTorch itself acts on it."""
+    """Answer questions about the device as that target.
+
+    `is_available()` stays false, since PyTorch acts on it.
+    """
     driver = _Driver(target)
     with (
         patch.multiple(triton.runtime.driver, _active=driver, _default=driver),
@@ -46,7 +49,7 @@ class _Driver:
             "synchronize": lambda device=None: None,
             "device": _Selection,
         }
-        """In the place of these functions of `torch.cuda`."""
+        """The stand-ins for these functions of `torch.cuda`."""
 
     def get_current_target(self) -> Any:
         return gpu_target(self._target.name)
@@ -58,7 +61,7 @@ class _Driver:
         return 0
 
     def set_current_device(self, device: Any) -> None:
-        """There is one."""
+        """Do nothing, since there is only one device."""
 
     def get_current_stream(self, device: Any = None) -> int:
         return 0
@@ -86,7 +89,7 @@ class _Driver:
         return torch.empty(0)
 
     def clear_cache(self, cache: torch.Tensor) -> None:
-        """The interpreter's time does not depend on one."""
+        """Do nothing, since the interpreter's time depends on no cache."""
 
 
 def _card(target: Target) -> SimpleNamespace:
@@ -112,7 +115,7 @@ def _card(target: Target) -> SimpleNamespace:
 
 
 class _Selection(nullcontext):
-    """Of a device, by `with torch.cuda.device(...)`."""
+    """A stand-in for `with torch.cuda.device(...)`."""
 
 
 class _Event:
@@ -127,7 +130,7 @@ class _Event:
 
 
 class _OnTheCpu(TorchFunctionMode):
-    """A tensor that is asked for on "cuda" is made on the CPU."""
+    """A mode that puts on the CPU each tensor that is asked for on "cuda"."""
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -7,11 +7,11 @@ from dotwise.numerics.schemes import FP32, Format, Rounding, Scheme
 Array = np.ndarray
 
 NO_EXPONENT = -500
-"""That of zero: whatever is added to it, it stays under any product's."""
+"""The exponent of zero. Whatever is added to it, it stays under any product's."""
 
 
 def round_to(x: Array, format: Format, rounding: Rounding) -> Array:
-    """Float32 values rounded to the format, still as float32."""
+    """Return float32 values rounded to the format, still as float32."""
     if format.narrow:
         return x.astype(np.float16).astype(np.float32)
     rounded = format.round_bits(x.view(np.int32), rounding).view(np.float32)
@@ -19,10 +19,10 @@ def round_to(x: Array, format: Format, rounding: Rounding) -> Array:
 
 
 def piece(x: Array, scheme: Scheme, index: int, by_hand: bool = False) -> Array:
-    """One of a scheme's pieces. The last, if the unit is left to truncate it, keeps its low bits.
+    """Return one of a scheme's pieces. The last keeps its low bits if the tensor core is left to truncate it.
 
     Where `tl_dot` cuts `by_hand`, it truncates a value that would round to Inf. Triton does not, and its
-    rounding to TF32 leaves a NaN's payload for the unit to truncate, which can make it Inf.
+    rounding to TF32 leaves a NaN's payload for the tensor core to truncate, which can make it Inf.
     """
     format = scheme.format
     huge = np.abs(x) > format.largest if by_hand else False
@@ -38,7 +38,7 @@ def piece(x: Array, scheme: Scheme, index: int, by_hand: bool = False) -> Array:
 
 
 def exponents(x: Array, format: Format) -> Array:
-    """As the format stores them, so a subnormal has the least."""
+    """Return each value's exponent as the format stores it, so that a subnormal has the least."""
     found = np.maximum(np.frexp(x)[1] - 1, format.min_exponent)
     return np.where(x == 0, NO_EXPONENT, found).astype(np.int16)
 
@@ -48,19 +48,19 @@ def power_of_two(exponent: Array) -> Array:
 
 
 def truncate(x: Array) -> Array:
-    """Float64 to float32 toward zero, but Inf from 2^128 up."""
+    """Convert float64 to float32 toward zero, but to Inf from 2^128 up."""
     nearest = x.astype(np.float32)
     size = np.abs(x)
     return (nearest.view(np.int32) - ((np.abs(nearest) > size) & (size < 2.0**128))).view(np.float32)
 
 
 def flush(x: Array, format: Format = FP32) -> Array:
-    """Subnormals become zeros of their sign."""
+    """Replace subnormals by zeros of their sign."""
     return np.where(np.abs(x) < 2.0**format.min_exponent, x * 0, x)
 
 
 def fma(a: Array, b: Array, c: Array) -> Array:
-    """a * b + c of float32 values, rounded once."""
+    """Return a * b + c of float32 values, rounded once."""
     product = np.multiply(a, b, dtype=np.float64)
     total = np.asarray(product + c)
     # The float64 sum may have been rounded onto a tie of float32. Making an inexact sum odd prevents that.

@@ -16,18 +16,18 @@ FORMATS = {torch.float32: FP32, torch.float16: FP16, torch.bfloat16: BF16}
 
 
 class Operands(NamedTuple):
-    """Of a @ b + c, in float32 and on one device."""
+    """The operands of a @ b + c, in float32 and on one device."""
 
     a: Tensor
-    """A vector is one row."""
+    """The left operand. A vector counts as one row."""
     b: Tensor
-    """A vector is one column."""
+    """The right operand. A vector counts as one column."""
     c: Tensor | None
-    """In the shape of `matrices`."""
+    """The addend, in the shape of `matrices`."""
     format: Format
-    """That of a and b as they were given. Two different ones are both widened, as by `tl_dot`."""
+    """The format in which a and b were given. Two different ones are both widened, as by `tl_dot`."""
     shape: tuple[int, ...]
-    """Of the result, as `torch.matmul` gives it."""
+    """The result's shape, as `torch.matmul` gives it."""
 
     @property
     def k(self) -> int:
@@ -35,11 +35,11 @@ class Operands(NamedTuple):
 
     @property
     def matrices(self) -> tuple[int, ...]:
-        """The result's shape with the dimensions that a vector drops."""
+        """Return the result's shape with the dimensions that a vector drops."""
         return result_shape(self.a.shape, self.b.shape)
 
     def broadcast(self) -> tuple[Tensor, Tensor]:
-        """The rows of a and the columns of b, both along K and with the whole batch."""
+        """Return the rows of a and the columns of b, both along K and with the whole batch."""
         batch = self.matrices[:-2]
         return self.a.expand(*batch, -1, -1), self.b.mT.expand(*batch, -1, -1)
 
@@ -48,7 +48,7 @@ class Operands(NamedTuple):
         return self._replace(a=self.a.to(device), b=self.b.to(device), c=c)
 
     def hand_back(self, result: Tensor, like: Values) -> Values:
-        """In the result's shape, and of the kind that the caller gave."""
+        """Give a result its shape, and make it a tensor or an array as the caller's operands were."""
         result = result.reshape(self.shape)
         return result.to(like.device) if isinstance(like, Tensor) else result.cpu().numpy()
 

@@ -17,7 +17,7 @@ from dotwise.hardware import Target
 from dotwise.numerics.schemes import SCHEMES, Scheme
 
 TILE = 4096
-"""Elements of the result. A step's products for this many stay in the processor's cache."""
+"""The elements of the result in one tile. A step's products for this many stay in the CPU's cache."""
 
 BLOCK_UNIT = 16
 
@@ -31,7 +31,8 @@ def matmul(
     precision: str = "ieee",
     block_k: int | None = None,
 ) -> Values:
-    """The bits of `tl_dot(a, b, precision, acc=c)` on that target, in float32, for operands of any size.
+    """Return the bits of `tl_dot(a, b, precision, acc=c)` on that target, in float32, for operands of any
+    size.
 
     They are tensors or NumPy arrays of float32, float16 or bfloat16, in the shapes that `torch.matmul` takes.
     With `block_k` it is a loop of such dots along K. "fp16x3" and "fp16x1" give the bits of `dotwise.matmul`,
@@ -76,7 +77,7 @@ def as_dot(operands: Operands, target: Target, scheme: Scheme, block_k: int | No
 
 
 def as_host(operands: Operands, target: Target, scheme: Scheme) -> list[Array]:
-    """The result of `dotwise.matmul`, and which elements its guard recomputes."""
+    """Return the result of `dotwise.matmul`, and which elements its guard recomputes."""
     if not scheme.pieces:
         product = as_dot(operands._replace(c=None), target, scheme)
         return [
@@ -106,7 +107,7 @@ def _by_tiles(function: Callable[..., tuple[Array, ...]], operands: Operands, *d
 
 
 def _tiles(shape: tuple[int, ...]) -> Iterator[tuple[tuple[int | slice, ...], slice, slice]]:
-    """Each is a stack of matrices along the longest of the batch's dimensions."""
+    """Yield the result's tiles, each a stack of matrices along the longest of the batch's dimensions."""
     if 0 in shape:
         return
     *batch, m, n = shape

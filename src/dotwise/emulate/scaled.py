@@ -13,7 +13,7 @@ from dotwise.split import host
 
 
 def multiply(target: Target, scheme: Scheme, a: Array, b: Array, c: Array | None) -> tuple[Array, Array]:
-    """a @ b.T + c, and which elements the guard recomputes. Their float64 sums have no fixed order."""
+    """Return a @ b.T + c, and which elements the guard recomputes. Their float64 sums have no fixed order."""
     x, y = (host.row_statistics(torch.from_numpy(each), scheme, PANEL) for each in (a, b))
     total = _scaled_product(target, scheme, a, b, x.shift.numpy(), y.shift.numpy())
     product = host.unscale(torch.from_numpy(total), x.shift, y.columns.shift).numpy()

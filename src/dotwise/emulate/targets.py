@@ -1,4 +1,4 @@
-"""Which targets can be emulated."""
+"""The targets that can be emulated."""
 
 from dotwise.hardware import TARGETS, Target, is_target_name
 

@@ -30,7 +30,7 @@ def panels(x: Array, depth: int = PANEL) -> Iterator[Array]:
 
 
 def chain(a: Array, b: Array, total: Array) -> Array:
-    """Fused multiply-adds along K."""
+    """Return total + a @ b.T, by fused multiply-adds along K."""
     for k in range(a.shape[-1]):
         total = fma(a[:, :, None, k], b[:, None, :, k], total)
     return total
@@ -45,7 +45,10 @@ def accumulate(
     cut_a: Cut = np.asarray,
     cut_b: Cut = np.asarray,
 ) -> Array:
-    """total + cut_a(a) @ cut_b(b).T in the unit. A float16 total makes a truncating unit sum in float16."""
+    """Return total + cut_a(a) @ cut_b(b).T as the tensor core adds it.
+
+    A float16 total makes a truncating tensor core sum in float16.
+    """
     width, step = unit.step(format) // unit.groups, _STEPS[unit.adding]
     for rows, columns in zip(panels(a), panels(b), strict=True):
         x, y = (
@@ -69,7 +72,10 @@ def _factors(x: Array, unit: Unit, format: Format, width: int, axis: int) -> Ite
 
 
 def _aligned_sum(products: Array, top: Array, bits: int) -> tuple[Array, Array]:
-    """Their sum, with each cut to `bits` below `top`, in units of that place; and the factor to those."""
+    """Add the products, each cut to `bits` below `top`.
+
+    Return the sum in units of that place, and their scale.
+    """
     scale = power_of_two(bits - top)
     products *= scale
     return np.trunc(products, out=products).sum(0), scale
@@ -81,7 +87,7 @@ def _truncating(unit: Unit, a: Factors, b: Factors, c: Array) -> Array:
     top = np.maximum(top, exponents(c, sums))
     total, scale = _aligned_sum(a.values * b.values, top, unit.fraction_bits)
     total = (total + np.trunc(c * scale)) / scale
-    # Adding zero makes -0 into +0, which is the only zero that the unit gives.
+    # Adding zero makes -0 into +0, which is the only zero that a tensor core gives.
     return (total.astype(np.float16) if sums is FP16 else truncate(total)) + 0
 
 

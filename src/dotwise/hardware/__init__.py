@@ -1,4 +1,4 @@
-"""What is known of each GPU architecture: `facts` says what an entry holds, and `table` holds them all."""
+"""Facts about each GPU architecture: `facts` says what an entry holds, and `table` holds them all."""
 
 from dotwise.hardware.facts import BlockLoad, Dot, Gpu, Instruction, Rates, Shape, Target, Version
 from dotwise.hardware.table import (

@@ -14,11 +14,11 @@ from dotwise.hardware.rates import of_card
 
 VERSION = 1
 FIELDS = {"fp32": "fp32_tflops", "tf32": "tf32_tflops", "fp16": "fp16_tflops", "memory": "memory_tb_per_s"}
-"""What the file calls each rate. Its figures are the whole card's."""
+"""The file's name for each rate. Its figures are those of the whole card."""
 LEAST_FIGURE, MOST_FIGURE = 1e-3, 1e6
 """The range of rates that a file may hold. A rate far outside it would overflow the cost estimates."""
 PAYING = 4.0
-"""Three 16-bit products and their split gain nothing unless one is so many times as fast as float32."""
+"""The least speed-up of 16-bit products over float32 at which three of them and their split can gain."""
 
 
 class Calibration(NamedTuple):
@@ -35,7 +35,7 @@ def folder() -> Path:
 
 
 def path_for(card: str, sms: int) -> Path:
-    """A part of a card, as MIG makes, has fewer processors."""
+    """Return the file of a card's rates. Its name holds the number of SMs, since a MIG slice has fewer."""
     version = "{}.{}".format(*toolchain.table_version())
     return folder() / f"{re.sub(r'[^A-Za-z0-9]+', '-', card)}-{sms}-triton-{version}.json"
 
@@ -51,7 +51,10 @@ def encode(card: str, rates: Rates) -> bytes:
 
 @cache
 def load(card: str, sms: int) -> Calibration | None:
-    """Once in a process, so that a call's route never changes. None, with a warning, for a faulty file."""
+    """Read a card's saved rates, once in a process, so that a call's route never changes.
+
+    A faulty file gives None, with a warning.
+    """
     # The version is read from Triton, which takes long to import.
     if not os.path.isdir(folder()):
         return None

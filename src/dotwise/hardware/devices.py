@@ -1,4 +1,4 @@
-"""What a user's `device` argument names, and which card is behind it."""
+"""The meaning of a user's `device` argument, and the card behind it."""
 
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache
@@ -10,21 +10,21 @@ from dotwise.numerics.schemes import FP16X3
 from dotwise.numerics.units import Unit
 
 Device = torch.device | str | int | None
-"""What `torch.device` takes, a target's name, or None for the current accelerator."""
+"""A device is what `torch.device` takes, a target's name, or None for the current accelerator."""
 
 
 @dataclass(frozen=True, eq=False)
 class Place:
     type: str
-    """As PyTorch names it, so "cuda" for ROCm too."""
+    """PyTorch's name for the kind of device, which is "cuda" for ROCm too."""
     number: int | None = None
-    """None for the current device."""
+    """The device's index, or None for the current device."""
     named: Target | None = None
-    """Present if a target was named, and no device."""
+    """The target, if the user named one in place of a device."""
 
     @cached_property
     def moves(self) -> bool:
-        """Whether it matters which device is the current one, which takes longer to ask than all the rest."""
+        """Return whether the answer depends on the current device, which is slow to ask for."""
         if self.named is not None or self.number is not None:
             return False
         return any(_target(self.type, each) != _target(self.type, 0) for each in range(count(self.type)))
@@ -34,7 +34,7 @@ class Place:
         return self.named or _target(self.type, self.number or 0)
 
     def target(self) -> Target | None:
-        """None for a CPU, and for a device that this machine does not have."""
+        """Return the architecture, or None for a CPU and for a device that this machine does not have."""
         return _target(self.type, getattr(torch, self.type).current_device()) if self.moves else self._fixed
 
 
@@ -77,7 +77,7 @@ def _unknown(device: object) -> str:
 
 @cache
 def count(type: str) -> int:
-    """How many GPUs of that type there are."""
+    """Return how many GPUs of that type there are."""
     if type not in ("cuda", "xpu"):
         return 0
     module = getattr(torch, type)
@@ -98,7 +98,7 @@ def _target(type: str, index: int) -> Target | None:
 
 @cache
 def describe_gpu(device: torch.device) -> Gpu:
-    """The card behind a CUDA or ROCm device, with the rates that were measured on it, if any were."""
+    """Return the card behind a CUDA or ROCm device, with its measured rates if it has any."""
     card = torch.cuda.get_device_properties(device)
     name = card.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}"
     target, sms = find_target(name, card.name), card.multi_processor_count
@@ -108,14 +108,14 @@ def describe_gpu(device: torch.device) -> Gpu:
 
 
 def usual_card(name: str) -> Gpu:
-    """The card whose rates the table gives for that target."""
+    """Return the card whose rates the table gives for that target."""
     rates = TARGETS[name].rates
     assert rates is not None
     return Gpu(TARGETS[name], rates.sms)
 
 
 def matrix_unit(device: torch.device) -> Unit | None:
-    """That of a CUDA or ROCm device, if it is known."""
+    """Return the model of a CUDA or ROCm device's tensor cores, if it is known."""
     return describe_gpu(device).target.unit if device.type == "cuda" else None
 
 

@@ -1,4 +1,4 @@
-"""How `tl_dot` computes one dot on one target. It needs no Triton, so `dotwise info` can tell too."""
+"""The plan by which `tl_dot` computes one dot on one target. It needs no Triton, so `info` prints it too."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -12,7 +12,7 @@ from dotwise.numerics.schemes import BF16, DOT_SCHEMES, IEEE, SCHEMES, TF32, WIT
 EXACT_INT8_DEPTH = 1024
 
 SUM_TYPES = {"int8": "int32", "fp64": "fp64"}
-"""Of the operands' types that do not sum in float32."""
+"""The type of the sums, for operands that do not sum in float32."""
 
 FMA_LIMITS = {
     **{"ieee": (8, 128), "tf32": (8, 32), "tf32rn": (2, 8)},
@@ -20,7 +20,7 @@ FMA_LIMITS = {
 }
 """The greatest K, and products for each thread, at which FMA beats a padded dot on an H100.
 
-By the scheme for float32, and otherwise by the type. Far past these, FMA spills its registers.
+The key is the scheme for float32, and otherwise the type. Far past these limits, FMA spills its registers.
 """
 WARP = 32
 
@@ -32,17 +32,17 @@ class DotPlan:
     cut: Scheme | None
     """The pieces that `tl_dot` cuts itself. None if the operands stay whole."""
     given: str
-    """The type that is passed on."""
+    """The type of the operands that `tl.dot` gets."""
     mode: str | None
     """The `input_precision` for `tl.dot`. None for a chain of FMA in its place."""
     dot: Dot
-    """With any padding of zeros."""
+    """The dot's sizes, with any padding of zeros."""
     unchained: bool = False
     """Whether it must be kept from following another dot through one accumulator, which is miscompiled."""
 
     @property
     def multiplied(self) -> str:
-        """The type that the hardware gets."""
+        """Return the type that the hardware multiplies."""
         return SCHEMES[self.mode].format.name if self.mode and self.given == "fp32" else self.given
 
 
@@ -54,7 +54,10 @@ def plan_dot(
     dot: Dot,
     smallest: Callable[[str], Shape] | None = None,
 ) -> DotPlan:
-    """`smallest` asks a compiler for the least tile of a type. Without one, the table answers."""
+    """Plan one dot on a target.
+
+    `smallest` asks a compiler for the least tile of a type. Without it, the table answers.
+    """
     smallest = smallest or partial(target.smallest_tile, triton=triton)
     if type == "fp32":
         plan = plan_float32(target, scheme, dot)
@@ -80,7 +83,7 @@ def plan_dot(
 
 
 def step_up(target: Target, scheme: Scheme) -> Scheme:
-    """The scheme itself if the target has it, and otherwise one that is at least as accurate."""
+    """Return the scheme if the target has it, and otherwise one that is at least as accurate."""
     native = "tf32" if scheme.name == "tf32rn" else scheme.name
     if native in target.precisions and target.multiplies(scheme.format.name):
         return scheme
@@ -90,13 +93,14 @@ def step_up(target: Target, scheme: Scheme) -> Scheme:
 
 
 def interpreted(plan: DotPlan, target: Target) -> DotPlan:
-    """The same arithmetic for Triton's interpreter, which has no mode but "ieee" and no bfloat16."""
+    """Return a plan with the same arithmetic for Triton's interpreter, which has only "ieee" and no
+    bfloat16."""
     given = "fp32" if plan.given == "bf16" else plan.given
     return replace(plan, cut=_pieces(plan.scheme, target), given=given, mode=plan.mode and "ieee")
 
 
 def _pieces(scheme: Scheme | None, target: Target) -> Scheme | None:
-    """The cut that does by hand what the scheme does on that target."""
+    """Return the pieces to cut by hand for the arithmetic that the scheme has on that target."""
     if scheme is None or not scheme.pieces:
         return None
     return replace(scheme, roundings=(target.tf32_rounding,)) if scheme.name == "tf32" else scheme

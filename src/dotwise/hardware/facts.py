@@ -8,7 +8,7 @@ from dotwise.numerics.schemes import Rounding, Scheme
 from dotwise.numerics.units import Evidence, Unit
 
 Version = tuple[int, int]
-"""Of Triton."""
+"""A major and a minor version of Triton."""
 
 FLOAT8 = ("fp8e4nv", "fp8e5", "fp8e4b8", "fp8e5b16", "fp8e4b15")
 WIDTHS = {"fp64": 64, "fp32": 32, "tf32": 32, "fp16": 16, "bf16": 16, "int8": 8} | dict.fromkeys(FLOAT8, 8)
@@ -43,7 +43,7 @@ class Dot(NamedTuple):
 
 @dataclass(frozen=True)
 class Rates:
-    """Sustained rates of one multiprocessor, in FLOP/s and bytes/s."""
+    """The sustained rates of one SM, in FLOP/s and bytes/s."""
 
     fp32: float
     tf32: float
@@ -51,7 +51,7 @@ class Rates:
     memory: float
     evidence: Evidence
     sms: int
-    """Of the card that they are from, which stands for the target in a prediction."""
+    """The number of SMs of the card that the rates are from, which stands for the target in a prediction."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Family:
 
     name: str
     operands: tuple[str, str]
-    """Where it reads A and B."""
+    """The places from which it reads A and B, such as registers or shared memory."""
     chains_since: Version = (0, 0)
     """An older Triton miscompiles a loop in which two of these follow each other through one accumulator."""
     lean_since: Version = (0, 0)
@@ -73,18 +73,18 @@ class Instruction:
 
     family: Family
     name: str
-    """As in the assembly. A capital N stands for a size that grows with the tile."""
+    """The instruction's name in the assembly. A capital N stands for a size that grows with the tile."""
     type: str
     shape: Shape
-    """The least, if it has several."""
+    """The instruction's shape, or the least if it has several."""
     tiles: tuple[Shape, ...]
-    """A dot must be at least as large as one of these. There are none if Triton does not use it."""
+    """The tiles of which a dot must be at least as large as one. There are none if Triton never uses it."""
     narrow: bool = False
     """Whether it is only for tiles with M or N under 16."""
     widens: tuple[str, ...] = ()
     """Narrower types that Triton converts for it."""
     warps: tuple[int, ...] | None = None
-    """With which numbers of warps, if not with all. Such an instruction takes no batched dot."""
+    """The numbers of warps with which it is used, or None for all. With a limit, it takes no batched dot."""
     since: Version = (0, 0)
     before: Version = (99, 0)
 
@@ -105,7 +105,7 @@ class Fault:
     types: tuple[str, ...]
     hits: Callable[[Dot], bool]
     sound: Shape
-    """Padding to at least this avoids it."""
+    """The least tile to which padding avoids the fault."""
     since: Version = (0, 0)
     before: Version = (99, 0)
 
@@ -118,7 +118,7 @@ class BlockLoad:
     transposed: bool
     """Whether the operand lies in memory column by column."""
     bits: int
-    """Of the operand's type."""
+    """The width of the operand's type."""
     element_bits: int
     rows: int
     columns: int
@@ -138,39 +138,40 @@ class Target:
     """The versions of Triton on which the GPU tests have passed. On any other, kernels check themselves."""
 
     instructions: tuple[Instruction, ...] = ()
-    """In Triton's order of preference."""
+    """The matrix instructions, in Triton's order of preference."""
     smallest: tuple[Smallest, ...] = ()
     faults: tuple[Fault, ...] = ()
     precisions: tuple[str, ...] = ("ieee",)
     """The values of `input_precision` that `tl.dot` accepts."""
     splits: bool = True
-    """Whether Triton carries out the split ones among those, and does not just multiply in float32."""
+    """Whether Triton carries out the split precisions that it accepts, and does not just multiply in
+    float32."""
     float8: tuple[str, ...] = ()
     """The 8-bit floats that Triton accepts."""
     int8: bool = True
     """Whether Triton can compile a dot of int8."""
     tf32_rounding: Rounding = "truncate"
-    """What becomes of the float32 operands of a "tf32" dot."""
+    """The rounding that the float32 operands of a "tf32" dot get."""
     fast_reduced: bool = False
     """Whether PyTorch counts it as having TF32: its float32 products are much faster if less precise."""
     block_loads: tuple[BlockLoad, ...] = ()
 
     unit: Unit | None = None
-    """None where Triton reaches no matrix unit, or nothing bounds that unit's error."""
+    """The model of its tensor cores, or None where Triton reaches none or nothing bounds their error."""
     idle_unit: Unit | None = None
-    """One that the vendor's libraries use, and Triton does not."""
+    """The model of tensor cores that the vendor's libraries use, and Triton does not."""
     shared_memory: int = 64 * 1024
-    """Bytes that one program may use."""
+    """The bytes of shared memory that one program may use."""
     descriptors: bool = False
     """Whether tiles load through tensor descriptors."""
     warpgroups: bool = False
     """Whether it has the asynchronous products that the warp-specialised kernels are written for."""
     rates: Rates | None = None
-    """Present only where splitting pays: a level takes the fast path nowhere else."""
+    """The card's rates, which are given only where splitting pays. A level takes our kernels nowhere else."""
 
     @property
     def modelled_unit(self) -> Unit | None:
-        """The unit, if it is known to the last bit."""
+        """Return the model of its tensor cores, if that is known to the last bit."""
         unit = self.unit or self.idle_unit
         return unit if unit and unit.evidence != "unknown" else None
 
@@ -190,14 +191,14 @@ class Target:
         return max(limits, key=lambda each: each.since).shape if limits else Shape(1, 1, 1)
 
     def past_faults(self, type: str, dot: Dot, triton: Version) -> Dot:
-        """The dot, or a larger one if Triton has a fault there."""
+        """Return the dot, or a larger one if Triton has a fault at that size."""
         for fault in self.faults:
             if type in fault.types and fault.since <= triton < fault.before and fault.hits(dot):
                 dot = dot.at_least(fault.sound)
         return dot
 
     def instruction_for(self, type: str, dot: Dot, triton: Version) -> Instruction | None:
-        """The one that Triton picks for a dot that it accepts. None if it uses the vector units."""
+        """Return the instruction that Triton picks for a dot that it accepts, or None if it uses FMA."""
         for each in self.instructions:
             if (
                 type in (each.type, *each.widens)
@@ -220,13 +221,13 @@ class Target:
 
 @dataclass(frozen=True)
 class Gpu:
-    """One card."""
+    """One card: its architecture and its number of SMs."""
 
     target: Target
     sms: int
 
     @property
     def rates(self) -> Rates:
-        """For a card that has them."""
+        """Return the card's rates, which it must have."""
         assert self.target.rates is not None
         return self.target.rates

@@ -25,7 +25,7 @@ COPIES_OPERANDS = (3, 9)
 """From this Triton on, ptxas copies an operand that stays in registers, which then takes twice as many."""
 
 TENSOR_COLUMNS = 512
-"""Of tensor memory, on the cards that have any."""
+"""The columns of tensor memory, on the cards that have any."""
 
 _ANY_TILE = (Shape(1, 1, 1),)
 _OCP = ("fp8e4nv", "fp8e5")
@@ -35,19 +35,20 @@ _NO_TF32 = ("ieee", "bf16x3", "bf16x6")
 
 
 def _depth(type: str) -> int:
-    """NVIDIA's and Intel's instructions take 32 bytes of a row."""
+    """Return K for NVIDIA's and Intel's instructions, which take 32 bytes of a row."""
     return 256 // WIDTHS[type]
 
 
 def _widening(instructions: tuple[Instruction, ...], *types: str) -> tuple[Instruction, ...]:
-    """These instructions, with the float16 ones serving those 8-bit floats too."""
+    """Return these instructions, with the float16 ones serving those 8-bit floats too."""
     return tuple(replace(each, widens=types) if each.type == "fp16" else each for each in instructions)
 
 
 def _smaller_since_3_8(
     instructions: Iterable[Instruction], old: Callable[[Shape], Shape]
 ) -> tuple[Instruction, ...]:
-    """Each as older versions use it, from a tile of `old(shape)` up, and as it is given."""
+    """Return each instruction twice: as Triton before 3.8 uses it, from `old(shape)` up, and as it is
+    given."""
     return tuple(
         version
         for each in instructions
@@ -174,7 +175,10 @@ _SUMS = {"int8": "i32", "fp64": "f64"}
 
 
 def _mfma(type: str, suffix: str, *sizes: tuple[int, int]) -> tuple[Instruction, ...]:
-    """For each (M and N, K). The 4x4 ones do sixteen blocks at once, of a tile that is 64 one way."""
+    """Return AMD's instruction for each (M and N, K).
+
+    The 4x4 ones do sixteen blocks of a tile with a side of 64.
+    """
     found = []
     for side, k in sizes:
         shape, tiles, blocks = Shape(side, side, k), [Shape(side, side, k)], ""
@@ -186,7 +190,7 @@ def _mfma(type: str, suffix: str, *sizes: tuple[int, int]) -> tuple[Instruction,
 
 
 def _one_step(side: int, k: int) -> Callable[[Dot], bool]:
-    """Tiles that get the MFMA of that side, and are as deep as one."""
+    """Return a test for the tiles that get the MFMA of that side, and are exactly as deep as one."""
     return lambda dot: (min(dot.m, dot.n, 32), dot.k) == (side, k)
 
 
@@ -342,7 +346,7 @@ def is_target_name(name: str) -> bool:
 
 
 def find_target(name: str, card: str = "") -> Target:
-    """The entry for an architecture such as "sm_90". One that is not listed gets safe answers."""
+    """Return the entry for an architecture such as "sm_90". One that is not listed gets safe answers."""
     if name in TARGETS:
         usual, rates = TARGETS[name], find_rates(name, card)
         return usual if rates is usual.rates else replace(usual, rates=rates)

@@ -1,4 +1,4 @@
-"""Which Triton is installed, whether it interprets, and as which GPU."""
+"""Facts about the installed Triton: its version, whether it interprets, and as which GPU."""
 
 import os
 from functools import cache
@@ -32,14 +32,15 @@ def triton_version() -> Version | None:
 
 @cache
 def table_version() -> Version:
-    """The version for which to read the hardware table: that of a usable Triton, or else the newest."""
+    """Return the version for which to read the hardware table: that of a usable Triton, or else the
+    newest."""
     version = triton_version()
     return version if version and version >= OLDEST_TRITON else NEWEST_TRITON
 
 
 @cache
 def triton_shortfall() -> str | None:
-    """Why the kernels cannot be built here, or None if they can."""
+    """Return why the kernels cannot be built here, or None if they can."""
     needed = "the kernels need Triton {}.{} or newer".format(*OLDEST_TRITON)
     if (version := triton_version()) is None:
         return f"{needed}, and none is installed"
@@ -47,7 +48,7 @@ def triton_shortfall() -> str | None:
 
 
 def gpu_target(name: str) -> Any:
-    """Triton's own record of an architecture of NVIDIA's or AMD's."""
+    """Return Triton's own record of an architecture of NVIDIA's or AMD's."""
     record = import_module("triton.backends.compiler").GPUTarget
     if name.startswith("sm_"):
         return record("cuda", int(name.removeprefix("sm_")), 32)
@@ -72,7 +73,7 @@ def interpreting() -> bool:
 
 
 def interpreter_shortfall() -> str | None:
-    """Why the interpreter cannot run kernels although TRITON_INTERPRET is set, or None if it can."""
+    """Return why the interpreter cannot run kernels although TRITON_INTERPRET is set, or None if it can."""
     if shortfall := triton_shortfall():
         return shortfall
     if isinstance(import_module("triton.language").cdiv, import_module("triton").JITFunction):

@@ -19,11 +19,11 @@ _RESULTS = {"fp32": (tl.float32, tl.float16, tl.bfloat16), "int32": (tl.int32,),
 
 @dataclass(frozen=True)
 class Call:
-    """All that `lower` needs to know at compile time."""
+    """The facts of one `tl_dot` that `lower` needs at compile time."""
 
     plan: DotPlan
     operands: tl.dtype
-    """Of both, once the narrower is widened."""
+    """The type of both operands, once the narrower is widened."""
     given: tl.dtype
     sums: tl.dtype
     result: tl.dtype
@@ -33,7 +33,10 @@ class Call:
 def read_call(
     a: Any, b: Any, input_precision: Any, acc: Any, out_dtype: Any, _semantic: Any = None
 ) -> tl.constexpr | Call:
-    """The compiler passes `_semantic`, and the interpreter does not."""
+    """Check a call of `tl_dot`, and plan it.
+
+    The compiler passes `_semantic`, and the interpreter does not.
+    """
     a, b, input_precision, acc, out_dtype = map(_unwrap, (a, b, input_precision, acc, out_dtype))
     scheme, dot, operands = _scheme(input_precision), _sizes(a, b), _common_type(a.dtype, b.dtype)
     sums = tl.dtype(SUM_TYPES.get(operands.name, "fp32"))
@@ -55,7 +58,7 @@ read_call.__triton_builtin__ = True  # type: ignore[attr-defined]
 
 
 def _compiler(builder: Any) -> tuple[Target, Callable[[str], Shape]]:
-    """The compiler is asked, not the driver, which may be absent or hold another GPU."""
+    """Ask the compiler for its target and its least tiles. The driver may be absent, or hold another GPU."""
 
     def smallest(type: str) -> Shape:
         block = tl.block_type(tl.dtype(type), [16, 16])
@@ -108,7 +111,10 @@ def _sizes(a: Any, b: Any) -> Dot:
 
 
 def _common_type(a: tl.dtype, b: tl.dtype) -> tl.dtype:
-    """The narrowest type that holds both. Two kinds of 8-bit float stay as they are, and this is one."""
+    """Return the narrowest type that holds both.
+
+    Two kinds of 8-bit float stay as they are, and give one of them.
+    """
     if a.name not in WIDTHS or b.name not in WIDTHS or a.is_int() != b.is_int():
         raise TypeError(
             f"tl_dot takes two tiles of floats or two of int8, not {a} and {b}; convert with .to()"

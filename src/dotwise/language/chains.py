@@ -1,4 +1,4 @@
-"""Keeps Triton from overlapping two dots that follow each other through one accumulator in a loop.
+"""A way to keep Triton from overlapping two dots that follow each other through one accumulator in a loop.
 
 Some versions get that wrong on some targets, as the hardware table says. They overlap nothing in a loop that
 also holds a dot for the older, synchronous instruction, so the second dot of a chain brings a tiny one along.
@@ -33,7 +33,10 @@ for _builtin in (mark_as_sum, is_sum):
 
 @triton.jit
 def wait_for_each_dot() -> None:
-    """The assembly has side effects, so that this dot is neither moved out of the loop nor dropped."""
+    """Emit a tiny synchronous dot.
+
+    Its assembly has side effects, so it is neither moved out of the loop nor dropped.
+    """
     zero = tl.inline_asm_elementwise("mov.b32 $0, 0;", "=r", [], tl.int32, is_pure=False, pack=1)
     x = tl.full((16, 16), zero, tl.int32).to(tl.float16)
     tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [tl.dot(x, x)], tl.float32, is_pure=False, pack=1)
@@ -41,7 +44,7 @@ def wait_for_each_dot() -> None:
 
 @triton.jit
 def hide(x: tl.tensor, INTERPRETED: tl.constexpr) -> tl.tensor:
-    """A dot's sums, of 32 bits, from where the compiler cannot see."""
+    """Return a dot's 32-bit sums unchanged, by a way that the compiler cannot see through."""
     if INTERPRETED:
         hidden = x * 1
     else:

@@ -7,7 +7,10 @@ from triton.runtime.jit import JITCallable
 
 
 def hash_from_below(function: Any) -> str:
-    """Its key. In Triton 3.6 that would depend on which of its callees were hashed before."""
+    """Return a kernel's cache key, with its callees hashed first.
+
+    In Triton 3.6 the key depends on that order.
+    """
     if function.hash is None:
         names, scope = function.fn.__code__.co_names, function.fn.__globals__
         modules = [vars(x) for x in map(scope.get, names) if isinstance(x, ModuleType)]

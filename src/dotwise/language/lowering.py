@@ -1,4 +1,7 @@
-"""What `tl_dot` compiles to. Every branch is taken at compile time, and most calls are one `tl.dot`."""
+"""The code that `tl_dot` compiles to.
+
+Every branch is taken at compile time, and most calls are one `tl.dot`.
+"""
 
 import triton
 import triton.language as tl
@@ -52,7 +55,10 @@ def lower(
 
 @triton.jit
 def cut(x: tl.tensor, CALL: tl.constexpr) -> tl.tuple:
-    """The scheme's pieces of x, largest first. Rounding leaves NaN as NaN, and makes nothing finite Inf."""
+    """Return the scheme's pieces of x, largest first.
+
+    Rounding keeps NaN, and turns no finite value into Inf.
+    """
     BITS: tl.constexpr = CALL.plan.cut.format.bits
     # Past the format's largest value, a piece that is rounded up could be Inf, or make the pieces' sum so.
     huge = tl.abs(x) > CALL.plan.cut.format.largest
@@ -73,7 +79,8 @@ def cut(x: tl.tensor, CALL: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def multiply_pieces(a: tl.tuple, b: tl.tuple, acc: tl.tensor, CALL: tl.constexpr) -> tl.tensor:
-    """In the order of Triton's own split modes: the corrections, the main product, and then acc."""
+    """Add up the products in the order of Triton's own split modes: the corrections, the main product, and
+    acc."""
     COUNT: tl.constexpr = len(CALL.plan.cut.corrections)
     if COUNT == 0:
         total = tl.dot(a[0], b[0], acc, CALL.plan.mode)
@@ -91,7 +98,7 @@ def multiply_pieces(a: tl.tuple, b: tl.tuple, acc: tl.tensor, CALL: tl.constexpr
 
 @triton.jit
 def multiply_as_float32(a: tl.tensor, b: tl.tensor, acc: tl.tensor, CALL: tl.constexpr) -> tl.tensor:
-    """For a type that has no dot here: bfloat16 in the interpreter, and int8 before sm_80."""
+    """Multiply a type that has no dot here: bfloat16 in the interpreter, and int8 before sm_80."""
     a, b = convert(a, tl.float32, CALL.interpreted), convert(b, tl.float32, CALL.interpreted)
     total = tl.dot(a, b, None, "ieee").to(CALL.sums)
     if acc is not None:
@@ -101,7 +108,7 @@ def multiply_as_float32(a: tl.tensor, b: tl.tensor, acc: tl.tensor, CALL: tl.con
 
 @triton.jit
 def multiply_by_fma(a: tl.tensor, b: tl.tensor, acc: tl.tensor, CALL: tl.constexpr) -> tl.tensor:
-    """One chain along K from acc, as an "ieee" dot is."""
+    """Multiply by one chain of FMA along K that starts from acc, as an "ieee" dot does."""
     a, b = convert(a, CALL.sums, CALL.interpreted), convert(b, CALL.sums, CALL.interpreted)
     if CALL.plan.cut is not None:
         a, b = cut(a, CALL)[0], cut(b, CALL)[0]
@@ -111,7 +118,7 @@ def multiply_by_fma(a: tl.tensor, b: tl.tensor, acc: tl.tensor, CALL: tl.constex
 
 @triton.jit
 def chain(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """total + a @ b.T"""
+    """Return total + a @ b.T, by fused multiply-adds in the order of K."""
     if a.shape[-1] > 1:
         x, y = halves(a), halves(b)
         total = chain(x[1], y[1], chain(x[0], y[0], total))

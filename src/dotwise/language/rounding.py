@@ -11,7 +11,7 @@ BF16_BITS = tl.constexpr(schemes.BF16.bits)
 
 @triton.jit
 def round_bits(x: tl.tensor, BITS: tl.constexpr, ROUNDING: tl.constexpr) -> tl.tensor:
-    """x with that many significant bits, still as float32. A NaN may come out as anything."""
+    """Return x with that many significant bits, still as float32. A NaN may come out as anything."""
     SPARE: tl.constexpr = FP32_BITS - BITS
     HALF: tl.constexpr = tl.constexpr(1) << (SPARE - 1)
     bits = x.to(tl.int32, bitcast=True)
@@ -29,7 +29,8 @@ def round_or_nan(x: tl.tensor, BITS: tl.constexpr, ROUNDING: tl.constexpr) -> tl
 
 @triton.jit
 def convert(x: tl.tensor, TYPE: tl.constexpr, INTERPRETED: tl.constexpr) -> tl.tensor:
-    """x.to(TYPE). The interpreter truncates to bfloat16, and not every target converts 8-bit floats to it."""
+    """Return x.to(TYPE). The interpreter truncates to bfloat16, and not every target converts 8-bit floats to
+    it."""
     if x.dtype == TYPE:
         result = x
     elif INTERPRETED and x.dtype == tl.bfloat16:

@@ -6,13 +6,13 @@ import triton.language as tl
 
 @triton.constexpr_function
 def resized(shape: tl.tuple, axis: int, *sizes: int) -> list[int]:
-    """The shape with these sizes in place of that of a negative axis."""
+    """Return the shape with these sizes in place of that of a negative axis."""
     return [*list(shape)[:axis], *sizes, *list(shape)[len(shape) + axis + 1 :]]
 
 
 @triton.jit
 def pad(x: tl.tensor, AXIS: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
-    """x and then zeros along one of its last two axes."""
+    """Return x with zeros appended along one of its last two axes."""
     copies = tl.arange(0, SIZE // x.shape[AXIS])[:, None]
     if AXIS == -2:
         copies = copies[:, :, None]
@@ -30,5 +30,5 @@ def first_columns(x: tl.tensor, N: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def halves(x: tl.tensor) -> tl.tuple:
-    """The first half of the columns, and the second."""
+    """Return the first half of the columns, and the second."""
     return tl.split(tl.trans(tl.reshape(x, resized(x.shape, -1, 2, x.shape[-1] // 2))))

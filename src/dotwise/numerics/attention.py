@@ -12,12 +12,12 @@ FUSED = {scheme.name: replace(scheme, lifted=False) for scheme in (FP16X3, FP16X
 """The schemes that attention has, as its kernels cut them. Registers hold no second sum for lifted pieces."""
 
 LONGEST_BLOCK = 128
-"""The most tokens whose weights share a scale, and stay in the matrix unit together."""
+"""The most tokens whose weights share a scale, and are summed in the tensor core together."""
 
 SHORTEST_BLOCK = 16
 
 MOST_SCORE_LOSS = 2.0**-12
-"""Faint values may cost a score no more, however large its row's scores are.
+"""The most that faint values may cost a score, however large its row's scores are.
 
 That also keeps every score under 2^26, where a rounding cannot make its exponential overflow or vanish.
 """
@@ -33,33 +33,36 @@ MIXERS = (0x9E3779B97F4A7C15 - 2**64, 0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB1331
 
 
 def guard_share(scheme: Scheme) -> float:
-    """What faint values may cost a row, relative to it, before it is recomputed."""
+    """Return the relative error that faint values may cause in a row before it is recomputed."""
     return 2 * splitting_bound(scheme)
 
 
 def dropout_threshold(probability: float) -> int:
-    """A weight is kept if the product of its query's and its key's codes, as an int32, is at least this."""
+    """Return the least product of a query's and a key's codes, as an int32, for which a weight is kept."""
     return min(round(probability * 2**32), 2**32 - 1) - 2**31
 
 
 class Bound(NamedTuple):
-    """Each is relative to the magnitudes of a sum's terms."""
+    """The three parts of attention's bound, each relative to the magnitudes of a sum's terms."""
 
     score: float
-    """Of a sum over a head's channels, and of the exponential that follows."""
+    """The error of a sum over a head's channels, and of the exponential that follows."""
     sum: float
-    """Of a sum over tokens, and of the division that follows."""
+    """The error of a sum over tokens, and of the division that follows."""
     share: float
-    """The guard's."""
+    """The error that the guard lets pass."""
 
 
 def attention_bound(scheme: Scheme, channels: int, tokens: int, unit: Unit | None = None) -> Bound:
-    """For sums of at most these lengths. A scheme with no pieces gives that of unfused float32."""
+    """Return the bound for sums of at most these lengths.
+
+    A scheme with no pieces gives the bound of unfused float32.
+    """
     # Scaling a score, adding its bias, taking its row's largest off, and the exponential's 2 ulp.
     around = 10 * U
     if not scheme.pieces:
         return Bound(channels * U + around, (2 * tokens + 2) * U, 0.0)
-    # The corrections are summed first, while they are small. A lone product stays in the unit throughout.
+    # The corrections are summed first, while they are small. A lone product never leaves the tensor core.
     stay = min(tokens, LONGEST_BLOCK) if scheme.steps else tokens
     # For each block, the sum and the row's total are rounded once each, and may be rescaled.
     blocks = (7 * ceil(tokens / SHORTEST_BLOCK) + 12) * U

@@ -16,7 +16,7 @@ COMPLEX_FACTOR = 2**0.5
 
 
 def relative_bound(scheme: Scheme, k: int, unit: Unit | None = None) -> float:
-    """The bound for sums of `k` terms on that matrix unit, or on the worst that is known."""
+    """Return the bound for sums of `k` terms on that tensor core, or on the worst that is known."""
     if not scheme.pieces or k == 0:
         return k * U
     if unit is None:
@@ -30,7 +30,7 @@ def relative_bound(scheme: Scheme, k: int, unit: Unit | None = None) -> float:
 
 
 def dot_bound(scheme: Scheme, k: int, unit: Unit | None = None, exact_operands: bool = False) -> float:
-    """The bound of one `tl_dot`, relative to |A| @ |B| + |acc|, where nothing underflows or overflows.
+    """Return the bound of one `tl_dot`, relative to |A| @ |B| + |acc|, with no underflow or overflow.
 
     `exact_operands` are in the scheme's format already, so that only the additions err.
     """
@@ -43,27 +43,27 @@ def dot_bound(scheme: Scheme, k: int, unit: Unit | None = None, exact_operands: 
 
 
 def guard_share(k: int) -> float:
-    """What faint values may cost a sum of `k` terms, relative to it, before it is recomputed."""
+    """Return the relative error that faint values may cause in a sum of `k` terms before it is recomputed."""
     return GUARD_SHARE * min(k, GUARD_TERMS)
 
 
 def underflow_bound(k: int) -> float:
-    """What results below float32's least normal number can lose, in any scheme."""
+    """Return what a sum of `k` terms can lose below float32's least normal number, in any scheme."""
     return k * 2.0 ** (FP32.min_exponent - FP32.bits + 1)
 
 
 def units_for(format: Format) -> set[Unit]:
-    """Every unit that may get values of that format, from Triton or from another library."""
+    """Return every kind of tensor core that may get values of that format, from any library."""
     return {*REACHED, *(unit for unit in IDLE if format in unit.formats)}
 
 
 def step_bound(unit: Unit, format: Format) -> float:
-    """What one step of the unit can lose, relative to the magnitudes that it adds."""
+    """Return what one step of a tensor core can lose, relative to the magnitudes that it adds."""
     return (unit.step(format) + 1) * 2.0**-unit.fraction_bits + 2 * U
 
 
 def shrinkage(scheme: Scheme, depth: int, unit: Unit) -> float:
-    """The share of a sum that is given back for the unit's truncation, in blocks of `depth` terms.
+    """Return the share of a sum that is given back for truncation, in blocks of `depth` terms.
 
     Sums of mixed signs lose 0.37u for each step on Hopper and 0.27u on Ampere, and sparse ones less.
     docs/bounds.md says why it fits in the bound.
@@ -73,7 +73,7 @@ def shrinkage(scheme: Scheme, depth: int, unit: Unit) -> float:
 
 
 def splitting_bound(scheme: Scheme) -> float:
-    """What a scheme loses of a product before anything is added."""
+    """Return the relative error that a scheme's pieces cause in a product, before anything is added."""
     left = _leftovers(scheme)
     size = [1 + left[0], *left[:-1]]
     dropped = sum(size) ** 2 - size[0] ** 2 - sum(size[i] * size[j] for i, j in scheme.corrections)
@@ -81,7 +81,7 @@ def splitting_bound(scheme: Scheme) -> float:
 
 
 def _parts(scheme: Scheme, k: int, unit: Unit, longest_stay: int | None) -> tuple[float, float, float]:
-    """What splitting costs, what adding does, and what adding costs a term of any size, relative to it."""
+    """Return the relative errors of splitting, of adding, and of adding a term of any size."""
     left = _leftovers(scheme)
     size = [1 + left[0], *left[:-1]]
     corrections = sum(size[i] * size[j] for i, j in scheme.corrections)
@@ -94,7 +94,7 @@ def _parts(scheme: Scheme, k: int, unit: Unit, longest_stay: int | None) -> tupl
 
 
 def _leftovers(scheme: Scheme) -> list[float]:
-    """The most that remains of a value, relative to it, after each piece is taken off."""
+    """Return the most that remains of a value, relative to it, after each piece is taken off."""
     leftovers, depth = [], -1
     for rounding in scheme.roundings:
         depth += scheme.format.bits + (rounding != "truncate")

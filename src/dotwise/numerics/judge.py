@@ -1,4 +1,4 @@
-"""Holds a result against float64. The report, the benchmark and the kernels' self-check all use it."""
+"""The comparison of a result with float64, for the report, the benchmark and the kernels' self-check."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ Relative = float | tuple[float, ...]
 
 
 class Errors(NamedTuple):
-    """Both are Inf for a result that has Inf or NaN where float32 can hold the right value."""
+    """A result's errors, which are Inf if it has Inf or NaN where float32 can hold the right value."""
 
     normwise: float
     share: float
@@ -20,7 +20,7 @@ class Errors(NamedTuple):
 
 
 class Judging(Protocol):
-    """A `Judge`, or one that judges a result by its residual."""
+    """The interface of `Judge`, and of the judges that measure a result by its residual."""
 
     def errors(self, result: Any, relative: Relative) -> Errors | None: ...
 
@@ -31,15 +31,15 @@ class Judge:
 
     exact: Tensor
     size: Tensor
-    """What each element's relative bound multiplies, such as |a| @ |b|."""
+    """The magnitude that each element's relative bound multiplies, such as |a| @ |b|."""
     slack: Tensor
-    """What each may err by beyond that, as for underflow or for adding a bias."""
+    """The further error that each element may have, as for underflow or for adding a bias."""
     comparable: Tensor
-    """False where a float32 computation may overflow, or meets Inf or NaN."""
+    """A mask that is False where a float32 computation may overflow, or meets Inf or NaN."""
     pick: Callable[[Any], Tensor]
-    """Takes these elements from a whole result."""
+    """A function that takes the judged elements from a whole result."""
     parts: tuple[Tensor, ...] = ()
-    """In place of `size`, for a bound that is a sum."""
+    """The magnitudes that stand in place of `size`, for a bound that is a sum of several terms."""
 
     def allowed(self, relative: Relative) -> Tensor:
         if not isinstance(relative, tuple):
@@ -47,7 +47,10 @@ class Judge:
         return sum((each * part for each, part in zip(relative, self.parts, strict=True)), self.slack)
 
     def errors(self, result: Any, relative: Relative) -> Errors | None:
-        """None if no element can be compared. A 16-bit result is allowed one rounding more."""
+        """Return a result's errors, or None if no element can be compared.
+
+        A 16-bit result is allowed one rounding more.
+        """
         actual, allowed = self.pick(result), self.allowed(relative)
         kept = self.comparable & (self.exact.abs() + allowed <= torch.finfo(actual.dtype).max)
         if not kept.any():
@@ -64,29 +67,32 @@ class Judge:
 
 
 def widened(x: Tensor) -> Tensor:
-    """In float64, or complex128."""
+    """Return the tensor in float64, or in complex128."""
     return x.to(torch.promote_types(x.dtype, torch.float64))
 
 
 def same_values(x: Tensor, y: Tensor) -> Tensor:
-    """Any NaN is the same as any other."""
+    """Return where two tensors are equal, with any NaN equal to any other."""
     return (x == y) | (x.isnan() & y.isnan())
 
 
 def distance(actual: Tensor, exact: Tensor) -> Tensor:
-    """Each element's error. Inf and NaN err by nothing where both have them, and otherwise by Inf."""
+    """Return each element's error.
+
+    Inf and NaN err by 0 where both tensors have them, and otherwise by Inf.
+    """
     return torch.where(same_values(actual, exact), 0, (actual - exact).abs().nan_to_num(torch.inf, torch.inf))
 
 
 def normwise(actual: Sequence[Tensor], exact: Sequence[Tensor]) -> float:
-    """‖actual - exact‖ / ‖exact‖, over all of these tensors together."""
+    """Return ‖actual - exact‖ / ‖exact‖, over all of these tensors together."""
     error = torch.stack([distance(x, y).norm() for x, y in zip(actual, exact, strict=True)]).norm()
     size = torch.stack([y.norm() for y in exact]).norm()
     return (error / size.clamp(min=torch.finfo(size.dtype).tiny)).item()
 
 
 def rounding_of(actual: Tensor) -> Tensor:
-    """What rounding a float32 result to this one's type may have added to each element's error."""
+    """Return what rounding a float32 result to this tensor's dtype may have added to each element's error."""
     if actual.dtype.itemsize >= 4:
         return actual.new_zeros(actual.shape, dtype=torch.float64)
     type = torch.finfo(actual.dtype)

@@ -1,4 +1,4 @@
-"""What each precision means: number formats, schemes and levels.
+"""The meaning of each precision: number formats, schemes and levels.
 
 The kernels, the CPU path and the error bounds all read these records. docs/bounds.md derives the constants.
 """
@@ -7,25 +7,25 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 Rounding = Literal["even", "away", "truncate"]
-"""To nearest with ties to even, to nearest with ties away from zero, or toward zero."""
+"""A rounding is to nearest with ties to even, to nearest with ties away from zero, or toward zero."""
 
 ROW_TOP = 15
 """Each row is scaled by the power of two that brings its largest magnitude just under 2^ROW_TOP."""
 
 MAX_SHIFT = 126
-"""The largest such power, so that it and its inverse are normal float32 numbers."""
+"""The exponent of the largest scale, chosen so that it and its inverse are normal float32 numbers."""
 
 GUARD_SHARE = 2.0**-27
 GUARD_TERMS = 4096
 """Faint values may cost an element GUARD_SHARE * min(K, GUARD_TERMS) of itself before it is recomputed."""
 
 NEAR_OVERFLOW = 2.0**127
-"""From here up an element is recomputed, so that no rounding of a scheme decides what overflows."""
+"""An element of this size or more is recomputed, so that no scheme's rounding decides what overflows."""
 
 
 @dataclass(frozen=True)
 class Format:
-    """A floating-point format that a matrix unit multiplies."""
+    """A floating-point format that a tensor core multiplies."""
 
     name: str
     bits: int
@@ -68,16 +68,16 @@ class Scheme:
     format: Format
     """The format of each piece."""
     roundings: tuple[Rounding, ...] = ()
-    """How each piece, largest first, is rounded from what the ones before left over. None: plain FMA."""
+    """The rounding of each piece, largest first, from what the earlier ones left. Plain FMA has none."""
     corrections: tuple[tuple[int, int], ...] = ()
     """The products besides first x first, as (piece of A, piece of B), in the order that they are added."""
     steps: int | None = None
-    """How many steps the main product takes in the matrix unit before it joins a rounded float32 sum.
+    """The steps that the main product takes in the tensor core before it joins a rounded float32 sum.
 
     None leaves it there for all of K.
     """
     lifted: bool = True
-    """If not, every product has the same scale, and one sum can take them all."""
+    """Whether the later pieces are scaled up. If not, all products have one scale, and share one sum."""
 
     @property
     def pieces(self) -> int:
@@ -89,24 +89,25 @@ class Scheme:
 
     @property
     def order(self) -> tuple[tuple[int, int], ...]:
-        """Every product, for a sum that takes them all: the corrections first, while it is small."""
+        """Return every product in the order for one sum: the corrections first, while the sum is small."""
         return (*self.corrections, (0, 0))
 
     @property
     def lift(self) -> float:
-        """The factor on the later pieces that keeps them clear of a narrow format's subnormals."""
+        """Return the factor on the later pieces that keeps them clear of a narrow format's subnormals."""
         return 2.0**self.format.bits if self.format.narrow and self.lifted else 1.0
 
     @property
     def faint(self) -> float:
-        """A scaled value under this is faint: its pieces, or their products, may underflow."""
+        """Return the size under which a scaled value is faint: its pieces, or their products, may
+        underflow."""
         if not self.format.narrow:
             return 2.0**-40
         return 2.0 ** (self.format.min_exponent + 1 + (0 if self.lifted else self.format.bits))
 
     @property
     def loss(self) -> float:
-        """The most that one faint value can cost an element, in scaled units."""
+        """Return the most that one faint value can cost an element, in scaled units."""
         if self.format.narrow:
             lost = 2.0 ** (self.format.min_exponent - self.format.bits) / self.lift ** (self.pieces - 1)
         else:
@@ -123,7 +124,7 @@ class Scheme:
 
     @property
     def cache_key(self) -> str:
-        """What Triton files a compiled kernel under: all that a kernel reads here."""
+        """Return all that a kernel reads of this scheme, as its key in Triton's cache."""
         return repr((self, self.format.narrow, self.lift, self.faint, self.loss, self.exact_single_terms))
 
     def __hash__(self) -> int:
@@ -152,10 +153,10 @@ SCHEMES = {
 }
 
 DOT_SCHEMES = {name: scheme for name, scheme in SCHEMES.items() if not scheme.format.narrow}
-"""Those that `tl_dot` takes. The others need a scale for each whole row, and the guard."""
+"""The schemes that `tl_dot` takes. The others need a scale for each whole row, and the guard."""
 
 WITHOUT_TF32 = {"tf32": "bf16x3", "tf32rn": "bf16x3", "tf32x3": "bf16x6"}
-"""For each scheme on TF32 pieces, the cheapest on bfloat16 pieces that is at least as accurate."""
+"""The cheapest scheme on bfloat16 pieces that is at least as accurate as each scheme on TF32 pieces."""
 
 
 @dataclass(frozen=True)
@@ -191,7 +192,7 @@ _PRECISIONS: dict[str, Level | Scheme] = {**LEVELS, **SCHEMES}
 
 
 def lookup(precision: object) -> Level | Scheme:
-    """The level or scheme of that name."""
+    """Return the level or scheme of that name."""
     if isinstance(precision, str) and precision in _PRECISIONS:
         return _PRECISIONS[precision]
     error = ValueError if isinstance(precision, str) else TypeError
@@ -202,7 +203,8 @@ def lookup(precision: object) -> Level | Scheme:
 
 
 def level_of(setting: str) -> Level:
-    """The level that a value of PyTorch's `fp32_precision` stands for; the highest for an unknown one."""
+    """Return the level that a value of PyTorch's `fp32_precision` stands for, or the highest if it is
+    unknown."""
     return _BY_SETTING.get(setting) or LEVELS["highest"]
 
 

@@ -1,4 +1,4 @@
-"""How each known matrix unit adds. The hardware table says which GPU has which."""
+"""Models of how each known tensor core adds. The hardware table says which GPU has which."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -6,7 +6,7 @@ from typing import Literal
 from dotwise.numerics.schemes import BF16, FP16, TF32, Format, Scheme
 
 Evidence = Literal["recorded", "published", "unknown"]
-"""Seen on the hardware, taken from a paper or data sheet, or a cautious stand-in."""
+"""A model is seen on the hardware, taken from a paper or data sheet, or a cautious stand-in."""
 
 
 @dataclass(frozen=True)
@@ -14,26 +14,27 @@ class Unit:
     """A tensor core. One step adds several exact products to the accumulator, as in docs/hardware.md."""
 
     width: int
-    """Products of 16-bit values in one step. Those of 32-bit values are half as many."""
+    """The number of 16-bit products in one step. A step takes half as many 32-bit products."""
     fraction_bits: int
-    """Bits that an addend keeps below the step's largest exponent. A pairwise unit does no worse."""
+    """The bits that an addend keeps below the step's largest exponent. Adding in pairs does no worse."""
     evidence: Evidence
     formats: tuple[Format, ...] = (FP16, BF16, TF32)
     """The formats that it multiplies within the error model, and that Triton offers on it."""
     adding: Literal["truncating", "flooring", "pairwise"] = "truncating"
     groups: int = 1
-    """Into how many sums a step's products fall, which join the accumulator one after another."""
+    """The number of sums that a step's products fall into, which join the accumulator one after another."""
     reach: int = 0
-    """For a truncating unit, how far a step's largest exponent may lie under the least of normal results."""
+    """The distance by which a step's largest exponent may lie under the least normal one, if it truncates."""
     sum_bits: int = 0
-    """For a flooring unit, the fraction bits that the products' sum keeps when it meets the accumulator."""
+    """The fraction bits that the products' sum keeps when it meets the accumulator, if it floors."""
 
     def step(self, format: Format) -> int:
-        """Products in one step."""
+        """Return the number of products in one step."""
         return self.width * 2 // format.itemsize
 
     def block_depth(self, scheme: Scheme) -> int:
-        """Values of K in a kernel's block: as many as the scheme's main product may stay in the unit for."""
+        """Return the values of K in a kernel's block: as many as the main product may sum in the tensor
+        core."""
         return (scheme.steps or 4) * self.step(scheme.format)
 
 
@@ -47,10 +48,10 @@ CDNA2 = Unit(8, 24, "published", (BF16,), "pairwise", groups=2)
 CDNA3 = Unit(8, 24, "published", adding="flooring", sum_bits=31)
 
 CAUTIOUS = replace(AMPERE, evidence="unknown")
-"""Stands in for a unit that nobody has described."""
+"""The model that stands in for a tensor core which nobody has described."""
 CDNA4 = replace(CAUTIOUS, formats=(FP16, BF16))
 
 REACHED = (AMPERE, HOPPER, CDNA2, CDNA3, CAUTIOUS, CDNA4)
-"""Those that Triton's kernels reach. A bound that names no unit holds on all of them."""
+"""The tensor cores that Triton's kernels reach. A bound that names none holds on all of them."""
 IDLE = (VOLTA,)
-"""Those that only the vendor's libraries use."""
+"""The tensor cores that only the vendor's libraries use."""

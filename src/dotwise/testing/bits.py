@@ -13,7 +13,8 @@ from dotwise.numerics.schemes import FP32, Scheme
 def differing_bits(
     actual: Tensor, operands: Operands, target: Target, scheme: Scheme, block_k: int | None
 ) -> tuple[Tensor, Tensor]:
-    """Which elements differ, and what the emulator gives. Those that the guard recomputes never differ.
+    """Return which elements differ, and what the emulator gives. Those that the guard recomputes never
+    differ.
 
     `tl_dot` and `dotwise.matmul` order a split scheme's products differently, and the nearer one counts.
     """

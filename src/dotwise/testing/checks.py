@@ -26,7 +26,8 @@ _TOO_WEAK = (
 
 
 def error_bound(a: Values, b: Values, *, precision: str, c: Values | None = None) -> Values:
-    """How far each element of a float32 a @ b + c can be from the exact one, on any input and any target.
+    """Return how far each element of a float32 a @ b + c can be from the exact one, on any input and any
+    target.
 
     It is float64, and Inf where the element is not finite or need not be.
     """
@@ -84,7 +85,10 @@ def _reference(a: Any, b: Any, c: Any, precision: str) -> Reference:
 
 
 def _measure(reference: Reference, actual: Tensor) -> tuple[Tensor, Tensor]:
-    """Each element's error, and what its type's rounding may add. Inf and NaN err by nothing or by Inf."""
+    """Return each element's error, and what its type's rounding may add.
+
+    Inf and NaN err by nothing or by Inf.
+    """
     exact, values, type = reference.exact, actual.double(), torch.finfo(actual.dtype)
     excused = reference.unbounded & ~values.isfinite()
     excused |= values.isinf() & (values.sign() * exact + reference.bound > type.max)

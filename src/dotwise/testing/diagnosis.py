@@ -58,7 +58,10 @@ def likeness(reference: Reference, actual: Tensor, wrong: Tensor, rank: Tensor) 
 
 
 def _unexplained(seen: Array, causes: Array) -> Array:
-    """For each cause. An offset that many elements share is put down to the unit's own bias."""
+    """Return the share of the error that each cause leaves.
+
+    An offset that many elements share counts as bias.
+    """
     left = np.linalg.norm(seen - causes, axis=1) / np.linalg.norm(seen)
     if len(seen) < FEWEST_ELEMENTS or not seen.std():
         return left
@@ -76,7 +79,7 @@ def _by_size(reference: Reference, error: Tensor) -> str:
 
 
 def whereabouts(wrong: Tensor) -> str:
-    """If several wrong elements share their row or their column."""
+    """Return words that name the row or the column that several wrong elements share, if they share one."""
     *_, rows, columns = wrong.nonzero().T
     for name, places, size in (("row", rows, wrong.shape[-2]), ("column", columns, wrong.shape[-1])):
         if len(places) > 1 and size > 1 and (places == places[0]).all():
@@ -85,7 +88,8 @@ def whereabouts(wrong: Tensor) -> str:
 
 
 def other_bits(operands: Operands, actual: Tensor, wrong: Tensor, target: Target, scheme: Scheme) -> str:
-    """Whether the wrong elements have the bits of another precision, or of another depth of tile."""
+    """Return words on whether the wrong elements have the bits of another precision, or of another tile
+    depth."""
     if operands.format != FP32 or actual.dtype.itemsize < FP32.itemsize:
         return ""
     sample = take_sample(operands, wrong, torch.zeros_like(actual), FEWEST_ELEMENTS)

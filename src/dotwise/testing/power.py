@@ -1,4 +1,4 @@
-"""Whether a product that passes as float32 would have failed, had it run in TF32."""
+"""The test of whether a product that passes as float32 would have failed, had it run in TF32."""
 
 import torch
 from torch import Tensor
@@ -12,13 +12,13 @@ from dotwise.testing.worst_case import Reference
 ROUNDED, TRUNCATED = SCHEMES["tf32rn"], SCHEMES["tf32"]
 
 CLEAR = 2
-"""What TF32 loses of its operands must pass the bound this many times, since its additions err too."""
+"""The factor by which TF32's loss must exceed the bound, since its additions err too."""
 UNLIKE = 8
-"""Or it must just pass it, and be this many times the error that the result has."""
+"""The factor over the result's own error at which a loss counts, though it only just exceeds the bound."""
 
 
 def would_pass_tf32(reference: Reference, error: Tensor, rounding: Tensor) -> bool:
-    """False too where TF32 is allowed, or loses nothing."""
+    """Return whether TF32 could have passed too. That is False where TF32 is allowed, or loses nothing."""
     scheme = reference.scheme
     if reference.operands.format != FP32:
         return False
@@ -28,7 +28,7 @@ def would_pass_tf32(reference: Reference, error: Tensor, rounding: Tensor) -> bo
 
 
 def _loss(reference: Reference, scheme: Scheme) -> Tensor:
-    """The error of each element, if the additions were exact."""
+    """Return the error of each element, if the additions were exact."""
     a, b, *_ = reference.operands
     cut_a, cut_b = (
         scheme.format.round_bits(x.view(torch.int32), scheme.roundings[0]).view(torch.float32) for x in (a, b)

@@ -18,7 +18,7 @@ FEWEST_ELEMENTS = 16
 @dataclass(frozen=True)
 class Sample:
     places: Tensor
-    """In the flattened result."""
+    """The elements' indices in the flattened result."""
     rows: Array
     columns: Array
     c: Array | None
@@ -28,16 +28,16 @@ class Sample:
         return self.rows.astype(np.float64) * self.columns
 
     def of(self, x: Tensor) -> Array:
-        """These elements of a tensor that has the result's shape."""
+        """Return the sampled elements of a tensor that has the result's shape."""
         return x.take(self.places).cpu().numpy()
 
     def first_products(self, scheme: Scheme) -> Array:
-        """Those of the first pieces."""
+        """Return the products of the operands' first pieces."""
         x, y = (_piece(each, scheme, 0) for each in (self.rows, self.columns))
         return x.astype(np.float64) * y
 
     def splitting_error(self, scheme: Scheme) -> Array:
-        """The error of a scheme whose additions were exact."""
+        """Return the error of a scheme whose additions were exact."""
         x, y = ([_piece(each, scheme, i) for i in range(scheme.pieces)] for each in (self.rows, self.columns))
         kept = sum(x[i].astype(np.float64) * y[j] for i, j in ((0, 0), *scheme.corrections))
         return (kept - self.products).sum(1)
@@ -50,7 +50,7 @@ def _piece(values: Array, scheme: Scheme, index: int) -> Array:
 
 
 def take_sample(operands: Operands, chosen: Tensor, rank: Tensor, most: int = MOST_PRODUCTS) -> Sample:
-    """Those of the chosen elements that rank highest, the first one first."""
+    """Return a sample of the chosen elements that rank highest, in the order of their rank."""
     count = min(most, max(FEWEST_ELEMENTS, MOST_PRODUCTS // max(operands.k, 1)), int(chosen.sum()))
     places = torch.where(chosen, rank.nan_to_num(torch.inf), -1).flatten().topk(count).indices
     *batch, row, column = map(torch.from_numpy, np.unravel_index(places.cpu().numpy(), operands.matrices))

@@ -20,7 +20,7 @@ from dotwise.testing.sample import MOST_PRODUCTS, Sample, take_sample
 from dotwise.testing.worst_case import Reference
 
 FALSE_ALARMS = 1e-9
-"""The most that the chance can be of failing a correct result, in one call."""
+"""The greatest chance that one call fails a correct result."""
 
 LANES = 64
 """A kernel may keep up to this many interleaved sums."""
@@ -33,7 +33,7 @@ BINADE_MARGIN = 1 + 2.0**-6
 
 
 def statistical_bound(reference: Reference, error: Tensor, most: int = MOST_PRODUCTS) -> Tensor:
-    """For the elements whose error is the most suspect. It is Inf for the others."""
+    """Return the bound of the elements whose error is the most suspect, and Inf for the others."""
     bound = torch.full_like(error, torch.inf)
     least = _chance(reference, torch.maximum(reference.exact.abs(), reference.norm), reference.norm)
     suspect = error > least + reference.underflow
@@ -63,14 +63,14 @@ def _bound_of(sample: Sample, reference: Reference, error: Array) -> Array:
 
 
 def _in_unit(reference: Reference) -> Scheme | None:
-    """The least accurate scheme that may have gone through a matrix unit."""
+    """Return the least accurate scheme that may have gone through a tensor core."""
     if reference.scheme.pieces:
         return reference.scheme
     return reference.precision.fast if isinstance(reference.precision, Level) else None
 
 
 def _chance(reference: Reference, span: Any, norm: Any) -> Any:
-    """Hoeffding's inequality, for K additions of at most `span` and for the products' own roundings."""
+    """Return Hoeffding's bound for K additions of at most `span`, and for the products' own roundings."""
     spread = sqrt(2 * log(2 * max(reference.exact.numel(), 1) / FALSE_ALARMS))
     scheme, each = _in_unit(reference), U
     if scheme and reference.operands.format == FP32:
@@ -96,7 +96,7 @@ def _largest_lane(products: Array) -> Array:
 
 
 def _unit_bias(scheme: Scheme, sample: Sample, sums: Array, c: Array | int) -> Array:
-    """The worst that each step can lose of the partial sum that it really meets."""
+    """Return the worst that each step can lose of the partial sum that it really meets."""
     format, size = scheme.format, np.abs(sample.products).sum(1) + c
     units = units_for(format)
     step = max(step_bound(unit, format) for unit in units)
@@ -111,7 +111,8 @@ def _unit_bias(scheme: Scheme, sample: Sample, sums: Array, c: Array | int) -> A
 
 
 def _short_stays(scheme: Scheme, sample: Sample, unit: Unit) -> Array:
-    """The main product starts from zero in each block of K, and the corrections stay for all of it."""
+    """Return the truncation's bias where the main product restarts in each block of K, and the corrections do
+    not."""
     width, main = unit.step(scheme.format), sample.first_products(scheme)
     steps = np.pad(main, ((0, 0), (0, -main.shape[1] % width))).reshape(len(main), -1, width)
     sums, depth = np.pad(steps.sum(2).cumsum(1), ((0, 0), (1, 0))), unit.block_depth(scheme) // width
@@ -125,7 +126,8 @@ def _short_stays(scheme: Scheme, sample: Sample, unit: Unit) -> Array:
 
 
 def _splitting_bias(scheme: Scheme, sample: Sample, wanted: Array) -> Array:
-    """The largest error that the pieces of this scheme, or of a more accurate one, have on these operands."""
+    """Return the largest error that the pieces of this scheme, or of a more accurate one, have on these
+    operands."""
     if not wanted.any():
         return np.zeros(len(wanted))
     others = [
@@ -136,7 +138,7 @@ def _splitting_bias(scheme: Scheme, sample: Sample, wanted: Array) -> Array:
 
 
 def _drift(products: Array, span: Array) -> Array:
-    """What the products lose together when each is rounded to the last place of a partial sum.
+    """Return what the products lose together when each is rounded to the last place of a partial sum.
 
     That is not chance where they are all alike, or all too small to count.
     """

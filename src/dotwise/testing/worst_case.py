@@ -11,19 +11,22 @@ from dotwise.numerics.bounds import U, dot_bound, relative_bound, underflow_boun
 from dotwise.numerics.schemes import FP32, IEEE, Level, Scheme
 
 TINY = 2.0**-100
-"""Under this, a later piece of a float32 value may be subnormal."""
+"""The size under which a later piece of a float32 value may be subnormal."""
 
 
 @dataclass(frozen=True)
 class Reference:
-    """Every tensor is in float64 and has the shape of the result's matrices."""
+    """A product's exact values and bounds.
+
+    Every tensor is in float64, and has the shape of the result's matrices.
+    """
 
     operands: Operands
     precision: Level | Scheme
 
     @cached_property
     def scheme(self) -> Scheme:
-        """The one whose bound applies. Operands of 16 bits are their own only piece."""
+        """Return the scheme whose bound applies. Operands of 16 bits are their own only piece."""
         if (format := self.operands.format) != FP32:
             return Scheme(format.name, format, ("even",))
         return self.precision.promise if isinstance(self.precision, Level) else self.precision
@@ -40,12 +43,12 @@ class Reference:
 
     @cached_property
     def norm(self) -> Tensor:
-        """The root of the sum of the products' squares."""
+        """Return the root of the sum of the products' squares."""
         return (_size(self.operands.a).square() @ _size(self.operands.b).square()).sqrt()
 
     @cached_property
     def relative(self) -> float:
-        """The factor on |a| @ |b| + |c|."""
+        """Return the factor on |a| @ |b| + |c|."""
         scheme, k = self.scheme, self.operands.k
         if k == 0:
             return 0.0
@@ -58,14 +61,14 @@ class Reference:
 
     @cached_property
     def bound(self) -> Tensor:
-        """For an element whose exact value and computed value are both finite."""
+        """Return each element's bound, which holds where its exact and its computed value are both finite."""
         return (
             self.relative * self._products + self.underflow + (U if self.scaled else self.relative) * self._c
         )
 
     @cached_property
     def underflow(self) -> Tensor:
-        """What is lost at the bottom of the range, where some units flush subnormals."""
+        """Return what is lost at the bottom of the range, where some tensor cores flush subnormals."""
         scheme, terms = self.scheme, self.operands.k + (self.operands.c is not None)
         if self.scaled or scheme is IEEE:
             return self.exact.new_tensor(underflow_bound(terms)).expand_as(self.exact)
@@ -73,7 +76,7 @@ class Reference:
 
     @cached_property
     def unbounded(self) -> Tensor:
-        """Where a correct kernel may give Inf or NaN, whatever the exact value."""
+        """Return where a correct kernel may give Inf or NaN, whatever the exact value."""
         if self.scaled:
             if self.operands.c is None:
                 return torch.zeros_like(self.exact, dtype=torch.bool)
@@ -100,7 +103,7 @@ class Reference:
 
     @cached_property
     def _losses(self) -> tuple[Tensor, ...]:
-        """What each value of a and of b loses if its subnormal pieces are flushed."""
+        """Return what each value of a and of b loses if its subnormal pieces are flushed."""
         least = 2.0**self.scheme.format.min_exponent
         limit = TINY if self.scheme.corrections else least
         return tuple(x.clamp(max=least) * (x < limit) for x in map(_size, self.operands[:2]))
@@ -118,5 +121,5 @@ class Reference:
 
 
 def _size(x: Tensor) -> Tensor:
-    """Inf and NaN count as nothing. They have no error to bound."""
+    """Return magnitudes in float64. Inf and NaN count as zero, since they have no error to bound."""
     return x.double().abs().nan_to_num(0, 0)

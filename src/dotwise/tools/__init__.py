@@ -1,1 +1,1 @@
-"""What the `dotwise` command runs."""
+"""The tools behind the `dotwise` command, and `tune`."""

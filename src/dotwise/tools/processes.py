@@ -15,19 +15,20 @@ from typing import NoReturn
 _PASSED_ON = ("TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "ALRM", "VTALRM", "PROF", "XCPU", "PWR", "IO")
 """The signals that would end this process, and that come from outside it. Real-time ones are added."""
 _DEAF = ("-I", "-E", "-S")
-"""Under these Python would ignore `startup/`."""
+"""The flags under which Python would ignore `startup/`."""
 _PR_SET_PDEATHSIG = 1
 
 
 def python() -> list[str]:
-    """This interpreter, with the flags that it was given."""
+    """Return the command for this interpreter, with the flags that it was given."""
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     unbuffered = ["-u"] if getattr(sys.__stdout__, "write_through", False) else []
     return [sys.executable, *(each for each in flags if each not in _DEAF), *unbuffered]
 
 
 def environment(variables: dict[str, str]) -> dict[str, str]:
-    """With `startup/sitecustomize.py` in reach, which acts on those variables."""
+    """Return an environment with these variables, and with `startup/sitecustomize.py` in reach to act on
+    them."""
     paths = filter(None, (str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")))
     return os.environ | variables | {"PYTHONPATH": os.pathsep.join(paths)}
 
@@ -110,7 +111,7 @@ def _is_in_our_group(program: subprocess.Popen) -> bool:
 
 
 def end_with(status: int) -> NoReturn:
-    """By the same signal, if that is what `status` says. A shell's loop stops on Ctrl-C only then."""
+    """Exit with `status`, or by the signal that it stands for. A shell's loop stops on Ctrl-C only then."""
     if status < 0:
         import resource
 

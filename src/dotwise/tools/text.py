@@ -6,12 +6,12 @@ def count(number: int, noun: str) -> str:
 
 
 def printable(name: str) -> str:
-    """A name that stands alone, in quotes if it has control characters to spell out."""
+    """Return a name as it is, or in quotes if it has control characters to spell out."""
     return name if name.isprintable() else repr(name)
 
 
 def plain(text: str) -> str:
-    """On one line, and with nothing that a terminal would obey."""
+    """Return the text on one line, and with nothing that a terminal would obey."""
     return (
         text
         if text.isprintable()

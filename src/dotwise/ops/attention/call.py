@@ -1,4 +1,4 @@
-"""A pass of attention as the rest of dotwise sees any call."""
+"""A pass of attention, behind the `Call` interface that all operators share."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ class Attention(Call[Route]):
     saved: Saved | None = None
     tokens_first: bool = False
     against: Baseline | None = None
-    """How PyTorch would run it, or None if it must be ours."""
+    """The way in which PyTorch would run the pass, or None if it must be ours."""
     training: bool = False
     precision: str | None = None
 
@@ -80,7 +80,8 @@ class Attention(Call[Route]):
         return pipeline.run(route, self._seeded(), self.saved, self.tokens_first)
 
     def _seeded(self) -> Operands:
-        """The seed is drawn once, and only for a call that is ours."""
+        """Return the operands with a seed for dropout, which is drawn once, and only for a call that is
+        ours."""
         self.x = seeded(self.x)
         return self.x
 
@@ -89,7 +90,8 @@ class Attention(Call[Route]):
         return Arguments(query, key, value, mask, dropout, causal, scale, query.shape[-3] != key.shape[-3])
 
     def theirs(self) -> tuple[Tensor, ...]:
-        """With dropout, by unfused float32 that drops the same weights."""
+        """Run the pass by PyTorch's kernel, or with dropout by unfused float32 that drops the same
+        weights."""
         if not self.x.dropout:
             return self.baseline()()
         x, saved, multiply = self._seeded(), self.saved, pipeline.by_products("highest")
@@ -97,7 +99,8 @@ class Attention(Call[Route]):
             return unfused.backward(x, saved.grad, False, multiply) if saved else unfused.forward(x, multiply)
 
     def baseline(self) -> Callable[[], tuple[Tensor, ...]]:
-        """Without dropout, which would change the program's random numbers."""
+        """Return a function that runs PyTorch's pass without dropout, which would change the program's random
+        numbers."""
         given, saved = self.arguments()._replace(dropout_p=0.0), self.saved
         leaves: Any = [each.detach() for each in given.tensors]
         if saved is None:

@@ -1,4 +1,4 @@
-"""What `bench` and `calibrate` run of attention, and the ways to run it that exist on a device."""
+"""The calls of attention that `bench` and `calibrate` run, and the ways to run them on a device."""
 
 from collections.abc import Callable
 from functools import partial
@@ -26,7 +26,10 @@ CPU_SHAPES = [((1, 2, 128, 64), "causal"), ((3, 2, 64, 32), "bias")]
 
 
 def _load(shape: tuple[int, ...], kind: str, backward: bool, device: torch.device) -> tuple[Any, ...]:
-    """The query, key, value, bias and gradient, and whether it is causal. Tokens lie before heads."""
+    """Return the query, key, value, bias and gradient, and whether the call is causal.
+
+    Tokens lie before heads.
+    """
     batch, heads, length, size = shape
     torch.manual_seed(0)
     query, key, value, grad = torch.randn(4, batch, length, heads, size, device=device).transpose(2, 3)
@@ -48,13 +51,13 @@ def _suite() -> list[Case]:
 def _call(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, grad: Tensor | None, causal: bool
 ) -> Attention:
-    """For its FLOPs, its route and its judge, none of which reads the output."""
+    """Return the call whose FLOPs, route and judge the benchmark needs. None of those reads the output."""
     saved = None if grad is None else Saved(grad, grad, grad, bias is not None)
     return Attention(Operands(query, key, value, bias, causal=causal), saved, True, "fused")
 
 
 def _prepare(attend: Callable[..., Tensor], dtype: torch.dtype, *operands: Any) -> Callable[[], Any]:
-    """The backward pass is timed by itself, through autograd."""
+    """Return a function that runs one pass. The backward pass runs by itself, through autograd."""
     *given, grad, causal = operands
     leaves = [x.detach().to(dtype).requires_grad_(grad is not None) for x in given if x is not None]
     if grad is None:
@@ -70,7 +73,10 @@ def _on(backend: SDPBackend, *arguments: Any, **options: Any) -> Tensor:
 
 
 def contenders(device: torch.device, level: str = "highest", peers: bool = True) -> list[Contender]:
-    """The `peers` are PyTorch's unfused path, and its fastest kernel of float16."""
+    """List the ways to run attention.
+
+    The `peers` are PyTorch's unfused path, and its fastest float16 kernel.
+    """
     theirs, single = torch.nn.functional.scaled_dot_product_attention, torch.float32
     found = [Contender("PyTorch fused", partial(_prepare, theirs, single))]
     if peers:

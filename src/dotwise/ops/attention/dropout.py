@@ -8,14 +8,20 @@ from dotwise.ops.attention.operands import Operands
 
 
 def seeded(x: Operands) -> Operands:
-    """With a seed if it needs one. That is from the device's generator, as graphs and checkpoints expect."""
+    """Return the operands with a seed if they need one.
+
+    It comes from the device's generator, as graphs and checkpoints expect.
+    """
     if not x.dropout or x.seed is not None:
         return x
     return x._replace(seed=torch.randint_like(x.query.new_empty((), dtype=torch.int64), 2**62))
 
 
 def find_kept(x: Operands, heads: Tensor, rows: range) -> Tensor:
-    """For those queries. `heads` has each head's number, in the shape of the scores' leading dimensions."""
+    """Return which weights of those queries dropout keeps.
+
+    `heads` has each head's number, in the shape of the scores' leading dimensions.
+    """
     assert x.seed is not None
     queries, keys = (
         torch.arange(*each, device=heads.device) for each in ((rows.start, rows.stop), x.key.shape[-2:-1])

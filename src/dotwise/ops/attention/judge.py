@@ -18,7 +18,7 @@ from dotwise.ops.attention.operands import Operands
 FLUSHED = 2.0 ** (FP32.min_exponent + 4)
 """A weight under this may be lost, since exponentials give no subnormal numbers."""
 VANISHED = -120
-"""A score so far under its row's logarithm has no weight in float32."""
+"""A score so far under its row's log-sum-exp has no weight in float32."""
 
 
 _per_query, _per_key = partial(unfused.per_query, unfused.plain), partial(unfused.per_key, unfused.plain)
@@ -31,7 +31,7 @@ def judge_pass(
     scores: int | None = None,
     saved: tuple[Tensor, Tensor] | None = None,
 ) -> list[Judge]:
-    """One for the output, or with its `grad` one for each gradient.
+    """Return a judge of the output, or with its `grad` a judge of each gradient.
 
     They hold whole key heads, evenly spread: at least one, and as many as have so many `scores`. A `saved`
     output and log-sum-exp may count further keys.
@@ -65,7 +65,7 @@ def judge_pass(
 
 
 def joined(judges: Sequence[Judge]) -> Judge:
-    """For a tuple of results, of which these judge the first."""
+    """Join judges into one for a tuple of results, of which they judge the first few."""
 
     def gather(tensors: Iterable[Tensor]) -> Tensor:
         return torch.cat([each.flatten() for each in tensors])
@@ -79,7 +79,8 @@ def joined(judges: Sequence[Judge]) -> Judge:
 
 
 def _reach(block: unfused.Block, x: Operands) -> Tensor:
-    """How far each weight moves, relative to itself, for each unit of relative error in the scores' terms.
+    """Return how far each weight moves, relative to itself, for each unit of relative error in the scores'
+    terms.
 
     It is NaN in a row whose scores float32 cannot pin down.
     """
@@ -93,13 +94,15 @@ def _reach(block: unfused.Block, x: Operands) -> Tensor:
 
 
 def _floor(exact: Tensor, streamed: Tensor) -> Tensor:
-    """For the guard's share: a row's largest element, times each channel's size beside the largest."""
+    """Return the magnitude for the guard's share: a row's largest element, times each channel's relative
+    size."""
     tops = streamed.abs().amax((-3, -2), keepdim=True)
     return 2 * exact.abs().amax(-1, keepdim=True) * (tops / tops.amax(-1, keepdim=True)).nan_to_num(0)
 
 
 def _judge(sums: Tensor, floor: Tensor | float, terms: int) -> Judge:
-    """`sums` has the exact values, the magnitudes for the scores and for the sums, and what is flushed."""
+    """Build a judge. `sums` has the exact values, the magnitudes for scores and for sums, and what is
+    flushed."""
     exact, moved, size, flushed = sums
     comparable = (moved + floor).isfinite() & size.float().isfinite()
     slack = flushed + underflow_bound(terms)

@@ -36,7 +36,7 @@ _PIECES = ("first_pieces", "second_pieces")
 class Job:
     """One pass of a plan over a problem, with all else that its launches depend on.
 
-    Its pipeline takes the query, key, value, mask and seed, and backward also the output, its logarithms and
+    Its pipeline takes the query, key, value, mask and seed, and backward also the output, its log-sum-exp and
     its gradient. Any tensor stands for a mask or a seed that is missing. The numbers are the scale, and the
     factor on the weights that dropout keeps.
     """
@@ -45,7 +45,7 @@ class Job:
     layout: Layout
     plan: Plan
     long: tuple[bool, bool] | None = None
-    """Whether the split pass takes the keys, and the queries, for long. By default, as they are."""
+    """Whether the split pass counts the keys, and the queries, as long. By default their lengths decide."""
     result_layouts: tuple = ()
     """The shape and strides in which the caller gets each result."""
 
@@ -156,7 +156,10 @@ class Job:
 
     @cached_property
     def _scratch(self) -> dict[str, tuple[int, torch.dtype]]:
-        """The pieces and units of the queries and the gradient take the place of those of keys and values."""
+        """List the scratch buffers.
+
+        The pieces of the queries and the gradient reuse those of keys and values.
+        """
         problem, plan = self.problem, self.plan
         statistics = len(QueryStatistics._fields) * problem.heads * self._padded_queries
         return {
@@ -185,7 +188,8 @@ class Job:
         return tuple((name if name in known else "statistics", kinds[name]) for name in Buffers._fields)
 
     def _piece_rows(self, channels: Channels) -> int:
-        """Spare rows make a descriptor one that can be launched directly."""
+        """Return the rows of a buffer of pieces, with spare ones so that its descriptor can be launched
+        directly."""
         problem = self.problem
         rows = larger(
             problem.key_heads * self._padded_keys, problem.heads * self._padded_queries * self.backward
@@ -199,7 +203,7 @@ class Job:
         return Descriptor("fp16", shape, (channels.padded, 1), (tile.block, channels.width))
 
     def _shape(self, name: str) -> tuple[int, ...]:
-        """Of a result, in the order of its memory."""
+        """Return a result's shape, in the order of its memory."""
         (*batch, heads, group), tokens = self.problem.batch, self.problem.queries
         if name in ("key_grad", "value_grad"):
             group, tokens = 1, self.problem.keys

@@ -17,13 +17,16 @@ from dotwise.runtime.selfcheck import Probe
 
 
 def make_probe(job: Job) -> Probe:
-    """Two tiles of queries, and keys that go round every stage. The guard must redo the second key head."""
+    """Build a problem with two tiles of queries, and keys that go round every stage.
+
+    The guard must recompute its second key head.
+    """
     problem, generator = job.problem, torch.Generator().manual_seed(0)
     queries = max(step.tile.rows for step in job.plan.steps) + 37
     keys = max(step.tile.block * step.tile.stages for step in job.plan.steps) + 80
 
     def draw(*shape: int) -> Tensor:
-        """Positive, with positive second pieces, so that a lost product adds up."""
+        """Draw positive values with positive second pieces, so that a lost product adds up."""
         values = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
         return (values.abs() * 16).ceil() / 32 * (1 + 2.0**-12)
 
@@ -68,6 +71,6 @@ def _tokens_first(judge: Judge) -> Judge:
 
 
 def _of_lse(exact: Tensor) -> Judge:
-    """They only keep the backward pass's exponentials in range, so a total may be off by a factor of two."""
+    """Judge the log-sum-exp, whose sum may be off by a factor of two: it only keeps exponentials in range."""
     zeros = torch.zeros_like(exact)
     return Judge(exact, zeros, zeros + 0.69, exact < inf, lambda x: x, (zeros,) * 3)

@@ -6,16 +6,17 @@ from typing import Literal, NamedTuple
 VECTOR_BYTES = 16
 
 LOG_PITCH = 32
-"""Each head's logarithms are padded to a multiple of this, as PyTorch's are."""
+"""Each head's log-sum-exp is padded to a multiple of this, as PyTorch's is."""
 BIAS_PITCH = 16
-"""And so is each row of a bias's gradient."""
+"""Each row of a bias's gradient is padded to a multiple of this."""
 
 MaskKind = Literal["boolean", "bias"]
 
 
 class Problem(NamedTuple):
     batch: tuple[int, ...]
-    """Two dimensions, then the key heads, and then the query heads that share each."""
+    """The sizes of two batch dimensions, of the key heads, and of the query heads that share each key
+    head."""
     queries: int
     keys: int
     key_size: int
@@ -44,36 +45,36 @@ class Problem(NamedTuple):
 
     @property
     def scores(self) -> float:
-        """How many are seen. A causal mask counts as a straight cut along the diagonal."""
+        """Return the number of visible scores. A causal mask counts as a straight cut along the diagonal."""
         if not self.causal:
             return self.heads * self.queries * self.keys
         side = min(self.queries, self.keys)
         return self.heads * side * (self.queries - side / 2)
 
     def flops(self, backward: bool) -> float:
-        """Two products forward. Backward four, and the scores again."""
+        """Return the FLOPs of two products forward, or backward of four and of the scores again."""
         sizes = 3 * self.key_size + 2 * self.value_size if backward else self.key_size + self.value_size
         return 2 * self.scores * sizes
 
 
 class Layout(NamedTuple):
-    """Where a call's tensors lie. Each has strides for the batch's four dimensions, and one for tokens."""
+    """The strides of a call's tensors: one for each of the batch's four dimensions, and one for tokens."""
 
     query: tuple[int, ...]
     key: tuple[int, ...]
     value: tuple[int, ...]
     mask: tuple[int, ...]
-    """With one more, for keys."""
+    """The mask's strides, with one more for keys."""
     mask_reading: Literal["vectors", "adjacent", "strided"]
     tokens_first: bool
     """Whether the results have each token's heads side by side."""
     out: tuple[int, ...] = ()
     grad: tuple[int, ...] = ()
-    """These two are of a backward pass."""
+    """The strides of the output's gradient. This field and the next are for a backward pass."""
 
 
 def vector_of(size: int) -> int:
-    """How many float32 channels of a head this large are read at once. They divide every stride."""
+    """Return how many float32 channels of a head this large are read at once. They divide every stride."""
     return gcd(size, VECTOR_BYTES // 4)
 
 

@@ -16,10 +16,10 @@ from dotwise.ops.attention.dropout import find_kept
 from dotwise.ops.attention.operands import Operands
 
 Multiply = Callable[[Tensor, Tensor, float], Tensor]
-"""Gives a @ b times a number."""
+"""A function that gives a @ b times a number."""
 
 SCORES = 2**22
-"""How many a block holds on a CPU, unless that leaves it under `LEAST_ROWS`. A GPU takes 16 times as many."""
+"""The scores in a block on a CPU, unless that leaves it under `LEAST_ROWS`. A GPU takes 16 times as many."""
 LEAST_ROWS = 16
 
 
@@ -47,17 +47,17 @@ class Block(NamedTuple):
 
 
 def plain(a: Tensor, b: Tensor, alpha: float) -> Tensor:
-    """PyTorch's own product, for float64."""
+    """Return alpha * a @ b by PyTorch's own product, for float64."""
     return alpha * (a @ b)
 
 
 def per_query(multiply: Multiply, a: Tensor, b: Tensor, alpha: float = 1.0) -> Tensor:
-    """a @ b, where several heads of a share each of b."""
+    """Return a @ b, where several heads of a share each head of b."""
     return multiply(_folded(a, b.shape[-3]), b, alpha).reshape(*a.shape[:-1], b.shape[-1])
 
 
 def per_key(multiply: Multiply, a: Tensor, b: Tensor, key_heads: int, alpha: float = 1.0) -> Tensor:
-    """a.T @ b, summed over the heads that share a key head."""
+    """Return a.T @ b, summed over the heads that share a key head."""
     return multiply(_folded(a, key_heads).mT, _folded(b, key_heads), alpha)
 
 
@@ -110,7 +110,7 @@ def _as_part_of(block: Block, out: Tensor, lse: Tensor) -> Block:
 
 
 def forward(x: Operands, multiply: Multiply) -> tuple[Tensor, Tensor]:
-    """The output and its logarithms."""
+    """Return the output and its log-sum-exp."""
     value = _held_back(x, x.value)
     parts = [
         (per_query(multiply, block.dropped(block.weights), value), block.lse) for block in blocks(x, multiply)
@@ -123,7 +123,7 @@ def forward(x: Operands, multiply: Multiply) -> tuple[Tensor, Tensor]:
 
 
 def score_slopes(block: Block, x: Operands, grad: Tensor, multiply: Multiply) -> Tensor:
-    """The gradient of a block's scores, from that of its rows of the output."""
+    """Return the gradient of a block's scores, from that of its rows of the output."""
     slopes = block.seen(block.dropped(per_query(multiply, grad, x.value.mT)))
     mean = (block.weights * slopes).sum(-1, keepdim=True)
     if block.partial is not None and block.out is not None:
@@ -139,7 +139,7 @@ def backward(
     saved: tuple[Tensor, Tensor] | None = None,
     numbers: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
-    """The gradients of the queries, keys, values and scores. The last is empty unless it is wanted.
+    """Return the gradients of the queries, keys, values and scores. The last is empty unless it is wanted.
 
     `saved` and the heads' `numbers` are as for `blocks`.
     """

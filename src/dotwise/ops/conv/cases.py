@@ -1,4 +1,4 @@
-"""What `bench` and `calibrate` run of convolutions, and the ways to run them that exist on a device."""
+"""The convolutions that `bench` and `calibrate` run, and the ways to run them on a device."""
 
 from collections.abc import Callable
 from functools import partial
@@ -57,7 +57,7 @@ def _prepare(*operands: Any) -> Callable[[], Any]:
 
 
 def contenders(device: torch.device, level: str = "highest", peers: bool = True) -> list[Contender]:
-    """All make the same call of PyTorch's."""
+    """List the ways to run a pass. All make the same call of PyTorch's, under different settings."""
     ours = Contender("dotwise", _prepare, level, drop_in=level)
     if device.type == "cuda":
         return [Contender("cuDNN float32", _prepare), Contender("cuDNN TF32", _prepare, "high"), ours]

@@ -30,7 +30,7 @@ forward, backward = torch.ops.dotwise.convolution.default, torch.ops.dotwise.con
 
 
 def record(given: Arguments, precision: str | None) -> Any:
-    """What PyTorch's operator returns."""
+    """Return what PyTorch's operator returns."""
     if given.grad is None:
         return forward(*given[:9], precision)
     results = iter(backward(*given, precision))

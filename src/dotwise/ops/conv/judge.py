@@ -23,7 +23,7 @@ def judge_pass(problem: Problem, a: Tensor, b: Tensor, bias: Tensor | None, samp
     groups, result = problem.window.groups, problem.tensors[2].shape
 
     def draw(count: int, most: int | None, times: int = 1) -> Tensor:
-        """The same places in each of so many groups."""
+        """Draw a sample of indices, at the same places in each of `times` groups."""
         order = torch.randperm(count // times, generator=torch.Generator().manual_seed(0), device="cpu")
         return (
             (torch.arange(0, count, count // times, device="cpu")[:, None] + order[:most])
@@ -46,9 +46,10 @@ def judge_pass(problem: Problem, a: Tensor, b: Tensor, bias: Tensor | None, samp
 
 
 def joined(judges: Sequence[Judge], places: Sequence[int | None]) -> Judge:
-    """Of a call whose result holds those passes at these places, or for None is the one.
+    """Join the judges of the passes that a call's result holds at these places. None stands for a lone
+    result.
 
-    Its bound has two parts for each pass: an element's own terms, and the largest element's. PyTorch's kernel
+    The bound has two parts for each pass: an element's own terms, and the largest element's. PyTorch's kernel
     may use Winograd's method or an FFT, and keeps only the second.
     """
 

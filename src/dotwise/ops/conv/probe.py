@@ -20,7 +20,7 @@ IMAGES = 3
 
 
 def make_probe(job: Job) -> Probe:
-    """Two tiles or more each way, with ragged edges."""
+    """Build a convolution of two tiles or more each way, with ragged edges."""
     kind, tile, generator = job.problem.kind, job.plan.tile, torch.Generator().manual_seed(0)
     summed, made = tile.width + 8, tile.n + 8
 

@@ -7,11 +7,11 @@ from dotwise.ops.conv.problem import AXES, Pass, Problem
 from dotwise.runtime.compat import cudnn
 
 WIDENED = 2**25
-"""About how many values of each operand are held in float64 at a time."""
+"""The rough number of each operand's values that are held in float64 at a time."""
 
 
 def convolve(problem: Problem, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    """The operands may have other numbers of images and channels than the problem's.
+    """Run the pass on operands that may have other numbers of images and channels than the problem's.
 
     Only a weight's gradient reads PyTorch's flag for cuDNN. The other passes never use TF32 there.
     """
@@ -37,7 +37,7 @@ def convolve(problem: Problem, a: Tensor, b: Tensor, bias: Tensor | None = None)
 
 
 def in_float64(problem: Problem, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
-    """Rounded to float32. No setting of PyTorch's coarsens it."""
+    """Run the pass in float64, which no setting of PyTorch's coarsens, and round the result to float32."""
     count = max(WIDENED * len(a) // max(a.numel(), b.numel()), 1)
     if problem.kind is Pass.WGRAD:
         parts = zip(a.split(count), b.split(count), strict=True)
@@ -47,6 +47,6 @@ def in_float64(problem: Problem, a: Tensor, b: Tensor, bias: Tensor | None) -> T
 
 
 def laid_out(problem: Problem, result: Tensor) -> Tensor:
-    """With the strides that PyTorch would give it."""
+    """Return the result with the strides that PyTorch would give it."""
     shape, strides, _ = problem.tensors[2]
     return result if result.stride() == strides else result.new_empty_strided(shape, strides).copy_(result)

@@ -10,7 +10,7 @@ from dotwise.split import host
 
 
 def by_pieces(problem: Problem, a: Tensor, b: Tensor, bias: Tensor | None, scheme: Scheme) -> Tensor:
-    """Scales, pieces and guard are the kernels'. The sums are taken in float64."""
+    """Run the pass with the kernels' scales, pieces and guard, and with its sums in float64."""
     groups, is_wgrad = problem.window.groups, problem.kind is Pass.WGRAD
     # With the groups as a dimension, each operand has a scale for every index of the two that are `kept`.
     first = _Operand(a, 1, groups, (1, 2) if is_wgrad else (0, 1), scheme)
@@ -46,7 +46,7 @@ class _Operand:
         self.pieces = [each.flatten(grouped, grouped + 1) for each in host.cut(x, self._shift, scheme)]
         strong = x.isfinite() & ((x * host.power_of_two(self._shift)).abs() >= scheme.faint)
         self.marks = (x != 0) & ~strong, x != 0
-        """Of the faint values, among which are Inf and NaN, and of the terms."""
+        """Masks of the faint values, among which are Inf and NaN, and of the nonzero values."""
 
     def statistics(self, shape: tuple[int, ...]) -> host.RowStatistics:
         faint, terms = (each.sum(self._summed, dtype=torch.float64).view(shape) for each in self.marks)

@@ -1,4 +1,4 @@
-"""What the benchmark multiplies: shapes, kinds of data, and the suites made of them."""
+"""The products that the benchmark runs: shapes, kinds of data, and the suites made of them."""
 
 import re
 from collections.abc import Callable
@@ -13,7 +13,7 @@ Pair = tuple[Tensor, Tensor]
 
 
 def _hostile(a: Tensor, b: Tensor) -> Pair:
-    """(A D) and (B / D): the product is unchanged, but the guard must redo all of it."""
+    """Return (A D) and (B / D), whose product is unchanged but must all be recomputed by the guard."""
     scale = torch.exp2(torch.randint(-40, 40, a.shape[-1:], device=a.device).float())
     return a * scale, b / scale[:, None]
 
@@ -36,11 +36,11 @@ DATA: dict[str, Callable[[Tensor, Tensor], Pair]] = {
     "hostile": _hostile,
     "softmax-sparse": lambda a, b: ((20 * a).softmax(-1), b * (torch.rand_like(b) < 0.01)),
 }
-"""Each makes its operands from two of standard normal values, and keeps their strides."""
+"""Functions that make each kind of data from two operands of normal values, and keep their strides."""
 
 
 def synthetic(shape: str, data: str = "normal") -> list[Case]:
-    """`a @ b` and `a @ b.T`, of the shape "MxNxK" or "BATCHxMxNxK"."""
+    """Return the cases `a @ b` and `a @ b.T`, of the shape "MxNxK" or "BATCHxMxNxK"."""
     if not re.fullmatch(r"[1-9][0-9]{0,11}(x[1-9][0-9]{0,11}){2,3}", shape, re.IGNORECASE):
         raise ValueError(
             f"bad shape {shape!r}; write positive sizes as MxNxK or BATCHxMxNxK, such as 4096x4096x4096"

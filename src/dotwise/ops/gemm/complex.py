@@ -12,7 +12,10 @@ from dotwise.runtime.shapes import Strided, contiguous_strides
 
 
 def as_real(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """For complex matrices, or batches of them. A conjugate view of A costs no copy."""
+    """Return the real operands for complex matrices, or batches of them.
+
+    A conjugate view of A costs no copy.
+    """
     a, b = _unexpanded(a), _unexpanded(b)
     conjugate = a.is_conj()
     a = (a.conj() if conjugate else a).resolve_neg()
@@ -32,19 +35,22 @@ def as_real(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def add(result: Tensor, bias: Tensor) -> Tensor:
-    """result + bias. PyTorch first multiplies a complex bias by 1 + 0j, which turns Inf into NaN."""
+    """Return result + bias.
+
+    PyTorch's addition first multiplies a complex bias by 1 + 0j, which turns Inf into NaN.
+    """
     if not result.is_complex():
         return result + bias
     return torch.complex(result.real + bias.real, result.imag + bias.imag)
 
 
 def real_problem(a: tuple[int, ...], b: tuple[int, ...]) -> Problem:
-    """From the complex operands' shapes."""
+    """Describe the real product that stands for complex operands of these shapes."""
     b = b if len(b) > 1 else (*b, 1)
     shapes = (*a[:-1], 2 * a[-1]), (*b[:-2], 2 * b[-2], 2 * b[-1])
     return describe(*(Strided(shape, contiguous_strides(shape)) for shape in shapes))
 
 
 def _unexpanded(x: Tensor) -> Tensor:
-    """A matrix that a batch repeats is copied once."""
+    """Drop the repeats of a broadcast batch, so that a repeated matrix is copied once."""
     return x[tuple(slice(None if stride else 1) for stride in x.stride()[:-2])]

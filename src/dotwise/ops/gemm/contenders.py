@@ -15,7 +15,10 @@ Run = Callable[[], Tensor]
 
 
 def contenders(device: torch.device, level: str = "highest", peers: bool = True) -> list[Contender]:
-    """PyTorch's float32 comes first: it is the baseline. The `peers` are Triton's own split modes."""
+    """List the ways to multiply, with PyTorch's float32 first as the baseline.
+
+    The `peers` are Triton's split modes.
+    """
     found = [Contender("PyTorch float32", partial(partial, torch.matmul))]
     unit = devices.matrix_unit(device)
     formats = unit.formats if unit else ()

@@ -18,7 +18,8 @@ from dotwise.runtime.compat import tracers
 
 library.define("matmul(Tensor a, Tensor b, str? precision) -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
 operator = torch.ops.dotwise.matmul.default
-"""For float32 or complex64 operands of two or more dimensions. The result is contiguous."""
+"""The operator, which takes float32 or complex64 operands of two or more dimensions. Its result is
+contiguous."""
 
 
 def _compute(a: Tensor, b: Tensor, precision: str | None) -> Tensor:
@@ -51,7 +52,7 @@ def prepare_for_modes() -> None:
 
 
 def _flops(a: Tensor, b: Tensor, precision: str | None, out_val: Tensor) -> int:
-    """As PyTorch counts those of `mm`."""
+    """Count the operator's FLOPs as PyTorch counts those of `mm`."""
     return 2 * prod(out_val.shape) * a.shape[-1]
 
 
@@ -62,7 +63,8 @@ def _register_sharding() -> None:
 
     @register_sharding(operator)
     def placements(a: Any, b: Any, precision: str | None) -> list[tuple[list, list]]:
-        """On one dimension of the mesh: the result's, and those of a and b that give it."""
+        """List the result's placements on one dimension of the mesh, each with those of a and b that give
+        it."""
         rank = max(a.ndim, b.ndim)
         choices: list[tuple] = [
             (Replicate(), Replicate(), Replicate()),

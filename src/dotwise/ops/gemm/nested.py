@@ -12,7 +12,7 @@ from dotwise.runtime.settings import torch_fp32_precision
 
 
 def needs_float64(x: Tensor, precision: str | None) -> bool:
-    """Whether PyTorch is set too coarse for the level. Raises for a scheme."""
+    """Return whether PyTorch is set too coarse for the level. A scheme raises an error."""
     if precision is None:
         return False
     if isinstance(chosen := lookup(precision), Scheme):
@@ -21,7 +21,7 @@ def needs_float64(x: Tensor, precision: str | None) -> bool:
 
 
 def nested_product(function: Callable[..., Tensor], precision: str | None, *tensors: Tensor) -> Tensor:
-    """PyTorch's own `matmul` or `linear` of them."""
+    """Run PyTorch's own `matmul` or `linear` on nested tensors, at that precision."""
     first = tensors[0]
     if needs_float64(first, precision):
         tensors = tuple(x.double() for x in tensors)

@@ -18,7 +18,7 @@ from dotwise.runtime.selfcheck import Probe
 from dotwise.split.operand import VECTOR, Operand
 
 DEPTH = 576
-"""Of a slice, if the split pass leaves it open. A kernel's loop then goes round all its stages."""
+"""The K of a slice, if the split pass leaves it open. A kernel's loop then goes round all its stages."""
 
 ALPHA, BETA = -0.5, 2.0
 
@@ -43,14 +43,14 @@ def make_probe(job: Job) -> Probe:
 
 
 def trip_the_guard(rows: Tensor, columns: Tensor) -> None:
-    """Makes a row to redo whole, two elements to redo one by one, and a row with a single term."""
+    """Plant a row that the guard recomputes whole, two lone elements for it, and a row with a single term."""
     rows[..., 0], columns[..., 0], rows[..., 5, 0] = 0, 0, 2.0**50
     rows[..., -2:, 1], columns[..., -1, 1] = 0, 2.0**50
     rows[..., 7, :-1] = 0
 
 
 def shrunk(job: Job) -> Job:
-    """Two tiles each way, with ragged edges, for the same kernels."""
+    """Return a job with the same kernels, of two tiles each way with ragged edges."""
     problem, tile, blocks = job.problem, job.plan.tile, job.blocks
     slices, whole = 2 if blocks.reduce else 1, [each.depth for each in blocks.split if each.whole]
     depth = min(whole) if whole else max([DEPTH, *(each.depth + 64 for each in blocks.split)])

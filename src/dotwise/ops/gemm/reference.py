@@ -13,14 +13,14 @@ from dotwise.ops.gemm.problem import Addition
 from dotwise.split import host
 
 COLUMNS = 512
-"""B is split so many at a time, which keeps its pieces in the processor's cache."""
+"""The columns of B that are split at a time, which keeps their pieces in the CPU's cache."""
 
 
 def multiply(a: Tensor, b: Tensor, scheme: Scheme, alpha: float = 1.0) -> Tensor:
-    """alpha * a @ b for float32 tensors of two or more dimensions.
+    """Return alpha * a @ b for float32 tensors of two or more dimensions.
 
     Scales, pieces and guard are the kernels'. The sums are taken in float64, which none of PyTorch's settings
-    coarsen, so the result shows a scheme's own error without that of a matrix unit.
+    coarsen, so the result shows a scheme's own error without that of a tensor core.
     """
     wide = _by_pieces(a, b, scheme) if scheme.pieces else a.double() @ b.double()
     product = wide.float()
@@ -34,7 +34,7 @@ def multiply(a: Tensor, b: Tensor, scheme: Scheme, alpha: float = 1.0) -> Tensor
 def judge_product(
     a: Tensor, b: Tensor, addition: Addition, rows: int | None = None, matrices: int | None = None
 ) -> Judge:
-    """Of alpha * a @ b + beta * bias, for two or more dimensions: whole, or a sample of it.
+    """Return a judge of alpha * a @ b + beta * bias, or of a sample of it.
 
     The rows are drawn at random, so that they follow no pattern of the data's. The matrices are evenly spread
     over the first dimension.

@@ -61,7 +61,10 @@ def _kernel(
 
 
 def tuned(a: Tensor, b: Tensor, mode: str, has_descriptors: bool, wrapped: bool = False) -> partial[Tensor]:
-    """The fastest way to multiply these two stacks of as many matrices. `wrapped` has it call `tl_dot`."""
+    """Return the fastest way to multiply these two stacks of as many matrices.
+
+    `wrapped` has it call `tl_dot`.
+    """
     loads = (False, True) if has_descriptors else (False,)
     tiles = FMA_TILES if mode == "ieee" else TILES
     ways = (partial(matmul, a, b, mode, tile, each, wrapped=wrapped) for tile in tiles for each in loads)

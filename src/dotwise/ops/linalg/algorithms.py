@@ -1,4 +1,4 @@
-"""Which algorithm computes each kind of problem."""
+"""The choice of an algorithm for each kind of problem."""
 
 from torch import Tensor
 
@@ -10,7 +10,10 @@ from dotwise.ops.linalg.steps import Steps
 def compute(
     steps: Steps, problem: Problem, results: list[Tensor], a: Tensor, b: Tensor | None, pivots: Tensor | None
 ) -> None:
-    """Every tensor has one batch dimension. The results are dense, and a factorisation's column-major."""
+    """Solve or factorise, on tensors with one batch dimension.
+
+    The results are dense, and factors column-major.
+    """
     x = results[0]
     if b is not None:
         triangular.solve(steps, problem, x, a, b, pivots)

@@ -22,7 +22,7 @@ class Result(NamedTuple):
 
 
 class Arguments(NamedTuple):
-    """Each operator has only some of these."""
+    """The arguments of a factorisation or a solve. Each operator has only some of them."""
 
     kind: Kind
     a: Tensor
@@ -36,17 +36,17 @@ class Arguments(NamedTuple):
 
     @property
     def shaping(self) -> Tensor:
-        """The argument whose matrices have the result's shape."""
+        """Return the argument whose matrices have the result's shape."""
         return self.a if self.b is None else self.b
 
     @property
     def batch(self) -> tuple[int, ...] | None:
-        """None if they do not broadcast."""
+        """Return the batch's shape, or None if the arguments do not broadcast."""
         return broadcast_batch(self.a.shape[:-2], () if self.b is None else self.b.shape[:-2])
 
     @property
     def problem(self) -> Problem:
-        """Wrong shapes give one with nothing to compute."""
+        """Describe the call in numbers. Wrong shapes give a problem with nothing to compute."""
         x, batch = self.shaping, self.batch
         if batch is None or min(self.a.ndim, x.ndim) < 2:
             return Problem(self.kind, 0, 0, 0)
@@ -57,7 +57,7 @@ class Arguments(NamedTuple):
 
     @property
     def results(self) -> list[Result]:
-        """As PyTorch lays them out."""
+        """List the results' shapes, strides and dtypes, as PyTorch lays them out."""
         batch, (rows, columns) = self.batch or (), self.shaping.shape[-2:]
         *strides, down, across = contiguous_strides((*batch, rows, columns))
         if self.left or self.kind is not Kind.LU_SOLVE:
@@ -67,12 +67,13 @@ class Arguments(NamedTuple):
         return [matrices, *(Result(shape, contiguous_strides(shape), torch.int32) for shape in counts)]
 
     def flat(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """a, b and the pivots with one batch dimension, and b as it stands in a solve from the left."""
+        """Return a, b and the pivots with one batch dimension, and b as it stands in a solve from the
+        left."""
         b = None if self.b is None else self.flatten(self.b if self.left else self.b.mT)
         return self.flatten(self.a), b, None if self.pivots is None else self.flatten(self.pivots, 1)
 
     def flatten(self, x: Tensor, dimensions: int = 2) -> Tensor:
-        """A view, unless the strides of x's batch do not fold into one."""
+        """Fold x's batch into one dimension. That is a view, unless the batch's strides forbid it."""
         batch, own = self.batch or (), x.shape[x.ndim - dimensions :]
         return x.expand((*batch, *own)).reshape(prod(batch), *own)
 
@@ -92,7 +93,7 @@ class Arguments(NamedTuple):
 
 
 def uncovered(given: Arguments, outs: tuple[Tensor, ...]) -> str | None:
-    """Why the call is PyTorch's at any precision, if it is."""
+    """Return why the call is PyTorch's at any precision, if it is."""
     a, b, pivots, problem = given.a, given.b, given.pivots, given.problem
     for x in (a, given.shaping):
         if x.dtype is not torch.float32:

@@ -1,4 +1,4 @@
-"""A factorisation or a solve as the rest of dotwise sees any call."""
+"""A factorisation or a solve, behind the `Call` interface that all operators share."""
 
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -40,7 +40,8 @@ class LinalgCall(Call[Route]):
 
     @property
     def delegates(self) -> bool:  # type: ignore[override]
-        """PyTorch's `cholesky_inverse` calls its own `out` form."""
+        """Return whether PyTorch's kernel calls another hooked operator, as `cholesky_inverse` calls its
+        `out` form."""
         return self.given.kind is Kind.CHOLESKY_INVERSE and not self.outs
 
     @property
@@ -106,7 +107,8 @@ class LinalgCall(Call[Route]):
         return self.flops / (rate_of(route.scheme, gpu.target.rates) * gpu.sms)
 
     def _place(self, result: Result, out: Tensor | None) -> Tensor:
-        """`out`, if the work can be done there and leave the arguments as they are."""
+        """Return `out` if the work can be done there without changing the arguments, and otherwise a new
+        tensor."""
         given = self.given
         if out is not None and (out.shape, out.stride()) == result[:2] and out.data_ptr() % 16 == 0:
             inputs = (

@@ -1,4 +1,4 @@
-"""What `bench` and `calibrate` run of factorisations and solves, and the ways to run them on a device."""
+"""The factorisations and solves that `bench` and `calibrate` run, and the ways to run them on a device."""
 
 import time
 from collections.abc import Callable
@@ -34,7 +34,8 @@ LARGEST_INVERSE = 16384
 
 
 def conditioned(n: int, condition: float, definite: bool, device: torch.device) -> Tensor:
-    """A dense matrix with singular values from 1 down to 1 / `condition`: a circulant one, shuffled."""
+    """Return a dense matrix with singular values from 1 down to 1 / `condition`: a circulant one,
+    shuffled."""
     count = n // 2 + 1
     spectrum = condition ** -(torch.randperm(count, device=device, dtype=torch.float64) / (count - 1))
     angles = torch.rand(count, device=device, dtype=torch.float64) * (0 if definite else 2 * torch.pi)
@@ -59,7 +60,7 @@ def _load(kind: Kind, n: int, condition: float, device: torch.device) -> tuple[A
 
 
 def _load_hostile(n: int, device: torch.device) -> tuple[Any, ...]:
-    """A kernel matrix of points in a plane, most of them far apart. It trips the guard all over."""
+    """Return a kernel matrix of points in a plane, most of them far apart. It trips the guard all over."""
     torch.manual_seed(0)
     x, y = torch.rand(2, n, 1, device=device) * n**0.5 / 2
     a = ((x - x.T).square() + (y - y.T).square()).div_(-2).exp_()
@@ -134,7 +135,7 @@ def _prepare_fastest(*operands: Any) -> Callable[[], Any]:
 
 
 def contenders(device: torch.device, level: str = "highest", peers: bool = True) -> list[Contender]:
-    """All make the same call of PyTorch's."""
+    """List the ways to run a call. All make the same call of PyTorch's, under different settings."""
     ours = Contender("dotwise", _prepare, level, drop_in=level)
     if device.type == "cuda":
         return [Contender("PyTorch's faster backend", _prepare_fastest), ours]

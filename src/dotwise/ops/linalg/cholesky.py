@@ -10,7 +10,7 @@ from dotwise.ops.linalg.triangular import solve_in_place
 
 
 def factorise(steps: Steps, lower: Tensor, info: Tensor, a: Tensor) -> None:
-    """From a's lower triangle."""
+    """Write the Cholesky factor of a into `lower`, reading only a's lower triangle."""
     edges = steps.plan.edges(a.shape[1])
     infos = a.new_empty((len(edges) - 1, len(a)), dtype=torch.int32)
     steps.copy(lower, a, mirrored=True)
@@ -38,7 +38,7 @@ def _pass_nan_on(info: Tensor, a: Tensor) -> None:
 
 
 def invert(steps: Steps, x: Tensor, upper: Tensor) -> None:
-    """x = v @ v.T, where upper @ v is the identity. Both steps go by panels, and so skip v's zeros.
+    """Compute x = v @ v.T, where upper @ v is the identity. Both steps go by panels, and so skip v's zeros.
 
     Solving for v from the other side would make the residual of x larger by the factor's condition number.
     """
@@ -50,8 +50,8 @@ def invert(steps: Steps, x: Tensor, upper: Tensor) -> None:
         solve_in_place(steps, upper[:, start:end, start:end], solved, upper=True)
         if start:
             steps.update(v[:, :start, start:], upper[:, :start, start:end], solved)
-    # The terms with v's diagonal are kept out of the matrix unit. They are often much the largest, and it
-    # would cut the others short beside them.
+    # The terms with v's diagonal are kept out of the tensor cores. They are often much the largest, and the
+    # others would be cut short beside them.
     steps.plain(
         lambda: (torch.mul(v, diagonal[:, None].contiguous(), out=x), diagonal.zero_()), 2 * v.numel()
     )

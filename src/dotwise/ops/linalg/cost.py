@@ -26,7 +26,7 @@ from dotwise.split.operand import SECTOR
 STEP_HOST = 50e-6
 """Host time of a step."""
 SHARED_SM = 0.68
-"""Of a program's time in the substitution, what each takes where several share a multiprocessor."""
+"""The share of its lone time that a program of the substitution takes when several share an SM."""
 TORCH_LOOPS = 8
 """PyTorch solves so many matrices of a batch one after the other."""
 BATCHES_LU, LEAST_LU_BATCH = torch.__version__ >= "2.16", 4
@@ -38,7 +38,7 @@ class Chain(NamedTuple):
 
     step: float
     growth: float
-    """What a step takes longer for each row of the matrix."""
+    """The time that each row of the matrix adds to a step."""
 
     def seconds(self, steps: int, rows: int) -> float:
         return steps * (self.step + self.growth * rows)
@@ -49,7 +49,8 @@ SMALL_CHOLESKY, BATCH_OF_CHOLESKYS = Chain(0.33e-6, 0.025e-9), Chain(1e-6, 0.65e
 
 
 def torch_time(problem: Problem, rates: Rates, sms: int) -> float:
-    """Its arithmetic, which reaches half of the float32 rate at some order, and its chain of steps."""
+    """Estimate PyTorch's time: its chain of steps, and arithmetic that nears the float32 rate as the matrix
+    grows."""
     n, kind = problem.order, problem.kind
     # For an inverse it solves with the whole identity.
     flops = problem.flops * (3 if kind is Kind.CHOLESKY_INVERSE else 1)

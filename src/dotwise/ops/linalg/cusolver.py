@@ -24,7 +24,7 @@ def is_available() -> bool:
 
 
 def factorise_lu(panel: Tensor, pivots: Tensor, info: Tensor) -> None:
-    """For one column-major matrix on the current device, in the current stream."""
+    """Factorise one column-major matrix on the current device, in the current stream."""
     library, device, size = _library(), panel.get_device(), c_int()
     matrix = (*panel.shape, c_void_p(panel.data_ptr()), panel.stride(1))
     with _lock:

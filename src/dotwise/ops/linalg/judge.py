@@ -1,4 +1,5 @@
-"""Judges a factorisation or a solution by its residual in float64, which conditioning does not inflate."""
+"""The judge of a factorisation or a solution, by its float64 residual, which conditioning does not
+inflate."""
 
 from dataclasses import replace
 from typing import Any
@@ -15,14 +16,17 @@ from dotwise.ops.linalg.steps import order_of
 
 
 def residual_bound(problem: Problem, scheme: Scheme) -> float:
-    """For each element, relative to the product of the factors' magnitudes. That of `fp16x3` is LAPACK's."""
+    """Return each element's bound, relative to the product of the factors' magnitudes.
+
+    For `fp16x3` it is LAPACK's.
+    """
     terms = (problem.order + 1) * U
     each = terms / (1 - terms) + (0 if scheme is FP16X3 else relative_bound(scheme, problem.order))
     return (1 + each) ** (1 if problem.kind in (Kind.CHOLESKY, Kind.LU) else len(problem.sweeps)) - 1
 
 
 class Residual:
-    """Of up to so many matrices, and columns of each. It copies what the call may overwrite."""
+    """A judge of the residual in a sample of matrices and columns. It copies what the call may overwrite."""
 
     def __init__(self, given: Arguments, matrices: int, columns: int) -> None:
         self._given, self._problem = given, (problem := given.problem)
@@ -41,7 +45,8 @@ class Residual:
             self._a, self._pivots = a.clone(), pivots
 
     def errors(self, result: Any, relative: Relative) -> Errors | None:
-        """None if there is nothing to compare, as when the matrix is not positive definite."""
+        """Return a result's errors, or None if nothing can be compared, as for a matrix that is not positive
+        definite."""
         given, spread = self._given, self._spread
         if isinstance(result, Tensor):
             return self._of_solution(given.flatten(result if given.left else result.mT)[spread], relative)
@@ -79,7 +84,7 @@ class Residual:
 
 
 def judge_factors(factors: list[Tensor], columns: Tensor, exact: Tensor) -> tuple[Judge, Tensor]:
-    """The judge of whether these float64 matrices, times the columns, are `exact`. And that product."""
+    """Return a judge of whether these float64 matrices times the columns equal `exact`, and that product."""
     columns, lost = columns.double(), underflow_bound(columns.shape[1])
     size, slack = columns.abs(), torch.zeros_like(columns[..., :1])
     for factor in reversed(factors):

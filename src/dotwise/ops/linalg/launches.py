@@ -1,4 +1,7 @@
-"""What the kernels beside the product are told. Each job reads its inputs and writes one output, "x"."""
+"""The launches of the kernels other than the product's.
+
+Each job reads its inputs and writes one output, "x".
+"""
 
 from typing import NamedTuple
 
@@ -37,7 +40,7 @@ class Copy(NamedTuple):
 class Substitution(NamedTuple):
     t: Matrices
     x: Matrices
-    """And the right-hand sides."""
+    """The layout of the solution, and of the right-hand sides."""
     upper: bool
     unit: bool
 
@@ -52,7 +55,7 @@ class Substitution(NamedTuple):
 class Swap(NamedTuple):
     pivots: Matrices
     x: Matrices
-    """And the rows as they were."""
+    """The layout of the swapped rows, and of the rows as they were."""
     first: int
     backwards: bool
 
@@ -85,6 +88,6 @@ def _layout(x: Matrices) -> tuple:
 
 
 def _memory(x: Matrices) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
-    """From its first element to its last."""
+    """Describe the memory that x spans, from its first element to its last."""
     span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.strides, strict=True))
     return {"x": ((span,), torch.float32)}

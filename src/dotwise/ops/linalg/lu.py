@@ -11,7 +11,10 @@ from dotwise.split.operand import VECTOR
 
 
 def factorise(steps: Steps, lu: Tensor, pivots: Tensor, info: Tensor, a: Tensor) -> None:
-    """Each panel is factorised while the columns to its right still get the update of the one before."""
+    """Factorise a into `lu`.
+
+    Each panel is factorised while the columns to its right get the last one's update.
+    """
     (_, rows, columns), edges = a.shape, steps.plan.edges(pivots.shape[1])
     # The last panel of a wide matrix takes enough columns more that the rest start on 16 bytes.
     edges[-1] = min(-(-edges[-1] // VECTOR) * VECTOR, columns) if rows < columns else edges[-1]
@@ -22,14 +25,14 @@ def factorise(steps: Steps, lu: Tensor, pivots: Tensor, info: Tensor, a: Tensor)
         steps.factorise_lu(lu[:, start:, start:end], pivots[:, start:end], infos[number], start)
 
     def eliminate(start: int, end: int, block: Tensor) -> None:
-        """From columns to the right of that panel."""
+        """Apply a panel's swaps and elimination to a block of columns to its right."""
         swap_rows(steps, block, pivots[:, start:end], start)
         solve_in_place(steps, lu[:, start:end, start : min(end, rows)], block[:, start:end], unit=True)
         if end < rows:
             steps.update(block[:, end:], lu[:, end:, start:end], block[:, start:end])
 
     def catch_up(start: int, end: int, first: int) -> None:
-        """The columns from `first` on, and those to the left of that panel."""
+        """Apply a panel to the columns from `first` on, and its swaps to the columns to its left."""
         if first < columns:
             eliminate(start, end, lu[:, :, first:])
         if start:

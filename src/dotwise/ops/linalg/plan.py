@@ -1,4 +1,4 @@
-"""How a problem is cut into blocks, and which kernels take those. Rules on numbers alone."""
+"""The plan of a problem's blocks, and of the kernels that take them. Its rules work on numbers alone."""
 
 from dataclasses import dataclass
 
@@ -10,15 +10,16 @@ from dotwise.ops.linalg.problem import Kind, Problem
 LEAST_BLOCK = 128
 """Blocks are multiples of the product's tile, so each starts on 16 bytes, whatever the matrix's size."""
 SWAPS = 1024
-"""The most that one launch makes. A program holds all the rows that move."""
+"""The most row swaps in one launch. A program holds all the rows that move."""
 STRIP = 32
 """Columns that a program of the substitution takes, and rows that it solves at a time."""
 MANY_COLUMNS = 8192
-"""From here up a product of depth 256 is worth its launches, and leaves are half as tall."""
+"""The number of columns from which a product of depth 256 is worth its launches, and leaves are half as
+tall."""
 LOOPED = 4
-"""Up to so many matrices, PyTorch's Cholesky is quicker for one after the other than for the batch."""
+"""The most matrices for which PyTorch's Cholesky is quicker one by one than as a batch."""
 SPARE = 0.3
-"""The share of the multiprocessors that products leave to an LU panel which is factorised meanwhile."""
+"""The share of the SMs that products leave to an LU panel which is factorised meanwhile."""
 
 COPY_KERNEL, KEEP_KERNEL = "dotwise_copy", "dotwise_keep"
 SUBSTITUTE_KERNEL, TRACE_KERNEL, SWAP_KERNEL = "dotwise_substitute", "dotwise_trace", "dotwise_swap"
@@ -32,29 +33,31 @@ class Plan:
     panel: int
     """A factorisation takes so many columns at a time."""
     tail: int
-    """And the last ones all at once, when no more than so many are left."""
+    """A factorisation takes its last columns all at once, when no more than so many are left."""
     products: tuple[gemm.Plan, ...]
-    """For any update, and for a symmetric one. Empty where PyTorch's operations spell out the scheme."""
+    """The plans of a plain update and of a symmetric one. There are none where the scheme runs in PyTorch
+    operations."""
 
     def __str__(self) -> str:
         return f"panels of {self.panel} columns, and substitution up to {self.leaf} rows"
 
     @property
     def kernels(self) -> frozenset[str]:
-        """The names of all that it may launch."""
+        """Return the names of all the kernels that the plan may launch."""
         own = frozenset((COPY_KERNEL, KEEP_KERNEL, SUBSTITUTE_KERNEL, TRACE_KERNEL, SWAP_KERNEL))
         return own.union(*(each.kernels for each in self.products))
 
     def edges(self, order: int) -> list[int]:
-        """Where the panels begin, and where the last ends."""
+        """Return where the panels begin, and where the last ends."""
         return [*range(0, max(order - self.tail, 0) + self.panel, self.panel), order]
 
 
 def make_plan(problem: Problem, scheme: Scheme, target: Target | None) -> Plan:
-    """With no target, for PyTorch operations."""
+    """Plan a problem's blocks and kernels. With no target, the plan is for PyTorch operations."""
 
     def part(share: int, most: int) -> int:
-        """The largest power of two within that share of the matrix's order, from a block up to `most`."""
+        """Return the largest power of two within that share of the matrix's order, from a block up to
+        `most`."""
         return min(max(1 << (problem.order // share).bit_length() >> 1, LEAST_BLOCK), most)
 
     # Only large tiles have the guard in a launch of its own, as a product in place needs.

@@ -18,7 +18,7 @@ from dotwise.runtime.selfcheck import Probe
 from dotwise.split.operand import VECTOR
 
 SIDE = COPY_SIDE + 2 * VECTOR
-"""Two blocks or more each way, with ragged edges."""
+"""The side of a probe, which gives two blocks or more each way, with ragged edges."""
 
 
 def make_probe(job: Update | Copy | Substitution | Swap) -> Probe:
@@ -63,7 +63,7 @@ def _shrunk(x: Matrices) -> Matrices:
 
 
 def _judge(x: Matrices, exact: Tensor) -> Judge:
-    """Of the memory in which x lies. It allows no error."""
+    """Return a judge of the memory in which x lies, which allows no error."""
     pick: Callable[[Tensor], Tensor] = lambda memory: memory.as_strided(x.shape, x.strides)  # noqa: E731
     nothing = torch.zeros_like(exact, dtype=torch.float64)
     return Judge(exact.double(), nothing, nothing, exact.isfinite(), pick)

@@ -24,7 +24,7 @@ class Sweep(NamedTuple):
 
     transposed: bool
     upper: bool
-    """Which triangle counts, after any transposition."""
+    """Whether the upper triangle counts, after any transposition."""
     unit: bool = False
 
 
@@ -43,12 +43,12 @@ class Problem(NamedTuple):
 
     @property
     def order(self) -> int:
-        """The length of the diagonal, and of the longest sum."""
+        """Return the length of the diagonal, and of the longest sum."""
         return self.rows if self.kind.solves else min(self.rows, self.columns)
 
     @property
     def sweeps(self) -> tuple[Sweep, ...]:
-        """The triangular solves, in the order that a solve makes them.
+        """Return the triangular solves, in the order that a solve makes them.
 
         An inverse solves with the identity.
         """
@@ -71,7 +71,7 @@ class Problem(NamedTuple):
 
 
 class Matrices(NamedTuple):
-    """All that a kernel needs of a batch of blocks."""
+    """The layout that a kernel needs of a batch of blocks."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]

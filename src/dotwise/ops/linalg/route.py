@@ -16,11 +16,11 @@ from dotwise.runtime.fallback import cache_routes
 from dotwise.runtime.machine import find_machine
 
 HIGHEST = LEVELS["highest"]
-"""Every level means this one here, since PyTorch too keeps TF32 out of its factorisations."""
+"""The level that every level means here, since PyTorch too keeps TF32 out of its factorisations."""
 
 
 class Request(NamedTuple):
-    """All that a route depends on, apart from the kernels that are barred."""
+    """Everything that a route depends on, apart from the kernels that are barred."""
 
     problem: Problem
     device: torch.device

@@ -1,4 +1,4 @@
-"""What the routing policy needs to know of a factorisation or a solve."""
+"""The rules that the routing policy needs for a factorisation or a solve."""
 
 from dataclasses import dataclass
 

@@ -17,51 +17,58 @@ class Steps:
         self.plan = plan
 
     def copy(self, target: Tensor, source: Tensor, mirrored: bool = False) -> None:
-        """If `mirrored`, the target is symmetric, with the source's lower triangle."""
+        """Copy a block. If `mirrored`, the target becomes symmetric, with the source's lower triangle."""
         target.copy_(source.tril() + source.tril(-1).mT if mirrored else source)
 
     def gather(self, target: Tensor, source: Tensor, order: Tensor) -> None:
-        """`order` is a contiguous column of floats, with the source's row for each of the target's."""
+        """Copy rows in another order.
+
+        `order` is a contiguous column of floats, with each target row's source.
+        """
         target.copy_(source.take_along_dim(order.long(), 1))
 
     def plain(self, operation: Callable[[], object], values: int) -> None:
-        """Some of PyTorch's pointwise operations, which read and write so many values in all."""
+        """Run some of PyTorch's pointwise operations, which read and write so many values in all."""
         operation()
 
     def update(self, c: Tensor, a: Tensor, b: Tensor | None, sign: float = -1.0) -> None:
-        """c += sign * a @ b. None for b stands for a's transpose. Then c is symmetric, before and after."""
+        """Compute c += sign * a @ b.
+
+        None for b stands for a's transpose, and c is then symmetric before and after.
+        """
         c.add_(multiply(a, a.mT if b is None else b, self.plan.scheme), alpha=sign)
         if b is None:
             self.copy(c, c, mirrored=True)
 
     def substitute(self, t: Tensor, b: Tensor, upper: bool, unit: bool) -> None:
-        """b becomes the x of t @ x = b."""
+        """Solve t @ x = b by substitution, and write x over b."""
         b.copy_(torch.linalg.solve_triangular(t.double(), b.double(), upper=upper, unitriangular=unit))
 
     def swap(self, b: Tensor, pivots: Tensor, first: int, backwards: bool) -> None:
-        """Exchanges the rows from `first` on with those that the pivots name, in turn, or undoes that."""
+        """Exchange the rows from `first` on with those that the pivots name, in turn, or undo that."""
         order = order_of(pivots, b.shape[1], first)
         b.copy_(b.take_along_dim((order.argsort() if backwards else order)[..., None], 1))
 
     def factorise_cholesky(self, a: Tensor, info: Tensor) -> None:
-        """It clears the upper triangle."""
+        """Factorise a diagonal block in place, and clear its upper triangle."""
         for each in zip(a, info, strict=True) if len(a) <= LOOPED else [(a, info)]:
             for target, source in zip(each, torch.linalg.cholesky_ex(each[0]), strict=True):
                 target.copy_(source)
 
     def factorise_lu(self, a: Tensor, pivots: Tensor, info: Tensor, first: int) -> None:
-        """For a panel that starts at row `first`, which the pivots count and `info` does not."""
+        """Factorise in place a panel that starts at row `first`, which the pivots count and `info` does
+        not."""
         for target, source in zip((a, pivots, info), torch.linalg.lu_factor_ex(a), strict=True):
             target.copy_(source)
         pivots.add_(first)
 
     def beside(self, panel: Callable[[], None], updates: Callable[[], None]) -> None:
-        """Runs both, which share no block that either writes."""
+        """Run a panel's factorisation and the updates, which share no block that either writes."""
         updates()
         panel()
 
     def first_failure(self, info: Tensor, infos: Tensor, diagonal: Tensor | None = None) -> None:
-        """From each panel's `info`, that of the whole matrix. NaN on a `diagonal` is a failure too."""
+        """Set the whole matrix's `info` from those of its panels. NaN on a `diagonal` is a failure too."""
         never, failed = torch.iinfo(infos.dtype).max, infos > 0
         starts = torch.arange(0, len(infos) * self.plan.panel, self.plan.panel, device=infos.device)[:, None]
         first = (starts + infos).where(failed, never).amin(0)
@@ -74,7 +81,7 @@ class Steps:
 
 
 def order_of(pivots: Tensor, rows: int, first: int = 0) -> Tensor:
-    """For each matrix, which row the swaps bring to each place. This waits for the device."""
+    """Return which row the swaps bring to each place, for each matrix. This waits for the device."""
     orders = []
     for swaps in pivots.tolist():
         order = list(range(rows))

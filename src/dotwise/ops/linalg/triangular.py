@@ -9,7 +9,7 @@ from dotwise.ops.linalg.steps import Steps
 
 
 def solve(steps: Steps, problem: Problem, x: Tensor, a: Tensor, b: Tensor, pivots: Tensor | None) -> None:
-    """With a triangle, or with the factors of a matrix."""
+    """Solve with a triangle, or with the factors of a matrix, and write the solution into x."""
     swapped_last = pivots is not None and problem.transposed
     y = torch.empty_like(x) if swapped_last else x
     if pivots is None or swapped_last:
@@ -35,13 +35,16 @@ def solve_in_place(steps: Steps, t: Tensor, b: Tensor, upper: bool = False, unit
 
 
 def swap_rows(steps: Steps, b: Tensor, pivots: Tensor, first: int, backwards: bool = False) -> None:
-    """As `Steps.swap`, for any number of pivots."""
+    """Swap rows as `Steps.swap` does, for any number of pivots."""
     for start in range(0, pivots.shape[1], SWAPS)[:: -1 if backwards else 1]:
         steps.swap(b, pivots[:, start : start + SWAPS], first + start, backwards)
 
 
 def _order(steps: Steps, pivots: Tensor, backwards: bool) -> Tensor:
-    """The rows' numbers after the swaps, so that wide rows move only once. Float32 holds them exactly."""
+    """Return the rows' numbers after the swaps, so that wide rows move only once.
+
+    Float32 holds them exactly.
+    """
     order = pivots.new_empty((*pivots.shape, 1), dtype=torch.float32)
     steps.plain(lambda: order.copy_(torch.arange(pivots.shape[1], device=pivots.device)[:, None]), 0)
     swap_rows(steps, order, pivots, 0, backwards)

@@ -1,4 +1,4 @@
-"""What stays PyTorch's though it might gain, so that the report can name it and a prediction time it."""
+"""The operators that stay PyTorch's though they might gain, so that the report can name and time them."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,7 +13,7 @@ from dotwise.runtime.shapes import spelt
 
 
 def _counted(why: str, share: float, x: Tensor, flops: float) -> Counted:
-    """`share` is that of the float32 rate which PyTorch reaches."""
+    """Describe a call for the report. `share` is the part of the float32 rate that PyTorch reaches."""
     return Counted(spelt(x.shape), flops, why, True, lambda rates: share * rates.fp32)
 
 
@@ -22,7 +22,7 @@ def _factorising(why: str, share: float, cubes: float, _: Any, x: Tensor, *rest:
 
 
 def _transforming(result: Tensor, x: Tensor, dimensions: list[int], *rest: Any) -> Counted:
-    """It is bound by memory, which a prediction counts."""
+    """Describe an FFT for the report. It is bound by memory, which a prediction counts."""
     whole = max(x, result, key=Tensor.numel)
     length = prod(whole.shape[each] for each in dimensions)
     return _counted("FFT", 1, x, (5 if whole.is_complex() else 2.5) * whole.numel() * log2(max(length, 1)))

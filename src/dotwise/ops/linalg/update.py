@@ -37,7 +37,7 @@ class Update(Job):
 
     @property
     def sampled(self) -> bool:
-        """False, since only flagged tiles are kept for the guard, which therefore cannot recompute the
+        """Return False: only flagged tiles are kept for the guard, which therefore cannot recompute the
         others."""
         return False
 

@@ -15,11 +15,11 @@ BURST = 0.08
 hold its power, and each contender must run at the clock that it causes, not at the one before's."""
 
 Way = tuple[Callable[[], AbstractContextManager[None]], Callable[[], object]]
-"""What to run under, and what to run."""
+"""A way to run a call: a context to run it in, and the call."""
 
 
 def alternate(ways: list[Way], device: torch.device, rounds: int) -> list[float]:
-    """The median seconds of one call of each."""
+    """Time the ways in turns, and return the median seconds of one call of each."""
     counts = []
     for context, run in ways:
         with context():
@@ -36,7 +36,7 @@ def alternate(ways: list[Way], device: torch.device, rounds: int) -> list[float]
 
 @contextmanager
 def torch_set_to(level: str) -> Iterator[None]:
-    """The benchmark is a program, not the library: it sets PyTorch's flags to time PyTorch under them.
+    """Set PyTorch's flags to a level, which the benchmark may do since it is a program and not the library.
 
     cuDNN times its own kernels and takes the fastest, with TF32 at any level but the highest.
     """
@@ -51,7 +51,7 @@ def torch_set_to(level: str) -> Iterator[None]:
 
 @contextmanager
 def dotwise_set_to(level: str, precision: str | None) -> Iterator[None]:
-    """PyTorch at that level, and the drop-in at that precision."""
+    """Set PyTorch to that level, and switch the drop-in on at that precision."""
     with torch_set_to(level), enabled(precision):
         yield
 

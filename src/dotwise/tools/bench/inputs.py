@@ -16,7 +16,7 @@ _NAMING = "name each pair a and b, or NAME.a and NAME.b"
 
 
 def read_cases(path: Path) -> list[Case]:
-    """One case for each pair of tensors. The whole file is checked before any is run."""
+    """Return one case for each pair of tensors. The whole file is checked before any is run."""
     try:
         tensors = _read(path)
         if set(tensors) == {"arr_0", "arr_1"}:
@@ -70,7 +70,8 @@ def _case(prefix: str, tensors: dict[str, Tensor], default_name: str) -> Case:
 
 
 def _check_range(name: str, x: Tensor) -> None:
-    """Converting it must neither make Inf of a number nor leave nothing but zeros."""
+    """Refuse an operand if converting it to float32 would make Inf of a number, or leave nothing but
+    zeros."""
     largest = x.double().nan_to_num(0, 0, 0).abs().max()
     if largest.float().isinf():
         raise ValueError(

@@ -20,9 +20,9 @@ class Figures:
     microseconds: float
     tflops: float
     speedup: float
-    """Over the first contender."""
+    """The speed-up over the first contender."""
     error: float | None
-    """Normwise. None if the result has Inf or NaN where float32 can hold the right value."""
+    """The normwise error, or None if the result has Inf or NaN where float32 can hold the right value."""
     worst: float | None
     """The worst element's error, in units of 2^-24 |A||B|."""
 
@@ -32,7 +32,7 @@ class Result:
     name: str
     a_shape: tuple[int, ...]
     b_shape: tuple[int, ...]
-    """Of the first two operands."""
+    """The shapes of the first two operands."""
     route: str
     """The scheme that dotwise took, or "torch"."""
     figures: list[Figures]
@@ -51,7 +51,10 @@ def measure(
     device: torch.device,
     done: Callable[[], None],
 ) -> Result:
-    """`done` is called once for each contender. Raises `OverflowError` if no error can be measured."""
+    """Time and judge each contender on one case, and call `done` after each.
+
+    It raises `OverflowError` if no error can be measured.
+    """
     operands = case.load(device)
     call = make_call(*operands)
     judge = call.judge(quick=False)

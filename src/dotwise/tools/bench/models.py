@@ -57,7 +57,7 @@ def _gpt2_decoding(small: bool) -> Program:
 
 
 def _llama(small: bool) -> Program:
-    """The layers of Llama 3.2 1B. PyTorch's unfused attention keeps 4 GB of weights for each."""
+    """Build layers of Llama 3.2 1B. PyTorch's unfused attention keeps 4 GB of weights for each."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
     width, heads = (128, 4) if small else (2048, 32)
@@ -127,7 +127,7 @@ def _pairformer(mode: Literal["infer", "train"], small: bool) -> Program:
 
 def _newton_schulz(small: bool) -> Program:
     def orthogonalise(_: nn.Module, x: Tensor) -> Tensor:
-        """Five steps with the coefficients of the Muon optimiser."""
+        """Run five Newton-Schulz steps, with the coefficients of the Muon optimiser."""
         x = x / x.norm()
         for _step in range(5):
             gram = x @ x.T
@@ -144,7 +144,7 @@ def _cdist(small: bool) -> Program:
 
 
 class GaussianProcess(nn.Module):
-    """With a squared-exponential kernel, which has a length for each input."""
+    """A Gaussian process with a squared-exponential kernel, which has a length scale for each input."""
 
     def __init__(self, inputs: int) -> None:
         super().__init__()
@@ -152,7 +152,7 @@ class GaussianProcess(nn.Module):
         self.log_noise = nn.Parameter(torch.tensor(-3.0))
 
     def forward(self, points: Tensor, values: Tensor) -> Tensor:
-        """Each point's share of the negative log marginal likelihood, but for a constant."""
+        """Return each point's share of the negative log marginal likelihood, but for a constant."""
         points = points / self.log_lengths.exp()
         halves = points.square().sum(1, keepdim=True) / 2
         kernel = torch.addmm(self.log_scale - halves, points, points.T).sub(halves.T).exp()

@@ -22,7 +22,7 @@ class Residual(nn.Module):
 
 
 class PixelAttention(nn.Module):
-    """One head over all pixels."""
+    """Attention with one head over all pixels."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -35,7 +35,7 @@ class PixelAttention(nn.Module):
 
 
 def decoder(width: int) -> nn.Module:
-    """With a width of 128, it has the shape of the one in Stable Diffusion's autoencoder."""
+    """Build an image decoder. At a width of 128 it has the shape of Stable Diffusion's."""
     top = 4 * width
     layers = [nn.Conv2d(4, 4, 1), nn.Conv2d(4, top, 3, padding=1)]
     blocks: list[nn.Module] = [*layers, Residual(top, top), PixelAttention(top), Residual(top, top)]
@@ -55,7 +55,10 @@ def _stage(before: int, after: int, stride: int = 1) -> nn.Module:
 
 
 class UNet(nn.Module):
-    """Four levels, each twice as wide as the one above. Strides lead down, and transposed convolutions up."""
+    """A U-Net of four levels, each twice as wide as the last.
+
+    Strides lead down, and transposed convolutions up.
+    """
 
     def __init__(self, width: int, classes: int) -> None:
         super().__init__()

@@ -16,7 +16,7 @@ MARKERS = "sv^Do"
 
 
 def check_path(path: Path) -> None:
-    """Raises for a path that `save` would fail on, before minutes are spent on measuring."""
+    """Raise for a path that `save` would fail on, before minutes are spent on measuring."""
     formats = FigureCanvasBase.get_supported_filetypes()
     if path.suffix.lower()[1:] not in formats:
         raise ValueError(f"cannot plot to {str(path)!r}: end its name in .png, .svg or .pdf")
@@ -29,7 +29,7 @@ def save(report: Report, path: Path) -> None:
 
 
 def draw(report: Report) -> Figure:
-    """Single calls and whole programs each get a panel."""
+    """Draw one panel for single calls, and one for whole programs."""
     panels = [_draw_cases] * bool(report.cases) + [_draw_programs] * bool(report.models)
     figure = Figure(figsize=(7.5, 4.2 * len(panels)), layout="constrained")
     for panel, (axes,) in zip(panels, figure.subplots(len(panels), squeeze=False), strict=True):
@@ -49,7 +49,10 @@ def _draw_cases(axes: Axes, report: Report) -> None:
 
 
 def _draw_programs(axes: Axes, report: Report) -> None:
-    """A line joins the other modes of each program. Its name stands at the last, which is ours."""
+    """Draw a point for each mode of each program.
+
+    A line joins all but float32, and the name stands at ours.
+    """
     every = [(x.name, x.speedup, x.output_error) for model in report.models for x in model.figures]
     _scatter(axes, every)
     for model in report.models:

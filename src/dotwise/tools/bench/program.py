@@ -1,4 +1,4 @@
-"""What `dotwise bench --models` needs to know of a whole program."""
+"""The record that `dotwise bench --models` needs of a whole program."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,16 +13,16 @@ class Program:
     module: nn.Module
     inputs: tuple[Tensor, ...]
     forward: Callable[..., Tensor]
-    """Of the module and the inputs."""
+    """A function of the module and the inputs that gives the output."""
     mode: Literal["infer", "train"] = "infer"
     loss: Callable[..., Tensor] | None = None
-    """Of the output and the inputs: a mean over their first dimension."""
+    """A function of the output and the inputs that gives a mean over their first dimension."""
     parts: int = 1
-    """Into how many the batch is cut for float64, to fit in memory."""
+    """The number of parts into which the batch is cut for float64, to fit in memory."""
     draw: Callable[[Random], tuple[Tensor, ...]] | None = None
-    """Gives inputs of new sizes for each timed step. Errors are then taken on `inputs`."""
+    """A function that gives inputs of new sizes for each timed step. Errors are then taken on `inputs`."""
     steps: int = 1
-    """So many are timed together, so that every mode meets the same sizes in each round."""
+    """The number of steps that are timed together, so that every mode meets the same sizes in each round."""
     autocast: bool = False
     """Whether its timed steps run under autocast to bfloat16."""
 
@@ -31,5 +31,5 @@ class Program:
 class Model:
     title: str
     build: Callable[[bool], Program]
-    """At full size, or at a size for a CPU."""
+    """A function that builds the program at full size, or if given True at a size for a CPU."""
     package: str | None = None

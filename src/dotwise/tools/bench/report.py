@@ -18,9 +18,9 @@ from dotwise.tools.bench.steps import ModelResult
 from dotwise.tools.text import printable
 
 LONG_ENOUGH = 2000
-"""Microseconds. PyTorch's kernel shows a card's float32 rate only on a product that takes this long."""
+"""The microseconds that a product must take for PyTorch's kernel to show the card's float32 rate."""
 PLAIN_PRODUCT = "PyTorch float32"
-"""The contender that is that kernel."""
+"""The name of the contender that is PyTorch's float32 kernel."""
 LEEWAY = 1.25
 
 
@@ -29,7 +29,7 @@ class Report:
     device: str
     versions: dict[str, str]
     note: str | None
-    """Why there is no speed-up on this machine, or how it differs from the hardware table."""
+    """A note on why there is no speed-up on this machine, or on how it differs from the hardware table."""
     cases: list[Result]
     geometric_mean_speedup: dict[str, float]
     models: list[ModelResult]
@@ -62,7 +62,8 @@ def too_slow(ours: float, theirs: float) -> bool:
 
 
 def disagreement(results: list[Result], fp32_rate: float) -> str | None:
-    """How this card departs from the hardware table, by which levels choose their routes."""
+    """Return words on how this card departs from the rates by which levels choose their routes, if it
+    does."""
     faults = []
     for result in results:
         theirs, ours = result.figures[0], result.ours

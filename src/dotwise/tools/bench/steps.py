@@ -30,13 +30,13 @@ class StepFigures:
     name: str
     milliseconds: float
     speedup: float
-    """Over the first mode."""
+    """The speed-up over the first mode."""
     peak_bytes: int | None
-    """Weights and the optimiser's state included. None on a CPU."""
+    """The peak memory, with the weights and the optimiser's state, or None on a CPU."""
     output_error: float | None
-    """Normwise, against float64. None if it is not finite, or if the program is compiled."""
+    """The output's normwise error against float64, or None if it is not finite or the program is compiled."""
     gradient_error: float | None
-    """Over all parameters together. None for inference too."""
+    """The same error of all gradients together. It is None for inference too."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class ModelResult:
     name: str
     title: str
     skipped: str | None
-    """Why there are no figures."""
+    """The reason why there are no figures, if there are none."""
     figures: list[StepFigures]
     compiled: str | None = None
     """The mode of `torch.compile`."""
@@ -120,7 +120,7 @@ def _peak(mode: Mode, step: Callable[[], object], device: torch.device) -> int |
 
 
 def _errors(program: Program, modes: list[Mode]) -> list[tuple[float | None, float | None]]:
-    """Without dropout."""
+    """Return the errors of the output and the gradients in each mode, without dropout."""
     module, found = program.module.eval(), []
     wide = tuple(x.double() if x.is_floating_point() else x for x in program.inputs)
     exact = _evaluate(program, deepcopy(module).double(), wide, program.parts)
@@ -134,7 +134,7 @@ def _errors(program: Program, modes: list[Mode]) -> list[tuple[float | None, flo
 def _evaluate(
     program: Program, module: nn.Module, inputs: tuple[Tensor, ...], parts: int
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """A sample of the output, and the gradients."""
+    """Return a sample of the output, and the gradients."""
     outputs = []
     for part in zip(*(x.chunk(parts) for x in inputs), strict=True):
         with torch.set_grad_enabled(program.mode == "train"):

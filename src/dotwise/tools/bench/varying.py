@@ -13,7 +13,7 @@ NEIGHBOURS, CLASSES = 5, 40
 
 
 class GraphSage(nn.Module):
-    """Each layer adds a linear map of a node to one of the mean of its sampled neighbours."""
+    """A network whose layers add a linear map of a node to one of the mean of its sampled neighbours."""
 
     def __init__(self, *widths: int) -> None:
         super().__init__()
@@ -50,7 +50,7 @@ def graphsage(small: bool) -> Program:
 
 
 def bert(small: bool) -> Program:
-    """Each batch holds sequences of about one length, with up to a tenth of padding."""
+    """Build BERT, with batches whose sequences have about one length and up to a tenth of padding."""
     from transformers import BertConfig, BertForMaskedLM
 
     sizes = {"hidden_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 256}

@@ -14,7 +14,7 @@ from dotwise.ops.registry import OPERATORS
 from dotwise.runtime.fallback import KernelError
 
 AHEAD = 8
-"""So many trials run while the one before them is awaited."""
+"""The number of trials that run while the one before them is awaited."""
 
 
 class Verdict(NamedTuple):
@@ -27,7 +27,7 @@ def find_trials(device: torch.device) -> list[Trial]:
 
 
 def check(trials: list[Trial]) -> Iterator[Verdict]:
-    """Each runs in a thread, so that their kernels compile side by side."""
+    """Yield each trial's verdict. Each runs in a thread, so that their kernels compile side by side."""
     with ThreadPoolExecutor(AHEAD) as pool:
         started: deque[Callable[[], Verdict]] = deque()
         for trial in trials:
@@ -38,7 +38,10 @@ def check(trials: list[Trial]) -> Iterator[Verdict]:
 
 
 def _start(trial: Trial, pool: ThreadPoolExecutor) -> Callable[[], Verdict]:
-    """Gives what waits for the verdict. Data are drawn in this thread, and so are the same each time."""
+    """Start a trial, and return a function that waits for its verdict.
+
+    Data are drawn in this thread, and so are the same each time.
+    """
     try:
         call, route = trial()
     except KernelError as error:

@@ -15,7 +15,7 @@ PRECISION = 1.001
 
 
 def fit(timings: Sequence[Timing], sms: int) -> Rates:
-    """Our plans give the rates of the matrix unit and of memory, and PyTorch's kernel the other two."""
+    """Fit the float16 and memory rates to our plans' times, and the other two to PyTorch's."""
 
     def of_plans(rates: Rates) -> float:
         return sum(

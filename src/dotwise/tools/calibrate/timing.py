@@ -33,7 +33,7 @@ ROUNDS, PLANS = 3, 2
 
 
 class Timing(NamedTuple):
-    """Seconds of one call in a loop."""
+    """The seconds of one product in a loop, by PyTorch and by each plan."""
 
     problem: Problem
     float32: float
@@ -42,7 +42,7 @@ class Timing(NamedTuple):
 
 
 def operands(shape: tuple[int, int, int], device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
-    """For `a @ b.T` and `a @ b`."""
+    """Yield the operands of `a @ b.T` and of `a @ b`."""
     m, n, k = shape
     a, b = torch.randn(m, k, device=device), torch.randn(n, k, device=device)
     yield a, b.T
@@ -50,7 +50,7 @@ def operands(shape: tuple[int, int, int], device: torch.device) -> Iterator[tupl
 
 
 def compile_for(pairs: Iterable[tuple[Tensor, Tensor]], count: int = PLANS) -> None:
-    """Side by side, all that `time_product` will launch on these operands of one GPU."""
+    """Compile side by side all that `time_product` will launch on these operands of one GPU."""
     # These import Triton.
     from dotwise.ops.gemm.launches import Job
     from dotwise.runtime import compiling
@@ -63,7 +63,7 @@ def compile_for(pairs: Iterable[tuple[Tensor, Tensor]], count: int = PLANS) -> N
 
 
 def time_product(a: Tensor, b: Tensor, count: int = PLANS) -> Timing:
-    """With the `count` plans that are estimated fastest."""
+    """Time a product by PyTorch, and by the `count` plans that are estimated fastest."""
     route, problem, plans = _likeliest(a, b, count)
     ways: list[Way] = [(partial(torch_set_to, x), partial(torch.matmul, a, b)) for x in ("highest", "high")]
     ways += [
@@ -75,7 +75,7 @@ def time_product(a: Tensor, b: Tensor, count: int = PLANS) -> Timing:
 
 
 def _likeliest(a: Tensor, b: Tensor, count: int) -> tuple[Route, Problem, list[Plan]]:
-    """A card without rates is taken to be like an H100."""
+    """Return the plans that are estimated fastest. A card without rates is taken to be like an H100."""
     route = find_route(a, b, FP16X3.name)
     assert route.problem is not None
     return route, route.problem, policy.rank(route.choices[0].rules, FP16X3, route.machine)[:count]

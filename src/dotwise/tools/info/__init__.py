@@ -1,1 +1,1 @@
-"""What `dotwise info` tells: of this machine, of a target, and of one dot on a target."""
+"""The answers of `dotwise info`: about this machine, a target, or one dot on a target."""

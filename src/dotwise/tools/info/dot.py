@@ -1,4 +1,4 @@
-"""What one call of `tl_dot` becomes on a target."""
+"""The description of what one call of `tl_dot` becomes on a target."""
 
 import re
 from dataclasses import dataclass
@@ -32,9 +32,9 @@ class DotReport:
     runs_as: str | None
     """The precision after any step up. None where it does not apply."""
     tile: str
-    """After any padding."""
+    """The tile's sizes after any padding."""
     instruction: InstructionReport | None
-    """None for the fallback, FMA."""
+    """The matrix instruction, or None for FMA."""
     loads: dict[str, str]
     bound: float | None
     notes: list[str]
@@ -55,7 +55,7 @@ class DotReport:
 def describe_dot(
     target: Target, triton: Version, dot: str, dtype: str, precision: str, warps: int
 ) -> DotReport:
-    """Raises ValueError for a dot that cannot be written."""
+    """Describe one dot on a target, or raise ValueError if it cannot be written."""
     *batch, m, n, k = _sizes(dot)
     type, tile = DTYPES.get(dtype, dtype), Dot(m, n, k, batch[0] if batch else None, warps)
     usable = [name for name, each in DTYPES.items() if accepts(target, each)]

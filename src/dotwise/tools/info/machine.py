@@ -21,7 +21,7 @@ class DeviceReport:
     precision: str
     why: str
     rates: str | None
-    """Those by which a level is routed there. None for a device that has no kernels."""
+    """The rates by which a level is routed there, or None for a device that has no kernels."""
 
     def rows(self) -> dict[str, str]:
         return {
@@ -38,7 +38,7 @@ class DeviceReport:
 class MachineReport:
     versions: dict[str, str]
     note: str | None
-    """Why `tl_dot` is not available."""
+    """The reason why `tl_dot` is not available, if it is not."""
     devices: list[DeviceReport]
 
     def sections(self) -> dict[str, dict[str, str]]:

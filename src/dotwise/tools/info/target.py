@@ -17,7 +17,7 @@ DTYPES = {
     "float8_e4m3fnuz": "fp8e4b8",
     "float8_e5m2fnuz": "fp8e5b16",
 }
-"""Triton's name for each of PyTorch's."""
+"""Triton's name for each of PyTorch's dtypes."""
 
 EVIDENCE = {
     "run": "run on the hardware",
@@ -49,7 +49,7 @@ class TargetReport:
     tf32_supported: bool
     triton_precisions: list[str]
     precisions: dict[str, str]
-    """What each of `tl_dot`'s precisions runs as."""
+    """The precision that each of `tl_dot`'s precisions runs as."""
     smallest_tiles: dict[str, str]
     instructions: list[InstructionReport]
     block_loads: list[BlockLoad]

@@ -23,7 +23,10 @@ from dotwise.tools.inspection.signature import read_signature
 
 
 def compile_ahead(folder: Path, path: str, name: str, target: str, signature: str, warps: str) -> None:
-    """Records a refusal, and leaves a success to the watch. Raises ValueError for a wrong call."""
+    """Compile a kernel for a target, and record a refusal. The watch records a success.
+
+    It raises ValueError for a wrong call.
+    """
     # The file may switch the interpreter on when it finds no GPU.
     triton.knobs.runtime.interpret = False
     kernel, tuned, options = _find_kernel(_load(Path(path).absolute()), name)
@@ -50,7 +53,7 @@ def compile_ahead(folder: Path, path: str, name: str, target: str, signature: st
 
 
 def _load(path: Path) -> ModuleType:
-    """As a module of its package if it lies in one, so that its own imports work."""
+    """Import a file, as a module of its package if it lies in one, so that its own imports work."""
     root = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
     sys.path.insert(0, str(root))
     try:
@@ -67,7 +70,8 @@ def _load(path: Path) -> ModuleType:
 
 
 def _find_kernel(module: ModuleType, name: str) -> tuple[Any, dict[str, Any], dict[str, Any]]:
-    """With the constants and the options of its first configuration, if it is autotuned."""
+    """Return the named kernel, with the constants and options of its first configuration if it is
+    autotuned."""
     kernels = {key: _layers(each) for key, each in _members(module, module.__name__)}
     kernels = {key: layers for key, layers in kernels.items() if isinstance(layers[-1], triton.JITFunction)}
     if name not in kernels:
@@ -78,7 +82,7 @@ def _find_kernel(module: ModuleType, name: str) -> tuple[Any, dict[str, Any], di
 
 
 def _members(owner: Any, home: str, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """With those of the classes that the file defines, as `Class.name`."""
+    """Yield a module's members, and those of the classes that it defines as `Class.name`."""
     spaces = [vars(each) for each in getattr(owner, "__mro__", [owner])]
     for key, each in ChainMap(*spaces).items():
         yield prefix + key, each.__func__ if isinstance(each, staticmethod) else each
@@ -92,7 +96,7 @@ def _layers(value: Any) -> list[Any]:
 
 
 def _cause(error: BaseException) -> tuple[str, bool]:
-    """The first error's words, and whether `tl.dot` raised it."""
+    """Return the first error's words, and whether `tl.dot` raised it."""
     while error.__cause__:
         error = error.__cause__
     text = getattr(error, "error_message", None) or str(error) or repr(error)

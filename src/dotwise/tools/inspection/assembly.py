@@ -1,4 +1,4 @@
-"""Which instruction a compiled kernel uses for a dot, from its last Triton IR and its assembly."""
+"""The instruction that a compiled kernel uses for a dot, read from its last Triton IR and its assembly."""
 
 import os
 import re
@@ -15,7 +15,7 @@ _TYPES = {"f32": "fp32", "f16": "fp16", "f64": "fp64", "i8": "int8", "f8E4M3FN":
 
 
 def mnemonics(kernel: Any) -> set[str]:
-    """With the size of a warpgroup's instruction as the hardware table writes it."""
+    """Return a kernel's matrix instructions, with a warpgroup's size written as in the hardware table."""
     assembly = kernel.asm.get("ptx") or kernel.asm.get("amdgcn") or ""
     names = re.findall(r"^\s*(?:@\S+ )?([a-z][\w.:]+)", assembly, re.MULTILINE)
     return {re.sub(r"m64n\d+", "m64nN", name) for name in names}
@@ -30,7 +30,8 @@ class _Module:
         self.files = {os.path.basename(path) for path, _ in _PLACE.findall(text)}
 
     def comes_from(self, dot: str, place: Place) -> bool:
-        """A cached kernel names the file that it was first compiled from, which may have been another."""
+        """Return whether a dot stems from that place, by the file's name: a cached kernel may name another
+        folder."""
         name, places = os.path.basename(place.path), self.dots[dot]
         return not places or any(
             line in place.lines and (file == name or name not in self.files) for file, line in places
@@ -49,7 +50,7 @@ class Assembly:
         self.early, self.late = _Module(kernel.asm["ttir"]), _Module(kernel.asm["ttgir"])
 
     def instruction(self, place: Place, type: str, dot: Dot) -> str | None:
-        """For the dot at that place. None if the compiler has removed it."""
+        """Return the instruction for the dot at that place, or None if the compiler has removed it."""
         if not any(self.early.comes_from(each, place) for each in self.early.dots):
             return None
         found = list(self.late.dots)

@@ -45,11 +45,11 @@ class Seen(NamedTuple):
     precision: str
     asked: bool
     plan: DotPlan | None = None
-    """For `tl_dot`."""
+    """The plan of a `tl_dot`, or None for a bare `tl.dot`."""
 
     @property
     def multiplied(self) -> str:
-        """The type that the hardware gets."""
+        """Return the type that the hardware gets."""
         if self.plan:
             return self.plan.multiplied
         return (
@@ -124,7 +124,7 @@ def _frames() -> Iterator[FrameType]:
 
 
 def _places() -> Iterator[Place]:
-    """The calls in kernels that have led here, the latest first."""
+    """Yield the calls in kernels that have led here, the latest first."""
     visits = [each.f_locals for each in _frames() if each.f_code is CodeGenerator.visit_Call.__code__]
     for visit in visits:
         generator, node = visit["self"], visit["node"]
@@ -137,7 +137,10 @@ def _places() -> Iterator[Place]:
 
 
 def _was_asked(precision: str) -> bool:
-    """`tl.dot` has put its default in by now, but its decorator's frame still holds what it was given."""
+    """Return whether the call stated its precision, from the frame of `tl.dot`'s decorator.
+
+    `tl.dot` itself has put its default in by now.
+    """
     call = next(each.f_locals for each in _frames() if each.f_code is _BUILTIN)
     given = _SIGNATURE.bind(*call["args"], **call["kwargs"]).arguments
     stated, allowed = (

@@ -12,7 +12,10 @@ from dotwise.tools.inspection.records import FMA, Record
 
 
 def stand_in_for(target: Target) -> None:
-    """A dot gets the target's default. Its values stay the interpreter's, so the program runs as ever."""
+    """Give each dot the target's default precision.
+
+    Values stay the interpreter's, so the program runs as ever.
+    """
     toolchain.imitation = toolchain.Imitation(target, named=True)
     options = interpreter_builder.options
     interpreter_builder.options = replace(options, allowed_dot_input_precisions=target.precisions)

@@ -38,7 +38,7 @@ def run_watched(arguments: list[str], target: str | None, quiet: bool) -> tuple[
 
 
 def compile_for(targets: list[str], path: str, name: str, signature: str, warps: int | None) -> list[Record]:
-    """Raises ValueError for a wrong call."""
+    """Compile one kernel for each target in a process of its own, and raise ValueError for a wrong call."""
 
     def compile(target: str) -> list[Record]:
         module = "dotwise.tools.inspection.ahead"

@@ -1,4 +1,4 @@
-"""What is reported of a dot, and how it gets from a watched process to the command."""
+"""The record of a dot, and its way from a watched process to the command."""
 
 import json
 import os
@@ -25,20 +25,20 @@ class Record(NamedTuple):
     operands: str | None = None
     shape: str | None = None
     precision: str | None = None
-    """What the call states, or gets by default. None unless the operands are float32."""
+    """The precision that the call states, or gets by default. It is None unless the operands are float32."""
     asked: bool | None = None
     runs_as: str | None = None
     """That precision, or the one that the target takes in its place."""
     instruction: str | None = None
-    """None if it was refused, or removed as unused or as a repeat of another."""
+    """The instruction, or None if the dot was refused, or removed as unused or as a repeat of another."""
     evidence: str = "compiled"
-    """Or "table", for the interpreter's dots."""
+    """The source of the record: "compiled", or "table" for the interpreter's dots."""
     refusal: str | None = None
 
 
 @cache
 def write(folder: Path, record: Record) -> None:
-    """At once, for the process may end in any way."""
+    """Append a record to the process's file at once, since the process may end in any way."""
     folder.mkdir(0o700, parents=True, exist_ok=True)
     with (folder / f"{os.getpid()}.jsonl").open("a", encoding="ascii") as file:
         file.write(json.dumps(record) + "\n")

@@ -48,7 +48,8 @@ def side_by_side(records: list[Record], targets: list[str]) -> list[str]:
 
 
 def summary(records: list[Record]) -> str:
-    """It counts places in the source, each of which may be compiled for several tiles and types."""
+    """Sum up the dots by their places in the source, each of which may be compiled for several tiles and
+    types."""
 
     def places(check: Callable[[Record], bool]) -> int:
         return len({each[:2] for each in records if each.call and check(each)})
@@ -90,7 +91,7 @@ def _footer(records: list[Record]) -> list[str]:
 
 
 def _table(rows: list) -> list[str]:
-    """No cell is cut or folded, so that a place or an instruction can be searched for."""
+    """Lay rows out with no cell cut or folded, so that a place or an instruction can be searched for."""
     cells = [[plain(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]

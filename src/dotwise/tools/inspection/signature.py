@@ -1,4 +1,4 @@
-"""From the text of `--signature` to the types, constants and hints that a kernel is compiled for."""
+"""The parser of `--signature`, which gives the types, constants and hints that a kernel is compiled for."""
 
 import ast
 import re
@@ -20,7 +20,10 @@ class Signature(NamedTuple):
 
 
 def read_signature(text: str, kernel: Any, tuned: dict[str, Any]) -> Signature:
-    """Items go by position or as name=item. Then come the `tuned` values, and the kernel's own defaults."""
+    """Parse items that go by position or as name=item.
+
+    The `tuned` values and then the defaults fill in the rest.
+    """
     names, given = kernel.arg_names, {}
     items = [each.strip() for each in re.split(r",(?![^(\[<]*[)\]>])", text) if each.strip()]
     for place, item in enumerate(items):
@@ -58,7 +61,7 @@ def _read_type(name: str, item: str) -> tuple[str, int]:
 
 
 def _read_value(item: str) -> Any:
-    """A literal, a type of Triton's, or else a word that a shell has taken the quotes off."""
+    """Return a literal, a type of Triton's, or else a word that a shell has taken the quotes off."""
     try:
         return ast.literal_eval(item)
     except (ValueError, SyntaxError):

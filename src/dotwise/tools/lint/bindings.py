@@ -1,4 +1,4 @@
-"""Which statements of a module can have bound a name, at each place where it is read.
+"""The statements of a module that can have bound a name, at each place where it is read.
 
 The tracer computes types on its way through every file. This keeps the statements themselves, and is only
 built where a precision has a name or a fix must find a kernel's launches.
@@ -33,20 +33,20 @@ class _Frame:
 
     outer: Optional["_Frame"]
     lasting: dict[str, set[Binding]] = field(default_factory=dict)
-    """What a function inside it can see of each of its names."""
+    """The bindings of each name that a function inside this one can see."""
     shared: dict[str, "_Frame"] = field(default_factory=dict)
     """The names that are declared global or nonlocal."""
 
 
 class Bindings(ast.NodeVisitor):
     def __init__(self, tree: ast.Module, watched: Collection[str] = ()) -> None:
-        """The watched names can be asked for at any call."""
+        """Find a module's bindings. The `watched` names can be asked for at any call."""
         self.parents: dict[ast.AST, ast.AST] = {}
         self.mentions: dict[str, list[ast.Name | ast.Attribute | ast.alias]] = defaultdict(list)
         self.attributes: dict[str, list[ast.AST]] = defaultdict(list)
-        """What binds that name in a class, or on any object."""
+        """The nodes that bind each name in a class, or on any object."""
         self.entries: dict[str, list[ast.expr]] = defaultdict(list)
-        """What any dict holds under that key."""
+        """The values that any dict holds under each key."""
         self.with_tf32: set[ast.AST] = set()
         """The expressions that only a GPU with TF32 comes to."""
         self.with_globals: set[Any] = set()
@@ -62,7 +62,10 @@ class Bindings(ast.NodeVisitor):
             self._enter(*self._waiting.pop())
 
     def at(self, node: ast.AST, name: str) -> Collection[Binding]:
-        """Empty for a name that the module does not bind."""
+        """Return the bindings that a name can have at a node.
+
+        There are none if the module does not bind it.
+        """
         frame: _Frame | None
         frame, found = self._read[node, name]
         if found or name in frame.lasting:

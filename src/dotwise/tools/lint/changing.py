@@ -17,7 +17,7 @@ class _Draft(NamedTuple):
     change: Change
     changed: int
     starts: list[Position]
-    """Of the dots that are left in it."""
+    """The positions of the dots that are left in the file."""
 
 
 def change_files(outcomes: list[Outcome], options: Options) -> None:
@@ -48,7 +48,7 @@ def _silence(outcomes: dict[str, Outcome], options: Options) -> list[str]:
 
 
 def _draft_comments(path: str, strict: bool) -> _Draft | str:
-    """Or why there is none."""
+    """Draft a file with a noqa comment for each finding, or return why that cannot be done."""
     try:
         source = read_source(path)
         wanted = [(line, finding.code) for line, finding in check_lines(path, source, strict)]
@@ -92,7 +92,7 @@ def _fix(outcomes: dict[str, Outcome], options: Options) -> list[str]:
 
 
 def _draft(job: tuple[str, bytes, Edits]) -> _Draft | str:
-    """Or why there is none."""
+    """Draft a file with its fixes, or return why that cannot be done."""
     from dotwise.tools.lint.rewrite import rewrite
 
     path, data, edits = job
@@ -115,7 +115,8 @@ def _groups(modules: list[Module], linked: list[list[Module]]) -> Iterable[froze
 
 
 def _commit(drafts: dict[str, _Draft | str], outcomes: dict[str, Outcome], options: Options) -> list[str]:
-    """A launch must not name a parameter that its kernel lacks, so one failure stops them all."""
+    """Write the files that belong together, or none, since a launch must not name a parameter that its kernel
+    lacks."""
     sound = {path: draft for path, draft in sorted(drafts.items()) if isinstance(draft, _Draft)}
     failed = {path: draft for path, draft in sorted(drafts.items()) if isinstance(draft, str)}
     if not failed and not options.diff:

@@ -25,7 +25,7 @@ class Options:
 
 @dataclass
 class Outcome:
-    """Of one file."""
+    """The outcome of checking or fixing one file."""
 
     path: str
     findings: list[Finding] = field(default_factory=list)
@@ -48,7 +48,7 @@ def check_files(paths: list[str], strict: bool) -> list[Outcome]:
 
 
 def spread(work: Callable[[Any], Result], items: Sequence[Any], least: int = 16) -> list[Result]:
-    """Over the cores, if each then has at least that many items."""
+    """Do the work for each item, spread over the cores if each then has at least `least` items."""
     if (count := min(os.cpu_count() or 1, len(items) // least)) < 2:
         return list(map(work, items))
     from concurrent.futures import ProcessPoolExecutor
@@ -74,7 +74,7 @@ def check_file(path: str, strict: bool) -> Outcome:
 
 @contextmanager
 def without_collecting() -> Iterator[None]:
-    """A syntax tree may be millions of objects, and looking for cycles in it would double the time."""
+    """Pause the garbage collector, whose search for cycles in a large syntax tree would double the time."""
     before = gc.isenabled()
     gc.disable()
     try:

@@ -10,7 +10,7 @@ Gap = cst.BaseParenthesizableWhitespace
 
 
 def append(items: Sequence[Item], new: Item, opening: Gap) -> list[Item]:
-    """On a line of its own if the last item has one. A comment stays with its item."""
+    """Append an item, on a line of its own if the last item has one. A comment stays with its item."""
     if not items:
         return [new]
     *others, last = items
@@ -29,7 +29,7 @@ def append(items: Sequence[Item], new: Item, opening: Gap) -> list[Item]:
 
 
 def absorb(kept: cst.Arg, dropped: cst.Arg) -> cst.Arg:
-    """One argument in the place of two, with the comments of both."""
+    """Return one argument in the place of two, with the comments of both."""
     gap = with_comments(_gap(dropped), [*comments(_gap(kept)), *comments(dropped)], _gap(kept))
     return _with_gap(kept, gap, isinstance(dropped.comma, cst.Comma))
 
@@ -39,7 +39,7 @@ def comments(node: cst.CSTNode) -> list[cst.Comment]:
 
 
 def with_comments(gap: Gap, wanted: list[cst.Comment], model: Gap) -> Gap:
-    """The gap with just those comments. If it has one line, it breaks as the model does."""
+    """Return the gap with just those comments. If it has one line, it breaks as the model does."""
     if wanted == comments(gap):
         return gap
     broken = [each for each in (gap, model) if isinstance(each, cst.ParenthesizedWhitespace)]
@@ -54,7 +54,7 @@ def _after(item: Any) -> str:
 
 
 def _gap(item: Item) -> Gap:
-    """What follows it, up to the next item or the bracket."""
+    """Return the whitespace that follows an item, up to the next item or the bracket."""
     own = getattr(item, _after(item))
     return item.comma.whitespace_after if isinstance(item.comma, cst.Comma) and own.empty else own
 

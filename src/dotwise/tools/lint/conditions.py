@@ -1,4 +1,4 @@
-"""What the test of an `if` tells about each of its two arms."""
+"""The facts that the test of an `if` gives about each of its two arms."""
 
 import ast
 import re
@@ -19,7 +19,7 @@ class Known(NamedTuple):
 
 
 def arms(test: ast.expr) -> tuple[Known, Known]:
-    """Where the test holds, and where it does not."""
+    """Return what is known where the test holds, and where it does not."""
     if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
         return arms(test.operand)[::-1]
     if isinstance(test, ast.BoolOp):

@@ -1,17 +1,17 @@
-"""What a fix changes in one file. `fixes` and `parameters` decide it, and `rewrite` carries it out."""
+"""The edits of a fix in one file. `fixes` and `parameters` decide them, and `rewrite` carries them out."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 End = tuple[int, int]
-"""Of a call: its last line, and the column after its bracket."""
+"""The end of a call: its last line, and the column after its bracket."""
 
 
 class DotEdit(NamedTuple):
     name: str | None
-    """Of `tl_dot` at that place. None if the call stays a `tl.dot`."""
+    """The name of `tl_dot` at that place, or None if the call stays a `tl.dot`."""
     precision: str | None
-    """Source text. None if the call has one that stays."""
+    """The precision as source text, or None if the call has one that stays."""
     condition: bool = False
     """Whether `allow_tf32` chooses between that and "ieee"."""
 
@@ -24,7 +24,7 @@ class Edits:
     parameters: dict[int, tuple[str, str, str]] = field(default_factory=dict)
     """The name, the annotation and the default of a further parameter, by the line of its `def`."""
     statements: dict[int, set[str]] = field(default_factory=dict)
-    """Imports, by the line of the statement that they follow."""
+    """New imports, by the line of the statement that they follow."""
 
     def __len__(self) -> int:
         return sum(map(len, vars(self).values()))

@@ -1,4 +1,4 @@
-"""Which files to check: those that are named, and the code in folders that is not excluded or ignored."""
+"""The files to check: those that are named, and the code in folders that is not excluded or ignored."""
 
 import os
 import sys
@@ -23,7 +23,7 @@ class Excludes(NamedTuple):
     patterns: tuple[str, ...] = ()
 
     def match(self, path: Path) -> bool:
-        """A pattern is for a name at any depth, or for a path from the root."""
+        """Return whether a pattern matches the path's name, at any depth, or its path from the root."""
         relative = path.relative_to(self.root).as_posix()
         return any(
             fnmatch(path.name, each) or fnmatch(relative, each.removeprefix("./").lstrip("/"))
@@ -32,7 +32,7 @@ class Excludes(NamedTuple):
 
 
 def _spellings(pattern: str) -> list[str]:
-    """A `**/` stands for no folder too."""
+    """Return a pattern's variants with and without each `**/`, which stands for no folder too."""
     before, stars, after = pattern.partition("**/")
     return (
         [before + each + rest for rest in _spellings(after) for each in (stars, "")] if stars else [pattern]
@@ -40,13 +40,13 @@ def _spellings(pattern: str) -> list[str]:
 
 
 class Finder:
-    """Raises ValueError for settings that it cannot read."""
+    """A finder of the files to check. It raises ValueError for settings that it cannot read."""
 
     def __init__(self, needs_git: bool = False) -> None:
         self._needs_git = needs_git
         """Whether files will be written, so that it is an error not to know which ones git ignores."""
         self.unreadable: list[OSError] = []
-        """Of the folders that could not be listed."""
+        """The errors of the folders that could not be listed."""
         self.known: dict[Path, Excludes] = {}
 
     def find(self, paths: list[str], force_exclude: bool) -> list[str]:
@@ -97,7 +97,7 @@ class Finder:
         return self._excludes(path.parent).match(path)
 
     def _excludes(self, folder: Path) -> Excludes:
-        """Those of the nearest pyproject.toml that has a table of ours."""
+        """Return the excludes of the nearest pyproject.toml that has a table of ours."""
         if folder not in self.known:
             patterns = _read_patterns(folder / "pyproject.toml")
             inherited = patterns is None and folder != folder.parent

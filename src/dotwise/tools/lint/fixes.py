@@ -1,4 +1,4 @@
-"""Which dots a fix changes, and to what."""
+"""The choice of which dots a fix changes, and to what."""
 
 import ast
 from collections import defaultdict
@@ -21,7 +21,7 @@ ASKS_FOR_TF32 = 'it asks for TF32; write "ieee" or "bf16x3", or let --fix turn i
 
 
 class Unfit(Exception):
-    """Why a call should stay as it is, whatever its precision."""
+    """The reason why a call should stay as it is, whatever its precision."""
 
 
 class Note(NamedTuple):
@@ -31,7 +31,10 @@ class Note(NamedTuple):
 
 
 def read_precision(text: str, plain: bool) -> str:
-    """The source text for what was given to `--precision`. A shell strips the quotes of a scheme's name."""
+    """Return the source text for what was given to `--precision`.
+
+    A shell strips the quotes of a scheme's name.
+    """
     names, callee = (TRITONS_OWN, "tl.dot") if plain else (DOT_SCHEMES, "tl_dot")
     advice = f"give one of {', '.join(names)}, or an expression such as PRECISION"
     try:
@@ -50,10 +53,10 @@ def read_precision(text: str, plain: bool) -> str:
 
 
 class Plan:
-    """For all the files of one run, since a kernel and its launch may be in two."""
+    """A fix's edits in all the files of one run, since a kernel and its launch may be in two."""
 
     def __init__(self, paths: list[str], precision: str | None, plain: bool, strict: bool) -> None:
-        """A `plain` fix is for the findings alone, and keeps `tl.dot`."""
+        """Start a plan. A `plain` fix is for the findings alone, and keeps `tl.dot`."""
         self.edits: dict[Module, Edits] = defaultdict(Edits)
         self.notes: dict[Module, list[Note]] = defaultdict(list)
         self.linked: list[list[Module]] = []
@@ -117,7 +120,7 @@ class Plan:
         self.edits[module].dots[module.source.end(site.call)] = DotEdit(callee, precision, condition)
 
     def _supply(self, module: Module, site: Site) -> str:
-        """The precision of the command line, once the call can name it."""
+        """Bring the command line's precision into the call's scope, and return it."""
         kernels = self._parameters.needed_at(module, site.call)
         if kernels and kernels[0] not in self._started:
             self._started.add(kernels[0])
@@ -149,7 +152,7 @@ def _check_arguments(site: Site, given: dict[str, ast.expr]) -> None:
 
 
 def _check_sums(site: Site, given: dict[str, ast.expr]) -> None:
-    """For what `tl_dot` would compute in another way."""
+    """Raise Unfit for a call whose sums `tl_dot` would compute in another way."""
     if "max_num_imprecise_acc" in given:
         raise Unfit("tl_dot has no max_num_imprecise_acc")
     out_dtype = site.arguments.get(DOT_PARAMETERS.index("out_dtype"), "out_dtype")

@@ -1,4 +1,4 @@
-"""How a fix names what it needs at a call, and where it puts the import."""
+"""The names by which a fix refers to what it needs at a call, and the places of their imports."""
 
 import ast
 from collections.abc import Iterable
@@ -14,13 +14,16 @@ TL_DOT, CURRENT = "dotwise.language.tl_dot", "dotwise.current_dot_precision"
 
 
 def spellings(whole: str) -> tuple[str, str]:
-    """Its own name, and the one that it gets where that means something else."""
+    """Return an import's own name, and the name that it gets where that means something else."""
     name = whole.rpartition(".")[2]
     return name, f"dotwise_{name}"
 
 
 def provide(whole: str, module: Module, call: ast.Call, edits: Edits, after: Iterable[int] = ()) -> str:
-    """The name to use. Its import follows those lines, so that it is as optional and as late as theirs."""
+    """Import a name if needed, and return it.
+
+    The import follows those lines, so it is as optional as theirs.
+    """
     for name in spellings(whole):
         bound = [each.node for each in module.bindings.at(call, name)]
         if all(_imported_name(module, each) == whole for each in bound):
@@ -37,7 +40,7 @@ def provide(whole: str, module: Module, call: ast.Call, edits: Edits, after: Ite
 
 
 def constexpr_in(module: Module, function: ast.FunctionDef) -> str | None:
-    """How `tl.constexpr` is spelled in that function's signature."""
+    """Return how `tl.constexpr` is spelled in that function's signature."""
     for annotation in (parameter.annotation for parameter in function.args.args):
         if annotation and last_name(annotation) == "constexpr":
             return ast.unparse(annotation)
@@ -64,7 +67,7 @@ def _imported_name(module: Module, node: ast.AST | None) -> str:
 
 
 def _first_import(module: Module, call: ast.Call) -> int:
-    """The line of an import that has surely run by then, or else of the statement before."""
+    """Return the line of an import that has surely run by then, or else of the statement before."""
     path: list[Any] = [call, *module.bindings.around(call)][::-1]
     for outer, inner in pairwise(path):
         body = getattr(outer, "body", None)

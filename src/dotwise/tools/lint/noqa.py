@@ -13,7 +13,7 @@ _ALL = "*"
 
 
 class Comments:
-    """Of a module that parses."""
+    """The noqa comments of a module that parses."""
 
     def __init__(self, text: str) -> None:
         self._text = text
@@ -27,7 +27,7 @@ class Comments:
         return any(code in each for each in named for code in (_ALL, *codes))
 
     def adding(self, code: bytes, wanted: Iterable[tuple[int, str]]) -> bytes:
-        """The module's bytes, with each of those lines silenced for its code."""
+        """Return the module's bytes, with each of those lines silenced for its code."""
         missing: dict[int, set[str]] = {}
         for line, name in wanted:
             missing.setdefault(self._holder(line), set()).add(name)
@@ -43,7 +43,8 @@ class Comments:
         return "".join(lines).encode(encoding)
 
     def _holder(self, line: int) -> int:
-        """A line that ends in a backslash or inside a string can have no comment, so the next that can."""
+        """Return the first line from here on that can hold a comment: not one that ends in a backslash or a
+        string."""
         while line not in self._ends:
             line += 1
         return line
@@ -63,7 +64,7 @@ class Comments:
 
     @cached_property
     def _named(self) -> dict[int, set[str]]:
-        """By line, and under 0 for the whole file."""
+        """Return the silenced codes by line, and under 0 those for the whole file."""
         named: dict[int, set[str]] = {}
         for line, comment in self._comments.items():
             whole = comment.line.lstrip().startswith("#") and _FOR_THE_FILE.match(comment.string)

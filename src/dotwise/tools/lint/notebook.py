@@ -19,12 +19,12 @@ _MAGIC = re.compile(
 
 @dataclass
 class Notebook:
-    """Raises ValueError for data that is none."""
+    """A parsed notebook. Data that is no notebook raises ValueError."""
 
     data: bytes
     lines: list[str] = field(default_factory=list)
     errors: list[tuple[int, SyntaxError]] = field(default_factory=list)
-    """Of the cells that do not parse, each with the line of its mark."""
+    """The errors of the cells that do not parse, each with the line of its mark."""
     foreign: list[tuple[int, str]] = field(default_factory=list)
     """The number and the text of each line that a magic hands to another program."""
 
@@ -43,12 +43,12 @@ class Notebook:
             raise ValueError("it has no list of cells with a type and a source, as format 4 has") from None
 
     def locate(self, line: int) -> tuple[int, int]:
-        """The cell, counted from 1 with those of text, and the line in it."""
+        """Return the cell, counted from 1 with those of text, and the line in it."""
         place = bisect_right(self._marks, line) - 1
         return self._cells[place][0], line - self._marks[place]
 
     def with_text(self, text: str) -> bytes:
-        """The file with the cells of that module. Every other byte stays."""
+        """Return the file with the cells of that module. Every other byte stays."""
         raw, parts, done = self.data.decode(), list[str](), 0
         keys = re.finditer(r'(?<!\\)"source"\s*:\s*', raw)
         for (_, old), code in zip(
@@ -77,7 +77,8 @@ class Notebook:
         self.lines += ["pass" + _CELL, *map(self._hide, cell)] if whole else lines
 
     def _hide_magics(self, lines: list[str]) -> SyntaxError | None:
-        """Python's parser says where they are, so a % that goes on from the line before is left."""
+        """Hide the magics where Python's parser fails, so that a % which continues the line before is
+        left."""
         while True:
             try:
                 ast.parse("\n".join(lines))
@@ -93,14 +94,14 @@ class Notebook:
                 return None
 
     def _hide(self, line: str) -> str:
-        """Its noqa comment stays in sight."""
+        """Replace a line by a mark, and keep its noqa comment in sight."""
         code, *comment = line.partition("  # noqa")
         self._hidden.append(code)
         return f"{_HIDDEN}{len(self._hidden) - 1}{''.join(comment)}"
 
 
 def _like(old: str, code: str) -> str:
-    """The JSON of a cell's source, laid out as it was."""
+    """Return the JSON of a cell's source, laid out as it was."""
     if old.startswith('"'):
         return json.dumps(code, ensure_ascii=old.isascii())
     opening, closing = old[1 : old.index('"')], old[old.rindex('"') + 1 :]

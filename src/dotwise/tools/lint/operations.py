@@ -48,12 +48,12 @@ class Arguments(NamedTuple):
 
 
 def last_name(node: ast.AST | None) -> str:
-    """`c` of `a.b.c`."""
+    """Return the `c` of `a.b.c`."""
     return getattr(node, "attr", None) or getattr(node, "id", "")
 
 
 def dot_arguments(call: ast.Call) -> dict[str, ast.expr]:
-    """By the name of the parameter, without those that are written as None."""
+    """Return a dot's arguments by their parameters' names, without those that are written as None."""
     given = dict(zip(DOT_PARAMETERS, call.args, strict=False)) | {
         each.arg or "**": each.value for each in call.keywords
     }
@@ -72,7 +72,7 @@ def _dot(arguments: Arguments, out_dtype: Value | None) -> Value:
 
 
 def _typed(place: int, default: Callable[[Arguments], Value]) -> Callable[[Arguments], Value]:
-    """For a function that takes a `dtype` there."""
+    """Return the type rule of a function that takes a `dtype` at that position."""
 
     def result(arguments: Arguments) -> Value:
         dtype = arguments.get(place, "dtype")

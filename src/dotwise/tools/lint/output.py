@@ -1,4 +1,4 @@
-"""What `dotwise lint` prints. Findings go to standard output, and all else to standard error."""
+"""The output of `dotwise lint`. Findings go to standard output, and all else to standard error."""
 
 import json
 import sys
@@ -12,7 +12,7 @@ FORMATS = ("text", "json", "github", "sarif")
 
 
 def report(outcomes: list[Outcome], options: Options, format: str) -> bool:
-    """Returns whether all is clean."""
+    """Print the outcomes, and return whether all is clean."""
     findings = [finding for each in outcomes for finding in each.findings]
     errors = [error for each in outcomes for error in each.errors]
     changed = sum(each.changed for each in outcomes)

@@ -12,11 +12,11 @@ from dotwise.tools.lint.project import Module, Origin, Project, Use
 from dotwise.tools.lint.tracer import is_jit
 
 DEFAULT = '"ieee"'
-"""What a launch gets that no fix has seen, such as a user's own."""
+"""The precision of a launch that no fix has seen, such as a user's own."""
 
 
 class Blocked(Exception):
-    """Why the precision cannot be had at a call."""
+    """The reason why the precision cannot be had at a call."""
 
 
 class Kernel(NamedTuple):
@@ -26,24 +26,24 @@ class Kernel(NamedTuple):
 
 @dataclass
 class _Links:
-    """What giving one kernel the parameter takes."""
+    """The changes that it takes to give one kernel the parameter."""
 
     annotation: str
     calls: dict[Use, bool] = field(default_factory=dict)
-    """Each with whether the name is then in scope there."""
+    """The kernel's calls and launches, each with whether the name is then in scope there."""
     others: list[Kernel] = field(default_factory=list)
-    """Those that must have it too."""
+    """The kernels that must have the parameter too."""
 
 
 class Parameters:
     def __init__(self, project: Project, expression: str, vet: Callable[[Module, ast.expr], None]) -> None:
-        """`vet` raises Blocked for an expression that can have a wrong value."""
+        """Set up the changes for one expression. `vet` raises Blocked if it can have a wrong value."""
         self._project, self._expression, self._vet = project, expression, vet
         self._links: dict[Kernel, _Links | Blocked] = {}
         self._reaches: dict[Kernel, list[Kernel]] = {}
 
     def needed_at(self, module: Module, call: ast.Call) -> list[Kernel]:
-        """The kernels that must get the parameter before the call can use it. Raises Blocked."""
+        """Return the kernels that must get the parameter before the call can use it, or raise Blocked."""
         if not (kernel := self._lacking(module, call)):
             return []
         if kernel not in self._reaches:
@@ -56,7 +56,7 @@ class Parameters:
         return self._reaches[kernel]
 
     def add(self, kernel: Kernel, edits: dict[Module, Edits], may_import: bool) -> list[Module]:
-        """Returns the files that this changes."""
+        """Give a kernel the parameter, and return the files that this changes."""
         links, name = self._links[kernel], self._expression
         assert isinstance(links, _Links)
         edits[kernel.module].parameters[kernel.node.lineno] = name, links.annotation, DEFAULT
@@ -69,7 +69,7 @@ class Parameters:
         return [kernel.module, *(use.module for use in links.calls)]
 
     def _lacking(self, module: Module, call: ast.Call) -> Kernel | None:
-        """The kernel around the call, unless the expression can be written there as it is."""
+        """Return the kernel around the call, unless the expression can be written there as it is."""
         node, function = self._at(module, call), module.bindings.function_of(call)
         for name in (each for each in ast.walk(node) if isinstance(each, ast.Name)):
             bound = [each.node for each in module.bindings.at(name, name.id)]
@@ -161,7 +161,8 @@ class Parameters:
 
 
 def _is_launched_again(use: Use) -> bool:
-    """A launch returns the compiled kernel, which takes a value for every parameter by position."""
+    """Return whether a launch's compiled kernel is launched again, which takes every parameter by
+    position."""
     bindings = use.module.bindings
     kept = [last_name(each) for each in getattr(bindings.parents[use.node], "targets", ())]
     return isinstance(getattr(use.node, "func", None), ast.Subscript) and any(

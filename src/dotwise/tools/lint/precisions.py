@@ -18,7 +18,8 @@ class Choice(NamedTuple):
 
 
 class Precisions:
-    """Follows constants, locals, conditions, defaults, calls, launches, configurations and imports."""
+    """A search for a precision's values through constants, locals, defaults, launches, configurations and
+    imports."""
 
     def __init__(self, project: Project) -> None:
         self.project = project
@@ -88,7 +89,8 @@ class Precisions:
                     yield from map(callee.to, _results(callee))
 
     def _passed(self, origin: Origin) -> Iterator[Origin]:
-        """What a parameter gets: its default, its arguments, and what a decorator or `**` can supply."""
+        """Yield what a parameter gets: its default, its arguments, and what a decorator or `**` can
+        supply."""
         module, name = origin.module, origin.node.arg
         function = module.bindings.function_of(origin.node)
         signature = function.args
@@ -116,7 +118,7 @@ class Precisions:
 
 
 def _parts(node: Any) -> list[ast.expr]:
-    """Those whose value it can have. A list stands for its items, and a heuristic for its result."""
+    """Return the parts whose value an expression can have: a list's items, or a heuristic's result."""
     if isinstance(node, ast.IfExp):
         return [node.body, node.orelse]
     if isinstance(node, ast.List | ast.Tuple | ast.Set):

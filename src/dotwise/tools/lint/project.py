@@ -1,4 +1,4 @@
-"""What a name stands for across files, and where a function is used."""
+"""The meaning of names across files, and the uses of a function."""
 
 import ast
 import os
@@ -32,7 +32,7 @@ class Module:
 
 
 class Origin(NamedTuple):
-    """Where a value comes from."""
+    """The place that a value comes from."""
 
     module: Module
     node: Any
@@ -44,7 +44,7 @@ class Origin(NamedTuple):
         return self._replace(node=node)
 
     def then(self, step: "Origin | Binding") -> "Origin":
-        """What held on the way here still holds."""
+        """Return the next origin, with the conditions that held on the way here."""
         module = step.module if isinstance(step, Origin) else self.module
         return Origin(module, step.node, self.has_tf32 or step.has_tf32, self.not_none or step.not_none)
 
@@ -57,7 +57,10 @@ class Use(NamedTuple):
 
 
 class Project:
-    """Imported files are read as they are needed. Uses are looked for in `paths` and at home."""
+    """The files of one run.
+
+    Imported files are read as needed, and uses are sought in `paths` and a kernel's own file.
+    """
 
     def __init__(self, paths: Collection[str] = (), watched: Collection[str] = ()) -> None:
         self.paths = {os.path.realpath(path): path for path in paths}
@@ -72,7 +75,8 @@ class Project:
         return module
 
     def load(self, path: str | Path) -> Module | None:
-        """None for a file that cannot be read. That is reported when the file itself is checked."""
+        """Return a file's module, or None if it cannot be read, which is reported when that file itself is
+        checked."""
         if (real := os.path.realpath(path)) not in self._modules:
             try:
                 self.adopt(self.paths.get(real, str(path)), read_source(real))
@@ -81,7 +85,7 @@ class Project:
         return self._modules[real]
 
     def step(self, origin: Origin) -> Iterator[Origin]:
-        """What a name or an attribute was given."""
+        """Yield what a name or an attribute was given."""
         module, node = origin.module, origin.node
         if isinstance(node, ast.Name):
             yield from self._named(origin, node.id, module.bindings.at(node, node.id))
@@ -98,7 +102,7 @@ class Project:
             yield from self._named(owner, "", [Binding(each) for each in found])
 
     def ends(self, origin: Origin) -> set[Origin]:
-        """What an expression can be, through names, conditions, a kernel's wrappers and its grid."""
+        """Return what an expression can be, through names, conditions, a kernel's wrappers and its grid."""
         if origin in self._ends:
             return set(self._ends[origin])
         # Filed before it is complete, so that `x = x.next` comes to an end.
@@ -196,7 +200,8 @@ class Project:
         return self._members[key]
 
     def _find(self, home: Module, name: str, level: int) -> Module | None:
-        """From a folder above the importing file, or else the one of `paths` that ends like that."""
+        """Find an imported module in a folder above the importing file, or else among `paths` by its
+        ending."""
         folders, parts = list(Path(os.path.abspath(home.path)).parents), [x for x in name.split(".") if x]
         if not level:
             # A package's own folder is not searched, unless the file is run as a script.
@@ -212,7 +217,7 @@ class Project:
 
 
 def _passed_on(node: Any) -> list[ast.expr]:
-    """The parts of an expression whose value it has, or whose kernel it launches."""
+    """Return the parts of an expression whose value it has, or whose kernel it launches."""
     if isinstance(node, ast.IfExp):
         return [node.body, node.orelse]
     if isinstance(node, ast.Subscript) or (isinstance(node, ast.Attribute) and node.attr in _INSIDE):
@@ -224,7 +229,7 @@ def _passed_on(node: Any) -> list[ast.expr]:
 
 
 def _classify(module: Module, node: ast.AST) -> tuple[Use | None, str | None]:
-    """What is done with a function there, or the further name that it gets."""
+    """Return what is done with a function there, or the further name that it gets."""
     parents = module.bindings.parents
     while node in _passed_on(parent := parents[node]):
         node = parent
@@ -239,7 +244,7 @@ def _classify(module: Module, node: ast.AST) -> tuple[Use | None, str | None]:
 
 
 def _assigned(target: ast.AST, bindings: Bindings) -> ast.expr | None:
-    """For the target of a loop, all that it goes through."""
+    """Return the value that is assigned to a target, or for a loop's target all that it goes through."""
     parent = bindings.parents[target]
     if isinstance(parent, ast.Assign | ast.AnnAssign | ast.NamedExpr):
         return parent.value

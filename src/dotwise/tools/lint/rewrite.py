@@ -41,7 +41,7 @@ class _Rewriter(cst.CSTTransformer):
         self._lines = {*ends, *edits.parameters, *edits.statements}
 
     def visit_SimpleStatementLine(self, node: cst.CSTNode) -> bool:
-        """Most have no edit, and going through them would take a third of the time."""
+        """Skip the statements that have no edit, since going through them would take a third of the time."""
         place = self.get_metadata(PositionProvider, node)
         return not self._lines.isdisjoint(range(place.start.line, place.end.line + 1))
 
@@ -71,7 +71,7 @@ class _Rewriter(cst.CSTTransformer):
         return updated_node.with_changes(params=updated_node.params.with_changes(**{kind: longer}))
 
     def leave_Module(self, original_node: Any, updated_node: Any) -> Any:
-        """New imports go to the end of a run of imports."""
+        """Add new imports at the end of a run of imports."""
         body, wanted = [], set()
         for place, (before, after) in enumerate(zip(original_node.body, updated_node.body, strict=True)):
             body.append(after)
@@ -99,7 +99,10 @@ def _parts(statement: Any) -> list[cst.CSTNode]:
 
 
 def _arguments(call: cst.Call, edit: DotEdit) -> list[cst.Arg]:
-    """For `tl_dot` all but the operands get a keyword, and for `tl.dot` all after the accumulator."""
+    """Return a call's new arguments.
+
+    Those after the operands get keywords, or in `tl.dot` those after `acc`.
+    """
     arguments: list[cst.Arg] = []
     stated = edit.precision is None
     for place, argument in enumerate(call.args):

@@ -1,4 +1,4 @@
-"""Which dots are reported."""
+"""The rules for which dots are reported."""
 
 import ast
 from typing import NamedTuple
@@ -36,7 +36,10 @@ class Verdict(NamedTuple):
 
 
 class Judge:
-    """Of one file. It looks at no caller in another, so a file's findings are the same in any run."""
+    """The judge of one file.
+
+    It looks at no caller in another, so a file's findings are the same in any run.
+    """
 
     def __init__(self, path: str, source: Source) -> None:
         self._precisions = Precisions(Project())
@@ -72,7 +75,10 @@ class Judge:
         return None if self._module.source.comments.silence(site.call.lineno, [found.code]) else found
 
     def is_silenced(self, site: Site) -> bool:
-        """A dot that has no finding is silenced by any of our codes, which keeps `--fix` off it."""
+        """Return whether a comment silences the dot.
+
+        Any of our codes does if it has no finding, which keeps `--fix` off.
+        """
         own = self.verdict(site)
         codes = [own.code] if own.code and not (own.strict and own.code == "DW002") else MESSAGES
         return self._module.source.comments.silence(site.call.lineno, codes)
@@ -84,7 +90,8 @@ def check(path: str, source: Source, strict: bool) -> list[Finding]:
 
 @as_source_errors()
 def check_lines(path: str, source: Source, strict: bool) -> list[tuple[int, Finding]]:
-    """Each finding with its line in the source's text, which in a notebook runs on through the cells."""
+    """Return each finding with its line in the source's text, which in a notebook runs on through the
+    cells."""
     judge = Judge(path, source)
     found = [
         (site.call.lineno, site.call.col_offset, verdict.code, verdict.detail)
@@ -103,7 +110,7 @@ def check_lines(path: str, source: Source, strict: bool) -> list[tuple[int, Find
 
 
 def literal(node: ast.expr | None) -> object:
-    """The constant that is written there, also inside `tl.constexpr(...)`; or else the node itself."""
+    """Return the constant that is written there, also inside `tl.constexpr(...)`; or else the node itself."""
     if isinstance(node, ast.Call) and len(node.args) == 1 and last_name(node.func) == "constexpr":
         node = node.args[0]
     return node.value if isinstance(node, ast.Constant) else node

@@ -6,7 +6,10 @@ from dotwise.tools.lint.values import NOTHING, Value, join
 
 
 class Scope:
-    """Of a function, or of one arm of a branch. It holds only what is bound there, so a branch is cheap."""
+    """The names of a function, or of one arm of a branch.
+
+    It holds only what is bound there, so a branch is cheap.
+    """
 
     def __init__(self, outer: Optional["Scope"] = None) -> None:
         self.names: dict[str, Value] = {}

@@ -24,16 +24,16 @@ NOTEBOOK = ".ipynb"
 
 
 class Position(NamedTuple):
-    """As a user counts, from 1."""
+    """A place in a file as a user counts it, from 1."""
 
     line: int = 1
     column: int = 1
     cell: int | None = None
-    """In a notebook. The line is then one of that cell."""
+    """The cell, in a notebook. The line then counts within that cell."""
 
 
 class SourceError(Exception):
-    """Why a file cannot be checked or fixed."""
+    """The reason why a file cannot be checked or fixed."""
 
     def __init__(self, reason: str, position: Position | None = None) -> None:
         super().__init__(" ".join(reason.split()))
@@ -45,7 +45,8 @@ class SourceError(Exception):
 
     @classmethod
     def unparsed(cls, error: SyntaxError, line: int, cell: int | None = None) -> "SourceError":
-        """The parser cannot tell a mistake from the syntax of a later Python."""
+        """Return the error for source that does not parse, which may be a mistake or the syntax of a later
+        Python."""
         version = "{}.{}".format(*sys.version_info)
         reason = f"syntax error: {error.msg} (not checked; newer syntax needs a Python newer than {version})"
         return cls(reason, Position(max(line, 1), error.offset or 1, cell))
@@ -62,11 +63,11 @@ class Source:
 
     @property
     def code(self) -> bytes:
-        """The Python that a fix edits."""
+        """Return the Python that a fix edits."""
         return self.text.encode() if self.notebook else self.data
 
     def with_code(self, code: bytes) -> bytes:
-        """The file's data after such an edit."""
+        """Return the file's data after such an edit."""
         return self.notebook.with_text(code.decode()) if self.notebook else code
 
     @cached_property
@@ -79,12 +80,12 @@ class Source:
 
     @property
     def errors(self) -> Iterator[SourceError]:
-        """Of the cells that are left out."""
+        """Yield the errors of the notebook cells that are left out."""
         for mark, error in self.notebook.errors if self.notebook else ():
             yield SourceError.unparsed(error, (error.lineno or 1) - 1, self.position(mark).cell)
 
     def column(self, line: int, offset: int) -> int:
-        """In characters from 0, for one of the parser's offsets, which count bytes of UTF-8."""
+        """Convert one of the parser's offsets, which count bytes of UTF-8, to characters from 0."""
         if (text := self.lines[line - 1]).isascii():
             return offset
         if line not in self._offsets:
@@ -99,7 +100,10 @@ class Source:
         return self.position(node.lineno, node.col_offset)
 
     def end(self, node: ast.expr) -> tuple[int, int]:
-        """The line and the column as LibCST has them. Calls may start at one place, but no two end at one."""
+        """Return the line and the column as LibCST has them.
+
+        Calls may start at one place, but no two end at one.
+        """
         return node.end_lineno or 0, self.column(node.end_lineno or 0, node.end_col_offset or 0)
 
 
@@ -133,7 +137,7 @@ def parse_source(data: bytes, path: str | Path = "") -> Source:
 
 @contextmanager
 def as_source_errors() -> Iterator[None]:
-    """For work that parses or tokenizes the source, or goes as deep as it is nested."""
+    """Turn the failures of parsing, tokenizing and deep nesting into a `SourceError`."""
     sys.setrecursionlimit(max(sys.getrecursionlimit(), 1000 + FRAMES_FOR_A_LEVEL * MOST_NESTING))
     try:
         yield

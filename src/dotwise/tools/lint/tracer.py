@@ -64,9 +64,9 @@ class Site:
     call: ast.Call
     scope: Scope
     arguments: Arguments
-    """As in a call from outside the file, if the function can have one."""
+    """The arguments' values in a call from outside the file, if the function can have one."""
     imports: set[int] = field(default_factory=set)
-    """The lines of the imports that it is reached through. 0 if `tl` has none."""
+    """The lines of the imports through which the dot is reached, with 0 if `tl` has none."""
     float32: bool = False
     """Whether the operands can be float32 whatever the caller passes."""
     open: bool = False
@@ -114,10 +114,10 @@ class _Tracer:
         self.nesting = self.loops = 0
         self.globals: set[str] = set()
         self.imported_globals: dict[str, Value] = {}
-        """What functions import under a name that they declare global."""
+        """The modules that functions import under a name that they declare global."""
 
     def enter(self, function: Function, given: Arguments | None) -> Value:
-        """What the function returns. None stands for a caller that we cannot see."""
+        """Trace a function, and return its value. None for `given` stands for a caller that we cannot see."""
         node, seen = function.node, self.results.setdefault(function.node, {})
         before = self.scope, self.returned, self.loops, self.globals
         self.scope = self.homes[node]
@@ -173,7 +173,7 @@ class _Tracer:
         self.block(ast.iter_child_nodes(node))
 
     def _unbound(self, name: str) -> Value:
-        """It may have come by `import *`."""
+        """Return the value of a name that nothing binds, which may have come by `import *`."""
         found: set[Any] = set()
         for star in self.scope.find("*") or ():
             if not isinstance(star, Imported):
@@ -190,7 +190,10 @@ class _Tracer:
             self.imported_globals[name] = join(self.imported_globals.get(name, NOTHING), value)
 
     def _import(self, name: str, value: Value) -> None:
-        """A kernel may have run since an earlier import of the same, so a fix must follow that one too."""
+        """Bind an imported name.
+
+        A kernel may have run since an earlier import of it, so a fix must follow that one too.
+        """
         names = {each.name for each in value if isinstance(each, Imported)}
         earlier = (each for each in self.scope.names.get(name, ()) if getattr(each, "name", None) in names)
         self._bind(name, value | Value(sorted(earlier)[:1]))
@@ -207,7 +210,10 @@ class _Tracer:
             self.visit(target)
 
     def _branch(self, *arms: list[Any]) -> bool:
-        """An arm that leaves the function binds nothing for what follows."""
+        """Trace the arms of a branch and merge their names.
+
+        An arm that leaves the function binds nothing afterwards.
+        """
         outer, scopes = self.scope, []
         for arm in arms:
             self.scope = Scope(outer)

@@ -1,4 +1,4 @@
-"""What the tracer knows of an expression: the set of things that it may be. Types follow Triton's rules."""
+"""The tracer's knowledge of an expression: the set of things that it may be. Types follow Triton's rules."""
 
 import ast
 from functools import lru_cache
@@ -9,7 +9,7 @@ Value = frozenset
 # A tensor is the name of its type, and the rest of these are what an expression may be besides.
 FP32, FP16, BF16, FP8, FP64, INT = "fp32", "fp16", "bf16", "fp8", "fp64", "int"
 OPEN = "open"
-"""Whatever the caller passes, or anything else that the source does not tell."""
+"""The type of whatever the caller passes, or of anything else that the source does not tell."""
 FRACTION, WHOLE, CONSTANT = "fraction", "whole", "constant"
 """A Python float, a Python int, and a compile-time value that may be either."""
 NONE = "none"
@@ -24,9 +24,9 @@ MOST_CHOICES = 32
 
 class Imported(NamedTuple):
     name: str
-    """In full."""
+    """The full dotted name."""
     line: int
-    """Where its import statement starts."""
+    """The line on which its import statement starts."""
     guessed: bool = False
     """Whether it came from another module, under one of Triton's usual names."""
 
@@ -51,7 +51,7 @@ def join(first: Value, second: Value) -> Value:
 
 
 def named_type(name: str) -> str | None:
-    """For a name in Triton's language, such as "float16"."""
+    """Return the type for a name in Triton's language, such as "float16"."""
     if name.startswith("float8"):
         return FP8
     if name.rstrip("0123456789") in ("int", "uint"):
@@ -60,7 +60,7 @@ def named_type(name: str) -> str | None:
 
 
 def of_type(dtype: Value) -> Value:
-    """A tensor of that type."""
+    """Return the value of a tensor with that dtype."""
     return Value(each.tensor if isinstance(each, TypeOf) else OPEN for each in dtype)
 
 
@@ -72,7 +72,7 @@ def as_tensor(value: Value) -> Value:
 
 @lru_cache(4096)
 def widened(value: Value, *types: str) -> Value:
-    """With float32 in place of those types."""
+    """Return the value with float32 in place of those types."""
     return Value(FP32 if each in types else each for each in as_tensor(value))
 
 
@@ -97,7 +97,7 @@ def _promote(x: Any, y: Any, dividing: bool) -> str:
 
 
 def imported(name: Any) -> Value:
-    """Only what comes from Triton or from us is followed."""
+    """Return an import's value, which is unknown unless it comes from Triton or from dotwise."""
     ours = not isinstance(name, Imported) or name.name.partition(".")[0] in ("triton", "dotwise")
     return Value([name]) if ours else UNKNOWN
 
@@ -120,7 +120,7 @@ def attribute(owner: Any, name: str) -> Any:
 
 
 def item(value: Value, place: int, count: int | None = None) -> Value:
-    """Of a tuple, which must have `count` items if that is given."""
+    """Return one item of a tuple, which must have `count` items if that is given."""
     found = NOTHING
     for each in value:
         size = len(each.values) if isinstance(each, Items) else 0

@@ -21,7 +21,7 @@ class Unwritten(Exception):
 
 
 def replace_files(changes: list[Change]) -> None:
-    """All of them or none, and each at once. A link stays a link."""
+    """Replace all the files or none, each in one step. A link stays a link."""
     with ExitStack() as folders, ExitStack() as undo:
         try:
             drafts = {}
@@ -51,7 +51,8 @@ def diff(change: Change) -> bytes:
 
 
 def _quoted(path: str) -> bytes:
-    """As git writes a name, so that it stays text, and both `git apply` and `patch` find the file."""
+    """Quote a file's name as git does, so that it stays text, and both `git apply` and `patch` find the
+    file."""
     name = os.fsencode(path)
     if path.isprintable() and not {*path} & {'"', "\\"}:
         return name + b"\t" * (" " in path)

@@ -12,7 +12,10 @@ _said: set[type] = set()
 
 
 def aside(function: Callable[..., _Result], *arguments: Any) -> _Result | None:
-    """None if it fails, as when a check finds the GPU full. Each kind of cause is said once."""
+    """Call a function, and return None if it fails, as when the GPU is full.
+
+    Each kind of cause is printed once.
+    """
     try:
         return on_our_own(function, *arguments)
     except Exception as error:

@@ -17,12 +17,12 @@ LEAST_USUAL = 8 * U
 
 
 def is_sampled(number: int) -> bool:
-    """The first call of each row, and ever more rarely later ones, whose data may have changed."""
+    """Return whether to sample a row's call of this number: the first, and ever more rarely later ones."""
     return number.bit_count() == 1
 
 
 class Check:
-    """Made before the call, which may overwrite its own arguments."""
+    """The check of one call. It is made before the call, which may overwrite its own arguments."""
 
     def __init__(self, call: Call) -> None:
         self._call = call

@@ -10,9 +10,9 @@ import torch
 
 class Mark(NamedTuple):
     device: torch.device | None
-    """None for the host."""
+    """The GPU whose clock it is on, or None for the host."""
     moment: Any
-    """Seconds, or an event."""
+    """The time in seconds on the host, or a CUDA event."""
 
 
 class Clock:
@@ -21,7 +21,8 @@ class Clock:
         self._open: deque[tuple[Mark, Mark, Callable[[float], None]]] = deque()
 
     def mark(self, device: torch.device) -> Mark:
-        """Work on the CPU is marked on the last GPU in use, so that the two lie on one line of time."""
+        """Mark this moment. Work on the CPU is marked on the last GPU in use, so that both share one
+        clock."""
         self._gpu = device if device.type == "cuda" else self._gpu
         if self._gpu is None:
             return Mark(None, time.perf_counter())
@@ -30,7 +31,8 @@ class Clock:
         return Mark(self._gpu, event)
 
     def between(self, start: Mark | None, end: Mark, tell: Callable[[float], None]) -> None:
-        """`tell` gets the seconds from `collect`, unless the marks are of different clocks."""
+        """Have `collect` pass the seconds between two marks to `tell`, unless they are of different
+        clocks."""
         if start is not None and start.device == end.device:
             self._open.append((start, end, tell))
 
@@ -49,12 +51,15 @@ class Clock:
 
 
 def is_capturing() -> bool:
-    """Nothing runs while a CUDA graph is captured, and an event would spoil it."""
+    """Return whether a CUDA graph is being captured.
+
+    Nothing runs then, and an event would spoil the graph.
+    """
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 class Mean:
-    """Of times, less the first, which holds whatever had to be loaded or compiled."""
+    """A mean of times that leaves out the first, which holds whatever had to be loaded or compiled."""
 
     def __init__(self) -> None:
         self.count, self._first, self._later = 0, 0.0, 0.0

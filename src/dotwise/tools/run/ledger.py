@@ -20,7 +20,7 @@ COMPLETE = "complete"
 """An empty file beside the ledgers, which is gone if any calls may be missing from them."""
 
 _ROOM = 256
-"""Characters that hold any tally."""
+"""The number of characters that holds any tally."""
 
 
 class Kind(NamedTuple):
@@ -34,7 +34,7 @@ class Kind(NamedTuple):
     model: str | None
     """The class of the outermost module."""
     module: str | None
-    """The innermost one's name in it."""
+    """The name of the innermost module within the model."""
     source: str | None
     """A file and a line."""
     gpu: str | None
@@ -47,12 +47,12 @@ class Tally:
     flops: float = 0
     seconds: float = 0
     plain_seconds: float = 0
-    """What the same calls would take without dotwise."""
+    """The time that the same calls would take without dotwise."""
     other_seconds: float = 0
-    """Of the work next to them that has no row."""
+    """The time of the work next to these calls that has no row."""
     checked: int = 0
     error: float = 0
-    """The worst normwise error of those that were checked. The next two are the worst too."""
+    """The worst normwise error of the calls that were checked. The next two fields are the worst too."""
     their_error: float = 0
     share: float = 0
     """An error in units of what it is allowed. Over 1 is a fault."""
@@ -78,7 +78,7 @@ class Ledger:
         self.forget()
 
     def forget(self) -> None:
-        """Begin a file of its own, as a forked process must."""
+        """Begin a new file with no rows, as a forked process must."""
         self.rows, self._lock = dict[Kind, Tally](), threading.RLock()
         self._places: dict[Kind, int] = {}
         self._path = self._folder / f"{os.getpid()}-{os.urandom(4).hex()}.jsonl"
@@ -121,6 +121,6 @@ class Ledger:
 
 
 def read_ledgers(folder: Path) -> list[list[tuple[Kind, Tally]]]:
-    """The rows of each process that has any."""
+    """Return the rows of each process that has any."""
     files = (file.read_text(encoding="ascii").split("\n")[:-1] for file in sorted(folder.glob("*.jsonl")))
     return [[(Kind(*kind), Tally(*tally)) for tally, kind in map(json.loads, lines)] for lines in files]

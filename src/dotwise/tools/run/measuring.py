@@ -1,4 +1,4 @@
-"""Counts and times the calls that the drop-in sees, and the time between them."""
+"""The counting and timing of the calls that the drop-in sees, and of the time between them."""
 
 import threading
 from collections import defaultdict
@@ -20,22 +20,23 @@ from dotwise.tools.run.places import NOWHERE, Places
 
 
 class _Times(NamedTuple):
-    """Of one row's calls."""
+    """The mean times of one row's calls."""
 
     own: Mean
     theirs: Mean
-    """Of PyTorch's kernel, run beside a sample of the routed ones."""
+    """The time of PyTorch's kernel, which is run beside a sample of the routed calls."""
     before: Mean
-    """From the end of the call before."""
+    """The time since the end of the call before."""
 
 
 class _Thread(threading.local):
     inside = False
-    """Whether it is in a call that is being timed, whose time then holds that of the calls that it makes."""
+    """Whether the thread is in a call that is being timed, whose time then holds that of the calls inside
+    it."""
 
 
 class _Visit:
-    """One call. What the report itself does lies outside its marks."""
+    """One call that is being timed. The report's own work lies outside its marks."""
 
     def __init__(self, clock: Clock | None, theirs: Original, places: Places) -> None:
         self.clock, self.operands, self.device = clock, theirs.tensors, theirs.tensors[0].device
@@ -109,7 +110,7 @@ class Measurer:
         return result
 
     def _hand_back(self, call: Call, route: Route, theirs: Original) -> Any:
-        """What PyTorch does in TF32 unasked is checked too, to show its error."""
+        """Run a call by PyTorch's kernel. One that runs in TF32 unasked is checked too, to show its error."""
         if not (self._check and route.reason.endswith(UNASKED)):
             return self.left(call, route.reason, theirs)
         visit = self._visit(theirs)

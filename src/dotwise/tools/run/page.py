@@ -93,7 +93,7 @@ def _bar(label: str, shares: dict[str, Tally], scale: float, share: float) -> It
 
 
 def _error_place(error: float) -> int:
-    """One that is off the scale stands at its end."""
+    """Return an error's position in the chart. One that is off the scale stands at its end."""
     power = log10(min(max(error, 10.0 ** _DECADES[0]), 10.0 ** _DECADES[-1]))
     return round(_ERRORS + (power - _DECADES[0]) * _DECADE)
 

@@ -1,4 +1,4 @@
-"""Which module and which line make a call, read from Python's stack so that the program needs no hooks."""
+"""The module and the line that make a call, read from Python's stack so that the program needs no hooks."""
 
 import os
 import sys
@@ -19,7 +19,7 @@ _NOT_THE_PROGRAM = ("<", *(os.path.dirname(str(each.__file__)) + os.sep for each
 
 
 class Place(NamedTuple):
-    """As in the ledger's `Kind`."""
+    """The pass, model, module and source line of a call, as in the ledger's `Kind`."""
 
     direction: Literal["forward", "backward"]
     model: str | None
@@ -35,10 +35,11 @@ class Places:
     def __init__(self) -> None:
         self._tags, self._names = Tags[Place](), WeakIdKeyDictionary()
         self._in_functions = OrderedDict[int, Place]()
-        """By their nodes' numbers. A result inside an `autograd.Function`, or compiled code, gets none."""
+        """The places of calls inside an `autograd.Function` or compiled code, whose results get no node, by
+        node number."""
 
     def find(self) -> Place:
-        """A backward call has the place of its forward call."""
+        """Return the place of the running call. A backward call has the place of its forward call."""
         node, (modules, source) = nodes.running_node(), _look_up_the_stack()
         self._tags.settle()
         if node is not None and not modules:
@@ -59,7 +60,8 @@ class Places:
             self._tags.note(result, place)
 
     def _name(self, inner: nn.Module, outer: nn.Module) -> tuple[str, str]:
-        """A name is kept, for a checkpoint calls a block again with no model around it."""
+        """Return a module's model and name, which are kept since a checkpoint calls a block with no model
+        around it."""
         if inner not in self._names:
             model = nn_modules.unwrapped(outer)
             self._names[inner] = type(model if inner is outer else inner).__name__, ""
@@ -70,7 +72,10 @@ class Places:
 
 
 def _look_up_the_stack() -> tuple[list[nn.Module], str | None]:
-    """The modules that are being called, innermost first, and the program's line. It stops at `backward`."""
+    """Return the modules that are being called, innermost first, and the program's line.
+
+    It stops at `backward`.
+    """
     frame: FrameType | None = sys._getframe(2)
     modules, source, calls_a_module = [], None, nn_modules.code_that_calls_a_module()
     while frame is not None and frame.f_code is not nodes.STARTS_BACKWARD:

@@ -1,4 +1,4 @@
-"""Watches every operator that a program runs, on any device, and works out its time on a target."""
+"""The prediction, which watches every operator that a program runs and works out its time on a target."""
 
 from collections.abc import Callable
 from functools import partial
@@ -44,7 +44,7 @@ class Predictor(tracers.DispatchMode):
         self._ours, self._plain = Timeline(), Timeline()
         self._last: Kind | None = None
         self._since = Tally()
-        """The time since the last row. That before the first is the program's set-up, and is left out."""
+        """The time since the last row. The time before the first is the program's set-up, and is left out."""
 
     def begin(self) -> None:
         switch.intercept(self._whole)
@@ -125,7 +125,7 @@ class Predictor(tracers.DispatchMode):
                 tally.add(sample)
 
     def _whole(self, name: str, run: Callable[[], Any], arguments: tuple, options: dict[str, Any]) -> Any:
-        """A composite operator, of which a GPU may make one kernel where this device makes many."""
+        """Run a composite operator, of which a GPU may make one kernel where this device makes many."""
         found = find_composite(name)
         assert found is not None
         if self._fusing:
@@ -147,7 +147,7 @@ class Predictor(tracers.DispatchMode):
         return result
 
     def _as_one(self, function: Callable[[], Any]) -> Any:
-        """Its operators are not counted."""
+        """Run a function without counting the operators that it calls."""
         self._fusing = True
         try:
             return function()
@@ -157,7 +157,8 @@ class Predictor(tracers.DispatchMode):
     def _passes(
         self, operator: Operator, composite: Composite, arguments: tuple, options: dict[str, Any]
     ) -> list[tuple[Call, Forecast]] | None:
-        """None if the target would take PyTorch's steps one by one too."""
+        """Forecast a composite's fused passes, or return None if the target would take PyTorch's steps one by
+        one too."""
         calls = composite.on_a_gpu(*arguments, **options) or ()
         passes = [(call, self._forecast(operator, call)) for call in calls]
         return passes if passes and (passes[0][1].scheme or not passes[0][0].delegates) else None
@@ -181,7 +182,10 @@ class Predictor(tracers.DispatchMode):
         self._last = kind
 
     def _pass(self, name: str, seconds: float) -> None:
-        """An operator with no row. If it waits longer for the host after ours, that counts against ours."""
+        """Count an operator that has no row.
+
+        If it waits longer for the host after our call, that counts against ours.
+        """
         host = cost.OPERATOR if seconds else cost.VIEW
         ours, plain = self._ours.run(host, seconds), self._plain.run(host, seconds)
         self._since.seconds += max(ours - plain, 0)

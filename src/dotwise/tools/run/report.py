@@ -25,10 +25,10 @@ class Report:
     """The program's name without its arguments, which may hold a secret."""
     request: Request
     processes: int
-    """Those that multiplied."""
+    """The number of processes that multiplied."""
     rows: dict[Kind, Tally]
     complete: bool = True
-    """False if a process's counts may have been lost."""
+    """Whether every process's counts are here. It is False if some may have been lost."""
 
     @classmethod
     def read(cls, program: list[str], request: Request, complete: bool = True) -> "Report":
@@ -54,11 +54,11 @@ class Report:
 
     @property
     def gain(self) -> float | None:
-        """Over the same program without dotwise. None if there was neither a GPU nor a target."""
+        """Return the gain over the same program without dotwise, or None with neither a GPU nor a target."""
         return self.plain_seconds / self.seconds if self.gpus and self.seconds else None
 
     def grouped(self, key: Callable[[Kind], _Key]) -> dict[_Key, Tally]:
-        """The longest first."""
+        """Merge the rows that have the same key, with the longest time first."""
         return _merged((key(kind), tally) for kind, tally in self.rows.items())
 
     def of_flops(self, tally: Tally) -> float:
@@ -68,7 +68,10 @@ class Report:
         return tally.seconds / (self.seconds or 1)
 
     def namer(self, short: bool) -> Callable[[Kind], str]:
-        """Gives a row's module, or else its line. `short` names take like layers together."""
+        """Return a function that names a row by its module, or else its line.
+
+        `short` names join like layers.
+        """
         several = len({kind.model for kind in self.rows} - {None}) > 1
 
         def where(kind: Kind) -> str:
@@ -124,6 +127,6 @@ def _merged(rows: Iterable[tuple[_Key, Tally]]) -> dict[_Key, Tally]:
 
 
 def _nearby(source: str) -> str:
-    """From this folder, or else a file's name with that of its own folder."""
+    """Return a path relative to this folder, or else a file's name with that of its own folder."""
     path, here = Path(source), os.getcwd()
     return str(path.relative_to(here) if path.is_relative_to(here) else Path(*path.parts[-2:]))

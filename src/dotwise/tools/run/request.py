@@ -1,4 +1,4 @@
-"""What `dotwise run` asks of each process of the program. Nothing here imports torch."""
+"""The request that `dotwise run` passes to each process of the program. Nothing here imports torch."""
 
 import json
 from typing import NamedTuple
@@ -11,7 +11,7 @@ class Request(NamedTuple):
     check: bool = False
     target: str | None = None
     folder: str | None = None
-    """For each process's ledger. None if there is to be no report."""
+    """The folder for each process's ledger, or None if there is to be no report."""
     ops: tuple[str, ...] | None = None
 
     def as_variables(self) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""What a process of the program does once it has imported torch."""
+"""The start of the drop-in and the report in a program's process, once it has imported torch."""
 
 import atexit
 import os

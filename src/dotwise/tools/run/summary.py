@@ -13,7 +13,7 @@ from dotwise.tools.text import plain
 
 MOST_ROWS = 30
 WIDE = 140
-"""Under so many columns the reasons stand below the table."""
+"""The terminal's width under which the reasons stand below the table."""
 WORDS = ("where", "pass", "shape", "route", "why")
 """The headings of the columns that hold no numbers."""
 _LOST = "Some calls may be missing: the temporary folder was cleaned or could not be written during the run."
@@ -28,7 +28,7 @@ class Line(NamedTuple):
 
 
 def lines_of(report: Report, most: int) -> dict[Line, Tally]:
-    """Like layers share a line if there would be more than `most`."""
+    """Group the report's rows into lines. Like layers share a line if there would be more than `most`."""
     for short in (False, True):
         name = report.namer(short)
         lines = report.grouped(lambda x: Line(name(x), x.direction, x.shape, x.route, x.why))  # noqa: B023
@@ -38,7 +38,7 @@ def lines_of(report: Report, most: int) -> dict[Line, Tally]:
 
 
 def cells(report: Report, line: Line, tally: Tally) -> dict[str, str]:
-    """By their headings."""
+    """Return a line's cells by their headings."""
     errors = {
         "error": f"{tally.error:.1e}",
         "PyTorch's": f"{tally.their_error:.1e}",

@@ -62,7 +62,10 @@ def _others_are_running(folder: Path) -> bool:
 
 @contextmanager
 def _folder(command: list[str]) -> Iterator[Path]:
-    """For the ledgers. The ranks that torchrun has started here share one, and the last to end reports."""
+    """Provide the folder for the ledgers.
+
+    The ranks that torchrun started share one, and the last to end reports.
+    """
     log = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
     if log.parent.name == os.environ.get("LOCAL_RANK"):
         (shared := log.parents[1] / f"dotwise-{crc32(ascii(command).encode()):x}").mkdir(exist_ok=True)
@@ -73,7 +76,7 @@ def _folder(command: list[str]) -> Iterator[Path]:
 
 
 def _count_in(path: Path) -> int:
-    """How many commands have done so, this one included. Appending is atomic."""
+    """Count this command in a file, and return how many have been counted. Appending is atomic."""
     with path.open("ab", buffering=0) as file:
         file.write(b".")
         return file.tell()

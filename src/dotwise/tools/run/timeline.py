@@ -1,4 +1,4 @@
-"""How long a card would take over operators that are bound by memory, and over a queue of operators."""
+"""Estimates of a card's time for operators that are bound by memory, and for a queue of operators."""
 
 from collections.abc import Sequence
 from math import prod
@@ -23,15 +23,15 @@ _READ_NOTHING = {
     "fill_",
 }
 _READ_A_PART = {"embedding", "index", "index_select", "gather", "nll_loss_forward", "nll_loss_backward"}
-"""Of their first operand, no more than they write."""
+"""The operators that read no more of their first operand than they write."""
 _READ_TWICE = {f"native_{kind}_norm{way}" for kind in ("batch", "group") for way in ("", "_backward")}
-"""Their statistics take a kernel of their own."""
+"""The operators whose statistics take a kernel of their own."""
 WAITS = "_local_scalar_dense"
 """The operator behind `item`, at which the host waits for the card."""
 
 
 def traffic_time(function: Any, operands: Sequence[Tensor], result: Any, gpu: Gpu) -> float:
-    """For an aten operator that reads its operands, and writes its result."""
+    """Estimate the time of an aten operator that reads its operands, and writes its result."""
     name = dispatcher.aten_name(function).partition(".")[0]
     written = sum(_bytes(x) for x in storage.leaves(result) if isinstance(x, Tensor))
     if function.is_view or name in _NO_KERNEL or torch.Tag.inplace_view in function.tags or not written:
@@ -42,20 +42,20 @@ def traffic_time(function: Any, operands: Sequence[Tensor], result: Any, gpu: Gp
 
 
 def _bytes(x: Tensor) -> int:
-    """A value that is broadcast counts once."""
+    """Return a tensor's bytes, with a broadcast value counted once."""
     if x.layout != torch.strided or x.is_nested:
         return 0
     return x.element_size() * prod(size for size, stride in zip(x.shape, x.stride(), strict=True) if stride)
 
 
 class Timeline:
-    """The host launches ahead of the card, so its time shows only where the card has nothing to do."""
+    """A queue of launches. The host runs ahead of the card, so its time shows only where the card is idle."""
 
     def __init__(self) -> None:
         self._queued = 0.0
 
     def run(self, host: float, card: float) -> float:
-        """Returns how much later the program ends for this operator."""
+        """Queue an operator, and return how much later the program ends for it."""
         idle = max(host - self._queued, 0)
         self._queued = max(self._queued - host, 0) + card
         return idle + card

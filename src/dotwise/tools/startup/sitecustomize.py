@@ -11,7 +11,7 @@ _STARTS = {
     "DOTWISE_RUN": ("torch", "dotwise.tools.run.start"),
     "DOTWISE_INSPECT_FOLDER": ("triton", "dotwise.tools.inspection.watch"),
 }
-"""For each variable of the environment, the import to wait for, and the module whose `start` to call then."""
+"""The import to wait for, and the module whose `start` to call then, for each variable of the environment."""
 
 _VARIABLES = {name: value for name, value in os.environ.items() if name.startswith("DOTWISE_")}
 """dotwise's environment variables, read at start-up since the program may clear them later."""

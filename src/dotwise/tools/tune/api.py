@@ -1,4 +1,4 @@
-"""`tune`."""
+"""The function `dotwise.tune`, and the checks of its arguments."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -95,7 +95,7 @@ def _search(
         picks = search.best() if tolerance else {}
         bar.update(task, total=runs.count)
     if len(choices) > 1 and not search.most_runs:
-        hint = "; on a CPU, use schemes such as choices=('fp16x1', 'fp16x3')" * (choices[-1] in LEVELS)
+        hint = "; on a CPU, use schemes such as choices=('tf32rn', 'fp16x3')" * (choices[-1] in LEVELS)
         warnings.warn(f"no module would be faster here than at {choices[0]!r}{hint}", stacklevel=3)
     show(
         modules_table(seconds, choices, search, picks), outcome(search, picks, choices, tolerance, runs.count)

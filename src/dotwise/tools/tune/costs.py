@@ -16,7 +16,7 @@ from dotwise.runtime.cost import rate_of
 from dotwise.runtime.settings import must_be_highest, torch_setting
 
 STAND_IN = "sm_90"
-"""Its rates rank the schemes on a device that has none in the table."""
+"""The target whose rates rank the schemes on a device that has none in the table."""
 
 
 class Costs:
@@ -26,7 +26,7 @@ class Costs:
         self._modules, self._choices = modules, choices
         self._names: dict[regions.Region, str] = {}
         self.seconds = defaultdict[str, list[float]](lambda: [0.0] * len(choices))
-        """By the modules' names, in the order of their first calls."""
+        """Each module's seconds at each choice, by its name, in the order of the modules' first calls."""
 
     def left(self, call: Call, reason: str, theirs: Original) -> Any:
         result = theirs()

@@ -44,7 +44,7 @@ class Runs:
         return found
 
     def distance(self, precisions: Mapping[str, str]) -> float:
-        """The normwise distance of the tensor that moves most."""
+        """Return the normwise distance of the tensor that moves most."""
         found = self.results(precisions)
         if [x.shape for x in found] != [x.shape for x in self.finest]:
             return float("inf")
@@ -67,7 +67,10 @@ def _whole(x: Tensor) -> Tensor:
 
 
 def _normwise(x: Tensor, finest: Tensor) -> float:
-    """An Inf that both have, as in masked logits, must not hide the other values."""
+    """Return a result's normwise distance from the finest.
+
+    An Inf that both have must not hide the other values.
+    """
     error = distance(widened(x), widened(finest)).norm().item()
     size = widened(finest).abs().nan_to_num(0, 0).norm().item()
     return error and (error / size if size else float("inf"))

@@ -10,27 +10,27 @@ from dataclasses import dataclass
 from math import ceil, inf, log2, sqrt
 
 FEW = 12
-"""Up to so many modules are each measured alone."""
+"""The most modules for which each is measured alone."""
 CHECKS = 6
 """The most runs that try an assignment."""
 TRUSTED = 0.75
-"""A half that holds more of its group's squared error leaves the other's lost in the noise."""
+"""The share of a group's squared error above which one half leaves the other's lost in the noise."""
 CLOSE_ENOUGH = 0.01
-"""Of the time. A saving that is smaller is not worth another run."""
+"""The share of the time under which a saving is not worth another run."""
 
 Picks = dict[str, int]
-"""Of the modules that are not at the finest choice."""
+"""The choices of the modules that are not at the finest."""
 
 
 @dataclass(eq=False)
 class Group:
     names: list[str]
     square: float
-    """Of the distance, with these modules alone at the coarsest choice."""
+    """The squared distance, with these modules alone at the coarsest choice."""
 
     @property
     def effect(self) -> float:
-        """Of each one, were they alike."""
+        """Return the effect of each module in the group, were they alike."""
         return sqrt(self.square / len(self.names))
 
 
@@ -38,7 +38,8 @@ class Search:
     def __init__(
         self, seconds: Mapping[str, Sequence[float]], tolerance: float, run: Callable[[Picks], float]
     ) -> None:
-        """`seconds` has each module's time at each choice, and `run` gives the distance from the finest."""
+        """Set up a search. `seconds` has each module's time at each choice, and `run` gives the distance from
+        the finest."""
         self._seconds, self._tolerance, self._run = seconds, tolerance, run
         self._tried: dict[frozenset[tuple[str, int]], float] = {frozenset(): 0.0}
         # Like layers of all blocks tend to be alike in this too, so they stand together.
@@ -71,7 +72,7 @@ class Search:
         return self._tried[key]
 
     def best(self) -> Picks:
-        """Of those that have been run and were within the tolerance."""
+        """Search, and return the fastest assignment that has been run and was within the tolerance."""
         if self._names:
             squares = {choice: self._square(self._names, choice) for choice in self._choices}
             whole = squares[self._choices[-1]]
@@ -119,7 +120,7 @@ class Search:
         self.groups[place : place + 1] = Group(first, square), Group(second, rest)
 
     def _fill(self, budget: float) -> Picks:
-        """The steps that save most time for their squared error, as far as that budget goes."""
+        """Pick the coarser choices that save most time for their squared error, as far as the budget goes."""
         steps = [
             (group.effect**2 * ratio if ratio else 0, self._saves(name, choice), name, choice)
             for group in self.groups
@@ -135,7 +136,10 @@ class Search:
         return picks
 
     def _try_assignments(self) -> None:
-        """The sum of squares is only a guide, so the budget is moved by what each run shows."""
+        """Run likely assignments.
+
+        The sum of squares is only a guide, so each run's result moves the budget.
+        """
         budget, fits, fails = self._tolerance**2, 0.0, inf
         for _ in range(CHECKS):
             picks = self._fill(budget)

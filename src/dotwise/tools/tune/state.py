@@ -1,4 +1,4 @@
-"""What a run of the user's may change, and putting it back."""
+"""The state that a run of the user's may change, and the way to put it back."""
 
 import random
 from contextlib import ExitStack
@@ -73,7 +73,7 @@ class Saved:
 
 
 def _plain(x: Tensor) -> Tensor:
-    """This process's part of it. A write to that does not spoil a graph that the user still holds."""
+    """Return this process's part of a tensor, to which a write does not spoil a graph that the user holds."""
     return getattr(x.data, "to_local", lambda: x.data)()
 
 

@@ -1,4 +1,4 @@
-"""What `tune` prints."""
+"""The table that `tune` prints."""
 
 import warnings
 from collections.abc import Mapping, Sequence
