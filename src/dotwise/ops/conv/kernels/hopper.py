@@ -20,8 +20,8 @@ from dotwise.ops.conv.kernels.addressing import (
     unit_row,
 )
 from dotwise.ops.conv.kernels.storing import close_sums, load_filters, store_images, store_partials
-from dotwise.ops.gemm.kernels.presplit_specialised import PRODUCER_REGISTERS
 from dotwise.split.addressing import Workspace, grid_dependency_wait
+from dotwise.split.hopper.mainloop import PRODUCER_REGISTERS, consume_stage
 from dotwise.split.hopper.rings import (
     Ring,
     fetch_pieces,
@@ -29,38 +29,12 @@ from dotwise.split.hopper.rings import (
     open_ring,
     start_loading,
     wait_until_empty,
-    wait_until_full,
 )
 from dotwise.split.hopper.storing import PART, in_parts
 
 reinterpret = (
     getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 )
-
-
-@gluon.jit
-def start_product(
-    ring: Ring,
-    slot: gl.tensor,
-    SCHEME: gl.constexpr,
-    PRODUCT: gl.constexpr,
-    total: gl.tensor,
-    USE_ACC: gl.constexpr,
-    TRANSPOSED: gl.constexpr,
-) -> gl.tensor:
-    """Start one of the scheme's products, of which the main one is last.
-
-    `TRANSPOSED` blocks have K down their rows.
-    """
-    a, b = (
-        ring.blocks[0].index(slot + SCHEME.order[PRODUCT][0]),
-        ring.blocks[1].index(slot + SCHEME.order[PRODUCT][1]),
-    )
-    if TRANSPOSED:
-        total = hopper.warpgroup_mma(a.permute((1, 0)), b, total, use_acc=USE_ACC, is_async=True)
-    else:
-        total = hopper.warpgroup_mma(a, b.permute((1, 0)), total, use_acc=USE_ACC, is_async=True)
-    return total
 
 
 @gluon.jit
@@ -73,27 +47,14 @@ def sum_blocks(
     TRANSPOSED: gl.constexpr,
 ) -> gl.tuple:
     """Return the scaled sums of the ring's next blocks, in parts of at most `PART` columns."""
-    PENDING: gl.constexpr = max(len(SCHEME.corrections), 1)
     SHAPE: gl.constexpr = [TILE.m, TILE.n]
     LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, TILE.n, 16])
     total, block = gl.zeros(SHAPE, gl.float32, LAYOUT), gl.zeros(SHAPE, gl.float32, LAYOUT)
-    # This accumulates over all of K on the tensor cores: the corrections, or the one product if there are
-    # none.
     accumulator = hopper.warpgroup_mma_init(gl.zeros(SHAPE, gl.float32, LAYOUT))
     for count in range(first, first + blocks):
-        slot = wait_until_full(ring, count) * SCHEME.pieces
-        if SCHEME.steps is None:
-            accumulator = start_product(ring, slot, SCHEME, -1, accumulator, True, TRANSPOSED)
-            accumulator = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(PENDING, deps=[accumulator]))
-        else:
-            main = start_product(ring, slot, SCHEME, -1, block, False, TRANSPOSED)
-            for each in gl.static_range(PENDING):
-                accumulator = start_product(ring, slot, SCHEME, each, accumulator, True, TRANSPOSED)
-            block = hopper.warpgroup_mma_wait(PENDING, deps=[main])
-        # Only this stage's products are still running, so the stage before it can be released.
-        mbarrier.arrive(ring.empty.index(find_stage(ring, count - 1)[0]), pred=count > first)
-        if SCHEME.steps is not None:
-            total += block
+        total, block, accumulator = consume_stage(
+            ring, count, count, first, total, block, accumulator, SCHEME, TRANSPOSED
+        )
     accumulated = hopper.warpgroup_mma_wait(0, deps=[accumulator])
     mbarrier.arrive(ring.empty.index(find_stage(ring, first + blocks - 1)[0]), pred=blocks > 0)
     total = accumulated if SCHEME.steps is None else close_sums(total, accumulated, SCHEME, TILE)

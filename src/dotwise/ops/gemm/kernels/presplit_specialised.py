@@ -1,5 +1,4 @@
-"""The presplit product for Hopper, in Gluon: a producer warp loads pieces by TMA, and eight warps multiply
-them.
+"""The presplit product for Hopper, in Gluon: a producer warp loads pieces by TMA, and eight warps multiply.
 
 The kernel is persistent, so the next tile's pieces arrive while this tile's result is stored. The arithmetic
 is that of `presplit`, bit for bit.
@@ -12,21 +11,19 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from dotwise.ops.gemm.kernels.metadata import describe_product
 from dotwise.split.addressing import Extent, Workspace, grid_dependency_wait, row_offset, slice_depth
+from dotwise.split.hopper.mainloop import PRODUCER_REGISTERS, consume_stage
 from dotwise.split.hopper.rings import (
     Ring,
     fetch_pieces,
     find_stage,
     open_ring,
     wait_until_empty,
-    wait_until_full,
 )
 from dotwise.split.hopper.storing import PART, in_parts, prefetch_shifts, store_in_parts, store_part
 from dotwise.split.output import Output, find_tile, open_tile
 from dotwise.split.pieces import unscale
 from dotwise.split.sampling import most_samples_fail
 from dotwise.split.statistics import FIELDS, PLACES, load_shifts
-
-PRODUCER_REGISTERS = gl.constexpr(40)
 
 
 @gluon.jit
@@ -69,7 +66,6 @@ def consume_tiles(
     STORED: gl.constexpr,
 ) -> None:
     a, b = ring.blocks
-    PENDING: gl.constexpr = max(len(SCHEME.corrections), 1)
     TILE_M: gl.constexpr = a.shape[1]
     TILE_N: gl.constexpr = b.shape[1]
     LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, TILE_N, 16])
@@ -96,26 +92,11 @@ def consume_tiles(
             b_shift = prefetch_shifts(b_statistics, out.columns - column, TILE_N)
         total = gl.zeros([TILE_M, TILE_N], gl.float32, LAYOUT)
         block = gl.zeros([TILE_M, TILE_N], gl.float32, LAYOUT)
-        # This accumulates over all of K on the tensor cores: the corrections, or the one product if there are
-        # none.
         accumulator = hopper.warpgroup_mma_init(gl.zeros([TILE_M, TILE_N], gl.float32, LAYOUT))
         for k in range(0, slice_depth(extent, matrix), a.shape[2]):
-            slot = wait_until_full(ring, count) * len(SCHEME.roundings)
-            if SCHEME.steps is None:
-                accumulator = start_product(ring, slot, slot, accumulator, True)
-                accumulator = hopper.warpgroup_mma_init(
-                    hopper.warpgroup_mma_wait(PENDING, deps=[accumulator])
-                )
-            else:
-                main = start_product(ring, slot, slot, block, False)
-                for each in gl.static_range(PENDING):
-                    a_slot, b_slot = slot + SCHEME.corrections[each][0], slot + SCHEME.corrections[each][1]
-                    accumulator = start_product(ring, a_slot, b_slot, accumulator, True)
-                block = hopper.warpgroup_mma_wait(PENDING, deps=[main])
-            # Only this stage's products are still running, so the stage before it can be released.
-            mbarrier.arrive(ring.empty.index(find_stage(ring, count - 1)[0]), pred=k > 0)
-            if SCHEME.steps is not None:
-                total += block
+            total, block, accumulator = consume_stage(
+                ring, count, k, 0, total, block, accumulator, SCHEME, False
+            )
             count += 1
 
         if not LATE:
@@ -136,18 +117,6 @@ def consume_tiles(
             store_part(out_tile, out, unscale(total, a_shift[:, None], b_spread[None, :]), 0, LAYOUT)
         else:
             store_in_parts(out_tile, out, unscale(total, a_shift[:, None], b_spread[None, :]), STORED)
-
-
-@gluon.jit
-def start_product(
-    ring: Ring,
-    a_slot: gl.tensor,
-    b_slot: gl.tensor,
-    total: gl.tensor,
-    USE_ACC: gl.constexpr,
-) -> gl.tensor:
-    b = ring.blocks[1].index(b_slot).permute((1, 0))
-    return hopper.warpgroup_mma(ring.blocks[0].index(a_slot), b, total, use_acc=USE_ACC, is_async=True)
 
 
 @gluon.jit(launch_metadata=describe_product)
