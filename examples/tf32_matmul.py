@@ -99,7 +99,7 @@ def share_of_bound(c: Tensor, a: Tensor, b: Tensor) -> float:
     """The worst element's error, in units of its bound. Over 1 is a failure.
 
     The reference multiplies the same TF32 values, so only the additions differ. Those cost the least accurate
-    matrix unit 7 * 2^-24 * |a| @ |b| for every four products (docs/bounds.md).
+    tensor core 7 * 2^-24 * |a| @ |b| for every four products (docs/bounds.md).
     """
     a, b = (((x.cpu().view(torch.int32) + 2**12) >> 13 << 13).view(torch.float32).double() for x in (a, b))
     bound = triton.cdiv(a.shape[1], 4) * 7 * 2.0**-24 * (a.abs() @ b.abs())

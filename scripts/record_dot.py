@@ -150,7 +150,7 @@ def emulated(recording: Recording, mode: str, target: str) -> np.ndarray:
     a, b, c = operands(recording, mode)
     unit = MODELLED[target].unit
     if unit is None:
-        # Triton widens the operands, and uses no matrix unit.
+        # Triton widens the operands, and uses no tensor core.
         a, b = a.float(), b.float()
     elif mode == "fp16-sums" and unit.adding == "truncating":
         with np.errstate(all="ignore"):

@@ -31,7 +31,7 @@ def matmul(a, b, c=None, target="sm_90", precision="tf32", **options):
     ],
     ids=str,
 )
-def test_it_takes_the_shapes_of_torch_matmul(shapes, precision):
+def test_the_emulator_takes_the_shapes_of_torch_matmul(shapes, precision):
     a, b = (whole(*shape) for shape in shapes)
     expected = (a @ b).detach()
     c = whole(*expected.shape[-1:] or (1,)).reshape(expected.shape[-1:])

@@ -56,7 +56,7 @@ def test_the_recording_tells_other_units_apart(script, h100, target):
 @pytest.mark.parametrize(
     "change", [{"reach": 6}, {"reach": 8}, {"fraction_bits": 26}, {"width": 32}], ids=str
 )
-def test_and_pins_each_figure_of_hoppers(script, h100, monkeypatch, change):
+def test_the_recording_pins_each_figure_of_hoppers_model(script, h100, monkeypatch, change):
     hopper = MODELLED["sm_90"]
     monkeypatch.setitem(MODELLED, "sm_90", replace(hopper, unit=replace(hopper.unit, **change)))
     assert any(script.differences(h100, mode, "sm_90").any() for mode in script.MODES)

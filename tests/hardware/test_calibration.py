@@ -50,7 +50,7 @@ def test_saved_rates_decide_the_routes_of_the_next_process(path, rates, gains):
     assert list(path.parent.iterdir()) == [path]
 
 
-def test_it_writes_version_1(path):
+def test_saving_writes_version_1(path):
     assert save(CARD.name, FAST).path.read_text() == VERSION_1
 
 

@@ -52,7 +52,7 @@ class Case:
 
     @property
     def work(self):
-        """Products for each thread, which is what the time to compile a dot without matrix units follows."""
+        """Products for each thread, which is what the time to compile a dot without tensor cores follows."""
         depth = max(self.k, 16) + max(self.n, 16) * (self.epilogue == "chain")
         return (self.batch or 1) * self.m * self.n * depth / (32 * self.warps)
 

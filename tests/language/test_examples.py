@@ -81,7 +81,7 @@ def test_the_attention_follows_pytorchs_setting(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_it_still_does_under_torch_compile():
+def test_the_attention_follows_pytorchs_setting_under_torch_compile():
     compiled, given = torch.compile(attention.attention, fullgraph=True), inputs()
     for level in ("highest", "high", "highest"):
         with setting(level):

@@ -69,7 +69,7 @@ def test_tf32rn_keeps_nan_and_the_largest_floats():
 
 @pytest.mark.parametrize("precision", ["tf32", "tf32rn"])
 @pytest.mark.parametrize("target", ["sm_75", "gfx950", "pvc"])
-def test_so_do_the_steps_taken_for_other_targets(interpret_as, target, precision):
+def test_the_steps_for_other_targets_keep_nan_and_the_largest_floats(interpret_as, target, precision):
     interpret_as(target)
     assert_keeps_nan_and_the_largest_floats(precision)
 

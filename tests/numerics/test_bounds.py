@@ -50,7 +50,7 @@ def test_the_table_in_the_docs_is_the_codes():
     }
 
 
-def test_so_is_the_table_for_tl_dot():
+def test_the_docs_table_for_tl_dot_is_the_codes():
     page = (Path(__file__).parents[2] / "docs" / "bounds.md").read_text(encoding="utf-8")
     rows = {f"at `{name}`": (scheme, False) for name, scheme in DOT_SCHEMES.items()}
     for name, (scheme, exact) in (rows | {"of 16-bit operands": (FP16X1, True)}).items():

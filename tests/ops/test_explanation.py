@@ -8,7 +8,7 @@ from tests.support import setting
 A, B = torch.ones(2, 300), torch.ones(300, 4)
 
 
-def test_it_prints_the_route_the_reason_and_the_bound():
+def test_explain_prints_the_route_the_reason_and_the_bound():
     assert str(dotwise.explain(A, B)).splitlines() == [
         "(2, 300) @ (300, 4), torch.float32 on cpu",
         "  precision  highest",
@@ -29,7 +29,7 @@ def test_a_scheme_runs_the_kernels_on_a_gpu_or_under_the_interpreter(kernels):
     assert "both operands split beforehand" in str(found)
 
 
-def test_it_says_when_pytorchs_setting_is_too_coarse():
+def test_explain_says_when_pytorchs_setting_is_too_coarse():
     with setting("medium"):
         found = dotwise.explain(A, B, precision="highest")
     assert (found.route, found.scheme) == ("reference", "ieee")

@@ -177,7 +177,7 @@ def into_a_view(a, b):
 
 
 @pytest.mark.parametrize("multiply", [Own.apply, into_a_view, dotwise.matmul, partial(torch.einsum, "ij,jk")])
-def test_it_holds_for_any_way_to_multiply(ran, multiply):
+def test_an_assignment_holds_for_any_way_to_multiply(ran, multiply):
     model = Wide(10, Wide(11, multiply=multiply), multiply=multiply)
     with dotwise.assign(model, {"first": "tf32"}):
         model(batch()).sum().backward()
@@ -192,7 +192,7 @@ def test_a_precision_that_a_call_states_holds_and_other_types_are_left(ran):
     assert ran() == {10: "bf16x3"}
 
 
-def test_it_holds_for_a_loss_that_a_module_keeps_aside(ran):
+def test_an_assignment_holds_for_a_loss_that_a_module_keeps_aside(ran):
     class Router(Wide):
         def forward(self, x):
             self.balance = super().forward(x).sum()
@@ -212,7 +212,7 @@ def on_another_thread(function, *arguments, **options):
 
 @pytest.mark.parametrize("call", [lambda function, *x, **y: function(*x, **y), on_another_thread])
 @pytest.mark.parametrize("inside", [False, True])
-def test_it_holds_for_forces_and_their_gradients(ran, call, inside):
+def test_an_assignment_holds_for_forces_and_their_gradients(ran, call, inside):
     class Forces(Wide):
         def forward(self, x):
             energy = super().forward(x).sum()
@@ -225,7 +225,7 @@ def test_it_holds_for_forces_and_their_gradients(ran, call, inside):
     assert ran() == {10: "tf32", 11: "bf16x3", 12: "tf32", 20: "fp16x3"}
 
 
-def test_it_holds_under_torch_func(ran):
+def test_an_assignment_holds_under_torch_func(ran):
     with dotwise.assign(model := nested(), NESTED):
         slopes = torch.func.vmap(torch.func.grad(lambda x: model(x).sum()))(batch()[:, None])
         assert ran(counted=True) == {width: [name] * 2 for width, name in WIDTHS.items()}
@@ -263,7 +263,7 @@ def test_a_forward_pass_that_is_cut_short_leaves_nothing_in_force(ran, error):
     assert ran() == {}
 
 
-def test_it_does_not_reach_another_thread_meanwhile(ran):
+def test_an_assignment_does_not_reach_another_thread_meanwhile(ran):
     def beside(a, b):
         (thread := threading.Thread(target=Wide(11), args=(batch(),))).start()
         thread.join()
@@ -317,7 +317,7 @@ def compiled_ways(backend):
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 @pytest.mark.parametrize("way", compiled_ways(None))
-def test_it_holds_in_a_compiled_model_from_when_it_is_made_until_it_is_removed(ran, backend, way):
+def test_an_assignment_holds_in_a_compiled_model_from_when_it_is_made_until_it_is_removed(ran, backend, way):
     torch.compiler.reset()
     model = nested()
     compiled = compiled_ways(backend)[way](model)
@@ -358,7 +358,7 @@ def broken(a, b):
     [Checkpointed, *(partial(Wide, multiply=each) for each in (broken, Own.apply, dotwise.matmul))],
     ids=["checkpoint", "graph break", "own function", "dotwise"],
 )
-def test_it_holds_through_what_a_compiled_model_may_contain(ran, middle, way):
+def test_an_assignment_holds_through_what_a_compiled_model_may_contain(ran, middle, way):
     torch.compiler.reset()
     model = Wide(10, middle(11, Wide(12), Wide(13)))
     if way == "in place":
@@ -370,7 +370,7 @@ def test_it_holds_through_what_a_compiled_model_may_contain(ran, middle, way):
 
 
 @pytest.mark.parametrize("change", [lambda model: model, partial(torch.compile, backend="aot_eager")])
-def test_it_holds_over_a_block_that_is_enabled_inside(ran, change):
+def test_an_assignment_holds_over_a_block_that_is_enabled_inside(ran, change):
     torch.compiler.reset()
     model = Wide(10, Wide(11, multiply=dotwise.enabled("bf16x3")(lambda a, b: a @ b)))
     with dotwise.assign(model, {"first": "tf32"}):

@@ -64,7 +64,7 @@ def cases():
 
 
 @pytest.mark.parametrize("name", cases())
-def test_it_gives_the_functions_bits_in_pytorchs_strides(passes, name):
+def test_the_drop_in_gives_the_functions_bits_in_pytorchs_strides(passes, name):
     tensors, options = cases()[name]
     with dotwise.enabled("fp16x3"):
         found = with_gradients(attend, tensors, **options)

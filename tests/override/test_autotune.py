@@ -15,10 +15,10 @@ CALLS = {
 }
 
 
-class Rival:
+class Template:
     """Stands for a kernel of Inductor's own, of which a CPU has none."""
 
-    name = "rival"
+    name = "template"
 
 
 class Seen(Exception):
@@ -35,7 +35,7 @@ def choices_left(monkeypatch):
 
     def compile(name):
         (function, shapes), selector = CALLS[name], get_algorithm_selector_cache()
-        filters = [lambda choices: [Rival(), *choices], *selector.preprocessing_fns, stop]
+        filters = [lambda choices: [Template(), *choices], *selector.preprocessing_fns, stop]
         monkeypatch.setattr(selector, "preprocessing_fns", filters)
         torch.compiler.reset()
         options = {"fx_graph_cache": False, "shape_padding": False}
@@ -53,15 +53,15 @@ def test_a_call_that_is_taken_has_one_choice(choices_left, name):
 
 
 @pytest.mark.parametrize("asked", [{"precision": "highest"}, {"precision": "fp16x3", "ops": ["attention"]}])
-def test_any_other_keeps_them_all(choices_left, asked):
+def test_a_call_that_is_not_taken_keeps_every_choice(choices_left, asked):
     with dotwise.enabled(**asked):
-        assert choices_left("mm") == ["rival", "mm"]
+        assert choices_left("mm") == ["template", "mm"]
 
 
-def test_so_does_every_call_once_the_drop_in_is_off(choices_left):
+def test_every_call_keeps_its_choices_once_the_drop_in_is_off(choices_left):
     with dotwise.enabled("fp16x3"):
         pass
-    assert choices_left("mm") == ["rival", "mm"]
+    assert choices_left("mm") == ["template", "mm"]
 
 
 @pytest.mark.gpu

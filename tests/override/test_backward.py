@@ -53,7 +53,7 @@ def test_a_block_holds_for_its_backward_pass_under_a_coarser_state(operands, way
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 @pytest.mark.parametrize("precision", ["fp16x3", "highest"])
-def test_so_does_a_block_inside_a_compiled_function(operands, backend, precision):
+def test_a_block_inside_a_compiled_function_holds_for_its_backward_pass(operands, backend, precision):
     dotwise.enable("tf32")
     fine = dotwise.enabled(precision)(lambda x, weight: x @ weight)
     assert is_fine(torch.compile(fine, backend=backend, fullgraph=True)(*operands), operands[0])
@@ -72,7 +72,7 @@ def test_a_finer_state_holds_over_a_coarse_forward_pass(operands):
     assert is_fine(out, operands[0])
 
 
-def test_it_holds_under_torch_func(operands):
+def test_a_blocks_precision_holds_under_torch_func(operands):
     x, weight = operands
     dotwise.enable("tf32")
     with dotwise.enabled("fp16x3"):
@@ -80,7 +80,7 @@ def test_it_holds_under_torch_func(operands):
     assert pull_back(torch.ones_like(out))[0].frac().any()
 
 
-def test_it_holds_for_second_derivatives(operands):
+def test_a_blocks_precision_holds_for_second_derivatives(operands):
     x, weight = operands
     dotwise.enable("tf32")
     with dotwise.enabled("fp16x3"):
@@ -89,7 +89,9 @@ def test_it_holds_for_second_derivatives(operands):
     assert is_fine(torch.autograd.grad(out, x, grad, create_graph=True)[0], grad)
 
 
-def test_it_holds_for_the_first_of_more_blocks_than_are_remembered_one_by_one(operands, monkeypatch):
+def test_a_blocks_precision_holds_for_the_first_of_more_blocks_than_are_remembered_one_by_one(
+    operands, monkeypatch
+):
     monkeypatch.setattr("dotwise.runtime.history.MOST_SPANS", 4)
     dotwise.enable("tf32")
     outs = [dotwise.enabled(each)(torch.matmul)(*operands) for each in ("fp16x3", "tf32") * 6]

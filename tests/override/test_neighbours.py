@@ -41,7 +41,7 @@ def test_products_run_after_the_library_beneath_has_left(arrive):
     assert (handed_back(), in_force()) == (True, None)
 
 
-def test_they_run_when_it_leaves_and_comes_back_on_top(arrive):
+def test_products_run_when_a_library_leaves_and_comes_back_on_top(arrive):
     leave = arrive()
     dotwise.enable("tf32")
     leave()

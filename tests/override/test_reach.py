@@ -49,7 +49,7 @@ def test_a_shared_module_takes_the_precision_of_the_parent_that_calls_it(change,
         assert seen(change(model)(X)) == ["tf32", "tf32rn", None]
 
 
-def test_it_does_so_when_each_parent_is_assigned_by_itself():
+def test_a_shared_module_follows_its_caller_when_each_parent_is_assigned_by_itself():
     model = Parents()
     with dotwise.assign(model.a, {"": "tf32"}), dotwise.assign(model.b, {"": "tf32rn"}):
         assert seen(model(X)[:2]) == ["tf32", "tf32rn"]

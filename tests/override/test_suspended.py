@@ -103,7 +103,9 @@ def test_where_that_cannot_be_seen_reduced_precision_is_left_to_pytorch_with_a_w
     [lambda x: torch.linalg.matrix_power(x, 5), torch.linalg.matrix_exp],
     ids=["matrix_power", "matrix_exp"],
 )
-def test_such_an_operator_is_routed_and_as_accurate_as_pytorch_makes_it(fast, taken, function, precision):
+def test_an_operator_that_suspends_tf32_is_routed_and_as_accurate_as_pytorchs(
+    fast, taken, function, precision
+):
     a = torch.randn(8192, 8192, device=DEVICE) / 8192**0.5
     exact = function(a.double())
     with setting("high"):

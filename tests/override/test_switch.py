@@ -65,7 +65,7 @@ def test_scopes_that_end_out_of_order_leave_it_off():
     assert in_force() is None
 
 
-def test_it_holds_in_other_threads():
+def test_the_drop_in_holds_in_other_threads():
     found = []
     with dotwise.enabled("tf32"):
         thread = threading.Thread(target=lambda: found.append(in_force()))
@@ -74,7 +74,7 @@ def test_it_holds_in_other_threads():
     assert found == ["tf32"]
 
 
-def test_it_is_silent_and_does_not_start_cuda():
+def test_the_drop_in_is_silent_and_does_not_start_cuda():
     program = """
 import torch, dotwise
 dotwise.enable(); dotwise.enable("fp16x3"); torch.eye(2) @ torch.eye(2); dotwise.disable()

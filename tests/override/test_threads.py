@@ -81,7 +81,7 @@ def test_a_workers_block_reaches_no_thread_that_was_running_before_it():
     ("process", "block", "expected"),
     [("tf32", "ieee", None), ("ieee", "tf32", None), ("tf32", "tf32rn", "tf32rn")],
 )
-def test_it_reaches_a_thread_that_it_starts_unless_it_is_coarser(process, block, expected):
+def test_a_block_reaches_a_thread_that_it_starts_unless_it_is_coarser(process, block, expected):
     dotwise.enable(process)
     assert in_a_new_thread(dotwise.enabled(block)(lambda: in_a_new_thread(in_force))) == expected
 

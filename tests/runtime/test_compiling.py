@@ -44,7 +44,7 @@ def test_the_kernels_of_a_call_compile_at_the_same_time_and_only_once():
     assert compiling.compile_all([second, first], 0, pytest.fail) == [("b", 90), ("a", 90)]
 
 
-def test_so_do_those_of_two_threads():
+def test_the_kernels_of_two_threads_compile_at_the_same_time():
     meeting = threading.Barrier(2, timeout=20)
     with ThreadPoolExecutor() as pool:
         found = pool.map(lambda name: compiling.compile_all([launch(name, meeting.wait)], 0), "ab")

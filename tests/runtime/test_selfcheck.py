@@ -119,14 +119,14 @@ HOPPER = ["hopper", "hopper-swapped", "hopper-both-split-k", "hopper-wide"]
         ),
     ],
 )
-def test_so_does_each_kind_of_plan_with_alpha_and_a_bias(proofs, name, scheme, layout, out_dtype):
+def test_each_kind_of_plan_passes_with_alpha_and_a_bias(proofs, name, scheme, layout, out_dtype):
     a, b, c = (torch.randn(shape, device=DEVICE) for shape in [(24, 128), (128, 40), (24, 40)])
     a = LAYOUTS[layout](a)
     run(forced(get_plan(name, scheme), a, b), a, b, Addition(c, 3.0, 0.5), out_dtype, None)
     assert len(proofs) == 1
 
 
-def test_and_a_mirrored_one_and_one_that_gathers(proofs):
+def test_a_mirrored_plan_and_one_that_gathers_pass(proofs):
     x, y = torch.randn(16, 64, device=DEVICE), torch.randn(3, 16, 8, device=DEVICE).permute(2, 0, 1)
     run_plan(replace(get_plan("small"), mirrored=True), x, x.T)
     if DEVICE.type == "cuda":

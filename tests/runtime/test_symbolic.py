@@ -29,7 +29,7 @@ def test_a_formula_agrees_with_its_function_wherever_its_conditions_hold(example
         assert type(found := formula(each)) is int or found == tiles(each)
 
 
-def test_it_serves_other_sizes_that_take_the_same_branches_and_no_others():
+def test_a_formula_serves_other_sizes_that_take_the_same_branches_and_no_others():
     formula = trace(tiles, (36, 100))
     assert formula((100, 70)) == tiles((100, 70))
     failed = [formula(each) for each in ((37, 100), (32, 100), (36, 200))]

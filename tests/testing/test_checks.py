@@ -255,7 +255,7 @@ def test_with_a_target_one_last_bit_fails(precision):
     assert "The worst is at (2, 7)" in message
 
 
-def test_so_does_the_sign_of_a_zero():
+def test_with_a_target_the_wrong_sign_of_a_zero_fails():
     assert "not the bits" in failure(-torch.zeros(()), torch.zeros(4), torch.ones(4), "tf32", target="sm_90")
 
 

@@ -66,7 +66,7 @@ def test_no_emulated_scheme_exceeds_its_bound(precision, dtype, drawn):
 @pytest.mark.parametrize("precision", SCHEMES)
 @settings(max_examples=25)
 @given(operands())
-def test_nor_does_matmul_exceed_its_own_on_any_unit(precision, drawn):
+def test_matmul_stays_within_its_bound_on_every_tensor_core(precision, drawn):
     a, b, scheme = *drawn[:2], SCHEMES[precision]
     for target in (each for each in map(MODELLED.get, UNITS) if each.runs(scheme)):
         actual = torch.from_numpy(as_host(read_operands(a, b, None, scheme), target, scheme)[0])
@@ -96,7 +96,7 @@ def test_for_float32_it_is_the_textbook_bound_in_the_callers_kind_of_array():
     np.testing.assert_allclose(bound, 64 * 2.0**-24 * (abs(a).astype(float) @ abs(b[0])), rtol=2.0**-45)
 
 
-def test_it_is_inf_only_where_the_result_need_not_be_finite():
+def test_the_bound_is_inf_only_where_the_result_need_not_be_finite():
     a = torch.tensor([[INF, 1], [LARGEST, -LARGEST], [1, 2]])
     assert error_bound(a, torch.ones(2), precision="ieee").isinf().tolist() == [True, True, False]
     assert error_bound(a, torch.ones(2), precision="fp16x3").isinf().tolist() == [True, False, False]

@@ -44,7 +44,9 @@ def as_json(info, arguments=""):
         ({"xpu": [intel(True, 8)]}, "high", "dg2", "ieee", "does not allow TF32"),
     ],
 )
-def test_it_shows_each_device_with_its_precision_and_why(info, machine, cards, level, target, precision, why):
+def test_info_shows_each_device_with_its_precision_and_why(
+    info, machine, cards, level, target, precision, why
+):
     machine(**cards)
     with setting(level):
         (gpu, cpu), text = as_json(info)["devices"], info()[1]
@@ -59,7 +61,7 @@ def test_it_shows_each_device_with_its_precision_and_why(info, machine, cards, l
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_it_lists_a_targets_instructions(info, target):
+def test_info_lists_a_targets_instructions(info, target):
     text, listed = info(target)[1], as_json(info, target)["instructions"]
     assert bool(listed) == bool(TARGETS[target].instructions)
     assert all(each["name"] in text for each in listed)
@@ -86,7 +88,7 @@ def test_it_lists_a_targets_instructions(info, target):
         ("gfx1250 --dot 16x16x16 --precision tf32", ["steps up to ieee", "not in the hardware table"]),
     ],
 )
-def test_it_tells_what_a_dot_gets(info, arguments, words):
+def test_info_tells_what_a_dot_gets(info, arguments, words):
     status, output, _ = info(arguments)
     assert status == 0
     assert [each for each in words if each not in output] == []

@@ -13,7 +13,7 @@ def find_modelled(name: object) -> Target:
         return MODELLED[name]
     if is_target_name(name):
         raise ValueError(
-            f"cannot emulate {name}: the order in which its matrix unit adds is unknown; {accepted}, "
+            f"cannot emulate {name}: the order in which its tensor cores add is unknown; {accepted}, "
             "or check against the bounds of dotwise.testing with no target"
         )
     raise ValueError(f"unknown target {name!r}; {accepted}")

@@ -194,7 +194,7 @@ class Counted(NamedTuple):
     out_of_reach: bool
     """Whether it might gain from an operator that dotwise lacks."""
     rate: Callable[[Rates], float] = lambda rates: rates.fp32
-    """The FLOP/s of PyTorch's kernel on one multiprocessor, for a prediction."""
+    """The FLOP/s of PyTorch's kernel on one SM, for a prediction."""
 
 
 class Offer(NamedTuple):

@@ -33,7 +33,7 @@ SHAPES = {
 
 
 @pytest.mark.parametrize("name", SHAPES)
-def test_it_takes_pytorchs_shapes_and_gives_its_strides(cpu, name):
+def test_attention_takes_pytorchs_shapes_and_gives_its_strides(cpu, name):
     tensors, options = [torch.randn(each) for each in SHAPES[name]], {"enable_gqa": "grouped" in name}
     found = with_gradients(ours("fp16x3"), tensors, **options)
     assert_close(found, in_float64(tensors, **options))
@@ -190,7 +190,7 @@ def test_a_checkpoint_drops_the_same_weights_again(where, reentrant):
 
 
 @pytest.mark.parametrize("precision", ["fp16x1", "highest"])
-def test_it_compiles_whole_with_dynamic_shapes(where, precision):
+def test_attention_compiles_whole_with_dynamic_shapes(where, precision):
     compiled = torch.compile(ours(precision), backend="aot_eager", fullgraph=True, dynamic=True)
     for length in (20, 45):
         tensors = [*draw(where, length, heads=4, key_heads=2), torch.randn(length, length, device=where)]

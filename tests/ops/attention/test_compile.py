@@ -1,4 +1,4 @@
-"""The kernels compile for each target, fit its shared memory, and use its matrix unit."""
+"""The kernels compile for each target, fit its shared memory, and use its tensor cores."""
 
 import pytest
 import torch

@@ -15,5 +15,5 @@ CASES = {
 
 
 @each_way(CASES)
-def test_it_is_never_less_right_than_pytorch(fast, name, way):
+def test_attention_is_never_less_right_than_pytorch(fast, name, way):
     check(CASES[name], way)

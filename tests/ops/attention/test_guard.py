@@ -115,7 +115,7 @@ def test_scales_alone_serve_unlike_channels_and_rows(unguarded, make):
 
 
 @pytest.mark.parametrize("make", HARMFUL)
-def test_and_huge_tokens_need_the_guard(unguarded, make):
+def test_huge_tokens_need_the_guard(unguarded, make):
     assert shares("fp16x3", *case(make, unguarded), is_causal=True)[0] > 1
 
 
@@ -143,7 +143,7 @@ def test_inf_and_nan_land_where_unfused_attention_puts_them(device, place, speci
     assert max(each or 0 for each in shares("fp16x3", given, grad, **options)) <= 1
 
 
-def test_it_stays_quiet_on_a_pretrained_model(kernels):
+def test_the_guard_stays_quiet_on_a_pretrained_model(kernels):
     if not (name := os.environ.get("DOTWISE_TEST_MODEL")):
         pytest.skip("DOTWISE_TEST_MODEL names no model")
     layers = record(name, 1024 if kernels.type == "cuda" else 96)

@@ -217,7 +217,7 @@ def test_compiled_dropout_is_ours_in_both_passes_at_the_state_of_each_run(cpu, m
 
 
 @pytest.mark.skipif(torch.__version__ < "2.16", reason="this PyTorch has no fake tensors in C++")
-def test_it_compiles_with_fake_tensors_that_are_written_in_cpp(cpu):
+def test_attention_compiles_with_fake_tensors_that_are_written_in_cpp(cpu):
     program = """
 import torch, dotwise
 dotwise.enable("fp16x3")

@@ -32,7 +32,7 @@ def test_any_lengths_keep_the_bound(device, queries, keys, causal):
 @pytest.mark.parametrize(
     ("size", "value_size"), [(24, 80), on_gpu(64, 64), on_gpu(128, 128), on_gpu(256, 256), on_gpu(19, 162)]
 )
-def test_so_does_any_head_size(device, size, value_size, precision):
+def test_any_head_size_keeps_the_bound(device, size, value_size, precision):
     length = 300 if device.type == "cuda" else 40
     assert_within_bound(precision, draw(device, length, None, size, value_size, heads=1), is_causal=True)
 
@@ -131,7 +131,7 @@ def test_the_error_is_no_larger_than_that_of_unfused_float32(device):
     grad = torch.randn_like(tensors[0])
     exact = in_float64(tensors, grad)
     found, theirs = (with_gradients(each, tensors, grad) for each in (ours("fp16x3"), unfused))
-    # A matrix unit truncates as it adds, and a CPU's float32 keeps many short sums apart.
+    # A tensor core truncates as it adds, and a CPU's float32 keeps many short sums apart.
     assert normwise(found, exact) < 1.5 * normwise(theirs, exact)
 
 

@@ -61,7 +61,7 @@ def test_every_element_is_within_the_bound(device, layer, kind):
 
 
 @pytest.mark.parametrize("kind", [on_oldest(decaying), not_finite])
-def test_and_with_one_piece(device, kind):
+def test_every_element_is_within_the_bound_with_one_piece(device, kind):
     check(PLAIN, kind(*PLAIN.draw(device)), "fp16x1")
 
 

@@ -89,7 +89,7 @@ def test_the_kernels_prove_themselves_on_a_card_that_was_never_run(untrusted, la
 
 @pytest.mark.parametrize("kind", [0, 2])
 @pytest.mark.parametrize("fault", ["lost corrections", "no guard"])
-def test_and_a_wrong_one_fails(untrusted, fault, kind):
+def test_a_wrong_kernel_fails_its_self_check(untrusted, fault, kind):
     probe = make_probe(job := probed("first", kind))
     if fault == "no guard":
         broken = replace(

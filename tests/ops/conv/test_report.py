@@ -35,7 +35,7 @@ def test_a_convolution_outside_its_bound_fails_the_check(cpu, reporting, monkeyp
 
 @pytest.mark.parametrize("target", ["sm_90", on_gpu(None)])
 @pytest.mark.parametrize("precision", [None, "high", "highest"])
-def test_it_tells_of_convolutions_that_ran_in_tf32_unasked(reporting, target, precision):
+def test_the_report_tells_of_convolutions_that_ran_in_tf32_unasked(reporting, target, precision):
     with reporting(precision, check=not target, target=target) as report:
         convolve("cpu" if target else DEVICE)
     said = "at TF32's precision" in printed(report())

@@ -49,7 +49,7 @@ def test_with_no_precision_it_keeps_float32s_accuracy_where_cudnn_may_though_tf3
     assert set(ways(layer, None, tf32=True)) <= {"fp16x3", "torch"}
 
 
-def test_so_it_does_for_a_weights_gradient():
+def test_a_weights_gradient_keeps_float32s_accuracy_where_cudnn_may():
     assert [ways(LARGE, x, tf32=True)[2] == "fp16x1" for x in ("high", None)] == [True, False]
 
 
@@ -60,7 +60,7 @@ def test_the_highest_level_never_leaves_a_pass_to_tf32():
     assert ways(LARGE, "highest", True, Gpu(TARGETS["sm_89"], 128)) == ["float32", "float32", "fp16x3"]
 
 
-def test_nor_does_it_trouble_a_card_that_has_no_tf32():
+def test_the_highest_level_leaves_a_card_without_tf32_alone():
     assert ways(LARGE, "highest", True, Gpu(TARGETS["sm_75"], 40)) == ["torch"] * 3
 
 

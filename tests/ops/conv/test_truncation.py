@@ -1,4 +1,4 @@
-"""The matrix unit cuts its sums toward zero. Over a network's layers, that must not add up."""
+"""A tensor core cuts its sums toward zero. Over a network's layers, that must not add up."""
 
 import pytest
 import torch

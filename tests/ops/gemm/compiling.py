@@ -54,7 +54,7 @@ def compile_plain(name, plan_name, kernel=None):
 
 
 def compile_recompute(name):
-    """Whether a route would mend on that target, and the guard's instructions, or why it is refused."""
+    """Whether a route recomputes tiles on that target, and the guard's instructions or its refusal."""
     plan = plain_plan(name, "recompute")
     offered, forced = bool(plan.recompute), with_recompute(plan, replace(TARGETS[name], instructions=()))
     try:

@@ -1,4 +1,4 @@
-"""The kernels compile for each target, fit its shared memory, and use its matrix unit.
+"""The kernels compile for each target, fit its shared memory, and use its tensor cores.
 
 The plain ones for sm_90 are left to the GPU tests, which run them. sm_120 has sm_80's instructions and less
 shared memory, so the largest schemes are compiled for it alone.
@@ -34,7 +34,7 @@ def test_the_kernels_that_every_plan_shares_compile(compiler, target):
 
 
 @pytest.mark.parametrize("target", ["sm_80", on_oldest("sm_100"), "gfx950"])
-def test_so_does_the_guard(compiler, target):
+def test_the_guard_compiles(compiler, target):
     assert compiler(compile_plain, target, "split-k", "dotwise_guard")
 
 
@@ -62,7 +62,7 @@ def test_fp16x3_runs_on_the_matrix_unit(compiler, target, plan):
 
 
 @pytest.mark.parametrize("target", ["sm_100", "sm_120", "gfx90a", "gfx942", "gfx950"])
-def test_the_largest_schemes_of_the_other_formats_do_too(compiler, target):
+def test_the_largest_schemes_of_the_other_formats_compile(compiler, target):
     for scheme in filter(TARGETS[target].runs, (SCHEMES["bf16x6"], SCHEMES["tf32x3"])):
         assert compiler(compile_plain, target, scheme.name) & fastest(target, scheme.format.name), scheme.name
     reduced = {each.name for each in TARGETS[target].instructions if each.type != "fp32"}
@@ -70,7 +70,7 @@ def test_the_largest_schemes_of_the_other_formats_do_too(compiler, target):
 
 
 @pytest.mark.parametrize(("target", "scheme"), [("sm_120", "tf32x3"), ("gfx90a", "bf16x6")])
-def test_and_so_does_their_split_pass(compiler, target, scheme):
+def test_the_split_pass_of_the_other_formats_compiles(compiler, target, scheme):
     assert compiler(compile_plain, target, scheme, "dotwise_split")
 
 
@@ -92,7 +92,7 @@ def test_the_specialised_presplit_kernel_compiles_for_hopper(compiler, plan):
     ],
     ids=str,
 )
-def test_so_does_the_specialised_streamed_kernel(compiler, plan):
+def test_the_specialised_streamed_kernel_compiles_for_hopper(compiler, plan):
     assert compiler(compile_streamed_specialised, *plan) & fastest("sm_90", "fp16")
 
 

@@ -42,12 +42,12 @@ def test_any_view_of_either_operand_keeps_the_bound(cpu, a_view, b_view):
     [[(40,), (40,)], [(5, 40), (40,)], [(40,), (3, 40, 1)], [(5, 1), (1, 7)], [(0, 4), (4, 3)]],
     ids=str,
 )
-def test_so_do_vectors_and_thin_shapes(device, shapes):
+def test_vectors_and_thin_shapes_keep_the_bound(device, shapes):
     a, b = (draw(*shape, device=device) for shape in shapes)
     assert_parts_close(dotwise.matmul(a, b, precision="fp16x3"), a, b, "fp16x3")
 
 
-def test_and_a_batch_that_both_operands_only_repeat(cpu):
+def test_a_batch_that_both_operands_only_repeat_keeps_the_bound(cpu):
     a, b = draw(5, 40).expand(3, -1, -1), draw(40, 7).expand(3, -1, -1)
     assert_parts_close(dotwise.matmul(a, b, precision="fp16x3"), a, b, "fp16x3")
 

@@ -13,5 +13,5 @@ CASES = {
 
 
 @each_way(CASES)
-def test_it_is_never_less_right_than_pytorch(fast, name, way):
+def test_a_product_is_never_less_right_than_pytorch(fast, name, way):
     check(CASES[name], way)

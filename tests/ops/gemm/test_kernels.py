@@ -94,7 +94,7 @@ def test_every_scheme_stays_within_its_bound(device, scheme, pair):
 @pytest.mark.parametrize("scheme", [name for name, scheme in SCHEMES.items() if scheme.pieces])
 @pytest.mark.oldest_triton
 def test_kernels_cut_the_same_pieces_as_the_reference(kernels, scheme):
-    # Against two ones, each element is the sum of two values' pieces, which the unit adds almost exactly.
+    # Against two ones, each element is the sum of two values' pieces, which are added almost exactly.
     a = torch.rand(256, 2, device=kernels) + 1
     a[:, 1] = -1
     b = torch.ones(2, 16, device=kernels)

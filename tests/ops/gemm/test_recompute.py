@@ -1,4 +1,4 @@
-"""Tiles with many spoiled elements, which a level redoes on the matrix unit."""
+"""Tiles with many spoiled elements, which a level redoes on the tensor cores."""
 
 from dataclasses import replace
 
@@ -34,7 +34,7 @@ def in_float64(a, b):
 
 
 @pytest.mark.oldest_triton
-def test_they_keep_the_bound_without_float64(pair):
+def test_recomputed_tiles_keep_the_bound_without_float64(pair):
     a, b = DATA["hostile"](*pair)
     result = run_plan(get_plan("recompute"), a, b)
     assert_within_hosts_bound(result, a, b, "fp16x3")

@@ -65,12 +65,12 @@ def test_small_thin_shallow_and_overlong_shapes_go_to_pytorch(shape):
 
 
 @pytest.mark.parametrize(
-    ("target", "triton", "mends"),
+    ("target", "triton", "recomputes"),
     [("sm_100", (3, 7), False), ("sm_100", (3, 8), True), ("sm_80", (3, 6), True)],
 )
-def test_a_level_mends_only_where_that_fits_the_card(monkeypatch, target, triton, mends):
+def test_a_level_recomputes_tiles_only_where_that_fits_the_card(monkeypatch, target, triton, recomputes):
     monkeypatch.setattr("dotwise.hardware.toolchain.table_version", lambda: triton)
-    assert bool(route((8192, 8192, 8192), target).plan.recompute) == mends
+    assert bool(route((8192, 8192, 8192), target).plan.recompute) == recomputes
     assert route_problem(problem(64, 64, 64), SCHEMES["bf16x6"], card(target)).plan.scheme.name == "bf16x6"
 
 
@@ -191,7 +191,7 @@ def test_the_hooks_quick_test_turns_small_products_away_and_none_that_a_level_wo
     assert outcomes == {(True, "torch"), (False, "torch"), (False, "triton")}
 
 
-def test_it_turns_away_any_other_dtype_and_a_large_weight_that_meets_one_token():
+def test_the_quick_test_turns_away_any_other_dtype_and_a_large_weight_that_meets_one_token():
     x = torch.empty(8192, 8192, device="meta")
     pairs = (x, x), (x.bfloat16(), x.bfloat16()), (x[:1], x)
     assert [TAKEN["mm"].too_small(*each) for each in pairs] == [False, True, True]

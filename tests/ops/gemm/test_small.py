@@ -19,7 +19,7 @@ sizes = st.integers(0, 26).map(lambda x: int(1.5**x))
 
 @settings(max_examples=300)
 @given(sizes, sizes, sizes)
-def test_it_takes_no_product_that_a_level_would_route(m, n, k):
+def test_the_quick_test_takes_no_product_that_a_level_would_route(m, n, k):
     a, b = torch.empty(m, k, device="meta"), torch.empty(n, k, device="meta")
     taken = hand_back(a, b.T, None) is not None
     assert taken == (hand_back(a, b, None, layer=True) is not None)

@@ -27,7 +27,7 @@ def growing(*shape):
         ("hopper-192-swapped", "swapped"),
     ],
 )
-def test_it_has_the_bits_of_the_plain_streamed_kernel(name, plain):
+def test_the_gluon_kernel_has_the_bits_of_the_plain_streamed_kernel(name, plain):
     a, b = growing(3, 1304, 328), growing(2056, 328).T
     result, pipeline = built(a, b, get_plan(name))
     assert "dotwise_streamed_specialised" in launched(pipeline)
@@ -56,7 +56,7 @@ BATCHES = {
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("batch", BATCHES)
-def test_it_reads_a_batch_in_any_order_and_nothing_beside_it(batch):
+def test_the_gluon_kernel_reads_a_batch_in_any_order_and_nothing_beside_it(batch):
     x, plan = BATCHES[batch](), get_plan("hopper-both-split-k")
     for a, b in (
         (x, torch.randn(4, 136, 264, device=DEVICE).mT),

@@ -142,7 +142,7 @@ def test_no_kernel_is_given_a_tensor_that_only_wraps_another(kernels, monkeypatc
     assert torch.equal(actual, TRANSFORMS[name](lambda w: w @ C, W))
 
 
-def test_nor_the_zeros_that_autograd_keeps_no_memory_for(kernels, monkeypatch):
+def test_no_kernel_is_given_the_zeros_that_autograd_keeps_no_memory_for(kernels, monkeypatch):
     if kernels.type == "cpu":
         monkeypatch.setenv("TRITON_INTERPRET", "1")
     w = W.to(kernels, copy=True).requires_grad_()

@@ -91,7 +91,7 @@ def test_a_mirrored_copy_reads_one_triangle(kernels):
 
 
 def test_an_inverse_keeps_its_small_terms_beside_a_large_diagonal(kernels, request):
-    """In a matrix unit, which truncates as it adds, the diagonal would come out several roundings too low."""
+    """In a tensor core, which truncates as it adds, the diagonal would come out several roundings too low."""
     if kernels.type == "cpu":
         request.getfixturevalue("emulating")("sm_90")
     lower = torch.eye(256, device=kernels) + torch.randn(256, 256, device=kernels).tril() / 256
@@ -126,7 +126,7 @@ def test_each_job_passes_its_self_check(kernels, name, gluon):
     ("name", "change"),
     [("copy", {"mirrored": True}), ("upper", {"unit": False}), ("swap", {"backwards": False})],
 )
-def test_and_a_wrong_one_fails(kernels, name, change):
+def test_a_wrong_kernel_fails_its_self_check(kernels, name, change):
     job = jobs(steps_for().plan)[name]
     probe = make_probe(job)._replace(launches=make_probe(job._replace(**change)).launches)
     with pytest.raises(KernelError, match="failed a self-check"):

@@ -181,5 +181,5 @@ def test_the_benchmark_runs_every_operator(cpu, capsys, monkeypatch):
 
 
 @pytest.mark.parametrize("make", [definite, general])
-def test_its_matrices_have_the_condition_number_that_they_claim(make):
+def test_the_benchmarks_matrices_have_the_condition_number_that_they_claim(make):
     assert linalg.cond(make("cpu", 256, 1e3).double()) == pytest.approx(1e3, rel=0.01)

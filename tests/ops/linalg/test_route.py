@@ -33,13 +33,13 @@ def test_every_level_gives_a_large_matrix_three_products(kind, precision):
     assert (found.precision.name, found.scheme) == ("highest", FP16X3)
 
 
-@pytest.mark.parametrize(("triton", "mends"), [((3, 7), False), ((3, 8), True)])
-def test_its_updates_mend_only_where_that_fits_the_card(monkeypatch, triton, mends):
+@pytest.mark.parametrize(("triton", "recomputes"), [((3, 7), False), ((3, 8), True)])
+def test_updates_recompute_tiles_only_where_that_fits_the_card(monkeypatch, triton, recomputes):
     monkeypatch.setattr("dotwise.hardware.toolchain.table_version", lambda: triton)
     fallback.forget_routes()
     plan = route_of(Kind.CHOLESKY, 32768, card=devices.usual_card("sm_100")).plan
     fallback.forget_routes()
-    assert {bool(each.recompute) for each in plan.products} == {mends}
+    assert {bool(each.recompute) for each in plan.products} == {recomputes}
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ def test_small_sizes_and_few_right_hand_sides_stay_pytorchs(call, why):
     assert (found.engine, why in found.reason) == ("torch", True)
 
 
-def test_so_does_everything_on_a_card_without_rates():
+def test_everything_stays_pytorchs_on_a_card_without_rates():
     assert (
         "does not say that splitting pays"
         in route_of(Kind.LU, 32768, card=Gpu(TARGETS["sm_120"], 170)).reason

@@ -54,7 +54,7 @@ def test_the_fit_finds_the_rates_behind_noisy_times(card):
     assert found == pytest.approx(calibration.figures(rates), rel=0.04)
 
 
-def test_it_takes_pytorch_at_its_best():
+def test_the_fit_takes_pytorch_at_its_best():
     rates = CARDS["like an A100"]
     timings = [modelled(rates, x) for x in timing.SHAPES]
     timings += [each._replace(float32=2 * each.float32) for each in timings] * 2

@@ -206,7 +206,7 @@ def test_a_wrong_call_is_one_line_and_changes_nothing(lint, arguments, settings,
     assert words in err
 
 
-def test_it_loads_nothing_heavy_and_gives_many_files_in_order(tmp_path):
+def test_lint_loads_nothing_heavy_and_gives_many_files_in_order(tmp_path):
     names = sorted(f"{number}.py" for number in range(40))
     for name in names:
         write(tmp_path / name)

@@ -113,7 +113,7 @@ def test_a_type_is_traced_to_either_operand(operand, code):
         ("y, x = h, f", FLOAT32),
     ],
 )
-def test_and_through_statements(body, code):
+def test_a_type_is_traced_through_statements(body, code):
     assert codes(kernel(f"{body}\ntl.dot(x, b)")) == [code] * bool(code)
 
 

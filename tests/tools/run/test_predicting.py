@@ -45,7 +45,7 @@ def routes(report):
     return {(kind.module, kind.route) for kind in report.rows}
 
 
-def test_it_follows_pytorchs_flag_and_an_assignment(reporting):
+def test_a_prediction_follows_pytorchs_flag_and_an_assignment(reporting):
     with torch.device("meta"):
         model, x = nn.Sequential(*(nn.Linear(8192, 8192) for _ in range(2))), torch.empty(8192, 8192)
     with reporting(target="sm_90") as report, dotwise.assign(model, {"1": "high"}):
@@ -99,7 +99,7 @@ def test_large_attention_is_predicted_to_gain(reporting, heads):
     assert report().gain > 2.5
 
 
-def test_it_sees_into_an_encoders_fast_path_and_passes_what_it_cannot_time(reporting):
+def test_a_prediction_sees_into_an_encoders_fast_path_and_passes_what_it_cannot_time(reporting):
     layer, x = nn.TransformerEncoderLayer(8, 2, 40, batch_first=True).eval(), torch.randn(2, 3, 8)
     with reporting(target="sm_90") as report, torch.no_grad():
         found = layer(x)

@@ -42,7 +42,7 @@ def test_a_script_runs_as_under_python_with_a_report_and_without(python, name):
     assert python("-b", *RUN, "--report", *arguments) == (status, output, errors + NOTHING)
 
 
-def test_so_do_a_module_and_a_compiled_file(python, tmp_path):
+def test_a_module_and_a_compiled_file_run_as_under_python(python, tmp_path):
     assert python(*RUN, "-m", "job", "--check", source=SHOW) == python("-m", "job", "--check")
     py_compile.compile(tmp_path / "job.py", tmp_path / "job.pyc")
     assert python(*RUN, "job.pyc") == python("job.pyc")

@@ -45,7 +45,7 @@ def distance(found, finest):
     return ((found - finest).norm() / finest.norm()).item()
 
 
-def test_it_keeps_the_sensitive_module_fine_and_says_why(capsys):
+def test_tune_keeps_the_sensitive_module_fine_and_says_why(capsys):
     model, x = network()
     found = tune(model, lambda: model(x), tolerance=1e-3, choices=["fp16x3", "fp16x1"])
     assert (

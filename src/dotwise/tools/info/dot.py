@@ -133,7 +133,7 @@ def _notes(
     elif instruction is None:
         unit = target.multiplies(plan.multiplied)
         notes.append(
-            "the tile is too small for the matrix unit" if unit else f"no matrix unit takes {type} here"
+            "the tile is too small for the tensor cores" if unit else f"no tensor core takes {type} here"
         )
         if target.block_loads:
             notes.append("one such dot turns DPAS off for the whole kernel")
