@@ -1,1 +1,1 @@
-"""From a shape to a result: the plan, the Triton kernels that carry it out, and the CPU path."""
+"""Matrix products: their plans, the Triton kernels that carry those out, and the CPU path."""

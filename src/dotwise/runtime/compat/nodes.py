@@ -10,10 +10,10 @@ from dotwise.runtime.compat.feature import Feature, do_nothing
 _FOLLOWING = Feature("a backward pass does not get the precision or the module's name of its forward pass")
 
 running_node = _FOLLOWING.bind("torch._C._current_autograd_node", do_nothing)
-"""Returns the node whose backward pass this thread is in, or None."""
+"""A function that returns the node whose backward pass this thread is in, or None."""
 
 next_node_number = _FOLLOWING.bind("torch._C._autograd._get_sequence_nr", lambda: 0)
-"""Returns the sequence number of the next autograd node that this thread makes."""
+"""A function that returns the sequence number of the next autograd node that this thread makes."""
 
 AFTER_A_VIEW = 2
 """The number of nodes that autograd makes after the kernel of an in-place operator on a view."""

@@ -26,7 +26,7 @@ is_batched = SHORTCUTS.bind("torch._C._functorch.is_legacy_batchedtensor", lambd
 is_view = SHORTCUTS.bind("torch.Tensor._is_view", lambda x: True)
 
 reshaped = _VIEWS.bind("torch.ops.aten._unsafe_view", lambda x, shape: x.view(shape))
-"""Gives a new result another shape. Autograd forbids some in-place changes to an ordinary view."""
+"""A function that reshapes a new result. Autograd forbids some in-place changes to an ordinary view."""
 
 has_names: Callable[[Tensor], bool] = getattr(Tensor, "has_names", lambda x: False)
 """Tells whether a tensor has named dimensions, which newer releases of PyTorch have dropped."""

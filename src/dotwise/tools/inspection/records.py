@@ -21,14 +21,14 @@ class Record(NamedTuple):
     function: str
     target: str
     call: str | None = None
-    """Either tl.dot or tl_dot. None where a kernel was refused, and no one dot is to blame."""
+    """The function, tl.dot or tl_dot, or None where a kernel was refused and no one dot is to blame."""
     operands: str | None = None
     shape: str | None = None
     precision: str | None = None
     """The precision that the call states, or gets by default. It is None unless the operands are float32."""
     asked: bool | None = None
     runs_as: str | None = None
-    """That precision, or the one that the target takes in its place."""
+    """The precision that the dot runs at, which the target may have changed."""
     instruction: str | None = None
     """The instruction, or None if the dot was refused, or removed as unused or as a repeat of another."""
     evidence: str = "compiled"
