@@ -46,10 +46,7 @@ def sweep(draw: random.Random, count: int) -> bool:
     tally = Tally()
     for case in islice(cases(draw), count):
         a, b = operands(case)
-        result = dotwise.matmul(a, b)
-        dotwise.testing.assert_matmul_close(result, a, b, precision="highest")
-        error = (result - a.double() @ b.double()).abs()
-        tally.hold((error / dotwise.testing.error_bound(a, b, precision="highest")).max().item())
+        dotwise.testing.assert_matmul_close(dotwise.matmul(a, b), a, b, precision="highest")
         ways = ((nullcontext, partial(each, a, b)) for each in (torch.matmul, dotwise.matmul))
         tally.time(str(case), dotwise.explain(a, b).scheme is not None, *ways)
     return tally.verdict()

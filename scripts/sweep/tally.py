@@ -11,6 +11,8 @@ BURST, ROUNDS, MORE_ROUNDS = 0.001, 3, 11
 
 
 class Tally:
+    """The timings and errors of one sweep."""
+
     def __init__(self) -> None:
         clock.BURST = BURST
         self.timings, self.slower, self.noisy, self.worst, self.speedups = 0, 0, 0, 0.0, list[float]()
@@ -20,7 +22,7 @@ class Tally:
         self.worst = max(self.worst, *shares)
 
     def time(self, label: str, routed: bool, theirs: clock.Way, ours: clock.Way) -> None:
-        """A call that seems too slow is timed for longer, and PyTorch's twice, to show the host's noise."""
+        """Time both ways. If ours seems too slow, time it longer, and PyTorch's twice to show the noise."""
         plain, own = _microseconds([theirs, ours], ROUNDS)
         if too_slow(own, plain):
             plain, own, again = _microseconds([theirs, ours, theirs], MORE_ROUNDS)
@@ -39,7 +41,8 @@ class Tally:
         if speedups:
             least, mean = min(speedups), geometric_mean(speedups)
             print(f"Those routed gain {least:.2f} at least, and {mean:.2f} in the mean.")
-        print(f"The worst element has {self.worst:.1%} of the error that its bound allows.")
+        if self.worst:
+            print(f"The worst element has {self.worst:.1%} of the error that its bound allows.")
         return not self.slower and self.worst <= 1
 
 
