@@ -33,7 +33,7 @@ class Term(NamedTuple):
     """The factor that rescales the sum so far."""
     descale: Any
     mass: Any
-    """This and `descale` are those of the new sum."""
+    """The fields `descale` and `mass` are those of the sum once this block is added."""
 
 
 @triton.jit

@@ -48,11 +48,11 @@ class Region(NamedTuple):
     slab_rows: Any
     chunks: Any
     slabs: Any
-    """This and `chunks` are each a `Divisor`."""
+    """The fields `chunks` and `slabs` each hold a `Divisor`."""
     amaxes: Any
-    """Where its largest magnitudes start. There is one for each image of each group, or for each channel."""
+    """The start of the operand's largest magnitudes: one per image of each group, or one per channel."""
     counts: Any
-    """Where its counts start. There are two for each pixel or filter of each group, or for each channel."""
+    """The start of the operand's counts: two for each pixel or filter of each group, or for each channel."""
     count_step: Any
     """The distance from one phase's counts to the next. The taps of a filter share their counts."""
     group_counts: Any
@@ -64,10 +64,10 @@ class Tiling(NamedTuple):
     down: Any
     across: Any
     phases: Any
-    """The result's phases. This and the two fields above are each a `Divisor`."""
+    """The result's phases. The fields `down`, `across` and `phases` each hold a `Divisor`."""
     cells: Any
     spreads: Any
-    """This and `cells` have a `Divisor` for each axis."""
+    """The fields `cells` and `spreads` hold a `Divisor` for each axis."""
     taps: Any
     """The number of entries that the table has for each phase."""
 
@@ -82,7 +82,7 @@ class Slicing(NamedTuple):
     down: Any
     across: Any
     groups: Any
-    """This and the two fields above are each a `Divisor`."""
+    """The fields `down`, `across` and `groups` each hold a `Divisor`."""
     filters: Any
 
 
@@ -98,7 +98,7 @@ class Tap(NamedTuple):
     z: Any
     y: Any
     x: Any
-    """With `z` and `y`, what the tap adds to the pixel at which a window starts."""
+    """The fields `z`, `y` and `x` are the tap's offset from the pixel at which a window starts."""
     total: Any
     """The number of taps in this tap's phase."""
 
