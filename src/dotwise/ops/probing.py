@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from dotwise.runtime.shapes import span
 from dotwise.split.operand import VECTOR
 
 
@@ -11,11 +12,11 @@ def packed_strides(sizes: tuple[int, ...], strides: tuple[int, ...]) -> tuple[in
 
     Each keeps its alignment, and 0 and 1 stay.
     """
-    packed, span = list(strides), 2
+    packed, end = list(strides), 2
     for axis in sorted(range(len(sizes)), key=strides.__getitem__):
         if strides[axis] > 1:
-            packed[axis] = span + (strides[axis] - span) % VECTOR
-        span += (sizes[axis] - 1) * packed[axis]
+            packed[axis] = end + (strides[axis] - end) % VECTOR
+        end += (sizes[axis] - 1) * packed[axis]
     return tuple(packed)
 
 
@@ -34,7 +35,7 @@ def stored(values: Tensor, strides: tuple[int, ...]) -> tuple[Tensor, Tensor]:
 
     Of elements that share a place, one wins.
     """
-    length = 1 + sum((size - 1) * stride for size, stride in zip(values.shape, strides, strict=True))
+    length = span(values.shape, strides)
     memory = values.new_full((length,), torch.nan)
     memory[torch.arange(length, device="cpu").as_strided(values.shape, strides)] = values
     return memory, memory.as_strided(values.shape, strides)

@@ -22,6 +22,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from dotwise.hardware import devices
 from dotwise.language import tl_dot
 from dotwise.runtime.fallback import building
+from dotwise.runtime.shapes import span
 from dotwise.runtime.source import FrontEnd, Source
 from dotwise.runtime.symbolic import smaller
 
@@ -74,8 +75,7 @@ class Descriptor:
     @property
     def span(self) -> int:
         """The bytes from its first element to its last."""
-        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
-        return (last + 1) * (4 if self.element == "fp32" else 2)
+        return span(self.shape, self.strides) * (4 if self.element == "fp32" else 2)
 
 
 class _Unchecked(TensorDescriptor):

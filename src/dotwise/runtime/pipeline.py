@@ -15,7 +15,7 @@ from torch import Tensor
 from dotwise.runtime import compiling, driver, graphs
 from dotwise.runtime.compat import cuda
 from dotwise.runtime.launch import INTERPRETED, Descriptor, Launch
-from dotwise.runtime.shapes import contiguous_strides
+from dotwise.runtime.shapes import contiguous_strides, round_up
 
 EPOCH = "epoch"
 """The name of a number that is new in each call. Meeting it by chance in old memory must cost only time."""
@@ -70,7 +70,7 @@ class Launches:
     def sizes(self, device: int) -> Sizes:
         shapes, dtypes = zip(*self.outputs.values(), strict=True)
         layouts = self.layouts or [(shape, contiguous_strides(shape)) for shape in shapes]
-        lengths = (-(-count * x.itemsize // ALIGNMENT) * ALIGNMENT for count, x in self.scratch.values())
+        lengths = (round_up(count * x.itemsize, ALIGNMENT) for count, x in self.scratch.values())
         *offsets, total = itertools.accumulate(lengths, initial=0)
         return Sizes(
             tuple((*layout, dtype) for layout, dtype in zip(layouts, dtypes, strict=True)),

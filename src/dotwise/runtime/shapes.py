@@ -17,6 +17,15 @@ def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(accumulate(shape[:0:-1], mul, initial=1))[::-1] if shape else ()
 
 
+def span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """Return the number of elements from a tensor's first to its last, gaps included."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def round_up(count: int, step: int) -> int:
+    return (count + step - 1) // step * step
+
+
 def broadcast_batch(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...] | None:
     """Return the sizes to which these broadcast, or None if they do not."""
     if a == b or not b:

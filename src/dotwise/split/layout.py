@@ -11,7 +11,7 @@ from dotwise.hardware import toolchain
 from dotwise.numerics.schemes import BF16, FP16, Scheme
 from dotwise.runtime.launch import INTERPRETED, TYPES, Argument, Constant, Descriptor, pointer_to
 from dotwise.runtime.pipeline import EPOCH
-from dotwise.runtime.shapes import contiguous_strides
+from dotwise.runtime.shapes import contiguous_strides, round_up
 from dotwise.runtime.symbolic import larger
 from dotwise.split.addressing import Extent, Region, View, Workspace
 from dotwise.split.operand import VECTOR, Operand
@@ -58,7 +58,7 @@ class Layout:
 
     @cached_property
     def pitch(self) -> int:
-        return -(-self.slice_k // PITCH_UNIT) * PITCH_UNIT
+        return round_up(self.slice_k, PITCH_UNIT)
 
     @property
     def piece_type(self) -> torch.dtype:

@@ -20,11 +20,12 @@ from dotwise.ops.attention import custom_op
 from dotwise.ops.attention.baselines import CHOSEN, kernel_is_chosen
 from dotwise.ops.attention.call import Attention, label_of
 from dotwise.ops.attention.operands import Operands, Saved
-from dotwise.ops.attention.problem import LOG_PITCH, Problem, round_up
+from dotwise.ops.attention.problem import LOG_PITCH, Problem
 from dotwise.ops.attention.rules import is_small, too_small
 from dotwise.ops.base import Counted, Taken
 from dotwise.runtime.compat import nodes, tracers
 from dotwise.runtime.settings import flag_reader
+from dotwise.runtime.shapes import round_up
 
 EFFICIENT, ON_CPU = "_scaled_dot_product_efficient_attention", "_scaled_dot_product_flash_attention_for_cpu"
 

@@ -10,8 +10,9 @@ from dotwise.numerics.schemes import Scheme
 from dotwise.ops.attention import schedule
 from dotwise.ops.attention.kernels.constants import GROUP_ROWS
 from dotwise.ops.attention.plan import Plan, Step
-from dotwise.ops.attention.problem import Problem, round_up
+from dotwise.ops.attention.problem import Problem
 from dotwise.runtime.cost import KERNEL_START, MEMORY_SHARE, rate_of
+from dotwise.runtime.shapes import round_up
 
 HOST = (60e-6, 260e-6)
 """The host's time for a routed forward pass, and for a backward pass with autograd's share."""

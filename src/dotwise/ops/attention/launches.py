@@ -14,12 +14,12 @@ from dotwise.ops.attention.kernels.constants import GROUP_ROWS, Channels, Form, 
 from dotwise.ops.attention.kernels.split import dotwise_attention_split
 from dotwise.ops.attention.kernels.statistics import QueryStatistics
 from dotwise.ops.attention.plan import Plan, Step
-from dotwise.ops.attention.problem import VECTOR_BYTES, Layout, Problem, round_up, vector_of
+from dotwise.ops.attention.problem import VECTOR_BYTES, Layout, Problem, vector_of
 from dotwise.runtime.driver import LEAST_DESCRIBED
 from dotwise.runtime.fallback import building
 from dotwise.runtime.launch import Argument, Constant, Descriptor, Launch, Leaf, pointer_to
 from dotwise.runtime.pipeline import Launches
-from dotwise.runtime.shapes import contiguous_strides
+from dotwise.runtime.shapes import contiguous_strides, round_up
 from dotwise.runtime.symbolic import larger, one_step, smaller
 
 LONG = 384

@@ -9,8 +9,9 @@ from dotwise.ops.attention import unfused
 from dotwise.ops.attention.arguments import Arguments
 from dotwise.ops.attention.baselines import guess_baseline
 from dotwise.ops.attention.operands import Operands, Saved, result_layouts
-from dotwise.ops.attention.problem import BIAS_PITCH, round_up
+from dotwise.ops.attention.problem import BIAS_PITCH
 from dotwise.runtime.compat import sdpa
+from dotwise.runtime.shapes import round_up
 
 PARTS = 16
 """The number of chunks into which the unfused backward pass splits the batch or the heads."""

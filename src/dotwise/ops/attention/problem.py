@@ -3,6 +3,8 @@
 from math import gcd, prod
 from typing import Literal, NamedTuple
 
+from dotwise.runtime.shapes import round_up
+
 VECTOR_BYTES = 16
 
 LOG_PITCH = 32
@@ -70,13 +72,9 @@ class Layout(NamedTuple):
     """Whether the results have each token's heads side by side."""
     out: tuple[int, ...] = ()
     grad: tuple[int, ...] = ()
-    """The strides of the output's gradient. This field and the next are for a backward pass."""
+    """The fields `out` and `grad` hold the strides of the output and its gradient, in a backward pass."""
 
 
 def vector_of(size: int) -> int:
     """Return how many float32 channels of a head this large are read at once. They divide every stride."""
     return gcd(size, VECTOR_BYTES // 4)
-
-
-def round_up(count: int, step: int) -> int:
-    return (count + step - 1) // step * step

@@ -12,8 +12,9 @@ from dotwise.numerics.schemes import Scheme
 from dotwise.ops import policy
 from dotwise.ops.attention import cost
 from dotwise.ops.attention.plan import LARGEST_HEAD, LEAST_BLOCK, Plan, make_plans
-from dotwise.ops.attention.problem import Problem, round_up
+from dotwise.ops.attention.problem import Problem
 from dotwise.ops.policy import Estimate, round_size
+from dotwise.runtime.shapes import round_up
 
 Baseline = Literal["fused", "unfused"]
 """The way that PyTorch would take."""

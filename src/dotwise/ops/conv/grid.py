@@ -9,7 +9,7 @@ from math import gcd, prod
 from typing import NamedTuple
 
 from dotwise.ops.conv.problem import Axis, Images, Pass, Problem
-from dotwise.runtime.shapes import contiguous_strides
+from dotwise.runtime.shapes import contiguous_strides, round_up
 from dotwise.runtime.symbolic import larger, smaller
 
 CELL_UNIT = 64
@@ -79,7 +79,7 @@ def find_grids(problem: Problem) -> Grids:
     windows = (first.number - 1) * image + 1
     windows += sum((each.used - 1) * stride for each, stride in zip(reaches, strides, strict=True))
     if problem.kind is Pass.WGRAD:
-        windows = -(-windows // CELL_UNIT) * CELL_UNIT
+        windows = round_up(windows, CELL_UNIT)
         other = Grid(tuple(Line(each.cells) for each in lines), windows)
     else:
         other = _of_filters(second)

@@ -17,7 +17,7 @@ from dotwise.ops.gemm import plan as products
 from dotwise.ops.gemm.plan import SHORT_K
 from dotwise.ops.gemm.rules import MIN_K
 from dotwise.ops.policy import Choice, Estimate, round_size
-from dotwise.runtime.shapes import Strided
+from dotwise.runtime.shapes import Strided, round_up
 
 SCHEMES = (FP16X3, FP16X1)
 
@@ -140,4 +140,4 @@ def padded_k(problem: Problem, plan: Plan) -> int:
     """Return the length of a sum, with the zeros of padding that the kernels add up too."""
     if plan.is_wgrad:
         return find_grids(problem).windows
-    return -(-problem.images[0].channels // plan.tile.width) * plan.tile.width * problem.taps
+    return round_up(problem.images[0].channels, plan.tile.width) * problem.taps

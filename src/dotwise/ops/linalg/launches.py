@@ -14,6 +14,7 @@ from dotwise.ops.linalg.plan import COPY_KERNEL, STRIP, SUBSTITUTE_KERNEL, SWAP_
 from dotwise.ops.linalg.problem import Matrices
 from dotwise.runtime.launch import Argument, Constant, Launch, pointer_to
 from dotwise.runtime.pipeline import Launches
+from dotwise.runtime.shapes import span
 from dotwise.split.layout import divisor_of
 
 COPY_SIDE = 64
@@ -89,5 +90,4 @@ def _layout(x: Matrices) -> tuple:
 
 def _memory(x: Matrices) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
     """Describe the memory that x spans, from its first element to its last."""
-    span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.strides, strict=True))
-    return {"x": ((span,), torch.float32)}
+    return {"x": ((span(x.shape, x.strides),), torch.float32)}

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from dotwise.ops.linalg.steps import Steps
 from dotwise.ops.linalg.triangular import solve_in_place, swap_rows
+from dotwise.runtime.shapes import round_up
 from dotwise.split.operand import VECTOR
 
 
@@ -17,7 +18,7 @@ def factorise(steps: Steps, lu: Tensor, pivots: Tensor, info: Tensor, a: Tensor)
     """
     (_, rows, columns), edges = a.shape, steps.plan.edges(pivots.shape[1])
     # The last panel of a wide matrix takes enough columns more that the rest start on 16 bytes.
-    edges[-1] = min(-(-edges[-1] // VECTOR) * VECTOR, columns) if rows < columns else edges[-1]
+    edges[-1] = min(round_up(edges[-1], VECTOR), columns) if rows < columns else edges[-1]
     infos = a.new_empty((len(edges) - 1, len(a)), dtype=torch.int32)
 
     def factorise_panel(number: int) -> None:
