@@ -1,4 +1,4 @@
-"""Fused attention with a pair bias, as in protein structure models, at the precision that PyTorch is set to.
+"""Fused attention with a pair bias, as in protein structure models, at the level that is in force.
 
     python examples/attention.py
 
@@ -72,7 +72,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, precision: str | No
     batch, heads, length, channels = q.shape
     q, k, v, bias = q.contiguous(), k.contiguous(), v.contiguous(), bias.contiguous()
     out, grid = torch.empty_like(q), (batch * heads, triton.cdiv(length, QUERIES.value))
-    precision = precision or dotwise.current_dot_precision(q.device)
+    precision = precision or dotwise.current_level(q.device)
     attention_kernel[grid](q, k, v, bias, out, heads, length, channels**-0.5, channels, precision)
     return out
 
@@ -90,7 +90,7 @@ def main() -> None:
     for setting in ("highest", "high"):
         torch.set_float32_matmul_precision(setting)
         error = (attention(q, k, v, bias).cpu() - exact).norm() / exact.norm()
-        print(f"{setting:8} on {DEVICE}: {dotwise.current_dot_precision(DEVICE):7} error {error:.1e}")
+        print(f"{setting:8} on {DEVICE}: error {error:.1e}")
 
 
 if __name__ == "__main__":

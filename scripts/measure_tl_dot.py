@@ -7,7 +7,7 @@ from rich.console import Console
 from torch import Tensor
 
 from dotwise.hardware import devices
-from dotwise.numerics.schemes import DOT_SCHEMES
+from dotwise.numerics.schemes import DOT_PRECISIONS
 from dotwise.ops.base import Contender
 from dotwise.ops.gemm import cases, contenders, triton_peer
 from dotwise.ops.gemm.call import Product
@@ -31,7 +31,7 @@ def main() -> None:
         return partial(tuned[precision], wrapped=False)
 
     field = [each for each in contenders.contenders(device) if each.name.startswith("PyTorch")]
-    for precision in DOT_SCHEMES:
+    for precision in DOT_PRECISIONS:
         field.append(Contender(f"tl_dot {precision}", partial(wrapped, precision)))
         if precision in target.precisions:
             field.append(Contender(f"tl.dot {precision}", partial(bare, precision)))

@@ -76,7 +76,7 @@ def test_the_example_passes_with_no_gpu_in_workers_and_from_a_conftest_that_impo
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["--dotwise-target=pvc"], "cannot emulate pvc"),
+        (["--dotwise-target=h100"], "unknown target 'h100'"),
         (["--dotwise-target", "sm_90", "-p", "triton"], "Triton was imported before its interpreter"),
     ],
 )
@@ -84,3 +84,12 @@ def test_what_cannot_work_is_a_usage_error(kernels, tmp_path, arguments, words):
     status, output = run(tmp_path, *arguments)
     assert status == pytest.ExitCode.USAGE_ERROR
     assert words in output
+
+
+@pytest.mark.parametrize("target", ["gfx1151", "pvc"])
+def test_the_example_runs_for_a_target_whose_bits_are_unknown(kernels, tmp_path, target):
+    (tmp_path / "test_it.py").write_bytes(
+        (Path(__file__).parents[1] / "examples" / "test_kernel.py").read_bytes()
+    )
+    status, output = run(tmp_path, f"--dotwise-target={target}")
+    assert (status, "the order of the sums, which is unknown" in output) == (0, True), output

@@ -1,4 +1,4 @@
-"""Try each kind of fix, and the pytest plugin, on two kernel libraries. It needs no GPU.
+"""Try each kind of fix, the pytest plugin and the raising of dots on kernel libraries. It needs no GPU.
 
 They are downloaded into a temporary folder, which goes when it ends. Name steps to run only those.
 """
@@ -18,6 +18,8 @@ from typing import Any
 
 HERE = Path(__file__).parent
 LIBRARIES = {"fla": "fla-core==0.6.2", "liger_kernel": "liger-kernel==0.8.7"}
+OTHERS = ["einops", "openfold3==0.5.0"]
+"""What the libraries need, and a library that only the raising is tried on."""
 TARGETS = ("sm_90", "gfx942")
 FEWEST_KERNELS = 20
 
@@ -145,8 +147,17 @@ def check_plugin(original: Path) -> None:
         expect(only_those and "TF32's error" in unfixed.stdout, "those of float32 fail with the dots in TF32")
 
 
+def check_raising(original: Path) -> None:
+    print('enable("highest"), with no edit:')
+    for target in TARGETS:
+        options = ("-qs", "-p", "no:cacheprovider", f"--dotwise-target={target}")
+        done = run(original, "pytest", *options, HERE / "raised.py")
+        print(*(f"         {x}" for x in done.stdout.splitlines() if " errs by " in x), sep="\n")
+        expect(not done.returncode, f"as {target}, each library has float32's error")
+
+
 def main() -> None:
-    steps = {"noqa": check_comments, "plugin": check_plugin}
+    steps = {"noqa": check_comments, "plugin": check_plugin, "raising": check_raising}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("steps", nargs="*", metavar="STEP", help=", ".join([*FIXES, *steps]))
     chosen = parser.parse_args().steps or [*FIXES, *steps]
@@ -154,7 +165,7 @@ def main() -> None:
         parser.error(f"there is no step {unknown.pop()!r}")
     with TemporaryDirectory() as scratch:
         original = Path(scratch, "original").resolve()
-        for folder, packages in ((original, LIBRARIES.values()), (original.with_name("needs"), ["einops"])):
+        for folder, packages in ((original, LIBRARIES.values()), (original.with_name("needs"), OTHERS)):
             install = ["install", "--quiet", "--no-deps", "--no-compile", "--target", folder, *packages]
             subprocess.run([sys.executable, "-m", "pip", *install], check=True)
         for name in chosen:

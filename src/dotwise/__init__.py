@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from dotwise.override.assignment import assign
     from dotwise.override.scopes import enabled
     from dotwise.override.switch import disable, enable
+    from dotwise.runtime.level import current_dot_precision, current_level
     from dotwise.runtime.settings import (
-        current_dot_precision,
         has_fast_reduced_precision_fp32_dot,
         is_tf32_supported,
         torch_fp32_precision,
@@ -28,6 +28,7 @@ __version__ = "0.1.0"
 __all__ = [
     "assign",
     "current_dot_precision",
+    "current_level",
     "disable",
     "enable",
     "enabled",
@@ -43,7 +44,8 @@ __all__ = [
 
 _HOMES = {
     "assign": "override.assignment",
-    "current_dot_precision": "runtime.settings",
+    "current_dot_precision": "runtime.level",
+    "current_level": "runtime.level",
     "disable": "override.switch",
     "enable": "override.switch",
     "enabled": "override.scopes",

@@ -9,7 +9,7 @@ from dotwise.numerics.schemes import DOT_SCHEMES
 
 @pytest.fixture(params=list(DOT_SCHEMES))
 def dot_precision(request: pytest.FixtureRequest) -> str:
-    """Run the test once for each precision that `tl_dot` takes."""
+    """Run the test once for each scheme that `tl_dot` takes."""
     return request.param
 
 
@@ -31,34 +31,27 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     early_config.add_cleanup(stack.close)
     stack.enter_context(pytest.MonkeyPatch.context()).setenv("TRITON_INTERPRET", "1")
 
-    from dotwise.emulate.targets import find_modelled
+    from dotwise.emulate.targets import find_named
     from dotwise.hardware.toolchain import interpreter_shortfall
 
     try:
-        target = find_modelled(name)
+        target = find_named(name)
     except ValueError as error:
         raise pytest.UsageError(f"--dotwise-target: {error}") from None
     if shortfall := interpreter_shortfall():
         raise pytest.UsageError(f"--dotwise-target: {shortfall}")
 
-    from dotwise.emulate.dialect import as_the_compiler_reads
     from dotwise.emulate.interpreter import emulating
-    from dotwise.emulate.libdevice import interpreted_libdevice
-    from dotwise.emulate.machine import standing_in
-    from dotwise.hardware import devices
-    from dotwise.runtime.untimed import untimed_autotuning
+    from dotwise.emulate.libraries import serving_libraries
 
-    for context in (
-        emulating(target),
-        untimed_autotuning(),
-        interpreted_libdevice(),
-        as_the_compiler_reads(),
-    ):
-        stack.enter_context(context)
-    if not (devices.count("cuda") or devices.count("xpu")):
-        stack.enter_context(standing_in(target))
+    stack.enter_context(emulating(target))
+    stack.enter_context(serving_libraries(target))
 
 
 def pytest_report_header(config: pytest.Config) -> list[str]:
-    name = config.getoption("dotwise_target")
-    return [f"dotwise: Triton's interpreter computes dots as {name} does"] if name else []
+    if not (name := config.getoption("dotwise_target")):
+        return []
+    from dotwise.emulate.targets import MODELLED
+
+    doubt = "" if name in MODELLED else ", but for the order of the sums, which is unknown"
+    return [f"dotwise: Triton's interpreter computes dots as {name} does{doubt}"]

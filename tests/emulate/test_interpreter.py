@@ -95,3 +95,14 @@ def test_the_cpu_answers_as_the_target_only_meanwhile(emulating):
             assert not torch.equal(dot(a, b, "tf32", bare=True), before)
         assert dotwise.current_dot_precision("cpu") == "ieee"
     assert_same_bits(dot(a, b, "tf32", bare=True), before)
+
+
+@pytest.mark.parametrize("precision", ["ieee", "tf32", "tf32rn", "highest", "high"])
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+def test_the_bits_of_a_tile_of_8x8x8_can_be_checked(emulating, target, precision):
+    from dotwise.testing import assert_matmul_close
+    from tests.language.running import dot
+
+    emulating(target)
+    a, b = torch.randn(2, 8, 8)
+    assert_matmul_close(dot(a, b, precision), a, b, precision=precision, target=target, block_k=8)

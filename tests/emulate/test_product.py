@@ -117,8 +117,7 @@ A = torch.ones(4, 4)
         ({"target": "gfx1100", "precision": "ieee"}, ValueError, "cannot emulate gfx1100"),
         ({"target": "gfx950"}, ValueError, "cannot emulate gfx950"),
         ({"target": 90}, TypeError, "not 90; use one of sm_70"),
-        ({"precision": "tf64"}, ValueError, "'tf64'.* use ieee, tf32, "),
-        ({"precision": "high"}, ValueError, "only a scheme fixes the bits"),
+        ({"precision": "tf64"}, ValueError, "'tf64'.* use a level .*ieee, tf32, "),
         ({"precision": "fp16x3", "target": "gfx90a"}, ValueError, "cannot run on gfx90a; use ieee, "),
         (
             {"precision": "fp16x3", "a": A.half(), "b": A.half()},

@@ -1,13 +1,15 @@
+from itertools import product
+
 import pytest
 
 from dotwise.hardware import NEWEST_TRITON, OLDEST_TRITON, TARGETS, Dot, find_target
 from dotwise.hardware.dot_plan import plan_dot, step_up
-from dotwise.numerics.bounds import dot_bound
-from dotwise.numerics.schemes import DOT_SCHEMES, IEEE
+from dotwise.numerics.bounds import dot_bound, relative_bound
+from dotwise.numerics.schemes import DOT_PRECISIONS, DOT_SCHEMES, IEEE, LEVELS
 
 
 def plan(target, precision, tile=(64, 64, 64), type="fp32", triton=NEWEST_TRITON):
-    return plan_dot(find_target(target), triton, type, DOT_SCHEMES[precision], Dot(*tile))
+    return plan_dot(find_target(target), triton, type, DOT_PRECISIONS[precision], Dot(*tile))
 
 
 @pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
@@ -66,3 +68,48 @@ def test_a_shallow_dot_is_fma_while_each_thread_has_few_products(precision, type
         assert (found.mode, found.dot.k) == (precision, 16)
     else:
         assert (found.mode, found.dot.k, found.scheme) == (None, tile[2], DOT_SCHEMES.get(runs))
+
+
+@pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+def test_a_level_keeps_its_bound_and_is_never_both_slower_and_coarser_than_ieee(target):
+    for level, triton in product(LEVELS.values(), (OLDEST_TRITON, NEWEST_TRITON)):
+        for tile in product((1, 16, 64), (8, 16, 128), (2, 8, 16, 64, 512)):
+            found, exact = (plan(target.name, name, tile, triton=triton) for name in (level.name, "ieee"))
+            if found.scheme is IEEE:
+                continue
+            assert found.instruction(target, triton)
+            assert found.cost(target, triton).time < exact.cost(target, triton).time
+            promised = relative_bound(IEEE, tile[2]) if found.guarded else dot_bound(level.promise, tile[2])
+            assert dot_bound(found.scheme, tile[2], target.unit) <= promised
+
+
+@pytest.mark.parametrize(
+    ("target", "tile", "expected"),
+    [
+        ("sm_90", (64, 64, 32), ["guarded bf16x6", "tf32rn", "tf32"]),
+        ("sm_90", (16, 16, 16), ["ieee", "tf32rn", "tf32"]),
+        ("sm_80", (64, 64, 32), ["ieee", "tf32rn", "tf32"]),
+        ("gfx942", (16, 16, 8), ["ieee", "ieee", "tf32"]),
+        ("gfx950", (128, 128, 32), ["ieee", "bf16x3", "bf16"]),
+        ("gfx1100", (64, 64, 64), ["ieee", "ieee", "ieee"]),
+    ],
+)
+def test_the_dot_that_each_level_takes(target, tile, expected):
+    assert [plan(target, level, tile).runs_as for level in LEVELS] == expected
+
+
+def test_the_estimate_ranks_the_schemes_as_an_h100_ran_them():
+    times = {
+        name: plan("sm_90", name, (128, 128, 32, None, 8)).cost(TARGETS["sm_90"], NEWEST_TRITON).time
+        for name in DOT_SCHEMES
+    }
+    assert sorted(times, key=times.get) == ["tf32", "tf32rn", "bf16x3", "tf32x3", "bf16x6", "ieee"]
+
+
+def test_tf32_with_eight_columns_is_kept_from_the_instruction_that_is_blamed_for_illegal_addresses():
+    assert [plan("sm_90", "tf32", (64, 8, 16), triton=each).dot.n for each in ((3, 7), (3, 8))] == [8, 16]
+
+
+@pytest.mark.parametrize("tile", [(8, 8, 8), (16, 16, 4)])
+def test_a_tile_that_is_too_small_for_amds_tf32_instruction_runs_as_ieee(tile):
+    assert plan("gfx942", "tf32", tile).runs_as == "ieee"

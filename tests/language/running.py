@@ -4,7 +4,7 @@ import torch
 
 from dotwise.hardware.facts import FLOAT8, WIDTHS
 from dotwise.numerics.bounds import U, dot_bound
-from dotwise.numerics.schemes import BF16, DOT_SCHEMES, FP16, FP16X1
+from dotwise.numerics.schemes import BF16, DOT_SCHEMES, FP16, FP16X1, LEVELS
 from dotwise.testing import assert_matmul_close
 from tests.language.cases import Case
 from tests.language.kernel import case_kernel, constants, pointer_types
@@ -60,7 +60,7 @@ def bound_of(a_type, b_type, precision, k):
     if "fp64" in types:
         return 2 * (k + 1) * ROUNDOFF["fp64"]
     if max(WIDTHS[type] for type in types) == 32 or types == {"fp16", "bf16"}:
-        return dot_bound(DOT_SCHEMES[precision], k)
+        return dot_bound(LEVELS[precision].promise if precision in LEVELS else DOT_SCHEMES[precision], k)
     return dot_bound(FP16X1, k, exact_operands=True)
 
 

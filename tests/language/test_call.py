@@ -9,7 +9,10 @@ from tests.support import DEVICE
 
 pytestmark = pytest.mark.oldest_triton
 
-ADVICE = 'write one of "ieee", "tf32", "tf32rn", "tf32x3", "bf16x3", "bf16x6", or a tl.constexpr parameter'
+ADVICE = (
+    'write one of "highest", "high", "medium", "ieee", "tf32", "tf32rn", "tf32x3", "bf16x3", "bf16x6", '
+    "or a tl.constexpr parameter that is given dotwise.current_level()"
+)
 MESSAGES = {
     "none": f"needs a precision, not None: {ADVICE}",
     "flag": f"needs a precision, not False: {ADVICE}",
@@ -17,7 +20,6 @@ MESSAGES = {
     "acc third": "pass an accumulator as acc=",
     "TF32": f"'TF32' is unknown: {ADVICE}",
     "fp16x3": f"'fp16x3' is only for dotwise.matmul: {ADVICE}",
-    "highest": f"'highest' is only for dotwise.matmul: {ADVICE}",
     "shapes": "not a fp32 tensor of shape [16, 16] and a fp32 tensor of shape [8, 16]",
     "vector": "takes tiles [M, K] and [K, N]",
     "int8 and float": "not int8 and fp32",

@@ -52,7 +52,7 @@ def test_a_kernel_compiles_from_the_copy_that_torch_compile_makes(compiler, tmp_
         compiling.compile_as_inductor_would, "sm_80", Case(64, 64, 8, "tf32rn"), tmp_path
     )
     assert found == {"mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"}
-    assert tl_dot.fn.__globals__["_SOURCE_HASH"] in source
+    assert tl_dot.fn.__globals__["SOURCE_HASH"] in source
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 import torch
 
-import dotwise
 from dotwise.numerics.bounds import U, dot_bound
 from dotwise.numerics.schemes import DOT_SCHEMES
 from tests.support import DEVICE, INF, LAYOUTS, assert_same_bits, setting
@@ -69,15 +68,13 @@ def inputs():
 
 
 @pytest.mark.usefixtures("like_nvidia")
-def test_the_attention_follows_pytorchs_setting(monkeypatch):
-    if DEVICE.type == "cpu":
-        current = dotwise.current_dot_precision
-        monkeypatch.setattr(dotwise, "current_dot_precision", lambda device: current("sm_90"))
-    given = inputs()
-    for level, precision in {"highest": "ieee", "high": "tf32"}.items():
+def test_the_attention_follows_pytorchs_setting():
+    given, results = inputs(), []
+    for level in ("highest", "high"):
         with setting(level):
-            assert_same_bits(attention.attention(*given), attention.attention(*given, precision))
-    assert not torch.equal(attention.attention(*given, "ieee"), attention.attention(*given, "tf32"))
+            results.append(attention.attention(*given))
+        assert_same_bits(results[-1], attention.attention(*given, level))
+    assert not torch.equal(*results)
 
 
 @pytest.mark.gpu

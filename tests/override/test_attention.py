@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import dotwise
 from dotwise.numerics.judge import normwise
 from dotwise.ops.attention import autograd, pipeline
-from dotwise.ops.names import NAMES
+from dotwise.ops.names import FOLDERS, NAMES
 from dotwise.ops.registry import OPERATORS
 from dotwise.override import switch
 from dotwise.runtime import choices
@@ -232,7 +232,7 @@ def test_ops_keeps_an_operator_out(alone, passes, taken, ops, count):
     dotwise.enable("fp16x3", ops=ops)
     attend(x, x, x), x[0, 0] @ x[0, 0].T
     assert (len(passes), len(taken)) == (count, ops is None or "matmul" in ops)
-    assert {name for name, *_ in switch._installed} == set(NAMES if ops is None else ops)
+    assert {name for name, *_ in switch._installed} == set(FOLDERS if ops is None else ops)
 
 
 def test_a_modules_precision_holds_over_ops(passes):
@@ -244,8 +244,10 @@ def test_a_modules_precision_holds_over_ops(passes):
 
 @pytest.mark.parametrize("switch_on", [dotwise.enable, dotwise.enabled])
 def test_a_wrong_name_in_ops_is_an_error_that_lists_the_right_ones(alone, switch_on):
-    assert tuple(each.name for each in OPERATORS) == NAMES
-    with pytest.raises(ValueError, match="'conv' in ops; use matmul, attention, convolution, linalg"):
+    assert (*(each.name for each in OPERATORS), "kernels") == NAMES
+    with pytest.raises(
+        ValueError, match="'conv' in ops; use matmul, attention, convolution, linalg, kernels"
+    ):
         switch_on(ops=["conv"])
     with pytest.raises(TypeError, match="ops must be a list"):
         switch_on(ops=3)

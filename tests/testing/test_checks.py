@@ -283,8 +283,7 @@ A = np.ones((4, 4), np.float32)
     [
         ({"precision": "float32"}, ValueError, r"unknown precision 'float32'; use a level \(highest"),
         ({"precision": None}, TypeError, "unknown precision None"),
-        ({"target": "pvc"}, ValueError, "cannot emulate pvc.* with no target"),
-        ({"target": "sm_90", "precision": "high"}, ValueError, "only a scheme fixes the bits"),
+        ({"target": "h100"}, ValueError, "unknown target 'h100'; use one of sm_70"),
         ({"block_k": 32}, ValueError, "it needs a target"),
         ({"actual": A[0]}, ValueError, r"actual has shape \(4,\); it must be that of a @ b, \(4, 4\)"),
         ({"actual": A.astype(int)}, TypeError, "actual is int64; convert it to one of"),
@@ -293,3 +292,20 @@ A = np.ones((4, 4), np.float32)
 def test_a_wrong_call_is_no_assertion_error(change, error, words):
     with pytest.raises(error, match=words):
         dotwise.testing.assert_matmul_close(**{"actual": 4 * A, "a": A, "b": A, "precision": "ieee"} | change)
+
+
+def test_a_target_whose_bits_are_unknown_is_held_to_the_bounds():
+    a, b = torch.randn(2, 32, 32)
+    dotwise.testing.assert_matmul_close(a @ b, a, b, precision="ieee", target="gfx1151", block_k=16)
+    assert "TF32's error" in failure(
+        emulate.matmul(a, b, target="sm_90", precision="tf32"), a, b, "ieee", target="pvc"
+    )
+
+
+def test_at_a_level_the_bits_of_any_of_its_dots_pass_and_no_others():
+    a, b = torch.randn(2, 64, 64)
+    for precision in ("highest", "ieee"):
+        bits = emulate.matmul(a, b, target="sm_90", precision=precision, block_k=32)
+        dotwise.testing.assert_matmul_close(bits, a, b, precision="highest", target="sm_90", block_k=32)
+    other = emulate.matmul(a, b, target="sm_90", precision="tf32x3")
+    assert "These are the bits of precision='tf32x3'" in failure(other, a, b, "highest", target="sm_90")

@@ -120,7 +120,7 @@ def test_a_dot_with_no_target_is_for_the_current_gpu(info, machine):
         ("sm_90 --dot 2048x2048x16", "too large"),
         ("sm_90 --dot 16x16x16 --dtype complex64", "use one of float64, float32"),
         ("sm_80 --dot 16x16x32 --dtype float8_e4m3fn", "no dot takes 'float8_e4m3fn' on sm_80"),
-        ("sm_90 --dot 16x16x16 --precision fp16x3", "use one of ieee, tf32, tf32rn"),
+        ("sm_90 --dot 16x16x16 --precision fp16x3", "use one of highest, high, medium, ieee"),
         ("sm_90 --dot 16x16x16 --warps 0", "power of two"),
         ("sm_90 --precision tf32", "add its tile"),
     ],
@@ -129,3 +129,23 @@ def test_a_wrong_call_gets_one_line_and_status_2(info, arguments, words):
     status, output, errors = info(arguments)
     assert (status, output, errors.count("\n")) == (2, "", 1)
     assert words in errors
+
+
+def test_a_level_is_described_and_the_precisions_are_ranked_for_the_tile(info):
+    found = as_json(info, "sm_90 --dot 128x128x32 --warps 8 --precision highest")
+    assert (found["runs_as"], found["instruction"]["type"]) == ("guarded bf16x6", "bf16")
+    ranking = {each["precision"]: each for each in found["ranking"]}
+    assert (next(iter(ranking.values()))["runs_as"], list(ranking)[-1]) == ("tf32", "ieee")
+    assert ranking["highest"]["matrix_instructions"] == 6 * (128 // 64) * (128 // 8) * (32 // 16)
+    assert as_json(info, "sm_90 --dot 16x16x16 --dtype float16")["ranking"] == []
+
+
+def test_on_a_small_amd_tile_bfloat16_pieces_rank_behind_ieee_and_no_level_takes_them(info):
+    ranking = {each["precision"]: each for each in as_json(info, "gfx942 --dot 16x16x8")["ranking"]}
+    assert (
+        ranking["bf16x3"]["time"]
+        > 1
+        >= max(ranking[level]["time"] for level in ("highest", "high", "medium"))
+    )
+    assert "too small for the tensor cores" in info("gfx942 --dot 8x8x8 --precision tf32")[1]
+    assert as_json(info, "gfx942 --dot 8x8x8 --precision tf32")["runs_as"] == "ieee"

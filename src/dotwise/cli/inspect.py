@@ -27,7 +27,7 @@ def parse(parser: Parser, arguments: list[str]) -> Namespace:
 
 def main(given: Namespace) -> int:
     from dotwise.tools.inspection import launch, report
-    from dotwise.tools.inspection.records import Record
+    from dotwise.tools.inspection.records import NOT_COMPILED, Record
 
     program, module, arguments, warps = given.program, given.module, given.arguments, given.warps
     checks, targets = [name for each in given.fail_on for name in _split(each)], _read_targets(given.target)
@@ -41,7 +41,8 @@ def main(given: Namespace) -> int:
             found = launch.compile_for(targets, kernel[1], kernel[2], given.signature or "", warps)
         except ValueError as error:
             wrong_call(str(error))
-        status = FAILED_CHECK * ({each.target for each in found if each.refusal} == set(targets))
+        failed = {each.target for each in found if each.refusal or each.evidence == NOT_COMPILED}
+        status = FAILED_CHECK * (failed == set(targets))
         lines = report.side_by_side(found, targets)
     else:
         if given.signature is not None or warps is not None or len(targets) > 1:

@@ -48,10 +48,11 @@ def main(given: Namespace) -> int:
             given.precision = read_precision(given.precision, plain=change == "fix-findings")
         finder = Finder(needs_git=bool(change) and not given.diff)
         files = finder.find(given.paths or ["."], given.force_exclude)
+        jobs = [(path, given.strict or finder.is_strict(path)) for path in files]
     except ValueError as error:
         wrong_call(str(error))
-    options = Options(given.strict, change, given.diff, given.precision)
-    outcomes = check_files(files, options.strict)
+    options = Options(change, given.diff, given.precision)
+    outcomes = check_files(jobs)
     if change:
         from dotwise.tools.lint.changing import change_files
 

@@ -1,32 +1,39 @@
 """One `tl.dot` or `tl_dot`, on rows that run along K."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from dotwise.emulate.numbers import Array, piece
+from dotwise.emulate.numbers import Array, fma, piece, round_to
 from dotwise.emulate.units import accumulate, chain
-from dotwise.hardware import Dot, Target
-from dotwise.hardware.dot_plan import plan_float32
-from dotwise.numerics.schemes import FP32, Format, Scheme
+from dotwise.hardware import Target
+from dotwise.hardware.dot_plan import DotPlan
+from dotwise.numerics.schemes import FP32, TILE_PRODUCT_LIMIT, TILE_SCALE, TILE_VALUE_LIMIT, Format
+from dotwise.numerics.units import CAUTIOUS
 
 
-def dot(target: Target, scheme: Scheme, format: Format, a: Array, b: Array, c: Array) -> Array:
+def dot(target: Target, plan: DotPlan, format: Format, a: Array, b: Array, c: Array) -> Array:
     """Return a @ b.T + c for values of that format.
 
-    The scheme applies to float32, and steps up as in `tl_dot`.
+    The plan applies to float32. If it is guarded, the caller has made sure that nothing `could_overflow`.
     """
-    unit = target.modelled_unit
-    assert unit is not None
+    # Where the bits are unknown, the model that the bounds assume stands in.
+    unit, scheme = target.modelled_unit or CAUTIOUS, plan.scheme
     if format != FP32:
-        has_it = format in unit.formats or target.multiplies(format.name)
+        has_it = (unit is target.modelled_unit and format in unit.formats) or target.multiplies(format.name)
         return accumulate(unit, format, a, b, c) if has_it else chain(a, b, c)
-
-    plan = plan_float32(target, scheme, Dot(a.shape[1], b.shape[1], a.shape[2]))
-    assert plan.scheme is not None
-    scheme, by_hand = plan.scheme, plan.cut is not None
-    if not scheme.pieces:
+    if scheme is None or not scheme.pieces:
         return chain(a, b, c)
+
+    by_hand = plan.cut is not None
+    if plan.mode is None:
+        x, y = (round_to(piece(each, scheme, 0, True), scheme.format, "truncate") for each in (a, b))
+        return chain(x, y, c)
+    if scheme.name == "tf32" and target.tf32_rounding != "truncate":
+        scheme = replace(scheme, roundings=(target.tf32_rounding,))
+    if plan.guarded:
+        a, b = a * np.float32(TILE_SCALE), b * np.float32(TILE_SCALE)
 
     def add(i: int, j: int, total: Array) -> Array:
         cuts = (partial(piece, scheme=scheme, index=index, by_hand=by_hand) for index in (i, j))
@@ -38,4 +45,12 @@ def dot(target: Target, scheme: Scheme, format: Format, a: Array, b: Array, c: A
     for i, j in scheme.corrections:
         total = add(i, j, total)
     # What Inf leaves over is NaN, and is dropped.
-    return add(0, 0, np.where(np.isfinite(total) if by_hand else ~np.isnan(total), total, 0)) + c
+    total = add(0, 0, np.where(np.isfinite(total) if by_hand else ~np.isnan(total), total, 0))
+    return fma(total, np.asarray(TILE_SCALE**-2, np.float32), c) if plan.guarded else total + c
+
+
+def could_overflow(a: Array, b: Array) -> bool:
+    """Return whether the guard of "highest" sends these whole tiles to FMA."""
+    a_max, b_max = (np.fmax.reduce(np.abs(x), axis=None, initial=0) for x in (a, b))
+    with np.errstate(all="ignore"):
+        return not (max(a_max, b_max) < TILE_VALUE_LIMIT and a_max * b_max < TILE_PRODUCT_LIMIT)

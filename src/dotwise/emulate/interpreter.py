@@ -10,13 +10,14 @@ from unittest.mock import patch
 
 import numpy as np
 import triton.language as tl
-from triton.language.semantic import TritonSemantic
 from triton.runtime.interpreter import TensorHandle, interpreter_builder
 
 from dotwise.emulate.dot import dot
 from dotwise.emulate.numbers import Array, fma, round_to
 from dotwise.emulate.units import accumulate, chain
 from dotwise.hardware import Dot, Target, devices, toolchain
+from dotwise.hardware.dot_plan import plan_float32
+from dotwise.language import intercept
 from dotwise.numerics.schemes import BF16, DOT_SCHEMES, FP16, FP32, IEEE
 
 _FORMATS = {format.name: format for format in (FP32, FP16, BF16)}
@@ -49,20 +50,17 @@ def emulating(target: Target) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(devices.forget_places)
         stack.enter_context(patch.multiple(builder, **changes))
-        stack.enter_context(patch.object(TritonSemantic, "dot", _noting_the_start(TritonSemantic.dot)))
+        stack.enter_context(intercept.handling(_note_the_start))
         stack.enter_context(patch.object(toolchain, "imitation", toolchain.Imitation(target, True, True)))
         devices.forget_places()
         yield
 
 
-def _noting_the_start(original: Callable[..., tl.tensor]) -> Callable[..., tl.tensor]:
-    def noting(semantic: Any, a: tl.tensor, b: tl.tensor, acc: tl.tensor, *rest: Any) -> tl.tensor:
-        result = original(semantic, a, b, acc, *rest)
-        if isinstance(result.handle, _Product):
-            result.handle.from_zero = acc is None
-        return result
-
-    return noting
+def _note_the_start(proceed: intercept.Proceed, call: intercept.DotCall) -> tl.tensor:
+    result = proceed(call)
+    if isinstance(result.handle, _Product):
+        result.handle.from_zero = call.acc is None
+    return result
 
 
 def _create_fadd(original: Callable[..., TensorHandle], x: TensorHandle, y: TensorHandle) -> TensorHandle:
@@ -101,11 +99,12 @@ def _multiply(target: Target, type: str, precision: str, a: Array, b: Array, sta
     a, b, unit = a.astype(np.float32), b.astype(np.float32), target.modelled_unit
     multiplied = scheme.format.name if type == "fp32" else type
     tile = Dot(a.shape[1], b.shape[1], a.shape[2])
-    if target.instruction_for(multiplied, tile, toolchain.table_version()) is None and not scheme.corrections:
+    has_instruction = target.instruction_for(multiplied, tile, toolchain.table_version()) is not None
+    if not (target.splits if scheme.corrections else has_instruction):
         return chain(a, b, start.astype(np.float32))
     if start.dtype == np.float16 and unit and unit.adding == "truncating":
         return accumulate(unit, FP16, a, b, start)
-    return dot(target, scheme, _FORMATS[type], a, b, start.astype(np.float32))
+    return dot(target, plan_float32(target, scheme, tile), _FORMATS[type], a, b, start.astype(np.float32))
 
 
 def _create_fma(original: Callable[..., TensorHandle], *operands: TensorHandle) -> TensorHandle:

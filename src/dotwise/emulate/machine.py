@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -11,7 +11,7 @@ import torch
 import triton
 from torch.overrides import TorchFunctionMode
 
-from dotwise.hardware import Target
+from dotwise.hardware import Target, devices
 from dotwise.hardware.toolchain import gpu_target
 
 SMS = 4
@@ -19,6 +19,7 @@ SMS = 4
 REGISTERS = 2**16
 THREADS = 2048
 MEMORY = 16 * 2**30
+VENDORS = {"cuda": "NVIDIA", "hip": "AMD", "xpu": "Intel"}
 
 
 @contextmanager
@@ -31,14 +32,21 @@ def standing_in(target: Target) -> Iterator[None]:
     with (
         patch.multiple(triton.runtime.driver, _active=driver, _default=driver),
         patch.multiple(torch.cuda, **driver.answers),
+        patch.multiple(torch.xpu, **driver.answers) if driver.is_intel else nullcontext(),
         _OnTheCpu(),
     ):
         yield
 
 
+def standing_in_if_absent(target: Target) -> AbstractContextManager[None]:
+    """Stand in for the target on a machine with no GPU, and otherwise leave the real one to answer."""
+    return nullcontext() if devices.count("cuda") or devices.count("xpu") else standing_in(target)
+
+
 class _Driver:
     def __init__(self, target: Target) -> None:
         self._target, self._card, self.utils = target, _card(target), self
+        self.is_intel = gpu_target(target.name).backend == "xpu"
         self.answers: dict[str, Any] = {
             "get_device_properties": lambda device=None: self._card,
             "get_device_name": lambda device=None: self._card.name,
@@ -94,12 +102,12 @@ class _Driver:
 
 def _card(target: Target) -> SimpleNamespace:
     gpu = gpu_target(target.name)
-    # ROCm counts gfx942 as 9.4.
-    major, minor = (
-        divmod(gpu.arch, 10) if gpu.backend == "cuda" else (int(gpu.arch[3:-2]), int(gpu.arch[-2], 16))
-    )
+    major, minor = divmod(gpu.arch, 10) if gpu.backend == "cuda" else (0, 0)
+    if gpu.backend == "hip":
+        # ROCm counts gfx942 as 9.4.
+        major, minor = int(gpu.arch[3:-2]), int(gpu.arch[-2], 16)
     return SimpleNamespace(
-        name=f"{'NVIDIA' if gpu.backend == 'cuda' else 'AMD'} {target.cards.partition(',')[0]}",
+        name=f"{VENDORS[gpu.backend]} {target.cards.partition(',')[0]}",
         gcnArchName=target.name,
         major=major,
         minor=minor,
@@ -130,11 +138,11 @@ class _Event:
 
 
 class _OnTheCpu(TorchFunctionMode):
-    """A mode that puts on the CPU each tensor that is asked for on "cuda"."""
+    """A mode that puts on the CPU each tensor that is asked for on a GPU."""
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is torch.Tensor.cuda:
+        if func in (torch.Tensor.cuda, torch.Tensor.xpu):
             return args[0]
         if func is torch.Tensor.to and len(args) > 1:
             args = (args[0], _cpu_for_cuda(args[1]), *args[2:])
@@ -144,5 +152,5 @@ class _OnTheCpu(TorchFunctionMode):
 
 
 def _cpu_for_cuda(device: Any) -> Any:
-    named = isinstance(device, str | torch.device) and str(device).startswith("cuda")
+    named = isinstance(device, str | torch.device) and str(device).startswith(("cuda", "xpu"))
     return "cpu" if named or isinstance(device, int) else device

@@ -8,13 +8,14 @@ import numpy as np
 import torch
 
 from dotwise.emulate import scaled
-from dotwise.emulate.dot import dot
+from dotwise.emulate.dot import could_overflow, dot
 from dotwise.emulate.numbers import Array
 from dotwise.emulate.operands import Operands, Values, read_operands
 from dotwise.emulate.targets import find_modelled
 from dotwise.emulate.units import panels
-from dotwise.hardware import Target
-from dotwise.numerics.schemes import SCHEMES, Scheme
+from dotwise.hardware import Dot, Target, toolchain
+from dotwise.hardware.dot_plan import DotPlan, plan_dot, plan_float32
+from dotwise.numerics.schemes import IEEE, SCHEMES, Level, Scheme, lookup
 
 TILE = 4096
 """The elements of the result in one tile. A step's products for this many stay in the CPU's cache."""
@@ -36,41 +37,54 @@ def matmul(
 
     They are tensors or NumPy arrays of float32, float16 or bfloat16, in the shapes that `torch.matmul` takes.
     With `block_k` it is a loop of such dots along K. "fp16x3" and "fp16x1" give the bits of `dotwise.matmul`,
-    plus c. A NaN stands for any NaN.
+    plus c. A level takes the dot that it would for a tile of the whole result. A NaN stands for any NaN.
     """
-    entry, scheme = find_modelled(target), find_scheme(precision)
-    operands = read_operands(a, b, c, scheme)
-    check_block(block_k, scheme)
-    result = (
-        as_host(operands, entry, scheme)[0]
-        if scheme.format.narrow
-        else as_dot(operands, entry, scheme, block_k)
-    )
+    entry, chosen = find_modelled(target), lookup(precision)
+    operands = read_operands(a, b, c, chosen)
+    check_block(block_k, chosen)
+    if isinstance(chosen, Level):
+        plan = plan_dot(entry, toolchain.table_version(), "fp32", chosen, tile_of(operands, block_k))
+        result = as_planned(operands, entry, plan, block_k)
+    elif chosen.format.narrow:
+        result = as_host(operands, entry, chosen)[0]
+    else:
+        result = as_dot(operands, entry, chosen, block_k)
     return operands.hand_back(torch.from_numpy(result), a)
 
 
-def find_scheme(name: object) -> Scheme:
-    if isinstance(name, str) and name in SCHEMES:
-        return SCHEMES[name]
-    error = ValueError if isinstance(name, str) else TypeError
-    raise error(f"cannot emulate precision {name!r}; only a scheme fixes the bits: use {', '.join(SCHEMES)}")
+def tile_of(operands: Operands, block_k: int | None) -> Dot:
+    """Return the tile of a kernel that computes each whole matrix of the result in one program."""
+    m, n, k = (
+        1 << max(size - 1, 0).bit_length() for size in (*operands.matrices[-2:], block_k or operands.k)
+    )
+    return Dot(m, n, k)
 
 
-def check_block(block_k: Any, scheme: Scheme) -> None:
+def check_block(block_k: Any, precision: Level | Scheme) -> None:
     if block_k is None:
         return
-    if scheme.format.narrow:
-        raise ValueError(f"scheme {scheme.name!r} has blocks of its own; leave block_k out")
-    if not isinstance(block_k, int) or block_k <= 0 or block_k % BLOCK_UNIT:
-        raise ValueError(f"block_k must be a positive multiple of {BLOCK_UNIT}, not {block_k!r}")
+    if isinstance(precision, Scheme) and precision.format.narrow:
+        raise ValueError(f"scheme {precision.name!r} has blocks of its own; leave block_k out")
+    if not isinstance(block_k, int) or block_k <= 0 or (block_k % BLOCK_UNIT and BLOCK_UNIT % block_k):
+        raise ValueError(
+            f"block_k must be 1, 2, 4, 8 or a positive multiple of {BLOCK_UNIT}, not {block_k!r}"
+        )
 
 
 def as_dot(operands: Operands, target: Target, scheme: Scheme, block_k: int | None = None) -> Array:
+    return as_planned(operands, target, plan_float32(target, scheme, tile_of(operands, block_k)), block_k)
+
+
+def as_planned(operands: Operands, target: Target, plan: DotPlan, block_k: int | None) -> Array:
+    """Return the bits of a loop of dots by that plan, whose guard sees all rows and columns of a block."""
+    depth, exact = block_k or max(operands.k, 1), plan_float32(target, IEEE, plan.dot)
+    blocks = zip(*(panels(x.cpu().numpy(), depth) for x in (operands.a, operands.b.mT)), strict=True)
+    plans = [exact if plan.guarded and could_overflow(*each) else plan for each in blocks]
+
     def loop(a: Array, b: Array, c: Array | None) -> tuple[Array]:
         total = np.zeros((*a.shape[:2], b.shape[1]), np.float32) if c is None else c
-        depth = block_k or max(operands.k, 1)
-        for x, y in zip(panels(a, depth), panels(b, depth), strict=True):
-            total = dot(target, scheme, operands.format, x, y, total)
+        for each, x, y in zip(plans, panels(a, depth), panels(b, depth), strict=True):
+            total = dot(target, each, operands.format, x, y, total)
         return (total,)
 
     return _by_tiles(loop, operands, np.float32)[0]

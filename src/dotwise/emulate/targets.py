@@ -1,19 +1,25 @@
 """The targets that can be emulated."""
 
-from dotwise.hardware import TARGETS, Target, is_target_name
+from dotwise.hardware import TARGETS, Target, find_target, is_target_name
 
 MODELLED = {name: target for name, target in TARGETS.items() if target.modelled_unit}
+"""The targets whose sums are known to the last bit."""
+
+
+def find_named(name: object) -> Target:
+    """Return the target of that name, whether or not its bits are known."""
+    if isinstance(name, str) and is_target_name(name):
+        return MODELLED.get(name) or find_target(name)
+    accepted = f"use one of {', '.join(TARGETS)}"
+    if isinstance(name, str):
+        raise ValueError(f"unknown target {name!r}; {accepted}")
+    raise TypeError(f"a target is a name, not {name!r}; {accepted}")
 
 
 def find_modelled(name: object) -> Target:
-    accepted = f"use one of {', '.join(MODELLED)}"
-    if not isinstance(name, str):
-        raise TypeError(f"a target is a name, not {name!r}; {accepted}")
-    if name in MODELLED:
-        return MODELLED[name]
-    if is_target_name(name):
-        raise ValueError(
-            f"cannot emulate {name}: the order in which its tensor cores add is unknown; {accepted}, "
-            "or check against the bounds of dotwise.testing with no target"
-        )
-    raise ValueError(f"unknown target {name!r}; {accepted}")
+    if (target := find_named(name)).name in MODELLED:
+        return target
+    raise ValueError(
+        f"cannot emulate {name}: the order in which its tensor cores add is unknown; use one of "
+        f"{', '.join(MODELLED)}, or check against the bounds of dotwise.testing"
+    )

@@ -4,9 +4,22 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from dotwise.hardware import Dot, Shape, Target, Version
+from dotwise.hardware import Dot, Instruction, Shape, Target, Version
+from dotwise.hardware.dot_cost import Cost, estimate
 from dotwise.hardware.facts import WIDTHS
-from dotwise.numerics.schemes import BF16, DOT_SCHEMES, IEEE, SCHEMES, TF32, WITHOUT_TF32, Scheme
+from dotwise.numerics.bounds import dot_bound, relative_bound
+from dotwise.numerics.schemes import (
+    BF16,
+    BF16X6,
+    DOT_SCHEMES,
+    IEEE,
+    SCHEMES,
+    TF32,
+    TILE_DEPTH,
+    WITHOUT_TF32,
+    Level,
+    Scheme,
+)
 
 # Sums of this many products of int8 are exact in float32.
 EXACT_INT8_DEPTH = 1024
@@ -39,18 +52,36 @@ class DotPlan:
     """The dot's sizes, with any padding of zeros."""
     unchained: bool = False
     """Whether it must be kept from following another dot through one accumulator, which is miscompiled."""
+    guarded: bool = False
+    """Whether the tiles are scaled clear of subnormals, and go to FMA where that could overflow."""
 
     @property
     def multiplied(self) -> str:
         """Return the type that the hardware multiplies."""
         return SCHEMES[self.mode].format.name if self.mode and self.given == "fp32" else self.given
 
+    @property
+    def runs_as(self) -> str:
+        """Return the name of the arithmetic of float32 operands."""
+        assert self.scheme is not None
+        return "guarded " * self.guarded + self.scheme.name
+
+    def instruction(self, target: Target, triton: Version) -> Instruction | None:
+        """Return the matrix instruction that the dot compiles to, or None for FMA."""
+        return target.instruction_for(self.multiplied, self.dot, triton) if self.mode else None
+
+    def cost(self, target: Target, triton: Version) -> Cost:
+        """Estimate what a dot of float32 operands compiles to."""
+        assert self.scheme is not None
+        instruction = self.instruction(target, triton)
+        return estimate(target, instruction, self.dot, self.scheme, self.cut is not None, self.guarded)
+
 
 def plan_dot(
     target: Target,
     triton: Version,
     type: str,
-    scheme: Scheme,
+    precision: Level | Scheme,
     dot: Dot,
     smallest: Callable[[str], Shape] | None = None,
 ) -> DotPlan:
@@ -59,14 +90,54 @@ def plan_dot(
     `smallest` asks a compiler for the least tile of a type. Without it, the table answers.
     """
     smallest = smallest or partial(target.smallest_tile, triton=triton)
-    if type == "fp32":
-        plan = plan_float32(target, scheme, dot)
+    if type == "fp32" and isinstance(precision, Level):
+        plans = (
+            _fit(each, target, triton, type, smallest) for each in plans_for(precision, target, triton, dot)
+        )
+        # Pieces that miss the tensor cores would be both slower and coarser than "ieee".
+        useful = (each for each in plans if each.scheme is IEEE or each.instruction(target, triton))
+        return min(useful, key=lambda each: each.cost(target, triton).time)
+    if type == "fp32" and isinstance(precision, Scheme):
+        plan = plan_float32(target, precision, dot)
     elif type == "int8" and not target.int8:
         if dot.k > EXACT_INT8_DEPTH:
             raise ValueError(f"on {target.name} a dot of int8 takes K up to {EXACT_INT8_DEPTH}, not {dot.k}")
         plan = DotPlan(None, None, "fp32", "ieee", dot)
     else:
         plan = DotPlan(None, None, type, "ieee", dot)
+    return _fit(plan, target, triton, type, smallest)
+
+
+def plans_for(level: Level, target: Target, triton: Version, dot: Dot) -> list[DotPlan]:
+    """List the plans that keep a level's bound on that target, the most accurate first."""
+    plans = [plan_float32(target, IEEE, dot)]
+    if level.promise is IEEE:
+        if (
+            dot.k <= TILE_DEPTH
+            and target.runs(BF16X6)
+            and target.fits_long_chains(triton)
+            and dot_bound(BF16X6, dot.k, target.unit) <= relative_bound(IEEE, dot.k)
+        ):
+            plans.append(replace(plan_float32(target, BF16X6, dot), guarded=True))
+        return plans
+    # Nothing bounds the sums of the other targets' matrix instructions.
+    if not (target.unit or target.fast_reduced):
+        return plans
+    has_tf32 = step_up(target, SCHEMES["tf32"]).format == TF32
+    plans.append(_cut_here(SCHEMES["tf32rn" if has_tf32 else WITHOUT_TF32["tf32rn"]], dot))
+    if level.promise.format == BF16:
+        # Hardware that rounds would turn the largest floats into Inf.
+        if has_tf32 and target.tf32_rounding == "truncate":
+            plans.append(plan_float32(target, SCHEMES["tf32"], dot))
+        plans.append(_cut_here(level.promise, dot))
+    return plans
+
+
+def _fit(
+    plan: DotPlan, target: Target, triton: Version, type: str, smallest: Callable[[str], Shape]
+) -> DotPlan:
+    """Return the plan with a tile that the compiler accepts, or FMA in its place."""
+    dot = plan.dot
     # Triton 3.8 takes float32 at K = 8 in its bfloat16 modes too, though their instruction needs 16.
     least = smallest(plan.multiplied if plan.multiplied == "bf16" else plan.given)
     if dot.k < least.k:
@@ -77,9 +148,11 @@ def plan_dot(
             return DotPlan(kept, _pieces(kept, target), SUM_TYPES.get(type, "fp32"), None, dot)
     dot = target.past_faults(plan.multiplied, dot.at_least(least), triton)
     instruction = target.instruction_for(plan.multiplied, dot, triton)
-    return replace(
-        plan, dot=dot, unchained=instruction is not None and triton < instruction.family.chains_since
-    )
+    if instruction is None and plan.mode == "tf32" and plan.cut is None:
+        # Triton multiplies in float32 where the tile is too small for the TF32 instruction.
+        return _fit(plan_float32(target, IEEE, dot), target, triton, type, smallest)
+    unchained = instruction is not None and triton < instruction.family.chains_since
+    return replace(plan, dot=dot, unchained=unchained)
 
 
 def step_up(target: Target, scheme: Scheme) -> Scheme:
@@ -112,6 +185,10 @@ def plan_float32(target: Target, asked: Scheme, dot: Dot) -> DotPlan:
     # Triton's own splitting turns the largest floats into Inf, which a step up must not do.
     if scheme is IEEE or (whole and scheme is asked):
         return DotPlan(scheme, None, "fp32", scheme.name, dot)
+    return _cut_here(scheme, dot)
+
+
+def _cut_here(scheme: Scheme, dot: Dot) -> DotPlan:
     if scheme.format == TF32:
         return DotPlan(scheme, scheme, "fp32", "tf32", dot)
     return DotPlan(scheme, scheme, "bf16", "ieee", dot)

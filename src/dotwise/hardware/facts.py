@@ -54,6 +54,14 @@ class Rates:
     """The number of SMs of the card that the rates are from, which stands for the target in a prediction."""
 
 
+class Speedups(NamedTuple):
+    """How many times as fast as the vector units' FMA the matrix instructions are, by the data sheet."""
+
+    tf32: float = 8
+    bf16: float = 16
+    fp32: float = 2
+
+
 @dataclass(frozen=True)
 class Family:
     """A kind of matrix instruction."""
@@ -61,6 +69,10 @@ class Family:
     name: str
     operands: tuple[str, str]
     """The places from which it reads A and B, such as registers or shared memory."""
+    warps: int = 1
+    """The warps that carry out one instruction together."""
+    all_or_none: bool = False
+    """Whether one dot that cannot use it keeps all the dots of its kernel from it."""
     chains_since: Version = (0, 0)
     """An older Triton miscompiles a loop in which two of these follow each other through one accumulator."""
     lean_since: Version = (0, 0)
@@ -155,6 +167,9 @@ class Target:
     fast_reduced: bool = False
     """Whether PyTorch counts it as having TF32: its float32 products are much faster if less precise."""
     block_loads: tuple[BlockLoad, ...] = ()
+    speedups: Speedups = Speedups()  # noqa: RUF009
+    lanes: int = 32
+    """The threads of a warp."""
 
     unit: Unit | None = None
     """The model of its tensor cores, or None where Triton reaches none or nothing bounds their error."""
@@ -162,6 +177,8 @@ class Target:
     """The model of tensor cores that the vendor's libraries use, and Triton does not."""
     shared_memory: int = 64 * 1024
     """The bytes of shared memory that one program may use."""
+    registers: int = 255
+    """The registers that one thread may use."""
     descriptors: bool = False
     """Whether tiles load through tensor descriptors."""
     warpgroups: bool = False
@@ -182,6 +199,11 @@ class Target:
     def multiplies(self, type: str) -> bool:
         """Whether Triton reaches a matrix instruction for that type."""
         return any(each.type == type and each.tiles for each in self.instructions)
+
+    @property
+    def all_or_none(self) -> bool:
+        """Whether one dot that misses the tensor cores keeps its whole kernel from them."""
+        return any(each.family.all_or_none and each.tiles for each in self.instructions)
 
     def fits_long_chains(self, triton: Version) -> bool:
         return all(each.family.lean_since <= triton for each in self.instructions)

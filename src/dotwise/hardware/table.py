@@ -13,6 +13,7 @@ from dotwise.hardware.facts import (
     Instruction,
     Shape,
     Smallest,
+    Speedups,
     Target,
 )
 from dotwise.hardware.rates import find_rates
@@ -59,10 +60,10 @@ def _smaller_since_3_8(
 # NVIDIA.
 
 _MMA = Family("MMA", ("registers", "registers"))
-_WGMMA = Family("WGMMA", ("shared memory or registers", "shared memory"))
+_WGMMA = Family("WGMMA", ("shared memory or registers", "shared memory"), warps=4)
 # Before 3.9 the pipeliner starts the next turn's first product before this turn's second has finished.
 _TCGEN05 = Family(
-    "TCGEN05", ("shared or tensor memory", "shared memory"), chains_since=(3, 9), lean_since=(3, 8)
+    "TCGEN05", ("shared or tensor memory", "shared memory"), warps=4, chains_since=(3, 9), lean_since=(3, 8)
 )
 _PTX = {"tf32": "tf32", "fp16": "f16", "bf16": "bf16", "int8": "s8", "fp8e4nv": "e4m3", "fp8e5": "e5m2"}
 
@@ -111,6 +112,8 @@ _BLACKWELL = (
 
 # Seen on an H100 with Triton 3.6: a batch of products with one column comes out wrong, with no error.
 _COLUMN_FAULT = Fault((*_PTX, "fp64"), lambda dot: dot.n == 1 and (dot.batch or 1) > 1, Shape(1, 2, 1))
+# Triton's issue 10629 blames the instruction for eight columns of TF32 for illegal addresses on an H100.
+_NARROW_FAULT = Fault(("tf32",), lambda dot: dot.m >= 64 and dot.n == 8, Shape(1, 16, 1), (3, 8))
 # This one crashes the compiler.
 _BYTES_FAULT = Fault(("int8", *_OCP), lambda dot: dot.m >= 64 and dot.n == 8, Shape(1, 16, 1), (3, 8))
 
@@ -130,6 +133,7 @@ _NVIDIA = Target(
 _SM_80 = replace(
     _NVIDIA, faults=(_COLUMN_FAULT,), int8=True, fast_reduced=True, unit=units.AMPERE, shared_memory=99 * 1024
 )
+_CONSUMER = replace(_SM_80, speedups=Speedups(1, 2))
 _SM_90 = replace(_SM_80, float8=_OCP, unit=units.HOPPER, shared_memory=227 * 1024, descriptors=True)
 
 _NVIDIA_TARGETS = (
@@ -143,8 +147,8 @@ _NVIDIA_TARGETS = (
         shared_memory=163 * 1024,
         rates=find_rates("sm_80"),
     ),
-    replace(_SM_80, name="sm_86", cards="RTX 30, A10", instructions=_MMAS),
-    replace(_SM_80, name="sm_89", cards="RTX 40, L40", instructions=_ADA, float8=_OCP),
+    replace(_CONSUMER, name="sm_86", cards="RTX 30, A10", instructions=_MMAS),
+    replace(_CONSUMER, name="sm_89", cards="RTX 40, L40", instructions=_ADA, float8=_OCP),
     replace(
         _SM_90,
         name="sm_90",
@@ -152,6 +156,7 @@ _NVIDIA_TARGETS = (
         checked="run",
         run_on=((3, 6), (3, 9)),
         instructions=_HOPPER,
+        faults=(_COLUMN_FAULT, _NARROW_FAULT),
         warpgroups=True,
         rates=find_rates("sm_90"),
     ),
@@ -161,9 +166,10 @@ _NVIDIA_TARGETS = (
         cards="B200",
         instructions=_BLACKWELL,
         faults=(_COLUMN_FAULT, _BYTES_FAULT),
+        speedups=Speedups(16, 32),
         rates=find_rates("sm_100"),
     ),
-    replace(_SM_80, name="sm_120", cards="RTX 50", instructions=_ADA, float8=_OCP, unit=units.CAUTIOUS),
+    replace(_CONSUMER, name="sm_120", cards="RTX 50", instructions=_ADA, float8=_OCP, unit=units.CAUTIOUS),
 )
 
 
@@ -250,18 +256,20 @@ _RDNA4 = (*_widening(_RDNA3, *_FNUZ), *_wmma(fp8e4nv="fp8_fp8", fp8e5="bf8_bf8")
 # These products of int8 join the accumulator in float32. The other faults on AMD crash the compiler.
 _INT8_FAULT = Fault(("int8",), lambda dot: dot.k < 4, Shape(1, 1, 4), before=(3, 9))
 _AMD = Target("gfx", "", "compiled", faults=(_INT8_FAULT,), precisions=_NO_TF32, float8=(*_OCP, *_FNUZ))
+_CDNA, _RDNA = replace(_AMD, lanes=64, registers=512), replace(_AMD, speedups=Speedups(bf16=4), registers=256)
 _AMD_TARGETS = (
-    replace(_AMD, name="gfx908", cards="MI100", instructions=_CDNA1),
+    replace(_CDNA, name="gfx908", cards="MI100", instructions=_CDNA1, speedups=Speedups(bf16=4)),
     replace(
-        _AMD,
+        _CDNA,
         name="gfx90a",
         cards="MI200",
         instructions=_CDNA2,
         faults=(_INT8_FAULT, Fault(("bf16",), _one_step(32, 4), Shape(1, 1, 8))),
+        speedups=Speedups(bf16=8),
         unit=units.CDNA2,
     ),
     replace(
-        _AMD,
+        _CDNA,
         name="gfx942",
         cards="MI300",
         instructions=_CDNA3,
@@ -275,23 +283,24 @@ _AMD_TARGETS = (
         unit=units.CDNA3,
     ),
     replace(
-        _AMD,
+        _CDNA,
         name="gfx950",
         cards="MI350",
         instructions=_CDNA4,
         fast_reduced=True,
+        speedups=Speedups(bf16=32),
         unit=units.CDNA4,
         shared_memory=160 * 1024,
     ),
-    replace(_AMD, name="gfx1100", cards="RX 7900", instructions=_widening(_RDNA3, *_OCP, *_FNUZ)),
-    replace(_AMD, name="gfx1151", cards="Ryzen AI Max", instructions=_widening(_RDNA3, *_OCP, *_FNUZ)),
-    replace(_AMD, name="gfx1201", cards="RX 9070", instructions=_RDNA4),
+    replace(_RDNA, name="gfx1100", cards="RX 7900", instructions=_widening(_RDNA3, *_OCP, *_FNUZ)),
+    replace(_RDNA, name="gfx1151", cards="Ryzen AI Max", instructions=_widening(_RDNA3, *_OCP, *_FNUZ)),
+    replace(_RDNA, name="gfx1201", cards="RX 9070", instructions=_RDNA4),
 )
 
 
 # Intel, from the source of intel-xpu-backend-for-triton.
 
-_DPAS = Family("DPAS", ("registers", "registers"))
+_DPAS = Family("DPAS", ("registers", "registers"), all_or_none=True)
 _VISA = {"tf32": "tf32", "fp16": "hf", "bf16": "bf", "int8": "s8"}
 
 
@@ -302,7 +311,7 @@ def _dpas(type: str, n: int, tiles: tuple[Shape, ...]) -> Instruction:
 def _intel(name: str, cards: str, n: int) -> Target:
     smallest = tuple(Smallest(bits, Shape(1, n, 256 // bits)) for bits in (8, 16, 32, 64))
     entry = Target(name, cards, "source", smallest=smallest, precisions=_EVERY_MODE, splits=False)
-    return replace(entry, float8=_OCP, tf32_rounding="even", fast_reduced=True)
+    return replace(entry, float8=_OCP, tf32_rounding="even", fast_reduced=True, lanes=16)
 
 
 def _block_loads(bits: int) -> tuple[BlockLoad, ...]:

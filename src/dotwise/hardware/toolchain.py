@@ -48,11 +48,13 @@ def triton_shortfall() -> str | None:
 
 
 def gpu_target(name: str) -> Any:
-    """Return Triton's own record of an architecture of NVIDIA's or AMD's."""
+    """Return Triton's own record of an architecture."""
     record = import_module("triton.backends.compiler").GPUTarget
     if name.startswith("sm_"):
         return record("cuda", int(name.removeprefix("sm_")), 32)
-    return record("hip", name, 64 if name.startswith("gfx9") else 32)
+    if name.startswith("gfx"):
+        return record("hip", name, 64 if name.startswith("gfx9") else 32)
+    return record("xpu", name, 32)
 
 
 def has_own_assembler(name: str) -> bool:

@@ -10,11 +10,14 @@ import triton.language as tl
 from dotwise.hardware import TARGETS, Dot, Shape, Target, find_target, toolchain
 from dotwise.hardware.dot_plan import SUM_TYPES, DotPlan, interpreted, plan_dot
 from dotwise.hardware.facts import WIDTHS
-from dotwise.numerics.schemes import DOT_SCHEMES, LEVELS, SCHEMES, Scheme
+from dotwise.numerics.schemes import DOT_PRECISIONS, SCHEMES, Level, Scheme
 
-_NAMES = ", ".join(f'"{name}"' for name in DOT_SCHEMES)
-_ADVICE = f"write one of {_NAMES}, or a tl.constexpr parameter that is given dotwise.current_dot_precision()"
+_NAMES = ", ".join(f'"{name}"' for name in DOT_PRECISIONS)
+_ADVICE = f"write one of {_NAMES}, or a tl.constexpr parameter that is given dotwise.current_level()"
 _RESULTS = {"fp32": (tl.float32, tl.float16, tl.bfloat16), "int32": (tl.int32,), "fp64": (tl.float64,)}
+
+listeners: list[Callable[[str, Dot, str, DotPlan], None]] = []
+"""Each of these hears the operands' type, the tile, the precision and the plan of every call."""
 
 
 @dataclass(frozen=True)
@@ -38,20 +41,23 @@ def read_call(
     The compiler passes `_semantic`, and the interpreter does not.
     """
     a, b, input_precision, acc, out_dtype = map(_unwrap, (a, b, input_precision, acc, out_dtype))
-    scheme, dot, operands = _scheme(input_precision), _sizes(a, b), _common_type(a.dtype, b.dtype)
+    precision, dot, operands = _precision(input_precision), _sizes(a, b), _common_type(a.dtype, b.dtype)
     sums = tl.dtype(SUM_TYPES.get(operands.name, "fp32"))
     _check_acc(acc, [*_shape(a)[:-1], dot.n], operands, sums)
     result = _result_type(out_dtype, operands, sums)
 
     if _semantic is None:
-        target, _, emulated = toolchain.imitation
-        plan = plan_dot(target, toolchain.table_version(), operands.name, scheme, dot)
-        plan = plan if emulated else interpreted(plan, target)
-        return Call(plan, operands, tl.dtype(plan.given), sums, result, True)
-    target, smallest = _compiler(_semantic.builder)
-    dot = dot._replace(warps=_semantic.builder.options.num_warps)
-    plan = plan_dot(target, toolchain.table_version(), operands.name, scheme, dot, smallest)
-    return tl.constexpr(Call(plan, operands, tl.dtype(plan.given), sums, result, False))
+        target, smallest = toolchain.imitation.target, None
+    else:
+        target, smallest = _compiler(_semantic.builder)
+        dot = dot._replace(warps=_semantic.builder.options.num_warps)
+    plan = plan_dot(target, toolchain.table_version(), operands.name, precision, dot, smallest)
+    for listener in listeners:
+        listener(operands.name, dot, precision.name, plan)
+    if _semantic is not None:
+        return tl.constexpr(Call(plan, operands, tl.dtype(plan.given), sums, result, False))
+    plan = plan if toolchain.imitation.emulated else interpreted(plan, target)
+    return Call(plan, operands, tl.dtype(plan.given), sums, result, True)
 
 
 read_call.__triton_builtin__ = True  # type: ignore[attr-defined]
@@ -88,17 +94,17 @@ def _show(value: Any) -> str:
     return f"a {value.dtype} tensor of shape {_shape(value)}" if isinstance(value, tl.tensor) else repr(value)
 
 
-def _scheme(name: Any) -> Scheme:
+def _precision(name: Any) -> Level | Scheme:
     if isinstance(name, tl.tensor):
         raise TypeError(
             f"tl_dot's third argument is the precision, not a tensor: {_ADVICE}; pass an accumulator as acc="
         )
     if not isinstance(name, str):
         raise TypeError(f"tl_dot needs a precision, not {name!r}: {_ADVICE}")
-    if name not in DOT_SCHEMES:
-        why = " is only for dotwise.matmul" if name in SCHEMES or name in LEVELS else " is unknown"
+    if name not in DOT_PRECISIONS:
+        why = " is only for dotwise.matmul" if name in SCHEMES else " is unknown"
         raise ValueError(f"tl_dot's precision {name!r}{why}: {_ADVICE}")
-    return DOT_SCHEMES[name]
+    return DOT_PRECISIONS[name]
 
 
 def _sizes(a: Any, b: Any) -> Dot:

@@ -11,9 +11,9 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from dotwise.hardware import dot_plan, facts, table
-from dotwise.language import call, chains, lowering, rounding, tiles
-from dotwise.numerics import schemes
+from dotwise.hardware import dot_cost, dot_plan, facts, table
+from dotwise.language import call, chains, guard, lowering, rounding, tiles
+from dotwise.numerics import bounds, schemes, units
 
 
 @triton.constexpr_function
@@ -24,10 +24,24 @@ def _dotwise_lowering() -> "Any":
 
 
 # Compiled kernels are cached under a hash of the source that they name, which must change when ours does.
-_MODULES = (call, chains, lowering, rounding, tiles, dot_plan, schemes, facts, table)
+_MODULES = (
+    call,
+    chains,
+    guard,
+    lowering,
+    rounding,
+    tiles,
+    dot_cost,
+    dot_plan,
+    facts,
+    table,
+    bounds,
+    schemes,
+    units,
+)
 _SOURCE = "".join(map(inspect.getsource, _MODULES))
-_SOURCE_HASH = hashlib.sha256(_SOURCE.encode()).hexdigest()
-_dotwise_lowering._unsafe_update_src(f"{_dotwise_lowering.src}    # {_SOURCE_HASH}\n")
+SOURCE_HASH = hashlib.sha256(_SOURCE.encode()).hexdigest()
+_dotwise_lowering._unsafe_update_src(f"{_dotwise_lowering.src}    # {SOURCE_HASH}\n")
 
 
 @triton.jit
@@ -40,8 +54,9 @@ def tl_dot(
 ) -> tl.tensor:
     """a @ b + acc, for tiles of any size, on any target.
 
-    `input_precision` is "ieee", "tf32", "tf32rn", "tf32x3", "bf16x3" or "bf16x6", and applies to float32
-    operands. A target that lacks it uses one that is more accurate.
+    `input_precision` applies to float32 operands. A level, "highest", "high" or "medium", takes the dot that
+    is estimated fastest among those that keep its bound. A scheme, "ieee", "tf32", "tf32rn", "tf32x3",
+    "bf16x3" or "bf16x6", fixes the arithmetic. A target that lacks a scheme uses one that is more accurate.
 
     Floats sum in float32, and are rounded once if `out_dtype` is float16 or bfloat16. The narrower of two
     float types is widened. int8 gives int32, and float64 gives float64.

@@ -8,6 +8,7 @@ import triton.language as tl
 
 from dotwise.language.call import read_call
 from dotwise.language.chains import hide, is_sum, mark_as_sum, wait_for_each_dot
+from dotwise.language.guard import SCALE, UNSCALE, could_overflow, multiply_term_by_term
 from dotwise.language.rounding import convert, round_bits, round_or_nan
 from dotwise.language.tiles import first_columns, halves, pad, resized
 
@@ -34,12 +35,10 @@ def lower(
 
     if CALL.plan.mode is None:
         total = multiply_by_fma(a, b, acc, CALL)
-    elif CALL.plan.cut is not None:
-        total = multiply_pieces(cut(a, CALL), cut(b, CALL), acc, CALL)
-    elif CALL.given == CALL.operands:
-        total = tl.dot(a, b, acc, CALL.plan.mode, out_dtype=CALL.sums)
+    elif CALL.plan.guarded:
+        total = multiply_guarded(a, b, acc, CALL)
     else:
-        total = multiply_as_float32(a, b, acc, CALL)
+        total = multiply(a, b, acc, CALL)
 
     if CALL.plan.unchained and acc is None:
         # The compiler would fold `acc += tl_dot(...)` into the dot, and so make a chain.
@@ -51,6 +50,29 @@ def lower(
     if CALL.plan.unchained:
         total = mark_as_sum(total)
     return total
+
+
+@triton.jit
+def multiply(a: tl.tensor, b: tl.tensor, acc: tl.tensor, CALL: tl.constexpr) -> tl.tensor:
+    if CALL.plan.cut is not None:
+        total = multiply_pieces(cut(a, CALL), cut(b, CALL), acc, CALL)
+    elif CALL.given == CALL.operands:
+        total = tl.dot(a, b, acc, CALL.plan.mode, out_dtype=CALL.sums)
+    else:
+        total = multiply_as_float32(a, b, acc, CALL)
+    return total
+
+
+@triton.jit
+def multiply_guarded(a: tl.tensor, b: tl.tensor, acc: tl.tensor, CALL: tl.constexpr) -> tl.tensor:
+    """Multiply the scaled tiles on the tensor cores, or by FMA where they could overflow."""
+    total = tl.zeros(resized(a.shape, -1, b.shape[-1]), tl.float32) if acc is None else acc
+    is_huge = could_overflow(a, b)
+    if is_huge:
+        total = multiply_term_by_term(a, b, total)
+    # Triton does not pipeline the loads of a dot that stands in a branch, so this one always runs.
+    scaled = multiply(a * SCALE, b * SCALE, None, CALL)
+    return tl.where(is_huge, total, tl.fma(scaled, UNSCALE, total))
 
 
 @triton.jit

@@ -22,6 +22,14 @@ GUARD_TERMS = 4096
 NEAR_OVERFLOW = 2.0**127
 """An element of this size or more is recomputed, so that no scheme's rounding decides what overflows."""
 
+TILE_SCALE = 2.0**24
+"""`tl_dot` at "highest" multiplies both tiles by this, so that no bfloat16 piece is subnormal."""
+TILE_DEPTH = 256
+"""The greatest K of a tile that `tl_dot` scales so."""
+TILE_VALUE_LIMIT = NEAR_OVERFLOW / TILE_SCALE
+TILE_PRODUCT_LIMIT = NEAR_OVERFLOW / TILE_SCALE**2 / TILE_DEPTH
+"""Nothing overflows while each tile's largest value, and the product of those two, are under these limits."""
+
 
 @dataclass(frozen=True)
 class Format:
@@ -186,6 +194,9 @@ LEVELS = {
         Level("medium", Scheme("bf16", BF16, ("even",)), FP16X1, ("ieee", "tf32", "bf16")),
     )
 }
+
+DOT_PRECISIONS: dict[str, Level | Scheme] = {**LEVELS, **DOT_SCHEMES}
+"""The precisions that `tl_dot` takes."""
 
 _BY_SETTING = {level.settings[-1]: level for level in LEVELS.values()}
 _PRECISIONS: dict[str, Level | Scheme] = {**LEVELS, **SCHEMES}

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 FOLDERS = {"matmul": "gemm", "attention": "attention", "convolution": "conv", "linalg": "linalg"}
 """Each operator's name for users, and its folder. The folder's `operator.py` has its record, `OPERATOR`."""
-NAMES = tuple(FOLDERS)
+NAMES = (*FOLDERS, "kernels")
+"""The names for `ops=`. The last is for the dots in other libraries' Triton kernels."""
 
 UNASKED = "PyTorch allows it TF32 by default"
 """These words end the reason of a route that has TF32's error though the program has not asked for it."""

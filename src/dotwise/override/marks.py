@@ -10,7 +10,7 @@ from functools import partial
 
 import torch
 
-from dotwise.override import switch
+from dotwise.override import kernels, switch
 from dotwise.override.tracing import Rewriting, open_rewriting
 from dotwise.runtime import regions
 from dotwise.runtime.choices import Choice, Scope
@@ -36,11 +36,12 @@ def enter(
     precision: str | None, ops: tuple[str, ...] | None = None, assigned: bool = False, shared: bool = False
 ) -> None:
     """Mark the start of a block, or of a module. A `shared` module yields to the module that calls it."""
-    _prepare_compiler()
+    _begin_tracing(precision, ops, assigned, shared)
     _enter_in_graph(precision, ops, assigned, shared)
 
 
 def leave() -> None:
+    _end_tracing()
     _leave_in_graph()
 
 
@@ -85,5 +86,14 @@ def _leave_in_graph() -> None:
 
 
 @dynamo.read_while_tracing
-def _prepare_compiler() -> None:
+def _begin_tracing(precision: str | None, ops: tuple[str, ...] | None, assigned: bool, shared: bool) -> None:
+    """Note a block or a module for `current_level`. This runs while the front end reads the function."""
     torch.compiler.allow_in_graph([_enter_in_graph, _leave_in_graph])
+    choice, marks = Choice(True, precision, ops), dynamo.traced_marks()
+    kernels.prepare([choice])
+    marks.append((choice, assigned and not (shared and any(each[1] for each in marks))))
+
+
+@dynamo.read_while_tracing
+def _end_tracing() -> None:
+    del dynamo.traced_marks()[-1:]

@@ -12,7 +12,7 @@ from dotwise.numerics.schemes import SCHEMES, lookup
 from dotwise.ops.base import Operator
 from dotwise.ops.names import check_names
 from dotwise.ops.registry import OPERATORS
-from dotwise.override import autotune, caches, checkpoints, hooks, slots
+from dotwise.override import autotune, caches, checkpoints, hooks, kernels, slots
 from dotwise.runtime import choices, compiling_ahead, history, regions
 from dotwise.runtime.choices import OFF, Choice, Scope
 from dotwise.runtime.compat import cuda, dispatcher, nodes
@@ -39,7 +39,8 @@ def enable(precision: str | None = None, *, ops: Iterable[str] | None = None) ->
     Args:
         precision: A level or a scheme, as for `matmul`. None follows PyTorch's setting at each call. A
             scheme takes every float32 product, on the CPU too.
-        ops: The operators to take, from "matmul", "attention", "convolution" and "linalg". None is all.
+        ops: The operators to take, from "matmul", "attention", "convolution" and "linalg". Under
+            "highest", "kernels" raises the TF32 dots of other libraries' Triton kernels. None is all.
     """
     _change(choose(precision, ops))
 
@@ -93,6 +94,7 @@ def push(scopes: list[Scope]) -> None:
 
 def pop(scopes: list[Scope]) -> None:
     """Leave these blocks, which need not be the innermost."""
+    kernels.remember_block()
     with _lock:
         choices.publish(tuple(each for each in choices.scopes if each not in scopes))
     _keep_backward_in_this_thread()
@@ -116,6 +118,7 @@ def _visit(choice: Choice, function: Callable[[], Any]) -> Any:
 def _change(choice: Choice) -> None:
     with _lock:
         (choices.own_block() or choices.scopes[0]).change(choice)
+        choices.publish(choices.scopes)
     _apply()
 
 
@@ -132,12 +135,15 @@ def _keep_backward_in_this_thread() -> None:
 
 def _apply() -> None:
     global _waiting_for_cuda
-    needed = _regions or any(each.choice.on for each in choices.scopes)
+    with _lock:
+        assigned = {each.precision for each in _regions}
+    needed = assigned or any(each.choice.on for each in choices.scopes)
     # To look at a GPU now would fix CUDA_VISIBLE_DEVICES and break fork, and no tensor is on one yet.
     if needed and not (_waiting_for_cuda or torch.cuda.is_initialized()):
         _waiting_for_cuda = True
         cuda.when_cuda_starts(_install)
     _install()
+    kernels.prepare([*(each.choice for each in choices.scopes), *(Choice(True, x) for x in assigned)])
 
 
 def _install() -> None:

@@ -7,6 +7,7 @@ from torch import Tensor
 from dotwise.numerics.schemes import TF32_GRADE, grade_of
 from dotwise.ops.registry import find_taken
 from dotwise.override.hooks import ON_CPU, precision_for
+from dotwise.override.kernels.marking import call_marked
 from dotwise.runtime.choices import DROP_IN, Choice
 from dotwise.runtime.compat import dispatcher, nodes, tracers
 from dotwise.runtime.tags import Tags
@@ -15,6 +16,8 @@ from dotwise.runtime.tags import Tags
 class Rewriting(tracers.DispatchMode):
     """A dispatch mode that writes dotwise's operators into the graph being recorded, in place of
     PyTorch's."""
+
+    supports_higher_order_operators = True
 
     def __init__(
         self, precision: str | None, ops: tuple[str, ...] | None = None, assigned: bool = False
@@ -31,6 +34,8 @@ class Rewriting(tracers.DispatchMode):
         self, function: Any, types: Any, arguments: tuple = (), options: Any = None
     ) -> Any:
         options = options or {}
+        if isinstance(function, tracers.HigherOrderOperator):
+            return call_marked(function, self._choice, arguments, options)
         # The last argument of each of our operators is its precision.
         if function.namespace == "dotwise" and arguments[-1] in (DROP_IN, *[None] * self.assigned):
             arguments = (*arguments[:-1], self.precision)

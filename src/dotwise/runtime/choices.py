@@ -56,12 +56,15 @@ scopes: tuple[Scope, ...] = (Scope(OFF),)
 """The open scopes: first that of the process, and then each block in the order of entry."""
 shared: Scope | None = scopes[0]
 """The scope that holds in every thread, or None while a worker thread is inside a block."""
+summary = ""
+"""The precisions that the open scopes name. Compiled code that has read a precision depends on this text."""
 
 
 def publish(new: tuple[Scope, ...]) -> None:
     """Replace the open scopes. Threads read them without a lock."""
-    global scopes, shared
+    global scopes, shared, summary
     scopes, shared = new, new[-1] if all(each.older is None for each in new) else None
+    summary = repr([each.choice for each in new]) if any(each.choice.precision for each in new) else ""
 
 
 def own_block() -> Scope | None:

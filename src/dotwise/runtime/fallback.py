@@ -53,15 +53,18 @@ def building(kernel: str) -> Iterator[None]:
         yield
     except Exception as error:
         # Triton's errors, ptxas's and those of a missing C compiler have no class in common.
-        inner: BaseException = error
-        while inner.__cause__:
-            inner = inner.__cause__
-        words = " ".join(str(inner).strip().splitlines()[-1:])
+        words = last_words(error)
         if "out of memory" in words:
             # Loading a kernel takes some of the GPU's. That says nothing against the kernel.
             raise torch.OutOfMemoryError(f"{kernel} could not be loaded: {words}") from error
-        cause = f"could not be built ({type(inner).__name__}: {words})"
-        raise KernelError(Failure(frozenset([kernel]), cause)) from error
+        raise KernelError(Failure(frozenset([kernel]), f"could not be built ({words})")) from error
+
+
+def last_words(error: BaseException) -> str:
+    """Return the class and the last line of the error that began a chain."""
+    while error.__cause__:
+        error = error.__cause__
+    return f"{type(error).__name__}: {' '.join(str(error).strip().splitlines()[-1:])}"
 
 
 def is_strict() -> bool:

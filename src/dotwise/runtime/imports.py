@@ -3,7 +3,8 @@
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
 from types import ModuleType
 
 
@@ -14,19 +15,29 @@ def after_import(name: str, act: Callable[[ModuleType], None]) -> None:
         sys.meta_path.insert(0, _Finder(name, act))
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class _Finder:
     name: str
     act: Callable[[ModuleType], None]
+    is_searching: bool = False
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name == self.name else None
+        if name != self.name or self.is_searching:
+            return None
+        # Other finders may wait for the same module, or be the only ones that know where it is.
+        self.is_searching = True
+        try:
+            spec = find_spec(name)
+        finally:
+            self.is_searching = False
         if spec is not None and spec.loader is not None:
             execute = spec.loader.exec_module
 
             def execute_and_act(module: ModuleType) -> None:
                 execute(module)
-                self.act(module)
+                if self in sys.meta_path:
+                    sys.meta_path.remove(self)
+                    self.act(module)
 
             spec.loader.exec_module = execute_and_act  # type: ignore[method-assign]
         return spec

@@ -119,14 +119,6 @@ def has_fast_reduced_precision_fp32_dot(device: Device = None) -> bool:
     return is_tf32_supported(device)
 
 
-@read_while_tracing
-def current_dot_precision(device: Device = None) -> str:
-    """Return what to pass to `tl_dot` so that a kernel follows PyTorch's setting: "ieee", "tf32" or
-    "bf16x3"."""
-    place = locate(device)
-    return reduced_precision(place.target()) if torch_setting(place.type) == "tf32" else "ieee"
-
-
 def reduced_precision(target: Target | None) -> str:
     """Return the precision of a dot where PyTorch allows TF32."""
     if target is None or not target.fast_reduced:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from dotwise.emulate.operands import Values, read_operands, read_tensor
-from dotwise.emulate.product import check_block, find_scheme
-from dotwise.emulate.targets import find_modelled
+from dotwise.emulate.product import check_block
+from dotwise.emulate.targets import MODELLED, find_modelled, find_named
 from dotwise.hardware import devices
 from dotwise.numerics.judge import distance, rounding_of, same_values
 from dotwise.numerics.schemes import FP32, lookup
@@ -54,6 +54,8 @@ def assert_matmul_close(
     IEEE arithmetic puts them. It warns if the precision is finer than TF32, and TF32 could have passed too.
 
     With a `target` it must have the bits of `dotwise.emulate.matmul`, to which `block_k` is passed.
+    At a level, the bits of any dot that `tl_dot` may take there will do. A target whose bits are unknown
+    gets the bounds alone.
     """
     __tracebackhide__ = True
     reference = _reference(a, b, c, precision)
@@ -68,7 +70,7 @@ def assert_matmul_close(
         )
     actual = actual.to(operands.a.device).reshape(operands.matrices)
     with np.errstate(all="ignore"):
-        if target is None:
+        if target is None or find_named(target).name not in MODELLED:
             failure = _outside_bounds(reference, actual, statistical)
             if statistical and not failure and would_pass_tf32(reference, *_measure(reference, actual)):
                 warnings.warn(_TOO_WEAK.format(precision, operands.shape, operands.k), stacklevel=2)
@@ -116,20 +118,20 @@ def _outside_bounds(reference: Reference, actual: Tensor, statistical: bool) -> 
 
 
 def _other_bits(reference: Reference, actual: Tensor, name: str, block_k: int | None) -> list[str]:
-    target, scheme, operands = find_modelled(name), find_scheme(reference.precision.name), reference.operands
-    check_block(block_k, scheme)
-    wrong, expected = differing_bits(actual, operands, target, scheme, block_k)
+    target, precision, operands = find_modelled(name), reference.precision, reference.operands
+    check_block(block_k, precision)
+    wrong, expected = differing_bits(actual, operands, target, precision, block_k)
     if not wrong.any():
         # What the guard recomputes has no fixed bits, and is held to the bound alone.
         same = same_values(actual, expected)
         return [] if same.all() else _outside_bounds(reference, actual, statistical=False)
     error, rounding = _measure(reference, actual)
     rank = (error / (reference.bound + rounding)).nan_to_num(0, torch.inf)
-    looks = diagnosis.other_bits(operands, actual, wrong, target, scheme)
+    looks = diagnosis.other_bits(operands, actual, wrong, target, precision)
     if _outside_bounds(reference, actual, statistical=True):
         looks += " " * bool(looks) + diagnosis.likeness(reference, actual, wrong, rank)
     return [
-        f"{_count(wrong)} not the bits of {scheme.name!r} on {name}, with K = {operands.k}.",
+        f"{_count(wrong)} not the bits of {precision.name!r} on {name}, with K = {operands.k}.",
         _worst(reference, actual, expected, wrong, rank),
         diagnosis.whereabouts(wrong),
         looks or "It is within the bounds, so only the order of the additions may differ.",

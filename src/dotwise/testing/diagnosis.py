@@ -10,7 +10,7 @@ from dotwise.emulate.numbers import Array
 from dotwise.emulate.operands import Operands
 from dotwise.hardware import Target
 from dotwise.numerics.bounds import splitting_bound
-from dotwise.numerics.schemes import DOT_SCHEMES, FP32, LEVELS, SCHEMES, Scheme
+from dotwise.numerics.schemes import DOT_SCHEMES, FP32, LEVELS, SCHEMES, Level, Scheme
 from dotwise.testing.bits import differing_bits
 from dotwise.testing.sample import FEWEST_ELEMENTS, take_sample
 from dotwise.testing.worst_case import Reference
@@ -87,7 +87,9 @@ def whereabouts(wrong: Tensor) -> str:
     return ""
 
 
-def other_bits(operands: Operands, actual: Tensor, wrong: Tensor, target: Target, scheme: Scheme) -> str:
+def other_bits(
+    operands: Operands, actual: Tensor, wrong: Tensor, target: Target, asked: Level | Scheme
+) -> str:
     """Return words on whether the wrong elements have the bits of another precision, or of another tile
     depth."""
     if operands.format != FP32 or actual.dtype.itemsize < FP32.itemsize:
@@ -97,9 +99,9 @@ def other_bits(operands: Operands, actual: Tensor, wrong: Tensor, target: Target
     seen = torch.from_numpy(sample.of(actual))[:, None, None]
     c = None if sample.c is None else torch.from_numpy(sample.c)[:, None, None]
     few = Operands(rows, columns, c, FP32, seen.shape)
-    blocks = [block for block in BLOCKS if block < operands.k and scheme in DOT_SCHEMES.values()]
-    options = {f"block_k={block}": (scheme, block) for block in blocks if scheme.corrections}
-    others = {f"precision={name!r}": (each, None) for name, each in DOT_SCHEMES.items() if each != scheme}
+    by_blocks = isinstance(asked, Level) or (asked.name in DOT_SCHEMES and asked.corrections)
+    options = {f"block_k={block}": (asked, block) for block in BLOCKS if by_blocks and block < operands.k}
+    others = {f"precision={name!r}": (each, None) for name, each in DOT_SCHEMES.items() if each != asked}
     for option, (other, block) in (options | others).items():
         if not differing_bits(seen, few, target, other, block)[0].any():
             return f"These are the bits of {option}."

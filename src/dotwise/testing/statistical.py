@@ -14,8 +14,8 @@ from torch import Tensor
 
 from dotwise.emulate.numbers import Array
 from dotwise.numerics.bounds import U, guard_share, splitting_bound, step_bound, units_for
-from dotwise.numerics.schemes import FP32, ROW_TOP, SCHEMES, Level, Scheme
-from dotwise.numerics.units import REACHED, Unit
+from dotwise.numerics.schemes import FP32, ROW_TOP, SCHEMES, TILE_DEPTH, Level, Scheme
+from dotwise.numerics.units import HOPPER, REACHED, Unit
 from dotwise.testing.sample import MOST_PRODUCTS, Sample, take_sample
 from dotwise.testing.worst_case import Reference
 
@@ -52,7 +52,7 @@ def _bound_of(sample: Sample, reference: Reference, error: Array) -> Array:
     span = np.maximum.reduce([np.ptp(sums, axis=1), _largest_lane(products), norm]) + c
     bound = _chance(reference, span, norm) + sample.of(reference.underflow)
     if scheme := _in_unit(reference):
-        bound += _unit_bias(scheme, sample, sums, c)
+        bound += _unit_bias(scheme, sample, sums, c, isinstance(reference.precision, Level))
         if reference.operands.format == FP32:
             bound += _splitting_bias(scheme, sample, bound < error)
             faint = _faint(sample.rows, scheme) | _faint(sample.columns, scheme)
@@ -95,14 +95,20 @@ def _largest_lane(products: Array) -> Array:
     return largest
 
 
-def _unit_bias(scheme: Scheme, sample: Sample, sums: Array, c: Array | int) -> Array:
+def _unit_bias(scheme: Scheme, sample: Sample, sums: Array, c: Array | int, is_level: bool = False) -> Array:
     """Return the worst that each step can lose of the partial sum that it really meets."""
     format, size = scheme.format, np.abs(sample.products).sum(1) + c
     units = units_for(format)
     step = max(step_bound(unit, format) for unit in units)
     if format.narrow and scheme.steps:
-        stays = [_short_stays(scheme, sample, unit) for unit in REACHED if format in unit.formats]
-        return np.minimum(scheme.steps * step * size, np.max(stays, 0) + U * c)
+        kinds = [(scheme.steps, unit) for unit in REACHED if format in unit.formats]
+        # At "highest", `tl_dot` keeps a whole tile's sum in Hopper's tensor core.
+        kinds += [(TILE_DEPTH // HOPPER.step(format), HOPPER)] * is_level
+        stays = (
+            np.minimum(steps * step * size, _short_stays(replace(scheme, steps=steps), sample, unit) + U * c)
+            for steps, unit in kinds
+        )
+        return np.maximum.reduce(list(stays))
     # The partial sum is cut only beside a larger product, and `size` pays for that.
     each = max((step_bound(unit, format) - 2.0**-unit.fraction_bits) / unit.step(format) for unit in units)
     both_ways = (np.abs(partial) + np.reshape(c, (-1, 1)) for partial in (sums, sums[:, -1:] - sums))

@@ -237,3 +237,89 @@ def test_a_check_fails_where_no_dot_was_compiled(inspect):
     Path("empty.py").touch()
     status, _, errors = inspect("--fail-on", "tf32", "empty.py")
     assert (status, "no dot was compiled" in errors, inspect("empty.py")[0]) == (1, True, 0)
+
+
+@pytest.mark.oldest_triton
+def test_raised_dots_are_listed_as_what_they_run_as_and_the_program_may_ask_for_its_gpu(inspect):
+    Path("main.py").write_text("""
+import torch, dotwise
+assert torch.cuda.get_device_capability() == (9, 0)
+dotwise.enable("highest")
+import it
+it.run(torch.ones(32, 32, device="cuda"))
+""")
+    status, out, err = inspect("--target", "sm_90", "--fail-on", "unasked", "--format", "json", "main.py")
+    assert status == 0, err
+    assert {name: dots(out)[name][:3] for name in ("bare", "split", "pinned", "wrapped")} == {
+        "bare": ("tf32", False, "guarded bf16x6"),
+        "split": ("bf16x3", True, "guarded bf16x6"),
+        "pinned": ("ieee", True, "ieee"),
+        "wrapped": ("tf32rn", True, "tf32rn"),
+    }
+
+
+@pytest.mark.compiles
+def test_a_compiled_kernel_whose_twin_ran_in_its_place_is_not_listed(inspect, monkeypatch):
+    Path("main.py").write_text("""
+import torch, dotwise, it
+from tests.override.kernels.card import card
+with card(), dotwise.enabled("highest"):
+    it.run(torch.ones(32, 32))
+""")
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[3]), prepend=":")
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    status, out, err = inspect("--fail-on", "unasked", "--format", "json", "main.py")
+    assert (status, dots(out)["bare"]) == (0, ("tf32", False, "guarded bf16x6", f"{MMA}bf16.bf16.f32")), err
+
+
+def test_on_intel_one_ieee_dot_keeps_the_whole_kernel_from_dpas(inspect):
+    Path("main.py").write_text("import torch, it; x = torch.ones(64, 64); it.run(x); it.tuned[1,](x, x)")
+    found = json.loads(inspect("--target", "pvc", "--format", "json", "main.py")[1])
+    assert {(each["kernel"], each["instruction"]) for each in found} == {
+        ("kernel", "FMA"),
+        ("tuned", "dpas.tf32.tf32.8.8"),
+    }
+
+
+LARGE = """
+import torch, triton, triton.language as tl
+STAGES = 4 if torch.cuda.get_device_capability() >= (9, 0) else 1
+
+@triton.autotune([triton.Config({}, num_warps=8, num_stages=STAGES)], [])
+@triton.jit
+def large(a, c, K, M: tl.constexpr, N: tl.constexpr):
+    total = tl.zeros((M, M), tl.float32)
+    for k in range(0, K, N):
+        x = tl.load(a + (k + tl.arange(0, M)[:, None]) * N + tl.arange(0, N))
+        total = tl.dot(x, tl.load(c + (k + tl.arange(0, M)[:, None]) * N + tl.arange(0, N)).T, total)
+    tl.store(c + tl.arange(0, M)[:, None] * M + tl.arange(0, M), total)
+"""
+
+
+@pytest.mark.oldest_triton
+@pytest.mark.compiles
+def test_a_kernel_that_needs_more_shared_memory_than_the_card_has_is_a_refusal(inspect):
+    Path("large.py").write_text(LARGE)
+    options = (
+        "--target",
+        "sm_90",
+        "--fail-on",
+        "refusal",
+        "--signature",
+        "*fp32:16, *fp32:16, i32, 128, 128",
+    )
+    status, out, _ = inspect("large.py::large", *options)
+    assert status == 1
+    assert re.search(r"\nlarge +sm_90 +524,288 of 232,448 +\d+ of 255 +\d+\n", out), out
+    assert "it needs 524,288 bytes of shared memory, and the card has 232,448" in out
+
+
+@pytest.mark.compiles
+def test_a_target_with_no_compiler_here_is_no_refusal_and_a_tile_too_small_for_tf32_runs_as_ieee(inspect):
+    Path("large.py").write_text(LARGE)
+    for side, depth in ((8, 8), (16, 4)):
+        options = ("--fail-on", "refusal,tf32", "--signature", f"*fp32, *fp32, i32, {side}, {depth}")
+        status, out, _ = inspect("large.py::large", "--target", "gfx942,pvc", *options)
+        assert (status, "tf32 (unasked), runs as ieee" in out, "pvc is left out" in out) == (0, True, True), (
+            out
+        )

@@ -2,7 +2,7 @@
 
 from textwrap import indent
 
-from dotwise.tools.lint.rules import check
+from dotwise.tools.lint.rules import check_lines
 from dotwise.tools.lint.source import parse_source
 
 HEAD = "import triton\nimport triton.language as tl\n"
@@ -22,7 +22,7 @@ def kernel(p, q, s, N: tl.constexpr, P: tl.constexpr = None):
 
 
 def codes(text, strict=True):
-    return [each.code for each in check("it.py", parse_source(text.encode()), strict)]
+    return [each.code for _, each in check_lines("it.py", parse_source(text.encode()), strict)[0]]
 
 
 SAVED = {

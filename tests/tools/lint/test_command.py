@@ -187,7 +187,7 @@ def test_two_stars_in_an_exclude_stand_for_no_folder_too(lint):
     [
         (["--format", "xml"], "", "invalid choice: 'xml'"),
         (["--precision", "P"], "", "add --fix or --diff"),
-        (["--fix", "--precision", "a b"], "", "is not Python; give one of ieee, "),
+        (["--fix", "--precision", "a b"], "", "is not Python; give one of highest, high, medium, ieee, "),
         (["--fix", "--precision", "fp16x3"], "", "is no precision of tl_dot"),
         (["--fix", "--precision", "'tf64'"], "", "is no precision of tl_dot"),
         (["--fix-findings", "--precision", "tf32rn"], "", "is no precision of tl.dot"),
@@ -245,3 +245,33 @@ def test_the_docs_ruff_settings_ban_tl_dot(tmp_path):
         [sys.executable, "-m", "ruff", "check"], cwd=tmp_path, capture_output=True, text=True
     )
     assert "TID251" in done.stdout
+
+
+def test_the_summary_counts_the_callers_dots_and_strict_is_a_setting_of_each_project(lint):
+    for name in ("plain/it.py", "strict/inner/it.py"):
+        write(name, kernel("tl.dot(a, b)"))
+    summary = "2 files checked, 0 findings; --strict lists 2 dots in TF32 if the caller passes float32\n"
+    assert lint() == (0, "", summary)
+    write("strict/pyproject.toml", "[tool.dotwise.lint]\nstrict = true")
+    assert paths(lint("--format", "json")) == ["strict/inner/it.py"]
+    assert lint("--fix-findings").status == 0
+    assert ["ieee" in Path(name).read_text() for name in ("plain/it.py", "strict/inner/it.py")] == [
+        False,
+        True,
+    ]
+    write("strict/pyproject.toml", '[tool.dotwise.lint]\nstrict = "yes"')
+    assert "strict must be true or false, not 'yes'" in lint().err
+
+
+def test_a_fix_says_once_that_the_interpreter_refuses_its_precision(lint):
+    write("a.py")
+    write("b.py")
+    result = lint("--fix-findings", "--precision", "bf16x6")
+    assert (result.status, result.err.count('TRITON_INTERPRET=1 refuses "bf16x6"')) == (0, 1)
+
+
+def test_a_level_is_a_precision_for_tl_dot_and_none_for_the_bare_dot(lint):
+    write("it.py")
+    assert lint("--fix-findings", "--precision", "highest").status == 2
+    assert lint("--fix", "--precision", "highest").status == 0
+    assert 'input_precision="highest"' in Path("it.py").read_text()

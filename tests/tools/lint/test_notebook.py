@@ -68,10 +68,10 @@ def test_a_fix_changes_its_cells_and_no_other_byte(lint, layout):
     own = "from dotwise.language import tl_dot\n"
     fixed = KERNEL.replace("k(x)", 'k(x, P: tl.constexpr = "ieee")').replace("tl.dot", "tl_dot")
     cells = (
-        f"{HEAD}from dotwise import current_dot_precision\n{own}",
+        f"{HEAD}from dotwise import current_level\n{own}",
         MAGICS,
         fixed.replace("y, x)", "y, x, input_precision=P)"),
-        "k[g](x, P=current_dot_precision())\n",
+        "k[g](x, P=current_level())\n",
         HEAD + own,
     )
     assert FILE.read_bytes() == SAVED["bom-crlf"](notebook(*cells, **layout))

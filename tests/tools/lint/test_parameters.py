@@ -73,7 +73,7 @@ def test_after_fix_the_kernel_runs_and_follows_pytorchs_setting(lint, emulating,
     run, a = runpy.run_path("host.py")["run"], torch.randn(16, 16)
     assert_matmul_close(run(a), a, a, precision="ieee", target="sm_90")
     with setting("high"):
-        assert_matmul_close(run(a), a, a, precision="tf32", target="sm_90")
+        assert_matmul_close(run(a), a, a, precision="tf32rn", target="sm_90")
 
 
 ONE = f"{HEAD}@triton.jit\ndef k(x): return tl.dot(x / x, x)\n"
@@ -163,4 +163,4 @@ def test_files_that_need_each_other_change_together_or_not_at_all(lint, monkeypa
     result = lint("--fix", "--precision", "MODE")
     assert (result.status, read("kernels", "host"), len(os.listdir())) == (1, [KERNELS, HOST], 3)
     assert "host.py:1:1: error: is not fixed: it must change together with kernels.py" in result.err
-    assert "k[g](x, MODE=current_dot_precision())" in read("alone")[0]
+    assert "k[g](x, MODE=current_level())" in read("alone")[0]

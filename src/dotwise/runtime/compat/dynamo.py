@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import cache
 from types import FrameType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -13,6 +13,7 @@ _Function = TypeVar("_Function", bound=Callable)
 
 _SKIPPING = Feature("torch.compile may compile the drop-in's own code around a graph break")
 _GUARDING = Feature("code that was compiled before assign() does not get the assigned precisions")
+_MARKING = Feature("current_level does not see a precision that is set inside a compiled function")
 
 
 def read_while_tracing(function: _Function) -> _Function:
@@ -45,3 +46,10 @@ def running_the_graph(frame: FrameType) -> FrameType:
     while frame.f_back and frame.f_back.f_globals.get("__name__") == "torch.fx.interpreter":
         frame = frame.f_back
     return frame
+
+
+@_MARKING.or_else(list)
+def traced_marks() -> list[Any]:
+    """Return a list that lasts while Dynamo traces the present frame, for the blocks that are open in it."""
+    context = torch._guards.TracingContext.try_get()
+    return [] if context is None else vars(context).setdefault("dotwise_marks", [])

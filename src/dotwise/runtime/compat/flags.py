@@ -28,6 +28,16 @@ fp32_precision: Callable[[str, str], str] = SHORTCUTS.bind(
 )
 """Reads `torch.backends.<backend>.<operation>.fp32_precision`."""
 
+
+def was_set_to_medium() -> bool:
+    """Return whether `set_float32_matmul_precision("medium")` holds."""
+    try:
+        return torch.get_float32_matmul_precision() == "medium"
+    except RuntimeError:
+        # PyTorch refuses to answer once the program has set one backend's flag apart from the others.
+        return False
+
+
 any_autocast = SHORTCUTS.bind(
     "torch._C._is_any_autocast_enabled", lambda: any(map(torch.is_autocast_enabled, ("cuda", "cpu", "xpu")))
 )

@@ -29,6 +29,7 @@ class _NoMode:
 
 
 DispatchMode: Any = _RECORDING.bind("torch.utils._python_dispatch.TorchDispatchMode", _NoMode)
+HigherOrderOperator: Any = _RECORDING.bind("torch._ops.HigherOrderOperator", _NoMode)
 
 TRACED: tuple[type, ...] = (
     _TRACED.bind("torch._subclasses.fake_tensor.FakeTensor", _NoMode),

@@ -7,7 +7,7 @@ from dotwise.hardware import Dot, Instruction, Target, Version
 from dotwise.hardware.dot_plan import DotPlan, plan_dot, step_up
 from dotwise.hardware.facts import WIDTHS
 from dotwise.numerics.bounds import U, dot_bound
-from dotwise.numerics.schemes import DOT_SCHEMES, IEEE
+from dotwise.numerics.schemes import DOT_PRECISIONS, DOT_SCHEMES, IEEE
 from dotwise.tools.info.target import (
     DTYPES,
     EVIDENCE,
@@ -19,6 +19,25 @@ from dotwise.tools.info.target import (
 
 MAX_WARPS = 32
 MAX_ELEMENTS = 2**20
+
+
+@dataclass(frozen=True)
+class Ranked:
+    """The estimate of what one precision compiles to, for a tile of float32."""
+
+    precision: str
+    runs_as: str
+    matrix_instructions: int
+    """The matrix instructions of the whole tile, counted in the instruction's least shape."""
+    vector_instructions: int
+    """The other instructions of each thread."""
+    time: float
+    """The time as a share of that of "ieee"."""
+
+    def __str__(self) -> str:
+        counts = f"{self.matrix_instructions} matrix instructions, {self.vector_instructions} others a thread"
+        other = f", as {self.runs_as}" * (self.runs_as != self.precision)
+        return f"{self.time:.2f} of ieee's time: {counts}{other}"
 
 
 @dataclass(frozen=True)
@@ -38,6 +57,8 @@ class DotReport:
     loads: dict[str, str]
     bound: float | None
     notes: list[str]
+    ranking: list[Ranked]
+    """Every precision, the fastest first. It is empty unless the operands are float32."""
 
     def sections(self) -> dict[str, dict[str, str]]:
         rows = {
@@ -49,7 +70,11 @@ class DotReport:
             "evidence": EVIDENCE[self.checked],
         }
         heading = f"tl_dot of {self.dot} {self.dtype} at {self.precision}, on {self.target}"
-        return {f"{heading} with Triton {self.triton}": {name: text for name, text in rows.items() if text}}
+        ranks = {each.precision: str(each) for each in self.ranking}
+        own = {f"{heading} with Triton {self.triton}": {name: text for name, text in rows.items() if text}}
+        return own | (
+            {"the precisions for this tile, by an estimate of their instructions": ranks} if ranks else {}
+        )
 
 
 def describe_dot(
@@ -61,28 +86,38 @@ def describe_dot(
     usable = [name for name, each in DTYPES.items() if accepts(target, each)]
     if type not in map(DTYPES.get, usable):
         raise ValueError(f"no dot takes {dtype!r} on {target.name}; use one of {', '.join(usable)}")
-    if precision not in DOT_SCHEMES:
-        raise ValueError(f"tl_dot has no precision {precision!r}; use one of {', '.join(DOT_SCHEMES)}")
+    if precision not in DOT_PRECISIONS:
+        raise ValueError(f"tl_dot has no precision {precision!r}; use one of {', '.join(DOT_PRECISIONS)}")
     if warps > MAX_WARPS or not _is_power_of_two(warps):
         raise ValueError(f"a kernel cannot have {warps} warps; use a power of two up to {MAX_WARPS}")
 
-    plan = plan_dot(target, triton, type, DOT_SCHEMES[precision], tile)
-    instruction = target.instruction_for(plan.multiplied, plan.dot, triton) if plan.mode else None
+    plan = plan_dot(target, triton, type, DOT_PRECISIONS[precision], tile)
+    instruction = plan.instruction(target, triton)
     bounded = plan.scheme is IEEE or target.unit is not None or instruction is None
     return DotReport(
         target.name,
         "{}.{}".format(*triton),
-        target.checked,
+        "compiled" if plan.guarded else target.checked,
         dot,
         dtype,
         precision,
-        plan.scheme.name if plan.scheme else None,
+        plan.runs_as if plan.scheme else None,
         str(plan.dot.shape),
         describe_instruction(instruction) if instruction else None,
         _loads(target, type, instruction),
         dot_bound(plan.scheme, k, target.unit) if plan.scheme and bounded else None,
         _notes(target, type, precision, tile, plan, instruction),
+        _rank(target, triton, tile) if type == "fp32" else [],
     )
+
+
+def _rank(target: Target, triton: Version, tile: Dot) -> list[Ranked]:
+    plans = {name: plan_dot(target, triton, "fp32", each, tile) for name, each in DOT_PRECISIONS.items()}
+    costs = {name: plan.cost(target, triton) for name, plan in plans.items()}
+    return [
+        Ranked(name, plans[name].runs_as, cost.matrix, cost.vector, cost.time / costs["ieee"].time)
+        for name, cost in sorted(costs.items(), key=lambda item: item[1].time)
+    ]
 
 
 def _sizes(dot: str) -> list[int]:
@@ -117,7 +152,7 @@ def _notes(
     target: Target, type: str, asked: str, tile: Dot, plan: DotPlan, instruction: Instruction | None
 ) -> list[str]:
     notes, scheme = [], plan.scheme
-    if scheme and (stepped := step_up(target, DOT_SCHEMES[asked]).name) != asked:
+    if scheme and asked in DOT_SCHEMES and (stepped := step_up(target, DOT_SCHEMES[asked]).name) != asked:
         notes.append(f"Triton has no {asked} for {target.name}, so tl_dot steps up to {stepped}")
     if scheme and scheme.pieces > 1:
         notes.append(f"each value is cut into {scheme.pieces} pieces, for {scheme.products} products")
@@ -126,15 +161,22 @@ def _notes(
         notes.append(
             f"the operands are {'truncated to' if rounding == 'truncate' else 'rounded to the nearest'} TF32"
         )
+    if plan.guarded:
+        notes.append(
+            "the tiles are scaled clear of subnormals, and go to FMA if they hold Inf or huge values"
+        )
     if plan.dot != tile:
         notes.append(f"the tile is padded with zeros to {plan.dot.shape}")
     if plan.mode is None:
         notes.append("K is too small for tl.dot, and on so small a tile FMA is faster than padding")
     elif instruction is None:
-        unit = target.multiplies(plan.multiplied)
-        notes.append(
-            "the tile is too small for the tensor cores" if unit else f"no tensor core takes {type} here"
-        )
-        if target.block_loads:
+        wanted = step_up(target, DOT_SCHEMES[asked]).format.name if scheme and asked in DOT_SCHEMES else type
+        if scheme and asked not in DOT_SCHEMES:
+            notes.append("no dot that keeps this level's bound is estimated faster than FMA")
+        elif target.multiplies(wanted):
+            notes.append("the tile is too small for the tensor cores")
+        else:
+            notes.append(f"no tensor core takes {type} here")
+        if target.all_or_none:
             notes.append("one such dot turns DPAS off for the whole kernel")
     return notes

@@ -8,7 +8,7 @@ import torch
 from dotwise import __version__
 from dotwise.hardware import calibration, devices, toolchain
 from dotwise.numerics.schemes import FP16X3
-from dotwise.runtime import settings
+from dotwise.runtime import level, settings
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class DeviceReport:
     target: str | None
     setting: str
     tf32_supported: bool
+    level: str
     precision: str
     why: str
     rates: str | None
@@ -28,6 +29,7 @@ class DeviceReport:
             **({"card": f"{self.card} ({self.target})"} if self.card else {}),
             "PyTorch's setting": self.setting,
             "has TF32": "yes" if self.tf32_supported else "no",
+            "level": self.level,
             "dot precision": self.precision,
             "why": self.why,
             **({"rates": self.rates} if self.rates else {}),
@@ -59,7 +61,7 @@ def describe_machine() -> MachineReport:
 def _describe(device: str) -> DeviceReport:
     place = devices.locate(device)
     target, setting = place.target(), settings.torch_setting(place.type)
-    precision = settings.current_dot_precision(device)
+    precision = level.current_dot_precision(device)
     if target is None:
         why = "a CPU has no faster dot at less precision"
     elif setting != "tf32":
@@ -75,8 +77,9 @@ def _describe(device: str) -> DeviceReport:
     card = getattr(torch, place.type).get_device_properties(place.number).name if target else None
     name = target.name if target else None
     rates = _rates_in_force(device, card) if card and place.type == "cuda" else None
+    has_tf32 = settings.is_tf32_supported(device)
     return DeviceReport(
-        device, card, name, setting, settings.is_tf32_supported(device), precision, why, rates
+        device, card, name, setting, has_tf32, level.current_level(device), precision, why, rates
     )
 
 

@@ -15,6 +15,8 @@ from typing import Any
 import triton
 from triton.compiler import ASTSource
 
+from dotwise.emulate.machine import standing_in_if_absent
+from dotwise.hardware import find_target
 from dotwise.hardware.toolchain import gpu_target
 from dotwise.tools.inspection import records
 from dotwise.tools.inspection.compiled import read_again
@@ -29,27 +31,31 @@ def compile_ahead(folder: Path, path: str, name: str, target: str, signature: st
     """
     # The file may switch the interpreter on when it finds no GPU.
     triton.knobs.runtime.interpret = False
-    kernel, tuned, options = _find_kernel(_load(Path(path).absolute()), name)
+    entry = find_target(target)
+    with standing_in_if_absent(entry):
+        kernel, tuned, options = _find_kernel(_load(Path(path).absolute()), name)
     source = ASTSource(kernel, *read_signature(signature, kernel, tuned))
     options |= {"num_warps": int(warps)} if warps else {}
     whole = records.Record(os.path.abspath(path), kernel.fn.__code__.co_firstlineno, name, target)
     if not target.startswith(("sm_", "gfx")):
-        return records.write(
-            folder, whole._replace(refusal="only NVIDIA's and AMD's targets compile ahead of time")
-        )
+        return records.write(folder, whole._replace(evidence=records.NOT_COMPILED))
     seen: list[Seen] = []
     try:
         read_again(source, gpu_target(target), options, seen)
         seen = []
-        triton.compile(source, gpu_target(target), options)
+        needed = triton.compile(source, gpu_target(target), options).metadata.shared
     except Exception as error:
         # Triton's errors, ptxas's and those of the kernel's own code have no class in common.
         reason, in_a_dot = _cause(error)
         culprit = seen[-1] if seen and in_a_dot else None
         records.write(
             folder,
-            culprit.record(target, None, "compiled", reason) if culprit else whole._replace(refusal=reason),
+            culprit.record(entry, None, "compiled", reason) if culprit else whole._replace(refusal=reason),
         )
+    else:
+        if needed > entry.shared_memory:
+            reason = f"it needs {needed:,} bytes of shared memory, and the card has {entry.shared_memory:,}"
+            records.write(folder, whole._replace(refusal=reason))
 
 
 def _load(path: Path) -> ModuleType:

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from dotwise.hardware import Dot, Target
-from dotwise.tools.inspection.frontend import Place
+from dotwise.language.intercept import Place
 from dotwise.tools.inspection.records import FMA
 
 _OPERATION = re.compile(r"\b(?:tt\.dot|tt\.dot_scaled|ttng\.warp_group_dot|ttng\.tc_gen5_mma) .*")
@@ -71,12 +71,12 @@ class Assembly:
         else:
             family = next((name for mark, name in _LAYOUTS.items() if f".{mark}<" in layout), FMA)
         sizes = re.search(r"instrShape = \[(\d+), (\d+), (\d+)\]", layout)
-        for each in self.target.instructions:
-            right = (
-                each.family.name == family
-                and type in (each.type, *each.widens)
-                and each.name in self.mnemonics
-            )
+        # On AMD, a tile that is too small for the TF32 instruction gets the float32 one.
+        types = (type, "fp32") if type == "tf32" else (type,)
+        for each in (
+            x for wanted in types for x in self.target.instructions if wanted in (x.type, *x.widens)
+        ):
+            right = each.family.name == family and each.name in self.mnemonics
             if right and (family != "MFMA" or not sizes or str(each.shape) == "x".join(sizes.groups())):
                 return each.name.replace("nN", f"n{sizes[2]}") if sizes else each.name
         return family

@@ -8,8 +8,9 @@ from triton.compiler import make_backend
 
 from dotwise.hardware import Target, find_target
 from dotwise.tools.inspection.assembly import Assembly
-from dotwise.tools.inspection.frontend import Seen, listeners
+from dotwise.tools.inspection.frontend import Seen, listen, listeners
 from dotwise.tools.inspection.records import FMA, Record
+from dotwise.tools.inspection.resources import resources_of
 
 
 def records_of(kernel: Any) -> list[Record]:
@@ -27,7 +28,8 @@ def records_of(kernel: Any) -> list[Record]:
             return FMA
         return assembly.instruction(each.place, each.multiplied, each.plan.dot if each.plan else each.dot)
 
-    return [each.record(target.name, instruction(each), "compiled") for each in seen]
+    resources = resources_of(kernel)
+    return [each.record(target, instruction(each), "compiled")._replace(**resources) for each in seen]
 
 
 def read_again(source: Any, gpu: GPUTarget, options: dict[str, Any], seen: list[Seen]) -> None:
@@ -36,6 +38,7 @@ def read_again(source: Any, gpu: GPUTarget, options: dict[str, Any], seen: list[
     parsed = backend.parse_options(options)
     ir.load_dialects(context)
     backend.load_dialects(context)
+    listen()
     listeners.compiling = seen.append
     try:
         source.make_ir(

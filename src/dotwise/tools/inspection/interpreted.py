@@ -1,17 +1,20 @@
 """The dots that Triton's interpreter runs. Nothing is compiled, so the hardware table says what would be."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
+from unittest.mock import patch
 
-from triton.runtime.interpreter import interpreter_builder
+from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
 
 from dotwise.hardware import Target, toolchain
 from dotwise.hardware.facts import WIDTHS
-from dotwise.runtime.untimed import untimed_autotuning
-from dotwise.tools.inspection.frontend import Seen
+from dotwise.tools.inspection.frontend import Seen, listen, listeners
 from dotwise.tools.inspection.records import FMA, Record
 
 
-def stand_in_for(target: Target) -> None:
+def imitate(target: Target) -> None:
     """Give each dot the target's default precision.
 
     Values stay the interpreter's, so the program runs as ever.
@@ -19,23 +22,51 @@ def stand_in_for(target: Target) -> None:
     toolchain.imitation = toolchain.Imitation(target, named=True)
     options = interpreter_builder.options
     interpreter_builder.options = replace(options, allowed_dot_input_precisions=target.precisions)
-    untimed_autotuning().__enter__()
 
 
-def record_of(seen: Seen) -> Record:
-    target, version = toolchain.imitation.target, toolchain.table_version()
+@contextmanager
+def recording(write: Callable[[Record], None]) -> Iterator[None]:
+    """Record the dots of each launch when it ends, since one dot can decide the instruction of another."""
+    run = InterpretedFunction.run
+
+    def run_and_record(kernel: Any, *arguments: Any, **keywords: Any) -> Any:
+        seen: dict[Seen, None] = {}
+        listeners.interpreting = seen.setdefault
+        try:
+            return run(kernel, *arguments, **keywords)
+        finally:
+            listeners.interpreting = None
+            for record in _records_of(list(seen)):
+                write(record._replace(kernel=kernel.fn.__name__))
+
+    listen()
+    with patch.object(InterpretedFunction, "run", run_and_record):
+        yield
+
+
+def _records_of(launch: list[Seen]) -> list[Record]:
+    target = toolchain.imitation.target
+    found = [(seen, *_instruction_or_refusal(seen, target)) for seen in launch]
+    # The chain of FMA that `tl_dot` writes for a shallow tile is no dot to the compiler.
+    missed = any(name == FMA and (seen.plan is None or seen.plan.mode) for seen, name, _ in found)
+    return [
+        seen.record(target, FMA if name and missed and target.all_or_none else name, "table", refusal)
+        for seen, name, refusal in found
+    ]
+
+
+def _instruction_or_refusal(seen: Seen, target: Target) -> tuple[str | None, str | None]:
+    version = toolchain.table_version()
     if seen.plan:
-        instruction = (
-            target.instruction_for(seen.multiplied, seen.plan.dot, version) if seen.plan.mode else None
-        )
-        return seen.record(target.name, instruction.name if instruction else FMA, "table")
+        instruction = seen.plan.instruction(target, version)
+        return instruction.name if instruction else FMA, None
     least = target.smallest_tile(seen.type, version) if seen.type in WIDTHS else seen.dot.shape
     if seen.precision not in target.precisions:
-        refusal = f"input_precision must be one of {', '.join(target.precisions)}, not {seen.precision}"
-    elif seen.dot.at_least(least) != seen.dot:
-        refusal = f"the tile must be at least {least}"
-    else:
-        split = "x" in seen.precision and seen.type == "fp32" and not target.splits
-        instruction = None if split else target.instruction_for(seen.multiplied, seen.dot, version)
-        return seen.record(target.name, instruction.name if instruction else FMA, "table")
-    return seen.record(target.name, None, "table", refusal)
+        return None, f"input_precision must be one of {', '.join(target.precisions)}, not {seen.precision}"
+    if seen.dot.at_least(least) != seen.dot:
+        return None, f"the tile must be at least {least}"
+    split = "x" in seen.precision and seen.type == "fp32" and not target.splits
+    instruction = None if split else target.instruction_for(seen.multiplied, seen.dot, version)
+    if instruction is None and seen.precision == "tf32":
+        instruction = target.instruction_for(seen.type, seen.dot, version)
+    return instruction.name if instruction else FMA, None

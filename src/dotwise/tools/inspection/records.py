@@ -13,6 +13,8 @@ WRONG_CALL = "wrong-call.txt"
 """The file in that folder which says why a kernel could not be tried at all."""
 
 FMA = "FMA"
+NOT_COMPILED = "not compiled"
+"""The evidence for a target that no compiler here can build for."""
 
 
 class Record(NamedTuple):
@@ -32,8 +34,14 @@ class Record(NamedTuple):
     instruction: str | None = None
     """The instruction, or None if the dot was refused, or removed as unused or as a repeat of another."""
     evidence: str = "compiled"
-    """The source of the record: "compiled", or "table" for the interpreter's dots."""
+    """The source of the record: "compiled", "table" for the interpreter's dots, or `NOT_COMPILED`."""
     refusal: str | None = None
+    kernel: str | None = None
+    """The kernel that holds the dot. The fields below describe it, if it was compiled."""
+    shared_memory: int | None = None
+    registers: int | None = None
+    spills: int | None = None
+    """The bytes that each thread keeps in local memory, for want of registers."""
 
 
 @cache

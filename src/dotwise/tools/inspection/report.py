@@ -3,12 +3,14 @@
 import os
 from collections.abc import Callable
 
-from dotwise.tools.inspection.records import FMA, Record
+from dotwise.hardware import find_target
+from dotwise.tools.inspection.records import FMA, NOT_COMPILED, Record
 from dotwise.tools.text import count, plain
 
 
 def _in_tf32(record: Record) -> bool:
-    return record.runs_as in ("tf32", "tf32rn")
+    """Return whether a dot runs in TF32, or in the single bfloat16 piece that "medium" may take."""
+    return record.runs_as in ("tf32", "tf32rn", "bf16")
 
 
 CHECKS: dict[str, Callable[[Record], bool]] = {
@@ -28,7 +30,7 @@ def as_list(records: list[Record]) -> list[str]:
     if len(targets) > 1:
         rows = [(*row[:-1], f"{each.target}: {row[-1]}") for row, each in zip(rows, records, strict=True)]
     heading = ("dot", "in", "operands", "MxNxK", "precision", f"instruction on {', '.join(targets)}")
-    return [*_table([heading, *rows]), *_footer(records)] if records else []
+    return [*_table([heading, *dict.fromkeys(rows)]), *_footer(records)] if records else []
 
 
 def side_by_side(records: list[Record], targets: list[str]) -> list[str]:
@@ -60,7 +62,7 @@ def summary(records: list[Record]) -> str:
 
 
 def failures(records: list[Record], checks: list[str]) -> list[str]:
-    if checks and not records:
+    if checks and all(each.evidence == NOT_COMPILED for each in records):
         return ["--fail-on has nothing to check, since no dot was compiled"]
     failed = {name: dict.fromkeys(_place(each) for each in records if CHECKS[name](each)) for name in checks}
     return [plain(f"{place}: fails --fail-on {name}") for name, places in failed.items() for place in places]
@@ -87,7 +89,31 @@ def _footer(records: list[Record]) -> list[str]:
     ]
     if any(each.evidence == "table" for each in records):
         notes.append("Triton's interpreter compiles nothing, so these instructions are the hardware table's.")
-    return ["", *dict.fromkeys(notes)]
+    notes += [
+        f"{each.target} is left out, since it has no compiler here; `dotwise info` describes its dots."
+        for each in records
+        if each.evidence == NOT_COMPILED
+    ]
+    return [*_resources(records), "", *dict.fromkeys(notes)]
+
+
+def _resources(records: list[Record]) -> list[str]:
+    """Lay out what each compiled kernel takes of its card."""
+    rows = {
+        (
+            each.kernel,
+            each.target,
+            f"{each.shared_memory:,} of {find_target(each.target).shared_memory:,}",
+            "unknown"
+            if each.registers is None
+            else f"{each.registers} of {find_target(each.target).registers}",
+            "unknown" if each.spills is None else f"{each.spills:,}",
+        ): None
+        for each in records
+        if each.shared_memory is not None
+    }
+    heading = ("kernel", "on", "shared memory, bytes", "registers", "spills, bytes")
+    return ["", *_table([heading, *rows])] if rows else []
 
 
 def _table(rows: list) -> list[str]:

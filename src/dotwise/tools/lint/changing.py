@@ -1,7 +1,6 @@
 """Change the files that were checked: draft each one, write those that belong together, and check again."""
 
 from collections.abc import Iterable
-from functools import partial
 from typing import NamedTuple
 
 from dotwise.tools.lint.checking import Options, Outcome, check_files, spread, without_collecting
@@ -24,8 +23,8 @@ def change_files(outcomes: list[Outcome], options: Options) -> None:
     by_path = {each.path: each for each in outcomes}
     with without_collecting():
         written = _silence(by_path, options) if options.change == "add-noqa" else _fix(by_path, options)
-    for again in check_files([] if options.diff else written, options.strict):
-        by_path[again.path].findings = again.findings
+    for again in check_files([] if options.diff else [(path, by_path[path].strict) for path in written]):
+        by_path[again.path].findings, by_path[again.path].unlisted = again.findings, again.unlisted
     if options.change == "fix-findings" and not options.diff:
         for outcome in outcomes:
             explained = {each.position for each in outcome.notes}
@@ -41,19 +40,20 @@ _WHY_LEFT = {"DW002": ASKS_FOR_TF32, "DW005": "it is not checked; see to it, and
 
 def _silence(outcomes: dict[str, Outcome], options: Options) -> list[str]:
     paths = [path for path, outcome in outcomes.items() if outcome.findings]
-    drafts = spread(partial(_draft_comments, strict=options.strict), paths)
+    drafts = spread(_draft_comments, [(path, outcomes[path].strict) for path in paths])
     return [
         path for path, draft in zip(paths, drafts, strict=True) if _commit({path: draft}, outcomes, options)
     ]
 
 
-def _draft_comments(path: str, strict: bool) -> _Draft | str:
+def _draft_comments(file: tuple[str, bool]) -> _Draft | str:
     """Draft a file with a noqa comment for each finding, or return why that cannot be done."""
+    path, strict = file
     try:
         source = read_source(path)
-        wanted = [(line, finding.code) for line, finding in check_lines(path, source, strict)]
+        wanted = [(line, finding.code) for line, finding in check_lines(path, source, strict)[0]]
         new = source.with_code(source.comments.adding(source.code, wanted))
-        if check_lines(path, parse_source(new, path), strict):
+        if check_lines(path, parse_source(new, path), strict)[0]:
             return "a comment cannot stand where its finding is"
     except SourceError as error:
         return str(error)
@@ -62,9 +62,8 @@ def _draft_comments(path: str, strict: bool) -> _Draft | str:
 
 def _fix(outcomes: dict[str, Outcome], options: Options) -> list[str]:
     plain = options.change == "fix-findings"
-    plan = Plan(
-        [path for path, each in outcomes.items() if each.checked], options.precision, plain, options.strict
-    )
+    strict = {path for path, each in outcomes.items() if each.strict}
+    plan = Plan([path for path, each in outcomes.items() if each.checked], options.precision, plain, strict)
     for outcome in outcomes.values():
         if (outcome.findings if plain else outcome.dots) and (module := plan.project.load(outcome.path)):
             try:

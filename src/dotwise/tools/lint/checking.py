@@ -5,10 +5,9 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, TypeVar
 
-from dotwise.tools.lint.rules import Finding, check
+from dotwise.tools.lint.rules import Finding, check_lines
 from dotwise.tools.lint.source import SourceError, read_source
 
 Result = TypeVar("Result")
@@ -16,7 +15,6 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class Options:
-    strict: bool = False
     change: str | None = None
     """The flag's name: "fix", "fix-findings" or "add-noqa"."""
     diff: bool = False
@@ -28,11 +26,14 @@ class Outcome:
     """The outcome of checking or fixing one file."""
 
     path: str
+    strict: bool = False
     findings: list[Finding] = field(default_factory=list)
     notes: list[Finding] = field(default_factory=list)
     errors: list[Finding] = field(default_factory=list)
     checked: bool = False
     dots: int = 0
+    unlisted: int = 0
+    """The dots that are float32 if the caller's tensors are, which only a strict check lists."""
     changed: int = 0
     unfinished: bool = False
     """Whether a fix has left a call for its precision."""
@@ -43,8 +44,9 @@ class Outcome:
         return self
 
 
-def check_files(paths: list[str], strict: bool) -> list[Outcome]:
-    return spread(partial(check_file, strict=strict), paths)
+def check_files(files: list[tuple[str, bool]]) -> list[Outcome]:
+    """Check each path, strictly if its flag says so."""
+    return spread(_check_file, files)
 
 
 def spread(work: Callable[[Any], Result], items: Sequence[Any], least: int = 16) -> list[Result]:
@@ -57,13 +59,15 @@ def spread(work: Callable[[Any], Result], items: Sequence[Any], least: int = 16)
         return list(pool.map(work, items, chunksize=max(least // 4, 1)))
 
 
-def check_file(path: str, strict: bool) -> Outcome:
-    outcome = Outcome(path)
+def _check_file(file: tuple[str, bool]) -> Outcome:
+    path, strict = file
+    outcome = Outcome(path, strict)
     try:
         with without_collecting():
             source = read_source(path)
-            outcome.findings, outcome.dots = check(path, source, strict), len(source.sites)
-            outcome.checked = True
+            findings, outcome.unlisted = check_lines(path, source, strict)
+            outcome.findings = [finding for _, finding in findings]
+            outcome.dots, outcome.checked = len(source.sites), True
             for error in source.errors:
                 outcome.fail(error)
             del source

@@ -15,14 +15,17 @@ else:
     import tomli as tomllib
 
 ALWAYS_EXCLUDED = (".*", "__pycache__", "_build", "dist", "node_modules", "site-packages", "venv")
-KEYS = ("exclude", "extend-exclude")
+KEYS = ("exclude", "extend-exclude", "strict")
 
 
-class Excludes(NamedTuple):
+class Settings(NamedTuple):
+    """The settings of one pyproject.toml."""
+
     root: Path
     patterns: tuple[str, ...] = ()
+    strict: bool = False
 
-    def match(self, path: Path) -> bool:
+    def excludes(self, path: Path) -> bool:
         """Return whether a pattern matches the path's name, at any depth, or its path from the root."""
         relative = path.relative_to(self.root).as_posix()
         return any(
@@ -47,7 +50,7 @@ class Finder:
         """Whether files will be written, so that it is an error not to know which ones git ignores."""
         self.unreadable: list[OSError] = []
         """The errors of the folders that could not be listed."""
-        self.known: dict[Path, Excludes] = {}
+        self.known: dict[Path, Settings] = {}
 
     def find(self, paths: list[str], force_exclude: bool) -> list[str]:
         found: dict[str, str] = {}
@@ -57,6 +60,9 @@ class Finder:
                 for file in self._walk(path) if whole.is_dir() else [path]:
                     found.setdefault(os.path.realpath(file), os.path.normpath(file))
         return sorted(found.values())
+
+    def is_strict(self, path: str) -> bool:
+        return self._settings(Path(os.path.abspath(path)).parent).strict
 
     def _walk(self, top: str) -> Iterator[str]:
         real = Path(os.path.realpath(top))
@@ -94,20 +100,19 @@ class Finder:
         return {Path(os.path.abspath(folder), os.fsdecode(name)) for name in names[:-1]}
 
     def _excluded(self, path: Path) -> bool:
-        return self._excludes(path.parent).match(path)
+        return self._settings(path.parent).excludes(path)
 
-    def _excludes(self, folder: Path) -> Excludes:
-        """Return the excludes of the nearest pyproject.toml that has a table of ours."""
+    def _settings(self, folder: Path) -> Settings:
+        """Return the settings of the nearest pyproject.toml that has a table of ours."""
         if folder not in self.known:
-            patterns = _read_patterns(folder / "pyproject.toml")
-            inherited = patterns is None and folder != folder.parent
-            self.known[folder] = (
-                self._excludes(folder.parent) if inherited else Excludes(folder, patterns or ())
+            own = _read_settings(folder / "pyproject.toml")
+            self.known[folder] = own or (
+                Settings(folder) if folder == folder.parent else self._settings(folder.parent)
             )
         return self.known[folder]
 
 
-def _read_patterns(file: Path) -> tuple[str, ...] | None:
+def _read_settings(file: Path) -> Settings | None:
     try:
         text = file.read_text(encoding="utf-8-sig") if os.path.isfile(file) else ""
         tools = tomllib.loads(text).get("tool", {}) if "dotwise" in text else {}
@@ -121,10 +126,12 @@ def _read_patterns(file: Path) -> tuple[str, ...] | None:
     if not isinstance(lint, dict):
         raise ValueError(f"in {file}, tool.dotwise and tool.dotwise.lint must be tables")
     patterns: list[str] = []
+    if not isinstance(strict := lint.pop("strict", table.pop("strict", False)), bool):
+        raise ValueError(f"in {file}, strict must be true or false, not {strict!r}")
     for key, value in (*table.items(), *lint.items()):
         if key not in KEYS:
-            raise ValueError(f"in {file}, dotwise has no setting {key!r}; use {' or '.join(KEYS)}")
+            raise ValueError(f"in {file}, dotwise has no setting {key!r}; use {', '.join(KEYS)}")
         if not isinstance(value, list) or not all(isinstance(each, str) for each in value):
             raise ValueError(f"in {file}, {key} must be a list of patterns, not {value!r}")
         patterns += (spelling for each in value for spelling in _spellings(each.rstrip("/")))
-    return tuple(patterns)
+    return Settings(file.parent, tuple(patterns), strict)

@@ -2,9 +2,10 @@
 
 import ast
 from collections import defaultdict
+from collections.abc import Container
 from typing import NamedTuple
 
-from dotwise.numerics.schemes import DOT_SCHEMES, LEVELS, SCHEMES
+from dotwise.numerics.schemes import DOT_PRECISIONS, DOT_SCHEMES, LEVELS, SCHEMES
 from dotwise.tools.lint.edits import DotEdit, Edits
 from dotwise.tools.lint.imports import CURRENT, TL_DOT, provide, spellings
 from dotwise.tools.lint.operations import DOT_PARAMETERS, dot_arguments
@@ -16,6 +17,8 @@ from dotwise.tools.lint.tracer import Site
 from dotwise.tools.lint.values import FP16, FP32, FP64, INT, TypeOf
 
 TRITONS_OWN = tuple(name for name in DOT_SCHEMES if name != "tf32rn")
+UNINTERPRETED = ("bf16x3", "bf16x6")
+"""The precisions that Triton compiles, and that its interpreter refuses."""
 
 ASKS_FOR_TF32 = 'it asks for TF32; write "ieee" or "bf16x3", or let --fix turn it into tl_dot'
 
@@ -35,7 +38,7 @@ def read_precision(text: str, plain: bool) -> str:
 
     A shell strips the quotes of a scheme's name.
     """
-    names, callee = (TRITONS_OWN, "tl.dot") if plain else (DOT_SCHEMES, "tl_dot")
+    names, callee = (TRITONS_OWN, "tl.dot") if plain else (DOT_PRECISIONS, "tl_dot")
     advice = f"give one of {', '.join(names)}, or an expression such as PRECISION"
     try:
         node = ast.parse(text.strip(), mode="eval").body
@@ -55,8 +58,11 @@ def read_precision(text: str, plain: bool) -> str:
 class Plan:
     """A fix's edits in all the files of one run, since a kernel and its launch may be in two."""
 
-    def __init__(self, paths: list[str], precision: str | None, plain: bool, strict: bool) -> None:
-        """Start a plan. A `plain` fix is for the findings alone, and keeps `tl.dot`."""
+    def __init__(self, paths: list[str], precision: str | None, plain: bool, strict: Container[str]) -> None:
+        """Start a plan. A `plain` fix is for the findings alone, and keeps `tl.dot`.
+
+        `strict` holds the paths whose findings are those of `--strict`.
+        """
         self.edits: dict[Module, Edits] = defaultdict(Edits)
         self.notes: dict[Module, list[Note]] = defaultdict(list)
         self.linked: list[list[Module]] = []
@@ -68,12 +74,13 @@ class Plan:
         self._parameters = Parameters(self.project, self._precision, self._vet)
         self._served: dict[Kernel, list[Module]] = {}
         self._started: set[Kernel] = set()
+        self._has_warned = False
 
     def add(self, module: Module) -> None:
         judge = Judge(module.path, module.source)
         for site in module.source.sites:
             try:
-                if self._plain and (verdict := judge.reported(site, self._strict)):
+                if self._plain and (verdict := judge.reported(site, module.path in self._strict)):
                     self._state(module, site, verdict.code)
                 elif not self._plain and not judge.is_silenced(site):
                     self._convert(module, site)
@@ -92,6 +99,12 @@ class Plan:
         self.edits[module].dots[module.source.end(site.call)] = DotEdit(None, precision)
         if precision.strip('"') in UNPORTABLE:
             self.notes[module].append(Note(site, f"{precision} was asked for, and is a finding too", False))
+        if precision.strip('"') in UNINTERPRETED and not self._has_warned:
+            self._has_warned = True
+            words = (
+                f"TRITON_INTERPRET=1 refuses {precision}; pytest --dotwise-target runs it, and so does tl_dot"
+            )
+            self.notes[module].append(Note(site, words, False))
 
     def _convert(self, module: Module, site: Site) -> None:
         given = dot_arguments(site.call)
@@ -138,7 +151,7 @@ class Plan:
         for value in sorted((each.value for each in choices), key=repr):
             # Other backends give tl.dot precisions of their own.
             own = isinstance(value, str) and value not in {*SCHEMES, *LEVELS} - {*TRITONS_OWN}
-            if not (own if self._plain else value in DOT_SCHEMES):
+            if not (own if self._plain else value in DOT_PRECISIONS):
                 raise Blocked(f"{'tl.dot' if self._plain else 'tl_dot'} has no precision {value!r}")
 
 

@@ -10,7 +10,7 @@ from dotwise.tools.lint.operations import last_name
 from dotwise.tools.lint.project import Module
 from dotwise.tools.lint.values import LANGUAGE
 
-TL_DOT, CURRENT = "dotwise.language.tl_dot", "dotwise.current_dot_precision"
+TL_DOT, CURRENT = "dotwise.language.tl_dot", "dotwise.current_level"
 
 
 def spellings(whole: str) -> tuple[str, str]:

@@ -38,6 +38,8 @@ def report(outcomes: list[Outcome], options: Options, format: str) -> bool:
         parts.append(f"{count(changed, 'call')} {'to fix' if options.diff else 'fixed'}")
     if not options.diff:
         parts.append(count(len(findings), "finding"))
+        if unlisted := sum(each.unlisted for each in outcomes):
+            parts[-1] += f"; --strict lists {count(unlisted, 'dot')} in TF32 if the caller passes float32"
     notes = [note for each in outcomes for note in each.notes]
     print(*map(_line, notes + errors), ", ".join(parts), sep="\n", file=sys.stderr)
     return not (

@@ -84,19 +84,19 @@ class Judge:
         return self._module.source.comments.silence(site.call.lineno, codes)
 
 
-def check(path: str, source: Source, strict: bool) -> list[Finding]:
-    return [finding for _, finding in check_lines(path, source, strict)]
-
-
 @as_source_errors()
-def check_lines(path: str, source: Source, strict: bool) -> list[tuple[int, Finding]]:
-    """Return each finding with its line in the source's text, which in a notebook runs on through the
-    cells."""
+def check_lines(path: str, source: Source, strict: bool) -> tuple[list[tuple[int, Finding]], int]:
+    """Return each finding with its line in the source's text, which in a notebook runs on through the cells.
+
+    The number that follows counts the DW003 dots that are left out since the check is not strict.
+    """
     judge = Judge(path, source)
+    verdicts = [(site.call, verdict) for site in source.sites if (verdict := judge.reported(site, True))]
+    unlisted = sum(verdict.code == "DW003" and not strict for _, verdict in verdicts)
     found = [
-        (site.call.lineno, site.call.col_offset, verdict.code, verdict.detail)
-        for site in source.sites
-        if (verdict := judge.reported(site, strict))
+        (call.lineno, call.col_offset, verdict.code, verdict.detail)
+        for call, verdict in verdicts
+        if strict or not verdict.strict
     ]
     found += [
         (line, offset, "DW005", reason)
@@ -106,7 +106,7 @@ def check_lines(path: str, source: Source, strict: bool) -> list[tuple[int, Find
     return [
         (line, Finding(path, source.position(line, offset), code, MESSAGES[code].format(detail)))
         for line, offset, code, detail in sorted(found)
-    ]
+    ], unlisted
 
 
 def literal(node: ast.expr | None) -> object:

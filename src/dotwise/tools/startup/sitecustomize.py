@@ -10,6 +10,7 @@ import sys
 _STARTS = {
     "DOTWISE_RUN": ("torch", "dotwise.tools.run.start"),
     "DOTWISE_INSPECT_FOLDER": ("triton", "dotwise.tools.inspection.watch"),
+    "DOTWISE_INSPECT_TARGET": ("torch", "dotwise.tools.inspection.early"),
 }
 """The import to wait for, and the module whose `start` to call then, for each variable of the environment."""
 

@@ -1,0 +1,8 @@
+"""Import Triton along with PyTorch, since a program may ask for its GPU before it imports a kernel."""
+
+from importlib import import_module
+
+
+def start(_: dict[str, str]) -> None:
+    """Import Triton, which starts the watch and with it the stand-in for the target."""
+    import_module("triton")
