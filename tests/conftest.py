@@ -40,13 +40,8 @@ import tests.memory
 from dotwise.emulate.targets import MODELLED
 from dotwise.hardware import devices, toolchain
 from dotwise.numerics.schemes import FP16X3, LEVELS, SCHEMES
-from dotwise.override import slots, switch
+from dotwise.override import slots
 from dotwise.runtime import fallback, history
-from dotwise.tools.run.ledger import Ledger
-from dotwise.tools.run.measuring import Measurer
-from dotwise.tools.run.predicting import Predictor
-from dotwise.tools.run.report import Report
-from dotwise.tools.run.request import Request
 from scripts.digests import FOLDERS, PARTS, part_of
 from tests.support import DEVICE, setting
 
@@ -259,19 +254,12 @@ def lenient(monkeypatch):
 
 
 @pytest.fixture
-def reporting(tmp_path_factory):
+def reporting():
     """Records a block in this process. Gives a function that returns the report, once the block has ended."""
 
     @contextmanager
     def record(precision=None, check=False, target=None):
-        folder = tmp_path_factory.mktemp("ledgers")
-        recorder = Predictor(Ledger(folder), target, check) if target else Measurer(Ledger(folder), check)
-        with dotwise.enabled(precision):
-            recorder.begin()
-            try:
-                yield lambda: Report.read(["job.py"], Request(precision, check, target, str(folder)))
-            finally:
-                recorder.end()
-                switch.watch(None)
+        with dotwise.report(precision, target=target, check=check) as found:
+            yield found.read
 
     return record

@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -9,9 +10,28 @@ from safetensors.torch import load_file
 from dotwise.tools.bench.inputs import read_cases
 
 MODEL = os.environ.get("DOTWISE_TEST_MODEL")
+needs_a_model = pytest.mark.skipif(
+    not MODEL, reason="set DOTWISE_TEST_MODEL to a GPT-2 checkpoint, to download"
+)
+
+ON_THE_NOTEBOOK = """
+assert gain.gain > 1.5 and "Use it" in gain._repr_html_() and not gain.as_dict()["coarse"]
+assert "cuBLAS" in {each["what"] for each in in_tf32.as_dict()["coarse"]}
+assert in_float32.check == "passed"
+assert set(precisions.values()) == {"tf32rn", "fp16x3"}
+"""
 
 
-@pytest.mark.skipif(not MODEL, reason="set DOTWISE_TEST_MODEL to a GPT-2 checkpoint, which is downloaded")
+@needs_a_model
+def test_the_notebook_goes_from_the_gain_to_what_is_in_tf32_and_to_tune(cpu):
+    cells = json.loads((Path(__file__).parents[1] / "examples" / "report.ipynb").read_bytes())["cells"]
+    code = "\n".join("".join(each["source"]) for each in cells if each["cell_type"] == "code")
+    subprocess.run(
+        [sys.executable, "-c", code.replace("distilbert/distilgpt2", MODEL) + ON_THE_NOTEBOOK], check=True
+    )
+
+
+@needs_a_model
 def test_on_a_pretrained_model_fp16x3_beats_pytorchs_error(cpu, tmp_path):
     script, saved = Path(__file__).parents[1] / "examples" / "gpt2.py", tmp_path / "gpt2.safetensors"
     command = [sys.executable, script, "--model", MODEL, "--tokens", "200", "--save", saved]

@@ -14,8 +14,7 @@ from dotwise.hardware import TARGETS
 from scripts import digests
 
 ROOT = Path(__file__).parents[1]
-OPERATORS = {"matmul", "attention", "convolution", "linalg"}
-ALL = {*OPERATORS, "tl_dot", "drop-in"}
+ALL = {"matmul", "attention", "convolution", "linalg", "tl_dot", "drop-in"}
 
 
 @pytest.fixture(scope="module")

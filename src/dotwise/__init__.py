@@ -22,6 +22,7 @@ if TYPE_CHECKING:
         is_tf32_supported,
         torch_fp32_precision,
     )
+    from dotwise.tools.run.api import report
     from dotwise.tools.tune.api import tune
 
 __version__ = "0.1.0"
@@ -37,6 +38,7 @@ __all__ = [
     "is_tf32_supported",
     "linear",
     "matmul",
+    "report",
     "scaled_dot_product_attention",
     "torch_fp32_precision",
     "tune",
@@ -54,6 +56,7 @@ _HOMES = {
     "is_tf32_supported": "runtime.settings",
     "linear": "ops.gemm.api",
     "matmul": "ops.gemm.api",
+    "report": "tools.run.api",
     "scaled_dot_product_attention": "ops.attention.api",
     "torch_fp32_precision": "runtime.settings",
     "tune": "tools.tune.api",

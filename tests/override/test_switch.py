@@ -139,3 +139,15 @@ def test_a_wrong_precision_changes_nothing():
         with pytest.raises(ValueError, match="unknown precision 'fp16x4'"):
             function("fp16x4")
     assert in_force() == "tf32"
+
+
+def test_naming_a_precision_imports_neither_triton_nor_tl_dot(cpu):
+    source = """
+import sys, dotwise
+dotwise.enable("highest")
+assert "triton" not in sys.modules
+import triton
+assert "dotwise.override.kernels.launches" in sys.modules and "dotwise.language" not in sys.modules
+"""
+    pytest.importorskip("triton", minversion="3.6")
+    subprocess.run([sys.executable, "-c", source], check=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from dotwise.cli.options import FAILED_CHECK, Parser, check_program, wrong_call
-from dotwise.hardware import TARGETS, is_target_name
+from dotwise.hardware.table import check_predictable
 from dotwise.numerics.schemes import lookup
 from dotwise.ops.names import NAMES, check_names
 from dotwise.tools import processes
@@ -38,14 +38,15 @@ def main(given: Namespace) -> NoReturn:
         if given.precision is not None:
             lookup(given.precision)
         names = check_names([x.strip() for each in given.ops for x in each.split(",")] if given.ops else None)
+        if target is not None:
+            check_predictable(target)
     except ValueError as error:
         wrong_call(str(error))
-    known = [name for name, each in TARGETS.items() if each.rates]
-    if target is not None and target not in known:
-        problem = (
-            f"dotwise gains nothing on {target}" if is_target_name(target) else f"unknown target {target!r}"
+    if not module and program.lower().endswith(".ipynb"):
+        wrong_call(
+            f"{program!r} is a notebook. Put `with dotwise.report() as found:` around its steps, "
+            "or run it whole as `dotwise run --report jupyter execute NOTEBOOK`"
         )
-        wrong_call(f"{problem}; the gain can be predicted for {', '.join(known)}")
     outputs = [_checked_output(path) for path in given.output]
 
     name = [*(["-m"] if module else []), program]
@@ -62,12 +63,13 @@ def main(given: Namespace) -> NoReturn:
 
 def _checked_output(path: Path) -> Path:
     """Refuse a report's file now, and not after hours of training."""
-    from dotwise.tools.run.supervisor import WRITERS
+    from dotwise.tools.run.saving import check_suffix
 
-    if path.suffix.lower() not in WRITERS:
-        wrong_call(f"cannot tell the format of {str(path)!r}; end its name in {' or '.join(WRITERS)}")
     try:
+        check_suffix(path)
         folder = writable_target(path).parent
+    except ValueError as error:
+        wrong_call(str(error))
     except OSError as error:
         wrong_call(f"cannot write {str(path)!r}: {error.strerror}")
     if path.is_dir() or not (folder.is_dir() and os.access(folder, os.W_OK)):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from typing import Any
 from unittest.mock import patch
 
@@ -35,6 +36,8 @@ class _Product(TensorHandle):
 def emulating(target: Target) -> Iterator[None]:
     """Make the interpreter compute dots as the target does, and refuse what the target's compiler would."""
     builder = interpreter_builder
+    # The drop-in starts to raise bare dots once this is imported.
+    import_module("dotwise.language.raising")
 
     def smallest(a: tl.block_type, b: tl.block_type) -> tuple[int, ...]:
         return target.smallest_tile(a.scalar.name.removeprefix("u"), toolchain.table_version())

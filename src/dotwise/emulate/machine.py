@@ -23,7 +23,7 @@ VENDORS = {"cuda": "NVIDIA", "hip": "AMD", "xpu": "Intel"}
 
 
 @contextmanager
-def standing_in(target: Target) -> Iterator[None]:
+def answering_for(target: Target) -> Iterator[None]:
     """Answer questions about the device as that target.
 
     `is_available()` stays false, since PyTorch acts on it.
@@ -33,8 +33,14 @@ def standing_in(target: Target) -> Iterator[None]:
         patch.multiple(triton.runtime.driver, _active=driver, _default=driver),
         patch.multiple(torch.cuda, **driver.answers),
         patch.multiple(torch.xpu, **driver.answers) if driver.is_intel else nullcontext(),
-        _OnTheCpu(),
     ):
+        yield
+
+
+@contextmanager
+def standing_in(target: Target) -> Iterator[None]:
+    """Answer for the target, and put on the CPU each tensor that is asked for on a GPU."""
+    with answering_for(target), _OnTheCpu():
         yield
 
 

@@ -6,6 +6,7 @@ from functools import cache, cached_property, lru_cache
 import torch
 
 from dotwise.hardware import TARGETS, Gpu, Target, calibration, find_target, is_target_name, toolchain
+from dotwise.hardware.table import check_predictable
 from dotwise.numerics.schemes import FP16X3
 from dotwise.numerics.units import Unit
 
@@ -112,6 +113,11 @@ def usual_card(name: str) -> Gpu:
     rates = TARGETS[name].rates
     assert rates is not None
     return Gpu(TARGETS[name], rates.sms)
+
+
+def predicted_card(name: object) -> Gpu:
+    """Return the card for a user's `target`, or raise if no gain can be predicted for it."""
+    return usual_card(check_predictable(name))
 
 
 def matrix_unit(device: torch.device) -> Unit | None:

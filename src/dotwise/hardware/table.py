@@ -361,3 +361,14 @@ def find_target(name: str, card: str = "") -> Target:
         return usual if rates is usual.rates else replace(usual, rates=rates)
     like = next((like for pattern, like in _RELATIVES.items() if re.fullmatch(pattern, name)), Target(name))
     return replace(like, name=name, cards="", checked="unknown", run_on=())
+
+
+def check_predictable(name: object) -> str:
+    """Return a target's name if the table has its rates, and otherwise raise."""
+    known = [each.name for each in TARGETS.values() if each.rates]
+    if isinstance(name, str) and name in known:
+        return name
+    is_target = isinstance(name, str) and is_target_name(name)
+    problem = f"dotwise gains nothing on {name}" if is_target else f"unknown target {name!r}"
+    error = ValueError if isinstance(name, str) else TypeError
+    raise error(f"{problem}; the gain can be predicted for {', '.join(known)}")

@@ -17,7 +17,7 @@ from triton.compiler.code_generator import CodeGenerator
 from triton.language.semantic import TritonSemantic
 
 _PACKAGE = Path(__file__).parents[1]
-_HANDLING = ("emulate", "tools/inspection", "language/intercept.py", "language/raising.py")
+_HANDLING = ("emulate", "tools", "language/intercept.py", "language/raising.py")
 _MACHINERY = (Path(triton.__path__[0]), *(_PACKAGE / each for each in _HANDLING))
 
 

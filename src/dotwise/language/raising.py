@@ -12,9 +12,7 @@ from dotwise.hardware import toolchain
 from dotwise.language import intercept
 from dotwise.language.entry import SOURCE_HASH
 from dotwise.language.lowering import lower
-
-COARSE = ("tf32", "bf16x3")
-"""The precisions of `tl.dot` that err more than float32."""
+from dotwise.numerics.schemes import COARSE_MODES
 
 
 class _Thread(threading.local):
@@ -32,13 +30,13 @@ class RaisedSource(ASTSource):
 
     def __init__(self, source: ASTSource, precision: str) -> None:
         super().__init__(source.fn, source.signature, source.constants, source.attrs)
-        self.precision = precision
+        self.raised_to = precision
 
     def hash(self) -> str:
-        return hashlib.sha256(f"{super().hash()}-{self.precision}-{SOURCE_HASH}".encode()).hexdigest()
+        return hashlib.sha256(f"{super().hash()}-{self.raised_to}-{SOURCE_HASH}".encode()).hexdigest()
 
     def make_ir(self, *arguments: Any, **options: Any) -> Any:
-        this_thread.precision = self.precision
+        this_thread.precision = self.raised_to
         try:
             return super().make_ir(*arguments, **options)
         finally:
@@ -49,7 +47,7 @@ def start_raising(is_asked: Callable[[], bool]) -> None:
     """Raise the dots of each `RaisedSource`, and while `is_asked` those that are interpreted as on a GPU."""
 
     def handler(proceed: intercept.Proceed, call: intercept.DotCall) -> tl.tensor:
-        if call.precision not in COARSE or not call.a.dtype == call.b.dtype == tl.float32:
+        if call.precision not in COARSE_MODES or not call.a.dtype == call.b.dtype == tl.float32:
             return proceed(call)
         place, precision = next(intercept.places()), this_thread.precision
         # The plain interpreter multiplies in float32 anyway.

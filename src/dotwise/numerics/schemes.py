@@ -163,6 +163,9 @@ SCHEMES = {
 DOT_SCHEMES = {name: scheme for name, scheme in SCHEMES.items() if not scheme.format.narrow}
 """The schemes that `tl_dot` takes. The others need a scale for each whole row, and the guard."""
 
+COARSE_MODES = ("tf32", "bf16x3")
+"""The precisions of Triton's own dot that err more than float32."""
+
 WITHOUT_TF32 = {"tf32": "bf16x3", "tf32rn": "bf16x3", "tf32x3": "bf16x6"}
 """The cheapest scheme on bfloat16 pieces that is at least as accurate as each scheme on TF32 pieces."""
 

@@ -12,9 +12,11 @@ import torch
 
 from dotwise.hardware import Gpu, Rates
 from dotwise.numerics.judge import Judging, Relative
-from dotwise.numerics.schemes import Level, Scheme
+from dotwise.numerics.schemes import FLOAT32_GRADE, Level, Scheme, grade_of
+from dotwise.ops.names import DOTWISE
 from dotwise.ops.policy import Choice, Engine
 from dotwise.runtime import fallback
+from dotwise.runtime.compat import flags
 from dotwise.runtime.compiling_ahead import Common
 from dotwise.runtime.cost import HANDING_BACK
 from dotwise.runtime.machine import Machine
@@ -52,6 +54,14 @@ class Route:
         """Return the route of the same call, without the kernels that have been barred since."""
         return self.request._replace(short_of_memory=short_of_memory).route()
 
+    def coarse(self, is_left: bool = False) -> str | None:
+        """Return what would err more than float32 in any pass: on this route, or if the call `is_left`."""
+        if self.scheme and not is_left and grade_of(self.scheme.name) > FLOAT32_GRADE:
+            return DOTWISE
+        has_tf32 = self.machine.gpu is not None and self.machine.gpu.target.fast_reduced
+        theirs = (x.rules.tf32_library(not is_left) for x in self.choices if is_left or x.engine == "torch")
+        return next(filter(None, theirs), None) if has_tf32 else None
+
 
 class Forecast(NamedTuple):
     """A call's route on some card, and its estimated seconds there."""
@@ -63,6 +73,12 @@ class Forecast(NamedTuple):
     """What the drop-in adds to the host's time."""
     ours: float
     theirs: float
+    """PyTorch's seconds under the program's own flags."""
+    float32: float
+    tf32: float
+    """PyTorch's seconds with its flags for TF32 all on. The field above has them all off."""
+    coarse: str | None = None
+    """What would run the call with more than float32's error, if anything would."""
 
 
 class Call(ABC, Generic[_Route]):
@@ -74,6 +90,8 @@ class Call(ABC, Generic[_Route]):
     """The magnitudes that the call's bound is relative to, as `explain` prints them."""
     delegates = False
     """Whether PyTorch's kernel makes further calls that the drop-in sees, which the report counts instead."""
+    new_shape_host = 400e-6
+    """The host's seconds for the first routed call of a shape."""
     precision: str | None = None
     """A precision that the call has brought along, which holds over the drop-in's."""
 
@@ -85,6 +103,10 @@ class Call(ABC, Generic[_Route]):
     @property
     @abstractmethod
     def flops(self) -> float: ...
+
+    def factors(self) -> tuple[torch.Tensor, ...]:
+        """Return the two operands of a plain product, and nothing for any other call."""
+        return ()
 
     def obstacle(self) -> str | None:
         """Return why the call is PyTorch's at any precision, or None. PyTorch then raises its own errors."""
@@ -152,12 +174,21 @@ class Call(ABC, Generic[_Route]):
         """Estimate it on a card that has rates. With a `reason`, it is left to PyTorch."""
         route = self.route_on(precision, gpu)
         why, choices = reason or (route.reason if route else ""), route.choices if route else ()
-        theirs = sum(x.rules.plain_time(gpu) for x in choices) if choices else self.unrouted_time(gpu)
-        if reason or route is None or not choices:
-            return Forecast(None, why, HANDING_BACK, theirs, theirs)
+        if route is None or not choices:
+            seconds = self.unrouted_time(gpu)
+            return Forecast(None, why, HANDING_BACK, seconds, seconds, seconds, seconds)
+        theirs = sum(x.rules.plain_time(gpu) for x in choices)
+        modes = False, not flags.tf32_is_suspended()
+        float32, tf32 = (sum(x.rules.mode_time(gpu, mode) for x in choices) for mode in modes)
+        if reason:
+            return Forecast(
+                None, why, HANDING_BACK, theirs, theirs, float32, tf32, route.coarse(is_left=True)
+            )
         times = [x.rules.time(x.plan, gpu) if x.plan else (x.rules.declined_time(gpu), 0) for x in choices]
         ours, host = map(sum, zip(*times, strict=True))
-        return Forecast(route.scheme, why, max(host, HANDING_BACK), ours, theirs)
+        return Forecast(
+            route.scheme, why, max(host, HANDING_BACK), ours, theirs, float32, tf32, route.coarse()
+        )
 
     def floor(self, route: _Route) -> float | None:
         """Return the least seconds that our kernels could take at the hardware table's rates, if it has
@@ -195,6 +226,21 @@ class Counted(NamedTuple):
     """Whether it might gain from an operator that dotwise lacks."""
     rate: Callable[[Rates], float] = lambda rates: rates.fp32
     """The FLOP/s of PyTorch's kernel on one SM, for a prediction."""
+    tf32_rate: Callable[[Rates], float] | None = None
+    """The same in TF32, if PyTorch's flags can ask for that."""
+    coarse: str | None = None
+    """What runs it in TF32 under the flags as they are, if anything does."""
+    least_seconds: float = 0
+    """The time of the kernels that must run one after the other, however small."""
+
+    def forecast(self, gpu: Gpu, traffic: float = 0) -> Forecast:
+        """Estimate it on a card that has rates, given the seconds that its memory traffic takes."""
+        float32, tf32 = (
+            max(self.flops / (rate(gpu.rates) * gpu.sms), traffic, self.least_seconds)
+            for rate in (self.rate, self.tf32_rate or self.rate)
+        )
+        own = tf32 if self.coarse else float32
+        return Forecast(None, self.why, 0, own, own, float32, tf32, self.coarse)
 
 
 class Offer(NamedTuple):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from dotwise.hardware import Gpu
 from dotwise.numerics.bounds import U
 from dotwise.ops.base import Call
 
@@ -38,12 +39,14 @@ class Explanation:
         return "\n".join([self._call, *(f"  {name:10} {text}" for name, text in lines.items())])
 
 
-def explain_call(call: Call, precision: str | None) -> Explanation:
-    """Explain a call. Nothing is computed or compiled."""
-    route = call.route(precision)
+def explain_call(call: Call, precision: str | None, card: Gpu | None = None) -> Explanation:
+    """Explain a call on its own device, or on that card. Nothing is computed or compiled."""
+    # A dtype that is never routed has the same route everywhere.
+    route = (card and call.route_on(precision, card)) or call.route(precision)
     scheme = route.scheme.name if route.scheme else None
     bound = call.bound(route)
     # Of a bound in parts, the largest holds for their sum.
     largest = max(bound) if isinstance(bound, tuple) else bound
     facts = (route.precision.name, route.engine, scheme, route.reason, largest)
-    return Explanation(*facts, str(call), route.plan, call.sizes)
+    heading = f"{call}, as if on {card.target.name}" if card else str(call)
+    return Explanation(*facts, heading, route.plan, call.sizes)

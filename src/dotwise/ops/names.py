@@ -7,6 +7,10 @@ FOLDERS = {"matmul": "gemm", "attention": "attention", "convolution": "conv", "l
 NAMES = (*FOLDERS, "kernels")
 """The names for `ops=`. The last is for the dots in other libraries' Triton kernels."""
 
+CUBLAS, CUDNN_CONVOLUTION, CUDNN_RECURRENT = "cuBLAS", "cuDNN's convolution", "cuDNN's recurrent layer"
+FLEX_ATTENTION, BARE_DOT, TL_DOT, DOTWISE = "FlexAttention", "tl.dot", "tl_dot", "a coarse scheme"
+"""What a report may find to be coarser than float32."""
+
 UNASKED = "PyTorch allows it TF32 by default"
 """These words end the reason of a route that has TF32's error though the program has not asked for it."""
 

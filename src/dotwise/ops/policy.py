@@ -72,6 +72,14 @@ class Rules(ABC):
         """Return the likely seconds of PyTorch's kernel without dotwise, for a forecast."""
         return self.baseline_time(gpu)
 
+    def mode_time(self, gpu: Gpu, tf32: bool) -> float:
+        """Return `plain_time` with PyTorch's flags for TF32 all on, or all off."""
+        return self.plain_time(gpu)
+
+    def tf32_library(self, declined: bool) -> str | None:
+        """Return the library that would run the pass in TF32: without dotwise, or once it is `declined`."""
+        return None
+
     def declined_time(self, gpu: Gpu) -> float:
         """Return the likely seconds of the pass if it gets no plan, for a forecast."""
         return self.plain_time(gpu)

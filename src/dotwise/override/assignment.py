@@ -88,7 +88,7 @@ class Assignment:
             self._removals.pop()
         for each in self._hooked:
             each.active = False
-        switch.claim([])
+        switch.claim(self._hooked)
 
     def __enter__(self) -> "Assignment":
         return self

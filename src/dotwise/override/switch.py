@@ -1,6 +1,7 @@
 """`enable` and `disable`: the state that is in force, and the hooks that it needs."""
 
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 from weakref import WeakSet
@@ -17,8 +18,8 @@ from dotwise.runtime import choices, compiling_ahead, history, regions
 from dotwise.runtime.choices import OFF, Choice, Scope
 from dotwise.runtime.compat import cuda, dispatcher, nodes
 
-_regions = WeakSet[regions.Region]()
-"""The regions of modules with an assigned precision, which need the hooks even while the drop-in is off."""
+_regions = defaultdict[str, WeakSet[regions.Region]](WeakSet)
+"""The regions of assigned modules by their precision. They need the hooks even while the drop-in is off."""
 _installed: dict[tuple[str, str, hooks.Part], list[slots.Slot]] = {}
 """The hooks by operator, dispatch key and part. They may outlast their use, and then only hand calls back."""
 _waiting_for_cuda = False
@@ -64,18 +65,24 @@ def watch(watcher: hooks.Watcher | None) -> hooks.Watcher | None:
     return before
 
 
-def intercept(interceptor: hooks.Interceptor | None) -> None:
-    """Hand it every call of a composite operator, on any device."""
-    hooks.state.interceptor = interceptor
+def intercept(interceptor: hooks.Interceptor | None) -> hooks.Interceptor | None:
+    """Hand it every call of a composite operator, on any device. Returns the one before."""
+    before, hooks.state.interceptor = hooks.state.interceptor, interceptor
     _apply()
+    return before
 
 
-def claim(new: Iterable[regions.Region]) -> None:
-    """Serve these too, and no longer those that are inactive."""
+def claim(changed: Iterable[regions.Region]) -> None:
+    """Serve those of these regions that are active, and no longer the others."""
     with _lock:
-        _regions.update(new)
-        _regions.difference_update([each for each in _regions if not each.active])
+        for each in changed:
+            (_regions[each.precision].add if each.active else _regions[each.precision].discard)(each)
     _apply()
+
+
+def _assigned_precisions() -> set[str]:
+    with _lock:
+        return {precision for precision, served in _regions.items() if served}
 
 
 def push(scopes: list[Scope]) -> None:
@@ -135,8 +142,7 @@ def _keep_backward_in_this_thread() -> None:
 
 def _apply() -> None:
     global _waiting_for_cuda
-    with _lock:
-        assigned = {each.precision for each in _regions}
+    assigned = _assigned_precisions()
     needed = assigned or any(each.choice.on for each in choices.scopes)
     # To look at a GPU now would fix CUDA_VISIBLE_DEVICES and break fork, and no tensor is on one yet.
     if needed and not (_waiting_for_cuda or torch.cuda.is_initialized()):
@@ -148,7 +154,7 @@ def _apply() -> None:
 
 def _install() -> None:
     with _lock:
-        assigned = {each.precision for each in _regions}
+        assigned = _assigned_precisions()
         regions.in_use, watched = bool(assigned), hooks.state.watcher is not None
         hooks.state.update()
         for operator in OPERATORS:

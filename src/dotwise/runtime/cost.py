@@ -18,6 +18,8 @@ HANDING_BACK = 8e-6
 
 OPERATOR = 12e-6
 """The host's time for an operator that launches a kernel, with the Python around it."""
+SLOW_HOST = 2
+"""How many times as long the slowest host that was measured takes for all of its work."""
 VIEW = 4e-6
 """The host's time for an operator that launches no kernel."""
 KERNEL_START = 2e-6

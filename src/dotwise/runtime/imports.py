@@ -1,7 +1,8 @@
 """Act on a module once the program has imported it, since importing it for that would take seconds."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
@@ -13,6 +14,18 @@ def after_import(name: str, act: Callable[[ModuleType], None]) -> None:
         act(sys.modules[name])
     else:
         sys.meta_path.insert(0, _Finder(name, act))
+
+
+@contextmanager
+def patching_once_imported(name: str, patch: Callable[[ExitStack], None]) -> Iterator[None]:
+    """Call a function if the module is imported before this block ends, and undo its patches at that end."""
+    is_open = True
+    with ExitStack() as patches:
+        after_import(name, lambda _: patch(patches) if is_open else None)
+        try:
+            yield
+        finally:
+            is_open = False
 
 
 @dataclass(eq=False)

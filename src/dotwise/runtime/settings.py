@@ -40,6 +40,11 @@ def cudnn_setting(device_type: str, precision: str | None, allowed: bool | None 
     return "tf32" if allowed and not (precision is None and _nvidia_override() == "0") else "ieee"
 
 
+def recurrent_setting() -> str:
+    """Return "tf32" if cuDNN's recurrent layers may use TF32, as they do by default, and otherwise "ieee"."""
+    return cudnn_setting("cuda", None, flags.fp32_precision("cuda", "rnn") == "tf32")
+
+
 def convolution_setting(device_type: str, precision: str | None) -> str:
     """Return the coarser of the settings that a convolution may meet: cuBLAS runs those that cuDNN leaves."""
     setting = cudnn_setting(device_type, precision)

@@ -134,7 +134,7 @@ def a_twin_that_fails_to_build_warns_once_and_takes_fma():
     make_ir = raising.RaisedSource.make_ir
 
     def failing(source, *arguments):
-        if source.precision == "highest":
+        if source.raised_to == "highest":
             raise RuntimeError("a pass failed")
         return make_ir(source, *arguments)
 
@@ -171,6 +171,17 @@ def a_dot_in_gluon_is_refused_with_its_file_and_line():
     path, line = re.search(r"the dot at (\S+):(\d+) ", str(refusal.value)).groups()
     with open(path, encoding="utf-8") as file:
         assert ("mma_v2(" in file.readlines()[int(line) - 1], len(gpu.launches)) == (True, 1)
+
+
+def a_measured_report_lists_the_coarse_dots_of_the_kernels_that_ran():
+    with card():
+        library.run(A, B, "in a helper")
+        for precision, expected in ((None, ["tl.dot"]), ("highest", [])):
+            with dotwise.report(precision) as found:
+                library.run(A, B, "in a helper")
+                library.run(A, B, "ieee")
+            assert [each["what"] for each in found.as_dict()["coarse"]] == expected
+            assert ("library.py:14 " in str(found)) == bool(expected)
 
 
 def a_compiled_function_is_raised_in_the_block_alone():

@@ -20,7 +20,8 @@ from dotwise.ops.gemm import aten
 from dotwise.tools.run import clock, measuring
 from dotwise.tools.run.ledger import Kind, Ledger
 from dotwise.tools.run.page import page
-from dotwise.tools.run.summary import print_summary, sentences
+from dotwise.tools.run.summary import print_summary
+from dotwise.tools.run.verdict import notes, verdict
 from tests.support import DEVICE
 
 
@@ -188,10 +189,32 @@ def test_the_gain_leaves_out_warming_up_and_the_reports_own_work(levels, reporti
         for step in range(11):
             ticking.now += 2 if step > 1 else 300
             torch.ones(8, 8) @ torch.ones(8, 8)
-    assert sentences(report())[1:] == [
-        "Of the time, 35% was routed, 0% left to PyTorch, 0% out of reach and 65% other work.",
-        f"Measured on a card: dotwise makes it {64 / 31:.2f} times as fast, 31.0 s in place of 64.0 s.",
-    ]
+    assert verdict(report())[1].startswith(
+        f"Measured on a card: the steps run {64 / 31:.2f} times as fast as in plain float32, "
+        "31.0 s in place of 64.0 s."
+    )
+    assert (
+        notes(report())[1]
+        == "Of the time, 35% was routed, 0% left to PyTorch, 0% out of reach and 65% other work."
+    )
+    assert "Set-up is left out of these figures: 298.0 s" in notes(report())[-1]
+
+
+def test_a_first_shape_and_later_compiling_are_left_out_too(cpu, reporting, ticking, monkeypatch):
+    compilations, run = SimpleNamespace(count=0), measuring.Original.__call__
+
+    def taking_a_second(theirs):
+        ticking.now += 1 if ticking.now else 100
+        return run(theirs)
+
+    monkeypatch.setattr(measuring.Original, "__call__", taking_a_second)
+    monkeypatch.setattr(measuring, "count_compilations", lambda: compilations.count)
+    with reporting() as report:
+        for rows in range(1, 11):
+            torch.ones(rows, 8) @ torch.ones(8, 8)
+            compilations.count += rows == 5
+            ticking.now += 50 if rows == 5 else 2
+    assert (report().steps.seconds, report().as_json()["setup_seconds"]) == (10 + 8 * 2, 99 + 50)
 
 
 def test_a_gpus_times_are_read_once_it_has_got_there_and_never_waited_for_before_the_end(monkeypatch):
@@ -293,15 +316,19 @@ def test_a_ledger_that_cannot_be_written_says_so_once(tmp_path, capsys):
 
 
 def test_like_layers_share_a_line_of_a_long_table_and_a_narrow_one_has_its_reasons_below(reporting):
+    model = nn.Sequential(*(Block(10) for _ in range(31)))
+    model(torch.randn(3, 4))
     with reporting() as report:
-        nn.Sequential(*(Block(10) for _ in range(31)))(torch.randn(3, 4))
+        model(torch.randn(3, 4))
     wide, narrow = (printed(report(), width).splitlines() for width in (200, 80))
-    assert wide[3].split()[:5] == ["*.wide", "forward", "3x10x4", "31", "100.0%"]
-    assert (wide[3].rstrip().endswith("on the CPU"), narrow[4]) == (
+    assert wide[4].split()[:5] == ["*.wide", "forward", "3x10x4", "31", "100.0%"]
+    assert (wide[4].rstrip().endswith("on the CPU"), narrow[6]) == (
         True,
         "3x10x4: the tensors are on the CPU.",
     )
-    assert wide[-1].startswith("Nothing could be made faster: no product ran on a CUDA or ROCm GPU. --target")
+    assert wide[0].startswith(
+        "Nothing could be made faster: no product ran on a CUDA or ROCm GPU. The target"
+    )
     assert len(report().as_json()["rows"]) == 31
 
 

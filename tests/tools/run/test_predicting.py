@@ -109,3 +109,131 @@ def test_a_prediction_sees_into_an_encoders_fast_path_and_passes_what_it_cannot_
     with torch.no_grad():
         assert torch.equal(found, layer(x))
     assert {"6x40x8", "6x8x40", "0x3x8", "2x3x3x8"} <= {kind.shape for kind in report().rows}
+
+
+@pytest.mark.parametrize("device_type", ["cuda", "cpu", "meta"])
+def test_a_loop_under_autocast_is_promised_nothing_but_for_a_part_that_leaves_it(reporting, device_type):
+    with torch.device("meta"):
+        layer, x = nn.TransformerEncoderLayer(1024, 16, 4096, batch_first=True), torch.empty(8, 1024, 1024)
+        head = nn.Linear(1024, 8192)
+    for leaves in (False, True):
+        with reporting(target="sm_90") as report:
+            for _ in range(2):
+                with torch.autocast(device_type, torch.bfloat16):
+                    hidden = layer(x)
+                    with torch.autocast(device_type, enabled=not leaves):
+                        loss = head(hidden).sum()
+                loss.backward()
+        routed = {(kind.model, kind.direction) for kind in report().rows if kind.route != "PyTorch"}
+        assert routed == ({("Linear", "forward"), ("Linear", "backward")} if leaves else set())
+        assert report().gain > 1.3 if leaves else report().gain == pytest.approx(1, abs=0.01)
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_a_recurrent_layer_counts_as_cudnns_and_keeps_its_results(reporting, kind, device):
+    width = 1024 if device == "meta" else 8
+    layer, x = (
+        kind(width, width, 2, batch_first=True, device=device),
+        torch.randn(width, 5, width, device=device),
+    )
+    with reporting(target="sm_90") as report:
+        found = layer(x)
+        found[1][0].sum().backward()
+    flops = 2 * 5 * width * sum(each.numel() for each in layer.parameters())
+    assert {(x.direction, x.route, x.coarse): y.flops for x, y in report().rows.items()} == {
+        ("forward", "out of reach", "cuDNN's recurrent layer"): flops,
+        ("backward", "out of reach", "cuDNN's recurrent layer"): 2 * flops,
+    }
+    assert report().gain == pytest.approx(1)
+    torch.testing.assert_close(found, layer(x), rtol=0, atol=0)
+
+
+def test_a_packed_sequence_counts_its_own_steps(reporting):
+    layer, packed = nn.GRU(4, 4), nn.utils.rnn.pack_sequence([torch.ones(5, 4), torch.ones(2, 4)])
+    with reporting(target="sm_90") as report:
+        layer(packed)
+    assert report().whole.flops == 2 * 7 * sum(each.numel() for each in layer.parameters())
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_flex_attention_counts_by_its_mask_and_is_coarse_only_in_tf32(reporting, device):
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    mask = create_block_mask(lambda b, h, q, k: q >= k, None, None, 256, 256, device=device)
+    x = torch.randn(1, 2, 256, 16, device=device, requires_grad=True)
+    for precision, flag, is_coarse in (
+        (None, "highest", False),
+        (None, "high", True),
+        ("highest", "high", False),
+    ):
+        with setting(flag), reporting(precision, target="sm_90") as report:
+            found = torch.compile(flex_attention)(x, x, x, block_mask=mask)
+            found.sum().backward()
+        flops = 4 * 2 * 256 * 256 * 16 * (1 if device == "meta" else 0.75)
+        rows = {(x.direction, x.why, bool(x.coarse)): y.flops for x, y in report().rows.items()}
+        assert rows == {
+            ("forward", "FlexAttention", is_coarse): flops,
+            ("backward", "FlexAttention", is_coarse): 2.5 * flops,
+        }
+    assert any("counts as dense" in each for each in report().unseen) == (device == "meta")
+    torch.testing.assert_close(found, functional.scaled_dot_product_attention(x, x, x, is_causal=True))
+
+
+def test_grouped_products_are_counted_in_both_passes(reporting):
+    x, experts = torch.randn(24, 16, requires_grad=True), torch.randn(3, 16, 8, requires_grad=True)
+    with reporting(target="sm_90") as report:
+        torch._grouped_mm(x, experts, torch.tensor([8, 8, 24], dtype=torch.int32)).square().sum().backward()
+    flops = {key: tally.flops for key, tally in report().grouped(lambda kind: kind.direction).items()}
+    assert flops == {"forward": 2 * 24 * 16 * 8, "backward": 4 * 24 * 16 * 8}
+
+
+def test_shapes_that_vary_cost_the_host_more_than_one_that_repeats(reporting):
+    x, weight, gains = torch.empty(2100, 1024, device="meta"), torch.empty(1024, 1024, device="meta"), []
+    for sizes in ([2050] * 50, range(2000, 2100, 2)):
+        with reporting(target="sm_90") as report:
+            for rows in sizes:
+                x[:rows] @ weight
+        gains.append(report().gain)
+    assert gains[1] < 1 < gains[0]
+
+
+def test_a_program_that_waits_for_its_host_is_not_told_to_use_dotwise():
+    x = torch.empty(1280, 1280, device="meta")
+    with dotwise.report(target="sm_90") as found:
+        for _ in range(50):
+            (x @ x.clone()).sin()[:8].cos()
+    assert found.as_dict()["slow_host_gain"] < 1 < found.gain
+    assert str(found).startswith("Time it before you use it")
+
+
+KERNELS = """
+import sys, torch, triton
+assert torch.cuda.get_device_capability() == (9, 0)
+from tests.override.kernels import library
+a, b = torch.randn(2, 32, 32, device=sys.argv[1])
+for way in ("in a helper", "ieee", "tl_dot", "float16"):
+    c = library.run(a, b, way, library.make_tuned())
+    assert c.is_meta or torch.allclose(c, a @ b, atol=0.1)
+"""
+
+
+@pytest.mark.oldest_triton
+@pytest.mark.compiles
+@pytest.mark.parametrize(
+    ("device", "precision"), [("cpu", None), ("cpu", "highest"), ("meta", "high"), ("meta", "highest")]
+)
+def test_triton_kernels_run_with_no_gpu_and_their_coarse_dots_are_listed(
+    python, kernels, monkeypatch, tmp_path, device, precision
+):
+    library = Path(__file__).parents[2] / "override/kernels/library.py"
+    monkeypatch.setenv("PYTHONPATH", str(library.parents[3]), prepend=":")
+    options = ["--precision", precision] * bool(precision)
+    command = ("-m", "dotwise", "run", *options, "--target", "sm_90", "--output", "r.json", "job.py", device)
+    status, _, errors = python(*command, source=KERNELS)
+    assert status == 0, errors
+    saved, lines = json.loads((tmp_path / "r.json").read_text()), library.read_text().splitlines()
+    found = {x["what"]: lines[int(x["source"].rpartition(":")[2]) - 1].strip() for x in saved["coarse"]}
+    bare = {} if precision == "highest" else {"tl.dot": "return tl.dot(x, y)"}
+    assert found == bare | {"tl_dot": 'total = tl_dot(x, y, "tf32", total)'}
+    assert "Triton kernels are charged for their bytes alone" in errors

@@ -182,6 +182,7 @@ def test_the_ranks_that_torchrun_starts_give_one_report(python):
         ("--ops matmul,conv -m json", "unknown operator 'conv'"),
         ("--target h100 -m json", "unknown target 'h100'; the gain can be predicted for sm_80, sm_90"),
         ("--target gfx942 -m json", "gains nothing on gfx942"),
+        ("mine.ipynb", "is a notebook. Put `with dotwise.report() as found:` around its steps"),
         ("--output r.csv -m json", "end its name in .json or .html"),
         ("--output absent/r.json -m json", "cannot write 'absent/r.json'"),
     ],

@@ -201,3 +201,13 @@ def test_the_examples_have_under_a_tenth_of_tf32s_error(example, sensitive, caps
     errors = dict(re.findall(r"^(TF32|tuned) .*error (\S+)", printed, re.MULTILINE))
     assert re.search(rf"^ {sensitive} .* fp16x3", printed, re.MULTILINE)
     assert float(errors["tuned"]) < float(errors["TF32"]) / 10
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
+def test_a_model_with_a_scripted_child_has_the_rest_tuned(cpu):
+    scripted = torch.jit.script(nn.Sequential(nn.Linear(8, 8), nn.ReLU()))
+    model, x = nn.Sequential(nn.Linear(8, 8), scripted, nn.Linear(8, 8)), torch.randn(4, 8)
+    found = dotwise.tune(model, lambda: model(x), tolerance=1, choices=("tf32rn", "fp16x3"))
+    assert (found["0"], found["2"], "1.0" in found) == ("tf32rn", "tf32rn", False)
+    dotwise.assign(model, found).remove()

@@ -61,6 +61,9 @@ class Rules(policy.Rules):
         seconds = cost.unfused_time(self.problem, self.is_backward, self.tf32, gpu)
         return max(seconds, cost.UNFUSED_HOST[self.is_backward])
 
+    def mode_time(self, gpu: Gpu, tf32: bool) -> float:
+        return replace(self, tf32=tf32).plain_time(gpu)
+
     @property
     def backward(self) -> "Rules | None":
         return replace(self, is_backward=True) if self.training and not self.is_backward else None

@@ -1,7 +1,7 @@
 """What the routing policy needs to know of a pass of a convolution."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 from typing import Literal
@@ -16,6 +16,7 @@ from dotwise.ops.conv.problem import Pass, Problem
 from dotwise.ops.gemm import plan as products
 from dotwise.ops.gemm.plan import SHORT_K
 from dotwise.ops.gemm.rules import MIN_K
+from dotwise.ops.names import CUDNN_CONVOLUTION
 from dotwise.ops.policy import Choice, Estimate, round_size
 from dotwise.runtime.shapes import Strided, round_up
 
@@ -92,6 +93,12 @@ class Rules(policy.Rules):
 
     def plain_time(self, gpu: Gpu) -> float:
         return baseline.likely_time(self.problem, self.tf32, gpu)
+
+    def mode_time(self, gpu: Gpu, tf32: bool) -> float:
+        return replace(self, tf32=tf32).plain_time(gpu)
+
+    def tf32_library(self, declined: bool) -> str | None:
+        return CUDNN_CONVOLUTION if (self._falls_to_tf32 if declined else self.tf32) else None
 
     def declined_time(self, gpu: Gpu) -> float:
         return baseline.likely_time(self.problem, self._falls_to_tf32, gpu) * self._slowdown

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from dotwise.hardware import devices
 from dotwise.numerics.schemes import level_of
 from dotwise.ops.explanation import Explanation, explain_call
 from dotwise.ops.gemm import arguments
@@ -86,14 +87,18 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, precision: 
     return add(product(x, weight.t(), None, precision, route=route), bias)
 
 
-def explain(a: Tensor, b: Tensor, *, precision: str | None = None) -> Explanation:
-    """Tell what `matmul(a, b, precision=precision)` would do. Nothing is computed or compiled."""
+def explain(a: Tensor, b: Tensor, *, precision: str | None = None, target: str | None = None) -> Explanation:
+    """Tell what `matmul(a, b, precision=precision)` would do. Nothing is computed or compiled.
+
+    With a `target` such as "sm_90" it answers for that GPU, wherever the tensors are, "meta" included.
+    """
     arguments.check_tensors(a=a, b=b)
+    card = None if target is None else devices.predicted_card(target)
     call = f"nested tensors, {a.dtype} on {a.device}" if a.is_nested or b.is_nested else str(Product(a, b))
     if follows_autocast(a, precision):
         return Explanation("autocast", "torch", None, "no precision was given", None, call)
     if not (a.is_nested or b.is_nested):
-        return explain_call(Product(a, b), precision)
+        return explain_call(Product(a, b), precision, card)
     why = "nested tensors are not routed" + ", and are widened to float64" * needs_float64(a, precision)
     return Explanation(
         precision or level_of(torch_fp32_precision(a.device)).name, "torch", None, why, None, call

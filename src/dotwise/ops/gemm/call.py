@@ -33,6 +33,7 @@ class Product(Call[Route]):
     b: Tensor
 
     sizes = "|a| @ |b|"
+    new_shape_host = 90e-6
 
     def __str__(self) -> str:
         return f"{tuple(self.a.shape)} @ {tuple(self.b.shape)}, {self.a.dtype} on {self.a.device}"
@@ -75,7 +76,8 @@ class Product(Call[Route]):
         if route.problem is None:
             return None
         promised = route.precision.promise if isinstance(route.precision, Level) else route.precision
-        bound = relative_bound(route.scheme or promised, route.problem.k, devices.matrix_unit(self.a.device))
+        unit = card.target.unit if (card := route.request.card) else devices.matrix_unit(self.a.device)
+        bound = relative_bound(route.scheme or promised, route.problem.k, unit)
         return bound * COMPLEX_FACTOR if self.a.is_complex() else bound
 
     def yardstick(self, route: Route) -> Yardstick:

@@ -13,6 +13,7 @@ OPERATOR = Operator(
     aten.TAKEN,
     aten.COUNTED,
     aten.CALLERS,
+    aten.ON_META,
     benchmark=PRODUCTS,
     trials=trials,
     common_launches=common_launches,

@@ -9,6 +9,7 @@ from dotwise.ops import policy
 from dotwise.ops.gemm import cost
 from dotwise.ops.gemm.plan import SHORT_K, Plan, fast_plans, fixed_plan
 from dotwise.ops.gemm.problem import MAX_DIMENSION, Problem
+from dotwise.ops.names import CUBLAS
 from dotwise.ops.policy import Estimate, round_size
 from dotwise.split.operand import SECTOR, VECTOR, Operand
 
@@ -58,6 +59,12 @@ class Rules(policy.Rules):
 
     def baseline_time(self, gpu: Gpu) -> float:
         return cost.torch_time(self.problem, gpu.rates, gpu.sms, self.tf32)
+
+    def mode_time(self, gpu: Gpu, tf32: bool) -> float:
+        return replace(self, tf32=tf32).plain_time(gpu)
+
+    def tf32_library(self, declined: bool) -> str | None:
+        return CUBLAS if self.tf32 else None
 
 
 def rules_for(problem: Problem, tf32: bool = False, complex: bool = False) -> Rules:

@@ -5,11 +5,17 @@ from functools import partial
 from math import log2, prod
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from dotwise.ops.base import Counted
+from dotwise.ops.names import CUDNN_RECURRENT
 from dotwise.runtime.compat import storage
+from dotwise.runtime.settings import recurrent_setting
 from dotwise.runtime.shapes import spelt
+
+RECURRENT_SHARE, TENSOR_CORE_SHARE = 0.5, 0.25
+"""The rough shares of a card's rates that cuDNN's recurrent layers reach, without and with tensor cores."""
 
 
 def _counted(why: str, share: float, x: Tensor, flops: float) -> Counted:
@@ -30,7 +36,13 @@ def _transforming(result: Tensor, x: Tensor, dimensions: list[int], *rest: Any) 
 
 def _recurring(passes: int, _: Any, x: Tensor, weights: list[Tensor], *rest: Any) -> Counted:
     flops = 2 * passes * prod(x.shape[:-1]) * sum(each.numel() for each in storage.leaves(weights))
-    return _counted("cuDNN's recurrent layer", 0.5, x, flops)
+    found = _counted(CUDNN_RECURRENT, RECURRENT_SHARE, x, flops)
+    if x.dtype.itemsize < 4:
+        return found._replace(rate=lambda rates: TENSOR_CORE_SHARE * rates.fp16)
+    if x.dtype is not torch.float32:
+        return found
+    coarse = CUDNN_RECURRENT if recurrent_setting() == "tf32" else None
+    return found._replace(tf32_rate=lambda rates: TENSOR_CORE_SHARE * rates.tf32, coarse=coarse)
 
 
 COUNTED: dict[str, Callable[..., Counted]] = {

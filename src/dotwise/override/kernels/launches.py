@@ -6,17 +6,18 @@ from typing import Any
 from triton.compiler import CompiledKernel
 from triton.runtime.autotuner import Autotuner
 
-from dotwise.language.raising import start_raising
 from dotwise.override.kernels import FLEX, MARK, is_asked
 from dotwise.override.kernels.twins import compile_twin, may_be_coarse
 from dotwise.runtime.compat.inductor_launches import launch_through_triton
+from dotwise.runtime.imports import after_import
 
 observers: list[Callable[[Any], None]] = []
 """Each of these is shown the kernel or the twin at every launch of a kernel that may be coarse."""
 
 
 def install() -> None:
-    start_raising(is_asked)
+    # Importing `tl_dot` fixes whether it is interpreted, which the program may have yet to say.
+    after_import("dotwise.language.raising", lambda raising: raising.start_raising(is_asked))
     _hook_launches()
     _keep_tunings_apart()
     launch_through_triton(lambda source: is_asked(source) or bool(observers), may_be_coarse)

@@ -6,10 +6,10 @@ from typing import Any
 import triton
 from triton.runtime.errors import OutOfResources
 
-from dotwise.language.raising import COARSE, RaisedSource
+from dotwise.numerics.schemes import COARSE_MODES
 from dotwise.runtime import fallback
 
-_COARSE_DOT = re.compile(rf"tt\.dot .*inputPrecision = ({'|'.join(COARSE)})\b[^<]*<[\dx]+f32[,>]")
+_COARSE_DOT = re.compile(rf"tt\.dot .*inputPrecision = ({'|'.join(COARSE_MODES)})\b[^<]*<[\dx]+f32[,>]")
 _TF32_INSTRUCTION = re.compile(r"mma\S*[.:]tf32|v_mfma\w+_xf32")
 _QUOTED = re.compile(r'"([^"]*)"')
 
@@ -17,7 +17,7 @@ _QUOTED = re.compile(r'"([^"]*)"')
 def may_be_coarse(kernel: Any) -> bool:
     """Return whether a kernel is not dotwise's own, and may have a coarse float32 dot."""
     function = getattr(kernel.src, "fn", None)
-    if isinstance(kernel.src, RaisedSource) or getattr(function, "__module__", "").startswith("dotwise."):
+    if hasattr(kernel.src, "raised_to") or getattr(function, "__module__", "").startswith("dotwise."):
         return False
     if function is None or function.is_gluon():
         return _TF32_INSTRUCTION.search(_assembly(kernel)) is not None
@@ -30,6 +30,8 @@ def compile_twin(kernel: Any) -> Any:
 
     Pieces take more shared memory than whole values. So it tries fewer stages, and then "ieee" dots.
     """
+    from dotwise.language.raising import RaisedSource
+
     if not hasattr(kernel.src, "fn") or kernel.src.fn.is_gluon():
         raise RuntimeError(_refusal(kernel, "a kernel in Gluon or in IR picks its own instructions"))
     options, failure = _options(kernel), None

@@ -13,7 +13,7 @@ _UNSEEN = Feature("a program's __torch_function__ also sees the calls that dotwi
 
 
 def _public_precision(backend: str, operation: str) -> str:
-    owner = "cudnn" if (backend, operation) == ("cuda", "conv") else backend
+    owner = "cudnn" if backend == "cuda" and operation != "matmul" else backend
     return getattr(getattr(torch.backends, owner), operation).fp32_precision
 
 

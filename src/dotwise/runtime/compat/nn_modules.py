@@ -59,4 +59,4 @@ def _public_tensors(module: nn.Module) -> list[tuple[str, Tensor | None, bool]]:
 def tensors_of(module: nn.Module) -> list[tuple[str, Tensor | None, bool]]:
     """Return a module's own parameters and buffers by name, and whether `state_dict` leaves each out."""
     caches = module._non_persistent_buffers_set
-    return [(name, x, name in caches) for name, x in (module._parameters | module._buffers).items()]
+    return [(name, x, name in caches) for name, x in (*module._parameters.items(), *module._buffers.items())]

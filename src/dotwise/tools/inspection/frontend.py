@@ -93,9 +93,11 @@ def _hear_plan(type: str, tile: Dot, precision: str, plan: DotPlan) -> None:
 
 
 def _hear_dot(proceed: Proceed, dot: DotCall) -> tl.tensor:
-    place, options = next(intercept.places()), dot.semantic.builder.options
-    if place.is_in("language"):
+    if not (listeners.compiling or listeners.interpreting) or (place := next(intercept.places())).is_in(
+        "language"
+    ):
         return proceed(dot)
+    options = dot.semantic.builder.options
     *batch, m, k = (int(size) for size in dot.a.shape)
     tile = Dot(m, int(dot.b.shape[-1]), k, batch[0] if batch else None, getattr(options, "num_warps", 4))
     _tell(Seen(place, dot.a.dtype.name, tile, dot.precision, _was_asked(dot.precision)))

@@ -1,7 +1,7 @@
 """The dots that Triton's interpreter runs. Nothing is compiled, so the hardware table says what would be."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
 from unittest.mock import patch
@@ -14,34 +14,46 @@ from dotwise.tools.inspection.frontend import Seen, listen, listeners
 from dotwise.tools.inspection.records import FMA, Record
 
 
-def imitate(target: Target) -> None:
+@contextmanager
+def imitating(target: Target) -> Iterator[None]:
     """Give each dot the target's default precision.
 
     Values stay the interpreter's, so the program runs as ever.
     """
-    toolchain.imitation = toolchain.Imitation(target, named=True)
-    options = interpreter_builder.options
-    interpreter_builder.options = replace(options, allowed_dot_input_precisions=target.precisions)
+    options = replace(interpreter_builder.options, allowed_dot_input_precisions=target.precisions)
+    with (
+        patch.object(toolchain, "imitation", toolchain.Imitation(target, named=True)),
+        patch.object(interpreter_builder, "options", options),
+    ):
+        yield
 
 
 @contextmanager
-def recording(write: Callable[[Record], None]) -> Iterator[None]:
-    """Record the dots of each launch when it ends, since one dot can decide the instruction of another."""
+def listening(write: Callable[[Record], None], kernel: str | None = None) -> Iterator[None]:
+    """Record the dots of one launch when it ends, since one dot can decide the instruction of another."""
+    listen()
+    seen: dict[Seen, None] = {}
+    before, listeners.interpreting = listeners.interpreting, seen.setdefault
+    try:
+        yield
+    finally:
+        listeners.interpreting = before
+        for each in seen:
+            if before:
+                before(each)
+        for record in _records_of(list(seen)):
+            write(record._replace(kernel=kernel))
+
+
+def recording(write: Callable[[Record], None]) -> AbstractContextManager[Any]:
+    """Record the dots of every launch."""
     run = InterpretedFunction.run
 
     def run_and_record(kernel: Any, *arguments: Any, **keywords: Any) -> Any:
-        seen: dict[Seen, None] = {}
-        listeners.interpreting = seen.setdefault
-        try:
+        with listening(write, kernel.fn.__name__):
             return run(kernel, *arguments, **keywords)
-        finally:
-            listeners.interpreting = None
-            for record in _records_of(list(seen)):
-                write(record._replace(kernel=kernel.fn.__name__))
 
-    listen()
-    with patch.object(InterpretedFunction, "run", run_and_record):
-        yield
+    return patch.object(InterpretedFunction, "run", run_and_record)
 
 
 def _records_of(launch: list[Seen]) -> list[Record]:

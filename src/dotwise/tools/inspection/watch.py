@@ -28,7 +28,7 @@ def start(variables: dict[str, str]) -> None:
     if name := variables.get(records.TARGET):
         from dotwise.emulate.libraries import serving_libraries
 
-        interpreted.imitate(find_target(name))
+        for_good.enter_context(interpreted.imitating(find_target(name)))
         for_good.enter_context(serving_libraries(find_target(name)))
 
 

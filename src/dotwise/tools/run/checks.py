@@ -1,14 +1,17 @@
 """Hold a routed call against float64, beside PyTorch's kernel."""
 
+from collections.abc import Callable
 from math import sqrt
 from typing import Any
 
 from dotwise.numerics.bounds import U
 from dotwise.numerics.judge import Errors, Judge, Judging, Relative
 from dotwise.numerics.schemes import FLOAT32_GRADE, grade_of
-from dotwise.ops.base import Call, Route
+from dotwise.ops.base import Call, Counted, Route, follow
+from dotwise.override.hooks import Original, on_our_own
 from dotwise.tools.run.aside import aside
 from dotwise.tools.run.ledger import Tally
+from dotwise.tools.run.places import Place, Places
 
 MOST_OVER_USUAL = 16
 """A split's error is under float32's usual one, and a lost product makes it a hundred times that or more."""
@@ -56,3 +59,35 @@ class Check:
             roundings = (max(bound) if isinstance(bound, tuple) else bound) / U
             usual = U * max(sqrt(roundings), judge.cancellation())
         return MOST_OVER_USUAL * max(usual, LEAST_USUAL)
+
+
+class Checker:
+    """A prediction's watcher. It checks the calls that are really routed, as a scheme's are on a CPU."""
+
+    def __init__(self) -> None:
+        self.sample: Tally | None = None
+        self._calls, self._due = dict[tuple[str, Place], int](), False
+
+    def expect(self, places: Places, call: Call) -> None:
+        row = call.label, places.find()
+        number = self._calls[row] = self._calls.get(row, 0) + 1
+        self.sample, self._due = None, is_sampled(number)
+
+    def take_sample(self) -> Tally | None:
+        sample, self.sample = self.sample, None
+        return sample
+
+    def left(self, call: Call, reason: str, theirs: Original) -> Any:
+        return theirs()
+
+    def counted(self, count: Callable[[Any], Counted], theirs: Original) -> Any:
+        return theirs()
+
+    def routed(self, call: Call, route: Route, theirs: Original) -> Any:
+        check, self._due = Check(call) if self._due and route.scheme else None, False
+        route, result = on_our_own(follow, route, call.run)
+        if result is None:
+            return theirs()
+        if check:
+            self.sample = check.tally(route, result)
+        return on_our_own(call.finish, result)

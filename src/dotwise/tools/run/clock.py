@@ -69,5 +69,10 @@ class Mean:
         self.count += 1
 
     @property
+    def warm_up(self) -> float:
+        """Return how much longer the first took than the others."""
+        return max(self._first - self.seconds, 0)
+
+    @property
     def seconds(self) -> float:
         return self._later / (self.count - 1) if self.count > 1 else self._first

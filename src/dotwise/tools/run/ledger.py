@@ -9,17 +9,23 @@ import sys
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 OUT_OF_REACH = "out of reach"
 PYTORCH = "PyTorch"
+OTHER, KERNEL, UNSEEN = "other work", "Triton kernel", "unseen"
+"""The routes of the rows that are no calls of ours: other operators, coarse dots, and blind spots."""
+UNREAD = "The dots of a Triton kernel could not be read."
+"""The blind spot that keeps the list of what is coarse from being whole."""
+UPCAST = "upcast"
+"""The dtype of a float32 product whose operands hold 16-bit values."""
 
 COMPLETE = "complete"
 """An empty file beside the ledgers, which is gone if any calls may be missing from them."""
 
-_ROOM = 256
+_ROOM = 512
 """The number of characters that holds any tally."""
 
 
@@ -28,7 +34,7 @@ class Kind(NamedTuple):
 
     shape: str
     route: str
-    """A scheme, PYTORCH or OUT_OF_REACH."""
+    """A scheme, PYTORCH or OUT_OF_REACH for a call. Otherwise `why` says what the row holds."""
     why: str
     direction: Literal["forward", "backward"]
     model: str | None
@@ -39,6 +45,11 @@ class Kind(NamedTuple):
     """A file and a line."""
     gpu: str | None
     """The card that ran it, or the target that it is predicted for."""
+    dtype: str = "float32"
+    coarse: str | None = None
+    """What ran it with more than float32's error, if anything did."""
+    setup: bool = False
+    """Whether it belongs to the program's set-up, and not to its steps."""
 
 
 @dataclass
@@ -48,8 +59,16 @@ class Tally:
     seconds: float = 0
     plain_seconds: float = 0
     """The time that the same calls would take without dotwise."""
-    other_seconds: float = 0
-    """The time of the work next to these calls that has no row."""
+    float32_seconds: float = 0
+    tf32_seconds: float = 0
+    """The same in TF32 mode. The field above is for plain float32."""
+    narrow_seconds: float = 0
+    """The time of an upcast product, were it left in 16 bits."""
+    slow_seconds: float = 0
+    slow_plain_seconds: float = 0
+    """A prediction for a slow host, without dotwise. The field above has it with dotwise."""
+    warm_up_seconds: float = 0
+    """The time that first calls took beyond that of later ones, as for compiling."""
     checked: int = 0
     error: float = 0
     """The worst normwise error of the calls that were checked. The next two fields are the worst too."""
@@ -73,7 +92,8 @@ def total(tallies: Iterable[Tally]) -> Tally:
 
 
 class Ledger:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path | None) -> None:
+        """Start a ledger in that folder, or with None in memory alone."""
         self._folder = folder
         self.forget()
 
@@ -81,19 +101,28 @@ class Ledger:
         """Begin a new file with no rows, as a forked process must."""
         self.rows, self._lock = dict[Kind, Tally](), threading.RLock()
         self._places: dict[Kind, int] = {}
-        self._path = self._folder / f"{os.getpid()}-{os.urandom(4).hex()}.jsonl"
+        self._name = f"{os.getpid()}-{os.urandom(4).hex()}.jsonl"
         self._broken = False
 
     def calls(self, kind: Kind) -> int:
         return self.rows[kind].calls if kind in self.rows else 0
 
+    def add(self, kind: Kind, more: Tally) -> None:
+        with self.changing(kind) as tally:
+            tally.add(more)
+
+    def copy_rows(self) -> list[tuple[Kind, Tally]]:
+        with self._lock:
+            return [(kind, replace(tally)) for kind, tally in self.rows.items()]
+
     @contextmanager
     def changing(self, kind: Kind) -> Iterator[Tally]:
         with self._lock:
             yield self.rows.setdefault(kind, Tally())
+            if self._folder is None or self._broken:
+                return
             try:
-                if not self._broken:
-                    self._write(kind)
+                self._write(self._folder / self._name, kind)
             except OSError as error:
                 # Not a warning, which the program may have made an error.
                 self._broken = True
@@ -101,14 +130,14 @@ class Ledger:
                 with suppress(OSError):
                     (self._folder / COMPLETE).unlink()
 
-    def _write(self, kind: Kind) -> None:
+    def _write(self, path: Path, kind: Kind) -> None:
         """Open the file anew each time, since the program may close a descriptor and get its number again."""
         try:
-            file, kinds = self._path.open("r+b", buffering=0), [kind]
+            file, kinds = path.open("r+b", buffering=0), [kind]
         except FileNotFoundError:
             # This is the first row, or the temporary folder has been cleaned.
-            self._folder.mkdir(0o700, parents=True, exist_ok=True)
-            file, kinds, self._places = self._path.open("xb", buffering=0), list(self.rows), {}
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            file, kinds, self._places = path.open("xb", buffering=0), list(self.rows), {}
         with file:
             for each in kinds:
                 line = json.dumps(list(vars(self.rows[each]).values())).ljust(_ROOM)

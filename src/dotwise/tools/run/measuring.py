@@ -3,30 +3,42 @@
 import threading
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from dotwise.ops.base import Call, Counted, Route, follow
+from dotwise.hardware import Gpu, devices
+from dotwise.ops.base import Call, Counted, Forecast, Route, follow
 from dotwise.ops.names import UNASKED
+from dotwise.ops.policy import with_rates
 from dotwise.override import switch
 from dotwise.override.hooks import Original, on_our_own
+from dotwise.runtime.compat.compilations import count_compilations
+from dotwise.tools.run import upcasts
 from dotwise.tools.run.aside import aside
 from dotwise.tools.run.checks import Check, is_sampled
 from dotwise.tools.run.clock import Clock, Mark, Mean, is_capturing
-from dotwise.tools.run.ledger import OUT_OF_REACH, PYTORCH, Kind, Ledger, Tally
-from dotwise.tools.run.places import NOWHERE, Places
+from dotwise.tools.run.dots import Dots, once_triton_is_imported
+from dotwise.tools.run.ledger import OTHER, OUT_OF_REACH, PYTORCH, UPCAST, Kind, Ledger, Tally
+from dotwise.tools.run.places import NOWHERE, Place, Places
 
 
-class _Times(NamedTuple):
+@dataclass
+class _Times:
     """The mean times of one row's calls."""
 
-    own: Mean
-    theirs: Mean
+    own: Mean = field(default_factory=Mean)
+    theirs: Mean = field(default_factory=Mean)
     """The time of PyTorch's kernel, which is run beside a sample of the routed calls."""
-    before: Mean
-    """The time since the end of the call before."""
+    forecast: Forecast | None = None
+    """The estimates, whose ratios carry PyTorch's time over to flags that the program has not set."""
+    narrow: float = 0
+    """The estimated time of an upcast product in 16 bits."""
+    stand_in: Mean | None = None
+    """The times of all shapes at the same place, if this row's call was the first there."""
 
 
 class _Thread(threading.local):
@@ -51,8 +63,13 @@ class _Visit:
         self.spans.append((name, start, self.mark()))
         return result
 
-    def kind(self, shape: str, route: str, why: str) -> Kind:
-        return Kind(shape, route, why, *self.place, _card(self.device))
+    def kind(self, shape: str, route: str, why: str, coarse: str | None) -> Kind:
+        dtype = str(self.operands[0].dtype).removeprefix("torch.")
+        return self.place.kind(shape, route, why, _card(self.device), dtype=dtype, coarse=coarse)
+
+    @property
+    def gpu(self) -> Gpu | None:
+        return _gpu(self.device)
 
 
 class Measurer:
@@ -60,72 +77,96 @@ class Measurer:
 
     def __init__(self, ledger: Ledger, check: bool) -> None:
         self._ledger, self._check, self._places, self._thread = ledger, check, Places(), _Thread()
+        self._patches = ExitStack()
         self.forget()
 
     def forget(self) -> None:
         self._ledger.forget()
         self._clock, self._lock = Clock(), threading.RLock()
-        self._times = defaultdict[Kind, _Times](lambda: _Times(Mean(), Mean(), Mean()))
+        self._times, self._first = defaultdict[Kind, _Times](_Times), dict[Place, Kind]()
+        self._upcast: dict[Place, bool] = {}
         self._last: Mark | None = None
+        self._compilations = count_compilations()
 
     def begin(self) -> None:
-        switch.watch(self)
+        self._patches.callback(switch.watch, switch.watch(self))
+        self._patches.enter_context(once_triton_is_imported(Dots(self._ledger, self._places, None).watch))
 
     def end(self) -> None:
-        with self._lock:
+        with self._patches, self._lock:
             aside(self._clock.collect, True)
 
-    def left(self, call: Call, reason: str, theirs: Original) -> Any:
+    def left(self, call: Call, reason: str, theirs: Original, route: Route | None = None) -> Any:
         if call.delegates:
             return theirs()
         visit = self._visit(theirs)
         result = self._run(visit, theirs)
-        aside(lambda: self._count(visit, visit.kind(call.label, PYTORCH, reason), call.flops, result))
+        aside(self._count_left, visit, call, reason, route, result)
         return result
+
+    def _count_left(self, visit: _Visit, call: Call, reason: str, route: Route | None, result: Any) -> None:
+        found = call.forecast(None, visit.gpu, reason) if visit.gpu else None
+        coarse = route.coarse() if route else found.coarse if found else None
+        self._count(visit, visit.kind(call.label, PYTORCH, reason, coarse), call.flops, result, found)
 
     def counted(self, count: Callable[[Any], Counted], theirs: Original) -> Any:
         visit = self._visit(theirs)
         result = self._run(visit, theirs)
         if call := aside(count, result):
-            kind = visit.kind(call.label, OUT_OF_REACH if call.out_of_reach else PYTORCH, call.why)
-            aside(self._count, visit, kind, call.flops, result)
+            kind = visit.kind(
+                call.label, OUT_OF_REACH if call.out_of_reach else PYTORCH, call.why, call.coarse
+            )
+            aside(self._count, visit, kind, call.flops, result, visit.gpu and call.forecast(visit.gpu))
         return result
 
     def routed(self, call: Call, route: Route, theirs: Original) -> Any:
         if route.scheme is None:
             return self._hand_back(call, route, theirs)
         visit, check = self._visit(theirs), None
-        number = self._ledger.calls(visit.kind(call.label, route.scheme.name, route.reason)) + 1
+        number = self._ledger.calls(self._routed_kind(visit, call, route)) + 1
         if is_sampled(number) and not is_capturing():
             check = Check(call) if self._check else None
             if route.engine == "triton" and visit.clock:
                 route = aside(_race, visit, call, route, number == 1) or route
         route, result = self._run(visit, partial(on_our_own, follow, route, call.run))
         if route.scheme is None:
-            return self.left(call, route.reason, theirs)
-        kind = visit.kind(call.label, route.scheme.name, route.reason)
+            return self.left(call, route.reason, theirs, route)
+        kind = self._routed_kind(visit, call, route)
         self._sample(check, kind, route, result)
         result = on_our_own(call.finish, result)
-        aside(self._count, visit, kind, call.flops, result)
+        aside(self._count_routed, visit, call, kind, result)
         return result
+
+    def _routed_kind(self, visit: _Visit, call: Call, route: Route) -> Kind:
+        assert route.scheme is not None
+        kind = visit.kind(call.label, route.scheme.name, route.reason, route.coarse())
+        if visit.gpu and visit.clock and visit.place not in self._upcast:
+            self._upcast[visit.place] = bool(aside(upcasts.hold_16_bit_values, call.factors()))
+        return kind._replace(dtype=UPCAST) if self._upcast.get(visit.place) and call.factors() else kind
+
+    def _count_routed(self, visit: _Visit, call: Call, kind: Kind, result: Any) -> None:
+        found = None
+        if (gpu := visit.gpu) and not self._ledger.calls(kind):
+            found = call.forecast(None, gpu, kind.why)
+            if kind.dtype == UPCAST:
+                self._times[kind].narrow = upcasts.narrow_time(call.flops, call.factors(), gpu)
+        self._count(visit, kind, call.flops, result, found)
 
     def _hand_back(self, call: Call, route: Route, theirs: Original) -> Any:
         """Run a call by PyTorch's kernel. One that runs in TF32 unasked is checked too, to show its error."""
         if not (self._check and route.reason.endswith(UNASKED)):
-            return self.left(call, route.reason, theirs)
+            return self.left(call, route.reason, theirs, route)
         visit = self._visit(theirs)
-        kind = visit.kind(call.label, PYTORCH, route.reason)
+        kind = visit.kind(call.label, PYTORCH, route.reason, route.coarse())
         due = is_sampled(self._ledger.calls(kind) + 1) and not is_capturing()
         check, result = Check(call) if due else None, self._run(visit, theirs)
         self._sample(check, kind, route, result)
-        aside(self._count, visit, kind, call.flops, result)
+        aside(self._count_left, visit, call, route.reason, route, result)
         return result
 
     def _sample(self, check: Check | None, kind: Kind, route: Route, result: Any) -> None:
         if check:
-            found = check.tally(route, result)
-            with self._ledger.changing(kind) as tally:
-                tally.add(found)
+            self._ledger.add(kind, check.tally(route, result))
 
     def _visit(self, theirs: Original) -> _Visit:
         return _Visit(None if self._thread.inside or is_capturing() else self._clock, theirs, self._places)
@@ -137,29 +178,59 @@ class Measurer:
         finally:
             self._thread.inside = before
 
-    def _count(self, visit: _Visit, kind: Kind, flops: float, result: Any) -> None:
+    def _count(self, visit: _Visit, kind: Kind, flops: float, result: Any, found: Forecast | None) -> None:
         self._places.note(visit.operands, result, visit.place)
         with self._lock:
+            times = self._times[kind]
+            times.forecast = times.forecast or found
+            self._first.setdefault(visit.place, kind)
             self._update(kind, Tally(1, flops))
-            if visit.clock:
-                for name, start, end in [("before", self._last, visit.entered), *visit.spans]:
+            if visit.clock and visit.entered:
+                before, self._compilations = self._compilations, count_compilations()
+                gap = visit.place.kind("", OTHER, "", kind.gpu)
+                tell = self._add_gap if before == self._compilations else self._add_compiling
+                self._clock.between(self._last, visit.entered, partial(tell, gap))
+                for name, start, end in visit.spans:
                     assert end is not None
-                    self._clock.between(start, end, partial(self._add_time, kind, name))
+                    self._clock.between(start, end, partial(self._add_time, kind, visit.place, name))
                 self._clock.collect()
                 self._last = visit.mark()
 
-    def _add_time(self, kind: Kind, name: str, seconds: float) -> None:
+    def _add_gap(self, kind: Kind, seconds: float) -> None:
+        """Count the time since the call before. Each place has one mean of that, whatever its shapes."""
+        self._times[kind].own.add(seconds)
+        self._update(kind, Tally())
+
+    def _add_compiling(self, kind: Kind, seconds: float) -> None:
+        self._ledger.add(kind._replace(setup=True, why="compiling"), Tally(seconds=seconds))
+
+    def _add_time(self, kind: Kind, place: Place, name: str, seconds: float) -> None:
         getattr(self._times[kind], name).add(seconds)
-        if name == "own":
-            self._update(kind, Tally())
+        if name != "own":
+            return
+        # Where shapes vary, the first at a place may have loaded a library, and never come again.
+        first = self._times[self._first[place]]
+        first.stand_in = first.stand_in or Mean()
+        first.stand_in.add(seconds)
+        self._update(kind, Tally())
+        if first.own.count == 1 and kind != self._first[place]:
+            self._update(self._first[place], Tally())
 
     def _update(self, kind: Kind, more: Tally) -> None:
-        own, theirs, before = self._times[kind]
+        times = self._times[kind]
+        count, found = times.own.count, times.forecast
+        is_cold = count == 1 and not times.theirs.count
+        own = times.stand_in if is_cold and times.stand_in else times.own
         with self._ledger.changing(kind) as tally:
             tally.add(more)
-            tally.seconds = own.seconds * own.count
-            tally.plain_seconds = (theirs if theirs.count else own).seconds * own.count
-            tally.other_seconds = before.seconds * before.count
+            tally.seconds, tally.warm_up_seconds = own.seconds * count, own.warm_up
+            tally.plain_seconds = plain = (times.theirs if times.theirs.count else own).seconds * count
+            tally.narrow_seconds = times.narrow * count
+            tally.float32_seconds, tally.tf32_seconds = (
+                (plain * found.float32 / found.theirs, plain * found.tf32 / found.theirs)
+                if found and found.theirs
+                else (plain, plain)
+            )
 
 
 def _race(visit: _Visit, call: Call, route: Route, first: bool) -> Route:
@@ -175,3 +246,9 @@ def _race(visit: _Visit, call: Call, route: Route, first: bool) -> Route:
 @cache
 def _card(device: torch.device) -> str | None:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else None
+
+
+@cache
+def _gpu(device: torch.device) -> Gpu | None:
+    """Return the card behind a device, with rates that are good enough for the ratio of two estimates."""
+    return with_rates(devices.describe_gpu(device)) if device.type == "cuda" else None

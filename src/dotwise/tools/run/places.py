@@ -1,6 +1,7 @@
 """The module and the line that make a call, read from Python's stack so that the program needs no hooks."""
 
 import os
+import re
 import sys
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -14,8 +15,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 import dotwise
 from dotwise.runtime.compat import nn_modules, nodes
 from dotwise.runtime.tags import Tags
+from dotwise.tools.run.ledger import Kind
 
-_NOT_THE_PROGRAM = ("<", *(os.path.dirname(str(each.__file__)) + os.sep for each in (torch, dotwise)))
+PACKAGE = os.path.dirname(dotwise.__file__) + os.sep
+_NOT_THE_PROGRAM = ("<", PACKAGE, os.path.dirname(torch.__file__) + os.sep)
 
 
 class Place(NamedTuple):
@@ -25,22 +28,31 @@ class Place(NamedTuple):
     model: str | None
     module: str | None
     source: str | None
+    setup: bool = False
+    """Whether the call is made by a module's constructor, or while a library is imported."""
+
+    def kind(self, shape: str, route: str, why: str, gpu: str | None, **rest: Any) -> Kind:
+        return Kind(shape, route, why, *self[:4], gpu, setup=self.setup, **rest)
 
 
 NOWHERE = Place("forward", None, None, None)
+_GENERATED = re.compile(r"torchinductor|[/\\]triton[/\\]runtime[/\\]")
+"""The paths of Inductor's code, and of Triton's launchers."""
 _FUNCTIONS_KEPT = 2**14
 
 
 class Places:
     def __init__(self) -> None:
         self._tags, self._names = Tags[Place](), WeakIdKeyDictionary()
+        self._misses = WeakIdKeyDictionary()
+        """For each outermost module, how many modules with no name yet have been called inside it."""
         self._in_functions = OrderedDict[int, Place]()
         """The places of calls inside an `autograd.Function` or compiled code, whose results get no node, by
         node number."""
 
     def find(self) -> Place:
         """Return the place of the running call. A backward call has the place of its forward call."""
-        node, (modules, source) = nodes.running_node(), _look_up_the_stack()
+        node, (modules, source, setup) = nodes.running_node(), _look_up_the_stack()
         self._tags.settle()
         if node is not None and not modules:
             known = self._tags.of(node) or self._in_functions.get(nodes.number_of(node))
@@ -48,8 +60,8 @@ class Places:
                 return known._replace(direction="backward")
         model, module = self._name(modules[0], modules[-1]) if modules else (None, None)
         if node is None:
-            return Place("forward", model, module, source)
-        return Place("backward", model, module, source or node.name())
+            return Place("forward", model, module, source, setup)
+        return Place("backward", model, module, source or node.name(), setup)
 
     def note(self, operands: Iterable[Tensor], result: Any, place: Place) -> None:
         if not torch.is_grad_enabled() and place.direction == "forward":
@@ -65,24 +77,34 @@ class Places:
         if inner not in self._names:
             model = nn_modules.unwrapped(outer)
             self._names[inner] = type(model if inner is outer else inner).__name__, ""
-            for name, each in model.named_modules():
+            # The modules of a plain list are missing from their model, so it is walked ever more rarely.
+            misses = self._misses[outer] = self._misses.get(outer, 0) + 1
+            for name, each in model.named_modules() if misses.bit_count() == 1 else ():
                 if name or each not in self._names:
                     self._names[each] = type(model).__name__, name
         return self._names[inner]
 
 
-def _look_up_the_stack() -> tuple[list[nn.Module], str | None]:
-    """Return the modules that are being called, innermost first, and the program's line.
+def _look_up_the_stack() -> tuple[list[nn.Module], str | None, bool]:
+    """Return the modules that are being called, innermost first, the program's line, and whether it sets up.
 
     It stops at `backward`.
     """
     frame: FrameType | None = sys._getframe(2)
-    modules, source, calls_a_module = [], None, nn_modules.code_that_calls_a_module()
+    modules, source, setup, calls_a_module = [], None, False, nn_modules.code_that_calls_a_module()
     while frame is not None and frame.f_code is not nodes.STARTS_BACKWARD:
         path = frame.f_code.co_filename
         if frame.f_code is calls_a_module:
             modules.append(frame.f_locals["self"])
-        elif source is None and not path.startswith(_NOT_THE_PROGRAM) and "torchinductor" not in path:
+        elif source is None and not path.startswith(_NOT_THE_PROGRAM) and not _GENERATED.search(path):
             source = f"{path}:{frame.f_lineno}"
+        if frame.f_code.co_name == "__init__":
+            setup = setup or isinstance(frame.f_locals.get("self"), nn.Module)
+        setup = setup or path.startswith("<frozen importlib")
         frame = frame.f_back
-    return modules, source
+    return modules, source, setup
+
+
+def is_constructing() -> bool:
+    """Return whether this thread is inside a module's constructor, or importing."""
+    return _look_up_the_stack()[2]

@@ -1,6 +1,7 @@
 """The prediction, which watches every operator that a program runs and works out its time on a target."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from threading import get_ident
 from typing import Any, NamedTuple
@@ -8,25 +9,44 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.utils.data import get_worker_info
+from torch.utils.weak import WeakIdKeyDictionary
 
 from dotwise.hardware import devices
-from dotwise.ops.base import Call, Composite, Counted, Forecast, Operator, Route, follow
+from dotwise.ops.base import Call, Composite, Counted, Forecast, Operator
 from dotwise.ops.registry import OPERATORS, find_composite, find_counted, find_taken
-from dotwise.override import hooks, switch
-from dotwise.override.hooks import Original, on_our_own
+from dotwise.override import hooks, kernels, switch
 from dotwise.runtime import choices, cost, regions
 from dotwise.runtime.compat import dispatcher, nodes, storage, tracers
+from dotwise.runtime.compat.layers import FLEX_MODULE, wrap_flex_attention, wrap_recurrent_layers
+from dotwise.runtime.imports import patching_once_imported
 from dotwise.runtime.tags import Tags
+from dotwise.tools.run import layers, upcasts
 from dotwise.tools.run.aside import aside
-from dotwise.tools.run.checks import Check, is_sampled
-from dotwise.tools.run.ledger import OUT_OF_REACH, PYTORCH, Kind, Ledger, Tally
-from dotwise.tools.run.places import NOWHERE, Place, Places
-from dotwise.tools.run.timeline import WAITS, Timeline, traffic_time
+from dotwise.tools.run.autocasting import Autocasting
+from dotwise.tools.run.checks import Checker
+from dotwise.tools.run.dots import Dots, once_triton_is_imported
+from dotwise.tools.run.ledger import OTHER, OUT_OF_REACH, PYTORCH, UNSEEN, UPCAST, Kind, Ledger, Tally
+from dotwise.tools.run.places import NOWHERE, Place, Places, is_constructing
+from dotwise.tools.run.timeline import WAITS, Timelines, kernel_time, traffic_time
+
+KERNELS_BY_BYTES = (
+    "Triton kernels are charged for their bytes alone, and not for their dots or for raising them."
+)
+DENSE_MASK = "FlexAttention's mask has no values here, so it counts as dense."
+IN_FLOAT32 = "Under autocast, the operators between the products are charged for float32's bytes."
+_WITHOUT_AUTOCAST = ("linalg",)
 
 
 class _Row(NamedTuple):
+    """A call as the ledger needs it, without its tensors."""
+
     label: str
     flops: float
+    dtype: str
+    found: Forecast
+    route: str
+    new_shape_host: float = 0
+    narrow_seconds: float = 0
 
 
 class Predictor(tracers.DispatchMode):
@@ -35,29 +55,34 @@ class Predictor(tracers.DispatchMode):
     def __init__(self, ledger: Ledger, target: str, check: bool) -> None:
         super().__init__()
         self._ledger, self._gpu, self._places = ledger, devices.usual_card(target), Places()
-        self._checker = _Checker() if check else None
+        self._checker = Checker() if check else None
         self._fusing, self._fused = False, Tags[bool]()
+        self._autocasting, self._patches = Autocasting(), ExitStack()
+        self._upcast = WeakIdKeyDictionary()
+        """The storages of the float32 tensors that are copies of 16-bit ones."""
         self.forget()
 
     def forget(self) -> None:
         self._ledger.forget()
-        self._ours, self._plain = Timeline(), Timeline()
+        self._timelines, self._visited = Timelines(), set[Place]()
         self._last: Kind | None = None
-        self._since = Tally()
-        """The time since the last row. The time before the first is the program's set-up, and is left out."""
+        """The latest row. The time before the first is the program's set-up, and is left out."""
 
     def begin(self) -> None:
-        switch.intercept(self._whole)
-        switch.watch(self._checker)
-        self._thread = get_ident()
+        patches, self._thread = self._patches, get_ident()
+        patches.callback(switch.intercept, switch.intercept(self._whole))
+        patches.callback(switch.watch, switch.watch(self._checker))
+        self._autocasting.watch(patches)
+        wrap_recurrent_layers(patches, self._recurrent)
+        flex = partial(wrap_flex_attention, wrapper=self._flex)
+        patches.enter_context(patching_once_imported(FLEX_MODULE, flex))
+        patches.enter_context(once_triton_is_imported(self._stand_in_for_triton))
         self.__enter__()
 
     def end(self) -> None:
-        if get_ident() == self._thread:
-            self.__exit__(None, None, None)
-        switch.watch(None)
-        switch.intercept(None)
-        self._settle()
+        with self._patches:
+            if get_ident() == self._thread:
+                self.__exit__(None, None, None)
 
     def __torch_dispatch__(
         self, function: Any, types: Any, arguments: tuple = (), options: Any = None
@@ -98,137 +123,161 @@ class Predictor(tracers.DispatchMode):
     ) -> None:
         name = dispatcher.aten_name(function)
         taken, count = (find_taken(name), find_counted(name)) if dense else (None, None)
+        traffic = traffic_time(function, operands, result, self._gpu)
         if taken:
-            self._take(taken[0], taken[1].parse(*arguments, **options), place := self._places.find())
+            if taken[0].name not in _WITHOUT_AUTOCAST:
+                arguments, options = self._narrowed(arguments, options)
+            row = self._row_of(taken[0], taken[1].parse(*arguments, **options), arguments)
         elif count:
-            traffic = traffic_time(function, operands, result, self._gpu)
-            self._count(count(result, *arguments), place := self._places.find(), traffic)
+            row = self._counted_row(count(result, *arguments), operands[0], traffic)
         else:
-            return self._pass(name, traffic_time(function, operands, result, self._gpu))
+            if dense and name == "_to_copy" and operands[0].dtype in (torch.bfloat16, torch.half):
+                self._upcast[result.untyped_storage()] = True
+            return self._pass(name, traffic)
+        self._record(row, place := self._places.find())
         self._places.note(operands, result, place)
 
-    def _take(self, operator: Operator, call: Call, place: Place) -> None:
-        self._record(call, self._forecast(operator, call), place)
+    def _narrowed(self, arguments: tuple, options: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+        if self._autocasting.is_on():
+            self._say(IN_FLOAT32)
+        return self._autocasting.narrowed(arguments, options)
 
-    def _forecast(self, operator: Operator, call: Call) -> Forecast:
+    def _row_of(self, operator: Operator, call: Call, arguments: tuple) -> _Row:
         assigned, choice = regions.precision_in_force(), choices.in_force().choice
         off = hooks.KEPT_OUT if choice.on else "the drop-in is off"
         reason = call.obstacle() or (None if assigned or choice.covers(operator.name) else off)
-        return call.forecast(assigned or choice.precision, self._gpu, reason)
+        found = call.forecast(assigned or choice.precision, self._gpu, reason)
+        row = _Row(call.label, call.flops, _dtype_of(arguments[0]), found, PYTORCH)
+        if found.scheme is None:
+            return row
+        factors = call.factors()
+        if factors and all(x.untyped_storage() in self._upcast for x in factors):
+            row = row._replace(
+                dtype=UPCAST, narrow_seconds=upcasts.narrow_time(call.flops, factors, self._gpu)
+            )
+        return row._replace(route=found.scheme.name, new_shape_host=call.new_shape_host)
 
-    def _record(self, call: Call | _Row, found: Forecast, place: Place) -> None:
-        route = found.scheme.name if found.scheme else PYTORCH
-        kind = Kind(call.label, route, found.reason, *place, self._target)
-        self._add(kind, call.flops, found.host, found.ours, found.theirs)
+    def _counted_row(self, call: Counted, operand: Tensor, traffic: float = 0) -> _Row:
+        route = OUT_OF_REACH if call.out_of_reach else PYTORCH
+        return _Row(call.label, call.flops, _dtype_of(operand), call.forecast(self._gpu, traffic), route)
+
+    def _record(self, row: _Row, place: Place) -> None:
+        found = row.found
+        kind = place.kind(
+            row.label, row.route, found.reason, self._target, dtype=row.dtype, coarse=found.coarse
+        )
+        # A place's first step belongs to warming up, and only later shapes show that they vary.
+        if place.direction == "forward" and place in self._visited and not self._ledger.calls(kind):
+            found = found._replace(host=found.host + row.new_shape_host)
+        self._visited.add(place)
+        tally = self._timelines.run(cost.OPERATOR, found)
+        tally.add(Tally(1, row.flops, narrow_seconds=row.narrow_seconds))
         if self._checker and (sample := self._checker.take_sample()):
-            with self._ledger.changing(kind) as tally:
-                tally.add(sample)
+            tally.add(sample)
+        self._ledger.add(kind, tally)
+        self._last = kind
 
-    def _whole(self, name: str, run: Callable[[], Any], arguments: tuple, options: dict[str, Any]) -> Any:
-        """Run a composite operator, of which a GPU may make one kernel where this device makes many."""
-        found = find_composite(name)
-        assert found is not None
-        if self._fusing:
-            return run()
-        # Looking at the arguments makes views, which are not the program's.
-        if not (passes := self._as_one(partial(aside, self._passes, *found, arguments, options))):
-            return run()
-        place, first = aside(self._places.find) or NOWHERE, nodes.next_node_number()
-        if self._checker:
-            aside(self._checker.expect, self._places, passes[0][0])
-        result = self._as_one(run)
-        aside(self._record, *passes[0], place)
-        self._fused.spread(result, range(first, nodes.next_node_number()), True)
-        if result.grad_fn is not None:
-            call, forecast = passes[1]
-            # The hook lasts as long as the graph, and must not keep the call's tensors for that long.
-            row = _Row(call.label, call.flops), forecast, place._replace(direction="backward")
-            result.grad_fn.register_prehook(lambda _: aside(self._record, *row))
-        return result
+    def _pass(self, name: str, seconds: float) -> None:
+        """Count an operator that is none of ours, with the place of the call before it."""
+        if self._last is not None:
+            found = Forecast(None, "", 0, seconds, seconds, seconds, seconds)
+            tally = self._timelines.run(cost.OPERATOR if seconds else cost.VIEW, found)
+            # If it waits longer for the host after our call, that counts against the call.
+            common = min(tally.seconds, tally.plain_seconds)
+            if tally.seconds != tally.plain_seconds:
+                excess = Tally(seconds=tally.seconds - common, plain_seconds=tally.plain_seconds - common)
+                self._ledger.add(self._last, excess)
+            tally.seconds = tally.plain_seconds = common
+            place = Place(*self._last[3:7], self._last.setup or (seconds > 0 and is_constructing()))
+            operator = name.partition(".")[0] if seconds else "views"
+            self._ledger.add(place.kind("", OTHER, operator, self._target), tally)
+        if name == WAITS:
+            self._timelines.wait()
 
-    def _as_one(self, function: Callable[[], Any]) -> Any:
-        """Run a function without counting the operators that it calls."""
-        self._fusing = True
-        try:
-            return function()
-        finally:
-            self._fusing = False
-
-    def _passes(
-        self, operator: Operator, composite: Composite, arguments: tuple, options: dict[str, Any]
-    ) -> list[tuple[Call, Forecast]] | None:
-        """Forecast a composite's fused passes, or return None if the target would take PyTorch's steps one by
-        one too."""
-        calls = composite.on_a_gpu(*arguments, **options) or ()
-        passes = [(call, self._forecast(operator, call)) for call in calls]
-        return passes if passes and (passes[0][1].scheme or not passes[0][0].delegates) else None
+    def _say(self, blind_spot: str) -> None:
+        self._ledger.add(NOWHERE.kind("", UNSEEN, blind_spot, self._target), Tally())
 
     @property
     def _target(self) -> str:
         return self._gpu.target.name
 
-    def _count(self, call: Counted, place: Place, traffic: float = 0) -> None:
-        seconds = max(call.flops / (call.rate(self._gpu.rates) * self._gpu.sms), traffic)
-        kind = Kind(
-            call.label, OUT_OF_REACH if call.out_of_reach else PYTORCH, call.why, *place, self._target
-        )
-        self._add(kind, call.flops, 0, seconds, seconds)
+    def _whole(self, name: str, run: Callable[[], Any], arguments: tuple, options: dict[str, Any]) -> Any:
+        """Run a composite operator, of which a GPU may make one kernel where this device makes many."""
+        found = find_composite(name)
+        assert found is not None
+        return self._fuse(run, partial(self._passes, *found, arguments, options))
 
-    def _add(self, kind: Kind, flops: float, host: float, ours: float, theirs: float) -> None:
-        self._settle()
-        seconds = self._ours.run(cost.OPERATOR + host, ours), self._plain.run(cost.OPERATOR, theirs)
-        with self._ledger.changing(kind) as tally:
-            tally.add(Tally(1, flops, *seconds))
-        self._last = kind
+    def _passes(
+        self, operator: Operator, composite: Composite, arguments: tuple, options: dict[str, Any]
+    ) -> list[_Row] | None:
+        """Forecast a composite's fused passes, or return None if the target takes PyTorch's steps too."""
+        arguments, options = self._narrowed(arguments, options)
+        calls = composite.on_a_gpu(*arguments, **options) or ()
+        rows = [self._row_of(operator, call, (*arguments, *options.values())) for call in calls]
+        if not calls or (calls[0].delegates and not rows[0].found.scheme):
+            return None
+        if self._checker:
+            self._checker.expect(self._places, calls[0])
+        return rows
 
-    def _pass(self, name: str, seconds: float) -> None:
-        """Count an operator that has no row.
+    def _recurrent(self, run: Callable[..., Any], *arguments: Any) -> Any:
+        def passes() -> list[_Row]:
+            x, *rest = self._narrowed(arguments, {})[0]
+            return [self._counted_row(each, x) for each in layers.recurrent_passes(x, *rest)]
 
-        If it waits longer for the host after our call, that counts against ours.
-        """
-        host = cost.OPERATOR if seconds else cost.VIEW
-        ours, plain = self._ours.run(host, seconds), self._plain.run(host, seconds)
-        self._since.seconds += max(ours - plain, 0)
-        self._since.plain_seconds += max(plain - ours, 0)
-        self._since.other_seconds += min(ours, plain)
-        if name == WAITS:
-            self._ours.wait()
-            self._plain.wait()
+        return self._fuse(partial(run, *arguments), passes)
 
-    def _settle(self) -> None:
-        if self._last is not None:
-            with self._ledger.changing(self._last) as tally:
-                tally.add(self._since)
-        self._since = Tally()
+    def _flex(self, run: Callable[..., Any], *arguments: Any) -> Any:
+        def passes() -> list[_Row]:
+            query, key, value = self._narrowed(arguments[:3], {})[0]
+            if (density := layers.flex_density(arguments[4])) is None:
+                self._say(DENSE_MASK)
+            counted = layers.flex_passes(query, key, value, 1 if density is None else density)
+            return [_raised_if_asked(self._counted_row(each, query)) for each in counted]
+
+        return self._fuse(partial(run, *arguments), passes)
+
+    def _fuse(self, run: Callable[[], Any], passes: Callable[[], Sequence[_Row] | None]) -> Any:
+        """Run a function, and count it as the two `passes` in place of its operators, if there are any."""
+        # Looking at the arguments makes views, which are not the program's.
+        if self._fusing or get_ident() != self._thread or not (rows := self._as_one(partial(aside, passes))):
+            return run()
+        place, first = aside(self._places.find) or NOWHERE, nodes.next_node_number()
+        result = self._as_one(run)
+        aside(self._record, rows[0], place)
+        self._fused.spread(result, range(first, nodes.next_node_number()), True)
+        if outputs := [x for x in storage.leaves(result) if isinstance(x, Tensor) and x.grad_fn is not None]:
+            backward = partial(aside, self._record, rows[1], place._replace(direction="backward"))
+            torch.autograd.graph.register_multi_grad_hook(outputs, lambda _: backward(), mode="any")
+        return result
+
+    def _as_one(self, function: Callable[[], Any]) -> Any:
+        """Run a function without counting the operators that it calls."""
+        before, self._fusing = self._fusing, True
+        try:
+            return function()
+        finally:
+            self._fusing = before
+
+    def _stand_in_for_triton(self, patches: ExitStack) -> None:
+        from dotwise.tools.run.launching import stand_in
+
+        stand_in(self._gpu.target, Dots(self._ledger, self._places, self._target), self._launch, patches)
+
+    def _launch(self, name: str, tensors: list[Tensor], run: Callable[[], Any]) -> Any:
+        result, seconds = self._as_one(run), kernel_time(tensors, self._gpu)
+        self._say(KERNELS_BY_BYTES)
+        found = Forecast(None, "it is a Triton kernel", 0, seconds, seconds, seconds, seconds)
+        dtype = _dtype_of(tensors[0]) if tensors else "float32"
+        aside(lambda: self._record(_Row(name, 0, dtype, found, OUT_OF_REACH), self._places.find()))
+        return result
 
 
-class _Checker:
-    """A watcher that checks the calls which are really routed here, as a scheme's are on a CPU."""
+def _raised_if_asked(row: _Row) -> _Row:
+    if not (row.found.coarse and kernels.is_asked(kernels.FLEX)):
+        return row
+    return row._replace(found=row.found._replace(ours=row.found.tf32 * layers.RAISED_SLOWDOWN, coarse=None))
 
-    def __init__(self) -> None:
-        self.sample: Tally | None = None
-        self._calls, self._due = dict[tuple[str, Place], int](), False
 
-    def expect(self, places: Places, call: Call) -> None:
-        row = call.label, places.find()
-        number = self._calls[row] = self._calls.get(row, 0) + 1
-        self.sample, self._due = None, is_sampled(number)
-
-    def take_sample(self) -> Tally | None:
-        sample, self.sample = self.sample, None
-        return sample
-
-    def left(self, call: Call, reason: str, theirs: Original) -> Any:
-        return theirs()
-
-    def counted(self, count: Callable[[Any], Counted], theirs: Original) -> Any:
-        return theirs()
-
-    def routed(self, call: Call, route: Route, theirs: Original) -> Any:
-        check, self._due = Check(call) if self._due and route.scheme else None, False
-        route, result = on_our_own(follow, route, call.run)
-        if result is None:
-            return theirs()
-        if check:
-            self.sample = check.tally(route, result)
-        return on_our_own(call.finish, result)
+def _dtype_of(x: Tensor) -> str:
+    return str(x.dtype).removeprefix("torch.")

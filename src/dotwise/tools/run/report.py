@@ -4,14 +4,27 @@ import os
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+from dotwise.numerics.schemes import FLOAT32_GRADE, grade_of
 from dotwise.ops.names import UNASKED
-from dotwise.tools.run.ledger import OUT_OF_REACH, PYTORCH, Kind, Tally, read_ledgers, total
+from dotwise.tools.run.cures import cure
+from dotwise.tools.run.ledger import (
+    KERNEL,
+    OTHER,
+    OUT_OF_REACH,
+    PYTORCH,
+    UNREAD,
+    UNSEEN,
+    Kind,
+    Tally,
+    read_ledgers,
+    total,
+)
 from dotwise.tools.run.request import Request
+from dotwise.tools.run.steps import Rows, mark_setup
 
 JSON_VERSION = 1
 ROUTED = "routed"
@@ -19,64 +32,104 @@ ROUTED = "routed"
 _Key = TypeVar("_Key", bound=Hashable)
 
 
-@dataclass
 class Report:
-    program: list[str]
-    """The program's name without its arguments, which may hold a secret."""
-    request: Request
-    processes: int
-    """The number of processes that multiplied."""
-    rows: dict[Kind, Tally]
-    complete: bool = True
-    """Whether every process's counts are here. It is False if some may have been lost."""
-
-    @classmethod
-    def read(cls, program: list[str], request: Request, complete: bool = True) -> "Report":
-        ledgers = read_ledgers(Path(request.folder or ""))
-        return cls(program, request, len(ledgers), _merged(row for each in ledgers for row in each), complete)
-
-    def __post_init__(self) -> None:
+    def __init__(
+        self, program: list[str], request: Request, ledgers: list[Rows], complete: bool = True
+    ) -> None:
+        """Merge the ledgers of a program's processes. `complete` is False if counts may be lost."""
+        self.program = program
+        """The program's name without its arguments, which may hold a secret."""
+        self.request, self.complete = request, complete
+        self.processes = sum(any(tally.calls for _, tally in each) for each in ledgers)
+        """The number of processes that multiplied."""
+        entries = _merged(row for each in ledgers for row in mark_setup(each))
+        self.rows = {kind: x for kind, x in entries.items() if kind.route not in (OTHER, KERNEL, UNSEEN)}
+        """The calls of the whole program, its set-up included."""
+        self.steady = {kind: tally for kind, tally in self.rows.items() if not kind.setup}
+        self.others = _merged(
+            (kind.why, x) for kind, x in entries.items() if kind.route == OTHER and not kind.setup
+        )
+        """The other work of the steps, by operator if a prediction has named those."""
+        self.steps = total([*self.steady.values(), *self.others.values()])
+        self.setup = total(tally for kind, tally in entries.items() if kind.setup)
         self.whole = total(self.rows.values())
-        self.seconds = self.whole.seconds + self.whole.other_seconds
-        self.plain_seconds = self.whole.plain_seconds + self.whole.other_seconds
+        self.coarse = {kind: tally for kind, tally in entries.items() if kind.coarse}
+        self.unseen = [kind.why for kind in entries if kind.route == UNSEEN]
         self.gpus = sorted({kind.gpu for kind in self.rows if kind.gpu})
         self.unasked = self.grouped(lambda kind: kind.why.endswith(UNASKED)).get(True)
         """The calls that had TF32's error, though the program had not asked for that."""
         self.failures = [kind for kind, tally in self.rows.items() if tally.share > 1]
 
+    @classmethod
+    def read(cls, program: list[str], request: Request, complete: bool = True) -> "Report":
+        return cls(program, request, read_ledgers(Path(request.folder or "")), complete)
+
+    @property
+    def wants_float32(self) -> bool:
+        """Whether the precision is "highest", or a scheme as accurate."""
+        return self.request.precision is not None and grade_of(self.request.precision) == FLOAT32_GRADE
+
+    @property
+    def is_audit(self) -> bool:
+        """Whether a check also asks that nothing is coarser than float32."""
+        return self.request.precision == "highest"
+
     @property
     def check(self) -> str | None:
-        """Return "passed" only if some calls were checked, all of them held, and no check was lost."""
+        """Return "passed" only if something was checked, all of it held, and no check was lost."""
         if not self.request.check:
             return None
-        sound = self.complete and self.whole.checked and not (self.failures or self.whole.unchecked)
-        return "passed" if sound else "failed"
+        if self.failures or self.whole.unchecked or not self.complete:
+            return "failed"
+        if self.is_audit and (self.coarse or UNREAD in self.unseen):
+            return "failed"
+        # That nothing on a GPU is coarse is a finding too, but a CPU has no TF32 to find.
+        return "passed" if self.whole.checked or (self.is_audit and self.gpus) else "failed"
 
     @property
     def gain(self) -> float | None:
-        """Return the gain over the same program without dotwise, or None with neither a GPU nor a target."""
-        return self.plain_seconds / self.seconds if self.gpus and self.seconds else None
+        """Return the steps' gain over the program's own settings, or None with neither a GPU nor a target."""
+        return self._ratio(self.steps.plain_seconds, self.steps.seconds)
 
-    def grouped(self, key: Callable[[Kind], _Key]) -> dict[_Key, Tally]:
-        """Merge the rows that have the same key, with the longest time first."""
-        return _merged((key(kind), tally) for kind, tally in self.rows.items())
+    @property
+    def gain_over_float32(self) -> float | None:
+        return self._ratio(self.steps.float32_seconds, self.steps.seconds)
+
+    @property
+    def tf32_gain(self) -> float | None:
+        """Return what TF32 mode, without dotwise, gains over plain float32."""
+        return self._ratio(self.steps.float32_seconds, self.steps.tf32_seconds)
+
+    @property
+    def slow_host_gain(self) -> float | None:
+        """Return the predicted `gain` on a slow host, or None if this is no prediction."""
+        return self._ratio(self.steps.slow_plain_seconds, self.steps.slow_seconds)
+
+    def _ratio(self, before: float, after: float) -> float | None:
+        return before / after if self.gpus and after else None
+
+    def grouped(
+        self, key: Callable[[Kind], _Key], rows: Mapping[Kind, Tally] | None = None
+    ) -> dict[_Key, Tally]:
+        """Merge the given rows, or else all calls, by their key. The longest time comes first."""
+        return _merged((key(kind), tally) for kind, tally in (self.rows if rows is None else rows).items())
 
     def of_flops(self, tally: Tally) -> float:
-        return tally.flops / (self.whole.flops or 1)
+        return tally.flops / (self.steps.flops or 1)
 
     def of_time(self, tally: Tally) -> float:
-        return tally.seconds / (self.seconds or 1)
+        return tally.seconds / (self.steps.seconds or 1)
 
     def namer(self, short: bool) -> Callable[[Kind], str]:
         """Return a function that names a row by its module, or else its line.
 
         `short` names join like layers.
         """
-        several = len({kind.model for kind in self.rows} - {None}) > 1
+        several = len({kind.model for kind in self.steady} - {None}) > 1
 
         def where(kind: Kind) -> str:
             if not kind.module:
-                return kind.model or _nearby(kind.source or "?")
+                return kind.model or nearby(kind.source or "?")
             name = re.sub(r"(?<![^.])\d+(?![^.])", "*", kind.module) if short else kind.module
             return f"{kind.model}.{name}" if several else name
 
@@ -90,10 +143,20 @@ class Report:
             "precision": self.request.precision,
             "target": self.request.target,
             "gpus": self.gpus,
-            "seconds": self.seconds,
-            "other_seconds": self.whole.other_seconds,
+            "seconds": self.steps.seconds,
+            "other_seconds": total(self.others.values()).seconds,
+            "other_work": {name: tally.seconds for name, tally in self.others.items() if name},
+            "setup_seconds": self.setup.seconds + self.steps.warm_up_seconds,
             "gain": self.gain,
+            "gain_over_float32": self.gain_over_float32,
+            "tf32_gain": self.tf32_gain,
+            "slow_host_gain": self.slow_host_gain,
             "check": self.check,
+            "coarse": [
+                {"what": what, "source": source, "cure": cure(self.request, what)}
+                for what, source in self.grouped(lambda kind: (kind.coarse or "", kind.source), self.coarse)
+            ],
+            "unseen": self.unseen,
             "rows": [self._row(kind, tally) for kind, tally in self.rows.items()],
         }
 
@@ -105,8 +168,8 @@ class Report:
                 name: getattr(tally, name)
                 for name in ("calls", "flops", "seconds", "plain_seconds", "checked")
             },
-            "share_of_flops": self.of_flops(tally),
-            "share_of_time": self.of_time(tally),
+            "share_of_flops": 0 if kind.setup else self.of_flops(tally),
+            "share_of_time": 0 if kind.setup else self.of_time(tally),
             # JSON has no Inf.
             **{
                 name: min(value, sys.float_info.max) if tally.checked else None
@@ -126,7 +189,9 @@ def _merged(rows: Iterable[tuple[_Key, Tally]]) -> dict[_Key, Tally]:
     return dict(sorted(found.items(), key=lambda row: (-row[1].seconds, -row[1].flops)))
 
 
-def _nearby(source: str) -> str:
-    """Return a path relative to this folder, or else a file's name with that of its own folder."""
+def nearby(source: str) -> str:
+    """Return a library's path from its package, any other from this folder, or else with its own folder."""
     path, here = Path(source), os.getcwd()
+    if "site-packages" in path.parts:
+        return str(Path(*path.parts[path.parts.index("site-packages") + 1 :]))
     return str(path.relative_to(here) if path.is_relative_to(here) else Path(*path.parts[-2:]))

@@ -3,30 +3,34 @@
 import atexit
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from dotwise.override import switch
+from dotwise.tools.run.ledger import Ledger
 from dotwise.tools.run.request import Request, read_request
+
+if TYPE_CHECKING:
+    from dotwise.tools.run.measuring import Measurer
+    from dotwise.tools.run.predicting import Predictor
 
 
 def start(variables: dict[str, str]) -> None:
     request = read_request(variables)
     switch.enable(request.precision, ops=request.ops)
     if request.folder:
-        _record(request, Path(request.folder))
+        recorder = make_recorder(request, Ledger(Path(request.folder)))
+        recorder.begin()
+        atexit.register(recorder.end)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=recorder.forget)
 
 
-def _record(request: Request, folder: Path) -> None:
-    from dotwise.tools.run.ledger import Ledger
+def make_recorder(request: Request, ledger: Ledger) -> "Measurer | Predictor":
     from dotwise.tools.run.measuring import Measurer
     from dotwise.tools.run.predicting import Predictor
 
-    ledger = Ledger(folder)
-    recorder = (
+    return (
         Predictor(ledger, request.target, request.check)
         if request.target
         else Measurer(ledger, request.check)
     )
-    recorder.begin()
-    atexit.register(recorder.end)
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=recorder.forget)

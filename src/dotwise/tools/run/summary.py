@@ -1,5 +1,6 @@
-"""The report's table and its closing sentences, for the terminal and for the page."""
+"""The report's tables, for the terminal and for the page, and the report as text."""
 
+from collections import defaultdict
 from typing import NamedTuple
 
 from rich import box
@@ -7,16 +8,24 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from dotwise.tools.run.ledger import OUT_OF_REACH, PYTORCH, Tally
-from dotwise.tools.run.report import ROUTED, Report, reach
-from dotwise.tools.text import plain
+from dotwise.tools.run.cures import cure
+from dotwise.tools.run.ledger import KERNEL, OUT_OF_REACH, PYTORCH, Kind, Tally
+from dotwise.tools.run.report import Report, nearby
+from dotwise.tools.run.verdict import NARROW, notes, verdict
+from dotwise.tools.text import count, plain
 
-MOST_ROWS = 30
+MOST_ROWS, MOST_NAMES = 30, 3
+PIPE_WIDTH = 200
+"""The width of the text where no terminal gives one."""
 WIDE = 140
 """The terminal's width under which the reasons stand below the table."""
-WORDS = ("where", "pass", "shape", "route", "why")
-"""The headings of the columns that hold no numbers."""
-_LOST = "Some calls may be missing: the temporary folder was cleaned or could not be written during the run."
+LEAST_SHARE = 0.0005
+"""A smaller share of the time would be shown as 0.0%."""
+NUMBERS = ("calls", "FLOPs", "time", "error", "PyTorch's", "of bound")
+"""The headings of the columns that hold numbers."""
+
+Cells = dict[str, str]
+"""A row's cells by their headings."""
 
 
 class Line(NamedTuple):
@@ -28,121 +37,113 @@ class Line(NamedTuple):
 
 
 def lines_of(report: Report, most: int) -> dict[Line, Tally]:
-    """Group the report's rows into lines. Like layers share a line if there would be more than `most`."""
-    for short in (False, True):
-        name = report.namer(short)
-        lines = report.grouped(lambda x: Line(name(x), x.direction, x.shape, x.route, x.why))  # noqa: B023
-        if len(lines) <= most:
+    """Group the steps' calls into lines. Past `most`, like layers share a line, and then all shapes."""
+    for short, by_shape in ((False, True), (True, True), (True, False)):
+        lines = _lines(report, short, by_shape)
+        if sum(report.of_time(each) >= LEAST_SHARE for each in lines.values()) <= most:
             break
     return lines
 
 
-def cells(report: Report, line: Line, tally: Tally) -> dict[str, str]:
-    """Return a line's cells by their headings."""
+def _lines(report: Report, short: bool, by_shape: bool) -> dict[Line, Tally]:
+    name, members = report.namer(short), defaultdict[Line, list[Kind]](list)
+
+    def key(kind: Kind) -> Line:
+        if kind.dtype in NARROW:
+            return Line(
+                f"all in {kind.dtype}", "", "", PYTORCH, "16-bit products already use the tensor cores"
+            )
+        line = Line(name(kind), kind.direction, kind.shape * by_shape, kind.route, kind.why * by_shape)
+        members[line].append(kind)
+        return line
+
+    def described(line: Line) -> Line:
+        if by_shape or line not in members:
+            return line
+        shapes, longest = {each.shape for each in members[line]}, members[line][0]
+        return line._replace(
+            shape=count(len(shapes), "shape") if shapes > {longest.shape} else longest.shape, why=longest.why
+        )
+
+    return {described(line): tally for line, tally in report.grouped(key, report.steady).items()}
+
+
+def call_rows(report: Report, most: int) -> tuple[list[Cells], list[str]]:
+    """Return the rows of the table of calls, and a note on any that are left out."""
+    lines = list(lines_of(report, most).items())
+    shown = [each for each in lines if report.of_time(each[1]) >= LEAST_SHARE][:most]
+    rest = lines[len(shown) :]
+    left_out = (
+        f"{count(len(rest), 'more row')} with {share(sum(report.of_time(x) for _, x in rest))} of the time"
+    )
+    return [_cells(report, *each) for each in shown], [f"The JSON has {left_out}."] * bool(rest)
+
+
+def _cells(report: Report, line: Line, tally: Tally) -> Cells:
     errors = {
         "error": f"{tally.error:.1e}",
         "PyTorch's": f"{tally.their_error:.1e}",
-        "of bound": f"{tally.share:.1%}",
+        "of bound": share(tally.share),
     }
     return {
         "where": plain(line.where),
         "pass": line.direction,
-        "shape": line.shape,
+        "shape": plain(line.shape),
         "calls": str(tally.calls),
-        "FLOPs": f"{report.of_flops(tally):.1%}",
-        "time": f"{report.of_time(tally):.1%}",
+        "FLOPs": share(report.of_flops(tally)) if tally.flops else "",
+        "time": share(report.of_time(tally)),
         "route": line.route,
-        **{name: text if tally.checked else "" for name, text in errors.items() if report.request.check},
+        **{name: text if tally.checked else "" for name, text in errors.items() if report.whole.checked},
         "why": plain(line.why),
     }
 
 
+def share(part: float) -> str:
+    return f"{part:.1%}" if part >= LEAST_SHARE else "<0.1%"
+
+
+def coarse_rows(report: Report) -> list[Cells]:
+    """Return the rows of the list of what is coarser than float32, one for each culprit and line."""
+    name = report.namer(short=len({kind.module for kind in report.coarse}) > MOST_NAMES)
+    members = defaultdict[tuple[str, str], dict[str, None]](dict)
+    for kind in report.coarse:
+        inside = f"{kind.shape}, as {kind.why}" if kind.route == KERNEL else name(kind) if kind.model else ""
+        members[kind.coarse or "", nearby(kind.source or "?")].setdefault(inside)
+    return [
+        {
+            "coarser than float32": what,
+            "line": plain(source),
+            "in": plain(", ".join([*filter(None, inside)][:MOST_NAMES]) + ", …" * (len(inside) > MOST_NAMES)),
+            "cure": cure(report.request, what),
+        }
+        for (what, source), inside in members.items()
+    ]
+
+
 def print_summary(report: Report, console: Console) -> None:
-    lines, notes = list(lines_of(report, MOST_ROWS).items()), []
-    if lines:
-        console.print(_table([cells(report, *each) for each in lines[:MOST_ROWS]], console.width >= WIDE))
-    if rest := lines[MOST_ROWS:]:
-        share = sum(report.of_time(tally) for _, tally in rest)
-        notes.append(f"{len(rest)} more rows take {share:.1%} of the time; --output saves them all.")
-    if console.width < WIDE:
-        left = (line for line, _ in lines[:MOST_ROWS] if line.route in (PYTORCH, OUT_OF_REACH))
-        notes += [f"{x.shape}: {plain(why)}." for why, x in {x.why: x for x in reversed(list(left))}.items()][
-            ::-1
-        ]
-    console.print(Text("\n".join([*notes, *sentences(report)])), soft_wrap=True)
+    def say(lines: list[str]) -> None:
+        console.print(Text("\n".join(lines)), soft_wrap=True)
+
+    say(verdict(report))
+    (calls, left_out), is_wide = call_rows(report, MOST_ROWS), console.width >= WIDE
+    if coarse := coarse_rows(report):
+        console.print("", _table(coarse), sep="\n")
+    if calls:
+        console.print("", _table(calls, () if is_wide else ("why",)), sep="\n")
+    left = {row["why"]: row["shape"] for row in reversed(calls) if row["route"] in (PYTORCH, OUT_OF_REACH)}
+    reasons = [] if is_wide else [f"{shape or '16 bits'}: {why}." for why, shape in reversed(left.items())]
+    if lines := [*left_out, *reasons, *notes(report)]:
+        say(["", *lines])
 
 
-def _table(rows: list[dict[str, str]], with_reasons: bool) -> Table:
-    headings = [each for each in rows[0] if with_reasons or each != "why"]
-    table = Table(
-        title="dotwise", title_justify="left", box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True
-    )
+def _table(rows: list[Cells], without: tuple[str, ...] = ()) -> Table:
+    headings = [each for each in rows[0] if each not in without]
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
     for each in headings:
-        folds = each in ("where", "shape", "why")
+        is_short = each in (*NUMBERS, "pass", "route")
         table.add_column(
-            each, justify="left" if each in WORDS else "right", overflow="fold", no_wrap=not folds
+            each, justify="right" if each in NUMBERS else "left", overflow="fold", no_wrap=is_short
         )
     for row in rows:
         table.add_row(*(Text(row[each]) for each in headings))
     return table
-
-
-def sentences(report: Report) -> list[str]:
-    verdict, lost = [_verdict(report)] if report.request.check else [], [] if report.complete else [_LOST]
-    if not report.rows:
-        return [*verdict, *(lost or ["The program multiplied no matrices."])]
-    found = report.grouped(reach)
-    parts = [found.get(each, Tally()) for each in (ROUTED, PYTORCH, OUT_OF_REACH)]
-    other = report.of_time(Tally(seconds=report.whole.other_seconds))
-    result = [f"{report.processes} processes are taken together."] * (report.processes > 1)
-    result += [
-        "Of the FLOPs, {:.0%} were routed, {:.0%} left to PyTorch and {:.0%} out of reach.".format(
-            *map(report.of_flops, parts)
-        ),
-        "Of the time, {:.0%} was routed, {:.0%} left to PyTorch, {:.0%} out of reach and {:.0%} other "
-        "work.".format(*map(report.of_time, parts), other),
-    ]
-    if report.unasked:
-        result.append(_unasked(report, report.unasked))
-    return [*result, *lost, *verdict, _gain(report)]
-
-
-def _unasked(report: Report, tally: Tally) -> str:
-    error = f", with errors up to {tally.error:.1e}" if tally.checked else ""
-    ran = "would run" if report.request.target else "ran"
-    return (
-        f"Convolutions with {report.of_flops(tally):.0%} of the FLOPs {ran} at TF32's precision{error}. "
-        "That is PyTorch's default for them; --precision highest gives float32's."
-    )
-
-
-def _verdict(report: Report) -> str:
-    if report.failures:
-        name = report.namer(short=False)
-        places = dict.fromkeys(f"{kind.shape} in {plain(name(kind))}" for kind in report.failures)
-        return f"FAILED: outside the error bound at {', '.join(places)}."
-    if report.whole.unchecked or not report.complete:
-        return "FAILED: some of the calls could not be checked."
-    if count := report.whole.checked:
-        calls = "calls" if report.unasked else "routed calls"
-        return f"Checked against float64: {count} of the {calls}, all within the bound. Errors are normwise."
-    if ROUTED in report.grouped(reach) and not report.request.target:
-        return "FAILED: no routed call had a finite result to check."
-    return "FAILED: no call was routed here, so none was checked. On a CPU, name a scheme with --precision."
-
-
-def _gain(report: Report) -> str:
-    if report.gain is None:
-        return (
-            "Nothing could be made faster: no product ran on a CUDA or ROCm GPU. "
-            "--target sm_90 predicts the gain on an H100."
-        )
-    how = "Predicted for" if report.request.target else "Measured on"
-    return (
-        f"{how} {' and '.join(report.gpus)}: dotwise makes it {report.gain:.2f} times as fast, "
-        f"{_duration(report.seconds)} in place of {_duration(report.plain_seconds)}."
-    )
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds:.1f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"

@@ -1,9 +1,8 @@
 """Run a program, and report on it however it ends. Nothing here imports torch."""
 
-import json
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,20 +11,12 @@ from zlib import crc32
 from rich.console import Console
 
 from dotwise.tools import processes
-from dotwise.tools.files import replace_file
 from dotwise.tools.run.ledger import COMPLETE
-from dotwise.tools.run.page import page
 from dotwise.tools.run.report import Report
 from dotwise.tools.run.request import Request
-from dotwise.tools.run.summary import print_summary
+from dotwise.tools.run.saving import save
+from dotwise.tools.run.summary import PIPE_WIDTH, print_summary
 from dotwise.tools.text import printable
-
-PIPE_WIDTH = 200
-
-WRITERS: dict[str, Callable[[Report], str]] = {
-    ".json": lambda report: json.dumps(report.as_json(), indent=2) + "\n",
-    ".html": page,
-}
 
 
 def run_and_report(
@@ -37,16 +28,16 @@ def run_and_report(
         (folder / COMPLETE).touch()
         request = request._replace(folder=str(folder))
 
-        def save() -> tuple[Report, bool]:
+        def save_all() -> tuple[Report, bool]:
             report = Report.read(name, request, (folder / COMPLETE).exists())
             written = [_write(path, report) for path in outputs]
             return report, all(written)
 
         # The program may take its time over SIGTERM, and be killed with this process.
-        status = processes.supervise(command, request.as_variables(), save)
+        status = processes.supervise(command, request.as_variables(), save_all)
         if _others_are_running(folder):
             return status, False
-        report, saved = save()
+        report, saved = save_all()
     print_summary(report, Console(stderr=True, width=None if sys.stderr.isatty() else PIPE_WIDTH))
     return status, report.check == "failed" or not saved
 
@@ -85,7 +76,7 @@ def _count_in(path: Path) -> int:
 def _write(path: Path, report: Report) -> bool:
     """Write the report atomically, as several ranks may on SIGTERM, and return whether that succeeded."""
     try:
-        replace_file(path, WRITERS[path.suffix.lower()](report).encode())
+        save(report, path)
     except OSError as error:
         print(f"dotwise: cannot write {printable(str(path))}: {error.strerror}", file=sys.stderr)
         return False

@@ -1,5 +1,6 @@
 """Estimates of a card's time for operators that are bound by memory, and for a queue of operators."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from math import prod
 from typing import Any
@@ -8,8 +9,10 @@ import torch
 from torch import Tensor
 
 from dotwise.hardware import Gpu
+from dotwise.ops.base import Forecast
 from dotwise.runtime.compat import dispatcher, storage
-from dotwise.runtime.cost import KERNEL_START, MEMORY_SHARE
+from dotwise.runtime.cost import KERNEL_START, MEMORY_SHARE, SLOW_HOST
+from dotwise.tools.run.ledger import Tally
 
 _NO_KERNEL = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view"}
 _READ_NOTHING = {
@@ -38,7 +41,16 @@ def traffic_time(function: Any, operands: Sequence[Tensor], result: Any, gpu: Gp
         return 0
     read = 0 if name in _READ_NOTHING else written if name in _READ_A_PART else sum(map(_bytes, operands))
     read *= 1 + (name in _READ_TWICE)
-    return KERNEL_START + (read + written) / (MEMORY_SHARE * gpu.rates.memory * gpu.sms)
+    return _moving(read + written, gpu)
+
+
+def kernel_time(operands: Sequence[Tensor], gpu: Gpu) -> float:
+    """Estimate the time of a Triton kernel that reads or writes each of its tensors once."""
+    return _moving(sum(map(_bytes, operands)), gpu)
+
+
+def _moving(size: int, gpu: Gpu) -> float:
+    return KERNEL_START + size / (MEMORY_SHARE * gpu.rates.memory * gpu.sms)
 
 
 def _bytes(x: Tensor) -> int:
@@ -62,3 +74,27 @@ class Timeline:
 
     def wait(self) -> None:
         self._queued = 0
+
+
+class Timelines:
+    """The queues of one program: with dotwise, in each of PyTorch's modes, and both ways on a slow host."""
+
+    def __init__(self) -> None:
+        self._queues = defaultdict[str, Timeline](Timeline)
+
+    def run(self, host: float, found: Forecast) -> Tally:
+        """Queue an operator whose launch takes PyTorch `host` seconds, and return its time in each queue."""
+        launches = {
+            "seconds": (host + found.host, found.ours),
+            "plain_seconds": (host, found.theirs),
+            "float32_seconds": (host, found.float32),
+            "tf32_seconds": (host, found.tf32),
+            "slow_seconds": (SLOW_HOST * (host + found.host), found.ours),
+            "slow_plain_seconds": (SLOW_HOST * host, found.theirs),
+        }
+        times: dict[str, Any] = {name: self._queues[name].run(*each) for name, each in launches.items()}
+        return Tally(**times)
+
+    def wait(self) -> None:
+        for each in self._queues.values():
+            each.wait()

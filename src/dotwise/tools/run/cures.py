@@ -1,0 +1,27 @@
+"""What to do about each thing that a report finds to be coarser than float32."""
+
+from dotwise.numerics.schemes import FLOAT32_GRADE, grade_of
+from dotwise.ops import names
+from dotwise.tools.run.request import Request
+
+_ENABLE = 'call dotwise.enable("highest"), or run with --precision highest'
+_TAKEN_AS = {
+    names.CUBLAS: "matmul",
+    names.CUDNN_CONVOLUTION: "convolution",
+    names.FLEX_ATTENTION: "attention",
+    names.BARE_DOT: "kernels",
+}
+_OWN_CURES = {
+    names.CUDNN_RECURRENT: 'set torch.backends.cudnn.rnn.fp32_precision = "ieee"',
+    names.TL_DOT: 'pass it "highest", or dotwise.current_level()',
+}
+
+
+def cure(request: Request, what: str) -> str:
+    if what in _OWN_CURES:
+        return _OWN_CURES[what]
+    if request.precision is None or grade_of(request.precision) > FLOAT32_GRADE:
+        return _ENABLE
+    if what in _TAKEN_AS and request.ops is not None and _TAKEN_AS[what] not in request.ops:
+        return f'add "{_TAKEN_AS[what]}" to ops'
+    return "remove the program's own enable, enabled, disable or assign that holds there"

@@ -1,0 +1,77 @@
+"""Enter in the ledger the coarse dots of the Triton kernels that a program launches."""
+
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
+from weakref import WeakSet
+
+from dotwise.hardware import toolchain
+from dotwise.ops.names import BARE_DOT, FLEX_ATTENTION, TL_DOT
+from dotwise.override import kernels
+from dotwise.runtime.imports import patching_once_imported
+from dotwise.tools.inspection.records import Record
+from dotwise.tools.run.aside import aside
+from dotwise.tools.run.ledger import KERNEL, UNREAD, UNSEEN, Ledger, Tally
+from dotwise.tools.run.places import NOWHERE, PACKAGE, Places
+
+COARSE = ("tf32", "tf32rn", "bf16", "bf16x3")
+
+
+def once_triton_is_imported(start: Callable[[ExitStack], None]) -> AbstractContextManager[None]:
+    """Do as `patching_once_imported`, for a Triton that the kernels can use."""
+    return patching_once_imported("triton", lambda x: None if toolchain.triton_shortfall() else start(x))
+
+
+class Dots:
+    def __init__(self, ledger: Ledger, places: Places, target: str | None) -> None:
+        self._ledger, self._places, self._target = ledger, places, target
+        self._seen = WeakSet[Any]()
+
+    def watch(self, patches: ExitStack) -> None:
+        """Follow the launches of compiled kernels, and of those that are interpreted as on a GPU."""
+        kernels.install()
+        from dotwise.override.kernels import launches
+
+        launches.observers.append(self.launched)
+        patches.callback(launches.observers.remove, self.launched)
+        if toolchain.imitation.named:
+            from dotwise.tools.inspection.interpreted import recording
+
+            patches.enter_context(recording(self.interpreted))
+
+    def launched(self, kernel: Any) -> None:
+        if kernel not in self._seen:
+            self._seen.add(kernel)
+            self.compiled(kernel)
+
+    def compiled(self, kernel: Any, is_raised: bool = False) -> None:
+        """Enter a compiled kernel's coarse dots. If it `is_raised`, its bare ones are coarse no more."""
+        from dotwise.tools.inspection.compiled import records_of
+
+        function = getattr(kernel.src, "fn", None)
+        if function is None or function.is_gluon():
+            # The front end cannot read it, and it is only shown here if it has a TF32 instruction.
+            return self._enter(kernel.name, "tf32", BARE_DOT, None)
+        if (records := aside(records_of, kernel)) is None:
+            return self.unread()
+        kept = (each for each in records if not (is_raised and each.call == BARE_DOT))
+        self._enter_coarse(kept, kernels.FLEX in function.src)
+
+    def unread(self) -> None:
+        self._ledger.add(NOWHERE.kind("", UNSEEN, UNREAD, self._target), Tally())
+
+    def interpreted(self, record: Record) -> None:
+        self._enter_coarse([record], False)
+
+    def _enter_coarse(self, records: Iterable[Record], is_flex: bool) -> None:
+        for each in records:
+            if each.runs_as in COARSE and not each.path.startswith(PACKAGE):
+                culprit = FLEX_ATTENTION if is_flex else TL_DOT if each.call == TL_DOT else BARE_DOT
+                # Inductor's files lie in its cache, so the program's own line says more.
+                source = None if "torchinductor" in each.path else f"{each.path}:{each.line}"
+                self._enter(each.kernel or each.function, each.runs_as, culprit, source)
+
+    def _enter(self, kernel: str, precision: str, culprit: str, source: str | None) -> None:
+        place = aside(self._places.find) or NOWHERE
+        place = place._replace(source=source or place.source)
+        self._ledger.add(place.kind(kernel, KERNEL, precision, self._target, coarse=culprit), Tally())

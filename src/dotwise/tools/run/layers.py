@@ -1,0 +1,59 @@
+"""What a GPU makes of a recurrent layer and of FlexAttention, for a prediction."""
+
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dotwise.ops.base import Counted
+from dotwise.ops.names import FLEX_ATTENTION
+from dotwise.ops.registry import find_counted
+from dotwise.runtime.settings import torch_setting
+from dotwise.runtime.shapes import spelt
+
+FLEX_SHARES = {"ieee": (0.22, 0.075), "tf32": (0.2, 0.06), "16-bit": (0.5, 0.4)}
+"""The shares of the card's rate that FlexAttention reaches, forward and backward.
+
+Those for float32 are from an H200, and the others are rough.
+"""
+FLEX_BACKWARD = 2.5
+"""The FLOPs of its backward pass over those of its forward pass."""
+RAISED_SLOWDOWN = 2.5
+"""How many times as long its TF32 kernels are taken to run once they are raised."""
+RECURRENT_STEP = 6e-6
+"""The least seconds for one step of one layer and direction, as the steps run one after the other."""
+
+
+def recurrent_passes(x: Tensor, *rest: Any) -> list[Counted]:
+    """Describe both passes of a call of `torch.lstm` or its like, as cuDNN runs them."""
+    is_packed = isinstance(rest[2], list | tuple)
+    weights = rest[2] if is_packed else rest[1]
+    steps = len(rest[0]) if is_packed else x.shape[bool(rest[-1])]
+    cells = steps * sum(each.ndim == 2 for each in weights) // 2
+    counts = filter(None, map(find_counted, ("_cudnn_rnn", "_cudnn_rnn_backward")))
+    return [count(None, x, weights)._replace(least_seconds=cells * RECURRENT_STEP) for count in counts]
+
+
+def flex_passes(query: Tensor, key: Tensor, value: Tensor, density: float) -> list[Counted]:
+    """Describe both passes of FlexAttention, whose mask keeps that share of the blocks."""
+    flops = 2 * density * prod(query.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1])
+    label = f"{spelt(query.shape)} by {key.shape[-2]} keys"
+    coarse = FLEX_ATTENTION if torch_setting("cuda") == "tf32" else None
+
+    def describe(backward: bool) -> Counted:
+        ieee, tf32, narrow = (each[backward] for each in FLEX_SHARES.values())
+        found = Counted(label, flops * FLEX_BACKWARD**backward, FLEX_ATTENTION, True)
+        if query.dtype is not torch.float32:
+            return found._replace(rate=lambda rates: narrow * rates.fp16)
+        return found._replace(rate=lambda x: ieee * x.fp32, tf32_rate=lambda x: tf32 * x.tf32, coarse=coarse)
+
+    return [describe(False), describe(True)]
+
+
+def flex_density(block_mask: tuple) -> float | None:
+    """Return the share of the blocks that a mask keeps, or None if its tensors have no values."""
+    _, _, partial, indices, full, *_ = block_mask
+    if partial.is_meta:
+        return 1.0 if indices.shape[-2:] == (1, 1) else None
+    return int(partial.sum() + (0 if full is None else full.sum())) / max(indices.numel(), 1)

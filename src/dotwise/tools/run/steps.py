@@ -1,0 +1,31 @@
+"""Tell a program's steps from its set-up, by how often each place in it multiplies."""
+
+from collections import Counter
+
+from dotwise.tools.run.ledger import Kind, Tally
+
+Rows = list[tuple[Kind, Tally]]
+
+
+def mark_setup(rows: Rows) -> Rows:
+    """Mark the rows of one process that happen once, if most of its calls repeat.
+
+    Constructors and imports come marked. Where nothing else multiplies, they are the program.
+    """
+    calls = Counter[tuple]()
+    for kind, tally in rows:
+        if kind.direction == "forward" and not kind.setup:
+            calls[_place(kind)] += tally.calls
+    if not any(tally.calls and not kind.setup for kind, tally in rows):
+        return [(kind._replace(setup=False), tally) for kind, tally in rows]
+    repeated = {place: count for place, count in calls.items() if count > 1}
+    if 2 * sum(repeated.values()) <= calls.total():
+        return rows
+    # A model that calls one layer many times in a single pass has not taken several steps.
+    models = {model for model, *_ in repeated if model}
+    once = {place for place, count in calls.items() if count == 1 and place[0] not in models}
+    return [(kind._replace(setup=True) if _place(kind) in once else kind, tally) for kind, tally in rows]
+
+
+def _place(kind: Kind) -> tuple:
+    return kind.model, kind.module, kind.source
