@@ -16,13 +16,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import dotwise
+from dotwise.hardware import devices
 from dotwise.ops.gemm import aten
 from dotwise.tools.run import clock, measuring
 from dotwise.tools.run.ledger import Kind, Ledger
 from dotwise.tools.run.page import page
 from dotwise.tools.run.summary import print_summary
 from dotwise.tools.run.verdict import notes, verdict
-from tests.support import DEVICE
+from tests.support import DEVICE, setting
 
 
 def printed(report, width=200):
@@ -346,3 +347,29 @@ def test_names_stay_text_in_the_table_and_on_the_page(cpu, reporting):
     assert not {"script", "img", "src", "href"} & set(tags)
     assert texts.count(f"blocks.{shown}.wide") == 3
     assert f"blocks.{shown}.wide" in printed(found)
+
+
+def test_on_a_gpu_what_is_coarse_is_found_and_the_other_modes_are_estimated(cpu, reporting, monkeypatch):
+    monkeypatch.setattr(measuring, "_card", lambda device: "a card")
+    monkeypatch.setattr(measuring, "_gpu", lambda device: devices.usual_card("sm_90"))
+    a, b = torch.randn(2, 1024, 1024)
+    with setting("high"), reporting() as report:
+        a @ b
+        a @ b[0]
+        functional.conv2d(torch.ones(1, 4, 4, 4), torch.ones(4, 4, 3, 3))
+        functional.scaled_dot_product_attention(*torch.ones(3, 1, 2, 8, 16))
+        torch.linalg.cholesky(torch.eye(4))
+        torch.linalg.qr(torch.eye(4))
+        a[:4].half() @ b[:4].T.half()
+        with dotwise.enabled("fp16x3"):
+            a[:64].bfloat16().float() @ b[:, :64].bfloat16().float()
+    rows = {kind.shape: (kind, tally) for kind, tally in report().rows.items()}
+    assert {shape: kind.coarse for shape, (kind, _) in rows.items() if kind.coarse} == {
+        "1024x1024x1024": "cuBLAS",
+        "1x4x4x4 by 4x4x3x3": "cuDNN's convolution",
+    }
+    square = rows["1024x1024x1024"][1]
+    assert square.tf32_seconds == pytest.approx(square.seconds)
+    assert square.float32_seconds > 3 * square.seconds
+    assert [rows[each][0].dtype for each in ("4x4x1024", "64x64x1024")] == ["float16", "upcast"]
+    assert "torch.mm(a, b, out_dtype=torch.float32)" in printed(report())
