@@ -6,7 +6,7 @@ from itertools import product
 import torch
 from torch import distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
 
 import dotwise
@@ -45,6 +45,18 @@ def check_an_assignment(mesh):
     with dotwise.assign(sharded, {"*": "tf32"}):
         found = gradients(sharded, x.chunk(2)[mesh.get_rank()])
     torch.testing.assert_close(found, alone, rtol=0, atol=0)
+
+
+def check_a_head_under_mixed_precision(mesh):
+    model = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False))
+    model[0].weight.data, model[1].weight.data = torch.eye(2), torch.tensor([[1.0, 0], [1, 1]])
+    for each in (*model, model):
+        fully_shard(each, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+    with dotwise.assign(model, {"1": "highest"}):
+        logits = model(torch.tensor([[16, 2**-5]]))
+        logits.sum().backward()
+    assert (logits.dtype, logits.tolist()) == (torch.float32, [[16, 16 + 2**-5]])
+    assert model[1].weight.grad.full_tensor().tolist() == [[16, 2**-5]] * 2
 
 
 def check_the_functions(mesh):
@@ -104,7 +116,14 @@ def check_convolutions(mesh):
             torch.testing.assert_close(shared_gradients(way, model, x, mesh), alone, rtol=0, atol=0)
 
 
-CHECKS = check_the_drop_in, check_an_assignment, check_the_functions, check_attention, check_convolutions
+CHECKS = (
+    check_the_drop_in,
+    check_an_assignment,
+    check_a_head_under_mixed_precision,
+    check_the_functions,
+    check_attention,
+    check_convolutions,
+)
 
 if __name__ == "__main__":
     distributed.init_process_group("gloo")

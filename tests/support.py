@@ -170,3 +170,12 @@ def setting(level):
         torch.set_float32_matmul_precision(before)
         for each, value in zip(backends, values, strict=True):
             each.fp32_precision = value
+
+
+def assert_float32(found, a, b):
+    """Hold a product to float32's bound, and then one rounding to its own dtype."""
+    a, b = a.double(), b.double()
+    bound = relative_bound(IEEE, a.shape[-1]) * (a.abs() @ b.abs())
+    rounding = torch.finfo(found.dtype)
+    allowed = bound + rounding.eps / 2 * ((a @ b).abs() + bound + rounding.tiny)
+    assert ((found.double() - a @ b).abs() <= allowed).all()

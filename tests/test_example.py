@@ -41,3 +41,12 @@ def test_on_a_pretrained_model_fp16x3_beats_pytorchs_error(cpu, tmp_path):
     assert [row[0] for row in rows] == [case.name for case in read_cases(saved)]
     assert load_file(saved)["h.2.mlp.c_proj.a"].shape == (200, 3072)
     assert all(0 < float(ours) <= float(theirs) for *_, theirs, ours in rows)
+
+
+@needs_a_model
+def test_a_float32_head_brings_log_probabilities_as_much_closer_as_it_has_more_bits(cpu):
+    script = Path(__file__).parents[1] / "examples" / "float32_head.py"
+    lines = subprocess.check_output([sys.executable, script, "--model", MODEL], text=True).splitlines()
+    before, after = (float(line.split()[-1]) for line in lines[1:])
+    # Float32 has 16 more bits, and rounds each of the 768 partial sums.
+    assert 0 < after < before * 2**-16 * 768**0.5

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import dotwise
 from dotwise.ops.gemm import reference
-from dotwise.override import assignment, switch
+from dotwise.override import boundaries, switch
 from tests.support import DEVICE, LOST, setting, whole
 
 pytestmark = pytest.mark.usefixtures("cpu")
@@ -282,7 +282,7 @@ def test_a_copy_and_a_saved_model_keep_it(ran, monkeypatch):
     for each in (copy, torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
         each(batch()).sum().backward()
         assert ran(counted=True) == {10: ["tf32"] * 3}
-    monkeypatch.setattr(assignment, "PICKLE_VERSION", 0)
+    monkeypatch.setattr(boundaries, "PICKLE_VERSION", 0)
     with pytest.raises(RuntimeError, match="in format 1; upgrade dotwise"):
         torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     del copy, each

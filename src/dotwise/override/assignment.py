@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from dotwise.override import marks, switch
+from dotwise.override import marks, narrow_models, switch
+from dotwise.override.boundaries import PICKLE_VERSION, add_boundaries, check_version
+from dotwise.override.casts import Widening
 from dotwise.override.names import resolve
 from dotwise.runtime import regions
 from dotwise.runtime.compat import dynamo, nn_modules
-
-PICKLE_VERSION = 1
+from dotwise.runtime.regions import regions_of
 
 _WITHOUT_PRODUCTS = {
     f"torch.nn.modules.{each}"
@@ -24,6 +25,8 @@ _WITHOUT_PRODUCTS = {
 
 def assign(model: nn.Module, precisions: Mapping[str, str]) -> "Assignment":
     """Give modules a precision of their own, forward and backward, with or without `enable`.
+
+    Under autocast and with 16-bit weights, their products give float32 results.
 
     Args:
         model: Its `state_dict` stays as it is.
@@ -76,6 +79,7 @@ class Assignment:
             if named or may_multiply(module):
                 self._hooked.append(hooks := ModuleHooks(precision, named, shared=shared))
                 nn_modules.add_hooks(module, hooks.before, hooks.after, self._removals)
+        add_boundaries(model, {each.module for each in found}, self._removals)
         for region in (each for module in foreign for each in regions_of(module)):
             region.shared = not region.named
         _claim(self._hooked)
@@ -88,6 +92,7 @@ class Assignment:
             self._removals.pop()
         for each in self._hooked:
             each.active = False
+        narrow_models.end_finished()
         switch.claim(self._hooked)
 
     def __enter__(self) -> "Assignment":
@@ -102,17 +107,21 @@ class ModuleHooks(regions.Region):
     """A module's hooks. A pickled model stores the names `before`, `after` and `restore`, so they must
     stay."""
 
-    def before(self, module: nn.Module, arguments: Any) -> None:
+    def before(self, module: nn.Module, *inputs: Any) -> None:
         if torch.compiler.is_dynamo_compiling():
             marks.enter(self.precision, assigned=True, shared=self.shared)
+            narrow_models.begin_tracing(Widening, module, inputs)
         else:
             marks.refuse_to_be_dropped(self.precision, assigned=True)
+            narrow_models.widen(module, inputs, sys._getframe(1))
             regions.enter(self, sys._getframe(1))
 
     def after(self, module: nn.Module, arguments: Any, results: Any) -> None:
         if torch.compiler.is_dynamo_compiling():
+            narrow_models.end_tracing()
             marks.leave()
         else:
+            narrow_models.leave(results, sys._getframe(1))
             regions.leave(self, results)
 
     def __reduce__(self) -> tuple:
@@ -126,22 +135,16 @@ class ModuleHooks(regions.Region):
 def restore(version: int, precision: str, named: bool) -> ModuleHooks:
     """Make the hooks of a copied or loaded model, which keeps its precisions when the original's are
     removed."""
-    if version != PICKLE_VERSION:
-        raise RuntimeError(f"this model's precisions are in format {version}; upgrade dotwise to load it")
+    check_version(version)
     _claim([hooks := ModuleHooks(precision, named)])
     return hooks
 
 
 def _claim(hooked: list[ModuleHooks]) -> None:
     regions.follow_checkpoints()
+    narrow_models.follow_checkpoints()
     dynamo.recompile_for_new_hooks()
     switch.claim(hooked)
-
-
-def regions_of(module: nn.Module) -> list[regions.Region]:
-    """Return a region for each assignment that reaches the module."""
-    owners = (getattr(each, "__self__", None) for each in nn_modules.pre_hooks(module))
-    return [each for each in owners if isinstance(each, ModuleHooks)]
 
 
 def _is_named(module: nn.Module) -> bool:

@@ -85,10 +85,17 @@ def _leave_in_graph() -> None:
         _thread.endings.pop()()
 
 
+def _end_unfinished(_: object) -> None:
+    """End the marks that an error has left open. Their modes would take every later call."""
+    while _thread.endings and isinstance(getattr(_thread.endings[-1], "__self__", None), Rewriting):
+        _thread.endings.pop()()
+
+
 @dynamo.read_while_tracing
 def _begin_tracing(precision: str | None, ops: tuple[str, ...] | None, assigned: bool, shared: bool) -> None:
     """Note a block or a module for `current_level`. This runs while the front end reads the function."""
     torch.compiler.allow_in_graph([_enter_in_graph, _leave_in_graph])
+    dynamo.after_each_compilation(_end_unfinished)
     choice, marks = Choice(True, precision, ops), dynamo.traced_marks()
     kernels.prepare([choice])
     marks.append((choice, assigned and not (shared and any(each[1] for each in marks))))

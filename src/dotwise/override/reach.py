@@ -22,7 +22,7 @@ def check_reachable(
     for name, module in modules.items():
         parent = name.rpartition(".")[0]
         hidden[name] = (hidden[parent] or _hides(modules[parent], module)) if name else None
-        called = _forward_of(module) is not nn.Module.forward
+        called = is_called(module)
         own = fixed.get(module) if called and not hidden[name] else None
         holding[name] = own or holding.get(parent)
         if wanted[name] not in (None, holding[name]) and (called or hidden[name]):
@@ -33,6 +33,20 @@ def check_reachable(
                 f"cannot give {name!r} the precision {wanted[name]!r}: {why}; "
                 "name a module around it that is called"
             )
+
+
+def is_called(module: nn.Module) -> bool:
+    """Return False for a container such as `ModuleList`, which has no `forward`."""
+    return _forward_of(module) is not nn.Module.forward
+
+
+def check_can_widen(module: nn.Module) -> None:
+    """Raise for a module whose calls would stay in 16 bits, since no `__torch_function__` sees them."""
+    if isinstance(module, _SCRIPTED):
+        raise TypeError(
+            f"dotwise.assign cannot take the TorchScript module {getattr(module, 'original_name', '')} "
+            "out of autocast or 16 bits; use it unscripted, or run it in float32"
+        )
 
 
 def _forward_of(module: nn.Module) -> object:

@@ -75,6 +75,7 @@ def intercept(interceptor: hooks.Interceptor | None) -> hooks.Interceptor | None
 def claim(changed: Iterable[regions.Region]) -> None:
     """Serve those of these regions that are active, and no longer the others."""
     with _lock:
+        regions.changes += 1
         for each in changed:
             (_regions[each.precision].add if each.active else _regions[each.precision].discard)(each)
     _apply()

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from dotwise.numerics.schemes import TF32_GRADE, grade_of
 from dotwise.ops.registry import find_taken
+from dotwise.override.casts import check_traced
 from dotwise.override.hooks import ON_CPU, precision_for
 from dotwise.override.kernels.marking import call_marked
 from dotwise.runtime.choices import DROP_IN, Choice
@@ -36,10 +37,14 @@ class Rewriting(tracers.DispatchMode):
         options = options or {}
         if isinstance(function, tracers.HigherOrderOperator):
             return call_marked(function, self._choice, arguments, options)
+        if self.assigned:
+            check_traced(function, arguments)
         # The last argument of each of our operators is its precision.
         if function.namespace == "dotwise" and arguments[-1] in (DROP_IN, *[None] * self.assigned):
             arguments = (*arguments[:-1], self.precision)
         if (found := find_taken(dispatcher.aten_name(function))) is None:
+            if function.namespace == "prim":
+                return function(*arguments, **options)
             # In inference mode, `linear` and its like arrive whole.
             with self:
                 result = function.decompose(*arguments, **options)

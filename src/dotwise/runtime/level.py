@@ -1,7 +1,5 @@
 """The precision that holds for a Triton kernel that is launched now."""
 
-import torch
-
 from dotwise.hardware.devices import Device, locate
 from dotwise.numerics.schemes import FLOAT32_GRADE, LEVELS, grade_of, level_of
 from dotwise.runtime import choices, regions
@@ -60,7 +58,7 @@ def _read_dot_precision(device: Device, *_: object) -> str:
 
 def _named_for_kernels() -> str | None:
     """Return the precision that is named for kernels, or else for products, in eager or traced code."""
-    if torch.compiler.is_compiling() and (marks := dynamo.traced_marks()):
+    if marks := dynamo.traced_marks():
         assigned = [choice for choice, is_assigned in marks if is_assigned]
         choice = assigned[-1] if assigned else marks[-1][0]
         return choice.precision if choice.covers(KERNELS) or choice.covers("matmul") else None

@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dotwise.runtime.compat import checkpointing, nodes
+from dotwise.runtime.compat import checkpointing, nn_modules, nodes
 from dotwise.runtime.tags import Tags
 
 in_use = False
 """Whether any module has a precision of its own. Until then no call pays for a look."""
+changes = 0
+"""How often assignments have been made or removed."""
 
 
 @dataclass(eq=False)
@@ -73,6 +75,17 @@ def in_force() -> Region | None:
     return region if region and region.active else None
 
 
+def regions_of(module: torch.nn.Module) -> list[Region]:
+    """Return a region for each assignment that reaches the module."""
+    owners = (getattr(each, "__self__", None) for each in nn_modules.pre_hooks(module))
+    return [each for each in owners if isinstance(each, Region)]
+
+
+def is_inside() -> bool:
+    """Return whether an assigned module's forward pass is open in this thread."""
+    return bool(_thread.visits) and is_running(_thread.visits[-1].caller)
+
+
 def precision_in_force() -> str | None:
     region = in_force() if in_use else None
     return region.precision if region else None
@@ -108,13 +121,13 @@ def _in_this_region(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _visits() -> list[_Visit]:
     visits = _thread.visits
-    while visits and not _is_running(visits[-1].caller):
+    while visits and not is_running(visits[-1].caller):
         visits.pop()
     return visits
 
 
-def _is_running(caller: FrameType) -> bool:
-    frame: FrameType | None = sys._getframe(2)
+def is_running(caller: FrameType) -> bool:
+    frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame is not caller:
         frame = frame.f_back
     return frame is not None

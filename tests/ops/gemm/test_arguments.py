@@ -19,7 +19,10 @@ BAD_CALLS = [
     ((A.expand(5, 2, 3), B.expand(7, 3, 4)), {}, ValueError, "(5, 2, 3) and (7, 3, 4): the batch"),
     ((A, B.double()), {}, TypeError, "a is torch.float32 but b is torch.float64"),
     ((A, B.to("meta")), {}, ValueError, "a is on cpu but b is on meta"),
-    ((A.half(), B.half()), {"precision": "fp16x3"}, TypeError, "not torch.float16"),
+    ((A.double(), B.double()), {"precision": "fp16x3"}, TypeError, "not torch.float64"),
+    ((A.half(), B.int()), {}, TypeError, "b is torch.int32"),
+    ((A.double(), B.bfloat16()), {}, TypeError, "a is torch.float64"),
+    ((A.half(), None), {"precision": "fp16x3"}, TypeError, "b must be a torch.Tensor"),
     ((A.to_sparse(), B), {"precision": "tf32"}, TypeError, "not torch.sparse_coo"),
 ]
 
@@ -58,7 +61,7 @@ def test_an_out_that_does_not_fit_is_refused_untouched(out, options, error, word
         ((A, B.T[None]), ValueError, "a weight of shape (1, 4, 3)"),
         ((A, B.T, torch.ones(3)), ValueError, "a bias of shape (3,)"),
         ((A, B.T, 1.0), TypeError, "bias must be a torch.Tensor, not float"),
-        ((A, B.T, torch.ones(4).half()), TypeError, "bias is torch.float16"),
+        ((A, B.T, torch.ones(4).double()), TypeError, "bias is torch.float64"),
         ((A, [1.0]), TypeError, "weight must be a torch.Tensor, not list"),
     ],
 )

@@ -219,7 +219,7 @@ def test_a_level_holds_on_a_subclass_that_the_kernels_cannot_read():
         (lambda x: dotwise.matmul(x, x[:3]), ValueError, "inner sizes 4 and 3 differ"),
         (lambda x: dotwise.matmul(x, x, precision="fp16x4"), ValueError, "unknown precision"),
         (
-            lambda x: dotwise.matmul(x.half(), x.half(), precision="tf32"),
+            lambda x: dotwise.matmul(x.double(), x.double(), precision="tf32"),
             TypeError,
             "takes dense torch.float32",
         ),

@@ -82,7 +82,7 @@ def inductor_on(target="sm_90"):
         config.patch(
             compile_threads=1, force_disable_caches=False, fx_graph_cache=False, cpu_backend="triton"
         ),
-        patch("torch.utils._triton.has_triton", lambda: True),
+        patch("torch.utils._triton.has_triton", lambda **_: True),
     ]
     with card(target) as found, ExitStack() as stack:
         for each in stand_ins:

@@ -207,6 +207,17 @@ def test_a_program_that_waits_for_its_host_is_not_told_to_use_dotwise():
     assert str(found).startswith("Time it before you use it")
 
 
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_an_assigned_head_is_predicted_in_float32_under_autocast(device):
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 16)).to(device)
+    with dotwise.assign(model, {"1": "fp16x3"}), dotwise.report(target="sm_90") as found:
+        with torch.autocast("cpu" if device == "cpu" else "cuda"):
+            logits = model(torch.ones(4, 8, device=device))
+        logits.sum().backward()
+    dtypes = {(row["module"], row["dtype"]) for row in found.as_dict()["rows"]}
+    assert dtypes == {("0", "bfloat16"), ("1", "float32")}
+
+
 KERNELS = """
 import sys, torch, triton
 assert torch.cuda.get_device_capability() == (9, 0)
@@ -216,6 +227,36 @@ for way in ("in a helper", "ieee", "tl_dot", "float16"):
     c = library.run(a, b, way, library.make_tuned())
     assert c.is_meta or torch.allclose(c, a @ b, atol=0.1)
 """
+
+
+SCANS = """
+import torch, triton, triton.language as tl
+
+@triton.jit
+def scan(x):
+    tl.store(x + tl.arange(0, 4), tl.cumsum(tl.load(x + tl.arange(0, 4)), 0))
+
+@triton.jit
+def double(x):
+    tl.store(x + tl.arange(0, 4), 2 * tl.load(x + tl.arange(0, 4)))
+
+x = torch.eye(4) @ torch.ones(4, 4)
+for kernel in (scan, double):
+    kernel[1,](x)
+assert x[0].tolist() == [2, 4, 6, 8]
+"""
+
+
+@pytest.mark.oldest_triton
+@pytest.mark.compiles
+def test_kernels_that_call_tritons_library_run_on_the_cpu_and_one_line_of_them_is_no_loop(python, kernels):
+    status, _, errors = python("-m", "dotwise", "run", "--target", "sm_90", "job.py", source=SCANS)
+    assert status == 0, errors
+    assert "Set-up" not in errors
+    errors = python(
+        "-m", "dotwise", "run", "--target", "sm_90", "job.py", source=SCANS.replace("torch.eye(4) @", "")
+    )[2]
+    assert "its time goes to Triton kernels" in errors
 
 
 @pytest.mark.oldest_triton

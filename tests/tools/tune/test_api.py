@@ -64,6 +64,28 @@ def test_tune_keeps_the_sensitive_module_fine_and_says_why(capsys):
     assert (switch._installed, any(each._forward_hooks for each in model.modules())) == ({}, False)
 
 
+class Outer(nn.Module):
+    """It multiplies itself, and holds a layer that loses a small term in 16 bits."""
+
+    def __init__(self):
+        super().__init__()
+        self.harmless, self.sensitive = nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False)
+        self.harmless.weight.data, self.sensitive.weight.data = torch.eye(2), torch.tensor([[1.0, 0], [1, 1]])
+
+    def forward(self, x):
+        return self.sensitive(self.harmless(x) @ torch.eye(2, dtype=x.dtype)).float().softmax(-1)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize(("tolerance", "expected"), [(1e-4, {"sensitive": "highest"}), (0.1, {})])
+def test_in_16_bits_tune_names_only_the_modules_that_need_float32(capsys, autocast, tolerance, expected):
+    dtype = torch.float32 if autocast else torch.bfloat16
+    model, x = Outer().to(dtype), torch.tensor([[16, 2**-5]], dtype=dtype)
+    with torch.autocast("cpu", enabled=autocast):
+        assert dotwise.tune(model, lambda: model(x), tolerance=tolerance) == expected
+    assert re.search(r"harmless .* 16 bits", capsys.readouterr().out)
+
+
 def test_a_large_model_takes_far_fewer_runs_than_it_has_modules():
     (model, x), runs = network(63), []
     found = tune(model, lambda: runs.append(1) or model(x), tolerance=2e-3)
@@ -169,7 +191,12 @@ def drifting(model, x):
         (lambda model, x: model(x).argmax(), {}, TypeError, "no float tensor, but one of torch.int64"),
         (lambda model, x: model(x).sum().item(), {}, TypeError, "no float tensor, but a float"),
         (lambda model, x: model(x) / 0, {}, ValueError, "nothing but Inf and NaN"),
-        (lambda model, x: x @ x.T, {}, ValueError, "no float32 matrix product in a call of this Sequential"),
+        (
+            lambda model, x: x @ x.T,
+            {},
+            ValueError,
+            "no matrix product that dotwise takes in a call of this Sequential",
+        ),
         (drifting, {}, ValueError, r"differs between two calls by \S+, more than the tolerance of 0.001"),
         (drifting, {"tolerance": -1}, ValueError, "tolerance must be a number from 0 up"),
         (drifting, {"tolerance": float("nan")}, ValueError, "not nan"),

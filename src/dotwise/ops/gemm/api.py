@@ -29,17 +29,23 @@ def matmul(
     """The product of two tensors, with the shapes and broadcasting of `torch.matmul`.
 
     Args:
-        a, b: Tensors of one dtype on one device. A level hands all but float32 and complex64 to PyTorch.
+        a, b: Tensors on one device, of one dtype or any mix of float32, bfloat16 and float16.
         precision: A level ("highest", "high", "medium"), which promises an error bound and takes the fastest
             route within it, or a scheme such as "fp16x3", which fixes the arithmetic. Either holds, gradients
             included, under autocast and whatever PyTorch's flags say. None follows both.
-        out_dtype: The result's type. Sums are taken in float32 and rounded once to float16 or bfloat16.
+        out_dtype: The result's type, by default the operands', or float32 if they differ. Sums are taken in
+            float32 and rounded once.
         out: A tensor of the result's shape and type, or an empty one, to write to.
     """
     if out_dtype is None and out is None:
         if (result := hand_back(a, b, precision)) is not None:
             return result
-        return torch.matmul(a, b) if follows_autocast(a, precision) else product(a, b, None, precision)
+        if follows_autocast(a, precision):
+            return torch.matmul(a, b)
+    if dtype := arguments.dtype_after_widening(precision, out_dtype, a=a, b=b):
+        a, b, out_dtype = a.float(), b.float(), dtype
+    if out_dtype is None and out is None:
+        return product(a, b, None, precision)
 
     if needs_operator(a, b):
         arguments.check_tensors(a=a, b=b)
@@ -50,7 +56,7 @@ def matmul(
         out_dtype = a.dtype
     else:
         arguments.check_out_dtype(out_dtype, a.dtype)
-        if out_dtype != a.dtype and a.dtype.itemsize < 4:
+        if out_dtype != a.dtype and a.dtype.itemsize == 1:
             return matmul(a.float(), b.float(), precision=precision, out_dtype=out_dtype, out=out)
     if out is None:
         return product(a, b, None, precision, out_dtype, None, route)
@@ -65,13 +71,30 @@ def matmul(
     return out if result is out else out.copy_(result)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, precision: str | None = None) -> Tensor:
-    """Compute `x @ weight.T + bias` as `torch.nn.functional.linear` does, with the `precision` of
-    `matmul`."""
-    if (result := hand_back(x, weight, precision, True, bias)) is not None:
-        return result
-    if follows_autocast(x, precision):
-        return torch.nn.functional.linear(x, weight, bias)
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    precision: str | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Compute `x @ weight.T + bias` as `torch.nn.functional.linear` does, with the options of `matmul`."""
+    if out_dtype is None:
+        if (result := hand_back(x, weight, precision, True, bias)) is not None:
+            return result
+        if follows_autocast(x, precision):
+            return torch.nn.functional.linear(x, weight, bias)
+    if dtype := arguments.dtype_after_widening(precision, out_dtype, x=x, weight=weight, bias=bias):
+        return _linear(x.float(), weight.float(), None if bias is None else bias.float(), precision).to(dtype)
+    if out_dtype is None:
+        return _linear(x, weight, bias, precision)
+    arguments.check_tensor("x", x)
+    arguments.check_out_dtype(out_dtype, x.dtype)
+    return _linear(x, weight, bias, precision).to(out_dtype)
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, precision: str | None) -> Tensor:
     if needs_operator(x, weight):
         arguments.check_tensors(x=x, weight=weight, bias=x if bias is None else bias)
         if x.is_nested or weight.is_nested:
@@ -97,6 +120,8 @@ def explain(a: Tensor, b: Tensor, *, precision: str | None = None, target: str |
     call = f"nested tensors, {a.dtype} on {a.device}" if a.is_nested or b.is_nested else str(Product(a, b))
     if follows_autocast(a, precision):
         return Explanation("autocast", "torch", None, "no precision was given", None, call)
+    if arguments.dtype_after_widening(precision, None, a=a, b=b):
+        a, b = (x if x.dtype is torch.float32 else torch.empty_like(x, dtype=torch.float32) for x in (a, b))
     if not (a.is_nested or b.is_nested):
         return explain_call(Product(a, b), precision, card)
     why = "nested tensors are not routed" + ", and are widened to float64" * needs_float64(a, precision)

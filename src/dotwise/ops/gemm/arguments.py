@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dotwise.numerics.schemes import Scheme, lookup
 from dotwise.runtime.shapes import broadcast_batch
 
 OUT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -36,9 +37,36 @@ def check_alike(name: str, x: Any, other_name: str, other: Any) -> None:
         raise TypeError(f"{name} is {x.dtype} but {other_name} is {other.dtype}; convert one with .to()")
 
 
+def dtype_after_widening(
+    precision: str | None, out_dtype: torch.dtype | None, **operands: Tensor | None
+) -> torch.dtype | None:
+    """Return the result's dtype if 16-bit operands must become float32 first, and otherwise None."""
+    dtypes = [x.dtype for x in operands.values() if isinstance(x, Tensor)]
+    if torch.bfloat16 not in dtypes and torch.float16 not in dtypes:
+        return None
+    is_mixed = len(set(dtypes)) > 1
+    if not is_mixed and out_dtype in (None, dtypes[0]) and not _is_scheme(precision):
+        return None
+    for name, x in operands.items():
+        if x is not None or name != "bias":
+            check_tensor(name, x)
+        if x is not None and x.dtype not in OUT_DTYPES:
+            raise TypeError(
+                f"{name} is {x.dtype}, which does not mix with 16-bit floats; convert it with .to()"
+            )
+    dtype = (torch.float32 if is_mixed else dtypes[0]) if out_dtype is None else out_dtype
+    check_out_dtype(dtype, torch.float32)
+    return dtype
+
+
+def _is_scheme(precision: str | None) -> bool:
+    return precision is not None and isinstance(lookup(precision), Scheme)
+
+
 def not_dense_float32(scheme: str | None, kind: object) -> TypeError:
     return TypeError(
-        f"scheme {scheme!r} takes dense torch.float32 or torch.complex64, not {kind}; convert, or use a level"
+        f"scheme {scheme!r} takes dense torch.float32, bfloat16, float16 or complex64 operands, not {kind}; "
+        "convert them, or use a level"
     )
 
 

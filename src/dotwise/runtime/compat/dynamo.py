@@ -13,6 +13,7 @@ _Function = TypeVar("_Function", bound=Callable)
 
 _SKIPPING = Feature("torch.compile may compile the drop-in's own code around a graph break")
 _GUARDING = Feature("code that was compiled before assign() does not get the assigned precisions")
+_ENDING = Feature("a compilation that fails may leave its precision in force")
 _MARKING = Feature("current_level does not see a precision that is set inside a compiled function")
 
 
@@ -41,6 +42,14 @@ def recompile_for_new_hooks() -> None:
     _dynamo.reset_code_caches()
 
 
+@_ENDING.or_else(do_nothing)
+def after_each_compilation(function: Callable[[Any], None]) -> None:
+    """Call a function whenever a compilation ends, also by an error, until `torch.compiler.reset`."""
+    handler = torch._dynamo.callback_handler
+    if function not in handler.end_callbacks:
+        handler.register_end_callback(function)
+
+
 def running_the_graph(frame: FrameType) -> FrameType:
     """From the frame that calls one node of a graph, find the frame that lasts for the whole graph."""
     while frame.f_back and frame.f_back.f_globals.get("__name__") == "torch.fx.interpreter":
@@ -48,8 +57,8 @@ def running_the_graph(frame: FrameType) -> FrameType:
     return frame
 
 
-@_MARKING.or_else(list)
-def traced_marks() -> list[Any]:
+@_MARKING.or_else(lambda name="": [])
+def traced_marks(name: str = "precisions") -> list[Any]:
     """Return a list that lasts while Dynamo traces the present frame, for the blocks that are open in it."""
     context = torch._guards.TracingContext.try_get()
-    return [] if context is None else vars(context).setdefault("dotwise_marks", [])
+    return [] if context is None else vars(context).setdefault(f"dotwise_{name}", [])

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from dotwise.runtime.compat.feature import Feature
+from dotwise.runtime.compat.feature import SHORTCUTS, Feature
 
 _SHARING = Feature("like blocks with an assigned precision are compiled once each")
 _NESTING = Feature("a later assign() does not see the modules that an earlier one has named")
@@ -20,7 +20,7 @@ def code_that_calls_a_module() -> object:
 
 
 def _add_public_hooks(module: nn.Module, before: Callable, after: Callable, undo: list[Callable]) -> None:
-    undo.append(module.register_forward_pre_hook(before).remove)
+    undo.append(module.register_forward_pre_hook(before, with_kwargs=True).remove)
     undo.append(module.register_forward_hook(after, prepend=True, always_call=True).remove)
 
 
@@ -31,10 +31,15 @@ def add_hooks(module: nn.Module, before: Callable, after: Callable, undo: list[C
     What removes them is put into `undo` first, so that an interrupt cannot leave one behind. The public
     functions number all hooks apart, and so would have like blocks compiled once for each.
     """
-    tables = module._forward_pre_hooks, module._forward_hooks, module._forward_hooks_always_called
+    tables = (
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        module._forward_hooks_always_called,
+        module._forward_pre_hooks_with_kwargs,
+    )
     key = min([0, *tables[0]]) - 1
     undo.append(lambda: [table.pop(key, None) for table in tables])
-    tables[0][key], tables[1][key], tables[2][key] = before, after, True
+    tables[0][key], tables[1][key], tables[2][key], tables[3][key] = before, after, True, True
     tables[1].move_to_end(key, last=False)  # type: ignore[attr-defined]
 
 
@@ -60,3 +65,30 @@ def tensors_of(module: nn.Module) -> list[tuple[str, Tensor | None, bool]]:
     """Return a module's own parameters and buffers by name, and whether `state_dict` leaves each out."""
     caches = module._non_persistent_buffers_set
     return [(name, x, name in caches) for name, x in (*module._parameters.items(), *module._buffers.items())]
+
+
+def has_weights_of(module: nn.Module, dtypes: tuple[torch.dtype, ...], recurse: bool) -> bool:
+    """Return whether a module has a parameter or a buffer of one of these dtypes."""
+    if torch.compiler.is_dynamo_compiling():
+        return _public_has_weights_of(module, dtypes, recurse)
+    return _quickly_has_weights_of(module, dtypes, recurse)
+
+
+def _public_has_weights_of(module: nn.Module, dtypes: tuple[torch.dtype, ...], recurse: bool) -> bool:
+    return any(x.dtype in dtypes for x in (*module.parameters(recurse), *module.buffers(recurse)))
+
+
+@SHORTCUTS.or_else(_public_has_weights_of)
+def _quickly_has_weights_of(module: nn.Module, dtypes: tuple[torch.dtype, ...], recurse: bool) -> bool:
+    # This runs in every step of a float32 model too, and `parameters()` would take ten times as long.
+    modules: list = [module]
+    for each in modules:
+        for x in each._parameters.values():
+            if x is not None and x.dtype in dtypes:
+                return True
+        for x in each._buffers.values():
+            if x is not None and x.dtype in dtypes:
+                return True
+        if recurse and each._modules:
+            modules += [child for child in each._modules.values() if child is not None]
+    return False

@@ -9,6 +9,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
+from dotwise.runtime import regions
 from dotwise.runtime.compat import nodes
 
 
@@ -48,7 +49,12 @@ class Autocasting:
         self._changes.append((nodes.next_node_number(), blocks[-1:] == [True]))
 
     def is_on(self) -> bool:
-        """Return whether a GPU runs the call in 16 bits. A backward call follows its forward call."""
+        """Return whether a GPU runs the call in 16 bits. A backward call follows its forward call.
+
+        An assigned module leaves autocast.
+        """
+        if regions.precision_in_force():
+            return False
         if (node := nodes.running_node()) is None or torch.is_grad_enabled():
             return self._open[-1:] == [True]
         return self._changes[bisect_right(self._changes, nodes.number_of(node), key=lambda x: x[0]) - 1][1]

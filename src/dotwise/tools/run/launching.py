@@ -62,12 +62,13 @@ def stand_in(target: Target, dots: Dots, launching: Launching, patches: ExitStac
 
 
 def _run(run: Callable[..., Any], kernel: Any, arguments: tuple, options: dict[str, Any]) -> Any:
-    return run(_interpreted(kernel) if isinstance(kernel, JITFunction) else kernel, *arguments, **options)
+    return run(_interpreted(kernel.fn) if isinstance(kernel, JITFunction) else kernel, *arguments, **options)
 
 
 @cache
-def _interpreted(kernel: JITFunction) -> InterpretedFunction:
-    return InterpretedFunction(kernel.fn)
+def _interpreted(function: Callable[..., Any]) -> InterpretedFunction:
+    # The key is the Python function: hashing a JITFunction fails while the interpreter patches `tl`.
+    return InterpretedFunction(function)
 
 
 def _interpret(target: Target, dots: Dots, run: Callable[[], Any]) -> Any:
@@ -77,7 +78,7 @@ def _interpret(target: Target, dots: Dots, run: Callable[[], Any]) -> Any:
     from dotwise.tools.inspection.interpreted import imitating, listening
 
     def call(function: JITFunction, *arguments: Any, **options: Any) -> Any:
-        return _interpreted(function)(*arguments, **options)
+        return _interpreted(function.fn)(*arguments, **options)
 
     with ExitStack() as stack:
         if not toolchain.imitation.named:

@@ -25,7 +25,17 @@ from dotwise.tools.run.aside import aside
 from dotwise.tools.run.autocasting import Autocasting
 from dotwise.tools.run.checks import Checker
 from dotwise.tools.run.dots import Dots, once_triton_is_imported
-from dotwise.tools.run.ledger import OTHER, OUT_OF_REACH, PYTORCH, UNSEEN, UPCAST, Kind, Ledger, Tally
+from dotwise.tools.run.ledger import (
+    IS_KERNEL,
+    OTHER,
+    OUT_OF_REACH,
+    PYTORCH,
+    UNSEEN,
+    UPCAST,
+    Kind,
+    Ledger,
+    Tally,
+)
 from dotwise.tools.run.places import NOWHERE, Place, Places, is_constructing
 from dotwise.tools.run.timeline import WAITS, Timelines, kernel_time, traffic_time
 
@@ -267,7 +277,7 @@ class Predictor(tracers.DispatchMode):
     def _launch(self, name: str, tensors: list[Tensor], run: Callable[[], Any]) -> Any:
         result, seconds = self._as_one(run), kernel_time(tensors, self._gpu)
         self._say(KERNELS_BY_BYTES)
-        found = Forecast(None, "it is a Triton kernel", 0, seconds, seconds, seconds, seconds)
+        found = Forecast(None, IS_KERNEL, 0, seconds, seconds, seconds, seconds)
         dtype = _dtype_of(tensors[0]) if tensors else "float32"
         aside(lambda: self._record(_Row(name, 0, dtype, found, OUT_OF_REACH), self._places.find()))
         return result

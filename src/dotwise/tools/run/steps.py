@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from dotwise.tools.run.ledger import Kind, Tally
+from dotwise.tools.run.ledger import IS_KERNEL, Kind, Tally
 
 Rows = list[tuple[Kind, Tally]]
 
@@ -28,4 +28,5 @@ def mark_setup(rows: Rows) -> Rows:
 
 
 def _place(kind: Kind) -> tuple:
-    return kind.model, kind.module, kind.source
+    # A library launches all its kernels for one line of the program.
+    return kind.model, kind.module, kind.source, kind.shape if kind.why == IS_KERNEL else None

@@ -1,6 +1,6 @@
 """The sentences of a report: its verdict, and the notes below its tables. Nothing here imports torch."""
 
-from dotwise.tools.run.ledger import OUT_OF_REACH, PYTORCH, UNREAD, UPCAST, Kind, Tally, total
+from dotwise.tools.run.ledger import IS_KERNEL, OUT_OF_REACH, PYTORCH, UNREAD, UPCAST, Kind, Tally, total
 from dotwise.tools.run.report import ROUTED, Report, reach
 from dotwise.tools.text import count, plain
 
@@ -46,6 +46,8 @@ def _why_nothing_gains(report: Report) -> str:
     def cause(kind: Kind) -> str:
         if kind.dtype in NARROW:
             return "its products are in 16 bits, and already use the tensor cores"
+        if kind.why == IS_KERNEL:
+            return "its time goes to Triton kernels, which dotwise can make more accurate but not faster"
         if kind.route == OUT_OF_REACH:
             return f"most of its products are out of reach ({plain(kind.why)})"
         if kind.route == PYTORCH and kind.coarse:

@@ -22,6 +22,8 @@ from dotwise.tools.tune.table import modules_table, outcome, progress_bar, show
 
 USUAL_K = 1024
 """The length of sum at which choices are ranked by their bounds."""
+UNASSIGNED = "16 bits"
+"""The coarsest choice under autocast and in a 16-bit model. Such a module is left out of the result."""
 
 
 def tune(
@@ -40,7 +42,8 @@ def tune(
         choices: Levels or schemes, in any order. On a CPU only schemes differ.
 
     Returns:
-        A dict for `assign`, with every module that multiplies. It has been run, and was within the tolerance.
+        A dict for `assign`, with every module that multiplies, but for those that may stay in 16 bits.
+        It has been run, and was within the tolerance.
     """
     check_model(model)
     if not callable(run):
@@ -85,10 +88,19 @@ def _search(
     undo.append(partial(torch.compiler.set_stance("force_eager").__exit__, None, None, None))
     undo.append(bar.live.stop)
     with bar:
-        seconds = _first_runs(model, runs, choices, tolerance)
+        costs = _first_runs(model, runs, choices, tolerance)
+        narrow = costs.with_16_bits()
+        seconds, choices = narrow or dict(costs.seconds), [*choices, *[UNASSIGNED] * bool(narrow)]
+
+        def settled(picks: Picks) -> Picks:
+            """A module inherits its parent's precision, so it is unassigned only if its parents are too."""
+            left = {name: pick for name, pick in picks.items() if choices[pick] == UNASSIGNED}
+            return picks | {x: pick for name, pick in left.items() for x in _parents(name) if x in seconds}
 
         def named(picks: Picks) -> dict[str, str]:
-            return {name: choices[picks.get(name, 0)] for name in seconds}
+            picks = settled(picks)
+            chosen = {name: choices[picks.get(name, 0)] for name in seconds}
+            return {name: choice for name, choice in chosen.items() if choice != UNASSIGNED}
 
         search = Search(seconds, tolerance, lambda picks: runs.distance(named(picks)))
         bar.update(task, total=runs.count + search.most_runs)
@@ -98,9 +110,15 @@ def _search(
         hint = "; on a CPU, use schemes such as choices=('tf32rn', 'fp16x3')" * (choices[-1] in LEVELS)
         warnings.warn(f"no module would be faster here than at {choices[0]!r}{hint}", stacklevel=3)
     show(
-        modules_table(seconds, choices, search, picks), outcome(search, picks, choices, tolerance, runs.count)
+        modules_table(seconds, choices, search, settled(picks)),
+        outcome(search, picks, choices, tolerance, runs.count),
     )
     return named(picks)
+
+
+def _parents(name: str) -> list[str]:
+    parts = name.split(".")
+    return [".".join(parts[:count]) for count in range(len(parts))]
 
 
 def _finest_first(choices: Sequence[str]) -> list[str]:
@@ -114,7 +132,7 @@ def _finest_first(choices: Sequence[str]) -> list[str]:
     return sorted(dict.fromkeys(choices), key=bound)
 
 
-def _first_runs(model: nn.Module, runs: Runs, choices: list[str], tolerance: float) -> dict[str, list[float]]:
+def _first_runs(model: nn.Module, runs: Runs, choices: list[str], tolerance: float) -> Costs:
     """Find the modules that multiply, and their times. Then see that the finest choice repeats itself."""
     modules = {name: each for name, each in model.named_modules() if may_multiply(each)}
     before = switch.watch(costs := Costs(modules, choices))
@@ -124,7 +142,8 @@ def _first_runs(model: nn.Module, runs: Runs, choices: list[str], tolerance: flo
         switch.watch(before)
     if not costs.seconds:
         raise ValueError(
-            f"run() made no float32 matrix product in a call of this {type(model).__name__} or its modules"
+            f"run() made no matrix product that dotwise takes in a call of this {type(model).__name__} "
+            "or its modules"
         )
     if not any(x.isfinite().any() for x in runs.finest):
         raise ValueError(f"run() returned nothing but Inf and NaN, even at {choices[0]!r}")
@@ -133,4 +152,4 @@ def _first_runs(model: nn.Module, runs: Runs, choices: list[str], tolerance: flo
             f"run() differs between two calls by {noise:.1e}, more than the tolerance of {tolerance:g}; "
             "give it the same batch each time, and keep no state outside the model"
         )
-    return dict(costs.seconds)
+    return costs

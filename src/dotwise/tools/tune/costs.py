@@ -9,10 +9,11 @@ from torch import nn
 from dotwise.hardware import devices
 from dotwise.numerics.schemes import IEEE, SCHEMES
 from dotwise.ops.base import Call, Counted, Route
-from dotwise.override.assignment import regions_of
 from dotwise.override.hooks import Original, on_our_own, run_by
+from dotwise.override.narrow_models import is_widening
 from dotwise.runtime import regions
 from dotwise.runtime.cost import rate_of
+from dotwise.runtime.regions import regions_of
 from dotwise.runtime.settings import must_be_highest, torch_setting
 
 STAND_IN = "sm_90"
@@ -27,6 +28,17 @@ class Costs:
         self._names: dict[regions.Region, str] = {}
         self.seconds = defaultdict[str, list[float]](lambda: [0.0] * len(choices))
         """Each module's seconds at each choice, by its name, in the order of the modules' first calls."""
+        self._narrow_seconds = defaultdict[str, float](float)
+        self._narrow: set[str] = set()
+
+    def with_16_bits(self) -> dict[str, list[float]] | None:
+        """Return `seconds` with no assignment as a last choice, or None if nothing would run in 16 bits."""
+        if not self._narrow:
+            return None
+        return {
+            name: [*seconds, self._narrow_seconds[name] if name in self._narrow else seconds[0]]
+            for name, seconds in self.seconds.items()
+        }
 
     def left(self, call: Call, reason: str, theirs: Original) -> Any:
         result = theirs()
@@ -44,7 +56,11 @@ class Costs:
     def _add(self, call: Call, theirs: Original) -> None:
         self._names = self._names or {y: name for name, x in self._modules.items() for y in regions_of(x)}
         if (region := regions.in_force()) in self._names:
-            seconds, device_type = self.seconds[self._names[region]], theirs.tensors[0].device.type
+            name, card = self._names[region], devices.usual_card(STAND_IN)
+            self._narrow_seconds[name] += call.flops / (rate_of(SCHEMES["fp16x1"], card.rates) * card.sms)
+            if is_widening():
+                self._narrow.add(name)
+            seconds, device_type = self.seconds[name], theirs.tensors[0].device.type
             for place, choice in enumerate(self._choices):
                 seconds[place] += on_our_own(_seconds, call, choice, device_type)
 

@@ -1,0 +1,228 @@
+"""The casts that an assignment needs under autocast and in a 16-bit model, as two `__torch_function__` modes.
+
+They lie above autograd, so each gradient is computed in float32 and rounded once to its tensor's dtype.
+`torch.compile` traces them, and so knows every dtype.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import TorchFunctionMode
+
+from dotwise.runtime.compat import dynamo, flags, function_modes, nodes, storage
+
+NARROW = (torch.float16, torch.bfloat16)
+AUTOCAST_DEVICES = ("cuda", "cpu", "xpu")
+
+ATTENTION = "scaled_dot_product_attention"
+PRODUCTS = frozenset(
+    f"""linear bilinear matmul __matmul__ __rmatmul__ mm bmm mv dot vdot inner addmm addmv addbmm baddbmm
+    einsum tensordot chain_matmul linalg_matmul linalg_multi_dot linalg_vecdot _grouped_mm
+    conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution
+    {ATTENTION} multi_head_attention_forward flex_attention
+    lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell""".split()
+)
+IN_PLACE = frozenset(("addmm_", "addmv_", "addbmm_", "baddbmm_"))
+QUANTISED = frozenset(("_scaled_mm", "_scaled_grouped_mm", "_weight_int4pack_mm", "_weight_int8pack_mm"))
+LAYERS = frozenset(("layer_norm", "group_norm", "prelu"))
+"""These refuse a float32 input with 16-bit weights."""
+STATEFUL = frozenset(("batch_norm", "instance_norm"))
+"""These refuse the same, and update their statistics in place, so those cannot be widened."""
+_INDEXED = "index_add index_copy index_put scatter scatter_add scatter_reduce masked_scatter"
+WRITES = frozenset(name + end for name in (*_INDEXED.split(), "lerp") for end in ("", "_")) | {"__setitem__"}
+"""These want a source of their destination's dtype."""
+WITH_BODIES = frozenset(("tag_activation_checkpoint", "cond", "while_loop", "scan", "map_impl"))
+_LEAVE_OUT = "leave its module out of the assignment"
+_MATCHED = PRODUCTS | IN_PLACE | LAYERS | STATEFUL | WRITES
+
+
+class Casting(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.lasts: Callable[[], bool] | None = None
+        """Tells whether the module that entered the mode is still running. After Ctrl-C no hook ends it."""
+        self.inside_custom = False
+        """Whether it has acted inside an `autograd.Function`, whose backward pass then needs it too."""
+
+    def has_ended(self) -> bool:
+        return not (is_dynamo_compiling() or self.lasts is None or self.lasts())
+
+    def in_bodies(self, arguments: tuple) -> tuple:
+        """Return the arguments of an operator that holds a graph, with this mode inside its functions.
+
+        A mode is suspended while it serves a call, and for such an operator that is while they are traced.
+        """
+
+        def wrap(body: Callable) -> Callable:
+            def within(*given: Any, **options: Any) -> Any:
+                function_modes.push_while_tracing(mode := type(self)())
+                result = body(*given, **options)
+                function_modes.pop_while_tracing(mode)
+                return result
+
+            return within
+
+        return tuple([wrap(x) if callable(x) else x for x in arguments])
+
+    def cast(self, arguments: tuple, options: dict[str, Any], dtype: torch.dtype) -> tuple[tuple, dict]:
+        if not is_dynamo_compiling():
+            self.inside_custom |= nodes.inside_custom_forward()
+        return _cast(arguments, dtype), {name: _cast(x, dtype) for name, x in options.items()}
+
+
+class Widening(Casting):
+    """Inside an assigned module, products take float32 operands and leave autocast."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, arguments: tuple = (), options: Any = None
+    ) -> Any:
+        name, options = _name_of(function), options or {}
+        if name == "__get__" or self.has_ended():
+            return function(*arguments, **options)
+        if name in WITH_BODIES and is_dynamo_compiling():
+            return function(*self.in_bodies(arguments), **options)
+        _check_can_widen(name, arguments, options)
+        dtypes = _dtypes_of(arguments, options)
+        if name in PRODUCTS or name in IN_PLACE or (name in LAYERS and dtypes[:1] == [torch.float32]):
+            options = {key: x for key, x in options.items() if key != "out_dtype"}
+            arguments, options = self.cast(arguments, options, torch.float32)
+        elif any(each in NARROW for each in dtypes):
+            # Autocast stays on, since it can only raise these to float32.
+            if dtype := _common_dtype(name, dtypes):
+                arguments, options = self.cast(arguments, options, dtype)
+            return function(*arguments, **options)
+        if not flags.any_autocast():
+            return function(*arguments, **options)
+        return _without_autocast(function, name in PRODUCTS or name in IN_PLACE, arguments, options)
+
+
+class Matching(Casting):
+    """Around assigned modules, a float32 result is rounded where a 16-bit operation would refuse it."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, arguments: tuple = (), options: Any = None
+    ) -> Any:
+        name, options = _name_of(function), options or {}
+        if name in WITH_BODIES and is_dynamo_compiling():
+            arguments = self.in_bodies(arguments)
+        elif name in _MATCHED and not _has_out_dtype(arguments, options):
+            dtype = _common_dtype(name, _dtypes_of(arguments, options))
+            if dtype and not self.has_ended() and (name in WRITES or not flags.any_autocast()):
+                arguments, options = self.cast(arguments, options, dtype)
+        return function(*arguments, **options)
+
+
+def _name_of(function: Any) -> str:
+    """Return a function's name, without the overload that an operator of `torch.ops` has."""
+    return str(getattr(function, "__name__", "")).partition(".")[0]
+
+
+def _tensors_of(given: Any) -> list[Tensor]:
+    if isinstance(given, list | tuple):
+        return [x for each in given for x in _tensors_of(each)]
+    return [given] if isinstance(given, Tensor) else []
+
+
+def _dtypes_of(arguments: tuple, options: dict[str, Any]) -> list[torch.dtype]:
+    return [x.dtype for x in _tensors_of((arguments, list(options.values()))) if x.is_floating_point()]
+
+
+def _has_out_dtype(arguments: tuple, options: dict[str, Any]) -> bool:
+    return any(isinstance(x, torch.dtype) for x in (*arguments, *options.values()))
+
+
+def _cast(given: Any, dtype: torch.dtype) -> Any:
+    if isinstance(given, list | tuple):
+        return type(given)([_cast(x, dtype) for x in given]) if _tensors_of(given) else given
+    castable = isinstance(given, Tensor) and given.dtype != dtype and given.dtype in (torch.float32, *NARROW)
+    return given.to(dtype) if castable else given
+
+
+def _common_dtype(name: str, dtypes: list[torch.dtype]) -> torch.dtype | None:
+    """Return the dtype that a call must be cast to, or None if PyTorch takes it as it is."""
+    narrow = [each for each in dtypes if each in NARROW]
+    if name not in _MATCHED or not narrow or torch.float32 not in dtypes:
+        return None
+    if name in WRITES or name in IN_PLACE:
+        return dtypes[0]
+    if name in LAYERS or name in STATEFUL:
+        return narrow[0] if dtypes[0] == torch.float32 else None
+    # Attention takes a float32 mask with any queries.
+    return None if name in (ATTENTION, "flex_attention") and torch.float32 not in dtypes[:3] else narrow[0]
+
+
+def check_traced(function: Any, arguments: tuple) -> None:
+    """Raise for the products of an assigned module that `torch.compile` hides from `__torch_function__`."""
+    _check_not_quantised(name := _name_of(function))
+    if name == "_grouped_mm" and arguments[0].dtype in NARROW:
+        raise TypeError(f"PyTorch cannot compile {name} in float32, as dotwise.assign needs; {_LEAVE_OUT}")
+
+
+def _check_not_quantised(name: str) -> None:
+    if name in QUANTISED:
+        raise TypeError(f"dotwise.assign cannot give {name} a precision, since it is quantised; {_LEAVE_OUT}")
+
+
+def _check_can_widen(name: str, arguments: tuple, options: dict[str, Any]) -> None:
+    _check_not_quantised(name)
+    written = arguments[0] if name in IN_PLACE else options.get("out") if name in PRODUCTS else None
+    if isinstance(written, Tensor) and written.dtype in NARROW:
+        raise TypeError(
+            f"dotwise.assign cannot give {name} a float32 result, since it writes into a tensor of "
+            f"{written.dtype}; {_LEAVE_OUT}"
+        )
+
+
+def _without_autocast(function: Any, multiplies: bool, arguments: tuple, options: dict[str, Any]) -> Any:
+    operands = _tensors_of((arguments, list(options.values())))
+    if not is_dynamo_compiling():
+        behind = _nodes_behind(operands) if multiplies else None
+        with flags.without_autocast():
+            result = function(*arguments, **options)
+        if behind is not None:
+            _keep_nodes_from_autocast(_nodes_behind(result), behind)
+        return result
+    if not operands or operands[0].device.type not in AUTOCAST_DEVICES:
+        return function(*arguments, **options)
+    with torch.autocast(operands[0].device.type, enabled=False):
+        result = function(*arguments, **options)
+    if multiplies:
+        _allow_in_graph()
+        _keep_backward_from_autocast(_tensors_of(result), operands)
+    return result
+
+
+@dynamo.read_while_tracing
+def _allow_in_graph() -> None:
+    torch.compiler.allow_in_graph(_keep_backward_from_autocast)
+
+
+def _keep_backward_from_autocast(results: list[Tensor], operands: list[Tensor]) -> None:
+    _keep_nodes_from_autocast(_nodes_behind(results), _nodes_behind(operands))
+
+
+def _nodes_behind(given: Any) -> list[Any]:
+    return [node for x in storage.leaves(given) if isinstance(x, Tensor) for node in nodes.nodes_behind(x)]
+
+
+def _keep_nodes_from_autocast(waiting: list[Any], behind: list[Any]) -> None:
+    """Switch autocast off for a product's nodes. A backward pass that is compiled would run under it."""
+    seen = {None, *behind}
+    while waiting:
+        if (node := waiting.pop()) not in seen and node.next_functions:
+            seen.add(node)
+            node.register_prehook(_switch_autocast_off)
+            waiting += [each for each, _ in node.next_functions]
+
+
+def _switch_autocast_off(_: Any) -> None:
+    # Autograd puts the thread's state back after each node.
+    for device_type in AUTOCAST_DEVICES:
+        torch.set_autocast_enabled(device_type, False)
+
+
+dynamo.never_compile_alone(Widening.__torch_function__)
+dynamo.never_compile_alone(Matching.__torch_function__)

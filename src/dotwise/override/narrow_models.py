@@ -1,0 +1,171 @@
+"""Enter and leave the modes of `casts.py` as modules are called. A float32 model gets neither mode."""
+
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from functools import cache, partial
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
+
+from dotwise.override.casts import NARROW, Casting, Matching, Widening
+from dotwise.override.reach import check_can_widen
+from dotwise.runtime import regions
+from dotwise.runtime.compat import checkpointing, dynamo, flags, function_modes, nn_modules, nodes
+from dotwise.runtime.tags import Tags
+
+_CONTAINERS = (tuple, dict, list)
+
+
+class _Visit(NamedTuple):
+    caller: FrameType
+    mode: Casting
+    first: int | None
+    """The number of the first autograd node of the call, or None if the call has suspended the mode."""
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.visits: list[_Visit] = []
+
+
+_thread = _Thread()
+
+
+def widen(module: nn.Module, inputs: tuple, caller: FrameType) -> None:
+    """Begin the eager call of an assigned module. Only the outermost one looks at all weights inside it."""
+    if _thread.visits:
+        end_finished()
+    is_on = _thread.visits and Widening in _kinds_in_force()
+    if is_on or flags.any_autocast() or _has_16_bits(module, inputs, not regions.is_inside()):
+        check_can_widen(module)
+        if not (is_on or Widening in _kinds_in_force()):
+            _enter(Widening(), caller)
+
+
+def match(model: nn.Module, inputs: tuple, caller: FrameType) -> None:
+    """Begin the eager call of a model that holds assigned modules."""
+    end_finished()
+    if not _kinds_in_force() and (flags.any_autocast() or _has_16_bits(model, inputs, True)):
+        _enter(Matching(), caller)
+
+
+def rest(inputs: tuple, caller: FrameType) -> None:
+    """Spare a part of that model the mode's cost, if it holds no assigned module and is given no float32."""
+    end_finished()
+    mode = function_modes.innermost()
+    if isinstance(mode, Matching) and not _holds(inputs, (torch.float32,)):
+        mode.__exit__(None, None, None)
+        _thread.visits.append(_Visit(caller, mode, None))
+
+
+def leave(results: Any, caller: FrameType) -> None:
+    if _thread.visits:
+        end_finished()
+    if not _thread.visits or _thread.visits[-1].caller is not caller:
+        return
+    _end(visit := _thread.visits.pop())
+    if visit.first is not None and visit.mode.inside_custom:
+        for node in Tags[bool]().spread(results, range(visit.first, nodes.next_node_number()), True):
+            if isinstance(node, BackwardCFunction):
+                node.register_prehook(partial(_enter_for_node, type(visit.mode)))
+
+
+def is_widening() -> bool:
+    """Return whether this thread is in the forward pass of an assigned module that would run in 16 bits."""
+    return any(isinstance(each.mode, Widening) for each in _thread.visits)
+
+
+def end_finished() -> None:
+    """End the calls that an error or Ctrl-C has cut short."""
+    while _thread.visits and not regions.is_running(_thread.visits[-1].caller):
+        _end(_thread.visits.pop())
+
+
+def begin_tracing(kind: type[Casting], module: nn.Module, inputs: tuple) -> None:
+    """Do as `widen` or `match` does, while `torch.compile` reads the call."""
+    is_needed = flags.any_autocast() or _has_16_bits(module, inputs, True)
+    if _open_traced(kind is Widening, is_needed):
+        function_modes.push_while_tracing(kind())
+
+
+def end_tracing() -> None:
+    if _close_traced():
+        function_modes.pop_while_tracing(Matching())
+
+
+@dynamo.read_while_tracing
+def _open_traced(widens: bool, is_needed: bool) -> bool:
+    opened, kind = dynamo.traced_marks("casts"), Widening if widens else Matching
+    in_force = {*opened, *(type(each.mode) for each in _thread.visits)}
+    enters = is_needed and Widening not in in_force and (widens or Matching not in opened)
+    opened.append(kind if enters else None)
+    return enters
+
+
+@dynamo.read_while_tracing
+def _close_traced() -> bool:
+    opened = dynamo.traced_marks("casts")
+    return bool(opened and opened.pop())
+
+
+@cache
+def follow_checkpoints() -> None:
+    """Give a checkpoint's second run the casts of its first."""
+    checkpointing.wrap_recomputations(_with_these_modes)
+
+
+def _with_these_modes(function: Callable[..., Any]) -> Callable[..., Any]:
+    end_finished()
+    if not (kinds := _kinds_in_force()):
+        return function
+
+    def again(*arguments: Any) -> Any:
+        with ExitStack() as stack:
+            for kind in kinds:
+                stack.enter_context(kind())
+            return function(*arguments)
+
+    return again
+
+
+def _kinds_in_force() -> list[type[Casting]]:
+    return [type(each) for each in function_modes.entered() if isinstance(each, Casting)]
+
+
+def _enter(mode: Casting, caller: FrameType) -> None:
+    mode.lasts = partial(regions.is_running, caller)
+    _thread.visits.append(_Visit(caller, mode, nodes.next_node_number()))
+    mode.__enter__()
+
+
+def _end(visit: _Visit) -> None:
+    if visit.first is None:
+        visit.mode.__enter__()
+    else:
+        visit.mode.lasts = bool
+        function_modes.remove(visit.mode)
+
+
+def _enter_for_node(kind: type[Casting], _: Any) -> None:
+    # Autograd puts the thread's state back after each node.
+    kind().__enter__()
+
+
+def _holds(inputs: Iterable, dtypes: tuple[torch.dtype, ...]) -> bool:
+    for each in inputs:
+        if isinstance(each, Tensor):
+            if each.dtype in dtypes:
+                return True
+        elif isinstance(each, _CONTAINERS) and _holds(
+            each.values() if isinstance(each, dict) else each, dtypes
+        ):
+            return True
+    return False
+
+
+def _has_16_bits(module: nn.Module, inputs: tuple, recurse: bool) -> bool:
+    return _holds(inputs, NARROW) or nn_modules.has_weights_of(module, NARROW, recurse)
