@@ -58,7 +58,7 @@ def empty_hooks() -> Iterator[None]:
             if dispatcher.has_kernel("aten", x, "CUDA")
         ]
         for name in operator.composites:
-            steps = dispatcher.steps_of(getattr(torch.ops.aten, name).default)
+            steps = dispatcher.steps_of(dispatcher.overload(name))
             slots += [Slot(f"aten::{name}", x, partial(handing_to, steps)) for x in ("AutogradCUDA", "CUDA")]
     for each in slots:
         each.install()

@@ -47,7 +47,8 @@ from tests.support import DEVICE, setting
 
 if not toolchain.triton_shortfall():
     for _folder in FOLDERS.values():
-        import_module(f"dotwise.ops.{_folder}.probe")
+        if find_spec(f"dotwise.ops.{_folder}.probe"):
+            import_module(f"dotwise.ops.{_folder}.probe")
 
 if DEVICE.type == "cuda":
     # Inductor would swap the assembler, and later tests would run other binaries than users do.

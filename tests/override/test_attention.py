@@ -246,7 +246,7 @@ def test_a_modules_precision_holds_over_ops(passes):
 def test_a_wrong_name_in_ops_is_an_error_that_lists_the_right_ones(alone, switch_on):
     assert (*(each.name for each in OPERATORS), "kernels") == NAMES
     with pytest.raises(
-        ValueError, match="'conv' in ops; use matmul, attention, convolution, linalg, kernels"
+        ValueError, match="'conv' in ops; use matmul, attention, convolution, linalg, recurrent, kernels"
     ):
         switch_on(ops=["conv"])
     with pytest.raises(TypeError, match="ops must be a list"):

@@ -229,3 +229,8 @@ _GRADES = {**dict.fromkeys(("highest", "ieee", "fp16x3", "tf32x3", "bf16x6"), FL
 def grade_of(precision: str) -> int:
     """Rank a level or a scheme by its usual error: float32's is lowest, and TF32's or worse is highest."""
     return _GRADES.get(precision, TF32_GRADE)
+
+
+def is_finer_than_tf32(precision: str | None) -> bool:
+    """Return whether a precision is named, and TF32 would break its promise."""
+    return precision is not None and grade_of(precision) < TF32_GRADE

@@ -330,6 +330,8 @@ class Operator:
     calibrate`."""
     common_launches: Common | None = None
     """A function of the launches that idle cores compile at once when the kernel cache is empty."""
+    only_for_accuracy: bool = False
+    """Whether it needs hooks only at a precision that TF32 would break."""
 
 
 def follow(route: _Route, run: Callable[..., Any], *arguments: Any) -> tuple[_Route, Any]:

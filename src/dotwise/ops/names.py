@@ -2,7 +2,13 @@
 
 from collections.abc import Iterable
 
-FOLDERS = {"matmul": "gemm", "attention": "attention", "convolution": "conv", "linalg": "linalg"}
+FOLDERS = {
+    "matmul": "gemm",
+    "attention": "attention",
+    "convolution": "conv",
+    "linalg": "linalg",
+    "recurrent": "recurrent",
+}
 """Each operator's name for users, and its folder. The folder's `operator.py` has its record, `OPERATOR`."""
 NAMES = (*FOLDERS, "kernels")
 """The names for `ops=`. The last is for the dots in other libraries' Triton kernels."""

@@ -83,7 +83,7 @@ def make_slots(operator: Operator, key: str, part: Part) -> list[Slot]:
     namespace, device_type, slots = "dotwise" if part == "watched" else "aten", key.lower(), []
     for name, record in getattr(operator, part).items():
         if part == "composites":
-            make = partial(_offering, getattr(torch.ops.aten, name).default, operator, record, device_type)
+            make = partial(_offering, dispatcher.overload(name), operator, record, device_type)
             # Inference mode skips the first key. PyTorch allows a composite operator no kernel for "Meta".
             keys = [f"Autograd{key}", *[key] * (key != "Meta")]
         elif part == "counted":

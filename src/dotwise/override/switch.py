@@ -9,7 +9,7 @@ from weakref import WeakSet
 import torch
 
 from dotwise.hardware import devices, toolchain
-from dotwise.numerics.schemes import SCHEMES, lookup
+from dotwise.numerics.schemes import SCHEMES, is_finer_than_tf32, lookup
 from dotwise.ops.base import Operator
 from dotwise.ops.names import check_names
 from dotwise.ops.registry import OPERATORS
@@ -41,7 +41,8 @@ def enable(precision: str | None = None, *, ops: Iterable[str] | None = None) ->
         precision: A level or a scheme, as for `matmul`. None follows PyTorch's setting at each call. A
             scheme takes every float32 product, on the CPU too.
         ops: The operators to take, from "matmul", "attention", "convolution" and "linalg". Under
-            "highest", "kernels" raises the TF32 dots of other libraries' Triton kernels. None is all.
+            "highest", "recurrent" keeps LSTM, GRU and RNN layers out of TF32, and "kernels" the dots of
+            other libraries' Triton kernels. None is all.
     """
     _change(choose(precision, ops))
 
@@ -161,7 +162,10 @@ def _install() -> None:
         for operator in OPERATORS:
             asked = (each.choice for each in choices.scopes)
             precisions = {x.precision for x in asked if x.covers(operator.name) or (x.on and watched)}
-            _install_for(operator, {key for each in precisions | assigned for key in _keys(each)})
+            precisions |= assigned
+            if operator.only_for_accuracy and not watched:
+                precisions = set(filter(is_finer_than_tf32, precisions))
+            _install_for(operator, {key for each in precisions for key in _keys(each)})
 
 
 def _install_for(operator: Operator, keys: set[str]) -> None:
@@ -178,7 +182,7 @@ def _install_for(operator: Operator, keys: set[str]) -> None:
         _add(each, hooks.make_slots(operator, *each[1:]))
     removed = [each for each in present - wanted if _remove(each)]
     for name in operator.composites if removed or wanted - present else ():
-        dispatcher.forget_dispatch(getattr(torch.ops.aten, name).default)
+        dispatcher.forget_dispatch(dispatcher.overload(name))
 
 
 def _add(place: tuple[str, str, hooks.Part], new: list[slots.Slot]) -> None:

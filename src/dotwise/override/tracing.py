@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from dotwise.numerics.schemes import TF32_GRADE, grade_of
+from dotwise.numerics.schemes import is_finer_than_tf32
 from dotwise.ops.registry import find_taken
 from dotwise.override.casts import check_traced
 from dotwise.override.hooks import ON_CPU, precision_for
@@ -68,7 +68,7 @@ _claimed = Tags[bool]()
 
 def open_rewriting(precision: str | None, ops: tuple[str, ...] | None, assigned: bool) -> Rewriting:
     """Enter the mode for a block or a module. The backward pass of a coarse block is left as it is."""
-    both_passes = assigned or (precision is not None and grade_of(precision) < TF32_GRADE)
+    both_passes = assigned or is_finer_than_tf32(precision)
     mode = (_RewritingBothPasses if both_passes else Rewriting)(precision, ops, assigned)
     mode.__enter__()
     return mode

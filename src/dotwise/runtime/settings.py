@@ -40,9 +40,9 @@ def cudnn_setting(device_type: str, precision: str | None, allowed: bool | None 
     return "tf32" if allowed and not (precision is None and _nvidia_override() == "0") else "ieee"
 
 
-def recurrent_setting() -> str:
-    """Return "tf32" if cuDNN's recurrent layers may use TF32, as they do by default, and otherwise "ieee"."""
-    return cudnn_setting("cuda", None, flags.fp32_precision("cuda", "rnn") == "tf32")
+def recurrent_setting(device_type: str, precision: str | None) -> str:
+    """Do as `cudnn_setting` for cuDNN's recurrent layers, whose flag is on by default too."""
+    return cudnn_setting(device_type, precision, flags.fp32_precision("cuda", "rnn") == "tf32")
 
 
 def convolution_setting(device_type: str, precision: str | None) -> str:

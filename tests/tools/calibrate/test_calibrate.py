@@ -61,7 +61,7 @@ def test_the_fit_takes_pytorch_at_its_best():
     assert fitting.fit(timings, rates.sms).fp32 == pytest.approx(rates.fp32, rel=0.01)
 
 
-@pytest.mark.parametrize("operator", OPERATORS, ids=lambda each: each.name)
+@pytest.mark.parametrize("operator", [x for x in OPERATORS if x.taken], ids=lambda each: each.name)
 def test_each_operators_trials_pass(kernels, operator):
     trials = operator.trials(kernels)
     # The interpreter is slow, and the others differ only in their plans.

@@ -161,18 +161,16 @@ def test_what_is_coarse_is_listed_with_its_line_and_its_cure():
     assert all(f"test_block.py:{first + each} " in str(found) for each in (2, 3, 4))
 
 
-def test_under_highest_the_check_fails_until_nothing_is_coarse(monkeypatch):
-    with setting("high"), dotwise.report("highest", target="sm_90", check=True) as found:
+def test_under_highest_the_check_fails_until_nothing_is_coarse():
+    narrower = dotwise.enabled("highest", ops=["matmul", "convolution"])
+    with setting("high"), dotwise.report("highest", target="sm_90", check=True) as found, narrower:
         mixed_program()
     assert (found.check, list(coarse_of(found))) == ("failed", ["cuDNN's recurrent layer"])
     assert "FAILED: 'highest' was asked for, and something is coarser" in str(found)
-    exec(coarse_of(found)["cuDNN's recurrent layer"]["cure"].removeprefix("set "), {"torch": torch})
-    try:
-        with setting("high"), dotwise.report("highest", target="sm_90", check=True) as found:
-            mixed_program()
-    finally:
-        torch.backends.cudnn.rnn.fp32_precision = "tf32"
+    with setting("high"), dotwise.report("highest", target="sm_90", check=True) as found:
+        mixed_program()
     assert (found.check, coarse_of(found)) == ("passed", {})
+    assert "in float64" in str(found)
 
 
 def test_a_module_that_is_assigned_a_coarse_precision_fails_the_check_of_highest(mlp):

@@ -5,17 +5,10 @@ from functools import partial
 from math import log2, prod
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from dotwise.ops.base import Counted
-from dotwise.ops.names import CUDNN_RECURRENT
-from dotwise.runtime.compat import storage
-from dotwise.runtime.settings import recurrent_setting
 from dotwise.runtime.shapes import spelt
-
-RECURRENT_SHARE, TENSOR_CORE_SHARE = 0.5, 0.25
-"""The rough shares of a card's rates that cuDNN's recurrent layers reach, without and with tensor cores."""
 
 
 def _counted(why: str, share: float, x: Tensor, flops: float) -> Counted:
@@ -34,23 +27,10 @@ def _transforming(result: Tensor, x: Tensor, dimensions: list[int], *rest: Any) 
     return _counted("FFT", 1, x, (5 if whole.is_complex() else 2.5) * whole.numel() * log2(max(length, 1)))
 
 
-def _recurring(passes: int, _: Any, x: Tensor, weights: list[Tensor], *rest: Any) -> Counted:
-    flops = 2 * passes * prod(x.shape[:-1]) * sum(each.numel() for each in storage.leaves(weights))
-    found = _counted(CUDNN_RECURRENT, RECURRENT_SHARE, x, flops)
-    if x.dtype.itemsize < 4:
-        return found._replace(rate=lambda rates: TENSOR_CORE_SHARE * rates.fp16)
-    if x.dtype is not torch.float32:
-        return found
-    coarse = CUDNN_RECURRENT if recurrent_setting() == "tf32" else None
-    return found._replace(tf32_rate=lambda rates: TENSOR_CORE_SHARE * rates.tf32, coarse=coarse)
-
-
 COUNTED: dict[str, Callable[..., Counted]] = {
     # The first two shares are an H100's, at 8192 rows. The SVD's is taken to be the second.
     "linalg_qr": partial(_factorising, "QR factorisation", 0.3, 8 / 3),
     "_linalg_eigh": partial(_factorising, "eigendecomposition", 0.07, 4),
     "_linalg_svd": partial(_factorising, "SVD", 0.07, 21),
     **dict.fromkeys(("_fft_c2c", "_fft_r2c", "_fft_c2r"), _transforming),
-    "_cudnn_rnn": partial(_recurring, 1),
-    "_cudnn_rnn_backward": partial(_recurring, 2),
 }

@@ -26,9 +26,15 @@ _has_kernel = SHORTCUTS.bind("torch._C._dispatch_has_computed_kernel_for_dispatc
 
 def has_kernel(namespace: str, name: str, key: str) -> bool:
     """Return whether this PyTorch has that operator, such as aten's "mm.out", with a kernel for the key."""
-    packet, _, overload = name.partition(".")
-    known = hasattr(getattr(getattr(torch.ops, namespace), packet, None), overload or "default")
+    packet, _, form = name.partition(".")
+    known = hasattr(getattr(getattr(torch.ops, namespace), packet, None), form or "default")
     return known and _has_kernel(f"{namespace}::{name}", key)
+
+
+def overload(name: str) -> Any:
+    """Return aten's operator of a name such as "mm" or "mm.out"."""
+    packet, _, form = name.partition(".")
+    return getattr(getattr(torch.ops.aten, packet), form or "default")
 
 
 def aten_name(operator: Any) -> str:

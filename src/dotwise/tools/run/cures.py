@@ -8,11 +8,11 @@ _ENABLE = 'call dotwise.enable("highest"), or run with --precision highest'
 _TAKEN_AS = {
     names.CUBLAS: "matmul",
     names.CUDNN_CONVOLUTION: "convolution",
+    names.CUDNN_RECURRENT: "recurrent",
     names.FLEX_ATTENTION: "attention",
     names.BARE_DOT: "kernels",
 }
 _OWN_CURES = {
-    names.CUDNN_RECURRENT: 'set torch.backends.cudnn.rnn.fp32_precision = "ieee"',
     names.TL_DOT: 'pass it "highest", or dotwise.current_level()',
 }
 

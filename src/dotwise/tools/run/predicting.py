@@ -12,6 +12,7 @@ from torch.utils.data import get_worker_info
 from torch.utils.weak import WeakIdKeyDictionary
 
 from dotwise.hardware import devices
+from dotwise.numerics.schemes import is_finer_than_tf32
 from dotwise.ops.base import Call, Composite, Counted, Forecast, Operator
 from dotwise.ops.registry import OPERATORS, find_composite, find_counted, find_taken
 from dotwise.override import hooks, kernels, switch
@@ -19,6 +20,7 @@ from dotwise.runtime import choices, cost, regions
 from dotwise.runtime.compat import dispatcher, nodes, storage, tracers
 from dotwise.runtime.compat.layers import FLEX_MODULE, wrap_flex_attention, wrap_recurrent_layers
 from dotwise.runtime.imports import patching_once_imported
+from dotwise.runtime.level import named_precision
 from dotwise.runtime.tags import Tags
 from dotwise.tools.run import layers, upcasts
 from dotwise.tools.run.aside import aside
@@ -233,7 +235,9 @@ class Predictor(tracers.DispatchMode):
     def _recurrent(self, run: Callable[..., Any], *arguments: Any) -> Any:
         def passes() -> list[_Row]:
             x, *rest = self._narrowed(arguments, {})[0]
-            return [self._counted_row(each, x) for each in layers.recurrent_passes(x, *rest)]
+            return [
+                _widened_if_asked(self._counted_row(each, x)) for each in layers.recurrent_passes(x, *rest)
+            ]
 
         return self._fuse(partial(run, *arguments), passes)
 
@@ -287,6 +291,13 @@ def _raised_if_asked(row: _Row) -> _Row:
     if not (row.found.coarse and kernels.is_asked(kernels.FLEX)):
         return row
     return row._replace(found=row.found._replace(ours=row.found.tf32 * layers.RAISED_SLOWDOWN, coarse=None))
+
+
+def _widened_if_asked(row: _Row) -> _Row:
+    if not (row.found.coarse and is_finer_than_tf32(named_precision("recurrent"))):
+        return row
+    ours = row.found.float32 * layers.FLOAT64_SLOWDOWN
+    return row._replace(found=row.found._replace(reason=layers.IN_FLOAT64, ours=ours, coarse=None))
 
 
 def _dtype_of(x: Tensor) -> str:
