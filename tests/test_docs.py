@@ -2,6 +2,7 @@ import inspect
 import re
 import runpy
 import shlex
+from collections import OrderedDict
 from importlib import import_module
 from pathlib import Path
 
@@ -51,7 +52,8 @@ def test_a_pages_snippets_run_one_after_the_other(page, tmp_path):
     (script := tmp_path / "snippets.py").write_text(code, encoding="utf-8")
     readers = dict(zip(["a", "b", "x", "weight", "batch"], torch.randn(5, 64, 64), strict=True))
     readers |= dict(zip("qkv", torch.randn(3, 1, 2, 32, 16), strict=True))
-    readers |= {"model": torch.nn.Sequential(torch.nn.Linear(64, 64)), "torch": torch, "dotwise": dotwise}
+    model = torch.nn.Sequential(OrderedDict(lm_head=torch.nn.Linear(64, 64)))
+    readers |= {"model": model, "torch": torch, "dotwise": dotwise}
     with dotwise.enabled():
         names = runpy.run_path(str(script), readers)
     for test in (names[x] for x in names if x.startswith("test_")):

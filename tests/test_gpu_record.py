@@ -113,7 +113,9 @@ def test_every_module_under_the_operators_belongs_to_a_part():
         ".".join(x.relative_to(package.parent).with_suffix("").parts).removesuffix(".__init__") for x in paths
     }
     # One serves the interpreter alone. The other only fills Triton's cache, by code that is covered.
-    assert names - covered == {"dotwise.runtime.untimed", "dotwise.runtime.helper.compile"}
+    apart = {"dotwise.runtime.untimed", "dotwise.runtime.helper.compile"}
+    for_the_report = {"dotwise.runtime.compat.compilations", "dotwise.runtime.compat.layers"}
+    assert names - covered == apart | for_the_report
 
 
 def test_a_failure_counts_against_its_part_and_a_broken_file_against_all(tmp_path, monkeypatch):

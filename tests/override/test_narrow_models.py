@@ -240,6 +240,29 @@ def test_two_assignments_to_one_model_hold_in_either_order(order):
             assert model(tokens).dtype is torch.float32
 
 
+MIXED = {
+    "outer": lambda x, y: torch.einsum("i,j->ij", x[0], y[0]),
+    "lerp": lambda x, y: torch.lerp(x, -x, y[0, 0]),
+    "mask": lambda x, y: F.scaled_dot_product_attention(x, x, x, y),
+    "layer's mask": lambda x, y: nn.MultiheadAttention(8, 1, dtype=BF16)(x, x, x, None, False, y)[0],
+    "norm": lambda x, y: F.layer_norm(x, [8], y[0], y[1]),
+    "item": lambda x, y: (z := y.clone(), z.__setitem__(0, x[0]))[0],
+}
+
+
+@pytest.mark.parametrize("call", MIXED)
+def test_a_mixed_call_that_pytorch_takes_keeps_its_bits_beside_an_assigned_module(call):
+    x, y, seen = torch.randn(8, 8, dtype=BF16), torch.randn(8, 8), []
+    model = Lm(8, 8).to(BF16)
+    model.embedding.register_forward_hook(
+        lambda *_: seen.append((torch.manual_seed(0), MIXED[call](x, y))[1])
+    )
+    model(torch.arange(2))
+    with dotwise.assign(model, {"head": "highest"}):
+        model(torch.arange(2))
+    torch.testing.assert_close(*seen, rtol=0, atol=0)
+
+
 def test_a_float32_model_gets_no_mode():
     seen = []
     model = nn.Sequential(Product(lambda x, w: seen.append(function_modes.entered()) or x @ w))
@@ -317,3 +340,21 @@ def test_a_copy_and_a_saved_model_keep_their_casts():
     assert expected.dtype is torch.float32
     assert torch.equal(copied(tokens), expected)
     assert torch.equal(loaded(tokens), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", [None, "inductor"])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_large_head_runs_on_our_kernels_and_keeps_float32s_bound(fast, taken, autocast, backend):
+    dtype = torch.float32 if autocast else BF16
+    model = Lm(4096, 1024).to("cuda", dtype)
+    x = torch.randn(2048, 1024, device="cuda", dtype=dtype, requires_grad=True)
+    gradient = torch.randn(2048, 4096, device="cuda")
+    with dotwise.assign(model, {"head": "highest"}), torch.autocast("cuda", BF16, enabled=autocast):
+        logits = compiled(model, backend)(x)
+        logits.backward(gradient)
+    assert backend or [scheme for _, scheme in taken] == ["fp16x3"] * 3
+    assert logits.dtype is torch.float32
+    assert_float32(logits, x, model.head.weight.T)
+    assert_float32(x.grad, gradient, model.head.weight)
+    assert_float32(model.head.weight.grad, gradient.T, x)

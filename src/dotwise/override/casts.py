@@ -21,6 +21,7 @@ ATTENTION = "scaled_dot_product_attention"
 PRODUCTS = frozenset(
     f"""linear bilinear matmul __matmul__ __rmatmul__ mm bmm mv dot vdot inner addmm addmv addbmm baddbmm
     einsum tensordot chain_matmul linalg_matmul linalg_multi_dot linalg_vecdot _grouped_mm
+    cdist matrix_power linalg_matrix_power linear_cross_entropy
     conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution
     {ATTENTION} multi_head_attention_forward flex_attention
     lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell""".split()
@@ -127,7 +128,9 @@ def _tensors_of(given: Any) -> list[Tensor]:
 
 
 def _dtypes_of(arguments: tuple, options: dict[str, Any]) -> list[torch.dtype]:
-    return [x.dtype for x in _tensors_of((arguments, list(options.values()))) if x.is_floating_point()]
+    """Return the dtypes of a call's float tensors. PyTorch takes a single number in any dtype."""
+    tensors = _tensors_of((arguments, list(options.values())))
+    return [x.dtype for x in tensors if x.is_floating_point() and x.ndim]
 
 
 def _has_out_dtype(arguments: tuple, options: dict[str, Any]) -> bool:
@@ -150,8 +153,12 @@ def _common_dtype(name: str, dtypes: list[torch.dtype]) -> torch.dtype | None:
         return dtypes[0]
     if name in LAYERS or name in STATEFUL:
         return narrow[0] if dtypes[0] == torch.float32 else None
-    # Attention takes a float32 mask with any queries.
-    return None if name in (ATTENTION, "flex_attention") and torch.float32 not in dtypes[:3] else narrow[0]
+    is_attention = name in (ATTENTION, "multi_head_attention_forward", "flex_attention")
+    if is_attention and torch.float32 not in dtypes[:3]:
+        # Attention takes a float32 mask with any queries.
+        return None
+    # These two promote some mixed calls themselves, and rounding would change their results.
+    return torch.float32 if name in ("einsum", "flex_attention") else narrow[0]
 
 
 def check_traced(function: Any, arguments: tuple) -> None:

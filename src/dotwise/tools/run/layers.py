@@ -23,7 +23,7 @@ RAISED_SLOWDOWN = 2.5
 """How many times as long its TF32 kernels are taken to run once they are raised."""
 FLOAT64_SLOWDOWN = 2
 """How many times as long a recurrent layer is taken to run in float64 as in float32."""
-IN_FLOAT64 = "cuDNN runs it in float64; its flag rnn.fp32_precision = 'ieee' is faster"
+IN_FLOAT64 = "cuDNN runs it in float64; torch.backends.cudnn.allow_tf32 = False is faster"
 RECURRENT_STEP = 6e-6
 """The least seconds for one step of one layer and direction, as the steps run one after the other."""
 
