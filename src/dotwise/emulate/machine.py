@@ -46,7 +46,7 @@ def standing_in(target: Target) -> Iterator[None]:
 
 def standing_in_if_absent(target: Target) -> AbstractContextManager[None]:
     """Stand in for the target on a machine with no GPU, and otherwise leave the real one to answer."""
-    return nullcontext() if devices.count("cuda") or devices.count("xpu") else standing_in(target)
+    return nullcontext() if devices.has_any_gpu() else standing_in(target)
 
 
 class _Driver:

@@ -85,6 +85,10 @@ def count(type: str) -> int:
     return module.device_count() if module.is_available() else 0
 
 
+def has_any_gpu() -> bool:
+    return bool(count("cuda") or count("xpu"))
+
+
 @cache
 def _target(type: str, index: int) -> Target | None:
     if not 0 <= index < count(type):

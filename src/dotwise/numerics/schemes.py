@@ -231,6 +231,11 @@ def grade_of(precision: str) -> int:
     return _GRADES.get(precision, TF32_GRADE)
 
 
+def is_float32(precision: str | None) -> bool:
+    """Return whether a precision is named, and is "highest" or a scheme as accurate."""
+    return precision is not None and grade_of(precision) == FLOAT32_GRADE
+
+
 def is_finer_than_tf32(precision: str | None) -> bool:
     """Return whether a precision is named, and TF32 would break its promise."""
     return precision is not None and grade_of(precision) < TF32_GRADE

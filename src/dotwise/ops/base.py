@@ -12,7 +12,7 @@ import torch
 
 from dotwise.hardware import Gpu, Rates
 from dotwise.numerics.judge import Judging, Relative
-from dotwise.numerics.schemes import FLOAT32_GRADE, Level, Scheme, grade_of
+from dotwise.numerics.schemes import Level, Scheme, is_float32
 from dotwise.ops.names import DOTWISE
 from dotwise.ops.policy import Choice, Engine
 from dotwise.runtime import fallback
@@ -56,7 +56,7 @@ class Route:
 
     def coarse(self, is_left: bool = False) -> str | None:
         """Return what would err more than float32 in any pass: on this route, or if the call `is_left`."""
-        if self.scheme and not is_left and grade_of(self.scheme.name) > FLOAT32_GRADE:
+        if self.scheme and not is_left and not is_float32(self.scheme.name):
             return DOTWISE
         has_tf32 = self.machine.gpu is not None and self.machine.gpu.target.fast_reduced
         theirs = (x.rules.tf32_library(not is_left) for x in self.choices if is_left or x.engine == "torch")
@@ -79,6 +79,11 @@ class Forecast(NamedTuple):
     """PyTorch's seconds with its flags for TF32 all on. The field above has them all off."""
     coarse: str | None = None
     """What would run the call with more than float32's error, if anything would."""
+
+    @classmethod
+    def constant(cls, reason: str, host: float, seconds: float) -> "Forecast":
+        """Return the forecast of a call that takes the same time with dotwise and under any flags."""
+        return cls(None, reason, host, seconds, seconds, seconds, seconds)
 
 
 class Call(ABC, Generic[_Route]):
@@ -175,8 +180,7 @@ class Call(ABC, Generic[_Route]):
         route = self.route_on(precision, gpu)
         why, choices = reason or (route.reason if route else ""), route.choices if route else ()
         if route is None or not choices:
-            seconds = self.unrouted_time(gpu)
-            return Forecast(None, why, HANDING_BACK, seconds, seconds, seconds, seconds)
+            return Forecast.constant(why, HANDING_BACK, self.unrouted_time(gpu))
         theirs = sum(x.rules.plain_time(gpu) for x in choices)
         modes = False, not flags.tf32_is_suspended()
         float32, tf32 = (sum(x.rules.mode_time(gpu, mode) for x in choices) for mode in modes)

@@ -25,41 +25,47 @@ def add_boundaries(model: nn.Module, assigned: set[nn.Module], undo: list[Callab
         for child in model.children():
             add_boundaries(child, assigned, undo)
         return
-    parts = _parts_to_spare(model, assigned, nn_modules.has_weights_of(model, NARROW, True))
+    parts = _unassigned_parts(model, assigned, nn_modules.has_weights_of(model, NARROW, True))
     for module in dict.fromkeys((model, *parts)):
-        hooks = Boundary(rests=module is not model)
+        hooks = Boundary(suspends=module is not model)
         nn_modules.add_hooks(module, hooks.before, hooks.after, undo)
 
 
-def _parts_to_spare(model: nn.Module, assigned: set[nn.Module], recurse: bool) -> Iterator[nn.Module]:
-    """Yield the parts with nothing assigned in them. A float32 model pays for a hook, so it gets few."""
+def _unassigned_parts(model: nn.Module, assigned: set[nn.Module], recurse: bool) -> Iterator[nn.Module]:
+    """Yield the submodules that hold nothing assigned, whose calls can skip the cost of `Matching`.
+
+    Without `recurse` it yields children alone, since in a float32 model their hooks would only cost time.
+    """
     for part in model.children():
-        # A single layer has little to be spared, and a hook would cost an encoder layer its fast path.
+        # A single layer would save too little, and a hook would cost an encoder layer its fast path.
         if part in assigned or not list(part.children()) or isinstance(part, nn.TransformerEncoderLayer):
             continue
         if is_called(part) and assigned.isdisjoint(part.modules()):
             yield part
         elif recurse:
-            yield from _parts_to_spare(part, assigned, recurse)
+            yield from _unassigned_parts(part, assigned, recurse)
 
 
 @dataclass(eq=False)
 class Boundary:
-    """A pickled model stores the names `before`, `after` and `restore`, so they must stay."""
+    """The hooks that enter `Matching` for a model, or suspend it for one of its submodules.
 
-    rests: bool
-    """Whether the module is a part of the model with nothing assigned in it, and not the model itself."""
+    A pickled model stores the names `before`, `after` and `restore`, so they must stay.
+    """
+
+    suspends: bool
+    """Whether the hooks are on a submodule that holds nothing assigned, and not on the model itself."""
     _is_free: tuple[int, bool] = (-1, False)
     """A count of `regions.changes`, and whether no other assignment had reached into the part by then."""
 
     def before(self, module: nn.Module, *inputs: Any) -> None:
         if torch.compiler.is_dynamo_compiling():
-            if not self.rests:
+            if not self.suspends:
                 narrow_models.begin_tracing(Matching, module, inputs)
-        elif not self.rests:
+        elif not self.suspends:
             narrow_models.match(module, inputs, sys._getframe(1))
         elif self._holds_nothing_assigned(module):
-            narrow_models.rest(inputs, sys._getframe(1))
+            narrow_models.suspend(inputs, sys._getframe(1))
 
     def _holds_nothing_assigned(self, part: nn.Module) -> bool:
         if self._is_free[0] != regions.changes:
@@ -69,16 +75,16 @@ class Boundary:
     def after(self, module: nn.Module, arguments: Any, results: Any) -> None:
         if not torch.compiler.is_dynamo_compiling():
             narrow_models.leave(results, sys._getframe(1))
-        elif not self.rests:
+        elif not self.suspends:
             narrow_models.end_tracing()
 
     def __reduce__(self) -> tuple:
-        return restore, (PICKLE_VERSION, self.rests)
+        return restore, (PICKLE_VERSION, self.suspends)
 
 
-def restore(version: int, rests: bool) -> Boundary:
+def restore(version: int, suspends: bool) -> Boundary:
     check_version(version)
-    return Boundary(rests)
+    return Boundary(suspends)
 
 
 def check_version(version: int) -> None:

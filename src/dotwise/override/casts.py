@@ -5,6 +5,7 @@ They lie above autograd, so each gradient is computed in float32 and rounded onc
 """
 
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -12,7 +13,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from dotwise.runtime.compat import dynamo, flags, function_modes, nodes, storage
+from dotwise.runtime import regions
+from dotwise.runtime.compat import dynamo, flags, function_modes, nodes
 
 NARROW = (torch.float16, torch.bfloat16)
 AUTOCAST_DEVICES = ("cuda", "cpu", "xpu")
@@ -43,13 +45,13 @@ _MATCHED = PRODUCTS | IN_PLACE | LAYERS | STATEFUL | WRITES
 class Casting(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
-        self.lasts: Callable[[], bool] | None = None
-        """Tells whether the module that entered the mode is still running. After Ctrl-C no hook ends it."""
+        self.caller: FrameType | None = None
+        """The frame that called the module. The mode ends with it, since no hook runs after Ctrl-C."""
         self.inside_custom = False
         """Whether it has acted inside an `autograd.Function`, whose backward pass then needs it too."""
 
     def has_ended(self) -> bool:
-        return not (is_dynamo_compiling() or self.lasts is None or self.lasts())
+        return not (is_dynamo_compiling() or self.caller is None or regions.is_running(self.caller))
 
     def in_bodies(self, arguments: tuple) -> tuple:
         """Return the arguments of an operator that holds a graph, with this mode inside its functions.
@@ -86,8 +88,8 @@ class Widening(Casting):
         if name in WITH_BODIES and is_dynamo_compiling():
             return function(*self.in_bodies(arguments), **options)
         _check_can_widen(name, arguments, options)
-        dtypes = _dtypes_of(arguments, options)
-        if name in PRODUCTS or name in IN_PLACE or (name in LAYERS and dtypes[:1] == [torch.float32]):
+        dtypes, multiplies = _dtypes_of(arguments, options), name in PRODUCTS or name in IN_PLACE
+        if multiplies or (name in LAYERS and dtypes[:1] == [torch.float32]):
             options = {key: x for key, x in options.items() if key != "out_dtype"}
             arguments, options = self.cast(arguments, options, torch.float32)
         elif any(each in NARROW for each in dtypes):
@@ -97,7 +99,7 @@ class Widening(Casting):
             return function(*arguments, **options)
         if not flags.any_autocast():
             return function(*arguments, **options)
-        return _without_autocast(function, name in PRODUCTS or name in IN_PLACE, arguments, options)
+        return _without_autocast(function, multiplies, arguments, options)
 
 
 class Matching(Casting):
@@ -127,10 +129,13 @@ def _tensors_of(given: Any) -> list[Tensor]:
     return [given] if isinstance(given, Tensor) else []
 
 
+def _operands_of(arguments: tuple, options: dict[str, Any]) -> list[Tensor]:
+    return _tensors_of((arguments, list(options.values())))
+
+
 def _dtypes_of(arguments: tuple, options: dict[str, Any]) -> list[torch.dtype]:
     """Return the dtypes of a call's float tensors. PyTorch takes a single number in any dtype."""
-    tensors = _tensors_of((arguments, list(options.values())))
-    return [x.dtype for x in tensors if x.is_floating_point() and x.ndim]
+    return [x.dtype for x in _operands_of(arguments, options) if x.is_floating_point() and x.ndim]
 
 
 def _has_out_dtype(arguments: tuple, options: dict[str, Any]) -> bool:
@@ -184,14 +189,21 @@ def _check_can_widen(name: str, arguments: tuple, options: dict[str, Any]) -> No
 
 
 def _without_autocast(function: Any, multiplies: bool, arguments: tuple, options: dict[str, Any]) -> Any:
-    operands = _tensors_of((arguments, list(options.values())))
-    if not is_dynamo_compiling():
-        behind = _nodes_behind(operands) if multiplies else None
-        with flags.without_autocast():
-            result = function(*arguments, **options)
-        if behind is not None:
-            _keep_nodes_from_autocast(_nodes_behind(result), behind)
-        return result
+    if is_dynamo_compiling():
+        return _traced_without_autocast(function, multiplies, arguments, options)
+    # A product in place replaces its first operand's node, so the operands' nodes are read beforehand.
+    behind = _nodes_behind(_operands_of(arguments, options)) if multiplies else []
+    with flags.without_autocast():
+        result = function(*arguments, **options)
+    if multiplies:
+        _keep_nodes_from_autocast(_nodes_behind(_tensors_of(result)), behind)
+    return result
+
+
+def _traced_without_autocast(
+    function: Any, multiplies: bool, arguments: tuple, options: dict[str, Any]
+) -> Any:
+    operands = _operands_of(arguments, options)
     if not operands or operands[0].device.type not in AUTOCAST_DEVICES:
         return function(*arguments, **options)
     with torch.autocast(operands[0].device.type, enabled=False):
@@ -211,8 +223,8 @@ def _keep_backward_from_autocast(results: list[Tensor], operands: list[Tensor]) 
     _keep_nodes_from_autocast(_nodes_behind(results), _nodes_behind(operands))
 
 
-def _nodes_behind(given: Any) -> list[Any]:
-    return [node for x in storage.leaves(given) if isinstance(x, Tensor) for node in nodes.nodes_behind(x)]
+def _nodes_behind(tensors: list[Tensor]) -> list[Any]:
+    return [node for x in tensors for node in nodes.nodes_behind(x)]
 
 
 def _keep_nodes_from_autocast(waiting: list[Any], behind: list[Any]) -> None:

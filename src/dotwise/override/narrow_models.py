@@ -36,25 +36,24 @@ _thread = _Thread()
 
 
 def widen(module: nn.Module, inputs: tuple, caller: FrameType) -> None:
-    """Begin the eager call of an assigned module. Only the outermost one looks at all weights inside it."""
-    if _thread.visits:
-        end_finished()
-    is_on = _thread.visits and Widening in _kinds_in_force()
-    if is_on or flags.any_autocast() or _has_16_bits(module, inputs, not regions.is_inside()):
+    """Enter `Widening` for the eager call of an assigned module, if it would run in 16 bits."""
+    end_finished()
+    # The outermost assigned module has already looked at the weights of all the modules inside it.
+    if is_widening() or _would_use_16_bits(module, inputs, recurse=not regions.is_inside()):
         check_can_widen(module)
-        if not (is_on or Widening in _kinds_in_force()):
+        if Widening not in _kinds_in_force():
             _enter(Widening(), caller)
 
 
 def match(model: nn.Module, inputs: tuple, caller: FrameType) -> None:
-    """Begin the eager call of a model that holds assigned modules."""
+    """Enter `Matching` for the eager call of a 16-bit model that holds assigned modules."""
     end_finished()
-    if not _kinds_in_force() and (flags.any_autocast() or _has_16_bits(model, inputs, True)):
+    if not _kinds_in_force() and _would_use_16_bits(model, inputs):
         _enter(Matching(), caller)
 
 
-def rest(inputs: tuple, caller: FrameType) -> None:
-    """Spare a part of that model the mode's cost, if it holds no assigned module and is given no float32."""
+def suspend(inputs: tuple, caller: FrameType) -> None:
+    """Suspend `Matching` for the call of an unassigned submodule, unless it is given a float32 tensor."""
     end_finished()
     mode = function_modes.innermost()
     if isinstance(mode, Matching) and not _holds(inputs, (torch.float32,)):
@@ -63,8 +62,8 @@ def rest(inputs: tuple, caller: FrameType) -> None:
 
 
 def leave(results: Any, caller: FrameType) -> None:
-    if _thread.visits:
-        end_finished()
+    """Undo what `widen`, `match` or `suspend` has done for this caller."""
+    end_finished()
     if not _thread.visits or _thread.visits[-1].caller is not caller:
         return
     _end(visit := _thread.visits.pop())
@@ -86,9 +85,8 @@ def end_finished() -> None:
 
 
 def begin_tracing(kind: type[Casting], module: nn.Module, inputs: tuple) -> None:
-    """Do as `widen` or `match` does, while `torch.compile` reads the call."""
-    is_needed = flags.any_autocast() or _has_16_bits(module, inputs, True)
-    if _open_traced(kind is Widening, is_needed):
+    """Enter a mode for a module that would run in 16 bits, while `torch.compile` traces its call."""
+    if _open_traced(kind is Widening, _would_use_16_bits(module, inputs)):
         function_modes.push_while_tracing(kind())
 
 
@@ -137,7 +135,7 @@ def _kinds_in_force() -> list[type[Casting]]:
 
 
 def _enter(mode: Casting, caller: FrameType) -> None:
-    mode.lasts = partial(regions.is_running, caller)
+    mode.caller = caller
     _thread.visits.append(_Visit(caller, mode, nodes.next_node_number()))
     mode.__enter__()
 
@@ -146,7 +144,6 @@ def _end(visit: _Visit) -> None:
     if visit.first is None:
         visit.mode.__enter__()
     else:
-        visit.mode.lasts = bool
         function_modes.remove(visit.mode)
 
 
@@ -167,5 +164,7 @@ def _holds(inputs: Iterable, dtypes: tuple[torch.dtype, ...]) -> bool:
     return False
 
 
-def _has_16_bits(module: nn.Module, inputs: tuple, recurse: bool) -> bool:
-    return _holds(inputs, NARROW) or nn_modules.has_weights_of(module, NARROW, recurse)
+def _would_use_16_bits(module: nn.Module, inputs: tuple, recurse: bool = True) -> bool:
+    return (
+        flags.any_autocast() or _holds(inputs, NARROW) or nn_modules.has_weights_of(module, NARROW, recurse)
+    )

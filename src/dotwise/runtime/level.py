@@ -1,7 +1,7 @@
 """The precision that holds for a Triton kernel that is launched now."""
 
 from dotwise.hardware.devices import Device, locate
-from dotwise.numerics.schemes import FLOAT32_GRADE, LEVELS, grade_of, level_of
+from dotwise.numerics.schemes import LEVELS, is_float32, level_of
 from dotwise.runtime import choices, regions
 from dotwise.runtime.compat import dynamo, flags
 from dotwise.runtime.settings import reduced_precision, torch_setting
@@ -16,11 +16,6 @@ def named_precision(operator: str = KERNELS) -> str | None:
         return assigned
     choice = choices.for_call(operator, lambda: "tf32")
     return choice.precision if choice.covers(operator) else None
-
-
-def is_float32(precision: str | None) -> bool:
-    """Return whether a precision is named, and is "highest" or a scheme as accurate."""
-    return precision is not None and grade_of(precision) == FLOAT32_GRADE
 
 
 def current_level(device: Device = None) -> str:

@@ -27,10 +27,11 @@ def take(name: str, offer: Offer, x: Tensor, *rest: Any) -> Any:
     if isinstance(x, tracers.TRACED):
         # The eager steps read addresses. A compiler's own are products, which the drop-in takes.
         return dispatcher.overload(name).decompose(x, *rest)
+    if not (is_finer_than_tf32(offer.precision) and would_use_tf32(x, offer.precision)):
+        return offer.theirs()
     place = int(name.endswith(".data"))
     states, weights = rest[place : place + 2]
-    is_float32 = all(each.dtype is torch.float32 for each in storage.leaves((x, states, weights)))
-    if not (is_float32 and is_finer_than_tf32(offer.precision) and would_use_tf32(x, offer.precision)):
+    if any(each.dtype is not torch.float32 for each in storage.leaves((x, states, weights))):
         return offer.theirs()
     states = states.double() if isinstance(states, Tensor) else [each.double() for each in states]
     steps = dispatcher.steps_of(dispatcher.overload(name))

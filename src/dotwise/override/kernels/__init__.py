@@ -9,10 +9,11 @@ from functools import cache
 from importlib import import_module
 
 from dotwise.hardware import toolchain
+from dotwise.numerics.schemes import is_float32
 from dotwise.runtime import fallback
 from dotwise.runtime.choices import Choice
 from dotwise.runtime.imports import after_import
-from dotwise.runtime.level import KERNELS, is_float32, named_precision
+from dotwise.runtime.level import KERNELS, named_precision
 
 MARK = "DOTWISE_HIGHEST"
 """A kernel whose source holds this word is always raised. Graphs that have a precision in them set it."""

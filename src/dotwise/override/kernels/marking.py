@@ -9,10 +9,11 @@ from functools import cache
 from types import FunctionType
 from typing import Any
 
+from dotwise.numerics.schemes import is_float32
 from dotwise.override.kernels import MARK
 from dotwise.runtime.choices import Choice
 from dotwise.runtime.compat import triton_operators
-from dotwise.runtime.level import KERNELS, is_float32
+from dotwise.runtime.level import KERNELS
 
 
 def call_marked(function: Any, choice: Choice, arguments: tuple, options: dict[str, Any]) -> Any:

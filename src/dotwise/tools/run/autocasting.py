@@ -59,14 +59,9 @@ class Autocasting:
             return self._open[-1:] == [True]
         return self._changes[bisect_right(self._changes, nodes.number_of(node), key=lambda x: x[0]) - 1][1]
 
-    def narrowed(self, arguments: tuple, options: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-        """Return a call's arguments as a GPU would get them, with no values if autocast changes them."""
-        if not self.is_on():
-            return arguments, options
-        return tuple(map(_in_16_bits, arguments)), {name: _in_16_bits(x) for name, x in options.items()}
 
-
-def _in_16_bits(x: Any) -> Any:
+def in_16_bits(x: Any) -> Any:
+    """Return a bfloat16 stand-in on "meta" for a float32 tensor, and any other argument as it is."""
     if not (isinstance(x, Tensor) and x.dtype is torch.float32):
         return x
     return torch.empty_strided(x.shape, x.stride(), dtype=torch.bfloat16, device="meta")

@@ -6,7 +6,7 @@ from typing import Any
 
 from dotwise.numerics.bounds import U
 from dotwise.numerics.judge import Errors, Judge, Judging, Relative
-from dotwise.numerics.schemes import FLOAT32_GRADE, grade_of
+from dotwise.numerics.schemes import is_float32
 from dotwise.ops.base import Call, Counted, Route, follow
 from dotwise.override.hooks import Original, on_our_own
 from dotwise.tools.run.aside import aside
@@ -51,7 +51,7 @@ class Check:
 
     def _most_normwise(self, route: Route, bound: Relative, judge: Judging, theirs: Errors) -> float:
         scheme, yardstick = route.scheme, self._call.yardstick(route)
-        if not (yardstick and scheme and scheme.pieces and grade_of(scheme.name) == FLOAT32_GRADE):
+        if not (yardstick and scheme and scheme.pieces and is_float32(scheme.name)):
             return float("inf")
         usual = theirs.normwise
         if yardstick == "model" and isinstance(judge, Judge):

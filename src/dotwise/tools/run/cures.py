@@ -1,6 +1,6 @@
 """What to do about each thing that a report finds to be coarser than float32."""
 
-from dotwise.numerics.schemes import FLOAT32_GRADE, grade_of
+from dotwise.numerics.schemes import is_float32
 from dotwise.ops import names
 from dotwise.tools.run.request import Request
 
@@ -12,15 +12,12 @@ _TAKEN_AS = {
     names.FLEX_ATTENTION: "attention",
     names.BARE_DOT: "kernels",
 }
-_OWN_CURES = {
-    names.TL_DOT: 'pass it "highest", or dotwise.current_level()',
-}
 
 
 def cure(request: Request, what: str) -> str:
-    if what in _OWN_CURES:
-        return _OWN_CURES[what]
-    if request.precision is None or grade_of(request.precision) > FLOAT32_GRADE:
+    if what == names.TL_DOT:
+        return 'pass it "highest", or dotwise.current_level()'
+    if not is_float32(request.precision):
         return _ENABLE
     if what in _TAKEN_AS and request.ops is not None and _TAKEN_AS[what] not in request.ops:
         return f'add "{_TAKEN_AS[what]}" to ops'

@@ -25,7 +25,7 @@ Launching = Callable[[str, list[Tensor], Callable[[], Any]], Any]
 def stand_in(target: Target, dots: Dots, launching: Launching, patches: ExitStack) -> None:
     """Run each kernel where its tensors are: on a GPU as ever, on the CPU interpreted, and on "meta" not."""
     kernels.install()
-    if not (devices.count("cuda") or devices.count("xpu")):
+    if not devices.has_any_gpu():
         patches.enter_context(answering_for(target))
         patches.enter_context(untimed_autotuning())
     compiled_run, interpreted_run = JITFunction.run, InterpretedFunction.run

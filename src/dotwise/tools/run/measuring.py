@@ -23,7 +23,7 @@ from dotwise.tools.run.checks import Check, is_sampled
 from dotwise.tools.run.clock import Clock, Mark, Mean, is_capturing
 from dotwise.tools.run.dots import Dots, once_triton_is_imported
 from dotwise.tools.run.ledger import OTHER, OUT_OF_REACH, PYTORCH, UPCAST, Kind, Ledger, Tally
-from dotwise.tools.run.places import NOWHERE, Place, Places
+from dotwise.tools.run.places import NOWHERE, Place, Places, dtype_of
 
 
 @dataclass
@@ -64,7 +64,7 @@ class _Visit:
         return result
 
     def kind(self, shape: str, route: str, why: str, coarse: str | None) -> Kind:
-        dtype = str(self.operands[0].dtype).removeprefix("torch.")
+        dtype = dtype_of(self.operands[0])
         return self.place.kind(shape, route, why, _card(self.device), dtype=dtype, coarse=coarse)
 
     @property

@@ -35,6 +35,11 @@ class Place(NamedTuple):
         return Kind(shape, route, why, *self[:4], gpu, setup=self.setup, **rest)
 
 
+def dtype_of(x: Tensor) -> str:
+    """Return a tensor's dtype as a row of the ledger names it."""
+    return str(x.dtype).removeprefix("torch.")
+
+
 NOWHERE = Place("forward", None, None, None)
 _GENERATED = re.compile(r"torchinductor|[/\\]triton[/\\]runtime[/\\]")
 """The paths of Inductor's code, and of Triton's launchers."""

@@ -24,7 +24,7 @@ from dotwise.runtime.level import named_precision
 from dotwise.runtime.tags import Tags
 from dotwise.tools.run import layers, upcasts
 from dotwise.tools.run.aside import aside
-from dotwise.tools.run.autocasting import Autocasting
+from dotwise.tools.run.autocasting import Autocasting, in_16_bits
 from dotwise.tools.run.checks import Checker
 from dotwise.tools.run.dots import Dots, once_triton_is_imported
 from dotwise.tools.run.ledger import (
@@ -38,7 +38,7 @@ from dotwise.tools.run.ledger import (
     Ledger,
     Tally,
 )
-from dotwise.tools.run.places import NOWHERE, Place, Places, is_constructing
+from dotwise.tools.run.places import NOWHERE, Place, Places, dtype_of, is_constructing
 from dotwise.tools.run.timeline import WAITS, Timelines, kernel_time, traffic_time
 
 KERNELS_BY_BYTES = (
@@ -150,16 +150,18 @@ class Predictor(tracers.DispatchMode):
         self._places.note(operands, result, place)
 
     def _narrowed(self, arguments: tuple, options: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-        if self._autocasting.is_on():
-            self._say(IN_FLOAT32)
-        return self._autocasting.narrowed(arguments, options)
+        """Return a call's arguments as a GPU would get them, with no values if autocast changes them."""
+        if not self._autocasting.is_on():
+            return arguments, options
+        self._say(IN_FLOAT32)
+        return tuple(map(in_16_bits, arguments)), {name: in_16_bits(x) for name, x in options.items()}
 
     def _row_of(self, operator: Operator, call: Call, arguments: tuple) -> _Row:
         assigned, choice = regions.precision_in_force(), choices.in_force().choice
         off = hooks.KEPT_OUT if choice.on else "the drop-in is off"
         reason = call.obstacle() or (None if assigned or choice.covers(operator.name) else off)
         found = call.forecast(assigned or choice.precision, self._gpu, reason)
-        row = _Row(call.label, call.flops, _dtype_of(arguments[0]), found, PYTORCH)
+        row = _Row(call.label, call.flops, dtype_of(arguments[0]), found, PYTORCH)
         if found.scheme is None:
             return row
         factors = call.factors()
@@ -171,7 +173,7 @@ class Predictor(tracers.DispatchMode):
 
     def _counted_row(self, call: Counted, operand: Tensor, traffic: float = 0) -> _Row:
         route = OUT_OF_REACH if call.out_of_reach else PYTORCH
-        return _Row(call.label, call.flops, _dtype_of(operand), call.forecast(self._gpu, traffic), route)
+        return _Row(call.label, call.flops, dtype_of(operand), call.forecast(self._gpu, traffic), route)
 
     def _record(self, row: _Row, place: Place) -> None:
         found = row.found
@@ -192,7 +194,7 @@ class Predictor(tracers.DispatchMode):
     def _pass(self, name: str, seconds: float) -> None:
         """Count an operator that is none of ours, with the place of the call before it."""
         if self._last is not None:
-            found = Forecast(None, "", 0, seconds, seconds, seconds, seconds)
+            found = Forecast.constant("", 0, seconds)
             tally = self._timelines.run(cost.OPERATOR if seconds else cost.VIEW, found)
             # If it waits longer for the host after our call, that counts against the call.
             common = min(tally.seconds, tally.plain_seconds)
@@ -281,8 +283,8 @@ class Predictor(tracers.DispatchMode):
     def _launch(self, name: str, tensors: list[Tensor], run: Callable[[], Any]) -> Any:
         result, seconds = self._as_one(run), kernel_time(tensors, self._gpu)
         self._say(KERNELS_BY_BYTES)
-        found = Forecast(None, IS_KERNEL, 0, seconds, seconds, seconds, seconds)
-        dtype = _dtype_of(tensors[0]) if tensors else "float32"
+        found = Forecast.constant(IS_KERNEL, 0, seconds)
+        dtype = dtype_of(tensors[0]) if tensors else "float32"
         aside(lambda: self._record(_Row(name, 0, dtype, found, OUT_OF_REACH), self._places.find()))
         return result
 
@@ -298,7 +300,3 @@ def _widened_if_asked(row: _Row) -> _Row:
         return row
     ours = row.found.float32 * layers.FLOAT64_SLOWDOWN
     return row._replace(found=row.found._replace(reason=layers.IN_FLOAT64, ours=ours, coarse=None))
-
-
-def _dtype_of(x: Tensor) -> str:
-    return str(x.dtype).removeprefix("torch.")

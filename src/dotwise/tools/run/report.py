@@ -8,7 +8,6 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from dotwise.numerics.schemes import FLOAT32_GRADE, grade_of
 from dotwise.ops.names import UNASKED
 from dotwise.tools.run.cures import cure
 from dotwise.tools.run.ledger import (
@@ -65,9 +64,9 @@ class Report:
         return cls(program, request, read_ledgers(Path(request.folder or "")), complete)
 
     @property
-    def wants_float32(self) -> bool:
-        """Whether the precision is "highest", or a scheme as accurate."""
-        return self.request.precision is not None and grade_of(self.request.precision) == FLOAT32_GRADE
+    def setup_seconds(self) -> float:
+        """The time that is left out of the gain: that of the set-up, and what first calls took extra."""
+        return self.setup.seconds + self.steps.warm_up_seconds
 
     @property
     def is_audit(self) -> bool:
@@ -146,7 +145,7 @@ class Report:
             "seconds": self.steps.seconds,
             "other_seconds": total(self.others.values()).seconds,
             "other_work": {name: tally.seconds for name, tally in self.others.items() if name},
-            "setup_seconds": self.setup.seconds + self.steps.warm_up_seconds,
+            "setup_seconds": self.setup_seconds,
             "gain": self.gain,
             "gain_over_float32": self.gain_over_float32,
             "tf32_gain": self.tf32_gain,

@@ -1,5 +1,6 @@
 """The sentences of a report: its verdict, and the notes below its tables. Nothing here imports torch."""
 
+from dotwise.numerics.schemes import is_float32
 from dotwise.tools.run.ledger import IS_KERNEL, OUT_OF_REACH, PYTORCH, UNREAD, UPCAST, Kind, Tally, total
 from dotwise.tools.run.report import ROUTED, Report, reach
 from dotwise.tools.text import count, plain
@@ -33,11 +34,11 @@ def _advice(report: Report) -> str:
         return "Time it before you use it: the GPU waits for Python here, and on a slow host nothing gains."
     if own >= WORTHWHILE:
         return f"Use it: call {call} at the start of the program."
-    if report.wants_float32 and float32 >= WORTHWHILE:
+    if is_float32(precision) and float32 >= WORTHWHILE:
         return (
             f"Use it for accuracy: {call} beats plain float32, but not the TF32 that the program runs in now."
         )
-    if report.wants_float32 and float32 > own:
+    if is_float32(precision) and float32 > own:
         return "Do not use it: for float32's accuracy, switching PyTorch's TF32 off is as fast."
     return f"Do not use it: {_why_nothing_gains(report)}."
 
@@ -152,7 +153,7 @@ def notes(report: Report) -> list[str]:
 
 
 def _setup(report: Report) -> list[str]:
-    setup, seconds = report.setup, report.setup.seconds + report.steps.warm_up_seconds
+    setup, seconds = report.setup, report.setup_seconds
     if not (setup.calls or seconds):
         return []
     line = f"Set-up is left out of these figures: {duration(seconds)} for work that happens once"

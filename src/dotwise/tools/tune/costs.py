@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from dotwise.hardware import devices
-from dotwise.numerics.schemes import IEEE, SCHEMES
+from dotwise.numerics.schemes import FP16X1, IEEE, SCHEMES, Scheme
 from dotwise.ops.base import Call, Counted, Route
 from dotwise.override.hooks import Original, on_our_own, run_by
 from dotwise.override.narrow_models import is_widening
@@ -56,8 +56,8 @@ class Costs:
     def _add(self, call: Call, theirs: Original) -> None:
         self._names = self._names or {y: name for name, x in self._modules.items() for y in regions_of(x)}
         if (region := regions.in_force()) in self._names:
-            name, card = self._names[region], devices.usual_card(STAND_IN)
-            self._narrow_seconds[name] += call.flops / (rate_of(SCHEMES["fp16x1"], card.rates) * card.sms)
+            name = self._names[region]
+            self._narrow_seconds[name] += _seconds_by_rate(call, FP16X1)
             if is_widening():
                 self._narrow.add(name)
             seconds, device_type = self.seconds[name], theirs.tensors[0].device.type
@@ -71,6 +71,10 @@ def _seconds(call: Call, precision: str, device_type: str) -> float:
     route = call.route(precision)
     if device_type == "cuda" and route.machine.gpu and route.machine.gpu.target.rates:
         return call.forecast(precision, route.machine.gpu).ours
-    card = devices.usual_card(STAND_IN)
     theirs = SCHEMES["tf32"] if device_type == "cuda" and torch_setting(device_type) == "tf32" else IEEE
-    return call.flops / (rate_of(route.scheme or theirs, card.rates) * card.sms)
+    return _seconds_by_rate(call, route.scheme or theirs)
+
+
+def _seconds_by_rate(call: Call, scheme: Scheme) -> float:
+    card = devices.usual_card(STAND_IN)
+    return call.flops / (rate_of(scheme, card.rates) * card.sms)
