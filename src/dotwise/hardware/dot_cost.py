@@ -13,7 +13,7 @@ from dotwise.numerics.schemes import Scheme
 LOAD = 4
 """The time to bring one value from shared memory, in vector instructions."""
 FMA_LOAD = 2.5
-"""The same for a value that FMA reads, which several threads share."""
+"""The time to bring a value that FMA reads from shared memory. Several threads share that load."""
 PIECE, PIECE_BY_HAND = 3, 6
 """The instructions to cut one piece off a value: in Triton's own modes, and in `tl_dot`'s."""
 JOIN = 3

@@ -75,8 +75,9 @@ class Forecast(NamedTuple):
     theirs: float
     """PyTorch's seconds under the program's own flags."""
     float32: float
+    """PyTorch's seconds with its flags for TF32 all off."""
     tf32: float
-    """PyTorch's seconds with its flags for TF32 all on. The field above has them all off."""
+    """PyTorch's seconds with its flags for TF32 all on."""
     coarse: str | None = None
     """What would run the call with more than float32's error, if anything would."""
 
@@ -231,14 +232,14 @@ class Counted(NamedTuple):
     rate: Callable[[Rates], float] = lambda rates: rates.fp32
     """The FLOP/s of PyTorch's kernel on one SM, for a prediction."""
     tf32_rate: Callable[[Rates], float] | None = None
-    """The same in TF32, if PyTorch's flags can ask for that."""
+    """The FLOP/s of PyTorch's kernel on one SM in TF32, or None if no flag can ask for that."""
     coarse: str | None = None
-    """What runs it in TF32 under the flags as they are, if anything does."""
+    """The library that runs the call in TF32 under the present flags, or None."""
     least_seconds: float = 0
     """The time of the kernels that must run one after the other, however small."""
 
     def forecast(self, gpu: Gpu, traffic: float = 0) -> Forecast:
-        """Estimate it on a card that has rates, given the seconds that its memory traffic takes."""
+        """Estimate the call on a card that has rates, given the seconds that its memory traffic takes."""
         float32, tf32 = (
             max(self.flops / (rate(gpu.rates) * gpu.sms), traffic, self.least_seconds)
             for rate in (self.rate, self.tf32_rate or self.rate)
@@ -335,7 +336,7 @@ class Operator:
     common_launches: Common | None = None
     """A function of the launches that idle cores compile at once when the kernel cache is empty."""
     only_for_accuracy: bool = False
-    """Whether it needs hooks only at a precision that TF32 would break."""
+    """Whether the operator needs hooks only at a precision that TF32 would break."""
 
 
 def follow(route: _Route, run: Callable[..., Any], *arguments: Any) -> tuple[_Route, Any]:

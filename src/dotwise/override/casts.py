@@ -31,24 +31,26 @@ PRODUCTS = frozenset(
 IN_PLACE = frozenset(("addmm_", "addmv_", "addbmm_", "baddbmm_"))
 QUANTISED = frozenset(("_scaled_mm", "_scaled_grouped_mm", "_weight_int4pack_mm", "_weight_int8pack_mm"))
 LAYERS = frozenset(("layer_norm", "group_norm", "prelu"))
-"""These refuse a float32 input with 16-bit weights."""
+"""The layers that refuse a float32 input with 16-bit weights."""
 STATEFUL = frozenset(("batch_norm", "instance_norm"))
-"""These refuse the same, and update their statistics in place, so those cannot be widened."""
+"""The norms that refuse a float32 input with 16-bit statistics, which they update in place."""
 _INDEXED = "index_add index_copy index_put scatter scatter_add scatter_reduce masked_scatter"
 WRITES = frozenset(name + end for name in (*_INDEXED.split(), "lerp") for end in ("", "_")) | {"__setitem__"}
-"""These want a source of their destination's dtype."""
+"""The operations whose source must have their destination's dtype."""
 WITH_BODIES = frozenset(("tag_activation_checkpoint", "cond", "while_loop", "scan", "map_impl"))
 _LEAVE_OUT = "leave its module out of the assignment"
 _MATCHED = PRODUCTS | IN_PLACE | LAYERS | STATEFUL | WRITES
 
 
 class Casting(TorchFunctionMode):
+    """The base of the modes that cast a call's tensors while a module runs."""
+
     def __init__(self) -> None:
         super().__init__()
         self.caller: FrameType | None = None
         """The frame that called the module. The mode ends with it, since no hook runs after Ctrl-C."""
         self.inside_custom = False
-        """Whether it has acted inside an `autograd.Function`, whose backward pass then needs it too."""
+        """Whether the mode has cast inside an `autograd.Function`, whose backward pass then needs it too."""
 
     def has_ended(self) -> bool:
         return not (is_dynamo_compiling() or self.caller is None or regions.is_running(self.caller))

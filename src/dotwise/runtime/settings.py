@@ -41,7 +41,7 @@ def cudnn_setting(device_type: str, precision: str | None, allowed: bool | None 
 
 
 def recurrent_setting(device_type: str, precision: str | None) -> str:
-    """Do as `cudnn_setting` for cuDNN's recurrent layers, whose flag is on by default too."""
+    """Return "tf32" if cuDNN's recurrent layers may use TF32, as by default, and otherwise "ieee"."""
     return cudnn_setting(device_type, precision, flags.fp32_precision("cuda", "rnn") == "tf32")
 
 

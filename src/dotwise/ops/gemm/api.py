@@ -56,6 +56,7 @@ def matmul(
         out_dtype = a.dtype
     else:
         arguments.check_out_dtype(out_dtype, a.dtype)
+        # PyTorch has no plain product of 8-bit floats.
         if out_dtype != a.dtype and a.dtype.itemsize == 1:
             return matmul(a.float(), b.float(), precision=precision, out_dtype=out_dtype, out=out)
     if out is None:

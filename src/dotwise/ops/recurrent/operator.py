@@ -14,7 +14,7 @@ _NAMES = [f"{kind}.{form}" for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu") f
 
 
 def _is_left(x: Tensor, *_: object) -> bool:
-    """No call is taken for speed, so each counts as too small while cuDNN's setting will do."""
+    """Return True for any eager call, since none is taken for speed while cuDNN's setting will do."""
     return type(x) in PLAIN
 
 

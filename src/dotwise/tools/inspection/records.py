@@ -37,7 +37,7 @@ class Record(NamedTuple):
     """The source of the record: "compiled", "table" for the interpreter's dots, or `NOT_COMPILED`."""
     refusal: str | None = None
     kernel: str | None = None
-    """The kernel that holds the dot. The fields below describe it, if it was compiled."""
+    """The kernel that holds the dot. If it was compiled, its resources are recorded too."""
     shared_memory: int | None = None
     registers: int | None = None
     spills: int | None = None

@@ -18,7 +18,7 @@ COARSE = ("tf32", "tf32rn", "bf16", "bf16x3")
 
 
 def once_triton_is_imported(start: Callable[[ExitStack], None]) -> AbstractContextManager[None]:
-    """Do as `patching_once_imported`, for a Triton that the kernels can use."""
+    """Call `start` once a usable Triton is imported, and undo its patches when the block ends."""
     return patching_once_imported("triton", lambda x: None if toolchain.triton_shortfall() else start(x))
 
 

@@ -1,4 +1,4 @@
-"""What a GPU makes of a recurrent layer and of FlexAttention, for a prediction."""
+"""The estimated GPU time of a recurrent layer and of FlexAttention, for a prediction."""
 
 from math import prod
 from typing import Any
@@ -18,9 +18,9 @@ FLEX_SHARES = {"ieee": (0.22, 0.075), "tf32": (0.2, 0.06), "16-bit": (0.5, 0.4)}
 Those for float32 are from an H200, and the others are rough.
 """
 FLEX_BACKWARD = 2.5
-"""The FLOPs of its backward pass over those of its forward pass."""
+"""The FLOPs of FlexAttention's backward pass over those of its forward pass."""
 RAISED_SLOWDOWN = 2.5
-"""How many times as long its TF32 kernels are taken to run once they are raised."""
+"""How many times as long FlexAttention's TF32 kernels are taken to run once they are raised."""
 FLOAT64_SLOWDOWN = 2
 """How many times as long a recurrent layer is taken to run in float64 as in float32."""
 IN_FLOAT64 = "cuDNN runs it in float64; torch.backends.cudnn.allow_tf32 = False is faster"

@@ -49,9 +49,9 @@ class Kind(NamedTuple):
     """The card that ran it, or the target that it is predicted for."""
     dtype: str = "float32"
     coarse: str | None = None
-    """What ran it with more than float32's error, if anything did."""
+    """The library or scheme that ran the calls with more than float32's error, or None."""
     setup: bool = False
-    """Whether it belongs to the program's set-up, and not to its steps."""
+    """Whether the row belongs to the program's set-up, and not to its steps."""
 
 
 @dataclass
@@ -62,13 +62,15 @@ class Tally:
     plain_seconds: float = 0
     """The time that the same calls would take without dotwise."""
     float32_seconds: float = 0
+    """The time that the calls would take without dotwise in plain float32."""
     tf32_seconds: float = 0
-    """The same in TF32 mode. The field above is for plain float32."""
+    """The time that the calls would take without dotwise in TF32 mode."""
     narrow_seconds: float = 0
     """The time of an upcast product, were it left in 16 bits."""
     slow_seconds: float = 0
+    """The predicted time on a slow host, with dotwise."""
     slow_plain_seconds: float = 0
-    """A prediction for a slow host, without dotwise. The field above has it with dotwise."""
+    """The predicted time on a slow host, without dotwise."""
     warm_up_seconds: float = 0
     """The time that first calls took beyond that of later ones, as for compiling."""
     checked: int = 0

@@ -93,7 +93,7 @@ def _search(
         seconds, choices = narrow or dict(costs.seconds), [*choices, *[UNASSIGNED] * bool(narrow)]
 
         def settled(picks: Picks) -> Picks:
-            """A module inherits its parent's precision, so it is unassigned only if its parents are too."""
+            """Leave the parents of each unassigned module unassigned too, or it would inherit from them."""
             left = {name: pick for name, pick in picks.items() if choices[pick] == UNASSIGNED}
             return picks | {x: pick for name, pick in left.items() for x in _parents(name) if x in seconds}
 
