@@ -2,7 +2,7 @@
 
 from dotwise.hardware.devices import Device, locate
 from dotwise.numerics.schemes import LEVELS, is_float32, level_of
-from dotwise.runtime import choices, regions
+from dotwise.runtime import choices, history, regions
 from dotwise.runtime.compat import dynamo, flags
 from dotwise.runtime.settings import reduced_precision, torch_setting
 
@@ -57,4 +57,6 @@ def _named_for_kernels() -> str | None:
         assigned = [choice for choice, is_assigned in marks if is_assigned]
         choice = assigned[-1] if assigned else marks[-1][0]
         return choice.precision if choice.covers(KERNELS) or choice.covers("matmul") else None
+    if not (choices.summary or regions.in_use or history.in_use):
+        return None
     return named_precision() or named_precision("matmul")

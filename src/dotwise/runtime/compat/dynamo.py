@@ -57,8 +57,10 @@ def running_the_graph(frame: FrameType) -> FrameType:
     return frame
 
 
-@_MARKING.or_else(lambda name="": [])
+_tracing_context = _MARKING.bind("torch._guards.TracingContext.try_get", do_nothing)
+
+
 def traced_marks(name: str = "precisions") -> list[Any]:
     """Return a list that lasts while Dynamo traces the present frame, for the blocks that are open in it."""
-    context = torch._guards.TracingContext.try_get()
+    context = _tracing_context()
     return [] if context is None else vars(context).setdefault(f"dotwise_{name}", [])
