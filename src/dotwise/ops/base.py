@@ -123,7 +123,10 @@ class Call(ABC, Generic[_Route]):
 
     @abstractmethod
     def run(self, route: _Route) -> Any:
-        """Run a route that is not PyTorch's. A failure leaves the arguments as they were."""
+        """Run a route that is not PyTorch's, or return None if the values turn out to need PyTorch's kernel.
+
+        A failure leaves the arguments as they were.
+        """
 
     def shortcut(self, route: _Route) -> Callable[..., Any] | None:
         """After `run`, return a function that takes the aten operator's arguments and only launches.

@@ -30,6 +30,7 @@ INTERPRETED = not isinstance(tl_dot, triton.JITFunction)
 """Whether the kernels were made for Triton's interpreter."""
 
 TYPES = {
+    torch.float64: "fp64",
     torch.float32: "fp32",
     torch.float16: "fp16",
     torch.bfloat16: "bf16",

@@ -13,11 +13,12 @@ def place(request):
 @pytest.fixture
 def taken(monkeypatch):
     """What has been computed by us, and with which scheme."""
-    found, compute = [], call.compute
+    found, run = [], call.LinalgCall.run
 
-    def record(steps, problem, *rest):
-        found.append((problem.kind.value, steps.plan.scheme.name))
-        compute(steps, problem, *rest)
+    def record(self, route):
+        if (result := run(self, route)) is not None:
+            found.append((self.given.kind.name, route.scheme.name))
+        return result
 
-    monkeypatch.setattr(call, "compute", record)
+    monkeypatch.setattr(call.LinalgCall, "run", record)
     return found

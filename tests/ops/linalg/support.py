@@ -4,7 +4,10 @@ import torch
 
 import dotwise
 from dotwise.numerics.bounds import U
-from dotwise.ops.linalg.cases import conditioned
+from dotwise.ops.linalg.cases import NAMES, conditioned
+
+BLOCKED = list(NAMES.values())
+"""The kinds whose algorithms go by blocks on our products alone."""
 
 N = 388
 """Three blocks and a ragged one."""

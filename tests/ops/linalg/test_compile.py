@@ -18,6 +18,7 @@ from tests.support import on_oldest
         ("swap", "trace"),
         ("swap", "swap"),
         ("symmetric", "keep"),
+        ("reflect", "reflect"),
     ],
 )
 def test_each_compiles(compiler, target, job, kernel):

@@ -10,21 +10,21 @@ from torch import linalg
 
 import dotwise
 from dotwise.ops.linalg import cases, cusolver
-from dotwise.ops.linalg.problem import Kind
-from tests.ops.linalg.support import assert_product, definite, unpacked
+from dotwise.ops.linalg.lu import LU
+from tests.ops.linalg.support import BLOCKED, assert_product, definite, unpacked
 from tests.support import DEVICE, assert_same_bits, setting
 
 pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.usefixtures("fast")
-@pytest.mark.parametrize("kind", Kind)
+@pytest.mark.parametrize("kind", BLOCKED)
 def test_a_large_call_is_routed_whatever_the_flags_with_no_larger_residual(taken, kind):
-    call = cases._call(*cases._load(kind, 12288 if kind is Kind.LU else 8192, 1e4, DEVICE))
+    call = cases._call(*cases._load(kind, 12288 if kind is LU else 8192, 1e4, DEVICE))
     judge, theirs = call.judge(quick=True), call.theirs()
     with setting("medium"), dotwise.enabled("medium"):
         ours = call.theirs()
-    assert taken[-1] == (kind.value, "fp16x3")
+    assert taken[-1] == (kind.name, "fp16x3")
     bound = call.bound(call.route(None))
     ours, theirs = judge.errors(ours, bound), judge.errors(theirs, bound)
     assert ours.normwise <= theirs.normwise

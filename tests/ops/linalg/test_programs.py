@@ -11,7 +11,13 @@ from dotwise.cli import main
 from dotwise.numerics.judge import normwise
 from dotwise.ops.linalg.arguments import Arguments
 from dotwise.ops.linalg.call import LinalgCall
-from dotwise.ops.linalg.problem import Kind
+from dotwise.ops.linalg.cholesky import CHOLESKY, CHOLESKY_INVERSE
+from dotwise.ops.linalg.lstsq import LEAST_SQUARES
+from dotwise.ops.linalg.lu import LU
+from dotwise.ops.linalg.qr import QR
+from dotwise.ops.linalg.solves import CHOLESKY_SOLVE, LU_SOLVE, TRIANGULAR
+from dotwise.ops.linalg.svd import SVD
+from tests.ops.linalg.matrices import MATRICES
 from tests.ops.linalg.support import N, definite, general, triangle
 from tests.support import assert_same_bits
 
@@ -24,6 +30,10 @@ WITH_OUT = {
     "cholesky_inverse": torch.cholesky_inverse,
     "lu_solve": lambda a, **out: linalg.lu_solve(a, torch.full_like(a[0], len(a)).int(), a, **out),
     "inv": linalg.inv,
+    "qr": linalg.qr,
+    "svd": linalg.svd,
+    "svdvals": linalg.svdvals,
+    "lstsq": lambda a, **out: linalg.lstsq(a, a, driver="gels", **out),
 }
 
 
@@ -42,7 +52,7 @@ def test_out_may_be_empty_have_any_strides_or_be_an_argument(place, taken, name)
         found = [
             into(x) for x in (torch.empty_like, lambda x: x.new_empty(x.shape), lambda x: x.new_empty(0))
         ]
-        if name != "inv":
+        if name not in ("inv", "qr", "svd", "svdvals", "lstsq"):
             own = a.mT.contiguous().mT
             found.append(into(lambda x: own if x.ndim == 2 else torch.empty_like(x), own))
     assert len(taken) == count * (1 + len(found)) > 0
@@ -60,6 +70,9 @@ FUNCTIONS = {
     "likelihood": likelihood,
     "inverses": lambda a, b: ((torch.cholesky_inverse(a.tril()) + linalg.inv(a)) @ b).square().sum(),
     "solve": lambda a, b: linalg.solve(a, b).square().sum() + linalg.slogdet(a)[1],
+    "qr": lambda a, b: sum((x @ b).sin().sum() for x in linalg.qr(a)),
+    "lstsq": lambda a, b: linalg.lstsq(a, b).solution.square().sum(),
+    "svd": lambda a, b: linalg.svdvals(a + b @ b.T / 256).log().sum(),
 }
 
 
@@ -74,8 +87,9 @@ def test_gradients_are_routed_and_right(place, taken, name):
     with dotwise.enabled("fp16x3"):
         FUNCTIONS[name](a, b)
         forward, found = len(taken), step(FUNCTIONS[name], a, b)
-    # The gradient of an inverse is made of products alone.
-    assert (len(taken) > 2 * forward > 0) == (name != "inverses")
+    # The gradients of an inverse and of singular values are made of products alone.
+    assert forward
+    assert (len(taken) > 2 * forward) == (name not in ("inverses", "svd"))
     # The condition number, times a few roundings.
     assert normwise(found, step(FUNCTIONS[name], a.double(), b.double())) < 10 * 8 * 2.0**-24
 
@@ -144,14 +158,20 @@ def calls():
     lower, b = triangle("cpu"), torch.randn(2, N, 8)
     lu, pivots = linalg.lu_factor((lower + triangle("cpu", upper=True))[torch.randperm(N)])
     return [
-        Arguments(Kind.CHOLESKY, definite("cpu"), upper=True),
-        Arguments(Kind.LU, torch.randn(2, N, 260)),
-        Arguments(Kind.LU, torch.randn(260, N)),
-        Arguments(Kind.TRIANGULAR, lower, b.mT, unit=True, left=False),
-        Arguments(Kind.CHOLESKY_SOLVE, lower.mT, b, upper=True),
-        Arguments(Kind.LU_SOLVE, lu, b, pivots, adjoint=True),
-        Arguments(Kind.LU_SOLVE, lu, b.mT, pivots, left=False, adjoint=True),
-        Arguments(Kind.CHOLESKY_INVERSE, lower),
+        Arguments(CHOLESKY, definite("cpu"), upper=True),
+        Arguments(LU, torch.randn(2, N, 260)),
+        Arguments(LU, torch.randn(260, N)),
+        Arguments(TRIANGULAR, lower, b.mT, unit=True, left=False),
+        Arguments(CHOLESKY_SOLVE, lower.mT, b, upper=True),
+        Arguments(LU_SOLVE, lu, b, pivots, adjoint=True),
+        Arguments(LU_SOLVE, lu, b.mT, pivots, left=False, adjoint=True),
+        Arguments(CHOLESKY_INVERSE, lower),
+        Arguments(QR, torch.randn(2, N, 260)),
+        Arguments(QR, torch.randn(260, N), vectors=False, method="r"),
+        Arguments(SVD, torch.randn(2, 260, N), full=True),
+        Arguments(SVD, torch.randn(N, 260), vectors=False),
+        Arguments(LEAST_SQUARES, torch.randn(2, N, 260), b),
+        Arguments(LEAST_SQUARES, torch.randn(260, N), b[0, :260, :1], is_vector=True),
     ]
 
 
@@ -164,18 +184,44 @@ def test_the_judge_passes_pytorchs_result_and_fails_one_that_is_a_thousandth_off
     assert judge.errors(result, bound).share > 1
 
 
+@pytest.mark.parametrize("number", range(8, 14))
+def test_the_judge_of_a_decomposition_fails_any_factor_that_is_a_thousandth_off(cpu, number):
+    call = LinalgCall(calls()[number])
+    judge, bound = call.judge(quick=True), call.bound(route := call.route("fp16x3"))
+    results = call.run(route)
+    assert judge.errors(results, bound).share < 1
+    for x in filter(torch.numel, results[: 1 if call.given.kind is LEAST_SQUARES else None]):
+        assert judge.errors([1.001 * x if y is x else y for y in results], bound).share > 1
+
+
+@pytest.mark.parametrize("target", [None, "sm_90"])
+@pytest.mark.parametrize("name", MATRICES)
+def test_the_report_holds_decompositions_to_their_bounds(cpu, reporting, name, target):
+    a = MATRICES[name]((1100, 256), cpu)
+    with reporting("fp16x3", check=True, target=target) as report:
+        linalg.qr(a), linalg.qr(a[:256]), linalg.svd(a, False)
+        # LAPACK raises for these, so the check would have no baseline.
+        if is_solved := name not in ("zero columns", "zero rows", "zeros", "ones"):
+            linalg.lstsq(a, a[:, :4], driver="gels")
+    rows = {kind.shape: (kind.route, x.calls, x.checked) for kind, x in report().rows.items() if x.calls}
+    shapes = ["QR 1100x256", "QR 256x256", "SVD 1100x256", *["least squares 1100x256"] * is_solved]
+    assert rows == dict.fromkeys(shapes, ("fp16x3", 1, 1))
+    assert report().whole.share < 1
+
+
 def test_the_judge_skips_a_matrix_that_is_not_definite(cpu):
-    call = LinalgCall(Arguments(Kind.CHOLESKY, -definite(cpu)))
+    call = LinalgCall(Arguments(CHOLESKY, -definite(cpu)))
     assert call.judge(quick=True).errors(call.theirs(), 1) is None
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU's sizes take minutes")
-def test_the_benchmark_runs_every_operator(cpu, capsys, monkeypatch):
+@pytest.mark.parametrize(("suite", "count"), [("linalg", 7), ("decompositions", 6)])
+def test_the_benchmark_runs_every_operator(cpu, capsys, monkeypatch, suite, count):
     monkeypatch.setattr("dotwise.tools.bench.clock.BURST", 1e-4)
     with pytest.raises(SystemExit):
-        main(["bench", "--suite", "linalg", "--format", "json"])
+        main(["bench", "--suite", suite, "--format", "json"])
     cases = json.loads(capsys.readouterr().out)["cases"]
-    assert len(cases) == 7
+    assert len(cases) == count
     for theirs, _, ours in (case["figures"] for case in cases):
         assert 0 < ours["error"] < 2 * theirs["error"]
 

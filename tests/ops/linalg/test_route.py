@@ -12,11 +12,14 @@ from dotwise.ops.base import follow
 from dotwise.ops.linalg import aten, route, rules
 from dotwise.ops.linalg.arguments import Arguments
 from dotwise.ops.linalg.call import LinalgCall
-from dotwise.ops.linalg.plan import LEAST_BLOCK, SUBSTITUTE_KERNEL, make_plan
-from dotwise.ops.linalg.problem import Kind, Problem
+from dotwise.ops.linalg.cholesky import CHOLESKY, CHOLESKY_INVERSE
+from dotwise.ops.linalg.lu import LU
+from dotwise.ops.linalg.plan import LEAST_BLOCK, SUBSTITUTE_KERNEL
+from dotwise.ops.linalg.problem import Problem
+from dotwise.ops.linalg.solves import CHOLESKY_SOLVE, LU_SOLVE, TRIANGULAR
 from dotwise.runtime import fallback
 from dotwise.runtime.machine import Machine
-from tests.ops.linalg.support import assert_product, triangle
+from tests.ops.linalg.support import BLOCKED, assert_product, triangle
 
 H100 = devices.usual_card("sm_90")
 
@@ -27,7 +30,7 @@ def route_of(kind, n, columns=None, matrices=1, precision=None, card=H100):
 
 
 @pytest.mark.parametrize("precision", [None, "highest", "high", "medium"])
-@pytest.mark.parametrize("kind", Kind)
+@pytest.mark.parametrize("kind", BLOCKED)
 def test_every_level_gives_a_large_matrix_three_products(kind, precision):
     found = route_of(kind, 8192, precision=precision)
     assert (found.precision.name, found.scheme) == ("highest", FP16X3)
@@ -37,7 +40,7 @@ def test_every_level_gives_a_large_matrix_three_products(kind, precision):
 def test_updates_recompute_tiles_only_where_that_fits_the_card(monkeypatch, triton, recomputes):
     monkeypatch.setattr("dotwise.hardware.toolchain.table_version", lambda: triton)
     fallback.forget_routes()
-    plan = route_of(Kind.CHOLESKY, 32768, card=devices.usual_card("sm_100")).plan
+    plan = route_of(CHOLESKY, 32768, card=devices.usual_card("sm_100")).plan
     fallback.forget_routes()
     assert {bool(each.recompute) for each in plan.products} == {recomputes}
 
@@ -47,17 +50,17 @@ def test_updates_recompute_tiles_only_where_that_fits_the_card(monkeypatch, trit
 )
 def test_a_calibrated_card_also_needs_fast_float64(name, taken):
     card = Gpu(replace(find_target(name), rates=H100.rates), H100.sms)
-    assert bool(route_of(Kind.CHOLESKY, 16384, card=card).plan) == taken
+    assert bool(route_of(CHOLESKY, 16384, card=card).plan) == taken
 
 
 @pytest.mark.parametrize(
     ("call", "why"),
     [
-        ((Kind.CHOLESKY, 512, None, 4096), "too small"),
-        ((Kind.CHOLESKY, 4096), "estimated"),
-        ((Kind.LU, 4096), "estimated"),
-        ((Kind.CHOLESKY_SOLVE, 16384, 1), "too few right-hand sides"),
-        ((Kind.TRIANGULAR, 32768, 100), "bound by memory"),
+        ((CHOLESKY, 512, None, 4096), "too small"),
+        ((CHOLESKY, 4096), "estimated"),
+        ((LU, 4096), "estimated"),
+        ((CHOLESKY_SOLVE, 16384, 1), "too few right-hand sides"),
+        ((TRIANGULAR, 32768, 100), "bound by memory"),
     ],
 )
 def test_small_sizes_and_few_right_hand_sides_stay_pytorchs(call, why):
@@ -66,24 +69,21 @@ def test_small_sizes_and_few_right_hand_sides_stay_pytorchs(call, why):
 
 
 def test_everything_stays_pytorchs_on_a_card_without_rates():
-    assert (
-        "does not say that splitting pays"
-        in route_of(Kind.LU, 32768, card=Gpu(TARGETS["sm_120"], 170)).reason
-    )
+    assert "does not say that splitting pays" in route_of(LU, 32768, card=Gpu(TARGETS["sm_120"], 170)).reason
 
 
 OPERATORS = {
-    Kind.CHOLESKY: ("linalg_cholesky_ex", "a"),
-    Kind.LU: ("linalg_lu_factor_ex", "a"),
-    Kind.TRIANGULAR: ("linalg_solve_triangular", "ab"),
-    Kind.CHOLESKY_SOLVE: ("cholesky_solve", "ba"),
-    Kind.LU_SOLVE: ("linalg_lu_solve", "apb"),
-    Kind.CHOLESKY_INVERSE: ("cholesky_inverse", "a"),
+    CHOLESKY: ("linalg_cholesky_ex", "a"),
+    LU: ("linalg_lu_factor_ex", "a"),
+    TRIANGULAR: ("linalg_solve_triangular", "ab"),
+    CHOLESKY_SOLVE: ("cholesky_solve", "ba"),
+    LU_SOLVE: ("linalg_lu_solve", "apb"),
+    CHOLESKY_INVERSE: ("cholesky_inverse", "a"),
 }
 """Each kind's operator, and the order in which it takes the matrix, the pivots and the right-hand sides."""
 
 
-@pytest.mark.parametrize("kind", Kind)
+@pytest.mark.parametrize("kind", BLOCKED)
 def test_the_hooks_quick_test_turns_small_calls_away_and_none_that_a_level_would_take(kind):
     (name, order), outcomes = OPERATORS[kind], set()
     for n in (64, 1024, 1448, 1449, 2048, 3072, 4096, 6144, 8192, 12288, 16384):
@@ -94,11 +94,11 @@ def test_the_hooks_quick_test_turns_small_calls_away_and_none_that_a_level_would
     assert outcomes == {(True, "torch"), (False, "torch"), (False, "triton")}
 
 
-@pytest.mark.parametrize("kind", Kind)
+@pytest.mark.parametrize("kind", BLOCKED)
 @pytest.mark.parametrize("n", [256, 257, 1000, 4097, 12001, 50000])
 @pytest.mark.parametrize("matrices", [1, 5])
 def test_panels_are_of_one_width_and_cover_the_matrix(kind, n, matrices):
-    plan = make_plan(Problem(kind, matrices, n, n), FP16X3, H100.target)
+    plan = kind.plan(Problem(kind, matrices, n, n), FP16X3, H100.target)
     *starts, end = plan.edges(n)
     assert (starts, end) == ([plan.panel * each for each in range(len(starts))], n)
     assert (len(starts) > 1, starts[-1] < n, plan.panel % LEAST_BLOCK, plan.leaf % LEAST_BLOCK) == (
@@ -113,10 +113,10 @@ def test_panels_are_of_one_width_and_cover_the_matrix(kind, n, matrices):
 def solving(levels, lenient, monkeypatch):
     """Runs a small solve at a level, as the drop-in would on a GPU."""
     monkeypatch.setattr("dotwise.ops.policy.MARGIN", 0)
-    for name in ("MIN_ROWS", "MIN_FLOPS", "MIN_COLUMNS"):
-        monkeypatch.setattr(rules, name, 0)
+    for name in ("kind.MIN_ROWS", "kind.MIN_FLOPS", "rules.MIN_COLUMNS"):
+        monkeypatch.setattr(f"dotwise.ops.linalg.{name}", 0)
     t, b = triangle(levels, 256), torch.randn(256, 8, device=levels)
-    call = LinalgCall(Arguments(Kind.TRIANGULAR, t, b))
+    call = LinalgCall(Arguments(TRIANGULAR, t, b))
     return call, lambda precision: follow(call.route(precision), call.run)
 
 
@@ -144,14 +144,16 @@ def test_a_kernel_that_fails_leaves_a_level_to_pytorch_and_is_an_error_for_a_sch
 
 
 def test_a_batch_that_pytorch_factorises_side_by_side_is_left_to_it(monkeypatch):
-    monkeypatch.setattr("dotwise.ops.linalg.cost.BATCHES_LU", True, raising=False)
+    monkeypatch.setattr("dotwise.ops.linalg.lu.BATCHES_LU", True)
     fallback.forget_routes()
-    found = [route_of(Kind.LU, 8192, matrices=each).engine for each in (1, 4)]
+    found = [route_of(LU, 8192, matrices=each).engine for each in (1, 4)]
     fallback.forget_routes()
     assert found == ["triton", "torch"]
 
 
 def test_lu_stays_pytorchs_where_cusolver_cannot_be_called_for_its_panels():
-    problem, machine = Problem(Kind.LU, 1, 16384, 16384), Machine("cuda:0", H100)
-    found = [policy.choose(rules.rules_for(problem, each), route.HIGHEST, machine) for each in (False, True)]
+    problem, machine = Problem(LU, 1, 16384, 16384), Machine("cuda:0", H100)
+    found = [
+        policy.choose(rules.rules_for(problem, False, each), route.HIGHEST, machine) for each in (False, True)
+    ]
     assert [each.engine for each in found] == ["triton", "torch"]

@@ -166,10 +166,17 @@ def test_no_flag_coarsens_it_and_one_piece_must_be_named(place):
     assert 30 * residual(a, lower, lower.mT) < residual(a, coarse, coarse.mT) < 2.0**-10 * a.norm()
 
 
+def multiplied_out(factors):
+    """Singular vectors have any sign, so they are compared by their products."""
+    u, s, vh = factors
+    return s, u[..., : s.shape[-1]] * s[..., None, :] @ vh[..., : s.shape[-1], :], u.mT @ u, vh @ vh.mT
+
+
 OPINFOS = ["cholesky_solve", "cholesky_inverse"] + [
     f"linalg.{name}"
     for name in ("cholesky_ex", "solve_triangular", "lu_factor_ex", "lu_solve", "solve", "inv")
 ]
+OPINFOS += [f"linalg.{name}" for name in ("qr", "svd", "svdvals", "lstsq", "pinv", "matrix_rank")]
 
 
 @pytest.mark.parametrize("name", OPINFOS)
@@ -179,12 +186,14 @@ def test_pytorchs_own_samples(cpu, taken, monkeypatch, name):
     from torch.testing._internal.common_methods_invocations import op_db
 
     monkeypatch.setattr("dotwise.ops.linalg.plan.LEAST_BLOCK", 2)
+    monkeypatch.setattr("dotwise.ops.linalg.qr.LEAF", 2)
     monkeypatch.setattr("dotwise.ops.linalg.rules.SCHEME_ROWS", 3)
     info = next(each for each in op_db if each.name == name)
     for sample in info.sample_inputs("cpu", torch.float32):
         tensors = (sample.input, *sample.args)
         wide = [x.double() if torch.is_tensor(x) and x.is_floating_point() else x for x in tensors]
         found = (*both(info.op, *tensors, **sample.kwargs), info.op(*wide, **sample.kwargs))
+        found = map(multiplied_out, found) if name == "linalg.svd" else found
         for ours, theirs, exact in zip(*([x] if torch.is_tensor(x) else x for x in found), strict=True):
             if not ours.is_floating_point():
                 assert torch.equal(ours, theirs)

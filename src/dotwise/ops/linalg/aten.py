@@ -7,43 +7,69 @@ import torch
 from torch import Tensor
 
 from dotwise.ops.base import Taken
+from dotwise.ops.linalg import lstsq, qr, svd
 from dotwise.ops.linalg.arguments import Arguments
 from dotwise.ops.linalg.call import LinalgCall
-from dotwise.ops.linalg.problem import Kind
-from dotwise.ops.linalg.rules import MIN_FLOPS, MIN_ROWS
+from dotwise.ops.linalg.cholesky import CHOLESKY, CHOLESKY_INVERSE
+from dotwise.ops.linalg.kind import MIN_FLOPS, MIN_ROWS
+from dotwise.ops.linalg.lu import LU
+from dotwise.ops.linalg.solves import CHOLESKY_SOLVE, LU_SOLVE, TRIANGULAR
 
 LEAST_SIZES = MIN_FLOPS // 2 * MIN_ROWS
 """A level routes no operands whose sizes multiply to less: that is at least n / 2 times their FLOPs."""
 
 
 def _cholesky(a: Tensor, *, upper: bool = False, check_errors: bool = False, **outs: Tensor) -> LinalgCall:
-    return LinalgCall(Arguments(Kind.CHOLESKY, a, upper=upper), _named(outs, "L", "info"), check_errors)
+    return LinalgCall(Arguments(CHOLESKY, a, upper=upper), _named(outs, "L", "info"), check_errors)
 
 
 def _lu(a: Tensor, *, pivot: bool = True, check_errors: bool = False, **outs: Tensor) -> LinalgCall:
-    return LinalgCall(
-        Arguments(Kind.LU, a, pivoting=pivot), _named(outs, "LU", "pivots", "info"), check_errors
-    )
+    return LinalgCall(Arguments(LU, a, pivoting=pivot), _named(outs, "LU", "pivots", "info"), check_errors)
 
 
 def _triangular(
     a: Tensor, b: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False, **outs: Tensor
 ) -> LinalgCall:
-    return LinalgCall(Arguments(Kind.TRIANGULAR, a, b, None, upper, unitriangular, left), _named(outs, "out"))
+    return LinalgCall(Arguments(TRIANGULAR, a, b, None, upper, unitriangular, left), _named(outs, "out"))
 
 
 def _cholesky_solve(b: Tensor, a: Tensor, upper: bool = False) -> LinalgCall:
-    return LinalgCall(Arguments(Kind.CHOLESKY_SOLVE, a, b, upper=upper))
+    return LinalgCall(Arguments(CHOLESKY_SOLVE, a, b, upper=upper))
 
 
 def _lu_solve(
     a: Tensor, pivots: Tensor, b: Tensor, *, left: bool = True, adjoint: bool = False, **outs: Tensor
 ) -> LinalgCall:
-    return LinalgCall(Arguments(Kind.LU_SOLVE, a, b, pivots, left=left, adjoint=adjoint), _named(outs, "out"))
+    return LinalgCall(Arguments(LU_SOLVE, a, b, pivots, left=left, adjoint=adjoint), _named(outs, "out"))
 
 
 def _cholesky_inverse(a: Tensor, upper: bool = False, **outs: Tensor) -> LinalgCall:
-    return LinalgCall(Arguments(Kind.CHOLESKY_INVERSE, a, upper=upper), _named(outs, "out"))
+    return LinalgCall(Arguments(CHOLESKY_INVERSE, a, upper=upper), _named(outs, "out"))
+
+
+def _qr(a: Tensor, mode: str = "reduced", **outs: Tensor) -> LinalgCall:
+    given = Arguments(qr.QR, a, vectors=mode != "r", full=mode == "complete", method=mode)
+    return LinalgCall(given, _named(outs, "Q", "R"))
+
+
+def _svd(
+    a: Tensor, full: bool = False, vectors: bool = True, *, driver: str | None = None, **outs: Tensor
+) -> LinalgCall:
+    given = Arguments(svd.SVD, a, vectors=vectors, full=full and vectors, method=driver)
+    return LinalgCall(given, _named(outs, "U", "S", "Vh"))
+
+
+def _lstsq(
+    a: Tensor, b: Tensor, rcond: float | None = None, *, driver: str | None = None, **outs: Tensor
+) -> LinalgCall:
+    is_vector = _is_vector(a, b)
+    sides = b[..., None] if is_vector else b
+    given = Arguments(lstsq.LEAST_SQUARES, a, sides, method=driver, rcond=rcond, is_vector=is_vector)
+    return LinalgCall(given, _named(outs, "solution", "residuals", "rank", "singular_values"))
+
+
+def _is_vector(a: Tensor, b: Tensor) -> bool:
+    return b.ndim == 1 or b.shape == a.shape[:-1]
 
 
 def _named(outs: dict[str, Tensor], *names: str) -> tuple[Tensor, ...]:
@@ -62,7 +88,15 @@ def _small_lu_solve(a: Tensor, _: Tensor, b: Tensor) -> bool:
     return a.numel() * b.numel() < LEAST_SIZES
 
 
+def _fewer_values(least: int) -> Callable[..., bool]:
+    return lambda a, *_: a.numel() < least
+
+
 TAKEN = {
+    **dict.fromkeys(("linalg_qr", "linalg_qr.out"), Taken(_qr, _fewer_values(qr.LEAST_VALUES))),
+    **dict.fromkeys(("_linalg_svd", "_linalg_svd.U"), Taken(_svd, _fewer_values(svd.LEAST_ORDER**2))),
+    "linalg_lstsq": Taken(_lstsq, _fewer_values(lstsq.LEAST_VALUES), hooked=False),
+    "linalg_lstsq.out": Taken(_lstsq, _fewer_values(lstsq.LEAST_VALUES)),
     **dict.fromkeys(("linalg_cholesky_ex", "linalg_cholesky_ex.L"), Taken(_cholesky, _small_matrix)),
     **dict.fromkeys(("linalg_lu_factor_ex", "linalg_lu_factor_ex.out"), Taken(_lu, _small_matrix)),
     **dict.fromkeys(
@@ -79,8 +113,7 @@ def _factorise(a: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
 
 
 def _solve(a: Tensor, b: Tensor, *, left: bool = True, **_: Any) -> None:
-    vector = b.ndim == 1 or b.shape == a.shape[:-1]
-    torch.linalg.lu_solve(*_factorise(a), b[..., None] if vector else b, left=left)
+    torch.linalg.lu_solve(*_factorise(a), b[..., None] if _is_vector(a, b) else b, left=left)
 
 
 def _invert(a: Tensor, **_: Any) -> None:

@@ -10,21 +10,17 @@ from torch import Tensor
 from dotwise.hardware import Gpu
 from dotwise.numerics.schemes import FP16X3
 from dotwise.ops.base import Call, Route
-from dotwise.ops.linalg.algorithms import compute
-from dotwise.ops.linalg.arguments import Arguments, Result, refused_on_cpu, uncovered
-from dotwise.ops.linalg.judge import Residual, residual_bound
-from dotwise.ops.linalg.problem import Kind
+from dotwise.ops.linalg.arguments import Arguments, Result, uncovered
+from dotwise.ops.linalg.judge import Residual
 from dotwise.ops.linalg.route import Request, find_route
 from dotwise.ops.linalg.steps import Steps
 from dotwise.runtime.compat import solvers
 from dotwise.runtime.cost import rate_of
 from dotwise.runtime.machine import imitation_for
-from dotwise.runtime.shapes import spelt
+from dotwise.runtime.shapes import span, spelt
 
 QUICK, THOROUGH = (2, 32), (4, 256)
 """The most matrices, and columns of each, that a judge holds."""
-
-_NAMES_IN_ERRORS = {Kind.CHOLESKY: "linalg.cholesky_ex", Kind.LU: "torch.linalg.lu_factor_ex"}
 
 
 @dataclass(slots=True)
@@ -33,20 +29,18 @@ class LinalgCall(Call[Route]):
     outs: tuple[Tensor, ...] = ()
     check_errors: bool = False
 
-    sizes = "the product of the factors' magnitudes, in the residual,"
+    sizes = "the factors' magnitudes, in the residual,"
 
     def __str__(self) -> str:
         return f"{self.label}, on {self.given.a.device}"
 
     @property
     def delegates(self) -> bool:  # type: ignore[override]
-        """Return whether PyTorch's kernel calls another hooked operator, as `cholesky_inverse` calls its
-        `out` form."""
-        return self.given.kind is Kind.CHOLESKY_INVERSE and not self.outs
+        return self.given.kind.calls_its_out_form and not self.outs
 
     @property
     def label(self) -> str:
-        return f"{self.given.kind.value} {spelt(self.given.shaping.shape)}"
+        return f"{self.given.kind.name} {spelt(self.given.shaping.shape)}"
 
     @property
     def flops(self) -> float:
@@ -60,17 +54,17 @@ class LinalgCall(Call[Route]):
         route = find_route(
             Request(self.given.problem, device, precision, imitation_for(device.type, precision))
         )
-        if route.scheme and device.type == "cpu" and refused_on_cpu(self.given):
+        if route.scheme and device.type == "cpu" and self.given.kind.is_refused_on_cpu(self.given):
             return Route(route.precision, route.machine, "torch", "PyTorch refuses these values")
         return route
 
     def run(self, route: Route) -> Any:
-        given, outs = self.given, self.outs or (None,) * 3
-        results = [self._place(each, out) for each, out in zip(given.results, outs, strict=False)]
-        flat = [given.flatten(x, x.ndim - len(given.batch or ())) for x in results]
-        flat[0] = flat[0] if given.left else flat[0].mT
+        given, outs = self.given, self.outs or (None,) * 4
+        results = [self._place(each, out) for each, out in zip(given.kind.results(given), outs, strict=False)]
+        steps, flat = _steps(route, given.a.get_device()), given.flat_results(results)
         with torch.cuda.device(given.a.device) if given.a.is_cuda else nullcontext():
-            compute(_steps(route, given.a.get_device()), route.request.problem, flat, *given.flat())
+            if not given.kind.compute(steps, route.request.problem, flat, given.flat()):
+                return None
         return results[0] if len(results) == 1 else tuple(results)
 
     def rehearse(self, route: Route) -> Any:
@@ -80,29 +74,31 @@ class LinalgCall(Call[Route]):
         results = (result,) if isinstance(result, Tensor) else result
         for out, each in zip(self.outs, results, strict=False):
             if not out.numel():
-                out.resize_(each.numel()).as_strided_(each.shape, each.stride())
+                out.resize_(span(each.shape, each.stride()) if each.numel() else 0).as_strided_(
+                    each.shape, each.stride()
+                )
             if out is not each:
                 out.copy_(each)
         if self.check_errors:
-            name = _NAMES_IN_ERRORS[self.given.kind]
-            solvers.check_errors(results[-1], name, self.given.a.ndim == 2)
+            solvers.check_errors(results[-1], self.given.kind.name_in_errors, self.given.a.ndim == 2)
         return (self.outs[0] if len(self.outs) == 1 else self.outs) if self.outs else result
 
     def theirs(self) -> Any:
-        return self.given.by_torch()
+        return self.given.kind.by_torch(self.given)
 
     def judge(self, quick: bool) -> Residual:
         return Residual(self.given, *(QUICK if quick else THOROUGH))
 
     def bound(self, route: Route) -> float:
-        return residual_bound(self.given.problem, route.scheme or FP16X3)
+        kind, problem = self.given.kind, self.given.problem
+        return kind.bound(problem, route.plan or kind.plan(problem, FP16X3, None))
 
     def route_on(self, precision: str | None, gpu: Gpu) -> Route:
         return find_route(Request(self.given.problem, torch.device("cuda"), precision, card=gpu))
 
     def floor(self, route: Route) -> float | None:
         gpu = route.machine.gpu
-        if gpu is None or gpu.target.rates is None or route.scheme is None:
+        if gpu is None or gpu.target.rates is None or route.scheme is None or not route.plan.products:
             return None
         return self.flops / (rate_of(route.scheme, gpu.target.rates) * gpu.sms)
 

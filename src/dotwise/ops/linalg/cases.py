@@ -15,21 +15,30 @@ from dotwise.numerics.schemes import FP16X3
 from dotwise.ops.base import Benchmark, Case, Contender, Trial
 from dotwise.ops.linalg.arguments import Arguments
 from dotwise.ops.linalg.call import THOROUGH, LinalgCall
-from dotwise.ops.linalg.judge import judge_factors
-from dotwise.ops.linalg.problem import Kind
+from dotwise.ops.linalg.cholesky import CHOLESKY, CHOLESKY_INVERSE
+from dotwise.ops.linalg.judge import compare_factors
+from dotwise.ops.linalg.kind import Kind
+from dotwise.ops.linalg.lstsq import LEAST_SQUARES
+from dotwise.ops.linalg.lu import LU
+from dotwise.ops.linalg.qr import QR
 from dotwise.ops.linalg.rules import SCHEME_ROWS
+from dotwise.ops.linalg.solves import CHOLESKY_SOLVE, LU_SOLVE, TRIANGULAR
+from dotwise.ops.linalg.svd import SVD
+from dotwise.runtime.shapes import spelt
 
 CONDITIONS = {8192: (1e1, 1e6), 16384: (1e1, 1e6), 32768: (1e3,)}
 """The condition numbers at each size."""
 CPU_CONDITIONS = {256: (1e3,)}
 NAMES = {
-    "Cholesky": Kind.CHOLESKY,
-    "triangular solve": Kind.TRIANGULAR,
-    "Cholesky solve": Kind.CHOLESKY_SOLVE,
-    "Cholesky inverse": Kind.CHOLESKY_INVERSE,
-    "LU": Kind.LU,
-    "inverse": Kind.LU_SOLVE,
+    **{each.name: each for each in (CHOLESKY, TRIANGULAR, CHOLESKY_SOLVE, CHOLESKY_INVERSE, LU)},
+    "inverse": LU_SOLVE,
 }
+DECOMPOSITIONS: dict[Kind, list[tuple[int, ...]]] = {
+    SVD: [(1024, 1024), (5632, 2048), (4096, 4096), (16, 512, 512)],
+    LEAST_SQUARES: [(100_000, 2048), (1_000_000, 128)],
+    QR: [(256, 512, 512), (32, 1024, 1024), (60_000, 256), (100_000, 2048), (4096, 4096), (16384, 16384)],
+}
+CPU_SHAPE, SIDES = (320, 256), 64
 LARGEST_INVERSE = 16384
 
 
@@ -49,12 +58,12 @@ def conditioned(n: int, condition: float, definite: bool, device: torch.device) 
 
 def _load(kind: Kind, n: int, condition: float, device: torch.device) -> tuple[Any, ...]:
     torch.manual_seed(0)
-    a = conditioned(n, condition, kind not in (Kind.LU, Kind.LU_SOLVE), device)
-    if kind in (Kind.TRIANGULAR, Kind.CHOLESKY_SOLVE, Kind.CHOLESKY_INVERSE):
+    a = conditioned(n, condition, kind not in (LU, LU_SOLVE), device)
+    if kind in (TRIANGULAR, CHOLESKY_SOLVE, CHOLESKY_INVERSE):
         a = torch.linalg.cholesky(a)
     return (
         a,
-        torch.randn(n, n // 2, device=device) if kind in (Kind.TRIANGULAR, Kind.CHOLESKY_SOLVE) else a,
+        torch.randn(n, n // 2, device=device) if kind in (TRIANGULAR, CHOLESKY_SOLVE) else a,
         kind,
     )
 
@@ -65,7 +74,7 @@ def _load_hostile(n: int, device: torch.device) -> tuple[Any, ...]:
     x, y = torch.rand(2, n, 1, device=device) * n**0.5 / 2
     a = ((x - x.T).square() + (y - y.T).square()).div_(-2).exp_()
     a.diagonal().add_(0.01)
-    return a, a, Kind.CHOLESKY
+    return a, a, CHOLESKY
 
 
 def _suite() -> list[Case]:
@@ -79,6 +88,24 @@ def _suite() -> list[Case]:
     ]
     n = min(max(sizes), LARGEST_INVERSE)
     return [*cases, Case(f"Cholesky {n}, hostile kernel matrix", partial(_load_hostile, n))]
+
+
+def _load_of_rank(kind: Kind, shape: tuple[int, ...], rank: int, device: torch.device) -> tuple[Any, ...]:
+    """Return normal random values, or a product of two such matrices if the rank is not full."""
+    torch.manual_seed(0)
+    a = torch.randn(*shape[:-1], rank, device=device)
+    if rank < shape[-1]:
+        a = a @ torch.randn(*shape[:-2], rank, shape[-1], device=device)
+    return a, torch.randn(*shape[:-1], SIDES, device=device) if kind is LEAST_SQUARES else a, kind
+
+
+def _decompositions() -> list[Case]:
+    return [
+        Case(f"{kind.name} {spelt(shape)}, rank {rank}", partial(_load_of_rank, kind, shape, rank))
+        for kind, shapes in DECOMPOSITIONS.items()
+        for shape in (shapes if torch.cuda.is_available() else [CPU_SHAPE])
+        for rank in (shape[-1], shape[-1] // 10)
+    ]
 
 
 @dataclass(slots=True)
@@ -98,14 +125,18 @@ class _Inverse(LinalgCall):
     def errors(self, result: Tensor, relative: Relative) -> Errors | None:
         a, step = self.given.a, -(-len(result) // THOROUGH[1])
         rows = torch.arange(len(a), device=a.device)
-        judge, product = judge_factors(
+        judge, product = compare_factors(
             [a[None].double()], result[None, :, ::step], rows[None, :, None] == rows[::step]
         )
         return judge.errors(product, relative)
 
 
 def _call(a: Tensor, b: Tensor, kind: Kind) -> LinalgCall:
-    return (_Inverse if kind is Kind.LU_SOLVE else LinalgCall)(Arguments(kind, a, b if kind.solves else None))
+    given = Arguments(kind, a, b if kind.solves or kind is LEAST_SQUARES else None)
+    if kind is LEAST_SQUARES:
+        # That is the only driver on a GPU.
+        given = given._replace(method="gels")
+    return (_Inverse if kind is LU_SOLVE else LinalgCall)(given)
 
 
 def _prepare(*operands: Any) -> Callable[[], Any]:
@@ -130,15 +161,26 @@ def _prepare_fastest(*operands: Any) -> Callable[[], Any]:
         torch.cuda.synchronize()
         return time.perf_counter() - start
 
+    if operands[-1] in DECOMPOSITIONS:
+        return _prepare(*operands)
     names = ["cusolver", *["magma"] * torch.cuda.has_magma]
     return min((partial(_with_backend, name, _prepare(*operands)) for name in names), key=seconds)
+
+
+def _prepare_gesvda(a: Tensor, _: Tensor, kind: Kind) -> Callable[[], Any] | None:
+    """Return cuSOLVER's own SVD by a Gram matrix, unless it refuses the matrix's rank."""
+    run = partial(torch.linalg.svd, a, False, driver="gesvda")
+    try:
+        return run if kind is SVD and run() else None
+    except torch.linalg.LinAlgError:
+        return None
 
 
 def contenders(device: torch.device, level: str = "highest", peers: bool = True) -> list[Contender]:
     """List the ways to run a call. All make the same call of PyTorch's, under different settings."""
     ours = Contender("dotwise", _prepare, level, drop_in=level)
     if device.type == "cuda":
-        return [Contender("PyTorch's faster backend", _prepare_fastest), ours]
+        return [Contender("PyTorch", _prepare_fastest), Contender("gesvda", _prepare_gesvda), ours]
     pieces = [] if toolchain.interpreting() else [Contender("dotwise fp16x3", _prepare, drop_in="fp16x3")]
     return [Contender("PyTorch float32", _prepare), ours, *pieces]
 
@@ -148,10 +190,11 @@ def trials(device: torch.device) -> list[Trial]:
     torch.linalg.cholesky(torch.ones(1, 1, device=device))
 
     def trial(kind: Kind) -> tuple[LinalgCall, Any]:
-        call = _call(*_load(kind, SCHEME_ROWS, 1e3, device))
+        a, b, _ = _load(kind, SCHEME_ROWS, 1e3, device)
+        call = _call(a.expand(2, -1, -1) if kind is QR else a, b, kind)
         return call, call.route(FP16X3.name)
 
-    return [partial(trial, kind) for kind in (Kind.CHOLESKY, Kind.CHOLESKY_SOLVE, Kind.LU)]
+    return [partial(trial, kind) for kind in (CHOLESKY, CHOLESKY_SOLVE, LU, QR)]
 
 
-BENCHMARK = Benchmark(_call, {"linalg": _suite}, contenders)
+BENCHMARK = Benchmark(_call, {"linalg": _suite, "decompositions": _decompositions}, contenders)

@@ -1,12 +1,101 @@
 """Cholesky's factorisation, and the inverse from its factor."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from dotwise.hardware import Gpu, Target
+from dotwise.numerics.schemes import Scheme
+from dotwise.ops.linalg import cost
+from dotwise.ops.linalg.arguments import Arguments, Operands, Result, by_columns, by_rows
+from dotwise.ops.linalg.judge import Compare, Comparison, Sample, compare_factors, compare_triangles
+from dotwise.ops.linalg.kind import Kind
+from dotwise.ops.linalg.plan import LOOPED, Plan, blocked_plan, share_of
+from dotwise.ops.linalg.problem import Problem
+from dotwise.ops.linalg.solves import CholeskySolve
 from dotwise.ops.linalg.steps import Steps
 from dotwise.ops.linalg.triangular import solve_in_place
+
+
+class Cholesky(Kind):
+    name, name_in_errors = "Cholesky", "linalg.cholesky_ex"
+
+    def flops(self, problem: Problem) -> float:
+        return problem.order**3 / 3
+
+    def results(self, given: Arguments) -> list[Result]:
+        return [by_columns(*given.shape), by_rows(*given.shape[:-2], dtype=torch.int32)]
+
+    def by_torch(self, given: Arguments) -> Any:
+        return torch.linalg.cholesky_ex(given.a, upper=given.upper)
+
+    def compute(self, steps: Steps, problem: Problem, results: list[Tensor], given: Operands) -> bool:
+        (x, info), a = results, given.a
+        factorise(steps, x.mT if problem.upper else x, info, a.mT if problem.upper else a)
+        return True
+
+    def plan(self, problem: Problem, scheme: Scheme, target: Target | None) -> Plan:
+        if problem.matrices > LOOPED:
+            panel = tail = share_of(problem, 8, 1024)
+        else:
+            panel = max(share_of(problem, 4, 2048), share_of(problem, 8, 4096))
+            tail = share_of(problem, 2, 4096)
+        return blocked_plan(problem, scheme, target, panel, tail)
+
+    def torch_time(self, problem: Problem, gpu: Gpu) -> float:
+        return cost.torch_cholesky_time(problem.matrices, problem.order, gpu)
+
+    def judge(self, sample: Sample, given: Operands) -> Compare:
+        a, n, upper = given.a, sample.problem.order, sample.problem.upper
+        chosen = sample.columns(n)
+        exact = torch.where((sample.rows(n) >= chosen) != upper, a[..., chosen], a.mT[..., chosen])
+
+        def compare(x: Tensor, info: Tensor) -> Iterator[Comparison]:
+            lower, is_definite = (x.mT if upper else x).double(), info[:, None, None] == 0
+            yield compare_triangles(lower, lower.mT[..., chosen], exact.where(is_definite, torch.nan))
+
+        return compare
+
+
+class CholeskyInverse(CholeskySolve):
+    """PyTorch computes it as a solve with the whole identity."""
+
+    name, solves, calls_its_out_form = "Cholesky inverse", False, True
+
+    def flops(self, problem: Problem) -> float:
+        return 2 * problem.order**3 / 3
+
+    def by_torch(self, given: Arguments) -> Tensor:
+        return torch.cholesky_inverse(given.a, given.upper)
+
+    def compute(self, steps: Steps, problem: Problem, results: list[Tensor], given: Operands) -> bool:
+        invert(steps, results[0].mT, given.a if problem.upper else given.a.mT)
+        return True
+
+    def is_refused_on_cpu(self, given: Arguments) -> bool:
+        return not given.a.diagonal(dim1=-2, dim2=-1).all()
+
+    def judge(self, sample: Sample, given: Operands) -> Compare:
+        a, n = given.a.clone(), sample.problem.order
+        chosen = sample.columns(n)
+
+        def compare(x: Tensor) -> Iterator[Comparison]:
+            factors, exact = self.triangles(sample.problem, a), sample.rows(n) == chosen
+            judge, product = compare_factors(factors, x[..., chosen], exact.expand(len(a), -1, -1))
+            # As docs/bounds.md has it, with w the factor's inverse.
+            lower, identity = factors[0], torch.eye(n, dtype=torch.float64, device=x.device)
+            w, lower = torch.linalg.solve_triangular(lower, identity, upper=False).abs_(), lower.abs_()
+            some = w[..., chosen]
+            yield replace(judge, size=lower @ (lower.mT @ (w.mT @ some) + w @ (lower @ some))), product
+
+        return compare
+
+
+CHOLESKY, CHOLESKY_INVERSE = Cholesky(), CholeskyInverse()
 
 
 def factorise(steps: Steps, lower: Tensor, info: Tensor, a: Tensor) -> None:

@@ -1,7 +1,4 @@
-"""Estimated times in seconds, from the hardware table's rates and from factors measured on Hopper.
-
-Ours comes from a dry run of the algorithm itself, on tensors that hold no data.
-"""
+"""Estimated times in seconds, from the hardware table's rates and from factors measured on Hopper."""
 
 from collections.abc import Callable
 from math import ceil
@@ -10,12 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dotwise.hardware import Gpu, Rates
+from dotwise.hardware import Gpu
 from dotwise.ops.gemm import cost as products
 from dotwise.ops.gemm.problem import describe
-from dotwise.ops.linalg.algorithms import compute
+from dotwise.ops.linalg.arguments import Arguments, Operands
 from dotwise.ops.linalg.plan import LOOPED, SPARE, STRIP, Plan
-from dotwise.ops.linalg.problem import Kind, Problem
+from dotwise.ops.linalg.problem import Problem
 from dotwise.ops.linalg.steps import Steps
 from dotwise.ops.policy import Estimate
 from dotwise.runtime.cost import KERNEL_START, MEMORY_SHARE, TORCH_START
@@ -29,8 +26,6 @@ SHARED_SM = 0.68
 """The share of its lone time that a program of the substitution takes when several share an SM."""
 TORCH_LOOPS = 8
 """PyTorch solves so many matrices of a batch one after the other."""
-BATCHES_LU, LEAST_LU_BATCH = torch.__version__ >= "2.16", 4
-"""Whether PyTorch has a kernel that factorises a batch side by side, and from how many matrices."""
 
 
 class Chain(NamedTuple):
@@ -48,47 +43,52 @@ SUBSTITUTION, LU_PANEL = Chain(0.12e-6, 0.1e-9), Chain(2.75e-6, 0.09e-9)
 SMALL_CHOLESKY, BATCH_OF_CHOLESKYS = Chain(0.33e-6, 0.025e-9), Chain(1e-6, 0.65e-9)
 
 
-def torch_time(problem: Problem, rates: Rates, sms: int) -> float:
-    """Estimate PyTorch's time: its chain of steps, and arithmetic that nears the float32 rate as the matrix
-    grows."""
-    n, kind = problem.order, problem.kind
-    # For an inverse it solves with the whole identity.
-    flops = problem.flops * (3 if kind is Kind.CHOLESKY_INVERSE else 1)
-    looped = problem.matrices if problem.matrices <= TORCH_LOOPS else 1
+def arithmetic_time(flops: float, order: int, half: int, gpu: Gpu) -> float:
+    """Estimate PyTorch's arithmetic, which nears the float32 rate, and has half of it at the order `half`."""
+    return TORCH_START + flops * (1 + half / max(order, 1)) / (gpu.rates.fp32 * gpu.sms)
 
-    def arithmetic(half: int) -> float:
-        return TORCH_START + flops * (1 + half / max(n, 1)) / (rates.fp32 * sms)
 
-    if kind is Kind.LU and BATCHES_LU and problem.matrices >= LEAST_LU_BATCH:
-        # That kernel has not been timed here, so it is taken at the best that float32 products allow.
-        return arithmetic(0)
-    if kind is Kind.LU:
-        return arithmetic(11500) + 2.1e-6 * n * looped
-    if kind is not Kind.CHOLESKY:
-        return arithmetic(2500) + 0.2e-6 * n * len(problem.sweeps) * looped
-    if problem.matrices > 1:
-        return arithmetic(2000) + BATCH_OF_CHOLESKYS.seconds(n, n)
-    return max(arithmetic(9600) + 0.1e-6 * n, SMALL_CHOLESKY.seconds(n, n))
+def looped(problem: Problem) -> int:
+    """Return how many of a batch's chains of steps PyTorch runs one after the other."""
+    return problem.matrices if problem.matrices <= TORCH_LOOPS else 1
+
+
+def torch_cholesky_time(matrices: int, n: int, gpu: Gpu) -> float:
+    flops = matrices * n**3 / 3
+    if matrices > 1:
+        return arithmetic_time(flops, n, 2000, gpu) + BATCH_OF_CHOLESKYS.seconds(n, n)
+    return max(arithmetic_time(flops, n, 9600, gpu) + 0.1e-6 * n, SMALL_CHOLESKY.seconds(n, n))
+
+
+def float64_time(flops: float, gpu: Gpu) -> float:
+    """Estimate products in float64, whose tensor cores are about as fast as float32's FMA on these cards."""
+    return flops / (gpu.rates.fp32 * gpu.sms)
+
+
+def memory_time(size: float, gpu: Gpu) -> float:
+    """Estimate pointwise operations that read and write so many bytes."""
+    return size / (MEMORY_SHARE * gpu.rates.memory * gpu.sms)
 
 
 @cache_routes
-def plan_time(problem: Problem, plan: Plan, gpu: Gpu) -> Estimate:
+def dry_run(problem: Problem, plan: Plan, gpu: Gpu) -> Estimate:
+    """Add up the steps of an algorithm by blocks, on tensors that hold no data."""
+
     def empty(*shape: int) -> Tensor:
         return torch.empty(problem.matrices, *shape, device="meta")
 
     kind, steps, x = problem.kind, _DryRun(plan, gpu), empty(problem.columns, problem.rows).mT
-    pivots = empty(problem.order) if kind in (Kind.LU, Kind.LU_SOLVE) else None
-    if kind.solves:
-        compute(steps, problem, [x], empty(problem.rows, problem.rows).mT, x, pivots)
-    else:
-        compute(steps, problem, [x, *[pivots] * (pivots is not None), empty()], x, None, None)  # type: ignore[list-item]
+    a, pivots = empty(problem.rows, problem.rows).mT if kind.solves else x, empty(problem.order)
+    given = Arguments(kind, a, x if kind.solves else None)
+    results = [x, *(torch.empty(each.shape, device="meta") for each in kind.results(given)[1:])]
+    kind.compute(steps, problem, results, Operands(a, x, pivots))
     return Estimate(STEP_HOST + steps.seconds, (1 + steps.count) * STEP_HOST)
 
 
 class _DryRun(Steps):
     def __init__(self, plan: Plan, gpu: Gpu) -> None:
         super().__init__(plan)
-        self._rates, self._sms, self.seconds, self.count = gpu.rates, gpu.sms, 0.0, 0
+        self._gpu, self.seconds, self.count = gpu, 0.0, 0
 
     def copy(self, target: Tensor, source: Tensor, mirrored: bool = False) -> None:
         self._add(0, 2 * target.numel())
@@ -101,12 +101,12 @@ class _DryRun(Steps):
 
     def update(self, c: Tensor, a: Tensor, b: Tensor | None, sign: float = -1.0) -> None:
         problem = describe(*(Strided(x.shape, x.stride()) for x in (a, a.mT if b is None else b)))
-        seconds = products.plan_time(problem, self.plan.products[b is None], self._rates, self._sms)
+        seconds = products.plan_time(problem, self.plan.products[b is None], self._gpu.rates, self._gpu.sms)
         self._add(seconds, c.numel())
 
     def substitute(self, t: Tensor, b: Tensor, upper: bool, unit: bool) -> None:
         matrices, rows, columns = b.shape
-        waves = ceil(matrices * ceil(columns / STRIP) / self._sms)
+        waves = ceil(matrices * ceil(columns / STRIP) / self._gpu.sms)
         self._add(SUBSTITUTION.seconds(rows, rows) * max(1, SHARED_SM * waves), 0)
 
     def swap(self, b: Tensor, pivots: Tensor, first: int, backwards: bool) -> None:
@@ -115,7 +115,7 @@ class _DryRun(Steps):
 
     def factorise_cholesky(self, a: Tensor, info: Tensor) -> None:
         for each in a.split(1) if len(a) <= LOOPED else [a]:
-            self._add(torch_time(Problem(Kind.CHOLESKY, *each.shape), self._rates, self._sms), 0)
+            self._add(torch_cholesky_time(len(each), each.shape[1], self._gpu), 0)
 
     def factorise_lu(self, a: Tensor, pivots: Tensor, info: Tensor, first: int) -> None:
         self._add(LU_PANEL.seconds(pivots.numel(), a.shape[1]), 0)
@@ -131,5 +131,5 @@ class _DryRun(Steps):
         self._add(STEP_HOST, 0)
 
     def _add(self, seconds: float, values: int) -> None:
-        self.seconds += KERNEL_START + seconds + 4 * values / (MEMORY_SHARE * self._rates.memory * self._sms)
+        self.seconds += KERNEL_START + seconds + memory_time(4 * values, self._gpu)
         self.count += 1

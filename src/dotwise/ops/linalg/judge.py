@@ -1,90 +1,57 @@
 """The judge of a factorisation or a solution, by its float64 residual, which conditioning does not
 inflate."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from dotwise.numerics.bounds import U, relative_bound, underflow_bound
+from dotwise.numerics.bounds import underflow_bound
 from dotwise.numerics.judge import Errors, Judge, Relative
-from dotwise.numerics.schemes import FP16X3, Scheme
-from dotwise.ops.linalg.arguments import Arguments
-from dotwise.ops.linalg.problem import Kind, Problem
-from dotwise.ops.linalg.steps import order_of
+from dotwise.ops.linalg.arguments import Arguments, Operands
+from dotwise.ops.linalg.problem import Problem
+
+Comparison = tuple[Judge, Tensor]
+"""A judge, and the float64 product of results that it is to judge."""
+Compare = Callable[..., Iterable[Comparison]]
+"""A function of a sample of the results, with one batch dimension."""
 
 
-def residual_bound(problem: Problem, scheme: Scheme) -> float:
-    """Return each element's bound, relative to the product of the factors' magnitudes.
+class Sample(NamedTuple):
+    problem: Problem
+    most_columns: int
+    device: torch.device
 
-    For `fp16x3` it is LAPACK's.
-    """
-    terms = (problem.order + 1) * U
-    each = terms / (1 - terms) + (0 if scheme is FP16X3 else relative_bound(scheme, problem.order))
-    return (1 + each) ** (1 if problem.kind in (Kind.CHOLESKY, Kind.LU) else len(problem.sweeps)) - 1
+    def columns(self, count: int) -> Tensor:
+        """Return the numbers of the columns that are judged, out of so many."""
+        order = torch.randperm(count, generator=torch.Generator().manual_seed(0), device="cpu")
+        return order[: self.most_columns].to(self.device)
+
+    def rows(self, count: int) -> Tensor:
+        return torch.arange(count, device=self.device)[:, None]
 
 
 class Residual:
-    """A judge of the residual in a sample of matrices and columns. It copies what the call may overwrite."""
+    """A judge of the residuals in a sample of matrices and columns."""
 
     def __init__(self, given: Arguments, matrices: int, columns: int) -> None:
-        self._given, self._problem = given, (problem := given.problem)
+        self._given, problem = given, given.problem
         self._spread = slice(None, None, -(-problem.matrices // matrices))
-        a, b, pivots = (None if x is None else x[self._spread] for x in given.flat())
-        assert a is not None
-        order = torch.randperm(problem.columns, generator=torch.Generator().manual_seed(0), device="cpu")
-        self._chosen = chosen = order[:columns].to(a.device)
-        self._rows = rows = torch.arange(problem.rows, device=a.device)[:, None]
-        if problem.kind is Kind.CHOLESKY:
-            self._exact = torch.where((rows >= chosen) != problem.upper, a[..., chosen], a.mT[..., chosen])
-        elif problem.kind is Kind.LU:
-            self._exact = a[..., chosen]
-        else:
-            self._exact = (rows == chosen).expand(len(a), -1, -1) if b is None else b[..., chosen]
-            self._a, self._pivots = a.clone(), pivots
+        operands = Operands(*(x[self._spread] if isinstance(x, Tensor) else x for x in given.flat()))  # type: ignore[arg-type]
+        self._compare = given.kind.judge(Sample(problem, columns, given.a.device), operands)
 
     def errors(self, result: Any, relative: Relative) -> Errors | None:
-        """Return a result's errors, or None if nothing can be compared, as for a matrix that is not positive
-        definite."""
-        given, spread = self._given, self._spread
-        if isinstance(result, Tensor):
-            return self._of_solution(given.flatten(result if given.left else result.mT)[spread], relative)
-        x, counts = given.flatten(result[0])[spread], given.flatten(result[1], len(result) - 2)[spread]
-        if self._problem.kind is Kind.CHOLESKY:
-            lower = (x.mT if given.upper else x).double()
-            columns, exact = (
-                lower.mT[..., self._chosen],
-                self._exact.where(counts[:, None, None] == 0, torch.nan),
-            )
-        else:
-            order = self._problem.order
-            lower, exact = _triangle(x[..., :order], False, True), _swapped(self._exact, counts)
-            columns = x[:, :order, self._chosen].where(self._rows[:order] <= self._chosen, 0)
-        judge, product = judge_factors([lower], columns, exact)
-        # What underflows in the first factor meets the second.
-        lost = underflow_bound(1) * columns.double().abs().sum(1, keepdim=True)
-        return replace(judge, slack=judge.slack + lost).errors(product, relative)
-
-    def _of_solution(self, x: Tensor, relative: Relative) -> Errors | None:
-        problem, columns, exact = self._problem, x[..., self._chosen], self._exact
-        if self._pivots is not None and problem.transposed:
-            columns = _swapped(columns, self._pivots)
-        elif self._pivots is not None:
-            exact = _swapped(exact, self._pivots)
-        factors = [_triangle(self._a.mT if turned else self._a, *rest) for turned, *rest in problem.sweeps]
-        judge, product = judge_factors(factors, columns, exact)
-        if problem.kind is Kind.CHOLESKY_INVERSE:
-            # As docs/bounds.md has it, with w the factor's inverse.
-            lower, identity = factors[0], torch.eye(problem.rows, dtype=torch.float64, device=x.device)
-            w, lower = torch.linalg.solve_triangular(lower, identity, upper=False).abs_(), lower.abs_()
-            some = w[..., self._chosen]
-            judge = replace(judge, size=lower @ (lower.mT @ (w.mT @ some) + w @ (lower @ some)))
-        return judge.errors(product, relative)
+        """Return the largest errors among the residuals, or None if nothing can be compared."""
+        results = self._given.flat_results([result] if isinstance(result, Tensor) else list(result))
+        pairs = self._compare(*(x[self._spread] for x in results))
+        found = [errors for judge, product in pairs if (errors := judge.errors(product, relative))]
+        return Errors(*map(max, zip(*found, strict=True))) if found else None
 
 
-def judge_factors(factors: list[Tensor], columns: Tensor, exact: Tensor) -> tuple[Judge, Tensor]:
-    """Return a judge of whether these float64 matrices times the columns equal `exact`, and that product."""
+def compare_factors(factors: list[Tensor], columns: Tensor, exact: Tensor) -> Comparison:
+    """Compare these float64 matrices times the columns with `exact`, relative to the factors' magnitudes."""
     columns, lost = columns.double(), underflow_bound(columns.shape[1])
     size, slack = columns.abs(), torch.zeros_like(columns[..., :1])
     for factor in reversed(factors):
@@ -93,11 +60,30 @@ def judge_factors(factors: list[Tensor], columns: Tensor, exact: Tensor) -> tupl
     return Judge(exact.double(), size, slack, exact.isfinite() & size.isfinite(), lambda x: x), columns
 
 
-def _swapped(x: Tensor, pivots: Tensor) -> Tensor:
-    return x.take_along_dim(order_of(pivots, x.shape[1])[..., None], 1)
+def compare_triangles(lower: Tensor, columns: Tensor, exact: Tensor) -> Comparison:
+    """Compare the two factors of a Cholesky or LU factorisation with the matrix."""
+    judge, product = compare_factors([lower], columns, exact)
+    # What underflows in the first factor meets the second.
+    lost = underflow_bound(1) * columns.double().abs().sum(1, keepdim=True)
+    return replace(judge, slack=judge.slack + lost), product
 
 
-def _triangle(x: Tensor, upper: bool, unit: bool) -> Tensor:
+def compare_normwise(product: Tensor, exact: Tensor, norms: Tensor, terms: int) -> Comparison:
+    """Compare each element relative to a norm. Nothing is compared where that is past float32's range."""
+    size, slack = norms.expand_as(product), torch.full_like(norms, underflow_bound(terms))
+    comparable = size <= torch.finfo(torch.float32).max
+    return Judge(exact.double().expand_as(product), size, slack, comparable, lambda x: x), product
+
+
+def compare_orthogonal(sample: Sample, q: Tensor, is_finite: Tensor) -> Comparison:
+    """Compare some columns of q.T @ q with the identity, for the matrices whose input `is_finite`."""
+    count, q = q.shape[2], q.double()
+    ones = q.new_ones(len(q)).where(is_finite, torch.nan)[:, None, None]
+    chosen = sample.columns(count)
+    return compare_normwise(q.mT @ q[..., chosen], sample.rows(count) == chosen, ones, 0)
+
+
+def triangle(x: Tensor, upper: bool, unit: bool) -> Tensor:
     x = x.double().triu() if upper else x.double().tril()
     if unit:
         x.diagonal(dim1=1, dim2=2).fill_(1)

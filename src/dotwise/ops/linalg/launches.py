@@ -1,6 +1,6 @@
 """The launches of the kernels other than the product's.
 
-Each job reads its inputs and writes one output, "x".
+Each job reads its inputs, and all but `Reflection` write one output, "x".
 """
 
 from typing import NamedTuple
@@ -8,9 +8,18 @@ from typing import NamedTuple
 import torch
 
 from dotwise.ops.linalg.kernels.copy import dotwise_copy
+from dotwise.ops.linalg.kernels.reflect import dotwise_reflect
 from dotwise.ops.linalg.kernels.substitute import dotwise_substitute
 from dotwise.ops.linalg.kernels.swap import dotwise_swap, dotwise_trace
-from dotwise.ops.linalg.plan import COPY_KERNEL, STRIP, SUBSTITUTE_KERNEL, SWAP_KERNEL, SWAPS, TRACE_KERNEL
+from dotwise.ops.linalg.plan import (
+    COPY_KERNEL,
+    REFLECT_KERNEL,
+    STRIP,
+    SUBSTITUTE_KERNEL,
+    SWAP_KERNEL,
+    SWAPS,
+    TRACE_KERNEL,
+)
 from dotwise.ops.linalg.problem import Matrices
 from dotwise.runtime.launch import Argument, Constant, Launch, pointer_to
 from dotwise.runtime.pipeline import Launches
@@ -73,6 +82,31 @@ class Swap(NamedTuple):
         swap = Launch(SWAP_KERNEL, dotwise_swap, programs, (*_buffers(b=self.x, x=self.x), moves), rest, 8, 1)
         scratch = {"moves": (2 * matrices * size, torch.int32)}
         return Launches((trace, swap), ("pivots", "b"), (), _memory(self.x), scratch)
+
+
+class Reflection(NamedTuple):
+    """A panel's factorisation in float64. It writes R over "a", and has the outputs "v" and "t" too."""
+
+    a: Matrices
+    v: Matrices
+    tile: tuple[int, int]
+    """The rows and columns that a program holds."""
+
+    def launches(self) -> Launches:
+        (matrices, rows, columns), pointer = self.a.shape, pointer_to(torch.float64, aligned=False)
+        strides = (
+            (Argument("i64", x.strides[0]), Constant(1), Argument("i64", x.strides[2])) for x in self[:2]
+        )
+        fixed = (*strides, Argument("i32", rows), Argument("i32", columns), *map(Constant, self.tile))
+        buffers, warps = tuple((name, pointer) for name in "arvt"), self.tile[0] * self.tile[1] // 1024
+        launch = Launch(REFLECT_KERNEL, dotwise_reflect, matrices, buffers, fixed, max(warps, 1), 1)
+        lengths = {
+            "r": span(*self.a[:2]),
+            "v": span(*self.v[:2]),
+            "t": matrices * self.tile[1] * self.tile[1],
+        }
+        outputs: dict = {name: ((length,), torch.float64) for name, length in lengths.items()}
+        return Launches((launch,), ("a",), (), outputs, {})
 
 
 def _buffers(**named: Matrices) -> tuple[tuple[str, Argument], ...]:

@@ -1,14 +1,74 @@
 """LU factorisation with partial pivoting."""
 
+from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from dotwise.ops.linalg.steps import Steps
+from dotwise.hardware import Gpu, Target
+from dotwise.numerics.schemes import Scheme
+from dotwise.ops.linalg import cost
+from dotwise.ops.linalg.arguments import Arguments, Operands, Result, by_columns, by_rows
+from dotwise.ops.linalg.judge import Compare, Comparison, Sample, compare_triangles, triangle
+from dotwise.ops.linalg.kind import Kind
+from dotwise.ops.linalg.plan import Plan, blocked_plan, share_of
+from dotwise.ops.linalg.problem import Problem
+from dotwise.ops.linalg.steps import Steps, swapped
 from dotwise.ops.linalg.triangular import solve_in_place, swap_rows
 from dotwise.runtime.shapes import round_up
 from dotwise.split.operand import VECTOR
+
+BATCHES_LU, LEAST_LU_BATCH = torch.__version__ >= "2.16", 4
+"""Whether PyTorch has a kernel that factorises a batch side by side, and from how many matrices."""
+
+
+class Lu(Kind):
+    name, name_in_errors, needs_cusolver = "LU", "torch.linalg.lu_factor_ex", True
+
+    def flops(self, problem: Problem) -> float:
+        return problem.order**2 * (problem.length - problem.order / 3)
+
+    def results(self, given: Arguments) -> list[Result]:
+        batch = given.shape[:-2]
+        counts = (by_rows(*each, dtype=torch.int32) for each in ((*batch, given.problem.order), batch))
+        return [by_columns(*given.shape), *counts]
+
+    def by_torch(self, given: Arguments) -> Any:
+        return torch.linalg.lu_factor_ex(given.a, pivot=given.pivoting)
+
+    def obstacle(self, given: Arguments) -> str | None:
+        return None if given.pivoting else "LU is routed only with pivoting"
+
+    def compute(self, steps: Steps, problem: Problem, results: list[Tensor], given: Operands) -> bool:
+        lu, pivots, info = results
+        factorise(steps, lu, pivots, info, given.a)
+        return True
+
+    def plan(self, problem: Problem, scheme: Scheme, target: Target | None) -> Plan:
+        panel = share_of(problem, 4, 1024)
+        return blocked_plan(problem, scheme, target, panel, panel)
+
+    def torch_time(self, problem: Problem, gpu: Gpu) -> float:
+        n = problem.order
+        if BATCHES_LU and problem.matrices >= LEAST_LU_BATCH:
+            # That kernel has not been timed here, so it is taken at the best that float32 products allow.
+            return cost.arithmetic_time(problem.flops, n, 0, gpu)
+        return cost.arithmetic_time(problem.flops, n, 11500, gpu) + 2.1e-6 * n * cost.looped(problem)
+
+    def judge(self, sample: Sample, given: Operands) -> Compare:
+        order, chosen = sample.problem.order, sample.columns(sample.problem.columns)
+        exact = given.a[..., chosen]
+
+        def compare(lu: Tensor, pivots: Tensor, _: Tensor) -> Iterator[Comparison]:
+            columns = lu[:, :order, chosen].where(sample.rows(order) <= chosen, 0)
+            yield compare_triangles(triangle(lu[..., :order], False, True), columns, swapped(exact, pivots))
+
+        return compare
+
+
+LU = Lu()
 
 
 def factorise(steps: Steps, lu: Tensor, pivots: Tensor, info: Tensor, a: Tensor) -> None:

@@ -9,7 +9,7 @@ OPERATOR = Operator(
     "linalg",
     TAKEN,
     COUNTED,
-    tuple(CALLERS),
+    (*CALLERS, "linalg_pinv.atol_rtol_tensor"),
     CALLERS,
     benchmark=BENCHMARK,
     trials=trials,

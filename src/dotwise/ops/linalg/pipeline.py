@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from dotwise.ops.linalg import cusolver
-from dotwise.ops.linalg.launches import Copy, Substitution, Swap
-from dotwise.ops.linalg.plan import SPARE, Plan
+from dotwise.ops.linalg.launches import Copy, Reflection, Substitution, Swap
+from dotwise.ops.linalg.plan import LEAST_BLOCK, SPARE, Plan
 from dotwise.ops.linalg.probe import make_probe
 from dotwise.ops.linalg.problem import Matrices
 from dotwise.ops.linalg.steps import Steps
@@ -53,6 +53,13 @@ class Kernels(Steps):
         for each in zip(a, pivots, info, strict=True):
             cusolver.factorise_lu(*each)
         pivots.add_(first)
+
+    def reflect(self, a: Tensor, v: Tensor) -> Tensor:
+        if not (leaf := self.plan.leaf):
+            return super().reflect(a, v)
+        t, rows = a.new_empty(len(a), leaf, leaf), max(1 << (a.shape[1] - 1).bit_length(), LEAST_BLOCK)
+        self._find(Reflection, describe(a), describe(v), (rows, leaf))((a,), (), (a, v, t))
+        return torch.bmm(v, t[:, : a.shape[2], : a.shape[2]])
 
     def beside(self, panel: Callable[[], None], updates: Callable[[], None]) -> None:
         if self._device < 0:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from dotwise.hardware import Target
 from dotwise.numerics.schemes import Scheme
 from dotwise.ops.gemm import plan as gemm
-from dotwise.ops.linalg.problem import Kind, Problem
+from dotwise.ops.linalg.problem import Problem
 
 LEAST_BLOCK = 128
 """Blocks are multiples of the product's tile, so each starts on 16 bytes, whatever the matrix's size."""
@@ -13,6 +13,8 @@ SWAPS = 1024
 """The most row swaps in one launch. A program holds all the rows that move."""
 STRIP = 32
 """Columns that a program of the substitution takes, and rows that it solves at a time."""
+REFLECTED = 2**14
+"""The most float64 values of a panel that one program of the QR kernel holds in its registers."""
 MANY_COLUMNS = 8192
 """The number of columns from which a product of depth 256 is worth its launches, and leaves are half as
 tall."""
@@ -23,43 +25,46 @@ SPARE = 0.3
 
 COPY_KERNEL, KEEP_KERNEL = "dotwise_copy", "dotwise_keep"
 SUBSTITUTE_KERNEL, TRACE_KERNEL, SWAP_KERNEL = "dotwise_substitute", "dotwise_trace", "dotwise_swap"
+REFLECT_KERNEL = "dotwise_reflect"
 
 
 @dataclass(frozen=True)
 class Plan:
     scheme: Scheme
-    leaf: int
-    """A triangle of up to so many rows is solved by substitution."""
-    panel: int
+    method: str
+    """How it works, in words."""
+    leaf: int = 0
+    """A kernel solves a triangle of up to so many rows, or factorises so many columns of a QR."""
+    panel: int = 0
     """A factorisation takes so many columns at a time."""
-    tail: int
+    tail: int = 0
     """A factorisation takes its last columns all at once, when no more than so many are left."""
-    products: tuple[gemm.Plan, ...]
-    """The plans of a plain update and of a symmetric one. There are none where the scheme runs in PyTorch
-    operations."""
+    products: tuple[gemm.Plan, ...] = ()
+    """The plans of a plain update and of a symmetric one. There are none where PyTorch does those."""
+    own_kernels: frozenset[str] = frozenset()
 
     def __str__(self) -> str:
-        return f"panels of {self.panel} columns, and substitution up to {self.leaf} rows"
+        return self.method
 
     @property
     def kernels(self) -> frozenset[str]:
         """Return the names of all the kernels that the plan may launch."""
-        own = frozenset((COPY_KERNEL, KEEP_KERNEL, SUBSTITUTE_KERNEL, TRACE_KERNEL, SWAP_KERNEL))
-        return own.union(*(each.kernels for each in self.products))
+        return self.own_kernels.union(*(each.kernels for each in self.products))
 
     def edges(self, order: int) -> list[int]:
         """Return where the panels begin, and where the last ends."""
         return [*range(0, max(order - self.tail, 0) + self.panel, self.panel), order]
 
 
-def make_plan(problem: Problem, scheme: Scheme, target: Target | None) -> Plan:
-    """Plan a problem's blocks and kernels. With no target, the plan is for PyTorch operations."""
+def share_of(problem: Problem, share: int, most: int) -> int:
+    """Return the largest power of two within that share of the matrix's order, from a block up to `most`.
 
-    def part(share: int, most: int) -> int:
-        """Return the largest power of two within that share of the matrix's order, from a block up to
-        `most`."""
-        return min(max(1 << (problem.order // share).bit_length() >> 1, LEAST_BLOCK), most)
+    Wide panels make deep products, and leave more of the work to the panel itself.
+    """
+    return min(max(1 << (problem.order // share).bit_length() >> 1, LEAST_BLOCK), most)
 
+
+def blocked_plan(problem: Problem, scheme: Scheme, target: Target | None, panel: int, tail: int) -> Plan:
     # Only large tiles have the guard in a launch of its own, as a product in place needs.
     products = [
         gemm.with_recompute(gemm.make_plan(gemm.Split.BEFOREHAND, scheme, target, mirrored=x), target)
@@ -67,14 +72,7 @@ def make_plan(problem: Problem, scheme: Scheme, target: Target | None) -> Plan:
         if target
     ]
     columns = problem.matrices * (problem.columns if problem.kind.solves else problem.order // 2)
-    leaf = part(4, 256 if columns >= MANY_COLUMNS else 512)
-    # Wide panels make deep products, and leave more of the work to the panel itself.
-    if problem.kind is Kind.LU:
-        panel = tail = part(4, 1024)
-    elif problem.kind is not Kind.CHOLESKY:
-        panel = tail = max(part(4, 1024), part(8, 2048))
-    elif problem.matrices > LOOPED:
-        panel = tail = part(8, 1024)
-    else:
-        panel, tail = max(part(4, 2048), part(8, 4096)), part(2, 4096)
-    return Plan(scheme, leaf, panel, tail, tuple(products))
+    leaf = share_of(problem, 4, 256 if columns >= MANY_COLUMNS else 512)
+    method = f"panels of {panel} columns, and substitution up to {leaf} rows"
+    own = frozenset((COPY_KERNEL, KEEP_KERNEL, SUBSTITUTE_KERNEL, TRACE_KERNEL, SWAP_KERNEL))
+    return Plan(scheme, method, leaf, panel, tail, tuple(products), own)

@@ -9,9 +9,9 @@ from torch import Tensor
 from dotwise.numerics.bounds import U
 from dotwise.numerics.judge import Judge
 from dotwise.ops.gemm import probe as products
-from dotwise.ops.linalg.launches import COPY_SIDE, Copy, Substitution, Swap
+from dotwise.ops.linalg.launches import COPY_SIDE, Copy, Reflection, Substitution, Swap
 from dotwise.ops.linalg.problem import Matrices
-from dotwise.ops.linalg.steps import order_of
+from dotwise.ops.linalg.steps import order_of, reflect
 from dotwise.ops.linalg.update import Update
 from dotwise.ops.probing import draw, packed_strides, stored
 from dotwise.runtime.selfcheck import Probe
@@ -21,7 +21,9 @@ SIDE = COPY_SIDE + 2 * VECTOR
 """The side of a probe, which gives two blocks or more each way, with ragged edges."""
 
 
-def make_probe(job: Update | Copy | Substitution | Swap) -> Probe:
+def make_probe(job: Update | Copy | Substitution | Swap | Reflection) -> Probe:
+    if isinstance(job, Reflection):
+        return _reflection_probe(job)
     if isinstance(job, Update):
         return products.make_probe(replace(job, in_place=False, programs=None))
     generator, x = torch.Generator().manual_seed(0), _shrunk(job.x)
@@ -55,6 +57,23 @@ def make_probe(job: Update | Copy | Substitution | Swap) -> Probe:
     exact = torch.linalg.solve_triangular(t.double(), b.double(), upper=job.upper, unitriangular=job.unit)
     judge = replace(_judge(x, exact), size=exact.abs().amax(1, keepdim=True).expand_as(exact))
     return Probe(job._replace(t=shape, x=x).launches(), (t_memory, memory), (), (judge,), 2 * U)
+
+
+def _reflection_probe(job: Reflection) -> Probe:
+    (rows, columns), generator = job.tile, torch.Generator().manual_seed(0)
+    a = draw((2, columns, rows - 1), generator).double().mT
+    r, v = a.clone(), torch.empty_like(a)
+    y = reflect(r, v)
+    t = torch.linalg.solve_triangular(v[:, :columns], y[:, :columns], upper=False).contiguous()
+    layout, square = (Matrices(x.shape, x.stride(), True) for x in (a, t))
+    judges = [
+        replace(_judge(*each), size=each[1].abs().amax().expand_as(each[1]))
+        for each in ((layout, r), (layout, v), (square, t))
+    ]
+    judges[0] = replace(judges[0], comparable=judges[0].comparable.triu())
+    return Probe(
+        job._replace(a=layout, v=layout).launches(), (a.mT.flatten(),), (), tuple(judges), U * U * rows
+    )
 
 
 def _shrunk(x: Matrices) -> Matrices:

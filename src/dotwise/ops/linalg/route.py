@@ -9,8 +9,7 @@ from dotwise.numerics.schemes import LEVELS, SCHEMES
 from dotwise.ops import policy
 from dotwise.ops.base import Route
 from dotwise.ops.linalg import cusolver
-from dotwise.ops.linalg.plan import make_plan
-from dotwise.ops.linalg.problem import Kind, Problem
+from dotwise.ops.linalg.problem import Problem
 from dotwise.ops.linalg.rules import rules_for
 from dotwise.runtime.fallback import cache_routes
 from dotwise.runtime.machine import find_machine
@@ -41,9 +40,9 @@ def find_route(request: Request) -> Route:
     machine, precision = find_machine(request, device), SCHEMES.get(name or "") or HIGHEST
     if not problem.flops:
         return Route(precision, machine, "torch", "there is nothing to compute", request=request)
-    needs_panels = problem.kind is Kind.LU and machine.gpu is not None and not (card or imitation)
+    needs_panels = problem.kind.needs_cusolver and machine.gpu is not None and not (card or imitation)
     choice = policy.choose(
-        rules_for(problem, needs_panels and not cusolver.is_available()), precision, machine
+        rules_for(problem, name in SCHEMES, needs_panels and not cusolver.is_available()), precision, machine
     )
-    plan = choice.plan or (choice.scheme and make_plan(problem, choice.scheme, None))
+    plan = choice.plan or (choice.scheme and problem.kind.plan(problem, choice.scheme, None))
     return Route(precision, machine, choice.engine, choice.reason, choice.scheme, plan, (choice,), request)

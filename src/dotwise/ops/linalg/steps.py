@@ -62,6 +62,13 @@ class Steps:
             target.copy_(source)
         pivots.add_(first)
 
+    def reflect(self, a: Tensor, v: Tensor) -> Tensor:
+        """Factorise a panel by Householder's reflections in float64, and return their `block_reflector`.
+
+        R replaces the panel's upper triangle, and the reflections' vectors go to v.
+        """
+        return reflect(a, v)
+
     def beside(self, panel: Callable[[], None], updates: Callable[[], None]) -> None:
         """Run a panel's factorisation and the updates, which share no block that either writes."""
         updates()
@@ -89,3 +96,24 @@ def order_of(pivots: Tensor, rows: int, first: int = 0) -> Tensor:
             order[row], order[other - 1] = order[other - 1], order[row]
         orders.append(order)
     return torch.tensor(orders, device=pivots.device)
+
+
+def swapped(x: Tensor, pivots: Tensor) -> Tensor:
+    return x.take_along_dim(order_of(pivots, x.shape[1])[..., None], 1)
+
+
+def reflect(a: Tensor, v: Tensor) -> Tensor:
+    factors, scales = torch.geqrf(a.double())
+    a[:, : a.shape[2]] = factors[:, : a.shape[2]]
+    factors.tril_(-1).diagonal(dim1=1, dim2=2).copy_(scales != 0)
+    return block_reflector(v.copy_(factors).double()).to(v.dtype)
+
+
+def block_reflector(v: Tensor) -> Tensor:
+    """Return the y for which I - y @ v.T is the product of the reflections along v's float64 columns.
+
+    A column of zeros stands for no reflection. Every other one holds a 1, and so has a norm of at least 1.
+    """
+    gram = v.mT @ v
+    gram.diagonal(dim1=1, dim2=2).clamp_(min=1).div_(2)
+    return torch.linalg.solve_triangular(gram, v, upper=True, left=False)

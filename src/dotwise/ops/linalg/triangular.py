@@ -4,22 +4,7 @@ import torch
 from torch import Tensor
 
 from dotwise.ops.linalg.plan import SWAPS
-from dotwise.ops.linalg.problem import Problem
 from dotwise.ops.linalg.steps import Steps
-
-
-def solve(steps: Steps, problem: Problem, x: Tensor, a: Tensor, b: Tensor, pivots: Tensor | None) -> None:
-    """Solve with a triangle, or with the factors of a matrix, and write the solution into x."""
-    swapped_last = pivots is not None and problem.transposed
-    y = torch.empty_like(x) if swapped_last else x
-    if pivots is None or swapped_last:
-        steps.copy(y, b)
-    else:
-        steps.gather(y, b, _order(steps, pivots, backwards=False))
-    for transposed, upper, unit in problem.sweeps:
-        solve_in_place(steps, a.mT if transposed else a, y, upper, unit)
-    if pivots is not None and swapped_last:
-        steps.gather(x, y, _order(steps, pivots, backwards=True))
 
 
 def solve_in_place(steps: Steps, t: Tensor, b: Tensor, upper: bool = False, unit: bool = False) -> None:
@@ -40,7 +25,7 @@ def swap_rows(steps: Steps, b: Tensor, pivots: Tensor, first: int, backwards: bo
         steps.swap(b, pivots[:, start : start + SWAPS], first + start, backwards)
 
 
-def _order(steps: Steps, pivots: Tensor, backwards: bool) -> Tensor:
+def swapped_order(steps: Steps, pivots: Tensor, backwards: bool) -> Tensor:
     """Return the rows' numbers after the swaps, so that wide rows move only once.
 
     Float32 holds them exactly.

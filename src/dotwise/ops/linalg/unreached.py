@@ -1,7 +1,6 @@
 """The operators that stay PyTorch's though they might gain, so that the report can name and time them."""
 
 from collections.abc import Callable
-from functools import partial
 from math import log2, prod
 from typing import Any
 
@@ -16,8 +15,9 @@ def _counted(why: str, share: float, x: Tensor, flops: float) -> Counted:
     return Counted(spelt(x.shape), flops, why, True, lambda rates: share * rates.fp32)
 
 
-def _factorising(why: str, share: float, cubes: float, _: Any, x: Tensor, *rest: Any) -> Counted:
-    return _counted(why, share, x, cubes * prod(x.shape) * min(x.shape[-2:]))
+def _eigendecomposition(_: Any, x: Tensor, *rest: Any) -> Counted:
+    """Describe `eigh` for the report, at the share that an H100 reaches with 8192 rows."""
+    return _counted("eigendecomposition", 0.07, x, 4 * prod(x.shape) * min(x.shape[-2:]))
 
 
 def _transforming(result: Tensor, x: Tensor, dimensions: list[int], *rest: Any) -> Counted:
@@ -28,9 +28,8 @@ def _transforming(result: Tensor, x: Tensor, dimensions: list[int], *rest: Any) 
 
 
 COUNTED: dict[str, Callable[..., Counted]] = {
-    # The first two shares are an H100's, at 8192 rows. The SVD's is taken to be the second.
-    "linalg_qr": partial(_factorising, "QR factorisation", 0.3, 8 / 3),
-    "_linalg_eigh": partial(_factorising, "eigendecomposition", 0.07, 4),
-    "_linalg_svd": partial(_factorising, "SVD", 0.07, 21),
-    **dict.fromkeys(("_fft_c2c", "_fft_r2c", "_fft_c2r"), _transforming),
+    "_linalg_eigh": _eigendecomposition,
+    "_fft_c2c": _transforming,
+    "_fft_r2c": _transforming,
+    "_fft_c2r": _transforming,
 }

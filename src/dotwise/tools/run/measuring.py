@@ -25,6 +25,8 @@ from dotwise.tools.run.dots import Dots, once_triton_is_imported
 from dotwise.tools.run.ledger import OTHER, OUT_OF_REACH, PYTORCH, UPCAST, Kind, Ledger, Tally
 from dotwise.tools.run.places import NOWHERE, Place, Places, dtype_of
 
+BY_VALUES = "its values need PyTorch's method"
+
 
 @dataclass
 class _Times:
@@ -129,8 +131,8 @@ class Measurer:
             if route.engine == "triton" and visit.clock:
                 route = aside(_race, visit, call, route, number == 1) or route
         route, result = self._run(visit, partial(on_our_own, follow, route, call.run))
-        if route.scheme is None:
-            return self.left(call, route.reason, theirs, route)
+        if result is None:
+            return self.left(call, BY_VALUES if route.scheme else route.reason, theirs, route)
         kind = self._routed_kind(visit, call, route)
         self._sample(check, kind, route, result)
         result = on_our_own(call.finish, result)

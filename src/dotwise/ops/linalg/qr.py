@@ -1,0 +1,141 @@
+"""The record of the QR factorisation, and the choice among its methods."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dotwise.hardware import Gpu, Target
+from dotwise.numerics.schemes import Scheme
+from dotwise.ops.linalg import gram, householder
+from dotwise.ops.linalg.arguments import UNWANTED, Arguments, Operands, Result, by_columns
+from dotwise.ops.linalg.judge import Compare, Comparison, Sample, compare_normwise, compare_orthogonal
+from dotwise.ops.linalg.kind import ROUNDED, Kind
+from dotwise.ops.linalg.plan import KEEP_KERNEL, REFLECT_KERNEL, REFLECTED, Plan, blocked_plan, share_of
+from dotwise.ops.linalg.problem import Problem
+from dotwise.ops.linalg.steps import Steps
+from dotwise.ops.policy import Estimate
+
+BY_PRODUCTS, IN_FLOAT64 = "Householder's reflections", "Householder's reflections in float64"
+BY_GRAM = "Cholesky QR twice in float64, and then Householder's reflections"
+TALL = 4
+"""A matrix with so many rows for each column goes through its Gram matrix."""
+LEAF, PANEL = 16, 128
+"""The columns that the kernel factorises at once if the rows allow, and that share one block reflector."""
+LEAST_VALUES = 2**16
+
+
+class Qr(Kind):
+    name = "QR"
+
+    def flops(self, problem: Problem) -> float:
+        m, n, k = problem.rows, problem.columns, problem.order
+        widths = [n, *[m if problem.full else k] * problem.vectors]
+        return sum(4 * m * each * k - 2 * (m + each) * k * k + 4 * k**3 / 3 for each in widths)
+
+    def results(self, given: Arguments) -> list[Result]:
+        *batch, rows, columns = given.shape
+        inner = rows if given.full else min(rows, columns)
+        q = by_columns(*batch, rows, inner) if given.vectors else UNWANTED
+        return [q, by_columns(*batch, inner, columns)]
+
+    def by_torch(self, given: Arguments) -> Any:
+        return torch.linalg.qr(given.a, given.method or "reduced")
+
+    def obstacle(self, given: Arguments) -> str | None:
+        return None if given.method in (None, "reduced", "complete", "r") else "the mode is unknown"
+
+    def is_small(self, problem: Problem) -> bool:
+        return problem.matrices * problem.rows * problem.columns < LEAST_VALUES
+
+    def plan(self, problem: Problem, scheme: Scheme, target: Target | None) -> Plan:
+        is_tall = problem.rows >= TALL * problem.columns and not problem.full
+        if leaf := _leaf(problem.matrices, problem.rows):
+            return Plan(scheme, IN_FLOAT64, leaf, PANEL, own_kernels=frozenset([REFLECT_KERNEL]))
+        if is_tall:
+            leaf = _leaf(problem.matrices, 2 * problem.columns)
+            return Plan(scheme, BY_GRAM, leaf, PANEL, own_kernels=frozenset([REFLECT_KERNEL] * bool(leaf)))
+        blocked = blocked_plan(problem, scheme, target, share_of(problem, 4, 512), 0)
+        return replace(blocked, method=BY_PRODUCTS, leaf=0, own_kernels=frozenset([KEEP_KERNEL]))
+
+    def compute(self, steps: Steps, problem: Problem, results: list[Tensor], given: Operands) -> bool:
+        (q, r), a, method = results, given.a, steps.plan.method
+        # Products would spread Inf and NaN to earlier columns, which LAPACK leaves finite.
+        is_spoiled = ~torch.linalg.vector_norm(a, torch.inf, 1, keepdim=True).isfinite()
+        wanted, a = q if problem.vectors else None, a.nan_to_num(0, 0, 0)
+        if method == BY_GRAM:
+            _through_gram(steps, wanted, r, a)
+        else:
+            householder.factorise(steps, wanted, r, a, a.dtype if method == BY_PRODUCTS else torch.float64)
+        _spoil(wanted, r, is_spoiled)
+        return True
+
+    def time(self, problem: Problem, plan: Plan, gpu: Gpu) -> Estimate:
+        return Estimate(0, 0)
+
+    def torch_time(self, problem: Problem, gpu: Gpu) -> float:
+        return 1
+
+    def judge(self, sample: Sample, given: Operands) -> Compare:
+        problem, a = sample.problem, given.a.double()
+        chosen, norms = sample.columns(problem.columns), torch.linalg.vector_norm(a, dim=1, keepdim=True)
+        is_finite = norms.isfinite().flatten(1).all(1)
+        norms = norms.where(is_finite[:, None, None], torch.nan)
+        exact = a[..., chosen] if problem.vectors else (a / _or_one(norms)).mT @ a[..., chosen]
+
+        def compare(q: Tensor, r: Tensor) -> Iterator[Comparison]:
+            # Without Q, it compares R.T @ R with A.T @ A, with each row over its column's norm.
+            left = q.double() if problem.vectors else (r / _or_one(norms)).mT
+            yield compare_normwise(left @ r[..., chosen].double(), exact, norms[..., chosen], problem.order)
+            if problem.vectors:
+                yield compare_orthogonal(sample, left, is_finite)
+
+        return compare
+
+    def bound(self, problem: Problem, plan: Plan) -> float:
+        return super().bound(problem, plan) if plan.method == BY_PRODUCTS else ROUNDED
+
+
+QR = Qr()
+
+
+def _or_one(norms: Tensor) -> Tensor:
+    return norms.where(norms != 0, 1)
+
+
+def _leaf(matrices: int, rows: int) -> int:
+    """Return how many columns the kernel takes at once, or 0 where cuSOLVER is to factorise the panels."""
+    most = min(LEAF, REFLECTED >> (rows - 1).bit_length())
+    return most if matrices > 1 and most >= LEAF // 2 else 0
+
+
+def _through_gram(steps: Steps, q: Tensor | None, r: Tensor, a: Tensor) -> None:
+    """Reduce the rows below the top square to a triangle, and factorise the square on top of that triangle.
+
+    Reflections see only the inner products of those rows, so the signs are those for the whole matrix.
+    """
+    n = a.shape[2]
+    x, s, triangle = gram.orthogonalise(a[:, n:])
+    stack = torch.cat([a[:, :n], triangle], 1)
+    if steps.plan.leaf:
+        householder.factorise(
+            steps, None if q is None else (small := torch.empty_like(stack)), r, stack, stack.dtype
+        )
+    else:
+        small, upper = torch.linalg.qr(stack, "r" if q is None else "reduced")
+        r.copy_(upper)
+    if q is not None:
+        q[:, :n] = small[:, :n]
+        q[:, n:] = gram.times_upper(x, torch.linalg.solve_triangular(s, small[:, n:], upper=True))
+
+
+def _spoil(q: Tensor | None, r: Tensor, is_spoiled: Tensor) -> None:
+    """Write NaN where a column that holds Inf or NaN reaches: its own column of R, and all later steps."""
+    order = min(r.shape[1:])
+    is_later = is_spoiled[..., :order].cumsum(2) > 0
+    r[:, :order].masked_fill_((is_spoiled | is_later.mT).triu_(), torch.nan)
+    if q is not None:
+        q[..., :order].masked_fill_(is_later, torch.nan)
+        q[..., order:].masked_fill_(is_later[..., -1:], torch.nan)

@@ -1,0 +1,161 @@
+"""The SVD, from the eigenvectors of Gram matrices in float64."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dotwise.hardware import Gpu, Target
+from dotwise.numerics.schemes import Scheme
+from dotwise.ops.linalg.arguments import UNWANTED, Arguments, Operands, Result, by_columns, by_rows
+from dotwise.ops.linalg.gram import gram
+from dotwise.ops.linalg.judge import Compare, Comparison, Sample, compare_normwise, compare_orthogonal
+from dotwise.ops.linalg.kind import ROUNDED, Kind
+from dotwise.ops.linalg.plan import Plan
+from dotwise.ops.linalg.problem import Problem
+from dotwise.ops.linalg.steps import Steps
+from dotwise.ops.policy import Estimate
+
+RESOLVED = 2.0**-12
+"""One Gram matrix resolves singular values down to this share of its largest. Their vectors are then
+orthogonal to about 2^-53 over its square."""
+FLOOR = 2.0**-60
+"""A singular value under this share of the largest counts as zero. It is far under float64's rounding."""
+GRADED = 2.0**-30
+"""Jacobi's method may keep singular values that we lose, if rows and columns differ in norm by this much."""
+LEAST_ORDER = 64
+
+
+class Svd(Kind):
+    name = "SVD"
+
+    def flops(self, problem: Problem) -> float:
+        m, n = problem.length, problem.order
+        return 6 * m * n * n + 20 * n**3 if problem.vectors else 2 * m * n * n + 2 * n**3
+
+    def results(self, given: Arguments) -> list[Result]:
+        *batch, rows, columns = given.shape
+        order = min(rows, columns)
+        if not given.vectors:
+            return [UNWANTED, by_rows(*batch, order), UNWANTED]
+        u = by_columns(*batch, rows, rows if given.full else order)
+        vh = (by_rows if given.a.is_cuda else by_columns)(*batch, columns if given.full else order, columns)
+        return [u, by_rows(*batch, order), vh]
+
+    def by_torch(self, given: Arguments) -> Any:
+        if given.vectors:
+            return torch.linalg.svd(given.a, given.full, driver=given.method)
+        return given.a.new_empty(0), torch.linalg.svdvals(given.a, driver=given.method), given.a.new_empty(0)
+
+    def obstacle(self, given: Arguments) -> str | None:
+        return given.method and "the call names a driver"
+
+    def is_small(self, problem: Problem) -> bool:
+        return problem.order < LEAST_ORDER
+
+    def plan(self, problem: Problem, scheme: Scheme, target: Target | None) -> Plan:
+        return Plan(scheme, "the eigenvectors of Gram matrices in float64")
+
+    def compute(self, steps: Steps, problem: Problem, results: list[Tensor], given: Operands) -> bool:
+        is_wide = problem.rows < problem.columns
+        if (found := decompose((given.a.mT if is_wide else given.a).double())) is None:
+            return False
+        (left, values, right), (u, s, vh) = found, results
+        s.copy_(values)
+        if problem.vectors:
+            longer, shorter = (vh.mT, u) if is_wide else (u, vh.mT)
+            shorter.copy_(right)
+            longer[..., : problem.order] = left
+            if more := longer.shape[2] - problem.order:
+                longer[..., problem.order :] = complement(left, more)
+        return True
+
+    def time(self, problem: Problem, plan: Plan, gpu: Gpu) -> Estimate:
+        return Estimate(0, 0)
+
+    def torch_time(self, problem: Problem, gpu: Gpu) -> float:
+        return 1
+
+    def judge(self, sample: Sample, given: Operands) -> Compare:
+        problem, is_finite = sample.problem, given.a.isfinite().flatten(1).all(1)
+        a, chosen = given.a.nan_to_num(0, 0, 0), sample.columns(problem.columns)
+        exact = a[..., chosen] if problem.vectors else torch.linalg.svdvals(a.double())[:, None]
+        frobenius = torch.linalg.vector_norm(a.double(), dim=(1, 2)).where(is_finite, torch.nan)
+
+        def compare(u: Tensor, s: Tensor, vh: Tensor) -> Iterator[Comparison]:
+            # The largest singular value is the matrix's norm. A wrong one must not widen the bound.
+            norms, product = frobenius.minimum(s[:, 0].nan_to_num(0))[:, None, None], s[:, None].double()
+            if problem.vectors:
+                product = u[..., : problem.order] * product @ vh[:, : problem.order, chosen].double()
+                yield from (compare_orthogonal(sample, x, is_finite) for x in (u, vh.mT))
+            yield compare_normwise(product, exact, norms, problem.order)
+
+        return compare
+
+    def bound(self, problem: Problem, plan: Plan) -> float:
+        return ROUNDED
+
+
+SVD = Svd()
+
+
+def decompose(x: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
+    """Return U, S and V of float64 matrices that are not wide, or None if they hold Inf or NaN."""
+    squares = gram(x)
+    if not squares.diagonal(dim1=1, dim2=2).isfinite().all():
+        return None
+    u, s, v = _rotate(x, squares)
+    counts = (s > RESOLVED * s[:, :1]).sum(1).tolist()
+    for number, count in enumerate(counts):
+        if count < s.shape[1]:
+            _resolve_the_rest(x[number], u[number], s[number], v[number], count)
+    # Rounding may have left two neighbours out of order.
+    return u.div_(s.where(s > 0, 1)[:, None]), s.cummin(1)[0], v
+
+
+def _rotate(x: Tensor, squares: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return x @ v, the norms of its columns, and v, for the Gram matrix's eigenvectors, largest first."""
+    largest = squares.diagonal(dim1=1, dim2=2).amax(1).clamp_(min=torch.finfo(x.dtype).tiny)
+    v = torch.linalg.eigh(squares.div_(largest[:, None, None]))[1].flip(2)
+    columns = (v.mT @ x.mT).mT
+    return columns, torch.linalg.vector_norm(columns, dim=1), v
+
+
+def _resolve_the_rest(x: Tensor, u: Tensor, s: Tensor, v: Tensor, done: int) -> None:
+    """Mend one matrix's columns from `done` on, by Gram matrices of those alone. U is not yet normalised."""
+    floor = FLOOR * s[0].item()
+    while done and done < len(s):
+        basis, rest = u[:, :done] / s[:done], u[:, done:]
+        for _ in range(2):
+            rest.addmm_(basis, basis.mT @ rest, alpha=-1)
+        if torch.linalg.vector_norm(rest, dim=0).max() <= floor:
+            break
+        rest[:], s[done:], rotation = (each[0] for each in _rotate(rest[None], gram(rest[None])))
+        v[:, done:] = v[:, done:] @ rotation
+        done += int((s[done:] > (RESOLVED * s[done]).clamp(min=floor)).sum().clamp(min=1))
+    if done < len(s):
+        s[done:], u[:, done:] = 0, complement((u[:, :done] / s[:done])[None], len(s) - done)[0]
+    if s[-1] < GRADED * s[0]:
+        _redo_if_graded(x, u, s, v)
+
+
+def _redo_if_graded(x: Tensor, u: Tensor, s: Tensor, v: Tensor) -> None:
+    """Give a graded matrix to PyTorch's own method, in float64."""
+    norms = [torch.linalg.vector_norm(x, dim=each) for each in (1, 0)]
+    down, across = (each.where(each > 0, torch.inf).min() / each.max() for each in norms)
+    if down * across < GRADED:
+        left, s[:], right = torch.linalg.svd(x, full_matrices=False)
+        if x.is_cpu:
+            # LAPACK keeps tiny values only without vectors, and with the large rows and columns first.
+            rows, columns = (each.argsort(descending=True) for each in norms)
+            s[:] = torch.linalg.svdvals(x[rows[:, None], columns])
+        u[:], v[:] = left * s.where(s > 0, 1), right.mT
+
+
+def complement(basis: Tensor, count: int) -> Tensor:
+    """Return so many orthonormal columns that are orthogonal to those of an orthonormal basis."""
+    matrices, rows, known = basis.shape
+    found = basis.new_zeros(matrices, count, rows).mT
+    found.diagonal(-known, 1, 2).fill_(1)
+    return torch.ormqr(*torch.geqrf(basis), found) if known else found
