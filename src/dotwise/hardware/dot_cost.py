@@ -18,8 +18,8 @@ PIECE, PIECE_BY_HAND = 3, 6
 """The instructions to cut one piece off a value: in Triton's own modes, and in `tl_dot`'s."""
 JOIN = 3
 """The instructions for each result, to join a split scheme's corrections, main product and accumulator."""
-GUARD_VALUE, GUARD_RESULT, GUARD_TILE = 2, 1, 150
-"""The guard's instructions for each value, for each result, and for its two reductions over all threads."""
+GUARDED_VALUE, GUARDED_RESULT, GUARDED_TILE = 8.5, 1, 150
+"""A guarded dot's instructions: for each value, for each result, and for its reductions over all threads."""
 
 
 class Cost(NamedTuple):
@@ -41,9 +41,11 @@ def estimate(
     values = max(batch * (tile.m + tile.n) * tile.k / threads, 2)
     results = max(batch * tile.m * tile.n / threads, 1)
 
-    each_value = scheme.pieces * (PIECE_BY_HAND if by_hand else PIECE * (scheme.pieces > 1))
-    vector = values * (each_value + GUARD_VALUE * guarded) + GUARD_TILE * guarded
-    vector += results * (JOIN * bool(scheme.corrections) + GUARD_RESULT * guarded)
+    if guarded:
+        vector = values * GUARDED_VALUE + results * GUARDED_RESULT + GUARDED_TILE
+    else:
+        each_value = scheme.pieces * (PIECE_BY_HAND if by_hand else PIECE * (scheme.pieces > 1))
+        vector = values * each_value + results * JOIN * bool(scheme.corrections)
     if instruction is None:
         vector += scheme.products * tile.k * results
         loads = scheme.products * tile.k * 2 * sqrt(results) * FMA_LOAD

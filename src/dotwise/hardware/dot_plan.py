@@ -118,7 +118,7 @@ def plans_for(level: Level, target: Target, triton: Version, dot: Dot) -> list[D
             and target.fits_long_chains(triton)
             and dot_bound(BF16X6, dot.k, target.unit) <= relative_bound(IEEE, dot.k)
         ):
-            plans.append(replace(plan_float32(target, BF16X6, dot), guarded=True))
+            plans.append(replace(_cut_here(BF16X6, dot), guarded=True))
         return plans
     # Nothing bounds the sums of the other targets' matrix instructions.
     if not (target.unit or target.fast_reduced):

@@ -7,12 +7,33 @@ of tiles that holds Inf or huge values is multiplied by FMA instead. docs/bounds
 import triton
 import triton.language as tl
 
-from dotwise.language.tiles import resized
 from dotwise.numerics import schemes
 
 SCALE, UNSCALE = tl.constexpr(schemes.TILE_SCALE), tl.constexpr(schemes.TILE_SCALE**-2)
 VALUE_LIMIT = tl.constexpr(schemes.TILE_VALUE_LIMIT)
 PRODUCT_LIMIT = tl.constexpr(schemes.TILE_PRODUCT_LIMIT)
+
+CUT_A_PAIR = tl.constexpr("""{
+    .reg .b32 x, y, u, v;
+    cvt.rn.bf16x2.f32 $0, $4, $3;
+    shl.b32 u, $0, 16; and.b32 v, $0, 0xffff0000;
+    sub.f32 x, $3, u; sub.f32 y, $4, v;
+    cvt.rn.bf16x2.f32 $1, y, x;
+    shl.b32 u, $1, 16; and.b32 v, $1, 0xffff0000;
+    sub.f32 x, x, u; sub.f32 y, y, v;
+    cvt.rn.bf16x2.f32 $2, y, x;
+}""")
+
+
+@triton.jit
+def cut_in_pairs(x: tl.tensor) -> tl.tuple:
+    """Return the three bfloat16 pieces of values that are far from overflow.
+
+    Triton converts each value by itself, on a unit that has an eighth of the rate.
+    """
+    return tl.inline_asm_elementwise(
+        CUT_A_PAIR, "=&r,=&r,=&r,r,r", [x], (tl.bfloat16, tl.bfloat16, tl.bfloat16), is_pure=True, pack=2
+    )
 
 
 @triton.jit
@@ -26,10 +47,12 @@ def could_overflow(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 def multiply_term_by_term(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     """Return total + a @ b, with the bits of an "ieee" dot.
 
-    That dot is unrolled, so even in a branch that is never taken it would cost seconds of compiling.
+    That dot is unrolled, so even in a branch that is never taken it would cost seconds of compiling. Sums
+    pick out each column and row, since a gather would make the fast path convert the tiles' layouts.
     """
+    places = tl.arange(0, a.shape[-1])
     for k in tl.range(a.shape[-1], num_stages=1):
-        column = tl.gather(a, tl.full(resized(a.shape, -1, 1), k, tl.int32), -1)
-        row = tl.gather(b, tl.full(resized(b.shape, -2, 1), k, tl.int32), -2)
+        column = tl.sum(tl.where(places == k, a, -0.0), -1, keep_dims=True)
+        row = tl.sum(tl.where(places[:, None] == k, b, -0.0), -2, keep_dims=True)
         total = tl.fma(column, row, total)
     return total

@@ -8,7 +8,13 @@ import triton.language as tl
 
 from dotwise.language.call import read_call
 from dotwise.language.chains import hide, is_sum, mark_as_sum, wait_for_each_dot
-from dotwise.language.guard import SCALE, UNSCALE, could_overflow, multiply_term_by_term
+from dotwise.language.guard import (
+    SCALE,
+    UNSCALE,
+    could_overflow,
+    cut_in_pairs,
+    multiply_term_by_term,
+)
 from dotwise.language.rounding import convert, round_bits, round_or_nan
 from dotwise.language.tiles import first_columns, halves, pad, resized
 
@@ -71,7 +77,10 @@ def multiply_guarded(a: tl.tensor, b: tl.tensor, acc: tl.tensor, CALL: tl.conste
     if is_huge:
         total = multiply_term_by_term(a, b, total)
     # Triton does not pipeline the loads of a dot that stands in a branch, so this one always runs.
-    scaled = multiply(a * SCALE, b * SCALE, None, CALL)
+    if CALL.interpreted:
+        scaled = multiply(a * SCALE, b * SCALE, None, CALL)
+    else:
+        scaled = multiply_pieces(cut_in_pairs(a * SCALE), cut_in_pairs(b * SCALE), None, CALL)
     return tl.where(is_huge, total, tl.fma(scaled, UNSCALE, total))
 
 
@@ -111,8 +120,10 @@ def multiply_pieces(a: tl.tuple, b: tl.tuple, acc: tl.tensor, CALL: tl.constexpr
         for index in tl.static_range(COUNT):
             x, y = a[CALL.plan.cut.corrections[index][0]], b[CALL.plan.cut.corrections[index][1]]
             total = tl.dot(x, y, total, CALL.plan.mode)
-        # What Inf leaves over is NaN. The main product alone says where Inf and NaN belong.
-        total = tl.dot(a[0], b[0], tl.where(tl.abs(total) < float("inf"), total, 0.0), CALL.plan.mode)
+        if not CALL.plan.guarded:
+            # What Inf leaves over is NaN. The main product alone says where Inf and NaN belong.
+            total = tl.where(tl.abs(total) < float("inf"), total, 0.0)
+        total = tl.dot(a[0], b[0], total, CALL.plan.mode)
         if acc is not None:
             total += acc
     return total

@@ -14,6 +14,7 @@ from dotwise.ops.base import Operator
 from dotwise.ops.names import check_names
 from dotwise.ops.registry import OPERATORS
 from dotwise.override import autotune, caches, checkpoints, hooks, kernels, slots
+from dotwise.override.kernels import flex
 from dotwise.runtime import choices, compiling_ahead, history, regions
 from dotwise.runtime.choices import OFF, Choice, Scope
 from dotwise.runtime.compat import cuda, dispatcher, nodes
@@ -151,6 +152,7 @@ def _apply() -> None:
         _waiting_for_cuda = True
         cuda.when_cuda_starts(_install)
     _install()
+    flex.follow(choices.common().choice)
     kernels.prepare([*(each.choice for each in choices.scopes), *(Choice(True, x) for x in assigned)])
 
 

@@ -72,16 +72,20 @@ def own_block() -> Scope | None:
     return next((each for each in reversed(scopes) if each.owner == get_ident()), None)
 
 
+def common() -> Scope:
+    """Return the innermost scope that holds for the threads which have no block of their own."""
+    return next(each for each in reversed(scopes) if each.older is None)
+
+
 def in_force() -> Scope:
     if scope := shared or own_block():
         return scope
-    latest = scopes[::-1]
-    common = next(each for each in latest if each.older is None)
+    latest, others = scopes[::-1], common()
     # Autograd's own threads have no frame while they are idle, and would pass for new ones.
     for each in latest if nodes.running_node() is None else ():
-        if each.older is not None and get_ident() not in each.older and _rank(each) <= _rank(common):
+        if each.older is not None and get_ident() not in each.older and _rank(each) <= _rank(others):
             return each
-    return common
+    return others
 
 
 def for_call(operator: str, setting: Callable[[], str], spare: int = 0) -> Choice:

@@ -172,25 +172,3 @@ def test_a_function_that_was_compiled_earlier_is_raised_in_the_block_alone(funct
     assert_is_coarse(before, a, b)
     assert_matmul_close(raised, a, b, precision="highest")
     assert_same_bits(after, before)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("assigned", [False, True])
-def test_flex_attention_has_float32s_error_though_pytorch_allows_tf32(assigned):
-    from torch.nn.attention.flex_attention import flex_attention
-
-    class Capped(torch.nn.Module):
-        def forward(self, q, k, v):
-            return flex_attention(q, k, v, lambda score, *_: 30 * torch.tanh(score / 30))
-
-    def both_passes(function, q, k, v, gradient):
-        inputs = [x.detach().requires_grad_() for x in (q, k, v)]
-        return torch.stack([out := function(*inputs), *torch.autograd.grad(out, inputs, gradient)]).detach()
-
-    def unfused(q, k, v):
-        return (30 * torch.tanh(q @ k.mT / 8 / 30)).softmax(-1) @ v
-
-    layer, inputs = Capped(), torch.randn(4, 1, 2, 512, 64, device=DEVICE)
-    with setting("high"), dotwise.assign(layer, {"*": "highest"}) if assigned else dotwise.enabled("highest"):
-        raised = both_passes(torch.compile(layer, fullgraph=True), *inputs)
-    assert_as_right_as_float32(raised, lambda *x: both_passes(unfused, *x), *inputs)

@@ -24,6 +24,8 @@ STEP_HOST = 50e-6
 """Host time of a step."""
 SHARED_SM = 0.68
 """The share of its lone time that a program of the substitution takes when several share an SM."""
+TORCH_QR_START = 50e-6
+"""What PyTorch's QR takes for each matrix of a batch, however small."""
 TORCH_LOOPS = 8
 """PyTorch solves so many matrices of a batch one after the other."""
 
@@ -58,6 +60,12 @@ def torch_cholesky_time(matrices: int, n: int, gpu: Gpu) -> float:
     if matrices > 1:
         return arithmetic_time(flops, n, 2000, gpu) + BATCH_OF_CHOLESKYS.seconds(n, n)
     return max(arithmetic_time(flops, n, 9600, gpu) + 0.1e-6 * n, SMALL_CHOLESKY.seconds(n, n))
+
+
+def torch_qr_time(rows: int, order: int, flops: float, gpu: Gpu) -> float:
+    """Estimate cuSOLVER's QR of one matrix: its chain of reflections, and its products."""
+    step = 2.7e-6 + 0.3e-9 * rows + 0.5e-9 * min(rows, 4096)
+    return TORCH_QR_START + order * step + arithmetic_time(1.25 * flops, order, 0, gpu)
 
 
 def float64_time(flops: float, gpu: Gpu) -> float:

@@ -1,12 +1,12 @@
-"""cuSOLVER's LU factorisation of a panel, in place.
+"""Two routines of cuSOLVER that PyTorch does not reach: LU of a panel, and `eigh` of a whole batch.
 
 PyTorch gives a matrix that is not square to MAGMA, which takes several times as long and waits for the host.
-Only a global flag would change that.
+Only a global flag would change that. It also loops over the matrices of an `eigh` in float64.
 """
 
 import ctypes
 import threading
-from ctypes import byref, c_int, c_void_p
+from ctypes import byref, c_int, c_int64, c_size_t, c_void_p
 from functools import cache
 
 import torch
@@ -15,12 +15,48 @@ from torch import Tensor
 from dotwise.runtime.compat import cuda, solvers
 
 _OUT_OF_MEMORY = 2
+_WITH_VECTORS, _UPPER, _FLOAT64 = 1, 1, 1
 _lock = threading.Lock()
 
 
 @cache
-def is_available() -> bool:
-    return solvers.LIBRARY.exists() and hasattr(_library(), "cusolverDnSgetrf")
+def is_available(routine: str = "Sgetrf") -> bool:
+    return solvers.LIBRARY.exists() and hasattr(_library(), f"cusolverDn{routine}")
+
+
+def batches_eigh() -> bool:
+    return is_available("XsyevBatched")
+
+
+def find_eigenvectors(squares: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the eigenvectors and `info` of contiguous float64 matrices, whose lower triangles it overwrites.
+
+    The matrices are on the current device, and hold under 2^31 values.
+    """
+    library, (count, n, _), device = _library(), squares.shape, squares.get_device()
+    values, info = squares.new_empty(count, n), squares.new_empty(count, dtype=torch.int32)
+    matrices = (c_int64(n), _FLOAT64, c_void_p(squares.data_ptr()), c_int64(n))
+    on_card, on_host = c_size_t(), c_size_t()
+    with _lock:
+        call: tuple = (
+            _handle(device, cuda.raw_stream(device)),
+            _parameters(),
+            _WITH_VECTORS,
+            _UPPER,
+            *matrices,
+        )
+        call += (_FLOAT64, c_void_p(values.data_ptr()), _FLOAT64)
+        _check(
+            library.cusolverDnXsyevBatched_bufferSize(*call, byref(on_card), byref(on_host), c_int64(count))
+        )
+        work, host = (
+            squares.new_empty(on_card.value, dtype=torch.uint8),
+            ctypes.create_string_buffer(on_host.value),
+        )
+        buffers = (c_void_p(work.data_ptr()), on_card, host, on_host, c_void_p(info.data_ptr()))
+        _check(library.cusolverDnXsyevBatched(*call, *buffers, c_int64(count)))
+        # The host's buffer must outlast the work.
+        return squares.mT, info.cpu()
 
 
 def factorise_lu(panel: Tensor, pivots: Tensor, info: Tensor) -> None:
@@ -39,6 +75,12 @@ def factorise_lu(panel: Tensor, pivots: Tensor, info: Tensor) -> None:
 @cache
 def _library() -> ctypes.CDLL:
     return ctypes.CDLL(str(solvers.LIBRARY))
+
+
+@cache
+def _parameters() -> c_void_p:
+    _check(_library().cusolverDnCreateParams(byref(parameters := c_void_p())))
+    return parameters
 
 
 @cache
@@ -61,4 +103,4 @@ def _handle(device: int, stream: int) -> c_void_p:
 def _check(status: int) -> None:
     if status:
         error = torch.OutOfMemoryError if status == _OUT_OF_MEMORY else RuntimeError
-        raise error(f"cuSOLVER could not factorise a panel for dotwise: it gave error {status}")
+        raise error(f"cuSOLVER could not factorise a matrix for dotwise: it gave error {status}")

@@ -15,8 +15,10 @@ NUDGE = 2.0**-25
 
 def gram(x: Tensor) -> Tensor:
     """Return x.T @ x, of which only the lower triangle is complete."""
+    if len(blocks := _blocks(x)) == 1:
+        return torch.bmm(x.mT, x)
     found = x.new_zeros(len(x), x.shape[2], x.shape[2])
-    for start, end in _blocks(x):
+    for start, end in blocks:
         torch.bmm(x[..., start:].mT, x[..., start:end], out=found[:, start:, start:end])
     return found
 
@@ -43,8 +45,7 @@ def orthogonalise(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """
     x, (rows, columns) = a.double(), a.shape[1:]
     norms = torch.linalg.vector_norm(x, dim=1, keepdim=True)
-    is_nonzero = norms > 0
-    x[:, : 2 * columns].addcmul_(_noise(2 * columns, columns, x), norms.where(is_nonzero, 1))
+    x[:, : 2 * columns].addcmul_(_noise(2 * columns, columns, x), or_one(norms))
     # The shift outweighs the Gram matrix's rounding errors. It leaves a condition number of about 100.
     first = gram(x)
     first.diagonal(dim1=1, dim2=2).mul_(1 + 2.0**-51 * (columns + (rows * columns) ** 0.5))
@@ -52,10 +53,15 @@ def orthogonalise(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     identity = torch.eye(columns, dtype=x.dtype, device=x.device)
     x = times_upper(x, torch.linalg.solve_triangular(first, identity, upper=True))
     second = torch.linalg.cholesky_ex(gram(x))[0].mT
-    return x, second, (second @ first).mul_(is_nonzero)
+    return x, second, (second @ first).mul_(norms > 0)
 
 
 def _noise(rows: int, columns: int, like: Tensor) -> Tensor:
     """Return the same pseudo-random matrix at every call. A generator would disturb a CUDA graph."""
     places = torch.arange(1, rows * columns + 1, dtype=like.dtype, device=like.device)
     return places.sin_().mul_(2**30).frac_().mul_(NUDGE * (3 / rows) ** 0.5).view(rows, columns)
+
+
+def or_one(norms: Tensor) -> Tensor:
+    """Return the norms with 1 in place of 0, to divide by."""
+    return norms.where(norms != 0, 1)

@@ -1,6 +1,7 @@
 """Least squares, by the normal equations in float64."""
 
 from collections.abc import Iterator
+from math import isfinite
 from typing import Any
 
 import torch
@@ -9,8 +10,9 @@ from torch import Tensor
 from dotwise.hardware import Gpu, Target
 from dotwise.numerics.bounds import U
 from dotwise.numerics.schemes import Scheme
+from dotwise.ops.linalg import cost
 from dotwise.ops.linalg.arguments import UNWANTED, Arguments, Operands, Result, by_columns, by_rows
-from dotwise.ops.linalg.gram import gram
+from dotwise.ops.linalg.gram import gram, or_one
 from dotwise.ops.linalg.judge import Compare, Comparison, Sample, compare_normwise
 from dotwise.ops.linalg.kind import ROUNDED, Kind
 from dotwise.ops.linalg.plan import Plan
@@ -64,27 +66,43 @@ class LeastSquares(Kind):
     def compute(self, steps: Steps, problem: Problem, results: list[Tensor], given: Operands) -> bool:
         (solution, residuals, rank, values), a, b = results, given.a.double(), given.b.double()
         is_wide = problem.rows < problem.columns
-        squares, sides = (gram(a.mT), b) if is_wide else (gram(a), a.mT @ b)
-        if not (squares.diagonal(dim1=1, dim2=2).sum() + sides.sum()).isfinite():
-            return False
-        if rank.numel() and not _reveal_full_rank(squares, problem, given.rcond, rank, values):
+        squares, sides = (gram(a.mT), b) if is_wide else (gram(a), torch.bmm(a.mT, b))
+        whole, diagonal = torch.linalg.vector_norm(b, dim=1).square_(), squares.diagonal(dim1=1, dim2=2)
+        sizes, total = or_one(diagonal), diagonal.sum() + whole.sum()
+        if rank.numel() and not (
+            total.isfinite() and _reveal_full_rank(squares, problem, given, rank, values)
+        ):
             return False
         # A shift would weigh a wide matrix's rows, and so change the problem.
-        if (factor := _factorise(squares, () if is_wide else SHIFTS)) is None:
-            return False
-        halfway = torch.linalg.solve_triangular(factor, sides, upper=False)
-        x = torch.linalg.solve_triangular(factor.mT, halfway, upper=True)
-        solution.copy_(a.mT @ x if is_wide else x)
+        for shift in (*SHIFTS[: 0 if is_wide else None], None):
+            factor, info = torch.linalg.cholesky_ex(squares)
+            halfway = torch.linalg.solve_triangular(factor, sides, upper=False)
+            x = torch.linalg.solve_triangular(factor.mT, halfway, upper=True)
+            pivots = factor.diagonal(dim1=1, dim2=2).square().div_(sizes)
+            is_singular = (pivots.amin(1) > SHIFTS[0] / 2).logical_not_().logical_or_(info)
+            # The host waits once, when all the work is queued.
+            magnitude, singular = torch.stack([total, is_singular.sum()]).tolist()
+            if not isfinite(magnitude) or (singular and shift is None):
+                return False
+            if not (singular and shift):
+                break
+            diagonal.addcmul_(sizes, is_singular[:, None], value=shift)
+        solution.copy_(torch.bmm(a.mT, x) if is_wide else x)
         if residuals.numel():
-            whole, explained = (torch.linalg.vector_norm(each, dim=1).square_() for each in (b, halfway))
-            residuals.copy_(whole.sub_(explained).clamp_(min=0))
+            residuals.copy_(whole.sub_(halfway.square_().sum(1)).clamp_(min=0))
         return True
 
     def time(self, problem: Problem, plan: Plan, gpu: Gpu) -> Estimate:
-        return Estimate(0, 0)
+        count, m, n, sides = problem.matrices, problem.length, problem.order, problem.sides
+        flops = count * n * (1.2 * m * n + n * n / 3 + 2 * (m + n) * sides)
+        card = cost.float64_time(flops, gpu) + cost.memory_time(28 * count * m * (n + sides), gpu)
+        return Estimate(card + 1e-3 + 0.8e-6 * n, 1.7e-3)
 
     def torch_time(self, problem: Problem, gpu: Gpu) -> float:
-        return 1
+        count, m, n = problem.matrices, problem.length, problem.order
+        looped = count * (0.3e-3 + 0.7 * cost.torch_qr_time(m, n, self.flops(problem), gpu))
+        # cuBLAS takes a batch of short matrices side by side.
+        return min(looped, 40e-9 * m * n * n) if count > 1 and m <= 512 else looped
 
     def judge(self, sample: Sample, given: Operands) -> Compare:
         chosen = sample.columns(sample.problem.sides)
@@ -93,7 +111,7 @@ class LeastSquares(Kind):
         def compare(solution: Tensor, *_: Tensor) -> Iterator[Comparison]:
             """Compare the two sides of the normal equations, with each row over its column's norm."""
             x, norms = solution[..., chosen].double(), torch.linalg.vector_norm(a, dim=1, keepdim=True)
-            directions = (a / norms.where(norms != 0, 1)).mT
+            directions = (a / or_one(norms)).mT
             # A solution that is not finite fails, unless the input is not finite either.
             size = norms @ x.abs().nan_to_num(0, 0) + torch.linalg.vector_norm(b, dim=1, keepdim=True)
             judge, product = compare_normwise(directions @ (a @ x), directions @ b, size, 1)
@@ -113,26 +131,12 @@ def _driver(given: Arguments) -> str:
     return (given.method or ("gelsy" if given.a.device.type == "cpu" else "gels")).lower()
 
 
-def _factorise(squares: Tensor, shifts: tuple[float, ...]) -> Tensor | None:
-    """Return the Cholesky factors. Each matrix gets the least of the shifts that it needs, if any will do."""
-    diagonal = squares.diagonal(dim1=1, dim2=2)
-    sizes = diagonal.where(diagonal > 0, 1)
-    for shift in (*shifts, None):
-        factor, info = torch.linalg.cholesky_ex(squares)
-        is_clear = (factor.diagonal(dim1=1, dim2=2).square() > SHIFTS[0] / 2 * sizes).all(1) & (info == 0)
-        if is_clear.all():
-            return factor
-        if shift:
-            diagonal.addcmul_(sizes, ~is_clear[:, None], value=shift)
-    return None
-
-
 def _reveal_full_rank(
-    squares: Tensor, problem: Problem, rcond: float | None, rank: Tensor, values: Tensor
+    squares: Tensor, problem: Problem, given: Operands, rank: Tensor, values: Tensor
 ) -> bool:
     """Fill the results of the CPU's rank-revealing drivers, and return whether the rank is clearly full."""
     found = torch.linalg.eigvalsh(squares).clamp_(min=0).sqrt_().flip(1)
-    cutoff = max(2 * U * problem.length if rcond is None else rcond, RESOLVED / 2)
+    cutoff = max(2 * U * problem.length if given.rcond is None else given.rcond, RESOLVED / 2)
     rank.fill_(problem.order)
     if values.numel():
         values.copy_(found)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from math import ceil
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from dotwise.hardware import Gpu, Target
 from dotwise.numerics.schemes import Scheme
-from dotwise.ops.linalg import gram, householder
+from dotwise.ops.linalg import cost, gram, householder
 from dotwise.ops.linalg.arguments import UNWANTED, Arguments, Operands, Result, by_columns
 from dotwise.ops.linalg.judge import Compare, Comparison, Sample, compare_normwise, compare_orthogonal
 from dotwise.ops.linalg.kind import ROUNDED, Kind
@@ -17,6 +18,7 @@ from dotwise.ops.linalg.plan import KEEP_KERNEL, REFLECT_KERNEL, REFLECTED, Plan
 from dotwise.ops.linalg.problem import Problem
 from dotwise.ops.linalg.steps import Steps
 from dotwise.ops.policy import Estimate
+from dotwise.runtime.cost import rate_of
 
 BY_PRODUCTS, IN_FLOAT64 = "Householder's reflections", "Householder's reflections in float64"
 BY_GRAM = "Cholesky QR twice in float64, and then Householder's reflections"
@@ -73,21 +75,39 @@ class Qr(Kind):
         return True
 
     def time(self, problem: Problem, plan: Plan, gpu: Gpu) -> Estimate:
-        return Estimate(0, 0)
+        count, m, n = problem.matrices, problem.rows, problem.order
+        if plan.method == BY_PRODUCTS:
+            chain, rate = cost.torch_qr_time(m, n, 0, gpu), rate_of(plan.scheme, gpu.rates) * gpu.sms
+            return Estimate(1.15 * count * chain + problem.flops / (0.6 * rate), 1.5e-3 * n / plan.panel)
+        card = cost.memory_time(90 * count * m * problem.columns, gpu) + cost.float64_time(
+            2 * problem.flops, gpu
+        )
+        host = 2.6e-3 if plan.method == BY_GRAM else 0.6e-3
+        if not plan.leaf:
+            card *= 0.8
+            return Estimate(card + count * cost.torch_qr_time(2 * n, n, 8 * n**3, gpu) + 1.5e-6 * n, host)
+        leaves, waves = ceil(n / plan.leaf), ceil(count / gpu.sms)
+        return Estimate(card + 2.5e-6 * n * waves, host + 0.2e-3 * leaves + 0.5e-3 * ceil(n / plan.panel))
 
     def torch_time(self, problem: Problem, gpu: Gpu) -> float:
-        return 1
+        count, m = problem.matrices, problem.rows
+        # It factorises a batch of short matrices side by side, and forms their Q one by one.
+        if m <= 256 and count >= max(2, m // 16):
+            return count * cost.TORCH_QR_START * problem.vectors
+        return (
+            count * cost.torch_qr_time(m, problem.order, self.flops(problem), gpu) * (0.8, 1)[problem.vectors]
+        )
 
     def judge(self, sample: Sample, given: Operands) -> Compare:
         problem, a = sample.problem, given.a.double()
         chosen, norms = sample.columns(problem.columns), torch.linalg.vector_norm(a, dim=1, keepdim=True)
         is_finite = norms.isfinite().flatten(1).all(1)
         norms = norms.where(is_finite[:, None, None], torch.nan)
-        exact = a[..., chosen] if problem.vectors else (a / _or_one(norms)).mT @ a[..., chosen]
+        exact = a[..., chosen] if problem.vectors else (a / gram.or_one(norms)).mT @ a[..., chosen]
 
         def compare(q: Tensor, r: Tensor) -> Iterator[Comparison]:
             # Without Q, it compares R.T @ R with A.T @ A, with each row over its column's norm.
-            left = q.double() if problem.vectors else (r / _or_one(norms)).mT
+            left = q.double() if problem.vectors else (r / gram.or_one(norms)).mT
             yield compare_normwise(left @ r[..., chosen].double(), exact, norms[..., chosen], problem.order)
             if problem.vectors:
                 yield compare_orthogonal(sample, left, is_finite)
@@ -99,10 +119,6 @@ class Qr(Kind):
 
 
 QR = Qr()
-
-
-def _or_one(norms: Tensor) -> Tensor:
-    return norms.where(norms != 0, 1)
 
 
 def _leaf(matrices: int, rows: int) -> int:

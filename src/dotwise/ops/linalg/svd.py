@@ -1,6 +1,7 @@
 """The SVD, from the eigenvectors of Gram matrices in float64."""
 
 from collections.abc import Iterator
+from math import isfinite
 from typing import Any
 
 import torch
@@ -8,14 +9,16 @@ from torch import Tensor
 
 from dotwise.hardware import Gpu, Target
 from dotwise.numerics.schemes import Scheme
+from dotwise.ops.linalg import cost, cusolver
 from dotwise.ops.linalg.arguments import UNWANTED, Arguments, Operands, Result, by_columns, by_rows
-from dotwise.ops.linalg.gram import gram
+from dotwise.ops.linalg.gram import gram, or_one
 from dotwise.ops.linalg.judge import Compare, Comparison, Sample, compare_normwise, compare_orthogonal
 from dotwise.ops.linalg.kind import ROUNDED, Kind
 from dotwise.ops.linalg.plan import Plan
 from dotwise.ops.linalg.problem import Problem
 from dotwise.ops.linalg.steps import Steps
 from dotwise.ops.policy import Estimate
+from dotwise.runtime.compat import solvers
 
 RESOLVED = 2.0**-12
 """One Gram matrix resolves singular values down to this share of its largest. Their vectors are then
@@ -25,6 +28,8 @@ FLOOR = 2.0**-60
 GRADED = 2.0**-30
 """Jacobi's method may keep singular values that we lose, if rows and columns differ in norm by this much."""
 LEAST_ORDER = 64
+FAST_ORDER = 128
+"""Up to this order, cuSOLVER's `eigh` for a batch is the faster one for a single matrix too."""
 
 
 class Svd(Kind):
@@ -72,10 +77,19 @@ class Svd(Kind):
         return True
 
     def time(self, problem: Problem, plan: Plan, gpu: Gpu) -> Estimate:
-        return Estimate(0, 0)
+        count, m, n = problem.matrices, problem.length, problem.order
+        one = 10.5e-6 * n + 1e-12 * n**3
+        others = min(one, 14e-12 * n**3) if _is_batched(count, n) else one
+        products = cost.float64_time(count * 4 * m * n * (m if problem.full else n), gpu)
+        rest = count * cost.torch_qr_time(m, n, 0, gpu) if problem.full and m > n else 0
+        seconds = 1.2e-3 + one + (count - 1) * others + products + rest
+        return Estimate(seconds + cost.memory_time(60 * count * m * n, gpu), seconds)
 
     def torch_time(self, problem: Problem, gpu: Gpu) -> float:
-        return 1
+        """Estimate Jacobi's method, matrix by matrix. A tall one is first reduced by QR."""
+        m, n = problem.length, problem.order
+        reduction = cost.torch_qr_time(m, n, 4 * m * n * (m if problem.full else n), gpu) if m > 2 * n else 0
+        return problem.matrices * (18e-6 * n + 30e-9 * n**2 + 7e-12 * n**3 + 0.8 * reduction)
 
     def judge(self, sample: Sample, given: Operands) -> Compare:
         problem, is_finite = sample.problem, given.a.isfinite().flatten(1).all(1)
@@ -103,41 +117,65 @@ SVD = Svd()
 def decompose(x: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
     """Return U, S and V of float64 matrices that are not wide, or None if they hold Inf or NaN."""
     squares = gram(x)
-    if not squares.diagonal(dim1=1, dim2=2).isfinite().all():
+    if not isfinite(squares.diagonal(dim1=1, dim2=2).sum().item()):
         return None
     u, s, v = _rotate(x, squares)
-    counts = (s > RESOLVED * s[:, :1]).sum(1).tolist()
-    for number, count in enumerate(counts):
-        if count < s.shape[1]:
-            _resolve_the_rest(x[number], u[number], s[number], v[number], count)
+    if _resolve_the_rest(u, s, v, 0):
+        for number in (s[:, -1] < GRADED * s[:, 0]).nonzero().flatten().tolist():
+            _redo_if_graded(x[number], u[number], s[number], v[number])
     # Rounding may have left two neighbours out of order.
-    return u.div_(s.where(s > 0, 1)[:, None]), s.cummin(1)[0], v
+    return u.div_(or_one(s)[:, None]), s.cummin(1)[0], v
 
 
 def _rotate(x: Tensor, squares: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Return x @ v, the norms of its columns, and v, for the Gram matrix's eigenvectors, largest first."""
+    # Negating the matrix puts the largest first, and scaling keeps cuSOLVER's own squares in range.
     largest = squares.diagonal(dim1=1, dim2=2).amax(1).clamp_(min=torch.finfo(x.dtype).tiny)
-    v = torch.linalg.eigh(squares.div_(largest[:, None, None]))[1].flip(2)
-    columns = (v.mT @ x.mT).mT
+    v = _eigenvectors(squares.div_(largest.neg_()[:, None, None]))
+    columns = torch.bmm(v.mT, x.mT).mT
     return columns, torch.linalg.vector_norm(columns, dim=1), v
 
 
-def _resolve_the_rest(x: Tensor, u: Tensor, s: Tensor, v: Tensor, done: int) -> None:
-    """Mend one matrix's columns from `done` on, by Gram matrices of those alone. U is not yet normalised."""
-    floor = FLOOR * s[0].item()
-    while done and done < len(s):
-        basis, rest = u[:, :done] / s[:done], u[:, done:]
-        for _ in range(2):
-            rest.addmm_(basis, basis.mT @ rest, alpha=-1)
-        if torch.linalg.vector_norm(rest, dim=0).max() <= floor:
-            break
-        rest[:], s[done:], rotation = (each[0] for each in _rotate(rest[None], gram(rest[None])))
-        v[:, done:] = v[:, done:] @ rotation
-        done += int((s[done:] > (RESOLVED * s[done]).clamp(min=floor)).sum().clamp(min=1))
-    if done < len(s):
-        s[done:], u[:, done:] = 0, complement((u[:, :done] / s[:done])[None], len(s) - done)[0]
-    if s[-1] < GRADED * s[0]:
-        _redo_if_graded(x, u, s, v)
+def _eigenvectors(squares: Tensor) -> Tensor:
+    count, order, _ = squares.shape
+    if not (squares.is_cuda and _is_batched(count, order)):
+        return torch.linalg.eigh(squares)[1]
+    vectors, info = cusolver.find_eigenvectors(squares)
+    solvers.check_errors(info, "linalg.svd", count == 1)
+    return vectors
+
+
+def _is_batched(count: int, order: int) -> bool:
+    return (count > 1 or order <= FAST_ORDER) and count * order**2 < 2**31 and cusolver.batches_eigh()
+
+
+def _resolve_the_rest(u: Tensor, s: Tensor, v: Tensor, start: int) -> bool:
+    """Mend the columns from `start` on that their Gram matrix has not resolved. Return whether any were.
+
+    U is not yet normalised. Matrices in which as many columns are resolved go on together.
+    """
+    norms, order = s.cpu(), s.shape[1]
+    least = torch.maximum(RESOLVED * norms[:, start], FLOOR * norms[:, 0])
+    counts = start + (norms[:, start:] > least[:, None]).cumprod(1).sum(1)
+    for done in (groups := sorted({*counts.tolist()} - {order})):
+        chosen = (counts == done).nonzero().flatten()
+        places = slice(None) if len(chosen) == len(s) else chosen.to(s.device)
+        group = u[places], s[places], v[places]
+        _decompose_from(*group, done, is_zero=done == start)
+        u[places], s[places], v[places] = group
+    return bool(groups)
+
+
+def _decompose_from(u: Tensor, s: Tensor, v: Tensor, start: int, is_zero: bool) -> None:
+    basis, rest = u[..., :start] / s[:, None, :start], u[..., start:]
+    if is_zero:
+        s[:, start:], rest[:] = 0, complement(basis, rest.shape[2])
+        return
+    for _ in range(2):
+        rest.baddbmm_(basis, torch.bmm(basis.mT, rest), alpha=-1)
+    rest[:], s[:, start:], rotation = _rotate(rest, gram(rest))
+    v[..., start:] = torch.bmm(v[..., start:], rotation)
+    _resolve_the_rest(u, s, v, start)
 
 
 def _redo_if_graded(x: Tensor, u: Tensor, s: Tensor, v: Tensor) -> None:
@@ -150,7 +188,7 @@ def _redo_if_graded(x: Tensor, u: Tensor, s: Tensor, v: Tensor) -> None:
             # LAPACK keeps tiny values only without vectors, and with the large rows and columns first.
             rows, columns = (each.argsort(descending=True) for each in norms)
             s[:] = torch.linalg.svdvals(x[rows[:, None], columns])
-        u[:], v[:] = left * s.where(s > 0, 1), right.mT
+        u[:], v[:] = left * or_one(s), right.mT
 
 
 def complement(basis: Tensor, count: int) -> Tensor:

@@ -10,7 +10,7 @@ from types import FunctionType
 from typing import Any
 
 from dotwise.numerics.schemes import is_float32
-from dotwise.override.kernels import MARK
+from dotwise.override.kernels import MARK, flex
 from dotwise.runtime.choices import Choice
 from dotwise.runtime.compat import triton_operators
 from dotwise.runtime.level import KERNELS
@@ -23,9 +23,10 @@ def call_marked(function: Any, choice: Choice, arguments: tuple, options: dict[s
         if is_fine and choice.covers(KERNELS):
             options = triton_operators.with_kernel_replaced(options, _marked)
     elif name in triton_operators.FLEX_ATTENTION:
-        if is_fine and (choice.covers(KERNELS) or choice.covers("attention")):
+        if choice.covers("attention") or (is_fine and choice.covers(KERNELS)):
+            flex.install()
             # Each of its kernel options becomes a constant in the source.
-            arguments = tuple(x | {MARK: True} if isinstance(x, dict) else x for x in arguments)
+            arguments = tuple(flex.marked(x, is_fine) if isinstance(x, dict) else x for x in arguments)
     else:
         raise NotImplementedError(
             f"a dotwise precision inside a compiled function cannot reach the graph that {name} holds; "

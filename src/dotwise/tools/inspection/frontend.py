@@ -56,7 +56,7 @@ class Seen(NamedTuple):
         runs_as = self.plan.runs_as if self.plan else self.precision
         in_float32 = [FMA, *(each.name for each in target.instructions if each.type == "fp32")]
         # Triton rounds nothing for a dot that misses the TF32 instruction, but `tl_dot` may have.
-        if instruction in in_float32 and not (self.plan and (self.plan.cut or self.plan.guarded)):
+        if instruction in in_float32 and not (self.plan and self.plan.cut):
             runs_as = "ieee"
         return record._replace(precision=self.precision, asked=self.asked, runs_as=instruction and runs_as)
 

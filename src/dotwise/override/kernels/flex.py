@@ -1,0 +1,112 @@
+"""Float32 FlexAttention on the tensor cores: Inductor's own kernels, with `tl_dot` and tiles that suit it.
+
+A graph that asks for this holds a mark among its kernel options. So each state of the drop-in has its own
+graph, and the backward pass follows the forward pass.
+"""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+
+from dotwise.hardware import Target, devices
+from dotwise.numerics.schemes import is_float32
+from dotwise.override.kernels import FLEX, MARK
+from dotwise.runtime.choices import Choice
+from dotwise.runtime.compat import dynamo, flex
+from dotwise.runtime.compat.flex import Options
+from dotwise.runtime.settings import torch_setting
+
+
+class Tile(NamedTuple):
+    """A program holds so many tokens, and streams blocks of others past them."""
+
+    held: int
+    streamed: int
+    warps: int
+
+
+FORWARD = {128: (Tile(128, 64, 8), Tile(64, 64, 4))}
+BACKWARD = {64: (Tile(128, 32, 8), Tile(64, 32, 4)), 128: (Tile(32, 32, 4),)}
+"""The fastest tiles on an H200 for heads up to each size, and smaller ones for a finer block mask.
+
+Over 128 the pieces spill so many registers that little is gained.
+"""
+
+_LEVEL = "'highest'"
+_DOT = """
+
+from dotwise.language import tl_dot
+
+@triton.jit
+def dot_at_level(a, b, acc=None, input_precision: tl.constexpr = None):
+    return tl_dot(a, b, input_precision, acc)
+"""
+
+is_on = is_asked = False
+"""Whether the drop-in takes attention, and whether at float32's accuracy. Compiled code depends on both."""
+
+
+def follow(choice: Choice) -> None:
+    """Make FlexAttention follow the choice that holds for the whole process."""
+    global is_on, is_asked
+    is_on = choice.covers("attention")
+    is_asked = is_on and is_float32(choice.precision)
+    if is_on:
+        install()
+
+
+@cache
+def install() -> None:
+    flex.edit_options(_mark_if_on)
+    flex.edit_kernels(_tune, _rewrite)
+
+
+def marked(options: Options, is_float32_asked: bool) -> Options:
+    """Return the kernel options with the mark, unless they or PyTorch's flag may choose the dots."""
+    if FLEX in options:
+        is_wanted = options[FLEX] != "'ieee'" and is_float32_asked
+    else:
+        is_wanted = not _allows_tf32() or is_float32_asked
+    return {**options, MARK: True} if is_wanted else options
+
+
+def tiles_for(backward: bool, head: int, target: Target) -> tuple[Tile, ...]:
+    table = (BACKWARD if backward else FORWARD) if target.warpgroups and target.rates else {}
+    return next((tiles for most, tiles in table.items() if head <= most), ())
+
+
+def _mark_if_on(query: torch.Tensor, options: Options) -> Options:
+    if query.dtype is torch.float32 and _is_on_a_gpu(query) and is_on:
+        return marked(options, is_asked)
+    return options
+
+
+def _is_on_a_gpu(query: torch.Tensor) -> bool:
+    return query.is_cuda
+
+
+@dynamo.read_while_tracing
+def _allows_tf32() -> bool:
+    return torch_setting("cuda") == "tf32"
+
+
+def _tune(backward: bool, layout: Any, options: Options) -> Options | None:
+    if MARK not in options or layout.dtype is not torch.float32:
+        return None
+    if (target := devices.locate(layout.device).target()) is None:
+        return None
+    head = max(options["QK_HEAD_DIM_ROUNDED"], options["V_HEAD_DIM_ROUNDED"])
+    blocks = options["SPARSE_Q_BLOCK_SIZE"], options["SPARSE_KV_BLOCK_SIZE"]
+    fitting = (x for x in tiles_for(backward, head, target) if all(size % x.held == 0 for size in blocks))
+    if (tile := next(fitting, None)) is None:
+        return None
+    held, streamed = (("N1", "M2"), ("M1", "N2")) if backward else ("M", "N")
+    sizes = {f"BLOCK_{x}": tile.held for x in held} | {f"BLOCK_{x}": tile.streamed for x in streamed}
+    # With one stage, the tensors that a `score_mod` reads take no shared memory. It is the fastest too.
+    launch = {"num_warps": tile.warps, "num_stages": 1, "USE_TMA": False, FLEX: _LEVEL}
+    return {name: x for name, x in options.items() if name != MARK} | sizes | launch
+
+
+def _rewrite(source: str, options: Options) -> str:
+    return source.replace("tl.dot(", "dot_at_level(") + _DOT if options.get(FLEX) == _LEVEL else source
