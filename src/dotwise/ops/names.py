@@ -13,6 +13,9 @@ FOLDERS = {
 NAMES = (*FOLDERS, "kernels")
 """The names for `ops=`. The last is for the dots in other libraries' Triton kernels."""
 
+OTHERS = "others"
+"""The name of the record that lists further operators for a watcher."""
+
 CUBLAS, CUDNN_CONVOLUTION, CUDNN_RECURRENT = "cuBLAS", "cuDNN's convolution", "cuDNN's recurrent layer"
 FLEX_ATTENTION, BARE_DOT, TL_DOT, DOTWISE = "FlexAttention", "tl.dot", "tl_dot", "a coarse scheme"
 """What a report may find to be coarser than float32."""

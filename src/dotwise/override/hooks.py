@@ -1,7 +1,8 @@
 """Kernels in Python that stand in for PyTorch's, and hand back what they do not take."""
 
+import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal, Protocol, TypeVar
 
@@ -32,6 +33,8 @@ class Original:
     kernel: Kernel
     arguments: tuple
     options: dict[str, Any]
+    since: float = field(default_factory=time.perf_counter)
+    """When the hook began the work that it does only for a watcher."""
 
     def __call__(self) -> Any:
         return self.kernel(*self.arguments, **self.options)
@@ -46,6 +49,9 @@ class Watcher(Protocol):
 
     Each method must run the call, and return its result.
     """
+
+    others: Operator
+    """Further aten operators that it is to be shown, as `counted`."""
 
     def left(self, call: Call, reason: str, theirs: Original) -> Any:
         """Run a call that goes to PyTorch."""
@@ -149,8 +155,9 @@ def _taking(operator: Operator, taken: Taken, device_type: str, in_place: bool, 
             if choice.covers(operator.name):
                 return serve(choice.precision, arguments, options)
             if choice.on and state.watcher is not None:
+                theirs = Original(original, arguments, options)
                 call = on_our_own(partial(taken.parse, *arguments, **options))
-                return state.watcher.left(call, KEPT_OUT, Original(original, arguments, options))
+                return state.watcher.left(call, KEPT_OUT, theirs)
             return original(*arguments, **options)
         result = serve(region.precision, arguments, options)
         regions.note(result, region)

@@ -11,7 +11,7 @@ import torch
 from dotwise.hardware import devices, toolchain
 from dotwise.numerics.schemes import SCHEMES, is_finer_than_tf32, lookup
 from dotwise.ops.base import Operator
-from dotwise.ops.names import check_names
+from dotwise.ops.names import OTHERS, check_names
 from dotwise.ops.registry import OPERATORS
 from dotwise.override import autotune, caches, checkpoints, hooks, kernels, slots
 from dotwise.override.kernels import flex
@@ -168,6 +168,9 @@ def _install() -> None:
             if operator.only_for_accuracy and not watched:
                 precisions = set(filter(is_finer_than_tf32, precisions))
             _install_for(operator, {key for each in precisions for key in _keys(each)})
+        watcher = hooks.state.watcher
+        others = watcher.others if watcher else Operator(OTHERS)
+        _install_for(others, _keys(None) if watcher and others.counted else set())
 
 
 def _install_for(operator: Operator, keys: set[str]) -> None:

@@ -110,7 +110,7 @@ def test_constructors_and_work_that_happens_once_are_set_up_and_leave_the_gain_a
         steps(model, x, count)
     with dotwise.report(target="sm_90") as found:
         if count > 1:
-            torch.linalg.qr(x)
+            torch.linalg.eigh(x[:4096])
         steps(on_meta(Costly), x, count)
     assert found.gain == pytest.approx(alone.gain, rel=0.01)
     assert {row["shape"] for row in found.as_dict()["rows"] if row["setup"]} == {

@@ -19,8 +19,10 @@ import dotwise
 from dotwise.hardware import devices
 from dotwise.ops.gemm import aten
 from dotwise.tools.run import clock, measuring
-from dotwise.tools.run.ledger import Kind, Ledger
+from dotwise.tools.run.ledger import Kind, Ledger, Tally
 from dotwise.tools.run.page import page
+from dotwise.tools.run.report import Report
+from dotwise.tools.run.request import Request
 from dotwise.tools.run.summary import print_summary
 from dotwise.tools.run.verdict import notes, verdict
 from tests.support import DEVICE, setting
@@ -103,9 +105,7 @@ def test_attention_that_stays_pytorchs_has_its_reason(cpu, reporting):
 
 
 UNREACHED = {
-    "QR factorisation": torch.linalg.qr,
     "eigendecomposition": torch.linalg.eigh,
-    "SVD": torch.linalg.svd,
     "FFT": lambda x: torch.fft.irfft(torch.fft.ifft(torch.fft.rfft(x))),
 }
 
@@ -373,3 +373,31 @@ def test_on_a_gpu_what_is_coarse_is_found_and_the_other_modes_are_estimated(cpu,
     assert square.float32_seconds > 3 * square.seconds
     assert [rows[each][0].dtype for each in ("4x4x1024", "64x64x1024")] == ["float16", "upcast"]
     assert "torch.mm(a, b, out_dtype=torch.float32)" in printed(report())
+
+
+def test_the_other_work_is_broken_down_by_operator(reporting):
+    model, x = (
+        nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.GELU()),
+        torch.randn(4, 8, requires_grad=True),
+    )
+    expected = torch.autograd.grad(model(x).sin().sum(), x)
+    with reporting() as report:
+        for _ in range(3):
+            torch.testing.assert_close(torch.autograd.grad(model(x).sin().sum(), x), expected, rtol=0, atol=0)
+    names = {"native_layer_norm", "native_layer_norm_backward", "gelu", "gelu_backward"}
+    assert (set(report().as_json()["other_work"]), report().whole.calls) == (names, 6)
+    assert "unnamed operators" in printed(report())
+
+
+def test_short_times_are_those_that_were_held_and_long_ones_count_as_they_are():
+    mean = clock.Mean()
+    for seconds, is_held in ((9, True), (1e-5, True), (3e-4, False), (1, False), (3e-5, True)):
+        mean.add(seconds, is_held)
+    assert mean.seconds == pytest.approx((3 * 2e-5 + 1) / 4)
+
+
+@pytest.mark.parametrize(("host", "gain"), [(0.5, 3), (1.5, 3 / 2), (4, 4 / 4.5)])
+def test_a_step_takes_the_longer_of_its_hosts_time_and_its_gpus(host, gain):
+    kind = Kind("8x8x8", "fp16x3", "", "forward", None, None, None, "a card")
+    tally = Tally(2, 1, seconds=1, plain_seconds=3, plain_host_seconds=host, host_seconds=host + 0.5)
+    assert Report([], Request(None, False, None), [[(kind, tally)]]).gain == pytest.approx(gain)

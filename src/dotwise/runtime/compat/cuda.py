@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from dotwise.runtime.compat.feature import SHORTCUTS, Feature
+from dotwise.runtime.compat.feature import SHORTCUTS, Feature, do_nothing
 
 _LATE_START = Feature("the drop-in starts CUDA as soon as it is enabled")
 
@@ -42,6 +42,10 @@ raw_allocate = SHORTCUTS.bind(
 raw_free = SHORTCUTS.bind(
     "torch._C._cuda_cudaCachingAllocator_raw_delete", torch.cuda.caching_allocator_delete
 )
+spin = Feature("the measured gain of a program with short kernels is too low").bind(
+    "torch.cuda._sleep", do_nothing
+)
+"""A function that keeps the current stream busy for so many cycles."""
 when_cuda_starts = _LATE_START.bind("torch.cuda._lazy_call", _start_now)
 
 

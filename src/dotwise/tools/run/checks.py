@@ -7,7 +7,8 @@ from typing import Any
 from dotwise.numerics.bounds import U
 from dotwise.numerics.judge import Errors, Judge, Judging, Relative
 from dotwise.numerics.schemes import is_float32
-from dotwise.ops.base import Call, Counted, Route, follow
+from dotwise.ops.base import Call, Counted, Operator, Route, follow
+from dotwise.ops.names import OTHERS
 from dotwise.override.hooks import Original, on_our_own
 from dotwise.tools.run.aside import aside
 from dotwise.tools.run.ledger import Tally
@@ -63,6 +64,8 @@ class Check:
 
 class Checker:
     """A prediction's watcher. It checks the calls that are really routed, as a scheme's are on a CPU."""
+
+    others = Operator(OTHERS)
 
     def __init__(self) -> None:
         self.sample: Tally | None = None

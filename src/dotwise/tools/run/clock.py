@@ -3,9 +3,17 @@
 import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+
+from dotwise.runtime.compat import cuda
+
+LONG = 5e-3
+"""The seconds from which a time is taken as it is. The wait for a launch is a small part of that."""
+CYCLES = 2e9
+"""A GPU's cycles in a second, about."""
 
 
 class Mark(NamedTuple):
@@ -29,6 +37,12 @@ class Clock:
         event = torch.cuda.Event(enable_timing=True)
         event.record(torch.cuda.current_stream(self._gpu))
         return Mark(self._gpu, event)
+
+    def hold(self, seconds: float) -> None:
+        """Keep the GPU busy while the host queues what follows, so that it is timed with no wait in it."""
+        if self._gpu is not None:
+            with torch.cuda.device(self._gpu):
+                cuda.spin(int(min(seconds, LONG) * CYCLES))
 
     def between(self, start: Mark | None, end: Mark, tell: Callable[[float], None]) -> None:
         """Have `collect` pass the seconds between two marks to `tell`, unless they are of different
@@ -59,13 +73,21 @@ def is_capturing() -> bool:
 
 
 class Mean:
-    """A mean of times that leaves out the first, which holds whatever had to be loaded or compiled."""
+    """A mean of times that leaves out the first, which holds whatever had to be loaded or compiled.
+
+    The report slows the host, so the GPU waits within most short times. Those that were held stand for all.
+    """
 
     def __init__(self) -> None:
-        self.count, self._first, self._later = 0, 0.0, 0.0
+        self.count, self._first = 0, 0.0
+        self._long, self._short, self._held = _Sum(), _Sum(), _Sum()
 
-    def add(self, seconds: float) -> None:
-        self._first, self._later = (self._first, self._later + seconds) if self.count else (seconds, 0)
+    def add(self, seconds: float, is_held: bool = False) -> None:
+        if not self.count:
+            self._first = seconds
+        else:
+            for each in [self._long] if seconds >= LONG else [self._short, *[self._held] * is_held]:
+                each.count, each.seconds = each.count + 1, each.seconds + seconds
         self.count += 1
 
     @property
@@ -75,4 +97,12 @@ class Mean:
 
     @property
     def seconds(self) -> float:
-        return self._later / (self.count - 1) if self.count > 1 else self._first
+        held = self._held
+        short = held.seconds / held.count * self._short.count if held.count else self._short.seconds
+        return (self._long.seconds + short) / (self.count - 1) if self.count > 1 else self._first
+
+
+@dataclass
+class _Sum:
+    count: int = 0
+    seconds: float = 0

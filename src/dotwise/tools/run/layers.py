@@ -19,6 +19,8 @@ Those for float32 are from an H200, and the others are rough.
 """
 FLEX_BACKWARD = 2.5
 """The FLOPs of FlexAttention's backward pass over those of its forward pass."""
+FLEX_ROUTE, FLEX_GAINS = "bf16x6", (3.7, 4.5)
+"""The arithmetic of FlexAttention under the drop-in, and its gains over float32, forward and backward."""
 RAISED_SLOWDOWN = 2.5
 """How many times as long FlexAttention's TF32 kernels are taken to run once they are raised."""
 FLOAT64_SLOWDOWN = 2

@@ -21,6 +21,8 @@ IS_KERNEL = "it is a Triton kernel"
 """Why a launch is out of reach. Its row has the kernel's name in place of a shape."""
 UNREAD = "The dots of a Triton kernel could not be read."
 """The blind spot that keeps the list of what is coarse from being whole."""
+WAITING = "waiting for the host"
+"""The other work of a GPU that is done before the host has queued more."""
 UPCAST = "upcast"
 """The dtype of a float32 product whose operands hold 16-bit values."""
 
@@ -71,6 +73,10 @@ class Tally:
     """The predicted time on a slow host, with dotwise."""
     slow_plain_seconds: float = 0
     """The predicted time on a slow host, without dotwise."""
+    host_seconds: float = 0
+    """The measured time that the host needs beside a GPU, with dotwise."""
+    plain_host_seconds: float = 0
+    """The measured time that the host needs beside a GPU, without dotwise."""
     warm_up_seconds: float = 0
     """The time that first calls took beyond that of later ones, as for compiling."""
     checked: int = 0

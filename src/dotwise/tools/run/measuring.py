@@ -1,12 +1,14 @@
 """The counting and timing of the calls that the drop-in sees, and of the time between them."""
 
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import Any
+from math import inf
+from time import perf_counter
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,7 +19,8 @@ from dotwise.ops.policy import with_rates
 from dotwise.override import switch
 from dotwise.override.hooks import Original, on_our_own
 from dotwise.runtime.compat.compilations import count_compilations
-from dotwise.tools.run import upcasts
+from dotwise.runtime.cost import HANDING_BACK
+from dotwise.tools.run import others, upcasts
 from dotwise.tools.run.aside import aside
 from dotwise.tools.run.checks import Check, is_sampled
 from dotwise.tools.run.clock import Clock, Mark, Mean, is_capturing
@@ -25,6 +28,8 @@ from dotwise.tools.run.dots import Dots, once_triton_is_imported
 from dotwise.tools.run.ledger import OTHER, OUT_OF_REACH, PYTORCH, UPCAST, Kind, Ledger, Tally
 from dotwise.tools.run.places import NOWHERE, Place, Places, dtype_of
 
+LAUNCHING = 5e-4
+"""The most that the host takes to launch a call under the report, in seconds."""
 BY_VALUES = "its values need PyTorch's method"
 
 
@@ -39,8 +44,24 @@ class _Times:
     """The estimates, whose ratios carry PyTorch's time over to flags that the program has not set."""
     narrow: float = 0
     """The estimated time of an upcast product in 16 bits."""
+    host: dict[str, float] = field(default_factory=dict)
+    """The least time that the host has taken for "own" and "theirs". Longer ones have waited for the GPU."""
+    added: float = 0
+    """What dotwise adds to the host's time for all of the row's calls, by the estimates of its routes."""
     stand_in: Mean | None = None
     """The times of all shapes at the same place, if this row's call was the first there."""
+
+    def note_host(self, seconds: dict[str, float]) -> None:
+        self.host |= {name: min(each, self.host.get(name, inf)) for name, each in seconds.items()}
+
+    def host_seconds(self) -> tuple[float, float]:
+        """Return the host's time for all of the row's calls, with dotwise and without."""
+        own, count = self.host.get("own", 0), self.own.count
+        if "theirs" not in self.host:
+            return own * count + self.added, own * count
+        # A routed call is slower under the report. PyTorch's may have waited for the work before it.
+        plain = min(self.host["theirs"], self.theirs.seconds + LAUNCHING) * count
+        return min(plain + self.added, own * count), plain
 
 
 class _Thread(threading.local):
@@ -52,16 +73,23 @@ class _Thread(threading.local):
 class _Visit:
     """One call that is being timed. The report's own work lies outside its marks."""
 
-    def __init__(self, clock: Clock | None, theirs: Original, places: Places) -> None:
+    def __init__(self, clock: Clock | None, theirs: Original, places: Places, visits: Counter) -> None:
         self.clock, self.operands, self.device = clock, theirs.tensors, theirs.tensors[0].device
         self.entered, self.place = self.mark(), aside(places.find) or NOWHERE
         self.spans: list[tuple[str, Mark | None, Mark | None]] = []
+        self.since, self.host = theirs.since, dict[str, float]()
+        visits[key := (self.place, *(x.shape for x in self.operands if not x.is_nested))] += 1
+        self.is_held = is_sampled(visits[key])
+        """Whether the GPU is kept busy, so that it runs the call and the work after it without a wait."""
 
     def mark(self) -> Mark | None:
         return self.clock.mark(self.device) if self.clock else None
 
     def timed(self, name: str, function: Callable[[], Any]) -> Any:
-        start, result = self.mark(), function()
+        if self.clock and self.is_held:
+            self.clock.hold(LAUNCHING)
+        start, before, result = self.mark(), perf_counter(), function()
+        self.host[name] = perf_counter() - before
         self.spans.append((name, start, self.mark()))
         return result
 
@@ -74,8 +102,19 @@ class _Visit:
         return _gpu(self.device)
 
 
+class _End(NamedTuple):
+    """The end of a visit, where the gap before the next call begins."""
+
+    mark: Mark | None
+    host: float
+    place: Place
+    is_held: bool
+
+
 class Measurer:
     """A watcher for the drop-in's hooks."""
+
+    others = others.RECORD
 
     def __init__(self, ledger: Ledger, check: bool) -> None:
         self._ledger, self._check, self._places, self._thread = ledger, check, Places(), _Thread()
@@ -87,7 +126,8 @@ class Measurer:
         self._clock, self._lock = Clock(), threading.RLock()
         self._times, self._first = defaultdict[Kind, _Times](_Times), dict[Place, Kind]()
         self._upcast: dict[Place, bool] = {}
-        self._last: Mark | None = None
+        self._visits, self._next_gap = Counter[tuple](), dict[Place, float]()
+        self._last: _End | None = None
         self._compilations = count_compilations()
 
     def begin(self) -> None:
@@ -109,15 +149,16 @@ class Measurer:
     def _count_left(self, visit: _Visit, call: Call, reason: str, route: Route | None, result: Any) -> None:
         found = call.forecast(None, visit.gpu, reason) if visit.gpu else None
         coarse = route.coarse() if route else found.coarse if found else None
-        self._count(visit, visit.kind(call.label, PYTORCH, reason, coarse), call.flops, result, found)
+        self._count(
+            visit, visit.kind(call.label, PYTORCH, reason, coarse), call.flops, result, found, HANDING_BACK
+        )
 
     def counted(self, count: Callable[[Any], Counted], theirs: Original) -> Any:
         visit = self._visit(theirs)
         result = self._run(visit, theirs)
         if call := aside(count, result):
-            kind = visit.kind(
-                call.label, OUT_OF_REACH if call.out_of_reach else PYTORCH, call.why, call.coarse
-            )
+            route = OTHER if not call.label else OUT_OF_REACH if call.out_of_reach else PYTORCH
+            kind = visit.kind(call.label, route, call.why, call.coarse)
             aside(self._count, visit, kind, call.flops, result, visit.gpu and call.forecast(visit.gpu))
         return result
 
@@ -136,7 +177,7 @@ class Measurer:
         kind = self._routed_kind(visit, call, route)
         self._sample(check, kind, route, result)
         result = on_our_own(call.finish, result)
-        aside(self._count_routed, visit, call, kind, result)
+        aside(self._count_routed, visit, call, kind, route, result)
         return result
 
     def _routed_kind(self, visit: _Visit, call: Call, route: Route) -> Kind:
@@ -146,13 +187,18 @@ class Measurer:
             self._upcast[visit.place] = bool(aside(upcasts.hold_16_bit_values, call.factors()))
         return kind._replace(dtype=UPCAST) if self._upcast.get(visit.place) and call.factors() else kind
 
-    def _count_routed(self, visit: _Visit, call: Call, kind: Kind, result: Any) -> None:
-        found = None
+    def _count_routed(self, visit: _Visit, call: Call, kind: Kind, route: Route, result: Any) -> None:
+        found, added = None, 0.0
         if (gpu := visit.gpu) and not self._ledger.calls(kind):
             found = call.forecast(None, gpu, kind.why)
             if kind.dtype == UPCAST:
                 self._times[kind].narrow = upcasts.narrow_time(call.flops, call.factors(), gpu)
-        self._count(visit, kind, call.flops, result, found)
+        if gpu:
+            added = sum(x.rules.time(x.plan, gpu).host for x in route.choices if x.plan)
+            # A place's first step belongs to warming up, and only later shapes show that they vary.
+            is_new = found and visit.place.direction == "forward" and visit.place in self._first
+            added += call.new_shape_host if is_new else 0
+        self._count(visit, kind, call.flops, result, found, added)
 
     def _hand_back(self, call: Call, route: Route, theirs: Original) -> Any:
         """Run a call by PyTorch's kernel. One that runs in TF32 unasked is checked too, to show its error."""
@@ -171,7 +217,9 @@ class Measurer:
             self._ledger.add(kind, check.tally(route, result))
 
     def _visit(self, theirs: Original) -> _Visit:
-        return _Visit(None if self._thread.inside or is_capturing() else self._clock, theirs, self._places)
+        return _Visit(
+            None if self._thread.inside or is_capturing() else self._clock, theirs, self._places, self._visits
+        )
 
     def _run(self, visit: _Visit, function: Callable[[], Any]) -> Any:
         before, self._thread.inside = self._thread.inside, True
@@ -180,40 +228,57 @@ class Measurer:
         finally:
             self._thread.inside = before
 
-    def _count(self, visit: _Visit, kind: Kind, flops: float, result: Any, found: Forecast | None) -> None:
+    def _count(
+        self, visit: _Visit, kind: Kind, flops: float, result: Any, found: Forecast | None, added: float = 0
+    ) -> None:
         self._places.note(visit.operands, result, visit.place)
         with self._lock:
             times = self._times[kind]
             times.forecast = times.forecast or found
+            if visit.gpu and visit.clock:
+                times.added += added
+                times.note_host(visit.host)
             self._first.setdefault(visit.place, kind)
-            self._update(kind, Tally(1, flops))
+            self._update(kind, Tally(int(kind.route != OTHER), flops))
             if visit.clock and visit.entered:
-                before, self._compilations = self._compilations, count_compilations()
-                gap = visit.place.kind("", OTHER, "", kind.gpu)
-                tell = self._add_gap if before == self._compilations else self._add_compiling
-                self._clock.between(self._last, visit.entered, partial(tell, gap))
+                if self._last:
+                    self._count_gap(self._last, visit, visit.place.kind("", OTHER, "", kind.gpu))
                 for name, start, end in visit.spans:
                     assert end is not None
-                    self._clock.between(start, end, partial(self._add_time, kind, visit.place, name))
+                    self._clock.between(
+                        start, end, partial(self._add_time, kind, visit.place, name, visit.is_held)
+                    )
                 self._clock.collect()
-                self._last = visit.mark()
+                self._compilations = count_compilations()
+                if visit.is_held:
+                    self._clock.hold(LAUNCHING + 2 * self._next_gap.get(visit.place, 0))
+                self._last = _End(visit.mark(), perf_counter(), visit.place, visit.is_held)
 
-    def _add_gap(self, kind: Kind, seconds: float) -> None:
+    def _count_gap(self, last: _End, visit: _Visit, kind: Kind) -> None:
         """Count the time since the call before. Each place has one mean of that, whatever its shapes."""
-        self._times[kind].own.add(seconds)
+        assert visit.entered is not None
+        if self._compilations != count_compilations():
+            return self._clock.between(last.mark, visit.entered, partial(self._add_compiling, kind))
+        self._next_gap[last.place] = host = max(visit.since - last.host, 0)
+        if visit.gpu:
+            self._times[kind].note_host({"own": host})
+        self._clock.between(last.mark, visit.entered, partial(self._add_gap, kind, last.is_held))
+
+    def _add_gap(self, kind: Kind, is_held: bool, seconds: float) -> None:
+        self._times[kind].own.add(seconds, is_held)
         self._update(kind, Tally())
 
     def _add_compiling(self, kind: Kind, seconds: float) -> None:
         self._ledger.add(kind._replace(setup=True, why="compiling"), Tally(seconds=seconds))
 
-    def _add_time(self, kind: Kind, place: Place, name: str, seconds: float) -> None:
-        getattr(self._times[kind], name).add(seconds)
+    def _add_time(self, kind: Kind, place: Place, name: str, is_held: bool, seconds: float) -> None:
+        getattr(self._times[kind], name).add(seconds, is_held)
         if name != "own":
             return
         # Where shapes vary, the first at a place may have loaded a library, and never come again.
         first = self._times[self._first[place]]
         first.stand_in = first.stand_in or Mean()
-        first.stand_in.add(seconds)
+        first.stand_in.add(seconds, is_held)
         self._update(kind, Tally())
         if first.own.count == 1 and kind != self._first[place]:
             self._update(self._first[place], Tally())
@@ -227,6 +292,7 @@ class Measurer:
             tally.add(more)
             tally.seconds, tally.warm_up_seconds = own.seconds * count, own.warm_up
             tally.plain_seconds = plain = (times.theirs if times.theirs.count else own).seconds * count
+            tally.host_seconds, tally.plain_host_seconds = times.host_seconds()
             tally.narrow_seconds = times.narrow * count
             tally.float32_seconds, tally.tf32_seconds = (
                 (plain * found.float32 / found.theirs, plain * found.tf32 / found.theirs)

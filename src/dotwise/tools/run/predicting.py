@@ -11,11 +11,12 @@ from torch import Tensor
 from torch.utils.data import get_worker_info
 from torch.utils.weak import WeakIdKeyDictionary
 
-from dotwise.hardware import devices
+from dotwise.hardware import Gpu, devices
 from dotwise.numerics.schemes import is_finer_than_tf32
 from dotwise.ops.base import Call, Composite, Counted, Forecast, Operator
 from dotwise.ops.registry import OPERATORS, find_composite, find_counted, find_taken
 from dotwise.override import hooks, kernels, switch
+from dotwise.override.kernels import flex
 from dotwise.runtime import choices, cost, regions
 from dotwise.runtime.compat import dispatcher, nodes, storage, tracers
 from dotwise.runtime.compat.layers import FLEX_MODULE, wrap_flex_attention, wrap_recurrent_layers
@@ -86,8 +87,8 @@ class Predictor(tracers.DispatchMode):
         patches.callback(switch.watch, switch.watch(self._checker))
         self._autocasting.watch(patches)
         wrap_recurrent_layers(patches, self._recurrent)
-        flex = partial(wrap_flex_attention, wrapper=self._flex)
-        patches.enter_context(patching_once_imported(FLEX_MODULE, flex))
+        wrap = partial(wrap_flex_attention, wrapper=self._flex)
+        patches.enter_context(patching_once_imported(FLEX_MODULE, wrap))
         patches.enter_context(once_triton_is_imported(self._stand_in_for_triton))
         self.__enter__()
 
@@ -249,7 +250,8 @@ class Predictor(tracers.DispatchMode):
             if (density := layers.flex_density(arguments[4])) is None:
                 self._say(DENSE_MASK)
             counted = layers.flex_passes(query, key, value, 1 if density is None else density)
-            return [_raised_if_asked(self._counted_row(each, query)) for each in counted]
+            rows = (self._counted_row(each, query) for each in counted)
+            return [_on_tensor_cores(row, query, bool(x), self._gpu) for x, row in enumerate(rows)]
 
         return self._fuse(partial(run, *arguments), passes)
 
@@ -289,10 +291,15 @@ class Predictor(tracers.DispatchMode):
         return result
 
 
-def _raised_if_asked(row: _Row) -> _Row:
-    if not (row.found.coarse and kernels.is_asked(kernels.FLEX)):
-        return row
-    return row._replace(found=row.found._replace(ours=row.found.tf32 * layers.RAISED_SLOWDOWN, coarse=None))
+def _on_tensor_cores(row: _Row, query: Tensor, backward: bool, gpu: Gpu) -> _Row:
+    """Return the row of a pass of FlexAttention under the drop-in."""
+    found, is_raised = row.found, row.found.coarse and kernels.is_asked(kernels.FLEX)
+    is_wanted = is_raised or (flex.is_on and not found.coarse and query.dtype is torch.float32)
+    if is_wanted and flex.tiles_for(backward, query.shape[-1], gpu.target):
+        ours = found.float32 / layers.FLEX_GAINS[backward]
+        return row._replace(found=found._replace(ours=ours, coarse=None), route=layers.FLEX_ROUTE)
+    ours = found.tf32 * layers.RAISED_SLOWDOWN
+    return row._replace(found=found._replace(ours=ours, coarse=None)) if is_raised else row
 
 
 def _widened_if_asked(row: _Row) -> _Row:

@@ -23,7 +23,7 @@ from dotwise.tools.run.ledger import (
     total,
 )
 from dotwise.tools.run.request import Request
-from dotwise.tools.run.steps import Rows, mark_setup
+from dotwise.tools.run.steps import Rows, mark_setup, with_waiting
 
 JSON_VERSION = 1
 ROUTED = "routed"
@@ -41,14 +41,14 @@ class Report:
         self.request, self.complete = request, complete
         self.processes = sum(any(tally.calls for _, tally in each) for each in ledgers)
         """The number of processes that multiplied."""
-        entries = _merged(row for each in ledgers for row in mark_setup(each))
+        entries = _merged(row for each in ledgers for row in with_waiting(mark_setup(each)))
         self.rows = {kind: x for kind, x in entries.items() if kind.route not in (OTHER, KERNEL, UNSEEN)}
         """The calls of the whole program, its set-up included."""
         self.steady = {kind: tally for kind, tally in self.rows.items() if not kind.setup}
         self.others = _merged(
             (kind.why, x) for kind, x in entries.items() if kind.route == OTHER and not kind.setup
         )
-        """The other work of the steps, by operator if a prediction has named those."""
+        """The other work of the steps, by operator. What a measurement has not told apart has no name."""
         self.steps = total([*self.steady.values(), *self.others.values()])
         self.setup = total(tally for kind, tally in entries.items() if kind.setup)
         self.whole = total(self.rows.values())

@@ -1,8 +1,9 @@
 """Tell a program's steps from its set-up, by how often each place in it multiplies."""
 
 from collections import Counter
+from typing import Any
 
-from dotwise.tools.run.ledger import IS_KERNEL, Kind, Tally
+from dotwise.tools.run.ledger import IS_KERNEL, OTHER, WAITING, Kind, Tally, total
 
 Rows = list[tuple[Kind, Tally]]
 
@@ -25,6 +26,17 @@ def mark_setup(rows: Rows) -> Rows:
     models = {model for model, *_ in repeated if model}
     once = {place for place, count in calls.items() if count == 1 and place[0] not in models}
     return [(kind._replace(setup=True) if _place(kind) in once else kind, tally) for kind, tally in rows]
+
+
+def with_waiting(rows: Rows) -> Rows:
+    """Add the time by which the host of one process outlasts its GPU in the steps, in each mode."""
+    steps = total(tally for kind, tally in rows if not kind.setup)
+    modes = ("plain_seconds", "float32_seconds", "tf32_seconds")
+    waits: dict[str, Any] = {x: max(steps.plain_host_seconds - getattr(steps, x), 0) for x in modes}
+    waiting = Tally(seconds=max(steps.host_seconds - steps.seconds, 0), **waits)
+    return rows + [(Kind("", OTHER, WAITING, "forward", None, None, None, None), waiting)] * (
+        waiting != Tally()
+    )
 
 
 def _place(kind: Kind) -> tuple:

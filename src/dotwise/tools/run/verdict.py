@@ -142,13 +142,10 @@ def notes(report: Report) -> list[str]:
         "Of the time, {:.0%} was routed, {:.0%} left to PyTorch, {:.0%} out of reach and {:.0%} other "
         "work.".format(*map(report.of_time, [*parts, others])),
     ]
-    named = [
-        (name, report.of_time(x)) for name, x in report.others.items() if name and report.of_time(x) >= 0.001
-    ]
+    shares = ((name or "unnamed operators", report.of_time(x)) for name, x in report.others.items())
+    named = [each for each in shares if each[1] >= 0.001]
     if named:
         lines.append(f"Other work: {', '.join(f'{plain(x)} {y:.1%}' for x, y in named[:MOST_OPERATORS])}.")
-    elif others.seconds and not report.request.target:
-        lines.append("A prediction, for a target, breaks the other work down by operator.")
     return [*lines, *_setup(report)]
 
 

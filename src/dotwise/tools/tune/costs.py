@@ -8,7 +8,8 @@ from torch import nn
 
 from dotwise.hardware import devices
 from dotwise.numerics.schemes import FP16X1, IEEE, SCHEMES, Scheme
-from dotwise.ops.base import Call, Counted, Route
+from dotwise.ops.base import Call, Counted, Operator, Route
+from dotwise.ops.names import OTHERS
 from dotwise.override.hooks import Original, on_our_own, run_by
 from dotwise.override.narrow_models import is_widening
 from dotwise.runtime import regions
@@ -22,6 +23,8 @@ STAND_IN = "sm_90"
 
 class Costs:
     """A watcher for one run in which each of these modules has a precision of its own."""
+
+    others = Operator(OTHERS)
 
     def __init__(self, modules: Mapping[str, nn.Module], choices: Sequence[str]) -> None:
         self._modules, self._choices = modules, choices

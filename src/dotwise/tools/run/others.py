@@ -1,0 +1,28 @@
+"""The operators by which a measured report breaks its other work down.
+
+Each gets a hook, so arithmetic and copies, which are too many, stay together as the rest.
+"""
+
+from functools import partial
+from typing import Any
+
+from dotwise.ops.base import Counted, Operator
+from dotwise.ops.names import OTHERS
+
+_WITH_BACKWARD = (
+    *("native_layer_norm", "native_group_norm", "native_batch_norm", "cudnn_batch_norm", "native_dropout"),
+    *("gelu", "silu", "max_pool2d_with_indices", "upsample_nearest2d", "upsample_bilinear2d"),
+)
+_ALONE = (
+    *("_softmax", "_softmax_backward_data", "_log_softmax", "_log_softmax_backward_data", "relu", "relu_"),
+    *("threshold_backward", "embedding_dense_backward", "index_select", "index_add_", "scatter_add_"),
+)
+
+
+def _count(name: str, *_: Any) -> Counted:
+    """Describe a call by its operator alone. With no label, it gets no row of its own."""
+    return Counted("", 0, name, False)
+
+
+_NAMES = [*_ALONE, *(name + way for name in _WITH_BACKWARD for way in ("", "_backward"))]
+RECORD = Operator(OTHERS, counted={name: partial(_count, name) for name in _NAMES})
