@@ -115,7 +115,7 @@ def test_constructors_and_work_that_happens_once_are_set_up_and_leave_the_gain_a
     assert found.gain == pytest.approx(alone.gain, rel=0.01)
     assert {row["shape"] for row in found.as_dict()["rows"] if row["setup"]} == {
         "64x64x64",
-        *["8192x4096"] * (count > 1),
+        *["4096x4096"] * (count > 1),
     }
     assert ("64x64x64" in str(found), "Set-up is left out" in str(found)) == (False, True)
 
