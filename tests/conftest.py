@@ -83,6 +83,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--part", choices=PARTS, action="append", help="run only the tests of this part")
+    parser.addoption("--again", action="append", default=[], help="of this test's part, run only such tests")
 
 
 class _NamingFailures:
@@ -96,6 +97,11 @@ class _NamingFailures:
 def pytest_configure(config):
     if config.getoption("part"):
         config.pluginmanager.register(_NamingFailures())
+
+
+def _in_results(item):
+    """A test's name as `scripts/test-gpu` reads it from pytest's results."""
+    return f"{item.parent.nodeid.replace('.py', '').replace('::', '/')}::{item.name}"
 
 
 def _uses_the_card(item):
@@ -126,6 +132,9 @@ def pytest_runtest_setup(item):
 def pytest_collection_modifyitems(config, items):
     if parts := config.getoption("part"):
         items[:] = [each for each in items if part_of(each.nodeid) in parts]
+    again = config.getoption("again")
+    resumed = set(map(part_of, again))
+    items[:] = [x for x in items if part_of(x.nodeid) not in resumed or _in_results(x) in again]
     for item in items:
         if "compiler" in item.fixturenames:
             item.add_marker("compiles")

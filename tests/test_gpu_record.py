@@ -114,15 +114,37 @@ def test_every_module_under_the_operators_belongs_to_a_part():
     }
     # One serves the interpreter alone. The other only fills Triton's cache, by code that is covered.
     apart = {"dotwise.runtime.untimed", "dotwise.runtime.helper.compile"}
-    for_the_report = {"dotwise.runtime.compat.compilations", "dotwise.runtime.compat.layers"}
+    for_the_report = {"dotwise.runtime.compat.compilations"}
     assert names - covered == apart | for_the_report
 
 
-def test_a_failure_counts_against_its_part_and_a_broken_file_against_all(tmp_path, monkeypatch):
+@pytest.fixture
+def script(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "scripts")
-    (results := tmp_path / "results.xml").write_text("""<testsuites><testsuite>
-        <testcase classname="tests.ops.conv.test_gpu"><failure/></testcase>
-        <testcase classname="tests.override.test_attention.TestALevel"/>
-        <testcase classname=""><error/></testcase></testsuite></testsuites>""")
-    counts = runpy.run_path(str(ROOT / "scripts" / "test-gpu"))["count_outcomes"](results)
-    assert (counts["convolution"], counts["attention"]) == ({"failed": 2}, {"passed": 1, "failed": 1})
+    return runpy.run_path(str(ROOT / "scripts" / "test-gpu"))
+
+
+def test_a_failure_counts_against_its_part_and_a_broken_file_against_all(tmp_path, script):
+    def read(more):
+        (results := tmp_path / "results.xml").write_text(f"""<testsuites><testsuite>
+            <testcase classname="tests.ops.conv.test_gpu" name="a"><failure/></testcase>
+            <testcase classname="tests.override.test_attention.TestALevel" name="b"/>
+            {more}</testsuite></testsuites>""")
+        return script["read_outcomes"](results)
+
+    assert read("") == {
+        "convolution": {"tests/ops/conv/test_gpu::a": "failed"},
+        "attention": {"tests/override/test_attention/TestALevel::b": "passed"},
+    }
+    assert not read('<testcase classname=""><error/></testcase>')
+
+
+def test_a_part_passes_only_once_each_of_its_failed_tests_has_passed(tree, script):
+    first = script["merge"]({"a": "passed", "b": "failed", "c": "failed", "d": "failed"}, {})
+    second = script["merge"]({"b": "passed", "c": "skipped"}, first)
+    assert second["failed"] == ["c", "d"]
+    assert script["merge"]({"c": "passed", "d": "passed"}, second) == {"passed": 4, "skipped": 1}
+    record = json.loads((path := tree / "tests" / "gpu-runs.json").read_text())
+    next(each for each in record["runs"] if each["part"] == "linalg").update(second)
+    path.write_text(json.dumps(record))
+    assert check(tree) == {"linalg"}

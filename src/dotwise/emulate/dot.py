@@ -51,6 +51,6 @@ def dot(target: Target, plan: DotPlan, format: Format, a: Array, b: Array, c: Ar
 
 def could_overflow(a: Array, b: Array) -> bool:
     """Return whether the guard of "highest" sends these whole tiles to FMA."""
-    a_max, b_max = (np.fmax.reduce(np.abs(x), axis=None, initial=0) for x in (a, b))
+    a_max, b_max = (np.abs(x).max(initial=0) for x in (a, b))
     with np.errstate(all="ignore"):
-        return not (max(a_max, b_max) < TILE_VALUE_LIMIT and a_max * b_max < TILE_PRODUCT_LIMIT)
+        return not (np.maximum(a_max, b_max) < TILE_VALUE_LIMIT and a_max * b_max < TILE_PRODUCT_LIMIT)

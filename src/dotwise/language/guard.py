@@ -1,7 +1,7 @@
 """The guard that lets `tl_dot` at "highest" keep float32's bound on every value, with bfloat16 pieces.
 
 Scaling both tiles up keeps the pieces of the least floats normal, but lets the greatest overflow. So a pair
-of tiles that holds Inf or huge values is multiplied by FMA instead. docs/bounds.md has the argument.
+of tiles that holds Inf, NaN or huge values is multiplied by FMA instead. docs/bounds.md has the argument.
 """
 
 import triton
@@ -39,8 +39,14 @@ def cut_in_pairs(x: tl.tensor) -> tl.tuple:
 @triton.jit
 def could_overflow(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """Return whether the scaled tiles, or a sum of their products, could overflow."""
-    a_max, b_max = tl.max(tl.abs(a)), tl.max(tl.abs(b))
+    a_max, b_max = largest(a), largest(b)
     return ~((a_max < VALUE_LIMIT) & (b_max < VALUE_LIMIT) & (a_max * b_max < PRODUCT_LIMIT))
+
+
+@triton.jit
+def largest(x: tl.tensor) -> tl.tensor:
+    """Return the largest magnitude, or NaN if there is one. A warp reduces integers in one instruction."""
+    return tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF).to(tl.float32, bitcast=True)
 
 
 @triton.jit

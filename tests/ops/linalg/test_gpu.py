@@ -10,7 +10,10 @@ from torch import linalg
 
 import dotwise
 from dotwise.ops.linalg import cases, cusolver
+from dotwise.ops.linalg.lstsq import LEAST_SQUARES
 from dotwise.ops.linalg.lu import LU
+from dotwise.ops.linalg.qr import QR
+from dotwise.ops.linalg.svd import SVD
 from tests.ops.linalg.support import BLOCKED, assert_product, definite, unpacked
 from tests.support import DEVICE, assert_same_bits, setting
 
@@ -108,3 +111,39 @@ def test_threads_on_streams_of_their_own_get_the_same_bits(fast):
     with dotwise.enabled(), ThreadPoolExecutor(3) as pool:
         expected = linalg.solve(a, b).cpu()
         assert [torch.equal(x, expected) for each in pool.map(solve, range(3)) for x in each] == [True] * 15
+
+
+@pytest.mark.usefixtures("fast")
+@pytest.mark.parametrize(
+    ("kind", "shape"),
+    [
+        (QR, (32, 512, 512)),
+        (QR, (60000, 256)),
+        (SVD, (512, 512)),
+        (SVD, (8, 200, 96)),
+        (LEAST_SQUARES, (50000, 256)),
+    ],
+    ids=str,
+)
+def test_a_level_takes_a_large_decomposition_whatever_the_flags_with_less_error(taken, kind, shape):
+    call = cases._call(*cases._load_of_rank(kind, shape, shape[-1], DEVICE))
+    judge, theirs = call.judge(quick=True), call.theirs()
+    with setting("medium"), dotwise.enabled():
+        ours = call.theirs()
+    assert taken == [(kind.name, "fp16x3")]
+    assert [x.stride() for x in ours] == [x.stride() for x in theirs]
+    ours, theirs = (judge.errors(x, call.bound(call.route(None))) for x in (ours, theirs))
+    assert (ours.normwise <= theirs.normwise, ours.share <= 1) == (True, True)
+
+
+@pytest.mark.parametrize("shape", [(301, 260), (2, 270, 260), (1100, 260)], ids=str)
+def test_qr_never_waits_for_the_host(shape):
+    a = torch.randn(shape, device=DEVICE)
+    with dotwise.enabled("fp16x3"):
+        first = linalg.qr(a)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            second = linalg.qr(a)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert all(map(torch.equal, first, second))

@@ -13,10 +13,13 @@ from dotwise.ops.linalg import aten, route, rules
 from dotwise.ops.linalg.arguments import Arguments
 from dotwise.ops.linalg.call import LinalgCall
 from dotwise.ops.linalg.cholesky import CHOLESKY, CHOLESKY_INVERSE
+from dotwise.ops.linalg.lstsq import LEAST_SQUARES
 from dotwise.ops.linalg.lu import LU
 from dotwise.ops.linalg.plan import LEAST_BLOCK, SUBSTITUTE_KERNEL
 from dotwise.ops.linalg.problem import Problem
+from dotwise.ops.linalg.qr import QR
 from dotwise.ops.linalg.solves import CHOLESKY_SOLVE, LU_SOLVE, TRIANGULAR
+from dotwise.ops.linalg.svd import SVD
 from dotwise.runtime import fallback
 from dotwise.runtime.machine import Machine
 from tests.ops.linalg.support import BLOCKED, assert_product, triangle
@@ -157,3 +160,34 @@ def test_lu_stays_pytorchs_where_cusolver_cannot_be_called_for_its_panels():
         policy.choose(rules.rules_for(problem, False, each), route.HIGHEST, machine) for each in (False, True)
     ]
     assert [each.engine for each in found] == ["triton", "torch"]
+
+
+GAINED = {
+    QR: [
+        (256, 512, 512),
+        (32, 512, 512),
+        (1024, 64, 64),
+        (16, 8192, 128),
+        (1, 60000, 256),
+        (1, 16384, 16384),
+    ],
+    SVD: [(1, 256, 256), (1, 4096, 4096), (1, 256, 4096), (16, 512, 512), (256, 64, 64), (8, 200, 96)],
+    LEAST_SQUARES: [(1, 10**6, 128), (1, 50000, 256), (1, 8192, 4096), (256, 512, 64), (1, 512, 8192)],
+}
+LOST = {
+    QR: [(2, 512, 512), (1, 1024, 1024), (1, 200000, 32), (1, 8192, 128), (1, 4096, 4096)],
+    SVD: [(1, 64, 64), (1000, 32, 32)],
+    LEAST_SQUARES: [(1, 10000, 64), (1, 1000, 256), (4096, 32, 16)],
+}
+"""The matrices, rows and columns at which our decompositions were no faster than PyTorch's on an H200."""
+
+
+@pytest.mark.parametrize("kind", GAINED)
+def test_a_level_takes_the_decompositions_that_gain_and_only_with_fast_float64(kind):
+    def is_taken(shape, card=H100):
+        request = route.Request(Problem(kind, *shape, sides=4), torch.device("cuda"), None, card=card)
+        return bool(route.find_route(request).plan)
+
+    assert [x for x in GAINED[kind] + LOST[kind] if is_taken(x)] == GAINED[kind]
+    slow = Gpu(replace(find_target("sm_89"), rates=H100.rates), H100.sms)
+    assert not any(is_taken(x, slow) for x in GAINED[kind])

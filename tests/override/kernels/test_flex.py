@@ -52,6 +52,16 @@ def test_a_function_that_was_compiled_earlier_follows_the_drop_in(
         assert (before, inside, is_marked()) == (False, expected, False)
 
 
+def test_a_compiled_function_inside_an_assigned_module_follows_it(is_marked):
+    class Layer(torch.nn.Module):
+        def forward(self):
+            return is_marked()
+
+    with setting("high"), dotwise.assign(layer := Layer(), {"": "highest"}):
+        inside = layer()
+    assert (inside, layer()) == (True, False)
+
+
 def test_a_precision_among_the_kernel_options_is_raised_only_if_it_is_coarse_and_float32_is_named(is_marked):
     found = []
     for precision, given in ((None, "'tf32'"), ("highest", "'ieee'"), ("highest", "'tf32'")):

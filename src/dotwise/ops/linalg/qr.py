@@ -59,7 +59,8 @@ class Qr(Kind):
         if is_tall:
             leaf = _leaf(problem.matrices, 2 * problem.columns)
             return Plan(scheme, BY_GRAM, leaf, PANEL, own_kernels=frozenset([REFLECT_KERNEL] * bool(leaf)))
-        blocked = blocked_plan(problem, scheme, target, share_of(problem, 4, 512), 0)
+        panel = max(share_of(problem, 4, 512), share_of(problem, 16, 1024))
+        blocked = blocked_plan(problem, scheme, target, panel, 0)
         return replace(blocked, method=BY_PRODUCTS, leaf=0, own_kernels=frozenset([KEEP_KERNEL]))
 
     def compute(self, steps: Steps, problem: Problem, results: list[Tensor], given: Operands) -> bool:

@@ -28,8 +28,6 @@ FLOOR = 2.0**-60
 GRADED = 2.0**-30
 """Jacobi's method may keep singular values that we lose, if rows and columns differ in norm by this much."""
 LEAST_ORDER = 64
-FAST_ORDER = 128
-"""Up to this order, cuSOLVER's `eigh` for a batch is the faster one for a single matrix too."""
 
 
 class Svd(Kind):
@@ -78,11 +76,9 @@ class Svd(Kind):
 
     def time(self, problem: Problem, plan: Plan, gpu: Gpu) -> Estimate:
         count, m, n = problem.matrices, problem.length, problem.order
-        one = 10.5e-6 * n + 1e-12 * n**3
-        others = min(one, 14e-12 * n**3) if _is_batched(count, n) else one
         products = cost.float64_time(count * 4 * m * n * (m if problem.full else n), gpu)
         rest = count * cost.torch_qr_time(m, n, 0, gpu) if problem.full and m > n else 0
-        seconds = 1.2e-3 + one + (count - 1) * others + products + rest
+        seconds = 1.2e-3 + _eigh_time(count, n, _is_batched(count, n)) + products + rest
         return Estimate(seconds + cost.memory_time(60 * count * m * n, gpu), seconds)
 
     def torch_time(self, problem: Problem, gpu: Gpu) -> float:
@@ -145,8 +141,16 @@ def _eigenvectors(squares: Tensor) -> Tensor:
     return vectors
 
 
-def _is_batched(count: int, order: int) -> bool:
-    return (count > 1 or order <= FAST_ORDER) and count * order**2 < 2**31 and cusolver.batches_eigh()
+def _eigh_time(count: int, n: int, is_batched: bool) -> float:
+    """Estimate `eigh` in float64. cuSOLVER's routine for a batch is slow for each, but runs many at once."""
+    if is_batched:
+        return max(1.3e-3 * max(n / 128, 1) ** 2.2, count * 15e-12 * n**3)
+    return count * (10.5e-6 * n + 1e-12 * n**3)
+
+
+def _is_batched(count: int, n: int) -> bool:
+    is_faster = count > 1 and _eigh_time(count, n, True) < _eigh_time(count, n, False)
+    return is_faster and count * n * n < 2**31 and cusolver.batches_eigh()
 
 
 def _resolve_the_rest(u: Tensor, s: Tensor, v: Tensor, start: int) -> bool:

@@ -12,6 +12,7 @@ import torch
 from dotwise.hardware import Target, devices
 from dotwise.numerics.schemes import is_float32
 from dotwise.override.kernels import FLEX, MARK
+from dotwise.runtime import regions
 from dotwise.runtime.choices import Choice
 from dotwise.runtime.compat import dynamo, flex
 from dotwise.runtime.compat.flex import Options
@@ -48,11 +49,11 @@ is_on = is_asked = False
 
 
 def follow(choice: Choice) -> None:
-    """Make FlexAttention follow the choice that holds for the whole process."""
+    """Make FlexAttention follow the choice that holds for the whole process, and any assignment."""
     global is_on, is_asked
     is_on = choice.covers("attention")
     is_asked = is_on and is_float32(choice.precision)
-    if is_on:
+    if is_on or regions.in_use:
         install()
 
 
@@ -77,9 +78,17 @@ def tiles_for(backward: bool, head: int, target: Target) -> tuple[Tile, ...]:
 
 
 def _mark_if_on(query: torch.Tensor, options: Options) -> Options:
-    if query.dtype is torch.float32 and _is_on_a_gpu(query) and is_on:
-        return marked(options, is_asked)
-    return options
+    if query.dtype is not torch.float32 or not _is_on_a_gpu(query):
+        return options
+    # A module that is compiled as a whole runs its own hooks outside the graph.
+    if regions.in_use and _is_assigned_float32():
+        return marked(options, True)
+    return marked(options, is_asked) if is_on else options
+
+
+@dynamo.read_while_tracing
+def _is_assigned_float32() -> bool:
+    return is_float32(regions.precision_in_force())
 
 
 def _is_on_a_gpu(query: torch.Tensor) -> bool:

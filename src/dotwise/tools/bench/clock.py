@@ -18,19 +18,23 @@ Way = tuple[Callable[[], AbstractContextManager[None]], Callable[[], object]]
 """A way to run a call: a context to run it in, and the call."""
 
 
-def alternate(ways: list[Way], device: torch.device, rounds: int) -> list[float]:
-    """Time the ways in turns, and return the median seconds of one call of each."""
+def alternate(ways: list[Way], device: torch.device, rounds: int, in_step: bool = True) -> list[float]:
+    """Time the ways in turns, and return the median seconds of one call of each.
+
+    Unless they must stay `in_step`, a call that outlasts two bursts gets no untimed ones.
+    """
     counts = []
     for context, run in ways:
         with context():
-            run()
-            counts.append(ceil(BURST / _seconds(run, 3, device)))
+            is_long = _seconds(run, 1, device) > 2 * BURST and not in_step
+            counts.append(0 if is_long else ceil(BURST / _seconds(run, 3, device)))
     samples: list[list[float]] = [[] for _ in ways]
     for _ in range(rounds):
         for (context, run), count, times in zip(ways, counts, samples, strict=True):
             with context():
-                _seconds(run, count, device)
-                times.append(_seconds(run, count, device))
+                if count:
+                    _seconds(run, count, device)
+                times.append(_seconds(run, count or 1, device))
     return [median(times) for times in samples]
 
 

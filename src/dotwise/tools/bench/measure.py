@@ -70,7 +70,7 @@ def measure(
                 errors.append(found if isfinite(found.normwise) else (None, None))
                 ways[contender.name] = (context, run)
         done()
-    seconds = alternate(list(ways.values()), device, ROUNDS)
+    seconds = alternate(list(ways.values()), device, ROUNDS, in_step=False)
     figures = [
         Figures(name, each * 1e6, call.flops / each / 1e12, seconds[0] / each, *error)
         for name, each, error in zip(ways, seconds, errors, strict=True)

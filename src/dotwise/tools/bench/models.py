@@ -166,6 +166,20 @@ def _gaussian_process(small: bool) -> Program:
     return Program(GaussianProcess(8), (points, values), lambda m, *x: m(*x), "train", lambda y, *_: y.mean())
 
 
+def _randomised_svd(small: bool) -> Program:
+    def approximate(_: nn.Module, a: Tensor, probes: Tensor) -> Tensor:
+        """Do as `torch.svd_lowrank`, with probes that float64 can share, and rebuild 16 rows."""
+        q = torch.linalg.qr(a @ probes).Q
+        for _step in range(2):
+            q = torch.linalg.qr(a @ torch.linalg.qr(a.T @ q).Q).Q
+        u, s, vh = torch.linalg.svd(q.T @ a, full_matrices=False)
+        return ((q @ u)[:16] * s) @ vh
+
+    rows, columns = (1200, 320) if small else (60_000, 4096)
+    a = torch.randn(rows, columns) / torch.arange(1, columns + 1) ** 0.5
+    return Program(nn.Identity(), (a, torch.randn(columns, 256)), approximate)
+
+
 def _classes(logits: Tensor, _: Tensor, labels: Tensor) -> Tensor:
     return functional.cross_entropy(logits, labels)
 
@@ -233,6 +247,7 @@ MODELS = {
     "gaussian-process": Model(
         "a Gaussian process on 16384 points, likelihood and gradient", _gaussian_process
     ),
+    "randomised-svd": Model("a randomised SVD of 60000x4096, to rank 256", _randomised_svd),
     "graphsage": Model("GraphSAGE of width 512, about 40,000 nodes, training", varying.graphsage),
     "bert": Model(
         "BERT base, 12,000 tokens in lengths of 128 to 512, training", varying.bert, "transformers"
