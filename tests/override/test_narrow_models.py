@@ -358,3 +358,23 @@ def test_a_large_head_runs_on_our_kernels_and_keeps_float32s_bound(fast, taken, 
     assert_float32(logits, x, model.head.weight.T)
     assert_float32(x.grad, gradient, model.head.weight)
     assert_float32(model.head.weight.grad, gradient.T, x)
+
+
+class WithAutocast(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.tensor([[1.0, 0], [1, 1]]))
+
+    def forward(self, x):
+        with torch.autocast("cpu", BF16):
+            return x @ self.weight.T
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_float32_module_that_opens_its_own_autocast_block_keeps_float32(checkpointed):
+    model, x = nn.Sequential(WithAutocast(), WithAutocast()), torch.tensor([[16, 2**-5]], requires_grad=True)
+    with dotwise.assign(model, {"0": "highest"}):
+        found = checkpoint(model[0], x, use_reentrant=False) if checkpointed else model[0](x)
+        found.sum().backward()
+        assert (found.tolist(), x.grad.tolist()) == ([[16, 16.03125]], [[2, 1]])
+        assert model(x).dtype == BF16

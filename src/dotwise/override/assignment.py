@@ -143,6 +143,7 @@ def restore(version: int, precision: str, named: bool) -> ModuleHooks:
 def _claim(hooked: list[ModuleHooks]) -> None:
     regions.follow_checkpoints()
     narrow_models.follow_checkpoints()
+    narrow_models.follow_autocast()
     dynamo.recompile_for_new_hooks()
     switch.claim(hooked)
 

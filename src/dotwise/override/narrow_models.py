@@ -1,5 +1,6 @@
 """Enter and leave the modes of `casts.py` as modules are called. A float32 model gets neither mode."""
 
+import sys
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -14,7 +15,7 @@ from torch.autograd.function import BackwardCFunction
 from dotwise.override.casts import NARROW, Casting, Matching, Widening
 from dotwise.override.reach import check_can_widen
 from dotwise.runtime import regions
-from dotwise.runtime.compat import checkpointing, dynamo, flags, function_modes, nn_modules, nodes
+from dotwise.runtime.compat import checkpointing, dynamo, flags, function_modes, nn_modules, nodes, tracers
 from dotwise.runtime.tags import Tags
 
 _CONTAINERS = (tuple, dict, list)
@@ -116,6 +117,25 @@ def follow_checkpoints() -> None:
     checkpointing.wrap_recomputations(_with_these_modes)
 
 
+def follow_autocast() -> None:
+    """Enter `Widening` when a float32 module that is assigned switches autocast on for itself."""
+    # A prediction wraps that method too, and puts it back at its end.
+    if (enter := torch.autocast.__enter__).__module__ == __name__:
+        return
+
+    def enter_and_widen(block: Any) -> Any:
+        entered = enter(block)
+        is_eager = regions.in_use and not (tracers.is_compiling() or tracers.computing_shapes())
+        if is_eager and flags.any_autocast() and regions.is_inside() and (caller := _innermost_caller()):
+            end_finished()
+            if Widening not in _kinds_in_force():
+                _enter(Widening(), caller)
+        return entered
+
+    dynamo.never_compile_alone(enter_and_widen)
+    torch.autocast.__enter__ = enter_and_widen  # type: ignore[method-assign]
+
+
 def _with_these_modes(function: Callable[..., Any]) -> Callable[..., Any]:
     end_finished()
     if not (kinds := _kinds_in_force()):
@@ -128,6 +148,16 @@ def _with_these_modes(function: Callable[..., Any]) -> Callable[..., Any]:
             return function(*arguments)
 
     return again
+
+
+def _innermost_caller() -> FrameType | None:
+    """Return the frame that runs the hooks of the innermost assigned module, if one is being called."""
+    frame, calls_a_module = sys._getframe(1), nn_modules.code_that_calls_a_module()
+    while (outer := frame.f_back) is not None:
+        if outer.f_code is calls_a_module and regions.regions_of(outer.f_locals["self"]):
+            return frame
+        frame = outer
+    return None
 
 
 def _kinds_in_force() -> list[type[Casting]]:

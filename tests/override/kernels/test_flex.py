@@ -143,11 +143,12 @@ def test_both_passes_have_float32s_error_on_the_tensor_cores(fast, way, length, 
 
 
 @pytest.mark.gpu
-def test_decoding_is_raised_out_of_tf32_with_pytorchs_own_tiles():
-    q, k, v, _ = draw(512, 64)
+def test_a_kernel_that_keeps_pytorchs_tiles_is_still_raised_out_of_tf32(monkeypatch):
+    monkeypatch.setattr(flex, "FORWARD", {})
+    q, k, v, _ = draw(256, 32)
     with setting("high"), dotwise.enabled("highest"):
-        found = torch.compile(flex_attention)(q := q[:, :1, :4], k, v)
-    assert_as_right_as_float32(found, lambda q, k, v: (q @ k.mT / 8).softmax(-1) @ v, q, k, v)
+        found = torch.compile(flex_attention, dynamic=False)(q := q[:, :1], k, v)
+    assert_as_right_as_float32(found, lambda q, k, v: (q @ k.mT / 32**0.5).softmax(-1) @ v, q, k, v)
 
 
 @pytest.mark.gpu

@@ -1,5 +1,7 @@
 """Which binary each launch gets. Triton compiles for real, and a stand-in for the GPU takes the launches."""
 
+import subprocess
+import sys
 from inspect import getmembers, isfunction
 
 import pytest
@@ -18,3 +20,8 @@ SCENARIOS = {
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_that(compiler, scenario):
     compiler(SCENARIOS[scenario])
+
+
+def test_a_program_that_has_blocked_triton_gets_no_warning_about_its_kernels():
+    program = "import sys; sys.modules['triton'] = None; import dotwise; dotwise.enable('highest')"
+    subprocess.run([sys.executable, "-c", program], check=True)

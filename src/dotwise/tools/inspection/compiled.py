@@ -41,8 +41,9 @@ def read_again(source: Any, gpu: GPUTarget, options: dict[str, Any], seen: list[
     listen()
     listeners.compiling = seen.append
     try:
-        source.make_ir(
-            gpu, parsed, backend.get_codegen_implementation(parsed), backend.get_module_map(), context
+        # Our own kernels' sources have a wrapper that serves only their first compilation.
+        type(source).make_ir(
+            source, gpu, parsed, backend.get_codegen_implementation(parsed), backend.get_module_map(), context
         )
     finally:
         listeners.compiling = None
