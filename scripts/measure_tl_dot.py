@@ -1,9 +1,12 @@
-"""The speed and error of each of `tl_dot`'s precisions in a tuned matmul kernel, for docs/kernels.md."""
+"""Print the speed and error of `tl_dot`'s precisions in a tuned matmul kernel, for docs/kernels.md.
 
+python scripts/measure_tl_dot.py [PRECISION...]
+"""
+
+import sys
 from functools import partial
 
 import torch
-from rich.console import Console
 from torch import Tensor
 
 from dotwise.hardware import devices
@@ -11,7 +14,7 @@ from dotwise.numerics.schemes import DOT_PRECISIONS
 from dotwise.ops.base import Contender
 from dotwise.ops.gemm import cases, contenders, triton_peer
 from dotwise.ops.gemm.call import Product
-from dotwise.tools.bench import measure, report
+from dotwise.tools.bench import measure
 
 SHAPE = "4096x4096x4096"
 
@@ -31,13 +34,13 @@ def main() -> None:
         return partial(tuned[precision], wrapped=False)
 
     field = [each for each in contenders.contenders(device) if each.name.startswith("PyTorch")]
-    for precision in DOT_PRECISIONS:
+    for precision in sys.argv[1:] or DOT_PRECISIONS:
         field.append(Contender(f"tl_dot {precision}", partial(wrapped, precision)))
         if precision in target.precisions:
             field.append(Contender(f"tl.dot {precision}", partial(bare, precision)))
     for case in cases.synthetic(SHAPE):
-        result = measure.measure(case, Product, field, device, lambda: None)
-        report.print_table(report.make_report(device, [result]), Console())
+        for each in measure.measure(case, Product, field, device, lambda: None).figures:
+            print(f"{case.name}, {each.name}: {each.tflops:.0f} TFLOP/s, error {each.error:.1e}", flush=True)
 
 
 if __name__ == "__main__":

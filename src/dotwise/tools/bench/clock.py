@@ -21,20 +21,20 @@ Way = tuple[Callable[[], AbstractContextManager[None]], Callable[[], object]]
 def alternate(ways: list[Way], device: torch.device, rounds: int, in_step: bool = True) -> list[float]:
     """Time the ways in turns, and return the median seconds of one call of each.
 
-    Unless they must stay `in_step`, a call that outlasts two bursts gets no untimed ones.
+    Unless they must stay `in_step`, a call that outlasts two bursts is timed only once. It must be warm.
     """
-    counts = []
+    counts, samples = [], list[list[float]]()
     for context, run in ways:
         with context():
-            is_long = _seconds(run, 1, device) > 2 * BURST and not in_step
+            is_long = (first := _seconds(run, 1, device)) > 2 * BURST and not in_step
             counts.append(0 if is_long else ceil(BURST / _seconds(run, 3, device)))
-    samples: list[list[float]] = [[] for _ in ways]
+            samples.append([first] * is_long)
     for _ in range(rounds):
         for (context, run), count, times in zip(ways, counts, samples, strict=True):
-            with context():
-                if count:
+            if count:
+                with context():
                     _seconds(run, count, device)
-                times.append(_seconds(run, count or 1, device))
+                    times.append(_seconds(run, count, device))
     return [median(times) for times in samples]
 
 
