@@ -19,7 +19,7 @@ from dotwise.ops.policy import with_rates
 from dotwise.override import switch
 from dotwise.override.hooks import Original, on_our_own
 from dotwise.runtime.compat.compilations import count_compilations
-from dotwise.runtime.cost import HANDING_BACK
+from dotwise.runtime.cost import HANDING_BACK, OPERATOR
 from dotwise.tools.run import others, upcasts
 from dotwise.tools.run.aside import aside
 from dotwise.tools.run.checks import Check, is_sampled
@@ -30,6 +30,8 @@ from dotwise.tools.run.places import NOWHERE, Place, Places, dtype_of
 
 LAUNCHING = 5e-4
 """The most that the host takes to launch a call under the report, in seconds."""
+MOST_OPERATORS = 5
+"""A call that takes the host longer than so many usual ones has waited for the GPU."""
 BY_VALUES = "its values need PyTorch's method"
 
 
@@ -150,7 +152,12 @@ class Measurer:
         found = call.forecast(None, visit.gpu, reason) if visit.gpu else None
         coarse = route.coarse() if route else found.coarse if found else None
         self._count(
-            visit, visit.kind(call.label, PYTORCH, reason, coarse), call.flops, result, found, HANDING_BACK
+            visit,
+            visit.kind(call.label, PYTORCH, reason, coarse),
+            call.flops,
+            result,
+            found,
+            _hook_time(visit),
         )
 
     def counted(self, count: Callable[[Any], Counted], theirs: Original) -> Any:
@@ -299,6 +306,11 @@ class Measurer:
                 if found and found.theirs
                 else (plain, plain)
             )
+
+
+def _hook_time(visit: _Visit) -> float:
+    """Estimate what a hook adds to a call that it hands back, in proportion to this host's time for that."""
+    return min(visit.host["own"], MOST_OPERATORS * OPERATOR) * HANDING_BACK / OPERATOR
 
 
 def _race(visit: _Visit, call: Call, route: Route, first: bool) -> Route:
