@@ -79,11 +79,11 @@ def share_of_limit(case: dict) -> str:
 
 
 def error(value: float | None) -> str:
-    return "" if value is None else f"{value:.1e}".replace("e-0", "e-") if value else "0"
+    return "" if value is None else f"{value:.1e}".replace("e-0", "e-").removesuffix("e+00") if value else "0"
 
 
 def pairs(report: dict) -> Iterable[tuple[dict, dict]]:
-    """Return each shape's cases in its two layouts."""
+    """Return each shape's two cases, such as its two layouts."""
     return zip(report["cases"][::2], report["cases"][1::2], strict=True)
 
 
@@ -170,7 +170,7 @@ def convolutions(highest: dict, high: dict) -> str:
 
 def factorisations(report: dict) -> str:
     """Tabulate the worst figure over the condition numbers, at each size."""
-    peer = "PyTorch's faster backend"
+    peer = "PyTorch"
     calls: dict[str, dict[str, list[dict]]] = {}
     for case in report["cases"]:
         call, data = case["name"].split(", ")
@@ -189,6 +189,33 @@ def factorisations(report: dict) -> str:
         for name, found in calls.items()
     )
     return table(f"call | {' rows | '.join(sizes)} rows | largest residual, over PyTorch's", rows)
+
+
+def decompositions(report: dict) -> str:
+    """Tabulate a suite that has each shape at full rank, and then at a tenth of it."""
+
+    def gesvda(case: dict) -> list[str]:
+        if not case["name"].startswith("SVD"):
+            return ["", ""]
+        if not any(each["name"] == "gesvda" for each in case["figures"]):
+            return ["raises", "raises"]
+        return [f"{gain(case, 'PyTorch', 'gesvda'):.1f}", error(figure(case, "gesvda", "error"))]
+
+    rows = (
+        [
+            full["name"].split(",")[0],
+            f"**{gain(full, 'PyTorch'):.1f}**",
+            f"{gain(low, 'PyTorch'):.1f}",
+            *(error(figure(case, each, "error")) for case in (full, low) for each in (OURS, "PyTorch")),
+            gesvda(full)[0],
+            gesvda(low)[1],
+        ]
+        for full, low in pairs(report)
+    )
+    errors = "error | PyTorch's | error at low rank | PyTorch's"
+    return table(
+        f"call | speed-up | at low rank | {errors} | `gesvda`'s speed-up | its error at low rank", rows
+    )
 
 
 def programs(*reports: dict) -> str:
@@ -218,6 +245,7 @@ TABLES: dict[str, tuple[Callable[..., str], tuple[str, ...]]] = {
     "attention": (attention, ("attention", "attention high")),
     "convolution": (convolutions, ("convolution", "convolution high")),
     "linalg": (factorisations, ("linalg",)),
+    "decompositions": (decompositions, ("decompositions",)),
 }
 """The function that makes each table, and the runs whose reports it takes."""
 
