@@ -62,7 +62,7 @@ class Cholesky(Kind):
 
 
 class CholeskyInverse(CholeskySolve):
-    """PyTorch computes it as a solve with the whole identity."""
+    """The inverse from a Cholesky factor, which PyTorch computes as a solve with the whole identity."""
 
     name, solves, calls_its_out_form = "Cholesky inverse", False, True
 

@@ -20,6 +20,8 @@ Compare = Callable[..., Iterable[Comparison]]
 
 
 class Sample(NamedTuple):
+    """The problem that is judged, and how many of its columns are."""
+
     problem: Problem
     most_columns: int
     device: torch.device
@@ -84,6 +86,7 @@ def compare_orthogonal(sample: Sample, q: Tensor, is_finite: Tensor) -> Comparis
 
 
 def triangle(x: Tensor, upper: bool, unit: bool) -> Tensor:
+    """Return one triangle of x in float64, with ones on its diagonal if it is `unit`."""
     x = x.double().triu() if upper else x.double().tril()
     if unit:
         x.diagonal(dim1=1, dim2=2).fill_(1)

@@ -25,6 +25,7 @@ SHIFTS = (2.0**-44, 2.0**-38, 2.0**-32)
 """What is added in turn to a singular Gram matrix's diagonal, relative to it. The first is the square of
 four roundings of float32, so it damps only what the matrix's values do not determine."""
 LEAST_VALUES = 2**16
+"""A level leaves a batch with fewer values to PyTorch without an estimate."""
 
 
 class LeastSquares(Kind):
@@ -93,6 +94,7 @@ class LeastSquares(Kind):
         return True
 
     def time(self, problem: Problem, plan: Plan, gpu: Gpu) -> Estimate:
+        """Estimate the products, the float64 copies and Cholesky's chain, as fitted on an H200."""
         count, m, n, sides = problem.matrices, problem.length, problem.order, problem.sides
         flops = count * n * (1.2 * m * n + n * n / 3 + 2 * (m + n) * sides)
         card = cost.float64_time(flops, gpu) + cost.memory_time(28 * count * m * (n + sides), gpu)

@@ -27,6 +27,7 @@ TALL = 4
 LEAF, PANEL = 16, 128
 """The columns that the kernel factorises at once if the rows allow, and that share one block reflector."""
 LEAST_VALUES = 2**16
+"""A level leaves a batch with fewer values to PyTorch without an estimate."""
 
 
 class Qr(Kind):
@@ -76,6 +77,10 @@ class Qr(Kind):
         return True
 
     def time(self, problem: Problem, plan: Plan, gpu: Gpu) -> Estimate:
+        """Estimate the card's chains, products and traffic, and the host's time for each leaf and panel.
+
+        The factors were fitted on an H200 with a slow host.
+        """
         count, m, n = problem.matrices, problem.rows, problem.order
         if plan.method == BY_PRODUCTS:
             chain, rate = cost.torch_qr_time(m, n, 0, gpu), rate_of(plan.scheme, gpu.rates) * gpu.sms

@@ -28,6 +28,8 @@ class Sweep(NamedTuple):
 
 
 class Solve(Kind):
+    """A solve that is made of one or two triangular ones."""
+
     solves = True
 
     @abstractmethod

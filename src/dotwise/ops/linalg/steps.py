@@ -99,10 +99,12 @@ def order_of(pivots: Tensor, rows: int, first: int = 0) -> Tensor:
 
 
 def swapped(x: Tensor, pivots: Tensor) -> Tensor:
+    """Return x with its rows in the order that the pivots give them."""
     return x.take_along_dim(order_of(pivots, x.shape[1])[..., None], 1)
 
 
 def reflect(a: Tensor, v: Tensor) -> Tensor:
+    """Do as `Steps.reflect`, by LAPACK's or cuSOLVER's factorisation."""
     factors, scales = torch.geqrf(a.double())
     a[:, : a.shape[2]] = factors[:, : a.shape[2]]
     factors.tril_(-1).diagonal(dim1=1, dim2=2).copy_(scales != 0)

@@ -75,6 +75,7 @@ class Svd(Kind):
         return True
 
     def time(self, problem: Problem, plan: Plan, gpu: Gpu) -> Estimate:
+        """Estimate a matrix of full rank, as fitted on an H200. A lower rank slows PyTorch as much as us."""
         count, m, n = problem.matrices, problem.length, problem.order
         products = cost.float64_time(count * 4 * m * n * (m if problem.full else n), gpu)
         rest = count * cost.torch_qr_time(m, n, 0, gpu) if problem.full and m > n else 0
@@ -171,10 +172,12 @@ def _resolve_the_rest(u: Tensor, s: Tensor, v: Tensor, start: int) -> bool:
 
 
 def _decompose_from(u: Tensor, s: Tensor, v: Tensor, start: int, is_zero: bool) -> None:
+    """Decompose what the columns from `start` on hold beyond the earlier ones, which may be nothing."""
     basis, rest = u[..., :start] / s[:, None, :start], u[..., start:]
     if is_zero:
         s[:, start:], rest[:] = 0, complement(basis, rest.shape[2])
         return
+    # The basis is orthogonal only to about 1e-9, so one projection would leave too much.
     for _ in range(2):
         rest.baddbmm_(basis, torch.bmm(basis.mT, rest), alpha=-1)
     rest[:], s[:, start:], rotation = _rotate(rest, gram(rest))

@@ -73,6 +73,7 @@ def marked(options: Options, is_float32_asked: bool) -> Options:
 
 
 def tiles_for(backward: bool, head: int, target: Target) -> tuple[Tile, ...]:
+    """Return a pass's tiles, the fastest first, or none where PyTorch's kernel is to stay."""
     table = (BACKWARD if backward else FORWARD) if target.warpgroups and target.rates else {}
     return next((tiles for most, tiles in table.items() if head <= most), ())
 
@@ -101,6 +102,7 @@ def _allows_tf32() -> bool:
 
 
 def _tune(backward: bool, layout: Any, options: Options) -> Options | None:
+    """Return a marked kernel's options with our tile and the level, or None to leave it as it is."""
     if MARK not in options or layout.dtype is not torch.float32:
         return None
     if (target := devices.locate(layout.device).target()) is None:
@@ -118,4 +120,5 @@ def _tune(backward: bool, layout: Any, options: Options) -> Options | None:
 
 
 def _rewrite(source: str, options: Options) -> str:
+    """Put `tl_dot` in place of each dot of a kernel that `_tune` has given the level."""
     return source.replace("tl.dot(", "dot_at_level(") + _DOT if options.get(FLEX) == _LEVEL else source

@@ -12,6 +12,8 @@ from dotwise.runtime.compat import cuda
 
 LONG = 5e-3
 """The seconds from which a time is taken as it is. The wait for a launch is a small part of that."""
+LAUNCHING = 5e-4
+"""The most that the host takes to launch a call under the report, in seconds."""
 CYCLES = 2e9
 """A GPU's cycles in a second, about."""
 

@@ -4,9 +4,7 @@ import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from functools import cache, partial
-from math import inf
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -23,47 +21,15 @@ from dotwise.runtime.cost import HANDING_BACK, OPERATOR
 from dotwise.tools.run import others, upcasts
 from dotwise.tools.run.aside import aside
 from dotwise.tools.run.checks import Check, is_sampled
-from dotwise.tools.run.clock import Clock, Mark, Mean, is_capturing
+from dotwise.tools.run.clock import LAUNCHING, Clock, Mark, Mean, is_capturing
 from dotwise.tools.run.dots import Dots, once_triton_is_imported
 from dotwise.tools.run.ledger import OTHER, OUT_OF_REACH, PYTORCH, UPCAST, Kind, Ledger, Tally
 from dotwise.tools.run.places import NOWHERE, Place, Places, dtype_of
+from dotwise.tools.run.times import Times
 
-LAUNCHING = 5e-4
-"""The most that the host takes to launch a call under the report, in seconds."""
 MOST_OPERATORS = 5
 """A call that takes the host longer than so many usual ones has waited for the GPU."""
 BY_VALUES = "its values need PyTorch's method"
-
-
-@dataclass
-class _Times:
-    """The mean times of one row's calls."""
-
-    own: Mean = field(default_factory=Mean)
-    theirs: Mean = field(default_factory=Mean)
-    """The time of PyTorch's kernel, which is run beside a sample of the routed calls."""
-    forecast: Forecast | None = None
-    """The estimates, whose ratios carry PyTorch's time over to flags that the program has not set."""
-    narrow: float = 0
-    """The estimated time of an upcast product in 16 bits."""
-    host: dict[str, float] = field(default_factory=dict)
-    """The least time that the host has taken for "own" and "theirs". Longer ones have waited for the GPU."""
-    added: float = 0
-    """What dotwise adds to the host's time for all of the row's calls, by the estimates of its routes."""
-    stand_in: Mean | None = None
-    """The times of all shapes at the same place, if this row's call was the first there."""
-
-    def note_host(self, seconds: dict[str, float]) -> None:
-        self.host |= {name: min(each, self.host.get(name, inf)) for name, each in seconds.items()}
-
-    def host_seconds(self) -> tuple[float, float]:
-        """Return the host's time for all of the row's calls, with dotwise and without."""
-        own, count = self.host.get("own", 0), self.own.count
-        if "theirs" not in self.host:
-            return own * count + self.added, own * count
-        # A routed call is slower under the report. PyTorch's may have waited for the work before it.
-        plain = min(self.host["theirs"], self.theirs.seconds + LAUNCHING) * count
-        return min(plain + self.added, own * count), plain
 
 
 class _Thread(threading.local):
@@ -126,7 +92,7 @@ class Measurer:
     def forget(self) -> None:
         self._ledger.forget()
         self._clock, self._lock = Clock(), threading.RLock()
-        self._times, self._first = defaultdict[Kind, _Times](_Times), dict[Place, Kind]()
+        self._times, self._first = defaultdict[Kind, Times](Times), dict[Place, Kind]()
         self._upcast: dict[Place, bool] = {}
         self._visits, self._next_gap = Counter[tuple](), dict[Place, float]()
         self._last: _End | None = None
@@ -151,14 +117,8 @@ class Measurer:
     def _count_left(self, visit: _Visit, call: Call, reason: str, route: Route | None, result: Any) -> None:
         found = call.forecast(None, visit.gpu, reason) if visit.gpu else None
         coarse = route.coarse() if route else found.coarse if found else None
-        self._count(
-            visit,
-            visit.kind(call.label, PYTORCH, reason, coarse),
-            call.flops,
-            result,
-            found,
-            _hook_time(visit),
-        )
+        kind = visit.kind(call.label, PYTORCH, reason, coarse)
+        self._count(visit, kind, call.flops, result, found, _hook_time(visit))
 
     def counted(self, count: Callable[[Any], Counted], theirs: Original) -> Any:
         visit = self._visit(theirs)

@@ -1,0 +1,38 @@
+"""What a measurement has timed for one row of the report, on the GPU and on the host."""
+
+from dataclasses import dataclass, field
+from math import inf
+
+from dotwise.ops.base import Forecast
+from dotwise.tools.run.clock import LAUNCHING, Mean
+
+
+@dataclass
+class Times:
+    """The mean times of one row's calls."""
+
+    own: Mean = field(default_factory=Mean)
+    theirs: Mean = field(default_factory=Mean)
+    """The time of PyTorch's kernel, which is run beside a sample of the routed calls."""
+    forecast: Forecast | None = None
+    """The estimates, whose ratios carry PyTorch's time over to flags that the program has not set."""
+    narrow: float = 0
+    """The estimated time of an upcast product in 16 bits."""
+    host: dict[str, float] = field(default_factory=dict)
+    """The least time that the host has taken for "own" and "theirs". Longer ones have waited for the GPU."""
+    added: float = 0
+    """What dotwise adds to the host's time for all of the row's calls, by the estimates of its routes."""
+    stand_in: Mean | None = None
+    """The times of all shapes at the same place, if this row's call was the first there."""
+
+    def note_host(self, seconds: dict[str, float]) -> None:
+        self.host |= {name: min(each, self.host.get(name, inf)) for name, each in seconds.items()}
+
+    def host_seconds(self) -> tuple[float, float]:
+        """Return the host's time for all of the row's calls, with dotwise and without."""
+        own, count = self.host.get("own", 0), self.own.count
+        if "theirs" not in self.host:
+            return own * count + self.added, own * count
+        # A routed call is slower under the report. PyTorch's may have waited for the work before it.
+        plain = min(self.host["theirs"], self.theirs.seconds + LAUNCHING) * count
+        return min(plain + self.added, own * count), plain
