@@ -38,6 +38,7 @@ def fit(timings: Sequence[Timing], sms: int) -> Rates:
 
 
 def _descend(loss: Callable[[Rates], float], rates: Rates, *names: str) -> Rates:
+    """Lower the loss by scaling one of the named rates at a time, in ever smaller steps."""
     step = 2.0
     while step > PRECISION:
         moved = (replace(rates, **{x: getattr(rates, x) * by}) for x in names for by in (step, 1 / step))

@@ -1,5 +1,8 @@
 """The first launch of a pass: clear the statistics, and write the table of taps that the other kernels
-follow."""
+follow.
+
+A tap is one position of the filter. `ops/conv/grid.py` explains cells and phases.
+"""
 
 from typing import Any, NamedTuple
 
@@ -20,7 +23,9 @@ class Filter(NamedTuple):
     strides: Any
     """The filter's strides in memory."""
     spreads: Any
+    """How many pixels of the result a cell makes: the stride in dgrad, and otherwise 1."""
     periods: Any
+    """In dgrad, taps that lie so far apart go to the same pixels."""
     paddings: Any
     dilations: Any
     is_dgrad: Any
@@ -32,6 +37,7 @@ class Filter(NamedTuple):
 
 @triton.jit
 def write_taps(table: tl.tensor, numbers: tl.tensor, filter: Filter, lines: Lines) -> None:
+    """Write the entries of the taps with these numbers, by the phase of the result that each feeds."""
     count = filter.taps[0] * filter.taps[1] * filter.taps[2]
     zero = numbers * 0
     phase, rank, total, dealt, cell, offset, shifts = zero, zero, zero + 1, zero, zero, zero.to(tl.int64), ()

@@ -3,6 +3,8 @@
 A scale must be the same over all of a sum. So each image and each filter has one, and in wgrad each channel.
 It comes from the finite values alone, so Inf and NaN spoil only the sums that they are in. The atomic
 operations are on integers, and so give the same bits in any order.
+
+A slab is one chunk of one group's channels, and a place is a pixel or a zero of the padding.
 """
 
 from typing import Any, NamedTuple
@@ -162,6 +164,7 @@ def cut_block(
 
 @triton.jit
 def record(flag: tl.tensor, counts: tl.tensor, shift: tl.tensor, faint: tl.tensor, terms: tl.tensor) -> None:
+    """Add to the counts of faint values and of terms, and raise the guard's flag if a row is unusual."""
     tl.atomic_add(counts, faint, faint > 0, "relaxed")
     tl.atomic_add(counts + 1, terms, terms > 0, "relaxed")
     if any_unusual(summarise(shift, faint, terms == 0, terms == 1, UNWEIGHED)):
