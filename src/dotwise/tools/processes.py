@@ -23,7 +23,9 @@ def python() -> list[str]:
     """Return the command for this interpreter, with the flags that it was given."""
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     unbuffered = ["-u"] if getattr(sys.__stdout__, "write_through", False) else []
-    return [sys.executable, *(each for each in flags if each not in _DEAF), *unbuffered]
+    # In the C locale Python switches UTF-8 mode on, and changes the environment so that its children do not.
+    utf8 = ["-Xutf8"] * sys.flags.utf8_mode
+    return [sys.executable, *(each for each in flags if each not in _DEAF), *unbuffered, *utf8]
 
 
 def environment(variables: dict[str, str]) -> dict[str, str]:

@@ -42,6 +42,12 @@ def test_a_script_runs_as_under_python_with_a_report_and_without(python, name):
     assert python("-b", *RUN, "--report", *arguments) == (status, output, errors + NOTHING)
 
 
+def test_in_the_c_locale_a_script_has_pythons_own_flags(python, monkeypatch):
+    monkeypatch.delenv("LC_ALL", raising=False)
+    monkeypatch.setenv("LC_CTYPE", "C")
+    assert python(*RUN, "job.py", source=SHOW) == python("job.py")
+
+
 def test_a_module_and_a_compiled_file_run_as_under_python(python, tmp_path):
     assert python(*RUN, "-m", "job", "--check", source=SHOW) == python("-m", "job", "--check")
     py_compile.compile(tmp_path / "job.py", tmp_path / "job.pyc")
