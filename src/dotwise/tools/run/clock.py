@@ -15,7 +15,7 @@ LONG = 5e-3
 LAUNCHING = 5e-4
 """The most that the host takes to launch a call under the report, in seconds."""
 CYCLES = 2e9
-"""A GPU's cycles in a second, about."""
+"""The approximate number of a GPU's cycles in a second."""
 
 
 class Mark(NamedTuple):
@@ -77,7 +77,8 @@ def is_capturing() -> bool:
 class Mean:
     """A mean of times that leaves out the first, which holds whatever had to be loaded or compiled.
 
-    The report slows the host, so the GPU waits within most short times. Those that were held stand for all.
+    The report slows the host, so most short times include a wait for a launch. Those that were taken
+    while `Clock.hold` kept the GPU busy do not, and their mean replaces the other short ones.
     """
 
     def __init__(self) -> None:
@@ -87,9 +88,12 @@ class Mean:
     def add(self, seconds: float, is_held: bool = False) -> None:
         if not self.count:
             self._first = seconds
+        elif seconds >= LONG:
+            self._long.add(seconds)
         else:
-            for each in [self._long] if seconds >= LONG else [self._short, *[self._held] * is_held]:
-                each.count, each.seconds = each.count + 1, each.seconds + seconds
+            self._short.add(seconds)
+            if is_held:
+                self._held.add(seconds)
         self.count += 1
 
     @property
@@ -108,3 +112,6 @@ class Mean:
 class _Sum:
     count: int = 0
     seconds: float = 0
+
+    def add(self, seconds: float) -> None:
+        self.count, self.seconds = self.count + 1, self.seconds + seconds
