@@ -9,24 +9,56 @@ It exits with 1 if a result is outside its bound, or a call is slower by both 5%
 import argparse
 import random
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from itertools import islice
+from multiprocessing import get_context
+
+import torch
 
 from scripts.sweep import attention, convolution, products, routes
+from scripts.sweep.tally import Sweep, Tally
 
-SWEEPS = {
-    "products": products.sweep,
-    "attention": attention.sweep,
-    "convolution": partial(convolution.sweep, "highest"),
-    "convolution-high": partial(convolution.sweep, "high"),
-    "routes": routes.sweep,
+SWEEPS: dict[str, Sweep] = {
+    "products": products,
+    "attention": attention,
+    "convolution": convolution.AtLevel("highest"),
+    "convolution-high": convolution.AtLevel("high"),
 }
+
+
+def check(name: str, case: object) -> float:
+    try:
+        return SWEEPS[name].check(case)
+    finally:
+        torch.cuda.empty_cache()
+
+
+def run(name: str, draw: random.Random, count: int, workers: int) -> bool:
+    """Check the calls side by side, which compiles their kernels, and then time them one by one."""
+    cases = list(islice(SWEEPS[name].cases(draw), count))
+    with ProcessPoolExecutor(workers, get_context("spawn")) as pool:
+        worst = max(pool.map(partial(check, name), cases))
+    print(f"The worst element of {count} calls has {worst:.1%} of the error that its bound allows.")
+    tally = Tally()
+    try:
+        for case in cases:
+            SWEEPS[name].time(case, tally)
+    finally:
+        print(tally)
+    return worst <= 1 and not tally.slower
+
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("name", choices=SWEEPS)
+    parser.add_argument("name", choices=[*SWEEPS, "routes"])
     parser.add_argument("--count", type=int, default=200, help="how many calls to draw")
     parser.add_argument("--seed", type=int, default=2)
+    parser.add_argument("--workers", type=int, default=8, help="how many processes check the calls")
     given = parser.parse_args()
-    sys.exit(not SWEEPS[given.name](random.Random(given.seed), given.count))
+    draw = random.Random(given.seed)
+    if given.name == "routes":
+        sys.exit(not routes.sweep(draw, given.count))
+    sys.exit(not run(given.name, draw, given.count, given.workers))

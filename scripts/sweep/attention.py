@@ -4,7 +4,6 @@ import random
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
-from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -98,13 +97,16 @@ def is_routed(tensors: list[Tensor], training: bool, options: dict[str, Any]) ->
     return find_decision(given, None).route is not None
 
 
-def sweep(draw: random.Random, count: int) -> bool:
-    tally = Tally()
+def check(case: Case) -> float:
+    tensors, options = operands(case)
+    for training in (False, True):
+        step(dotwise.scaled_dot_product_attention, tensors, training, **options)()
+    return max(shares("fp16x3", tensors, scores=JUDGED_SCORES, **options))
+
+
+def time(case: Case, tally: Tally) -> None:
+    tensors, options = operands(case)
     attends = torch.nn.functional.scaled_dot_product_attention, dotwise.scaled_dot_product_attention
-    for case in islice(cases(draw), count):
-        tensors, options = operands(case)
-        tally.hold(*shares("fp16x3", tensors, scores=JUDGED_SCORES, **options))
-        for training in (False, True):
-            ways = ((nullcontext, step(each, tensors, training, **options)) for each in attends)
-            tally.time(f"{case}, {training=}", is_routed(tensors, training, options), *ways)
-    return tally.verdict()
+    for training in (False, True):
+        ways = ((nullcontext, step(each, tensors, training, **options)) for each in attends)
+        tally.time(f"{case}, {training=}", is_routed(tensors, training, options), *ways)

@@ -2,8 +2,10 @@
 
 import random
 from collections.abc import Iterator
-from itertools import islice
+from contextlib import contextmanager
+from functools import partial
 from math import prod
+from typing import NamedTuple
 
 import torch
 
@@ -54,18 +56,29 @@ def calls(layer: Layer, layout: str) -> dict[str, Convolution]:
     }
 
 
-def sweep(level: str, draw: random.Random, count: int) -> bool:
-    tally = Tally()
-    for layer, layout in islice(layers(draw), count):
-        for name, call in calls(layer, layout).items():
+class AtLevel(NamedTuple):
+    level: str
+
+    def cases(self, draw: random.Random) -> Iterator[tuple[Layer, str]]:
+        return layers(draw)
+
+    def check(self, case: tuple[Layer, str]) -> float:
+        with self._without_search():
+            routes = [(call, call.route(None)) for call in calls(*case).values()]
+            errors = (x.judge(quick=True).errors(x.run(y), x.bound(y)) for x, y in routes if y.plan)
+            return max((each.share for each in errors), default=0)
+
+    def time(self, case: tuple[Layer, str], tally: Tally) -> None:
+        modes = partial(clock.torch_set_to, self.level), partial(clock.dotwise_set_to, self.level, None)
+        for name, call in calls(*case).items():
             # cuDNN keeps the kernel that it first picks. Its slow search matters only for the baseline.
-            unsearched = torch.backends.cudnn.flags(True, benchmark=False, allow_tf32=level != "highest")
-            with clock.torch_set_to(level), unsearched:
-                route = call.route(None)
-                if routed := route.engine == "triton":
-                    tally.hold(call.judge(quick=True).errors(call.run(route), call.bound(route)).share)
-                else:
+            with self._without_search():
+                if not (routed := call.route(None).plan is not None):
                     call.theirs()
-            modes = (lambda: clock.torch_set_to(level)), (lambda: clock.dotwise_set_to(level, None))
-            tally.time(f"{layer}, {layout}, {name}", routed, *((mode, call.theirs) for mode in modes))
-    return tally.verdict()
+            tally.time(f"{case}, {name}", routed, *((mode, call.theirs) for mode in modes))
+
+    @contextmanager
+    def _without_search(self) -> Iterator[None]:
+        unsearched = torch.backends.cudnn.flags(True, benchmark=False, allow_tf32=self.level != "highest")
+        with clock.torch_set_to(self.level), unsearched:
+            yield

@@ -4,12 +4,14 @@ import random
 from collections.abc import Iterator
 from contextlib import nullcontext
 from functools import partial
-from itertools import islice
 
 import torch
 from torch import Tensor
 
 import dotwise
+from dotwise.numerics.bounds import relative_bound
+from dotwise.numerics.schemes import IEEE
+from dotwise.ops.gemm.call import Product
 from scripts.sweep.tally import Tally
 
 MOST_FLOPS, MOST_ELEMENTS = 2**38, 2**27
@@ -42,11 +44,13 @@ def operands(case: Case) -> tuple[Tensor, Tensor]:
     return operand(batch, m, k, first), operand(batch, k, n, second)
 
 
-def sweep(draw: random.Random, count: int) -> bool:
-    tally = Tally()
-    for case in islice(cases(draw), count):
-        a, b = operands(case)
-        dotwise.testing.assert_matmul_close(dotwise.matmul(a, b), a, b, precision="highest")
-        ways = ((nullcontext, partial(each, a, b)) for each in (torch.matmul, dotwise.matmul))
-        tally.time(str(case), dotwise.explain(a, b).scheme is not None, *ways)
-    return tally.verdict()
+def check(case: Case) -> float:
+    a, b = operands(case)
+    call = Product(a, b)
+    return call.judge(quick=False).errors(dotwise.matmul(a, b), relative_bound(IEEE, a.shape[-1])).share
+
+
+def time(case: Case, tally: Tally) -> None:
+    a, b = operands(case)
+    ways = ((nullcontext, partial(each, a, b)) for each in (torch.matmul, dotwise.matmul))
+    tally.time(str(case), dotwise.explain(a, b).scheme is not None, *ways)

@@ -7,6 +7,7 @@ of tiles that holds Inf, NaN or huge values is multiplied by FMA instead. docs/b
 import triton
 import triton.language as tl
 
+from dotwise.language.rounding import magnitude_bits
 from dotwise.numerics import schemes
 
 SCALE, UNSCALE = tl.constexpr(schemes.TILE_SCALE), tl.constexpr(schemes.TILE_SCALE**-2)
@@ -46,7 +47,7 @@ def could_overflow(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 @triton.jit
 def largest(x: tl.tensor) -> tl.tensor:
     """Return the largest magnitude, or NaN if there is one. A warp reduces integers in one instruction."""
-    return tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF).to(tl.float32, bitcast=True)
+    return tl.max(magnitude_bits(x)).to(tl.float32, bitcast=True)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""Rounding float32 values to TF32 and bfloat16, inside a kernel."""
+"""Operations on the bits of float32 values inside a kernel, such as rounding to TF32 and bfloat16."""
 
 import triton
 import triton.language as tl
@@ -7,6 +7,12 @@ from dotwise.numerics import schemes
 
 FP32_BITS = tl.constexpr(schemes.FP32.bits)
 BF16_BITS = tl.constexpr(schemes.BF16.bits)
+
+
+@triton.jit
+def magnitude_bits(x: tl.tensor) -> tl.tensor:
+    """Return integers that are ordered as |x| is, with NaN above Inf."""
+    return x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
 
 
 @triton.jit

@@ -61,6 +61,10 @@ class Rules(ABC):
         """Return why that candidate cannot be used after all, or None."""
         return None
 
+    def scheme_of(self, plan: Any, scheme: Scheme) -> Scheme:
+        """Return the arithmetic of a candidate for a level's scheme, which may be more accurate."""
+        return scheme
+
     @abstractmethod
     def time(self, plan: Any, gpu: Gpu) -> Estimate: ...
 
@@ -120,7 +124,9 @@ def choose(rules: Rules, precision: Level | Scheme, machine: Machine, may_declin
     if why := _refusal(rules, precision.fast, machine, may_decline):
         return Choice(rules, "torch", why)
     plan, why = _race(rules, precision.fast, machine, may_decline)
-    return Choice(rules, "torch", why) if plan is None else Choice(rules, "triton", why, precision.fast, plan)
+    if plan is None:
+        return Choice(rules, "torch", why)
+    return Choice(rules, "triton", why, rules.scheme_of(plan, precision.fast), plan)
 
 
 def rank(rules: Rules, scheme: Scheme, machine: Machine, named: bool = False) -> list[Any]:
@@ -192,7 +198,7 @@ def _race(rules: Rules, scheme: Scheme, machine: Machine, may_decline: bool) -> 
         theirs.append(each.baseline_time(gpu) if may_decline else inf)
     if not machine.gpu.target.rates:
         return plans[0], f"PyTorch's way to this precision is slow{barred}"
-    why = f"{scheme.name} is estimated at {ours[0] * 1e6:.0f} us"
+    why = f"{rules.scheme_of(plans[0], scheme).name} is estimated at {ours[0] * 1e6:.0f} us"
     why += f" and PyTorch at {theirs[0] * 1e6:.0f} us" * may_decline
     why += f", and backward at {ours[-1] * 1e6:.0f} and {theirs[-1] * 1e6:.0f}" * (len(plans) > 1)
     wins = MARGIN * ours[0] < theirs[0] and MARGIN * sum(ours) < sum(theirs)

@@ -10,8 +10,9 @@ from types import ModuleType
 
 
 def after_import(name: str, act: Callable[[ModuleType], None]) -> None:
-    if name in sys.modules:
-        act(sys.modules[name])
+    """Call `act` with the module, now or when it is imported. None in `sys.modules` blocks an import."""
+    if (module := sys.modules.get(name)) is not None:
+        act(module)
     else:
         sys.meta_path.insert(0, _Finder(name, act))
 

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from dotwise.language.rounding import magnitude_bits
 from dotwise.split.addressing import (
     Extent,
     Panel,
@@ -13,7 +14,7 @@ from dotwise.split.addressing import (
     open_panel,
     row_offset,
 )
-from dotwise.split.pieces import cut, magnitude_bits, power_of_two, shift_for
+from dotwise.split.pieces import cut, power_of_two, shift_for
 from dotwise.split.sampling import sample
 from dotwise.split.statistics import FIELDS, UNWEIGHED, any_unusual, raise_flag, store_statistics, summarise
 

@@ -22,12 +22,6 @@ def power_of_two(exponent: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def magnitude_bits(x: tl.tensor) -> tl.tensor:
-    """Return integers that are ordered as |x| is, with NaN above Inf."""
-    return x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
-
-
-@triton.jit
 def shift_for(amax_bits: tl.tensor) -> tl.tensor:
     """Return the exponent of the scale for a row with this largest magnitude."""
     return tl.minimum(-(amax_bits >> 23) + ROW_TOP + 126, MAX_SHIFT)

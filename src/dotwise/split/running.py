@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from dotwise.split.pieces import ROW_TOP, cut, magnitude_bits, power_of_two, shift_for
+from dotwise.language.rounding import magnitude_bits
+from dotwise.split.pieces import ROW_TOP, cut, power_of_two, shift_for
 from dotwise.split.statistics import UNWEIGHED, RowStatistics, summarise
 
 

@@ -9,7 +9,7 @@ pytest.importorskip("triton", minversion="3.6")
 
 from dotwise.hardware import TARGETS, devices
 from dotwise.numerics.schemes import FP16X1
-from dotwise.ops.conv import launches
+from dotwise.ops.conv import launches, parameters
 from dotwise.ops.conv.plan import SHAPES
 from dotwise.ops.conv.probe import make_probe
 from dotwise.runtime import selfcheck
@@ -104,7 +104,7 @@ def test_a_wrong_kernel_fails_its_self_check(untrusted, fault, kind):
 
 def test_a_divisor_is_exact_at_the_ends_of_its_range():
     values = [1, 2, 3, 7, 57, 2**16 + 1, 2**30 - 1, 2**31 - 1, *torch.randint(1, 2**31, (200,)).tolist()]
-    for value, by in zip(values, launches._divisors(*values), strict=True):
+    for value, by in zip(values, parameters.divisors(*values), strict=True):
         last = (2**31 - 1) // value * value
         for number in (0, value - 1, value, last - 1, last, 2**31 - 1):
             assert number * by.factor.value < 2**63

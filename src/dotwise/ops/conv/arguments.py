@@ -15,6 +15,8 @@ MIN_FLOPS = {False: 2**31, True: 2**33}
 TF32."""
 MIN_VALUES = 2**25
 """An input of so many values is never small."""
+DEPTHWISE = 64
+"""A FLOP of a depthwise layer counts so many times, since PyTorch's kernels for those are that much slower."""
 
 UNKNOWN_LAYOUT = "this PyTorch does not tell how it lays the result out"
 
@@ -88,7 +90,8 @@ def rough_flops(input: Tensor, weight: Tensor) -> float:
     values = input.numel()
     if not values or input.ndim < 2:
         return 0
-    return 2 * values * weight.numel() / input.shape[1] if values < MIN_VALUES else inf
+    flops = 2 * values * weight.numel() / input.shape[1] if values < MIN_VALUES else inf
+    return flops * DEPTHWISE if weight.shape[1:2] == (1,) else flops
 
 
 def uncovered(given: Arguments) -> str | None:

@@ -5,7 +5,7 @@ from functools import cached_property
 from itertools import accumulate
 from math import ceil, prod
 from operator import mul
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
@@ -15,13 +15,23 @@ from dotwise.ops.conv.kernels import guard, prepare, reduce
 from dotwise.ops.conv.kernels.addressing import FLAGS, Divisor, Lines, Memory, Region, Slicing, Tap, Tiling
 from dotwise.ops.conv.kernels.portable import dotwise_conv_images, dotwise_conv_weight
 from dotwise.ops.conv.kernels.split import Share, dotwise_conv_split
+from dotwise.ops.conv.parameters import (
+    PARTIALS,
+    RESULT,
+    Reading,
+    divisors,
+    integers,
+    long_integers,
+    operand,
+    reading_of,
+)
 from dotwise.ops.conv.plan import Plan, Work, find_work
 from dotwise.ops.conv.problem import Images, Pass, Problem
 from dotwise.runtime.driver import LEAST_DESCRIBED
 from dotwise.runtime.fallback import building
 from dotwise.runtime.launch import Argument, Constant, Descriptor, Launch, pointer_to
 from dotwise.runtime.pipeline import Launches
-from dotwise.runtime.symbolic import larger, one_step, smaller
+from dotwise.runtime.symbolic import larger, smaller
 from dotwise.split.addressing import Workspace
 from dotwise.split.layout import PIECES, STATISTICS
 from dotwise.split.operand import VECTOR
@@ -37,11 +47,6 @@ SHARED_REGISTERS = 128
 """Each thread's registers, where two programs of two warpgroups share an SM."""
 
 TABLE = ("table", pointer_to(torch.int64))
-PARTIALS = ("partial sums", pointer_to(torch.float32))
-RESULT = ("result", pointer_to(torch.float32))
-
-Reading = Literal["vectors", "along", "across"]
-"""How the split reads a tensor: along its channels, in vectors or value by value, or else across them."""
 
 
 class Variant(NamedTuple):
@@ -106,7 +111,7 @@ class Job:
 
     @cached_property
     def variant(self) -> Variant:
-        a, b, out = map(_reading, self.problem.images)
+        a, b, out = map(reading_of, self.problem.images)
         last = self.problem.images[2].channel_stride == 1 if self.plan.is_wgrad else out == "vectors"
         return self.given_variant or Variant((a, b), last)
 
@@ -114,16 +119,16 @@ class Job:
         problem, grids, words = self.problem, self._grids, self._statistics[-1]
         axes, weight = problem.axes, problem.images[2 if self.plan.is_wgrad else 1]
         filter = prepare.Filter(
-            _integers(*weight.sizes),
-            _strides(*weight.strides),
-            _integers(*grids.spreads),
-            _integers(*(each.period for each in grids.reaches)),
-            _integers(*(each.padding for each in axes)),
-            _integers(*(each.dilation for each in axes)),
-            *_integers(problem.kind is Pass.DGRAD, grids.first.cells, grids.taps),
+            integers(*weight.sizes),
+            long_integers(*weight.strides),
+            integers(*grids.spreads),
+            integers(*(each.period for each in grids.reaches)),
+            integers(*(each.padding for each in axes)),
+            integers(*(each.dilation for each in axes)),
+            *integers(problem.kind is Pass.DGRAD, grids.first.cells, grids.taps),
         )
         name, pdl = self.plan.name("prepare"), self.plan.warp_specialised
-        fixed = (*_integers(words, self._entries), filter, _lines(grids.first), Constant(pdl))
+        fixed = (*integers(words, self._entries), filter, _lines(grids.first), Constant(pdl))
         programs, buffers = 1 + ceil(words / prepare.CLEARED.value), (STATISTICS, TABLE)
         return Launch(name, prepare.dotwise_conv_prepare, programs, buffers, fixed, 4, 1, pdl=pdl)
 
@@ -140,7 +145,7 @@ class Job:
         buffers = (*operands, (PIECES, pointer_to(torch.float16)), STATISTICS)
         memories = map(_memory, self.problem.images[:2], vectors)
         places = (*memories, tuple(map(_lines, grids)), self._regions)
-        shares = tuple(Share(*_integers(*pair)) for pair in zip(blocks, steps, strict=True))
+        shares = tuple(Share(*integers(*pair)) for pair in zip(blocks, steps, strict=True))
         fixed, programs = (*places, shares, self._space, Constant(form)), sum(map(mul, steps, slabs))
         return Launch(
             plan.name("split"), dotwise_conv_split, programs, buffers, fixed, SPLIT_WARPS, 1, pdl=pdl
@@ -154,7 +159,7 @@ class Job:
             stored, places = (PARTIALS,), (self._regions, self._slicing(work.down, work.across), self._space)
         else:
             out = _memory(self.problem.images[2], self.variant.channels_last, dense=True)
-            stored = (RESULT, _given("bias"))
+            stored = (RESULT, operand("bias"))
             places = (
                 self._bias_stride,
                 out,
@@ -195,8 +200,8 @@ class Job:
         bands = down * problem.window.groups * prod(grids.spreads)
         span = ceil(columns / smaller(ceil(GUARD_TILES / bands), columns))
         is_dgrad, across = problem.kind is Pass.DGRAD, ceil(columns / span)
-        strides = _integers(*(1 if is_dgrad else each.stride for each in problem.axes))
-        buffers = (_given("a"), _given("b"), RESULT, _given("bias"), STATISTICS, TABLE)
+        strides = integers(*(1 if is_dgrad else each.stride for each in problem.axes))
+        buffers = (operand("a"), operand("b"), RESULT, operand("bias"), STATISTICS, TABLE)
         places = (
             self._bias_stride,
             *map(_memory, problem.images),
@@ -206,7 +211,7 @@ class Job:
         )
         fixed = (
             *places,
-            *_integers(is_dgrad, problem.k, span * side, bands * across),
+            *integers(is_dgrad, problem.k, span * side, bands * across),
             Constant(self.plan.scheme),
         )
         return self._guard(guard.dotwise_conv_guard_images, bands * across, buffers, fixed)
@@ -215,9 +220,9 @@ class Job:
         problem, width = self.problem, self.plan.tile.width
         down, across = self._filter_pitch // width, ceil(problem.images[1].channels / guard.SIDE.value)
         tiles = self._work.slices * problem.window.groups * down * across
-        buffers = (_given("a"), _given("b"), RESULT, PARTIALS, STATISTICS, TABLE)
+        buffers = (operand("a"), operand("b"), RESULT, PARTIALS, STATISTICS, TABLE)
         places = (*map(_memory, problem.images), self._regions, self._slicing(down, across), self._cells)
-        sizes = (_integers(*(each.stride for each in problem.axes)), *_integers(problem.k, tiles))
+        sizes = (integers(*(each.stride for each in problem.axes)), *integers(problem.k, tiles))
         fixed = (*places, *sizes, Constant(self.plan.scheme), Constant(width))
         return self._guard(guard.dotwise_conv_guard_weight, tiles, buffers, fixed)
 
@@ -233,11 +238,11 @@ class Job:
         )
         width = self.plan.tile.width
         blocks = ceil(weight.pixels / reduce.TAPS.value), ceil(weight.channels / reduce.CHANNELS.value)
-        sizes, pitch = _integers(number, weight.pixels, weight.channels), self._work.chunks[0] * width
-        filters = reduce.Filters._make([*sizes, Argument("i32", pitch, 16), *_divisors(*blocks)])
+        sizes, pitch = integers(number, weight.pixels, weight.channels), self._work.chunks[0] * width
+        filters = reduce.Filters._make([*sizes, Argument("i32", pitch, 16), *divisors(*blocks)])
         fixed = (
             filters,
-            *_integers(self._work.slices, again),
+            *integers(self._work.slices, again),
             Constant(self.variant.channels_last),
             Constant(pdl),
         )
@@ -302,9 +307,9 @@ class Job:
             chunks, (amaxes, counts) = self._work.chunks[side], self._statistics[2 * side : 2 * side + 2]
             return Region._make(
                 [
-                    *_integers(self._work.rows[0] * side, grid.cells, grid.phases * grid.cells),
-                    *_divisors(chunks, chunks * self.problem.window.groups),
-                    *_integers(amaxes, counts, grid.cells * (side == 0), self._counted[side][1]),
+                    *integers(self._work.rows[0] * side, grid.cells, grid.phases * grid.cells),
+                    *divisors(chunks, chunks * self.problem.window.groups),
+                    *integers(amaxes, counts, grid.cells * (side == 0), self._counted[side][1]),
                 ]
             )
 
@@ -312,7 +317,7 @@ class Job:
 
     @property
     def _cells(self) -> tuple[Divisor, ...]:
-        return _divisors(*(each.cells for each in self._grids.first.lines))
+        return divisors(*(each.cells for each in self._grids.first.lines))
 
     @property
     def _bias_stride(self) -> Argument:
@@ -320,25 +325,13 @@ class Job:
 
     def _tiling(self, down: int, across: int) -> Tiling:
         grids = self._grids
-        counts = _divisors(down, across, prod(grids.spreads))
-        return Tiling._make([*counts, self._cells, _divisors(*grids.spreads), *_integers(grids.taps)])
+        counts = divisors(down, across, prod(grids.spreads))
+        return Tiling._make([*counts, self._cells, divisors(*grids.spreads), *integers(grids.taps)])
 
     def _slicing(self, down: int, across: int) -> Slicing:
-        sizes = _integers(self._grids.windows, self._work.depth, self._filter_pitch // self.plan.tile.width)
-        counts = _divisors(down, across, self.problem.window.groups)
-        return Slicing._make([*sizes, *counts, *_integers(self.problem.images[1].channels)])
-
-
-def _reading(x: Images) -> Reading:
-    steps = [(x.number, x.image_stride), *zip(x.sizes, x.strides, strict=True)]
-    used = [stride for size, stride in steps if size > 1]
-    if (
-        x.channel_stride == 1
-        and x.aligned
-        and not any(each % VECTOR for each in (x.channels, x.group_stride, *used))
-    ):
-        return "vectors"
-    return "along" if x.channel_stride < min(used, default=2) else "across"
+        sizes = integers(self._grids.windows, self._work.depth, self._filter_pitch // self.plan.tile.width)
+        counts = divisors(down, across, self.problem.window.groups)
+        return Slicing._make([*sizes, *counts, *integers(self.problem.images[1].channels)])
 
 
 def _memory(x: Images, vectors: bool = False, dense: bool = False) -> Memory:
@@ -349,42 +342,11 @@ def _memory(x: Images, vectors: bool = False, dense: bool = False) -> Memory:
         for size, stride in zip((x.number, *x.sizes), (x.image_stride, *x.strides), strict=True)
     )
     channel = Constant(1) if vectors else Argument("i32" if dense else "i64", x.channel_stride)
-    counts = Argument("i32", x.number), Argument("i32", x.channels, divisor), _integers(*x.sizes)
+    counts = Argument("i32", x.number), Argument("i32", x.channels, divisor), integers(*x.sizes)
     return Memory(*counts, image, Argument("i64", x.group_stride, divisor), channel, tuple(strides))
 
 
 def _lines(grid: Grid) -> Lines:
     cells, phases, steps, leads = zip(*grid.lines, strict=True)
-    spans = _divisors(*(line.cells * line.phases for line in grid.lines))
-    return Lines(spans, _divisors(*phases), _integers(*cells), _integers(*steps), _integers(*leads))
-
-
-def _given(name: str) -> tuple[str, Argument]:
-    return name, pointer_to(torch.float32, aligned=False)
-
-
-def _integers(*values: int) -> tuple[Argument, ...]:
-    return tuple(Argument("i32", +each) for each in values)
-
-
-def _strides(*values: int) -> tuple[Argument, ...]:
-    return tuple(Argument("i64", each) for each in values)
-
-
-def _divisors(*values: int) -> tuple[Divisor, ...]:
-    """Make divisors. The factor is 2^shift / value, rounded up, which is exact for any dividend under
-    2^31."""
-    return tuple(
-        Divisor(Argument("i32", value), Argument("i64", _factor(value)), Argument("i32", _shift(value)))
-        for value in values
-    )
-
-
-@one_step
-def _shift(divisor: int) -> int:
-    return 31 + (divisor - 1).bit_length()
-
-
-@one_step
-def _factor(divisor: int) -> int:
-    return -(-(1 << 31 + (divisor - 1).bit_length()) // divisor)
+    spans = divisors(*(line.cells * line.phases for line in grid.lines))
+    return Lines(spans, divisors(*phases), integers(*cells), integers(*steps), integers(*leads))

@@ -45,6 +45,7 @@ def _run_step(route: Route, number: int, given: Arguments) -> Tensor:
 def _build(route: Route, number: int, device: int) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
     """Return a function of a pass's operands and its bias."""
     # Triton is imported only when a kernel is first needed.
+    from dotwise.ops.conv.direct.launches import DirectJob
     from dotwise.ops.conv.launches import Job
     from dotwise.ops.conv.probe import make_probe
     from dotwise.runtime.variants import find_pipeline
@@ -52,5 +53,6 @@ def _build(route: Route, number: int, device: int) -> Callable[[Tensor, Tensor, 
     step, bias_stride = route.steps[number], route.request.layer.bias_stride
     if step.way == "product":
         return pointwise.build(step.problem, step.plan, bias_stride, device)
-    pipeline = find_pipeline(Job(step.problem, step.plan, bias_stride), device, make_probe)
+    job = (DirectJob if step.way == "direct" else Job)(step.problem, step.plan, bias_stride)
+    pipeline = find_pipeline(job, device, make_probe)
     return lambda a, b, bias: pipeline((a, b, a if bias is None else bias), ())[0]

@@ -1,11 +1,14 @@
 """The small convolution on which a job's kernels prove themselves. No size is compiled into them."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from dotwise.numerics.bounds import relative_bound
+from dotwise.numerics.schemes import IEEE
+from dotwise.ops.conv.direct.launches import DirectJob
 from dotwise.ops.conv.judge import Sample, judge_pass
 from dotwise.ops.conv.launches import Job
 from dotwise.ops.conv.problem import Pass, Problem, Window
@@ -19,8 +22,12 @@ WIDE, NARROW, TAPS = (13, 14), (7, 14), (3, 3)
 IMAGES = 3
 
 
-def make_probe(job: Job) -> Probe:
+def make_probe(job: Job | DirectJob) -> Probe:
     """Build a convolution of two tiles or more each way, with ragged edges."""
+    return _split_probe(job) if isinstance(job, Job) else _direct_probe(job)
+
+
+def _split_probe(job: Job) -> Probe:
     kind, tile, generator = job.problem.kind, job.plan.tile, torch.Generator().manual_seed(0)
     summed, made = tile.width + 8, tile.n + 8
 
@@ -42,7 +49,42 @@ def make_probe(job: Job) -> Probe:
     problem = Problem(kind, WINDOW, *(Strided(tuple(x.shape), x.stride()) for x in tensors))
     plan = replace(job.plan, slices=1 + job.plan.is_wgrad)
     small = Job(problem, plan, None if bias is None else 1, job.variant)
-    judge = judge_pass(problem, a, b, bias, Sample())
-    judge = replace(judge, pick=lambda flat, pick=judge.pick: pick(flat.as_strided(out.shape, out.stride())))  # type: ignore[misc]
+    return _probe(small, a, b, bias, relative_bound(plan.scheme, padded_k(problem, plan)))
+
+
+def _direct_probe(job: DirectJob) -> Probe:
+    (kind, window, *_), form, variant = job.problem, job.plan.form, job.variant
+    rank, generator = len(window.stride), torch.Generator().manual_seed(0)
+    groups, channels, filters = (
+        (2, form.columns, 2 * form.filters + 2) if form.filters else (form.columns + 4, 1, 0)
+    )
+    taps, dilation = (*[2] * (rank - 1), 2 * form.strip - form.ragged), 2 - variant.adjacent_taps
+    window = Window(form.spreads, (1,) * rank, (dilation,) * rank, groups)
+    outputs = (*[3] * (rank - 1), form.rows // rank**2 + 1)
+    inputs = [
+        (x - 1) * step + (n - 1) * dilation - 1
+        for x, step, n in zip(outputs, form.spreads, taps, strict=True)
+    ]
+
+    def images(count: int, sizes: Sequence[int], vectors: bool) -> Tensor:
+        values = draw((IMAGES, *sizes, count), generator).movedim(-1, 1)
+        return values if vectors else values.contiguous()
+
+    vectors = variant[1::-1] if kind is Pass.DGRAD else variant[:2]
+    input, output = (
+        images(groups * channels, inputs, vectors[0]),
+        images(filters or groups, outputs, vectors[1]),
+    )
+    weight = draw((output.shape[1], channels, *taps), generator)
+    problem = Problem(kind, window, *(Strided(tuple(x.shape), x.stride()) for x in (input, output, weight)))
+    a, b = output if kind is Pass.DGRAD else input, output if kind is Pass.WGRAD else weight
+    bias = None if kind is Pass.WGRAD else draw((1, groups), generator)[0]
+    small = DirectJob(problem, replace(job.plan, slices=min(job.plan.slices, 2)), None if bias is None else 1)
+    return _probe(small, a, b, bias, relative_bound(IEEE, problem.k))
+
+
+def _probe(job: Job | DirectJob, a: Tensor, b: Tensor, bias: Tensor | None, bound: float) -> Probe:
+    judge, (shape, strides, _) = judge_pass(job.problem, a, b, bias, Sample()), job.problem.tensors[2]
+    judge = replace(judge, pick=lambda flat, pick=judge.pick: pick(flat.as_strided(shape, strides)))  # type: ignore[misc]
     inputs = tuple(x.as_strided((x.numel(),), (1,)) for x in (a, b, a if bias is None else bias))
-    return Probe(small.launches(), inputs, (), (judge,), relative_bound(plan.scheme, padded_k(problem, plan)))
+    return Probe(job.launches(), inputs, (), (judge,), bound)

@@ -126,6 +126,11 @@ class Problem(NamedTuple):
         return 4 * (prod(self.input.shape) + prod(self.output.shape) + prod(self.weight.shape))
 
     @property
+    def is_depthwise(self) -> bool:
+        """Whether each of several channels has one filter of its own."""
+        return self.weight.shape[1] == 1 and self.weight.shape[0] == self.window.groups > 1
+
+    @property
     def is_product(self) -> bool:
         """Whether the filter is one tap that meets every pixel, in one group."""
         if self.taps != 1 or self.window.groups != 1:

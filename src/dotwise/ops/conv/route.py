@@ -1,6 +1,6 @@
 """Turn the policy's choice for each pass of a convolution into the route of the call."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -20,18 +20,20 @@ from dotwise.numerics.schemes import (
 from dotwise.ops import base, policy
 from dotwise.ops.conv import baseline, pointwise
 from dotwise.ops.conv.arguments import MIN_FLOPS, Layer
+from dotwise.ops.conv.direct.plan import DirectPlan
 from dotwise.ops.conv.plan import Plan
 from dotwise.ops.conv.problem import Pass, Problem
-from dotwise.ops.conv.rules import Fallback, Rules, rounded
+from dotwise.ops.conv.rules import INDICES, Fallback, Rules, rounded
 from dotwise.ops.gemm import lookup as products
 from dotwise.ops.gemm.plan import SHORT_K
 from dotwise.ops.names import UNASKED
 from dotwise.runtime.fallback import cache_routes
 from dotwise.runtime.machine import Machine, find_machine
+from dotwise.runtime.shapes import span
 
-Way = Literal["kernels", "product", "pieces"] | Fallback
-"""What runs a pass: our kernels, those of `ops.gemm`, the scheme in PyTorch operations, or PyTorch's
-kernel."""
+Way = Literal["kernels", "direct", "product", "pieces"] | Fallback
+"""What runs a pass: our kernels with a split or without, those of `ops.gemm`, the scheme in PyTorch
+operations, or PyTorch's kernel."""
 
 
 class Step(NamedTuple):
@@ -42,7 +44,7 @@ class Step(NamedTuple):
     reason: str
     scheme: Scheme | None = None
     plan: Any = None
-    """A `Plan` if the way is "kernels", and the product's route if it is "product"."""
+    """The plan of our kernels, or the product's route if the way is "product"."""
     choice: Any = None
 
 
@@ -95,7 +97,7 @@ def find_route(request: Request) -> Route:
     coarse = any((x.way == "torch" and tf32) or (x.scheme is FP16X1 and not name) for x in steps)
     if coarse and name not in LEVELS and request.product_setting == "ieee":
         reason += f"; {UNASKED}"
-    leader = min(steps, key=lambda each: (each.scheme is None, each.scheme is IEEE))
+    leader = min(steps, key=lambda each: (each.scheme is None, each.scheme is IEEE, each.plan is None))
     engine: Any = "triton" if leader.plan else "reference" if leader.scheme else "torch"
     plan = leader.plan.plan if leader.way == "product" else leader.plan
     choices = tuple([each.choice for each in steps])
@@ -113,15 +115,22 @@ def _find_step(
     if request.precision is None and not (tf32 and baseline.surely_takes_tf32(problem)):
         # The pass must then match cuDNN's float32 in accuracy, and still beat its TF32 in speed.
         precision = level_of("ieee")
-    small = layer.rough_flops < MIN_FLOPS[tf32 and not coarse] and fallback != "float64"
+    small = layer.rough_flops < MIN_FLOPS[tf32 and not coarse]
     product = _as_product(problem, request, precision, tf32) if machine.gpu else None
-    rest = fallback, layer.backward, product.choices[0] if product else None
+    is_far_apart = max(span(x.shape, x.strides) for x in problem.tensors) > INDICES
+    rest = fallback, layer.backward, is_far_apart, product.choices[0] if product else None
     rules = Rules(small, rounded(problem), min(problem.k, SHORT_K) if is_wgrad else 0, tf32, *rest)
-    _, engine, why, scheme, plan = choice = policy.choose(rules, precision, machine)
+    # Float64 is the last resort, for a pass that no kernel of ours can take.
+    choice = policy.choose(rules, precision, machine, fallback != "float64")
+    if fallback == "float64" and choice.engine == "torch" and isinstance(precision, Scheme):
+        unsplit = policy.choose(replace(rules, product=None), level_of("ieee"), machine, False)
+        if isinstance(unsplit.plan, DirectPlan):
+            choice = unsplit._replace(reason=choice.reason)
+    _, engine, why, scheme, plan = choice
     if engine == "reference":
         return Step(problem, "pieces", why, scheme, None, choice)
-    if isinstance(plan, Plan):
-        return Step(problem, "kernels", why, scheme, plan, choice)
+    if isinstance(plan, Plan | DirectPlan):
+        return Step(problem, "kernels" if isinstance(plan, Plan) else "direct", why, scheme, plan, choice)
     if plan is not None:
         return Step(problem, "product", why, scheme, product, choice)
     if coarse and isinstance(precision, Level):

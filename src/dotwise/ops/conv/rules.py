@@ -10,6 +10,8 @@ from dotwise.hardware import Gpu
 from dotwise.numerics.schemes import FP16X1, FP16X3, Scheme
 from dotwise.ops import policy
 from dotwise.ops.conv import baseline, cost
+from dotwise.ops.conv.direct import plan as direct
+from dotwise.ops.conv.direct.plan import DirectPlan
 from dotwise.ops.conv.grid import Grids, find_grids
 from dotwise.ops.conv.plan import NARROW, Plan, find_work, make_plans
 from dotwise.ops.conv.problem import Pass, Problem
@@ -28,8 +30,10 @@ MOST_MEMORY, SPARE_MEMORY = 3, 2**26
 """The pieces may take so many times the bytes of the operands and the result, and then so many more."""
 SIZE_BITS = 4
 """Images vary in several sizes at once, so those are rounded more coarsely than a product's."""
-_INDICES = 2**31 - 2**16
+INDICES = 2**31 - 2**16
+TOO_LARGE = "it is too large for the kernels"
 
+AnyPlan = Plan | DirectPlan | products.Plan
 Fallback = Literal["torch", "float32", "float64"]
 """What runs a declined pass: PyTorch's kernel as it is set, cuDNN with TF32 off, or PyTorch's kernel in
 float64."""
@@ -45,6 +49,8 @@ class Rules(policy.Rules):
     fallback: Fallback
     """What runs if the policy declines."""
     of_backward: bool
+    is_far_apart: bool
+    """Whether a tensor spans more values than the 32-bit offsets of the direct kernels reach."""
     product: Choice | None
     """The choice for the same pass as a plain product, if that has a plan."""
 
@@ -52,19 +58,27 @@ class Rules(policy.Rules):
     schemes = tuple(each.name for each in SCHEMES)
 
     def obstacle(self, gpu: Gpu) -> str | None:
-        if self._terms < MIN_K and not self.product:
+        if self._terms < MIN_K and not (self.product or direct.make_plan(self.problem, gpu)):
             return f"K = {self._terms} is under {MIN_K}, where splitting would cost accuracy"
         return None
 
-    def plans(self, scheme: Scheme, gpu: Gpu, named: bool) -> Iterable[Plan | products.Plan]:
-        if self.product and (named or self._terms < MIN_K):
+    def plans(self, scheme: Scheme, gpu: Gpu, named: bool) -> Iterable[AnyPlan]:
+        if self.product and named:
             return [self.product.plan]
+        unsplit = None if named else direct.make_plan(self.problem, gpu)
+        others = [*filter(None, (self.product and self.product.plan, unsplit))]
+        if not named and (self._terms < MIN_K or self.problem.is_depthwise):
+            return others
         short = not named and self._terms < SHORT_K and scheme.steps
         plans = make_plans(self.problem, self._grids, scheme, gpu)
-        own = [each for each in plans if not (short and each.tile.k > NARROW)]
-        return [self.product.plan, *own] if self.product else own
+        return others + [each for each in plans if not (short and each.tile.k > NARROW)]
 
-    def flaw(self, plan: Plan | products.Plan, named: bool) -> str | None:
+    def scheme_of(self, plan: AnyPlan, scheme: Scheme) -> Scheme:
+        return plan.scheme
+
+    def flaw(self, plan: AnyPlan, named: bool) -> str | None:
+        if isinstance(plan, DirectPlan):
+            return TOO_LARGE if self.is_far_apart else None
         if not isinstance(plan, Plan):
             return None
         problem, grids, width = self.problem, self._grids, plan.tile.width
@@ -72,17 +86,19 @@ class Rules(policy.Rules):
         rows, filters = plan.scheme.pieces * sum(work.rows), problem.weight.shape[0]
         partials = plan.slices * filters * problem.taps * work.chunks[0] * width * plan.is_wgrad
         counts = 4 * sum(work.rows), grids.first.places, grids.second.places, prod(problem.weight.shape)
-        if max(*counts, partials, problem.images[2].pixels, problem.k, 64 * work.tiles) > _INDICES:
-            return "it is too large for the kernels"
+        if max(*counts, partials, problem.images[2].pixels, problem.k, 64 * work.tiles) > INDICES:
+            return TOO_LARGE
         if 2 * width * rows + 4 * partials > MOST_MEMORY * problem.bytes + SPARE_MEMORY:
             return "with so few channels or pixels, the pieces would be mostly padding"
         if not named and padded_k(problem, plan) > MOST_ZEROS * problem.k:
             return "with so few channels or pixels, the sums would be mostly padding"
         return None
 
-    def time(self, plan: Plan | products.Plan, gpu: Gpu) -> Estimate:
+    def time(self, plan: AnyPlan, gpu: Gpu) -> Estimate:
         if isinstance(plan, Plan):
             card, host = cost.plan_time(self.problem, self._grids, plan, gpu), cost.host_time(plan)
+        elif isinstance(plan, DirectPlan):
+            card, host = direct.estimate(self.problem, plan, gpu)
         else:
             assert self.product is not None
             card, host = self.product.rules.time(plan, gpu)

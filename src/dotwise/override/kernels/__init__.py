@@ -47,11 +47,8 @@ def remember_block() -> None:
         named_precision()
 
 
-def _install(triton: object) -> None:
+def _install(_: object) -> None:
     global _is_installed
-    # A program blocks an import by putting None in its place, and then has no kernels to raise.
-    if triton is None:
-        return
     if shortfall := toolchain.triton_shortfall():
         fallback.warn_once(f"cannot raise the TF32 dots of Triton kernels: {shortfall}")
         return

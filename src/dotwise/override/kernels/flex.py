@@ -15,7 +15,7 @@ from dotwise.override.kernels import FLEX, MARK
 from dotwise.runtime import regions
 from dotwise.runtime.choices import Choice
 from dotwise.runtime.compat import dynamo, flex
-from dotwise.runtime.compat.flex import Options
+from dotwise.runtime.compat.flex import Options, Pass
 from dotwise.runtime.settings import torch_setting
 
 
@@ -27,13 +27,16 @@ class Tile(NamedTuple):
     warps: int
 
 
-FORWARD = {128: (Tile(128, 64, 8), Tile(64, 64, 4))}
-BACKWARD = {64: (Tile(128, 32, 8), Tile(64, 32, 4)), 128: (Tile(32, 32, 4),)}
-"""The fastest tiles on an H200 for heads up to each size, and smaller ones for a finer block mask.
+_FINE = Tile(32, 32, 4), Tile(16, 16, 4)
+TILES: dict[Pass, dict[int, tuple[Tile, ...]]] = {
+    "forward": {128: (Tile(128, 64, 8), Tile(64, 64, 4), *_FINE), 256: _FINE},
+    "backward": {64: (Tile(128, 32, 8), Tile(64, 32, 4), *_FINE), 128: _FINE, 256: _FINE[1:]},
+    "decoding": {128: (Tile(64, 64, 4), *_FINE)},
+}
+"""The fastest tiles on an H200 for heads up to each size, and smaller ones for a finer block mask."""
 
-Over 128 the pieces spill so many registers that little is gained.
-"""
-
+_SIZES = {"forward": ("M", "N"), "backward": (("N1", "M2"), ("M1", "N2")), "decoding": ("", "N")}
+"""Inductor's names for the held and the streamed tokens. In decoding, a program holds all the queries."""
 _LEVEL = "'highest'"
 _DOT = """
 
@@ -72,9 +75,9 @@ def marked(options: Options, is_float32_asked: bool) -> Options:
     return {**options, MARK: True} if is_wanted else options
 
 
-def tiles_for(backward: bool, head: int, target: Target) -> tuple[Tile, ...]:
+def tiles_for(kind: Pass, head: int, target: Target) -> tuple[Tile, ...]:
     """Return a pass's tiles, the fastest first, or none where PyTorch's kernel is to stay."""
-    table = (BACKWARD if backward else FORWARD) if target.warpgroups and target.rates else {}
+    table = TILES[kind] if target.warpgroups and target.rates else {}
     return next((tiles for most, tiles in table.items() if head <= most), ())
 
 
@@ -101,7 +104,7 @@ def _allows_tf32() -> bool:
     return torch_setting("cuda") == "tf32"
 
 
-def _tune(backward: bool, layout: Any, options: Options) -> Options | None:
+def _tune(kind: Pass, layout: Any, options: Options) -> Options | None:
     """Return a marked kernel's options with our tile and the level, or None to leave it as it is."""
     if MARK not in options or layout.dtype is not torch.float32:
         return None
@@ -109,10 +112,10 @@ def _tune(backward: bool, layout: Any, options: Options) -> Options | None:
         return None
     head = max(options["QK_HEAD_DIM_ROUNDED"], options["V_HEAD_DIM_ROUNDED"])
     blocks = options["SPARSE_Q_BLOCK_SIZE"], options["SPARSE_KV_BLOCK_SIZE"]
-    fitting = (x for x in tiles_for(backward, head, target) if all(size % x.held == 0 for size in blocks))
+    fitting = (x for x in tiles_for(kind, head, target) if all(size % x.held == 0 for size in blocks))
     if (tile := next(fitting, None)) is None:
         return None
-    held, streamed = (("N1", "M2"), ("M1", "N2")) if backward else ("M", "N")
+    held, streamed = _SIZES[kind]
     sizes = {f"BLOCK_{x}": tile.held for x in held} | {f"BLOCK_{x}": tile.streamed for x in streamed}
     # With one stage, the tensors that a `score_mod` reads take no shared memory. It is the fastest too.
     launch = {"num_warps": tile.warps, "num_stages": 1, "USE_TMA": False, FLEX: _LEVEL}

@@ -1,8 +1,9 @@
 """The places where FlexAttention's options are settled, and where Inductor writes its kernels."""
 
+import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from dotwise.runtime.compat.feature import Feature, do_nothing
 from dotwise.runtime.compat.layers import FLEX_MODULE
@@ -11,6 +12,7 @@ from dotwise.runtime.imports import after_import
 _TUNING = Feature("FlexAttention keeps PyTorch's slow float32 kernels")
 
 Options = dict[str, Any]
+Pass = Literal["forward", "backward", "decoding"]
 
 
 def edit_options(edit: Callable[[Any, Options], Options]) -> None:
@@ -29,19 +31,21 @@ def _edit_options(edit: Callable[[Any, Options], Options], module: Any) -> None:
 
 
 def edit_kernels(
-    tune: Callable[[bool, Any, Options], Options | None], rewrite: Callable[[str, Options], str]
+    tune: Callable[[Pass, Any, Options], Options | None], rewrite: Callable[[str, Options], str]
 ) -> None:
-    """Let `tune` replace the options of a forward or backward kernel, and `rewrite` its source.
+    """Let `tune` replace the options of a kernel, and `rewrite` its source.
 
-    `tune` gets whether the pass is backward, the result's layout and the options. Decoding is left alone.
+    `tune` gets the kernel's pass, the result's layout and the options.
     """
     after_import("torch._inductor.kernel.flex.flex_attention", partial(_edit_kernels, tune, rewrite))
 
 
 @_TUNING.or_else(do_nothing)
 def _edit_kernels(tune: Callable, rewrite: Callable, module: Any) -> None:
-    _edit_template(module.flex_attention_template, partial(tune, False), rewrite)
-    _edit_template(module.flex_attention_backward_template, partial(tune, True), rewrite)
+    _edit_template(module.flex_attention_template, partial(tune, "forward"), rewrite)
+    _edit_template(module.flex_attention_backward_template, partial(tune, "backward"), rewrite)
+    decoding = sys.modules[module.create_flex_decoding_kernel.__module__].flex_decoding_template
+    _edit_template(decoding, partial(tune, "decoding"), rewrite)
 
 
 def _edit_template(template: Any, tune: Callable, rewrite: Callable) -> None:

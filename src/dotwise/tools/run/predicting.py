@@ -295,7 +295,7 @@ def _on_tensor_cores(row: _Row, query: Tensor, backward: bool, gpu: Gpu) -> _Row
     """Return the row of a pass of FlexAttention under the drop-in."""
     found, is_raised = row.found, row.found.coarse and kernels.is_asked(kernels.FLEX)
     is_wanted = is_raised or (flex.is_on and not found.coarse and query.dtype is torch.float32)
-    if is_wanted and flex.tiles_for(backward, query.shape[-1], gpu.target):
+    if is_wanted and flex.tiles_for("backward" if backward else "forward", query.shape[-1], gpu.target):
         ours = found.float32 / layers.FLEX_GAINS[backward]
         return row._replace(found=found._replace(ours=ours, coarse=None), route=layers.FLEX_ROUTE)
     ours = found.tf32 * layers.RAISED_SLOWDOWN

@@ -7,8 +7,9 @@ the inverses of those scales, and then gets a scale for each row.
 import triton
 import triton.language as tl
 
+from dotwise.language.rounding import magnitude_bits
 from dotwise.ops.attention.kernels.layouts import in_layout_of, span
-from dotwise.split.pieces import NONFINITE, cut, magnitude_bits, power_of_two, shift_for
+from dotwise.split.pieces import NONFINITE, cut, power_of_two, shift_for
 
 
 @triton.jit

@@ -7,13 +7,14 @@ cache to split them.
 import triton
 import triton.language as tl
 
+from dotwise.language.rounding import magnitude_bits
 from dotwise.ops.attention.kernels.addressing import Buffers, Geometry, Head, Strides, locate, open_head
 from dotwise.ops.attention.kernels.operands import descale_for
 from dotwise.ops.attention.kernels.scores import key_codes
 from dotwise.ops.attention.kernels.statistics import find_statistics
 from dotwise.ops.attention.kernels.verdicts import clear_verdict
 from dotwise.split.addressing import grid_dependency_wait
-from dotwise.split.pieces import cut, magnitude_bits, power_of_two, shift_for
+from dotwise.split.pieces import cut, power_of_two, shift_for
 
 
 @triton.jit

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from dotwise.language.rounding import magnitude_bits
 from dotwise.ops.attention.kernels.addressing import Head, filled, locate_chunk
 from dotwise.ops.attention.kernels.layouts import in_layout_of, span
-from dotwise.split.pieces import ROW_TOP, cut, magnitude_bits, power_of_two, shift_for
+from dotwise.split.pieces import ROW_TOP, cut, power_of_two, shift_for
 
 # A block's scale stays within this factor of the blocks before it, so that their sum cannot overflow.
 LEAST_BLOCK = tl.constexpr(2.0**-50)

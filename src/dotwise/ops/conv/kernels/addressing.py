@@ -120,10 +120,11 @@ def divide(number: tl.tensor, by: Divisor) -> tl.tuple:
 @triton.jit
 def unravel(number: tl.tensor, sizes: tl.tuple) -> tl.tuple:
     """Return the number that is left over, and the place along each axis."""
-    rest, x = divide(number, sizes[2])
-    rest, y = divide(rest, sizes[1])
-    rest, z = divide(rest, sizes[0])
-    return rest, (z, y, x)
+    places = ()
+    for axis in tl.static_range(len(sizes) - 1, -1, -1):
+        number, place = divide(number, sizes[axis])
+        places = (place,) + places
+    return number, places
 
 
 @triton.jit

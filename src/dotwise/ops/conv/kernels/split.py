@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from dotwise.language.rounding import magnitude_bits
 from dotwise.ops.conv.kernels.addressing import Lines, Memory, Region, divide, locate, unravel
 from dotwise.ops.conv.kernels.storing import load_shift
 from dotwise.split.addressing import Workspace, grid_dependency_wait
-from dotwise.split.pieces import cut, magnitude_bits, power_of_two
+from dotwise.split.pieces import cut, power_of_two
 from dotwise.split.statistics import UNWEIGHED, any_unusual, summarise
 
 INFINITY = tl.constexpr(0x7F800000)

@@ -13,6 +13,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from dotwise.language.rounding import magnitude_bits
 from dotwise.ops.gemm.kernels.metadata import describe_product
 from dotwise.split.addressing import (
     Extent,
@@ -40,7 +41,7 @@ from dotwise.split.hopper.blocks import (
 from dotwise.split.hopper.rings import Ring, fetch_pieces, open_ring, wait_until_empty, wait_until_full
 from dotwise.split.hopper.storing import prefetch_shifts, store_in_parts
 from dotwise.split.output import Output, find_tile, open_tile
-from dotwise.split.pieces import magnitude_bits, shift_for, unscale
+from dotwise.split.pieces import shift_for, unscale
 from dotwise.split.statistics import FIELDS
 
 SIDE = gl.constexpr(2 * ROWS.value)

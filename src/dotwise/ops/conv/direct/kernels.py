@@ -1,0 +1,275 @@
+"""The kernels of direct convolutions, which read the operands where they lie and make no pieces.
+
+A program **holds** a tile of pixels of one tensor, and each filter tap **reads** the other tensor at an
+offset from them. fprop and wgrad hold the output's pixels, and dgrad holds the input's. A filter is taken
+in **lines** along its last axis, and each line in unrolled **strips** of taps.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from dotwise.language import tl_dot
+from dotwise.ops.conv.kernels.addressing import unravel
+
+REDUCED_SLICES, REDUCED_VALUES = tl.constexpr(32), tl.constexpr(32)
+
+
+class Strides(NamedTuple):
+    """A tensor's strides. For a weight, `image` steps between filters."""
+
+    image: Any
+    channel: Any
+    axes: Any
+
+
+class Window(NamedTuple):
+    """On each axis, tap t of held place p reads place p * stride + start + t * dilation.
+
+    In dgrad the dilation is negative, and that place counts only if the layer's stride divides it.
+    """
+
+    pixels: Any
+    """The number of held pixels in the whole batch."""
+    channels: Any
+    """The number of channels that are read in each group, or in all for a depthwise layer."""
+    held_sizes: Any
+    read_sizes: Any
+    taps: Any
+    lines: Any
+    """The number of a filter's lines. The fields `held_sizes` and `taps` hold a `Divisor` for each axis."""
+    strides: Any
+    starts: Any
+    dilations: Any
+    tap_step: Any
+    """The distance in memory between what two neighbouring taps of a line read."""
+
+
+@triton.jit
+def offset_of(image: tl.tensor, places: tl.tuple, strides: Strides) -> tl.tensor:
+    offset = image * strides.image
+    for axis in tl.static_range(len(places)):
+        offset += places[axis] * strides.axes[axis]
+    return offset
+
+
+@triton.jit
+def find_place(places: tl.tuple, taps: tl.tuple, window: Window, AXIS: tl.constexpr) -> tl.tensor:
+    return places[AXIS] * window.strides[AXIS] + window.starts[AXIS] + taps[AXIS] * window.dilations[AXIS]
+
+
+@triton.jit
+def find_pixel(place: tl.tensor, size: tl.tensor, SPREAD: tl.constexpr) -> tl.tuple:
+    """Return the pixel at a place along an axis that has one at every `SPREAD` places, and if it exists."""
+    place = place.to(tl.uint32)
+    pixel = place // SPREAD
+    # A negative place has wrapped around to a huge one.
+    return pixel.to(tl.int32), (pixel < size.to(tl.uint32)) & (place % SPREAD == 0)
+
+
+@triton.jit
+def open_line(
+    offset: tl.tensor,
+    inside: tl.tensor,
+    places: tl.tuple,
+    taps: tl.tuple,
+    window: Window,
+    read: Strides,
+    FORM: tl.constexpr,
+) -> tl.tuple:
+    """Move an image's offsets and their mask along all axes but the last, to what these taps read."""
+    for axis in tl.static_range(len(places) - 1):
+        pixel, exists = find_pixel(
+            find_place(places, taps, window, axis), window.read_sizes[axis], tl.constexpr(FORM.spreads[axis])
+        )
+        offset, inside = offset + pixel * read.axes[axis], inside & exists
+    return offset, inside
+
+
+@triton.jit
+def read_strip(
+    start: tl.tensor,
+    pixels: tl.tuple,
+    taps: tl.tuple,
+    has_channel: tl.tensor,
+    window: Window,
+    read: Strides,
+    FORM: tl.constexpr,
+) -> tl.tuple:
+    """Load what a strip of taps reads for a tile of pixels, and return the values and the pixels' masks.
+
+    `start` points at each channel. `pixels` holds each pixel's image, its places and whether it exists.
+    """
+    image, places, inside = pixels
+    LAST: tl.constexpr = len(places) - 1
+    SPREAD: tl.constexpr = FORM.spreads[LAST]
+    offset, inside = open_line(image * read.image, inside, places, taps, window, read, FORM)
+    first = find_place(places, taps, window, LAST)
+    values, masks = (), ()
+    for tap in tl.static_range(FORM.strip):
+        pixel, exists = find_pixel(first + tap * window.dilations[LAST], window.read_sizes[LAST], SPREAD)
+        if SPREAD == 1:
+            # The taps share this sum, so each adds only a constant or a scalar to it.
+            pointers = start + (offset + first * read.axes[LAST]) + tap * window.tap_step
+        else:
+            pointers = start + (offset + pixel * read.axes[LAST])
+        exists &= inside
+        values, masks = values + (tl.load(pointers, exists & has_channel, 0.0),), masks + (exists,)
+    return values, masks
+
+
+@triton.jit
+def find_strip(strip: tl.tensor, window: Window, FORM: tl.constexpr) -> tl.tuple:
+    """Return the first tap of a filter's strip of that number, as a place on each axis."""
+    width = window.taps[len(window.taps) - 1].value
+    strips = tl.cdiv(width, FORM.strip)
+    return unravel(strip // strips * width + strip % strips * FORM.strip, window.taps)[1]
+
+
+@triton.jit
+def dotwise_depthwise_images(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    read: Strides,
+    held: Strides,
+    filters: Strides,
+    window: Window,
+    bias_stride: tl.tensor,
+    FORM: tl.constexpr,
+) -> None:
+    """Compute a tile of fprop or dgrad as one chain of FMA. A negative `bias_stride` means no bias."""
+    LAST: tl.constexpr = len(window.taps) - 1
+    across = tl.cdiv(window.channels, FORM.columns)
+    rows = tl.program_id(0) // across * FORM.rows + tl.arange(0, FORM.rows)[:, None]
+    channels = tl.program_id(0) % across * FORM.columns + tl.arange(0, FORM.columns)[None, :]
+    image, places = unravel(rows, window.held_sizes)
+    pixels, has_channel = (image, places, rows < window.pixels), channels < window.channels
+    start, width = x + channels * read.channel, window.taps[LAST].value
+
+    total = tl.zeros((FORM.rows, FORM.columns), tl.float32)
+    for line in tl.range(window.lines, num_stages=1):
+        for first in tl.range(0, width, FORM.strip, num_stages=1):
+            taps = unravel(tl.cast(line * width + first, tl.int32), window.taps)[1]
+            values, masks = read_strip(start, pixels, taps, has_channel, window, read, FORM)
+            factors = weight + offset_of(channels, taps, filters)
+            for tap in tl.static_range(FORM.strip):
+                is_tap = tl.full(channels.shape, first + tap, tl.int32) < width if FORM.ragged else True
+                factor = tl.load(factors + tap * filters.axes[LAST], has_channel & is_tap, 0.0)
+                # In dgrad a missing pixel is no zero of padding, and must not turn an Inf into NaN.
+                counts = masks[tap] & is_tap if FORM.backward else is_tap
+                total = tl.where(counts, tl.fma(values[tap], factor, total), total)
+    if bias_stride >= 0:
+        total += tl.load(bias + channels * bias_stride, has_channel, 0.0)
+    tl.store(out + channels * held.channel + offset_of(image, places, held), total, pixels[2] & has_channel)
+
+
+@triton.jit
+def dotwise_depthwise_weight(
+    x: tl.tensor,
+    grad: tl.tensor,
+    partials: tl.tensor,
+    read: Strides,
+    held: Strides,
+    filters: Strides,
+    window: Window,
+    depth: tl.tensor,
+    FORM: tl.constexpr,
+) -> None:
+    """Sum a slice of `depth` pixels for a few strips of some channels' filters."""
+    LAST: tl.constexpr = len(window.taps) - 1
+    width, across = window.taps[LAST].value, tl.cdiv(window.channels, FORM.columns)
+    strips = window.lines * tl.cdiv(width, FORM.strip)
+    down = tl.cdiv(strips, FORM.strips)
+    first_strip, rest = tl.program_id(0) % down * FORM.strips, tl.program_id(0) // down
+    channels, slice = rest % across * FORM.columns + tl.arange(0, FORM.columns)[None, :], rest // across
+    has_channel, start = channels < window.channels, x + channels * read.channel
+
+    totals = (tl.zeros((FORM.rows, FORM.columns), tl.float32),) * (FORM.strips * FORM.strip)
+    for first in tl.range(
+        slice * depth, tl.minimum((slice + 1) * depth, window.pixels), FORM.rows, num_stages=1
+    ):
+        rows = first + tl.arange(0, FORM.rows)[:, None]
+        image, places = unravel(rows, window.held_sizes)
+        pixels = image, places, rows < window.pixels
+        own = grad + channels * held.channel + offset_of(image, places, held)
+        factor, updated = tl.load(own, pixels[2] & has_channel, 0.0), ()
+        for strip in tl.static_range(FORM.strips):
+            taps = find_strip(first_strip + strip, window, FORM)
+            values = read_strip(start, pixels, taps, has_channel, window, read, FORM)[0]
+            for tap in tl.static_range(FORM.strip):
+                updated = updated + (tl.fma(values[tap], factor, totals[strip * FORM.strip + tap]),)
+        totals = updated
+
+    partials += slice * (window.channels * window.lines * width)
+    for strip in tl.static_range(FORM.strips):
+        taps = find_strip(first_strip + strip, window, FORM)
+        for tap in tl.static_range(FORM.strip):
+            total = tl.sum(totals[strip * FORM.strip + tap], 0, keep_dims=True)
+            if (first_strip + strip < strips) & (taps[LAST] + tap < width):
+                place = offset_of(channels, taps, filters) + tap * filters.axes[LAST]
+                tl.store(partials + place, total, has_channel)
+
+
+@triton.jit
+def dotwise_direct_weight(
+    x: tl.tensor,
+    grad: tl.tensor,
+    partials: tl.tensor,
+    read: Strides,
+    held: Strides,
+    filters: Strides,
+    window: Window,
+    depth: tl.tensor,
+    groups: tl.tensor,
+    group_filters: tl.tensor,
+    one: tl.tensor,
+    FORM: tl.constexpr,
+) -> None:
+    """Sum a slice of `depth` pixels of any wgrad as an implicit GEMM, of filters by channels and taps."""
+    LAST: tl.constexpr = len(window.taps) - 1
+    filter_size = window.channels * window.lines * window.taps[LAST].value
+    down, across = tl.cdiv(group_filters, FORM.filters), tl.cdiv(filter_size, FORM.columns)
+    tile, rest = tl.program_id(0) % (down * across), tl.program_id(0) // (down * across)
+    group, slice = rest % groups, rest // groups
+    own = tile % down * FORM.filters + tl.arange(0, FORM.filters)[None, :]
+    columns = tile // down * FORM.columns + tl.arange(0, FORM.columns)[None, :]
+    channels, taps = unravel(columns, window.taps)
+    x += (group * window.channels + channels) * read.channel
+    grad += (group * group_filters + own) * held.channel
+
+    total = tl.zeros((FORM.filters, FORM.columns), tl.float32)
+    for first in range(slice * depth, tl.minimum((slice + 1) * depth, window.pixels), FORM.rows):
+        rows = first + tl.arange(0, FORM.rows)[:, None]
+        image, places = unravel(rows, window.held_sizes)
+        has_pixel = rows < window.pixels
+        offset, inside = open_line(
+            image * read.image, has_pixel & (columns < filter_size), places, taps, window, read, FORM
+        )
+        pixel, exists = find_pixel(find_place(places, taps, window, LAST), window.read_sizes[LAST], 1)
+        values = tl.load(x + (offset + pixel * read.axes[LAST]), inside & exists, 0.0)
+        factors = tl.load(grad + offset_of(image, places, held), has_pixel & (own < group_filters), 0.0)
+        # Each block is summed by itself, which errs less. Triton would fold a plain sum into the dot.
+        if FORM.precision == "f64":
+            total = tl_dot(factors.T.to(tl.float64), values.to(tl.float64), "ieee", total.to(tl.float64)).to(
+                tl.float32
+            )
+        else:
+            total = tl.fma(tl_dot(factors.T, values, FORM.precision), one, total)
+
+    place = offset_of((group * group_filters + own).T, taps, filters) + channels * filters.channel
+    partials += slice * (groups * group_filters * filter_size)
+    tl.store(partials + place, total, (own < group_filters).T & (columns < filter_size))
+
+
+@triton.jit
+def dotwise_direct_reduce(partials: tl.tensor, out: tl.tensor, slices: tl.tensor, size: tl.tensor) -> None:
+    """Add up wgrad's slices in a fixed order. They are many and short, so threads share them out too."""
+    columns = tl.program_id(0) * REDUCED_VALUES + tl.arange(0, REDUCED_VALUES)
+    total = tl.zeros((REDUCED_SLICES, REDUCED_VALUES), tl.float64)
+    for first in range(0, slices, REDUCED_SLICES):
+        rows = first + tl.arange(0, REDUCED_SLICES)[:, None]
+        total += tl.load(partials + (rows * size + columns), (rows < slices) & (columns < size), 0.0)
+    tl.store(out + columns, tl.sum(total, 0).to(tl.float32), columns < size)

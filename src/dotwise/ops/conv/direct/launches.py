@@ -1,0 +1,132 @@
+"""Turn the plan of a direct convolution into launches."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from math import ceil, prod
+from typing import ClassVar, NamedTuple
+
+import torch
+
+from dotwise.ops.conv.direct import kernels
+from dotwise.ops.conv.direct.plan import REDUCE_KERNEL, DirectPlan, count_tiles
+from dotwise.ops.conv.parameters import PARTIALS, RESULT, divisors, integers, operand
+from dotwise.ops.conv.problem import Pass, Problem
+from dotwise.runtime.launch import Argument, Constant, Launch, pointer_to
+from dotwise.runtime.pipeline import Launches
+from dotwise.runtime.shapes import Strided, round_up
+from dotwise.split.operand import VECTOR
+
+
+class Variant(NamedTuple):
+    """What is compiled in about the layouts. `kernels.py` says which tensor is read and which is held."""
+
+    read_in_vectors: bool
+    held_in_vectors: bool
+    """Whether a tensor has its channels last, and in aligned fours."""
+    adjacent_taps: bool
+    """Whether the neighbouring taps of a line read neighbouring values."""
+
+
+@dataclass(frozen=True)
+class DirectJob:
+    """A plan for a problem. Its pipeline takes the two operands, and the bias or else any tensor."""
+
+    problem: Problem
+    plan: DirectPlan
+    bias_stride: int | None = None
+
+    varying: ClassVar = ("problem", "plan", "bias_stride")
+
+    def launches(self) -> Launches:
+        shape, strides, _ = self.problem.tensors[2]
+        size, scratch = prod(shape), {}
+        if not self.plan.is_wgrad:
+            steps = [self._images()]
+        elif self.plan.slices == 1:
+            steps = [self._weight(RESULT)]
+        else:
+            scratch[PARTIALS[0]] = self._slices * size, torch.float32
+            steps = [self._weight(PARTIALS), self._reduce(size)]
+        outputs: dict = {RESULT[0]: ((size,), torch.float32)}
+        return Launches(tuple(steps), ("a", "b", "bias"), (), outputs, scratch, ((shape, strides),))
+
+    @cached_property
+    def variant(self) -> Variant:
+        read, held = self._read_and_held
+        if self.plan.form.filters:
+            return Variant(False, False, False)
+        adjacent = read.strides[-1] * self.problem.window.dilation[-1] == 1 and not _has_vectors(read)
+        return Variant(_has_vectors(read), _has_vectors(held), adjacent)
+
+    def _images(self) -> Launch:
+        variant, form = self.variant, self.plan.form
+        buffers = (_images("a", variant.read_in_vectors), operand("b"), operand("bias"), RESULT)
+        bias = Argument("i32", -1 if self.bias_stride is None else self.bias_stride)
+        fixed, programs = (*self._geometry(), bias, Constant(form)), count_tiles(self.problem, form)
+        return Launch(
+            self.plan.name, kernels.dotwise_depthwise_images, programs, buffers, fixed, form.warps, 1
+        )
+
+    def _weight(self, sums: tuple[str, Argument]) -> Launch:
+        problem, variant, form = self.problem, self.variant, self.plan.form
+        buffers = _images("a", variant.read_in_vectors), _images("b", variant.held_in_vectors), sums
+        kernel, fixed = kernels.dotwise_depthwise_weight, (*self._geometry(), Argument("i32", self._depth))
+        if form.filters:
+            kernel, groups = kernels.dotwise_direct_weight, problem.window.groups
+            fixed += (*integers(groups, problem.weight.shape[0] // groups), Argument("fp32", 1.0))
+        programs = self._slices * count_tiles(problem, form)
+        return Launch(
+            self.plan.name, kernel, programs, buffers, (*fixed, Constant(form)), form.warps, form.stages
+        )
+
+    def _reduce(self, size: int) -> Launch:
+        programs, fixed = ceil(size / kernels.REDUCED_VALUES.value), integers(self._slices, size)
+        return Launch(REDUCE_KERNEL, kernels.dotwise_direct_reduce, programs, (PARTIALS, RESULT), fixed, 4, 1)
+
+    def _geometry(self) -> tuple:
+        """Return the strides of the three tensors, and the window."""
+        (read, held), variant, weight = self._read_and_held, self.variant, self.problem.weight
+        stride, padding, dilation, groups = self.problem.window
+        sign, divisor = -1 if self.problem.kind is Pass.DGRAD else 1, VECTOR if any(variant[:2]) else 1
+        step = Argument("i32", sign * dilation[-1] * read.strides[-1], VECTOR if variant[0] else 1)
+        window = kernels.Window(
+            Argument("i32", prod(held.shape) // held.shape[1]),
+            Argument("i32", weight.shape[1] if self.plan.form.filters else groups, divisor),
+            divisors(*held.shape[2:]),
+            integers(*read.shape[2:]),
+            divisors(*weight.shape[2:]),
+            Argument("i32", prod(weight.shape[2:-1])),
+            integers(*(each if sign > 0 else 1 for each in stride)),
+            integers(*(-sign * each for each in padding)),
+            integers(*(sign * each for each in dilation)),
+            Constant(sign) if variant.adjacent_taps else step,
+        )
+        return _strides(read, variant[0]), _strides(held, variant[1]), _strides(weight, False), window
+
+    @property
+    def _read_and_held(self) -> tuple[Strided, Strided]:
+        _, _, input, output, _ = self.problem
+        return (output, input) if self.problem.kind is Pass.DGRAD else (input, output)
+
+    @cached_property
+    def _depth(self) -> int:
+        """The number of pixels in a slice of wgrad."""
+        return round_up(ceil(self.problem.k / self.plan.slices), self.plan.form.rows)
+
+    @cached_property
+    def _slices(self) -> int:
+        return ceil(self.problem.k / self._depth)
+
+
+def _has_vectors(x: Strided) -> bool:
+    others = x.shape[1], x.strides[0], *x.strides[2:]
+    return x.aligned and x.strides[1] == 1 and not any(each % VECTOR for each in others)
+
+
+def _images(name: str, vectors: bool) -> tuple[str, Argument]:
+    return name, pointer_to(torch.float32, vectors)
+
+
+def _strides(x: Strided, vectors: bool) -> kernels.Strides:
+    image, channel, *axes = (Argument("i32", each, VECTOR if vectors else 1) for each in x.strides)
+    return kernels.Strides(image, Constant(1) if vectors else channel, tuple(axes))

@@ -1,0 +1,60 @@
+"""The buffers and numbers that any kernel of a convolution takes, as the arguments of a launch."""
+
+from typing import Literal
+
+import torch
+
+from dotwise.ops.conv.kernels.addressing import Divisor
+from dotwise.ops.conv.problem import Images
+from dotwise.runtime.launch import Argument, pointer_to
+from dotwise.runtime.symbolic import one_step
+from dotwise.split.operand import VECTOR
+
+PARTIALS = ("partial sums", pointer_to(torch.float32))
+RESULT = ("result", pointer_to(torch.float32))
+
+Reading = Literal["vectors", "along", "across"]
+"""How a kernel reads a tensor: along its channels, in vectors or value by value, or else across them."""
+
+
+def reading_of(x: Images) -> Reading:
+    steps = [(x.number, x.image_stride), *zip(x.sizes, x.strides, strict=True)]
+    used = [stride for size, stride in steps if size > 1]
+    if (
+        x.channel_stride == 1
+        and x.aligned
+        and not any(each % VECTOR for each in (x.channels, x.group_stride, *used))
+    ):
+        return "vectors"
+    return "along" if x.channel_stride < min(used, default=2) else "across"
+
+
+def operand(name: str) -> tuple[str, Argument]:
+    return name, pointer_to(torch.float32, aligned=False)
+
+
+def integers(*values: int) -> tuple[Argument, ...]:
+    return tuple(Argument("i32", +each) for each in values)
+
+
+def long_integers(*values: int) -> tuple[Argument, ...]:
+    return tuple(Argument("i64", each) for each in values)
+
+
+def divisors(*values: int) -> tuple[Divisor, ...]:
+    """Make divisors. The factor is 2^shift / value, rounded up, which is exact for any dividend under
+    2^31."""
+    return tuple(
+        Divisor(Argument("i32", value), Argument("i64", _factor(value)), Argument("i32", _shift(value)))
+        for value in values
+    )
+
+
+@one_step
+def _shift(divisor: int) -> int:
+    return 31 + (divisor - 1).bit_length()
+
+
+@one_step
+def _factor(divisor: int) -> int:
+    return -(-(1 << 31 + (divisor - 1).bit_length()) // divisor)
