@@ -262,7 +262,12 @@ class Offer(NamedTuple):
     note: Callable[[Counted], None] | None
     """A function that adds a row to a watcher's report, or None without a watcher.
 
-    With a watcher, the work must go through the operators that are listed as `watched`.
+    With a watcher, the work must go through the operators that are listed as `watched`, or through `run`.
+    """
+    run: Callable[[Call, Route, torch.Tensor], Any]
+    """A function that follows a call's route on the device of a tensor, and shows the call to any watcher.
+
+    It returns None if the route ends at PyTorch's kernel. A backward pass may keep it.
     """
 
 
@@ -338,8 +343,6 @@ class Operator:
     calibrate`."""
     common_launches: Common | None = None
     """A function of the launches that idle cores compile at once when the kernel cache is empty."""
-    only_for_accuracy: bool = False
-    """Whether the operator needs hooks only at a precision that TF32 would break."""
 
 
 def follow(route: _Route, run: Callable[..., Any], *arguments: Any) -> tuple[_Route, Any]:

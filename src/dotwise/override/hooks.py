@@ -228,10 +228,16 @@ def _offering(function: Any, operator: Operator, composite: Composite, device_ty
             if small and will_do(precision, operator.setting(device_type, precision)):
                 return theirs()
             note = None if watcher is None else partial(_note, watcher, arguments, options)
-            offer = Offer(*precision_for(precision, device_type, operator), theirs, note)
+            offer = Offer(*precision_for(precision, device_type, operator), theirs, note, _run)
             return composite.take(offer, *arguments, **options)
 
     return hook
+
+
+def _run(call: Call, route: Route, operand: torch.Tensor) -> Any:
+    if state.watcher is None:
+        return on_our_own(follow, route, call.run)[1]
+    return state.watcher.routed(call, route, Original(lambda _: None, (operand,), {}))
 
 
 def _note(watcher: Watcher, arguments: tuple, options: dict[str, Any], row: Counted) -> None:

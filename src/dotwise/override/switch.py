@@ -9,7 +9,7 @@ from weakref import WeakSet
 import torch
 
 from dotwise.hardware import devices, toolchain
-from dotwise.numerics.schemes import SCHEMES, is_finer_than_tf32, lookup
+from dotwise.numerics.schemes import SCHEMES, lookup
 from dotwise.ops.base import Operator
 from dotwise.ops.names import OTHERS, check_names
 from dotwise.ops.registry import OPERATORS
@@ -36,14 +36,14 @@ _thread = _Thread()
 
 
 def enable(precision: str | None = None, *, ops: Iterable[str] | None = None) -> None:
-    """Send PyTorch's float32 products, attention, convolutions and solvers through dotwise, in every thread.
+    """Send PyTorch's float32 products, layers and solvers through dotwise, in every thread.
 
     Args:
         precision: A level or a scheme, as for `matmul`. None follows PyTorch's setting at each call. A
             scheme takes every float32 product, on the CPU too.
-        ops: The operators to take, from "matmul", "attention", "convolution" and "linalg". Under
-            "highest", "recurrent" keeps LSTM, GRU and RNN layers out of TF32, and "kernels" the dots of
-            other libraries' Triton kernels. None is all.
+        ops: The operators to take, from "matmul", "attention", "convolution", "linalg" and "recurrent".
+            Under "highest", "kernels" keeps the dots of other libraries' Triton kernels out of TF32. None is
+            all.
     """
     _change(choose(precision, ops))
 
@@ -165,8 +165,6 @@ def _install() -> None:
             asked = (each.choice for each in choices.scopes)
             precisions = {x.precision for x in asked if x.covers(operator.name) or (x.on and watched)}
             precisions |= assigned
-            if operator.only_for_accuracy and not watched:
-                precisions = set(filter(is_finer_than_tf32, precisions))
             _install_for(operator, {key for each in precisions for key in _keys(each)})
         watcher = hooks.state.watcher
         others = watcher.others if watcher else Operator(OTHERS)

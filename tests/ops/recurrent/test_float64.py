@@ -1,4 +1,4 @@
-"""Recurrent layers under a precision that cuDNN's TF32 would break. A CPU stands in for a card with TF32."""
+"""The last resort of a layer that must not run in TF32. A CPU stands in for a card with TF32."""
 
 from contextlib import nullcontext
 from copy import deepcopy
@@ -6,13 +6,12 @@ from copy import deepcopy
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils.rnn import pack_padded_sequence
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import dotwise
-from dotwise.ops.recurrent import float64
-from dotwise.override import switch
+from dotwise.ops.recurrent import float64, whole
+from tests.ops.recurrent.support import LAYERS, with_gradients
 from tests.support import DEVICE
 
 pytestmark = pytest.mark.filterwarnings("error:.*single contiguous chunk", "ignore:LSTM with projections")
@@ -21,35 +20,13 @@ pytestmark = pytest.mark.filterwarnings("error:.*single contiguous chunk", "igno
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def precision(request, monkeypatch):
     """Gives a precision that installs the hooks on that device, which is the default one meanwhile."""
-    torch.manual_seed(0)
+    monkeypatch.setattr(whole, "_route_and_run", lambda *_: None)
     if request.param == "cpu":
         monkeypatch.setattr(float64, "would_use_tf32", lambda *_: True)
     elif not dotwise.is_tf32_supported(DEVICE):
         pytest.skip("this card has no TF32")
     with torch.device(request.param):
         yield "fp16x3" if request.param == "cpu" else "highest"
-
-
-LAYERS = {
-    "LSTM": lambda: nn.LSTM(24, 32),
-    "projected": lambda: nn.LSTM(24, 32, 2, bidirectional=True, proj_size=16),
-    "GRU": lambda: nn.GRU(24, 32, 2, bias=False, batch_first=True),
-    "tanh": lambda: nn.RNN(24, 32, bidirectional=True),
-    "relu": lambda: nn.RNN(24, 32, 2, nonlinearity="relu"),
-}
-
-
-def with_gradients(layer, x, form, call=None):
-    x = x.detach().requires_grad_()
-    given = {
-        "batched": lambda: x,
-        "unbatched": lambda: x[0],
-        "packed": lambda: pack_padded_sequence(
-            x, torch.tensor([2, 5, 3, 5, 1], device="cpu"), enforce_sorted=False
-        ),
-    }[form]()
-    results = [y for y in tree_leaves((call or layer)(given)) if y is not None and y.is_floating_point()]
-    return [*results, *torch.autograd.grad(sum(y.sum() for y in results), (x, *layer.parameters()))]
 
 
 def assert_rounded_once(found, exact):
@@ -113,11 +90,6 @@ def test_a_wrong_call_gets_pytorchs_error(precision):
     layer, x = LAYERS["GRU"](), torch.randn(5, 5, 24)
     with dotwise.enabled(precision), pytest.raises(RuntimeError, match="type"):
         layer(x, torch.zeros(2, 5, 32, dtype=torch.float64))
-
-
-def test_a_coarse_precision_installs_no_hook(cpu):
-    with dotwise.enabled("fp16x1"):
-        assert "recurrent" not in {name for name, *_ in switch._installed}
 
 
 @pytest.mark.filterwarnings("ignore:The tensor attributes")

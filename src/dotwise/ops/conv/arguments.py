@@ -16,7 +16,7 @@ TF32."""
 MIN_VALUES = 2**25
 """An input of so many values is never small."""
 DEPTHWISE = 64
-"""A FLOP of a depthwise layer counts so many times, since PyTorch's kernels for those are that much slower."""
+"""A FLOP of a depthwise layer counts so many times, since PyTorch's kernels for those are so slow."""
 
 UNKNOWN_LAYOUT = "this PyTorch does not tell how it lays the result out"
 

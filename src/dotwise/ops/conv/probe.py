@@ -56,7 +56,7 @@ def _direct_probe(job: DirectJob) -> Probe:
     (kind, window, *_), form, variant = job.problem, job.plan.form, job.variant
     rank, generator = len(window.stride), torch.Generator().manual_seed(0)
     groups, channels, filters = (
-        (2, form.columns, 2 * form.filters + 2) if form.filters else (form.columns + 4, 1, 0)
+        (2, form.columns, 2 * (form.filters + 4)) if form.filters else (form.columns + 4, 1, 0)
     )
     taps, dilation = (*[2] * (rank - 1), 2 * form.strip - form.ragged), 2 - variant.adjacent_taps
     window = Window(form.spreads, (1,) * rank, (dilation,) * rank, groups)

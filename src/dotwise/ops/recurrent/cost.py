@@ -1,27 +1,20 @@
-"""The FLOPs and the rough rate of cuDNN's recurrent layers, for the report."""
+"""The seconds that our kernels take for a pass of a recurrent layer, as fitted on an H200."""
 
-from math import prod
-from typing import Any
+from math import ceil
 
-import torch
-from torch import Tensor
-
-from dotwise.ops.base import Counted
-from dotwise.ops.names import CUDNN_RECURRENT
-from dotwise.runtime.compat import storage
-from dotwise.runtime.settings import recurrent_setting
-from dotwise.runtime.shapes import spelt
-
-SHARE, TENSOR_CORE_SHARE = 0.5, 0.25
-"""The rough shares of a card's rates that cuDNN's recurrent layers reach, without and with tensor cores."""
+from dotwise.hardware import Gpu
+from dotwise.ops.policy import Estimate
+from dotwise.ops.recurrent.plan import Plan
+from dotwise.ops.recurrent.problem import Problem
+from dotwise.runtime.cost import rate_of
 
 
-def count(passes: int, _: Any, x: Tensor, weights: list[Tensor], *rest: Any) -> Counted:
-    flops = 2 * passes * prod(x.shape[:-1]) * sum(each.numel() for each in storage.leaves(weights))
-    found = Counted(spelt(x.shape), flops, CUDNN_RECURRENT, True, lambda rates: SHARE * rates.fp32)
-    if x.dtype.itemsize < 4:
-        return found._replace(rate=lambda rates: TENSOR_CORE_SHARE * rates.fp16)
-    if x.dtype is not torch.float32:
-        return found
-    coarse = CUDNN_RECURRENT if recurrent_setting("cuda", None) == "tf32" else None
-    return found._replace(tf32_rate=lambda rates: TENSOR_CORE_SHARE * rates.tf32, coarse=coarse)
+def plan_time(problem: Problem, plan: Plan, gpu: Gpu) -> Estimate:
+    step = 0.0
+    for n, k in problem.products(plan.backward):
+        tiles = plan.count_chains(problem) * ceil(n / plan.n) * plan.slices
+        block = 0.3e-6 + 2 * plan.m * plan.n * plan.k / rate_of(plan.scheme, gpu.rates)
+        step += (
+            4e-6 + 0.2e-6 * plan.slices + ceil(tiles / gpu.sms) * (1e-6 + plan.slice_k(k) / plan.k * block)
+        )
+    return Estimate(problem.layers * problem.steps * step + problem.flops(plan.backward) / 200e12, 300e-6)

@@ -1,16 +1,15 @@
-"""Keep a recurrent layer out of TF32 by running it in float64.
+"""The last resort for a recurrent layer that must stay out of TF32, where our kernel cannot run: float64.
 
 cuDNN reads a flag of the whole process for these layers, and PyTorch has no switch for a single call.
 """
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from dotwise.numerics.schemes import is_finer_than_tf32
-from dotwise.ops.base import Offer
-from dotwise.runtime.compat import dispatcher, storage, tracers
+from dotwise.ops.recurrent.arguments import Arguments
+from dotwise.runtime.compat import storage
 from dotwise.runtime.settings import is_tf32_supported, recurrent_setting
 from dotwise.runtime.signature import PLAIN
 
@@ -22,24 +21,12 @@ def would_use_tf32(x: Tensor, precision: str | None) -> bool:
     return bool(torch.backends.cudnn.is_acceptable(x)) and is_tf32_supported(x.device)
 
 
-def take(name: str, offer: Offer, x: Tensor, *rest: Any) -> Any:
-    """Run aten's operator of that name. A packed sequence's batch sizes come before the states."""
-    if isinstance(x, tracers.TRACED):
-        # The eager steps read addresses. A compiler's own are products, which the drop-in takes.
-        return dispatcher.overload(name).decompose(x, *rest)
-    if not (is_finer_than_tf32(offer.precision) and would_use_tf32(x, offer.precision)):
-        return offer.theirs()
-    place = int(name.endswith(".data"))
-    states, weights = rest[place : place + 2]
-    if any(each.dtype is not torch.float32 for each in storage.leaves((x, states, weights))):
-        return offer.theirs()
-    states = states.double() if isinstance(states, Tensor) else [each.double() for each in states]
-    steps = dispatcher.steps_of(dispatcher.overload(name))
-    results = steps(x.double(), *rest[:place], states, widen_weights(weights), *rest[place + 2 :])
-    return tuple(each.float() for each in results)
+def run(given: Arguments) -> tuple[Tensor, ...]:
+    tensors = [x.double() for x in (given.input, *given.states)] + widen_weights(given.parameters)
+    return tuple(each.float() for each in given.with_tensors(tensors).by_torch())
 
 
-def widen_weights(weights: list[Tensor]) -> list[Tensor]:
+def widen_weights(weights: Sequence[Tensor]) -> list[Tensor]:
     """Return float64 copies that lie in one buffer as the weights do. Otherwise PyTorch warns, and copies."""
     if not all(type(x) in PLAIN and storage.has_memory(x) and x.is_contiguous() for x in weights):
         return [x.double() for x in weights]

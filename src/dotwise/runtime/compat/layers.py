@@ -21,8 +21,9 @@ Wrapper = Callable[..., Any]
 
 @_SEEING.or_else(do_nothing)
 def wrap_recurrent_layers(patches: ExitStack, wrapper: Wrapper) -> None:
+    """Wrap each layer's function. The wrapper gets the function's name first."""
     for name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
-        patches.enter_context(patch.object(torch._VF, name, partial(wrapper, getattr(torch, name))))
+        patches.enter_context(patch.object(torch._VF, name, partial(wrapper, name, getattr(torch, name))))
 
 
 @_SEEING.or_else(do_nothing)

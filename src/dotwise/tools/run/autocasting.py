@@ -62,6 +62,8 @@ class Autocasting:
 
 def in_16_bits(x: Any) -> Any:
     """Return a bfloat16 stand-in on "meta" for a float32 tensor, and any other argument as it is."""
+    if isinstance(x, list | tuple):
+        return [in_16_bits(each) for each in x]
     if not (isinstance(x, Tensor) and x.dtype is torch.float32):
         return x
     return torch.empty_strided(x.shape, x.stride(), dtype=torch.bfloat16, device="meta")

@@ -1,14 +1,12 @@
-"""The estimated GPU time of a recurrent layer and of FlexAttention, for a prediction."""
+"""The estimated GPU time of FlexAttention, for a prediction."""
 
 from math import prod
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from dotwise.ops.base import Counted
 from dotwise.ops.names import FLEX_ATTENTION
-from dotwise.ops.registry import find_counted
 from dotwise.runtime.settings import torch_setting
 from dotwise.runtime.shapes import spelt
 
@@ -23,21 +21,6 @@ FLEX_ROUTE, FLEX_GAINS = "bf16x6", (3.7, 4.5)
 """The arithmetic of FlexAttention under the drop-in, and its gains over float32, forward and backward."""
 RAISED_SLOWDOWN = 2.5
 """How many times as long FlexAttention's TF32 kernels are taken to run once they are raised."""
-FLOAT64_SLOWDOWN = 2
-"""How many times as long a recurrent layer is taken to run in float64 as in float32."""
-IN_FLOAT64 = "cuDNN runs it in float64; torch.backends.cudnn.allow_tf32 = False is faster"
-RECURRENT_STEP = 6e-6
-"""The least seconds for one step of one layer and direction, as the steps run one after the other."""
-
-
-def recurrent_passes(x: Tensor, *rest: Any) -> list[Counted]:
-    """Describe both passes of a call of `torch.lstm` or its like, as cuDNN runs them."""
-    is_packed = isinstance(rest[2], list | tuple)
-    weights = rest[2] if is_packed else rest[1]
-    steps = len(rest[0]) if is_packed else x.shape[bool(rest[-1])]
-    cells = steps * sum(each.ndim == 2 for each in weights) // 2
-    counts = filter(None, map(find_counted, ("_cudnn_rnn", "_cudnn_rnn_backward")))
-    return [count(None, x, weights)._replace(least_seconds=cells * RECURRENT_STEP) for count in counts]
 
 
 def flex_passes(query: Tensor, key: Tensor, value: Tensor, density: float) -> list[Counted]:

@@ -12,7 +12,6 @@ from torch.utils.data import get_worker_info
 from torch.utils.weak import WeakIdKeyDictionary
 
 from dotwise.hardware import Gpu, devices
-from dotwise.numerics.schemes import is_finer_than_tf32
 from dotwise.ops.base import Call, Composite, Counted, Forecast, Operator
 from dotwise.ops.registry import OPERATORS, find_composite, find_counted, find_taken
 from dotwise.override import hooks, kernels, switch
@@ -21,7 +20,6 @@ from dotwise.runtime import choices, cost, regions
 from dotwise.runtime.compat import dispatcher, nodes, storage, tracers
 from dotwise.runtime.compat.layers import FLEX_MODULE, wrap_flex_attention, wrap_recurrent_layers
 from dotwise.runtime.imports import patching_once_imported
-from dotwise.runtime.level import named_precision
 from dotwise.runtime.tags import Tags
 from dotwise.tools.run import layers, upcasts
 from dotwise.tools.run.aside import aside
@@ -235,14 +233,8 @@ class Predictor(tracers.DispatchMode):
             self._checker.expect(self._places, calls[0])
         return rows
 
-    def _recurrent(self, run: Callable[..., Any], *arguments: Any) -> Any:
-        def passes() -> list[_Row]:
-            x, *rest = self._narrowed(arguments, {})[0]
-            return [
-                _widened_if_asked(self._counted_row(each, x)) for each in layers.recurrent_passes(x, *rest)
-            ]
-
-        return self._fuse(partial(run, *arguments), passes)
+    def _recurrent(self, cell: str, run: Callable[..., Any], *arguments: Any) -> Any:
+        return self._whole(f"{cell}.input", partial(run, *arguments), arguments, {})
 
     def _flex(self, run: Callable[..., Any], *arguments: Any) -> Any:
         def passes() -> list[_Row]:
@@ -300,10 +292,3 @@ def _on_tensor_cores(row: _Row, query: Tensor, backward: bool, gpu: Gpu) -> _Row
         return row._replace(found=found._replace(ours=ours, coarse=None), route=layers.FLEX_ROUTE)
     ours = found.tf32 * layers.RAISED_SLOWDOWN
     return row._replace(found=found._replace(ours=ours, coarse=None)) if is_raised else row
-
-
-def _widened_if_asked(row: _Row) -> _Row:
-    if not (row.found.coarse and is_finer_than_tf32(named_precision("recurrent"))):
-        return row
-    ours = row.found.float32 * layers.FLOAT64_SLOWDOWN
-    return row._replace(found=row.found._replace(reason=layers.IN_FLOAT64, ours=ours, coarse=None))

@@ -54,7 +54,8 @@ class DirectJob:
     def variant(self) -> Variant:
         read, held = self._read_and_held
         if self.plan.form.filters:
-            return Variant(False, False, False)
+            filters = held.shape[1] // self.problem.window.groups
+            return Variant(False, _has_vectors(held) and filters % VECTOR == 0, False)
         adjacent = read.strides[-1] * self.problem.window.dilation[-1] == 1 and not _has_vectors(read)
         return Variant(_has_vectors(read), _has_vectors(held), adjacent)
 
@@ -73,7 +74,8 @@ class DirectJob:
         kernel, fixed = kernels.dotwise_depthwise_weight, (*self._geometry(), Argument("i32", self._depth))
         if form.filters:
             kernel, groups = kernels.dotwise_direct_weight, problem.window.groups
-            fixed += (*integers(groups, problem.weight.shape[0] // groups), Argument("fp32", 1.0))
+            filters = Argument("i32", problem.weight.shape[0] // groups, VECTOR if variant[1] else 1)
+            fixed += (Argument("i32", groups), filters, Argument("fp32", 1.0))
         programs = self._slices * count_tiles(problem, form)
         return Launch(
             self.plan.name, kernel, programs, buffers, (*fixed, Constant(form)), form.warps, form.stages
@@ -91,7 +93,7 @@ class DirectJob:
         step = Argument("i32", sign * dilation[-1] * read.strides[-1], VECTOR if variant[0] else 1)
         window = kernels.Window(
             Argument("i32", prod(held.shape) // held.shape[1]),
-            Argument("i32", weight.shape[1] if self.plan.form.filters else groups, divisor),
+            Argument("i32", weight.shape[1]) if self.plan.form.filters else Argument("i32", groups, divisor),
             divisors(*held.shape[2:]),
             integers(*read.shape[2:]),
             divisors(*weight.shape[2:]),

@@ -5,8 +5,19 @@ import triton.language as tl
 
 from dotwise.language import tl_dot
 from dotwise.ops.gemm.kernels.metadata import describe_product
-from dotwise.split.addressing import Extent, View, load_block, open_panel
+from dotwise.split.addressing import Extent, Panel, View, load_block, open_panel
 from dotwise.split.output import Output, find_tile, open_tile, store_tile
+
+
+@triton.jit
+def multiply_by_fma(
+    a: Panel, b: Panel, TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr
+) -> tl.tensor:
+    total = tl.zeros((TILE_M, TILE_N), tl.float32)
+    for k in range(0, a.depth, TILE_K):
+        x, y = load_block(a, k, TILE_M, TILE_K), load_block(b, k, TILE_N, TILE_K)
+        total = tl_dot(x, y.T, "ieee", total)
+    return total
 
 
 @triton.jit(launch_metadata=describe_product)
@@ -30,8 +41,5 @@ def dotwise_fma(
         open_panel(a, a_view, extent, matrix, row),
         open_panel(b, b_view, extent, matrix, column),
     )
-    total = tl.zeros((TILE_M, TILE_N), tl.float32)
-    for k in range(0, a_panel.depth, TILE_K):
-        x, y = load_block(a_panel, k, TILE_M, TILE_K), load_block(b_panel, k, TILE_N, TILE_K)
-        total = tl_dot(x, y.T, "ieee", total)
+    total = multiply_by_fma(a_panel, b_panel, TILE_M, TILE_N, TILE_K)
     store_tile(open_tile(c, (bias, alpha, beta), out, matrix, row, column), out, total, True)

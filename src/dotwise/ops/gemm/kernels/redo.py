@@ -31,6 +31,17 @@ def redo_element(
 
 
 @triton.jit
+def multiply_in_float64(a: Panel, b: Panel, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """Return the products of these rows of A and of B, each rounded once to float32."""
+    total = tl.zeros((rows.shape[0], columns.shape[1]), tl.float64)
+    for k in range(0, a.depth, STRIP_DEPTH):
+        ks = k + tl.arange(0, STRIP_DEPTH)
+        x, y = load_at(a, rows, ks[None, :]), load_at(b, columns, ks[:, None])
+        total = tl_dot(x.to(tl.float64), y.to(tl.float64), "ieee", total)
+    return total.to(tl.float32)
+
+
+@triton.jit
 def redo(
     out_tile: OutputTile,
     out: Output,
@@ -43,12 +54,7 @@ def redo(
 ) -> None:
     """Redo a strip's `count` spoiled elements. Only those are stored, so that the others keep their bits."""
     if count > FEW:
-        total = tl.zeros(spoiled.shape, tl.float64)
-        for k in range(0, a.depth, STRIP_DEPTH):
-            ks = k + tl.arange(0, STRIP_DEPTH)
-            x, y = load_at(a, rows, ks[None, :]), load_at(b, columns, ks[:, None])
-            total = tl_dot(x.to(tl.float64), y.to(tl.float64), "ieee", total)
-        store_at(out_tile, out, rows, columns, total.to(tl.float32), spoiled)
+        store_at(out_tile, out, rows, columns, multiply_in_float64(a, b, rows, columns), spoiled)
     else:
         WIDTH: tl.constexpr = spoiled.shape[1]
         queue = tl.where(spoiled, rows * WIDTH + columns, -1)

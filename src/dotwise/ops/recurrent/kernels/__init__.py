@@ -1,0 +1,1 @@
+"""The kernel that runs all steps of a recurrent layer."""

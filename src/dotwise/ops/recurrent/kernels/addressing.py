@@ -1,0 +1,123 @@
+"""The buffers of a recurrent layer, and the place of one step's work in them.
+
+A **row** is one sequence at one step. Rows lie step by step, as in a packed sequence, and each holds the
+values of all directions. A **state** holds the latest values of each direction and sequence.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+
+class Buffers(NamedTuple):
+    """The pointers that the cells use. One that a layer has no use for points at any tensor."""
+
+    gates: Any
+    """Rows of the input's share of the gates, which the forward pass replaces by their activations."""
+    kept: Any
+    """Rows of an LSTM's cell state before the step, or of the hidden share of a GRU's new gate."""
+    previous: Any
+    """Rows of the hidden state before the step."""
+    hidden: Any
+    """Rows of the layer's output, or backward of its gradient."""
+    projected: Any
+    """Rows of the projection's input, or backward of the gradient of its output."""
+    bias: Any
+    hidden_state: Any
+    """The hidden state. The backward pass holds its gradient as the partial sums of a product instead."""
+    cell_state: Any
+    """An LSTM's cell state. Backward it is its gradient, or what a GRU's update gate lets through."""
+    input_grads: Any
+    """Rows of the gradient of the input's share of the gates."""
+    hidden_grads: Any
+    """The same for the hidden state's share, which differs only in a GRU."""
+
+
+class Sizes(NamedTuple):
+    steps: Any
+    batch: Any
+    directions: Any
+    units: Any
+    """The number of hidden units."""
+    outputs: Any
+    """The size of the hidden state, which is that of the projection if there is one."""
+    is_packed: Any
+    has_bias: Any
+    is_saving: Any
+    """Whether the forward pass stores what a backward pass needs."""
+
+
+class Product(NamedTuple):
+    """A step's product of the batch with a weight. Each slice of K leaves its partial sums apart."""
+
+    n: Any
+    k: Any
+    slice_k: Any
+    slices: Any
+    space: Any
+    """The `Workspace` of the weight's pieces."""
+
+
+class Place(NamedTuple):
+    """Some sequences of one direction at one step."""
+
+    direction: Any
+    sequence: Any
+    """The first of the sequences."""
+    row: Any
+    """That sequence's row."""
+    count: Any
+    """How many sequences from that one on are long enough to have this step."""
+
+
+class Tile(NamedTuple):
+    """A cell's tile. Its offsets count whole rows or states, and are multiplied by a buffer's width."""
+
+    rows: Any
+    states: Any
+    columns: Any
+    inside: Any
+
+
+@triton.jit
+def open_tile(number: tl.tensor, place: Place, sizes: Sizes, width: tl.tensor, FORM: tl.constexpr) -> Tile:
+    """Return a tile of the values of a place, which are `width` to a sequence."""
+    DOWN: tl.constexpr = FORM.m // FORM.cell_m
+    own = number % DOWN * FORM.cell_m + tl.arange(0, FORM.cell_m)[:, None]
+    columns = number // DOWN * FORM.cell_n + tl.arange(0, FORM.cell_n)[None, :]
+    rows = (place.row + own).to(tl.int64) * sizes.directions + place.direction
+    states = place.direction * sizes.batch + place.sequence + own
+    return Tile(rows, states, columns, (own < place.count) & (columns < width))
+
+
+@triton.jit
+def load_row(x: tl.tensor, tile: Tile, width: tl.tensor) -> tl.tensor:
+    return tl.load(x + tile.rows * width + tile.columns, tile.inside)
+
+
+@triton.jit
+def store_row(x: tl.tensor, tile: Tile, width: tl.tensor, values: tl.tensor) -> None:
+    tl.store(x + tile.rows * width + tile.columns, values, tile.inside)
+
+
+@triton.jit
+def load_state(x: tl.tensor, tile: Tile, width: tl.tensor) -> tl.tensor:
+    return tl.load(x + (tile.states * width + tile.columns), tile.inside)
+
+
+@triton.jit
+def store_state(x: tl.tensor, tile: Tile, width: tl.tensor, values: tl.tensor) -> None:
+    tl.store(x + (tile.states * width + tile.columns), values, tile.inside)
+
+
+@triton.jit
+def add_slices(sums: tl.tensor, product: Product, tile: Tile, sizes: Sizes, FORM: tl.constexpr) -> tl.tensor:
+    """Add up a product's partial sums in a fixed order. Each slice lies as a state does."""
+    total = load_state(sums, tile, product.n)
+    for slice in tl.static_range(1, FORM.slices):
+        offsets = (slice * sizes.directions * sizes.batch + tile.states) * product.n + tile.columns
+        total += tl.load(
+            sums + offsets, tile.inside & (tl.full((1, 1), slice, tl.int32) < product.slices), 0.0
+        )
+    return total

@@ -1,0 +1,67 @@
+"""The small layer on which a job's kernels prove themselves."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from dotwise.numerics.bounds import U, relative_bound
+from dotwise.numerics.judge import Judge
+from dotwise.ops.probing import draw
+from dotwise.ops.recurrent.arguments import Weights
+from dotwise.ops.recurrent.launches import Job, input_names
+from dotwise.ops.recurrent.reference import recur
+from dotwise.runtime.selfcheck import Probe
+from dotwise.split.layout import divisor_of
+from dotwise.split.operand import VECTOR
+
+STEPS = 2
+CELL_ERROR = 16 * U
+"""What the roundings of a cell's own functions may add to a step's error."""
+
+
+def make_probe(job: Job) -> Probe:
+    """Build two steps with two tiles each way. No product or cell of theirs can magnify an error."""
+    plan, generator = job.plan, torch.Generator().manual_seed(0)
+    units = (
+        max(plan.n, plan.k)
+        + 2 * VECTOR
+        - (min(map(divisor_of, (job.problem.units, job.problem.outputs))) == 1)
+    )
+    batch, outputs, width = plan.m + 1, units - VECTOR * plan.projected, plan.gates * units
+    sizes: dict = {"steps": STEPS, "batch": batch, "rows": STEPS * batch, "units": units, "directions": 1}
+    problem = job.problem._replace(**sizes, projection=outputs * plan.projected)
+
+    def values(*shape: int, most: float = 1) -> Tensor:
+        return (draw(shape, generator).clamp(-2, 2) * (most / 2)).double()
+
+    most = 1 / (width if plan.backward else units)
+    weight, projection = values(width, outputs, most=most), values(outputs, units, most=1 / units)
+    weights = Weights(weight, weight, None, None, projection if plan.projected else None)
+    states = [values(batch, outputs), values(batch, units)][: 1 + (plan.gates == 4)]
+    with torch.inference_mode(False), torch.enable_grad():
+        shares, grad = values(STEPS, batch, width, most=0.25).requires_grad_(), values(STEPS * batch, outputs)
+        steps = list(recur(problem.cell, shares.unbind(), states, weights, functional.linear))
+        exact = torch.cat([each.hidden for each in steps])
+        exact = torch.autograd.grad(exact, shares, grad)[0].flatten(0, 1) if plan.backward else exact.detach()
+
+    zeros = partial(torch.zeros, device="cpu")
+    named = {name: zeros(shape) for name, shape in plan.sums(problem).items()}
+    named |= {"weight": weight, "projection": projection, "projected": zeros(STEPS * batch, units)}
+    if plan.backward:
+        gates, kept, previous, *_ = zip(*steps, strict=True)
+        named |= {"gates": torch.cat([torch.cat(each, 1) for each in gates]), "hidden": grad}
+        named |= {"kept": torch.cat(kept), "previous": torch.cat(previous), "cell_state": zeros(batch, units)}
+        named["hidden_grads"] = zeros(STEPS * batch, width)
+    else:
+        named |= {"gates": shares, "hidden_state": states[0], "cell_state": states[-1]}
+    counters = zeros(plan.count_counters(problem), dtype=torch.int32)
+    inputs = {name: x.detach().float().contiguous() for name, x in named.items()}
+    inputs |= {"counters": counters, "starts": counters}
+
+    ones = torch.ones_like(exact)
+    judge = Judge(exact, ones, 0 * ones, exact.isfinite(), lambda x: x)
+    products = sum(relative_bound(plan.scheme, k) + CELL_ERROR for _, k in problem.products(plan.backward))
+    given = tuple(inputs.get(name, inputs["gates"]) for name in input_names(plan.backward))
+    return Probe(Job(problem, plan, (0, 0, 0)).launches(), given, (), (judge,), STEPS * products)

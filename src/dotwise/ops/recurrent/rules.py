@@ -1,0 +1,70 @@
+"""What the routing policy needs to know of a pass of a recurrent layer."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from dotwise.hardware import Gpu
+from dotwise.numerics.schemes import FP16X1, FP16X3, Scheme
+from dotwise.ops import policy
+from dotwise.ops.names import CUDNN_RECURRENT
+from dotwise.ops.policy import Estimate, round_size
+from dotwise.ops.recurrent import baseline, cost
+from dotwise.ops.recurrent.plan import Plan, make_plans
+from dotwise.ops.recurrent.problem import Problem
+
+MIN_FLOPS = 2**30
+"""With fewer FLOPs in its forward pass, cuDNN is done before our kernels would be launched."""
+_INDICES = 2**31 - 2**16
+
+
+@dataclass(frozen=True)
+class Rules(policy.Rules):
+    problem: Problem
+    is_backward: bool
+    is_training: bool
+    """Whether a forward pass must pay for its backward pass too."""
+    tf32: bool
+    """Whether cuDNN would use TF32 without dotwise."""
+    is_urgent: bool = False
+    """Whether the precision forbids that TF32, so that cuDNN would have to run in float64."""
+
+    owner = "recurrent layers have"
+    schemes = (FP16X3.name, FP16X1.name)
+
+    def plans(self, scheme: Scheme, gpu: Gpu, named: bool) -> Iterable[Plan]:
+        return make_plans(self.problem, self.is_backward, scheme, gpu.target, named)
+
+    def scheme_of(self, plan: Plan, scheme: Scheme) -> Scheme:
+        return plan.scheme
+
+    def flaw(self, plan: Plan, named: bool) -> str | None:
+        problem, gates = self.problem, self.problem.directions * self.problem.gates * self.problem.units
+        tickets = problem.steps * plan.count_chains(problem) * sum(plan.count_tiles(problem))
+        states = plan.slices * problem.batch * max(gates, problem.directions * problem.outputs)
+        most = max(tickets, states, gates * problem.outputs, problem.steps * problem.batch)
+        return "it is too large for the kernels" if most > _INDICES else None
+
+    def time(self, plan: Plan, gpu: Gpu) -> Estimate:
+        return cost.plan_time(self.problem, plan, gpu)
+
+    def baseline_time(self, gpu: Gpu) -> float:
+        return baseline.AT_BEST * self.plain_time(gpu)
+
+    def plain_time(self, gpu: Gpu) -> float:
+        return self.mode_time(gpu, self.tf32)
+
+    def mode_time(self, gpu: Gpu, tf32: bool) -> float:
+        return baseline.torch_time(self.problem, self.is_backward, tf32, gpu)
+
+    def tf32_library(self, declined: bool) -> str | None:
+        return CUDNN_RECURRENT if self.tf32 and not (declined and self.is_urgent) else None
+
+    @property
+    def backward(self) -> "Rules | None":
+        return replace(self, is_backward=True, is_training=False) if self.is_training else None
+
+
+def rules_for(problem: Problem, is_backward: bool, is_training: bool, tf32: bool, is_urgent: bool) -> Rules:
+    steps, batch, rows = (round_size(each) for each in problem[1:4])
+    rounded = problem._replace(steps=steps, batch=batch, rows=rows)
+    return Rules(problem.flops(False) < MIN_FLOPS, rounded, is_backward, is_training, tf32, is_urgent)
