@@ -47,6 +47,7 @@ def jobs(layer, tensors):
 def run(layer, tensors):
     """Run the passes that have direct kernels into memory that holds NaN, and the others in float64."""
     (input, weight, bias, grad), results = tensors, []
+    weight = weight.contiguous()
     pair = (grad, input) if layer.transposed else (input, grad)
     operands = (input, weight, bias), (grad, weight, grad), (*pair, grad)
     exact = layer.passes(*(x.cpu().double() for x in tensors))

@@ -55,4 +55,6 @@ def _build(route: Route, number: int, device: int) -> Callable[[Tensor, Tensor, 
         return pointwise.build(step.problem, step.plan, bias_stride, device)
     job = (DirectJob if step.way == "direct" else Job)(step.problem, step.plan, bias_stride)
     pipeline = find_pipeline(job, device, make_probe)
+    if step.way == "direct" and not step.plan.is_wgrad:
+        return lambda a, b, bias: pipeline((a, b.contiguous(), a if bias is None else bias), ())[0]
     return lambda a, b, bias: pipeline((a, b, a if bias is None else bias), ())[0]

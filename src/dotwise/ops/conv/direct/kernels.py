@@ -2,7 +2,7 @@
 
 A program **holds** a tile of pixels of one tensor, and each filter tap **reads** the other tensor at an
 offset from them. fprop and wgrad hold the output's pixels, and dgrad holds the input's. A filter is taken
-in **lines** along its last axis, and each line in unrolled **strips** of taps.
+in **lines** along its last axis, and each line in unrolled **strips** of taps. A depthwise weight is contiguous.
 """
 
 from typing import Any, NamedTuple
@@ -92,7 +92,6 @@ def read_strip(
     start: tl.tensor,
     pixels: tl.tuple,
     taps: tl.tuple,
-    has_channel: tl.tensor,
     window: Window,
     read: Strides,
     FORM: tl.constexpr,
@@ -107,7 +106,7 @@ def read_strip(
     offset, inside = open_line(image * read.image, inside, places, taps, window, read, FORM)
     first = find_place(places, taps, window, LAST)
     values, masks = (), ()
-    for tap in tl.static_range(FORM.strip):
+    for tap in tl.static_range(tl.constexpr(FORM.strip)):
         pixel, exists = find_pixel(first + tap * window.dilations[LAST], window.read_sizes[LAST], SPREAD)
         if SPREAD == 1:
             # The taps share this sum, so each adds only a constant or a scalar to it.
@@ -115,16 +114,22 @@ def read_strip(
         else:
             pointers = start + (offset + pixel * read.axes[LAST])
         exists &= inside
-        values, masks = values + (tl.load(pointers, exists & has_channel, 0.0),), masks + (exists,)
+        values, masks = values + (tl.load(pointers, exists, 0.0),), masks + (exists,)
     return values, masks
 
 
 @triton.jit
-def find_strip(strip: tl.tensor, window: Window, FORM: tl.constexpr) -> tl.tuple:
-    """Return the first tap of a filter's strip of that number, as a place on each axis."""
-    width = window.taps[len(window.taps) - 1].value
+def find_channels(block: tl.tensor, window: Window, FORM: tl.constexpr) -> tl.tuple:
+    """Return a block's channels, and which exist. The others wrap around, so their loads need no mask."""
+    channels = block * FORM.columns + tl.arange(0, FORM.columns)[None, :]
+    return channels % window.channels, channels < window.channels
+
+
+@triton.jit
+def find_strip(strip: tl.tensor, width: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    """Return the number of the first tap in a filter's strip of that number."""
     strips = tl.cdiv(width, FORM.strip)
-    return unravel(strip // strips * width + strip % strips * FORM.strip, window.taps)[1]
+    return strip // strips * width + strip % strips * FORM.strip
 
 
 @triton.jit
@@ -135,34 +140,31 @@ def dotwise_depthwise_images(
     out: tl.tensor,
     read: Strides,
     held: Strides,
-    filters: Strides,
     window: Window,
     bias_stride: tl.tensor,
     FORM: tl.constexpr,
 ) -> None:
     """Compute a tile of fprop or dgrad as one chain of FMA. A negative `bias_stride` means no bias."""
-    LAST: tl.constexpr = len(window.taps) - 1
-    across = tl.cdiv(window.channels, FORM.columns)
+    width, across = window.taps[len(window.taps) - 1].value, tl.cdiv(window.channels, FORM.columns)
     rows = tl.program_id(0) // across * FORM.rows + tl.arange(0, FORM.rows)[:, None]
-    channels = tl.program_id(0) % across * FORM.columns + tl.arange(0, FORM.columns)[None, :]
+    channels, has_channel = find_channels(tl.program_id(0) % across, window, FORM)
     image, places = unravel(rows, window.held_sizes)
-    pixels, has_channel = (image, places, rows < window.pixels), channels < window.channels
-    start, width = x + channels * read.channel, window.taps[LAST].value
+    pixels, start = (image, places, rows < window.pixels), x + channels * read.channel
+    weight += channels * (window.lines * width)
 
-    total = tl.zeros((FORM.rows, FORM.columns), tl.float32)
+    total = tl.full((FORM.rows, FORM.columns), 0, tl.float32)
     for line in tl.range(window.lines, num_stages=1):
         for first in tl.range(0, width, FORM.strip, num_stages=1):
-            taps = unravel(tl.cast(line * width + first, tl.int32), window.taps)[1]
-            values, masks = read_strip(start, pixels, taps, has_channel, window, read, FORM)
-            factors = weight + offset_of(channels, taps, filters)
-            for tap in tl.static_range(FORM.strip):
+            number = tl.cast(line * width + first, tl.int32)
+            values, masks = read_strip(start, pixels, unravel(number, window.taps)[1], window, read, FORM)
+            for tap in tl.static_range(tl.constexpr(FORM.strip)):
                 is_tap = tl.full(channels.shape, first + tap, tl.int32) < width if FORM.ragged else True
-                factor = tl.load(factors + tap * filters.axes[LAST], has_channel & is_tap, 0.0)
+                factor = tl.load(weight + number + tap, is_tap)
                 # In dgrad a missing pixel is no zero of padding, and must not turn an Inf into NaN.
                 counts = masks[tap] & is_tap if FORM.backward else is_tap
                 total = tl.where(counts, tl.fma(values[tap], factor, total), total)
     if bias_stride >= 0:
-        total += tl.load(bias + channels * bias_stride, has_channel, 0.0)
+        total += tl.load(bias + channels * bias_stride)
     tl.store(out + channels * held.channel + offset_of(image, places, held), total, pixels[2] & has_channel)
 
 
@@ -173,44 +175,40 @@ def dotwise_depthwise_weight(
     partials: tl.tensor,
     read: Strides,
     held: Strides,
-    filters: Strides,
     window: Window,
     depth: tl.tensor,
     FORM: tl.constexpr,
 ) -> None:
     """Sum a slice of `depth` pixels for a few strips of some channels' filters."""
-    LAST: tl.constexpr = len(window.taps) - 1
-    width, across = window.taps[LAST].value, tl.cdiv(window.channels, FORM.columns)
+    width, across = window.taps[len(window.taps) - 1].value, tl.cdiv(window.channels, FORM.columns)
     strips = window.lines * tl.cdiv(width, FORM.strip)
     down = tl.cdiv(strips, FORM.strips)
     first_strip, rest = tl.program_id(0) % down * FORM.strips, tl.program_id(0) // down
-    channels, slice = rest % across * FORM.columns + tl.arange(0, FORM.columns)[None, :], rest // across
-    has_channel, start = channels < window.channels, x + channels * read.channel
+    channels, has_channel = find_channels(rest % across, window, FORM)
+    slice, start = rest // across, x + channels * read.channel
+    end = tl.minimum((slice + 1) * depth, window.pixels)
 
-    totals = (tl.zeros((FORM.rows, FORM.columns), tl.float32),) * (FORM.strips * FORM.strip)
-    for first in tl.range(
-        slice * depth, tl.minimum((slice + 1) * depth, window.pixels), FORM.rows, num_stages=1
-    ):
+    totals = (tl.full((FORM.rows, FORM.columns), 0, tl.float32),) * (FORM.strips * FORM.strip)
+    for first in tl.range(slice * depth, end, FORM.rows, num_stages=1):
         rows = first + tl.arange(0, FORM.rows)[:, None]
         image, places = unravel(rows, window.held_sizes)
         pixels = image, places, rows < window.pixels
-        own = grad + channels * held.channel + offset_of(image, places, held)
-        factor, updated = tl.load(own, pixels[2] & has_channel, 0.0), ()
-        for strip in tl.static_range(FORM.strips):
-            taps = find_strip(first_strip + strip, window, FORM)
-            values = read_strip(start, pixels, taps, has_channel, window, read, FORM)[0]
-            for tap in tl.static_range(FORM.strip):
+        factor = tl.load(grad + channels * held.channel + offset_of(image, places, held), pixels[2], 0.0)
+        updated = ()
+        for strip in tl.static_range(tl.constexpr(FORM.strips)):
+            taps = unravel(find_strip(first_strip + strip, width, FORM), window.taps)[1]
+            values = read_strip(start, pixels, taps, window, read, FORM)[0]
+            for tap in tl.static_range(tl.constexpr(FORM.strip)):
                 updated = updated + (tl.fma(values[tap], factor, totals[strip * FORM.strip + tap]),)
         totals = updated
 
-    partials += slice * (window.channels * window.lines * width)
-    for strip in tl.static_range(FORM.strips):
-        taps = find_strip(first_strip + strip, window, FORM)
-        for tap in tl.static_range(FORM.strip):
+    partials += (slice * window.channels + channels) * (window.lines * width)
+    for strip in tl.static_range(tl.constexpr(FORM.strips)):
+        number = find_strip(first_strip + strip, width, FORM)
+        for tap in tl.static_range(tl.constexpr(FORM.strip)):
             total = tl.sum(totals[strip * FORM.strip + tap], 0, keep_dims=True)
-            if (first_strip + strip < strips) & (taps[LAST] + tap < width):
-                place = offset_of(channels, taps, filters) + tap * filters.axes[LAST]
-                tl.store(partials + place, total, has_channel)
+            if (first_strip + strip < strips) & (number % width + tap < width):
+                tl.store(partials + number + tap, total, has_channel)
 
 
 @triton.jit
@@ -220,9 +218,9 @@ def dotwise_direct_weight(
     partials: tl.tensor,
     read: Strides,
     held: Strides,
-    filters: Strides,
     window: Window,
     depth: tl.tensor,
+    filters: Strides,
     groups: tl.tensor,
     group_filters: tl.tensor,
     one: tl.tensor,
@@ -240,7 +238,7 @@ def dotwise_direct_weight(
     x += (group * window.channels + channels) * read.channel
     grad += (group * group_filters + own) * held.channel
 
-    total = tl.zeros((FORM.filters, FORM.columns), tl.float32)
+    total = tl.full((FORM.filters, FORM.columns), 0, tl.float32)
     for first in range(slice * depth, tl.minimum((slice + 1) * depth, window.pixels), FORM.rows):
         rows = first + tl.arange(0, FORM.rows)[:, None]
         image, places = unravel(rows, window.held_sizes)
@@ -257,7 +255,7 @@ def dotwise_direct_weight(
                 tl.float32
             )
         else:
-            total = tl.fma(tl_dot(factors.T, values, FORM.precision), one, total)
+            total = tl.fma(tl_dot(factors.T, values, tl.constexpr(FORM.precision)), one, total)
 
     place = offset_of((group * group_filters + own).T, taps, filters) + channels * filters.channel
     partials += slice * (groups * group_filters * filter_size)

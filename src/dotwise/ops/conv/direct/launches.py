@@ -75,7 +75,12 @@ class DirectJob:
         if form.filters:
             kernel, groups = kernels.dotwise_direct_weight, problem.window.groups
             filters = Argument("i32", problem.weight.shape[0] // groups, VECTOR if variant[1] else 1)
-            fixed += (Argument("i32", groups), filters, Argument("fp32", 1.0))
+            fixed += (
+                _strides(problem.weight, False),
+                Argument("i32", groups),
+                filters,
+                Argument("fp32", 1.0),
+            )
         programs = self._slices * count_tiles(problem, form)
         return Launch(
             self.plan.name, kernel, programs, buffers, (*fixed, Constant(form)), form.warps, form.stages
@@ -86,7 +91,7 @@ class DirectJob:
         return Launch(REDUCE_KERNEL, kernels.dotwise_direct_reduce, programs, (PARTIALS, RESULT), fixed, 4, 1)
 
     def _geometry(self) -> tuple:
-        """Return the strides of the three tensors, and the window."""
+        """Return the strides of the read and the held tensor, and the window."""
         (read, held), variant, weight = self._read_and_held, self.variant, self.problem.weight
         stride, padding, dilation, groups = self.problem.window
         sign, divisor = -1 if self.problem.kind is Pass.DGRAD else 1, VECTOR if any(variant[:2]) else 1
@@ -103,7 +108,7 @@ class DirectJob:
             integers(*(sign * each for each in dilation)),
             Constant(sign) if variant.adjacent_taps else step,
         )
-        return _strides(read, variant[0]), _strides(held, variant[1]), _strides(weight, False), window
+        return _strides(read, variant[0]), _strides(held, variant[1]), window
 
     @property
     def _read_and_held(self) -> tuple[Strided, Strided]:

@@ -115,7 +115,7 @@ def store_state(x: tl.tensor, tile: Tile, width: tl.tensor, values: tl.tensor) -
 def add_slices(sums: tl.tensor, product: Product, tile: Tile, sizes: Sizes, FORM: tl.constexpr) -> tl.tensor:
     """Add up a product's partial sums in a fixed order. Each slice lies as a state does."""
     total = load_state(sums, tile, product.n)
-    for slice in tl.static_range(1, FORM.slices):
+    for slice in tl.static_range(1, tl.constexpr(FORM.slices)):
         offsets = (slice * sizes.directions * sizes.batch + tile.states) * product.n + tile.columns
         total += tl.load(
             sums + offsets, tile.inside & (tl.full((1, 1), slice, tl.int32) < product.slices), 0.0

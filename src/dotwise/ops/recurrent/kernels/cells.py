@@ -38,7 +38,7 @@ def tanh(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def load_gates(x: tl.tensor, tile: Tile, units: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
     gates = ()
-    for gate in tl.static_range(FORM.gates):
+    for gate in tl.static_range(tl.constexpr(FORM.gates)):
         gates = gates + (load_row(x + gate * units, tile, FORM.gates * units),)
     return gates
 
@@ -62,7 +62,7 @@ def run_cell(
     """Turn the hidden state's product into the gates, and those into the next state."""
     units, hidden = sizes.units, ()
     inputs = load_gates(at.gates, tile, units, FORM)
-    for gate in tl.static_range(FORM.gates):
+    for gate in tl.static_range(tl.constexpr(FORM.gates)):
         biases = at.bias + (direction * FORM.gates + gate) * units + tile.columns
         bias = tl.load(biases, tile.columns < units * sizes.has_bias, 0.0)
         hidden = hidden + (add_slices(sums + gate * units, product, tile, sizes, FORM) + bias,)

@@ -32,6 +32,8 @@ from dotwise.split.statistics import FIELDS, RowStatistics, any_unusual, load_st
 from dotwise.split.streaming import multiply_streamed
 
 COUNTER_PITCH = tl.constexpr(plan.COUNTER_PITCH)
+REDONE_M, REDONE_N = tl.constexpr(16), tl.constexpr(32)
+"""The part of a tile that is redone in float64 at a time."""
 
 
 class Operands(NamedTuple):
@@ -44,22 +46,41 @@ class Operands(NamedTuple):
 
 
 @triton.jit
+def store_sums(out: Panel, rows: tl.tensor, columns: tl.tensor, values: tl.tensor) -> None:
+    tl.store(out.base + (rows * out.row_stride + columns), values, (rows < out.rows) & (columns < out.depth))
+
+
+@triton.jit
 def multiply_guarded(
-    a: Panel, b: Panel, operands: Operands, product: Product, b_offset: tl.tensor, FORM: tl.constexpr
-) -> tl.tensor:
-    """Multiply a tile on the tensor cores, and redo in float64 what the guard cannot vouch for."""
+    a: Panel,
+    b: Panel,
+    out: Panel,
+    operands: Operands,
+    product: Product,
+    b_offset: tl.tensor,
+    FORM: tl.constexpr,
+) -> None:
+    """Multiply a tile on the tensor cores, and again in float64 unless the guard vouches for all of it."""
+    SCHEME: tl.constexpr = FORM.scheme
+    PARTS: tl.constexpr = tl.constexpr(FORM.m * FORM.n) // (REDONE_M * REDONE_N)
     rows, columns = tl.arange(0, FORM.m)[:, None], tl.arange(0, FORM.n)[None, :]
-    y = load_statistics(operands.statistics + b_offset * FIELDS, b, columns)
     total, x = multiply_streamed(
-        a, operands.pieces, product.space, b_offset, FORM.scheme, FORM.m, FORM.n, FORM.k, False, False
+        a, operands.pieces, product.space, b_offset, SCHEME, FORM.m, FORM.n, FORM.k, False, False
     )
+    y = load_statistics(operands.statistics + b_offset * FIELDS, b, columns)
     x = RowStatistics(x.shift[:, None], x.faint[:, None], x.term[:, None], x.weight[:, None])
     total = unscale(total, x.shift, y.shift)
+    store_sums(out, rows, columns, total)
     if any_unusual(x) | any_unusual(y):
-        sound = (x.shift != NONFINITE) & (y.shift != NONFINITE) & is_sound(total, x, y, a.depth, FORM.scheme)
+        sound = (x.shift != NONFINITE) & (y.shift != NONFINITE) & is_sound(total, x, y, a.depth, SCHEME)
         if tl.max((~sound & (rows < a.rows) & (columns < b.rows)).to(tl.int32)) > 0:
-            total = tl.where(sound, total, multiply_in_float64(a, b, rows, columns))
-    return total
+            # Other threads may have stored these elements. Small parts spare the product's registers.
+            tl.debug_barrier()
+            for part in tl.range(PARTS, num_stages=1, disable_licm=True):
+                first = tl.cast(part, tl.int32) * REDONE_M
+                top, left = first % FORM.m, first // FORM.m * REDONE_N
+                down, across = top + tl.arange(0, REDONE_M)[:, None], left + tl.arange(0, REDONE_N)[None, :]
+                store_sums(out, down, across, multiply_in_float64(a, b, down, across))
 
 
 @triton.jit
@@ -83,16 +104,14 @@ def multiply_tile(
         b_panel = Panel(weight + start * product.n + column, product.n - column, depth, 1, product.n)
     else:
         b_panel = Panel(weight + column * product.k + start, product.n - column, depth, product.k, 1)
+    state = (slice * sizes.directions + place.direction) * sizes.batch + place.sequence
+    out = Panel(operands.sums + (state * product.n + column), place.count, b_panel.rows, product.n, 1)
     if FORM.scheme.pieces > 0:
         b_offset = (place.direction * product.slices + slice) * product.n + column
-        total = multiply_guarded(a_panel, b_panel, operands, product, b_offset.to(tl.int64), FORM)
+        multiply_guarded(a_panel, b_panel, out, operands, product, b_offset.to(tl.int64), FORM)
     else:
         total = multiply_by_fma(a_panel, b_panel, FORM.m, FORM.n, FORM.k)
-    rows, columns = tl.arange(0, FORM.m)[:, None], column + tl.arange(0, FORM.n)[None, :]
-    states = (slice * sizes.directions + place.direction) * sizes.batch + place.sequence + rows
-    tl.store(
-        operands.sums + (states * product.n + columns), total, (rows < place.count) & (columns < product.n)
-    )
+        store_sums(out, tl.arange(0, FORM.m)[:, None], tl.arange(0, FORM.n)[None, :], total)
 
 
 @triton.jit
