@@ -41,7 +41,7 @@ def test_with_no_precision_it_follows_the_flag_that_pytorchs_kernel_reads(baseli
 
 @pytest.mark.parametrize("scheme", ["ieee", "tf32x3", "bf16x6", "bf16x3"])
 def test_a_scheme_that_is_finer_than_tf32_leaves_no_pass_to_it(scheme):
-    assert ways(LARGE, scheme, tf32=True) == ["float32", "float32", "float64"]
+    assert ways(LARGE, scheme, tf32=True) == ["float32", "float32", "direct"]
     assert ways(LARGE, scheme, tf32=False) == ways(LARGE, "tf32", tf32=True) == ["torch"] * 3
 
 

@@ -55,8 +55,9 @@ def test_a_weights_gradient_keeps_float32s_accuracy_where_cudnn_may():
 
 def test_the_highest_level_never_leaves_a_pass_to_tf32():
     assert ways(LARGE, "highest", tf32=True) == ["fp16x3"] * 3
-    assert ways(STEM, "highest", tf32=True) == ["float32", "float32", "fp16x3"]
-    assert ways(DEPTHWISE, "highest", tf32=True, layout="last") == ["float32", "float32", "float64"]
+    assert ways(STEM, "highest", tf32=True) == ["float32", "float32", "direct"]
+    assert ways(DEPTHWISE, "highest", tf32=True, layout="last") == ["float32", "float32", "direct"]
+    assert ways(Layer((2, 16, 1, 1), 4, 1, 1, 0), "highest", tf32=True) == ["float32", "float32", "direct"]
     assert ways(LARGE, "highest", True, Gpu(TARGETS["sm_89"], 128)) == ["float32", "float32", "fp16x3"]
 
 
@@ -64,14 +65,27 @@ def test_the_highest_level_leaves_a_card_without_tf32_alone():
     assert ways(LARGE, "highest", True, Gpu(TARGETS["sm_75"], 40)) == ["torch"] * 3
 
 
-@pytest.mark.parametrize("layer", [STEM, DEPTHWISE, Layer((1, 64, 14, 14), 64)])
 @pytest.mark.parametrize("tf32", [False, True])
-def test_small_depthwise_and_few_channel_layers_stay_with_cudnn(layer, tf32):
-    assert ways(layer, None, tf32) == ["torch"] * 3
+def test_small_layers_and_the_images_of_few_channels_stay_with_cudnn(tf32):
+    assert ways(Layer((1, 64, 14, 14), 64), None, tf32) == ["torch"] * 3
+    assert ways(Layer((2, 64, 14, 14), 64, groups=64), None, tf32) == ["torch"] * 3
+    assert ways(STEM, None, tf32) == ["torch", "torch", "torch" if tf32 else "direct"]
+
+
+@pytest.mark.parametrize("tf32", [False, True])
+def test_a_depthwise_layer_is_taken_unless_cudnn_has_a_kernel_that_is_tuned_for_it(tf32):
+    large_filters = DEPTHWISE._replace(taps=7, padding=3)
+    assert ways(DEPTHWISE, None, tf32) == ways(large_filters, None, tf32, layout="last") == ["direct"] * 3
+    assert ways(DEPTHWISE, None, tf32, layout="last") == ["torch"] * 3
+    assert routes(DEPTHWISE, None, tf32)[0].reason.startswith("ieee is estimated")
+
+
+def test_only_what_no_kernel_can_index_is_widened_to_float64():
+    assert ways(Layer((2**10, 64, 2**8, 2**8), 64, groups=64), "highest", True)[2] == "float64"
 
 
 def test_a_scheme_leaves_a_large_depthwise_layer_too_and_keeps_its_accuracy():
-    assert ways(DEPTHWISE, "fp16x3", True, layout="last") == ["float32", "float32", "float64"]
+    assert ways(DEPTHWISE, "fp16x3", True, layout="last") == ["float32", "float32", "direct"]
     assert "mostly padding" in routes(DEPTHWISE, "fp16x3", False)[0].reason
 
 
@@ -110,8 +124,8 @@ def test_a_forecast_has_cudnns_strides_which_differ_for_one_pixel():
 
 
 def test_few_channels_are_taken_where_cudnn_is_slower_still():
-    assert ways(Layer((2, 1, 96, 96, 96), 32), None, False) == ["torch", "torch", "fp16x3"]
-    assert ways(Layer((2, 32, 96, 96, 96), 4, 1, 1, 0), None, False) == ["torch", "torch", "fp16x3"]
+    assert ways(Layer((2, 1, 96, 96, 96), 32), None, False) == ["torch", "torch", "direct"]
+    assert ways(Layer((2, 32, 96, 96, 96), 4, 1, 1, 0), None, False)[2] != "torch"
     assert ways(Layer((4, 128, 512, 512), 3), None, False)[0] == "fp16x3"
 
 

@@ -2,6 +2,7 @@
 
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import dotwise
 from dotwise.numerics.schemes import FP16X1, FP16X3, IEEE
 from dotwise.ops.recurrent import pipeline, rules
-from dotwise.ops.recurrent.plan import TILES
+from dotwise.ops.recurrent.plan import FMA_TILES, RESIDENT_UNITS, TILES, Tile
 from tests.ops.recurrent.support import LAYERS, assert_like_float32, with_gradients
 from tests.support import INF, LARGEST, NAN, assert_same_bits, assert_within_hosts_bound, on_gpu
 
@@ -57,15 +58,15 @@ def test_results_and_gradients_err_as_in_float32(device, passes, request, kind, 
 @pytest.mark.parametrize(
     ("scheme", "tile", "slices"),
     [
-        (FP16X3, TILES[True][0], 4),
-        (IEEE, TILES[False][0], 2),
-        *(on_gpu(FP16X3, each, 2) for each in TILES[True][1:]),
-        *(on_gpu(IEEE, each, 1) for each in TILES[False][1:]),
+        (FP16X3, TILES[0], 4),
+        (IEEE, FMA_TILES[0], 2),
+        *(on_gpu(FP16X3, each, 2) for each in TILES[1:]),
+        *(on_gpu(IEEE, each, 1) for each in FMA_TILES[1:]),
     ],
     ids=lambda x: getattr(x, "name", str(x)),
 )
 def test_each_tile_is_right_with_ragged_edges_and_given_states(kernels, forcing, scheme, tile, slices):
-    forcing(scheme=scheme, m=tile[0], n=tile[1], slices=slices, k=64 if scheme.pieces else 32)
+    forcing(scheme=scheme, **tile._asdict(), slices=slices, k=64 if scheme.pieces else 32)
     steps, batch, units = (30, 150, 301) if kernels.type == "cuda" else (2, 17, 67)
     layer, x = nn.GRU(8, units).to(kernels), torch.randn(steps, batch, 8, device=kernels)
 
@@ -77,6 +78,18 @@ def test_each_tile_is_right_with_ragged_edges_and_given_states(kernels, forcing,
     with dotwise.enabled("fp16x3"):
         found = from_a_state(layer, x)
     assert_like_float32(found, layer, from_a_state, x)
+
+
+@pytest.mark.parametrize(
+    ("kind", "units"),
+    [("LSTM", 30), ("GRU", 32), ("tanh", 7), on_gpu("relu", 50), on_gpu("LSTM", 128), on_gpu("GRU", 100)],
+)
+def test_the_kernel_that_holds_the_weight_is_right_for_packed_sequences(kernels, forcing, kind, units):
+    held = next(x for x in RESIDENT_UNITS if x >= units)
+    forcing(scheme=IEEE, k=held, **Tile(1, held, held, held**2 // 1024)._asdict())
+    make = partial(nn.RNN, nonlinearity=kind) if kind.islower() else getattr(nn, kind)
+    layer, x = make(24, units, bidirectional=True).to(kernels), torch.randn(5, 5, 24, device=kernels)
+    assert_like_float32(run(layer, x, "packed"), layer, lambda *x: with_gradients(*x, "packed"), x)
 
 
 def test_each_of_unsorted_packed_sequences_is_as_if_alone(kernels):

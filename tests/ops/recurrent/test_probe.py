@@ -6,7 +6,7 @@ import pytest
 
 pytest.importorskip("triton", minversion="3.6")
 
-from dotwise.hardware import TARGETS, devices
+from dotwise.hardware import TARGETS, Gpu, devices
 from dotwise.numerics.schemes import FP16X1, FP16X3
 from dotwise.ops.recurrent.launches import Job
 from dotwise.ops.recurrent.plan import make_plans
@@ -19,7 +19,7 @@ from dotwise.runtime.fallback import KernelError
 def job_for(device, cell, units, projection, backward):
     problem = Problem(cell, 9, 40, 360, 0, units, projection, 1, 2)
     target = devices.locate(device).target() or TARGETS["sm_90"]
-    return Job(problem, next(make_plans(problem, backward, FP16X3, target, True)), (1, 1, 1))
+    return Job(problem, next(make_plans(problem, backward, FP16X3, Gpu(target, 1), True)), (1, 1, 1))
 
 
 def prove(probe, device):
@@ -32,6 +32,16 @@ def prove(probe, device):
 )
 def test_a_probe_has_the_same_kernels_and_they_pass(kernels, cell, units, projection, backward):
     probe = make_probe(job := job_for(kernels, cell, units, projection, backward))
+    assert probe.launches.binaries == job.launches().binaries
+    prove(probe, kernels)
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_the_kernel_that_holds_the_weight_passes_its_probe(kernels, backward):
+    job = job_for(kernels, "lstm", 30, 0, backward)
+    *_, plan = make_plans(job.problem, backward, FP16X3, Gpu(TARGETS["sm_90"], 1), False)
+    probe = make_probe(job := replace(job, plan=plan))
+    assert plan.is_resident
     assert probe.launches.binaries == job.launches().binaries
     prove(probe, kernels)
 

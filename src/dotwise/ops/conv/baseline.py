@@ -9,6 +9,7 @@ from math import ceil, inf, prod, sqrt
 from dotwise.hardware import Gpu, Rates
 from dotwise.ops.conv.problem import Pass, Problem
 from dotwise.runtime.cost import TORCH_START
+from dotwise.runtime.shapes import round_up
 
 DIRECT = {Pass.FPROP: 0.85, Pass.DGRAD: 0.85, Pass.WGRAD: 0.72}
 """The share of a card's float32 rate that cuDNN's implicit GEMM reaches at best, its traffic aside."""
@@ -36,6 +37,18 @@ FLOAT64 = 4
 """How many times as long cuDNN takes in float64."""
 TF32_CHANNELS = 128
 
+# The rest are counted in the FLOPs of plain FMA that would take as long.
+NATIVE = {Pass.FPROP: (230, 24), Pass.DGRAD: (400, 22), Pass.WGRAD: (0, 68)}
+"""What PyTorch's own depthwise kernels take for each value of their images, and for each tap of a value."""
+NATIVE_PLANE = 5000
+"""What PyTorch's depthwise wgrad takes for each tap of each channel of each image, however small."""
+TUNED_TAPS, TUNED_TAP, STRIDED = 25, 15, 1.4
+"""cuDNN takes depthwise layers with channels last. It has tuned kernels for up to so many taps, with a time
+for each tap, and a factor for dgrad with a stride."""
+UNTUNED_TAP = {Pass.FPROP: 20, Pass.DGRAD: 20, Pass.WGRAD: 150}
+FEW_CHANNELS, FEW_TILE, FEW_TERM = 48, 32, 5.4
+"""With so few channels or filters, cuDNN's wgrad takes a time for each product of tiles with this side."""
+
 
 def surely_takes_tf32(problem: Problem) -> bool:
     """Return whether cuDNN has used TF32, when allowed to, for every measured pass of this kind.
@@ -51,6 +64,8 @@ def surely_takes_tf32(problem: Problem) -> bool:
 def torch_time(problem: Problem, tf32: bool, gpu: Gpu) -> float:
     """Return cuDNN's seconds at its best."""
     rates, traffic = gpu.rates, problem.bytes / gpu.rates.memory
+    if problem.is_depthwise:
+        return TORCH_START / 2 + max(_depthwise_work(problem) / rates.fp32, traffic) / gpu.sms
     seconds = min(_directly(problem, gpu), _by_transforms(problem, rates))
     if tf32:
         arithmetic = problem.flops / (TF32[problem.kind is Pass.WGRAD and problem.taps > 1] * rates.tf32)
@@ -65,7 +80,7 @@ def likely_time(problem: Problem, tf32: bool, gpu: Gpu) -> float:
     It transforms small layers about half of the time, and large ones seldom.
     """
     best, (a, _, out) = torch_time(problem, tf32, gpu), problem.images
-    if tf32:
+    if tf32 or problem.is_depthwise:
         return USUALLY * best
     if problem.kind is Pass.WGRAD:
         return (USUALLY_VOLUMES if len(problem.window.stride) == 3 else USUALLY) * best
@@ -81,6 +96,16 @@ def unrouted_time(flops: float, values: int, itemsize: int, gpu: Gpu) -> float:
     return TORCH_START + max(flops / rate, values * itemsize / rates.memory) / gpu.sms
 
 
+def _depthwise_work(problem: Problem) -> float:
+    kind, taps = problem.kind, problem.taps
+    values = prod((problem.input if kind is Pass.DGRAD else problem.output).shape)
+    if problem.input.strides[1] == 1 and len(problem.window.stride) > 1:
+        is_strided = kind is Pass.DGRAD and max(problem.window.stride) > 1
+        return values * taps * (TUNED_TAP * STRIDED**is_strided if taps <= TUNED_TAPS else UNTUNED_TAP[kind])
+    planes = prod(problem.output.shape[:2]) * taps * NATIVE_PLANE * (kind is Pass.WGRAD)
+    return values * (NATIVE[kind][0] + NATIVE[kind][1] * taps) + planes
+
+
 def _directly(problem: Problem, gpu: Gpu) -> float:
     """Return one SM's seconds by an implicit GEMM."""
     rates, window = gpu.rates, problem.window
@@ -88,6 +113,11 @@ def _directly(problem: Problem, gpu: Gpu) -> float:
     if problem.kind is Pass.WGRAD:
         if len(window.stride) == 3:
             arithmetic, least = VOLUMES * arithmetic, VOXEL * problem.k * gpu.sms
+        elif (
+            min(filters := problem.weight.shape[0] // window.groups, problem.weight.shape[1]) <= FEW_CHANNELS
+        ):
+            tiles = round_up(filters, FEW_TILE) * round_up(prod(problem.weight.shape[1:]), FEW_TILE)
+            least = FEW_TERM * problem.k * tiles / rates.fp32
     elif problem.kind is Pass.DGRAD and max(window.stride) > 1:
         arithmetic *= SPREADING
     elif problem.kind is Pass.FPROP and window.groups == 1:

@@ -123,9 +123,10 @@ def _find_step(
     # Float64 is the last resort, for a pass that no kernel of ours can take.
     choice = policy.choose(rules, precision, machine, fallback != "float64")
     if fallback == "float64" and choice.engine == "torch" and isinstance(precision, Scheme):
-        unsplit = policy.choose(replace(rules, product=None), level_of("ieee"), machine, False)
-        if isinstance(unsplit.plan, DirectPlan):
-            choice = unsplit._replace(reason=choice.reason)
+        unsplit = policy.choose(
+            replace(rules, product=None, is_unsplit=True), LEVELS["highest"], machine, False
+        )
+        choice = unsplit._replace(reason=choice.reason) if unsplit.plan else choice
     _, engine, why, scheme, plan = choice
     if engine == "reference":
         return Step(problem, "pieces", why, scheme, None, choice)

@@ -53,6 +53,8 @@ class Rules(policy.Rules):
     """Whether a tensor spans more values than the 32-bit offsets of the direct kernels reach."""
     product: Choice | None
     """The choice for the same pass as a plain product, if that has a plan."""
+    is_unsplit: bool = False
+    """Whether only the direct kernels may take it."""
 
     owner = "convolutions have"
     schemes = tuple(each.name for each in SCHEMES)
@@ -67,7 +69,7 @@ class Rules(policy.Rules):
             return [self.product.plan]
         unsplit = None if named else direct.make_plan(self.problem, gpu)
         others = [*filter(None, (self.product and self.product.plan, unsplit))]
-        if not named and (self._terms < MIN_K or self.problem.is_depthwise):
+        if not named and (self._terms < MIN_K or self.problem.is_depthwise or self.is_unsplit):
             return others
         short = not named and self._terms < SHORT_K and scheme.steps
         plans = make_plans(self.problem, self._grids, scheme, gpu)

@@ -1,6 +1,6 @@
 """The launches of the kernels other than the product's.
 
-Each job reads its inputs, and all but `Reflection` write one output, "x".
+Each job reads its inputs, and all but `Reflection` and `Inner` write one output, "x".
 """
 
 from typing import NamedTuple
@@ -8,11 +8,13 @@ from typing import NamedTuple
 import torch
 
 from dotwise.ops.linalg.kernels.copy import dotwise_copy
+from dotwise.ops.linalg.kernels.gram import dotwise_inner
 from dotwise.ops.linalg.kernels.reflect import dotwise_reflect
 from dotwise.ops.linalg.kernels.substitute import dotwise_substitute
 from dotwise.ops.linalg.kernels.swap import dotwise_swap, dotwise_trace
 from dotwise.ops.linalg.plan import (
     COPY_KERNEL,
+    INNER_KERNEL,
     REFLECT_KERNEL,
     STRIP,
     SUBSTITUTE_KERNEL,
@@ -23,10 +25,14 @@ from dotwise.ops.linalg.plan import (
 from dotwise.ops.linalg.problem import Matrices
 from dotwise.runtime.launch import Argument, Constant, Launch, pointer_to
 from dotwise.runtime.pipeline import Launches
-from dotwise.runtime.shapes import span
+from dotwise.runtime.shapes import round_up, span
+from dotwise.runtime.symbolic import larger
 from dotwise.split.layout import divisor_of
 
 COPY_SIDE = 64
+INNER_SIDE, INNER_BLOCK = 64, 16
+INNER_PROGRAMS, INNER_SLICE = 8, 256
+"""Inner products are cut into slices until each SM has so many programs, or a slice has so few rows."""
 TRACED_ROWS, SWAPPED_COLUMNS = 128, 4
 
 
@@ -107,6 +113,42 @@ class Reflection(NamedTuple):
         }
         outputs: dict = {name: ((length,), torch.float64) for name, length in lengths.items()}
         return Launches((launch,), ("a",), (), outputs, {})
+
+
+class Inner(NamedTuple):
+    """The slices of `Steps.inner`, in float64. Its output, "sums", has a matrix for each slice."""
+
+    a: Matrices
+    b: Matrices
+    is_gram: bool
+    sms: int
+
+    def launches(self) -> Launches:
+        (matrices, rows, height), width = self.a.shape, self.b.shape[2]
+        down, across = -(-height // INNER_SIDE), -(-width // INNER_SIDE)
+        tiles = matrices * (down * (down + 1) // 2 if self.is_gram else down * across)
+        depth = round_up(
+            larger(-(-rows // larger(INNER_PROGRAMS * self.sms // tiles, 1)), INNER_SLICE), INNER_BLOCK
+        )
+        sizes = (Argument("i32", each, divisor_of(each)) for each in (rows, height, width))
+        options = Argument("i32", depth, INNER_BLOCK), Argument("i32", int(self.is_gram))
+        fixed = (
+            _strides(self.a),
+            _strides(self.b),
+            *sizes,
+            *options,
+            Constant(INNER_SIDE),
+            Constant(INNER_BLOCK),
+        )
+        buffers, slices = (
+            (*_buffers(a=self.a, b=self.b), ("sums", pointer_to(torch.float64))),
+            -(-rows // depth),
+        )
+        launch = Launch(
+            INNER_KERNEL, dotwise_inner, matrices * slices * (down + 1) * across, buffers, fixed, 4, 3
+        )
+        outputs: dict = {"sums": ((matrices, slices, height + 1, width), torch.float64)}
+        return Launches((launch,), ("a", "b"), (), outputs, {})
 
 
 def _buffers(**named: Matrices) -> tuple[tuple[str, Argument], ...]:

@@ -12,10 +12,10 @@ from dotwise.numerics.bounds import U
 from dotwise.numerics.schemes import Scheme
 from dotwise.ops.linalg import cost
 from dotwise.ops.linalg.arguments import UNWANTED, Arguments, Operands, Result, by_columns, by_rows
-from dotwise.ops.linalg.gram import gram, or_one
+from dotwise.ops.linalg.gram import or_one
 from dotwise.ops.linalg.judge import Compare, Comparison, Sample, compare_normwise
 from dotwise.ops.linalg.kind import ROUNDED, Kind
-from dotwise.ops.linalg.plan import Plan
+from dotwise.ops.linalg.plan import INNER_KERNEL, Plan
 from dotwise.ops.linalg.problem import Problem
 from dotwise.ops.linalg.steps import Steps
 from dotwise.ops.linalg.svd import RESOLVED
@@ -62,13 +62,17 @@ class LeastSquares(Kind):
         return problem.matrices * problem.rows * problem.columns < LEAST_VALUES
 
     def plan(self, problem: Problem, scheme: Scheme, target: Target | None) -> Plan:
-        return Plan(scheme, "the normal equations in float64")
+        return Plan(scheme, "the normal equations in float64", own_kernels=frozenset([INNER_KERNEL]))
 
     def compute(self, steps: Steps, problem: Problem, results: list[Tensor], given: Operands) -> bool:
-        (solution, residuals, rank, values), a, b = results, given.a.double(), given.b.double()
+        (solution, residuals, rank, values), a, b = results, given.a, given.b
         is_wide = problem.rows < problem.columns
-        squares, sides = (gram(a.mT), b) if is_wide else (gram(a), torch.bmm(a.mT, b))
-        whole, diagonal = torch.linalg.vector_norm(b, dim=1).square_(), squares.diagonal(dim1=1, dim2=2)
+        squares = steps.inner(a.mT if is_wide else a)[:, :-1]
+        if is_wide:
+            whole = (sides := b.double()).square().sum(1)
+        else:
+            sides, whole = (products := steps.inner(a, b))[:, :-1], products[:, -1]
+        diagonal = squares.diagonal(dim1=1, dim2=2)
         sizes, total = or_one(diagonal), diagonal.sum() + whole.sum()
         if rank.numel() and not (
             total.isfinite() and _reveal_full_rank(squares, problem, given, rank, values)
@@ -88,16 +92,16 @@ class LeastSquares(Kind):
             if not (singular and shift):
                 break
             diagonal.addcmul_(sizes, is_singular[:, None], value=shift)
-        solution.copy_(torch.bmm(a.mT, x) if is_wide else x)
+        solution.copy_(torch.bmm(a.mT.double(), x) if is_wide else x)
         if residuals.numel():
             residuals.copy_(whole.sub_(halfway.square_().sum(1)).clamp_(min=0))
         return True
 
     def time(self, problem: Problem, plan: Plan, gpu: Gpu) -> Estimate:
-        """Estimate the products, the float64 copies and Cholesky's chain, as fitted on an H200."""
+        """Estimate the products, their traffic and Cholesky's chain, as fitted on an H200."""
         count, m, n, sides = problem.matrices, problem.length, problem.order, problem.sides
         flops = count * n * (1.2 * m * n + n * n / 3 + 2 * (m + n) * sides)
-        card = cost.float64_time(flops, gpu) + cost.memory_time(28 * count * m * (n + sides), gpu)
+        card = cost.float64_time(flops, gpu) + cost.memory_time(8 * count * m * (n + sides), gpu)
         return Estimate(card + 1e-3 + 0.8e-6 * n, 1.7e-3)
 
     def torch_time(self, problem: Problem, gpu: Gpu) -> float:

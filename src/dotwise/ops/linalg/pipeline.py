@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dotwise.ops.linalg import cusolver
-from dotwise.ops.linalg.launches import Copy, Reflection, Substitution, Swap
+from dotwise.ops.linalg.launches import Copy, Inner, Reflection, Substitution, Swap
 from dotwise.ops.linalg.plan import LEAST_BLOCK, SPARE, Plan
 from dotwise.ops.linalg.probe import make_probe
 from dotwise.ops.linalg.problem import Matrices
@@ -60,6 +60,11 @@ class Kernels(Steps):
         t, rows = a.new_empty(len(a), leaf, leaf), max(1 << (a.shape[1] - 1).bit_length(), LEAST_BLOCK)
         self._find(Reflection, describe(a), describe(v), (rows, leaf))((a,), (), (a, v, t))
         return torch.bmm(v, t[:, : a.shape[2], : a.shape[2]])
+
+    def inner(self, a: Tensor, b: Tensor | None = None) -> Tensor:
+        is_gram, b = b is None, a if b is None else b
+        (sums,) = self._find(Inner, describe(a), describe(b), is_gram, self._sms)((a, b), ())
+        return sums.sum(1) if sums.shape[1] > 1 else sums[:, 0]
 
     def beside(self, panel: Callable[[], None], updates: Callable[[], None]) -> None:
         if self._device < 0:

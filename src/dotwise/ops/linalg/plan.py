@@ -25,7 +25,7 @@ SPARE = 0.3
 
 COPY_KERNEL, KEEP_KERNEL = "dotwise_copy", "dotwise_keep"
 SUBSTITUTE_KERNEL, TRACE_KERNEL, SWAP_KERNEL = "dotwise_substitute", "dotwise_trace", "dotwise_swap"
-REFLECT_KERNEL = "dotwise_reflect"
+REFLECT_KERNEL, INNER_KERNEL = "dotwise_reflect", "dotwise_inner"
 
 
 @dataclass(frozen=True)

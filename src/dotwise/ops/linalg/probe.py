@@ -9,9 +9,9 @@ from torch import Tensor
 from dotwise.numerics.bounds import U
 from dotwise.numerics.judge import Judge
 from dotwise.ops.gemm import probe as products
-from dotwise.ops.linalg.launches import COPY_SIDE, Copy, Reflection, Substitution, Swap
+from dotwise.ops.linalg.launches import COPY_SIDE, Copy, Inner, Reflection, Substitution, Swap
 from dotwise.ops.linalg.problem import Matrices
-from dotwise.ops.linalg.steps import order_of, reflect
+from dotwise.ops.linalg.steps import inner, order_of, reflect
 from dotwise.ops.linalg.update import Update
 from dotwise.ops.probing import draw, packed_strides, stored
 from dotwise.runtime.selfcheck import Probe
@@ -21,7 +21,9 @@ SIDE = COPY_SIDE + 2 * VECTOR
 """The side of a probe, which gives two blocks or more each way, with ragged edges."""
 
 
-def make_probe(job: Update | Copy | Substitution | Swap | Reflection) -> Probe:
+def make_probe(job: Update | Copy | Substitution | Swap | Reflection | Inner) -> Probe:
+    if isinstance(job, Inner):
+        return _inner_probe(job)
     if isinstance(job, Reflection):
         return _reflection_probe(job)
     if isinstance(job, Update):
@@ -74,6 +76,14 @@ def _reflection_probe(job: Reflection) -> Probe:
     return Probe(
         job._replace(a=layout, v=layout).launches(), (a.mT.flatten(),), (), tuple(judges), U * U * rows
     )
+
+
+def _inner_probe(job: Inner) -> Probe:
+    small, generator = Inner(_shrunk(job.a), _shrunk(job.b), False, 1), torch.Generator().manual_seed(0)
+    (a_memory, a), (b_memory, b) = (stored(draw(x.shape, generator), x.strides) for x in small[:2])
+    exact, size = inner(a, b), inner(a.abs(), b.abs())
+    judge = Judge(exact, size, 0 * size, exact.isfinite(), lambda sums: sums[:, 0])
+    return Probe(small.launches(), (a_memory, b_memory), (), (judge,), 2 * a.shape[1] * 2.0**-53)
 
 
 def _shrunk(x: Matrices) -> Matrices:

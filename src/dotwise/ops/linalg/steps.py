@@ -69,6 +69,13 @@ class Steps:
         """
         return reflect(a, v)
 
+    def inner(self, a: Tensor, b: Tensor | None = None) -> Tensor:
+        """Return a.T @ b in float64, with the sums of the squares of b's columns as one more row.
+
+        None for b stands for a, and then only the lower triangle of a.T @ a is to be read.
+        """
+        return inner(a, a if b is None else b)
+
     def beside(self, panel: Callable[[], None], updates: Callable[[], None]) -> None:
         """Run a panel's factorisation and the updates, which share no block that either writes."""
         updates()
@@ -101,6 +108,12 @@ def order_of(pivots: Tensor, rows: int, first: int = 0) -> Tensor:
 def swapped(x: Tensor, pivots: Tensor) -> Tensor:
     """Return x with its rows in the order that the pivots give them."""
     return x.take_along_dim(order_of(pivots, x.shape[1])[..., None], 1)
+
+
+def inner(a: Tensor, b: Tensor) -> Tensor:
+    """Do as `Steps.inner`, on copies in float64."""
+    b = b.double()
+    return torch.cat([a.double().mT @ b, b.square().sum(1, keepdim=True)], 1)
 
 
 def reflect(a: Tensor, v: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The FLOPs and the time of cuDNN's recurrent layers."""
+"""The seconds that cuDNN takes for a pass of a recurrent layer, as fitted on an H200."""
 
 from math import prod
 from typing import Any
@@ -14,26 +14,49 @@ from dotwise.runtime.compat import storage
 from dotwise.runtime.settings import recurrent_setting
 from dotwise.runtime.shapes import spelt
 
-SHARE, TENSOR_CORE_SHARE = 0.5, 0.25
-"""The rough shares of a card's rates that cuDNN's recurrent layers reach, without and with tensor cores."""
-AT_BEST = 0.8
+SHARE, TENSOR_CORE_SHARE = 0.8, 0.42
+"""The shares of a card's rates that cuDNN's products reach, without and with tensor cores."""
+START = {False: 120e-6, True: 250e-6}
+"""cuDNN's time for the smallest layer. The key tells whether the pass is backward."""
+STEP = {False: 11e-6, True: 14e-6}
+"""The time in which cuDNN launches the kernels of a step."""
+CELL = 3e-6
+"""The least time that a step takes on the card beside its products."""
+PERSISTENT_UNITS, PERSISTENT_BATCH, PERSISTENT_STEP = 256, 8, 1.2e-6
+"""cuDNN runs all steps of a small layer in one kernel: of up to half these units, or of all at this batch."""
+USUALLY = 1.4
+"""For a prediction, cuDNN's usual time over its best."""
+FLOAT64 = 2.5
+"""How many times as long a layer is taken to run in float64."""
 
 
-def torch_time(problem: Problem, backward: bool, tf32: bool, gpu: Gpu) -> float:
-    rate = TENSOR_CORE_SHARE * gpu.rates.tf32 if tf32 else SHARE * gpu.rates.fp32
-    return max(problem.flops(backward) / rate / gpu.sms, 6e-6 * problem.steps * problem.layers)
+def torch_time(problem: Problem, backward: bool, rate: float, gpu: Gpu) -> float:
+    """Return cuDNN's seconds at its best, if its products have that rate on each SM."""
+    steps, memory = problem.layers * problem.steps * problem.directions, gpu.rates.memory * gpu.sms
+    card = problem.flops(backward) / (rate * gpu.sms) + problem.gate_bytes(backward) / memory
+    if problem.units <= PERSISTENT_UNITS // (1 if problem.batch <= PERSISTENT_BATCH else 2):
+        return START[backward] + card + steps * PERSISTENT_STEP
+    weight = 4 * sum(n * k for n, k in problem.products(backward))
+    return START[backward] + max(steps * STEP[backward], card + steps * max(CELL, weight / memory / 2))
+
+
+def float32_rate(tf32: bool, gpu: Gpu) -> float:
+    return TENSOR_CORE_SHARE * gpu.rates.tf32 if tf32 else SHARE * gpu.rates.fp32
+
+
+def unrouted_time(problem: Problem, backward: bool, itemsize: int, gpu: Gpu) -> float:
+    """Return cuDNN's likely seconds in a dtype of 16 or of 64 bits."""
+    rate = TENSOR_CORE_SHARE * gpu.rates.fp16 if itemsize < 4 else float32_rate(False, gpu) / FLOAT64
+    return USUALLY * torch_time(problem, backward, rate, gpu)
 
 
 def count(passes: int, _: Any, x: Tensor, weights: list[Tensor], *rest: Any) -> Counted:
+    """Describe a call of cuDNN's own operator, for the report."""
     flops = 2 * passes * prod(x.shape[:-1]) * sum(each.numel() for each in storage.leaves(weights))
-    found = Counted(spelt(x.shape), flops, CUDNN_RECURRENT, True, lambda rates: SHARE * rates.fp32)
+    found = Counted(spelt(x.shape), flops, CUDNN_RECURRENT, False, lambda rates: SHARE * rates.fp32)
     if x.dtype.itemsize < 4:
         return found._replace(rate=lambda rates: TENSOR_CORE_SHARE * rates.fp16)
     if x.dtype is not torch.float32:
         return found
     coarse = CUDNN_RECURRENT if recurrent_setting("cuda", None) == "tf32" else None
     return found._replace(tf32_rate=lambda rates: TENSOR_CORE_SHARE * rates.tf32, coarse=coarse)
-
-
-def unrouted_time(problem: Problem, backward: bool, itemsize: int, gpu: Gpu) -> float:
-    return torch_time(problem, backward, itemsize < 4, gpu)

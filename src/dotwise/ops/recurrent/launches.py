@@ -8,8 +8,9 @@ from typing import ClassVar
 import torch
 
 from dotwise.ops.recurrent.kernels.addressing import Buffers, Product, Sizes
+from dotwise.ops.recurrent.kernels.resident import dotwise_recurrent_resident
 from dotwise.ops.recurrent.kernels.steps import dotwise_recurrent
-from dotwise.ops.recurrent.plan import WEIGHTS, Plan
+from dotwise.ops.recurrent.plan import STAGES, WEIGHTS, Plan
 from dotwise.ops.recurrent.problem import Problem
 from dotwise.runtime.launch import Argument, Constant, Launch, pointer_to
 from dotwise.runtime.pipeline import Launches
@@ -18,6 +19,8 @@ from dotwise.split.layout import PIECES, STATISTICS, Layout, Source, divisor_of
 from dotwise.split.operand import VECTOR, Operand
 from dotwise.split.plan import Block
 
+STARTS, COUNTERS = ("starts", pointer_to(torch.int32)), ("counters", pointer_to(torch.int32))
+SM_REGISTERS = 2**16
 RESULTS = {False: "hidden", True: "input_grads"}
 """The buffer that a pass gives as its result, forward and backward. The others are changed in place."""
 SPLIT_BLOCKS = {False: Block(16, 128), True: Block(32, 128)}
@@ -41,54 +44,64 @@ class Job:
     varying: ClassVar = ("problem", "switches")
 
     def launches(self) -> Launches:
+        problem, plan, scratch = self.problem, self.plan, dict[str, tuple[int, torch.dtype]]()
+        steps = [self._resident()] if plan.is_resident else self._by_tiles(scratch)
+        width = problem.gates * problem.units if plan.backward else problem.outputs
+        result: dict = {RESULTS[plan.backward]: ((problem.rows, problem.directions * width), torch.float32)}
+        return Launches(tuple(steps), input_names(plan.backward), (), result, scratch)
+
+    def _resident(self) -> Launch:
+        plan, strides = self.plan, _integers(self.problem.units, 1)[:: -1 if self.plan.backward else 1]
+        buffers = (*self._buffers(), _floats("weight"), _floats("weight sums"), STARTS)
+        fixed, programs = (self._sizes(1), strides, Constant(plan)), plan.count_chains(self.problem)
+        launch = Launch(plan.name, dotwise_recurrent_resident, programs, buffers, fixed, plan.warps, 1)
+        # Left to itself, ptxas takes very few registers once it must spill at all.
+        return replace(launch, registers=min(SM_REGISTERS // (32 * plan.warps), 255), group=Buffers)
+
+    def _by_tiles(self, scratch: dict[str, tuple[int, torch.dtype]]) -> list[Launch]:
+        """Return the split of each weight, and the launch of all steps. Their buffers join `scratch`."""
         problem, plan = self.problem, self.plan
         divisor = min(divisor_of(problem.units), divisor_of(problem.outputs))
-        steps, operands, products, scratch = [], [], [], dict[str, tuple[int, torch.dtype]]()
+        splits, operands, products = [], [], []
         for name, (n, k) in zip(WEIGHTS, problem.products(plan.backward), strict=False):
             source = Source(name, Operand(n, *((1, n) if plan.backward else (k, 1)), (n * k,), divisor > 1))
             layout = Layout(plan.scheme, (problem.directions,), k, plan.slice_k(k), (source,))
             sizes = Argument("i32", n, divisor), Argument("i32", k, divisor)
             slicing = Argument("i32", layout.slice_k, VECTOR), Argument("i32", ceil(k / layout.slice_k))
             products.append(Product(*sizes, *slicing, layout.space()))
-            split = [_floats(name)] * 2
+            pieces = [_floats(name)] * 2
             if plan.scheme.pieces:
                 own = {each: f"{name} {each}" for each in layout.scratch()}
                 scratch |= {own[each]: size for each, size in layout.scratch().items()}
                 launch = split_launch(layout, [(source, SPLIT_BLOCKS[plan.backward])])
-                steps.append(replace(launch, buffers=tuple((own.get(x, x), y) for x, y in launch.buffers)))
-                split = [(own[PIECES], pointer_to(layout.piece_type)), (own[STATISTICS[0]], STATISTICS[1])]
-            operands.append((_floats(name), *split, _floats(f"{name} sums")))
+                splits.append(replace(launch, buffers=tuple((own.get(x, x), y) for x, y in launch.buffers)))
+                pieces = [(own[PIECES], pointer_to(layout.piece_type)), (own[STATISTICS[0]], STATISTICS[1])]
+            operands.append((_floats(name), *pieces, _floats(f"{name} sums")))
 
-        integers = (("starts", pointer_to(torch.int32)), ("counters", pointer_to(torch.int32)))
-        # Only a GRU's hidden share of the gates has a gradient of its own.
-        same = {"hidden_grads": "input_grads"} if problem.gates != 3 else {}
-        buffers = (
-            *(_floats(same.get(x, x)) for x in Buffers._fields),
-            *operands[0],
-            *operands[-1],
-            *integers,
-        )
-        widths = (Argument("i32", each, divisor) for each in (problem.units, problem.outputs))
-        counts = _integers(problem.steps, problem.batch, problem.directions)
+        buffers = (*self._buffers(), *operands[0], *operands[-1], STARTS, COUNTERS)
         ends = list(accumulate(plan.count_tiles(problem)[:: -1 if plan.backward else 1]))
         chains = plan.count_chains(problem)
-        fixed = tuple(products), Sizes(*counts, *widths, *_integers(*self.switches)), _integers(*ends)
-        steps.append(
-            Launch(
-                plan.name,
-                dotwise_recurrent,
-                ends[-1] * chains,
-                buffers,
-                (*fixed, Argument("i32", chains), Constant(plan)),
-                plan.warps,
-                plan.stages,
-                plan.resident,
-                group=Buffers,
-            )
+        fixed = (
+            tuple(products),
+            self._sizes(divisor),
+            _integers(*ends),
+            Argument("i32", chains),
+            Constant(plan),
         )
-        width = problem.gates * problem.units if plan.backward else problem.outputs
-        result: dict = {RESULTS[plan.backward]: ((problem.rows, problem.directions * width), torch.float32)}
-        return Launches(tuple(steps), input_names(plan.backward), (), result, scratch)
+        launch = Launch(plan.name, dotwise_recurrent, ends[-1] * chains, buffers, fixed, plan.warps, STAGES)
+        return [*splits, replace(launch, resident=plan.programs, group=Buffers)]
+
+    def _buffers(self) -> list[tuple[str, Argument]]:
+        # Only a GRU's hidden share of the gates has a gradient of its own.
+        same = {"hidden_grads": "input_grads"} if self.problem.gates != 3 else {}
+        return [_floats(same.get(each, each)) for each in Buffers._fields]
+
+    def _sizes(self, divisor: int) -> Sizes:
+        problem = self.problem
+        widths = (Argument("i32", each, divisor) for each in (problem.units, problem.outputs))
+        return Sizes(
+            *_integers(problem.steps, problem.batch, problem.directions), *widths, *_integers(*self.switches)
+        )
 
 
 def _floats(name: str) -> tuple[str, Argument]:

@@ -1,20 +1,34 @@
 """The plans of a recurrent layer's kernel: its tiles, and the slices of each step's sums."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from itertools import product
 from math import ceil
+from typing import ClassVar, NamedTuple
 
-from dotwise.hardware import Target
+from dotwise.hardware import Gpu
 from dotwise.numerics.schemes import IEEE, Scheme
 from dotwise.ops.gemm.plan import SHORT_K
+from dotwise.ops.gemm.rules import MIN_K
 from dotwise.ops.recurrent.problem import Problem
 from dotwise.runtime.shapes import round_up
 from dotwise.split.plan import split_kernel
 
-TILES = {True: [(16, 64), (32, 64), (64, 64), (64, 128)], False: [(16, 32), (32, 64)]}
-"""The sequences and columns of a product's tile, on the tensor cores and by FMA."""
-FMA_DEPTH = 32
-SLICES = (1, 2, 4, 8)
+
+class Tile(NamedTuple):
+    """The sequences and columns of a product's tile, the columns of a cell's tile, and a program's warps."""
+
+    m: int
+    n: int
+    cell_n: int = 32
+    warps: int = 4
+
+
+TILES = [Tile(16, 32), Tile(16, 64), Tile(32, 64), Tile(64, 64, 64), Tile(128, 128, 128, 8)]
+FMA_TILES, FMA_DEPTH = [Tile(16, 32), Tile(32, 64)], 32
+RESIDENT_UNITS = (32, 64, 128)
+"""The sizes to which the kernel that holds a whole weight pads the hidden units."""
+SLICES, STAGES = (1, 2, 4, 8), 3
 WEIGHTS = ("weight", "projection")
 """The names of the buffers that hold the weight of each product in a step."""
 COUNTER_PITCH = 32
@@ -23,7 +37,7 @@ COUNTER_PITCH = 32
 
 @dataclass(frozen=True)
 class Plan:
-    """All of it is compiled into the kernel."""
+    """A kernel and its tiles. The kernel takes the plan as its `FORM`."""
 
     scheme: Scheme
     gates: int
@@ -31,24 +45,32 @@ class Plan:
     projected: bool
     backward: bool
     m: int
+    """The sequences in a tile. With 1, each program holds the whole weight and runs one sequence."""
     n: int
+    cell_n: int
+    warps: int
     k: int
-    slices: int
+    slices: int = 1
     """Into how many parts a product's K is cut, at most."""
-    cell_m: int = 16
-    cell_n: int = 32
-    warps: int = 4
-    stages: int = 3
-    resident: int = 2
+    programs: int = field(default=1, repr=False)
+    """The number of programs for each SM."""
+
+    cell_m: ClassVar = 16
 
     def __str__(self) -> str:
+        if self.is_resident:
+            return "all steps in one launch, with the weight in each SM's registers"
         slices = f", K in {self.slices} slices" if self.slices > 1 else ""
         return f"all steps in one launch, {self.m}x{self.n} tiles{slices}"
 
     @property
+    def is_resident(self) -> bool:
+        return self.m == 1
+
+    @property
     def name(self) -> str:
         """The kernel's name in routes and warnings."""
-        return f"dotwise_recurrent[{self.scheme.name}, {self.m}x{self.n}]"
+        return f"dotwise_recurrent{'_resident' * self.is_resident}[{self.scheme.name}, {self.m}x{self.n}]"
 
     @property
     def kernels(self) -> frozenset[str]:
@@ -57,7 +79,7 @@ class Plan:
     @property
     def cache_key(self) -> str:
         """All that the kernel reads of this plan, as its key in Triton's cache."""
-        return repr((self, self.scheme.cache_key))
+        return repr((self, self.scheme.cache_key, self.cell_m))
 
     def slice_k(self, k: int) -> int:
         return round_up(ceil(k / self.slices), self.k)
@@ -84,14 +106,23 @@ class Plan:
         return {f"{x} sums": (self.slices, problem.directions, problem.batch, n) for x, (n, _) in products}
 
 
-def make_plans(
-    problem: Problem, backward: bool, scheme: Scheme, target: Target, named: bool
-) -> Iterator[Plan]:
-    """List a pass's plans. A level takes FMA for short sums, where pieces would err more."""
-    assert target.unit is not None
+def make_plans(problem: Problem, backward: bool, scheme: Scheme, gpu: Gpu, named: bool) -> Iterator[Plan]:
+    """List a pass's plans. A level may take FMA too, and must for short sums, where pieces would err more."""
+    assert gpu.target.unit is not None
     cell = problem.gates, problem.cell == "rnn_relu", problem.projection > 0, backward
     shortest = min(k for _, k in problem.products(backward))
-    for each in [scheme] * (named or shortest >= SHORT_K) + [IEEE] * (not named):
-        depth = target.unit.block_depth(each) if each.pieces else FMA_DEPTH
-        for m, n in TILES[each.pieces > 0]:
-            yield from (Plan(each, *cell, m, n, depth, x) for x in SLICES if x == 1 or x * depth <= shortest)
+    depth = gpu.target.unit.block_depth(scheme) // (2 if shortest < SHORT_K and not named else 1)
+    kinds = [(scheme, TILES, depth)] * (named or shortest >= MIN_K) + [(IEEE, FMA_TILES, FMA_DEPTH)] * (
+        not named
+    )
+    for each, tiles, k in kinds:
+        stage = 4 * k * STAGES
+        fitting = (x for x in tiles if (x.m + x.n) * stage <= gpu.target.shared_memory)
+        for tile, slices in product(fitting, (x for x in SLICES if x == 1 or x * k <= shortest)):
+            plan = Plan(each, *cell, *tile, k, slices)
+            # Two programs on one SM are slower than one, while other SMs are idle.
+            is_crowded = plan.count_chains(problem) * plan.count_tiles(problem)[0] > gpu.sms
+            yield replace(plan, programs=2) if is_crowded and tile.warps == 4 else plan
+    if not (named or problem.projection) and problem.units <= RESIDENT_UNITS[-1]:
+        units = next(each for each in RESIDENT_UNITS if each >= problem.units)
+        yield Plan(IEEE, *cell, 1, units, units, units**2 // 1024, units)

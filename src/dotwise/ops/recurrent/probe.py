@@ -29,6 +29,7 @@ def make_probe(job: Job) -> Probe:
         + 2 * VECTOR
         - (min(map(divisor_of, (job.problem.units, job.problem.outputs))) == 1)
     )
+    units = plan.n - 1 if plan.is_resident else units
     batch, outputs, width = plan.m + 1, units - VECTOR * plan.projected, plan.gates * units
     sizes: dict = {"steps": STEPS, "batch": batch, "rows": STEPS * batch, "units": units, "directions": 1}
     problem = job.problem._replace(**sizes, projection=outputs * plan.projected)

@@ -39,6 +39,10 @@ class Problem(NamedTuple):
         shapes += [(self.projection, self.units)] if self.projection else []
         return [(k, n) if backward else (n, k) for n, k in shapes]
 
+    def gate_bytes(self, backward: bool) -> int:
+        """Return the bytes of the gates that the products over all steps write, or backward read."""
+        return (4, 16)[backward] * self.layers * self.rows * self.directions * self.gates * self.units
+
     def flops(self, backward: bool) -> float:
         weights = self.gates * self.units * sum(self.layer_inputs)
         weights += self.layers * sum(n * k for n, k in self.products(False))

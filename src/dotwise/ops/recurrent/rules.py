@@ -12,7 +12,7 @@ from dotwise.ops.recurrent import baseline, cost
 from dotwise.ops.recurrent.plan import Plan, make_plans
 from dotwise.ops.recurrent.problem import Problem
 
-MIN_FLOPS = 2**30
+MIN_FLOPS = 2**28
 """With fewer FLOPs in its forward pass, cuDNN is done before our kernels would be launched."""
 _INDICES = 2**31 - 2**16
 
@@ -32,7 +32,7 @@ class Rules(policy.Rules):
     schemes = (FP16X3.name, FP16X1.name)
 
     def plans(self, scheme: Scheme, gpu: Gpu, named: bool) -> Iterable[Plan]:
-        return make_plans(self.problem, self.is_backward, scheme, gpu.target, named)
+        return make_plans(self.problem, self.is_backward, scheme, gpu, named)
 
     def scheme_of(self, plan: Plan, scheme: Scheme) -> Scheme:
         return plan.scheme
@@ -48,13 +48,17 @@ class Rules(policy.Rules):
         return cost.plan_time(self.problem, plan, gpu)
 
     def baseline_time(self, gpu: Gpu) -> float:
-        return baseline.AT_BEST * self.plain_time(gpu)
+        return self.plain_time(gpu) / baseline.USUALLY
 
     def plain_time(self, gpu: Gpu) -> float:
         return self.mode_time(gpu, self.tf32)
 
     def mode_time(self, gpu: Gpu, tf32: bool) -> float:
-        return baseline.torch_time(self.problem, self.is_backward, tf32, gpu)
+        rate = baseline.float32_rate(tf32, gpu)
+        return baseline.USUALLY * baseline.torch_time(self.problem, self.is_backward, rate, gpu)
+
+    def declined_time(self, gpu: Gpu) -> float:
+        return baseline.FLOAT64 * self.mode_time(gpu, False) if self.is_urgent else self.plain_time(gpu)
 
     def tf32_library(self, declined: bool) -> str | None:
         return CUDNN_RECURRENT if self.tf32 and not (declined and self.is_urgent) else None

@@ -27,7 +27,7 @@ class Tile(NamedTuple):
     warps: int
 
 
-_FINE = Tile(32, 32, 4), Tile(16, 16, 4)
+_FINE = Tile(32, 32, 2), Tile(16, 16, 1)
 TILES: dict[Pass, dict[int, tuple[Tile, ...]]] = {
     "forward": {128: (Tile(128, 64, 8), Tile(64, 64, 4), *_FINE), 256: _FINE},
     "backward": {64: (Tile(128, 32, 8), Tile(64, 32, 4), *_FINE), 128: _FINE, 256: _FINE[1:]},

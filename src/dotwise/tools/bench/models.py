@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from dotwise.tools.bench import networks, varying
-from dotwise.tools.bench.program import Model, Program
+from dotwise.tools.bench import layers, networks, varying
+from dotwise.tools.bench.program import Model, Program, class_loss
 
 
 def _gpt2(layers: int, width: int, small: bool) -> Any:
@@ -79,7 +79,7 @@ def _vit(small: bool) -> Program:
     model = timm.create_model("vit_base_patch16_224", **({"depth": 1} if small else {}))
     count = 2 if small else 128
     inputs = torch.randn(count, 3, 224, 224), torch.randint(1000, (count,))
-    return Program(model, inputs, lambda m, images, _: m(images), "train", _classes, 1 if small else 4)
+    return Program(model, inputs, lambda m, images, _: m(images), "train", class_loss, 1 if small else 4)
 
 
 class TriangleMultiplication(nn.Module):
@@ -180,26 +180,13 @@ def _randomised_svd(small: bool) -> Program:
     return Program(nn.Identity(), (a, torch.randn(columns, 256)), approximate)
 
 
-def _classes(logits: Tensor, _: Tensor, labels: Tensor) -> Tensor:
-    return functional.cross_entropy(logits, labels)
-
-
-def _resnet(small: bool) -> Program:
-    import timm
-
-    count, side = (2, 32) if small else (128, 224)
-    inputs = torch.randn(count, 3, side, side), torch.randint(1000, (count,))
-    model = timm.create_model("resnet34", zero_init_last=False)
-    return Program(model, inputs, lambda m, images, _: m(images), "train", _classes, 1 if small else 4)
-
-
 def _swin(small: bool) -> Program:
     import timm
 
     count, sizes = (1, {"depths": (1, 1), "num_heads": (3, 6), "img_size": 56}) if small else (32, {})
     model, side = timm.create_model("swin_small_patch4_window7_224", **sizes), 56 if small else 224
     inputs = torch.randn(count, 3, side, side), torch.randint(1000, (count,))
-    return Program(model, inputs, lambda m, images, _: m(images), "train", _classes)
+    return Program(model, inputs, lambda m, images, _: m(images), "train", class_loss)
 
 
 def _mobilenet(small: bool) -> Program:
@@ -228,7 +215,7 @@ def _decoder(small: bool) -> Program:
 def _unet(small: bool) -> Program:
     side, width = (16, 4) if small else (96, 32)
     inputs = torch.randn(2, 1, side, side, side), torch.randint(4, (2, side, side, side))
-    return Program(networks.UNet(width, 4), inputs, lambda m, volumes, _: m(volumes), "train", _classes, 2)
+    return Program(networks.UNet(width, 4), inputs, lambda m, volumes, _: m(volumes), "train", class_loss, 2)
 
 
 MODELS = {
@@ -237,7 +224,7 @@ MODELS = {
     "llama": Model("Llama-style, 4 layers, grouped heads, 2x4096 tokens, training", _llama, "transformers"),
     "decoder": Model("a diffusion autoencoder's decoder, 4 images of 512x512, inference", _decoder),
     "unet": Model("3D U-Net of 32 to 256 channels, 2 volumes of 96³, training", _unet),
-    "resnet": Model("ResNet-34, batch 128, training", _resnet, "timm"),
+    "resnet": Model("ResNet-34, batch 128, training", partial(layers.classifier, "resnet34", 128), "timm"),
     "pairformer": Model(
         "Pairformer block, 384 tokens, 128 channels, inference", partial(_pairformer, "infer")
     ),
@@ -258,4 +245,5 @@ MODELS = {
     ),
     "mobilenet": Model("MobileNetV2, batch 1, inference", _mobilenet, "timm"),
     "decoding": Model("GPT-2 small, decoding 32 tokens one at a time", _gpt2_decoding, "transformers"),
+    **layers.MODELS,
 }

@@ -25,6 +25,8 @@ class Program:
     """The number of steps that are timed together, so that every mode meets the same sizes in each round."""
     autocast: bool = False
     """Whether its timed steps run under autocast to bfloat16."""
+    names_highest: bool = False
+    """Whether dotwise runs it under `enable("highest")`, with cuDNN's TF32 left on as it is by default."""
 
 
 @dataclass(frozen=True)
@@ -33,3 +35,7 @@ class Model:
     build: Callable[[bool], Program]
     """A function that builds the program at full size, or if given True at a size for a CPU."""
     package: str | None = None
+
+
+def class_loss(logits: Tensor, _: Tensor, labels: Tensor) -> Tensor:
+    return nn.functional.cross_entropy(logits, labels)

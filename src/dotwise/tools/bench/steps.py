@@ -1,8 +1,8 @@
 """Time, peak memory and error of a whole program's step, in plain float32, in TF32 and under the drop-in."""
 
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
@@ -58,7 +58,7 @@ def measure_model(name: str, device: torch.device, compiled: str | None = None) 
     torch.manual_seed(0)
     with device:
         program = model.build(small)
-    modes = _modes(device)
+    modes = _modes(device, program.names_highest)
     # Errors are taken without dropout, which would double the compiling.
     errors = [(None, None)] * len(modes) if compiled else _errors(program, list(modes.values()))
     step = _step(program, compiled)
@@ -71,14 +71,23 @@ def measure_model(name: str, device: torch.device, compiled: str | None = None) 
     return ModelResult(name, title, None, figures, compiled)
 
 
-def _modes(device: torch.device) -> dict[str, Mode]:
+def _modes(device: torch.device, names_highest: bool) -> dict[str, Mode]:
     modes: dict[str, Mode] = {"PyTorch float32": partial(torch_set_to, "highest")}
     if device.type == "cpu":
         return modes | {"dotwise fp16x3": partial(dotwise_set_to, "highest", "fp16x3")}
     return modes | {
         "PyTorch TF32": partial(torch_set_to, "high"),
-        "dotwise": partial(dotwise_set_to, "highest", None),
+        "dotwise": _highest_by_name if names_highest else partial(dotwise_set_to, "highest", None),
     }
+
+
+@contextmanager
+def _highest_by_name() -> Iterator[None]:
+    with (
+        dotwise_set_to("highest", "highest"),
+        torch.backends.cudnn.flags(True, benchmark=True, allow_tf32=True),
+    ):
+        yield
 
 
 def _step(program: Program, compiled: str | None) -> Callable[[str], None]:
@@ -122,6 +131,8 @@ def _peak(mode: Mode, step: Callable[[], object], device: torch.device) -> int |
 def _errors(program: Program, modes: list[Mode]) -> list[tuple[float | None, float | None]]:
     """Return the errors of the output and the gradients in each mode, without dropout."""
     module, found = program.module.eval(), []
+    # cuDNN differentiates a recurrent layer only in training mode.
+    module.train(isinstance(module, nn.RNNBase))
     wide = tuple(x.double() if x.is_floating_point() else x for x in program.inputs)
     exact = _evaluate(program, deepcopy(module).double(), wide, program.parts)
     for mode in modes:

@@ -2,7 +2,8 @@
 
 A program **holds** a tile of pixels of one tensor, and each filter tap **reads** the other tensor at an
 offset from them. fprop and wgrad hold the output's pixels, and dgrad holds the input's. A filter is taken
-in **lines** along its last axis, and each line in unrolled **strips** of taps. A depthwise weight is contiguous.
+in **lines** along its last axis, and each line in unrolled **strips** of taps.
+A depthwise weight is contiguous.
 """
 
 from typing import Any, NamedTuple
@@ -223,7 +224,6 @@ def dotwise_direct_weight(
     filters: Strides,
     groups: tl.tensor,
     group_filters: tl.tensor,
-    one: tl.tensor,
     FORM: tl.constexpr,
 ) -> None:
     """Sum a slice of `depth` pixels of any wgrad as an implicit GEMM, of filters by channels and taps."""
@@ -238,7 +238,7 @@ def dotwise_direct_weight(
     x += (group * window.channels + channels) * read.channel
     grad += (group * group_filters + own) * held.channel
 
-    total = tl.full((FORM.filters, FORM.columns), 0, tl.float32)
+    total = tl.full((FORM.filters, FORM.columns), 0, tl.float64)
     for first in range(slice * depth, tl.minimum((slice + 1) * depth, window.pixels), FORM.rows):
         rows = first + tl.arange(0, FORM.rows)[:, None]
         image, places = unravel(rows, window.held_sizes)
@@ -249,17 +249,14 @@ def dotwise_direct_weight(
         pixel, exists = find_pixel(find_place(places, taps, window, LAST), window.read_sizes[LAST], 1)
         values = tl.load(x + (offset + pixel * read.axes[LAST]), inside & exists, 0.0)
         factors = tl.load(grad + offset_of(image, places, held), has_pixel & (own < group_filters), 0.0)
-        # Each block is summed by itself, which errs less. Triton would fold a plain sum into the dot.
-        if FORM.precision == "f64":
-            total = tl_dot(factors.T.to(tl.float64), values.to(tl.float64), "ieee", total.to(tl.float64)).to(
-                tl.float32
-            )
+        if FORM.in_float64:
+            total = tl_dot(factors.T.to(tl.float64), values.to(tl.float64), "ieee", total)
         else:
-            total = tl.fma(tl_dot(factors.T, values, tl.constexpr(FORM.precision)), one, total)
+            total += tl_dot(factors.T, values, "ieee")
 
     place = offset_of((group * group_filters + own).T, taps, filters) + channels * filters.channel
     partials += slice * (groups * group_filters * filter_size)
-    tl.store(partials + place, total, (own < group_filters).T & (columns < filter_size))
+    tl.store(partials + place, total.to(tl.float32), (own < group_filters).T & (columns < filter_size))
 
 
 @triton.jit

@@ -16,6 +16,8 @@ from dotwise.runtime.pipeline import Launches
 from dotwise.runtime.shapes import Strided, round_up
 from dotwise.split.operand import VECTOR
 
+WARPS, STAGES = 4, 3
+
 
 class Variant(NamedTuple):
     """What is compiled in about the layouts. `kernels.py` says which tensor is read and which is held."""
@@ -64,9 +66,7 @@ class DirectJob:
         buffers = (_images("a", variant.read_in_vectors), operand("b"), operand("bias"), RESULT)
         bias = Argument("i32", -1 if self.bias_stride is None else self.bias_stride)
         fixed, programs = (*self._geometry(), bias, Constant(form)), count_tiles(self.problem, form)
-        return Launch(
-            self.plan.name, kernels.dotwise_depthwise_images, programs, buffers, fixed, form.warps, 1
-        )
+        return Launch(self.plan.name, kernels.dotwise_depthwise_images, programs, buffers, fixed, WARPS, 1)
 
     def _weight(self, sums: tuple[str, Argument]) -> Launch:
         problem, variant, form = self.problem, self.variant, self.plan.form
@@ -75,16 +75,9 @@ class DirectJob:
         if form.filters:
             kernel, groups = kernels.dotwise_direct_weight, problem.window.groups
             filters = Argument("i32", problem.weight.shape[0] // groups, VECTOR if variant[1] else 1)
-            fixed += (
-                _strides(problem.weight, False),
-                Argument("i32", groups),
-                filters,
-                Argument("fp32", 1.0),
-            )
+            fixed += (_strides(problem.weight, False), Argument("i32", groups), filters)
         programs = self._slices * count_tiles(problem, form)
-        return Launch(
-            self.plan.name, kernel, programs, buffers, (*fixed, Constant(form)), form.warps, form.stages
-        )
+        return Launch(self.plan.name, kernel, programs, buffers, (*fixed, Constant(form)), WARPS, STAGES)
 
     def _reduce(self, size: int) -> Launch:
         programs, fixed = ceil(size / kernels.REDUCED_VALUES.value), integers(self._slices, size)

@@ -9,14 +9,25 @@ from dotwise.numerics.schemes import IEEE
 from dotwise.ops.conv.problem import Pass, Problem
 from dotwise.ops.policy import Estimate
 from dotwise.runtime.cost import KERNEL_START, LAUNCH, TWO_LAUNCHES
+from dotwise.runtime.shapes import round_up
 
 REDUCE_KERNEL = "dotwise_direct_reduce"
 STRIPS = (3, 4, 5, 7, 8)
 """The numbers of taps that a kernel may unroll."""
-PROGRAMS = 8
-"""wgrad is cut into slices until each SM has about so many programs."""
+PROGRAMS = {True: 12, False: 4}
+"""wgrad is cut into slices until each SM has about so many programs. The key tells if it is depthwise."""
 LEAST_BLOCKS = 4
 """A slice has at least so many tiles of pixels."""
+
+# The times are fitted on an H200, and counted in the FLOPs of plain FMA that would take as long.
+PIXEL, TAP = 100, 12
+"""What a depthwise kernel takes for each value that it holds, and for each tap of that value."""
+GRADIENT = 1.15
+"""How much longer a depthwise gradient takes than the forward pass."""
+GEMM_PIXEL, GEMM_TERM = 2300, 2.2
+"""What the implicit GEMM takes for each pixel of a tile, and for each of that pixel's products."""
+GEMM_CHANNELS_LAST, GEMM_BY_FMA = 1.45, 3
+"""How much longer the implicit GEMM takes to gather from channels-last images, and without float64."""
 
 
 @dataclass(frozen=True)
@@ -37,9 +48,8 @@ class Form:
     ragged: bool = False
     """Whether a line's last strip reaches past the filter."""
     backward: bool = False
-    precision: str = "highest"
-    warps: int = 4
-    stages: int = 2
+    in_float64: bool = False
+    """Whether the implicit GEMM runs on float64 tensor cores, which is three times as fast as by FMA."""
 
 
 @dataclass(frozen=True)
@@ -72,10 +82,11 @@ def make_plan(problem: Problem, gpu: Gpu) -> DirectPlan | None:
     is_wgrad = problem.kind is Pass.WGRAD
     if not (problem.is_depthwise or is_wgrad):
         return None
-    form = _depthwise_form(problem) if problem.is_depthwise else _gemm_form(problem)
+    form = _depthwise_form(problem) if problem.is_depthwise else _gemm_form(problem, gpu)
     if not is_wgrad:
         return DirectPlan(False, form)
-    slices = min(PROGRAMS * gpu.sms // count_tiles(problem, form), problem.k // (LEAST_BLOCKS * form.rows))
+    programs = PROGRAMS[problem.is_depthwise] * gpu.sms
+    slices = min(programs // count_tiles(problem, form), problem.k // (LEAST_BLOCKS * form.rows))
     return DirectPlan(True, form, max(slices, 1))
 
 
@@ -92,20 +103,40 @@ def count_tiles(problem: Problem, form: Form) -> int:
 
 
 def estimate(problem: Problem, plan: DirectPlan, gpu: Gpu) -> Estimate:
-    return Estimate(KERNEL_START + 2 * problem.bytes / gpu.rates.memory / gpu.sms, TWO_LAUNCHES - LAUNCH)
+    form, launches = plan.form, 1 + (plan.slices > 1)
+    if form.filters:
+        work = problem.k * count_tiles(problem, form) * (GEMM_PIXEL + GEMM_TERM * form.filters * form.columns)
+        work *= GEMM_CHANNELS_LAST if _has_channels_last(problem) else 1
+        work *= 1 if form.in_float64 else GEMM_BY_FMA
+    else:
+        filters, _, *lines, width = problem.weight.shape
+        held = prod((problem.input if form.backward else problem.output).shape) // filters
+        taps = prod(lines) * round_up(width, form.strip)
+        work = held * round_up(filters, form.columns) * (PIXEL + TAP * taps)
+        work *= 1 if problem.kind is Pass.FPROP else GRADIENT
+    card = max(work / gpu.rates.fp32, problem.bytes / gpu.rates.memory) / gpu.sms
+    return Estimate(card + (1 + launches) * KERNEL_START, TWO_LAUNCHES + (launches - 2) * LAUNCH)
+
+
+def _has_channels_last(problem: Problem) -> bool:
+    return problem.tensors[0].strides[1] == 1 and problem.tensors[0].shape[1] > 1
 
 
 def _depthwise_form(problem: Problem) -> Form:
     *lines, width = problem.weight.shape[2:]
     strip = min(STRIPS, key=lambda each: ceil(width / each) * (each + 1))
-    is_dgrad, is_channels_last = problem.kind is Pass.DGRAD, problem.tensors[0].strides[1] == 1
+    is_dgrad, is_last = problem.kind is Pass.DGRAD, _has_channels_last(problem)
     spreads = tuple(each if is_dgrad else 1 for each in problem.window.stride)
     if problem.kind is Pass.WGRAD:
-        tile, strips = (16, 32) if is_channels_last else (128, 4), 3 if strip == 3 and prod(lines) > 1 else 1
-        return Form(*tile, spreads, strip=strip, strips=strips)
-    tile = (64, 32) if is_channels_last else (256, 8)
+        strips = {3: 3, 7: 2}.get(strip, 1) if prod(lines) > 1 and not is_last else 1
+        return Form(*((16, 32) if is_last else (128, 4)), spreads, strip=strip, strips=strips)
+    if is_last:
+        tile = 32 if strip == 3 else 64, 32
+    else:
+        tile = (256, 8) if max(spreads) > 1 else (256, 4) if is_dgrad or strip > 5 else (512, 4)
     return Form(*tile, spreads, strip=strip, ragged=width % strip > 0, backward=is_dgrad)
 
 
-def _gemm_form(problem: Problem) -> Form:
-    return Form(32, 32, (1,) * len(problem.window.stride), 64)
+def _gemm_form(problem: Problem, gpu: Gpu) -> Form:
+    tile = (64, 16) if prod(problem.weight.shape[1:]) <= 16 else (32, 32)
+    return Form(*tile, (1,) * len(problem.window.stride), 32, in_float64=gpu.target.multiplies("fp64"))

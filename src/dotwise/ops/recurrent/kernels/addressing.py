@@ -81,6 +81,19 @@ class Tile(NamedTuple):
 
 
 @triton.jit
+def find_place(
+    turn: tl.tensor, chain: tl.tensor, starts: tl.tensor, sizes: Sizes, FORM: tl.constexpr
+) -> Place:
+    """Return a chain's place at that turn. `starts` has the first row of each step of a packed sequence."""
+    direction, sequence = chain % sizes.directions, chain // sizes.directions * FORM.m
+    step = tl.where(direction == (1 if FORM.backward else 0), turn, sizes.steps - 1 - turn)
+    row, end = step * sizes.batch, (step + 1) * sizes.batch
+    if sizes.is_packed:
+        row, end = tl.load(starts + step), tl.load(starts + step + 1)
+    return Place(direction, sequence, row + sequence, end - row - sequence)
+
+
+@triton.jit
 def open_tile(number: tl.tensor, place: Place, sizes: Sizes, width: tl.tensor, FORM: tl.constexpr) -> Tile:
     """Return a tile of the values of a place, which are `width` to a sequence."""
     DOWN: tl.constexpr = FORM.m // FORM.cell_m
@@ -93,7 +106,7 @@ def open_tile(number: tl.tensor, place: Place, sizes: Sizes, width: tl.tensor, F
 
 @triton.jit
 def load_row(x: tl.tensor, tile: Tile, width: tl.tensor) -> tl.tensor:
-    return tl.load(x + tile.rows * width + tile.columns, tile.inside)
+    return tl.load(x + tile.rows * width + tile.columns, tile.inside, 0.0)
 
 
 @triton.jit
@@ -103,7 +116,7 @@ def store_row(x: tl.tensor, tile: Tile, width: tl.tensor, values: tl.tensor) -> 
 
 @triton.jit
 def load_state(x: tl.tensor, tile: Tile, width: tl.tensor) -> tl.tensor:
-    return tl.load(x + (tile.states * width + tile.columns), tile.inside)
+    return tl.load(x + (tile.states * width + tile.columns), tile.inside, 0.0)
 
 
 @triton.jit
@@ -121,3 +134,53 @@ def add_slices(sums: tl.tensor, product: Product, tile: Tile, sizes: Sizes, FORM
             sums + offsets, tile.inside & (tl.full((1, 1), slice, tl.int32) < product.slices), 0.0
         )
     return total
+
+
+@triton.jit
+def load_gates(x: tl.tensor, tile: Tile, units: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+    gates = ()
+    for gate in tl.static_range(tl.constexpr(FORM.gates)):
+        gates = gates + (load_row(x + gate * units, tile, FORM.gates * units),)
+    return gates
+
+
+@triton.jit
+def store_gates(x: tl.tensor, tile: Tile, units: tl.tensor, gates: tl.tuple) -> None:
+    for gate in tl.static_range(len(gates)):
+        store_row(x + gate * units, tile, len(gates) * units, gates[gate])
+
+
+@triton.jit
+def load_bias(at: Buffers, gate: tl.tensor, columns: tl.tensor, sizes: Sizes) -> tl.tensor:
+    """Load the hidden share's bias of a gate, counted over all directions, or zeros if there is none."""
+    return tl.load(at.bias + gate * sizes.units + columns, columns < sizes.units * sizes.has_bias, 0.0)
+
+
+@triton.jit
+def save_cell(at: Buffers, tile: Tile, sizes: Sizes, gates: tl.tuple, kept: tl.tensor) -> None:
+    if sizes.is_saving:
+        store_gates(at.gates, tile, sizes.units, gates)
+        if len(gates) > 1:
+            store_row(at.kept, tile, sizes.units, kept)
+
+
+@triton.jit
+def load_saved(at: Buffers, tile: Tile, units: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+    """Load the gates, the kept value and the previous state, with any value for one that the cell lacks."""
+    gates = load_gates(at.gates, tile, units, FORM)
+    kept = load_row(at.kept, tile, units) if FORM.gates > 1 else gates[0]
+    return gates, kept, load_row(at.previous, tile, units) if FORM.gates == 3 else kept
+
+
+@triton.jit
+def store_grads(at: Buffers, tile: Tile, units: tl.tensor, of_inputs: tl.tuple, of_hidden: tl.tuple) -> None:
+    store_gates(at.input_grads, tile, units, of_inputs)
+    if len(of_hidden) == 3:
+        store_gates(at.hidden_grads, tile, units, of_hidden)
+
+
+@triton.jit
+def store_output(at: Buffers, tile: Tile, sizes: Sizes, before: tl.tensor, after: tl.tensor) -> None:
+    store_row(at.hidden, tile, sizes.outputs, after)
+    if sizes.is_saving:
+        store_row(at.previous, tile, sizes.outputs, before)

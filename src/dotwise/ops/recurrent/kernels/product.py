@@ -1,0 +1,110 @@
+"""A tile of a step's product, by the product's own loop and guard."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from dotwise.ops.gemm.kernels.fma import multiply_by_fma
+from dotwise.ops.gemm.kernels.redo import multiply_in_float64
+from dotwise.ops.recurrent.kernels.addressing import Place, Product, Sizes
+from dotwise.split.addressing import Panel
+from dotwise.split.guard import is_sound
+from dotwise.split.pieces import NONFINITE, unscale
+from dotwise.split.statistics import FIELDS, RowStatistics, any_unusual, load_statistics
+from dotwise.split.streaming import multiply_streamed
+
+REDONE_M, REDONE_N = tl.constexpr(16), tl.constexpr(32)
+"""The part of a tile that is redone in float64 at a time."""
+
+
+class Operands(NamedTuple):
+    """The pointers of a `Product`: its weight, what the split pass has made of that, and its partial sums."""
+
+    weight: Any
+    pieces: Any
+    statistics: Any
+    sums: Any
+
+
+@triton.jit
+def store_sums(out: Panel, rows: tl.tensor, columns: tl.tensor, values: tl.tensor) -> None:
+    tl.store(out.base + (rows * out.row_stride + columns), values, (rows < out.rows) & (columns < out.depth))
+
+
+@triton.jit
+def multiply_guarded(
+    a: Panel,
+    b: Panel,
+    out: Panel,
+    operands: Operands,
+    product: Product,
+    b_offset: tl.tensor,
+    FORM: tl.constexpr,
+) -> None:
+    """Multiply a tile on the tensor cores, and again in float64 unless the guard vouches for all of it."""
+    SCHEME: tl.constexpr = FORM.scheme
+    PARTS: tl.constexpr = tl.constexpr(FORM.m * FORM.n) // (REDONE_M * REDONE_N)
+    rows, columns = tl.arange(0, FORM.m)[:, None], tl.arange(0, FORM.n)[None, :]
+    total, x = multiply_streamed(
+        a, operands.pieces, product.space, b_offset, SCHEME, FORM.m, FORM.n, FORM.k, False, False
+    )
+    y = load_statistics(operands.statistics + b_offset * FIELDS, b, columns)
+    x = RowStatistics(x.shift[:, None], x.faint[:, None], x.term[:, None], x.weight[:, None])
+    total = unscale(total, x.shift, y.shift)
+    store_sums(out, rows, columns, total)
+    if any_unusual(x) | any_unusual(y):
+        sound = (x.shift != NONFINITE) & (y.shift != NONFINITE) & is_sound(total, x, y, a.depth, SCHEME)
+        if tl.max((~sound & (rows < a.rows) & (columns < b.rows)).to(tl.int32)) > 0:
+            # Other threads may have stored these elements. Small parts spare the product's registers.
+            tl.debug_barrier()
+            for part in tl.range(PARTS, num_stages=1, disable_licm=True):
+                first = tl.cast(part, tl.int32) * REDONE_M
+                top, left = first % FORM.m, first // FORM.m * REDONE_N
+                down, across = top + tl.arange(0, REDONE_M)[:, None], left + tl.arange(0, REDONE_N)[None, :]
+                store_sums(out, down, across, multiply_in_float64(a, b, down, across))
+
+
+@triton.jit
+def multiply_tile(
+    a: tl.tensor,
+    a_stride: tl.tensor,
+    operands: Operands,
+    product: Product,
+    number: tl.tensor,
+    place: Place,
+    sizes: Sizes,
+    FORM: tl.constexpr,
+) -> None:
+    """Store the partial sums of one tile and slice. The backward pass takes the weight's transpose."""
+    slice, column = number % product.slices, number // product.slices * FORM.n
+    start = slice * product.slice_k
+    depth = tl.minimum(product.k - start, product.slice_k)
+    weight = operands.weight + place.direction * product.n * product.k
+    a_panel = Panel(a + start, place.count, depth, a_stride, 1)
+    if FORM.backward:
+        b_panel = Panel(weight + start * product.n + column, product.n - column, depth, 1, product.n)
+    else:
+        b_panel = Panel(weight + column * product.k + start, product.n - column, depth, product.k, 1)
+    state = (slice * sizes.directions + place.direction) * sizes.batch + place.sequence
+    out = Panel(operands.sums + (state * product.n + column), place.count, b_panel.rows, product.n, 1)
+    if FORM.scheme.pieces > 0:
+        b_offset = (place.direction * product.slices + slice) * product.n + column
+        multiply_guarded(a_panel, b_panel, out, operands, product, b_offset.to(tl.int64), FORM)
+    else:
+        total = multiply_by_fma(a_panel, b_panel, FORM.m, FORM.n, FORM.k)
+        store_sums(out, tl.arange(0, FORM.m)[:, None], tl.arange(0, FORM.n)[None, :], total)
+
+
+@triton.jit
+def multiply_rows(
+    x: tl.tensor,
+    operands: Operands,
+    product: Product,
+    number: tl.tensor,
+    place: Place,
+    sizes: Sizes,
+    FORM: tl.constexpr,
+) -> None:
+    x += (place.row.to(tl.int64) * sizes.directions + place.direction) * product.k
+    multiply_tile(x, sizes.directions * product.k, operands, product, number, place, sizes, FORM)
