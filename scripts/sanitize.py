@@ -3,8 +3,8 @@
     PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck python -m scripts.sanitize [PLAN...]
 
 The variable gives each buffer an allocation of its own, so that a stray access is seen. The plans are named
-as in tests/support.py, "gather" is the copy of channels-last operands, and "attention" and "convolution"
-are all the kernels of those.
+as in tests/support.py, "gather" is the copy of channels-last operands, and "attention", "convolution",
+"direct" and "recurrent" are all the kernels of those.
 """
 
 import sys
@@ -17,8 +17,10 @@ from dotwise.hardware import TARGETS
 from dotwise.ops.conv.plan import SHAPES
 from dotwise.runtime.launch import Launch
 from tests.ops.attention.support import assert_within_bound, draw
-from tests.ops.conv.support import LAYOUTS
+from tests.ops.conv import test_direct as direct
+from tests.ops.conv.support import LAYOUTS, assert_right
 from tests.ops.conv.test_kernels import RAGGED, assert_tile_is_right
+from tests.ops.recurrent.support import LAYERS, assert_like_float32, with_gradients
 from tests.support import PLAN_NAMES, get_plan, hopper_plans_for, run_plan
 
 
@@ -41,10 +43,30 @@ def convolve() -> None:
         assert_tile_is_right(RAGGED, RAGGED.draw("cuda", layout), *tile)
 
 
+def convolve_directly() -> None:
+    for layer, layout in (direct.DEPTHWISE | direct.OTHERS).values():
+        tensors = layer.draw("cuda", LAYOUTS[layout])
+        assert_right(direct.run(layer, tensors), layer, tensors, "ieee")
+
+
+def recur() -> None:
+    """Run each kind of layer by tiles, and at "highest" with its weight in registers."""
+    for make, precision in product(LAYERS.values(), ("fp16x3", "highest")):
+        layer, x = make().cuda(), torch.randn(5, 5, 24, device="cuda")
+        with dotwise.enabled(precision, ops=["recurrent"]):
+            found = with_gradients(layer, x, "packed")
+        assert_like_float32(found, layer, lambda *x: with_gradients(*x, "packed"), x)
+
+
 def main(names: list[str]) -> None:
     # Each program of a persistent kernel must take several tiles, as it does of a large problem.
     Launch.grid = lambda launch, _: min(launch.programs, 2) if launch.resident else launch.programs
-    operators = {"attention": attend, "convolution": convolve}
+    operators = {
+        "attention": attend,
+        "convolution": convolve,
+        "direct": convolve_directly,
+        "recurrent": recur,
+    }
     for name in names or [*PLAN_NAMES, *hopper_plans_for(TARGETS["sm_90"]), "gather", *operators]:
         if name in operators:
             operators[name]()

@@ -16,7 +16,7 @@ from multiprocessing import get_context
 
 import torch
 
-from scripts.sweep import attention, convolution, products, routes
+from scripts.sweep import attention, convolution, products, recurrent, routes
 from scripts.sweep.tally import Sweep, Tally
 
 SWEEPS: dict[str, Sweep] = {
@@ -24,6 +24,7 @@ SWEEPS: dict[str, Sweep] = {
     "attention": attention,
     "convolution": convolution.AtLevel("highest"),
     "convolution-high": convolution.AtLevel("high"),
+    "recurrent": recurrent,
 }
 
 

@@ -20,6 +20,8 @@ JOIN = 3
 """The instructions for each result, to join a split scheme's corrections, main product and accumulator."""
 GUARDED_VALUE, GUARDED_RESULT, GUARDED_TILE = 8.5, 1, 150
 """A guarded dot's instructions: for each value, for each result, and for its reductions over all threads."""
+GUARD_WAIT = 120
+"""The time for which a guarded dot waits at its reductions' barriers, in vector instructions."""
 
 
 class Cost(NamedTuple):
@@ -56,4 +58,5 @@ def estimate(
     # Warps that have no part of the result repeat another's.
     repeats = max(m * n / (results * target.lanes * instruction.family.warps), 1)
     products = matrix * m * n * k / threads * repeats / getattr(target.speedups, instruction.type)
-    return Cost(matrix, round(vector), vector + products + LOAD * values)
+    waiting = GUARD_WAIT * (guarded and tile.warps > 1)
+    return Cost(matrix, round(vector), vector + products + LOAD * values + waiting)

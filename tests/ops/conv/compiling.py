@@ -1,6 +1,8 @@
 """What the compiling process is asked about the kernels of convolutions."""
 
-from dotwise.hardware import TARGETS
+from dotwise.hardware import TARGETS, Gpu
+from dotwise.ops.conv.direct.launches import DirectJob
+from dotwise.ops.conv.direct.plan import make_plan
 from dotwise.ops.conv.launches import Job
 from tests.ops.conv.support import Layer, plans_for
 from tests.ops.gemm.compiling import compiled
@@ -13,4 +15,13 @@ def compile_kernel(target, kernel, kind, scheme="fp16x3", plan=0):
     job = Job(problem, plans_for(problem, scheme, TARGETS[target])[plan])
     return compiled(
         target, [x for x in job.launches().steps if x.name.startswith(f"dotwise_conv_{kernel}")][-1]
+    )
+
+
+def compile_direct(target, groups, number):
+    """Compile the main kernel of that pass of a layer with a stride."""
+    layer = Layer((2, 8, 9, 9), 8, 3, 2, groups=groups)
+    problem = layer.problems(layer.draw("meta"))[number]
+    return compiled(
+        target, DirectJob(problem, make_plan(problem, Gpu(TARGETS[target], 1))).launches().steps[0]
     )

@@ -4,7 +4,7 @@ import pytest
 
 pytest.importorskip("triton", minversion="3.6")
 
-from tests.ops.conv.compiling import compile_kernel
+from tests.ops.conv.compiling import compile_direct, compile_kernel
 from tests.ops.gemm.test_compile import fastest
 from tests.support import on_oldest
 
@@ -28,3 +28,12 @@ def test_the_products_run_on_the_matrix_unit(compiler, target, kind):
 )
 def test_the_others_compile(compiler, target, kernel, kind):
     assert compiler(compile_kernel, target, kernel, kind)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [on_oldest(("sm_90", 8, 1)), ("gfx942", 8, 2), on_oldest(("sm_80", 1, 2)), ("sm_89", 1, 2)],
+    ids=str,
+)
+def test_the_direct_kernels_compile(compiler, case):
+    assert compiler(compile_direct, *case)

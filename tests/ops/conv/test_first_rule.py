@@ -33,6 +33,14 @@ CASES = {
         lambda: [randn(64, 512, 32, 32), randn(64, 512, 3, 3)],
         routed=False,
     ),
+    "depthwise": Case(
+        lambda *x: functional.conv2d(*x, stride=2, padding=2, groups=96),
+        lambda: [randn(32, 96, 56, 56), randn(96, 1, 5, 5), randn(96)],
+    ),
+    "depthwise, channels last": Case(
+        lambda *x: functional.conv2d(*x, padding=3, groups=96),
+        lambda: [channels_last(randn(32, 96, 28, 28)), randn(96, 1, 7, 7)],
+    ),
     "volume": Case(
         lambda *x: functional.conv3d(*x, padding=1),
         lambda: [randn(4, 128, 16, 16, 16), randn(128, 128, 3, 3, 3)],

@@ -17,6 +17,7 @@ LEFT = {
     "stem": Layer((4, 4, 40, 40), 32, 7, 2, 3),
     "transposed": Layer((2, 64, 9, 9), 32, 4, 2, 1, 1, 1, True),
     "line": Layer((4, 64, 50), 64, 3, 2),
+    "transposed line": Layer((4, 64, 25), 32, 3, 2, 1, 1, 2, True, 1),
     "volume": Layer((2, 16, 8, 8, 8), 16),
     "depthwise": Layer((4, 64, 20, 20), 64, groups=64),
 }
@@ -27,7 +28,7 @@ def errors(found, layer, tensors):
     return [normwise([x], [y]) for x, y in zip(found[:3], exact, strict=False)]
 
 
-@pytest.mark.parametrize("layout", ["first", "last"])
+@pytest.mark.parametrize("layout", ["first", "last", "gaps"])
 @pytest.mark.parametrize("name", LEFT)
 def test_the_highest_level_holds_for_what_cudnn_runs_and_writes_no_flag(name, layout):
     layer = LEFT[name]
@@ -35,7 +36,8 @@ def test_the_highest_level_holds_for_what_cudnn_runs_and_writes_no_flag(name, la
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
         theirs = layer.passes(*tensors)
         with dotwise.enabled("highest"):
-            found = layer.passes(*tensors)
+            # From its third call on, a layer takes a shortcut.
+            found = [layer.passes(*tensors) for _ in range(4)][-1]
             assert torch.backends.cudnn.allow_tf32
     # TF32 errs by 2^-12 in these sums, and float32 by a few times 2^-24.
     assert max(errors(found, layer, tensors)) < 2.0**-18

@@ -132,10 +132,11 @@ def test_a_wrong_call_gets_pytorchs_own_error(cpu, name):
     assert str(ours.value).splitlines()[0] == str(theirs.value).splitlines()[0]
 
 
-@pytest.mark.parametrize("way", ["float32", "float64"])
 @pytest.mark.parametrize("layer", [Layer((3, 4, 8, 7), 6, 3, 2), Layer((3, 4, 6), 6, 3, 2, 1, 1, 2, True, 1)])
-def test_pytorchs_kernels_give_each_pass_with_its_strides(cpu, monkeypatch, way, layer):
-    monkeypatch.setattr(route, "_find_step", lambda problem, *_: route.Step(problem, way, "", route.IEEE))
+def test_float64_gives_each_pass_with_its_strides(cpu, monkeypatch, layer):
+    monkeypatch.setattr(
+        route, "_find_step", lambda problem, *_: route.Step(problem, "float64", "", route.IEEE)
+    )
     monkeypatch.setattr(pytorch, "WIDENED", 100)
     fallback.forget_routes()
     tensors = layer.draw(cpu, LAYOUTS["last"])

@@ -100,6 +100,15 @@ def test_a_filter_of_one_tap_is_a_plain_product():
     assert ways(Layer((2, 8, 4, 4), 8, 1, 1, 0), "fp16x3", False, layout="last") == ["product"] * 3
 
 
+@pytest.mark.parametrize("layout", ["first", "last"])
+def test_a_filter_as_large_as_the_image_is_a_plain_product(layout):
+    assert ways(Layer((256, 512, 7, 7), 4096, 7, 1, 0), None, False, layout=layout) == ["product"] * 3
+
+
+def test_a_grouped_layer_with_a_long_filter_is_taken():
+    assert ways(Layer((16, 768, 499), 768, 128, 1, 64, groups=16), None, False)[0] == "fp16x3"
+
+
 def test_a_route_says_when_its_tf32_was_not_asked_for():
     def unasked(layer, precision, tf32):
         return routes(layer, precision, tf32)[0].reason.endswith(UNASKED)

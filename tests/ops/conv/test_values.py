@@ -19,6 +19,8 @@ LAYERS = {
     "stride past the filter": Layer((1, 4, 11, 9), 4, 2, 3, 0),
     "stride and dilation alike": Layer((2, 4, 9, 9), 4, 3, 2, (1, 2), 2),
     "padding past the filter": Layer((2, 4, 2, 3), 4, 2, 1, 4),
+    "whole image": Layer((5, 4, 3, 4), 12, (3, 4), 2, 0),
+    "whole image, transposed": Layer((5, 12, 1, 1), 4, (3, 4), 1, 0, transposed=True),
     "one tap": Layer((3, 8, 4, 5), 12, 1, 1, 0),
     "one tap, strided": Layer((3, 8, 7, 6), 12, 1, 2, 0),
     "one pixel": Layer((5, 8, 1, 1), 4),

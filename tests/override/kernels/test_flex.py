@@ -9,6 +9,7 @@ from torch._inductor.utils import run_and_get_code
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import dotwise
+from dotwise.hardware.toolchain import triton_version
 from dotwise.override.kernels import FLEX, MARK, flex
 from tests.override.kernels.test_values import assert_as_right_as_float32
 from tests.support import DEVICE, INF, assert_same_bits, setting
@@ -75,8 +76,10 @@ def test_a_precision_among_the_kernel_options_is_raised_only_if_it_is_coarse_and
     [
         ("sm_90", torch.float32, 64, 128, [128, 128]),
         ("sm_90", torch.float32, 64, 64, [64, 64]),
-        ("sm_90", torch.float32, 128, 32, [None, 32]),
-        ("sm_90", torch.float32, 256, 128, [None, None]),
+        ("sm_90", torch.float32, 128, 32, [32, 32]),
+        ("sm_90", torch.float32, 256, 128, [32, 16]),
+        ("sm_90", torch.float32, 64, 16, [16, 16]),
+        ("sm_90", torch.float32, 512, 128, [None, None]),
         ("sm_90", torch.bfloat16, 64, 128, [None, None]),
         ("sm_80", torch.float32, 64, 128, [None, None]),
     ],
@@ -84,7 +87,9 @@ def test_a_precision_among_the_kernel_options_is_raised_only_if_it_is_coarse_and
 def test_a_tile_divides_the_masks_blocks_or_the_pass_stays_pytorchs(target, dtype, head, block, held):
     options = {MARK: True, "QK_HEAD_DIM_ROUNDED": 16, "V_HEAD_DIM_ROUNDED": head}
     options |= {"SPARSE_Q_BLOCK_SIZE": 128, "SPARSE_KV_BLOCK_SIZE": block}
-    forward, backward = (flex._tune(x, SimpleNamespace(device=target, dtype=dtype), options) for x in (0, 1))
+    forward, backward = (
+        flex._tune(x, SimpleNamespace(device=target, dtype=dtype), options) for x in ("forward", "backward")
+    )
     assert [forward and forward["BLOCK_M"], backward and backward["BLOCK_N1"]] == held
 
 
@@ -143,8 +148,22 @@ def test_both_passes_have_float32s_error_on_the_tensor_cores(fast, way, length, 
 
 
 @pytest.mark.gpu
+@pytest.mark.skipif(
+    triton_version() >= (3, 9) and torch.__version__ < "2.12", reason="PyTorch's kernel fails"
+)
+@pytest.mark.parametrize(("queries", "head"), [(1, 128), (50, 64), (127, 128)])
+def test_decoding_has_float32s_error_on_the_tensor_cores(fast, queries, head):
+    (q, k, v, _), compiled = draw(1000, head), torch.compile(flex_attention, dynamic=False)
+    with dotwise.enabled():
+        found, (source,) = run_and_get_code(compiled, q := q[:, :1, :queries], k, v)
+    assert "SPLIT_KV" in source
+    assert "dot_at_level(" in source
+    assert_as_right_as_float32(found, lambda q, k, v: (q @ k.mT / head**0.5).softmax(-1) @ v, q, k, v)
+
+
+@pytest.mark.gpu
 def test_a_kernel_that_keeps_pytorchs_tiles_is_still_raised_out_of_tf32(monkeypatch):
-    monkeypatch.setattr(flex, "FORWARD", {})
+    monkeypatch.setitem(flex.TILES, "forward", {})
     q, k, v, _ = draw(256, 32)
     with setting("high"), dotwise.enabled("highest"):
         found = torch.compile(flex_attention, dynamic=False)(q := q[:, :1], k, v)

@@ -15,6 +15,8 @@ DIRECT = {Pass.FPROP: 0.85, Pass.DGRAD: 0.85, Pass.WGRAD: 0.72}
 """The share of a card's float32 rate that cuDNN's implicit GEMM reaches at best, its traffic aside."""
 SPREADING = 1.3
 """How much longer cuDNN takes for dgrad with a stride."""
+UNMET_TAPS = 0.7
+"""The share of their time that dgrad spends on taps which meet no output."""
 COLUMNS, MOST_IDLE = 32, 10
 """The fewest filters in cuDNN's tiles, and how many times longer fewer filters make it take at most."""
 VOLUMES, VOXEL = 1.5, 1.2e-9
@@ -46,7 +48,7 @@ TUNED_TAPS, TUNED_TAP, STRIDED = 25, 15, 1.4
 """cuDNN takes depthwise layers with channels last. It has tuned kernels for up to so many taps, with a time
 for each tap, and a factor for dgrad with a stride."""
 UNTUNED_TAP = {Pass.FPROP: 20, Pass.DGRAD: 20, Pass.WGRAD: 150}
-FEW_CHANNELS, FEW_TILE, FEW_TERM = 48, 32, 5.4
+FEW_CHANNELS, FEW_TILE, FEW_TERM = 64, 32, 5.4
 """With so few channels or filters, cuDNN's wgrad takes a time for each product of tiles with this side."""
 
 
@@ -111,15 +113,17 @@ def _directly(problem: Problem, gpu: Gpu) -> float:
     rates, window = gpu.rates, problem.window
     arithmetic, least = problem.flops / (DIRECT[problem.kind] * rates.fp32), 0.0
     if problem.kind is Pass.WGRAD:
+        filters, channels = problem.weight.shape[0] // window.groups, problem.weight.shape[1]
         if len(window.stride) == 3:
             arithmetic, least = VOLUMES * arithmetic, VOXEL * problem.k * gpu.sms
-        elif (
-            min(filters := problem.weight.shape[0] // window.groups, problem.weight.shape[1]) <= FEW_CHANNELS
-        ):
-            tiles = round_up(filters, FEW_TILE) * round_up(prod(problem.weight.shape[1:]), FEW_TILE)
-            least = FEW_TERM * problem.k * tiles / rates.fp32
+        elif min(filters, channels) <= FEW_CHANNELS:
+            padded = round_up(filters, FEW_TILE) * round_up(channels * problem.taps, FEW_TILE)
+            least = FEW_TERM * problem.k * padded / rates.fp32
     elif problem.kind is Pass.DGRAD and max(window.stride) > 1:
         arithmetic *= SPREADING
+    elif problem.kind is Pass.DGRAD:
+        # Every tap is taken at every pixel of the input, also where it meets no output.
+        arithmetic *= max(UNMET_TAPS * prod(problem.input.shape[2:]) / prod(problem.output.shape[2:]), 1)
     elif problem.kind is Pass.FPROP and window.groups == 1:
         arithmetic *= min(max(COLUMNS / problem.images[2].channels, 1), MOST_IDLE)
     return max(arithmetic + problem.bytes / rates.memory, least)
@@ -140,7 +144,7 @@ def _by_transforms(problem: Problem, rates: Rates) -> float:
     if rank == 2 and max(x.input + 2 * x.padding for x in axes) <= side // 2:
         # It has tiles of half the side too.
         side //= 2
-    if problem.taps >= FFT_TAPS and 3 < max(x.taps for x in axes) < side:
+    if window.groups == 1 and problem.taps >= FFT_TAPS and 3 < max(x.taps for x in axes) < side:
         spread = prod(side / (side + 1 - x.taps) for x in axes)
         # Half of the frequencies, each with a complex product.
         moved = images * (1 + 2 * spread) + 2 * weights * side**rank / problem.taps

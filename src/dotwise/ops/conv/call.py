@@ -18,6 +18,7 @@ from dotwise.ops.conv.lookup import route_of, route_on
 from dotwise.ops.conv.problem import Pass
 from dotwise.ops.conv.route import Route, Step
 from dotwise.ops.conv.rules import padded_k
+from dotwise.runtime.bypass import past_the_drop_in
 from dotwise.runtime.shapes import spelt
 
 QUICK, THOROUGH = Sample(2, 8), Sample(4, 32)
@@ -55,8 +56,15 @@ class Convolution(Call[Route]):
         return pipeline.run(route, self.given)
 
     def shortcut(self, route: Route) -> Callable[..., Any] | None:
-        if self.given.grad is not None or self.relu or (launch := route.pipelines.get(0)) is None:
+        if self.given.grad is not None:
+            settings, wanted = self.given[3:9], self.given.wanted
+            return lambda grad, input, weight, *_: past_the_drop_in(
+                pipeline.run, route, Arguments(input, weight, None, *settings, grad, wanted)
+            )
+        # The other ways call operators that have hooks.
+        if self.relu or route.steps[0].way in ("pieces", "float64"):
             return None
+        launch = route.pipelines[0]
         return lambda input, weight, bias, *_: launch(input, weight, bias)
 
     def finish(self, result: Any) -> Any:

@@ -1,6 +1,7 @@
 """Take a convolution's route on tensors. Autograd lies above this."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -8,7 +9,10 @@ from torch import Tensor
 from dotwise.ops.conv import pointwise, pytorch, reference
 from dotwise.ops.conv.arguments import Arguments
 from dotwise.ops.conv.problem import Pass
-from dotwise.ops.conv.route import Route
+from dotwise.ops.conv.route import Route, Step
+
+Launch = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+"""A function of a pass's operands and its bias."""
 
 
 def run(route: Route, given: Arguments) -> Any:
@@ -28,29 +32,42 @@ def run(route: Route, given: Arguments) -> Any:
 
 
 def _run_step(route: Route, number: int, given: Arguments) -> Tensor:
-    problem, way, _, scheme, plan, _ = route.steps[number]
-    (a, b), bias = given.operands(problem.kind), given.bias
-    if plan is not None:
-        if (launch := route.pipelines.get(number)) is None:
-            launch = route.pipelines[number] = _build(route, number, a.get_device())
-        return launch(a, b, bias)
-    if way == "pieces":
-        assert scheme is not None
-        result = reference.by_pieces(problem, a, b, bias, scheme)
-    else:
-        result = (pytorch.convolve if way == "float32" else pytorch.in_float64)(problem, a, b, bias)
-    return pytorch.laid_out(problem, result)
+    step = route.steps[number]
+    a, b = given.operands(step.problem.kind)
+    if (launch := route.pipelines.get(number)) is None:
+        launch = route.pipelines[number] = (
+            _build(route, step, a.get_device()) if step.plan else _by_torch(step)
+        )
+    return launch(a, b, given.bias)
 
 
-def _build(route: Route, number: int, device: int) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
-    """Return a function of a pass's operands and its bias."""
+def _by_torch(step: Step) -> Launch:
+    """Return the function of a pass in PyTorch operations, whose result has the strides of PyTorch's own."""
+    problem, (shape, strides, _) = step.problem, step.problem.tensors[2]
+    compute: Launch = partial(pytorch.in_float64, problem)
+    if step.way == "pieces":
+        assert step.scheme is not None
+        compute = partial(reference.by_pieces, problem, scheme=step.scheme)
+    elif step.way == "float32":
+        compute = pytorch.without_tf32(problem)
+
+    def launch(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+        result = compute(a, b, bias)
+        return (
+            result if result.stride() == strides else result.new_empty_strided(shape, strides).copy_(result)
+        )
+
+    return launch
+
+
+def _build(route: Route, step: Step, device: int) -> Launch:
     # Triton is imported only when a kernel is first needed.
     from dotwise.ops.conv.direct.launches import DirectJob
     from dotwise.ops.conv.launches import Job
     from dotwise.ops.conv.probe import make_probe
     from dotwise.runtime.variants import find_pipeline
 
-    step, bias_stride = route.steps[number], route.request.layer.bias_stride
+    bias_stride = route.request.layer.bias_stride
     if step.way == "product":
         return pointwise.build(step.problem, step.plan, bias_stride, device)
     job = (DirectJob if step.way == "direct" else Job)(step.problem, step.plan, bias_stride)

@@ -1,10 +1,13 @@
-"""Run a filter of one tap as a plain product, which `ops.gemm` can do in one reading of the images."""
+"""Run a filter of one tap, or one as large as the image, as a plain product of `ops.gemm`."""
 
 from collections.abc import Callable
+from itertools import accumulate
+from math import prod
+from operator import mul
 
 from torch import Tensor
 
-from dotwise.ops.conv.problem import Images, Pass, Problem
+from dotwise.ops.conv.problem import Images, Pass, Problem, Window
 from dotwise.ops.gemm import pipeline
 from dotwise.ops.gemm.problem import Epilogue
 from dotwise.ops.gemm.route import Route
@@ -13,7 +16,7 @@ from dotwise.runtime.shapes import Strided
 
 def as_matrices(problem: Problem) -> tuple[Strided, Strided] | None:
     """Return factors whose product lies in memory as the result must, or None if they would need a copy."""
-    if not problem.is_product:
+    if not (problem := _flattened(problem)).is_product:
         return None
     a, b, out = problem.images
     if problem.kind is Pass.WGRAD:
@@ -31,7 +34,7 @@ def as_matrices(problem: Problem) -> tuple[Strided, Strided] | None:
 def build(problem: Problem, route: Route, bias_stride: int | None, device: int) -> Callable[..., Tensor]:
     """Return a function of the pass's operands and its bias. The kernels need only their addresses."""
     shape, strides, _ = problem.tensors[2]
-    filters_first = problem.kind is Pass.WGRAD or strides[1] != 1
+    filters_first = problem.kind is Pass.WGRAD or _flattened(problem).tensors[2].strides[1] != 1
     epilogue = Epilogue()
     if bias_stride is not None:
         epilogue = Epilogue((0, bias_stride, 0) if filters_first else (0, 0, bias_stride))
@@ -42,6 +45,22 @@ def build(problem: Problem, route: Route, bias_stride: int | None, device: int) 
         return launch((b, a, bias) if filters_first else (a, b, bias), (1.0, 1.0))[0]
 
     return multiply
+
+
+def _flattened(problem: Problem) -> Problem:
+    """Return a filter that covers the image as one tap of many channels, if the two lie alike in memory."""
+    kind, window, input, output, weight = problem
+    if problem.taps == 1 or input.shape[1:] != weight.shape[1:] or any(window.padding):
+        return problem
+    steps = sorted((x, size) for size, x in zip(input.shape[1:], input.strides[1:], strict=True) if size > 1)
+    is_dense = [x for x, _ in steps] == [*accumulate((size for _, size in steps[:-1]), mul, initial=1)]
+    if not is_dense or input.strides[1:] != weight.strides[1:]:
+        return problem
+    size, ones = prod(input.shape[1:]), (1,) * len(window.stride)
+    input, weight = (
+        Strided((x.shape[0], size, *ones), (x.strides[0], 1, *ones), x.aligned) for x in (input, weight)
+    )
+    return Problem(kind, Window(ones, window.padding, ones, 1), input, output, weight)
 
 
 def _by_pixel(x: Images, whole_batch: bool = False) -> Strided | None:

@@ -1,9 +1,11 @@
 """One pass of a convolution by PyTorch's own kernels, in whatever type its operands have."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
-from dotwise.ops.conv.problem import AXES, Pass, Problem
+from dotwise.ops.conv.problem import AXES, Pass, Problem, Window
 from dotwise.runtime.compat import cudnn
 
 WIDENED = 2**25
@@ -11,20 +13,14 @@ WIDENED = 2**25
 
 
 def convolve(problem: Problem, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Run the pass on operands that may have other numbers of images and channels than the problem's.
-
-    Only a weight's gradient reads PyTorch's flag for cuDNN. The other passes never use TF32 there.
-    """
-    (*window, groups), rank = problem.window, a.ndim - 2
-    axes, none = problem.axes[AXES - rank :], [0] * rank
-    spare = [
-        x.input + 2 * x.padding - (x.output - 1) * x.stride - (x.taps - 1) * x.dilation - 1 for x in axes
-    ]
+    """Run the pass on operands that may have other numbers of images and channels than the problem's."""
+    window, groups, rank = problem.window[:3], problem.window.groups, a.ndim - 2
+    axes, none, spare = problem.axes[AXES - rank :], [0] * rank, _spare(problem)
     if problem.kind is Pass.DGRAD:
-        return cudnn.convolve_without_tf32(a, b, bias, *window, True, spare, groups)
+        return torch.convolution(a, b, bias, *window, True, spare, groups)
     if problem.kind is Pass.FPROP:
         # A transposed convolution's output may be padded by more than a stride.
-        result = cudnn.convolve_without_tf32(a, b, bias, *window, False, none, groups)
+        result = torch.convolution(a, b, bias, *window, False, none, groups)
         for dimension, size in enumerate(problem.output.shape[2:], 2):
             result = result if result.shape[dimension] == size else result.narrow(dimension, 0, size)
         return result
@@ -34,6 +30,26 @@ def convolve(problem: Problem, a: Tensor, b: Tensor, bias: Tensor | None = None)
         (a, b, weight, None, *window, True, spare) if turned else (b, a, weight, None, *window, False, none)
     )
     return torch.ops.aten.convolution_backward.default(*given, groups, [False, True, False])[1]
+
+
+def without_tf32(problem: Problem) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
+    """Return a function that runs fprop or dgrad by cuDNN's float32. wgrad has no such switch."""
+    window, extra = problem.window, _spare(problem) if problem.kind is Pass.DGRAD else None
+    if is_line := len(window.stride) == 1:
+        window = Window((1, *window.stride), (0, *window.padding), (1, *window.dilation), window.groups)
+        extra = extra and [0, *extra]
+    spread = (-1, *[1] * len(problem.window.stride))
+
+    def run(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+        if is_line:
+            result = cudnn.convolve_without_tf32(a.contiguous().unsqueeze(2), b.unsqueeze(2), window, extra)[
+                :, :, 0
+            ]
+        else:
+            result = cudnn.convolve_without_tf32(a, b, window, extra)
+        return result if bias is None else result.add_(bias.view(spread))
+
+    return run
 
 
 def in_float64(problem: Problem, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
@@ -46,7 +62,7 @@ def in_float64(problem: Problem, a: Tensor, b: Tensor, bias: Tensor | None) -> T
     return torch.cat([convolve(problem, x.double(), filters, added).float() for x in a.split(count)])
 
 
-def laid_out(problem: Problem, result: Tensor) -> Tensor:
-    """Return the result with the strides that PyTorch would give it."""
-    shape, strides, _ = problem.tensors[2]
-    return result if result.stride() == strides else result.new_empty_strided(shape, strides).copy_(result)
+def _spare(problem: Problem) -> list[int]:
+    """Return how many places at the end of each axis of the padded input no window reaches."""
+    axes = problem.axes[AXES - len(problem.window.stride) :]
+    return [x.input + 2 * x.padding - (x.output - 1) * x.stride - (x.taps - 1) * x.dilation - 1 for x in axes]

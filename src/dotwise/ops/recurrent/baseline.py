@@ -14,17 +14,21 @@ from dotwise.runtime.compat import storage
 from dotwise.runtime.settings import recurrent_setting
 from dotwise.runtime.shapes import spelt
 
-SHARE, TENSOR_CORE_SHARE = 0.8, 0.42
-"""The shares of a card's rates that cuDNN's products reach, without and with tensor cores."""
-START = {False: 120e-6, True: 250e-6}
-"""cuDNN's time for the smallest layer. The key tells whether the pass is backward."""
+SHARE, TENSOR_CORE_SHARE = 0.9, 0.46
+"""The shares of a card's rates that cuDNN's large products reach, without and with tensor cores."""
+STEP_SLOWNESS = 1.25
+"""How much longer its products take for each FLOP within a step."""
+GATE_BYTES = {False: 16, True: 28}
+"""The bytes that it moves for each value of the gates. The key tells whether the pass is backward."""
+START = {False: 90e-6, True: 250e-6}
+"""cuDNN's time for the smallest layer."""
 STEP = {False: 11e-6, True: 14e-6}
 """The time in which cuDNN launches the kernels of a step."""
 CELL = 3e-6
 """The least time that a step takes on the card beside its products."""
-PERSISTENT_UNITS, PERSISTENT_BATCH, PERSISTENT_STEP = 256, 8, 1.2e-6
+PERSISTENT_UNITS, PERSISTENT_BATCH, PERSISTENT_STEP = 256, 8, 0.6e-6
 """cuDNN runs all steps of a small layer in one kernel: of up to half these units, or of all at this batch."""
-USUALLY = 1.4
+USUALLY = 1.25
 """For a prediction, cuDNN's usual time over its best."""
 FLOAT64 = 2.5
 """How many times as long a layer is taken to run in float64."""
@@ -33,7 +37,8 @@ FLOAT64 = 2.5
 def torch_time(problem: Problem, backward: bool, rate: float, gpu: Gpu) -> float:
     """Return cuDNN's seconds at its best, if its products have that rate on each SM."""
     steps, memory = problem.layers * problem.steps * problem.directions, gpu.rates.memory * gpu.sms
-    card = problem.flops(backward) / (rate * gpu.sms) + problem.gate_bytes(backward) / memory
+    flops = problem.flops(backward) + (STEP_SLOWNESS - 1) * problem.step_flops
+    card = flops / (rate * gpu.sms) + GATE_BYTES[backward] * problem.gate_values / memory
     if problem.units <= PERSISTENT_UNITS // (1 if problem.batch <= PERSISTENT_BATCH else 2):
         return START[backward] + card + steps * PERSISTENT_STEP
     weight = 4 * sum(n * k for n, k in problem.products(backward))

@@ -9,18 +9,22 @@ from dotwise.ops.recurrent.plan import Plan
 from dotwise.ops.recurrent.problem import Problem
 from dotwise.runtime.cost import rate_of
 
-BLOCK, BLOCK_VALUE, BLOCK_PRODUCT = 0.3e-6, 1.1e-9, 2.8
+BLOCK, BLOCK_VALUE, BLOCK_PRODUCT = 0.3e-6, 4.4e-9, 1.6
 """A block of K takes a fixed time, a time for each row of its two tiles, and a multiple of its products."""
 TILE, TILE_VALUE = 2.1e-6, 0.27e-9
 """What a product's tile takes beside its blocks: once, and for each value of its result."""
 SHARING = 1.27
 """How much longer a tile takes where two programs share an SM."""
-CELL = {False: 2.5e-6, True: 0.8e-6}
+CELL = {False: 3e-6, True: 1.3e-6}
 """The latency of the cell's phase. The key tells whether the pass is backward."""
 CELL_BYTES, SLICE_BYTES = 60, 2
 """The cell's time as bytes of memory: for each unit, and for each partial sum that it reads."""
-RESIDENT_STEP, RESIDENT_WEIGHT = 0.6e-6, 15e-12
+RESIDENT_STEP, RESIDENT_WEIGHT = 0.6e-6, 20e-12
 """A step of the kernel that holds the weight: its latency, and the time for each value of the weight."""
+RESIDENT_WARPS, SPILLING = 8, 2
+"""The warps of that kernel which fit an SM, and how much longer a weight takes if its registers spill."""
+GATE_BYTES = {False: 4, True: 16}
+"""The bytes that the products over all steps move for each value of the gates."""
 LARGE_SHARE = 0.8
 """The share of the scheme's rate that the products over all steps reach."""
 HOST = {False: 200e-6, True: 450e-6}
@@ -28,10 +32,9 @@ HOST = {False: 200e-6, True: 450e-6}
 
 
 def plan_time(problem: Problem, plan: Plan, gpu: Gpu) -> Estimate:
-    recurring = 2 * problem.rows * problem.directions * sum(n * k for n, k in problem.products(False))
-    flops = problem.flops(plan.backward) - problem.layers * recurring
-    large = flops / (LARGE_SHARE * rate_of(plan.scheme if plan.scheme.pieces else FP16X3, gpu.rates))
-    large += problem.gate_bytes(plan.backward) / gpu.rates.memory
+    rate = LARGE_SHARE * rate_of(plan.scheme if plan.scheme.pieces else FP16X3, gpu.rates)
+    large = (problem.flops(plan.backward) - problem.step_flops) / rate
+    large += GATE_BYTES[plan.backward] * problem.gate_values / gpu.rates.memory
     steps = problem.layers * problem.steps * _step_time(problem, plan, gpu)
     return Estimate(steps + large / gpu.sms, problem.layers * HOST[plan.backward])
 
@@ -39,9 +42,9 @@ def plan_time(problem: Problem, plan: Plan, gpu: Gpu) -> Estimate:
 def _step_time(problem: Problem, plan: Plan, gpu: Gpu) -> float:
     chains = plan.count_chains(problem)
     if plan.is_resident:
-        together = max(16 // plan.warps, 1)
-        latency, values = ceil(chains / gpu.sms / together) * RESIDENT_STEP, plan.gates * plan.n**2
-        return latency + ceil(chains / gpu.sms) * values * RESIDENT_WEIGHT
+        values = plan.gates * plan.n**2 * (SPILLING if plan.is_spilling else 1)
+        waves = ceil(chains / gpu.sms / max(RESIDENT_WARPS // plan.warps, 1))
+        return waves * RESIDENT_STEP + ceil(chains / gpu.sms) * values * RESIDENT_WEIGHT
     products = 2 * plan.m * plan.n * plan.k / rate_of(plan.scheme, gpu.rates)
     block = (BLOCK + BLOCK_VALUE * (plan.m + plan.n)) * plan.k / 64 + BLOCK_PRODUCT * products
     seconds, states = 0.0, problem.directions * problem.batch

@@ -10,7 +10,7 @@ import torch
 from dotwise.ops.recurrent.kernels.addressing import Buffers, Product, Sizes
 from dotwise.ops.recurrent.kernels.resident import dotwise_recurrent_resident
 from dotwise.ops.recurrent.kernels.steps import dotwise_recurrent
-from dotwise.ops.recurrent.plan import STAGES, WEIGHTS, Plan
+from dotwise.ops.recurrent.plan import SM_REGISTERS, STAGES, WEIGHTS, Plan
 from dotwise.ops.recurrent.problem import Problem
 from dotwise.runtime.launch import Argument, Constant, Launch, pointer_to
 from dotwise.runtime.pipeline import Launches
@@ -20,7 +20,6 @@ from dotwise.split.operand import VECTOR, Operand
 from dotwise.split.plan import Block
 
 STARTS, COUNTERS = ("starts", pointer_to(torch.int32)), ("counters", pointer_to(torch.int32))
-SM_REGISTERS = 2**16
 RESULTS = {False: "hidden", True: "input_grads"}
 """The buffer that a pass gives as its result, forward and backward. The others are changed in place."""
 SPLIT_BLOCKS = {False: Block(16, 128), True: Block(32, 128)}

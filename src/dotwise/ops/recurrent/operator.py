@@ -5,6 +5,7 @@ from functools import partial
 from dotwise.ops.base import Composite, Operator
 from dotwise.ops.recurrent.baseline import count
 from dotwise.ops.recurrent.problem import GATES
+from dotwise.ops.recurrent.trials import trials
 from dotwise.ops.recurrent.whole import is_small, on_a_gpu, take
 from dotwise.runtime.settings import recurrent_setting
 
@@ -15,4 +16,5 @@ OPERATOR = Operator(
     counted={"_cudnn_rnn": partial(count, 1), "_cudnn_rnn_backward": partial(count, 2)},
     composites={name: Composite(partial(take, name), is_small, partial(on_a_gpu, name)) for name in _NAMES},
     setting=recurrent_setting,
+    trials=trials,
 )

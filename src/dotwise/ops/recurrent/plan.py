@@ -28,6 +28,7 @@ TILES = [Tile(16, 32), Tile(16, 64), Tile(32, 64), Tile(64, 64, 64), Tile(128, 1
 FMA_TILES, FMA_DEPTH = [Tile(16, 32), Tile(32, 64)], 32
 RESIDENT_UNITS = (32, 64, 128)
 """The sizes to which the kernel that holds a whole weight pads the hidden units."""
+SM_REGISTERS = 2**16
 SLICES, STAGES = (1, 2, 4, 8), 3
 WEIGHTS = ("weight", "projection")
 """The names of the buffers that hold the weight of each product in a step."""
@@ -66,6 +67,11 @@ class Plan:
     @property
     def is_resident(self) -> bool:
         return self.m == 1
+
+    @property
+    def is_spilling(self) -> bool:
+        """Whether the weight that a program holds would take all of an SM's registers."""
+        return self.gates * self.n**2 >= SM_REGISTERS
 
     @property
     def name(self) -> str:
@@ -119,10 +125,14 @@ def make_plans(problem: Problem, backward: bool, scheme: Scheme, gpu: Gpu, named
         stage = 4 * k * STAGES
         fitting = (x for x in tiles if (x.m + x.n) * stage <= gpu.target.shared_memory)
         for tile, slices in product(fitting, (x for x in SLICES if x == 1 or x * k <= shortest)):
-            plan = Plan(each, *cell, *tile, k, slices)
+            # A forward cell is longer, and gains nothing from a wider tile.
+            plan = Plan(
+                each, *cell, *tile._replace(cell_n=tile.cell_n if backward else 8 * tile.warps), k, slices
+            )
             # Two programs on one SM are slower than one, while other SMs are idle.
             is_crowded = plan.count_chains(problem) * plan.count_tiles(problem)[0] > gpu.sms
             yield replace(plan, programs=2) if is_crowded and tile.warps == 4 else plan
     if not (named or problem.projection) and problem.units <= RESIDENT_UNITS[-1]:
         units = next(each for each in RESIDENT_UNITS if each >= problem.units)
-        yield Plan(IEEE, *cell, 1, units, units, units**2 // 1024, units)
+        plan = Plan(IEEE, *cell, 1, units, units, units**2 // 1024, units)
+        yield replace(plan, warps=plan.warps // 2) if plan.is_spilling and not backward else plan

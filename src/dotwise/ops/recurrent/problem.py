@@ -39,11 +39,16 @@ class Problem(NamedTuple):
         shapes += [(self.projection, self.units)] if self.projection else []
         return [(k, n) if backward else (n, k) for n, k in shapes]
 
-    def gate_bytes(self, backward: bool) -> int:
-        """Return the bytes of the gates that the products over all steps write, or backward read."""
-        return (4, 16)[backward] * self.layers * self.rows * self.directions * self.gates * self.units
+    @property
+    def gate_values(self) -> int:
+        """The number of the gates' values in all layers."""
+        return self.layers * self.rows * self.directions * self.gates * self.units
+
+    @property
+    def step_flops(self) -> float:
+        """The FLOPs of a pass's products that depend on the step before."""
+        return 2.0 * self.layers * self.rows * self.directions * sum(n * k for n, k in self.products(False))
 
     def flops(self, backward: bool) -> float:
-        weights = self.gates * self.units * sum(self.layer_inputs)
-        weights += self.layers * sum(n * k for n, k in self.products(False))
-        return 2.0 * (1 + backward) * self.rows * self.directions * weights
+        of_inputs = 2.0 * self.gate_values / self.layers * sum(self.layer_inputs)
+        return (1 + backward) * (of_inputs + self.step_flops)

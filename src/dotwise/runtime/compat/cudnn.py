@@ -54,15 +54,21 @@ def result_formats(
     return joint(of_grad, of_weight), joint(of_input, of_grad)
 
 
-def _in_float64(*arguments: Any) -> Tensor:
-    widened = (x.double() if isinstance(x, Tensor) else x for x in arguments)
-    return torch.convolution(*widened).to(arguments[0].dtype)  # type: ignore[arg-type]
+def _in_float64(input: Tensor, weight: Tensor, window: tuple, extra: list[int] | None) -> Tensor:
+    *steps, groups = window
+    given: tuple = input.double(), weight.double(), None, *steps, extra is not None, extra or [0], groups
+    return torch.convolution(*given).float()
 
 
 @_SWITCHING.or_else(_in_float64)
-def convolve_without_tf32(*arguments: Any) -> Tensor:
-    """Run `torch.convolution` as if cuDNN's TF32 were off, for this call alone."""
-    flags = torch._C
+def convolve_without_tf32(input: Tensor, weight: Tensor, window: tuple, extra: list[int] | None) -> Tensor:
+    """Run cuDNN's convolution of two or three dimensions with TF32 off, for this call alone.
+
+    `window` is the stride, padding, dilation and groups. With an `extra` padding it is transposed.
+    """
+    flags, (stride, padding, dilation, groups) = torch._C, window
     deterministic = flags._get_cudnn_deterministic() or flags._get_deterministic_algorithms()
-    settings = flags._get_cudnn_benchmark(), deterministic, is_enabled(), False
-    return torch._convolution(*arguments, *settings)  # type: ignore[call-overload]
+    rest = stride, dilation, groups, flags._get_cudnn_benchmark(), deterministic, False
+    if extra is None:
+        return torch.cudnn_convolution(input, weight, padding, *rest)
+    return torch.cudnn_convolution_transpose(input, weight, padding, extra, *rest)

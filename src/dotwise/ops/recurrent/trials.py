@@ -1,0 +1,29 @@
+"""The recurrent layers by which `dotwise calibrate` tries the kernels."""
+
+from functools import partial
+
+import torch
+
+from dotwise.ops.base import Route, Trial
+from dotwise.ops.recurrent.arguments import Arguments, describe
+from dotwise.ops.recurrent.call import Backward, Recurrent
+
+STEPS, BATCH, UNITS = 3, 20, 72
+
+
+def trials(device: torch.device) -> list[Trial]:
+    return [partial(_trial, device, each) for each in (False, True)]
+
+
+def _trial(device: torch.device, backward: bool) -> tuple[Recurrent, Route]:
+    torch.manual_seed(0)
+    normal = partial(torch.randn, device=device)
+    x, states, weights = normal(STEPS, BATCH, UNITS), normal(2, 1, BATCH, UNITS), normal(2, 4 * UNITS, UNITS)
+    given = Arguments("lstm", x, None, states.unbind(), (weights / UNITS).unbind(), False, 1, 0, True, False)
+    problem = describe(given)
+    assert problem is not None
+    call = Recurrent(given, problem, True)
+    if backward:
+        results = call.run(call.route("fp16x3"))
+        call.backward = Backward(results[3:], [normal(each.shape) for each in results[:3]], [True] * 5)
+    return call, call.route("fp16x3")

@@ -1,0 +1,67 @@
+"""Who runs a recurrent layer on each card, and at which precision. Tensors on "meta" stand in."""
+
+import pytest
+import torch
+from torch import nn
+
+from dotwise.hardware import TARGETS, Gpu, devices
+from dotwise.ops.recurrent.operator import OPERATOR
+from dotwise.ops.recurrent.whole import on_a_gpu
+
+H100 = devices.usual_card("sm_90")
+LARGE, MIDDLE, SMALL, TINY = (100, 256, 1024), (200, 64, 512), (500, 32, 64), (3, 2, 8)
+
+
+def arguments(steps, batch, units):
+    layer, state = nn.LSTM(units, units, device="meta"), torch.empty(1, batch, units, device="meta")
+    x = torch.empty(steps, batch, units, device="meta")
+    return x, [state, state], list(layer.parameters()), True, 1, 0.0, True, False, False
+
+
+def routes(sizes, precision, tf32, card=H100):
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=tf32):
+        return [x.route_on(precision, card) for x in on_a_gpu("lstm.input", *arguments(*sizes))]
+
+
+def schemes(*given):
+    return [each.scheme and each.scheme.name for each in routes(*given)]
+
+
+@pytest.mark.parametrize("sizes", [LARGE, MIDDLE, (200, 1024, 256)])
+def test_with_tf32_off_a_layer_with_enough_work_is_taken(sizes):
+    assert schemes(sizes, None, False) == ["fp16x3"] * 2
+
+
+def test_with_no_precision_it_keeps_float32s_accuracy_and_must_beat_cudnns_tf32():
+    assert schemes((200, 16, 256), None, True) == ["fp16x3"] * 2
+    assert schemes(LARGE, None, True) == [None] * 2
+    assert [each.coarse() for each in routes(LARGE, None, True)] == ["cuDNN's recurrent layer"] * 2
+
+
+@pytest.mark.parametrize("sizes", [SMALL, TINY])
+def test_a_small_layer_is_taken_only_to_keep_it_out_of_tf32(sizes):
+    assert schemes(sizes, None, True) == schemes(sizes, "highest", False) == [None] * 2
+    assert [each.plan.is_resident for each in routes(sizes, "highest", True)] == [True] * 2
+
+
+@pytest.mark.parametrize("precision", ["highest", "ieee", "bf16x6"])
+@pytest.mark.parametrize("card", [H100, Gpu(TARGETS["sm_89"], 128)])
+def test_a_precision_that_is_finer_than_tf32_leaves_no_pass_to_it(precision, card):
+    assert schemes(MIDDLE, precision, True, card) == ["fp16x3"] * 2
+
+
+def test_a_card_without_tf32_and_a_coarse_scheme_that_the_kernel_lacks_stay_with_cudnn():
+    assert schemes(MIDDLE, "highest", True, Gpu(TARGETS["sm_75"], 40)) == [None] * 2
+    assert schemes(MIDDLE, "tf32", True) == [None] * 2
+
+
+def test_a_level_splits_no_sum_of_under_128_terms_and_takes_shallow_blocks_under_256():
+    forward, _ = routes((100, 4096, 96), "highest", True)
+    assert forward.scheme.name == "ieee"
+    assert routes((100, 4096, 192), "highest", True)[0].plan.k == 32
+
+
+def test_the_hook_hands_back_only_what_the_route_calls_small():
+    for sizes, small in ((TINY, True), ((20, 16, 128), True), ((100, 16, 128), False)):
+        assert OPERATOR.composites["lstm.input"].too_small(*arguments(*sizes)) == small
+        assert routes(sizes, None, False)[0].reason.startswith("PyTorch is done") == small
