@@ -31,3 +31,10 @@ def test_a_pass_with_a_product_in_tf32_fails_the_check(kernels, monkeypatch, pro
     right = getattr(pipeline, product)
     monkeypatch.setattr(pipeline, product, lambda *x, precision: right(*x, precision="fp16x1"))
     assert train(kernels).check == "failed"
+
+
+def test_tune_gives_a_layer_the_precision_that_its_tolerance_needs(cpu):
+    model, x = nn.ModuleDict({"layer": nn.LSTM(64, 64)}), torch.randn(4, 8, 64)
+    choices = "fp16x1", "fp16x3"
+    found = dotwise.tune(model, lambda: model["layer"](x)[0], tolerance=1e-5, choices=choices)
+    assert found["layer"] == "fp16x3"

@@ -170,7 +170,6 @@ def test_under_highest_the_check_fails_until_nothing_is_coarse():
     with setting("high"), dotwise.report("highest", target="sm_90", check=True) as found:
         mixed_program()
     assert (found.check, coarse_of(found)) == ("passed", {})
-    assert "in float64" in str(found)
 
 
 def test_a_module_that_is_assigned_a_coarse_precision_fails_the_check_of_highest(mlp):

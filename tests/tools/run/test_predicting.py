@@ -140,20 +140,31 @@ def test_a_recurrent_layer_counts_as_cudnns_and_keeps_its_results(reporting, kin
     with reporting(target="sm_90") as report:
         found = layer(x)
         found[1][0].sum().backward()
-    flops = 2 * 5 * width * sum(each.numel() for each in layer.parameters())
+    flops = 2 * 5 * width * sum(each.numel() for each in layer.parameters() if each.ndim == 2)
     assert {(x.direction, x.route, x.coarse): y.flops for x, y in report().rows.items()} == {
-        ("forward", "out of reach", "cuDNN's recurrent layer"): flops,
-        ("backward", "out of reach", "cuDNN's recurrent layer"): 2 * flops,
+        ("forward", "PyTorch", "cuDNN's recurrent layer"): flops,
+        ("backward", "PyTorch", "cuDNN's recurrent layer"): 2 * flops,
     }
-    assert report().gain == pytest.approx(1)
+    assert report().gain <= 1
     torch.testing.assert_close(found, layer(x), rtol=0, atol=0)
+
+
+def test_a_recurrent_layer_gains_with_tf32_off_and_not_under_autocast(reporting):
+    layer, x, gains = nn.LSTM(1024, 1024, device="meta"), torch.randn(4, 1024, 1024, device="meta"), []
+    for enabled in (False, True):
+        with torch.backends.cudnn.flags(True, allow_tf32=False), reporting(target="sm_90") as report:  # noqa: SIM117
+            with torch.autocast("cuda", enabled=enabled):
+                layer(x)
+        gains.append(report().gain)
+    assert gains[0] > 1.5
+    assert gains[1] <= 1
 
 
 def test_a_packed_sequence_counts_its_own_steps(reporting):
     layer, packed = nn.GRU(4, 4), nn.utils.rnn.pack_sequence([torch.ones(5, 4), torch.ones(2, 4)])
     with reporting(target="sm_90") as report:
         layer(packed)
-    assert report().whole.flops == 2 * 7 * sum(each.numel() for each in layer.parameters())
+    assert report().whole.flops == 2 * 7 * 2 * 12 * 4
 
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])

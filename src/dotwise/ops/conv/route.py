@@ -142,10 +142,11 @@ def _find_step(
 def _as_product(
     problem: Problem, request: Request, precision: Level | Scheme, tf32: bool
 ) -> base.Route | None:
-    """Return the route of a filter of one tap as a plain product, if that runs on the kernels."""
-    if (isinstance(precision, Scheme) and precision.name not in Rules.schemes) or not (
-        factors := pointwise.as_matrices(problem)
-    ):
+    """Return the route of the pass as a plain product, if that runs on the kernels."""
+    lacks_scheme = isinstance(precision, Scheme) and precision.name not in Rules.schemes
+    # The bias of a transposed layer is shared by the taps, which the product would take as channels.
+    shares_bias = problem.kind is Pass.DGRAD and problem.taps > 1 and request.layer.bias_stride is not None
+    if lacks_scheme or shares_bias or not (factors := pointwise.as_matrices(problem)):
         return None
     a, b = (
         (x.shape, torch.float32, request.device, torch.strided, x.strides, 4 * (not x.aligned))

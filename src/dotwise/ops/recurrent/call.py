@@ -67,14 +67,16 @@ class Recurrent(Call[Route]):
     def route(self, precision: str | None) -> Route:
         x = self.given.input
         tf32, imitation = would_use_tf32(x, precision), imitation_for(x.device.type, precision)
-        forward = Request(self.problem, x.device, precision, tf32, imitation, self.is_saving).route()
+        forward = Request(self.problem, x.device, precision, tf32, imitation, self._is_training).route()
         return backward_route(forward) if self.backward else forward
 
     def route_on(self, precision: str | None, gpu: Gpu) -> Route | None:
         if self.obstacle():
             return None
         tf32 = recurrent_setting("cuda", precision) == "tf32" and gpu.target.fast_reduced
-        request = Request(self.problem, torch.device("cuda"), precision, tf32, None, self.is_saving, card=gpu)
+        request = Request(
+            self.problem, torch.device("cuda"), precision, tf32, None, self._is_training, card=gpu
+        )
         return backward_route(request.route()) if self.backward else request.route()
 
     def run(self, route: Route) -> Any:
@@ -111,6 +113,11 @@ class Recurrent(Call[Route]):
 
     def unrouted_time(self, gpu: Gpu) -> float:
         return baseline.unrouted_time(self.problem, bool(self.backward), self.given.input.dtype.itemsize, gpu)
+
+    @property
+    def _is_training(self) -> bool:
+        """A checkpoint's first run may save nothing, and must drop the same values as its second."""
+        return self.is_saving or (self.given.is_training and self.given.dropout > 0)
 
     def _plain_steps(self, given: Arguments) -> Sequence[Tensor]:
         return reference.run_layers(given, self.masks, functional.linear)

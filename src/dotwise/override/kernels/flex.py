@@ -27,11 +27,11 @@ class Tile(NamedTuple):
     warps: int
 
 
-_FINE = Tile(32, 32, 2), Tile(16, 16, 1)
+_FINE = Tile(32, 32, 4), Tile(16, 16, 4)
 TILES: dict[Pass, dict[int, tuple[Tile, ...]]] = {
     "forward": {128: (Tile(128, 64, 8), Tile(64, 64, 4), *_FINE), 256: _FINE},
     "backward": {64: (Tile(128, 32, 8), Tile(64, 32, 4), *_FINE), 128: _FINE, 256: _FINE[1:]},
-    "decoding": {128: (Tile(64, 64, 4), *_FINE)},
+    "decoding": {128: (Tile(64, 64, 4), Tile(128, 32, 8), Tile(64, 16, 4))},
 }
 """The fastest tiles on an H200 for heads up to each size, and smaller ones for a finer block mask."""
 
@@ -111,15 +111,21 @@ def _tune(kind: Pass, layout: Any, options: Options) -> Options | None:
     if (target := devices.locate(layout.device).target()) is None:
         return None
     head = max(options["QK_HEAD_DIM_ROUNDED"], options["V_HEAD_DIM_ROUNDED"])
-    blocks = options["SPARSE_Q_BLOCK_SIZE"], options["SPARSE_KV_BLOCK_SIZE"]
-    fitting = (x for x in tiles_for(kind, head, target) if all(size % x.held == 0 for size in blocks))
-    if (tile := next(fitting, None)) is None:
+    if (tile := next((x for x in tiles_for(kind, head, target) if _fits(kind, x, options)), None)) is None:
         return None
     held, streamed = _SIZES[kind]
     sizes = {f"BLOCK_{x}": tile.held for x in held} | {f"BLOCK_{x}": tile.streamed for x in streamed}
     # With one stage, the tensors that a `score_mod` reads take no shared memory. It is the fastest too.
     launch = {"num_warps": tile.warps, "num_stages": 1, "USE_TMA": False, FLEX: _LEVEL}
     return {name: x for name, x in options.items() if name != MARK} | sizes | launch
+
+
+def _fits(kind: Pass, tile: Tile, options: Options) -> bool:
+    """Return whether a tile divides the mask's blocks, and in decoding holds all the queries."""
+    queries, keys = options["SPARSE_Q_BLOCK_SIZE"], options["SPARSE_KV_BLOCK_SIZE"]
+    if kind == "decoding":
+        return tile.held >= options["BLOCK_M"] and keys % tile.streamed == 0
+    return queries % tile.held == keys % tile.held == 0
 
 
 def _rewrite(source: str, options: Options) -> str:
