@@ -86,6 +86,7 @@ def test_a_level_keeps_its_bound_and_is_never_both_slower_and_coarser_than_ieee(
 @pytest.mark.parametrize(
     ("target", "tile", "expected"),
     [
+        ("sm_90", (64, 8, 32), ["ieee", "tf32rn", "tf32"]),
         ("sm_90", (64, 64, 32), ["guarded bf16x6", "tf32rn", "tf32"]),
         ("sm_90", (16, 16, 16), ["ieee", "tf32rn", "tf32"]),
         ("sm_80", (64, 64, 32), ["ieee", "tf32rn", "tf32"]),

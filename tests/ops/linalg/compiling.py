@@ -4,14 +4,14 @@ import torch
 
 from dotwise.hardware import TARGETS
 from dotwise.numerics.schemes import FP16X3
-from dotwise.ops.linalg.launches import Copy, Reflection, Substitution, Swap
+from dotwise.ops.linalg.launches import Copy, Inner, Reflection, Substitution, Swap
 from dotwise.ops.linalg.lu import LU
 from dotwise.ops.linalg.pipeline import describe
 from dotwise.ops.linalg.problem import Problem
 from dotwise.ops.linalg.update import make_update
 from tests.ops.gemm.compiling import compiled
 
-JOBS = ["copy", "gather", "mirror", "lower", "upper", "swap", "update", "symmetric", "reflect"]
+JOBS = ["copy", "gather", "mirror", "lower", "upper", "swap", "update", "symmetric", "reflect", "inner"]
 
 
 def plan_for(target):
@@ -30,6 +30,7 @@ def jobs(plan, size=256):
         "upper": Substitution(rows, columns, True, True),
         "swap": Swap(pivots, columns, 0, True),
         "reflect": Reflection(panel, panel, (size, 16)),
+        "inner": Inner(rows, columns, False, 4),
         "update": make_update(plan.products[0], rows, rows, columns, None),
         "symmetric": make_update(plan.products[1], rows, columns, columns, 3),
     }

@@ -19,6 +19,7 @@ from tests.support import on_oldest
         ("swap", "swap"),
         ("symmetric", "keep"),
         ("reflect", "reflect"),
+        ("inner", "inner"),
     ],
 )
 def test_each_compiles(compiler, target, job, kernel):

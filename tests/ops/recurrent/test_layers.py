@@ -6,13 +6,13 @@ from functools import partial
 
 import pytest
 import torch
-from torch import nn
+from torch import distributed, nn
 from torch.nn.utils.rnn import pack_sequence, unpack_sequence
 from torch.utils.checkpoint import checkpoint
 
 import dotwise
 from dotwise.numerics.schemes import FP16X1, FP16X3, IEEE
-from dotwise.ops.recurrent import pipeline, rules
+from dotwise.ops.recurrent import recurrence, rules
 from dotwise.ops.recurrent.plan import FMA_TILES, RESIDENT_UNITS, TILES, Tile
 from tests.ops.recurrent.support import LAYERS, assert_like_float32, with_gradients
 from tests.support import INF, LARGEST, NAN, assert_same_bits, assert_within_hosts_bound, on_gpu
@@ -23,9 +23,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 @pytest.fixture
 def passes(monkeypatch):
     """Gives the plan of each pass that has run on the kernel."""
-    found, start = [], pipeline._Recurrence.__init__
+    found, start = [], recurrence.Recurrence.__init__
     monkeypatch.setattr(
-        pipeline._Recurrence, "__init__", lambda x, *rest: found.append(rest[0].plan) or start(x, *rest)
+        recurrence.Recurrence, "__init__", lambda x, *rest: found.append(rest[0].plan) or start(x, *rest)
     )
     return found
 
@@ -244,3 +244,20 @@ def test_a_transform_gets_the_steps_at_the_scheme(cpu):
     with dotwise.enabled("fp16x3", ops=["recurrent"]):
         found = torch.func.grad(lambda x: sum(y.sum() for y in layer(x)))(x)
     assert_like_float32([found], layer, lambda *x: with_gradients(*x, "batched")[2:3], x)
+
+
+def test_compiled_code_and_ddp_give_the_same_bits(kernels, tmp_path):
+    layer, x = LAYERS["GRU"]().to(kernels), torch.randn(3, 4, 24, device=kernels)
+    expected = run(layer, x)
+    for pair in zip(
+        run(layer, x, call=torch.compile(lambda x: layer(x), backend="aot_eager")), expected, strict=True
+    ):
+        assert_same_bits(*pair)
+    distributed.init_process_group("gloo", f"file://{tmp_path}/group", rank=0, world_size=1)
+    try:
+        with dotwise.enabled("fp16x3"):
+            sum(each.sum() for each in nn.parallel.DistributedDataParallel(layer)(x)).backward()
+    finally:
+        distributed.destroy_process_group()
+    for each, grad in zip(layer.parameters(), expected[3:], strict=True):
+        assert_same_bits(each.grad, grad)

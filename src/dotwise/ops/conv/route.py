@@ -117,7 +117,7 @@ def _find_step(
         precision = level_of("ieee")
     small = layer.rough_flops < MIN_FLOPS[tf32 and not coarse]
     product = _as_product(problem, request, precision, tf32) if machine.gpu else None
-    is_far_apart = max(span(x.shape, x.strides) for x in problem.tensors) > INDICES
+    is_far_apart = max(problem.k, *(span(x.shape, x.strides) for x in problem.tensors)) > INDICES
     rest = fallback, layer.backward, is_far_apart, product.choices[0] if product else None
     rules = Rules(small, rounded(problem), min(problem.k, SHORT_K) if is_wgrad else 0, tf32, *rest)
     # Float64 is the last resort, for a pass that no kernel of ours can take.
