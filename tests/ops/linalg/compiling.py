@@ -11,7 +11,7 @@ from dotwise.ops.linalg.problem import Problem
 from dotwise.ops.linalg.update import make_update
 from tests.ops.gemm.compiling import compiled
 
-JOBS = ["copy", "gather", "mirror", "lower", "upper", "swap", "update", "symmetric", "reflect", "inner"]
+JOBS = ["copy", "gather", "mirror", "lower", "upper", "swap", "reflect", "inner", "update", "symmetric"]
 
 
 def plan_for(target):
