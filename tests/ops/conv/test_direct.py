@@ -71,9 +71,23 @@ def test_each_pass_is_within_float32s_bound(kernels, name):
 @pytest.mark.parametrize("name", ["5x5, stride 2", "long", "stem"])
 def test_inf_and_nan_reach_only_the_sums_that_hold_them(kernels, name):
     layer, layout = (DEPTHWISE | OTHERS)[name]
+    if name in DEPTHWISE:
+        # The reference multiplies the zeros of padding, which these kernels skip.
+        layer = layer._replace(padding=0)
     input, weight, _, grad = tensors = layer.draw(kernels, LAYOUTS[layout])
     input[1, 0, ..., 5], grad[0, 1, ..., 0], weight[2, ..., -1] = INF, NAN, -INF
     assert_right(run(layer, tensors), layer, tensors, "ieee")
+
+
+def test_a_depthwise_layer_multiplies_no_padding(kernels):
+    layer = DEPTHWISE["3x3"][0]
+    _, weight, _, grad = tensors = layer.draw(kernels, LAYOUTS["last"])
+    weight[0, 0, 0, 0], grad[0, 1, 0, 0] = NAN, NAN
+    output, _, weight_grad = run(layer, tensors)[:3]
+    # The first tap lies on padding for the first row and column, as do those taps for the first pixel.
+    for reached in (output[0, 0].isnan(), weight_grad[1, 0].isnan()):
+        assert reached[1:, 1:].all()
+        assert reached.sum() == reached[1:, 1:].numel()
 
 
 def test_a_gradient_that_is_one_expanded_value_is_read_as_it_lies(kernels):

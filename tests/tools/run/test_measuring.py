@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 import dotwise
 from dotwise.hardware import devices
 from dotwise.ops.gemm import aten
-from dotwise.tools.run import clock, measuring
+from dotwise.tools.run import clock, measuring, summary
 from dotwise.tools.run.ledger import Kind, Ledger, Tally
 from dotwise.tools.run.page import page
 from dotwise.tools.run.report import Report
@@ -316,7 +316,11 @@ def test_a_ledger_that_cannot_be_written_says_so_once(tmp_path, capsys):
     assert capsys.readouterr().err.count("is left out from here on") == 1
 
 
-def test_like_layers_share_a_line_of_a_long_table_and_a_narrow_one_has_its_reasons_below(reporting):
+def test_like_layers_share_a_line_of_a_long_table_and_a_narrow_one_has_its_reasons_below(
+    reporting, monkeypatch
+):
+    # One layer that a busy machine holds up would leave the others too small a share to be listed.
+    monkeypatch.setattr(summary, "LEAST_SHARE", 0)
     model = nn.Sequential(*(Block(10) for _ in range(31)))
     model(torch.randn(3, 4))
     with reporting() as report:

@@ -161,8 +161,8 @@ def dotwise_depthwise_images(
             for tap in tl.static_range(tl.constexpr(FORM.strip)):
                 is_tap = tl.full(channels.shape, first + tap, tl.int32) < width if FORM.ragged else True
                 factor = tl.load(weight + number + tap, is_tap)
-                # In dgrad a missing pixel is no zero of padding, and must not turn an Inf into NaN.
-                counts = masks[tap] & is_tap if FORM.backward else is_tap
+                # As in PyTorch's depthwise kernels, padding is skipped, so that no Inf or NaN meets it.
+                counts = masks[tap] & is_tap
                 total = tl.where(counts, tl.fma(values[tap], factor, total), total)
     if bias_stride >= 0:
         total += tl.load(bias + channels * bias_stride)
@@ -198,18 +198,19 @@ def dotwise_depthwise_weight(
         updated = ()
         for strip in tl.static_range(tl.constexpr(FORM.strips)):
             taps = unravel(find_strip(first_strip + strip, width, FORM), window.taps)[1]
-            values = read_strip(start, pixels, taps, window, read, FORM)[0]
+            values, masks = read_strip(start, pixels, taps, window, read, FORM)
             for tap in tl.static_range(tl.constexpr(FORM.strip)):
-                updated = updated + (tl.fma(values[tap], factor, totals[strip * FORM.strip + tap]),)
+                total = totals[strip * FORM.strip + tap]
+                updated = updated + (tl.where(masks[tap], tl.fma(values[tap], factor, total), total),)
         totals = updated
 
     partials += (slice * window.channels + channels) * (window.lines * width)
     for strip in tl.static_range(tl.constexpr(FORM.strips)):
         number = find_strip(first_strip + strip, width, FORM)
         for tap in tl.static_range(tl.constexpr(FORM.strip)):
-            total = tl.sum(totals[strip * FORM.strip + tap], 0, keep_dims=True)
+            summed = tl.sum(totals[strip * FORM.strip + tap], 0, keep_dims=True)
             if (first_strip + strip < strips) & (number % width + tap < width):
-                tl.store(partials + number + tap, total, has_channel)
+                tl.store(partials + number + tap, summed, has_channel)
 
 
 @triton.jit
