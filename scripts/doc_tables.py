@@ -239,6 +239,7 @@ def programs(*reports: dict) -> str:
 TABLES: dict[str, tuple[Callable[..., str], tuple[str, ...]]] = {
     "programs": (programs, ("models", "convolution models", "linalg")),
     "host_programs": (programs, ("host models",)),
+    "layer_programs": (programs, ("layer models",)),
     "products": (products, ("square", "workload", "long", "symmetric", "complex")),
     "baselines": (baselines, ("square",)),
     "data": (kinds_of_data, ("data",)),
