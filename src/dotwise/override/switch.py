@@ -36,7 +36,7 @@ _thread = _Thread()
 
 
 def enable(precision: str | None = None, *, ops: Iterable[str] | None = None) -> None:
-    """Send PyTorch's float32 products, layers and solvers through dotwise, in every thread.
+    """Route float32 products, attention, convolutions, RNNs and solvers through dotwise, in every thread.
 
     Args:
         precision: A level or a scheme, as for `matmul`. None follows PyTorch's setting at each call. A

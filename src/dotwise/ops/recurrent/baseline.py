@@ -27,7 +27,8 @@ STEP = {False: 11e-6, True: 14e-6}
 CELL = 3e-6
 """The least time that a step takes on the card beside its products."""
 PERSISTENT_UNITS, PERSISTENT_BATCH, PERSISTENT_STEP = 256, 8, 0.6e-6
-"""cuDNN runs all steps of a small layer in one kernel: of up to half these units, or of all at this batch."""
+"""cuDNN runs a layer in one persistent kernel if it has up to half of `PERSISTENT_UNITS` units, or up to all
+of them with a batch of at most `PERSISTENT_BATCH`. Each step then takes `PERSISTENT_STEP` seconds."""
 USUALLY = 1.25
 """For a prediction, cuDNN's usual time over its best."""
 FLOAT64 = 2.5

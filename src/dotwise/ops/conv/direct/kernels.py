@@ -29,6 +29,7 @@ class Window(NamedTuple):
     """On each axis, tap t of held place p reads place p * stride + start + t * dilation.
 
     In dgrad the dilation is negative, and that place counts only if the layer's stride divides it.
+    `held_sizes` and `taps` have a `Divisor` for each axis.
     """
 
     pixels: Any
@@ -39,7 +40,7 @@ class Window(NamedTuple):
     read_sizes: Any
     taps: Any
     lines: Any
-    """The number of a filter's lines. The fields `held_sizes` and `taps` hold a `Divisor` for each axis."""
+    """The number of a filter's lines."""
     strides: Any
     starts: Any
     dilations: Any
