@@ -56,6 +56,12 @@ def plan_time(problem: Problem, grids: Grids, plan: Plan, gpu: Gpu) -> float:
     return moved / (MEMORY_SHARE * rates.memory * gpu.sms) + multiplying + KERNEL_START * _launches(plan)
 
 
+def sum_time(problem: Problem, gpu: Gpu) -> float:
+    """Return the seconds to add up a weight gradient for each image."""
+    moved = 4 * problem.input.shape[0] * prod(problem.weight.shape)
+    return KERNEL_START + moved / (MEMORY_SHARE * gpu.rates.memory * gpu.sms)
+
+
 def floor(problem: Problem, products: int, gpu: Gpu) -> float:
     """Return the seconds of the products alone, or of reading the operands and writing the result if that is
     longer."""

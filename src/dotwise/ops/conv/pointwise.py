@@ -7,21 +7,51 @@ from operator import mul
 
 from torch import Tensor
 
+from dotwise.numerics.schemes import Level, Scheme
+from dotwise.ops import policy
 from dotwise.ops.conv.problem import Images, Pass, Problem, Window
 from dotwise.ops.gemm import pipeline
-from dotwise.ops.gemm.problem import Epilogue
+from dotwise.ops.gemm.arguments import result_shape
+from dotwise.ops.gemm.problem import MAX_DIMENSION, Epilogue, describe
 from dotwise.ops.gemm.route import Route
+from dotwise.ops.gemm.rules import rules_for
+from dotwise.runtime.machine import Machine
 from dotwise.runtime.shapes import Strided
 
 
-def as_matrices(problem: Problem) -> tuple[Strided, Strided] | None:
-    """Return factors whose product lies in memory as the result must, or None if they would need a copy."""
+def find_route(problem: Problem, precision: Level | Scheme, machine: Machine) -> Route | None:
+    """Return the product's best route on the kernels, or None. It is to race cuDNN, and not cuBLAS."""
+    if not (factors := _as_matrices(problem)):
+        return None
+    product, shape = describe(*factors), result_shape(factors[0].shape, factors[1].shape)
+    # A scheme takes the product whatever it costs, and one for each image may cost much.
+    is_costly = isinstance(precision, Scheme) and is_by_image(problem, shape)
+    if is_costly or product.longest > MAX_DIMENSION:
+        return None
+    choice = policy.choose(rules_for(product), precision, machine, False)
+    return choice.plan and Route(precision, machine, *choice[1:], (choice,), None, product, shape=shape)
+
+
+def is_by_image(problem: Problem, shape: tuple[int, ...]) -> bool:
+    """Return whether a product of that shape holds a weight gradient for each image, to be added up."""
+    return problem.kind is Pass.WGRAD and len(shape) > 2
+
+
+def _as_matrices(problem: Problem) -> tuple[Strided, Strided] | None:
+    """Return factors whose product lies in memory as the result must, or None if they would need a copy.
+
+    With channels first, wgrad has a pair of factors for each image, and their products must be added up.
+    """
     if not (problem := _flattened(problem)).is_product:
         return None
     a, b, out = problem.images
     if problem.kind is Pass.WGRAD:
-        input, output = (_by_pixel(x, whole_batch=True) for x in (a, b))
-        return (_turned(output), input) if input and output else None
+        # The images' products must not take more memory than the operands.
+        is_long = a.pixels * (a.channels + b.channels) >= a.channels * b.channels
+        for whole_batch in (True, *[False] * is_long):
+            if (input := _by_pixel(a, whole_batch)) and (output := _by_pixel(b, whole_batch)):
+                return _turned(output), input
+        return None
     filters, images = (
         Strided((b.number, b.channels), (b.image_stride, b.channel_stride), b.aligned),
         _by_pixel(a),
@@ -38,6 +68,9 @@ def build(problem: Problem, route: Route, bias_stride: int | None, device: int) 
     epilogue = Epilogue()
     if bias_stride is not None:
         epilogue = Epilogue((0, bias_stride, 0) if filters_first else (0, 0, bias_stride))
+    if is_by_image(problem, route.shape):
+        launch = pipeline.build(route, device, epilogue)
+        return lambda a, b, _: launch((b, a, a), (1.0, 1.0))[0].sum(0).as_strided(shape, strides)
     launch = pipeline.build(route, device, epilogue, layout=(shape, strides))
 
     def multiply(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:

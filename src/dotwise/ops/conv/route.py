@@ -24,7 +24,7 @@ from dotwise.ops.conv.direct.plan import DirectPlan
 from dotwise.ops.conv.plan import Plan
 from dotwise.ops.conv.problem import Pass, Problem
 from dotwise.ops.conv.rules import INDICES, Fallback, Rules, rounded
-from dotwise.ops.gemm import lookup as products
+from dotwise.ops.gemm import route as products
 from dotwise.ops.gemm.plan import SHORT_K
 from dotwise.ops.names import UNASKED
 from dotwise.runtime.fallback import cache_routes
@@ -116,9 +116,12 @@ def _find_step(
         # The pass must then match cuDNN's float32 in accuracy, and still beat its TF32 in speed.
         precision = level_of("ieee")
     small = layer.rough_flops < MIN_FLOPS[tf32 and not coarse]
-    product = _as_product(problem, request, precision, tf32) if machine.gpu else None
+    product = _as_product(problem, layer, precision, machine) if machine.gpu else None
     is_far_apart = max(problem.k, *(span(x.shape, x.strides) for x in problem.tensors)) > INDICES
-    rest = fallback, layer.backward, is_far_apart, product.choices[0] if product else None
+    as_product = (
+        (product.choices[0], pointwise.is_by_image(problem, product.shape)) if product else (None, False)
+    )
+    rest = fallback, layer.backward, is_far_apart, *as_product
     rules = Rules(small, rounded(problem), min(problem.k, SHORT_K) if is_wgrad else 0, tf32, *rest)
     # Float64 is the last resort, for a pass that no kernel of ours can take.
     choice = policy.choose(rules, precision, machine, fallback != "float64")
@@ -140,18 +143,10 @@ def _find_step(
 
 
 def _as_product(
-    problem: Problem, request: Request, precision: Level | Scheme, tf32: bool
-) -> base.Route | None:
-    """Return the route of the pass as a plain product, if that runs on the kernels."""
+    problem: Problem, layer: Layer, precision: Level | Scheme, machine: Machine
+) -> products.Route | None:
+    """Return the route of the pass as a plain product, if the kernels can run that."""
     lacks_scheme = isinstance(precision, Scheme) and precision.name not in Rules.schemes
     # The bias of a transposed layer is shared by the taps, which the product would take as channels.
-    shares_bias = problem.kind is Pass.DGRAD and problem.taps > 1 and request.layer.bias_stride is not None
-    if lacks_scheme or shares_bias or not (factors := pointwise.as_matrices(problem)):
-        return None
-    a, b = (
-        (x.shape, torch.float32, request.device, torch.strided, x.strides, 4 * (not x.aligned))
-        for x in factors
-    )
-    setting = precision.settings[-1] if isinstance(precision, Level) and tf32 else "ieee"
-    route = products.Request(a, b, precision.name, setting, request.imitation, card=request.card).route()
-    return route if route.plan else None
+    shares_bias = problem.kind is Pass.DGRAD and problem.taps > 1 and layer.bias_stride is not None
+    return None if lacks_scheme or shares_bias else pointwise.find_route(problem, precision, machine)

@@ -20,6 +20,7 @@ from dotwise.ops.gemm.plan import SHORT_K
 from dotwise.ops.gemm.rules import MIN_K
 from dotwise.ops.names import CUDNN_CONVOLUTION
 from dotwise.ops.policy import Choice, Estimate, round_size
+from dotwise.runtime.cost import OPERATOR
 from dotwise.runtime.shapes import Strided, round_up
 
 SCHEMES = (FP16X3, FP16X1)
@@ -53,6 +54,8 @@ class Rules(policy.Rules):
     """Whether a tensor spans more values than the 32-bit offsets of the direct kernels reach."""
     product: Choice | None
     """The choice for the same pass as a plain product, if that has a plan."""
+    is_by_image: bool
+    """Whether that is one product for each image, whose results must be added up."""
     is_unsplit: bool = False
     """Whether only the direct kernels may take it."""
 
@@ -104,6 +107,8 @@ class Rules(policy.Rules):
         else:
             assert self.product is not None
             card, host = self.product.rules.time(plan, gpu)
+            if self.is_by_image:
+                card, host = card + cost.sum_time(self.problem, gpu), host + OPERATOR
         return Estimate(card, host + cost.ARGUMENTS_HOST[self.of_backward])
 
     def baseline_time(self, gpu: Gpu) -> float:

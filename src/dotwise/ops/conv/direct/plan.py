@@ -47,7 +47,6 @@ class Form:
     """The number of strips whose sums a program of wgrad holds."""
     ragged: bool = False
     """Whether a line's last strip reaches past the filter."""
-    backward: bool = False
     in_float64: bool = False
     """Whether the implicit GEMM runs on float64 tensor cores, which is three times as fast as by FMA."""
 
@@ -110,7 +109,7 @@ def estimate(problem: Problem, plan: DirectPlan, gpu: Gpu) -> Estimate:
         work *= 1 if form.in_float64 else GEMM_BY_FMA
     else:
         filters, _, *lines, width = problem.weight.shape
-        held = prod((problem.input if form.backward else problem.output).shape) // filters
+        held = prod((problem.input if problem.kind is Pass.DGRAD else problem.output).shape) // filters
         taps = prod(lines) * round_up(width, form.strip)
         work = held * round_up(filters, form.columns) * (PIXEL + TAP * taps)
         work *= 1 if problem.kind is Pass.FPROP else GRADIENT
@@ -134,7 +133,7 @@ def _depthwise_form(problem: Problem) -> Form:
         tile = 32 if strip == 3 else 64, 32
     else:
         tile = (256, 8) if max(spreads) > 1 else (256, 4) if is_dgrad or strip > 5 else (512, 4)
-    return Form(*tile, spreads, strip=strip, ragged=width % strip > 0, backward=is_dgrad)
+    return Form(*tile, spreads, strip=strip, ragged=width % strip > 0)
 
 
 def _gemm_form(problem: Problem, gpu: Gpu) -> Form:
