@@ -118,10 +118,8 @@ def _find_step(
     small = layer.rough_flops < MIN_FLOPS[tf32 and not coarse]
     product = _as_product(problem, layer, precision, machine) if machine.gpu else None
     is_far_apart = max(problem.k, *(span(x.shape, x.strides) for x in problem.tensors)) > INDICES
-    as_product = (
-        (product.choices[0], pointwise.is_by_image(problem, product.shape)) if product else (None, False)
-    )
-    rest = fallback, layer.backward, is_far_apart, *as_product
+    is_by_image = product is not None and pointwise.is_by_image(problem, product.shape)
+    rest = fallback, layer.backward, is_far_apart, product.choices[0] if product else None, is_by_image
     rules = Rules(small, rounded(problem), min(problem.k, SHORT_K) if is_wgrad else 0, tf32, *rest)
     # Float64 is the last resort, for a pass that no kernel of ours can take.
     choice = policy.choose(rules, precision, machine, fallback != "float64")
