@@ -38,7 +38,7 @@ class Rules(policy.Rules):
     hard: str | None = None
     soft: str | None = None
     backward: "Rules | None" = None
-    is_urgent: bool = False
+    falls_to_float64: bool = False
 
     owner = "toys have"
     schemes = ("fp16x3", "fp16x1")
@@ -126,8 +126,10 @@ def test_each_refusal_has_its_reason_and_holds_only_where_it_must(
 
 
 def test_a_card_without_rates_takes_the_kernels_where_pytorchs_way_is_known_to_be_slow():
-    assert chosen(taking(1000, is_urgent=True), machine=WITHOUT_RATES) == "only"
-    assert chosen(Rules(is_urgent=True), machine=Machine("cuda:0", Gpu(TARGETS["sm_75"], 40))) == "torch"
+    assert chosen(taking(1000, falls_to_float64=True), machine=WITHOUT_RATES) == "only"
+    assert (
+        chosen(Rules(falls_to_float64=True), machine=Machine("cuda:0", Gpu(TARGETS["sm_75"], 40))) == "torch"
+    )
 
 
 def test_a_scheme_that_the_operator_lacks_is_declined_by_name():

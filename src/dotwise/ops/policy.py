@@ -20,6 +20,9 @@ MARGIN = 1.05
 SIGNIFICANT_BITS = 5
 
 OUT_OF_MEMORY = "the pieces did not fit in memory"
+TOO_LARGE = "it is too large for the kernels"
+INDICES = 2**31 - 2**16
+"""The most that a kernel's 32-bit indices may count, with room for the end of a tile."""
 TOO_SMALL = "PyTorch is done before our kernels would be launched"
 
 Engine = Literal["torch", "triton", "reference"]
@@ -94,8 +97,8 @@ class Rules(ABC):
         return None
 
     @property
-    def is_urgent(self) -> bool:
-        """Whether PyTorch's way is so slow that the kernels win even on a card without rates."""
+    def falls_to_float64(self) -> bool:
+        """Whether PyTorch could keep the precision only in float64. The kernels then win on any card."""
         return False
 
 
@@ -178,7 +181,7 @@ def _refusal(rules: Rules, scheme: Scheme, machine: Machine, may_decline: bool) 
         return machine.obstacle
     if machine.short_of_memory:
         return OUT_OF_MEMORY
-    if not (gpu.target.rates or (rules.is_urgent and gpu.target.runs(scheme))):
+    if not (gpu.target.rates or (rules.falls_to_float64 and gpu.target.runs(scheme))):
         return f"the hardware table does not say that splitting pays on this {gpu.target.name} card"
     return (
         rules.limit() or rules.obstacle(gpu) or (rules.why_small if rules.is_small and may_decline else None)

@@ -190,6 +190,15 @@ def pointer_to(dtype: torch.dtype, aligned: bool = True) -> Argument:
     return Argument(f"*{TYPES[dtype]}", divisor=16 if aligned else dtype.itemsize)
 
 
+def floats(name: str, aligned: bool = True) -> tuple[str, Argument]:
+    """Return the entry of `Launch.buffers` for the float32 buffer of that name."""
+    return name, pointer_to(torch.float32, aligned)
+
+
+def integers(*values: int) -> tuple[Argument, ...]:
+    return tuple(Argument("i32", +each) for each in values)
+
+
 def leaves(tree: Any) -> Iterator[Any]:
     if isinstance(tree, tuple):
         yield from (leaf for item in tree for leaf in leaves(item))

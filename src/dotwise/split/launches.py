@@ -3,9 +3,7 @@
 from collections.abc import Iterable
 from math import prod
 
-import torch
-
-from dotwise.runtime.launch import Argument, Constant, Launch, pointer_to
+from dotwise.runtime.launch import Argument, Constant, Launch, floats, pointer_to
 from dotwise.split.gather import dotwise_gather
 from dotwise.split.kernel import dotwise_split
 from dotwise.split.layout import FLAGS, PIECES, STATISTICS, Layout, Source, divisor_of
@@ -48,7 +46,7 @@ def gather_launch(source: Source, copy: str, count: int, k: int) -> Launch:
     strides = (Argument("i64", stride, divisor_of(stride)) for stride in (x.row_stride, x.k_stride))
     programs = x.rows * -(-count // GATHER_SIDE) * -(-k // GATHER_SIDE)
     buffers, fixed = (
-        (source.buffer, (copy, pointer_to(torch.float32))),
+        (source.buffer, floats(copy)),
         (*sizes, *strides, Constant(GATHER_SIDE)),
     )
     return Launch(GATHER_KERNEL, dotwise_gather, programs, buffers, fixed, 4, 1)

@@ -9,7 +9,7 @@ import torch
 
 from dotwise.hardware import toolchain
 from dotwise.numerics.schemes import BF16, FP16, Scheme
-from dotwise.runtime.launch import INTERPRETED, TYPES, Argument, Constant, Descriptor, pointer_to
+from dotwise.runtime.launch import INTERPRETED, TYPES, Argument, Constant, Descriptor, floats, pointer_to
 from dotwise.runtime.pipeline import EPOCH
 from dotwise.runtime.shapes import contiguous_strides, round_up
 from dotwise.runtime.symbolic import larger
@@ -33,7 +33,7 @@ class Source(NamedTuple):
 
     @property
     def buffer(self) -> tuple[str, Argument]:
-        return self.name, pointer_to(torch.float32, self.operand.aligned)
+        return floats(self.name, self.operand.aligned)
 
 
 @dataclass(frozen=True)

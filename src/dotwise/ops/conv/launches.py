@@ -20,7 +20,6 @@ from dotwise.ops.conv.parameters import (
     RESULT,
     Reading,
     divisors,
-    integers,
     long_integers,
     operand,
     reading_of,
@@ -29,7 +28,7 @@ from dotwise.ops.conv.plan import Plan, Work, find_work
 from dotwise.ops.conv.problem import Images, Pass, Problem
 from dotwise.runtime.driver import LEAST_DESCRIBED
 from dotwise.runtime.fallback import building
-from dotwise.runtime.launch import Argument, Constant, Descriptor, Launch, pointer_to
+from dotwise.runtime.launch import Argument, Constant, Descriptor, Launch, floats, integers, pointer_to
 from dotwise.runtime.pipeline import Launches
 from dotwise.runtime.symbolic import larger, smaller
 from dotwise.split.addressing import Workspace
@@ -141,7 +140,7 @@ class Job:
         each = ceil(sum(map(mul, blocks, slabs)) / MEASURING_PROGRAMS) if plan.is_wgrad and not scheme else 1
         steps = [ceil(count / each) for count in blocks]
         vectors = [each == "vectors" for each in readings]
-        operands = ((name, pointer_to(torch.float32, each)) for name, each in zip("ab", vectors, strict=True))
+        operands = map(floats, "ab", vectors)
         buffers = (*operands, (PIECES, pointer_to(torch.float16)), STATISTICS)
         memories = map(_memory, self.problem.images[:2], vectors)
         places = (*memories, tuple(map(_lines, grids)), self._regions)

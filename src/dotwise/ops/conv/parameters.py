@@ -2,16 +2,14 @@
 
 from typing import Literal
 
-import torch
-
 from dotwise.ops.conv.kernels.addressing import Divisor
 from dotwise.ops.conv.problem import Images
-from dotwise.runtime.launch import Argument, pointer_to
+from dotwise.runtime.launch import Argument, floats
 from dotwise.runtime.symbolic import one_step
 from dotwise.split.operand import VECTOR
 
-PARTIALS = ("partial sums", pointer_to(torch.float32))
-RESULT = ("result", pointer_to(torch.float32))
+PARTIALS = floats("partial sums")
+RESULT = floats("result")
 
 Reading = Literal["vectors", "along", "across"]
 """How a kernel reads a tensor: along its channels, in vectors or value by value, or else across them."""
@@ -30,11 +28,7 @@ def reading_of(x: Images) -> Reading:
 
 
 def operand(name: str) -> tuple[str, Argument]:
-    return name, pointer_to(torch.float32, aligned=False)
-
-
-def integers(*values: int) -> tuple[Argument, ...]:
-    return tuple(Argument("i32", +each) for each in values)
+    return floats(name, aligned=False)
 
 
 def long_integers(*values: int) -> tuple[Argument, ...]:

@@ -23,7 +23,7 @@ from dotwise.ops.conv.arguments import MIN_FLOPS, Layer
 from dotwise.ops.conv.direct.plan import DirectPlan
 from dotwise.ops.conv.plan import Plan
 from dotwise.ops.conv.problem import Pass, Problem
-from dotwise.ops.conv.rules import INDICES, Fallback, Rules, rounded
+from dotwise.ops.conv.rules import Fallback, Rules, rounded
 from dotwise.ops.gemm import route as products
 from dotwise.ops.gemm.plan import SHORT_K
 from dotwise.ops.names import UNASKED
@@ -117,7 +117,7 @@ def _find_step(
         precision = level_of("ieee")
     small = layer.rough_flops < MIN_FLOPS[tf32 and not coarse]
     product = _as_product(problem, layer, precision, machine) if machine.gpu else None
-    is_far_apart = max(problem.k, *(span(x.shape, x.strides) for x in problem.tensors)) > INDICES
+    is_far_apart = max(problem.k, *(span(x.shape, x.strides) for x in problem.tensors)) > policy.INDICES
     is_by_image = product is not None and pointwise.is_by_image(problem, product.shape)
     rest = fallback, layer.backward, is_far_apart, product.choices[0] if product else None, is_by_image
     rules = Rules(small, rounded(problem), min(problem.k, SHORT_K) if is_wgrad else 0, tf32, *rest)

@@ -19,7 +19,7 @@ from dotwise.ops.gemm import plan as products
 from dotwise.ops.gemm.plan import SHORT_K
 from dotwise.ops.gemm.rules import MIN_K
 from dotwise.ops.names import CUDNN_CONVOLUTION
-from dotwise.ops.policy import Choice, Estimate, round_size
+from dotwise.ops.policy import INDICES, TOO_LARGE, Choice, Estimate, round_size
 from dotwise.runtime.cost import OPERATOR
 from dotwise.runtime.shapes import Strided, round_up
 
@@ -31,8 +31,6 @@ MOST_MEMORY, SPARE_MEMORY = 3, 2**26
 """The pieces may take so many times the bytes of the operands and the result, and then so many more."""
 SIZE_BITS = 4
 """Images vary in several sizes at once, so those are rounded more coarsely than a product's."""
-INDICES = 2**31 - 2**16
-TOO_LARGE = "it is too large for the kernels"
 
 AnyPlan = Plan | DirectPlan | products.Plan
 Fallback = Literal["torch", "float32", "float64"]
@@ -127,7 +125,7 @@ class Rules(policy.Rules):
         return baseline.likely_time(self.problem, self._falls_to_tf32, gpu) * self._slowdown
 
     @property
-    def is_urgent(self) -> bool:
+    def falls_to_float64(self) -> bool:
         return self.fallback == "float64"
 
     @property

@@ -16,7 +16,7 @@ from dotwise.ops.gemm.plan import REDUCE_KERNEL, Plan, Split
 from dotwise.ops.gemm.problem import Epilogue, Problem
 from dotwise.runtime.driver import LEAST_DESCRIBED
 from dotwise.runtime.fallback import building
-from dotwise.runtime.launch import INTERPRETED, Argument, Constant, Descriptor, Launch, pointer_to
+from dotwise.runtime.launch import INTERPRETED, Argument, Constant, Descriptor, Launch, floats, pointer_to
 from dotwise.runtime.pipeline import Launches
 from dotwise.split.launches import gather_launch, split_launch
 from dotwise.split.layout import FLAGS, PIECES, STATISTICS, Layout, Source, divisor_of, stride_argument
@@ -212,7 +212,7 @@ class Job:
         strides = tuple(map(stride_argument, bias or (0, 0, 0)))
         fixed = (*sizes, strides, *map(Constant, (bias is not None, slices, elements, pdl)))
         programs = self.problem.matrices * -(-size // elements)
-        buffers = (("partial sums", pointer_to(torch.float32)), *_result("c", self.out_type, self.epilogue))
+        buffers = (floats("partial sums"), *_result("c", self.out_type, self.epilogue))
         return Launch(REDUCE_KERNEL, dotwise_reduce, programs, buffers, fixed, 4, 1, pdl=pdl)
 
     @property

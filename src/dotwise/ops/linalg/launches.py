@@ -23,7 +23,7 @@ from dotwise.ops.linalg.plan import (
     TRACE_KERNEL,
 )
 from dotwise.ops.linalg.problem import Matrices
-from dotwise.runtime.launch import Argument, Constant, Launch, pointer_to
+from dotwise.runtime.launch import Argument, Constant, Launch, floats, pointer_to
 from dotwise.runtime.pipeline import Launches
 from dotwise.runtime.shapes import round_up, span
 from dotwise.runtime.symbolic import larger
@@ -46,7 +46,7 @@ class Copy(NamedTuple):
     def launches(self) -> Launches:
         matrices, rows, columns = self.x.shape
         programs = matrices * -(-rows // COPY_SIDE) * -(-columns // COPY_SIDE)
-        buffers = (*_buffers(b=self.b, x=self.x), ("order", pointer_to(torch.float32, aligned=False)))
+        buffers = (*_buffers(b=self.b, x=self.x), floats("order", aligned=False))
         constants = map(Constant, (COPY_SIDE, self.mirrored, self.gathered))
         fixed = (_strides(self.b), *_layout(self.x), *constants)
         launch = Launch(COPY_KERNEL, dotwise_copy, programs, buffers, fixed, 8, 1)
@@ -152,7 +152,7 @@ class Inner(NamedTuple):
 
 
 def _buffers(**named: Matrices) -> tuple[tuple[str, Argument], ...]:
-    return tuple((name, pointer_to(torch.float32, x.aligned)) for name, x in named.items())
+    return tuple(floats(name, x.aligned) for name, x in named.items())
 
 
 def _strides(x: Matrices) -> tuple:

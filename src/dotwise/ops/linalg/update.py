@@ -11,7 +11,7 @@ from dotwise.ops.gemm.problem import Epilogue, Problem
 from dotwise.ops.linalg.kernels.keep import dotwise_keep
 from dotwise.ops.linalg.plan import KEEP_KERNEL
 from dotwise.ops.linalg.problem import Matrices
-from dotwise.runtime.launch import Argument, Constant, Launch, pointer_to
+from dotwise.runtime.launch import Argument, Constant, Launch, floats
 from dotwise.runtime.pipeline import Launches
 from dotwise.runtime.symbolic import smaller
 from dotwise.split.layout import FLAGS, divisor_of
@@ -57,7 +57,7 @@ class Update(Job):
         return replace(whole, steps=steps, scratch=scratch)
 
     def _keep(self, guard: Launch, out: Output) -> Launch:
-        buffers = (*((name, pointer_to(torch.float32)) for name in (KEPT, "bias")), *FLAGS)
+        buffers = (floats(KEPT), floats("bias"), *FLAGS)
         places = (self._regions, self._layout.extent(), out, Argument("i32", guard.programs))
         fixed = (*places, Constant(self.plan.tile.m), Constant(guard.pdl))
         return replace(guard, name=KEEP_KERNEL, kernel=dotwise_keep, buffers=buffers, fixed=fixed, stages=1)

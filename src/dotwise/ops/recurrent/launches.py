@@ -12,7 +12,7 @@ from dotwise.ops.recurrent.kernels.resident import dotwise_recurrent_resident
 from dotwise.ops.recurrent.kernels.steps import dotwise_recurrent
 from dotwise.ops.recurrent.plan import SM_REGISTERS, STAGES, WEIGHTS, Plan
 from dotwise.ops.recurrent.problem import Problem
-from dotwise.runtime.launch import Argument, Constant, Launch, pointer_to
+from dotwise.runtime.launch import Argument, Constant, Launch, floats, integers, pointer_to
 from dotwise.runtime.pipeline import Launches
 from dotwise.split.launches import split_launch
 from dotwise.split.layout import PIECES, STATISTICS, Layout, Source, divisor_of
@@ -50,8 +50,8 @@ class Job:
         return Launches(tuple(steps), input_names(plan.backward), (), result, scratch)
 
     def _resident(self) -> Launch:
-        plan, strides = self.plan, _integers(self.problem.units, 1)[:: -1 if self.plan.backward else 1]
-        buffers = (*self._buffers(), _floats("weight"), _floats("weight sums"), STARTS)
+        plan, strides = self.plan, integers(self.problem.units, 1)[:: -1 if self.plan.backward else 1]
+        buffers = (*self._buffers(), floats("weight"), floats("weight sums"), STARTS)
         fixed, programs = (self._sizes(1), strides, Constant(plan)), plan.count_chains(self.problem)
         launch = Launch(plan.name, dotwise_recurrent_resident, programs, buffers, fixed, plan.warps, 1)
         # Left to itself, ptxas takes very few registers once it must spill at all.
@@ -68,14 +68,14 @@ class Job:
             sizes = Argument("i32", n, divisor), Argument("i32", k, divisor)
             slicing = Argument("i32", layout.slice_k, VECTOR), Argument("i32", ceil(k / layout.slice_k))
             products.append(Product(*sizes, *slicing, layout.space()))
-            pieces = [_floats(name)] * 2
+            pieces = [floats(name)] * 2
             if plan.scheme.pieces:
                 own = {each: f"{name} {each}" for each in layout.scratch()}
                 scratch |= {own[each]: size for each, size in layout.scratch().items()}
                 launch = split_launch(layout, [(source, SPLIT_BLOCKS[plan.backward])])
                 splits.append(replace(launch, buffers=tuple((own.get(x, x), y) for x, y in launch.buffers)))
                 pieces = [(own[PIECES], pointer_to(layout.piece_type)), (own[STATISTICS[0]], STATISTICS[1])]
-            operands.append((_floats(name), *pieces, _floats(f"{name} sums")))
+            operands.append((floats(name), *pieces, floats(f"{name} sums")))
 
         buffers = (*self._buffers(), *operands[0], *operands[-1], STARTS, COUNTERS)
         ends = list(accumulate(plan.count_tiles(problem)[:: -1 if plan.backward else 1]))
@@ -83,7 +83,7 @@ class Job:
         fixed = (
             tuple(products),
             self._sizes(divisor),
-            _integers(*ends),
+            integers(*ends),
             Argument("i32", chains),
             Constant(plan),
         )
@@ -93,19 +93,11 @@ class Job:
     def _buffers(self) -> list[tuple[str, Argument]]:
         # Only a GRU's hidden share of the gates has a gradient of its own.
         same = {"hidden_grads": "input_grads"} if self.problem.gates != 3 else {}
-        return [_floats(same.get(each, each)) for each in Buffers._fields]
+        return [floats(same.get(each, each)) for each in Buffers._fields]
 
     def _sizes(self, divisor: int) -> Sizes:
         problem = self.problem
         widths = (Argument("i32", each, divisor) for each in (problem.units, problem.outputs))
         return Sizes(
-            *_integers(problem.steps, problem.batch, problem.directions), *widths, *_integers(*self.switches)
+            *integers(problem.steps, problem.batch, problem.directions), *widths, *integers(*self.switches)
         )
-
-
-def _floats(name: str) -> tuple[str, Argument]:
-    return name, pointer_to(torch.float32)
-
-
-def _integers(*values: int) -> tuple[Argument, ...]:
-    return tuple(Argument("i32", each) for each in values)

@@ -38,12 +38,12 @@ class Request(NamedTuple):
 @cache_routes
 def find_route(request: Request) -> Route:
     problem, device, name, tf32, _, is_training, is_backward, *_ = request
-    machine, is_urgent = find_machine(request, device), tf32 and is_finer_than_tf32(name)
+    machine, falls_to_float64 = find_machine(request, device), tf32 and is_finer_than_tf32(name)
     # cuDNN keeps some layers in float32 though TF32 is allowed, so a call without a precision does too.
-    lacks_scheme = is_urgent and name not in Rules.schemes
+    lacks_scheme = falls_to_float64 and name not in Rules.schemes
     precision = LEVELS["highest"] if name is None or lacks_scheme else lookup(name)
-    rules = rules_for(problem, is_backward, is_training, tf32, is_urgent)
-    choice = policy.choose(rules, precision, machine, not (is_urgent or is_backward))
+    rules = rules_for(problem, is_backward, is_training, tf32, falls_to_float64)
+    choice = policy.choose(rules, precision, machine, not (falls_to_float64 or is_backward))
     return Route(
         precision, machine, choice.engine, choice.reason, choice.scheme, choice.plan, (choice,), request
     )

@@ -14,7 +14,6 @@ from dotwise.ops.recurrent.problem import Problem
 
 MIN_FLOPS = 2**28
 """With fewer FLOPs in its forward pass, cuDNN is done before our kernels would be launched."""
-_INDICES = 2**31 - 2**16
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,7 @@ class Rules(policy.Rules):
     """Whether a forward pass must pay for its backward pass too."""
     tf32: bool
     """Whether cuDNN would use TF32 without dotwise."""
-    is_urgent: bool = False
+    falls_to_float64: bool = False
     """Whether the precision forbids that TF32, so that cuDNN would have to run in float64."""
 
     owner = "recurrent layers have"
@@ -42,7 +41,7 @@ class Rules(policy.Rules):
         tickets = problem.steps * plan.count_chains(problem) * sum(plan.count_tiles(problem))
         states = plan.slices * problem.batch * max(gates, problem.directions * problem.outputs)
         most = max(tickets, states, gates * problem.outputs, problem.steps * problem.batch)
-        return "it is too large for the kernels" if most > _INDICES else None
+        return policy.TOO_LARGE if most > policy.INDICES else None
 
     def time(self, plan: Plan, gpu: Gpu) -> Estimate:
         return cost.plan_time(self.problem, plan, gpu)
@@ -58,17 +57,21 @@ class Rules(policy.Rules):
         return baseline.USUALLY * baseline.torch_time(self.problem, self.is_backward, rate, gpu)
 
     def declined_time(self, gpu: Gpu) -> float:
-        return baseline.FLOAT64 * self.mode_time(gpu, False) if self.is_urgent else self.plain_time(gpu)
+        return (
+            baseline.FLOAT64 * self.mode_time(gpu, False) if self.falls_to_float64 else self.plain_time(gpu)
+        )
 
     def tf32_library(self, declined: bool) -> str | None:
-        return CUDNN_RECURRENT if self.tf32 and not (declined and self.is_urgent) else None
+        return CUDNN_RECURRENT if self.tf32 and not (declined and self.falls_to_float64) else None
 
     @property
     def backward(self) -> "Rules | None":
         return replace(self, is_backward=True, is_training=False) if self.is_training else None
 
 
-def rules_for(problem: Problem, is_backward: bool, is_training: bool, tf32: bool, is_urgent: bool) -> Rules:
+def rules_for(
+    problem: Problem, is_backward: bool, is_training: bool, tf32: bool, falls_to_float64: bool
+) -> Rules:
     steps, batch, rows = (round_size(each) for each in problem[1:4])
     rounded = problem._replace(steps=steps, batch=batch, rows=rows)
-    return Rules(problem.flops(False) < MIN_FLOPS, rounded, is_backward, is_training, tf32, is_urgent)
+    return Rules(problem.flops(False) < MIN_FLOPS, rounded, is_backward, is_training, tf32, falls_to_float64)

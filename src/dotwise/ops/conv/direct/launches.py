@@ -9,9 +9,9 @@ import torch
 
 from dotwise.ops.conv.direct import kernels
 from dotwise.ops.conv.direct.plan import REDUCE_KERNEL, DirectPlan, count_tiles
-from dotwise.ops.conv.parameters import PARTIALS, RESULT, divisors, integers, operand
+from dotwise.ops.conv.parameters import PARTIALS, RESULT, divisors, operand
 from dotwise.ops.conv.problem import Pass, Problem
-from dotwise.runtime.launch import Argument, Constant, Launch, pointer_to
+from dotwise.runtime.launch import Argument, Constant, Launch, floats, integers
 from dotwise.runtime.pipeline import Launches
 from dotwise.runtime.shapes import Strided, round_up
 from dotwise.split.operand import VECTOR
@@ -63,14 +63,14 @@ class DirectJob:
 
     def _images(self) -> Launch:
         variant, form = self.variant, self.plan.form
-        buffers = (_images("a", variant.read_in_vectors), operand("b"), operand("bias"), RESULT)
+        buffers = (floats("a", variant.read_in_vectors), operand("b"), operand("bias"), RESULT)
         bias = Argument("i32", -1 if self.bias_stride is None else self.bias_stride)
         fixed, programs = (*self._geometry(), bias, Constant(form)), count_tiles(self.problem, form)
         return Launch(self.plan.name, kernels.dotwise_depthwise_images, programs, buffers, fixed, WARPS, 1)
 
     def _weight(self, sums: tuple[str, Argument]) -> Launch:
         problem, variant, form = self.problem, self.variant, self.plan.form
-        buffers = _images("a", variant.read_in_vectors), _images("b", variant.held_in_vectors), sums
+        buffers = floats("a", variant.read_in_vectors), floats("b", variant.held_in_vectors), sums
         kernel, fixed = kernels.dotwise_depthwise_weight, (*self._geometry(), Argument("i32", self._depth))
         if form.filters:
             kernel, groups = kernels.dotwise_direct_weight, problem.window.groups
@@ -121,10 +121,6 @@ class DirectJob:
 def _has_vectors(x: Strided) -> bool:
     others = x.shape[1], x.strides[0], *x.strides[2:]
     return x.aligned and x.strides[1] == 1 and not any(each % VECTOR for each in others)
-
-
-def _images(name: str, vectors: bool) -> tuple[str, Argument]:
-    return name, pointer_to(torch.float32, vectors)
 
 
 def _strides(x: Strided, vectors: bool) -> kernels.Strides:

@@ -32,6 +32,9 @@ from dotwise.split.statistics import (
     load_statistics,
 )
 
+STRIP = tl.constexpr(32)
+"""The rows that are checked at a time. The code is unrolled over them, so more take longer to compile."""
+
 
 @triton.jit
 def needs_review(
@@ -130,29 +133,29 @@ def review(
     RECOMPUTE: tl.constexpr = None,
     missing: tl.tensor = False,
 ) -> None:
-    """Check a tile's two strips. If that leaves work for `recompute_tile`, check both again afterwards.
+    """Check a tile's strips. If that leaves work for `recompute_tile`, check them all again afterwards.
 
     A tile that is `missing` was never computed, and is recomputed whole.
     """
-    STRIP: tl.constexpr = TILE_M // 2
+    STRIPS: tl.constexpr = TILE_M // STRIP
     panels, statistics, columns = (a, b), (a_statistics, b_statistics), tl.arange(0, TILE_N)[None, :]
     if RECOMPUTE is None:
-        for strip in tl.range(2, num_stages=1):
+        for strip in tl.range(STRIPS, num_stages=1):
             rows = strip * STRIP + tl.arange(0, STRIP)[:, None]
             review_strip(out_tile, out, panels, statistics, (rows, columns), True, SCHEME, RECOMPUTE)
     else:
         marked = missing
         # Addresses that are worked out before the loop would spill a kilobyte for each thread.
-        for turn in tl.range(tl.where(missing, 2, 0), 4, num_stages=1, disable_licm=True):
+        for turn in tl.range(tl.where(missing, STRIPS, 0), 2 * STRIPS, num_stages=1, disable_licm=True):
             count = tl.cast(turn, tl.int32)
-            if marked & (count == 2):
+            if marked & (count == STRIPS):
                 recompute_tile(
                     out_tile, out, a, b, a_statistics, b_statistics, missing, TILE_M, TILE_N, RECOMPUTE
                 )
-            if marked | (count < 2):
-                indices = (count % 2 * STRIP + tl.arange(0, STRIP)[:, None], columns)
+            if marked | (count < STRIPS):
+                indices = (count % STRIPS * STRIP + tl.arange(0, STRIP)[:, None], columns)
                 marked |= review_strip(
-                    out_tile, out, panels, statistics, indices, count < 2, SCHEME, RECOMPUTE
+                    out_tile, out, panels, statistics, indices, count < STRIPS, SCHEME, RECOMPUTE
                 )
 
 

@@ -12,7 +12,7 @@ from dotwise.split.addressing import Panel, load_at
 from dotwise.split.output import Output, OutputTile, store_at
 
 # Up to this many elements are faster one by one than the whole strip is.
-FEW = tl.constexpr(32)
+FEW = tl.constexpr(16)
 ELEMENT_DEPTH = tl.constexpr(1024)
 STRIP_DEPTH = tl.constexpr(32)
 
