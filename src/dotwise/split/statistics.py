@@ -48,15 +48,13 @@ def summarise(
 
 
 @triton.jit
+def is_unusual(statistics: RowStatistics) -> tl.tensor:
+    return (statistics.shift < LEAST_SAFE_SHIFT) | (statistics.faint > 0) | (statistics.term >= 0)
+
+
+@triton.jit
 def any_unusual(statistics: RowStatistics) -> tl.tensor:
-    return (
-        tl.max(
-            ((statistics.shift < LEAST_SAFE_SHIFT) | (statistics.faint > 0) | (statistics.term >= 0)).to(
-                tl.int32
-            )
-        )
-        > 0
-    )
+    return tl.max(is_unusual(statistics).to(tl.int32)) > 0
 
 
 @triton.jit

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 import dotwise
 from dotwise.split import host
-from tests.ops.conv.support import Layer, assert_right, check
+from tests.ops.conv.support import LAYOUTS, Layer, assert_right, check
 from tests.support import DEVICE, INF, LARGEST, NAN, assert_same_bits, on_oldest
 
 PLAIN = Layer((2, 8, 6, 9), 12)
@@ -73,6 +73,30 @@ def test_without_the_guard_those_would_be_wrong(cpu, monkeypatch, kind):
         found = PLAIN.passes(*tensors)
     with pytest.raises(AssertionError, match="are wrong"):
         assert_right(found, PLAIN, tensors)
+
+
+@pytest.mark.parametrize("layout", ["first", "last"])
+def test_scattered_failures_are_found_in_every_band_of_windows_and_of_filters(kernels, layout):
+    """A few far pixels are wholly faint, and so is one filter where its large weight meets zeros."""
+    layer = Layer((2, 8, 20, 20), 136, 1, 1, 1)
+    input, weight, _, _ = tensors = layer.draw(kernels, LAYOUTS[layout])
+    input[..., 0, 0] *= 2.0**-45
+    input[..., 9, 3] *= 2.0**-45
+    input[1, :, 19, 19] *= 2.0**-45
+    weight[131, 1:] *= 2.0**-45
+    input[0, 0, 15] = 0
+    tensors[2] = None
+    with dotwise.enabled("fp16x3"):
+        assert_right([layer(input, weight)], layer, tensors)
+
+
+@pytest.mark.parametrize("channels", [1, 8], ids=["one by one", "as a tile"])
+def test_weight_gradients_that_fail_are_redone_over_every_pixel(kernels, channels):
+    """A huge value that meets only zeros makes the rest of its channel faint, for 70 filters."""
+    layer = Layer((3, 40, 20, 20), 70, 1, 1, 1)
+    input, _, _, grad = tensors = layer.draw(kernels)
+    input[0, 33 - channels : 33, 4, 4], grad[0, :, 5, 5] = 2.0**45, 0
+    check(layer, tensors)
 
 
 def test_an_infinite_weight_reaches_only_the_input_pixels_that_its_tap_meets(device):

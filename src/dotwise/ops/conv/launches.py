@@ -11,7 +11,7 @@ import torch
 
 from dotwise.numerics.schemes import Scheme
 from dotwise.ops.conv.grid import Grid, Grids, find_grids
-from dotwise.ops.conv.kernels import guard, prepare, reduce
+from dotwise.ops.conv.kernels import guard_images, guard_weight, prepare, reduce
 from dotwise.ops.conv.kernels.addressing import FLAGS, Divisor, Lines, Memory, Region, Slicing, Tap, Tiling
 from dotwise.ops.conv.kernels.portable import dotwise_conv_images, dotwise_conv_weight
 from dotwise.ops.conv.kernels.split import Share, dotwise_conv_split
@@ -194,8 +194,8 @@ class Job:
         return Launch(name, kernel, work.tiles, buffers, fixed, tile.warps, 1, tile.resident, True, registers)
 
     def _guard_images(self) -> Launch:
-        problem, grids, side = self.problem, self._grids, guard.SIDE.value
-        down, columns = ceil(grids.windows / side), ceil(problem.images[2].channels / side)
+        problem, grids, side = self.problem, self._grids, guard_images.SIDE.value
+        down, columns = ceil(grids.windows / guard_images.BAND.value), ceil(problem.images[2].channels / side)
         bands = down * problem.window.groups * prod(grids.spreads)
         span = ceil(columns / smaller(ceil(GUARD_TILES / bands), columns))
         is_dgrad, across = problem.kind is Pass.DGRAD, ceil(columns / span)
@@ -213,17 +213,17 @@ class Job:
             *integers(is_dgrad, problem.k, span * side, bands * across),
             Constant(self.plan.scheme),
         )
-        return self._guard(guard.dotwise_conv_guard_images, bands * across, buffers, fixed)
+        return self._guard(guard_images.dotwise_conv_guard_images, bands * across, buffers, fixed)
 
     def _guard_weight(self) -> Launch:
         problem, width = self.problem, self.plan.tile.width
-        down, across = self._filter_pitch // width, ceil(problem.images[1].channels / guard.SIDE.value)
+        down, across = self._filter_pitch // width, ceil(problem.images[1].channels / guard_weight.SIDE.value)
         tiles = self._work.slices * problem.window.groups * down * across
         buffers = (operand("a"), operand("b"), RESULT, PARTIALS, STATISTICS, TABLE)
         places = (*map(_memory, problem.images), self._regions, self._slicing(down, across), self._cells)
         sizes = (integers(*(each.stride for each in problem.axes)), *integers(problem.k, tiles))
         fixed = (*places, *sizes, Constant(self.plan.scheme), Constant(width))
-        return self._guard(guard.dotwise_conv_guard_weight, tiles, buffers, fixed)
+        return self._guard(guard_weight.dotwise_conv_guard_weight, tiles, buffers, fixed)
 
     def _guard(self, kernel: Any, tiles: int, buffers: tuple, fixed: tuple) -> Launch:
         name, pdl = self.plan.name("guard"), self.plan.warp_specialised

@@ -1,5 +1,6 @@
 """Find the compiled kernels that have a coarse dot, and compile a twin of each that fits the card."""
 
+import os
 import re
 from typing import Any
 
@@ -72,12 +73,17 @@ class _DoesNotFit(OutOfResources):
 
 
 def _options(kernel: Any) -> dict[str, Any]:
-    """Return the options that a kernel was compiled with. JSON has turned their tuples into lists."""
+    """Return the options that a kernel was compiled with. JSON has turned their tuples into lists.
+
+    Environments share Triton's cache, so it may name a library of one that is gone. Triton then adds its own.
+    """
 
     def frozen(value: Any) -> Any:
         return tuple(map(frozen, value)) if isinstance(value, list) else value
 
-    return {name: frozen(value) for name, value in kernel.metadata._asdict().items()}
+    options = {name: frozen(value) for name, value in kernel.metadata._asdict().items()}
+    libraries = dict(options.get("extern_libs") or ())
+    return options | {"extern_libs": {name: x for name, x in libraries.items() if os.path.exists(x)}}
 
 
 def _assembly(kernel: Any) -> str:

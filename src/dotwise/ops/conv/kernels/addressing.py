@@ -139,6 +139,12 @@ def locate(memory: Memory, group: tl.tensor, image: tl.tensor, pixel: tl.tuple) 
 
 
 @triton.jit
+def load_flat(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Load with a warp's lanes along the last dimension, where Triton cannot see that neighbours lie."""
+    return tl.load(tl.ravel(pointers), tl.ravel(mask), 0).reshape(pointers.shape)
+
+
+@triton.jit
 def scaled(cell: tl.tuple, factors: tl.tuple, addends: tl.tuple) -> tl.tuple:
     z = cell[0] * factors[0] + addends[0]
     return z, cell[1] * factors[1] + addends[1], cell[2] * factors[2] + addends[2]

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from dotwise.language.rounding import magnitude_bits
-from dotwise.ops.conv.kernels.addressing import Lines, Memory, Region, divide, locate, unravel
+from dotwise.ops.conv.kernels.addressing import Lines, Memory, Region, divide, load_flat, locate, unravel
 from dotwise.ops.conv.kernels.storing import load_shift
 from dotwise.split.addressing import Workspace, grid_dependency_wait
 from dotwise.split.pieces import cut, power_of_two
@@ -27,12 +27,6 @@ class Share(NamedTuple):
 
     blocks: Any
     step: Any
-
-
-@triton.jit
-def load_flat(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """Load with a warp's lanes along the last dimension, where Triton cannot see that neighbours lie."""
-    return tl.load(tl.ravel(pointers), tl.ravel(mask), 0.0).reshape(pointers.shape)
 
 
 @triton.jit

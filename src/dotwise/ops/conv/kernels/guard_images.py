@@ -1,0 +1,250 @@
+"""The guard of fprop and dgrad: the product's test, between each window and each filter.
+
+Trained layers nearly always hold some faint values, so the guard first screens the stored results in large
+blocks, by a quick test. Only where that fails does it apply the exact one, and sum tiles again in float64.
+
+Blocks are filters by windows, so that a warp's lanes read neighbouring pixels.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from dotwise.language import tl_dot
+from dotwise.ops.conv.kernels.addressing import (
+    TAP_FIELDS,
+    Memory,
+    Region,
+    Tiling,
+    find_image_tile,
+    load_flat,
+    load_tap,
+    locate,
+    locate_outputs,
+    scaled,
+)
+from dotwise.ops.conv.kernels.storing import load_bias, load_shift
+from dotwise.split.addressing import grid_dependency_wait
+from dotwise.split.guard import NEAR_OVERFLOW, allowed_share, is_sound
+from dotwise.split.pieces import power_of_two
+from dotwise.split.statistics import (
+    EMPTY,
+    LEAST_SAFE_SHIFT,
+    UNWEIGHED,
+    RowStatistics,
+    any_unusual,
+    is_unusual,
+    summarise,
+)
+
+BAND, SCREENED = tl.constexpr(512), tl.constexpr(8)
+"""The windows that a program takes at a time, and the filters that it screens them against at a time."""
+SIDE, DEPTH = tl.constexpr(64), tl.constexpr(16)
+"""The windows and filters in a tile that is summed again, and the channels that it takes at a time."""
+TAPS = tl.constexpr(8)
+
+
+class Windows(NamedTuple):
+    """A row of windows. A window is the part of the first operand that one output pixel sums over."""
+
+    image: Any
+    cell: Any
+    """The window's place in its image, along each axis."""
+    offset: Any
+    """The offset of the window's pixel in the result."""
+    inside: Any
+    """Whether the result has that pixel."""
+    statistics: Any
+    """The `RowStatistics` of the window's values."""
+
+
+class Block(NamedTuple):
+    """The stored results of some filters and windows."""
+
+    pointers: Any
+    bias: Any
+    doubted: Any
+    """Whether an element's window or filter is unusual. No other element can be spoiled."""
+    sums: Any
+    """The doubted results without the bias."""
+    statistics: Any
+    """The `RowStatistics` of the filters."""
+
+
+@triton.jit
+def open_windows(
+    statistics: tl.tensor,
+    taps: tl.tensor,
+    out: Memory,
+    region: Region,
+    tiling: Tiling,
+    place: tl.tuple,
+    numbers: tl.tensor,
+) -> Windows:
+    """Locate windows, and add up the counts of faint values and of terms that the split left for each pixel.
+
+    `place` is their group and phase, and `taps` is that phase's part of the table of taps.
+    """
+    group, phase = place
+    image, cell, offset, inside = locate_outputs(out, tiling, group, phase, numbers)
+    counts, total = statistics + region.counts + 2 * group * region.group_counts, load_tap(taps, 0).total
+    shift = load_shift(statistics, region, group * out.number + image, inside)
+    faint, terms = 0 * numbers, 0 * numbers
+    for first in tl.range(0, total, TAPS, num_stages=1):
+        places = first + tl.arange(0, TAPS)[:, None]
+        cells, met = (
+            numbers + tl.load(taps + places * TAP_FIELDS, places < total, 0),
+            inside & (places < total),
+        )
+        faint += tl.sum(load_flat(counts + 2 * cells, met), 0, keep_dims=True)
+        terms += tl.sum(load_flat(counts + 2 * cells + 1, met), 0, keep_dims=True)
+    return Windows(image, cell, offset, inside, summarise(shift, faint, terms == 0, terms == 1, UNWEIGHED))
+
+
+@triton.jit
+def of_filters(statistics: tl.tensor, region: Region, index: tl.tensor, mask: tl.tensor) -> RowStatistics:
+    counts = statistics + region.counts + 2 * index
+    faint, terms = tl.load(counts, mask, 0), tl.load(counts + 1, mask, 0)
+    return summarise(load_shift(statistics, region, index, mask), faint, terms == 0, terms == 1, UNWEIGHED)
+
+
+@triton.jit
+def load_doubted(
+    buffers: tl.tuple, out: Memory, region: Region, group: tl.tensor, windows: Windows, filters: tl.tensor
+) -> Block:
+    """Load the results of these windows for a column of filters, wherever either is unusual."""
+    result, bias, statistics = buffers
+    present = filters < out.channels
+    y = of_filters(statistics, region, group * out.channels + filters, present)
+    doubted = windows.inside & present & (is_unusual(windows.statistics) | is_unusual(y))
+    stored = result + windows.offset + filters.to(tl.int64) * out.channel_stride
+    added = load_bias(bias, out, group, filters)
+    return Block(stored, added, doubted, load_flat(stored, doubted) - added, y)
+
+
+@triton.jit
+def least_sum(x: RowStatistics, k: tl.tensor, SCHEME: tl.constexpr) -> tl.tensor:
+    """Return a window's or a filter's share of the scaled size from which a sum surely passes `is_sound`."""
+    # It is doubled, so that no rounding here matters.
+    least = x.faint.to(tl.float32) * (2 * SCHEME.loss / allowed_share(k))
+    least = tl.where((x.shift < LEAST_SAFE_SHIFT) | (x.term >= 0), float("inf"), least)
+    return tl.where(x.term == EMPTY, float("-inf"), least)
+
+
+@triton.jit
+def may_fail(block: Block, x: RowStatistics, k: tl.tensor, SCHEME: tl.constexpr) -> tl.tensor:
+    """Return which sums fail a test that is stricter than `fails`, and takes a third less work."""
+    y, size = block.statistics, tl.abs(block.sums)
+    least = least_sum(x, k, SCHEME) + least_sum(y, k, SCHEME)
+    is_large = size * power_of_two(x.shift) * power_of_two(y.shift) >= least
+    return block.doubted & ~(is_large & (size < NEAR_OVERFLOW))
+
+
+@triton.jit
+def fails(block: Block, x: RowStatistics, k: tl.tensor, SCHEME: tl.constexpr) -> tl.tensor:
+    """Return which sums must be redone. A sum of one term is among them, which makes it float32's."""
+    y = block.statistics
+    single = (tl.minimum(x.term, y.term) >= -1) & (tl.maximum(x.term, y.term) >= 0)
+    return block.doubted & (single | ~is_sound(block.sums, x, y, k, SCHEME))
+
+
+@triton.jit
+def sum_windows(
+    operands: tl.tuple,
+    memories: tl.tuple,
+    taps: tl.tensor,
+    group: tl.tensor,
+    windows: Windows,
+    filters: tl.tensor,
+    strides: tl.tuple,
+    is_dgrad: tl.tensor,
+) -> tl.tensor:
+    """Sum a tile of filters by windows in float64.
+
+    Padding is zeros, which turn a filter's Inf into NaN. Dgrad has no such terms.
+    """
+    a, b = operands
+    a_memory, b_memory = memories
+    weights = b + group.to(tl.int64) * b_memory.group_stride + filters.to(tl.int64) * b_memory.image_stride
+    total = tl.zeros((SIDE, SIDE), tl.float64)
+    for place in range(load_tap(taps, 0).total):
+        tap = load_tap(taps, place)
+        pixel = scaled(windows.cell, strides, (tap.z, tap.y, tap.x))
+        offset, inside = locate(a_memory, group, windows.image, pixel)
+        more = total
+        for first in range(0, a_memory.channels, DEPTH):
+            channels = first + tl.arange(0, DEPTH).to(tl.int64)
+            there = channels < a_memory.channels
+            x = tl.load(
+                a + offset + channels[:, None] * a_memory.channel_stride, inside & there[:, None], 0.0
+            )
+            y = tl.load(
+                weights + tap.offset + channels[None, :] * b_memory.channel_stride,
+                there[None, :] & (filters < b_memory.number),
+                0.0,
+            )
+            more = tl_dot(y.to(tl.float64), x.to(tl.float64), "ieee", more)
+        total = tl.where(inside | (is_dgrad == 0), more, total)
+    return total
+
+
+@triton.jit
+def dotwise_conv_guard_images(
+    a: tl.tensor,
+    b: tl.tensor,
+    result: tl.tensor,
+    bias: tl.tensor,
+    statistics: tl.tensor,
+    table: tl.tensor,
+    bias_stride: tl.tensor,
+    a_memory: Memory,
+    b_memory: Memory,
+    out: Memory,
+    regions: tl.tuple,
+    tiling: Tiling,
+    strides: tl.tuple,
+    is_dgrad: tl.tensor,
+    k: tl.tensor,
+    span: tl.tensor,
+    tiles: tl.tensor,
+    SCHEME: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Check `BAND` windows by `span` filters at a time, or end at once if the split raised no flag."""
+    if PDL:
+        grid_dependency_wait()
+    odd_filters, buffers = tl.load(statistics + 1) != 0, (result, (bias, bias_stride), statistics)
+    if (tl.load(statistics) != 0) | odd_filters:
+        for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=1):
+            group, phase, down, across = find_image_tile(tl.cast(tile, tl.int32), tiling)
+            numbers, taps = (
+                down * BAND + tl.arange(0, BAND)[None, :],
+                table + phase * tiling.taps * TAP_FIELDS,
+            )
+            band = open_windows(statistics, taps, out, regions[0], tiling, (group, phase), numbers)
+            start, end = across * span, tl.minimum((across + 1) * span, out.channels)
+            # With a stride, dgrad has phases without any tap.
+            is_doubted = any_unusual(band.statistics) | (odd_filters & (load_tap(taps, 0).total > 0))
+            failing = 0 * numbers
+            for first in tl.range(start, tl.where(is_doubted, end, 0), SCREENED, num_stages=1):
+                screened = first + tl.arange(0, SCREENED)[:, None]
+                results = load_doubted(buffers, out, regions[1], group, band, screened)
+                found = may_fail(results, band.statistics, k, SCHEME)
+                failing |= tl.max(found.to(tl.int32), 0, keep_dims=True)
+
+            queue = tl.where(failing > 0, numbers // SIDE, -1)
+            part = tl.max(queue)
+            while part >= 0:
+                own = part * SIDE + tl.arange(0, SIDE)[None, :]
+                windows = open_windows(statistics, taps, out, regions[0], tiling, (group, phase), own)
+                for left in tl.range(start, end, SIDE, num_stages=1):
+                    filters = left + tl.arange(0, SIDE)[:, None]
+                    block = load_doubted(buffers, out, regions[1], group, windows, filters)
+                    spoiled = fails(block, windows.statistics, k, SCHEME)
+                    if tl.max(spoiled.to(tl.int32)) > 0:
+                        total = sum_windows(
+                            (a, b), (a_memory, b_memory), taps, group, windows, filters, strides, is_dgrad
+                        )
+                        tl.store(block.pointers, total.to(tl.float32) + block.bias, spoiled)
+                part = tl.max(tl.where(queue < part, queue, -1))

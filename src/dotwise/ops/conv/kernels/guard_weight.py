@@ -1,0 +1,164 @@
+"""The guard of wgrad: the product's test, with an input channel as the row and a filter as the column.
+
+What fails the test is summed again in float64, slice by slice. Two sparse channels often never meet, and
+their sum of zero fails beside a single faint value. So a tile with few failures is redone element by element.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from dotwise.language import tl_dot
+from dotwise.ops.conv.kernels.addressing import (
+    REDONE,
+    Memory,
+    Region,
+    Slicing,
+    divide,
+    find_weight_tile,
+    load_flat,
+    load_tap,
+    locate,
+    scaled,
+    unravel,
+)
+from dotwise.ops.conv.kernels.storing import load_shift, locate_partials
+from dotwise.split.addressing import grid_dependency_wait
+from dotwise.split.guard import is_sound
+from dotwise.split.statistics import UNWEIGHED, RowStatistics, any_unusual, summarise
+
+SIDE = tl.constexpr(64)
+"""The filters in a tile."""
+FEW = tl.constexpr(64)
+"""Up to this many elements are faster one by one than the whole tile is."""
+ELEMENT_DEPTH, TILE_DEPTH = tl.constexpr(1024), tl.constexpr(32)
+"""The output pixels that are summed at a time, for one element and for a whole tile."""
+
+
+class Terms(NamedTuple):
+    """The terms of one tap's sums over one slice of the output's pixels."""
+
+    input: Any
+    grad: Any
+    """The fields `input` and `grad` point at the two operands."""
+    group: Any
+    tap: Any
+    """The tap's offset from the pixel at which a window starts, along each axis."""
+    start: Any
+    end: Any
+    """The slice is the cells from `start` to `end`. A cell is an output pixel, or padding."""
+
+
+@triton.jit
+def of_channels(statistics: tl.tensor, region: Region, index: tl.tensor, mask: tl.tensor) -> RowStatistics:
+    """Load the statistics of channels. Their terms are not counted, so none is known to have a single one."""
+    faint = tl.load(statistics + region.counts + 2 * index, mask, 0)
+    empty = (tl.load(statistics + region.amaxes + index, mask, 0) == 0) & (faint == 0)
+    return summarise(load_shift(statistics, region, index, mask), faint, empty, faint < 0, UNWEIGHED)
+
+
+@triton.jit
+def load_factors(
+    terms: Terms, geometry: tl.tuple, numbers: tl.tensor, channels: tl.tensor, filters: tl.tensor
+) -> tl.tuple:
+    """Load in float64 the input's channels and the gradient's filters at the cells with these numbers."""
+    a_memory, b_memory, cells, strides = geometry
+    image, cell = unravel(numbers, cells)
+    in_output, used = locate(b_memory, terms.group, image, cell)
+    in_input, inside = locate(a_memory, terms.group, image, scaled(cell, strides, terms.tap))
+    used &= numbers < terms.end
+    x = terms.input + in_input + channels.to(tl.int64) * a_memory.channel_stride
+    y = terms.grad + in_output + filters.to(tl.int64) * b_memory.channel_stride
+    return (
+        load_flat(x, used & inside & (channels < a_memory.channels)).to(tl.float64),
+        load_flat(y, used & (filters < b_memory.channels)).to(tl.float64),
+    )
+
+
+@triton.jit
+def sum_tile(terms: Terms, geometry: tl.tuple, channels: tl.tensor, filters: tl.tensor) -> tl.tensor:
+    """Return the sums of a column of channels against a column of filters, as channels by filters."""
+    total = tl.zeros((channels.shape[0], SIDE), tl.float64)
+    for first in range(terms.start, terms.end, TILE_DEPTH):
+        x, y = load_factors(terms, geometry, first + tl.arange(0, TILE_DEPTH)[None, :], channels, filters)
+        total = tl_dot(x, y.T, "ieee", total)
+    return total.to(tl.float32)
+
+
+@triton.jit
+def sum_element(terms: Terms, geometry: tl.tuple, channel: tl.tensor, filter: tl.tensor) -> tl.tensor:
+    total = tl.zeros((ELEMENT_DEPTH,), tl.float64)
+    # The interpreter cannot mask a vector by a scalar comparison.
+    channels, filters = tl.full(total.shape, channel, tl.int32), tl.full(total.shape, filter, tl.int32)
+    for first in tl.range(terms.start, terms.end, ELEMENT_DEPTH, num_stages=1):
+        x, y = load_factors(terms, geometry, first + tl.arange(0, ELEMENT_DEPTH), channels, filters)
+        total += x * y
+    return tl.sum(total).to(tl.float32)
+
+
+@triton.jit
+def dotwise_conv_guard_weight(
+    a: tl.tensor,
+    b: tl.tensor,
+    result: tl.tensor,
+    partials: tl.tensor,
+    statistics: tl.tensor,
+    table: tl.tensor,
+    a_memory: Memory,
+    b_memory: Memory,
+    out: Memory,
+    regions: tl.tuple,
+    slicing: Slicing,
+    cells: tl.tuple,
+    strides: tl.tuple,
+    k: tl.tensor,
+    tiles: tl.tensor,
+    SCHEME: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Check the whole sums, and replace the partial sums of those that fail.
+
+    A tile is `WIDTH` channels at one tap by `SIDE` filters. The kernel ends at once unless the split has
+    raised a flag.
+    """
+    if PDL:
+        grid_dependency_wait()
+    if (tl.load(statistics) | tl.load(statistics + 1)) != 0:
+        for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=1):
+            part, group, unit, across, start, end = find_weight_tile(tl.cast(tile, tl.int32), slicing)
+            place, chunk = divide(unit, regions[0].chunks)
+            lanes, columns = tl.arange(0, WIDTH)[:, None], across * SIDE + tl.arange(0, SIDE)[None, :]
+            channels = (chunk * WIDTH + lanes).to(tl.int64)
+            there, present = channels < a_memory.channels, columns < slicing.filters
+            x = of_channels(statistics, regions[0], group * regions[0].chunks.value * WIDTH + channels, there)
+            y = of_channels(
+                statistics, regions[1], group * regions[1].chunks.value * WIDTH + columns, present
+            )
+            if any_unusual(x) | any_unusual(y):
+                tap = load_tap(table, place)
+                stored = result + group.to(tl.int64) * out.group_stride + tap.offset
+                stored += channels * out.channel_stride + columns.to(tl.int64) * out.image_stride
+                spoiled = there & present & ~is_sound(tl.load(stored, there & present, 0.0), x, y, k, SCHEME)
+                count = tl.sum(spoiled.to(tl.int32))
+                if count > 0:
+                    terms = Terms(a, b, group, (tap.z, tap.y, tap.x), start, end)
+                    geometry = a_memory, b_memory, cells, strides
+                    if count > FEW:
+                        total = sum_tile(
+                            terms, geometry, channels, across * SIDE + tl.arange(0, SIDE)[:, None]
+                        )
+                    else:
+                        total = tl.zeros((WIDTH, SIDE), tl.float32)
+                        queue = tl.where(spoiled, lanes * SIDE + columns % SIDE, -1)
+                        for _ in range(count):
+                            last = tl.max(queue)
+                            channel, filter = chunk * WIDTH + last // SIDE, across * SIDE + last % SIDE
+                            total = tl.where(
+                                queue == last, sum_element(terms, geometry, channel, filter), total
+                            )
+                            queue = tl.where(queue == last, -1, queue)
+                    offsets = locate_partials(slicing, (part, group), unit * WIDTH + lanes, columns, WIDTH)[0]
+                    tl.store(partials + offsets, total, spoiled)
+                    tl.store(statistics + REDONE, 1)
