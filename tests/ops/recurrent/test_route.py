@@ -6,6 +6,8 @@ from torch import nn
 
 from dotwise.hardware import TARGETS, Gpu, devices
 from dotwise.ops.recurrent.operator import OPERATOR
+from dotwise.ops.recurrent.problem import Problem
+from dotwise.ops.recurrent.route import Request
 from dotwise.ops.recurrent.whole import on_a_gpu
 
 H100 = devices.usual_card("sm_90")
@@ -65,3 +67,19 @@ def test_the_hook_hands_back_only_what_the_route_calls_small():
     for sizes, small in ((TINY, True), ((20, 16, 128), True), ((100, 16, 128), False)):
         assert OPERATOR.composites["lstm.input"].too_small(*arguments(*sizes)) == small
         assert routes(sizes, None, False)[0].reason.startswith("PyTorch is done") == small
+
+
+@pytest.mark.parametrize(
+    ("problem", "is_taken"),
+    [
+        (Problem("gru", 200, 1024, 200 * 1024, 64, 256, 0, 1, 1), True),
+        (Problem("gru", 227, 15, 227 * 15, 64, 64, 0, 2, 2), False),
+        (Problem("gru", 6, 213, 6 * 213, 40, 768, 0, 1, 1), False),
+        (Problem("rnn_tanh", 121, 397, 121 * 397, 40, 128, 0, 1, 1), False),
+        (Problem("rnn_tanh", 121, 397, 121 * 397 - 1, 40, 128, 0, 1, 1), True),
+    ],
+    ids=["many rows", "a persistent kernel", "the host", "equal lengths", "different lengths"],
+)
+def test_the_route_knows_where_cudnn_is_slow_and_where_our_host_time_would_show(problem, is_taken):
+    route = Request(problem, torch.device("cuda"), None, False, None, True, card=H100).route()
+    assert (route.plan is not None) == is_taken

@@ -45,6 +45,17 @@ def each_state_gets_its_own_binary_from_memory_and_from_disk():
         assert len({each.hash for each in gpu.launches}) == 2
 
 
+def a_kernel_that_a_deleted_environment_has_cached_is_raised():
+    with card() as gpu:
+        afresh()
+        library.run(A, B)
+        (kernel,) = next(iter(library.product.device_caches.values()))[0].values()
+        kernel.metadata = kernel.metadata._replace(extern_libs=[["libdevice", "/gone/libdevice.10.bc"]])
+        with dotwise.enabled("highest"):
+            library.run(A, B)
+        assert gpu.last == {"bf16"}
+
+
 def a_kernel_with_no_coarse_dot_is_compiled_once():
     with card() as gpu, patch.object(raising.RaisedSource, "__init__", side_effect=AssertionError):
         for way in ("ieee", "float16"):

@@ -16,19 +16,22 @@ from dotwise.runtime.shapes import spelt
 
 SHARE, TENSOR_CORE_SHARE = 0.9, 0.46
 """The shares of a card's rates that cuDNN's large products reach, without and with tensor cores."""
-STEP_SLOWNESS = 1.25
+STEP_SLOWNESS = 1.5
 """How much longer its products take for each FLOP within a step."""
-GATE_BYTES = {False: 16, True: 28}
+GATE_BYTES = {False: 20, True: 28}
 """The bytes that it moves for each value of the gates. The key tells whether the pass is backward."""
-START = {False: 90e-6, True: 250e-6}
+START = {False: 150e-6, True: 450e-6}
 """cuDNN's time for the smallest layer."""
-STEP = {False: 11e-6, True: 14e-6}
+STEP = {False: 13e-6, True: 18e-6}
 """The time in which cuDNN launches the kernels of a step."""
-CELL = 3e-6
+ROW = {False: 0, True: 35e-9}
+"""What the biases' gradients take for each step of each sequence. The key tells whether it is a GRU."""
+CELL = 6e-6
 """The least time that a step takes on the card beside its products."""
 PERSISTENT_UNITS, PERSISTENT_BATCH, PERSISTENT_STEP = 256, 8, 0.6e-6
 """cuDNN runs a layer in one persistent kernel if it has up to half of `PERSISTENT_UNITS` units, or up to all
-of them with a batch of at most `PERSISTENT_BATCH`. Each step then takes `PERSISTENT_STEP` seconds."""
+of them with a batch of at most `PERSISTENT_BATCH`, and has neither a projection nor sequences of different
+lengths. Each step then takes `PERSISTENT_STEP` seconds."""
 USUALLY = 1.25
 """For a prediction, cuDNN's usual time over its best."""
 FLOAT64 = 2.5
@@ -40,7 +43,10 @@ def torch_time(problem: Problem, backward: bool, rate: float, gpu: Gpu) -> float
     steps, memory = problem.layers * problem.steps * problem.directions, gpu.rates.memory * gpu.sms
     flops = problem.flops(backward) + (STEP_SLOWNESS - 1) * problem.step_flops
     card = flops / (rate * gpu.sms) + GATE_BYTES[backward] * problem.gate_values / memory
-    if problem.units <= PERSISTENT_UNITS // (1 if problem.batch <= PERSISTENT_BATCH else 2):
+    if backward:
+        card += ROW[problem.cell == "gru"] * problem.layers * problem.directions * problem.rows
+    fits = problem.units <= PERSISTENT_UNITS // (1 if problem.batch <= PERSISTENT_BATCH else 2)
+    if fits and not (problem.projection or problem.is_ragged):
         return START[backward] + card + steps * PERSISTENT_STEP
     weight = 4 * sum(n * k for n, k in problem.products(backward))
     return START[backward] + max(steps * STEP[backward], card + steps * max(CELL, weight / memory / 2))

@@ -8,6 +8,7 @@ from dotwise.ops.policy import Estimate
 from dotwise.ops.recurrent.plan import Plan
 from dotwise.ops.recurrent.problem import Problem
 from dotwise.runtime.cost import rate_of
+from dotwise.split.operand import VECTOR
 
 BLOCK, BLOCK_VALUE, BLOCK_PRODUCT = 0.3e-6, 4.4e-9, 1.6
 """A block of K takes a fixed time, a time for each row of its two tiles, and a multiple of its products."""
@@ -15,6 +16,8 @@ TILE, TILE_VALUE = 2.1e-6, 0.27e-9
 """What a product's tile takes beside its blocks: once, and for each value of its result."""
 SHARING = 1.27
 """How much longer a tile takes where two programs share an SM."""
+UNALIGNED = 2.3
+"""How much longer a step takes if the states cannot be read 16 bytes at a time."""
 CELL = {False: 3e-6, True: 1.3e-6}
 """The latency of the cell's phase. The key tells whether the pass is backward."""
 CELL_BYTES, SLICE_BYTES = 60, 2
@@ -27,7 +30,7 @@ GATE_BYTES = {False: 4, True: 16}
 """The bytes that the products over all steps move for each value of the gates."""
 LARGE_SHARE = 0.8
 """The share of the scheme's rate that the products over all steps reach."""
-HOST = {False: 200e-6, True: 450e-6}
+HOST = {False: 500e-6, True: 1200e-6}
 """The host's time for a layer."""
 
 
@@ -53,4 +56,4 @@ def _step_time(problem: Problem, plan: Plan, gpu: Gpu) -> float:
         seconds += ceil(chains * tiles / gpu.sms / plan.programs) * each * SHARING ** (plan.programs - 1)
         moved = states * (CELL_BYTES * problem.units + SLICE_BYTES * plan.slices * n)
         seconds += CELL[plan.backward] + moved / (gpu.rates.memory * gpu.sms)
-    return seconds
+    return seconds * (UNALIGNED if (problem.units | problem.outputs) % VECTOR else 1)

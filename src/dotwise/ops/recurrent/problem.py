@@ -29,6 +29,11 @@ class Problem(NamedTuple):
         return self.projection or self.units
 
     @property
+    def is_ragged(self) -> bool:
+        """Whether the sequences differ in length."""
+        return self.rows < self.steps * self.batch
+
+    @property
     def layer_inputs(self) -> list[int]:
         """The size of each layer's input."""
         return [self.inputs, *[self.directions * self.outputs] * (self.layers - 1)]

@@ -73,5 +73,6 @@ def rules_for(
     problem: Problem, is_backward: bool, is_training: bool, tf32: bool, falls_to_float64: bool
 ) -> Rules:
     steps, batch, rows = (round_size(each) for each in problem[1:4])
+    rows = min(rows, steps * batch - 1) if problem.is_ragged else steps * batch
     rounded = problem._replace(steps=steps, batch=batch, rows=rows)
     return Rules(problem.flops(False) < MIN_FLOPS, rounded, is_backward, is_training, tf32, falls_to_float64)
