@@ -79,6 +79,7 @@ def tiny() -> None:
         "convolution": partial(functional.conv2d, image, weight, padding=1),
         "its backward pass": partial(backward, image, image, weight, None, *options, (True, False, False)),
         "attention": partial(functional.scaled_dot_product_attention, *[image] * 3),
+        "LSTM": partial(torch.nn.LSTM(8, 8, device=DEVICE), x),
     }
     print("Handed back, in microseconds: PyTorch, with empty hooks, under enable()")
     for name, call in calls.items():

@@ -28,7 +28,7 @@ def prove(probe, device):
 
 @pytest.mark.parametrize("backward", [False, True])
 @pytest.mark.parametrize(
-    ("cell", "units", "projection"), [("lstm", 32, 16), ("gru", 32, 0), ("rnn_tanh", 33, 0)]
+    ("cell", "units", "projection"), [("lstm", 32, 16), ("gru", 32, 0), ("gru", 34, 0), ("rnn_tanh", 33, 0)]
 )
 def test_a_probe_has_the_same_kernels_and_they_pass(kernels, cell, units, projection, backward):
     probe = make_probe(job := job_for(kernels, cell, units, projection, backward))

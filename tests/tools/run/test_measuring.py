@@ -24,6 +24,7 @@ from dotwise.tools.run.page import page
 from dotwise.tools.run.report import Report
 from dotwise.tools.run.request import Request
 from dotwise.tools.run.summary import print_summary
+from dotwise.tools.run.times import Times
 from dotwise.tools.run.verdict import notes, verdict
 from tests.support import DEVICE, setting
 
@@ -405,3 +406,11 @@ def test_a_step_takes_the_longer_of_its_hosts_time_and_its_gpus(host, gain):
     kind = Kind("8x8x8", "fp16x3", "", "forward", None, None, None, "a card")
     tally = Tally(2, 1, seconds=1, plain_seconds=3, plain_host_seconds=host, host_seconds=host + 0.5)
     assert Report([], Request(None, False, None), [[(kind, tally)]]).gain == pytest.approx(gain)
+
+
+@pytest.mark.parametrize("host", [{"own": 17e-6}, {"own": 90e-6, "theirs": 17e-6}])
+def test_the_hosts_measured_time_is_corrected_for_the_report_and_dotwises_share_is_added_in_full(host):
+    times = Times(host=host, added=60e-6)
+    for _ in range(3):
+        times.own.add(1e-3)
+    assert times.host_seconds() == pytest.approx((90e-6, 30e-6))

@@ -8,7 +8,6 @@ from dotwise.ops.policy import Estimate
 from dotwise.ops.recurrent.plan import Plan
 from dotwise.ops.recurrent.problem import Problem
 from dotwise.runtime.cost import rate_of
-from dotwise.split.operand import VECTOR
 
 BLOCK, BLOCK_VALUE, BLOCK_PRODUCT = 0.3e-6, 4.4e-9, 1.6
 """A block of K takes a fixed time, a time for each row of its two tiles, and a multiple of its products."""
@@ -16,8 +15,8 @@ TILE, TILE_VALUE = 2.1e-6, 0.27e-9
 """What a product's tile takes beside its blocks: once, and for each value of its result."""
 SHARING = 1.27
 """How much longer a tile takes where two programs share an SM."""
-UNALIGNED = 2.3
-"""How much longer a step takes if the states cannot be read 16 bytes at a time."""
+UNALIGNED = 2.6
+"""How much longer a step takes if the states have an odd size, and are read value by value."""
 CELL = {False: 3e-6, True: 1.3e-6}
 """The latency of the cell's phase. The key tells whether the pass is backward."""
 CELL_BYTES, SLICE_BYTES = 60, 2
@@ -56,4 +55,4 @@ def _step_time(problem: Problem, plan: Plan, gpu: Gpu) -> float:
         seconds += ceil(chains * tiles / gpu.sms / plan.programs) * each * SHARING ** (plan.programs - 1)
         moved = states * (CELL_BYTES * problem.units + SLICE_BYTES * plan.slices * n)
         seconds += CELL[plan.backward] + moved / (gpu.rates.memory * gpu.sms)
-    return seconds * (UNALIGNED if (problem.units | problem.outputs) % VECTOR else 1)
+    return seconds * (UNALIGNED if problem.vector == 1 else 1)

@@ -15,7 +15,7 @@ from dotwise.ops.recurrent.problem import Problem
 from dotwise.runtime.launch import Argument, Constant, Launch, floats, integers, pointer_to
 from dotwise.runtime.pipeline import Launches
 from dotwise.split.launches import split_launch
-from dotwise.split.layout import PIECES, STATISTICS, Layout, Source, divisor_of
+from dotwise.split.layout import PIECES, STATISTICS, Layout, Source
 from dotwise.split.operand import VECTOR, Operand
 from dotwise.split.plan import Block
 
@@ -60,10 +60,12 @@ class Job:
     def _by_tiles(self, scratch: dict[str, tuple[int, torch.dtype]]) -> list[Launch]:
         """Return the split of each weight, and the launch of all steps. Their buffers join `scratch`."""
         problem, plan = self.problem, self.plan
-        divisor = min(divisor_of(problem.units), divisor_of(problem.outputs))
+        divisor = problem.vector
         splits, operands, products = [], [], []
         for name, (n, k) in zip(WEIGHTS, problem.products(plan.backward), strict=False):
-            source = Source(name, Operand(n, *((1, n) if plan.backward else (k, 1)), (n * k,), divisor > 1))
+            source = Source(
+                name, Operand(n, *((1, n) if plan.backward else (k, 1)), (n * k,), divisor == VECTOR)
+            )
             layout = Layout(plan.scheme, (problem.directions,), k, plan.slice_k(k), (source,))
             sizes = Argument("i32", n, divisor), Argument("i32", k, divisor)
             slicing = Argument("i32", layout.slice_k, VECTOR), Argument("i32", ceil(k / layout.slice_k))

@@ -13,7 +13,6 @@ from dotwise.ops.recurrent.arguments import Weights
 from dotwise.ops.recurrent.launches import Job, input_names
 from dotwise.ops.recurrent.reference import recur
 from dotwise.runtime.selfcheck import Probe
-from dotwise.split.layout import divisor_of
 from dotwise.split.operand import VECTOR
 
 STEPS = 2
@@ -24,11 +23,7 @@ CELL_ERROR = 16 * U
 def make_probe(job: Job) -> Probe:
     """Build two steps with two tiles each way. No product or cell of theirs can magnify an error."""
     plan, generator = job.plan, torch.Generator().manual_seed(0)
-    units = (
-        max(plan.n, plan.k)
-        + 2 * VECTOR
-        - (min(map(divisor_of, (job.problem.units, job.problem.outputs))) == 1)
-    )
+    units = max(plan.n, plan.k) + VECTOR + job.problem.vector
     units = plan.n - 1 if plan.is_resident else units
     batch, outputs, width = plan.m + 1, units - VECTOR * plan.projected, plan.gates * units
     sizes: dict = {"steps": STEPS, "batch": batch, "rows": STEPS * batch, "units": units, "directions": 1}

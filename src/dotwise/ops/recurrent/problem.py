@@ -29,6 +29,11 @@ class Problem(NamedTuple):
         return self.projection or self.units
 
     @property
+    def vector(self) -> int:
+        """How many values of a state can be read at a time. Two are over twice as fast as one."""
+        return next(each for each in (4, 2, 1) if not (self.units % each or self.outputs % each))
+
+    @property
     def is_ragged(self) -> bool:
         """Whether the sequences differ in length."""
         return self.rows < self.steps * self.batch

@@ -6,6 +6,10 @@ from math import inf
 from dotwise.ops.base import Forecast
 from dotwise.tools.run.clock import LAUNCHING, Mean
 
+COLD = 1.7
+"""How many times as long the host takes between the report's own steps, which leave its caches cold. Programs
+that wait for the host show 1.2 to 2.1."""
+
 
 @dataclass
 class Times:
@@ -32,7 +36,7 @@ class Times:
         """Return the host's time for all of the row's calls, with dotwise and without."""
         own, count = self.host.get("own", 0), self.own.count
         if "theirs" not in self.host:
-            return own * count + self.added, own * count
+            return own * count / COLD + self.added, own * count / COLD
         # A routed call is slower under the report. PyTorch's may have waited for the work before it.
-        plain = min(self.host["theirs"], self.theirs.seconds + LAUNCHING) * count
+        plain = min(self.host["theirs"], self.theirs.seconds + LAUNCHING) * count / COLD
         return min(plain + self.added, own * count), plain

@@ -17,6 +17,7 @@ from dotwise.ops.conv.kernels.addressing import (
     Memory,
     Region,
     Tiling,
+    divide,
     find_image_tile,
     load_flat,
     load_tap,
@@ -27,7 +28,7 @@ from dotwise.ops.conv.kernels.addressing import (
 from dotwise.ops.conv.kernels.storing import load_bias, load_shift
 from dotwise.split.addressing import grid_dependency_wait
 from dotwise.split.guard import NEAR_OVERFLOW, allowed_share, is_sound
-from dotwise.split.pieces import power_of_two
+from dotwise.split.pieces import power_of_two, shift_for
 from dotwise.split.statistics import (
     EMPTY,
     LEAST_SAFE_SHIFT,
@@ -38,7 +39,7 @@ from dotwise.split.statistics import (
     summarise,
 )
 
-BAND, SCREENED = tl.constexpr(512), tl.constexpr(8)
+BAND, SCREENED = tl.constexpr(512), tl.constexpr(16)
 """The windows that a program takes at a time, and the filters that it screens them against at a time."""
 SIDE, DEPTH = tl.constexpr(64), tl.constexpr(16)
 """The windows and filters in a tile that is summed again, and the channels that it takes at a time."""
@@ -57,19 +58,6 @@ class Windows(NamedTuple):
     """Whether the result has that pixel."""
     statistics: Any
     """The `RowStatistics` of the window's values."""
-
-
-class Block(NamedTuple):
-    """The stored results of some filters and windows."""
-
-    pointers: Any
-    bias: Any
-    doubted: Any
-    """Whether an element's window or filter is unusual. No other element can be spoiled."""
-    sums: Any
-    """The doubted results without the bias."""
-    statistics: Any
-    """The `RowStatistics` of the filters."""
 
 
 @triton.jit
@@ -110,22 +98,8 @@ def of_filters(statistics: tl.tensor, region: Region, index: tl.tensor, mask: tl
 
 
 @triton.jit
-def load_doubted(
-    buffers: tl.tuple, out: Memory, region: Region, group: tl.tensor, windows: Windows, filters: tl.tensor
-) -> Block:
-    """Load the results of these windows for a column of filters, wherever either is unusual."""
-    result, bias, statistics = buffers
-    present = filters < out.channels
-    y = of_filters(statistics, region, group * out.channels + filters, present)
-    doubted = windows.inside & present & (is_unusual(windows.statistics) | is_unusual(y))
-    stored = result + windows.offset + filters.to(tl.int64) * out.channel_stride
-    added = load_bias(bias, out, group, filters)
-    return Block(stored, added, doubted, load_flat(stored, doubted) - added, y)
-
-
-@triton.jit
 def least_sum(x: RowStatistics, k: tl.tensor, SCHEME: tl.constexpr) -> tl.tensor:
-    """Return a window's or a filter's share of the scaled size from which a sum surely passes `is_sound`."""
+    """Return a window's or a filter's share of the scaled size over which a sum surely passes `is_sound`."""
     # It is doubled, so that no rounding here matters.
     least = x.faint.to(tl.float32) * (2 * SCHEME.loss / allowed_share(k))
     least = tl.where((x.shift < LEAST_SAFE_SHIFT) | (x.term >= 0), float("inf"), least)
@@ -133,20 +107,68 @@ def least_sum(x: RowStatistics, k: tl.tensor, SCHEME: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
-def may_fail(block: Block, x: RowStatistics, k: tl.tensor, SCHEME: tl.constexpr) -> tl.tensor:
-    """Return which sums fail a test that is stricter than `fails`, and takes a third less work."""
-    y, size = block.statistics, tl.abs(block.sums)
-    least = least_sum(x, k, SCHEME) + least_sum(y, k, SCHEME)
-    is_large = size * power_of_two(x.shift) * power_of_two(y.shift) >= least
-    return block.doubted & ~(is_large & (size < NEAR_OVERFLOW))
+def screen(
+    buffers: tl.tuple,
+    out: Memory,
+    region: Region,
+    group: tl.tensor,
+    band: Windows,
+    span: tl.tuple,
+    k: tl.tensor,
+    SCHEME: tl.constexpr,
+) -> tl.tensor:
+    """Return 1 for each window that may have a spoiled sum with any filter in the `span`, and otherwise 0.
+
+    It takes every filter to be as faint as the faintest, which leaves few instructions for each element.
+    """
+    result, bias, statistics = buffers
+    start, end = span
+    worst = tl.zeros((BAND,), tl.float32)
+    for first in tl.range(start, end, BAND, num_stages=1):
+        own = first + tl.arange(0, BAND)
+        y = of_filters(statistics, region, group * out.channels + own, own < end)
+        worst = tl.maximum(worst, least_sum(y, k, SCHEME))
+    of_span = tl.max(worst)
+    doubted = band.inside & (is_unusual(band.statistics) | (tl.full((1, 1), of_span, tl.float32) > 0))
+    least = (least_sum(band.statistics, k, SCHEME) + of_span) * power_of_two(-band.statistics.shift)
+    failing = 0 * band.image
+    for first in tl.range(start, tl.where(tl.max(doubted.to(tl.int32)) > 0, end, 0), SCREENED, num_stages=1):
+        filters = tl.minimum(first + tl.arange(0, SCREENED)[:, None], end - 1)
+        amax = tl.load(statistics + region.amaxes + group * out.channels + filters)
+        stored = result + band.offset + filters.to(tl.int64) * out.channel_stride
+        sums = load_flat(stored, tl.broadcast_to(doubted, stored.shape)) - load_bias(
+            bias, out, group, filters
+        )
+        # A filter of zeros passes with any finite sum.
+        size = tl.fma(tl.abs(sums), power_of_two(shift_for(amax)), tl.where(amax == 0, float("inf"), 0.0))
+        passes = (size > least) & (tl.abs(sums) < NEAR_OVERFLOW)
+        failing |= tl.max((~passes).to(tl.int32), 0, keep_dims=True)
+    return tl.where(doubted, failing, 0)
 
 
 @triton.jit
-def fails(block: Block, x: RowStatistics, k: tl.tensor, SCHEME: tl.constexpr) -> tl.tensor:
-    """Return which sums must be redone. A sum of one term is among them, which makes it float32's."""
-    y = block.statistics
+def find_spoiled(
+    buffers: tl.tuple,
+    out: Memory,
+    region: Region,
+    group: tl.tensor,
+    windows: Windows,
+    filters: tl.tensor,
+    k: tl.tensor,
+    SCHEME: tl.constexpr,
+) -> tl.tuple:
+    """Return pointers to these windows' results for a column of filters, the bias, and which to redo.
+
+    A sum of one term is redone too, which makes it float32's.
+    """
+    result, bias, statistics = buffers
+    present = filters < out.channels
+    x, y = windows.statistics, of_filters(statistics, region, group * out.channels + filters, present)
+    stored = result + windows.offset + filters.to(tl.int64) * out.channel_stride
+    added, exists = load_bias(bias, out, group, filters), windows.inside & present
+    sound = is_sound(load_flat(stored, exists) - added, x, y, k, SCHEME)
     single = (tl.minimum(x.term, y.term) >= -1) & (tl.maximum(x.term, y.term) >= 0)
-    return block.doubted & (single | ~is_sound(block.sums, x, y, k, SCHEME))
+    return stored, added, exists & (single | ~sound)
 
 
 @triton.jit
@@ -176,13 +198,10 @@ def sum_windows(
         for first in range(0, a_memory.channels, DEPTH):
             channels = first + tl.arange(0, DEPTH).to(tl.int64)
             there = channels < a_memory.channels
-            x = tl.load(
-                a + offset + channels[:, None] * a_memory.channel_stride, inside & there[:, None], 0.0
-            )
-            y = tl.load(
+            x = load_flat(a + offset + channels[:, None] * a_memory.channel_stride, inside & there[:, None])
+            y = load_flat(
                 weights + tap.offset + channels[None, :] * b_memory.channel_stride,
                 there[None, :] & (filters < b_memory.number),
-                0.0,
             )
             more = tl_dot(y.to(tl.float64), x.to(tl.float64), "ieee", more)
         total = tl.where(inside | (is_dgrad == 0), more, total)
@@ -223,16 +242,16 @@ def dotwise_conv_guard_images(
                 table + phase * tiling.taps * TAP_FIELDS,
             )
             band = open_windows(statistics, taps, out, regions[0], tiling, (group, phase), numbers)
+            # One filter may spoil all its sums, so a program's tiles must not all hold the same filters.
+            across = divide(across + (tl.cast(tile, tl.int32) - across) // tl.num_programs(0), tiling.across)[
+                1
+            ]
             start, end = across * span, tl.minimum((across + 1) * span, out.channels)
             # With a stride, dgrad has phases without any tap.
-            is_doubted = any_unusual(band.statistics) | (odd_filters & (load_tap(taps, 0).total > 0))
-            failing = 0 * numbers
-            for first in tl.range(start, tl.where(is_doubted, end, 0), SCREENED, num_stages=1):
-                screened = first + tl.arange(0, SCREENED)[:, None]
-                results = load_doubted(buffers, out, regions[1], group, band, screened)
-                found = may_fail(results, band.statistics, k, SCHEME)
-                failing |= tl.max(found.to(tl.int32), 0, keep_dims=True)
-
+            if any_unusual(band.statistics) | (odd_filters & (load_tap(taps, 0).total > 0)):
+                failing = screen(buffers, out, regions[1], group, band, (start, end), k, SCHEME)
+            else:
+                failing = 0 * numbers
             queue = tl.where(failing > 0, numbers // SIDE, -1)
             part = tl.max(queue)
             while part >= 0:
@@ -240,11 +259,12 @@ def dotwise_conv_guard_images(
                 windows = open_windows(statistics, taps, out, regions[0], tiling, (group, phase), own)
                 for left in tl.range(start, end, SIDE, num_stages=1):
                     filters = left + tl.arange(0, SIDE)[:, None]
-                    block = load_doubted(buffers, out, regions[1], group, windows, filters)
-                    spoiled = fails(block, windows.statistics, k, SCHEME)
+                    stored, added, spoiled = find_spoiled(
+                        buffers, out, regions[1], group, windows, filters, k, SCHEME
+                    )
                     if tl.max(spoiled.to(tl.int32)) > 0:
                         total = sum_windows(
                             (a, b), (a_memory, b_memory), taps, group, windows, filters, strides, is_dgrad
                         )
-                        tl.store(block.pointers, total.to(tl.float32) + block.bias, spoiled)
+                        tl.store(stored, total.to(tl.float32) + added, spoiled)
                 part = tl.max(tl.where(queue < part, queue, -1))
