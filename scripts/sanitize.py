@@ -8,6 +8,7 @@ as in tests/support.py, "gather" is the copy of channels-last operands, and "att
 """
 
 import sys
+from functools import partial
 from itertools import cycle, product
 
 import torch
@@ -51,7 +52,8 @@ def convolve_directly() -> None:
 
 def recur() -> None:
     """Run each kind of layer by tiles, and at "highest" with its weight in registers."""
-    for make, precision in product(LAYERS.values(), ("fp16x3", "highest")):
+    unaligned = (partial(torch.nn.GRU, 24, units) for units in (33, 34))
+    for make, precision in product((*LAYERS.values(), *unaligned), ("fp16x3", "highest")):
         layer, x = make().cuda(), torch.randn(5, 5, 24, device="cuda")
         with dotwise.enabled(precision, ops=["recurrent"]):
             found = with_gradients(layer, x, "packed")
