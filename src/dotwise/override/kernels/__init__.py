@@ -1,7 +1,13 @@
 """Raising the coarse dots of other libraries' Triton kernels, wherever float32's accuracy is asked for.
 
 Triton compiles and caches each kernel as ever. One with a coarse dot gets a **twin**, which is compiled from
-the same source with `tl_dot` in that dot's place, and each launch picks one of the two.
+the same source with `tl_dot` in that dot's place, under a cache key of its own. Each launch picks one of the
+two, in each thread. So no cache can serve the wrong binary, and all other kernels are compiled once.
+
+Inductor launches most kernels past Triton, so each that may hold a dot gets a copy that goes through Triton.
+A precision inside a compiled function cannot be seen at a launch. It puts a mark into the source of the
+kernels that it covers, and those are always raised. FlexAttention needs other tiles too, which a launch
+cannot change, so `flex.py` has Inductor write `tl_dot` into a marked kernel's source.
 """
 
 from collections.abc import Iterable

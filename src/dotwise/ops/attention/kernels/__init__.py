@@ -1,1 +1,1 @@
-"""The kernels of attention. docs/design.md says how they fit together."""
+"""The kernels of attention. The package `dotwise.ops.attention` says how they fit together."""
