@@ -30,7 +30,7 @@ def main() -> None:
         return tuned[precision]
 
     def bare(precision: str, a: Tensor, b: Tensor) -> contenders.Run:
-        """With the tile that was just chosen for the wrapper."""
+        """Run a bare `tl.dot` with the tile that was just chosen for `tl_dot`."""
         return partial(tuned[precision], wrapped=False)
 
     field = [each for each in contenders.contenders(device) if each.name.startswith("PyTorch")]

@@ -26,7 +26,7 @@ from tests.support import PLAN_NAMES, get_plan, hopper_plans_for, run_plan
 
 
 def attend() -> None:
-    """With a head for the guard to redo. Heads of 80 take the values' gradient apart."""
+    """Run attention with a head for the guard to redo. Heads of 80 take the values' gradient apart."""
     for size, kind in ((32, "causal"), (32, "bias"), (32, "dropout"), (64, "boolean"), (80, "causal")):
         tensors = draw("cuda", 203, 141, size, heads=4, key_heads=2)
         tensors[1][0, 1, -1], tensors[2][0, 1, -1] = 0, 1e20
@@ -38,7 +38,7 @@ def attend() -> None:
 
 
 def convolve() -> None:
-    """Each tile, with the layouts in turn."""
+    """Run each tile of the convolution, with the layouts in turn."""
     tiles = [*product(("fp16x3", "fp16x1"), [True], range(len(SHAPES[3]))), ("fp16x3", False, 0)]
     for tile, layout in zip(tiles, cycle(LAYOUTS.values())):
         assert_tile_is_right(RAGGED, RAGGED.draw("cuda", layout), *tile)

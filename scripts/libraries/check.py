@@ -62,7 +62,7 @@ def touched_files(original: Path, folder: Path) -> list[Path]:
 
 
 def undefined_names(folder: Path, files: list[Path]) -> Counter[tuple[str, str]]:
-    """With what does not parse."""
+    """Count the undefined names in each file. Code that does not parse counts too."""
     done = run(folder, "ruff", "check", "--isolated", "--select", "F821", "--output-format", "json", *files)
     return Counter((os.path.relpath(x["filename"], folder), x["message"]) for x in json.loads(done.stdout))
 

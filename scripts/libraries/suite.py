@@ -14,7 +14,7 @@ from dotwise.testing import assert_matmul_close
 
 FEWEST_AUTOTUNED = 5
 ROOM = 2.0**-7
-"""For a chain of a few dots in TF32, each of which may err by 2^-9, relative to the result's norm."""
+"""The normwise error that is allowed to a chain of a few dots in TF32, each of which may err by 2^-9."""
 
 
 @pytest.fixture

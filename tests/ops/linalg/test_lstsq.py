@@ -6,6 +6,7 @@ from torch import linalg
 
 import dotwise
 from dotwise.numerics.bounds import U
+from dotwise.ops.linalg.lstsq import LeastSquares
 from tests.ops.linalg.matrices import MATRICES, normal
 from tests.ops.linalg.support import both
 from tests.support import INF, NAN
@@ -73,3 +74,22 @@ def test_inf_and_nan_are_left_to_pytorch(place, taken, value, spoiled):
     operands[spoiled][5, 1] = value
     torch.testing.assert_close(*both(outcome, *operands, driver="gels"), equal_nan=True)
     assert not taken
+
+
+def test_the_check_passes_a_solution_that_must_overflow_and_fails_one_that_must_not(cpu, monkeypatch):
+    def check(scale):
+        a, b = normal(TALL, cpu), normal((700, 2), cpu) * torch.tensor([1, scale])
+        with dotwise.report("fp16x3", check=True) as found:
+            assert linalg.lstsq(a / scale**0.5, b, driver="gels").solution[:, 1].isinf().any()
+        return found.check
+
+    assert check(1e30) == "passed"
+    compute = LeastSquares.compute
+
+    def spoiled(kind, steps, problem, results, given):
+        is_done = compute(kind, steps, problem, results, given)
+        results[0][..., 0, 1] = INF
+        return is_done
+
+    monkeypatch.setattr(LeastSquares, "compute", spoiled)
+    assert check(1) == "failed"

@@ -1,4 +1,4 @@
-"""Factorisations and solves. Each kind of call has a `Kind`, with its results, algorithm, estimates and judge.
+"""Factorisations and solves. Each kind of call has a `Kind`: its results, algorithm, estimates and judge.
 
 An algorithm is written once, over a few **steps** on blocks: copy, update, substitute, swap, reflect and
 factorise. `steps.py` does them in PyTorch operations, `pipeline.py` on the kernels, and `cost.py` adds up

@@ -118,8 +118,11 @@ class LeastSquares(Kind):
             """Compare the two sides of the normal equations, with each row over its column's norm."""
             x, norms = solution[..., chosen].double(), torch.linalg.vector_norm(a, dim=1, keepdim=True)
             directions = (a / or_one(norms)).mT
-            # A solution that is not finite fails, unless the input is not finite either.
-            size = norms @ x.abs().nan_to_num(0, 0) + torch.linalg.vector_norm(b, dim=1, keepdim=True)
+            # A solution that is not finite fails, unless the input is not finite either, or may overflow it.
+            sides = torch.linalg.vector_norm(b, dim=1, keepdim=True)
+            largest = sides / (SHIFTS[0] ** 0.5 * norms.where(norms > 0, torch.inf).amin(2, keepdim=True))
+            overflows = x.isinf().any(1, keepdim=True) & (largest > torch.finfo(torch.float32).max)
+            size = (norms @ x.abs().nan_to_num(0, 0) + sides).masked_fill(overflows, torch.inf)
             judge, product = compare_normwise(directions @ (a @ x), directions @ b, size, 1)
             judge.slack.mul_(norms.sum(2, keepdim=True))
             yield judge, product
