@@ -35,13 +35,13 @@ def check(name: str, case: object) -> float:
         torch.cuda.empty_cache()
 
 
-def run(name: str, draw: random.Random, count: int, workers: int) -> bool:
+def run(name: str, draw: random.Random, count: int, workers: int, only_routed: bool) -> bool:
     """Check the calls side by side, which compiles their kernels, and then time them one by one."""
     cases = list(islice(SWEEPS[name].cases(draw), count))
     with ProcessPoolExecutor(workers, get_context("spawn")) as pool:
         worst = max(pool.map(partial(check, name), cases))
     print(f"The worst element of {count} calls has {worst:.1%} of the error that its bound allows.")
-    tally = Tally()
+    tally = Tally(only_routed)
     try:
         for case in cases:
             SWEEPS[name].time(case, tally)
@@ -58,8 +58,9 @@ if __name__ == "__main__":
     parser.add_argument("--count", type=int, default=200, help="how many calls to draw")
     parser.add_argument("--seed", type=int, default=2)
     parser.add_argument("--workers", type=int, default=8, help="how many processes check the calls")
+    parser.add_argument("--routed", action="store_true", help="time only the calls that dotwise takes")
     given = parser.parse_args()
     draw = random.Random(given.seed)
     if given.name == "routes":
         sys.exit(not routes.sweep(draw, given.count))
-    sys.exit(not run(given.name, draw, given.count, given.workers))
+    sys.exit(not run(given.name, draw, given.count, given.workers, given.routed))

@@ -25,12 +25,14 @@ class Sweep(Protocol):
 class Tally:
     """The timings of one sweep."""
 
-    def __init__(self) -> None:
-        clock.BURST = BURST
+    def __init__(self, only_routed: bool) -> None:
+        clock.BURST, self._only_routed = BURST, only_routed
         self.timings, self.noisy, self.slower, self.speedups = 0, 0, list[bool](), list[float]()
 
     def time(self, label: str, routed: bool, theirs: clock.Way, ours: clock.Way) -> None:
         """Time both ways. If ours seems too slow, time it longer, and PyTorch's twice to show the noise."""
+        if self._only_routed and not routed:
+            return
         plain, own = _microseconds([theirs, ours], ROUNDS)
         if too_slow(own, plain):
             plain, own, again = _microseconds([theirs, ours, theirs], MORE_ROUNDS)
