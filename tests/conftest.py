@@ -1,3 +1,4 @@
+import gc
 import inspect
 import os
 import random
@@ -61,6 +62,9 @@ slots.WAITS.add(("execnet.gateway_base", "read"))
 
 if toolchain.interpreting():
     tests.interpreter.speed_up()
+
+# The workers inherit this. They load NumPy before they get here, and its idle threads would spin.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -273,3 +277,8 @@ def reporting():
             yield found.read
 
     return record
+
+
+def pytest_collection_finish():
+    """Spare the garbage collector all that the imports have made, which it would walk again and again."""
+    gc.freeze()
