@@ -20,7 +20,7 @@ from dotwise.runtime.shapes import Strided
 
 
 def find_route(problem: Problem, precision: Level | Scheme, machine: Machine) -> Route | None:
-    """Return the product's best route on the kernels, or None. It is to race cuDNN, and not cuBLAS."""
+    """Return the product's best route on the kernels, or None. The caller compares it with cuDNN."""
     if not (factors := _as_matrices(problem)):
         return None
     product, shape = describe(*factors), result_shape(factors[0].shape, factors[1].shape)

@@ -7,8 +7,8 @@ from dotwise.ops.base import Forecast
 from dotwise.tools.run.clock import LAUNCHING, Mean
 
 COLD = 1.7
-"""How many times as long the host takes between the report's own steps, which leave its caches cold. Programs
-that wait for the host show 1.2 to 2.1."""
+"""The factor by which the report inflates measured host time, since its work leaves the CPU's caches cold.
+Host-bound programs show 1.2 to 2.1."""
 
 
 @dataclass

@@ -31,7 +31,7 @@ from dotwise.split.statistics import UNWEIGHED, RowStatistics, any_unusual, summ
 SIDE = tl.constexpr(64)
 """The filters in a tile."""
 FEW = tl.constexpr(64)
-"""Up to this many elements are faster one by one than the whole tile is."""
+"""With up to this many failed elements, redoing each one is faster than redoing the whole tile."""
 ELEMENT_DEPTH, TILE_DEPTH = tl.constexpr(1024), tl.constexpr(32)
 """The output pixels that are summed at a time, for one element and for a whole tile."""
 
