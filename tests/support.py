@@ -11,6 +11,7 @@ from dotwise.emulate.targets import MODELLED
 from dotwise.hardware import devices, toolchain
 from dotwise.numerics.bounds import relative_bound, underflow_bound
 from dotwise.numerics.schemes import FP16X3, IEEE, SCHEMES
+from dotwise.ops.gemm.arguments import is_narrow
 from dotwise.ops.gemm.lookup import find_route
 from dotwise.ops.gemm.pipeline import multiply
 from dotwise.ops.gemm.plan import FMA, Split, make_plan, make_streamed_specialised, with_recompute
@@ -84,8 +85,8 @@ def get_plan(name, scheme=FP16X3, gluon=True):
 
 def forced(plan, a, b, precision=None):
     """The route of a @ b with that plan. If a kernel fails, the call takes its own route."""
-    route = find_route(a, b, precision or plan.scheme.name)
-    machine = find_route(a, b, plan.scheme.name).machine
+    route = find_route(a, b, precision or plan.scheme.name, mixed=is_narrow(a, b))
+    machine = find_route(a, b, plan.scheme.name, mixed=is_narrow(a, b)).machine
     given = {"engine": "triton", "reason": "the plan was given", "scheme": plan.scheme, "plan": plan}
     return replace(route, machine=machine, copy_b=False, may_mirror=False, **given)
 

@@ -342,6 +342,28 @@ def test_a_copy_and_a_saved_model_keep_their_casts():
     assert torch.equal(loaded(tokens), expected)
 
 
+@pytest.mark.parametrize("multiply", ["@", "linear", "mm", "custom"])
+def test_a_product_on_our_kernels_saves_no_float32_copy_of_a_16_bit_operand(monkeypatch, kernels, multiply):
+    if kernels.type == "cpu":
+        monkeypatch.setenv("TRITON_INTERPRET", "1")
+    ways = PRODUCTS | {"linear": lambda x, w: F.linear(x, w.T, w.new_zeros(24)), "mm": torch.mm}
+    model, saved = nn.Sequential(Product(ways[multiply])).to(kernels, BF16), []
+    x, gradient = (
+        torch.randn(72, 32, device=kernels).to(BF16).requires_grad_(),
+        torch.randn(72, 24, device=kernels),
+    )
+    with dotwise.assign(model, {"0": "fp16x3"}):
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.dtype) or x, lambda x: x):
+            result = model(x)
+        result.backward(gradient)
+        with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+            model(x[:, :8])
+    assert (result.dtype, saved) == (torch.float32, [BF16, BF16])
+    assert_float32(result, x, model[0].weight)
+    assert_float32(x.grad, gradient, model[0].weight.T)
+    assert_float32(model[0].weight.grad, x.T, gradient)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", [None, "inductor"])
 @pytest.mark.parametrize("autocast", [False, True])
@@ -353,7 +375,8 @@ def test_a_large_head_runs_on_our_kernels_and_keeps_float32s_bound(fast, taken, 
     with dotwise.assign(model, {"head": "highest"}), torch.autocast("cuda", BF16, enabled=autocast):
         logits = compiled(model, backend)(x)
         logits.backward(gradient)
-    assert backend or [scheme for _, scheme in taken] == ["fp16x3"] * 3
+    # The drop-in sees only float32 operands. Those of 16 bits reach the kernels with no copies.
+    assert backend or [scheme for _, scheme in taken] == ["fp16x3"] * 3 * autocast
     assert logits.dtype is torch.float32
     assert_float32(logits, x, model.head.weight.T)
     assert_float32(x.grad, gradient, model.head.weight)

@@ -13,17 +13,13 @@ from dotwise.runtime import driver
 def test_a_thread_with_no_context_gets_its_devices_primary_one_and_another_keeps_its_own(monkeypatch):
     current = threading.local()
 
-    def put(place, value):
-        place._obj.value = value
-        return 0
-
     cuda = SimpleNamespace(
-        cuCtxGetCurrent=lambda place: put(place, getattr(current, "context", None)),
-        cuCtxSetCurrent=lambda context: setattr(current, "context", context.value) or 0,
-        cuDeviceGet=put,
-        cuDevicePrimaryCtxRetain=lambda place, device: put(place, 100 + device.value),
+        cuCtxGetCurrent=lambda: (0, getattr(current, "context", 0)),
+        cuCtxSetCurrent=lambda context: setattr(current, "context", context) or (0,),
+        cuDeviceGet=lambda index: (0, index),
+        cuDevicePrimaryCtxRetain=lambda device: (0, 100 + device),
     )
-    monkeypatch.setattr(driver, "cuda", lambda: cuda)
+    monkeypatch.setattr(driver, "bindings", lambda: cuda)
     monkeypatch.setattr(driver, "_primary_context", driver._primary_context.__wrapped__)
     current.context, found = 7, []
     thread = threading.Thread(target=lambda: found.append(driver.ensure_context(3) or current.context))

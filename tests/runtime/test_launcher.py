@@ -8,6 +8,9 @@ import pytest
 import torch
 
 pytest.importorskip("triton", minversion="3.6")
+pytest.importorskip("cuda.bindings")
+
+from cuda.bindings import driver as bindings
 
 from dotwise.runtime import driver, graphs, pipeline
 from dotwise.runtime.launch import Argument, Constant, Descriptor, Launch, pointer_to
@@ -42,8 +45,12 @@ class Driver:
     def __init__(self):
         self.ran, self.graphs, self.edges, self.replays, self.destroyed, self.status = [], [], [], 0, 0, 0
 
+    def __getattr__(self, name):
+        """The bindings' own types and constants need no GPU."""
+        return getattr(bindings, name)
+
     def read(self, function, programs, table):
-        name = list(FORMATS)[getattr(function, "value", function) - 1]
+        name = list(FORMATS)[int(function) - 1]
         places = ctypes.cast(table, ctypes.POINTER(ctypes.c_void_p))
         values = (
             struct.unpack(x, ctypes.string_at(places[i], struct.calcsize(x)))
@@ -52,7 +59,8 @@ class Driver:
         return name, programs, *(x for each in values for x in each)
 
     def cuLaunchKernelEx(self, config, function, table, _):
-        self.ran.append(self.read(function, config._obj.programs, table))
+        self.ran.append(self.read(function, config.gridDimX, table))
+        return (0,)
 
     def cuTensorMapEncodeTiled(self, place, type, rank, address, shape, *_):
         ctypes.memmove(place, struct.pack("3Q", address.value, *shape), 24)
@@ -60,35 +68,42 @@ class Driver:
     def cuTensorMapReplaceAddress(self, place, address):
         ctypes.memmove(place, struct.pack("Q", address.value), 8)
 
-    def cuGraphCreate(self, *_):
+    def cuGraphCreate(self, _):
         self.graphs.append([])
+        return 0, len(self.graphs)
 
-    def cuGraphAddKernelNode(self, node, graph, dependencies, count, given):
-        self.graphs[-1].append(self.read(given._obj.function, given._obj.programs, given._obj.table))
+    def cuGraphAddKernelNode(self, graph, dependencies, count, given):
+        self.graphs[-1].append(self.read(given.func, given.gridDimX, given.kernelParams))
+        return 0, len(self.graphs[-1])
 
-    def cuGraphAddDependencies_v2(self, graph, first, second, edge, count):
-        self.edges.append(edge and bytes(edge))
+    def cuGraphAddDependencies_v2(self, graph, first, second, edges, count):
+        self.edges.append(ctypes.string_at(edges[0].getPtr(), 8))
+        return (0,)
 
-    def cuGraphInstantiateWithFlags(self, handle, *_):
-        handle._obj.value = len(self.graphs)
-        return self.status
+    def cuGraphInstantiate(self, graph, _):
+        return self.status, graph
 
     def cuGraphLaunch(self, handle, stream):
-        self.ran += self.graphs[handle.value - 1]
+        self.ran += self.graphs[handle - 1]
         self.replays += 1
+        return (0,)
 
     def cuGraphExecDestroy(self, _):
         self.destroyed += 1
 
-    cuGraphDestroy = cuThreadExchangeStreamCaptureMode = cuGetErrorString = staticmethod(lambda *_: 0)
+    def cuDriverGetVersion(self):
+        return 0, graphs.LEAST_DRIVER
+
+    cuGraphDestroy = cuThreadExchangeStreamCaptureMode = staticmethod(lambda *_: 0)
 
 
 @pytest.fixture
 def cuda(monkeypatch):
     """Gives the stand-in. Its `pipeline` makes the pipeline for so many rows, all of one variant."""
     found, launches = Driver(), launches_for(16)
-    monkeypatch.setattr(driver, "cuda", lambda: found)
-    monkeypatch.setattr(driver, "_load", lambda kernel, _: ctypes.c_void_p(kernel.number))
+    monkeypatch.setattr(driver, "bindings", lambda: found)
+    monkeypatch.setattr(driver, "library", lambda: found)
+    monkeypatch.setattr(driver, "_load", lambda kernel, _: bindings.CUfunction(kernel.number))
     monkeypatch.setattr(graphs, "_table", graphs._Table())
     monkeypatch.setattr(pipeline, "INTERPRETED", True)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)

@@ -131,6 +131,11 @@ class Scheme:
         return self.format.narrow
 
     @property
+    def skips_zero_pieces(self) -> bool:
+        """Whether the kernels in Gluon leave out the products of low pieces that are all zero."""
+        return self.format.narrow and self.pieces == 2
+
+    @property
     def cache_key(self) -> str:
         """Return all that a kernel reads of this scheme, as its key in Triton's cache."""
         return repr((self, self.format.narrow, self.lift, self.faint, self.loss, self.exact_single_terms))

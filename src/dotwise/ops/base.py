@@ -329,11 +329,13 @@ class Operator:
     callers: tuple[str, ...] = ()
     """Operators whose kernels call those that are taken, so that a prediction must look inside."""
     on_meta: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
-    """For each caller whose kernel calls nothing on "meta" tensors, the calls that it makes on other
-    devices."""
+    """For each caller whose kernel calls nothing on "meta" tensors, a stand-in that makes the calls of
+    other devices, and returns the result."""
     composites: Mapping[str, Composite] = field(default_factory=dict)
     watched: Mapping[str, Taken] = field(default_factory=dict)
     """The operators in dotwise's own namespace that the composites call. Only a watcher needs to see them."""
+    without_casts: Mapping[str, Callable[..., torch.Tensor | None]] = field(default_factory=dict)
+    """For PyTorch's functions by name, a way to their float32 result with no copies of 16-bit operands."""
     benchmark: Benchmark | None = None
     setting: Callable[[str, str | None], str] = setting_in_force
     """A function of the device's type and the named precision that tells how PyTorch's kernel would

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from dotwise.runtime.shapes import span
-from dotwise.split.operand import VECTOR
+from dotwise.split.operand import NARROW_VECTOR
 
 
 def packed_strides(sizes: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
@@ -15,7 +15,7 @@ def packed_strides(sizes: tuple[int, ...], strides: tuple[int, ...]) -> tuple[in
     packed, end = list(strides), 2
     for axis in sorted(range(len(sizes)), key=strides.__getitem__):
         if strides[axis] > 1:
-            packed[axis] = end + (strides[axis] - end) % VECTOR
+            packed[axis] = end + (strides[axis] - end) % NARROW_VECTOR
         end += (sizes[axis] - 1) * packed[axis]
     return tuple(packed)
 

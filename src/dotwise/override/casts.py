@@ -13,8 +13,10 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
+from dotwise.ops.registry import OPERATORS
+from dotwise.override import hooks
 from dotwise.runtime import regions
-from dotwise.runtime.compat import dynamo, flags, function_modes, nodes
+from dotwise.runtime.compat import dynamo, flags, function_modes, nodes, tracers
 
 NARROW = (torch.float16, torch.bfloat16)
 AUTOCAST_DEVICES = ("cuda", "cpu", "xpu")
@@ -40,6 +42,7 @@ WRITES = frozenset(name + end for name in (*_INDEXED.split(), "lerp") for end in
 WITH_BODIES = frozenset(("tag_activation_checkpoint", "cond", "while_loop", "scan", "map_impl"))
 _LEAVE_OUT = "leave its module out of the assignment"
 _MATCHED = PRODUCTS | IN_PLACE | LAYERS | STATEFUL | WRITES
+_WITHOUT_CASTS = {name: run for each in OPERATORS for name, run in each.without_casts.items()}
 
 
 class Casting(TorchFunctionMode):
@@ -90,6 +93,11 @@ class Widening(Casting):
         if name in WITH_BODIES and is_dynamo_compiling():
             return function(*self.in_bodies(arguments), **options)
         _check_can_widen(name, arguments, options)
+        if (
+            not (is_dynamo_compiling() or options)
+            and (result := self._run_without_casts(name, arguments)) is not None
+        ):
+            return result
         dtypes, multiplies = _dtypes_of(arguments, options), name in PRODUCTS or name in IN_PLACE
         if multiplies or (name in LAYERS and dtypes[:1] == [torch.float32]):
             options = {key: x for key, x in options.items() if key != "out_dtype"}
@@ -102,6 +110,15 @@ class Widening(Casting):
         if not flags.any_autocast():
             return function(*arguments, **options)
         return _without_autocast(function, multiplies, arguments, options)
+
+    def _run_without_casts(self, name: str, arguments: tuple) -> Tensor | None:
+        """Return a product's result if our kernels can read its 16-bit operands as they are, or else None."""
+        # A watcher or a dispatch mode sees only PyTorch's operators.
+        if name not in _WITHOUT_CASTS or hooks.state.watcher or tracers.count_dispatch_modes():
+            return None
+        self.inside_custom |= nodes.inside_custom_forward()
+        precision = regions.precision_in_force()
+        return _WITHOUT_CASTS[name](precision, *arguments) if precision else None
 
 
 class Matching(Casting):

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import byref, c_int, c_uint32, c_uint64, c_void_p
 from functools import cache
+from importlib.util import find_spec
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -26,71 +27,74 @@ _MAP_TYPES = {"fp16": (6, 2), "fp32": (7, 4), "bf16": (9, 2)}
 """CUDA's number for each element type of a tensor map, and that type's bytes."""
 LEAST_DESCRIBED = 2**17
 """Drivers up to CUDA 13.1 encode the descriptor of fewer bytes wrongly. Triton's launcher corrects that."""
-_EARLY_START, _PROMOTE_128_BYTES, _NO_CONTEXT, _RELAXED = 6, 2, 201, 2
-_PREFER_SHARED, _MOST_SHARED = 1, 8
+_PROMOTE_128_BYTES, _NO_CONTEXT, _RELAXED = 2, 201, 2
 _UNASKED_BYTES = 48 * 1024
 """A kernel may use so much shared memory without opting in."""
 
-AVAILABLE = sys.platform == "linux" and not torch.version.hip
+IS_CUDA = sys.platform == "linux" and not torch.version.hip
 """Whether a GPU's driver is CUDA's, under the name that is loaded here."""
-
-
-class Config(ctypes.Structure):
-    """CUDA's `CUlaunchConfig`. `sizes` has the rest of the grid, the block and the shared memory's bytes."""
-
-    _fields_ = (
-        ("programs", c_uint32),
-        ("sizes", c_uint32 * 6),
-        ("stream", c_void_p),
-        ("attributes", c_void_p),
-        ("attribute_count", c_uint32),
-    )
+HAS_BINDINGS = IS_CUDA and find_spec("cuda") is not None and find_spec("cuda.bindings") is not None
+"""Whether the bindings are installed. A PyTorch that was built from source may lack them."""
 
 
 @cache
-def cuda() -> ctypes.CDLL:
+def bindings() -> Any:
+    """Return NVIDIA's bindings of the driver, which PyTorch's wheels for CUDA bring along."""
+    from cuda.bindings import driver
+
+    return driver
+
+
+@cache
+def library() -> ctypes.CDLL:
+    """Return the driver itself, for the three calls that the bindings do not suit.
+
+    They would copy each tensor map out of objects of their own, and older ones cannot set a capture mode.
+    """
     return ctypes.CDLL("libcuda.so.1")
+
+
+def result_of(outcome: tuple) -> Any:
+    """Return the result of a call of the bindings, if it has one. Raise if the call has failed."""
+    check(outcome[0])
+    return outcome[-1]
 
 
 def ensure_context(device: int) -> None:
     """Give a new thread the device's primary context, as PyTorch would when it first needs one."""
-    context = c_void_p()
-    check(cuda().cuCtxGetCurrent(byref(context)))
-    if not context:
-        check(cuda().cuCtxSetCurrent(_primary_context(device)))
+    if not int(result_of(bindings().cuCtxGetCurrent())):
+        result_of(bindings().cuCtxSetCurrent(_primary_context(device)))
 
 
 @cache
-def _primary_context(device: int) -> c_void_p:
-    handle, context = c_int(), c_void_p()
-    check(cuda().cuDeviceGet(byref(handle), device))
-    check(cuda().cuDevicePrimaryCtxRetain(byref(context), handle))
-    return context
+def _primary_context(device: int) -> Any:
+    return result_of(bindings().cuDevicePrimaryCtxRetain(result_of(bindings().cuDeviceGet(device))))
 
 
 @contextmanager
 def beside_capture() -> Iterator[None]:
     """Let this thread wait for another stream while a CUDA graph is being captured."""
     mode = c_int(_RELAXED)
-    check(cuda().cuThreadExchangeStreamCaptureMode(byref(mode)))
+    check(library().cuThreadExchangeStreamCaptureMode(byref(mode)))
     try:
         yield
     finally:
-        check(cuda().cuThreadExchangeStreamCaptureMode(byref(mode)))
+        check(library().cuThreadExchangeStreamCaptureMode(byref(mode)))
 
 
 @cache
-def _load(kernel: Any, device: int) -> c_void_p:
+def _load(kernel: Any, device: int) -> Any:
     """Load a kernel into the current context.
 
     Triton would first build a C launcher, which takes most of a second.
     """
-    module, function = c_void_p(), c_void_p()
-    check(cuda().cuModuleLoadData(byref(module), kernel.kernel))
-    check(cuda().cuModuleGetFunction(byref(function), module, kernel.name.encode()))
-    if kernel.metadata.shared > _UNASKED_BYTES:
-        check(cuda().cuFuncSetCacheConfig(function, _PREFER_SHARED))
-        check(cuda().cuFuncSetAttribute(function, _MOST_SHARED, kernel.metadata.shared))
+    cuda, shared = bindings(), kernel.metadata.shared
+    module = result_of(cuda.cuModuleLoadData(kernel.kernel))
+    function = result_of(cuda.cuModuleGetFunction(module, kernel.name.encode()))
+    if shared > _UNASKED_BYTES:
+        most_shared = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        result_of(cuda.cuFuncSetCacheConfig(function, cuda.CUfunc_cache.CU_FUNC_CACHE_PREFER_SHARED))
+        result_of(cuda.cuFuncSetAttribute(function, most_shared, shared))
     return function
 
 
@@ -112,7 +116,7 @@ def is_usable() -> bool:
 
     An unknown Triton could change an argument's meaning unnoticed.
     """
-    return AVAILABLE and toolchain.table_version() <= NEWEST_TRITON
+    return HAS_BINDINGS and toolchain.table_version() <= NEWEST_TRITON
 
 
 class _Parameter(NamedTuple):
@@ -137,8 +141,9 @@ def _parameters(launch: Launch) -> Iterator[_Parameter]:
 class Step(NamedTuple):
     """One launch as the driver takes it."""
 
-    config: Config
-    function: c_void_p
+    config: Any
+    """The `CUlaunchConfig`."""
+    function: Any
     table: ctypes.Array
     """The address of each argument."""
 
@@ -187,8 +192,8 @@ class Launcher:
                 else:
                     table.append(start + slots[buffer] if source == "buffer" else null)
             self.steps.append(_step(launch, kernel, table))
-        self._calls = [(x.config, (byref(x.config), x.function, x.table, None)) for x in self.steps]
-        self._launch, self._aim = cuda().cuLaunchKernelEx, cuda().cuTensorMapReplaceAddress
+        self._calls = [(x.config, x.function, ctypes.addressof(x.table)) for x in self.steps]
+        self._launch, self._aim = bindings().cuLaunchKernelEx, library().cuTensorMapReplaceAddress
 
     def encode(self, given: Sequence[Any], sizes: Sequence[Any]) -> bytes:
         """Load the arguments of a shape's first call, and return the shape as `load` takes it."""
@@ -210,21 +215,23 @@ class Launcher:
 
     def launch(self, stream: int, grids: Sequence[int]) -> None:
         """Launch with the arguments that are loaded."""
-        for (config, arguments), programs in zip(self._calls, grids, strict=True):
-            config.programs, config.stream = programs, stream
-            if status := self._launch(*arguments):
+        for (config, function, table), programs in zip(self._calls, grids, strict=True):
+            config.gridDimX, config.hStream = programs, stream
+            if status := self._launch(config, function, table, 0)[0]:
                 check(status)
 
 
 def _step(launch: Launch, kernel: Any, table: list[int]) -> Step:
     with building(launch.name):
         function = _load(kernel, torch.cuda.current_device())
-    sizes = (1, 1, 32 * kernel.metadata.num_warps, 1, 1, kernel.metadata.shared)
-    config = Config(0, sizes, None, ctypes.addressof(_early_start), launch.pdl)
+    cuda = bindings()
+    config, early_start = cuda.CUlaunchConfig(), cuda.CUlaunchAttribute()
+    config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+    config.blockDimX, config.sharedMemBytes = 32 * kernel.metadata.num_warps, kernel.metadata.shared
+    early_start.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    early_start.value.programmaticStreamSerializationAllowed = 1
+    config.attrs, config.numAttrs = [early_start], int(launch.pdl)
     return Step(config, function, (c_void_p * len(table))(*table))
-
-
-_early_start = (c_uint64 * 9)(_EARLY_START, 1)
 
 
 class _TensorMap:
@@ -248,7 +255,7 @@ class _TensorMap:
         # The driver counts from the innermost dimension, and leaves out its stride.
         self._shape[:] = [*sizes[self._own_shape][::-1]]
         self._strides[:] = [self._itemsize * each for each in sizes[self._own_strides][::-1]]
-        if status := cuda().cuTensorMapEncodeTiled(*self._arguments):
+        if status := library().cuTensorMapEncodeTiled(*self._arguments):
             check(status)
 
 
@@ -262,8 +269,6 @@ class NoContext(DriverError):
 
 def check(status: int) -> None:
     if status:
-        words = ctypes.c_char_p()
-        cuda().cuGetErrorString(status, byref(words))
-        cause = (words.value or b"unknown").decode()
+        cause = bindings().CUresult(status).name if HAS_BINDINGS else "unknown"
         error = NoContext if status == _NO_CONTEXT else DriverError
-        raise error(f"a kernel of dotwise could not run: CUDA's driver gave error {status}, {cause}")
+        raise error(f"a kernel of dotwise could not run: CUDA's driver gave error {int(status)}, {cause}")

@@ -7,13 +7,13 @@ Graphs are built node by node, since a capture would fail if another thread sync
 import ctypes
 import weakref
 from collections.abc import Sequence
-from ctypes import byref, c_size_t, c_uint8, c_uint32, c_uint64, c_void_p
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
 from dotwise.runtime import driver, fallback
-from dotwise.runtime.driver import check
+from dotwise.runtime.driver import check, result_of
 
 REPEATS = 8
 """After so many launches, a call has lost about the time that building its graph takes."""
@@ -21,21 +21,8 @@ MOST_GRAPHS = 512
 """The driver takes about 115 kB of GPU memory for each graph."""
 PERIOD = 2**13
 """After so many calls without a graph, counting starts anew, and graphs that have lain unused are dropped."""
-
-_EARLY_EDGE = (c_uint8 * 8)(1, 0, 1)
-"""CUDA's `CUgraphEdgeData` for a kernel that may start while the one before it ends."""
-
-
-class _Node(ctypes.Structure):
-    """CUDA's `CUDA_KERNEL_NODE_PARAMS_v1`."""
-
-    _fields_ = (
-        ("function", c_void_p),
-        ("programs", c_uint32),
-        ("sizes", c_uint32 * 6),
-        ("table", c_void_p),
-        ("extra", c_void_p),
-    )
+LEAST_DRIVER = 12030
+"""Drivers before CUDA 12.3 cannot let a kernel of a graph start early."""
 
 
 class Graph:
@@ -45,27 +32,34 @@ class Graph:
     """
 
     def __init__(self, steps: Sequence[driver.Step]) -> None:
-        cuda, graph, before = driver.cuda(), c_void_p(), None
-        self.handle, self.launch, self.used = c_void_p(), cuda.cuGraphLaunch, True
+        cuda, before = driver.bindings(), None
+        self.launch, self.used = cuda.cuGraphLaunch, True
         with driver.beside_capture():
-            check(cuda.cuGraphCreate(byref(graph), 0))
+            graph = result_of(cuda.cuGraphCreate(0))
             try:
                 for step in steps:
                     before = _append(graph, before, step)
-                check(cuda.cuGraphInstantiateWithFlags(byref(self.handle), graph, c_uint64(0)))
+                self.handle = result_of(cuda.cuGraphInstantiate(graph, 0))
             finally:
                 cuda.cuGraphDestroy(graph)
         weakref.finalize(self, cuda.cuGraphExecDestroy, self.handle).atexit = False
 
 
-def _append(graph: c_void_p, before: c_void_p | None, step: driver.Step) -> c_void_p:
-    """Add a kernel's node that follows the node `before`, and return it."""
-    (config, function, table), cuda, node = step, driver.cuda(), c_void_p()
-    given = _Node(function, config.programs, config.sizes, ctypes.addressof(table))
-    check(cuda.cuGraphAddKernelNode(byref(node), graph, None, c_size_t(0), byref(given)))
+def _append(graph: Any, before: Any, step: driver.Step) -> Any:
+    """Add a kernel's node that follows the node `before`, if there is one, and return it."""
+    cuda = driver.bindings()
+    given, edge = cuda.CUDA_KERNEL_NODE_PARAMS(), cuda.CUgraphEdgeData()
+    for name in ("gridDimX", "gridDimY", "gridDimZ", "blockDimX", "blockDimY", "blockDimZ", "sharedMemBytes"):
+        setattr(given, name, getattr(step.config, name))
+    given.func, given.kernelParams = step.function, ctypes.addressof(step.table)
+    node = result_of(cuda.cuGraphAddKernelNode(graph, None, 0, given))
+    if step.config.numAttrs:
+        edge.from_port = cuda.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+        edge.type = cuda.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC.value
     if before is not None:
-        edge = _EARLY_EDGE if config.attribute_count else None
-        check(cuda.cuGraphAddDependencies_v2(graph, byref(before), byref(node), edge, c_size_t(1)))
+        # CUDA 13 has dropped the suffix.
+        connect = getattr(cuda, "cuGraphAddDependencies_v2", cuda.cuGraphAddDependencies)
+        result_of(connect(graph, [before], [node], [edge], 1))
     return node
 
 
@@ -87,7 +81,7 @@ def replay(call: tuple, stream: int) -> bool:
     if (graph := _table.graphs.get(call)) is None or (stream and torch.cuda.is_current_stream_capturing()):
         return False
     graph.used = True
-    if status := graph.launch(graph.handle, c_void_p(stream)):
+    if status := graph.launch(graph.handle, stream)[0]:
         check(status)
     return True
 
@@ -106,8 +100,7 @@ def note(call: tuple, steps: Sequence[driver.Step], stream: int) -> None:
     count = table.counts[call] = table.counts.get(call, 0) + 1
     if count < REPEATS or (stream and torch.cuda.is_current_stream_capturing()):
         return
-    # Drivers before CUDA 12.3 lack this, and so cannot let a kernel of a graph start early.
-    if hasattr(driver.cuda(), "cuGraphAddDependencies_v2"):
+    if result_of(driver.bindings().cuDriverGetVersion()) >= LEAST_DRIVER:
         try:
             table.graphs[call] = Graph(steps)
         except driver.DriverError as error:

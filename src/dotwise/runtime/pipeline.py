@@ -116,7 +116,7 @@ class Variant:
         ]
 
     def ensure_context(self) -> None:
-        if driver.AVAILABLE and not INTERPRETED:
+        if driver.HAS_BINDINGS and not INTERPRETED:
             driver.ensure_context(self.device)
 
     @cached_property

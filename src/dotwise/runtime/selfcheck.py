@@ -99,7 +99,7 @@ def _aside(device: torch.device) -> Iterator[None]:
     this."""
     with torch.cuda.device(device):
         capturing = torch.cuda.is_current_stream_capturing()
-        if capturing and not driver.AVAILABLE:
+        if capturing and not driver.IS_CUDA:
             raise CannotCheckNow("cannot check a kernel whose first call is inside the capture of a graph")
         with driver.beside_capture() if capturing else nullcontext(), torch.cuda.stream(_stream(device)):
             yield

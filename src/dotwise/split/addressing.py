@@ -88,7 +88,7 @@ def load_at(panel: Panel, rows: tl.tensor, ks: tl.tensor) -> tl.tensor:
     """Load the values at these rows and places along K, which broadcast together, with zeros outside the
     operand."""
     pointers = panel.base + rows.to(tl.int64) * panel.row_stride + ks.to(tl.int64) * panel.k_stride
-    return tl.load(pointers, mask=(rows < panel.rows) & (ks < panel.depth), other=0.0)
+    return widen(tl.load(pointers, mask=(rows < panel.rows) & (ks < panel.depth), other=0.0))
 
 
 @triton.jit
@@ -96,7 +96,7 @@ def load_block(panel: Panel, k: tl.tensor, ROWS: tl.constexpr, DEPTH: tl.constex
     rows, ks = tl.arange(0, ROWS)[:, None], tl.arange(0, DEPTH)[None, :]
     offsets = rows.to(tl.int64) * panel.row_stride + ks.to(tl.int64) * panel.k_stride
     start = panel.base + tl.cast(k, tl.int64) * panel.k_stride
-    return tl.load(start + offsets, mask=(rows < panel.rows) & (ks < panel.depth - k), other=0.0)
+    return widen(tl.load(start + offsets, mask=(rows < panel.rows) & (ks < panel.depth - k), other=0.0))
 
 
 @triton.jit
@@ -106,3 +106,16 @@ def grid_dependency_wait() -> None:
     Some Tritons lack a name for it.
     """
     tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def widen(x: tl.tensor) -> tl.tensor:
+    """Return 16-bit floats as float32, and wider ones as they are."""
+    if x.dtype == tl.bfloat16:
+        # The interpreter's own cast loses subnormals.
+        wide = (x.to(tl.int16, bitcast=True).to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    elif x.dtype == tl.float16:
+        wide = x.to(tl.float32)
+    else:
+        wide = x
+    return wide

@@ -7,6 +7,8 @@ take a memory sector of its own.
 import triton
 import triton.language as tl
 
+from dotwise.split.addressing import widen
+
 
 @triton.jit
 def dotwise_gather(
@@ -26,5 +28,5 @@ def dotwise_gather(
     ks = (program // across % along * SIDE + tl.arange(0, SIDE)[None, :]).to(tl.int64)
     row = (program // across // along).to(tl.int64)
     inside = (matrix < matrices) & (ks < depth)
-    values = tl.load(x + row * row_stride + ks * k_stride + matrix, mask=inside)
+    values = widen(tl.load(x + row * row_stride + ks * k_stride + matrix, mask=inside))
     tl.store(copy + (matrix * rows + row) * depth + ks, values, mask=inside)

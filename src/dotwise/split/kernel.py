@@ -11,28 +11,40 @@ from dotwise.split.addressing import (
     View,
     Workspace,
     load_block,
-    open_panel,
     row_offset,
 )
-from dotwise.split.pieces import cut, power_of_two, shift_for
+from dotwise.split.groups import GROUP_UNIT, LEAST_DEPTH, find_piece_row, find_sums, open_rows
+from dotwise.split.low_pieces import flag_low_pieces
+from dotwise.split.pieces import NONFINITE, cut, power_of_two, shift_for
 from dotwise.split.sampling import sample
 from dotwise.split.statistics import FIELDS, UNWEIGHED, any_unusual, raise_flag, store_statistics, summarise
 
 # The pass for unusual rows reads so many values at a time, to take few registers from the others.
 RARE_BLOCK = tl.constexpr(2048)
+# This bit shares a register with a count of blocks, which stays below it.
+LOW = tl.constexpr(2**30)
 
 
 @triton.jit
 def store_pieces(
-    start: tl.tensor, space: Workspace, panel: Panel, scaled: tl.tensor, k: tl.tensor, SCHEME: tl.constexpr
+    start: tl.tensor,
+    width: tl.tensor,
+    space: Workspace,
+    panel: Panel,
+    scaled: tl.tensor,
+    k: tl.tensor,
+    SCHEME: tl.constexpr,
 ) -> tl.tensor:
-    """Split and store a block, and return 1 for each value that is neither faint nor zero."""
+    """Split a block, and store it in rows that are padded to `width`.
+
+    Return 1 for each value that is neither faint nor zero, plus `LOW` if its last piece is not zero.
+    """
     rows, ks = tl.arange(0, scaled.shape[0])[:, None], tl.arange(0, scaled.shape[1])[None, :]
-    inside, parts = (rows < panel.rows) & (ks < space.pitch - k), cut(scaled, SCHEME)
+    inside, parts = (rows < panel.rows) & (ks < width - k), cut(scaled, SCHEME)
     for piece in tl.static_range(len(parts)):
         first = start + space.rows * piece * space.pitch + k
         tl.store(first + (rows.to(tl.int64) * space.pitch + ks), parts[piece], mask=inside)
-    return (tl.abs(scaled) >= SCHEME.faint).to(tl.int32)
+    return (tl.abs(scaled) >= SCHEME.faint).to(tl.int32) | tl.where(parts[len(parts) - 1] != 0, LOW, 0)
 
 
 @triton.jit
@@ -42,26 +54,30 @@ def split_rows(
     pieces: tl.tensor,
     statistics: tl.tensor,
     flag: tl.tuple,
+    ends: tl.tensor,
     view: View,
     region: Region,
     shared: Extent,
     space: Workspace,
     SCHEME: tl.constexpr,
     BLOCK: tl.constexpr,
+    GROUPED: tl.constexpr,
 ) -> None:
     ROWS: tl.constexpr = BLOCK.rows
     DEPTH: tl.constexpr = BLOCK.depth
     extent = Extent(region.batch, shared.k, shared.slice_k)
     blocks = tl.cdiv(view.rows, ROWS)
     matrix, row = program // blocks, program % blocks * ROWS
-    panel = open_panel(x, view, extent, matrix, row)
+    panel = open_rows(x, view, extent, ends, matrix, row, view.rows, GROUPED)
     offset = row_offset(region, extent, matrix, row)
 
-    start = pieces + offset * space.pitch
+    start = pieces + find_piece_row(region, extent, matrix, row, GROUPED) * space.pitch
+    start += find_sums(extent, ends, matrix, GROUPED)[0]
+    width = tl.cdiv(panel.depth, GROUP_UNIT) * GROUP_UNIT if GROUPED == "k" else space.pitch
     if BLOCK.whole:
         values = load_block(panel, 0, ROWS, DEPTH)
         shift, nonzero = shift_for(tl.max(magnitude_bits(values), 1)), (values != 0).to(tl.int32)
-        strong = store_pieces(start, space, panel, values * power_of_two(shift)[:, None], 0, SCHEME)
+        strong = store_pieces(start, width, space, panel, values * power_of_two(shift)[:, None], 0, SCHEME)
         terms = tl.sum(nonzero, 1)
     else:
         amax, nonzero = tl.zeros((ROWS, DEPTH), tl.float32), tl.zeros((ROWS, DEPTH), tl.int32)
@@ -71,15 +87,27 @@ def split_rows(
             nonzero = tl.where(values != 0, nonzero + 1, nonzero)
         shift, terms = shift_for(tl.max(magnitude_bits(amax), 1)), tl.sum(nonzero, 1)
 
-        strong, chunks = tl.zeros((ROWS, DEPTH), tl.int32), tl.cdiv(space.pitch, DEPTH)
+        strong, chunks = tl.zeros((ROWS, DEPTH), tl.int32), tl.cdiv(width, DEPTH)
         for chunk in range(chunks):
             # This goes backwards, since what was read last is likeliest to be in the cache still.
             k = (chunks - 1 - chunk) * DEPTH
             scaled = load_block(panel, k, ROWS, DEPTH) * power_of_two(shift)[:, None]
-            strong += store_pieces(start, space, panel, scaled, k, SCHEME)
+            found = store_pieces(start, width, space, panel, scaled, k, SCHEME)
+            strong = (strong + (found & 1)) | (found & LOW)
 
+    if SCHEME.skips_zero_pieces:
+        if tl.max(strong) >= LOW:
+            flag_low_pieces(flag[0], flag[1], offset, ROWS)
+    if GROUPED == "k":
+        # The guard takes a row with this shift to hold Inf or NaN, and so recomputes it.
+        if (panel.depth > 0) & (panel.depth < LEAST_DEPTH):
+            shift = tl.full((ROWS,), NONFINITE, tl.int32)
     taken = summarise(
-        shift, terms - tl.sum(strong, 1), terms == 0, terms == 1, tl.full((ROWS,), UNWEIGHED, tl.int32)
+        shift,
+        terms - tl.sum(strong & (LOW - 1), 1),
+        terms == 0,
+        terms == 1,
+        tl.full((ROWS,), UNWEIGHED, tl.int32),
     )
     store_statistics(statistics + offset * FIELDS, panel, taken, min(DEPTH, RARE_BLOCK // ROWS))
     if any_unusual(taken):
@@ -94,6 +122,7 @@ def dotwise_split(
     statistics: tl.tensor,
     flags: tl.tensor,
     epoch: tl.tensor,
+    ends: tl.tensor,
     x_view: View,
     y_view: View,
     regions: tl.tuple,
@@ -104,6 +133,7 @@ def dotwise_split(
     SCHEME: tl.constexpr,
     X_BLOCK: tl.constexpr,
     Y_BLOCK: tl.constexpr,
+    GROUPED: tl.constexpr,
 ) -> None:
     """Split x, and y too if it has a region, in one launch. Any sampling programs come first."""
     program = tl.program_id(0) - samples
@@ -111,7 +141,19 @@ def dotwise_split(
         sample(tl.program_id(0), x, y, flags, x_view, y_view, extent, SCHEME)
     elif program < x_programs:
         split_rows(
-            program, x, pieces, statistics, (flags, epoch), x_view, regions[0], extent, space, SCHEME, X_BLOCK
+            program,
+            x,
+            pieces,
+            statistics,
+            (flags, epoch),
+            ends,
+            x_view,
+            regions[0],
+            extent,
+            space,
+            SCHEME,
+            X_BLOCK,
+            GROUPED,
         )
     elif len(regions) > 1:
         split_rows(
@@ -120,10 +162,12 @@ def dotwise_split(
             pieces,
             statistics,
             (flags, epoch),
+            ends,
             y_view,
             regions[1],
             extent,
             space,
             SCHEME,
             Y_BLOCK,
+            GROUPED,
         )

@@ -6,7 +6,7 @@ from math import prod
 from dotwise.runtime.launch import Argument, Constant, Launch, floats, pointer_to
 from dotwise.split.gather import dotwise_gather
 from dotwise.split.kernel import dotwise_split
-from dotwise.split.layout import FLAGS, PIECES, STATISTICS, Layout, Source, divisor_of
+from dotwise.split.layout import FLAGS, PIECES, STATISTICS, Layout, Source, divisor_of, group_arguments
 from dotwise.split.plan import GATHER_KERNEL, Block, split_kernel
 from dotwise.split.statistics import SAMPLES
 
@@ -21,7 +21,8 @@ def split_launch(layout: Layout, blocks: Iterable[tuple[Source, Block]], sampled
     order = sorted(blocks, key=lambda each: not each[0].operand.across)
     programs = [prod(layout.own_batch(x)) * -(-x.operand.rows // block.rows) for x, block in order]
     (x, x_block), (y, y_block) = order[0], order[-1]
-    buffers = (x.buffer, y.buffer, (PIECES, pointer_to(layout.piece_type)), STATISTICS, *FLAGS)
+    ends, grouped = group_arguments("k" if layout.runs_of_k else "")
+    buffers = (x.buffer, y.buffer, (PIECES, pointer_to(layout.piece_type)), STATISTICS, *FLAGS, ends)
     places = (
         layout.view(x),
         layout.view(y),
@@ -31,7 +32,7 @@ def split_launch(layout: Layout, blocks: Iterable[tuple[Source, Block]], sampled
     )
     name, samples = split_kernel(layout.scheme), SAMPLES.value * sampled
     constants = map(Constant, (layout.scheme, x_block, y_block))
-    fixed = (*places, Argument("i32", samples), Argument("i32", programs[0]), *constants)
+    fixed = (*places, Argument("i32", samples), Argument("i32", programs[0]), *constants, grouped)
     return Launch(name, dotwise_split, samples + sum(programs), buffers, fixed, SPLIT_WARPS, 1)
 
 

@@ -9,18 +9,19 @@ import torch
 
 from dotwise.hardware import toolchain
 from dotwise.numerics.schemes import BF16, FP16, Scheme
-from dotwise.runtime.launch import INTERPRETED, TYPES, Argument, Constant, Descriptor, floats, pointer_to
+from dotwise.runtime.launch import INTERPRETED, TYPES, Argument, Constant, Descriptor, pointer_to
 from dotwise.runtime.pipeline import EPOCH
 from dotwise.runtime.shapes import contiguous_strides, round_up
 from dotwise.runtime.symbolic import larger
 from dotwise.split.addressing import Extent, Region, View, Workspace
-from dotwise.split.operand import VECTOR, Operand
+from dotwise.split.groups import GROUP_UNIT
+from dotwise.split.operand import NARROW_VECTOR, VECTOR, Operand
 from dotwise.split.statistics import FLAG_ROWS, ROW_FLAGS, RowStatistics
 
 PITCH_UNIT = 16
 """Rows of pieces are padded to a multiple of this, so that each starts on a 32-byte memory sector."""
 
-PIECES = "pieces"
+PIECES, ENDS = "pieces", "ends"
 STATISTICS = ("statistics", pointer_to(torch.int32))
 FLAGS = (("flags", pointer_to(torch.int32)), (EPOCH, Argument("i32")))
 
@@ -33,7 +34,8 @@ class Source(NamedTuple):
 
     @property
     def buffer(self) -> tuple[str, Argument]:
-        return floats(self.name, self.operand.aligned)
+        x = self.operand
+        return self.name, Argument(f"*{x.element}", divisor=16 if x.aligned else x.itemsize)
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ class Layout:
     """The operands that a kernel splits as it reads them, which have only statistics."""
     least_bytes: int = 0
     """Spare rows make the pieces at least this large."""
+    runs_of_k: bool = False
+    """Whether the batch's matrices are the groups of a grouped product, each with its own run of K."""
 
     @cached_property
     def slices(self) -> int:
@@ -58,6 +62,8 @@ class Layout:
 
     @cached_property
     def pitch(self) -> int:
+        if self.runs_of_k:
+            return (self.k // GROUP_UNIT.value + self.batch[0]) * GROUP_UNIT.value
         return round_up(self.slice_k, PITCH_UNIT)
 
     @property
@@ -73,11 +79,11 @@ class Layout:
         return {
             PIECES: (self._piece_rows * self.pitch, self.piece_type),
             STATISTICS[0]: (len(RowStatistics._fields) * rows, torch.int32),
-            FLAGS[0][0]: (rows // FLAG_ROWS.value + ROW_FLAGS.value + 2, torch.int32),
+            FLAGS[0][0]: (ROW_FLAGS.value + 2 * (rows // FLAG_ROWS.value + 3), torch.int32),
         }
 
     def own_batch(self, source: Source) -> tuple[int, ...]:
-        return (*source.operand.own_batch(self.batch), self.slices)
+        return (*(self.batch if self.runs_of_k else source.operand.own_batch(self.batch)), self.slices)
 
     def region(self, source: Source) -> Region:
         placed, batch = self.presplit + self.streamed, self.own_batch(source)
@@ -89,10 +95,11 @@ class Layout:
         return Region(Argument("i64", first), _each("i32", batch), _each("i64", tuple(strides)))
 
     def space(self) -> Workspace:
-        return Workspace(Argument("i64", self._rows(self.presplit)), Argument("i32", self.pitch, PITCH_UNIT))
+        return Workspace(Argument("i64", self._rows_of_a_piece), Argument("i32", self.pitch, PITCH_UNIT))
 
     def extent(self) -> Extent:
-        divisor = divisor_of(self.k)
+        is_narrow = any(each.operand.is_narrow for each in self.presplit + self.streamed)
+        divisor = NARROW_VECTOR if is_narrow and self.k % NARROW_VECTOR == 0 else divisor_of(self.k)
         return Extent(
             _each("i32", (*self.batch, self.slices)),
             Argument("i32", self.k, divisor),
@@ -101,7 +108,7 @@ class Layout:
 
     def view(self, source: Source) -> View:
         operand = source.operand
-        divisor = VECTOR if operand.vectorised(self.k) else 1
+        divisor = operand.vector if operand.vectorised(self.k) else 1
         return View(
             Argument("i32", operand.rows, divisor if operand.across else 1),
             Constant(1) if operand.across else Argument("i64", operand.row_stride, divisor),
@@ -120,15 +127,27 @@ class Layout:
         x, (matrices, _) = source.operand, self.own_batch(source)
         step, stride = (-1, x.k_stride) if x.across else (1, x.row_stride)
         shape, block = (x.rows, self.k)[::step], (rows, depth)[::step]
-        return Descriptor("fp32", (matrices, *shape), (x.batch_strides[0] or stride, stride, 1), (1, *block))
+        return Descriptor(
+            x.element, (matrices, *shape), (x.batch_strides[0] or stride, stride, 1), (1, *block)
+        )
 
     @cached_property
     def _piece_rows(self) -> int:
         least = -(-self.least_bytes // (self.pitch * self.piece_type.itemsize))
-        return larger(self.scheme.pieces * self._rows(self.presplit), least)
+        return larger(self.scheme.pieces * self._rows_of_a_piece, least)
+
+    @property
+    def _rows_of_a_piece(self) -> int:
+        rows = self._rows(self.presplit)
+        return rows // self.batch[0] if self.runs_of_k else rows
 
     def _rows(self, sources: tuple[Source, ...]) -> int:
         return sum(each.operand.rows * prod(self.own_batch(each)) for each in sources)
+
+
+def group_arguments(grouped: str) -> tuple[tuple[str, Argument | Constant], Constant]:
+    """Return a kernel's buffer `ends` and its constant `GROUPED`. A plain product names any other buffer."""
+    return (ENDS, pointer_to(torch.int32, False)) if grouped else (EPOCH, Constant(None)), Constant(grouped)
 
 
 def stride_argument(value: int) -> Argument | Constant:

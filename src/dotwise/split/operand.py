@@ -4,8 +4,8 @@ from itertools import repeat
 from operator import mod
 from typing import NamedTuple
 
-VECTOR = 4
-"""The number of float32 values in the widest load."""
+VECTOR, NARROW_VECTOR = 4, 8
+"""The numbers of float32 and of 16-bit values in the widest load."""
 
 SECTOR = 8
 """The number of float32 values in a memory sector, which is the least that memory delivers."""
@@ -20,6 +20,22 @@ class Operand(NamedTuple):
     batch_strides: tuple[int, ...]
     aligned: bool
     """Whether its address is a multiple of 16 bytes."""
+    element: str = "fp32"
+    """Triton's name for the type of its values: "fp32", "bf16" or "fp16"."""
+
+    @property
+    def itemsize(self) -> int:
+        return 4 if self.element == "fp32" else 2
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether its values have 16 bits, so that all but the faintest fit one piece."""
+        return self.element != "fp32"
+
+    @property
+    def vector(self) -> int:
+        """The number of its values in the widest load."""
+        return VECTOR if self.element == "fp32" else NARROW_VECTOR
 
     @property
     def across(self) -> bool:
@@ -37,11 +53,11 @@ class Operand(NamedTuple):
 
     def vectorised(self, k: int) -> bool:
         """Return whether the operand can be read 16 bytes at a time."""
-        rows, down, along, batch, aligned = self
+        rows, down, along, batch, aligned, _ = self
         if not aligned or (along != 1 and down != 1):
             return False
         counts = (k, down, *batch) if along == 1 else (rows, along, *batch)
-        return not any(map(mod, counts, repeat(VECTOR)))
+        return not any(map(mod, counts, repeat(self.vector)))
 
     def describable(self, k: int) -> bool:
         """Return whether TMA can read the operand as it lies, by a descriptor of three dimensions."""

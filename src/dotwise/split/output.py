@@ -54,20 +54,33 @@ def find_tile(index: tl.tensor, out: Output, TILE_M: tl.constexpr, TILE_N: tl.co
     """Return a tile's matrix, its first row and its first column."""
     down, across = (out.rows + (TILE_M - 1)) // TILE_M, (out.columns + (TILE_N - 1)) // TILE_N
     if out.mirrored:
-        matrix, tile = index // triangle(down), index % triangle(down)
-        top = triangle_row(tile) // BAND * BAND
-        place = tile - triangle(top)
+        matrix = index // triangle(down)
+        row, column = place_in_triangle(index % triangle(down), down)
     else:
-        matrix, tile = index // (down * across), index % (down * across)
-        top, place = tile // (across * BAND) * BAND, tile % (across * BAND)
-    height = tl.minimum(down - top, BAND)
-    row, column = top + place % height, place // height
-    if out.mirrored:
-        # A band ends in a small triangle on the diagonal.
-        if column >= top:
-            place -= top * height
-            row, column = top + triangle_row(place), top + place - triangle(triangle_row(place))
+        matrix = index // (down * across)
+        row, column = place_in_bands(index % (down * across), down, across)
     return matrix, row * TILE_M, column * TILE_N
+
+
+@triton.jit
+def place_in_bands(tile: tl.tensor, down: tl.tensor, across: tl.tensor) -> tl.tuple:
+    """Return the row and the column of a matrix's tile, counted in tiles."""
+    top, place = tile // (across * BAND) * BAND, tile % (across * BAND)
+    height = tl.minimum(down - top, BAND)
+    return top + place % height, place // height
+
+
+@triton.jit
+def place_in_triangle(tile: tl.tensor, side: tl.tensor) -> tl.tuple:
+    """Return the row and the column of a lower triangle's tile, counted in tiles."""
+    top = triangle_row(tile) // BAND * BAND
+    place, height = tile - triangle(top), tl.minimum(side - top, BAND)
+    row, column = top + place % height, place // height
+    # A band ends in a small triangle on the diagonal.
+    if column >= top:
+        place -= top * height
+        row, column = top + triangle_row(place), top + place - triangle(triangle_row(place))
+    return row, column
 
 
 @triton.jit
@@ -87,8 +100,15 @@ def triangle_row(place: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def open_tile(
-    c: tl.tensor, epilogue: tl.tuple, out: Output, matrix: tl.tensor, row: tl.tensor, column: tl.tensor
+    c: tl.tensor,
+    epilogue: tl.tuple,
+    out: Output,
+    matrix: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    end: tl.tensor = None,
 ) -> OutputTile:
+    """Return the tile from that row and column on. A group of rows has an `end` of its own."""
     bias, alpha, beta = epilogue
     matrix, top, left = matrix.to(tl.int64), row.to(tl.int64), column.to(tl.int64)
     c += matrix * out.matrix_stride
@@ -97,7 +117,7 @@ def open_tile(
     bias += matrix * out.bias_matrix_stride + top * out.bias_row_stride + left * out.bias_column_stride
     return OutputTile(
         c,
-        out.rows - row,
+        (out.rows if end is None else end) - row,
         out.columns - column,
         out.row_stride,
         out.column_stride,

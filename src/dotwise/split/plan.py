@@ -42,15 +42,15 @@ def split_blocks(operands: Sequence[Operand], k: int, smaller: bool = False) -> 
     streamed."""
     crowded = any(each.across for each in operands)
     if smaller and crowded and k >= LONE_ACROSS.depth:
-        return (LONE_ACROSS,)
+        return (_for_itemsize(LONE_ACROSS, operands[0]),)
     return tuple(_block(each, k, crowded) for each in operands)
 
 
 def split_time(operands: Sequence[tuple[Operand, int]], k: int, scheme: Scheme, bandwidth: float) -> float:
     """Return the seconds to split these operands, each given with its number of elements, in slices of depth
     k."""
-    size = 4 + scheme.pieces * scheme.format.itemsize
-    traffic = sum(size * elements * _slowness(x, k) for x, elements in operands)
+    size = scheme.pieces * scheme.format.itemsize
+    traffic = sum((x.itemsize + size) * elements * _slowness(x, k) for x, elements in operands)
     steps = max((2 * ceil(k / _block(x, k, False).depth) for x, _ in operands), default=0)
     return max(traffic / bandwidth, steps * STEP)
 
@@ -61,11 +61,16 @@ def _block(operand: Operand, k: int, crowded: bool) -> Block:
     A launch that reads across rows is `crowded`: few of its programs fit an SM, so each must read more.
     """
     if operand.across:
-        return Block(32, 128, whole=k <= 128) if k <= 512 else Block(16, 256)
+        return Block(32, 128, whole=k <= 128) if k <= 512 else _for_itemsize(Block(16, 256), operand)
     if k <= 128 or 512 < k <= 4096:
         depth = 1 << max(k - 1, 127).bit_length()
         return Block(2 if crowded and k > 2048 else 4096 // depth, depth, whole=True)
     return Block(16, 128) if k <= 512 else Block(1, 4096 if crowded else 2048)
+
+
+def _for_itemsize(across: Block, operand: Operand) -> Block:
+    """Return a block that is as many bytes across, whatever the operand's type."""
+    return Block(2 * across.rows, across.depth // 2) if operand.is_narrow else across
 
 
 def _slowness(operand: Operand, k: int) -> float:

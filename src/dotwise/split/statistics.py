@@ -29,7 +29,7 @@ SEVERAL = tl.constexpr(-1)
 EMPTY = tl.constexpr(-2)
 UNWEIGHED = tl.constexpr(2**31 - 1)
 
-# A flag says that rows are unusual. The first is for the whole call, and each later one for this many rows.
+# A flag says that rows are unusual. The first is for the whole call, and each later pair for this many rows.
 FLAG_ROWS = tl.constexpr(128)
 # After the first flag lie the outcomes of so many samples, which are taken at so many places of the result.
 SAMPLES, PLACES = tl.constexpr(64), tl.constexpr(16)
@@ -61,14 +61,14 @@ def any_unusual(statistics: RowStatistics) -> tl.tensor:
 def raise_flag(flags: tl.tensor, epoch: tl.tensor, offset: tl.tensor, ROWS: tl.constexpr) -> None:
     """Flag the rows from `offset` on. A flag is up if it holds this call's epoch, so none needs clearing."""
     tl.store(flags, epoch)
-    tl.store(flags + ROW_FLAGS + offset // FLAG_ROWS, epoch)
-    tl.store(flags + ROW_FLAGS + (offset + ROWS - 1) // FLAG_ROWS, epoch)
+    tl.store(flags + ROW_FLAGS + offset // FLAG_ROWS * 2, epoch)
+    tl.store(flags + ROW_FLAGS + (offset + ROWS - 1) // FLAG_ROWS * 2, epoch)
 
 
 @triton.jit
 def flagged(flags: tl.tensor, epoch: tl.tensor, offset: tl.tensor) -> tl.tensor:
     """Return whether any of the `FLAG_ROWS` rows from `offset` on may be unusual."""
-    first, last = offset // FLAG_ROWS, (offset + FLAG_ROWS - 1) // FLAG_ROWS
+    first, last = offset // FLAG_ROWS * 2, (offset + FLAG_ROWS - 1) // FLAG_ROWS * 2
     return (tl.load(flags + ROW_FLAGS + first) == epoch) | (tl.load(flags + ROW_FLAGS + last) == epoch)
 
 

@@ -44,6 +44,9 @@ def compiled(name, launch):
     check_fit(launch, kernel)
     if name == "sm_100" and "presplit" in launch.name:
         assert not count_early_reads(kernel)
+    if "_specialised" in launch.name:
+        # The assembler waits after every product of a loop that it cannot follow, which halves the speed.
+        assert kernel.asm["sass"].count("WARPGROUP.DEPBAR") <= kernel.asm["sass"].count("HGMMA") // 2
     assert can_launch(launch, kernel) == name.startswith("sm_")
     assert not can_launch(replace(launch, fixed=(*launch.fixed, Argument("i32", 0))), kernel)
     return mnemonics(kernel)
@@ -72,6 +75,17 @@ def compile_streamed_specialised(scheme, short, both, swap_ab, columns=None):
     split = Split.BOTH_IN_KERNEL if both else Split.ONE_IN_KERNEL
     plan = make_streamed_specialised(split, SCHEMES[scheme], TARGETS["sm_90"], short, columns)
     return compiled("sm_90", launch_of(None, replace(plan, swap_ab=swap_ab)))
+
+
+def compile_narrow_guard(name):
+    return compiled(
+        name, launch_of("dotwise_guard", plain_plan(name, "presplit"), SQUARE.with_elements("bf16", "fp16"))
+    )
+
+
+def compile_grouped(name, grouped):
+    problem = SQUARE._replace(batch=(4,), grouped=grouped)
+    return compiled(name, launch_of(None, fixed_plan(SCHEMES["fp16x3"], TARGETS[name]), problem, Epilogue()))
 
 
 def compile_gather(name):

@@ -13,6 +13,8 @@ pytest.importorskip("triton", minversion="3.6")
 
 from tests.ops.gemm.compiling import (
     compile_gather,
+    compile_grouped,
+    compile_narrow_guard,
     compile_plain,
     compile_presplit_specialised,
     compile_recompute,
@@ -104,3 +106,13 @@ def test_the_gather_reads_and_writes_whole_vectors(compiler, target, load, store
     instructions = " ".join(compiler(compile_gather, target))
     assert load in instructions
     assert store in instructions
+
+
+@pytest.mark.parametrize("target", [on_oldest("sm_80"), "gfx942"])
+def test_the_guard_of_16_bit_operands_compiles(compiler, target):
+    assert compiler(compile_narrow_guard, target)
+
+
+@pytest.mark.parametrize(("target", "grouped"), [("sm_80", "m"), ("sm_100", "k"), ("gfx942", "m")])
+def test_a_grouped_product_runs_on_the_tensor_cores(compiler, target, grouped):
+    assert compiler(compile_grouped, target, grouped) & fastest(target, "fp16")

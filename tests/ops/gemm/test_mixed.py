@@ -1,9 +1,11 @@
 """Operands of 16 bits, and of different dtypes."""
 
+from functools import partial
 from itertools import product
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import dotwise
 from tests.support import assert_float32
@@ -68,3 +70,44 @@ def test_at_a_scheme_a_row_has_the_same_bits_alone_and_in_a_batch():
     x, weight = torch.randn(256, 64, dtype=BF16), torch.randn(32, 64, dtype=BF16)
     alone, together = (dotwise.linear(each, weight, precision="fp16x3", out_dtype=F32) for each in (x[:1], x))
     assert torch.equal(alone, together[:1])
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_gradient_that_is_summed_over_a_batch_is_rounded_once(compiled):
+    a, b = (
+        torch.tensor([[[256.0]], [[1.0]], [[1.0]]], dtype=BF16),
+        torch.ones(1, 1, 1, dtype=BF16, requires_grad=True),
+    )
+    function = (
+        torch.compile(dotwise.matmul, backend="aot_eager", fullgraph=True) if compiled else dotwise.matmul
+    )
+    function(a, b, precision="highest", out_dtype=F32).backward(
+        torch.tensor([[[1 + 2.0**-8]], [[0.25]], [[0.25]]])
+    )
+    assert (b.grad.dtype, b.grad.item()) == (BF16, 258)
+
+
+def test_a_graph_holds_the_operator_on_the_16_bit_operands_themselves():
+    a, b = operands(BF16, F16)
+    graph = make_fx(lambda a, b: dotwise.matmul(a, b, precision="highest"), tracing_mode="fake")(a, b).graph
+    (node,) = graph.find_nodes(op="call_function", target=torch.ops.dotwise.matmul.default)
+    assert [x.meta["val"].dtype for x in (*node.args[:2], node)] == [BF16, F16, F32]
+
+
+def test_forward_mode_second_derivatives_vmap_and_out_take_mixed_operands():
+    (a, b), multiply = operands(BF16, F32), partial(dotwise.matmul, precision="fp16x3")
+    assert_float32(torch.func.jvp(lambda x: multiply(x, b), (a,), (a,))[1], a, b)
+    assert_float32(torch.func.vmap(multiply, (0, None))(a, b), a, b)
+    (first,) = torch.autograd.grad(multiply(a, b), b, gradient := torch.randn(24, 40), create_graph=True)
+    assert_float32(torch.autograd.grad(first, a, b)[0], gradient, b.T)
+    assert_float32(multiply(a.detach(), b.detach(), out=torch.empty(24, 40)), a, b)
+    assert_float32(multiply(a.to_sparse(), b, precision="highest"), a, b)
+
+
+@pytest.mark.parametrize("precision", [None, "fp16x3"])
+def test_an_integer_operand_is_an_error_that_names_it(precision):
+    x = torch.ones(2, 2, dtype=BF16)
+    with pytest.raises(TypeError, match=r"b is torch\.int8"):
+        dotwise.matmul(x, x.to(torch.int8), precision=precision)
+    with pytest.raises(TypeError, match=r"weight is torch\.float64"):
+        dotwise.linear(x, x.double(), precision=precision, out_dtype=F32)

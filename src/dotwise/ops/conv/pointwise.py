@@ -8,13 +8,11 @@ from operator import mul
 from torch import Tensor
 
 from dotwise.numerics.schemes import Level, Scheme
-from dotwise.ops import policy
 from dotwise.ops.conv.problem import Images, Pass, Problem, Window
 from dotwise.ops.gemm import pipeline
 from dotwise.ops.gemm.arguments import result_shape
-from dotwise.ops.gemm.problem import MAX_DIMENSION, Epilogue, describe
-from dotwise.ops.gemm.route import Route
-from dotwise.ops.gemm.rules import rules_for
+from dotwise.ops.gemm.problem import Epilogue, describe
+from dotwise.ops.gemm.route import Route, route_to_kernels
 from dotwise.runtime.machine import Machine
 from dotwise.runtime.shapes import Strided
 
@@ -26,10 +24,7 @@ def find_route(problem: Problem, precision: Level | Scheme, machine: Machine) ->
     product, shape = describe(*factors), result_shape(factors[0].shape, factors[1].shape)
     # A scheme takes the product whatever it costs, and one for each image may cost much.
     is_costly = isinstance(precision, Scheme) and is_by_image(problem, shape)
-    if is_costly or product.longest > MAX_DIMENSION:
-        return None
-    choice = policy.choose(rules_for(product), precision, machine, False)
-    return choice.plan and Route(precision, machine, *choice[1:], (choice,), None, product, shape=shape)
+    return None if is_costly else route_to_kernels(product, shape, precision, machine)
 
 
 def is_by_image(problem: Problem, shape: tuple[int, ...]) -> bool:
@@ -48,7 +43,7 @@ def _as_matrices(problem: Problem) -> tuple[Strided, Strided] | None:
     if problem.kind is Pass.WGRAD:
         # The images' products must not take more memory than the operands.
         is_long = a.pixels * (a.channels + b.channels) >= a.channels * b.channels
-        for whole_batch in (True, *[False] * is_long):
+        for whole_batch in (True, False) if is_long else (True,):
             if (input := _by_pixel(a, whole_batch)) and (output := _by_pixel(b, whole_batch)):
                 return _turned(output), input
         return None

@@ -8,7 +8,7 @@ from dotwise.numerics.schemes import level_of
 from dotwise.ops.explanation import Explanation, explain_call
 from dotwise.ops.gemm import arguments
 from dotwise.ops.gemm.autograd import by_operator, is_torchs, needs_operator, product
-from dotwise.ops.gemm.call import Product
+from dotwise.ops.gemm.call import MixedProduct, Product
 from dotwise.ops.gemm.complex import add
 from dotwise.ops.gemm.lookup import find_route
 from dotwise.ops.gemm.nested import needs_float64, nested_product
@@ -42,8 +42,9 @@ def matmul(
             return result
         if follows_autocast(a, precision):
             return torch.matmul(a, b)
-    if dtype := arguments.dtype_after_widening(precision, out_dtype, a=a, b=b):
-        a, b, out_dtype = a.float(), b.float(), dtype
+    mixed = False
+    if dtype := arguments.dtype_if_mixed(precision, out_dtype, a=a, b=b):
+        (a, b, mixed), out_dtype = _as_mixed(a, b), dtype
     if out_dtype is None and out is None:
         return product(a, b, None, precision)
 
@@ -51,24 +52,24 @@ def matmul(
         arguments.check_tensors(a=a, b=b)
         route = None
     else:
-        route = find_route(a, b, precision)
+        route = find_route(a, b, precision, mixed=mixed)
     if out_dtype is None:
         out_dtype = a.dtype
-    else:
+    elif not mixed:
         arguments.check_out_dtype(out_dtype, a.dtype)
         # PyTorch has no plain product of 8-bit floats.
         if out_dtype != a.dtype and a.dtype.itemsize == 1:
             return matmul(a.float(), b.float(), precision=precision, out_dtype=out_dtype, out=out)
     if out is None:
-        return product(a, b, None, precision, out_dtype, None, route)
+        return product(a, b, None, precision, out_dtype, None, route, mixed)
     if a.is_nested or b.is_nested:
         raise TypeError("out= cannot take the product of nested tensors; leave it out")
     shape = route.shape if route else arguments.result_shape(a.shape, b.shape)
     arguments.check_out(out, a, b, shape, out_dtype)
     if out.shape != shape:
-        result = product(a, b, None, precision, out_dtype, None, route)
+        result = product(a, b, None, precision, out_dtype, None, route, mixed)
         return out.resize_(shape).copy_(result)
-    result = product(a, b, None, precision, out_dtype, out, route)
+    result = product(a, b, None, precision, out_dtype, out, route, mixed)
     return out if result is out else out.copy_(result)
 
 
@@ -86,45 +87,70 @@ def linear(
             return result
         if follows_autocast(x, precision):
             return torch.nn.functional.linear(x, weight, bias)
-    if dtype := arguments.dtype_after_widening(precision, out_dtype, x=x, weight=weight, bias=bias):
-        return _linear(x.float(), weight.float(), None if bias is None else bias.float(), precision).to(dtype)
-    if out_dtype is None:
-        return _linear(x, weight, bias, precision)
-    arguments.check_tensor("x", x)
-    arguments.check_out_dtype(out_dtype, x.dtype)
-    return _linear(x, weight, bias, precision).to(out_dtype)
+    if dtype := arguments.dtype_if_mixed(precision, out_dtype, x=x, weight=weight, bias=bias):
+        x, weight, mixed = _as_mixed(x, weight)
+        return _linear(x, weight, None if bias is None else bias.float(), precision, dtype, mixed)
+    if out_dtype is not None:
+        arguments.check_tensor("x", x)
+        arguments.check_out_dtype(out_dtype, x.dtype)
+    return _linear(x, weight, bias, precision, out_dtype, False)
 
 
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, precision: str | None) -> Tensor:
+def _as_mixed(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, bool]:
+    """Return the operands, and whether they make a mixed product. Sparse and nested ones become float32."""
+    if a.layout is b.layout is torch.strided and not (a.is_nested or b.is_nested):
+        return a, b, arguments.is_narrow(a, b)
+    return a.float(), b.float(), False
+
+
+def _linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    precision: str | None,
+    out_dtype: torch.dtype | None,
+    mixed: bool,
+) -> Tensor:
     if needs_operator(x, weight):
         arguments.check_tensors(x=x, weight=weight, bias=x if bias is None else bias)
-        if x.is_nested or weight.is_nested:
-            added = () if bias is None else (bias,)
-            return nested_product(torch.nn.functional.linear, precision, x, weight, *added)
-        arguments.check_linear(x, weight, bias)
-        return by_operator(x, weight.t(), bias, precision, None)
-    route = find_route(x, weight, precision, layer=True, bias=bias)
-    if weight.ndim == 2 and is_torchs(route, precision, x, weight, bias):
-        return past_the_drop_in(torch.nn.functional.linear, x, weight, bias)
-    if bias is None or (weight.ndim == 2 and bias.shape == weight.shape[:1]):
-        return product(x, weight.t(), bias, precision, route=route)
-    return add(product(x, weight.t(), None, precision, route=route), bias)
+        if not (x.is_nested or weight.is_nested):
+            arguments.check_linear(x, weight, bias, mixed)
+            return by_operator(x, weight.t(), bias, precision, out_dtype, mixed)
+        result = nested_product(
+            torch.nn.functional.linear, precision, x, weight, *(() if bias is None else (bias,))
+        )
+    else:
+        route = find_route(x, weight, precision, layer=True, bias=bias, mixed=mixed)
+        if weight.ndim == 2 and is_torchs(route, precision, x, weight, bias):
+            x, weight = (x.float(), weight.float()) if mixed else (x, weight)
+            result = past_the_drop_in(torch.nn.functional.linear, x, weight, bias)
+        elif bias is None or (weight.ndim == 2 and bias.shape == weight.shape[:1]):
+            return product(x, weight.t(), bias, precision, out_dtype, None, route, mixed)
+        else:
+            result = add(product(x, weight.t(), None, precision, route=route, mixed=mixed), bias)
+    return result if out_dtype is None else result.to(out_dtype)
 
 
-def explain(a: Tensor, b: Tensor, *, precision: str | None = None, target: str | None = None) -> Explanation:
-    """Tell what `matmul(a, b, precision=precision)` would do. Nothing is computed or compiled.
+def explain(
+    a: Tensor,
+    b: Tensor,
+    *,
+    precision: str | None = None,
+    out_dtype: torch.dtype | None = None,
+    target: str | None = None,
+) -> Explanation:
+    """Tell what `matmul` would do with these arguments. Nothing is computed or compiled.
 
     With a `target` such as "sm_90" it answers for that GPU, wherever the tensors are, "meta" included.
     """
     arguments.check_tensors(a=a, b=b)
     card = None if target is None else devices.predicted_card(target)
     call = f"nested tensors, {a.dtype} on {a.device}" if a.is_nested or b.is_nested else str(Product(a, b))
-    if follows_autocast(a, precision):
+    if out_dtype is None and follows_autocast(a, precision):
         return Explanation("autocast", "torch", None, "no precision was given", None, call)
-    if arguments.dtype_after_widening(precision, None, a=a, b=b):
-        a, b = (x if x.dtype is torch.float32 else torch.empty_like(x, dtype=torch.float32) for x in (a, b))
     if not (a.is_nested or b.is_nested):
-        return explain_call(Product(a, b), precision, card)
+        is_mixed = arguments.dtype_if_mixed(precision, out_dtype, a=a, b=b)
+        return explain_call((MixedProduct if is_mixed else Product)(a, b), precision, card)
     why = "nested tensors are not routed" + ", and are widened to float64" * needs_float64(a, precision)
     return Explanation(
         precision or level_of(torch_fp32_precision(a.device)).name, "torch", None, why, None, call

@@ -8,7 +8,8 @@ from torch import Tensor
 from dotwise.numerics.schemes import Scheme, lookup
 from dotwise.runtime.shapes import broadcast_batch
 
-OUT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+NARROW = (torch.float16, torch.bfloat16)
+OUT_DTYPES = (torch.float32, *NARROW)
 
 _FLOAT32 = torch.finfo(torch.float32)
 
@@ -28,19 +29,24 @@ def check_tensors(**values: object) -> None:
         check_tensor(name, value)
 
 
-def check_alike(name: str, x: Any, other_name: str, other: Any) -> None:
+def check_alike(name: str, x: Any, other_name: str, other: Any, mixed: bool = False) -> None:
     if x.device != other.device:
         raise ValueError(
             f"{name} is on {x.device} but {other_name} is on {other.device}; move one with .to()"
         )
-    if x.dtype != other.dtype:
+    if x.dtype != other.dtype and not mixed:
         raise TypeError(f"{name} is {x.dtype} but {other_name} is {other.dtype}; convert one with .to()")
 
 
-def dtype_after_widening(
+def is_narrow(a: Tensor, b: Tensor) -> bool:
+    """Return whether either operand has 16 bits, and the other can be mixed with it."""
+    return (a.dtype in NARROW or b.dtype in NARROW) and a.dtype in OUT_DTYPES and b.dtype in OUT_DTYPES
+
+
+def dtype_if_mixed(
     precision: str | None, out_dtype: torch.dtype | None, **operands: Tensor | None
 ) -> torch.dtype | None:
-    """Return the result's dtype if 16-bit operands must become float32 first, and otherwise None."""
+    """Return the result's dtype if 16-bit operands need our float32 sums, and None if PyTorch's will do."""
     dtypes = [x.dtype for x in operands.values() if isinstance(x, Tensor)]
     if torch.bfloat16 not in dtypes and torch.float16 not in dtypes:
         return None
@@ -111,9 +117,9 @@ def check_out(out: Tensor, a: Tensor, b: Tensor, shape: tuple[int, ...], dtype: 
         raise ValueError("a tensor requires grad, but out= has no derivative; drop it or use torch.no_grad()")
 
 
-def check_linear(x: Any, weight: Any, bias: Any) -> None:
+def check_linear(x: Any, weight: Any, bias: Any, mixed: bool = False) -> None:
     """Check a layer's arguments, which may be anything with a shape, a dtype and a device."""
-    check_alike("x", x, "weight", weight)
+    check_alike("x", x, "weight", weight, mixed)
     sizes = weight.shape
     if len(sizes) not in (1, 2) or x.shape[-1:] != sizes[-1:]:
         raise ValueError(
@@ -122,7 +128,7 @@ def check_linear(x: Any, weight: Any, bias: Any) -> None:
         )
     if bias is None:
         return
-    check_alike("x", x, "bias", bias)
+    check_alike("x", x, "bias", bias, mixed)
     if bias.shape != sizes[:-1]:
         shape = (*x.shape[:-1], *sizes[:-1])
         if broadcast_batch(bias.shape, shape) != shape:

@@ -214,22 +214,6 @@ CALLERS = (
 )
 
 
-def _multiply_even_groups(a: Tensor, b: Tensor, offs: Tensor | None = None, *_: Any, **__: Any) -> None:
-    """Make the calls of `_grouped_mm` for tensors with no values, whose groups count as equal in size."""
-    if offs is None:
-        torch.bmm(a, b)
-        return
-    # A matrix is cut along K if both operands are matrices, and otherwise along its other dimension.
-    along_k, groups = a.ndim == b.ndim, len(offs)
-    lefts = a.tensor_split(groups, int(along_k)) if a.ndim == 2 else a.unbind()
-    rights = b.tensor_split(groups, int(not along_k)) if b.ndim == 2 else b.unbind()
-    for left, right in zip(lefts, rights, strict=True):
-        torch.mm(left, right)
-
-
-ON_META = {"_grouped_mm": _multiply_even_groups}
-
-
 def _count_with_vector(_: Tensor, *arguments: Tensor) -> Counted:
     a, vector = arguments[-2:]
     product = Product(torch.atleast_2d(a), vector[:, None])

@@ -32,24 +32,28 @@ def product(
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
     route: Route | None = None,
+    mixed: bool = False,
 ) -> Tensor:
-    """Return a @ b + bias, checked and differentiable. A caller that has the route for a @ b passes it on."""
+    """Return a @ b + bias, checked and differentiable. A caller that has the route for a @ b passes it on.
+
+    A `mixed` product takes 16-bit operands at their float32 values. Its bias must be float32.
+    """
     if route is None:
         if needs_operator(a, b):
-            return by_operator(a, b, bias, precision, out_dtype)
-        route = find_route(a, b, precision)
+            return by_operator(a, b, bias, precision, out_dtype, mixed)
+        route = find_route(a, b, precision, mixed=mixed)
     derivative = _needs_our_derivative(route, precision, a, b, bias)
     if route.engine != "torch" or derivative:
         if _must_be_dispatched(route, bias):
-            return by_operator(a, b, bias, precision, out_dtype)
+            return by_operator(a, b, bias, precision, out_dtype, mixed)
         # The kernels read memory, which knows nothing of a lazily negated view.
         if a.is_neg() or b.is_neg():
-            return product(a.resolve_neg(), b.resolve_neg(), bias, precision, out_dtype, out)
+            return product(a.resolve_neg(), b.resolve_neg(), bias, precision, out_dtype, out, None, mixed)
     if not derivative:
         return multiply(route, a, b, bias, out_dtype, out)
     if a.ndim == 1 or b.ndim == 1:
         return storage.reshaped(
-            product(*arguments.as_matrices(a, b), bias, precision, out_dtype), route.shape
+            product(*arguments.as_matrices(a, b), bias, precision, out_dtype, mixed=mixed), route.shape
         )
     return _Product.apply(a, b, bias, precision, partial(multiply, route, a, b, bias, out_dtype))
 
@@ -64,18 +68,23 @@ def needs_operator(a: Tensor, b: Tensor) -> bool:
 
 
 def by_operator(
-    a: Tensor, b: Tensor, bias: Tensor | None, precision: str | None, out_dtype: torch.dtype | None
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    precision: str | None,
+    out_dtype: torch.dtype | None,
+    mixed: bool = False,
 ) -> Tensor:
     """Compute `product` through the custom operator.
 
     A compiler fuses the bias and the rounding with what follows.
     """
     arguments.check_tensors(a=a, b=b)
-    arguments.check_alike("a", a, "b", b)
+    arguments.check_alike("a", a, "b", b, mixed)
     if a.is_nested or b.is_nested:
         result = nested_product(torch.matmul, precision, a, b)
     else:
-        result = _dense_or_sparse(a, b, precision)
+        result = _dense_or_sparse(a, b, precision, mixed)
     result = result if bias is None else add(result, bias)
     return result if out_dtype is None else result.to(out_dtype)
 
@@ -87,9 +96,9 @@ def is_torchs(route: Route, precision: str | None, a: Tensor, b: Tensor, bias: T
     return not _needs_our_derivative(route, precision, a, b, bias)
 
 
-def _dense_or_sparse(a: Tensor, b: Tensor, precision: str | None) -> Tensor:
+def _dense_or_sparse(a: Tensor, b: Tensor, precision: str | None, mixed: bool) -> Tensor:
     shape, chosen = arguments.result_shape(a.shape, b.shape), None if precision is None else lookup(precision)
-    if a.dtype not in ROUTED or a.layout != torch.strided or b.layout != torch.strided:
+    if not (mixed or a.dtype in ROUTED) or a.layout != torch.strided or b.layout != torch.strided:
         if isinstance(chosen, Scheme):
             raise arguments.not_dense_float32(chosen.name, "sparse" if a.dtype in ROUTED else a.dtype)
         with torch.autocast(a.device.type, enabled=False):
@@ -138,7 +147,11 @@ class _Product(torch.autograd.Function):
         ctx.save_for_backward(a if ctx.needs_input_grad[1] else None, b if ctx.needs_input_grad[0] else None)
         ctx.save_for_forward(a, b)
         result = compute()
-        ctx.precision, ctx.shapes, ctx.result = precision, (a.shape, b.shape), (result.shape, result.dtype)
+        ctx.precision, ctx.result = precision, (result.shape, result.dtype)
+        ctx.operands, ctx.b_is_transposed = (
+            [(x.shape, x.dtype) for x in (a, b)],
+            b.ndim == 2 and b.stride(0) == 1,
+        )
         # Autograd forbids in-place changes to a view that was made in here.
         return result.detach() if storage.is_view(result) else result
 
@@ -146,22 +159,30 @@ class _Product(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return (None,) * 5
-        (a, b), (a_shape, b_shape), wanted = ctx.saved_tensors, ctx.shapes, ctx.needs_input_grad
-        grad = grad if grad.is_complex() else grad.float()
-        return (
-            _summed(grad, b.mH, a_shape, ctx.precision) if wanted[0] else None,
-            _summed(a.mH, grad, b_shape, ctx.precision) if wanted[1] else None,
-            grad.sum_to_size(b_shape[-1:]) if wanted[2] else None,
-            None,
-            None,
+        (a, b), wanted = ctx.saved_tensors, ctx.needs_input_grad
+        (a_shape, a_dtype), (b_shape, b_dtype) = ctx.operands
+        of_a = _summed(grad, b.mH, a_shape, a_dtype, ctx.precision) if wanted[0] else None
+        of_b = None
+        if wanted[1] and ctx.b_is_transposed:
+            # A layer's weight then gets a gradient in its own strides, which autograd need not copy.
+            of_b = _summed(grad.mT, a.conj(), b_shape[::-1], b_dtype, ctx.precision).mT
+        elif wanted[1]:
+            of_b = _summed(a.mH, grad, b_shape, b_dtype, ctx.precision)
+        of_bias = (
+            (grad if grad.is_complex() else grad.float()).sum_to_size(b_shape[-1:]) if wanted[2] else None
         )
+        return of_a, of_b, of_bias, None, None
 
     @staticmethod
     def jvp(ctx: Any, of_a: Tensor | None, of_b: Tensor | None, of_bias: Tensor | None, *_: None) -> Tensor:
         shape, dtype = ctx.result
         with derivatives.primals(*ctx.saved_tensors) as (a, b):
             pairs = ((of_a, b), (a, of_b))
-            terms = [product(x, y, None, ctx.precision) for x, y in pairs if x is not None and y is not None]
+            terms = [
+                product(x, y, None, ctx.precision, mixed=arguments.is_narrow(x, y))
+                for x, y in pairs
+                if x is not None and y is not None
+            ]
             terms += [] if of_bias is None else [of_bias.expand(shape).clone()]
             return sum(terms[1:], terms[0]).to(dtype)
 
@@ -176,10 +197,18 @@ def _differentiate(keys: Any, a: Tensor, b: Tensor, precision: str | None) -> Te
 custom_op.library.impl("matmul", _differentiate, "Autograd", with_keyset=True)
 
 
-def _summed(x: Tensor, y: Tensor, shape: torch.Size, precision: str | None) -> Tensor:
-    """Return x @ y, summed over the batch dimensions along which a tensor of this shape was broadcast."""
+def _summed(x: Tensor, y: Tensor, shape: torch.Size, dtype: torch.dtype, precision: str | None) -> Tensor:
+    """Return x @ y, summed over the batch dimensions along which a tensor of this shape was broadcast.
+
+    Only the whole sum is rounded to `dtype`.
+    """
     if len(shape) == 2 and x.ndim > 2 and tracers.can_flatten(x):
         # One long sum, in place of a matrix of the weight's size for every batch.
         depth = prod(y.shape[:-1])
         x, y = x.movedim(-2, 0).reshape(shape[0], depth), y.reshape(depth, shape[1])
-    return product(x, y, None, precision).sum_to_size(shape)
+    out_dtype = dtype if dtype in arguments.NARROW and x.ndim == y.ndim == 2 else None
+    return (
+        product(x, y, None, precision, out_dtype, mixed=arguments.is_narrow(x, y))
+        .sum_to_size(shape)
+        .to(dtype)
+    )

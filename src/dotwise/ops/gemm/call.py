@@ -32,6 +32,7 @@ class Product(Call[Route]):
     a: Tensor
     b: Tensor
 
+    is_mixed = False
     sizes = "|a| @ |b|"
     new_shape_host = 90e-6
 
@@ -57,7 +58,7 @@ class Product(Call[Route]):
         return NO_ADDITION
 
     def route(self, precision: str | None) -> Route:
-        return find_route(self.a, self.b, precision).on(self.a, self.b)
+        return find_route(self.a, self.b, precision, mixed=self.is_mixed).on(self.a, self.b)
 
     def run(self, route: Route) -> Tensor:
         return pipeline.run(route, self.a, self.b, NO_ADDITION, torch.float32, None)
@@ -84,9 +85,9 @@ class Product(Call[Route]):
         return "theirs" if route.request.setting == "ieee" else "model"
 
     def route_on(self, precision: str | None, gpu: Gpu) -> Route | None:
-        if self.a.dtype not in ROUTED:
+        if self.a.dtype not in ROUTED and not self.is_mixed:
             return None
-        route = find_route_on(*(factors := self.factors()), precision, gpu)
+        route = find_route_on(*(factors := self.factors()), precision, gpu, self.is_mixed)
         mirrors = route.may_mirror and self.addition().bias is None and storage.begin_alike(*factors)
         return route.mirrored if mirrors else route
 
@@ -101,3 +102,12 @@ class Product(Call[Route]):
         products = (scheme.fast if isinstance(scheme, Level) else scheme).products
         share = 0.5 if route.plan and route.plan.mirrored else 1
         return cost.floor(route.problem, share * products, gpu.target.rates, gpu.sms)
+
+
+class MixedProduct(Product):
+    """The call a @ b, with float32 sums and a float32 result whatever the operands' dtypes."""
+
+    is_mixed = True
+
+    def theirs(self) -> Tensor:
+        return torch.matmul(self.a.float(), self.b.float())

@@ -21,6 +21,9 @@ REDUCE_START = 5e-6
 PLAIN_SHARE = 0.7
 """The share of the card's rate that an untuned kernel is taken to reach."""
 
+SKIPPED_PRODUCT = 0.8
+"""What a product of zero pieces saves where it is skipped, in the units of `Kernel.per_k`."""
+
 TORCH_FIXED_K = 25
 """Starting and storing a tile cost PyTorch's kernel as much as this many values of K."""
 
@@ -54,6 +57,8 @@ def torch_time(problem: Problem, rates: Rates, sms: int, tf32: bool) -> float:
     # BLAS needs a stride of 1, so PyTorch copies an operand that has none. We gather an interleaved one too.
     rest = problem.gathered(problem.interleaved)
     copied = [rest.elements(x) * (1 + x.step) for x in (rest.a, rest.b) if x.step > 1]
+    # It also writes a float32 copy of a 16-bit operand, and then reads that.
+    copied += [2 * problem.elements(x) for x in (problem.a, problem.b) if x.is_narrow]
     seconds = max(arithmetic, _bytes(problem) / rates.memory) + 4 * sum(copied) / rates.memory
     return TORCH_START + LAUNCH * len(copied) + seconds / sms
 
@@ -90,7 +95,8 @@ def card_time(problem: Problem, plan: Plan, rates: Rates, sms: int) -> float:
     splitting = split_time([(x, problem.elements(x)) for x in split], k, plan.scheme, bandwidth)
 
     waves = ceil(plan.tiles(problem) * ceil(problem.k / k) / (sms * kernel.resident))
-    depth = ceil(k / tile.k) * tile.k * kernel.per_k[plan.scheme.products] + kernel.fixed
+    per_k = kernel.per_k[plan.scheme.products] - SKIPPED_PRODUCT * _count_skipped(problem, plan)
+    depth = ceil(k / tile.k) * tile.k * per_k + kernel.fixed
     multiplying = waves * kernel.resident * 2 * tile.m * tile.n * depth / rates.fp16
     # Arithmetic and traffic hide each other, but not fully where they take about as long.
     multiplying = (multiplying**4 + (_bytes(problem) / bandwidth) ** 4) ** 0.25
@@ -113,5 +119,13 @@ def floor(problem: Problem, products: float, rates: Rates, sms: int) -> float:
     return max(problem.flops * products / rates.fp16, _bytes(problem) / rates.memory) / sms
 
 
+def _count_skipped(problem: Problem, plan: Plan) -> int:
+    """Return the products that 16-bit operands spare. Only the device knows what a float32 operand holds."""
+    if not (plan.scheme.skips_zero_pieces and plan.warp_specialised):
+        return 0
+    a, b = plan.operands(problem)
+    return a.is_narrow + (b.is_narrow and plan.split is not Split.BOTH_IN_KERNEL)
+
+
 def _bytes(problem: Problem) -> int:
-    return 4 * (problem.elements(problem.a) + problem.elements(problem.b) + problem.results)
+    return sum(x.itemsize * problem.elements(x) for x in (problem.a, problem.b)) + 4 * problem.results

@@ -18,12 +18,12 @@ from dotwise.runtime.compat import tracers
 
 library.define("matmul(Tensor a, Tensor b, str? precision) -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
 operator = torch.ops.dotwise.matmul.default
-"""The operator, which takes float32 or complex64 operands of two or more dimensions. Its result is
-contiguous."""
+"""The operator, for operands of two or more dimensions. Its result is contiguous, and is complex64 for
+complex64 operands, and float32 for any mix of float32, bfloat16 and float16."""
 
 
 def _compute(a: Tensor, b: Tensor, precision: str | None) -> Tensor:
-    return multiply(find_route(a, b, precision), a, b).contiguous()
+    return multiply(find_route(a, b, precision, mixed=arguments.is_narrow(a, b)), a, b).contiguous()
 
 
 library.impl("matmul", _compute, "CompositeExplicitAutograd")
@@ -31,8 +31,8 @@ library.impl("matmul", _compute, "CompositeExplicitAutograd")
 
 @torch.library.register_fake(operator, lib=library)
 def _shape(a: Tensor, b: Tensor, precision: str | None) -> Tensor:
-    arguments.check_alike("a", a, "b", b)
-    return a.new_empty(arguments.result_shape(a.shape, b.shape))
+    arguments.check_alike("a", a, "b", b, mixed := arguments.is_narrow(a, b))
+    return a.new_empty(arguments.result_shape(a.shape, b.shape), dtype=torch.float32 if mixed else a.dtype)
 
 
 def _over_a_batch(_: Any, axes: tuple, a: Tensor, b: Tensor, precision: str | None) -> tuple[Tensor, int]:

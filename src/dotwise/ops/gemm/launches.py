@@ -13,13 +13,23 @@ from dotwise.ops.gemm.kernels.presplit import dotwise_presplit
 from dotwise.ops.gemm.kernels.reduce import dotwise_reduce
 from dotwise.ops.gemm.kernels.streamed import dotwise_streamed
 from dotwise.ops.gemm.plan import REDUCE_KERNEL, Plan, Split
-from dotwise.ops.gemm.problem import Epilogue, Problem
+from dotwise.ops.gemm.problem import MAX_DIMENSION, Epilogue, Problem
 from dotwise.runtime.driver import LEAST_DESCRIBED
 from dotwise.runtime.fallback import building
 from dotwise.runtime.launch import INTERPRETED, Argument, Constant, Descriptor, Launch, floats, pointer_to
 from dotwise.runtime.pipeline import Launches
 from dotwise.split.launches import gather_launch, split_launch
-from dotwise.split.layout import FLAGS, PIECES, STATISTICS, Layout, Source, divisor_of, stride_argument
+from dotwise.split.layout import (
+    ENDS,
+    FLAGS,
+    PIECES,
+    STATISTICS,
+    Layout,
+    Source,
+    divisor_of,
+    group_arguments,
+    stride_argument,
+)
 from dotwise.split.output import Output
 from dotwise.split.plan import Block, split_blocks
 
@@ -45,7 +55,7 @@ class Job:
     """A plan for a problem, with all else that its launches depend on.
 
     Its pipeline takes the tensors a, b and bias, and the numbers alpha and beta. The bias is any tensor if
-    the epilogue has none.
+    the epilogue has none. A grouped product also takes the ends of its groups.
     """
 
     problem: Problem
@@ -78,7 +88,8 @@ class Job:
             scratch["partial sums"] = (layout.slices * problem.results, torch.float32)
             steps.append(self._reduce(*self.blocks.reduce))
         outputs, layouts = {"c": (self.shape, self.out_type)}, (self.layout,) if self.layout else ()
-        return Launches(tuple(steps), ("a", "b", "bias"), ("alpha", "beta"), outputs, scratch, layouts)
+        inputs = ("a", "b", "bias", ENDS) if problem.grouped else ("a", "b", "bias")
+        return Launches(tuple(steps), inputs, ("alpha", "beta"), outputs, scratch, layouts)
 
     @cached_property
     def blocks(self) -> Blocks:
@@ -86,7 +97,9 @@ class Job:
         reduce = (
             next(block for most, block in REDUCE_BLOCKS.items() if slices <= most) if slices > 1 else None
         )
-        split = split_blocks(operands, self._layout.slice_k, self.plan.split is Split.ONE_IN_KERNEL)
+        # The host does not know the depth of a group.
+        depth = MAX_DIMENSION if self.problem.grouped == "k" else self._layout.slice_k
+        split = split_blocks(operands, depth, self.plan.split is Split.ONE_IN_KERNEL)
         return self.given_blocks or Blocks(split, reduce)
 
     @property
@@ -113,7 +126,14 @@ class Job:
         # B is often tiny there. Spare rows make its pieces' descriptor one that can be launched directly.
         least = LEAST_DESCRIBED if plan.describes_operands and presplit else 0
         return Layout(
-            plan.scheme, problem.batch, problem.k, plan.slice_k(problem.k), presplit, streamed, least
+            plan.scheme,
+            problem.batch,
+            problem.k,
+            plan.slice_k(problem.k),
+            presplit,
+            streamed,
+            least,
+            problem.grouped == "k",
         )
 
     def _product(self) -> Launch:
@@ -134,9 +154,10 @@ class Job:
             places = (*self._views, self._regions, layout.extent(), layout.space(), self._output)
             constants = (Constant(plan.scheme), *sizes, Constant(plan.descriptors))
             if plan.split is Split.BEFOREHAND:
-                buffers += FLAGS[:1]
+                ends, grouped = self._groups
+                buffers += (FLAGS[0], ends)
                 options = map(Constant, (not plan.guard_apart, self.sampled))
-                fixed = (*places, Argument("fp32", 1.0), *constants, *options)
+                fixed = (*places, Argument("fp32", 1.0), *constants, *options, grouped)
             else:
                 fixed = (*places, *constants)
         tiles = plan.tiles(self.problem) * layout.slices
@@ -171,9 +192,9 @@ class Job:
 
         constants: tuple
         if plan.split is Split.BEFOREHAND:
-            warps, views = tile.warps, ()
-            buffers = (*self._stored, pieces(tile.m), pieces(tile.n), STATISTICS, FLAGS[0])
-            constants = (plan.scheme, tile.m, tile.n, tile.k, tile.stages, self.sampled)
+            warps, views, (ends, grouped) = tile.warps, (), self._groups
+            buffers = (*self._stored, pieces(tile.m), pieces(tile.n), STATISTICS, *FLAGS, ends)
+            constants = (plan.scheme, tile.m, tile.n, tile.k, tile.stages, self.sampled, grouped.value)
         else:
             (a, b), both = self._sources, plan.split is Split.BOTH_IN_KERNEL
             warps, views = tile.warps // 2, self._views
@@ -192,10 +213,11 @@ class Job:
         plan, side, pdl = self.plan, self.plan.tile.m, self.plan.warp_specialised
         tiles = plan.tiles(self.problem, side) * self._layout.slices
         recompute = plan.recompute and replace(plan.recompute, interpreted=INTERPRETED)
-        buffers = (*self._operands, *self._stored, STATISTICS, *FLAGS)
+        ends, grouped = self._groups
+        buffers = (*self._operands, *self._stored, STATISTICS, *FLAGS, ends)
         places = (*self._views, self._regions, self._layout.extent(), self._output)
         numbers = Argument("i32", tiles), Argument("i32", int(self.sampled))
-        fixed = (*places, *numbers, *map(Constant, (plan.scheme, side, pdl, recompute)))
+        fixed = (*places, *numbers, *map(Constant, (plan.scheme, side, pdl, recompute)), grouped)
         options: dict[str, Any] = {"resident": 1, "pdl": pdl}
         return Launch(
             plan.guard_kernel, dotwise_guard, tiles, buffers, fixed, plan.tile.warps, GUARD_STAGES, **options
@@ -214,6 +236,11 @@ class Job:
         programs = self.problem.matrices * -(-size // elements)
         buffers = (floats("partial sums"), *_result("c", self.out_type, self.epilogue))
         return Launch(REDUCE_KERNEL, dotwise_reduce, programs, buffers, fixed, 4, 1, pdl=pdl)
+
+    @property
+    def _groups(self) -> tuple:
+        """The kernels' `ends` and `GROUPED`. For groups of columns, a plan swaps A and B."""
+        return group_arguments("rows" if self.problem.shares_result else self.problem.grouped)
 
     @property
     def _operands(self) -> tuple:
@@ -245,9 +272,8 @@ class Job:
         down, across = inner[::step]
         axis = -1 if bias_strides is None else 2 if down and across else int(not down)
         bias = [Constant(axis), *map(stride_argument, (down, across, matrix))]
-        return Output._make(
-            [*sizes, *strides, Argument("i64", m * n, divisor), *bias, Constant(self.plan.mirrored)]
-        )
+        matrix_stride = Argument("i64", 0 if self.problem.shares_result else m * n, divisor)
+        return Output._make([*sizes, *strides, matrix_stride, *bias, Constant(self.plan.mirrored)])
 
 
 def _result(name: str, out_type: torch.dtype, epilogue: Epilogue) -> tuple:

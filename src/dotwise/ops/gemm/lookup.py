@@ -22,6 +22,8 @@ from dotwise.runtime.shapes import Strided
 from dotwise.runtime.signature import PLAIN
 
 ROUTED = (torch.float32, torch.complex64)
+ELEMENTS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+"""Triton's name for each dtype that a mixed product takes."""
 
 
 class _Traits(NamedTuple):
@@ -73,6 +75,8 @@ class Request(NamedTuple):
     short_of_memory: bool = False
     card: Gpu | None = None
     """The GPU that stands in for the tensors' device in a forecast."""
+    mixed: bool = False
+    """Whether 16-bit operands count as their float32 values, which the kernels read with no copy."""
 
     def route(self) -> Route:
         return _find(*self)
@@ -86,7 +90,12 @@ class Request(NamedTuple):
 
 
 def find_route(
-    a: Tensor, b: Tensor, precision: str | None, layer: bool = False, bias: Tensor | None = None
+    a: Tensor,
+    b: Tensor,
+    precision: str | None,
+    layer: bool = False,
+    bias: Tensor | None = None,
+    mixed: bool = False,
 ) -> Route:
     """Return the route of a @ b, or for a `layer` of a @ b.T + bias.
 
@@ -99,7 +108,12 @@ def find_route(
         arguments.check_tensor("x" if layer else "a", a)
         arguments.check_tensor("weight" if layer else "b", b)
         arguments.check_tensor("bias", a if bias is None else bias)
-    if regions.in_use and precision is None and a.dtype in ROUTED and a.layout == b.layout == torch.strided:
+    if (
+        regions.in_use
+        and precision is None
+        and (mixed or a.dtype in ROUTED)
+        and a.layout == b.layout == torch.strided
+    ):
         precision = regions.precision_in_force()
     device_type = "cuda" if a.is_cuda else a.device.type
     return _find(
@@ -111,6 +125,9 @@ def find_route(
         opaque,
         layer,
         bias if bias is None else (bias.shape, bias.dtype, bias.device, torch.strided),
+        False,
+        None,
+        mixed,
     )
 
 
@@ -121,18 +138,18 @@ def find_hooked_route(a: tuple, b: tuple, precision: str | None) -> Route:
     return _find(a, b, precision, setting_in_force(type, precision), imitation_for(type, precision))
 
 
-def find_route_on(a: Tensor, b: Tensor, precision: str | None, card: Gpu) -> Route:
+def find_route_on(a: Tensor, b: Tensor, precision: str | None, card: Gpu, mixed: bool = False) -> Route:
     """Return the route that the drop-in would take, were the tensors on that card. It is not to be run."""
     x, y = ((each.shape, each.dtype, torch.device("cuda"), torch.strided, each.stride()) for each in (a, b))
     if must_be_highest(precision):
         precision = "highest"
-    return _find(*Request(x, y, precision, setting_in_force("cuda", precision), None, card=card))
+    return _find(*Request(x, y, precision, setting_in_force("cuda", precision), None, card=card, mixed=mixed))
 
 
 def gradient_routes(route: Route) -> list[Route]:
     """Return the routes that PyTorch's backward pass of this product of two matrices is likely to take."""
     x, y = _Traits(*route.request.a), _Traits(*route.request.b)
-    if not len(x.shape) == len(y.shape) == 2:
+    if route.request.mixed or not len(x.shape) == len(y.shape) == 2:
         return []
     y = y.turned if route.request.layer else y
     grad = x._replace(shape=route.shape, strides=(route.shape[1], 1), misalignment=0)
@@ -148,6 +165,8 @@ def gradient_routes(route: Route) -> list[Route]:
 def _find(*fields: Any) -> Route:
     request = Request(*fields)
     a, b = _Traits(*request.a), _Traits(*request.b)
+    if request.mixed:
+        a, b = a._replace(dtype=torch.float32), b._replace(dtype=torch.float32)
     if request.layer:
         arguments.check_linear(a, b, request.bias and _Traits(*request.bias))
         b = b.turned
@@ -156,7 +175,7 @@ def _find(*fields: Any) -> Route:
     route = _choose(request, a, b)
     route.shape, route.request = shape, request
     route.in_memory = not request.opaque and None not in (a.misalignment, b.misalignment)
-    route.may_mirror = a.dtype is torch.float32 and can_mirror(route)
+    route.may_mirror = a.dtype is torch.float32 and not request.mixed and can_mirror(route)
     return route
 
 
@@ -180,5 +199,7 @@ def _choose(request: Request, a: _Traits, b: _Traits) -> Route:
     else:
         first = Strided(a.shape, a.strides, not a.misalignment)
         problem = describe(first, Strided(b.shape, b.strides, not b.misalignment))
+    if request.mixed:
+        problem = problem.with_elements(*(ELEMENTS[_Traits(*x).dtype] for x in (request.a, request.b)))
     machine = find_machine(request, a.device, request.opaque)
     return route_problem(problem, precision, machine, setting, will_do(name, setting), complex)

@@ -1,7 +1,7 @@
 """The record of matrix products."""
 
 from dotwise.ops.base import Benchmark, Operator
-from dotwise.ops.gemm import aten, cases
+from dotwise.ops.gemm import assigned, aten, cases, grouped
 from dotwise.ops.gemm.call import Product
 from dotwise.ops.gemm.contenders import contenders
 from dotwise.ops.gemm.pipeline import common_launches
@@ -10,10 +10,11 @@ from dotwise.ops.gemm.trials import trials
 PRODUCTS = Benchmark(Product, cases.SUITES, contenders)
 OPERATOR = Operator(
     "matmul",
-    aten.TAKEN,
+    aten.TAKEN | grouped.TAKEN,
     aten.COUNTED,
     aten.CALLERS,
-    aten.ON_META,
+    grouped.ON_META,
+    without_casts=assigned.WITHOUT_CASTS,
     benchmark=PRODUCTS,
     trials=trials,
     common_launches=common_launches,

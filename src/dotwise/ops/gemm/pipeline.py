@@ -44,6 +44,8 @@ def multiply(
         result = follow(route, run, a, b, addition, out_dtype or torch.float32, out)[1]
         if out is not None and result is out:
             torch.autograd.graph.increment_version(out)
+    if result is None and route.request.mixed:
+        a, b = a.float(), b.float()
     if result is None and flags.any_autocast():
         # torch.autocast(enabled=False) does the same, in longer than a small matmul takes.
         with flags.without_autocast():
@@ -146,7 +148,7 @@ def _run_torch(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None) ->
 def _run_reference(route: Route, a: Tensor, b: Tensor, addition: Addition) -> Tensor:
     assert route.scheme is not None
     bias, alpha, beta = addition
-    product = reference.multiply(*as_matrices(a, b), route.scheme, alpha)
+    product = reference.multiply(*as_matrices(a.float(), b.float()), route.scheme, alpha)
     result = storage.reshaped(product.contiguous(), route.shape)
     return result if bias is None else result.add(bias, alpha=beta)
 

@@ -163,6 +163,8 @@ class Plan:
         """
         a, b = self.operands(problem)
         down, across = ceil(a.rows / self.tile.m), ceil(b.rows / (columns or self.tile.n))
+        if problem.shares_result:
+            return (a.rows // self.tile.m + problem.matrices) * across
         return problem.matrices * (down * (down + 1) // 2 if self.mirrored else down * across)
 
 

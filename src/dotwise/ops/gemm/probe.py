@@ -10,17 +10,22 @@ import torch
 from torch import Tensor
 
 from dotwise.numerics.bounds import relative_bound
+from dotwise.ops.gemm.groups import judge_groups
 from dotwise.ops.gemm.launches import Job
+from dotwise.ops.gemm.lookup import ELEMENTS
 from dotwise.ops.gemm.problem import Addition
 from dotwise.ops.gemm.reference import judge_product
 from dotwise.ops.probing import draw, packed_strides, stored
 from dotwise.runtime.selfcheck import Probe
-from dotwise.split.operand import VECTOR, Operand
+from dotwise.split.operand import NARROW_VECTOR, Operand
 
 DEPTH = 576
 """The K of a slice, if the split pass leaves it open. A kernel's loop then goes round all its stages."""
 
 ALPHA, BETA = -0.5, 2.0
+
+DTYPES = {name: dtype for dtype, name in ELEMENTS.items()}
+GROUPS = 4
 
 
 def make_probe(job: Job) -> Probe:
@@ -28,8 +33,17 @@ def make_probe(job: Job) -> Probe:
     problem, epilogue, generator = small.problem, small.epilogue, torch.Generator().manual_seed(0)
     rows, columns = (draw((*problem.batch, x.rows, problem.k), generator) for x in (problem.a, problem.b))
     trip_the_guard(rows, columns)
-    a_memory, a = stored(rows, _strides(problem.a))
-    b_memory, b = (a_memory, a) if job.plan.mirrored else stored(columns, _strides(problem.b))
+    a_memory, a = _stored(rows, problem.a)
+    b_memory, b = (a_memory, a) if job.plan.mirrored else _stored(columns, problem.b)
+    bound = relative_bound(job.plan.scheme, problem.k)
+    if problem.grouped:
+        # A short group and an empty one lie between two long ones.
+        total = problem.shared_size
+        last = total - min(total // 2, 70)
+        ends = torch.tensor([last - 5, last, last, total], dtype=torch.int32, device="cpu")
+        a, b = a if problem.grouped == "n" else a[0], b if problem.grouped == "m" else b[0]
+        judges = (judge_groups(a, b.mT, problem.grouped, ends.tolist()),)
+        return Probe(small.launches(), (a_memory, b_memory, a_memory, ends), (1.0, 1.0), judges, bound)
 
     bias_memory, bias, numbers = a_memory, None, (ALPHA, BETA) if epilogue.scaled else (1.0, 1.0)
     if epilogue.bias_strides is not None:
@@ -38,7 +52,6 @@ def make_probe(job: Job) -> Probe:
         bias_memory, bias = stored(values, epilogue.bias_strides)
         bias = bias.reshape(small.shape)
     judge = judge_product(a, b.mT, Addition(bias, *numbers))
-    bound = relative_bound(job.plan.scheme, problem.k)
     return Probe(small.launches(), (a_memory, b_memory, bias_memory), numbers, (judge,), bound)
 
 
@@ -54,23 +67,30 @@ def shrunk(job: Job) -> Job:
     problem, tile, blocks = job.problem, job.plan.tile, job.blocks
     slices, whole = 2 if blocks.reduce else 1, [each.depth for each in blocks.split if each.whole]
     depth = min(whole) if whole else max([DEPTH, *(each.depth + 64 for each in blocks.split)])
-    k = slices * depth - VECTOR + problem.k % VECTOR
+    k = slices * depth - NARROW_VECTOR + problem.k % NARROW_VECTOR
     m, n = (side + 8 + x.rows % 8 for side, x in zip((tile.m, tile.n), (problem.a, problem.b), strict=True))
     if job.plan.swap_ab:
         m, n = m - tile.m + tile.n, n - tile.n + tile.m
-    batch = tuple(VECTOR + size % VECTOR if job.plan.gathered else min(size, 2) for size in problem.batch)
+    batch = tuple(
+        NARROW_VECTOR + size % NARROW_VECTOR if job.plan.gathered else min(size, 2) for size in problem.batch
+    )
+    batch = (GROUPS,) if problem.grouped else batch
 
     def operand(x: Operand, rows: int) -> Operand:
         *batch_strides, row_stride, k_stride = packed_strides((*batch, rows, k), _strides(x))
-        return Operand(rows, row_stride, k_stride, tuple(batch_strides), x.aligned)
+        return Operand(rows, row_stride, k_stride, tuple(batch_strides), x.aligned, x.element)
 
     strides = job.epilogue.bias_strides
     epilogue = job.epilogue._replace(bias_strides=strides and packed_strides((prod(batch), m, n), strides))
     small = problem._replace(batch=batch, k=k, a=operand(problem.a, m), b=operand(problem.b, n))
-    plan = replace(job.plan, slices=slices)
-    return replace(
-        job, problem=small, plan=plan, shape=(*batch, m, n), epilogue=epilogue, given_blocks=blocks
-    )
+    plan, shape = replace(job.plan, slices=slices), small.grouped_shape if small.grouped else (*batch, m, n)
+    return replace(job, problem=small, plan=plan, shape=shape, epilogue=epilogue, given_blocks=blocks)
+
+
+def _stored(values: Tensor, x: Operand) -> tuple[Tensor, Tensor]:
+    """Store an operand in its own type, as `stored` does."""
+    dtype = DTYPES[x.element]
+    return stored(values.clamp(max=torch.finfo(dtype).max).to(dtype), _strides(x))
 
 
 def _strides(x: Operand) -> tuple[int, ...]:

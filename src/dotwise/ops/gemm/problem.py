@@ -21,6 +21,23 @@ class Problem(NamedTuple):
     k: int
     a: Operand
     b: Operand
+    grouped: str = ""
+    """For a grouped product, the size that its matrices share out between them: "m", "n" or "k"."""
+
+    @property
+    def shares_result(self) -> bool:
+        """Whether the matrices are groups that fill rows or columns of one result."""
+        return self.grouped in ("m", "n")
+
+    @property
+    def shared_size(self) -> int:
+        """The size that a grouped product's matrices share out."""
+        return {"m": self.a.rows, "n": self.b.rows, "k": self.k}[self.grouped]
+
+    @property
+    def grouped_shape(self) -> tuple[int, ...]:
+        """The shape of a grouped product's result."""
+        return (*(() if self.shares_result else self.batch), self.a.rows, self.b.rows)
 
     @property
     def matrices(self) -> int:
@@ -28,11 +45,11 @@ class Problem(NamedTuple):
 
     @property
     def results(self) -> int:
-        return self.matrices * self.a.rows * self.b.rows
+        return (1 if self.shares_result else self.matrices) * self.a.rows * self.b.rows
 
     @property
     def flops(self) -> int:
-        return 2 * prod(self.batch) * self.a.rows * self.b.rows * self.k
+        return 2 * (1 if self.grouped else prod(self.batch)) * self.a.rows * self.b.rows * self.k
 
     @property
     def longest(self) -> int:
@@ -63,6 +80,15 @@ class Problem(NamedTuple):
 
     def elements(self, operand: Operand) -> int:
         return self.rows(operand) * self.k
+
+    @property
+    def narrow_elements(self) -> int:
+        """The number of 16-bit values, of which PyTorch would first make float32 copies."""
+        return sum(self.elements(x) for x in (self.a, self.b) if x.is_narrow)
+
+    def with_elements(self, a: str, b: str) -> "Problem":
+        """Return the problem with operands of these types, by Triton's names."""
+        return self._replace(a=self.a._replace(element=a), b=self.b._replace(element=b))
 
 
 class Addition(NamedTuple):

@@ -35,6 +35,12 @@ class Route(base.Route):
     in_memory: bool = False
     """Whether both operands are plain memory. A wrapper is not, nor are the zeros that autograd makes up."""
 
+    @classmethod
+    def of(cls, choice: Choice, problem: Problem, precision: Level | Scheme, machine: Machine) -> "Route":
+        """Return the route that the policy has chosen for a problem."""
+        _, engine, reason, scheme, plan = choice
+        return cls(precision, machine, engine, reason, scheme, plan, (choice,), problem=problem)
+
     def on(self, a: Tensor, b: Tensor) -> "Route":
         """Return the route for these very operands, and no bias."""
         return self.mirrored if self.may_mirror and self.in_memory and a.data_ptr() == b.data_ptr() else self
@@ -71,11 +77,21 @@ def route_problem(
     if isinstance(precision, Level) and not torch_will_do:
         choice = choice._replace(reason=choice.reason + policy.too_coarse(setting, precision))
         choice = choice if choice.plan else _in_float32(choice, problem, precision, machine)
-    plan = choice.plan
+    route, plan = Route.of(choice, problem, precision, machine), choice.plan
     # Triton's FMA dot runs at a third of its speed on a transposed B, for bank conflicts.
     copy_b = plan is not None and plan.split is Split.NONE and problem.b.k_stride == 1
-    copy_b = copy_b and problem.flops > COPY_FLOPS and not machine.short_of_memory
-    return Route(precision, machine, *choice[1:], (choice,), None, problem, copy_b)
+    route.copy_b = copy_b and problem.flops > COPY_FLOPS and not machine.short_of_memory
+    return route
+
+
+def route_to_kernels(
+    problem: Problem, shape: tuple[int, ...], precision: Level | Scheme, machine: Machine
+) -> Route | None:
+    """Return the best route on the kernels, or None, for an operator that has a baseline of its own."""
+    if problem.longest > MAX_DIMENSION:
+        return None
+    choice = policy.choose(rules_for(problem), precision, machine, may_decline=False)
+    return replace(Route.of(choice, problem, precision, machine), shape=shape) if choice.plan else None
 
 
 def can_mirror(route: Route) -> bool:

@@ -11,7 +11,7 @@ from dotwise.ops.gemm.plan import SHORT_K, Plan, fast_plans, fixed_plan
 from dotwise.ops.gemm.problem import MAX_DIMENSION, Problem
 from dotwise.ops.names import CUBLAS
 from dotwise.ops.policy import Estimate, round_size
-from dotwise.split.operand import SECTOR, VECTOR, Operand
+from dotwise.split.operand import SECTOR, Operand
 
 MIN_K = 128
 """No level routes a shorter sum. The bound allows 64, but PyTorch's kernel is as accurate there in
@@ -19,6 +19,9 @@ practice."""
 
 MIN_FLOPS = 2**29
 """With fewer FLOPs, PyTorch is done before our kernels would be launched, or is bound by memory."""
+
+MIN_NARROW = 2**23
+"""From so many 16-bit values up, sparing PyTorch's float32 copies may pay, however few the FLOPs."""
 
 _LONG_STRIDE = 2**62
 
@@ -68,17 +71,23 @@ class Rules(policy.Rules):
 
 
 def rules_for(problem: Problem, tf32: bool = False, complex: bool = False) -> Rules:
-    batch, k, a, b = problem
-    rounded = Problem(tuple(map(round_size, batch)), round_size(k, SHORT_K), _rounded(a, k), _rounded(b, k))
-    return Rules(problem.flops < MIN_FLOPS, rounded, tf32, complex)
+    is_small = problem.flops < MIN_FLOPS and problem.narrow_elements < MIN_NARROW
+    return Rules(is_small, round_problem(problem), tf32, complex)
+
+
+def round_problem(problem: Problem) -> Problem:
+    batch, k, a, b, grouped = problem
+    return Problem(
+        tuple(map(round_size, batch)), round_size(k, SHORT_K), _rounded(a, k), _rounded(b, k), grouped
+    )
 
 
 def _rounded(x: Operand, k: int) -> Operand:
     """Return an operand that can be read in the same ways, with strides that tell no more than that."""
-    rows, down, along, batch, _ = x
+    rows, down, along, batch, _, element = x
     length = rows if down == 1 != along else k
     down = down if down <= SECTOR else SECTOR if down < length else _LONG_STRIDE
     along = along if along <= SECTOR else SECTOR if along < length else _LONG_STRIDE
     if batch != (0,):
-        batch = tuple([each if each < 2 else VECTOR for each in batch])
-    return Operand(round_size(rows), down, along, batch, x.vectorised(k))
+        batch = tuple([each if each < 2 else x.vector for each in batch])
+    return Operand(round_size(rows), down, along, batch, x.vectorised(k), element)

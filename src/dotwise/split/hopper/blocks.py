@@ -1,4 +1,4 @@
-"""Load float32 blocks by TMA, split them in registers, and keep the statistics of their rows.
+"""Load an operand's blocks by TMA, split them in registers, and keep the statistics of their rows.
 
 A block is the half of a tile's rows that one consumer warpgroup takes.
 """
@@ -10,7 +10,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from dotwise.split.addressing import Panel, load_at
+from dotwise.split.addressing import Panel, load_at, widen
 from dotwise.split.hopper.rings import (
     Ring,
     barrier,
@@ -72,7 +72,7 @@ def unshuffle(x: gl.tensor) -> gl.tensor:
 @gluon.jit
 def open_blocks(source: gl.base_value, STAGES: gl.constexpr) -> Ring:
     SHAPE: gl.constexpr = [2 * STAGES, 1, source.block_shape[1], source.block_shape[2]]
-    return open_ring(gl.allocate_shared_memory(gl.float32, SHAPE, source.layout), STAGES, 1, 2)
+    return open_ring(gl.allocate_shared_memory(source.dtype, SHAPE, source.layout), STAGES, 1, 2)
 
 
 @gluon.jit
@@ -125,7 +125,9 @@ def split_block(
     block = ring.blocks.index(2 * stage + GROUP).reshape([ring.blocks.shape[2], ring.blocks.shape[3]])
     if ACROSS:
         block = block.permute((1, 0))
-    x = gl.convert_layout(shuffle(block.load(read_layout(block.shape[1]))), OPERAND, assert_trivial=True)
+    x = gl.convert_layout(
+        shuffle(widen(block.load(read_layout(block.shape[1])))), OPERAND, assert_trivial=True
+    )
     largest = gl.max(gl.abs(x), 1)
     if RELEASE:
         hopper.fence_async_shared()
@@ -142,13 +144,26 @@ def split_block(
 
 
 @gluon.jit
+def either(x: gl.tensor, y: gl.tensor) -> gl.tensor:
+    return x | y
+
+
+@gluon.jit
+def is_any_set(piece: gl.tensor) -> gl.tensor:
+    """Return whether a block's piece holds anything but zeros. The whole warpgroup gets the same answer."""
+    bits = gl.reduce(piece.to(gl.int16, bitcast=True), 1, either)
+    return gl.reduce(bits.to(gl.int32), 0, either) != 0
+
+
+@gluon.jit
 def store_piece_in_smem(ring: Ring, count: gl.tensor, piece: gl.tensor, GROUP: gl.constexpr) -> gl.base_value:
     """Store a piece in the shared memory of the block that it was cut from, which must not have been
     released."""
     LAYOUT: gl.constexpr = gl.NVMMASharedLayout.get_default_for([ROWS, piece.shape[1]], gl.float16)
-    SHAPE: gl.constexpr = [2 * ring.blocks.shape[0], ROWS, piece.shape[1]]
+    HALVES: gl.constexpr = 2 if ring.blocks.dtype == gl.float32 else 1
+    SHAPE: gl.constexpr = [HALVES * ring.blocks.shape[0], ROWS, piece.shape[1]]
     halves = getattr(ring.blocks, REINTERPRET)(gl.float16, SHAPE, LAYOUT)
-    place = halves.index(2 * (2 * find_stage(ring, count)[0] + GROUP))
+    place = halves.index(HALVES * (2 * find_stage(ring, count)[0] + GROUP))
     # Each warp overwrites what others have read, and the tensor cores read what all have written.
     barrier()
     place.store(piece)

@@ -66,3 +66,9 @@ def consume_stage(
     if SCHEME.steps is not None:
         total += block
     return total, block, accumulator
+
+
+@gluon.jit
+def pin(x: gl.tensor) -> gl.tensor:
+    """Return float32 values at a point that the compiler can move neither their making nor their use past."""
+    return gl.inline_asm_elementwise("", "=f,0", [x], gl.float32, is_pure=False, pack=1)

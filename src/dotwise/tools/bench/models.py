@@ -73,6 +73,40 @@ def _llama(small: bool) -> Program:
     return _language_training(LlamaForCausalLM(config), (2, 64 if small else 4096))
 
 
+def _experts(small: bool) -> Program:
+    """Build a mixture of experts in the style of Qwen3, whose experts Transformers runs by `_grouped_mm`."""
+    from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
+
+    width = 128 if small else 1024
+    config = Qwen3MoeConfig(
+        vocab_size=512 if small else 32000,
+        hidden_size=width,
+        moe_intermediate_size=width // 2,
+        num_experts=4 if small else 32,
+        num_experts_per_tok=2 if small else 4,
+        num_hidden_layers=1 if small else 4,
+        num_attention_heads=width // 64,
+        num_key_value_heads=width // 64,
+        head_dim=64,
+    )
+    program = _language_training(Qwen3MoeForCausalLM(config), (2, 64) if small else (8, 1024))
+    return replace(program, for_float64=lambda model: model.set_experts_implementation("eager"))
+
+
+class UpcastHead(nn.Linear):
+    """An output head that multiplies in float32, as reinforcement learning's log-probabilities need."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        dtype = torch.promote_types(x.dtype, torch.float32)
+        return functional.linear(x.to(dtype), self.weight.to(dtype))
+
+
+def _upcast_head(small: bool) -> Program:
+    model = _gpt2(12, 768, small)
+    model.lm_head = UpcastHead(model.config.n_embd, 512 if small else 65536, bias=False)
+    return _language_training(model.bfloat16(), (2, 64) if small else (16, 1024))
+
+
 def _vit(small: bool) -> Program:
     import timm
 
@@ -222,6 +256,14 @@ MODELS = {
     "gpt2": Model("GPT-2 medium, 8x1024 tokens, training", _gpt2_training, "transformers"),
     "vit": Model("ViT-B/16, batch 128, training", _vit, "timm"),
     "llama": Model("Llama-style, 4 layers, grouped heads, 2x4096 tokens, training", _llama, "transformers"),
+    "experts": Model(
+        "Qwen3-style mixture of 32 experts, 4 layers, 8x1024 tokens, training", _experts, "transformers"
+    ),
+    "upcast-head": Model(
+        "GPT-2 small in bfloat16 with a float32 head of 65,536 words, 16x1024 tokens, training",
+        _upcast_head,
+        "transformers",
+    ),
     "decoder": Model("a diffusion autoencoder's decoder, 4 images of 512x512, inference", _decoder),
     "unet": Model("3D U-Net of 32 to 256 channels, 2 volumes of 96³, training", _unet),
     "resnet": Model("ResNet-34, batch 128, training", partial(layers.classifier, "resnet34", 128), "timm"),

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from random import Random
-from typing import Literal
+from typing import Any, Literal
 
 from torch import Tensor, nn
 
@@ -27,6 +27,8 @@ class Program:
     """Whether its timed steps run under autocast to bfloat16."""
     names_highest: bool = False
     """Whether dotwise runs it under `enable("highest")`, with cuDNN's TF32 left on as it is by default."""
+    for_float64: Callable[[Any], object] = lambda _: None
+    """A function that prepares the module's copy in float64, where its own steps do not take that type."""
 
 
 @dataclass(frozen=True)

@@ -134,7 +134,9 @@ def _errors(program: Program, modes: list[Mode]) -> list[tuple[float | None, flo
     # cuDNN differentiates a recurrent layer only in training mode.
     module.train(isinstance(module, nn.RNNBase))
     wide = tuple(x.double() if x.is_floating_point() else x for x in program.inputs)
-    exact = _evaluate(program, deepcopy(module).double(), wide, program.parts)
+    program.for_float64(copy := deepcopy(module).double())
+    exact = _evaluate(program, copy, wide, program.parts)
+    del copy
     for mode in modes:
         with mode():
             output, gradients = _evaluate(program, module, program.inputs, 1)

@@ -108,11 +108,15 @@ class Predictor(tracers.DispatchMode):
         name = dispatcher.aten_name(function)
         dense = all(x.layout == torch.strided and not x.is_nested for x in operands)
         if dense and any(name in each.callers or name in each.composites for each in OPERATORS):
-            run = partial(dispatcher.run_kernel, function, operands[0].device, *arguments, **options)
+            stand_ins = (
+                each.on_meta[name] for each in OPERATORS if operands[0].is_meta and name in each.on_meta
+            )
+            kernel = next(stand_ins, partial(dispatcher.run_kernel, function, operands[0].device))
+            run = partial(kernel, *arguments, **options)
+            if aside(self._is_routed_whole, name, arguments, options):
+                aside(self._account, function, arguments, options, operands, result := run(), dense)
+                return result
             with self:
-                for each in OPERATORS if operands[0].is_meta else ():
-                    if name in each.on_meta:
-                        each.on_meta[name](*arguments, **options)
                 return self._whole(name, run, arguments, options) if find_composite(name) else run()
         if dense and dispatcher.is_composite(function):
             # In inference mode, `linear` and its like arrive whole.
@@ -128,6 +132,14 @@ class Predictor(tracers.DispatchMode):
         result = function(*arguments, **options)
         aside(self._account, function, arguments, options, operands, result, dense)
         return result
+
+    def _is_routed_whole(self, name: str, arguments: tuple, options: dict[str, Any]) -> bool:
+        """Return whether the target takes a call as one, so that PyTorch's kernel makes no further calls."""
+        if (found := find_taken(name)) is None:
+            return False
+        arguments, options = self._narrowed(arguments, options)
+        call = found[1].parse(*arguments, **options)
+        return not call.obstacle() and self._row_of(found[0], call, arguments).found.scheme is not None
 
     def _account(
         self, function: Any, arguments: tuple, options: Any, operands: list[Tensor], result: Any, dense: bool

@@ -50,7 +50,8 @@ class Costs:
         return result
 
     def routed(self, call: Call, route: Route, theirs: Original) -> Any:
-        self._add(call, theirs)
+        if route.scheme or not call.delegates:
+            self._add(call, theirs)
         return run_by(route, call, theirs)
 
     def counted(self, count: Callable[[Any], Counted], theirs: Original) -> Any:

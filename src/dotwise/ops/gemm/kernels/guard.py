@@ -14,11 +14,11 @@ from dotwise.split.addressing import (
     View,
     grid_dependency_wait,
     load_at,
-    open_panel,
     row_offset,
 )
+from dotwise.split.groups import find_work, open_rows
 from dotwise.split.guard import NEAR_OVERFLOW, allowed_share, is_sound
-from dotwise.split.output import Output, OutputTile, find_tile, load_products, open_tile, store_at
+from dotwise.split.output import Output, OutputTile, load_products, open_tile, store_at
 from dotwise.split.pieces import NONFINITE, power_of_two
 from dotwise.split.sampling import most_samples_fail
 from dotwise.split.statistics import (
@@ -170,6 +170,7 @@ def dotwise_guard(
     statistics: tl.tensor,
     flags: tl.tensor,
     epoch: tl.tensor,
+    ends: tl.tensor,
     a_view: View,
     b_view: View,
     regions: tl.tuple,
@@ -181,6 +182,7 @@ def dotwise_guard(
     SIDE: tl.constexpr,
     PDL: tl.constexpr,
     RECOMPUTE: tl.constexpr,
+    GROUPED: tl.constexpr,
 ) -> None:
     """Run the guard as a launch of its own, which ends at once unless the split has raised a flag."""
     tl.static_assert(SIDE <= FLAG_ROWS)
@@ -191,16 +193,16 @@ def dotwise_guard(
         missing &= most_samples_fail(flags, tl.arange(0, PLACES))
     if raised | missing:
         for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=1):
-            matrix, row, column = find_tile(tile, out, SIDE, SIDE)
+            matrix, row, column, end, _, _ = find_work(tile, out, extent, ends, SIDE, SIDE, GROUPED)
             a_offset, b_offset = (
                 row_offset(regions[0], extent, matrix, row),
                 row_offset(regions[1], extent, matrix, column),
             )
             if missing | flagged(flags, epoch, a_offset) | flagged(flags, epoch, b_offset):
-                a_panel = open_panel(a, a_view, extent, matrix, row)
-                b_panel = open_panel(b, b_view, extent, matrix, column)
+                a_panel = open_rows(a, a_view, extent, ends, matrix, row, end, GROUPED)
+                b_panel = open_rows(b, b_view, extent, ends, matrix, column, b_view.rows, GROUPED)
                 a_statistics, b_statistics = statistics + a_offset * FIELDS, statistics + b_offset * FIELDS
-                out_tile = open_tile(c, (bias, alpha, beta), out, matrix, row, column)
+                out_tile = open_tile(c, (bias, alpha, beta), out, matrix, row, column, end)
                 needed = missing
                 if needed == 0:
                     needed = needs_review(

@@ -5,8 +5,9 @@ import triton.language as tl
 
 from dotwise.ops.gemm.kernels.guard import review
 from dotwise.ops.gemm.kernels.metadata import describe_product
-from dotwise.split.addressing import Extent, View, Workspace, open_panel, row_offset
-from dotwise.split.output import Output, find_tile, open_tile, store_tile
+from dotwise.split.addressing import Extent, View, Workspace, row_offset
+from dotwise.split.groups import find_piece_row, find_work, open_rows
+from dotwise.split.output import Output, open_tile, store_tile
 from dotwise.split.pieces import add_corrections, fetch, multiply, unscale
 from dotwise.split.sampling import most_samples_fail
 from dotwise.split.statistics import FIELDS, PLACES, any_unusual, load_statistics
@@ -23,6 +24,7 @@ def dotwise_presplit(
     pieces: tl.tensor,
     statistics: tl.tensor,
     flags: tl.tensor,
+    ends: tl.tensor,
     a_view: View,
     b_view: View,
     regions: tl.tuple,
@@ -37,27 +39,32 @@ def dotwise_presplit(
     DESCRIPTORS: tl.constexpr,
     GUARDED: tl.constexpr,
     SAMPLED: tl.constexpr,
+    GROUPED: tl.constexpr,
 ) -> None:
     tl.static_assert(TILE_M == TILE_N, "one descriptor serves both operands")
     if SAMPLED:
         if most_samples_fail(flags, tl.arange(0, PLACES)):
             return
-    matrix, row, column = find_tile(tl.program_id(0), out, TILE_M, TILE_N)
+    matrix, row, column, end, piece_k, depth = find_work(
+        tl.program_id(0), out, extent, ends, TILE_M, TILE_N, GROUPED
+    )
     a_offset, b_offset = (
         row_offset(regions[0], extent, matrix, row),
         row_offset(regions[1], extent, matrix, column),
     )
     a_panel, b_panel = (
-        open_panel(a, a_view, extent, matrix, row),
-        open_panel(b, b_view, extent, matrix, column),
+        open_rows(a, a_view, extent, ends, matrix, row, end, GROUPED),
+        open_rows(b, b_view, extent, ends, matrix, column, b_view.rows, GROUPED),
     )
     a_statistics, b_statistics = statistics + a_offset * FIELDS, statistics + b_offset * FIELDS
 
+    a_row = find_piece_row(regions[0], extent, matrix, row, GROUPED)
+    b_row = find_piece_row(regions[1], extent, matrix, column, GROUPED)
     total = tl.zeros((TILE_M, TILE_N), tl.float32)
     corrections = tl.zeros((TILE_M, TILE_N), tl.float32)
-    for k in range(0, a_panel.depth, TILE_K):
-        x = fetch(pieces, space, a_offset, k, SCHEME, TILE_M, TILE_K, DESCRIPTORS)
-        y = fetch(pieces, space, b_offset, k, SCHEME, TILE_N, TILE_K, DESCRIPTORS)
+    for k in range(0, depth, TILE_K):
+        x = fetch(pieces, space, a_row, piece_k + k, SCHEME, TILE_M, TILE_K, DESCRIPTORS)
+        y = fetch(pieces, space, b_row, piece_k + k, SCHEME, TILE_N, TILE_K, DESCRIPTORS)
         if SCHEME.steps is None:
             total = multiply(x[0], y[0], total, SCHEME)
         else:
@@ -72,7 +79,7 @@ def dotwise_presplit(
 
     a_rows = load_statistics(a_statistics, a_panel, tl.arange(0, TILE_M))
     b_rows = load_statistics(b_statistics, b_panel, tl.arange(0, TILE_N))
-    out_tile = open_tile(c, (bias, alpha, beta), out, matrix, row, column)
+    out_tile = open_tile(c, (bias, alpha, beta), out, matrix, row, column, end)
     store_tile(out_tile, out, unscale(total, a_rows.shift[:, None], b_rows.shift[None, :]), True)
     if GUARDED:
         if any_unusual(a_rows) | any_unusual(b_rows):

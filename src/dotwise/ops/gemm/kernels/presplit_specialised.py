@@ -6,50 +6,58 @@ is that of `presplit`, bit for bit.
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from dotwise.ops.gemm.kernels.metadata import describe_product
-from dotwise.split.addressing import Extent, Workspace, grid_dependency_wait, row_offset, slice_depth
-from dotwise.split.hopper.mainloop import PRODUCER_REGISTERS, consume_stage
-from dotwise.split.hopper.rings import (
-    Ring,
-    fetch_pieces,
-    find_stage,
-    open_ring,
-    wait_until_empty,
+from dotwise.ops.gemm.kernels.hopper_loops import (
+    produce_blocks,
+    sum_all_products,
+    sum_main_products,
+    sum_two_products,
 )
+from dotwise.ops.gemm.kernels.metadata import describe_product
+from dotwise.split.addressing import Extent, Workspace, grid_dependency_wait, row_offset
+from dotwise.split.groups import Work, find_piece_row, find_work
+from dotwise.split.hopper.mainloop import PRODUCER_REGISTERS
+from dotwise.split.hopper.rings import open_ring
 from dotwise.split.hopper.storing import PART, in_parts, prefetch_shifts, store_in_parts, store_part
-from dotwise.split.output import Output, find_tile, open_tile
+from dotwise.split.low_pieces import has_low_pieces
+from dotwise.split.output import Output, open_tile
 from dotwise.split.pieces import unscale
 from dotwise.split.sampling import most_samples_fail
 from dotwise.split.statistics import FIELDS, PLACES, load_shifts
 
 
 @gluon.jit
+def find_low_pieces(
+    flag: gl.tuple, regions: gl.tuple, extent: Extent, work: Work, SCHEME: gl.constexpr
+) -> gl.tuple:
+    """Return whether the tile's rows of A, and those of B, need their low pieces."""
+    if SCHEME.skips_zero_pieces:
+        a_low = has_low_pieces(flag[0], flag[1], row_offset(regions[0], extent, work.matrix, work.row))
+        b_low = has_low_pieces(flag[0], flag[1], row_offset(regions[1], extent, work.matrix, work.column))
+    else:
+        a_low, b_low = gl.to_tensor(True), gl.to_tensor(True)
+    return a_low, b_low
+
+
+@gluon.jit
 def produce_tiles(
     pieces: gl.tuple,
-    ring: Ring,
-    regions: gl.tuple,
-    extent: Extent,
+    places: gl.tuple,
+    ends: gl.tensor,
     space: Workspace,
     out: Output,
-    tiles: gl.tensor,
+    SCHEME: gl.constexpr,
+    GROUPED: gl.constexpr,
 ) -> None:
+    ring, flag, regions, extent, tiles = places
     a, b = ring.blocks
-    PIECES: gl.constexpr = a.shape[0] // ring.full.shape[0]
     count = 0
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
-        matrix, row, column = find_tile(tile, out, a.shape[1], b.shape[1])
-        a_offset = row_offset(regions[0], extent, matrix, row)
-        b_offset = row_offset(regions[1], extent, matrix, column)
-        for k in range(0, slice_depth(extent, matrix), a.shape[2]):
-            stage = wait_until_empty(ring, count)
-            full = ring.full.index(stage)
-            mbarrier.expect(full, PIECES * (pieces[0].block_type.nbytes + pieces[1].block_type.nbytes))
-            fetch_pieces(pieces[0], space, a_offset, k, a, stage, full, PIECES)
-            fetch_pieces(pieces[1], space, b_offset, k, b, stage, full, PIECES)
-            count += 1
+        work = find_work(tile, out, extent, ends, a.shape[1], b.shape[1], GROUPED)
+        a_row = find_piece_row(regions[0], extent, work.matrix, work.row, GROUPED)
+        b_row = find_piece_row(regions[1], extent, work.matrix, work.column, GROUPED)
+        lows = find_low_pieces(flag, regions, extent, work, SCHEME)
+        count = produce_blocks(pieces, ring, count, space, work, (a_row, b_row), lows)
 
 
 @gluon.jit
@@ -57,14 +65,14 @@ def consume_tiles(
     c: gl.tensor,
     epilogue: gl.tuple,
     statistics: gl.tensor,
-    ring: Ring,
-    regions: gl.tuple,
-    extent: Extent,
+    places: gl.tuple,
+    ends: gl.tensor,
     out: Output,
-    tiles: gl.tensor,
     SCHEME: gl.constexpr,
     STORED: gl.constexpr,
+    GROUPED: gl.constexpr,
 ) -> None:
+    ring, flag, regions, extent, tiles = places
     a, b = ring.blocks
     TILE_M: gl.constexpr = a.shape[1]
     TILE_N: gl.constexpr = b.shape[1]
@@ -74,7 +82,9 @@ def consume_tiles(
     LATE: gl.constexpr = TILE_N > TILE_M
     count = 0
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
-        matrix, row, column = find_tile(tile, out, TILE_M, TILE_N)
+        work = find_work(tile, out, extent, ends, TILE_M, TILE_N, GROUPED)
+        matrix, row, column = work.matrix, work.row, work.column
+        a_low, b_low = find_low_pieces(flag, regions, extent, work, SCHEME)
         a_statistics = statistics + row_offset(regions[0], extent, matrix, row) * FIELDS
         b_statistics = statistics + row_offset(regions[1], extent, matrix, column) * FIELDS
         if LATE:
@@ -90,21 +100,17 @@ def consume_tiles(
                 a_statistics, out.rows - row, gl.arange(0, TILE_M, gl.SliceLayout(1, LAYOUT))
             )
             b_shift = prefetch_shifts(b_statistics, out.columns - column, TILE_N)
-        total = gl.zeros([TILE_M, TILE_N], gl.float32, LAYOUT)
-        block = gl.zeros([TILE_M, TILE_N], gl.float32, LAYOUT)
-        accumulator = hopper.warpgroup_mma_init(gl.zeros([TILE_M, TILE_N], gl.float32, LAYOUT))
-        for k in range(0, slice_depth(extent, matrix), a.shape[2]):
-            total, block, accumulator = consume_stage(
-                ring, count, k, 0, total, block, accumulator, SCHEME, False
-            )
-            count += 1
+        zeros = gl.zeros([TILE_M, TILE_N], gl.float32, LAYOUT)
+        if not SCHEME.skips_zero_pieces or a_low & b_low:
+            total, count = sum_all_products(ring, count, work.depth, zeros, SCHEME)
+        elif a_low | b_low:
+            total, count = sum_two_products(ring, count, work.depth, zeros, a_low, SCHEME)
+        else:
+            total, count = sum_main_products(ring, count, work.depth, zeros)
 
         if not LATE:
             b_spread = gl.convert_layout(b_shift, gl.SliceLayout(0, LAYOUT))
-        accumulated = hopper.warpgroup_mma_wait(0, deps=[accumulator])
-        mbarrier.arrive(ring.empty.index(find_stage(ring, count - 1)[0]))
-        total = accumulated if SCHEME.steps is None else total + accumulated * (1 / SCHEME.lift)
-        out_tile = open_tile(c, epilogue, out, matrix, row, column)
+        out_tile = open_tile(c, epilogue, out, matrix, row, column, work.end)
         if LATE:
             parts = in_parts(total)
             for part in gl.static_range(len(parts)):
@@ -129,6 +135,8 @@ def dotwise_presplit_specialised(
     b_pieces: gl.tensor,
     statistics: gl.tensor,
     flags: gl.tensor,
+    epoch: gl.tensor,
+    ends: gl.tensor,
     regions: gl.tuple,
     extent: Extent,
     space: Workspace,
@@ -140,6 +148,7 @@ def dotwise_presplit_specialised(
     TILE_K: gl.constexpr,
     STAGES: gl.constexpr,
     SAMPLED: gl.constexpr,
+    GROUPED: gl.constexpr,
     STORED: gl.constexpr,
 ) -> None:
     SLOTS: gl.constexpr = STAGES * len(SCHEME.roundings)
@@ -148,16 +157,17 @@ def dotwise_presplit_specialised(
     ring = open_ring((a, b), STAGES, 1, 1)
     grid_dependency_wait()
     if SAMPLED:
-        places = gl.arange(0, PLACES, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
-        if most_samples_fail(flags, places):
+        sampled = gl.arange(0, PLACES, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+        if most_samples_fail(flags, sampled):
             return
+    places = (ring, (flags, epoch), regions, extent, tiles)
     gl.warp_specialize(
         [
             (
                 consume_tiles,
-                (c, (bias, alpha, beta), statistics, ring, regions, extent, out, tiles, SCHEME, STORED),
+                (c, (bias, alpha, beta), statistics, places, ends, out, SCHEME, STORED, GROUPED),
             ),
-            (produce_tiles, ((a_pieces, b_pieces), ring, regions, extent, space, out, tiles)),
+            (produce_tiles, ((a_pieces, b_pieces), places, ends, space, out, SCHEME, GROUPED)),
         ],
         [1],
         [PRODUCER_REGISTERS],

@@ -31,13 +31,22 @@ def redo_element(
 
 
 @triton.jit
+def load_for_dot(panel: Panel, rows: tl.tensor, ks: tl.tensor) -> tl.tensor:
+    x = load_at(panel, rows, ks)
+    if panel.base.dtype.element_ty != tl.float32:
+        # Triton 3.6 crashes on a float64 dot of 16-bit loads. This sum of one term hides them from it.
+        x = tl.sum(x[:, :, None], 2)
+    return x.to(tl.float64)
+
+
+@triton.jit
 def multiply_in_float64(a: Panel, b: Panel, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
     """Return the products of these rows of A and of B, each rounded once to float32."""
     total = tl.zeros((rows.shape[0], columns.shape[1]), tl.float64)
     for k in range(0, a.depth, STRIP_DEPTH):
         ks = k + tl.arange(0, STRIP_DEPTH)
-        x, y = load_at(a, rows, ks[None, :]), load_at(b, columns, ks[:, None])
-        total = tl_dot(x.to(tl.float64), y.to(tl.float64), "ieee", total)
+        x, y = load_for_dot(a, rows, ks[None, :]), load_for_dot(b, columns, ks[:, None])
+        total = tl_dot(x, y, "ieee", total)
     return total.to(tl.float32)
 
 
