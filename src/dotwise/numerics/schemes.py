@@ -3,7 +3,7 @@
 The kernels, the CPU path and the error bounds all read these records. docs/bounds.md derives the constants.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 Rounding = Literal["even", "away", "truncate"]
@@ -92,6 +92,11 @@ class Scheme:
         return len(self.roundings)
 
     @property
+    def pieces_of_b(self) -> int:
+        """The number of B's pieces that the products use."""
+        return 1 + max(piece for _, piece in self.order)
+
+    @property
     def products(self) -> int:
         return 1 + len(self.corrections)
 
@@ -117,7 +122,9 @@ class Scheme:
     def loss(self) -> float:
         """Return the most that one faint value can cost an element, in scaled units."""
         if self.format.narrow:
-            lost = 2.0 ** (self.format.min_exponent - self.format.bits) / self.lift ** (self.pieces - 1)
+            # Without one of its corrections, a scheme keeps only the first piece of that operand.
+            kept = self.pieces if len(self.corrections) > 1 else 1
+            lost = 2.0 ** (self.format.min_exponent - self.format.bits) / self.lift ** (kept - 1)
         else:
             lost = 2.0**self.format.min_exponent
         return 4 * lost * 2.0**ROW_TOP
@@ -132,13 +139,18 @@ class Scheme:
 
     @property
     def skips_zero_pieces(self) -> bool:
-        """Whether the kernels in Gluon leave out the products of low pieces that are all zero."""
+        """Whether a low piece's products may be left out, where it is zero or only faint values have one."""
         return self.format.narrow and self.pieces == 2
 
     @property
     def cache_key(self) -> str:
         """Return all that a kernel reads of this scheme, as its key in Triton's cache."""
         return repr((self, self.format.narrow, self.lift, self.faint, self.loss, self.exact_single_terms))
+
+    def without_low_pieces(self, of_a: bool, of_b: bool) -> "Scheme":
+        """Return the scheme for operands of 16 bits, whose first piece holds all but their faint values."""
+        kept = tuple((i, j) for i, j in self.corrections if not (i and of_a) and not (j and of_b))
+        return replace(self, corrections=kept)
 
     def __hash__(self) -> int:
         return hash(self.name)

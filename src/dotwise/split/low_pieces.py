@@ -7,7 +7,7 @@ products would add zeros. Each flag lies after the flag that says whether the sa
 import triton
 import triton.language as tl
 
-from dotwise.split.statistics import FLAG_ROWS, ROW_FLAGS, flagged
+from dotwise.split.statistics import FLAG_ROWS, ROW_FLAGS
 
 
 @triton.jit
@@ -17,6 +17,12 @@ def flag_low_pieces(flags: tl.tensor, epoch: tl.tensor, offset: tl.tensor, ROWS:
 
 
 @triton.jit
-def has_low_pieces(flags: tl.tensor, epoch: tl.tensor, offset: tl.tensor) -> tl.tensor:
-    """Return whether any of the `FLAG_ROWS` rows from `offset` on may have a low piece other than zero."""
-    return flagged(flags + 1, epoch, offset)
+def load_low_flags(flags: tl.tensor, offset: tl.tensor) -> tl.tuple:
+    """Load the two flags that cover the `FLAG_ROWS` rows from `offset` on."""
+    first, last = offset // FLAG_ROWS * 2, (offset + FLAG_ROWS - 1) // FLAG_ROWS * 2
+    return tl.load(flags + ROW_FLAGS + 1 + first), tl.load(flags + ROW_FLAGS + 1 + last)
+
+
+@triton.jit
+def is_either_up(loaded: tl.tuple, epoch: tl.tensor) -> tl.tensor:
+    return (loaded[0] == epoch) | (loaded[1] == epoch)

@@ -1,5 +1,7 @@
 """The kernels on 16-bit operands, and on float32 ones whose low pieces are zero."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -35,8 +37,6 @@ def awkward(rows, k, dtype):
         ("streamed-split-k", F16, F32, True),
         ("fma", BF16, F16, False),
         on_gpu("recompute", F16, BF16, True),
-        on_gpu("hopper", F16, BF16, False),
-        on_gpu("hopper-wide", BF16, F32, False),
         on_gpu("hopper-wide", BF16, F32, True),
         on_gpu("hopper-short", BF16, F32, True),
         on_gpu("hopper-both", BF16, F16, True),
@@ -50,6 +50,30 @@ def test_an_operand_of_16_bits_gives_the_bits_of_its_float32_copy(kernels, name,
     found, expected = run_plan(plan := get_plan(name), a, b.T), run_plan(plan, a.float(), b.float().T)
     assert_same_bits(found.nan_to_num(), expected.nan_to_num())
     assert_within_hosts_bound(found, a, b.T, plan.scheme.name)
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "second"),
+    [
+        ("small", BF16, F32),
+        ("swapped", F16, BF16),
+        on_gpu("hopper", BF16, BF16),
+        on_gpu("hopper-wide", BF16, F32),
+        on_gpu("hopper-192-swapped", BF16, F32),
+        on_gpu("hopper-both", F32, F16),
+    ],
+    ids=str,
+)
+def test_a_kernel_without_the_low_pieces_of_16_bits_leaves_their_faint_values_to_the_guard(
+    kernels, name, first, second
+):
+    """Beside 2^15 one piece loses these values, which two would have kept, and which are the whole sum."""
+    a, b = awkward(136, 200, first), awkward(72, 200, second)
+    faint, other = (a, b) if first is not F32 else (b, a)
+    other[:, 0], faint[5] = 0, 2.0**-18 * (1 + 2.0**-7) if faint.dtype is BF16 else 2.0**-24
+    other[5, 1:], faint[5, 0] = 1, 2.0**15
+    plan = replace(get_plan(name), drops_low_pieces=True)
+    assert_within_hosts_bound(run_plan(plan, a, b.T), a, b.T, plan.scheme.name)
 
 
 def test_16_bit_operands_may_be_unaligned_and_batched(kernels):
@@ -90,19 +114,9 @@ def with_low_pieces(rows, k, where):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("name", "plain"),
-    [
-        ("presplit", "presplit"),
-        ("short", "short"),
-        ("split-k", "split-k"),
-        ("hopper", "streamed"),
-        ("hopper-wide", "streamed"),
-        ("hopper-192-swapped", "swapped"),
-    ],
-)
+@pytest.mark.parametrize("name", ["presplit", "short", "split-k"])
 @pytest.mark.parametrize("k", [264, 328])
-def test_skipping_products_of_zero_pieces_changes_no_bit(name, plain, k):
+def test_skipping_products_of_zero_pieces_changes_no_bit(name, k):
     """The portable kernels skip nothing. Every program meets tiles of all four kinds, in turn."""
     for a_where, b_where in (
         ((slice(None, None, 300), slice(k - 1, None)), (slice(700, None, 500), slice(70, 71))),
@@ -111,14 +125,7 @@ def test_skipping_products_of_zero_pieces_changes_no_bit(name, plain, k):
         (slice(0), slice(0)),
     ):
         a, b = with_low_pieces(3000, k, a_where), with_low_pieces(2824, k, b_where).T
-        assert_same_bits(run_plan(get_plan(name), a, b), run_plan(get_plan(plain, gluon=False), a, b))
-
-
-@pytest.mark.gpu
-def test_with_both_split_in_the_kernel_a_late_low_piece_still_counts():
-    a, b = torch.zeros(2, 264, 264, device=DEVICE)
-    a[:, [0, -1]], b[:, [0, -1]] = torch.tensor([[-1, 1 + 2.0**-13], [1, 1]], device=DEVICE)[:, None]
-    assert (run_plan(get_plan("hopper-both"), a, b.T) == 2.0**-13).all()
+        assert_same_bits(run_plan(get_plan(name), a, b), run_plan(get_plan(name, gluon=False), a, b))
 
 
 def test_only_the_rows_with_a_low_piece_are_flagged(kernels, monkeypatch):

@@ -121,10 +121,7 @@ def floor(problem: Problem, products: float, rates: Rates, sms: int) -> float:
 
 def _count_skipped(problem: Problem, plan: Plan) -> int:
     """Return the products that 16-bit operands spare. Only the device knows what a float32 operand holds."""
-    if not (plan.scheme.skips_zero_pieces and plan.warp_specialised):
-        return 0
-    a, b = plan.operands(problem)
-    return a.is_narrow + (b.is_narrow and plan.split is not Split.BOTH_IN_KERNEL)
+    return (problem.a.is_narrow + problem.b.is_narrow) * (plan.drops_low_pieces or plan.finds_zero_pieces)
 
 
 def _bytes(problem: Problem) -> int:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
+from dotwise.numerics.schemes import Scheme
 from dotwise.ops.gemm.kernels.fma import dotwise_fma
 from dotwise.ops.gemm.kernels.guard import dotwise_guard
 from dotwise.ops.gemm.kernels.presplit import dotwise_presplit
@@ -152,7 +153,7 @@ class Job:
                 STATISTICS,
             )
             places = (*self._views, self._regions, layout.extent(), layout.space(), self._output)
-            constants = (Constant(plan.scheme), *sizes, Constant(plan.descriptors))
+            constants = (Constant(self._scheme), *sizes, Constant(plan.descriptors))
             if plan.split is Split.BEFOREHAND:
                 ends, grouped = self._groups
                 buffers += (FLAGS[0], ends)
@@ -200,7 +201,7 @@ class Job:
             warps, views = tile.warps // 2, self._views
             described = (halves(a), halves(b) if both else pieces(tile.m))
             buffers = (*self._operands, *self._stored, *described, STATISTICS, *FLAGS)
-            constants = (plan.scheme, tile.k, tile.stages, both, tile.n, plan.a_in_smem)
+            constants = (self._scheme, tile.k, tile.stages, both, tile.n, plan.a_in_smem)
         with building(plan.product_kernel):
             stored = stored_layout(warps, divisor_of(self.problem.b.rows), plan.swap_ab)
         tiles = plan.tiles(self.problem) * layout.slices
@@ -217,7 +218,7 @@ class Job:
         buffers = (*self._operands, *self._stored, STATISTICS, *FLAGS, ends)
         places = (*self._views, self._regions, self._layout.extent(), self._output)
         numbers = Argument("i32", tiles), Argument("i32", int(self.sampled))
-        fixed = (*places, *numbers, *map(Constant, (plan.scheme, side, pdl, recompute)), grouped)
+        fixed = (*places, *numbers, *map(Constant, (self._scheme, side, pdl, recompute)), grouped)
         options: dict[str, Any] = {"resident": 1, "pdl": pdl}
         return Launch(
             plan.guard_kernel, dotwise_guard, tiles, buffers, fixed, plan.tile.warps, GUARD_STAGES, **options
@@ -236,6 +237,10 @@ class Job:
         programs = self.problem.matrices * -(-size // elements)
         buffers = (floats("partial sums"), *_result("c", self.out_type, self.epilogue))
         return Launch(REDUCE_KERNEL, dotwise_reduce, programs, buffers, fixed, 4, 1, pdl=pdl)
+
+    @property
+    def _scheme(self) -> Scheme:
+        return self.plan.scheme_for(self.problem)
 
     @property
     def _groups(self) -> tuple:

@@ -91,6 +91,9 @@ class Plan:
     recompute: Recompute | None = None
     """How the guard recomputes whole tiles. With None it uses only float64, as a named scheme's bits
     demand."""
+    drops_low_pieces: bool = False
+    """Whether the kernel is compiled without the low pieces of 16-bit operands, and leaves their faint values
+    to the guard. Only a level may do so, since it changes bits."""
 
     varying: ClassVar = ("slices",)
 
@@ -153,6 +156,18 @@ class Plan:
         """Return the operands in the kernel's order."""
         return (problem.b, problem.a) if self.swap_ab else (problem.a, problem.b)
 
+    def scheme_for(self, problem: Problem) -> Scheme:
+        """Return the scheme as the product kernel and the guard apply it to these operands."""
+        if not self.drops_low_pieces:
+            return self.scheme
+        a, b = self.operands(problem)
+        return self.scheme.without_low_pieces(a.is_narrow, b.is_narrow)
+
+    @property
+    def finds_zero_pieces(self) -> bool:
+        """Whether the product kernel reads from the split's flags which low pieces it can skip."""
+        return self.scheme.skips_zero_pieces and self.warp_specialised and self.split is Split.BEFOREHAND
+
     def slice_k(self, k: int) -> int:
         return k if self.slices == 1 else ceil(k / self.slices / SLICE_UNIT) * SLICE_UNIT
 
@@ -184,6 +199,8 @@ def fast_plans(problem: Problem, scheme: Scheme, gpu: Gpu, mirrored: bool = Fals
     readable = streamed, problem.a.describable(k), problem.b.describable(k)
     short, version = k < SHORT_K and scheme.steps is not None, toolchain.table_version()
     plans = _unsliced_plans(scheme, gpu.target, version, short, mirrored, *readable)
+    if scheme.skips_zero_pieces and problem.narrow_elements:
+        plans = [replace(each, drops_low_pieces=not each.finds_zero_pieces) for each in plans]
     return (each for plan in plans for each in with_slices(plan, problem, gpu))
 
 

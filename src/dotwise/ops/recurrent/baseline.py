@@ -28,10 +28,12 @@ ROW = {False: 0, True: 35e-9}
 """What the biases' gradients take for each step of each sequence. The key tells whether it is a GRU."""
 CELL = 6e-6
 """The least time that a step takes on the card beside its products."""
-PERSISTENT_UNITS, PERSISTENT_BATCH, PERSISTENT_STEP = 256, 8, 0.6e-6
-"""cuDNN runs a layer in one persistent kernel if it has up to half of `PERSISTENT_UNITS` units, or up to all
-of them with a batch of at most `PERSISTENT_BATCH`, and has neither a projection nor sequences of different
-lengths. Each step then takes `PERSISTENT_STEP` seconds."""
+PERSISTENT_WEIGHT, PERSISTENT_STEP = {False: 5 * 2**14, True: 2**16}, 0.6e-6
+"""cuDNN runs a pass in one persistent kernel if the weight of a step has up to so many values, and the layer
+has neither a projection nor sequences of different lengths. A step then takes `PERSISTENT_STEP` seconds."""
+SPILLED_WEIGHT, SPILLED_STEP, SPILLED_TERM = 4 * 192**2, 4e-6, 1e-12
+"""Up to `SPILLED_WEIGHT` values, a forward pass has a slower kernel of that kind. These are the least time of
+its step, and the time for each term."""
 USUALLY = 1.25
 """For a prediction, cuDNN's usual time over its best."""
 FLOAT64 = 2.5
@@ -45,9 +47,11 @@ def torch_time(problem: Problem, backward: bool, rate: float, gpu: Gpu) -> float
     card = flops / (rate * gpu.sms) + GATE_BYTES[backward] * problem.gate_values / memory
     if backward:
         card += ROW[problem.cell == "gru"] * problem.layers * problem.directions * problem.rows
-    fits = problem.units <= PERSISTENT_UNITS // (1 if problem.batch <= PERSISTENT_BATCH else 2)
-    if fits and not (problem.projection or problem.is_ragged):
+    values, is_plain = problem.gates * problem.units**2, not (problem.projection or problem.is_ragged)
+    if is_plain and values <= PERSISTENT_WEIGHT[backward]:
         return START[backward] + card + steps * PERSISTENT_STEP
+    if is_plain and values <= SPILLED_WEIGHT and not backward:
+        return START[backward] + max(card, steps * max(SPILLED_STEP, problem.batch * values * SPILLED_TERM))
     weight = 4 * sum(n * k for n, k in problem.products(backward))
     return START[backward] + max(steps * STEP[backward], card + steps * max(CELL, weight / memory / 2))
 

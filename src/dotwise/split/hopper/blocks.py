@@ -144,18 +144,6 @@ def split_block(
 
 
 @gluon.jit
-def either(x: gl.tensor, y: gl.tensor) -> gl.tensor:
-    return x | y
-
-
-@gluon.jit
-def is_any_set(piece: gl.tensor) -> gl.tensor:
-    """Return whether a block's piece holds anything but zeros. The whole warpgroup gets the same answer."""
-    bits = gl.reduce(piece.to(gl.int16, bitcast=True), 1, either)
-    return gl.reduce(bits.to(gl.int32), 0, either) != 0
-
-
-@gluon.jit
 def store_piece_in_smem(ring: Ring, count: gl.tensor, piece: gl.tensor, GROUP: gl.constexpr) -> gl.base_value:
     """Store a piece in the shared memory of the block that it was cut from, which must not have been
     released."""

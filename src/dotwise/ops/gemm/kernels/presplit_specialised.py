@@ -15,11 +15,11 @@ from dotwise.ops.gemm.kernels.hopper_loops import (
 )
 from dotwise.ops.gemm.kernels.metadata import describe_product
 from dotwise.split.addressing import Extent, Workspace, grid_dependency_wait, row_offset
-from dotwise.split.groups import Work, find_piece_row, find_work
+from dotwise.split.groups import find_piece_row, find_work
 from dotwise.split.hopper.mainloop import PRODUCER_REGISTERS
 from dotwise.split.hopper.rings import open_ring
 from dotwise.split.hopper.storing import PART, in_parts, prefetch_shifts, store_in_parts, store_part
-from dotwise.split.low_pieces import has_low_pieces
+from dotwise.split.low_pieces import is_either_up, load_low_flags
 from dotwise.split.output import Output, open_tile
 from dotwise.split.pieces import unscale
 from dotwise.split.sampling import most_samples_fail
@@ -27,16 +27,14 @@ from dotwise.split.statistics import FIELDS, PLACES, load_shifts
 
 
 @gluon.jit
-def find_low_pieces(
-    flag: gl.tuple, regions: gl.tuple, extent: Extent, work: Work, SCHEME: gl.constexpr
+def start_tile(
+    tile: gl.tensor, places: gl.tuple, ends: gl.tensor, out: Output, GROUPED: gl.constexpr
 ) -> gl.tuple:
-    """Return whether the tile's rows of A, and those of B, need their low pieces."""
-    if SCHEME.skips_zero_pieces:
-        a_low = has_low_pieces(flag[0], flag[1], row_offset(regions[0], extent, work.matrix, work.row))
-        b_low = has_low_pieces(flag[0], flag[1], row_offset(regions[1], extent, work.matrix, work.column))
-    else:
-        a_low, b_low = gl.to_tensor(True), gl.to_tensor(True)
-    return a_low, b_low
+    """Return a tile's `Work`, and the flags of A's low pieces and of B's."""
+    ring, flag, regions, extent, _ = places
+    work = find_work(tile, out, extent, ends, ring.blocks[0].shape[1], ring.blocks[1].shape[1], GROUPED)
+    a_flags = load_low_flags(flag[0], row_offset(regions[0], extent, work.matrix, work.row))
+    return work, a_flags, load_low_flags(flag[0], row_offset(regions[1], extent, work.matrix, work.column))
 
 
 @gluon.jit
@@ -50,13 +48,15 @@ def produce_tiles(
     GROUPED: gl.constexpr,
 ) -> None:
     ring, flag, regions, extent, tiles = places
-    a, b = ring.blocks
     count = 0
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
-        work = find_work(tile, out, extent, ends, a.shape[1], b.shape[1], GROUPED)
+        work, a_flags, b_flags = start_tile(tile, places, ends, out, GROUPED)
         a_row = find_piece_row(regions[0], extent, work.matrix, work.row, GROUPED)
         b_row = find_piece_row(regions[1], extent, work.matrix, work.column, GROUPED)
-        lows = find_low_pieces(flag, regions, extent, work, SCHEME)
+        if SCHEME.skips_zero_pieces:
+            lows = is_either_up(a_flags, flag[1]), is_either_up(b_flags, flag[1])
+        else:
+            lows = gl.to_tensor(True), gl.to_tensor(True)
         count = produce_blocks(pieces, ring, count, space, work, (a_row, b_row), lows)
 
 
@@ -81,10 +81,10 @@ def consume_tiles(
     # registers.
     LATE: gl.constexpr = TILE_N > TILE_M
     count = 0
+    work, a_flags, b_flags = start_tile(gl.program_id(0), places, ends, out, GROUPED)
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
-        work = find_work(tile, out, extent, ends, TILE_M, TILE_N, GROUPED)
-        matrix, row, column = work.matrix, work.row, work.column
-        a_low, b_low = find_low_pieces(flag, regions, extent, work, SCHEME)
+        matrix, row, column, end, _, depth = work
+        a_low, b_low = is_either_up(a_flags, flag[1]), is_either_up(b_flags, flag[1])
         a_statistics = statistics + row_offset(regions[0], extent, matrix, row) * FIELDS
         b_statistics = statistics + row_offset(regions[1], extent, matrix, column) * FIELDS
         if LATE:
@@ -102,15 +102,18 @@ def consume_tiles(
             b_shift = prefetch_shifts(b_statistics, out.columns - column, TILE_N)
         zeros = gl.zeros([TILE_M, TILE_N], gl.float32, LAYOUT)
         if not SCHEME.skips_zero_pieces or a_low & b_low:
-            total, count = sum_all_products(ring, count, work.depth, zeros, SCHEME)
+            total, count = sum_all_products(ring, count, depth, zeros, SCHEME)
         elif a_low | b_low:
-            total, count = sum_two_products(ring, count, work.depth, zeros, a_low, SCHEME)
+            total, count = sum_two_products(ring, count, depth, zeros, a_low, SCHEME)
         else:
-            total, count = sum_main_products(ring, count, work.depth, zeros)
+            total, count = sum_main_products(ring, count, depth, zeros)
 
+        # The next tile's flags arrive while this one is stored.
+        following = gl.minimum(tile + gl.num_programs(0), tiles - 1)
+        work, a_flags, b_flags = start_tile(following, places, ends, out, GROUPED)
         if not LATE:
             b_spread = gl.convert_layout(b_shift, gl.SliceLayout(0, LAYOUT))
-        out_tile = open_tile(c, epilogue, out, matrix, row, column, work.end)
+        out_tile = open_tile(c, epilogue, out, matrix, row, column, end)
         if LATE:
             parts = in_parts(total)
             for part in gl.static_range(len(parts)):

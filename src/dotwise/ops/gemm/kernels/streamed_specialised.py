@@ -29,7 +29,6 @@ from dotwise.split.hopper.blocks import (
     ROWS,
     as_operands,
     fetch_blocks,
-    is_any_set,
     open_blocks,
     record_rows,
     release_block,
@@ -39,10 +38,8 @@ from dotwise.split.hopper.blocks import (
     sums_layout,
     unshuffle,
 )
-from dotwise.split.hopper.mainloop import pin
 from dotwise.split.hopper.rings import Ring, fetch_pieces, open_ring, wait_until_empty, wait_until_full
 from dotwise.split.hopper.storing import prefetch_shifts, store_in_parts
-from dotwise.split.low_pieces import has_low_pieces
 from dotwise.split.output import Output, find_tile, open_tile
 from dotwise.split.pieces import shift_for, unscale
 from dotwise.split.statistics import FIELDS
@@ -82,10 +79,11 @@ def produce_tiles(
     tiles: gl.tensor,
     BOTH: gl.constexpr,
     TILE_N: gl.constexpr,
+    SCHEME: gl.constexpr,
 ) -> None:
     ring = shared.pieces
     PARTS: gl.constexpr = count_parts(TILE_N)
-    PIECES: gl.constexpr = ring.blocks.shape[0] // ring.full.shape[0]
+    PIECES: gl.constexpr = SCHEME.pieces_of_b
     count = 0
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         matrix, row, column = find_tile(tile, out, SIDE, TILE_N)
@@ -100,7 +98,16 @@ def produce_tiles(
                     stage = wait_until_empty(ring, count * PARTS + part)
                     full, offset = ring.full.index(stage), b_offset + part * SIDE
                     mbarrier.expect(full, PIECES * sources[1].block_type.nbytes)
-                    fetch_pieces(sources[1], space, offset, k, ring.blocks, stage, full, PIECES)
+                    fetch_pieces(
+                        sources[1],
+                        space,
+                        offset,
+                        k,
+                        ring.blocks,
+                        stage * (SCHEME.pieces // PIECES),
+                        full,
+                        PIECES,
+                    )
             count += 1
 
 
@@ -135,37 +142,16 @@ def start_product(
 
 
 @gluon.jit
-def sum_corrections(
-    x: gl.tuple,
-    ring: Ring,
-    slot: gl.tensor,
-    block: gl.tensor,
-    SCHEME: gl.constexpr,
-    A_LOW: gl.constexpr,
-    B_LOW: gl.constexpr,
-) -> gl.tensor:
-    """Return the products of A's low piece, of B's or of both, at the main product's scale."""
-    running = hopper.warpgroup_mma_init(block)
-    if A_LOW:
-        running = start_product(x[1], ring, slot, running, block.shape[1], False)
-    if B_LOW:
-        running = start_product(x[0], ring, slot + 1, running, block.shape[1], A_LOW)
-    return hopper.warpgroup_mma_wait(0, deps=[running, x[1 if A_LOW else 0]])[0] * (1 / SCHEME.lift)
-
-
-@gluon.jit
 def add_block(
     total: gl.tensor,
     x: gl.tuple,
     rescale: gl.tensor,
     shared: Shared,
     count: gl.tensor,
-    a_low: gl.tensor,
-    b_low: gl.tensor,
     BOTH: gl.constexpr,
     SCHEME: gl.constexpr,
 ) -> gl.tensor:
-    """Add a block's products to the sums of one part. `a_low` and `b_low` tell which low pieces count."""
+    """Add a block's products to the sums of one part."""
     ring = shared.pieces
     WIDTH: gl.constexpr = total.shape[1]
     SUMS: gl.constexpr = sums_layout(WIDTH)
@@ -175,19 +161,19 @@ def add_block(
     if BOTH:
         # A warp's loads from shared memory queue behind its products, so this one comes first.
         total *= shared.rescales.index(stage).load(gl.SliceLayout(0, SUMS))[None, :]
-    block, slot = gl.zeros([ROWS, WIDTH], gl.float32, SUMS), stage * len(x)
-    if len(x) > 1:
-        if a_low & b_low:
-            block = sum_corrections(x, ring, slot, block, SCHEME, True, True)
-        elif b_low:
-            block = sum_corrections(x, ring, slot, block, SCHEME, False, True)
-        elif a_low:
-            block = sum_corrections(x, ring, slot, block, SCHEME, True, False)
-    running = start_product(x[0], ring, slot, block, WIDTH, len(x) > 1)
-    block = hopper.warpgroup_mma_wait(0, deps=[running, x[0]])[0]
+    block, high = gl.zeros([ROWS, WIDTH], gl.float32, SUMS), x[0]
+    if len(SCHEME.corrections) > 0:
+        running = hopper.warpgroup_mma_init(block)
+        for each in gl.static_range(len(SCHEME.corrections)):
+            slot = stage * len(x) + SCHEME.corrections[each][1]
+            running = start_product(x[SCHEME.corrections[each][0]], ring, slot, running, WIDTH, each > 0)
+        low = x[SCHEME.corrections[0][0]]
+        block, high, _ = hopper.warpgroup_mma_wait(0, deps=[running, x[0], low])
+        block *= 1 / SCHEME.lift
+    running = start_product(high, ring, stage * len(x), block, WIDTH, len(SCHEME.corrections) > 0)
+    block, high = hopper.warpgroup_mma_wait(0, deps=[running, high])
     mbarrier.arrive(ring.empty.index(stage))
-    # Delayed past the next part's branches, this sum would make the block spill.
-    return pin(gl.fma(total, gl.convert_layout(rescale, gl.SliceLayout(1, SUMS))[:, None], block))
+    return gl.fma(total, gl.convert_layout(rescale, gl.SliceLayout(1, SUMS))[:, None], block)
 
 
 @gluon.jit
@@ -241,11 +227,6 @@ def consume_tiles(
         if PARTS > 1:
             totals = totals + (gl.zeros([ROWS, TILE_N - SIDE], gl.float32, sums_layout(TILE_N - SIDE)),)
         a_seen, b_seen = start_statistics(), start_statistics()
-        a_low, b_low = gl.to_tensor(False), gl.to_tensor(BOTH)
-        if SCHEME.skips_zero_pieces and not BOTH:
-            b_offset = row_offset(regions[1], extent, matrix, column)
-            for part in gl.static_range(PARTS):
-                b_low |= has_low_pieces(records[1], records[2], b_offset + part * SIDE)
         for k in range(0, slice_depth(extent, matrix), TILE_K):
             if BOTH:
                 split = split_block(shared.b, count, k, b_seen, row == 0, GROUP, b_view.across, SCHEME, True)
@@ -254,18 +235,12 @@ def consume_tiles(
             x, rescale, a_seen = split_block(
                 shared.a, count, k, a_seen, column == 0, GROUP, a_view.across, SCHEME, not A_IN_SMEM
             )
-            if SCHEME.skips_zero_pieces:
-                # Once a block has had low pieces, the rest of the tile is not searched.
-                if not a_low:
-                    a_low = is_any_set(x[1])
             if A_IN_SMEM:
                 x = (store_piece_in_smem(shared.a, count, x[0], GROUP), x[1])
             added = ()
             for part in gl.static_range(PARTS):
                 added = added + (
-                    add_block(
-                        totals[part], x, rescale, shared, count * PARTS + part, a_low, b_low, BOTH, SCHEME
-                    ),
+                    add_block(totals[part], x, rescale, shared, count * PARTS + part, BOTH, SCHEME),
                 )
             totals = added
             if A_IN_SMEM:
@@ -368,6 +343,7 @@ def dotwise_streamed_specialised(
                     tiles,
                     BOTH,
                     TILE_N,
+                    SCHEME,
                 ),
             ),
         ],
