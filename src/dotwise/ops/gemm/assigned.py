@@ -11,9 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dotwise.numerics.schemes import LEVELS
 from dotwise.ops.gemm.arguments import OUT_DTYPES, is_narrow
 from dotwise.ops.gemm.autograd import needs_operator, product
 from dotwise.ops.gemm.lookup import find_route
+from dotwise.ops.gemm.rules import MIN_FLOPS, MIN_NARROW
 from dotwise.runtime.signature import PLAIN
 
 
@@ -32,7 +34,10 @@ def _matmul(precision: str, a: Any = None, b: Any = None, bias: Any = None) -> T
     fits = (
         a.ndim > 1 and b.ndim == 2 and a.shape[-1] == len(b) and (bias is None or bias.shape == b.shape[1:])
     )
-    if not (fits and is_narrow(a, b)) or (route := find_route(a, b, precision, mixed=True)).plan is None:
+    if not (fits and is_narrow(a, b)):
+        return None
+    is_small = 2 * a.numel() * b.shape[1] < MIN_FLOPS and a.numel() + b.numel() < MIN_NARROW
+    if (is_small and precision in LEVELS) or (route := find_route(a, b, precision, mixed=True)).plan is None:
         return None
     return product(a, b, None if bias is None else bias.float(), precision, route=route, mixed=True)
 

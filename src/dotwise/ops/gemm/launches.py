@@ -31,6 +31,7 @@ from dotwise.split.layout import (
     group_arguments,
     stride_argument,
 )
+from dotwise.split.operand import NARROW_VECTOR
 from dotwise.split.output import Output
 from dotwise.split.plan import Block, split_blocks
 
@@ -203,7 +204,7 @@ class Job:
             buffers = (*self._operands, *self._stored, *described, STATISTICS, *FLAGS)
             constants = (self._scheme, tile.k, tile.stages, both, tile.n, plan.a_in_smem)
         with building(plan.product_kernel):
-            stored = stored_layout(warps, divisor_of(self.problem.b.rows), plan.swap_ab)
+            stored = stored_layout(warps, self._stored_vector, plan.swap_ab)
         tiles = plan.tiles(self.problem) * layout.slices
         places = (*views, self._regions, layout.extent(), layout.space(), self._output)
         fixed = (*places, Argument("i32", tiles), *map(Constant, (*constants, stored)))
@@ -265,6 +266,12 @@ class Job:
         if self.blocks.reduce:
             return _result("partial sums", torch.float32, Epilogue())
         return _result("c", self.out_type, self.epilogue)
+
+    @property
+    def _stored_vector(self) -> int:
+        """The number of values that a thread stores at once."""
+        n, is_narrow = self.problem.b.rows, self.out_type.itemsize == 2 and not self.blocks.reduce
+        return NARROW_VECTOR if is_narrow and n % NARROW_VECTOR == 0 else divisor_of(n)
 
     @property
     def _output(self) -> Output:
