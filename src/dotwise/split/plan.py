@@ -27,6 +27,9 @@ class Block:
     """Whether it holds its rows from end to end, so that they are read only once."""
 
 
+MANY_ROWS = 2**14
+"""With so many rows, programs that read whole cache lines across them still fill the GPU."""
+
 LONE_ACROSS = Block(8, 1024)
 """The block for long rows of a lone, smaller operand. It has few programs, so each must keep more loads in
 flight."""
@@ -61,7 +64,8 @@ def _block(operand: Operand, k: int, crowded: bool) -> Block:
     A launch that reads across rows is `crowded`: few of its programs fit an SM, so each must read more.
     """
     if operand.across:
-        return Block(32, 128, whole=k <= 128) if k <= 512 else _for_itemsize(Block(16, 256), operand)
+        is_wide = k <= 512 or operand.rows >= MANY_ROWS
+        return Block(32, 128, whole=k <= 128) if is_wide else _for_itemsize(Block(16, 256), operand)
     if k <= 128 or 512 < k <= 4096:
         depth = 1 << max(k - 1, 127).bit_length()
         return Block(2 if crowded and k > 2048 else 4096 // depth, depth, whole=True)
