@@ -3,11 +3,12 @@
     PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck python -m scripts.sanitize [PLAN...]
 
 The variable gives each buffer an allocation of its own, so that a stray access is seen. The plans are named
-as in tests/support.py, "gather" is the copy of channels-last operands, and "attention", "convolution",
-"direct" and "recurrent" are all the kernels of those.
+as in tests/support.py, "gather" is the copy of channels-last operands, "narrow" has 16-bit operands,
+and "grouped", "attention", "convolution", "direct" and "recurrent" are all the kernels of those.
 """
 
 import sys
+from dataclasses import replace
 from functools import partial
 from itertools import cycle, product
 
@@ -16,13 +17,23 @@ import torch
 import dotwise
 from dotwise.hardware import TARGETS
 from dotwise.ops.conv.plan import SHAPES
+from dotwise.ops.gemm.groups import index_groups
 from dotwise.runtime.launch import Launch
 from tests.ops.attention.support import assert_within_bound, draw
 from tests.ops.conv import test_direct as direct
 from tests.ops.conv.support import LAYOUTS, assert_right
 from tests.ops.conv.test_kernels import RAGGED, assert_tile_is_right
+from tests.ops.gemm import test_grouped as grouped
+from tests.ops.gemm.test_narrow_operands import awkward
 from tests.ops.recurrent.support import LAYERS, assert_like_float32, with_gradients
-from tests.support import PLAN_NAMES, get_plan, hopper_plans_for, run_plan
+from tests.support import (
+    PLAN_NAMES,
+    assert_float32,
+    assert_within_hosts_bound,
+    get_plan,
+    hopper_plans_for,
+    run_plan,
+)
 
 
 def attend() -> None:
@@ -60,10 +71,27 @@ def recur() -> None:
         assert_like_float32(found, layer, lambda *x: with_gradients(*x, "packed"), x)
 
 
+def multiply_narrow() -> None:
+    a, b = (awkward(rows, 200, torch.bfloat16) for rows in (264, 136))
+    for name, other in product(("presplit", "hopper", "hopper-wide"), (b, b.float() * 1.1)):
+        plan = replace(get_plan(name), drops_low_pieces=name != "presplit")
+        assert_within_hosts_bound(run_plan(plan, a, other.T), a, other.T, plan.scheme.name)
+
+
+def multiply_groups() -> None:
+    for kind, name in product("mnk", ("presplit", "small")):
+        (a, b), ends = grouped.operands(kind), grouped.ends_of(grouped.SIZES)
+        result = grouped.run(a, b, ends, name)[0]
+        for x, y, place in index_groups(kind, ends.tolist()):
+            assert_float32(result[place], a[x], b[y])
+
+
 def main(names: list[str]) -> None:
     # Each program of a persistent kernel must take several tiles, as it does of a large problem.
     Launch.grid = lambda launch, _: min(launch.programs, 2) if launch.resident else launch.programs
     operators = {
+        "narrow": multiply_narrow,
+        "grouped": multiply_groups,
         "attention": attend,
         "convolution": convolve,
         "direct": convolve_directly,

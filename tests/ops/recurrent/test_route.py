@@ -83,3 +83,23 @@ def test_the_hook_hands_back_only_what_the_route_calls_small():
 def test_the_route_knows_where_cudnn_is_slow_and_where_our_host_time_would_show(problem, is_taken):
     route = Request(problem, torch.device("cuda"), None, False, None, True, card=H100).route()
     assert (route.plan is not None) == is_taken
+
+
+@pytest.mark.parametrize(("kind", "is_taken"), [(nn.RNN, False), (nn.GRU, True)])
+def test_a_layer_stays_with_cudnn_if_its_gates_fit_the_persistent_kernel(kind, is_taken):
+    """At 256 units cuDNN takes 3 us for a step of a plain RNN, and 18 for one of a GRU."""
+    layer, state = kind(256, 256, 2, device="meta"), torch.empty(2, 64, 256, device="meta")
+    given = (
+        torch.empty(98, 64, 256, device="meta"),
+        state,
+        list(layer.parameters()),
+        True,
+        2,
+        0.0,
+        True,
+        False,
+        False,
+    )
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        forward, _ = on_a_gpu(f"{layer.mode.lower()}.input", *given)
+        assert bool(forward.route_on(None, H100).scheme) == is_taken

@@ -18,6 +18,7 @@ from dotwise.ops.gemm.reference import judge_product
 from dotwise.ops.probing import draw, packed_strides, stored
 from dotwise.runtime.selfcheck import Probe
 from dotwise.split.operand import NARROW_VECTOR, Operand
+from dotwise.split.statistics import FLAG_ROWS
 
 DEPTH = 576
 """The K of a slice, if the split pass leaves it open. A kernel's loop then goes round all its stages."""
@@ -32,6 +33,8 @@ def make_probe(job: Job) -> Probe:
     small = shrunk(job)
     problem, epilogue, generator = small.problem, small.epilogue, torch.Generator().manual_seed(0)
     rows, columns = (draw((*problem.batch, x.rows, problem.k), generator) for x in (problem.a, problem.b))
+    if job.plan.finds_zero_pieces:
+        drop_low_pieces(rows, columns)
     trip_the_guard(rows, columns)
     a_memory, a = _stored(rows, problem.a)
     b_memory, b = (a_memory, a) if job.plan.mirrored else _stored(columns, problem.b)
@@ -53,6 +56,13 @@ def make_probe(job: Job) -> Probe:
         bias = bias.reshape(small.shape)
     judge = judge_product(a, b.mT, Addition(bias, *numbers))
     return Probe(small.launches(), (a_memory, b_memory, bias_memory), numbers, (judge,), bound)
+
+
+def drop_low_pieces(rows: Tensor, columns: Tensor) -> None:
+    """Round A's last tile and B's first to one piece, so that tiles need three products, two and one."""
+    # A flag also covers some rows before the tile, since A's rows follow B's.
+    for part in (rows[..., FLAG_ROWS.value - 16 :, :], columns[..., : FLAG_ROWS.value, :]):
+        part.copy_(part.bfloat16())
 
 
 def trip_the_guard(rows: Tensor, columns: Tensor) -> None:

@@ -86,6 +86,7 @@ def _upcasts(report: Report) -> list[str]:
         return []
     return [
         f"Products with {report.of_time(found):.0%} of the time are of 16-bit values that were made float32. "
+        "dotwise.linear(x, weight, out_dtype=torch.float32) would spare those copies. "
         f"On the 16-bit tensors, torch.mm(a, b, out_dtype=torch.float32) would be about "
         f"{found.seconds / (found.narrow_seconds or 1):.1f} times as fast as dotwise, with a larger error."
     ]
