@@ -5,6 +5,16 @@
 The variable gives each buffer an allocation of its own, so that a stray access is seen. The plans are named
 as in tests/support.py, "gather" is the copy of channels-last operands, "narrow" has 16-bit operands,
 and "grouped", "attention", "convolution", "direct" and "recurrent" are all the kernels of those.
+
+racecheck is clean on the product's kernels that are not in Gluon. These reports are false alarms:
+
+- racecheck flags the bytes by which Triton gives the warps of a Gluon kernel their roles. It flags them in a
+  kernel that holds nothing but a barrier too.
+- racecheck flags the column factors that one group of warps hands to the other, when the streamed kernel
+  splits both operands. The group meets at a barrier, and then one thread signals the other group. The tool
+  does not follow that chain, even in ten lines of CUDA. The report vanishes if every thread signals, and
+  delaying warps changes no bit unless the barrier is taken out.
+- initcheck flags the split's flags, which by design are never cleared.
 """
 
 import sys

@@ -32,7 +32,7 @@ def test_a_newer_nvidia_gpu_runs_every_scheme_but_no_level_trusts_its_speed():
     ("card", "pays"),
     [("NVIDIA H100 PCIe", True), ("NVIDIA H200", True), ("NVIDIA H20", False), ("H20-3e", False)],
 )
-def test_a_card_with_cut_down_matrix_units_does_not_pay(card, pays):
+def test_a_card_with_cut_down_tensor_coress_does_not_pay(card, pays):
     assert (find_target("sm_90", card).rates is not None) == pays
 
 

@@ -97,7 +97,7 @@ def test_a_card_and_its_name_get_the_same_answers(machine, name):
 
 
 @pytest.mark.parametrize("allowed", [False, True])
-def test_an_xpu_follows_its_own_flag_and_its_matrix_unit(machine, allowed):
+def test_an_xpu_follows_its_own_flag_and_its_tensor_cores(machine, allowed):
     machine(xpu=[intel(True), intel(False), intel(True, 8)], xpu_allows_tf32=allowed)
     flag = "tf32" if allowed else "ieee"
     assert dotwise.torch_fp32_precision() == dotwise.torch_fp32_precision("pvc") == flag

@@ -19,8 +19,28 @@ from dotwise.tools.text import printable
 CPU_SHAPES = ["256x256x256", "1024x1024x1024"]
 COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
+_DETAILS = """\
+inputs:
+  A file may also hold two unnamed arrays. Other floating-point types are converted to
+  float32. Values that overflow it, an operand that underflows to nothing, and a product
+  with no finite element are refused.
+
+json:
+  {"device", "versions", "note", "geometric_mean_speedup": {contender: number},
+   "cases": [{"name", "a_shape", "b_shape", "route", "floor_microseconds",
+     "figures": [{"name", "microseconds", "tflops", "speedup", "error", "worst"}]}],
+   "models": [{"name", "title", "skipped", "compiled", "figures": [{"name",
+     "milliseconds", "speedup", "peak_bytes", "output_error", "gradient_error"}]}]}
+
+  route is a scheme or "torch", and floor_microseconds the least that the card allows.
+  worst is one element's largest error, in units of 2^-24 |A||B|. An error is null for a
+  result that is wrongly not finite, and under --compile. note says why this machine
+  shows no speed-up, or that its card disagrees with its rates.
+"""
+
 
 def parse(parser: Parser, arguments: list[str]) -> Namespace:
+    parser.epilog = _DETAILS
     add, repeat = parser.add_argument, partial(parser.add_argument, action="append", default=[])
     repeat(
         "--shape", metavar="MxNxK", help="run this shape, or BATCHxMxNxK, as a @ b and a @ b.T; repeatable"

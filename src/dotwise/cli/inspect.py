@@ -9,8 +9,24 @@ from dotwise.cli.options import FAILED_CHECK, Parser, check_program, wrong_call
 
 _KERNEL = re.compile(r"(.+\.py)::(.*)", re.DOTALL)
 
+_DETAILS = """\
+programs:
+  Options go before the program. Inductor's caches are off meanwhile, so torch.compile
+  is slower. Under TRITON_INTERPRET=1 the target defaults to sm_90.
+
+kernels:
+  A static method is FILE.py::Class.kernel. Give each constexpr by position or as
+  NAME=value. Intel's targets are left out, and the status is 1 if no target takes it.
+
+json:
+  The program's output goes to standard error. Each dot has path, line, function, target,
+  call, operands, shape, precision, asked, runs_as, instruction, evidence and refusal,
+  and its kernel's kernel, shared_memory, registers and spills.
+"""
+
 
 def parse(parser: Parser, arguments: list[str]) -> Namespace:
+    parser.epilog = _DETAILS
     add = parser.add_argument
     add("--target", metavar="NAMES", help="interpret a program as on this GPU, or compile a kernel for these")
     add("--signature", metavar="TYPES", help='a kernel\'s arguments, as in "*fp32, i32, BLOCK=64"')

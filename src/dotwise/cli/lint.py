@@ -21,8 +21,31 @@ _SWITCHES = {
     "--force-exclude": "apply the excludes to files that are named, too",
 }
 
+_DETAILS = """\
+what it reads:
+  Types are traced through casts, arithmetic, branches and @triton.jit helpers, and a
+  precision through defaults, locals, conditions, launches and autotuning configurations.
+  Inside a kernel, a tl that another module hands on is taken for Triton's. A file that
+  is unreadable, over 32 MiB, over 500 levels deep, or of a syntax that this Python
+  cannot parse gets one line on standard error. The summary counts DW003 dots even
+  without --strict. An exclude is a name at any depth, or a path from its own folder.
+
+json:
+  A list of objects with path, line, column, code and message, and in a notebook cell.
+
+fixes:
+  Without --strict, dots whose type the caller decides stay as they are. Triton's plain
+  interpreter refuses bf16x3 and bf16x6. In a repository, fixing a folder needs git.
+  Under --fix, allow_tf32=True becomes "tf32", which steps up on a GPU without TF32. It
+  leaves a call with max_num_imprecise_acc, or with an out_dtype that may be float16.
+  The status is 1 if a call is left because tl_dot may refuse its precision, or because
+  a new parameter cannot reach its kernel: no launch is among the files, or the kernel
+  is handed on as a value. The key of an autotuner is never changed.
+"""
+
 
 def parse(parser: Parser, arguments: list[str]) -> Namespace:
+    parser.epilog = _DETAILS
     parser.add_argument("paths", nargs="*", metavar="PATH", help="files and folders; by default, this folder")
     parser.add_argument("--format", choices=FORMATS, default="text", help="of the findings")
     changes = parser.add_mutually_exclusive_group()

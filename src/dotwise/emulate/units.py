@@ -1,4 +1,25 @@
-"""How each kind of tensor core adds products to an accumulator, as docs/hardware.md describes it.
+"""How each kind of tensor core adds products to an accumulator. docs/hardware.md has the evidence.
+
+- **Truncating.** A step takes its exact products and the accumulator. A product's exponent is the sum of its
+  factors', a subnormal counts at its format's least, and zeros do not count. Each addend is cut toward zero
+  to F bits below the largest exponent, which is at least -133 (-132 where F = 24). The exact sum is cut
+  toward zero to float32.
+- **Flooring.** The products are cut to 24 bits among themselves and summed. That sum, at 31 bits, and the
+  accumulator, at 24, are rounded down, added, and rounded to nearest. A product of 2^128 or more is Inf.
+  Zeros are taken not to count, as on NVIDIA.
+- **In pairs.** Four float32 products are added as a tree and then to the accumulator, each rounded to
+  nearest, and every subnormal is flushed.
+- **"ieee"** is a chain of FMA from the accumulator everywhere.
+
+`tests/emulate/h100.npz` holds what an H100 makes of awkward values, on `mma` and `wgmma`, which agree in
+every bit. The published recordings hold ordinary values, so the other NVIDIA cards are taken to behave alike:
+
+- The sum is truncated, so it has no ties. "tf32rn" and "tf32x3" round operands away from zero, and the
+  bfloat16 modes to even.
+- A sum is Inf from 2^128 up, and the largest float just under. Within a step, larger products may cancel.
+- Tensor cores never give -0, and "ieee" does. Subnormals are kept, as operands and as results.
+- Inf and NaN follow IEEE arithmetic, with two exceptions. Inf times a value that the pieces lose is NaN. A
+  NaN whose payload lies in its low 13 bits is Inf in "tf32" and "tf32x3".
 
 Operands are rows that run along K: (matrices, M, K) and (matrices, N, K).
 """

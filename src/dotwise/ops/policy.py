@@ -1,6 +1,10 @@
 """The one routing policy: whether a pass of any operator runs on our kernels, and by which plan.
 
 Nothing is timed, so the same call always takes the same route. An operator gives only its `Rules`.
+
+A forward pass that needs our backward pass must also win together with it. Kernels in Gluon come first, and
+the portable ones count where those are absent or barred. Sizes are rounded up to five significant bits, or
+four for images, so that like shapes share one choice. The limits that protect accuracy see exact sizes.
 """
 
 from abc import ABC, abstractmethod

@@ -26,7 +26,7 @@ from tests.support import on_oldest
     ],
     ids=str,
 )
-def test_the_main_kernels_run_on_the_matrix_unit(compiler, target, kernel, size, mask):
+def test_the_main_kernels_run_on_the_tensor_cores(compiler, target, kernel, size, mask):
     assert compiler(compile_kernel, target, kernel, "fp16x3", size, mask) & fastest(target, "fp16")
 
 

@@ -11,7 +11,7 @@ from tests.support import on_oldest
 
 @pytest.mark.parametrize("kind", ["images", "weight"])
 @pytest.mark.parametrize("target", [on_oldest("sm_90"), on_oldest("sm_80"), "sm_100", "gfx942", "gfx950"])
-def test_the_products_run_on_the_matrix_unit(compiler, target, kind):
+def test_the_products_run_on_the_tensor_cores(compiler, target, kind):
     assert compiler(compile_kernel, target, kind, kind) & fastest(target, "fp16")
 
 

@@ -41,7 +41,7 @@ def test_the_guard_compiles(compiler, target):
 
 
 @pytest.mark.parametrize("target", [on_oldest("sm_80"), "sm_120", on_oldest("sm_100"), "gfx942"])
-def test_a_levels_guard_mends_on_the_matrix_unit_wherever_that_fits(compiler, target):
+def test_a_levels_guard_recomputes_on_the_tensor_cores_wherever_that_fits(compiler, target):
     """It holds all that the plain guard does."""
     offered, found = compiler(compile_recompute, target)
     assert found & fastest(target, "bf16") if offered else "columns of tensor memory" in found
@@ -57,7 +57,7 @@ def test_a_levels_guard_mends_on_the_matrix_unit_wherever_that_fits(compiler, ta
         ("sm_100", "streamed-short"),
     ],
 )
-def test_fp16x3_runs_on_the_matrix_unit(compiler, target, plan):
+def test_fp16x3_runs_on_the_tensor_cores(compiler, target, plan):
     instructions = compiler(compile_plain, target, plan)
     assert instructions & fastest(target, "fp16")
     assert any("cp.async.bulk.tensor" in name for name in instructions) == TARGETS[target].descriptors

@@ -59,7 +59,7 @@ def test_every_kind_of_data_is_repeatable_and_within_the_bound_on_a_full_gpu(nam
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_sums_that_the_matrix_unit_cuts_hardest_stay_within_the_bound(scheme):
+def test_sums_that_the_tensor_cores_cuts_hardest_stay_within_the_bound(scheme):
     # Row i holds one large term and then terms of almost 2^-i, which are cut off whole at some i.
     a = torch.exp2(-torch.arange(64.0, device=DEVICE))[:, None].repeat(1, 64) * (2 - 2**-10)
     a[:, 0] = 1

@@ -80,7 +80,7 @@ def test_alpha_beta_and_a_bias_in_place_reach_them(pair, slices):
     assert ((c - expected).abs() <= bound + U * (bound + expected.abs())).all()
 
 
-def test_a_level_mends_and_a_named_scheme_keeps_its_bits():
+def test_a_level_recomputes_and_a_named_scheme_keeps_its_bits():
     square = Strided((4096, 4096), (4096, 1))
     problem, card = describe(square, square), Machine("cuda:0", Gpu(TARGETS["sm_90"], 132))
     assert route_problem(problem, LEVELS["highest"], card, "ieee", True).plan.recompute
@@ -88,7 +88,7 @@ def test_a_level_mends_and_a_named_scheme_keeps_its_bits():
 
 
 @pytest.mark.parametrize("unit", [each for each in REACHED if FP16X3.format in each.formats])
-def test_a_mended_block_errs_less_than_one_of_float16_pieces(unit):
+def test_a_recomputed_block_errs_less_than_one_of_float16_pieces(unit):
     # Blocks join the sum in the same way, and the guard's share is the same, so that holds for any K.
     depth = unit.block_depth(BF16X6)
     assert depth == unit.block_depth(FP16X3)

@@ -1,4 +1,7 @@
-"""The backward pass of attention when the pieces do not fit in memory."""
+"""The backward pass of attention when the pieces do not fit in memory.
+
+It takes PyTorch's fused kernel, or with dropout unfused steps on a sixteenth of the heads at a time.
+"""
 
 from math import inf
 

@@ -21,10 +21,21 @@ own, and a last launch adds them in a fixed order, with no atomics. The **fma** 
 chain, for "ieee" and for a level that PyTorch is set too coarse for. An operand with its batch innermost, as
 `einsum` makes of channels-last tensors, is first gathered into rows. PyTorch copies it too, and takes longer.
 
+A 16-bit value that is not faint is one exact piece, so **16-bit operands** need two products or one. The
+split and the streamed kernels read them as they are, and widen them in registers.
+
+- The presplit kernel in Gluon skips a low piece wherever the split's flags say that it is zero, for 128 rows
+  at a time. That changes no bit, and serves float32 operands that hold 16-bit values too.
+- A level's other kernels are compiled without the low pieces of a 16-bit operand, and the guard allows for
+  the larger loss of its faint values. On float32 operands they skip nothing.
+
+A **grouped** product takes the presplit kernels, which find each tile's group on the device. The host never
+learns the groups' sizes, so every group's matrix is split, even an empty one's.
+
 A K under 128 goes to PyTorch, whose typical error is as small there. From 128 to 255 the main product leaves
 the tensor cores twice as often, which keeps the error under cuBLAS's on data of one sign.
 
-The pieces of an operand take as many bytes as it does, and a broadcast or streamed operand is not copied.
+The pieces of an operand take four bytes a value, and a broadcast or streamed operand is not copied.
 Each row adds 16 bytes of statistics and its padding to 16 values, and a descriptor up to 128 KiB. Split-K
 adds a float32 result and statistics for each slice, and pads K to whole slices. A gathered operand, and a
 transposed B under "ieee", take their own size again.
@@ -37,6 +48,9 @@ These designs are left out, for what they do on an H100:
 - The next block cannot be split while the tensor cores work. A warp's loads from shared memory queue behind
   its products, registers run short, and a third warpgroup does not help.
 - Reading an operand once across its rows needs blocks 16 or 32 bytes wide, which is no faster than two reads.
+- Testing each block for low pieces in the streamed kernel costs other data 10% to 15% on an H200, since the
+  branches keep the split from overlapping with the sums. In the portable presplit kernel, a loop for each
+  case makes Triton 3.9 wait after every product.
 - Strassen's method gains under a tenth even at 16384 a side. It errs half as much again, and its bound is
   only normwise.
 """

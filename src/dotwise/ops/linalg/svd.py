@@ -155,7 +155,7 @@ def _is_batched(count: int, n: int) -> bool:
 
 
 def _resolve_the_rest(u: Tensor, s: Tensor, v: Tensor, start: int) -> bool:
-    """Mend the columns from `start` on that their Gram matrix has not resolved. Return whether any were.
+    """Recompute the columns from `start` on that their Gram matrix has not resolved. Return whether any were.
 
     U is not yet normalised. Matrices in which as many columns are resolved go on together.
     """
