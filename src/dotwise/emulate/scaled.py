@@ -31,6 +31,8 @@ def multiply(target: Target, scheme: Scheme, a: Array, b: Array, c: Array | None
 def _scaled_product(
     target: Target, scheme: Scheme, a: Array, b: Array, a_shift: Array, b_shift: Array
 ) -> Array:
+    """Return the sums of the pieces' products in the kernels' order, with both operands' scales still on."""
+
     def cut(shift: Array, index: int) -> Cut:
         return lambda x: piece(np.ldexp(x, shift), scheme, index)
 

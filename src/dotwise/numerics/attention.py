@@ -15,6 +15,7 @@ LONGEST_BLOCK = 128
 """The most tokens whose weights share a scale, and are summed in the tensor core together."""
 
 SHORTEST_BLOCK = 16
+"""The fewest tokens in a block, which gives the most roundings between blocks."""
 
 MOST_SCORE_LOSS = 2.0**-12
 """The most that faint values may cost a score, however large its row's scores are.

@@ -30,6 +30,7 @@ from dotwise.runtime.shapes import round_up
 EFFICIENT, ON_CPU = "_scaled_dot_product_efficient_attention", "_scaled_dot_product_flash_attention_for_cpu"
 
 _LEFT = object()
+"""The key in an autograd node's metadata which says that its backward pass stays with PyTorch."""
 
 
 def left_alone(out: Tensor) -> Tensor:
@@ -97,6 +98,8 @@ class _Fused(Attention):
 
 @dataclass(slots=True)
 class _Efficient(_Fused):
+    """A pass of PyTorch's memory-efficient attention, which float32 takes on a GPU."""
+
     def finish(self, result: Any) -> Any:
         if self.saved:
             return *result[:3], result[3] if self.saved.bias_grad else None
@@ -110,6 +113,8 @@ class _Efficient(_Fused):
 
 @dataclass(slots=True)
 class _OnCpu(_Fused):
+    """A pass of PyTorch's flash attention for the CPU."""
+
     def obstacle(self) -> str | None:
         if self.x.query.shape[-1:] != self.x.value.shape[-1:]:
             return "PyTorch's operator takes heads of one size"

@@ -14,6 +14,7 @@ CHOSEN = "the program has chosen PyTorch's kernel, as with sdpa_kernel"
 
 
 def kernel_is_chosen() -> bool:
+    """Return whether the program has switched any of PyTorch's kernels for attention off."""
     return False in sdpa.allowed_kernels()
 
 

@@ -26,6 +26,7 @@ from dotwise.runtime.settings import setting_in_force
 from dotwise.runtime.shapes import spelt
 
 QUICK_SCORES, JUDGED_SCORES = 2**20, 2**25
+"""About how many scores a quick judge and a full one compute in float64."""
 
 
 @dataclass(slots=True)
@@ -35,6 +36,7 @@ class Attention(Call[Route]):
     x: Operands
     saved: Saved | None = None
     tokens_first: bool = False
+    """Whether the output has each token's heads side by side in memory."""
     against: Baseline | None = None
     """The way in which PyTorch would run the pass, or None if it must be ours."""
     training: bool = False
