@@ -329,8 +329,8 @@ class Operator:
     callers: tuple[str, ...] = ()
     """Operators whose kernels call those that are taken, so that a prediction must look inside."""
     on_meta: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
-    """For each caller whose kernel calls nothing on "meta" tensors, a stand-in that makes the calls of
-    other devices, and returns the result."""
+    """For each caller whose kernel calls nothing on "meta" tensors, a function that makes the calls of
+    other devices. It returns the call's result where that kernel cannot, and otherwise None."""
     composites: Mapping[str, Composite] = field(default_factory=dict)
     watched: Mapping[str, Taken] = field(default_factory=dict)
     """The operators in dotwise's own namespace that the composites call. Only a watcher needs to see them."""

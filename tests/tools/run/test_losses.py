@@ -36,7 +36,13 @@ def test_a_signal_reaches_the_program_once_and_the_report_follows(tmp_path, numb
     (tmp_path / "job.py").write_text(SAVING)
     command = [sys.executable, *RUN, "--output", "r.json", "job.py", str(int(number))]
     with subprocess.Popen(
-        command, cwd=tmp_path, stdout=subprocess.PIPE, text=True, start_new_session=True
+        command,
+        cwd=tmp_path,
+        stdout=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        # A shell's background job, which this suite may be, starts with SIGINT ignored.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         assert process.stdout.readline() == "ready\n"
         process.send_signal(signal.SIGSTOP)

@@ -18,7 +18,7 @@ from dotwise.ops.gemm.grouped_route import Request
 from dotwise.ops.gemm.groups import index_groups, judge_groups
 from dotwise.ops.gemm.problem import Epilogue, Problem
 from dotwise.ops.gemm.route import Route
-from dotwise.runtime.compat import storage
+from dotwise.runtime.compat import dispatcher, storage
 from dotwise.runtime.machine import imitation_for
 from dotwise.runtime.settings import flag_reader, setting_in_force
 from dotwise.runtime.shapes import spelt
@@ -95,7 +95,7 @@ class GroupedProduct(Call[Route]):
         return lambda a, b, offs, *_, **__: _launch(route, a, b, offs)
 
     def theirs(self) -> Tensor:
-        return torch._grouped_mm(self.a, self.b, self.offs)
+        return dispatcher.overload("_grouped_mm")(self.a, self.b, self.offs)
 
     def judge(self, quick: bool) -> Judge:
         assert self.offs is not None

@@ -120,10 +120,14 @@ def _invert(a: Tensor, **_: Any) -> None:
     torch.linalg.lu_solve(*_factorise(a), a)
 
 
+def _solve_into(*arguments: Any, out: Tensor) -> None:
+    torch.cholesky_solve(*arguments)
+
+
 CALLERS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("_linalg_solve_ex", "_linalg_solve_ex.result"), _solve),
     **dict.fromkeys(("linalg_inv_ex", "linalg_inv_ex.inverse"), _invert),
     **dict.fromkeys(("_linalg_det", "_linalg_slogdet", "linalg_lu"), _factorise),
-    "cholesky_solve.out": lambda *arguments, out: torch.cholesky_solve(*arguments),
+    "cholesky_solve.out": _solve_into,
 }
 """Operators that call those which are taken, each with a function that makes the same calls."""

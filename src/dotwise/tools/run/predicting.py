@@ -108,11 +108,7 @@ class Predictor(tracers.DispatchMode):
         name = dispatcher.aten_name(function)
         dense = all(x.layout == torch.strided and not x.is_nested for x in operands)
         if dense and any(name in each.callers or name in each.composites for each in OPERATORS):
-            stand_ins = (
-                each.on_meta[name] for each in OPERATORS if operands[0].is_meta and name in each.on_meta
-            )
-            kernel = next(stand_ins, partial(dispatcher.run_kernel, function, operands[0].device))
-            run = partial(kernel, *arguments, **options)
+            run = partial(_run_caller, function, operands[0].device, arguments, options)
             if aside(self._is_routed_whole, name, arguments, options):
                 aside(self._account, function, arguments, options, operands, result := run(), dense)
                 return result
@@ -293,6 +289,15 @@ class Predictor(tracers.DispatchMode):
         dtype = dtype_of(tensors[0]) if tensors else "float32"
         aside(lambda: self._record(_Row(name, 0, dtype, found, OUT_OF_REACH), self._places.find()))
         return result
+
+
+def _run_caller(function: Any, device: torch.device, arguments: tuple, options: dict[str, Any]) -> Any:
+    """Run an operator's kernel, with the calls that it would make on a device that has values."""
+    name = dispatcher.aten_name(function)
+    for each in OPERATORS if device.type == "meta" else ():
+        if name in each.on_meta and (result := each.on_meta[name](*arguments, **options)) is not None:
+            return result
+    return dispatcher.run_kernel(function, device, *arguments, **options)
 
 
 def _on_tensor_cores(row: _Row, query: Tensor, backward: bool, gpu: Gpu) -> _Row:
