@@ -146,9 +146,10 @@ def test_a_prediction_sees_into_inv_and_solve_on_meta_tensors(reporting):
     with reporting(target="sm_90") as report:
         linalg.inv_ex(a)
         linalg.solve_ex(a, a[0])
+        assert linalg.det(a).shape == ()
     rows = report().grouped(lambda kind: (kind.shape, kind.route))
     assert {shape: (route, tally.calls) for (shape, route), tally in rows.items()} == {
-        "LU 16384x16384": ("fp16x3", 2),
+        "LU 16384x16384": ("fp16x3", 3),
         "LU solve 16384x16384": ("fp16x3", 1),
         "LU solve 16384x1": ("PyTorch", 1),
     }

@@ -108,7 +108,7 @@ TAKEN = {
 }
 
 
-def _factorise(a: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+def _factorise(a: Tensor) -> tuple[Tensor, Tensor]:
     return torch.linalg.lu_factor_ex(a)[:2]
 
 
@@ -120,14 +120,18 @@ def _invert(a: Tensor, **_: Any) -> None:
     torch.linalg.lu_solve(*_factorise(a), a)
 
 
+def _only_factorise(a: Tensor, *_: Any, **__: Any) -> None:
+    _factorise(a)
+
+
 def _solve_into(*arguments: Any, out: Tensor) -> None:
     torch.cholesky_solve(*arguments)
 
 
-CALLERS: dict[str, Callable[..., Any]] = {
+CALLERS: dict[str, Callable[..., None]] = {
     **dict.fromkeys(("_linalg_solve_ex", "_linalg_solve_ex.result"), _solve),
     **dict.fromkeys(("linalg_inv_ex", "linalg_inv_ex.inverse"), _invert),
-    **dict.fromkeys(("_linalg_det", "_linalg_slogdet", "linalg_lu"), _factorise),
+    **dict.fromkeys(("_linalg_det", "_linalg_slogdet", "linalg_lu"), _only_factorise),
     "cholesky_solve.out": _solve_into,
 }
 """Operators that call those which are taken, each with a function that makes the same calls."""
