@@ -17,7 +17,7 @@ from statistics import geometric_mean
 
 ROOT = Path(__file__).resolve().parents[1]
 MEASUREMENTS, VERSION = ROOT / "docs" / "measurements.json", 1
-PAGE, CHART = ROOT / "docs" / "performance.md", ROOT / "docs" / "h100-programs.png"
+PAGE, CHART = ROOT / "docs" / "performance.md", ROOT / "docs" / "programs.png"
 
 FLOAT32, TF32, OURS = "PyTorch float32", "PyTorch TF32", "dotwise"
 CHARTED = {
@@ -31,7 +31,8 @@ CHARTED = {
     "gpt2": "GPT-2 medium training",
     "pairformer": "Pairformer block",
     "resnet": "ResNet-34 training",
-    "decoding": "GPT-2 decoding",
+    "experts": "Mixture of experts",
+    "mobilenet": "MobileNetV2, batch 1",
 }
 CHART_NOTE = "* against PyTorch 2.11's unfused attention; 2.14 fuses it"
 DATA = {
@@ -237,7 +238,7 @@ def programs(*reports: dict) -> str:
 
 
 TABLES: dict[str, tuple[Callable[..., str], tuple[str, ...]]] = {
-    "programs": (programs, ("models", "convolution models", "linalg")),
+    "programs": (programs, ("models",)),
     "host_programs": (programs, ("host models",)),
     "layer_programs": (programs, ("layer models",)),
     "products": (products, ("square", "workload", "long", "symmetric", "complex")),
@@ -298,7 +299,7 @@ def main() -> None:
         )
         write_runs(runs)
     PAGE.write_text(filled(runs), encoding="utf-8")
-    draw_chart(reports_of(runs, "programs"))
+    draw_chart(reports_of(runs, "programs") + reports_of(runs, "host_programs"))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 
 def speed_up():
     import triton.language as tl
@@ -33,6 +35,42 @@ def speed_up():
         vars(tensor).update(describe(type), handle=handle, type=type)
 
     tl.tensor.__init__ = make_tensor
+    interpreter.TensorHandle.__post_init__ = lambda _: None
+    _match_each_pair_of_types_once(tl, interpreter)
+
+
+def _match_each_pair_of_types_once(tl, interpreter):
+    """Triton checks the first pair of operands of each two types. Later ones are only broadcast as it was."""
+    from triton.language.semantic import TritonSemantic
+
+    known = {}
+
+    def stretched(x, type, shape):
+        if x.type.name == type.name:
+            return x
+        data = x.handle.data
+        data = np.broadcast_to(data, shape) if x.type.is_block() else np.full(shape, data, data.dtype)
+        return tl.tensor(interpreter.TensorHandle(data, x.handle.dtype.scalar), type)
+
+    def once(match):
+        def matching(semantic, lhs, rhs, *flags, **named):
+            if (
+                semantic.builder is not interpreter.interpreter_builder
+                or not type(lhs) is type(rhs) is tl.tensor
+            ):
+                return match(semantic, lhs, rhs, *flags, **named)
+            key = match, lhs.type.name, rhs.type.name, flags, *named.items()
+            if found := known.get(key):
+                return stretched(lhs, found[0], found[2]), stretched(rhs, found[1], found[2])
+            x, y = match(semantic, lhs, rhs, *flags, **named)
+            if (x.dtype.name, y.dtype.name) == (lhs.dtype.name, rhs.dtype.name):
+                known[key] = x.type, y.type, tuple(map(int, x.shape))
+            return x, y
+
+        return matching
+
+    for name in ("binary_op_type_checking_impl", "broadcast_impl_value"):
+        setattr(TritonSemantic, name, once(getattr(TritonSemantic, name)))
 
 
 def _remembering(function):

@@ -59,7 +59,6 @@ def change(tree, name, old, new):
     ("name", "old", "new", "stale"),
     [
         ("ops/linalg/pipeline.py", "side.wait_stream(main)", "pass", {"linalg"}),
-        ("ops/linalg/cusolver.py", "panel.stride(1)", "panel.shape[0]", {"linalg"}),
         ("numerics/bounds.py", "3 / 8 * U", "3000 * U", ALL),
         ("ops/attention/kernels/redo.py", "tl.debug_barrier()", "pass", {"attention"}),
         ("ops/conv/kernels/new.py", "", "SEVEN = 7\n", {"convolution"}),

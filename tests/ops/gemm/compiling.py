@@ -3,6 +3,8 @@
 import warnings
 from dataclasses import replace
 
+import triton
+
 from dotwise.hardware import TARGETS
 from dotwise.hardware.toolchain import gpu_target
 from dotwise.numerics.schemes import SCHEMES
@@ -36,8 +38,10 @@ def plain_plan(name, plan_name):
 
 def compiled(name, launch):
     """Its instructions, if it compiles silently, fits the target and takes what NVIDIA's driver is given."""
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), triton.knobs.nvidia.scope():
         warnings.simplefilter("error")
+        # Only Hopper's machine code is read, and optimising the others' takes a fifth of the time.
+        triton.knobs.nvidia.disable_ptxas_opt = name != "sm_90"
         kernel = launch.compile(gpu_target(name))
     assert kernel.metadata.enable_fp_fusion
     assert kernel.metadata.shared <= TARGETS[name].shared_memory

@@ -14,13 +14,14 @@ from dotwise.tools.bench import clock, steps
 from dotwise.tools.bench.models import MODELS
 from tests.support import setting
 
+RUNS = json.loads((Path(__file__).parents[3] / "docs/measurements.json").read_text())["runs"]
 MEASURED = {
     model["name"]: model["figures"][-1]["speedup"]
-    for run in json.loads((Path(__file__).parents[3] / "docs/measurements.json").read_text())["runs"].values()
-    for model in run["report"]["models"]
-    if "H100" in run["report"]["device"]
+    for model in RUNS["models"]["report"]["models"]
+    # Routing tokens to experts needs values, and a prediction takes all of an upcast's products.
+    if model["name"] not in ("experts", "upcast-head")
 }
-"""The gains on the card that `--target sm_90` predicts for."""
+"""The large programs' gains on an H200, which is an sm_90."""
 
 
 @pytest.mark.parametrize("name", MEASURED)
@@ -34,8 +35,6 @@ def test_the_predicted_gain_is_within_a_fifth_of_what_a_card_gave(reporting, mon
     monkeypatch.setattr("dotwise.ops.attention.baselines.FUSES_MORE", False)
     with torch.device("meta"):
         program = MODELS[name].build(False)
-    if name == "decoding":
-        program = steps.Program(program.module, (program.inputs[0][:, :2],), program.forward)
     with clock.torch_set_to("highest"), reporting(target="sm_90") as report:
         steps._step(program, None)("dotwise")
     assert report().gain == pytest.approx(MEASURED[name], rel=0.2)
