@@ -6,7 +6,7 @@ The variable gives each buffer an allocation of its own, so that a stray access 
 as in tests/support.py, "gather" is the copy of channels-last operands, "narrow" has 16-bit operands,
 and "grouped", "attention", "convolution", "direct" and "recurrent" are all the kernels of those.
 
-racecheck is clean on the product's kernels that are not in Gluon. These reports are false alarms:
+These reports are false alarms:
 
 - racecheck flags the bytes by which Triton gives the warps of a Gluon kernel their roles. It flags them in a
   kernel that holds nothing but a barrier too.

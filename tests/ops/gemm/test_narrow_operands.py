@@ -67,11 +67,11 @@ def test_an_operand_of_16_bits_gives_the_bits_of_its_float32_copy(kernels, name,
 def test_a_kernel_without_the_low_pieces_of_16_bits_leaves_their_faint_values_to_the_guard(
     kernels, name, first, second
 ):
-    """Beside 2^15 one piece loses these values, which two would have kept, and which are the whole sum."""
+    """Beside 2^15 one piece loses these values, in a sum that the guard of two pieces would accept."""
     a, b = awkward(136, 200, first), awkward(72, 200, second)
     faint, other = (a, b) if first is not F32 else (b, a)
     other[:, 0], faint[5] = 0, 2.0**-18 * (1 + 2.0**-7) if faint.dtype is BF16 else 2.0**-24
-    other[5, 1:], faint[5, 0] = 1, 2.0**15
+    other[5, 1:], faint[5, 0], faint[5, 1] = 1, 2.0**15, 2.0**-4
     plan = replace(get_plan(name), drops_low_pieces=True)
     assert_within_hosts_bound(run_plan(plan, a, b.T), a, b.T, plan.scheme.name)
 
