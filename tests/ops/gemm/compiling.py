@@ -38,10 +38,11 @@ def plain_plan(name, plan_name):
 
 def compiled(name, launch):
     """Its instructions, if it compiles silently, fits the target and takes what NVIDIA's driver is given."""
-    with warnings.catch_warnings(), triton.knobs.nvidia.scope():
+    with warnings.catch_warnings(), triton.knobs.nvidia.scope(), triton.knobs.compilation.scope():
         warnings.simplefilter("error")
         # Only Hopper's machine code is read, and optimising the others' takes a fifth of the time.
         triton.knobs.nvidia.disable_ptxas_opt = name != "sm_90"
+        triton.knobs.compilation.disable_line_info = True
         kernel = launch.compile(gpu_target(name))
     assert kernel.metadata.enable_fp_fusion
     assert kernel.metadata.shared <= TARGETS[name].shared_memory

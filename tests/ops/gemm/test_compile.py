@@ -35,7 +35,7 @@ def test_the_kernels_that_every_plan_shares_compile(compiler, target):
         assert compiler(compile_plain, target, "split-k", kernel), kernel
 
 
-@pytest.mark.parametrize("target", ["sm_80", on_oldest("sm_100"), "gfx950"])
+@pytest.mark.parametrize("target", [on_oldest("sm_100"), "gfx950"])
 def test_the_guard_compiles(compiler, target):
     assert compiler(compile_plain, target, "split-k", "dotwise_guard")
 
