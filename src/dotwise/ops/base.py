@@ -335,7 +335,7 @@ class Operator:
     watched: Mapping[str, Taken] = field(default_factory=dict)
     """The operators in dotwise's own namespace that the composites call. Only a watcher needs to see them."""
     without_casts: Mapping[str, Callable[..., torch.Tensor | None]] = field(default_factory=dict)
-    """For PyTorch's functions by name, a way to their float32 result with no copies of 16-bit operands."""
+    """By the name of a PyTorch function, one that gives its float32 result without upcasting operands."""
     benchmark: Benchmark | None = None
     setting: Callable[[str, str | None], str] = setting_in_force
     """A function of the device's type and the named precision that tells how PyTorch's kernel would

@@ -68,7 +68,7 @@ def find_work(
     TILE_N: tl.constexpr,
     GROUPED: tl.constexpr,
 ) -> Work:
-    """Return the tile of that number. One that no group of rows needs has no rows, and a depth of zero."""
+    """Return the tile with that index. A spare tile, which no group needs, has no rows and zero depth."""
     if GROUPED == "rows":
         groups, across = extent.batch[0], (out.columns + (TILE_N - 1)) // TILE_N
         place, column = place_in_bands(index, out.rows // TILE_M + groups, across)

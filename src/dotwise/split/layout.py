@@ -146,7 +146,7 @@ class Layout:
 
 
 def group_arguments(grouped: str) -> tuple[tuple[str, Argument | Constant], Constant]:
-    """Return a kernel's buffer `ends` and its constant `GROUPED`. A plain product names any other buffer."""
+    """Return a kernel's arguments `ends` and `GROUPED`. A plain product gets None for `ends`."""
     return (ENDS, pointer_to(torch.int32, False)) if grouped else (EPOCH, Constant(None)), Constant(grouped)
 
 

@@ -39,7 +39,7 @@ def check_alike(name: str, x: Any, other_name: str, other: Any, mixed: bool = Fa
 
 
 def is_narrow(a: Tensor, b: Tensor) -> bool:
-    """Return whether either operand has 16 bits, and the other can be mixed with it."""
+    """Return whether one operand is float16 or bfloat16, and the other is one of those or float32."""
     return (a.dtype in NARROW or b.dtype in NARROW) and a.dtype in OUT_DTYPES and b.dtype in OUT_DTYPES
 
 

@@ -133,9 +133,9 @@ def _is_aligned(x: Tensor) -> bool:
 
 
 def multiply_even_groups(a: Tensor, b: Tensor, offs: Tensor | None = None, *_: Any, **__: Any) -> Tensor:
-    """Do as PyTorch's loop for tensors with no values, whose groups count as equal in size.
+    """Make the `mm` calls of PyTorch's loop on "meta" tensors, with groups of equal size.
 
-    PyTorch's own kernel for those takes no float32.
+    Return an empty result too, since PyTorch's own "meta" kernel refuses float32.
     """
     if offs is None:
         return torch.bmm(a, b)

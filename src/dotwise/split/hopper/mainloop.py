@@ -70,5 +70,5 @@ def consume_stage(
 
 @gluon.jit
 def pin(x: gl.tensor) -> gl.tensor:
-    """Return float32 values at a point that the compiler can move neither their making nor their use past."""
+    """Return x through a compiler barrier, so that it is computed before this point and used after it."""
     return gl.inline_asm_elementwise("", "=f,0", [x], gl.float32, is_pure=False, pack=1)

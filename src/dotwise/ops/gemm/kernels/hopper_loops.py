@@ -25,7 +25,7 @@ def produce_blocks(
     rows: gl.tuple,
     lows: gl.tuple,
 ) -> gl.tensor:
-    """Load the pieces that a tile needs from these `rows` of the pieces on, and return the new count."""
+    """Load a tile's pieces, starting at `rows` of the workspace, and return the new count of stages."""
     SLOTS: gl.constexpr = ring.blocks[0].shape[0] // ring.full.shape[0]
     TILE_K: gl.constexpr = ring.blocks[0].shape[2]
     PAIR: gl.constexpr = pieces[0].block_type.nbytes + pieces[1].block_type.nbytes
