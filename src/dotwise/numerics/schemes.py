@@ -88,6 +88,11 @@ class Scheme:
     """Whether the later pieces are scaled up. If not, all products have one scale, and share one sum."""
 
     @property
+    def promise(self) -> "Scheme":
+        """The scheme whose bound is promised, as for a level. A scheme promises its own."""
+        return self
+
+    @property
     def pieces(self) -> int:
         return len(self.roundings)
 

@@ -9,10 +9,11 @@ import torch
 from torch import nn
 
 from dotwise.override import narrow_models
-from dotwise.override.casts import NARROW, Matching
+from dotwise.override.casts import Matching
 from dotwise.override.reach import is_called
 from dotwise.runtime import regions
 from dotwise.runtime.compat import dynamo, nn_modules
+from dotwise.runtime.dtypes import NARROW
 
 PICKLE_VERSION = 1
 

@@ -4,7 +4,7 @@ They lie above autograd, so each gradient is computed in float32 and rounded onc
 `torch.compile` traces them, and so knows every dtype.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
@@ -17,8 +17,8 @@ from dotwise.ops.registry import OPERATORS
 from dotwise.override import hooks
 from dotwise.runtime import regions
 from dotwise.runtime.compat import dynamo, flags, function_modes, nodes, tracers
+from dotwise.runtime.dtypes import NARROW
 
-NARROW = (torch.float16, torch.bfloat16)
 AUTOCAST_DEVICES = ("cuda", "cpu", "xpu")
 
 ATTENTION = "scaled_dot_product_attention"
@@ -41,6 +41,7 @@ WRITES = frozenset(name + end for name in (*_INDEXED.split(), "lerp") for end in
 """The operations whose source must have their destination's dtype."""
 WITH_BODIES = frozenset(("tag_activation_checkpoint", "cond", "while_loop", "scan", "map_impl"))
 _LEAVE_OUT = "leave its module out of the assignment"
+_CASTABLE, _SEQUENCES = (torch.float32, *NARROW), (list, tuple)
 _MATCHED = PRODUCTS | IN_PLACE | LAYERS | STATEFUL | WRITES
 _WITHOUT_CASTS = {name: run for each in OPERATORS for name, run in each.without_casts.items()}
 
@@ -78,7 +79,8 @@ class Casting(TorchFunctionMode):
     def cast(self, arguments: tuple, options: dict[str, Any], dtype: torch.dtype) -> tuple[tuple, dict]:
         if not is_dynamo_compiling():
             self.inside_custom |= nodes.inside_custom_forward()
-        return _cast(arguments, dtype), {name: _cast(x, dtype) for name, x in options.items()}
+        named = options and {name: _cast(x, dtype) for name, x in options.items()}
+        return tuple([_cast(x, dtype) for x in arguments]), named
 
 
 class Widening(Casting):
@@ -98,9 +100,10 @@ class Widening(Casting):
             and (result := self._run_without_casts(name, arguments)) is not None
         ):
             return result
-        dtypes, multiplies = _dtypes_of(arguments, options), name in PRODUCTS or name in IN_PLACE
+        multiplies = name in PRODUCTS or name in IN_PLACE
+        dtypes = [] if multiplies else _dtypes_of(arguments, options)
         if multiplies or (name in LAYERS and dtypes[:1] == [torch.float32]):
-            options = {key: x for key, x in options.items() if key != "out_dtype"}
+            options = options and {key: x for key, x in options.items() if key != "out_dtype"}
             arguments, options = self.cast(arguments, options, torch.float32)
         elif any(each in NARROW for each in dtypes):
             # Autocast stays on, since it can only raise these to float32.
@@ -142,14 +145,19 @@ def _name_of(function: Any) -> str:
     return str(getattr(function, "__name__", "")).partition(".")[0]
 
 
-def _tensors_of(given: Any) -> list[Tensor]:
-    if isinstance(given, list | tuple):
-        return [x for each in given for x in _tensors_of(each)]
-    return [given] if isinstance(given, Tensor) else []
+def _tensors_in(values: Iterable) -> list[Tensor]:
+    """Return the tensors among these values, and inside the lists and tuples among them."""
+    found = []
+    for each in values:
+        if isinstance(each, Tensor):
+            found.append(each)
+        elif isinstance(each, _SEQUENCES):
+            found += _tensors_in(each)
+    return found
 
 
 def _operands_of(arguments: tuple, options: dict[str, Any]) -> list[Tensor]:
-    return _tensors_of((arguments, list(options.values())))
+    return _tensors_in((*arguments, *options.values()) if options else arguments)
 
 
 def _dtypes_of(arguments: tuple, options: dict[str, Any]) -> list[torch.dtype]:
@@ -162,10 +170,11 @@ def _has_out_dtype(arguments: tuple, options: dict[str, Any]) -> bool:
 
 
 def _cast(given: Any, dtype: torch.dtype) -> Any:
-    if isinstance(given, list | tuple):
-        return type(given)([_cast(x, dtype) for x in given]) if _tensors_of(given) else given
-    castable = isinstance(given, Tensor) and given.dtype != dtype and given.dtype in (torch.float32, *NARROW)
-    return given.to(dtype) if castable else given
+    if isinstance(given, Tensor):
+        return given.to(dtype) if given.dtype != dtype and given.dtype in _CASTABLE else given
+    if isinstance(given, _SEQUENCES) and _tensors_in(given):
+        return type(given)([_cast(x, dtype) for x in given])
+    return given
 
 
 def _common_dtype(name: str, dtypes: list[torch.dtype]) -> torch.dtype | None:
@@ -215,7 +224,7 @@ def _without_autocast(function: Any, multiplies: bool, arguments: tuple, options
     with flags.without_autocast():
         result = function(*arguments, **options)
     if multiplies:
-        _keep_nodes_from_autocast(_nodes_behind(_tensors_of(result)), behind)
+        _keep_nodes_from_autocast(_nodes_behind(_tensors_in([result])), behind)
     return result
 
 
@@ -229,7 +238,7 @@ def _traced_without_autocast(
         result = function(*arguments, **options)
     if multiplies:
         _allow_in_graph()
-        _keep_backward_from_autocast(_tensors_of(result), operands)
+        _keep_backward_from_autocast(_tensors_in([result]), operands)
     return result
 
 

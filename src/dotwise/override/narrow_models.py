@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
-from dotwise.override.casts import NARROW, Casting, Matching, Widening
+from dotwise.override.casts import Casting, Matching, Widening
 from dotwise.override.reach import check_can_widen
 from dotwise.runtime import regions
 from dotwise.runtime.compat import checkpointing, dynamo, flags, function_modes, nn_modules, nodes, tracers
+from dotwise.runtime.dtypes import NARROW
 from dotwise.runtime.tags import Tags
 
 _CONTAINERS = (tuple, dict, list)

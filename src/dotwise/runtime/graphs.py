@@ -70,7 +70,8 @@ class _Table:
     graphs: dict[tuple, Graph] = field(default_factory=dict)
     counts: dict[tuple, int] = field(default_factory=dict)
     calls: int = 0
-    has_failed: bool = False
+    is_off: bool = False
+    """Whether the driver is too old for these graphs, or has failed to build one."""
 
 
 _table = _Table()
@@ -95,14 +96,16 @@ def note(call: tuple, steps: Sequence[driver.Step], stream: int) -> None:
         table.graphs = {key: graph for key, graph in table.graphs.copy().items() if graph.used}
         for graph in table.graphs.copy().values():
             graph.used = False
-    if len(table.graphs) >= MOST_GRAPHS or len(steps) < 2 or table.has_failed:
+    if len(table.graphs) >= MOST_GRAPHS or len(steps) < 2 or table.is_off:
         return
     count = table.counts[call] = table.counts.get(call, 0) + 1
     if count < REPEATS or (stream and torch.cuda.is_current_stream_capturing()):
         return
-    if result_of(driver.bindings().cuDriverGetVersion()) >= LEAST_DRIVER:
-        try:
-            table.graphs[call] = Graph(steps)
-        except driver.DriverError as error:
-            table.has_failed = True
-            fallback.warn_once(f"launches its kernels one by one, since a CUDA graph failed ({error})")
+    if result_of(driver.bindings().cuDriverGetVersion()) < LEAST_DRIVER:
+        table.is_off = True
+        return
+    try:
+        table.graphs[call] = Graph(steps)
+    except driver.DriverError as error:
+        table.is_off = True
+        fallback.warn_once(f"launches its kernels one by one, since a CUDA graph failed ({error})")

@@ -21,6 +21,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from dotwise.hardware import devices
 from dotwise.language import tl_dot
+from dotwise.runtime.dtypes import TYPES
 from dotwise.runtime.fallback import building
 from dotwise.runtime.shapes import span
 from dotwise.runtime.source import FrontEnd, Source
@@ -28,16 +29,6 @@ from dotwise.runtime.symbolic import smaller
 
 INTERPRETED = not isinstance(tl_dot, triton.JITFunction)
 """Whether the kernels were made for Triton's interpreter."""
-
-TYPES = {
-    torch.float64: "fp64",
-    torch.float32: "fp32",
-    torch.float16: "fp16",
-    torch.bfloat16: "bf16",
-    torch.int32: "i32",
-    torch.int64: "i64",
-    torch.bool: "u8",
-}
 
 
 @dataclass(frozen=True)

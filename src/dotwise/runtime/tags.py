@@ -1,6 +1,5 @@
 """Values that a forward pass leaves on autograd's nodes, for its backward pass to find in any thread."""
 
-from collections.abc import Iterable
 from threading import get_ident
 from typing import Any, Generic, TypeVar
 
@@ -24,8 +23,10 @@ class Tags(Generic[_Value]):
     def spread(self, results: Any, numbers: range, value: _Value) -> list[Any]:
         """Tag the nodes with these sequence numbers that lead to the results, and return those that were
         tagged."""
-        tensors: Iterable[Tensor] = (x for x in storage.leaves(results) if isinstance(x, Tensor))
-        waiting = [node for x in tensors for node in nodes.nodes_behind(x)] if numbers else []
+        if not numbers:
+            return []
+        leaves = (results,) if isinstance(results, Tensor) else storage.leaves(results)
+        waiting = [node for x in leaves if isinstance(x, Tensor) for node in nodes.nodes_behind(x)]
         seen, tagged = set(), []
         while waiting:
             node = waiting.pop()
@@ -46,6 +47,8 @@ class Tags(Generic[_Value]):
 
     def settle(self, in_every_thread: bool = False) -> None:
         """Tag what has been noted, and let go of it."""
+        if not self._noted:
+            return
         for thread in list(self._noted) if in_every_thread else [get_ident()]:
             if noted := self._noted.pop(thread, None):
                 self.spread(*noted)

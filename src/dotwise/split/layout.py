@@ -9,7 +9,8 @@ import torch
 
 from dotwise.hardware import toolchain
 from dotwise.numerics.schemes import BF16, FP16, Scheme
-from dotwise.runtime.launch import INTERPRETED, TYPES, Argument, Constant, Descriptor, pointer_to
+from dotwise.runtime.dtypes import TYPES
+from dotwise.runtime.launch import INTERPRETED, Argument, Constant, Descriptor, pointer_to
 from dotwise.runtime.pipeline import EPOCH
 from dotwise.runtime.shapes import contiguous_strides, round_up
 from dotwise.runtime.symbolic import larger
@@ -99,7 +100,7 @@ class Layout:
 
     def extent(self) -> Extent:
         is_narrow = any(each.operand.is_narrow for each in self.presplit + self.streamed)
-        divisor = NARROW_VECTOR if is_narrow and self.k % NARROW_VECTOR == 0 else divisor_of(self.k)
+        divisor = divisor_of(self.k, is_narrow)
         return Extent(
             _each("i32", (*self.batch, self.slices)),
             Argument("i32", self.k, divisor),
@@ -154,7 +155,10 @@ def stride_argument(value: int) -> Argument | Constant:
     return Constant(value) if value in (0, 1) else Argument("i64", value, divisor_of(value))
 
 
-def divisor_of(count: int) -> int:
+def divisor_of(count: int, is_narrow: bool = False) -> int:
+    """Return how many values a thread can move at once along so many, which are 16-bit if `is_narrow`."""
+    if is_narrow and count % NARROW_VECTOR == 0:
+        return NARROW_VECTOR
     return 1 if count % VECTOR else VECTOR
 
 

@@ -58,18 +58,41 @@ def any_unusual(statistics: RowStatistics) -> tl.tensor:
 
 
 @triton.jit
+def locate_flags(flags: tl.tensor, offset: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
+    """Return the addresses of the flags of the first and of the last of so many rows from `offset` on."""
+    first, last = offset // FLAG_ROWS * 2, (offset + ROWS - 1) // FLAG_ROWS * 2
+    return flags + ROW_FLAGS + first, flags + ROW_FLAGS + last
+
+
+@triton.jit
+def store_flags(flags: tl.tensor, epoch: tl.tensor, offset: tl.tensor, ROWS: tl.constexpr) -> None:
+    first, last = locate_flags(flags, offset, ROWS)
+    tl.store(first, epoch)
+    tl.store(last, epoch)
+
+
+@triton.jit
+def load_flags(flags: tl.tensor, offset: tl.tensor) -> tl.tuple:
+    first, last = locate_flags(flags, offset, FLAG_ROWS)
+    return tl.load(first), tl.load(last)
+
+
+@triton.jit
+def is_either_up(loaded: tl.tuple, epoch: tl.tensor) -> tl.tensor:
+    return (loaded[0] == epoch) | (loaded[1] == epoch)
+
+
+@triton.jit
 def raise_flag(flags: tl.tensor, epoch: tl.tensor, offset: tl.tensor, ROWS: tl.constexpr) -> None:
     """Flag the rows from `offset` on. A flag is up if it holds this call's epoch, so none needs clearing."""
     tl.store(flags, epoch)
-    tl.store(flags + ROW_FLAGS + offset // FLAG_ROWS * 2, epoch)
-    tl.store(flags + ROW_FLAGS + (offset + ROWS - 1) // FLAG_ROWS * 2, epoch)
+    store_flags(flags, epoch, offset, ROWS)
 
 
 @triton.jit
 def flagged(flags: tl.tensor, epoch: tl.tensor, offset: tl.tensor) -> tl.tensor:
     """Return whether any of the `FLAG_ROWS` rows from `offset` on may be unusual."""
-    first, last = offset // FLAG_ROWS * 2, (offset + FLAG_ROWS - 1) // FLAG_ROWS * 2
-    return (tl.load(flags + ROW_FLAGS + first) == epoch) | (tl.load(flags + ROW_FLAGS + last) == epoch)
+    return is_either_up(load_flags(flags, offset), epoch)
 
 
 @triton.jit

@@ -29,7 +29,7 @@ class Reference:
         """Return the scheme whose bound applies. Operands of 16 bits are their own only piece."""
         if (format := self.operands.format) != FP32:
             return Scheme(format.name, format, ("even",))
-        return self.precision.promise if isinstance(self.precision, Level) else self.precision
+        return self.precision.promise
 
     @property
     def scaled(self) -> bool:

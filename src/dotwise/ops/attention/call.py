@@ -10,7 +10,6 @@ from torch import Tensor
 from dotwise.hardware import Gpu, devices
 from dotwise.numerics.attention import Bound, attention_bound
 from dotwise.numerics.judge import Judge
-from dotwise.numerics.schemes import Level
 from dotwise.ops.attention import cost, pipeline, unfused
 from dotwise.ops.attention.arguments import Arguments, uncovered
 from dotwise.ops.attention.dropout import seeded
@@ -125,10 +124,9 @@ class Attention(Call[Route]):
 
     def bound(self, route: Route) -> Bound:
         problem = self.problem
-        promised = route.precision.promise if isinstance(route.precision, Level) else route.precision
         tokens = max(problem.keys, problem.queries * problem.batch[-1] * (self.saved is not None))
         channels, unit = max(problem.key_size, problem.value_size), devices.matrix_unit(self.x.query.device)
-        return attention_bound(route.scheme or promised, channels, tokens, unit)
+        return attention_bound(route.scheme or route.precision.promise, channels, tokens, unit)
 
     def yardstick(self, route: Route) -> Yardstick:
         return "theirs" if self.against == "fused" or route.request.setting == "ieee" else "model"

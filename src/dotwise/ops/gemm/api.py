@@ -37,10 +37,10 @@ def matmul(
             float32 and rounded once.
         out: A tensor of the result's shape and type, or an empty one, to write to.
     """
-    if out_dtype is None and out is None:
-        if (result := hand_back(a, b, precision)) is not None:
+    if out is None:
+        if (result := hand_back(a, b, precision, out_dtype)) is not None:
             return result
-        if follows_autocast(a, precision):
+        if out_dtype is None and follows_autocast(a, precision):
             return torch.matmul(a, b)
     mixed = False
     if dtype := arguments.dtype_if_mixed(precision, out_dtype, a=a, b=b):
@@ -82,11 +82,10 @@ def linear(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Compute `x @ weight.T + bias` as `torch.nn.functional.linear` does, with the options of `matmul`."""
-    if out_dtype is None:
-        if (result := hand_back(x, weight, precision, True, bias)) is not None:
-            return result
-        if follows_autocast(x, precision):
-            return torch.nn.functional.linear(x, weight, bias)
+    if (result := hand_back(x, weight, precision, out_dtype, True, bias)) is not None:
+        return result
+    if out_dtype is None and follows_autocast(x, precision):
+        return torch.nn.functional.linear(x, weight, bias)
     if dtype := arguments.dtype_if_mixed(precision, out_dtype, x=x, weight=weight, bias=bias):
         x, weight, mixed = _as_mixed(x, weight)
         return _linear(x, weight, None if bias is None else bias.float(), precision, dtype, mixed)

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from dotwise.numerics.schemes import Scheme, lookup
+from dotwise.runtime.dtypes import NARROW
 from dotwise.runtime.shapes import broadcast_batch
 
-NARROW = (torch.float16, torch.bfloat16)
 OUT_DTYPES = (torch.float32, *NARROW)
 
 _FLOAT32 = torch.finfo(torch.float32)

@@ -15,29 +15,35 @@ from dotwise.numerics.schemes import LEVELS
 from dotwise.ops.gemm.arguments import OUT_DTYPES, is_narrow
 from dotwise.ops.gemm.autograd import needs_operator, product
 from dotwise.ops.gemm.lookup import find_route
-from dotwise.ops.gemm.rules import MIN_FLOPS, MIN_NARROW
+from dotwise.ops.gemm.small import is_small_with_copies
 from dotwise.runtime.signature import PLAIN
 
 
 def _linear(precision: str, x: Any = None, weight: Any = None, bias: Any = None) -> Tensor | None:
-    return _matmul(precision, x, weight.t(), bias) if _is_dense(weight) and weight.ndim == 2 else None
+    return _multiply(precision, x, weight.t(), bias) if _may_gain(precision, x, weight, 0) else None
 
 
 def _mm(precision: str, a: Any = None, b: Any = None, out_dtype: Any = None) -> Tensor | None:
     return _matmul(precision, a, b) if _is_dense(a) and a.ndim == 2 and out_dtype is None else None
 
 
-def _matmul(precision: str, a: Any = None, b: Any = None, bias: Any = None) -> Tensor | None:
-    tensors = (a, b) if bias is None else (a, b, bias)
-    if not all(_is_dense(x) and x.device == a.device for x in tensors) or needs_operator(a, b):
+def _matmul(precision: str, a: Any = None, b: Any = None) -> Tensor | None:
+    return _multiply(precision, a, b, None) if _may_gain(precision, a, b, 1) else None
+
+
+def _may_gain(precision: str, a: Any, b: Any, axis: int) -> bool:
+    """Return whether the kernels may take this product, whose columns lie along that axis of the matrix b."""
+    if not (_is_dense(a) and _is_dense(b) and b.ndim == 2 and is_narrow(a, b)):
+        return False
+    return not (precision in LEVELS and is_small_with_copies(a, b, b.shape[axis]))
+
+
+def _multiply(precision: str, a: Tensor, b: Tensor, bias: Any) -> Tensor | None:
+    if a.ndim < 2 or a.shape[-1] != len(b) or a.device != b.device or needs_operator(a, b):
         return None
-    fits = (
-        a.ndim > 1 and b.ndim == 2 and a.shape[-1] == len(b) and (bias is None or bias.shape == b.shape[1:])
-    )
-    if not (fits and is_narrow(a, b)):
+    if bias is not None and not (_is_dense(bias) and bias.device == a.device and bias.shape == b.shape[1:]):
         return None
-    is_small = 2 * a.numel() * b.shape[1] < MIN_FLOPS and a.numel() + b.numel() < MIN_NARROW
-    if (is_small and precision in LEVELS) or (route := find_route(a, b, precision, mixed=True)).plan is None:
+    if (route := find_route(a, b, precision, mixed=True)).plan is None:
         return None
     return product(a, b, None if bias is None else bias.float(), precision, route=route, mixed=True)
 

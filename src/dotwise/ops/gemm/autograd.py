@@ -21,6 +21,7 @@ from dotwise.ops.gemm.pipeline import multiply
 from dotwise.ops.gemm.route import Route
 from dotwise.ops.library import knows, prepare_for_dtensor
 from dotwise.runtime.compat import derivatives, flags, storage, tracers
+from dotwise.runtime.dtypes import NARROW
 from dotwise.runtime.signature import PLAIN
 
 
@@ -206,7 +207,7 @@ def _summed(x: Tensor, y: Tensor, shape: torch.Size, dtype: torch.dtype, precisi
         # One long sum, in place of a matrix of the weight's size for every batch.
         depth = prod(y.shape[:-1])
         x, y = x.movedim(-2, 0).reshape(shape[0], depth), y.reshape(depth, shape[1])
-    out_dtype = dtype if dtype in arguments.NARROW and x.ndim == y.ndim == 2 else None
+    out_dtype = dtype if dtype in NARROW and x.ndim == y.ndim == 2 else None
     return (
         product(x, y, None, precision, out_dtype, mixed=arguments.is_narrow(x, y))
         .sum_to_size(shape)

@@ -76,9 +76,8 @@ class Product(Call[Route]):
     def bound(self, route: Route) -> float | None:
         if route.problem is None:
             return None
-        promised = route.precision.promise if isinstance(route.precision, Level) else route.precision
         unit = card.target.unit if (card := route.request.card) else devices.matrix_unit(self.a.device)
-        bound = relative_bound(route.scheme or promised, route.problem.k, unit)
+        bound = relative_bound(route.scheme or route.precision.promise, route.problem.k, unit)
         return bound * COMPLEX_FACTOR if self.a.is_complex() else bound
 
     def yardstick(self, route: Route) -> Yardstick:

@@ -10,7 +10,6 @@ from torch import Tensor
 from dotwise.hardware import Gpu, devices
 from dotwise.numerics.bounds import relative_bound
 from dotwise.numerics.judge import Judge
-from dotwise.numerics.schemes import Level
 from dotwise.ops.base import Call, Taken, Yardstick
 from dotwise.ops.gemm import pipeline
 from dotwise.ops.gemm.call import QUICK_ROWS
@@ -103,13 +102,14 @@ class GroupedProduct(Call[Route]):
         return judge_groups(self.a, self.b, self.problem.grouped, self.offs.tolist(), rows)
 
     def bound(self, route: Route) -> float | None:
-        promised = route.precision.promise if isinstance(route.precision, Level) else route.precision
         assert self.offs is not None
         problem = self.problem
         deepest = (
             int(self.offs.diff(prepend=self.offs.new_zeros(1)).max()) if problem.grouped == "k" else problem.k
         )
-        return relative_bound(route.scheme or promised, deepest, devices.matrix_unit(self.a.device))
+        return relative_bound(
+            route.scheme or route.precision.promise, deepest, devices.matrix_unit(self.a.device)
+        )
 
     def yardstick(self, route: Route) -> Yardstick:
         return "theirs" if route.request.setting == "ieee" else "model"

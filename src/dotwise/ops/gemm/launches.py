@@ -31,7 +31,6 @@ from dotwise.split.layout import (
     group_arguments,
     stride_argument,
 )
-from dotwise.split.operand import NARROW_VECTOR
 from dotwise.split.output import Output
 from dotwise.split.plan import Block, split_blocks
 
@@ -270,13 +269,12 @@ class Job:
     @property
     def _stored_vector(self) -> int:
         """The number of values that a thread stores at once."""
-        n, is_narrow = self.problem.b.rows, self.out_type.itemsize == 2 and not self.blocks.reduce
-        return NARROW_VECTOR if is_narrow and n % NARROW_VECTOR == 0 else divisor_of(n)
+        return divisor_of(self.problem.b.rows, self.out_type.itemsize == 2 and not self.blocks.reduce)
 
     @property
     def _output(self) -> Output:
         m, n, step = self.problem.a.rows, self.problem.b.rows, -1 if self.plan.swap_ab else 1
-        divisor = 8 if n % 8 == 0 else divisor_of(n)
+        divisor = divisor_of(n, is_narrow=True)
         sizes = [Argument("i32", m), Argument("i32", n, divisor)][::step]
         strides = [Argument("i64", n, divisor), Constant(1)][::step]
         bias_strides = None if self.blocks.reduce else self.epilogue.bias_strides

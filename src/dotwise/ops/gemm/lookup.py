@@ -15,6 +15,7 @@ from dotwise.ops.gemm.complex import real_problem
 from dotwise.ops.gemm.problem import describe
 from dotwise.ops.gemm.route import Route, can_mirror, route_problem
 from dotwise.runtime import regions
+from dotwise.runtime.dtypes import TYPES
 from dotwise.runtime.fallback import cache_routes
 from dotwise.runtime.machine import Machine, find_machine, imitation_for
 from dotwise.runtime.settings import must_be_highest, setting_in_force, will_do
@@ -22,8 +23,6 @@ from dotwise.runtime.shapes import Strided
 from dotwise.runtime.signature import PLAIN
 
 ROUTED = (torch.float32, torch.complex64)
-ELEMENTS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
-"""Triton's name for each dtype that a mixed product takes."""
 
 
 class _Traits(NamedTuple):
@@ -200,6 +199,6 @@ def _choose(request: Request, a: _Traits, b: _Traits) -> Route:
         first = Strided(a.shape, a.strides, not a.misalignment)
         problem = describe(first, Strided(b.shape, b.strides, not b.misalignment))
     if request.mixed:
-        problem = problem.with_elements(*(ELEMENTS[_Traits(*x).dtype] for x in (request.a, request.b)))
+        problem = problem.with_elements(*(TYPES[_Traits(*x).dtype] for x in (request.a, request.b)))
     machine = find_machine(request, a.device, request.opaque)
     return route_problem(problem, precision, machine, setting, will_do(name, setting), complex)

@@ -12,10 +12,10 @@ from torch import Tensor
 from dotwise.numerics.bounds import relative_bound
 from dotwise.ops.gemm.groups import judge_groups
 from dotwise.ops.gemm.launches import Job
-from dotwise.ops.gemm.lookup import ELEMENTS
 from dotwise.ops.gemm.problem import Addition
 from dotwise.ops.gemm.reference import judge_product
 from dotwise.ops.probing import draw, packed_strides, stored
+from dotwise.runtime.dtypes import TYPES
 from dotwise.runtime.selfcheck import Probe
 from dotwise.split.operand import NARROW_VECTOR, Operand
 from dotwise.split.statistics import FLAG_ROWS
@@ -25,7 +25,7 @@ DEPTH = 576
 
 ALPHA, BETA = -0.5, 2.0
 
-DTYPES = {name: dtype for dtype, name in ELEMENTS.items()}
+DTYPES = {name: dtype for dtype, name in TYPES.items()}
 GROUPS = 4
 
 

@@ -71,8 +71,12 @@ class Rules(policy.Rules):
 
 
 def rules_for(problem: Problem, tf32: bool = False, complex: bool = False) -> Rules:
-    is_small = problem.flops < MIN_FLOPS and problem.narrow_elements < MIN_NARROW
-    return Rules(is_small, round_problem(problem), tf32, complex)
+    return Rules(is_small(problem.flops, problem.narrow_elements), round_problem(problem), tf32, complex)
+
+
+def is_small(flops: float, narrow_elements: int) -> bool:
+    """Return whether a level leaves a product of so many FLOPs and 16-bit values to PyTorch at once."""
+    return flops < MIN_FLOPS and narrow_elements < MIN_NARROW
 
 
 def round_problem(problem: Problem) -> Problem:

@@ -6,30 +6,45 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.functional import linear
 
 from dotwise.numerics.schemes import LEVELS
-from dotwise.ops.gemm.rules import MIN_FLOPS
+from dotwise.ops.gemm.arguments import is_narrow
+from dotwise.ops.gemm.rules import MIN_FLOPS, is_small
 from dotwise.runtime import regions
 from dotwise.runtime.bypass import this_thread
 from dotwise.runtime.compat.flags import any_autocast
 from dotwise.runtime.compat.tracers import forward_mode_is_on, transforms_are_active
+from dotwise.runtime.dtypes import NARROW
 from dotwise.runtime.settings import setting_in_force
 from dotwise.runtime.signature import PLAIN
 
 
 def hand_back(
-    a: Tensor, b: Tensor, precision: str | None, layer: bool = False, bias: Tensor | None = None
+    a: Tensor,
+    b: Tensor,
+    precision: str | None,
+    out_dtype: object = None,
+    layer: bool = False,
+    bias: Tensor | None = None,
 ) -> Tensor | None:
     """Return PyTorch's a @ b, or for a `layer` a @ b.T + bias, or None if the call needs a closer look.
 
-    A wrong call also gives None, so that our own checks raise its error.
+    The result is float32. A wrong call also gives None, so that our own checks raise its error.
     """
     if is_dynamo_compiling() or type(a) not in PLAIN or type(b) not in PLAIN or b.is_nested:
         return None
     shape = b.shape
-    if len(shape) != 2 or 2 * a.numel() * shape[not layer] >= MIN_FLOPS or a.dtype is not torch.float32:
+    if len(shape) != 2 or 2 * a.numel() * shape[not layer] >= MIN_FLOPS:
+        return None
+    # Operands of one 16-bit dtype give that dtype, unless float32 is asked for.
+    if out_dtype is not torch.float32 and (out_dtype is not None or a.dtype is b.dtype is not torch.float32):
+        return None
+    upcasts = not a.dtype is b.dtype is torch.float32
+    if upcasts and not (is_narrow(a, b) and is_small_with_copies(a, b, shape[not layer])):
         return None
     if regions.in_use or transforms_are_active() or any_autocast() or a.is_nested:
         return None
-    if bias is not None and (type(bias) not in PLAIN or bias.dtype is not a.dtype or bias.shape != shape[:1]):
+    if bias is not None and (
+        type(bias) not in PLAIN or bias.dtype is not torch.float32 or bias.shape != shape[:1]
+    ):
         return None
     # PyTorch lets a tensor on "meta" meet one of any device.
     if a.is_meta is not b.is_meta or (bias is not None and bias.is_meta is not a.is_meta):
@@ -39,6 +54,8 @@ def hand_back(
     # This is `past_the_drop_in`, without the call that it would add to every small product.
     before, this_thread.wants_torch = this_thread.wants_torch, True
     try:
+        if upcasts:
+            a, b = a.float(), b.float()
         if layer:
             return linear(a, b, bias)
         # That spares a step of PyTorch's own.
@@ -47,6 +64,12 @@ def hand_back(
         return None
     finally:
         this_thread.wants_torch = before
+
+
+def is_small_with_copies(a: Tensor, b: Tensor, columns: int) -> bool:
+    """Return whether a level leaves this product to PyTorch, though 16-bit operands must then be upcast."""
+    size = a.numel()
+    return is_small(2 * size * columns, size * (a.dtype in NARROW) + b.numel() * (b.dtype in NARROW))
 
 
 def _keeps_promise(a: Tensor, b: Tensor, precision: object) -> bool:

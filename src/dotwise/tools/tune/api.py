@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from dotwise.numerics.bounds import relative_bound
-from dotwise.numerics.schemes import LEVELS, Level, lookup
+from dotwise.numerics.schemes import LEVELS, lookup
 from dotwise.override import hooks, switch
 from dotwise.override.assignment import check_model, may_multiply
 from dotwise.runtime.bypass import this_thread
@@ -127,7 +127,7 @@ def _finest_first(choices: Sequence[str]) -> list[str]:
 
     def bound(name: str) -> float:
         precision = lookup(name)
-        return relative_bound(precision.promise if isinstance(precision, Level) else precision, USUAL_K)
+        return relative_bound(precision.promise, USUAL_K)
 
     return sorted(dict.fromkeys(choices), key=bound)
 

@@ -19,11 +19,11 @@ from dotwise.split.groups import find_piece_row, find_work
 from dotwise.split.hopper.mainloop import PRODUCER_REGISTERS
 from dotwise.split.hopper.rings import open_ring
 from dotwise.split.hopper.storing import PART, in_parts, prefetch_shifts, store_in_parts, store_part
-from dotwise.split.low_pieces import is_either_up, load_low_flags
+from dotwise.split.low_pieces import load_low_flags
 from dotwise.split.output import Output, open_tile
 from dotwise.split.pieces import unscale
 from dotwise.split.sampling import most_samples_fail
-from dotwise.split.statistics import FIELDS, PLACES, load_shifts
+from dotwise.split.statistics import FIELDS, PLACES, is_either_up, load_shifts
 
 
 @gluon.jit
