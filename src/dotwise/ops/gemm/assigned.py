@@ -23,12 +23,13 @@ def _linear(precision: str, x: Any = None, weight: Any = None, bias: Any = None)
     return _multiply(precision, x, weight.t(), bias) if _may_gain(precision, x, weight, 0) else None
 
 
-def _mm(precision: str, a: Any = None, b: Any = None, out_dtype: Any = None) -> Tensor | None:
-    return _matmul(precision, a, b) if _is_dense(a) and a.ndim == 2 and out_dtype is None else None
+def _mm(precision: str, a: Any = None, *rest: Any) -> Tensor | None:
+    return _matmul(precision, a, *rest) if _is_dense(a) and a.ndim == 2 else None
 
 
-def _matmul(precision: str, a: Any = None, b: Any = None) -> Tensor | None:
-    return _multiply(precision, a, b, None) if _may_gain(precision, a, b, 1) else None
+def _matmul(precision: str, a: Any = None, b: Any = None, *rest: Any) -> Tensor | None:
+    """A further argument is the `out_dtype` of `mm`, or the precision of our own operator of this name."""
+    return _multiply(precision, a, b, None) if not rest and _may_gain(precision, a, b, 1) else None
 
 
 def _may_gain(precision: str, a: Any, b: Any, axis: int) -> bool:

@@ -5,7 +5,7 @@ from math import ceil
 from dotwise.hardware import Gpu
 from dotwise.numerics.schemes import FP16X3
 from dotwise.ops.policy import Estimate
-from dotwise.ops.recurrent.plan import Plan
+from dotwise.ops.recurrent.plan import RESIDENT_WARPS, Plan
 from dotwise.ops.recurrent.problem import Problem
 from dotwise.runtime.cost import rate_of
 
@@ -23,8 +23,8 @@ CELL_BYTES, SLICE_BYTES = 60, 2
 """The cell's time as bytes of memory: for each unit, and for each partial sum that it reads."""
 RESIDENT_STEP, RESIDENT_WEIGHT = 0.6e-6, 20e-12
 """A step of the kernel that holds the weight: its latency, and the time for each value of the weight."""
-RESIDENT_WARPS, SPILLING = 8, 2
-"""The warps of that kernel which fit an SM, and how much longer a weight takes if its registers spill."""
+SPILLING = 2
+"""How much longer a weight takes if it does not fit the registers."""
 GATE_BYTES = {False: 4, True: 16}
 """The bytes that the products over all steps move for each value of the gates."""
 LARGE_SHARE = 0.8
@@ -45,7 +45,7 @@ def _step_time(problem: Problem, plan: Plan, gpu: Gpu) -> float:
     chains = plan.count_chains(problem)
     if plan.is_resident:
         values = plan.gates * plan.n**2 * (SPILLING if plan.is_spilling else 1)
-        waves = ceil(chains / gpu.sms / max(RESIDENT_WARPS // plan.warps, 1))
+        waves = ceil(chains / gpu.sms / (RESIDENT_WARPS // plan.warps))
         return waves * RESIDENT_STEP + ceil(chains / gpu.sms) * values * RESIDENT_WEIGHT
     products = 2 * plan.m * plan.n * plan.k / rate_of(plan.scheme, gpu.rates)
     block = (BLOCK + BLOCK_VALUE * (plan.m + plan.n)) * plan.k / 64 + BLOCK_PRODUCT * products

@@ -5,7 +5,7 @@ weight's gradient.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -64,11 +64,11 @@ def backward(
         list[Sequence[Tensor]](),
         list[Tensor | None](),
     )
-    for number, layer in reversed([*enumerate(given.weights())]):
+    for number, (layer, flags) in reversed([*enumerate(zip(given.weights(), needs.weights(), strict=True))]):
         own = Saved(*saved[number * size : (number + 1) * size])
-        inner, of_states = _differentiate_layer(run, layer, own, grad, of_lasts[number])
+        inner, of_states = _differentiate_layer(run, layer, own, grad, of_lasts[number], needs.states[0])
         of_firsts.insert(0, of_states)
-        of_weights[:0] = _weight_gradients(run, own, inner, needs.weights()[number])
+        of_weights[:0] = _weight_gradients(run, own, inner, flags)
         if number or needs.input:
             grad = matmul(inner.input_share, joined([each.input for each in layer]), precision=run.precision)
             grad = drop(grad, masks[number - 1], given.dropout) if number and masks else grad
@@ -80,6 +80,8 @@ def backward(
 def _by_layer(states: Sequence[Any], run: Recurrence) -> list[tuple]:
     """Return each layer's part of the states, or of their gradients, of which any may be None."""
     problem = run.problem
+    if problem.layers == 1:
+        return [tuple(states)]
     parts = ([None] * problem.layers if x is None else x.split(problem.directions) for x in states)
     return [*zip(*parts, strict=True)]
 
@@ -98,22 +100,34 @@ def _run_layer(
 
 
 def _differentiate_layer(
-    run: Recurrence, layer: Sequence[Weights], own: Saved, grad: Tensor, of_lasts: Sequence[Tensor | None]
-) -> tuple[Inner, Sequence[Tensor]]:
-    """Run a layer's steps backward. Return the gradients inside it, and those of its first two states."""
+    run: Recurrence,
+    layer: Sequence[Weights],
+    own: Saved,
+    grad: Tensor,
+    of_lasts: Sequence[Tensor | None],
+    needs_hidden: Any,
+) -> tuple[Inner, Sequence[Any]]:
+    """Run a layer's steps backward. Return the gradients inside it, and those of its first two states.
+
+    The hidden state's is None unless the caller `needs_hidden`.
+    """
     problem, sums = run.problem, run.sums(zeroed=True)
     carried, of_projected = (
         grad.new_zeros(problem.directions, problem.batch, problem.units),
         run.new_rows(problem.projection),
     )
-    for target, source in zip((sums["weight sums"][0], carried), of_lasts, strict=False):
-        if source is not None:
-            target.copy_(source)
+    if of_lasts[0] is not None:
+        sums["weight sums"][0].copy_(of_lasts[0])
+    if problem.cell == "lstm" and of_lasts[1] is not None:
+        carried.copy_(of_lasts[1])
     named = own._asdict() | sums | {"hidden": grad, "cell_state": carried, "projected": of_projected}
     if is_gru := problem.cell == "gru":
         named["hidden_grads"] = run.new_rows(problem.gates * problem.units)
-    of_gates, of_state = run(layer, named), sums["weight sums"].sum(0)
+    of_gates = run(layer, named)
     inner = Inner(of_gates, named.get("hidden_grads", of_gates), of_projected)
+    if not needs_hidden:
+        return inner, (None, carried)
+    of_state = sums["weight sums"].sum(0)
     return inner, (of_state.add_(carried) if is_gru else of_state, carried)
 
 
@@ -121,24 +135,26 @@ def _weight_gradients(
     run: Recurrence, own: Saved, inner: Inner, wanted: Sequence[Weights]
 ) -> list[Tensor | None]:
     """Return a layer's gradients in the order of its parameters. `wanted` has None for one that it lacks."""
-    directions, multiply = (run.problem.directions, -1), partial(matmul, precision=run.precision)
+    count, multiply = run.problem.directions, partial(matmul, precision=run.precision)
 
-    def by_direction(grad: Tensor, x: Tensor) -> Tensor:
-        grad, x = (each.unflatten(1, directions).transpose(0, 1) for each in (grad, x))
-        return multiply(grad.mT, x)
+    def parts(x: Tensor, axis: int) -> Sequence[Tensor]:
+        return (x,) if count == 1 else x.chunk(count, axis)
 
-    @cache
-    def summed(grad: Tensor) -> Tensor:
-        return grad.sum(0).view(directions)
+    def by_direction(grad: Tensor, x: Tensor) -> Sequence[Tensor]:
+        # cuBLAS cuts a long K into slices for a single product, and not for a batch.
+        return [multiply(a.T, b) for a, b in zip(parts(grad, 1), parts(x, 1), strict=True)]
 
-    makers: tuple[Callable[[], Tensor], ...] = (
-        lambda: multiply(inner.input_share.T, own.input).unflatten(0, directions),
+    needs = [any(flags) for flags in zip(*wanted, strict=True)]
+    of_bias: Any = inner.input_share.sum(0) if needs[2] or needs[3] else None
+    is_shared = inner.hidden_share is inner.input_share
+    makers: tuple[Callable[[], Sequence[Tensor]], ...] = (
+        lambda: parts(multiply(inner.input_share.T, own.input), 0),
         lambda: by_direction(inner.hidden_share, own.previous),
-        lambda: summed(inner.input_share),
-        lambda: summed(inner.hidden_share).clone(),
+        lambda: parts(of_bias, 0),
+        lambda: parts(of_bias.clone() if is_shared else inner.hidden_share.sum(0), 0),
         lambda: by_direction(inner.projected, own.projected),
     )
-    found = [make().unbind() if any(flags) else () for make, *flags in zip(makers, *wanted, strict=True)]
+    found = [make() if is_needed else () for make, is_needed in zip(makers, needs, strict=True)]
     return [
         each[direction] if is_wanted else None
         for direction, flags in enumerate(wanted)

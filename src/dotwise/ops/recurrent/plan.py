@@ -28,6 +28,8 @@ TILES = [Tile(16, 32), Tile(16, 64), Tile(32, 64), Tile(64, 64, 64), Tile(128, 1
 FMA_TILES, FMA_DEPTH = [Tile(16, 32), Tile(32, 64)], 32
 RESIDENT_UNITS = (32, 64, 128)
 """The sizes to which the kernel that holds a whole weight pads the hidden units."""
+RESIDENT_WARPS = 8
+"""So many warps of that kernel fill an SM's registers."""
 SM_REGISTERS = 2**16
 SLICES, STAGES = (1, 2, 4, 8), 3
 WEIGHTS = ("weight", "projection")
@@ -134,5 +136,4 @@ def make_plans(problem: Problem, backward: bool, scheme: Scheme, gpu: Gpu, named
             yield replace(plan, programs=2) if is_crowded and tile.warps == 4 else plan
     if not (named or problem.projection) and problem.units <= RESIDENT_UNITS[-1]:
         units = next(each for each in RESIDENT_UNITS if each >= problem.units)
-        plan = Plan(IEEE, *cell, 1, units, units, units**2 // 1024, units)
-        yield replace(plan, warps=plan.warps // 2) if plan.is_spilling and not backward else plan
+        yield Plan(IEEE, *cell, 1, units, units, min(units**2 // 1024, RESIDENT_WARPS), units)

@@ -54,7 +54,9 @@ class Recurrence:
         for name, parts in (("weight", weight), ("bias", bias), ("projection", projection)):
             if parts[0] is not None:
                 named = named | {name: joined(parts)}
-        counters = self._like.new_zeros(self._plan.count_counters(self.problem), dtype=torch.int32)
+        # The programs of the kernel that holds the weight wait for no other, and read no counter.
+        make = self._like.new_empty if self._plan.is_resident else self._like.new_zeros
+        counters = make(self._plan.count_counters(self.problem), dtype=torch.int32)
         named["counters"], named["starts"] = counters, counters if self._starts is None else self._starts
         names, unused = self._pipeline.variant.launches.inputs, named["gates"]
         inputs = [_dense(named[x]) if x in named and named[x].numel() else unused for x in names]

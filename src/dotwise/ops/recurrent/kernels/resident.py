@@ -50,23 +50,38 @@ def split_gates(x: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def load_weight(weight: tl.tensor, units: tl.tensor, strides: tl.tuple, N: tl.constexpr) -> tl.tensor:
+    """Load a gate's weight as a matrix of terms by results, with a warp's lanes along the results.
+
+    Each thread then adds up its own terms. The load is flat, since Triton 3.6 and 3.9 lay out a matrix of
+    unknown strides in opposite orders.
+    """
+    terms, results = tl.arange(0, N * N) // N, tl.arange(0, N * N) % N
+    inside = (results < units) & (terms < units)
+    return tl.reshape(tl.load(weight + results * strides[0] + terms * strides[1], inside, 0.0), (N, N))
+
+
+@triton.jit
 def multiply_forward(weights: tl.tuple, state: tl.tensor) -> tl.tuple:
     """Return each gate's weight times the state."""
     if len(weights) == 1:
-        sums = (tl.sum(weights[0] * state[None, :], 1),)
+        sums = (tl.sum(weights[0] * state[:, None], 0),)
     else:
-        sums = split_gates(tl.sum(join_gates(weights) * state[None, :, None, None], 1))
+        sums = split_gates(tl.sum(join_gates(weights) * state[:, None, None, None], 0))
     return sums
 
 
 @triton.jit
 def multiply_backward(weights: tl.tuple, grads: tl.tuple) -> tl.tensor:
     """Return the sum of each gate's weight times its gradient."""
-    rows = (grads[0][None, :],) if len(grads) == 1 else split_gates(join_gates(grads)[None, :, :, :])
-    terms = weights[0] * rows[0]
+    if len(weights) == 1:
+        sums = multiply_forward(weights, grads[0])
+    else:
+        sums = split_gates(tl.sum(join_gates(weights) * join_gates(grads)[:, None, :, :], 0))
+    total = sums[0]
     for gate in tl.static_range(1, len(weights)):
-        terms = tl.fma(weights[gate], rows[gate], terms)
-    return tl.sum(terms, 1)
+        total += sums[gate]
+    return total
 
 
 @triton.jit
@@ -141,16 +156,13 @@ def dotwise_recurrent_resident(
 ) -> None:
     """`strides` steps a gate's weight along the product's results and along its sums.
 
-    Neither is compiled in, so Triton lays the lanes along the results, and each thread adds up its own terms.
+    Neither is compiled in, so that no thread loads a vector of neighbouring results.
     """
     units, columns, weights = sizes.units, tl.arange(0, FORM.n), ()
     direction, sequence = tl.program_id(0) % sizes.directions, tl.program_id(0) // sizes.directions
-    weight += (
-        direction * FORM.gates * units * units + columns[:, None] * strides[0] + columns[None, :] * strides[1]
-    )
-    inside = (columns[:, None] < units) & (columns[None, :] < units)
     for gate in tl.static_range(tl.constexpr(FORM.gates)):
-        weights = weights + (tl.load(weight + gate * units * units, inside, 0.0),)
+        own = weight + (direction * FORM.gates + gate) * units * units
+        weights = weights + (load_weight(own, units, strides, FORM.n),)
     whole = Tile(sequence, direction * sizes.batch + sequence, columns, columns < units)
     if FORM.backward:
         run_backward(at, weights, sums, whole, starts, sizes, FORM)
