@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from dotwise.language import tl_dot
-from dotwise.ops.conv.kernels.addressing import unravel
+from dotwise.ops.conv.kernels.addressing import load_flat, unravel
 
 REDUCED_SLICES, REDUCED_VALUES = tl.constexpr(32), tl.constexpr(32)
 
@@ -46,6 +46,24 @@ class Window(NamedTuple):
     dilations: Any
     tap_step: Any
     """The distance in memory between what two neighbouring taps of a line read."""
+
+
+@triton.jit
+def load_pixels(pointers: tl.tensor, mask: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    """Load a tile of pixels by channels. Triton cannot see that pixels are neighbours in memory."""
+    if FORM.channels_last:
+        values = tl.load(pointers, mask, 0.0)
+    else:
+        values = load_flat(pointers.T, tl.broadcast_to(mask, pointers.shape).T).T
+    return values
+
+
+@triton.jit
+def store_pixels(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor, FORM: tl.constexpr) -> None:
+    if FORM.channels_last:
+        tl.store(pointers, values, mask)
+    else:
+        tl.store(tl.ravel(pointers.T), tl.ravel(values.T), tl.ravel(mask.T))
 
 
 @triton.jit
@@ -116,7 +134,7 @@ def read_strip(
         else:
             pointers = start + (offset + pixel * read.axes[LAST])
         exists &= inside
-        values, masks = values + (tl.load(pointers, exists, 0.0),), masks + (exists,)
+        values, masks = values + (load_pixels(pointers, exists, FORM),), masks + (exists,)
     return values, masks
 
 
@@ -167,7 +185,8 @@ def dotwise_depthwise_images(
                 total = tl.where(counts, tl.fma(values[tap], factor, total), total)
     if bias_stride >= 0:
         total += tl.load(bias + channels * bias_stride)
-    tl.store(out + channels * held.channel + offset_of(image, places, held), total, pixels[2] & has_channel)
+    out += channels * held.channel + offset_of(image, places, held)
+    store_pixels(out, total, pixels[2] & has_channel, FORM)
 
 
 @triton.jit
@@ -195,7 +214,7 @@ def dotwise_depthwise_weight(
         rows = first + tl.arange(0, FORM.rows)[:, None]
         image, places = unravel(rows, window.held_sizes)
         pixels = image, places, rows < window.pixels
-        factor = tl.load(grad + channels * held.channel + offset_of(image, places, held), pixels[2], 0.0)
+        factor = load_pixels(grad + channels * held.channel + offset_of(image, places, held), pixels[2], FORM)
         updated = ()
         for strip in tl.static_range(tl.constexpr(FORM.strips)):
             taps = unravel(find_strip(first_strip + strip, width, FORM), window.taps)[1]
@@ -249,8 +268,8 @@ def dotwise_direct_weight(
             image * read.image, has_pixel & (columns < filter_size), places, taps, window, read, FORM
         )
         pixel, exists = find_pixel(find_place(places, taps, window, LAST), window.read_sizes[LAST], 1)
-        values = tl.load(x + (offset + pixel * read.axes[LAST]), inside & exists, 0.0)
-        factors = tl.load(grad + offset_of(image, places, held), has_pixel & (own < group_filters), 0.0)
+        values = load_pixels(x + (offset + pixel * read.axes[LAST]), inside & exists, FORM)
+        factors = load_pixels(grad + offset_of(image, places, held), has_pixel & (own < group_filters), FORM)
         if FORM.in_float64:
             total = tl_dot(factors.T.to(tl.float64), values.to(tl.float64), "ieee", total)
         else:

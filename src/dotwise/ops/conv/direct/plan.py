@@ -47,6 +47,8 @@ class Form:
     """The number of strips whose sums a program of wgrad holds."""
     ragged: bool = False
     """Whether a line's last strip reaches past the filter."""
+    channels_last: bool = False
+    """Whether the images have their channels last. If not, a warp's lanes lie along the pixels."""
     in_float64: bool = False
     """Whether the implicit GEMM runs on float64 tensor cores, which is three times as fast as by FMA."""
 
@@ -128,14 +130,17 @@ def _depthwise_form(problem: Problem) -> Form:
     spreads = tuple(each if is_dgrad else 1 for each in problem.window.stride)
     if problem.kind is Pass.WGRAD:
         strips = {3: 3, 7: 2}.get(strip, 1) if prod(lines) > 1 and not is_last else 1
-        return Form(*((16, 32) if is_last else (128, 4)), spreads, strip=strip, strips=strips)
+        return Form(
+            *((16, 32) if is_last else (128, 4)), spreads, strip=strip, strips=strips, channels_last=is_last
+        )
     if is_last:
         tile = 32 if strip == 3 else 64, 32
     else:
         tile = (256, 8) if max(spreads) > 1 else (256, 4) if is_dgrad or strip > 5 else (512, 4)
-    return Form(*tile, spreads, strip=strip, ragged=width % strip > 0)
+    return Form(*tile, spreads, strip=strip, ragged=width % strip > 0, channels_last=is_last)
 
 
 def _gemm_form(problem: Problem, gpu: Gpu) -> Form:
     tile = (64, 16) if prod(problem.weight.shape[1:]) <= 16 else (32, 32)
-    return Form(*tile, (1,) * len(problem.window.stride), 32, in_float64=gpu.target.multiplies("fp64"))
+    spreads, is_last = (1,) * len(problem.window.stride), _has_channels_last(problem)
+    return Form(*tile, spreads, 32, channels_last=is_last, in_float64=gpu.target.multiplies("fp64"))
