@@ -48,7 +48,7 @@ def part_of(test: str) -> str:
 def digest(part: str) -> str:
     found = hashlib.sha256()
     for name in sorted(modules_of(part) - {"dotwise"}):
-        found.update(f"{name}\0{_spelt(name)}\0".encode())
+        found.update(f"{name}\0{_spelt(_path(name).read_bytes())}\0".encode())
     return found.hexdigest()
 
 
@@ -57,9 +57,12 @@ def modules_of(part: str) -> set[str]:
     paths = (path.relative_to(SOURCE).with_suffix("") for path in folder.rglob("*.py"))
     waiting, found = [".".join(path.parts).removesuffix(".__init__") for path in paths], set()
     while waiting:
-        if (name := waiting.pop()) not in found and _path(name):
+        if (name := waiting.pop()) not in found and (path := _path(name)):
             found.add(name)
-            waiting += [name.rpartition(".")[0], *(() if name in APART else _imports(name))]
+            waiting += [
+                name.rpartition(".")[0],
+                *(() if name in APART else _imports(path.relative_to(SOURCE), path.read_bytes())),
+            ]
     return found
 
 
@@ -71,27 +74,27 @@ def _path(name: str) -> Path | None:
 
 
 @cache
-def _tree(name: str) -> ast.Module:
-    return ast.parse(_path(name).read_bytes())
+def _tree(source: bytes) -> ast.Module:
+    return ast.parse(source)
 
 
 @cache
-def _imports(name: str) -> list[str]:
+def _imports(path: Path, source: bytes) -> list[str]:
     """List what a module may import, inside its functions too. Some of the names are not modules."""
     found = []
-    for node in ast.walk(_tree(name)):
+    for node in ast.walk(_tree(source)):
         if isinstance(node, ast.Import):
             found += [each.name for each in node.names]
         elif isinstance(node, ast.ImportFrom):
-            package = _path(name).relative_to(SOURCE).parts[: -node.level or 0]
+            package = path.parts[: -node.level or 0]
             module = ".".join(filter(None, (*package, node.module)))
             found += [module, *(f"{module}.{each.name}" for each in node.names)]
     return found
 
 
 @cache
-def _spelt(name: str) -> str:
-    return " ".join(_spell(_tree(name), {}))
+def _spelt(source: bytes) -> str:
+    return " ".join(_spell(_tree(source), {}))
 
 
 def _spell(node: object, local: dict[str, str]) -> Iterator[str]:

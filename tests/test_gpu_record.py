@@ -14,7 +14,7 @@ from dotwise.hardware import TARGETS
 from scripts import digests
 
 ROOT = Path(__file__).parents[1]
-ALL = {"matmul", "attention", "convolution", "linalg", "tl_dot", "drop-in"}
+ALL = set(digests.PARTS)
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +48,13 @@ def check(tree):
     return {part for part in ALL for line in lines if "STALE" in line and part in line}
 
 
+@pytest.fixture
+def changed(tree, current, monkeypatch):
+    """A function that returns the parts whose digests in the copy differ from those in the project."""
+    monkeypatch.setattr(digests, "SOURCE", tree / "src")
+    return lambda: {part for part, digest in current.items() if digests.digest(part) != digest}
+
+
 def change(tree, name, old, new):
     path = tree / "src" / "dotwise" / name
     text = path.read_text(encoding="utf-8") if path.exists() else ""
@@ -65,12 +72,12 @@ def change(tree, name, old, new):
         ("override/hooks.py", "precision in SCHEMES", "False", {"drop-in"}),
     ],
 )
-def test_a_change_to_what_runs_on_the_card_makes_only_those_parts_stale(tree, name, old, new, stale):
+def test_a_change_to_what_runs_on_the_card_makes_only_those_parts_stale(tree, changed, name, old, new, stale):
     change(tree, name, old, new)
-    assert check(tree) == stale
+    assert changed() == stale
 
 
-def test_comments_docstrings_local_names_line_ends_and_tools_do_not(tree):
+def test_comments_docstrings_local_names_line_ends_and_tools_do_not(tree, changed):
     change(tree, "ops/attention/kernels/redo.py", "Recompute what", "Compute again what")
     change(tree, "ops/attention/kernels/redo.py", "# After this", "#\n\n            # Past this")
     change(tree, "ops/attention/kernels/redo.py", "specials", "not_finite")
@@ -78,7 +85,7 @@ def test_comments_docstrings_local_names_line_ends_and_tools_do_not(tree):
     change(tree, "tools/lint/rules.py", "DW001", "DW009")
     path = tree / "src" / "dotwise" / "split" / "kernel.py"
     path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
-    assert not check(tree)
+    assert not changed()
 
 
 def test_two_local_variables_that_trade_places_do(tree):

@@ -95,6 +95,23 @@ def test_a_tied_head_stays_tied_in_16_bits_and_sees_a_weight_that_changed_with_n
     assert (weight.dtype, weight.grad.dtype) == (BF16, BF16)
 
 
+@pytest.mark.parametrize("assigned_first", [False, True])
+def test_a_head_under_peft_gives_float32_logits_and_its_adapter_trains(assigned_first):
+    peft, model = pytest.importorskip("peft"), Lm(96, 64).to(BF16)
+    weight, x = model.head.weight, torch.randn(48, 64, dtype=BF16)
+    adapt = partial(peft.get_peft_model, peft_config=peft.LoraConfig(r=4, target_modules=["head"]))
+    model = model if assigned_first else adapt(model)
+    with dotwise.assign(model, {"*head": "highest"}):
+        model = adapt(model) if assigned_first else model
+        logits = model(x)
+        logits.square().sum().backward()
+    # The adapter's second matrix starts as zeros, so the logits are those of the base layer.
+    assert logits.dtype is torch.float32
+    assert_float32(logits, x, weight.T)
+    assert (weight.dtype, weight.grad) == (BF16, None)
+    assert model.head.lora_B["default"].weight.grad.any()
+
+
 class Custom(torch.autograd.Function):
     @staticmethod
     @torch.amp.custom_fwd(device_type="cpu")

@@ -13,6 +13,7 @@ from dotwise.ops.gemm.lookup import find_route_on, gradient_routes
 from dotwise.ops.gemm.small import hand_back
 from tests.support import assert_same_bits, setting
 
+F32, BF16 = torch.float32, torch.bfloat16
 H100 = devices.usual_card("sm_90")
 sizes = st.integers(0, 26).map(lambda x: int(1.5**x))
 
@@ -37,6 +38,23 @@ def test_a_small_product_gets_pytorchs_bits_with_no_route_looked_up(monkeypatch,
     assert_same_bits(dotwise.matmul(a, b, precision=precision), a @ b)
     expected = torch.nn.functional.linear(a, b.T, b[0])
     assert_same_bits(dotwise.linear(a, b.T, b[0], precision=precision), expected)
+
+
+@pytest.mark.parametrize("dtypes", [(BF16, F32), (F32, torch.half), (BF16, BF16)], ids=str)
+def test_a_small_product_of_16_bit_operands_gets_the_upcasts_bits_with_no_route(monkeypatch, dtypes):
+    a, b = (torch.randn(24, 24).to(each) for each in dtypes)
+    monkeypatch.setattr(api, "find_route", None)
+    monkeypatch.setattr(api, "product", None)
+    assert_same_bits(dotwise.matmul(a, b, out_dtype=F32), a.float() @ b.float())
+    expected = torch.nn.functional.linear(a.float(), b.float())
+    assert_same_bits(dotwise.linear(a, b, out_dtype=F32), expected)
+
+
+def test_the_quick_test_leaves_out_a_16_bit_result_and_a_weight_whose_copy_would_cost():
+    x, weight = (torch.empty(rows, 2048, dtype=BF16, device="meta") for rows in (1, 65536))
+    assert hand_back(x, x, None, F32, True) is not None
+    assert hand_back(x, x, None, None, True) is hand_back(x.float(), x, None, BF16, True) is None
+    assert hand_back(x, weight, None, F32, True) is None
 
 
 def test_a_level_that_pytorch_might_not_keep_takes_the_long_way():
