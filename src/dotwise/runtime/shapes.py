@@ -17,6 +17,13 @@ def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(accumulate(shape[:0:-1], mul, initial=1))[::-1] if shape else ()
 
 
+def is_dense(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    """Return whether a tensor's elements fill a stretch of memory, in any order of its dimensions."""
+    steps = sorted((stride, size) for size, stride in zip(shape, strides, strict=True) if size > 1)
+    filled = accumulate((size for _, size in steps), mul, initial=1)
+    return all(stride == before for (stride, _), before in zip(steps, filled, strict=False))
+
+
 def span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
     """Return the number of elements from a tensor's first to its last, gaps included."""
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))

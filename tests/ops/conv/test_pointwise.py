@@ -1,4 +1,4 @@
-"""A weight gradient of one tap with channels first, as a product for each image."""
+"""Passes that run as plain products: a weight gradient for each image, and a layer of patches."""
 
 import pytest
 
@@ -7,7 +7,7 @@ pytest.importorskip("triton", minversion="3.6")
 from dotwise.numerics.schemes import LEVELS
 from dotwise.ops.conv import pointwise
 from dotwise.ops.conv.lookup import route_of
-from tests.ops.conv.support import Layer, assert_right
+from tests.ops.conv.support import LAYOUTS, Layer, assert_right
 from tests.ops.conv.test_route import routes, ways
 from tests.support import INF, NAN
 
@@ -38,3 +38,35 @@ def test_a_level_takes_it_for_large_images_even_where_cublas_would_be_as_fast():
 def test_it_is_not_taken_where_the_products_outweigh_the_images_or_by_a_scheme(side, precision):
     step = routes(Layer((64, 512, side, side), 1024, 1, 1, 0), precision, False)[1].steps[1]
     assert (step.way, step.choice.rules.product) == ("kernels", None)
+
+
+@pytest.mark.parametrize(
+    ("layer", "layout"),
+    [
+        (Layer((3, 3, 59, 50), 20, (8, 7), (8, 7), 0), "first"),
+        (Layer((3, 3, 56, 56), 20, 8, 8, 0), "last"),
+        (Layer((9, 2, 4, 17, 18), 12, (2, 4, 8), (2, 4, 8), 0), "last, with gaps"),
+        (Layer((5, 1, 4000), 12, 130, 130, 0), "gaps"),
+    ],
+    ids=["leftover pixels", "channels last", "video", "audio"],
+)
+def test_a_layer_of_patches_is_within_the_bound_and_has_pytorchs_strides(levels, layer, layout):
+    tensors = layer.draw(levels, LAYOUTS[layout])
+    tensors[0][0, 0, ..., -1], tensors[1] = INF, tensors[1].clone()
+    results = [x.float() for x in layer.passes(*(x.cpu().double() for x in tensors))[:3]]
+    for number, given in zip((0, 2), layer.arguments(*tensors), strict=True):
+        route = route_of(given, "highest")
+        problem, bias = route.steps[-1].problem, given.bias
+        product = pointwise.find_route(problem, LEVELS["highest"], route.machine)
+        launch = pointwise.build(
+            problem, product, None if number else bias.stride(0), given.input.get_device()
+        )
+        results[number] = launch(*given.operands(problem.kind), bias)
+        assert results[number].stride() == problem.tensors[2].strides
+    assert_right(results, layer, tensors)
+
+
+def test_a_level_takes_a_vision_transformers_first_layer_as_products():
+    patches = Layer((128, 3, 224, 224), 768, 16, 16, 0)
+    assert ways(patches, None, False)[::2] == ways(patches, "highest", True)[::2] == ["product"] * 2
+    assert "product" not in ways(patches._replace(stride=8), None, False)

@@ -18,11 +18,11 @@ What the tensor cores' truncation takes is given back as a tile is stored. Block
 loss. Starting every other block from the negative of the one before would cancel it, but doubles their share
 of the bound.
 
-Two kinds of pass do without those kernels. `pointwise.py` runs a filter of one tap, or one as large as the
-image, as a plain product, which gives no truncation back. The kernels in `direct/` read the operands where
-they lie, and need no guard. There a depthwise pass is a chain of FMA for each value, which skips the padding
-as PyTorch's own depthwise kernels do. Any other wgrad can be an implicit GEMM on the float64 tensor cores. On
-such small tiles those beat FMA three times over, and `tl_dot` at "highest" too.
+Two kinds of pass do without those kernels. `pointwise.py` runs a filter of one tap, one as large as the
+image, or one of patches as a plain product, which gives no truncation back. The kernels in `direct/` read the
+operands where they lie, and need no guard. There a depthwise pass is a chain of FMA for each value, which
+skips the padding as PyTorch's own depthwise kernels do. Any other wgrad can be an implicit GEMM on the
+float64 tensor cores. On such small tiles those beat FMA three times over, and `tl_dot` at "highest" too.
 
 A route sets the estimate of `cost.py` against cuDNN's at its best, from `baseline.py`. The forward hook is on
 `_convolution`, which eager, compiled and traced calls all reach. Under `assign`, or an `enabled` inside

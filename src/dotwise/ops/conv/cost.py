@@ -18,6 +18,8 @@ BLOCK = 0.085e-6
 """What a block takes beyond the longer of its products and its loads."""
 STORING, SCATTERED = 1.15, 3
 """A tile's store over the time of its bytes in memory, and a further factor where pixels lie apart."""
+PERMUTING = 0.4
+"""The share of the memory's rate at which PyTorch copies a tensor into another order."""
 SHARING = 0.6
 """The share of a block's extra time and of the store that is left where two programs share an SM."""
 STARVED = 1.5
@@ -60,6 +62,11 @@ def sum_time(problem: Problem, gpu: Gpu) -> float:
     """Return the seconds to add up a weight gradient for each image."""
     moved = 4 * problem.input.shape[0] * prod(problem.weight.shape)
     return KERNEL_START + moved / (MEMORY_SHARE * gpu.rates.memory * gpu.sms)
+
+
+def copy_time(values: int, gpu: Gpu) -> float:
+    """Return the seconds in which PyTorch copies so many values into another order."""
+    return 2 * KERNEL_START + 8 * values / (PERMUTING * gpu.rates.memory * gpu.sms)
 
 
 def floor(problem: Problem, products: int, gpu: Gpu) -> float:

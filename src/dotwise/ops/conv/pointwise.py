@@ -1,24 +1,25 @@
-"""Run a filter of one tap, or one as large as the image, as a plain product of `ops.gemm`."""
+"""Run a filter of one tap, one as large as the image, or one of patches as a plain product of `ops.gemm`."""
 
 from collections.abc import Callable
-from itertools import accumulate
 from math import prod
-from operator import mul
 
 from torch import Tensor
 
 from dotwise.numerics.schemes import Level, Scheme
+from dotwise.ops.conv import patches
 from dotwise.ops.conv.problem import Images, Pass, Problem, Window
 from dotwise.ops.gemm import pipeline
 from dotwise.ops.gemm.arguments import result_shape
 from dotwise.ops.gemm.problem import Epilogue, describe
 from dotwise.ops.gemm.route import Route, route_to_kernels
 from dotwise.runtime.machine import Machine
-from dotwise.runtime.shapes import Strided
+from dotwise.runtime.shapes import Strided, is_dense
 
 
 def find_route(problem: Problem, precision: Level | Scheme, machine: Machine) -> Route | None:
     """Return the product's best route on the kernels, or None. The caller compares it with cuDNN."""
+    if isinstance(precision, Level) and patches.has_patches(problem):
+        problem = patches.as_one_tap(problem)
     if not (factors := _as_matrices(problem)):
         return None
     product, shape = describe(*factors), result_shape(factors[0].shape, factors[1].shape)
@@ -72,6 +73,8 @@ def build(problem: Problem, route: Route, bias_stride: int | None, device: int) 
         bias = a if bias is None else bias
         return launch((b, a, bias) if filters_first else (a, b, bias), (1.0, 1.0))[0]
 
+    if patches.has_patches(problem):
+        return lambda a, b, bias: multiply(*patches.gather(problem, a, b), bias)
     return multiply
 
 
@@ -80,9 +83,7 @@ def _flattened(problem: Problem) -> Problem:
     kind, window, input, output, weight = problem
     if problem.taps == 1 or input.shape[1:] != weight.shape[1:] or any(window.padding):
         return problem
-    steps = sorted((x, size) for size, x in zip(input.shape[1:], input.strides[1:], strict=True) if size > 1)
-    is_dense = [x for x, _ in steps] == [*accumulate((size for _, size in steps[:-1]), mul, initial=1)]
-    if not is_dense or input.strides[1:] != weight.strides[1:]:
+    if not is_dense(input.shape[1:], input.strides[1:]) or input.strides[1:] != weight.strides[1:]:
         return problem
     size, ones = prod(input.shape[1:]), (1,) * len(window.stride)
     input, weight = (

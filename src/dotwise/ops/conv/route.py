@@ -18,7 +18,7 @@ from dotwise.numerics.schemes import (
     lookup,
 )
 from dotwise.ops import base, policy
-from dotwise.ops.conv import baseline, pointwise
+from dotwise.ops.conv import baseline, patches, pointwise
 from dotwise.ops.conv.arguments import MIN_FLOPS, Layer
 from dotwise.ops.conv.direct.plan import DirectPlan
 from dotwise.ops.conv.plan import Plan
@@ -119,7 +119,8 @@ def _find_step(
     product = _as_product(problem, layer, precision, machine) if machine.gpu else None
     is_far_apart = max(problem.k, *(span(x.shape, x.strides) for x in problem.tensors)) > policy.INDICES
     is_by_image = product is not None and pointwise.is_by_image(problem, product.shape)
-    rest = fallback, layer.backward, is_far_apart, product.choices[0] if product else None, is_by_image
+    as_product = product.choices[0] if product else None, is_by_image, patches.has_patches(problem)
+    rest = fallback, layer.backward, is_far_apart, *as_product
     rules = Rules(small, rounded(problem), min(problem.k, SHORT_K) if is_wgrad else 0, tf32, *rest)
     # Float64 is the last resort, for a pass that no kernel of ours can take.
     choice = policy.choose(rules, precision, machine, fallback != "float64")

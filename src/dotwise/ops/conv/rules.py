@@ -9,7 +9,7 @@ from typing import Literal
 from dotwise.hardware import Gpu
 from dotwise.numerics.schemes import FP16X1, FP16X3, Scheme
 from dotwise.ops import policy
-from dotwise.ops.conv import baseline, cost
+from dotwise.ops.conv import baseline, cost, patches
 from dotwise.ops.conv.direct import plan as direct
 from dotwise.ops.conv.direct.plan import DirectPlan
 from dotwise.ops.conv.grid import Grids, find_grids
@@ -20,7 +20,7 @@ from dotwise.ops.gemm.plan import SHORT_K
 from dotwise.ops.gemm.rules import MIN_K
 from dotwise.ops.names import CUDNN_CONVOLUTION
 from dotwise.ops.policy import INDICES, TOO_LARGE, Choice, Estimate, round_size
-from dotwise.runtime.cost import OPERATOR
+from dotwise.runtime.cost import OPERATOR, VIEW
 from dotwise.runtime.shapes import Strided, round_up
 
 SCHEMES = (FP16X3, FP16X1)
@@ -54,6 +54,8 @@ class Rules(policy.Rules):
     """The choice for the same pass as a plain product, if that has a plan."""
     is_by_image: bool
     """Whether that is one product for each image, whose results must be added up."""
+    has_patches: bool
+    """Whether that product needs a copy of the image's patches."""
     is_unsplit: bool = False
     """Whether only the direct kernels may take it."""
 
@@ -107,6 +109,9 @@ class Rules(policy.Rules):
             card, host = self.product.rules.time(plan, gpu)
             if self.is_by_image:
                 card, host = card + cost.sum_time(self.problem, gpu), host + OPERATOR
+            if self.has_patches:
+                card += cost.copy_time(patches.count_copied(self.problem), gpu)
+                host += 2 * OPERATOR + 4 * VIEW
         return Estimate(card, host + cost.ARGUMENTS_HOST[self.of_backward])
 
     def baseline_time(self, gpu: Gpu) -> float:

@@ -30,7 +30,8 @@ CELL = 6e-6
 """The least time that a step takes on the card beside its products."""
 PERSISTENT_WEIGHT, PERSISTENT_STEP = {False: 5 * 2**14, True: 2**16}, 0.6e-6
 """cuDNN runs a pass in one persistent kernel if the weight of a step has up to so many values, and the layer
-has neither a projection nor sequences of different lengths. A step then takes `PERSISTENT_STEP` seconds."""
+has neither a projection nor sequences of different lengths. A step of all directions then takes
+`PERSISTENT_STEP` seconds."""
 SPILLED_WEIGHT, SPILLED_STEP, SPILLED_TERM = 4 * 192**2, 4e-6, 1e-12
 """Up to `SPILLED_WEIGHT` values, a forward pass has a slower kernel of that kind. These are the least time of
 its step, and the time for each term."""
@@ -49,7 +50,7 @@ def torch_time(problem: Problem, backward: bool, rate: float, gpu: Gpu) -> float
         card += ROW[problem.cell == "gru"] * problem.layers * problem.directions * problem.rows
     values, is_plain = problem.gates * problem.units**2, not (problem.projection or problem.is_ragged)
     if is_plain and values <= PERSISTENT_WEIGHT[backward]:
-        return START[backward] + card + steps * PERSISTENT_STEP
+        return START[backward] + card + steps // problem.directions * PERSISTENT_STEP
     if is_plain and values <= SPILLED_WEIGHT and not backward:
         return START[backward] + max(card, steps * max(SPILLED_STEP, problem.batch * values * SPILLED_TERM))
     weight = 4 * sum(n * k for n, k in problem.products(backward))

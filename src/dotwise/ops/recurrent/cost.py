@@ -29,8 +29,8 @@ GATE_BYTES = {False: 4, True: 16}
 """The bytes that the products over all steps move for each value of the gates."""
 LARGE_SHARE = 0.8
 """The share of the scheme's rate that the products over all steps reach."""
-HOST = {False: 500e-6, True: 1200e-6}
-"""The host's time for a layer."""
+HOST = {False: 600e-6, True: 1700e-6}
+"""A slow host's time for a layer. Ours grows more there than cuDNN's, so a close call stays with cuDNN."""
 
 
 def plan_time(problem: Problem, plan: Plan, gpu: Gpu) -> Estimate:

@@ -49,9 +49,9 @@ class Window(NamedTuple):
 
 
 @triton.jit
-def load_pixels(pointers: tl.tensor, mask: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
-    """Load a tile of pixels by channels. Triton cannot see that pixels are neighbours in memory."""
-    if FORM.channels_last:
+def load_pixels(pointers: tl.tensor, mask: tl.tensor, VECTORS: tl.constexpr) -> tl.tensor:
+    """Load a tile of pixels by channels: in `VECTORS` of channels, or with the lanes along the pixels."""
+    if VECTORS:
         values = tl.load(pointers, mask, 0.0)
     else:
         values = load_flat(pointers.T, tl.broadcast_to(mask, pointers.shape).T).T
@@ -59,8 +59,8 @@ def load_pixels(pointers: tl.tensor, mask: tl.tensor, FORM: tl.constexpr) -> tl.
 
 
 @triton.jit
-def store_pixels(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor, FORM: tl.constexpr) -> None:
-    if FORM.channels_last:
+def store_pixels(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor, VECTORS: tl.constexpr) -> None:
+    if VECTORS:
         tl.store(pointers, values, mask)
     else:
         tl.store(tl.ravel(pointers.T), tl.ravel(values.T), tl.ravel(mask.T))
@@ -134,7 +134,7 @@ def read_strip(
         else:
             pointers = start + (offset + pixel * read.axes[LAST])
         exists &= inside
-        values, masks = values + (load_pixels(pointers, exists, FORM),), masks + (exists,)
+        values, masks = values + (load_pixels(pointers, exists, FORM.vectors[0]),), masks + (exists,)
     return values, masks
 
 
@@ -186,7 +186,7 @@ def dotwise_depthwise_images(
     if bias_stride >= 0:
         total += tl.load(bias + channels * bias_stride)
     out += channels * held.channel + offset_of(image, places, held)
-    store_pixels(out, total, pixels[2] & has_channel, FORM)
+    store_pixels(out, total, pixels[2] & has_channel, FORM.vectors[1])
 
 
 @triton.jit
@@ -214,7 +214,9 @@ def dotwise_depthwise_weight(
         rows = first + tl.arange(0, FORM.rows)[:, None]
         image, places = unravel(rows, window.held_sizes)
         pixels = image, places, rows < window.pixels
-        factor = load_pixels(grad + channels * held.channel + offset_of(image, places, held), pixels[2], FORM)
+        factor = load_pixels(
+            grad + channels * held.channel + offset_of(image, places, held), pixels[2], FORM.vectors[1]
+        )
         updated = ()
         for strip in tl.static_range(tl.constexpr(FORM.strips)):
             taps = unravel(find_strip(first_strip + strip, width, FORM), window.taps)[1]
@@ -268,8 +270,10 @@ def dotwise_direct_weight(
             image * read.image, has_pixel & (columns < filter_size), places, taps, window, read, FORM
         )
         pixel, exists = find_pixel(find_place(places, taps, window, LAST), window.read_sizes[LAST], 1)
-        values = load_pixels(x + (offset + pixel * read.axes[LAST]), inside & exists, FORM)
-        factors = load_pixels(grad + offset_of(image, places, held), has_pixel & (own < group_filters), FORM)
+        values = load_pixels(x + (offset + pixel * read.axes[LAST]), inside & exists, False)
+        factors = load_pixels(
+            grad + offset_of(image, places, held), has_pixel & (own < group_filters), FORM.vectors[1]
+        )
         if FORM.in_float64:
             total = tl_dot(factors.T.to(tl.float64), values.to(tl.float64), "ieee", total)
         else:

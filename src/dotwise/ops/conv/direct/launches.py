@@ -1,6 +1,6 @@
 """Turn the plan of a direct convolution into launches."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import ceil, prod
 from typing import ClassVar, NamedTuple
@@ -8,7 +8,7 @@ from typing import ClassVar, NamedTuple
 import torch
 
 from dotwise.ops.conv.direct import kernels
-from dotwise.ops.conv.direct.plan import REDUCE_KERNEL, DirectPlan, count_tiles
+from dotwise.ops.conv.direct.plan import REDUCE_KERNEL, DirectPlan, Form, count_tiles
 from dotwise.ops.conv.parameters import PARTIALS, RESULT, divisors, operand
 from dotwise.ops.conv.problem import Pass, Problem
 from dotwise.runtime.launch import Argument, Constant, Launch, floats, integers
@@ -61,15 +61,19 @@ class DirectJob:
         adjacent = read.strides[-1] * self.problem.window.dilation[-1] == 1 and not _has_vectors(read)
         return Variant(_has_vectors(read), _has_vectors(held), adjacent)
 
+    @property
+    def _form(self) -> Form:
+        return replace(self.plan.form, vectors=self.variant[:2])
+
     def _images(self) -> Launch:
-        variant, form = self.variant, self.plan.form
+        variant, form = self.variant, self._form
         buffers = (floats("a", variant.read_in_vectors), operand("b"), operand("bias"), RESULT)
         bias = Argument("i32", -1 if self.bias_stride is None else self.bias_stride)
         fixed, programs = (*self._geometry(), bias, Constant(form)), count_tiles(self.problem, form)
         return Launch(self.plan.name, kernels.dotwise_depthwise_images, programs, buffers, fixed, WARPS, 1)
 
     def _weight(self, sums: tuple[str, Argument]) -> Launch:
-        problem, variant, form = self.problem, self.variant, self.plan.form
+        problem, variant, form = self.problem, self.variant, self._form
         buffers = floats("a", variant.read_in_vectors), floats("b", variant.held_in_vectors), sums
         kernel, fixed = kernels.dotwise_depthwise_weight, (*self._geometry(), Argument("i32", self._depth))
         if form.filters:

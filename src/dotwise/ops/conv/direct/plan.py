@@ -26,6 +26,8 @@ GRADIENT = 1.15
 """How much longer a depthwise gradient takes than the forward pass."""
 GEMM_PIXEL, GEMM_TERM = 2300, 2.2
 """What the implicit GEMM takes for each pixel of a tile, and for each of that pixel's products."""
+GEMM_STRIDE = 2
+"""The stride at which those were fitted. At a longer one, a warp's gather touches that many more lines."""
 GEMM_CHANNELS_LAST, GEMM_BY_FMA = 1.45, 3
 """How much longer the implicit GEMM takes to gather from channels-last images, and without float64."""
 
@@ -47,8 +49,8 @@ class Form:
     """The number of strips whose sums a program of wgrad holds."""
     ragged: bool = False
     """Whether a line's last strip reaches past the filter."""
-    channels_last: bool = False
-    """Whether the images have their channels last. If not, a warp's lanes lie along the pixels."""
+    vectors: tuple[bool, bool] = (False, False)
+    """Whether the read and the held tensor have their channels last, in aligned fours. The launch sets it."""
     in_float64: bool = False
     """Whether the implicit GEMM runs on float64 tensor cores, which is three times as fast as by FMA."""
 
@@ -106,7 +108,8 @@ def count_tiles(problem: Problem, form: Form) -> int:
 def estimate(problem: Problem, plan: DirectPlan, gpu: Gpu) -> Estimate:
     form, launches = plan.form, 1 + (plan.slices > 1)
     if form.filters:
-        work = problem.k * count_tiles(problem, form) * (GEMM_PIXEL + GEMM_TERM * form.filters * form.columns)
+        gather = GEMM_PIXEL * max(problem.window.stride[-1] / GEMM_STRIDE, 1)
+        work = problem.k * count_tiles(problem, form) * (gather + GEMM_TERM * form.filters * form.columns)
         work *= GEMM_CHANNELS_LAST if _has_channels_last(problem) else 1
         work *= 1 if form.in_float64 else GEMM_BY_FMA
     else:
@@ -130,17 +133,14 @@ def _depthwise_form(problem: Problem) -> Form:
     spreads = tuple(each if is_dgrad else 1 for each in problem.window.stride)
     if problem.kind is Pass.WGRAD:
         strips = {3: 3, 7: 2}.get(strip, 1) if prod(lines) > 1 and not is_last else 1
-        return Form(
-            *((16, 32) if is_last else (128, 4)), spreads, strip=strip, strips=strips, channels_last=is_last
-        )
+        return Form(*((16, 32) if is_last else (128, 4)), spreads, strip=strip, strips=strips)
     if is_last:
         tile = 32 if strip == 3 else 64, 32
     else:
         tile = (256, 8) if max(spreads) > 1 else (256, 4) if is_dgrad or strip > 5 else (512, 4)
-    return Form(*tile, spreads, strip=strip, ragged=width % strip > 0, channels_last=is_last)
+    return Form(*tile, spreads, strip=strip, ragged=width % strip > 0)
 
 
 def _gemm_form(problem: Problem, gpu: Gpu) -> Form:
     tile = (64, 16) if prod(problem.weight.shape[1:]) <= 16 else (32, 32)
-    spreads, is_last = (1,) * len(problem.window.stride), _has_channels_last(problem)
-    return Form(*tile, spreads, 32, channels_last=is_last, in_float64=gpu.target.multiplies("fp64"))
+    return Form(*tile, (1,) * len(problem.window.stride), 32, in_float64=gpu.target.multiplies("fp64"))
