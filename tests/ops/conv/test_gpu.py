@@ -6,6 +6,7 @@ from torch.nn import functional
 
 import dotwise
 from dotwise.numerics.judge import normwise
+from dotwise.ops.conv.lookup import route_of
 from tests.ops.conv.support import LAYOUTS, Layer, assert_right
 from tests.support import DEVICE, assert_same_bits
 
@@ -55,6 +56,20 @@ def test_a_large_layer_follows_cudnns_flag_with_no_more_error(taken, tf32, schem
     assert {step.scheme.name for step in taken} == {scheme}
     # One piece and TF32 keep the same bits, so their errors differ by chance.
     assert all(x <= y * (1.05 if tf32 else 1) for x, y in zip(ours, theirs, strict=True))
+
+
+@pytest.mark.usefixtures("fast")
+@pytest.mark.parametrize("layout", ["first", "last"])
+def test_a_layer_of_patches_runs_as_products_with_float32s_accuracy(layout):
+    layer = Layer((64, 3, 224, 224), 768, 16, 16, 0)
+    tensors = layer.draw(DEVICE, LAYOUTS[layout])
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
+        theirs = layer.passes(*tensors)
+        assert [route_of(x, "highest").steps[-1].way for x in layer.arguments(*tensors)] == ["product"] * 2
+        with dotwise.enabled("highest"):
+            found = [layer.passes(*tensors) for _ in range(4)][-1]
+    assert max(errors(found, layer, tensors)) < 2.0**-18
+    assert [x.stride() for x in found] == [x.stride() for x in theirs]
 
 
 def test_a_graph_replays_on_new_data_with_its_guard():
