@@ -16,7 +16,7 @@ def layer_of(name, gates, steps, batch, units):
     return Case(run, draw, spoiled=(0, 1, 3))
 
 
-CASES = {"GRU": layer_of("gru", 3, 48, 64, 512), "LSTM": layer_of("lstm", 4, 24, 256, 768)}
+CASES = {"GRU": layer_of("gru", 3, 96, 64, 512), "LSTM": layer_of("lstm", 4, 24, 256, 768)}
 
 
 # Dynamo leaves recurrent layers out of its graphs.

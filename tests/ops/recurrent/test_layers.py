@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import dotwise
 from dotwise.numerics.schemes import FP16X1, FP16X3, IEEE
 from dotwise.ops.recurrent import recurrence, rules
-from dotwise.ops.recurrent.plan import FMA_TILES, RESIDENT_UNITS, TILES, Tile
+from dotwise.ops.recurrent.plan import FMA_TILES, RESIDENT_UNITS, RESIDENT_WARPS, TILES, Tile
 from tests.ops.recurrent.support import LAYERS, assert_like_float32, with_gradients
 from tests.support import INF, LARGEST, NAN, assert_same_bits, assert_within_hosts_bound, on_gpu
 
@@ -86,7 +86,7 @@ def test_each_tile_is_right_with_ragged_edges_and_given_states(kernels, forcing,
 )
 def test_the_kernel_that_holds_the_weight_is_right_for_packed_sequences(kernels, forcing, kind, units):
     held = next(x for x in RESIDENT_UNITS if x >= units)
-    forcing(scheme=IEEE, k=held, **Tile(1, held, held, held**2 // 1024)._asdict())
+    forcing(scheme=IEEE, k=held, **Tile(1, held, held, min(held**2 // 1024, RESIDENT_WARPS))._asdict())
     make = partial(nn.RNN, nonlinearity=kind) if kind.islower() else getattr(nn, kind)
     layer, x = make(24, units, bidirectional=True).to(kernels), torch.randn(5, 5, 24, device=kernels)
     assert_like_float32(run(layer, x, "packed"), layer, lambda *x: with_gradients(*x, "packed"), x)
