@@ -23,6 +23,7 @@ from dotwise.language.tiles import first_columns, halves, pad, resized
 def lower(
     a: tl.tensor, b: tl.tensor, input_precision: tl.constexpr, acc: tl.tensor, out_dtype: tl.constexpr
 ) -> tl.tensor:
+    """Compute `tl_dot`: convert and pad the tiles, multiply them by the call's plan, and trim the result."""
     CALL: tl.constexpr = read_call(a, b, input_precision, acc, out_dtype)
     N: tl.constexpr = b.shape[-1]
     if CALL.plan.unchained and is_sum(acc):
@@ -60,6 +61,7 @@ def lower(
 
 @triton.jit
 def multiply(a: tl.tensor, b: tl.tensor, acc: tl.tensor, CALL: tl.constexpr) -> tl.tensor:
+    """Multiply the tiles with `tl.dot`, cutting them into pieces first if the plan says so."""
     if CALL.plan.cut is not None:
         total = multiply_pieces(cut(a, CALL), cut(b, CALL), acc, CALL)
     elif CALL.given == CALL.operands:

@@ -47,6 +47,7 @@ def start_raising(is_asked: Callable[[], bool]) -> None:
     """Raise the dots of each `RaisedSource`, and while `is_asked` those that are interpreted as on a GPU."""
 
     def handler(proceed: intercept.Proceed, call: intercept.DotCall) -> tl.tensor:
+        """Replace a coarse float32 `tl.dot` by `tl_dot`, if this thread is compiling a raised kernel."""
         if call.precision not in COARSE_MODES or not call.a.dtype == call.b.dtype == tl.float32:
             return proceed(call)
         place, precision = next(intercept.places()), this_thread.precision

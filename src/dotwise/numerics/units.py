@@ -6,7 +6,7 @@ from typing import Literal
 from dotwise.numerics.schemes import BF16, FP16, TF32, Format, Scheme
 
 Evidence = Literal["recorded", "published", "unknown"]
-"""A model is seen on the hardware, taken from a paper or data sheet, or a cautious stand-in."""
+"""How a model is known: from the hardware, from a paper or data sheet, or not at all."""
 
 
 @dataclass(frozen=True)

@@ -136,6 +136,7 @@ def on_our_own(function: Callable[..., _Result], *arguments: Any) -> _Result:
 
 
 def _taking(operator: Operator, taken: Taken, device_type: str, in_place: bool, slot: Slot) -> Kernel:
+    """Make the hook of an operator that dotwise may take. Its first lines hand small calls back."""
     original = slot.call_original
     too_small, setting, spare = taken.too_small, operator.setting, nodes.AFTER_A_VIEW * in_place
     unnamed_setting, read_flags = partial(setting, device_type, None), taken.flags(device_type)
@@ -204,6 +205,7 @@ def _taking(operator: Operator, taken: Taken, device_type: str, in_place: bool, 
 
 
 def _offering(function: Any, operator: Operator, composite: Composite, device_type: str, _: Slot) -> Kernel:
+    """Make the hook of a composite operator, which lies above autograd and offers it each call."""
     name, steps, too_small = (
         dispatcher.aten_name(function),
         dispatcher.steps_of(function),
@@ -235,12 +237,14 @@ def _offering(function: Any, operator: Operator, composite: Composite, device_ty
 
 
 def _run(call: Call, route: Route, operand: torch.Tensor) -> Any:
+    """Run a composite operator's call by its route, through the watcher if there is one."""
     if state.watcher is None:
         return on_our_own(follow, route, call.run)[1]
     return state.watcher.routed(call, route, Original(lambda _: None, (operand,), {}))
 
 
 def _note(watcher: Watcher, arguments: tuple, options: dict[str, Any], row: Counted) -> None:
+    """Show the watcher a row for a call that needs no running."""
     watcher.counted(lambda _: row, Original(lambda *_, **__: None, arguments, options))
 
 
@@ -281,6 +285,7 @@ def _take(memo: _Memo, operator: Operator, call: Call, precision: str | None, de
 
 
 def _counting(count: Callable[..., Counted], slot: Slot) -> Kernel:
+    """Make the hook of an operator that the report only counts."""
     def hook(*arguments: Any, **options: Any) -> Any:
         theirs = Original(slot.call_original, arguments, options)
         if state.watcher is None or this_thread.wants_torch:

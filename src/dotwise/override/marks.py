@@ -60,6 +60,7 @@ def refuse_to_be_dropped(precision: str | None, assigned: bool) -> None:
 
 
 def _enter_in_graph(precision: str | None, ops: tuple[str, ...] | None, assigned: bool, shared: bool) -> None:
+    """Put a precision in force at a mark, while the graph is traced or while it runs as it stands."""
     refuse_to_be_dropped(precision, assigned)
     end: Callable[[], object] = bool
     if tracers.recording_graph():

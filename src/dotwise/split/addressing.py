@@ -59,6 +59,7 @@ class Panel(NamedTuple):
 
 @triton.jit
 def batch_offset(matrix: tl.tensor, sizes: tl.tuple, strides: tl.tuple) -> tl.tensor:
+    """Return the offset of a matrix, from its number in a batch of these sizes and strides."""
     offset = tl.cast(0, tl.int64)
     for axis in tl.static_range(len(sizes) - 1, 0, -1):
         offset += (matrix % sizes[axis]).to(tl.int64) * strides[axis]

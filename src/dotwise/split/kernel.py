@@ -63,6 +63,10 @@ def split_rows(
     BLOCK: tl.constexpr,
     GROUPED: tl.constexpr,
 ) -> None:
+    """Scale and split one block of rows, record their statistics, and raise the flags that they need.
+
+    Rows that fit one block are read once. Longer ones are read for their scale, and again for their pieces.
+    """
     ROWS: tl.constexpr = BLOCK.rows
     DEPTH: tl.constexpr = BLOCK.depth
     extent = Extent(region.batch, shared.k, shared.slice_k)

@@ -147,6 +147,7 @@ def add_bias(
     values: tl.tensor,
     factor: tl.tensor,
 ) -> tl.tensor:
+    """Return the values plus `factor` times their bias, if the result has one."""
     down, across = (
         rows.to(tl.int64) * out_tile.bias_row_stride,
         columns.to(tl.int64) * out_tile.bias_column_stride,

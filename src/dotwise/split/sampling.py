@@ -44,6 +44,7 @@ def sample(
     extent: Extent,
     SCHEME: tl.constexpr,
 ) -> None:
+    """Compute one sampled element in float32, and record whether the guard would recompute it."""
     place, member, matrices = number % PLACES, number // PLACES, 1
     for axis in tl.static_range(len(extent.batch)):
         matrices *= extent.batch[axis]

@@ -130,6 +130,7 @@ def load_shifts(statistics: tl.tensor, count: tl.tensor, rows: tl.tensor) -> tl.
 
 @triton.jit
 def load_statistics(statistics: tl.tensor, panel: Panel, rows: tl.tensor) -> RowStatistics:
+    """Load these rows' statistics. A row past the operand's last counts as empty."""
     return RowStatistics(
         load_shifts(statistics, panel.rows, rows),
         tl.load(statistics + rows * FIELDS + 1, mask=rows < panel.rows, other=0),

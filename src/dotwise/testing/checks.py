@@ -118,6 +118,7 @@ def _outside_bounds(reference: Reference, actual: Tensor, statistical: bool) -> 
 
 
 def _other_bits(reference: Reference, actual: Tensor, name: str, block_k: int | None) -> list[str]:
+    """Return the lines that describe how a result differs from a target's bits, or none if it has them."""
     target, precision, operands = find_modelled(name), reference.precision, reference.operands
     check_block(block_k, precision)
     wrong, expected = differing_bits(actual, operands, target, precision, block_k)

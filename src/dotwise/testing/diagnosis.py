@@ -30,6 +30,7 @@ BLOCKS = (16, 32, 64, 128, 256)
 
 
 def likeness(reference: Reference, actual: Tensor, wrong: Tensor, rank: Tensor) -> str:
+    """Return a sentence on the known mistake that the wrong elements look like, or "" if there is none."""
     error = actual.double() - reference.exact
     if not (comparable := wrong & error.isfinite() & (reference.norm > 0)).any():
         return ""

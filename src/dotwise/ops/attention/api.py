@@ -71,6 +71,7 @@ def _is_small_and_sound(
 
 
 def _route(given: Arguments, precision: str | None, compiling: bool) -> Tensor:
+    """Run a call by its route: on our kernels, through our operator, or by PyTorch's function."""
     query, mask = given.query, given.attn_mask
     if follows_autocast(query, precision):
         return given.by_torch()

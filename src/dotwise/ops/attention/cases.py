@@ -28,7 +28,7 @@ CPU_SHAPES = [((1, 2, 128, 64), "causal"), ((3, 2, 64, 32), "bias")]
 def _load(shape: tuple[int, ...], kind: str, backward: bool, device: torch.device) -> tuple[Any, ...]:
     """Return the query, key, value, bias and gradient, and whether the call is causal.
 
-    Tokens lie before heads.
+    In memory the tokens come before the heads, as they do after a model's projections.
     """
     batch, heads, length, size = shape
     torch.manual_seed(0)

@@ -126,6 +126,7 @@ def _of_output(x: Operands, heads: Tensor) -> list[Judge]:
 def _of_gradients(
     x: Operands, heads: Tensor, grad: Tensor, bias_grad: bool, saved: tuple[Tensor, Tensor] | None
 ) -> list[Judge]:
+    """Return a judge for each gradient of these heads, with the sums that its bound is made of."""
     of_queries, of_scores, scale = [], [], abs(x.factor)
     of_keys, of_values = (each.new_zeros(4, *each.shape) for each in (x.key, x.value))
     for block in unfused.blocks(x, unfused.plain, heads, saved):

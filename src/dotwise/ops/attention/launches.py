@@ -84,6 +84,7 @@ class Job:
         return self._launch(plan.name("split"), dotwise_attention_split, programs, pieces, constants, warps)
 
     def _main(self, step: Step) -> Launch:
+        """Return the launch of a step's main kernel, in Gluon if the plan is warp-specialised."""
         problem, plan, tile, name = self.problem, self.plan, step.tile, step.kernel
         title, keys = plan.name(name, tile), step.role != "values"
         wanted = [Wanted(keys, step.role != "keys", keys and problem.bias_grad)] * step.of_keys
@@ -218,6 +219,7 @@ class Job:
 
     @cached_property
     def _geometry(self) -> Geometry:
+        """Return the sizes and strides that every kernel of the pass takes."""
         problem = self.problem
         lengths = {
             "padded_queries": self._padded_queries,

@@ -54,6 +54,7 @@ class Route(base.Route):
 
 @cache_routes
 def find_route(request: Request) -> Route:
+    """Return a pass's route. PyTorch keeps the pass only if its kernel is accurate enough."""
     problem, device, name, setting, _, backward, training, baseline, *_ = request
     machine = find_machine(request, device)
     # Only PyTorch's unfused path reads its flag. The fused kernels keep float32's accuracy under any setting.

@@ -29,6 +29,7 @@ from dotwise.runtime.signature import PLAIN
 
 
 def _take(offer: Offer, *arguments: Any, **options: Any) -> Tensor:
+    """Run one call of `scaled_dot_product_attention` on our kernels, or leave it to PyTorch."""
     given = Arguments(*arguments, **options)
     if kernel_is_chosen():
         return aten.left_alone(_leave(offer, given, CHOSEN))

@@ -20,6 +20,7 @@ class Sample(NamedTuple):
 
 
 def judge_pass(problem: Problem, a: Tensor, b: Tensor, bias: Tensor | None, sample: Sample) -> Judge:
+    """Return the judge of a sample of one pass's result, from its two operands."""
     groups, result = problem.window.groups, problem.tensors[2].shape
 
     def draw(count: int, most: int | None, times: int = 1) -> Tensor:

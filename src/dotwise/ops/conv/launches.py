@@ -151,6 +151,7 @@ class Job:
         )
 
     def _product(self) -> Launch:
+        """Return the launch of the kernel that multiplies the pieces."""
         plan, work, tile = self.plan, self._work, self.plan.tile
         name, constants = plan.name("product"), (Constant(plan.scheme), Constant(tile))
         stored: tuple
@@ -194,6 +195,7 @@ class Job:
         return Launch(name, kernel, work.tiles, buffers, fixed, tile.warps, 1, tile.resident, True, registers)
 
     def _guard_images(self) -> Launch:
+        """Return the launch of the guard of fprop or dgrad."""
         problem, grids, side = self.problem, self._grids, guard_images.SIDE.value
         down, columns = ceil(grids.windows / guard_images.BAND.value), ceil(problem.images[2].channels / side)
         bands = down * problem.window.groups * prod(grids.spreads)
@@ -230,6 +232,7 @@ class Job:
         return Launch(name, kernel, tiles, buffers, (*fixed, Constant(pdl)), 4, 2, GUARD_RESIDENT, pdl)
 
     def _reduce(self, again: bool) -> Launch:
+        """Return the launch that adds up wgrad's slices."""
         number, weight, pdl = (
             self.problem.weight.shape[0],
             self.problem.images[2],

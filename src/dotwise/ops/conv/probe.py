@@ -28,6 +28,7 @@ def make_probe(job: Job | DirectJob) -> Probe:
 
 
 def _split_probe(job: Job) -> Probe:
+    """Build a small layer that reaches the job's kernels and trips their guard."""
     kind, tile, generator = job.problem.kind, job.plan.tile, torch.Generator().manual_seed(0)
     summed, made = tile.width + 8, tile.n + 8
 
@@ -53,6 +54,7 @@ def _split_probe(job: Job) -> Probe:
 
 
 def _direct_probe(job: DirectJob) -> Probe:
+    """Build a small layer that compiles to the job's direct kernels."""
     (kind, window, *_), form, variant = job.problem, job.plan.form, job.variant
     rank, generator = len(window.stride), torch.Generator().manual_seed(0)
     groups, channels, filters = (

@@ -107,6 +107,7 @@ def find_route(request: Request) -> Route:
 def _find_step(
     problem: Problem, request: Request, precision: Level | Scheme, machine: Machine, tf32: bool
 ) -> Step:
+    """Route one pass. If cuDNN's TF32 is too coarse for the precision, a declined pass must avoid it too."""
     layer, is_wgrad = request.layer, problem.kind is Pass.WGRAD
     fallback: Fallback = "torch"
     if coarse := tf32 and grade_of(precision.name) < TF32_GRADE:

@@ -110,6 +110,7 @@ def _linear(
     out_dtype: torch.dtype | None,
     mixed: bool,
 ) -> Tensor:
+    """Compute a linear layer, once `linear` has settled the result's dtype."""
     if needs_operator(x, weight):
         arguments.check_tensors(x=x, weight=weight, bias=x if bias is None else bias)
         if not (x.is_nested or weight.is_nested):

@@ -82,6 +82,7 @@ def host_time(plan: Plan) -> float:
 
 
 def card_time(problem: Problem, plan: Plan, rates: Rates, sms: int) -> float:
+    """Return the seconds that a plan's kernels take on a card with these rates and so many SMs."""
     if not plan.scheme.format.narrow:
         # This is rough, since no level picks such a scheme for its speed.
         rate = rate_of(plan.scheme, rates) * PLAIN_SHARE

@@ -138,6 +138,7 @@ class Job:
         )
 
     def _product(self) -> Launch:
+        """Return the launch of the portable product kernel."""
         plan, layout, tile = self.plan, self._layout, self.plan.tile
         buffers, sizes = (
             (*self._operands, *self._stored),
@@ -165,6 +166,7 @@ class Job:
         return Launch(plan.product_kernel, _PLAIN[plan.split], tiles, buffers, fixed, tile.warps, tile.stages)
 
     def _specialised(self) -> Launch:
+        """Return the launch of the warp-specialised product kernel, which is written in Gluon."""
         plan, layout, tile = self.plan, self._layout, self.plan.tile
         # Gluon is experimental, so another version of Triton may lack what these import and call.
         with building(plan.product_kernel):

@@ -179,6 +179,7 @@ def _find(*fields: Any) -> Route:
 
 
 def _choose(request: Request, a: _Traits, b: _Traits) -> Route:
+    """Describe checked operands as a problem, and route it. All but dense tensors go to PyTorch."""
     name, setting = request.precision, request.setting
     precision = level_of(setting) if name is None else lookup(name)
     kind = a.layout if a.layout is not torch.strided else a.dtype if b.layout is torch.strided else b.layout

@@ -30,6 +30,7 @@ GROUPS = 4
 
 
 def make_probe(job: Job) -> Probe:
+    """Build a small product that compiles to the job's kernels and trips their guard."""
     small = shrunk(job)
     problem, epilogue, generator = small.problem, small.epilogue, torch.Generator().manual_seed(0)
     rows, columns = (draw((*problem.batch, x.rows, problem.k), generator) for x in (problem.a, problem.b))

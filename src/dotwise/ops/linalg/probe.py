@@ -22,6 +22,7 @@ SIDE = COPY_SIDE + 2 * VECTOR
 
 
 def make_probe(job: Update | Copy | Substitution | Swap | Reflection | Inner) -> Probe:
+    """Build a small problem that compiles to the job's kernels, with its exact result."""
     if isinstance(job, Inner):
         return _inner_probe(job)
     if isinstance(job, Reflection):

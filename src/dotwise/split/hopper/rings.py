@@ -36,6 +36,7 @@ def block_layout(block: tuple[int, ...], element: str) -> Any:
 def open_ring(
     blocks: gl.base_value, STAGES: gl.constexpr, PRODUCERS: gl.constexpr, CONSUMERS: gl.constexpr
 ) -> Ring:
+    """Return a ring over these blocks of shared memory, with a full and an empty barrier for each stage."""
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):

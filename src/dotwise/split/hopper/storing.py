@@ -46,6 +46,7 @@ def halves(x: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def in_parts(x: gl.tensor) -> gl.tuple:
+    """Cut a tile into parts of at most `PART` columns."""
     parts = (x,)
     if x.shape[1] > PART:
         parts = halves(x)

@@ -51,6 +51,7 @@ class ModelResult:
 
 
 def measure_model(name: str, device: torch.device, compiled: str | None = None) -> ModelResult:
+    """Build the program of that name, and measure its step in each mode."""
     model, small = MODELS[name], device.type == "cpu"
     title = f"{model.title} (scaled down)" if small else model.title
     if model.package and not find_spec(model.package):

@@ -151,6 +151,7 @@ def _loads(target: Target, type: str, instruction: Instruction | None) -> dict[s
 def _notes(
     target: Target, type: str, asked: str, tile: Dot, plan: DotPlan, instruction: Instruction | None
 ) -> list[str]:
+    """Return what a reader should know of a dot's plan, such as a step up or a padded tile."""
     notes, scheme = [], plan.scheme
     if scheme and asked in DOT_SCHEMES and (stepped := step_up(target, DOT_SCHEMES[asked]).name) != asked:
         notes.append(f"Triton has no {asked} for {target.name}, so tl_dot steps up to {stepped}")

@@ -147,6 +147,7 @@ class Bindings(ast.NodeVisitor):
         self._has_tf32 = before
 
     def _branch(self, *ways: tuple[Sequence[ast.AST], Known]) -> None:
+        """Follow each way through a branch from the same bindings, and join what the ways leave bound."""
         outer, before, ends = self._names, self._has_tf32, []
         for nodes, known in ways:
             self._names, self._has_tf32 = outer.new_child(), before or known.has_tf32

@@ -61,6 +61,7 @@ def _draft_comments(file: tuple[str, bool]) -> _Draft | str:
 
 
 def _fix(outcomes: dict[str, Outcome], options: Options) -> list[str]:
+    """Plan the fixes of all checked files together, since one file's fix may need a change in another."""
     plain = options.change == "fix-findings"
     strict = {path for path, each in outcomes.items() if each.strict}
     plan = Plan([path for path, each in outcomes.items() if each.checked], options.precision, plain, strict)

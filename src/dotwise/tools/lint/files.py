@@ -113,6 +113,7 @@ class Finder:
 
 
 def _read_settings(file: Path) -> Settings | None:
+    """Return the settings in a `pyproject.toml`, or None if it has no table for dotwise."""
     try:
         text = file.read_text(encoding="utf-8-sig") if os.path.isfile(file) else ""
         tools = tomllib.loads(text).get("tool", {}) if "dotwise" in text else {}

@@ -107,6 +107,7 @@ class Plan:
             self.notes[module].append(Note(site, words, False))
 
     def _convert(self, module: Module, site: Site) -> None:
+        """Plan the change of one `tl.dot` into `tl_dot`, or raise `Unfit` with the reason against it."""
         given = dot_arguments(site.call)
         stated, allowed = given.get("input_precision"), given.get("allow_tf32")
         if not (stated or allowed or self._precision):

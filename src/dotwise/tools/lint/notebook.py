@@ -64,6 +64,7 @@ class Notebook:
         return "".join([*parts, raw[done:]]).encode()
 
     def _add(self, cell: list[str]) -> None:
+        """Append a cell's lines to the module, with what is not Python hidden."""
         first = next((each for each in cell if each.strip()[:1] not in "#"), "")
         # IPython runs a cell that is indented as a whole.
         lines = [("if 1:" if first[:1].isspace() else "pass") + _CELL, *cell]

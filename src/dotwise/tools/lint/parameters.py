@@ -114,6 +114,7 @@ class Parameters:
         return self._links[kernel]
 
     def _link(self, kernel: Kernel) -> _Links:
+        """Find all that must change when a kernel gains the parameter, or raise `Blocked`."""
         module, function = kernel
         name, signature = function.name, function.args
         if module.path not in self._project.paths.values():
@@ -138,6 +139,7 @@ class Parameters:
         return links
 
     def _pass(self, use: Use, links: _Links) -> None:
+        """Note how one use of a kernel can pass the parameter on, or raise `Blocked`."""
         module, name = use.module, self._expression
         call: Any = use.node
         if not use.called or _is_launched_again(use):

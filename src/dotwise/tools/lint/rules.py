@@ -46,6 +46,7 @@ class Judge:
         self._module: Module = self._precisions.project.adopt(path, source)
 
     def verdict(self, site: Site) -> Verdict:
+        """Return the rule that a dot breaks, if any, and whether only `--strict` reports it."""
         given = dot_arguments(site.call)
         precision = given.get("input_precision")
         choices = self._precisions.of(self._module, precision)

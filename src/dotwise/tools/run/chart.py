@@ -20,6 +20,7 @@ _ERRORS, _DECADE, _DECADES = 760, 36, range(-8, 0)
 
 
 def chart(report: Report) -> Iterator[str]:
+    """Yield the HTML of the chart, which has a pair of bars for each module that takes much time."""
     modules, coarse = _modules(report)
     bars = [each for each in modules.items() if report.of_time(each[1]) >= LEAST_SHARE][:MOST_BARS]
     if not bars:

@@ -46,6 +46,7 @@ def lines_of(report: Report, most: int) -> dict[Line, Tally]:
 
 
 def _lines(report: Report, short: bool, by_shape: bool) -> dict[Line, Tally]:
+    """Group the report's calls into the table's lines, and add up each line's counts."""
     name, members = report.namer(short), defaultdict[Line, list[Kind]](list)
 
     def key(kind: Kind) -> Line:

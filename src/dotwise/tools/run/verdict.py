@@ -61,6 +61,7 @@ def _why_nothing_gains(report: Report) -> str:
 
 
 def _gains(report: Report) -> list[str]:
+    """Return the verdict's sentences on the gain."""
     steps, how = report.steps, "Predicted for" if report.request.target else "Measured on"
     times = f"{duration(steps.seconds)} in place of {duration(steps.plain_seconds)}"
     start = f"{how} {' and '.join(report.gpus)}: the steps run {report.gain:.2f} times as fast as"
@@ -109,6 +110,7 @@ def _coarse(report: Report) -> str:
 
 
 def _check(report: Report) -> str:
+    """Return the verdict's sentence on the outcome of `--check`."""
     if report.failures:
         name = report.namer(short=False)
         places = dict.fromkeys(f"{kind.shape} in {plain(name(kind))}" for kind in report.failures)

@@ -36,6 +36,8 @@ class Group:
 
 
 class Search:
+    """One search. A distance is how far a run's results lie from those at the finest choice, normwise."""
+
     def __init__(
         self, seconds: Mapping[str, Sequence[float]], tolerance: float, run: Callable[[Picks], float]
     ) -> None:
@@ -99,6 +101,7 @@ class Search:
         return found * found
 
     def _narrow_down(self) -> None:
+        """Halve the groups that keep modules from a faster choice, until the runs for that are spent."""
         last, fastest = len(self._tried) + self._for_groups, self._fill(inf)
         while len(self._tried) + 2 <= last:
             picks = self._fill(self._tolerance**2)
@@ -113,6 +116,7 @@ class Search:
             self._halve(max((each for each in at_stake if at_stake[each]), key=lambda each: each.square))
 
     def _halve(self, group: Group) -> None:
+        """Replace a group by its halves. The second is measured only if it cannot be had by subtraction."""
         middle = len(group.names) // 2
         first, second = group.names[:middle], group.names[middle:]
         square = self._square(first)
@@ -160,4 +164,5 @@ class Search:
 
 
 def _role(name: str) -> str:
+    """Return a module's name without its numbers, which like layers of all blocks share."""
     return re.sub(r"\d+", "", name)

@@ -35,6 +35,7 @@ def modules_table(
     search: Search,
     picks: Picks,
 ) -> Table:
+    """Return a row for each module: its share of the time, its effect on the results, and its precision."""
     effects = {name: "~" * (len(x.names) > 1) + f"{x.effect:.1e}" for x in search.groups for name in x.names}
     table = Table(box=box.SIMPLE_HEAD, show_edge=False)
     table.add_column("module", overflow="fold")
@@ -53,6 +54,7 @@ def modules_table(
 
 
 def outcome(search: Search, picks: Picks, choices: Sequence[str], tolerance: float, runs: int) -> str:
+    """Return the two sentences under the table, which explain its columns and sum the search up."""
     lines = [
         f"Time is a share of the products' estimated time at {choices[0]!r}. The effect is how far the "
         "results move with that module alone at the coarsest choice."

@@ -2,6 +2,7 @@
 
 Heads are numbered through four dimensions, of which the last runs over the query heads that share a key head.
 A head's channels lie side by side in memory, and a kernel holds them as a tuple of chunks.
+`FORM` holds what is compiled in: the scheme, the head sizes, the kind of mask, and dropout.
 """
 
 from typing import Any, NamedTuple
@@ -38,16 +39,23 @@ class Buffers(NamedTuple):
     codes: Any
     """Each key's random number for dropout."""
     verdicts: Any
+    """The guard's flags, for the whole call and for each key head."""
     statistics: Any
+    """What the dQ kernel leaves of each query for the dK and dV kernel."""
 
 
 class Strides(NamedTuple):
+    """A tensor's strides along the four dimensions that number the heads, and along the tokens."""
+
     batch: Any
     token: Any
 
 
 class Geometry(NamedTuple):
+    """The sizes and strides of a pass."""
+
     batch: Any
+    """The sizes of the four dimensions that number the heads."""
     heads: Any
     """The number of query heads in the whole batch."""
     queries: Any
@@ -124,6 +132,7 @@ def seeing_queries(geometry: Geometry, first: tl.tensor, ROWS: tl.constexpr, BLO
 
 @triton.jit
 def open_head(x: tl.tensor, strides: Strides, geometry: Geometry, head: tl.tensor, tokens: tl.tensor) -> Head:
+    """Return where one head of the tensor `x` starts, with its stride and its number of tokens."""
     return Head(x + batch_offset(head, geometry.batch, strides.batch), strides.token, tokens)
 
 
@@ -136,6 +145,7 @@ def locate(head: Head, tokens: tl.tensor, channels: tl.tensor, SIZE: tl.constexp
 
 @triton.jit
 def locate_chunk(head: Head, tokens: tl.tensor, CHUNK: tl.constexpr, CHANNELS: tl.constexpr) -> tl.tuple:
+    """Return the pointers to one chunk of these tokens' channels, and a mask of those that exist."""
     rows, channels = span(tokens, CHANNELS.width)
     return locate(head, rows, channels + CHUNK * CHANNELS.width, CHANNELS.size)
 

@@ -1,7 +1,8 @@
 """The steps that compute the gradients of the keys and the values.
 
 A program holds a tile of keys and visits every query head that shares them, so nothing is added up between
-programs. A block's rows are keys here, and its columns are queries.
+programs. A block's rows are keys here, and its columns are queries. P is the attention weights, dO the
+output's gradient, and dP and dS the gradients of the weights and of the scores.
 """
 
 from typing import Any, NamedTuple
@@ -24,7 +25,9 @@ class Keys(NamedTuple):
     """The first query head that shares them."""
     tokens: Any
     factor: Any
+    """The factor that turns each row's scaled products with the queries into scores."""
     codes: Any
+    """Each key's random number for dropout."""
 
 
 @triton.jit
@@ -60,11 +63,13 @@ def open_values(tile: Keys, buffers: Buffers, geometry: Geometry, FORM: tl.const
 def recompute_key_weights(
     tile: Keys, scores: tl.tensor, row_maxes: tl.tensor, weights: tl.tensor, FORM: tl.constexpr
 ) -> tl.tensor:
+    """Return a block of P transposed, from the row maxima and inverse sums that the dQ kernel has left."""
     return tl.exp2(exponents(scores, tile.factor[:, None], row_maxes[None, :], FORM)) * weights[None, :]
 
 
 @triton.jit
 def keep(tile: Keys, geometry: Geometry, x: tl.tensor, codes: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    """Zero the places of a block that dropout drops. `codes` has each query's random number."""
     if FORM.dropout:
         x = tl.where(is_kept(tile.codes, codes.to(tl.int32, bitcast=True), geometry), x, 0.0)
     return x
@@ -86,6 +91,7 @@ def close_key_grad(
     BLOCK: tl.constexpr,
     FORM: tl.constexpr,
 ) -> None:
+    """Store a tile of dK, and flag its head if faint values could have spoiled a row."""
     KEYS: tl.constexpr = FORM.keys
     out = open_head(buffers.key_grad, geometry.key_grad, geometry, tile.first_head, geometry.keys)
     descales, factor = (
@@ -102,6 +108,7 @@ def close_key_grad(
 def close_value_grad(
     tile: Keys, buffers: Buffers, geometry: Geometry, gradient: Sum, BLOCK: tl.constexpr, FORM: tl.constexpr
 ) -> None:
+    """Store a tile of dV, and flag its head if faint values could have spoiled a row."""
     VALUES: tl.constexpr = FORM.values
     out = open_head(buffers.value_grad, geometry.value_grad, geometry, tile.first_head, geometry.keys)
     descales, factor = (

@@ -81,6 +81,7 @@ def start_row_sums(tokens: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def recompute_weights(tile: Queries, grads: Grads, scores: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    """Return a block of P, before the division by each row's sum."""
     return tl.exp2(exponents(scores, tile.factor[:, None], grads.row_max[:, None], FORM))
 
 
@@ -118,6 +119,11 @@ def close_query_grad(
     BLOCK: tl.constexpr,
     FORM: tl.constexpr,
 ) -> None:
+    """Store a tile of dQ, and flag its head if faint values could have spoiled a row.
+
+    It leaves each row's inverse sum for the dK and dV kernel, with the largest scales that the keys and
+    the values may have there without a flag.
+    """
     KEYS: tl.constexpr = FORM.keys
     total, kept = row_sums[0], row_sums[1 if FORM.dropout else 0]
     tokens, inside = tile.tokens, tile.tokens < geometry.queries

@@ -32,7 +32,9 @@ class Queries(NamedTuple):
     key_head: Any
     tokens: Any
     factor: Any
+    """The factor that turns each row's scaled products with the keys into scores."""
     codes: Any
+    """Each query's random number for dropout."""
     mask: Any
 
 

@@ -69,6 +69,7 @@ def multiply_rows(held: tl.tuple, block: tl.tuple, SCHEME: tl.constexpr, SIDE: t
 
 @triton.jit
 def add_term(before: Sum, term: Term, block: tl.tuple, SCHEME: tl.constexpr) -> Sum:
+    """Rescale the sum so far, and add the product of a block of weights with the operand's `block`."""
     chunks = ()
     for chunk in tl.static_range(len(block)):
         pieces = ()
@@ -98,6 +99,7 @@ def dotwise_attention_forward(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Compute the output of one tile of queries, by an online softmax over blocks of keys."""
     SCHEME: tl.constexpr = FORM.scheme
     KEYS: tl.constexpr = FORM.keys
     VALUES: tl.constexpr = FORM.values
@@ -136,6 +138,7 @@ def dotwise_attention_queries(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Compute dQ for one tile of queries, recomputing P for each block of keys."""
     SCHEME: tl.constexpr = FORM.scheme
     KEYS: tl.constexpr = FORM.keys
     VALUES: tl.constexpr = FORM.values
@@ -176,6 +179,7 @@ def dotwise_attention_keys(
     BLOCK: tl.constexpr,
     WANTED: tl.constexpr,
 ) -> None:
+    """Compute dK and dV for one tile of keys, over all blocks of queries of the heads that share it."""
     SCHEME: tl.constexpr = FORM.scheme
     KEYS: tl.constexpr = FORM.keys
     VALUES: tl.constexpr = FORM.values

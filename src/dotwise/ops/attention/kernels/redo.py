@@ -75,6 +75,7 @@ def load_queries(block: Block, FORM: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def with_keys(block: Block, first: tl.tensor) -> Block:
+    """Return the block of the same queries with the keys from `first` on."""
     return Block(
         block.buffers,
         block.geometry,
@@ -109,6 +110,7 @@ def nonfinite_part(
 
 @triton.jit
 def exact_scores(block: Block, q: tl.tensor, k: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    """Return a block's masked scores, summed in float64 and rounded once."""
     geometry = block.geometry
     scores = (tl_dot(q, k.T, "ieee") * block.buffers.scale).to(tl.float32)
     mask = load_mask(
@@ -142,6 +144,7 @@ def exact_weights(scores: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor) -> 
 
 @triton.jit
 def drop(block: Block, x: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    """Apply dropout to a block, with the mask that the main kernels use."""
     if FORM.dropout:
         codes = query_codes(block.buffers, block.geometry, block.head, block.queries)
         kept = is_kept(codes, key_codes(block.buffers, block.keys), block.geometry)
@@ -192,6 +195,7 @@ def count_tiles(buffers: Buffers, heads: tl.tensor, tiles: tl.tensor, FORM: tl.c
 def dotwise_attention_redo_forward(
     buffers: Buffers, geometry: Geometry, FORM: tl.constexpr, ROWS: tl.constexpr
 ) -> None:
+    """Recompute in float64 the output's flagged rows. The main kernel flags a row by NaN in its `lse`."""
     KEYS: tl.constexpr = FORM.keys
     VALUES: tl.constexpr = FORM.values
     tiles = tl.cdiv(geometry.queries, ROWS)
@@ -267,6 +271,7 @@ def dotwise_attention_redo_queries(
 def dotwise_attention_redo_keys(
     buffers: Buffers, geometry: Geometry, FORM: tl.constexpr, ROWS: tl.constexpr, WANTED: tl.constexpr
 ) -> None:
+    """Recompute dK and dV of each flagged head in float64."""
     KEYS: tl.constexpr = FORM.keys
     VALUES: tl.constexpr = FORM.values
     group, tiles, blocks = geometry.batch[3], tl.cdiv(geometry.keys, ROWS), tl.cdiv(geometry.queries, ROWS)

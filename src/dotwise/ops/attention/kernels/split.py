@@ -27,6 +27,7 @@ def load_slab(
     FACTORED: tl.constexpr,
     POLICY: tl.constexpr,
 ) -> tl.tensor:
+    """Load these tokens and channels of a head. With `FACTORED`, each token is scaled by its factor."""
     pointers, inside = locate(head, tokens, channels, SIZE)
     x = tl.load(pointers, inside, 0.0, eviction_policy=POLICY)
     if FACTORED:

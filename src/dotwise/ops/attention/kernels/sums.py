@@ -19,6 +19,8 @@ TINY = tl.constexpr(2.0**-126)
 
 
 class Sum(NamedTuple):
+    """A running sum over blocks, such as P V, held as scaled chunks of channels."""
+
     chunks: Any
     descale: Any
     """The inverse of each row's scale, apart from the scales of the operand's channels."""
@@ -39,6 +41,7 @@ class Term(NamedTuple):
 
 @triton.jit
 def start_sum(tokens: tl.tensor, CHANNELS: tl.constexpr) -> Sum:
+    """Return a sum of zeros, with a row for each token."""
     rows, channels = span(tokens, CHANNELS.width)
     chunks = ()
     for _ in tl.static_range(tl.constexpr(CHANNELS.chunks)):

@@ -164,6 +164,7 @@ def locate_outputs(
 
 @triton.jit
 def load_tap(table: tl.tensor, place: tl.tensor) -> Tap:
+    """Load one entry of the table of taps."""
     entry = table + place * TAP_FIELDS
     return Tap(
         tl.load(entry).to(tl.int32),

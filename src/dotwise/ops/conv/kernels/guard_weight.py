@@ -88,6 +88,7 @@ def sum_tile(terms: Terms, geometry: tl.tuple, channels: tl.tensor, filters: tl.
 
 @triton.jit
 def sum_element(terms: Terms, geometry: tl.tuple, channel: tl.tensor, filter: tl.tensor) -> tl.tensor:
+    """Recompute one element of a slice of wgrad in float64."""
     total = tl.zeros((ELEMENT_DEPTH,), tl.float64)
     # The interpreter cannot mask a vector by a scalar comparison.
     channels, filters = tl.full(total.shape, channel, tl.int32), tl.full(total.shape, filter, tl.int32)

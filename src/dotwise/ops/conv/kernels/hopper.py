@@ -75,6 +75,7 @@ def spread(values: gl.tensor, part: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def produce_images(sources: gl.tuple, space: Workspace, given: gl.tuple, PIECES: gl.constexpr) -> None:
+    """Run the producer warp of fprop or dgrad, which loads both operands' pieces for each tap and chunk."""
     ring, table, regions, tiling, tiles = given
     a, b = ring.blocks
     count = 0
@@ -102,6 +103,7 @@ def produce_images(sources: gl.tuple, space: Workspace, given: gl.tuple, PIECES:
 def consume_images(
     buffers: gl.tuple, out: Memory, given: gl.tuple, SCHEME: gl.constexpr, TILE: gl.constexpr
 ) -> None:
+    """Run the consumer of fprop or dgrad, which sums each tile's blocks and stores the tile."""
     ring, table, regions, tiling, tiles = given
     count = 0
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
@@ -136,6 +138,7 @@ def dotwise_conv_images_specialised(
     SCHEME: gl.constexpr,
     TILE: gl.constexpr,
 ) -> None:
+    """Compute fprop or dgrad in a persistent kernel, with a producer warp and a consumer."""
     PIECES: gl.constexpr = SCHEME.pieces
     a = gl.allocate_shared_memory(gl.float16, [TILE.stages * PIECES, TILE.m, TILE.width], a_pieces.layout)
     b = gl.allocate_shared_memory(gl.float16, [TILE.stages * PIECES, TILE.n, TILE.width], b_pieces.layout)
@@ -190,6 +193,7 @@ def produce_wgrad(
 
 @gluon.jit
 def consume_wgrad(buffers: gl.tuple, given: gl.tuple, SCHEME: gl.constexpr, TILE: gl.constexpr) -> None:
+    """Run the consumer of wgrad, which sums each tile over a slice of pixels and stores the sums."""
     ring, _, regions, slicing, tiles = given
     count = 0
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
@@ -224,6 +228,7 @@ def dotwise_conv_weight_specialised(
     SCHEME: gl.constexpr,
     TILE: gl.constexpr,
 ) -> None:
+    """Compute wgrad's partial sums in a persistent kernel, with a producer warp and a consumer."""
     PIECES: gl.constexpr = SCHEME.pieces
     SLOTS: gl.constexpr = TILE.stages * PIECES
     a = gl.allocate_shared_memory(gl.float16, [SLOTS, TILE.k, TILE.m], pieces.layout)

@@ -47,6 +47,7 @@ def dotwise_conv_images(
     SCHEME: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
+    """Compute one tile of fprop or dgrad, as a sum over the taps and the chunks of channels."""
     a, b = regions
     TILE_M: tl.constexpr = TILE.m
     TILE_N: tl.constexpr = TILE.n

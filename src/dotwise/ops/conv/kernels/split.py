@@ -180,6 +180,7 @@ def dotwise_conv_split(
     space: Workspace,
     FORM: tl.constexpr,
 ) -> None:
+    """Split both operands. One launch finds their scales, and a second, `FORM.cutting`, writes pieces."""
     if FORM.pdl:
         grid_dependency_wait()
     # The second launch goes backwards: what was read last is likeliest to be in the cache still.

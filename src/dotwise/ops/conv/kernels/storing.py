@@ -88,6 +88,7 @@ def store_partials(
     sums: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> None:
+    """Unscale and store a tile of wgrad's partial sums."""
     partials, statistics = buffers
     a, b = regions
     channels = (place[1] * a.chunks.value + divide(rows // WIDTH, a.chunks)[1]) * WIDTH + rows % WIDTH

@@ -13,6 +13,7 @@ from dotwise.split.output import Output, find_tile, open_tile, store_tile
 def multiply_by_fma(
     a: Panel, b: Panel, TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr
 ) -> tl.tensor:
+    """Return one tile of the product, as a chain of float32 FMA along K."""
     total = tl.zeros((TILE_M, TILE_N), tl.float32)
     for k in range(0, a.depth, TILE_K):
         x, y = load_block(a, k, TILE_M, TILE_K), load_block(b, k, TILE_N, TILE_K)
@@ -36,6 +37,7 @@ def dotwise_fma(
     TILE_N: tl.constexpr,
     TILE_K: tl.constexpr,
 ) -> None:
+    """Compute and store one tile of the scheme `ieee`."""
     matrix, row, column = find_tile(tl.program_id(0), out, TILE_M, TILE_N)
     a_panel, b_panel = (
         open_panel(a, a_view, extent, matrix, row),

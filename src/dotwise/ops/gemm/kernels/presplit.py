@@ -41,6 +41,7 @@ def dotwise_presplit(
     SAMPLED: tl.constexpr,
     GROUPED: tl.constexpr,
 ) -> None:
+    """Compute and store one tile from both operands' pieces. With `GUARDED`, run the guard on it too."""
     tl.static_assert(TILE_M == TILE_N, "one descriptor serves both operands")
     if SAMPLED:
         if most_samples_fail(flags, tl.arange(0, PLACES)):

@@ -47,6 +47,7 @@ def produce_tiles(
     SCHEME: gl.constexpr,
     GROUPED: gl.constexpr,
 ) -> None:
+    """Run the producer warp, which loads each tile's pieces by TMA and leaves out low pieces of zeros."""
     ring, flag, regions, extent, tiles = places
     count = 0
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
@@ -72,6 +73,7 @@ def consume_tiles(
     STORED: gl.constexpr,
     GROUPED: gl.constexpr,
 ) -> None:
+    """Run the consumer, which sums each tile's products, undoes the scales and stores the tile."""
     ring, flag, regions, extent, tiles = places
     a, b = ring.blocks
     TILE_M: gl.constexpr = a.shape[1]
@@ -154,6 +156,7 @@ def dotwise_presplit_specialised(
     GROUPED: gl.constexpr,
     STORED: gl.constexpr,
 ) -> None:
+    """Multiply both operands' pieces in a persistent kernel, with a producer warp and a consumer."""
     SLOTS: gl.constexpr = STAGES * len(SCHEME.roundings)
     a = gl.allocate_shared_memory(gl.float16, [SLOTS, TILE_M, TILE_K], a_pieces.layout)
     b = gl.allocate_shared_memory(gl.float16, [SLOTS, TILE_N, TILE_K], b_pieces.layout)

@@ -21,6 +21,7 @@ STRIP_DEPTH = tl.constexpr(32)
 def redo_element(
     out_tile: OutputTile, out: Output, a: Panel, b: Panel, row: tl.tensor, column: tl.tensor
 ) -> None:
+    """Recompute and store one element."""
     total = tl.zeros((ELEMENT_DEPTH,), tl.float64)
     # The interpreter of Triton 3.9 cannot mask a vector by a scalar comparison.
     rows, columns = tl.full(total.shape, row, tl.int32), tl.full(total.shape, column, tl.int32)
@@ -32,6 +33,7 @@ def redo_element(
 
 @triton.jit
 def load_for_dot(panel: Panel, rows: tl.tensor, ks: tl.tensor) -> tl.tensor:
+    """Load these rows and places along K as float64."""
     x = load_at(panel, rows, ks)
     if panel.base.dtype.element_ty != tl.float32:
         # Triton 3.6 crashes on a float64 dot of 16-bit loads. This sum of one term hides them from it.

@@ -36,6 +36,7 @@ def dotwise_streamed(
     TILE_K: tl.constexpr,
     DESCRIPTORS: tl.constexpr,
 ) -> None:
+    """Compute, store and guard one tile. A is split in registers, and B's pieces come from the split pass."""
     matrix, row, column = find_tile(tl.program_id(0), out, TILE_M, TILE_N)
     a_offset = row_offset(regions[0], extent, matrix, row)
     b_offset = row_offset(regions[1], extent, matrix, column)

@@ -81,6 +81,7 @@ def produce_tiles(
     TILE_N: gl.constexpr,
     SCHEME: gl.constexpr,
 ) -> None:
+    """Run the producer warp. It loads A's values by TMA, and B's pieces, or with `BOTH` B's values."""
     ring = shared.pieces
     PARTS: gl.constexpr = count_parts(TILE_N)
     PIECES: gl.constexpr = SCHEME.pieces_of_b
@@ -186,6 +187,7 @@ def load_part_shifts(
     column: gl.tensor,
     TILE_N: gl.constexpr,
 ) -> gl.tuple:
+    """Load the shifts of a tile's columns, as one tensor for each part of the tile."""
     statistics += row_offset(region, extent, matrix, column) * FIELDS
     shifts = (prefetch_shifts(statistics, out.columns - column, SIDE),)
     if TILE_N > SIDE:
@@ -215,6 +217,10 @@ def consume_tiles(
     A_IN_SMEM: gl.constexpr,
     STORED: gl.constexpr,
 ) -> None:
+    """Run one consumer warp group, which splits its rows of A, sums their products and stores them.
+
+    The first tile of each row records that row's statistics, for the guard.
+    """
     a, b, c, epilogue, records, regions, extent, tiles = buffers
     TILE_K: gl.constexpr = shared.pieces.blocks.shape[2]
     PARTS: gl.constexpr = count_parts(TILE_N)

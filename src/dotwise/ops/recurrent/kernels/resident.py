@@ -88,6 +88,7 @@ def multiply_backward(weights: tl.tuple, grads: tl.tuple) -> tl.tensor:
 def run_forward(
     at: Buffers, weights: tl.tuple, whole: Tile, starts: tl.tensor, sizes: Sizes, FORM: tl.constexpr
 ) -> None:
+    """Run all steps of one sequence, and leave its last states in place of the first."""
     units, direction, biases = sizes.units, tl.program_id(0) % sizes.directions, ()
     for gate in tl.static_range(len(weights)):
         biases = biases + (load_bias(at, direction * FORM.gates + gate, whole.columns, sizes),)
@@ -124,6 +125,7 @@ def run_backward(
     sizes: Sizes,
     FORM: tl.constexpr,
 ) -> None:
+    """Run one sequence's steps in reverse, and leave the gradients of its first states."""
     units = sizes.units
     grad, carried = load_state(sums, whole, units), load_state(at.cell_state, whole, units)
     tile = open_row(tl.cast(0, tl.int32), starts, sizes, FORM)

@@ -78,6 +78,7 @@ def own_keys(geometry: Geometry, first: gl.tensor, GROUP: gl.constexpr, TILE: gl
 def consume_forward(
     GROUP: gl.constexpr, given: gl.tuple, FORM: gl.constexpr, TILE: gl.constexpr, _: gl.constexpr
 ) -> None:
+    """Run one consumer warp group of the forward pass: S = Q Kᵀ, the online softmax, and O += P V."""
     SCHEME: gl.constexpr = FORM.scheme
     VALUES: gl.constexpr = FORM.values
     BLOCK: gl.constexpr = TILE.block
@@ -112,6 +113,7 @@ def consume_forward(
 def consume_dq(
     GROUP: gl.constexpr, given: gl.tuple, FORM: gl.constexpr, TILE: gl.constexpr, _: gl.constexpr
 ) -> None:
+    """Run one consumer warp group of dQ: recompute P, take dP = dO Vᵀ, and add dS K."""
     SCHEME: gl.constexpr = FORM.scheme
     KEYS: gl.constexpr = FORM.keys
     BLOCK: gl.constexpr = TILE.block
@@ -167,6 +169,7 @@ def read_statistic(ring: gl.tuple, stage: gl.tensor, FIELD: gl.constexpr, querie
 def consume_dkdv(
     GROUP: gl.constexpr, given: gl.tuple, FORM: gl.constexpr, TILE: gl.constexpr, WANTED: gl.constexpr
 ) -> None:
+    """Run one consumer warp group of dK and dV: recompute P, and add dSᵀ Q and Pᵀ dO."""
     SCHEME: gl.constexpr = FORM.scheme
     KEYS: gl.constexpr = FORM.keys
     VALUES: gl.constexpr = FORM.values
@@ -312,6 +315,7 @@ def dotwise_attention_forward_specialised(
     FORM: gl.constexpr,
     TILE: gl.constexpr,
 ) -> None:
+    """Compute the output, with a producer warp that streams the keys and values to the consumers."""
     KEYS: gl.constexpr = FORM.keys
     sources = key_pieces, value_pieces
     given = (
@@ -334,6 +338,7 @@ def dotwise_attention_queries_specialised(
     FORM: gl.constexpr,
     TILE: gl.constexpr,
 ) -> None:
+    """Compute dQ, with a producer warp that streams the keys and values to the consumers."""
     KEYS: gl.constexpr = FORM.keys
     VALUES: gl.constexpr = FORM.values
     sources, smem = (
@@ -357,6 +362,7 @@ def dotwise_attention_keys_specialised(
     TILE: gl.constexpr,
     WANTED: gl.constexpr,
 ) -> None:
+    """Compute dK and dV, with a producer warp that streams the queries and dO to the consumers."""
     KEYS: gl.constexpr = FORM.keys
     VALUES: gl.constexpr = FORM.values
     sources, smem = (query_pieces, grad_pieces, statistics), (allocate_held_smem(KEYS, FORM, TILE),)

@@ -104,6 +104,7 @@ def fetch_operand(
     STAGES: gl.constexpr,
     PIECES: gl.constexpr,
 ) -> None:
+    """Start the TMA loads of every piece and chunk of one operand's block, into a stage of the ring."""
     CHUNKS: gl.constexpr = blocks.shape[0] // (STAGES * PIECES)
     for chunk in gl.static_range(CHUNKS):
         for piece in gl.static_range(PIECES):
