@@ -1,4 +1,11 @@
-"""The `dot_precision` fixture and `--dotwise-target`. Only that option loads PyTorch and Triton."""
+"""The `dot_precision` fixture and `--dotwise-target`. Only that option loads PyTorch and Triton.
+
+Under that option, an autotuned kernel runs once, with its first valid configuration. Questions about the GPU
+get the target's answers, and `device="cuda"` gives a tensor on the CPU. `torch.cuda.is_available()` and
+`is_cuda` stay false, so tests that skip on them need another condition. Inline assembly, `warmup`, a default
+device of "cuda" and CUDA generators do not work. Triton 3.6's interpreter needs NumPy older than 2.4, which
+the `triton` extra picks.
+"""
 
 from contextlib import ExitStack
 

@@ -14,8 +14,28 @@ from dotwise.tools import processes
 from dotwise.tools.files import writable_target
 from dotwise.tools.run.request import Request
 
+_DETAILS = """\
+json:
+  version is 1. program, precision, target, processes and gpus say what ran, and where.
+  program leaves out the arguments, which may hold a secret.
+
+  seconds is the steps' time under dotwise, summed over the processes. other_seconds is
+  the part that no row holds, other_work that part by operator, and setup_seconds the
+  time that is left out.
+
+  gain, gain_over_float32 and tf32_gain are null with neither a GPU nor a target, and
+  slow_host_gain is for a prediction alone. coarse has each coarse line's what, source
+  and cure, and unseen what a prediction could not see. check is "passed", "failed", or
+  null without --check.
+
+  Each of the rows has model, module, source, direction, shape, dtype, route, why,
+  coarse, setup, gpu, calls, flops, seconds, plain_seconds (without dotwise),
+  share_of_flops, share_of_time, checked, error, torch_error and share_of_bound.
+"""
+
 
 def parse(parser: Parser, arguments: list[str]) -> Namespace:
+    parser.epilog = _DETAILS
     add = parser.add_argument
     add("--precision", metavar="NAME", help="a level or a scheme (default: PyTorch's setting)")
     add(

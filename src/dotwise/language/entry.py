@@ -59,6 +59,7 @@ def tl_dot(
     "bf16x3" or "bf16x6", fixes the arithmetic. A target that lacks a scheme uses one that is more accurate.
 
     Floats sum in float32, and are rounded once if `out_dtype` is float16 or bfloat16. The narrower of two
-    float types is widened. int8 gives int32, and float64 gives float64.
+    float types is widened, as is a narrower `acc`. Only 8-bit floats may sum more coarsely, as in `tl.dot` on
+    Hopper. int8 gives int32, and float64 gives float64.
     """
     return _dotwise_lowering()(a, b, input_precision, acc, out_dtype)

@@ -32,6 +32,10 @@ def assign(model: nn.Module, precisions: Mapping[str, str]) -> "Assignment":
         model: Its `state_dict` stays as it is.
         precisions: A level or a scheme for each name of `model.named_modules()`, in which `*` stands for any
             text. The innermost module that is named wins. Outside them all, the drop-in's state holds.
+
+    Where two entries match one module, the one that spells out more of its name wins, and then the later one.
+    A later `assign` wins too. A module that several parents share takes the precision of the one that calls
+    it, unless it is named itself. Its names cannot be given two precisions.
     """
     check_model(model)
     if not isinstance(precisions, Mapping):

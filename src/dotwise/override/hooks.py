@@ -286,6 +286,7 @@ def _take(memo: _Memo, operator: Operator, call: Call, precision: str | None, de
 
 def _counting(count: Callable[..., Counted], slot: Slot) -> Kernel:
     """Make the hook of an operator that the report only counts."""
+
     def hook(*arguments: Any, **options: Any) -> Any:
         theirs = Original(slot.call_original, arguments, options)
         if state.watcher is None or this_thread.wants_torch:

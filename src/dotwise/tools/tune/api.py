@@ -44,6 +44,14 @@ def tune(
     Returns:
         A dict for `assign`, with every module that multiplies, but for those that may stay in 16 bits.
         It has been run, and was within the tolerance.
+
+    Each run starts with gradients at zero. The state is put back from a copy in the CPU's memory, also after
+    an error or Ctrl-C. Compiled code runs uncompiled. Tune in one process, and give its result to the others.
+    Above 12 modules, whole groups are measured in one run, and the table marks a group's mean by `~`.
+
+    On a CPU, attention stays float32 under "tf32rn". "fp16x1" would hide what TF32 does to a sum of one term,
+    which it keeps exact. It is an error if `run` returns no float tensor, multiplies nothing inside the
+    model, or differs between two calls by more than the tolerance.
     """
     check_model(model)
     if not callable(run):
