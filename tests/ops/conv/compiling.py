@@ -1,6 +1,9 @@
 """What the compiling process is asked about the kernels of convolutions."""
 
+import re
+
 from dotwise.hardware import TARGETS, Gpu
+from dotwise.hardware.toolchain import gpu_target
 from dotwise.ops.conv.direct.launches import DirectJob
 from dotwise.ops.conv.direct.plan import make_plan
 from dotwise.ops.conv.launches import Job
@@ -25,3 +28,11 @@ def compile_direct(target, groups, number):
     return compiled(
         target, DirectJob(problem, make_plan(problem, Gpu(TARGETS[target], 1))).launches().steps[0]
     )
+
+
+def list_swizzles():
+    """Return how many phases each buffer of a stem's weight gradient has in shared memory on Hopper."""
+    layer = Layer((2, 3, 32, 32), 64, 7, 2, 3)
+    problem = layer.problems(layer.draw("meta"))[2]
+    launch = DirectJob(problem, make_plan(problem, Gpu(TARGETS["sm_90"], 1))).launches().steps[0]
+    return list(map(int, re.findall(r"maxPhase = (\d+)", launch.compile(gpu_target("sm_90")).asm["ttgir"])))

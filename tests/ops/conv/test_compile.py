@@ -4,7 +4,7 @@ import pytest
 
 pytest.importorskip("triton", minversion="3.6")
 
-from tests.ops.conv.compiling import compile_direct, compile_kernel
+from tests.ops.conv.compiling import compile_direct, compile_kernel, list_swizzles
 from tests.ops.gemm.test_compile import fastest
 from tests.support import on_oldest
 
@@ -37,3 +37,7 @@ def test_the_others_compile(compiler, target, kernel, kind):
 )
 def test_the_direct_kernels_compile(compiler, case):
     assert compiler(compile_direct, *case)
+
+
+def test_the_direct_weight_gradient_swizzles_its_tiles_in_shared_memory(compiler):
+    assert min(compiler(list_swizzles)) > 1

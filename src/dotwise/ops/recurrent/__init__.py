@@ -14,8 +14,8 @@ These are the limits on an H200:
 
 - A step by tiles takes at least 4 µs, for its two waits. The resident kernel takes 0.6 to 1 µs up to 64
   units.
-- An LSTM of 128 units fills an SM's registers, and spills. Its step takes 3.5 µs, and cuDNN's 2. Eight warps
-  in place of sixteen gain a quarter forward, and lose backward.
+- An LSTM of 128 units fills an SM's registers, and spills. Its steps take 1.9 µs forward and 2.6 backward,
+  about as long as cuDNN's. With sixteen warps in place of eight, they take twice as long.
 - Large steps run at 55 to 85 TFLOP/s, since each tile splits the state again and reads its operands from L2.
   Tiles from 16x32 to 128x128, two to four stages, wider cells and a quicker division each change a step by
   under a tenth.

@@ -270,10 +270,9 @@ def dotwise_direct_weight(
             image * read.image, has_pixel & (columns < filter_size), places, taps, window, read, FORM
         )
         pixel, exists = find_pixel(find_place(places, taps, window, LAST), window.read_sizes[LAST], 1)
-        values = load_pixels(x + (offset + pixel * read.axes[LAST]), inside & exists, False)
-        factors = load_pixels(
-            grad + offset_of(image, places, held), has_pixel & (own < group_filters), FORM.vectors[1]
-        )
+        # Flat loads would lose the swizzle in shared memory, and the kernel would take three times as long.
+        values = tl.load(x + (offset + pixel * read.axes[LAST]), inside & exists, 0.0)
+        factors = tl.load(grad + offset_of(image, places, held), has_pixel & (own < group_filters), 0.0)
         if FORM.in_float64:
             total = tl_dot(factors.T.to(tl.float64), values.to(tl.float64), "ieee", total)
         else:
