@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from dotwise.ops.conv.problem import AXES, Pass, Problem, Window
+from dotwise.ops.conv.problem import AXES, Pass, Problem, Window, channels_last
 from dotwise.runtime.compat import cudnn
 from dotwise.runtime.shapes import Strided, contiguous_strides
 
@@ -138,8 +138,7 @@ def describe(given: Arguments, forecast: bool = False) -> Layer | str:
     def made(sizes: tuple[int, ...], format: torch.memory_format = of_images) -> Strided:
         if format is torch.contiguous_format:
             return Strided(tuple(sizes), contiguous_strides(sizes))
-        batch, *steps, _ = contiguous_strides((sizes[0], *sizes[2:], sizes[1]))
-        return Strided(tuple(sizes), (batch, 1, *steps))
+        return channels_last(sizes)
 
     def problem(kind: Pass, source: Strided, target: Strided, filters: Strided) -> Problem:
         first, second = (target, source) if given.transposed else (source, target)

@@ -1,6 +1,6 @@
-"""Copy the patches of a layer whose windows tile the image, so that its passes become plain products.
+"""Turn a patch embedding into plain products, by copying each patch of the image into a row (im2col).
 
-Such a layer opens a vision transformer. Its few channels would leave the convolution kernels mostly padding.
+Its stride equals its filter's size. With so few channels, the convolution kernels would mostly add padding.
 """
 
 from math import prod
@@ -8,8 +8,8 @@ from math import prod
 import torch
 from torch import Tensor
 
-from dotwise.ops.conv.problem import Pass, Problem, Window
-from dotwise.runtime.shapes import Strided, contiguous_strides, is_dense
+from dotwise.ops.conv.problem import Pass, Problem, Window, channels_last
+from dotwise.runtime.shapes import Strided, is_dense
 
 FEW_CHANNELS = 16
 """With more channels, the convolution kernels take such a layer with no copy."""
@@ -30,9 +30,9 @@ def as_one_tap(problem: Problem) -> Problem:
     kind, window, _, output, weight = problem
     (images, _, *pixels), size, ones = output.shape, prod(weight.shape[1:]), (1,) * len(window.stride)
     filters = Strided((weight.shape[0], size, *ones), (size, 1, *ones), weight.aligned)
-    output = _channels_last(*output.shape) if kind is Pass.WGRAD else output
+    output = channels_last(output.shape) if kind is Pass.WGRAD else output
     return Problem(
-        kind, Window(ones, window.padding, ones, 1), _channels_last(images, size, *pixels), output, filters
+        kind, Window(ones, window.padding, ones, 1), channels_last((images, size, *pixels)), output, filters
     )
 
 
@@ -49,11 +49,6 @@ def gather(problem: Problem, input: Tensor, other: Tensor) -> tuple[Tensor, Tens
 def count_copied(problem: Problem) -> int:
     """Return the number of values that `gather` copies."""
     return prod(problem.input.shape) + prod(problem.output.shape) * (problem.kind is Pass.WGRAD)
-
-
-def _channels_last(images: int, channels: int, *pixels: int) -> Strided:
-    image, *strides, channel = contiguous_strides((images, *pixels, channels))
-    return Strided((images, channels, *pixels), (image, channel, *strides))
 
 
 def _copy(x: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from enum import Enum
 from math import prod
 from typing import NamedTuple
 
-from dotwise.runtime.shapes import Strided
+from dotwise.runtime.shapes import Strided, contiguous_strides
 
 AXES = 3
 """Images with fewer dimensions get leading ones of size 1."""
@@ -136,6 +136,13 @@ class Problem(NamedTuple):
         if self.taps != 1 or self.window.groups != 1:
             return False
         return all(x[3:5] == (1, 0) and x.input == x.output for x in self.axes)
+
+
+def channels_last(shape: Sequence[int]) -> Strided:
+    """Return the dense layout of that shape in which the channels lie side by side."""
+    images, channels, *pixels = shape
+    image_stride, *strides, _ = contiguous_strides((images, *pixels, channels))
+    return Strided(tuple(shape), (image_stride, 1, *strides))
 
 
 def _images(x: Strided, grouped: int, groups: int) -> Images:

@@ -19,6 +19,7 @@ from dotwise.override.kernels import flex
 from dotwise.runtime import choices, cost, regions
 from dotwise.runtime.compat import dispatcher, nodes, storage, tracers
 from dotwise.runtime.compat.layers import FLEX_MODULE, wrap_flex_attention, wrap_recurrent_layers
+from dotwise.runtime.dtypes import NARROW
 from dotwise.runtime.imports import patching_once_imported
 from dotwise.runtime.tags import Tags
 from dotwise.tools.run import layers, upcasts
@@ -150,7 +151,7 @@ class Predictor(tracers.DispatchMode):
         elif count:
             row = self._counted_row(count(result, *arguments), operands[0], traffic)
         else:
-            if dense and name == "_to_copy" and operands[0].dtype in (torch.bfloat16, torch.half):
+            if dense and name == "_to_copy" and operands[0].dtype in NARROW:
                 self._upcast[result.untyped_storage()] = True
             return self._pass(name, traffic)
         self._record(row, place := self._places.find())

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from dotwise.hardware import Gpu
 from dotwise.runtime.cost import TORCH_START
+from dotwise.runtime.dtypes import NARROW
 
 SAMPLE = 64
 """The rows and the columns of an operand that are looked at."""
@@ -20,9 +21,7 @@ def hold_16_bit_values(factors: Sequence[Tensor]) -> bool:
     # Zeros, ones and other whole numbers fit as well, and say nothing of where they came from.
     if any(torch.equal(x, x.round()) for x in samples):
         return False
-    return any(
-        all(torch.equal(x.to(type).float(), x) for x in samples) for type in (torch.bfloat16, torch.half)
-    )
+    return any(all(torch.equal(x.to(type).float(), x) for x in samples) for type in NARROW)
 
 
 def narrow_time(flops: float, factors: Sequence[Tensor], gpu: Gpu) -> float:
