@@ -205,7 +205,7 @@ def _taking(operator: Operator, taken: Taken, device_type: str, in_place: bool, 
 
 
 def _offering(function: Any, operator: Operator, composite: Composite, device_type: str, _: Slot) -> Kernel:
-    """Make the hook of a composite operator, which lies above autograd and offers it each call."""
+    """Make the hook of a composite operator such as attention. It runs above autograd."""
     name, steps, too_small = (
         dispatcher.aten_name(function),
         dispatcher.steps_of(function),
@@ -244,7 +244,7 @@ def _run(call: Call, route: Route, operand: torch.Tensor) -> Any:
 
 
 def _note(watcher: Watcher, arguments: tuple, options: dict[str, Any], row: Counted) -> None:
-    """Show the watcher a row for a call that needs no running."""
+    """Give the report a row for a composite call that is left to PyTorch."""
     watcher.counted(lambda _: row, Original(lambda *_, **__: None, arguments, options))
 
 

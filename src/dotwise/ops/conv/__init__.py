@@ -19,8 +19,8 @@ loss. Starting every other block from the negative of the one before would cance
 of the bound.
 
 Two kinds of pass do without those kernels. `pointwise.py` runs a filter of one tap, one as large as the
-image, or one of patches as a plain product, which gives no truncation back. The kernels in `direct/` read the
-operands where they lie, and need no guard. There a depthwise pass is a chain of FMA for each value, which
+image, or a patch embedding as a plain product, which gives no truncation back. The kernels in `direct/` read
+the operands where they lie, and need no guard. There a depthwise pass is a chain of FMA for each value, which
 skips the padding as PyTorch's own depthwise kernels do. Any other wgrad can be an implicit GEMM on the
 float64 tensor cores. On such small tiles those beat FMA three times over, and `tl_dot` at "highest" too.
 

@@ -1,4 +1,4 @@
-"""Run a filter of one tap, one as large as the image, or one of patches as a plain product of `ops.gemm`."""
+"""Run a filter of one tap, one as large as the image, or a patch embedding as a product of `ops.gemm`."""
 
 from collections.abc import Callable
 from math import prod

@@ -28,7 +28,7 @@ def _mm(precision: str, a: Any = None, *rest: Any) -> Tensor | None:
 
 
 def _matmul(precision: str, a: Any = None, b: Any = None, *rest: Any) -> Tensor | None:
-    """Take a @ b, but no call with a further argument: `mm`'s `out_dtype`, or our operator's precision."""
+    """Return a @ b, or None if the call has a further argument, such as the `out_dtype` of `torch.mm`."""
     return _multiply(precision, a, b, None) if not rest and _may_gain(precision, a, b, 1) else None
 
 

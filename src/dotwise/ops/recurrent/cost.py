@@ -30,7 +30,7 @@ GATE_BYTES = {False: 4, True: 16}
 LARGE_SHARE = 0.8
 """The share of the scheme's rate that the products over all steps reach."""
 HOST = {False: 600e-6, True: 1700e-6}
-"""A slow host's time for a layer. Ours grows more there than cuDNN's, so a close call stays with cuDNN."""
+"""A slow host's time to launch a layer. Such a host slows us more than cuDNN, so close calls are cuDNN's."""
 
 
 def plan_time(problem: Problem, plan: Plan, gpu: Gpu) -> Estimate:

@@ -50,7 +50,7 @@ class Window(NamedTuple):
 
 @triton.jit
 def load_pixels(pointers: tl.tensor, mask: tl.tensor, VECTORS: tl.constexpr) -> tl.tensor:
-    """Load a tile of pixels by channels: in `VECTORS` of channels, or with the lanes along the pixels."""
+    """Load a tile of pixels by channels. A warp's lanes lie along the pixels, unless it loads `VECTORS`."""
     if VECTORS:
         values = tl.load(pointers, mask, 0.0)
     else:
@@ -60,6 +60,7 @@ def load_pixels(pointers: tl.tensor, mask: tl.tensor, VECTORS: tl.constexpr) -> 
 
 @triton.jit
 def store_pixels(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor, VECTORS: tl.constexpr) -> None:
+    """Store a tile of pixels by channels, with a warp's lanes laid as in `load_pixels`."""
     if VECTORS:
         tl.store(pointers, values, mask)
     else:

@@ -27,7 +27,7 @@ GRADIENT = 1.15
 GEMM_PIXEL, GEMM_TERM = 2300, 2.2
 """What the implicit GEMM takes for each pixel of a tile, and for each of that pixel's products."""
 GEMM_STRIDE = 2
-"""The stride at which those were fitted. At a longer one, a warp's gather touches that many more lines."""
+"""The stride at which `GEMM_PIXEL` was fitted. At a longer one, a warp's loads touch more cache lines."""
 GEMM_CHANNELS_LAST, GEMM_BY_FMA = 1.45, 3
 """How much longer the implicit GEMM takes to gather from channels-last images, and without float64."""
 

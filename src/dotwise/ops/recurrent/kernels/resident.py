@@ -156,9 +156,10 @@ def dotwise_recurrent_resident(
     strides: tl.tuple,
     FORM: tl.constexpr,
 ) -> None:
-    """`strides` steps a gate's weight along the product's results and along its sums.
+    """Run one pass over one sequence in one direction, with the hidden weight held in registers.
 
-    Neither is compiled in, so that no thread loads a vector of neighbouring results.
+    `strides` has a gate's strides along the product's results and along its sums. Neither is compiled in, so
+    that no thread loads a vector of neighbouring results.
     """
     units, columns, weights = sizes.units, tl.arange(0, FORM.n), ()
     direction, sequence = tl.program_id(0) % sizes.directions, tl.program_id(0) // sizes.directions
