@@ -17,7 +17,7 @@ from dotwise.ops.registry import OPERATORS
 from dotwise.override import hooks
 from dotwise.runtime import regions
 from dotwise.runtime.compat import dynamo, flags, function_modes, nodes, tracers
-from dotwise.runtime.dtypes import NARROW
+from dotwise.runtime.dtypes import NARROW, UP_TO_FLOAT32
 
 AUTOCAST_DEVICES = ("cuda", "cpu", "xpu")
 
@@ -41,7 +41,7 @@ WRITES = frozenset(name + end for name in (*_INDEXED.split(), "lerp") for end in
 """The operations whose source must have their destination's dtype."""
 WITH_BODIES = frozenset(("tag_activation_checkpoint", "cond", "while_loop", "scan", "map_impl"))
 _LEAVE_OUT = "leave its module out of the assignment"
-_CASTABLE, _SEQUENCES = (torch.float32, *NARROW), (list, tuple)
+_SEQUENCES = (list, tuple)
 _MATCHED = PRODUCTS | IN_PLACE | LAYERS | STATEFUL | WRITES
 _WITHOUT_CASTS = {name: run for each in OPERATORS for name, run in each.without_casts.items()}
 
@@ -171,7 +171,7 @@ def _has_out_dtype(arguments: tuple, options: dict[str, Any]) -> bool:
 
 def _cast(given: Any, dtype: torch.dtype) -> Any:
     if isinstance(given, Tensor):
-        return given.to(dtype) if given.dtype != dtype and given.dtype in _CASTABLE else given
+        return given.to(dtype) if given.dtype != dtype and given.dtype in UP_TO_FLOAT32 else given
     if isinstance(given, _SEQUENCES) and _tensors_in(given):
         return type(given)([_cast(x, dtype) for x in given])
     return given

@@ -5,6 +5,9 @@ import torch
 NARROW = (torch.float16, torch.bfloat16)
 """The 16-bit floats."""
 
+UP_TO_FLOAT32 = (torch.float32, *NARROW)
+"""The floats that mix in one product, since float32 holds all of their values."""
+
 TYPES = {
     torch.float64: "fp64",
     torch.float32: "fp32",

@@ -82,7 +82,7 @@ def _route(given: Arguments, precision: str | None, compiling: bool) -> Tensor:
         )
     if mask is not None and type(mask) not in PLAIN:
         given.check_types()
-        given = given.spelt_out()
+        given = given.with_dense_mask()
     decision = None if compiling else find_decision(given, precision or regions.precision_in_force())
     if decision is None or (decision.route is None and precision in FUSED):
         out = _attend(given, precision)
@@ -132,5 +132,6 @@ def _cannot_gain(x: Operands) -> bool:
 
 @dynamo.read_while_tracing
 def _pays(device: torch.device) -> bool:
+    """Return whether the hardware table has rates for this device, without which no level splits."""
     target = locate(device).target() if device.type == "cuda" else None
     return target is not None and target.rates is not None

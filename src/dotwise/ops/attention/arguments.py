@@ -31,9 +31,10 @@ class Arguments(NamedTuple):
         return self[:3] if self.attn_mask is None else (*self[:3], self.attn_mask)
 
     def by_torch(self) -> Tensor:
+        """Run the call by PyTorch's own function."""
         return by_torch(*self)
 
-    def spelt_out(self) -> "Arguments":
+    def with_dense_mask(self) -> "Arguments":
         """Return the arguments with an ordinary mask in place of PyTorch's `CausalBias`, which holds no
         values."""
         module, mask = sys.modules.get("torch.nn.attention.bias"), self.attn_mask
@@ -80,6 +81,7 @@ class Arguments(NamedTuple):
         return self._batch()
 
     def _batch(self) -> tuple[int, ...]:
+        """Check that the shapes fit together, and return the broadcast sizes before the tokens."""
         query, key, value = shapes = [tuple(each.shape) for each in self[:3]]
         for name, shape in zip(self._fields, shapes, strict=False):
             if len(shape) < 2 + self.enable_gqa:
@@ -99,6 +101,7 @@ class Arguments(NamedTuple):
         return self._broadcast(scores, "value", value[:-2])
 
     def _broadcast(self, batch: tuple[int, ...], name: str, own: tuple[int, ...]) -> tuple[int, ...]:
+        """Broadcast the `batch` so far with the `own` leading sizes of the argument of that name."""
         if self.enable_gqa and own[-1] != batch[-1] and (own[-1] == 0 or batch[-1] % own[-1]):
             raise ValueError(f"with enable_gqa, {name}'s {own[-1]} heads must divide query's {batch[-1]}")
         if (found := broadcast_batch(batch, (*own[:-1], 1) if self.enable_gqa else own)) is None:
@@ -107,9 +110,9 @@ class Arguments(NamedTuple):
         return found
 
     def operands(self, batch: tuple[int, ...]) -> Operands:
-        """Return the operands as differentiable views.
+        """Return the tensors as differentiable views of four or five dimensions, as the kernels take them.
 
-        `batch` is from `check`, and the seed is still missing.
+        `batch` is what `check` has returned. Dropout's seed is drawn later.
         """
         query, key, value, mask = self[:4]
         *outer, heads = (1, 1, *batch)[-max(len(batch), 2) :]
@@ -130,6 +133,7 @@ class Arguments(NamedTuple):
 def by_torch(
     query: Tensor, key: Tensor, value: Tensor, mask: Any, dropout: Any, causal: Any, scale: Any, grouped: Any
 ) -> Tensor:
+    """Call PyTorch's function with all arguments by position, though it takes the last two by name."""
     return functional.scaled_dot_product_attention(
         query, key, value, mask, dropout, causal, scale=scale, enable_gqa=grouped
     )
@@ -145,6 +149,7 @@ def flattened(x: Operands, rank: int) -> Operands:
 
 
 def _spread(x: Tensor, outer: list[int], heads: int) -> Tensor:
+    """Broadcast a tensor to these batch sizes and so many heads. Grouped heads are repeated."""
     if tuple(x.shape[:-2]) == (*outer, heads):
         return x
     if x.ndim > 2 and x.shape[-3] != 1 and x.shape[-3] != heads:

@@ -45,11 +45,13 @@ def left_alone(out: Tensor) -> Tensor:
 
 
 def _is_chosen(backward: bool) -> bool:
+    """Return whether the program has picked one of PyTorch's kernels, now or in the forward pass."""
     node: Any = nodes.running_node() if backward else None
     return kernel_is_chosen() or (node is not None and _LEFT in node.metadata)
 
 
 def _flags(backward: bool, device_type: str) -> Callable[[], tuple]:
+    """Return a function that reads all the settings which such a call's route depends on."""
     read = flag_reader(device_type)
     return lambda: (read(), _is_chosen(backward))
 
@@ -139,6 +141,7 @@ def _efficient(
     *,
     scale: float | None = None,
 ) -> Attention:
+    """Parse the arguments of the memory-efficient forward operator."""
     x = Operands(query, key, value, bias, None, dropout, causal, scale)
     return _Efficient(x, None, True, "fused", keeps_lse)
 
@@ -159,6 +162,7 @@ def _efficient_backward(
     *,
     scale: float | None = None,
 ) -> Attention:
+    """Parse the arguments of the memory-efficient backward operator."""
     saved = Saved(out, _padded(lse, query), grad, bias is not None and wanted[3])
     return _Efficient(Operands(query, key, value, bias, None, dropout, causal, scale), saved, True, "fused")
 
@@ -173,6 +177,7 @@ def _on_cpu(
     attn_mask: Tensor | None = None,
     scale: float | None = None,
 ) -> Attention:
+    """Parse the arguments of the CPU's forward operator."""
     mask = attn_mask[None, None] if attn_mask is not None and attn_mask.ndim == 2 else attn_mask
     return _OnCpu(Operands(query, key, value, mask, None, dropout, causal, scale), None, True, "fused")
 
@@ -187,6 +192,7 @@ def _on_cpu_backward(
     *rest: Any,
     **options: Any,
 ) -> Attention:
+    """Parse the arguments of the CPU's backward operator."""
     call = _on_cpu(query, key, value, *rest, **options)
     call.saved = Saved(out, _padded(lse, query), grad, False)
     return call
@@ -213,6 +219,7 @@ TAKEN = {
 
 
 def _own(*arguments: Any) -> Attention:
+    """Parse the arguments of `dotwise::attention` or `dotwise::attention_backward`."""
     return Attention(*custom_op.unpack(*arguments), precision=custom_op.precision_of(arguments[-1]))
 
 
@@ -220,6 +227,7 @@ WATCHED = dict.fromkeys(("attention", "attention_backward"), Taken(_own, lambda 
 
 
 def _count(backward: bool, _: Any, *arguments: Any) -> Counted:
+    """Describe for the report a call of flash or cuDNN attention, which only 16-bit floats take."""
     query, key, value = arguments[backward : backward + 3]
     problem = Problem(tuple(query.shape[:-2]), query.shape[-2], key.shape[-2], key.shape[-1], value.shape[-1])
     return Counted(label_of(query, key), problem.flops(backward), f"this kernel takes {query.dtype}", False)

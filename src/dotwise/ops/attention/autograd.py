@@ -21,6 +21,7 @@ def needs_gradients(x: Operands) -> bool:
 
 
 def is_transformed() -> bool:
+    """Return whether a transform of `torch.func` or forward-mode differentiation is active."""
     return tracers.transforms_are_active() or tracers.forward_mode_is_on()
 
 
@@ -30,11 +31,13 @@ def differentiable(x: Operands, results: Sequence[Tensor], route: Route) -> Tens
 
 
 def by_operator(x: Operands, tokens_first: bool, precision: str | None) -> Tensor:
+    """Return the output by `dotwise::attention`, which tracers and tensor subclasses can see."""
     prepare_for_dtensor()
     return custom_op.forward(*seeded(x), tokens_first, precision)[0]
 
 
 def by_steps(x: Operands, precision: str | None) -> Tensor:
+    """Return the output by unfused products, which can be differentiated to any order."""
     return unfused.forward(seeded(x), by_products(precision))[0]
 
 
@@ -72,6 +75,7 @@ class _Attention(torch.autograd.Function):
 
 
 def _differentiate(keys: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
+    """Run `dotwise::attention` for the dispatcher's Autograd key."""
     x, precision = custom_op.unpack(*arguments)[0], arguments[-1]
     if is_transformed():
         return unfused.forward(x, by_products(custom_op.precision_of(precision)))

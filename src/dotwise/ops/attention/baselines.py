@@ -19,6 +19,7 @@ def kernel_is_chosen() -> bool:
 
 
 def only_unfused() -> bool:
+    """Return whether the program has switched all of PyTorch's fused kernels off."""
     return not (cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled() or cuda.cudnn_sdp_enabled())
 
 

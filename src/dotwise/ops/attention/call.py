@@ -69,6 +69,7 @@ class Attention(Call[Route]):
         return uncovered(self.arguments()) or ("there is nothing to multiply" if empty else None)
 
     def request(self, precision: str | None, device: torch.device) -> Request:
+        """Return all that this pass's route depends on, as the key of the cache of routes."""
         setting, imitation = setting_in_force(device.type, precision), imitation_for(device.type, precision)
         # A checkpoint's first run has no gradients, and must drop the same weights as its second.
         passes = self.saved is not None, self.training or self.x.dropout > 0

@@ -68,6 +68,7 @@ def _prepare(attend: Callable[..., Tensor], dtype: torch.dtype, *operands: Any) 
 
 
 def _on(backend: SDPBackend, *arguments: Any, **options: Any) -> Tensor:
+    """Run attention by this one of PyTorch's kernels."""
     with sdpa_kernel(backend):
         return torch.nn.functional.scaled_dot_product_attention(*arguments, **options)
 
@@ -96,6 +97,8 @@ def contenders(device: torch.device, level: str = "highest", peers: bool = True)
 
 
 def trials(device: torch.device) -> list[Trial]:
+    """List a small forward and backward pass for each scheme, which `dotwise calibrate` checks."""
+
     def trial(scheme: str, backward: bool) -> tuple[Attention, Any]:
         query, key, value, _, grad, _ = _load((1, 2, 160, 64), "", True, device)
         # A huge value that only the last query sees leaves the others faint, so the guard redoes that head.

@@ -17,10 +17,12 @@ from dotwise.runtime.shapes import round_up
 HOST = (60e-6, 260e-6)
 """The host's time for a routed forward pass, and for a backward pass with autograd's share."""
 UNFUSED_HOST = (110e-6, 400e-6)
+"""The host's time for PyTorch's unfused path, forward and backward."""
 
 SOFTMAX = {"forward": 0.45e-6, "queries": 0.4e-6, "both": 0.6e-6, "keys": 0.45e-6, "values": 0.4e-6}
 """What a warpgroup spends between its products, on 64 x 64 scores in two pieces."""
 SINGLE_PIECE = 0.67
+"""The share of that time which is left if the weights are cut into one piece."""
 MASKS = {None: 0, "boolean": 0.25e-6, "bias": 0.4e-6}
 DROPOUT, BIAS_GRAD = 0.15e-6, 0.45e-6
 """What a mask, dropout and a bias's gradient each add to the time in `SOFTMAX`."""
@@ -44,7 +46,9 @@ TORCH_TOKEN = (80e-9, 180e-9)
 """What one program of that kernel takes for each key forward, and for each query backward, on an idle
 card."""
 TORCH_TILE = 64
+"""The side of a tile of scores in PyTorch's fused kernel."""
 TORCH_DROPOUT = (1.3, 1.15)
+"""How much longer that kernel takes with dropout, forward and backward."""
 UNFUSED_PASSES = (8, 9)
 """How often PyTorch's unfused path reads or writes all scores, forward and backward."""
 UNFUSED_SHARE = 0.8
@@ -69,6 +73,7 @@ def plan_time(problem: Problem, plan: Plan, gpu: Gpu) -> float:
 
 
 def _step_time(problem: Problem, plan: Plan, step: Step, gpu: Gpu) -> float:
+    """Return the seconds of one main kernel, which are those of its busiest SM."""
     (rates, slowness), tile, keys, values = _rates(gpu), step.tile, plan.keys.padded, plan.values.padded
     channels = (
         keys + values + keys * (step.role in ("queries", "both", "keys")) + values * (step.role == "both")

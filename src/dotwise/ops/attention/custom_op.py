@@ -53,11 +53,13 @@ def precision_of(given: str | None) -> str:
 
 
 def _compute(*arguments: Any) -> tuple[Tensor, ...]:
+    """Run either operator on real memory."""
     call = Attention(*unpack(*arguments))
     return follow(call.route(precision_of(arguments[-1])), call.run)[1]
 
 
 def _shapes(*arguments: Any) -> tuple[Tensor, ...]:
+    """Return empty results of either operator, for fake tensors."""
     return tuple(arguments[0].new_empty_strided(*each) for each in result_layouts(*unpack(*arguments)))
 
 

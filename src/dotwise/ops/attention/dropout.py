@@ -1,4 +1,8 @@
-"""Dropout in PyTorch operations, with the codes that the kernels draw."""
+"""Dropout in PyTorch operations, with the same random numbers as in the kernels.
+
+Each query and each key gets a random odd int32, its **code**. A weight is kept if the product of its two
+codes, wrapped to 32 bits, reaches a threshold.
+"""
 
 import torch
 from torch import Tensor
@@ -31,6 +35,7 @@ def find_kept(x: Operands, heads: Tensor, rows: range) -> Tensor:
 
 
 def _draw_codes(seed: Tensor, numbers: Tensor) -> Tensor:
+    """Hash the seed with each of these numbers into an odd int32."""
     x = numbers * MIXERS[0] + seed
     for shift, mixer in zip((30, 27), MIXERS[1:], strict=True):
         x = (x ^ ((x >> shift) & (2 ** (64 - shift) - 1))) * mixer

@@ -110,6 +110,7 @@ def _judge(sums: Tensor, floor: Tensor | float, terms: int) -> Judge:
 
 
 def _output_sums(block: unfused.Block, x: Operands, reach: Tensor) -> Tensor:
+    """Return a block's exact output, stacked with the three magnitudes that `_judge` takes."""
     weights, values = block.dropped(block.weights), x.value.abs()
     sizes = (
         _per_query(each, values) for each in (weights * reach, weights, weights.clamp(max=FLUSHED * x.gain))
@@ -118,6 +119,7 @@ def _output_sums(block: unfused.Block, x: Operands, reach: Tensor) -> Tensor:
 
 
 def _of_output(x: Operands, heads: Tensor) -> list[Judge]:
+    """Return the judge of the output of these heads, in a list of one."""
     parts = [_output_sums(block, x, _reach(block, x)) for block in unfused.blocks(x, unfused.plain, heads)]
     sums = torch.cat(parts, -2)
     return [_judge(sums, _floor(sums[0], x.value), x.key.shape[-2])]

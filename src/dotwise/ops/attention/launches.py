@@ -25,6 +25,7 @@ from dotwise.runtime.symbolic import larger, one_step, smaller
 LONG = 384
 """For heads of more tokens, the split pass takes twice the warps."""
 REDO_PROGRAMS = 2
+"""How many programs of a recomputing kernel share an SM."""
 
 _OF_KEYS = ("query", "key", "query_grad", "key_grad")
 """The tensors that have the keys' head size."""
@@ -60,6 +61,8 @@ class Job:
         return self.long or (self.problem.keys > LONG, self.problem.queries > LONG)
 
     def launches(self) -> Launches:
+        """List the launches in order: the split of the streamed operands, the main kernels, and the guard's
+        recomputing."""
         problem, (first, *others) = self.problem, self.plan.steps
         # The split pass reads no mask, so one compiled kernel serves them all.
         layout = self.layout._replace(mask_reading="strided")
@@ -77,6 +80,7 @@ class Job:
     # The kernels.
 
     def _split(self, queries: bool) -> Launch:
+        """Return the launch that splits the keys and values, or the `queries` and the output's gradient."""
         plan, warps = self.plan, 16 if self.lengths[queries] else 8
         programs = self.problem.key_heads * (plan.keys.padded + plan.values.padded) // plan.slab
         pieces = tuple((name, pointer_to(torch.float16)) for name in _PIECES)
@@ -116,6 +120,7 @@ class Job:
         return replace(launch, resident=1, registers=tile.registers if tile.groups > 1 else None)
 
     def _redo(self, kernel: Any, *wanted: Wanted) -> Launch:
+        """Return the launch of a kernel that recomputes flagged heads in float64."""
         problem, rows = self.problem, self.plan.redo_rows
         heads, tokens = (problem.key_heads, problem.keys) if wanted else (problem.heads, problem.queries)
         # A thread's stack is set aside for every thread that the card can hold, so spills cost much memory.
@@ -129,6 +134,7 @@ class Job:
     def _launch(
         self, name: str, kernel: Any, programs: int, buffers: tuple, fixed: tuple, warps: int, stages: int = 1
     ) -> Launch:
+        """Return a launch that gets the shared buffers and geometry, and then its own arguments."""
         given = (*self._buffers, *buffers), (self._geometry, *fixed)
         return Launch(name, kernel, programs, *given, warps, stages, pdl=self._form.pdl, group=Buffers)
 
@@ -175,6 +181,10 @@ class Job:
 
     @cached_property
     def _buffers(self) -> tuple[tuple[str, Leaf], ...]:
+        """The name and type of each field of `Buffers`.
+
+        The statistics stand in for one that this pass lacks.
+        """
         kinds = {name: pointer_to(dtype) for name, (_, dtype) in self._scratch.items()}
         kinds |= {name: Argument("*fp32", divisor=4 * self._vector(name)) for name in _OF_KEYS + _OF_VALUES}
         kinds |= {
@@ -198,6 +208,7 @@ class Job:
         return larger(self.plan.scheme.pieces * rows, -(-LEAST_DESCRIBED // (2 * channels.padded)))
 
     def _stream(self, channels: Channels, tile: Tile) -> Leaf:
+        """Return the type of a buffer of pieces: a TMA descriptor if the plan uses those, or a pointer."""
         if not self.plan.descriptors:
             return pointer_to(torch.float16)
         shape = self._piece_rows(channels), channels.padded
@@ -241,6 +252,7 @@ class Job:
         )
 
     def _strides_of(self, name: str) -> tuple[int, ...]:
+        """Return an input's strides as they were given, or those that a result will have."""
         if strides := getattr(self.layout, name, ()):
             return strides
         strides = contiguous_strides(self._shape(name))[:-1]

@@ -28,6 +28,8 @@ from dotwise.runtime.signature import PLAIN
 
 @dataclass(slots=True)
 class Decision:
+    """What is done with every eager call of one combination of shapes, strides and settings."""
+
     route: Route | None
     """The route, or None if the call is PyTorch's."""
     reason: str
@@ -44,6 +46,7 @@ class Decision:
     """The pipeline's numbers, if its output is the call's result as it stands."""
 
     def operands(self, given: Arguments) -> Operands:
+        """Return the call's tensors as the kernels take them, with a seed if there is dropout."""
         query, key, value, mask, dropout, causal, scale, _ = given
         if not self.standard:
             return seeded(given.operands(self.batch))
@@ -115,6 +118,7 @@ def _traits(x: Tensor) -> tuple:
 
 @cache_routes
 def _slot(*_: Any) -> list[Decision | None]:
+    """Return the list that holds the decision for these traits. It is empty at their first call."""
     return []
 
 
@@ -129,6 +133,7 @@ def checked(given: Arguments) -> tuple[int, ...] | None:
 
 
 def _decide(given: Arguments, precision: str | None) -> Decision | None:
+    """Check and route the first call of its kind. Return None if it needs the slower, general path."""
     if (batch := checked(given)) is None or isinstance(given.dropout_p, Tensor) or given.query.is_meta:
         return None
     if reason := uncovered(given):
@@ -144,6 +149,7 @@ def _decide(given: Arguments, precision: str | None) -> Decision | None:
 
 
 def as_call(given: Arguments, batch: tuple[int, ...], baseline: Baseline) -> Attention:
+    """Return the forward pass of checked arguments, against the way that PyTorch would take."""
     x = given.operands(batch)
     return Attention(x, None, puts_tokens_first(given.query, baseline), baseline, autograd.needs_gradients(x))
 

@@ -32,6 +32,7 @@ class Operands(NamedTuple):
         return 1 / (1 - self.dropout) if self.dropout < 1 else 0.0
 
     def problem(self, bias_grad: bool = False) -> Problem:
+        """Return the call as numbers, which is all that routes and plans look at."""
         *batch, heads, queries, size = self.query.shape
         *_, key_heads, keys, value_size = self.value.shape
         mask: MaskKind | None = None
@@ -68,6 +69,7 @@ def result_layouts(x: Operands, saved: Saved | None, tokens_first: bool) -> list
 
 
 def _layout(shape: tuple, tokens_first: bool) -> tuple[tuple, tuple]:
+    """Return the shape with dense strides, in which heads and tokens swap places if `tokens_first`."""
     order, strides, span = list(range(len(shape))), [0] * len(shape), 1
     if tokens_first:
         order[-3], order[-2] = order[-2], order[-3]

@@ -1,4 +1,4 @@
-"""Take the route of a pass on tensors. Autograd lies above this."""
+"""Run a pass of attention by its route: on our kernels, or by unfused products. Autograd lies above this."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -21,6 +21,7 @@ from dotwise.runtime.bypass import past_the_drop_in
 from dotwise.runtime.compat import flags
 
 USUAL_HEADS = (64, 128)
+"""The head sizes whose kernels are compiled ahead when the kernel cache is empty."""
 
 
 def run(route: Route, x: Operands, saved: Saved | None, tokens_first: bool) -> tuple[Tensor, ...]:
@@ -45,6 +46,7 @@ def run(route: Route, x: Operands, saved: Saved | None, tokens_first: bool) -> t
 
 
 def is_on_kernels(route: Route, x: Operands) -> bool:
+    """Return whether the fused kernels run the call. They need a scale that is 0 or a normal float32."""
     return route.plan is not None and (not x.scale or is_normal(x.scale))
 
 
@@ -79,10 +81,12 @@ def by_products(precision: str | None) -> unfused.Multiply:
 
 
 def laid_out(results: Sequence[Tensor], layouts: list[tuple[tuple, tuple]]) -> tuple[Tensor, ...]:
+    """Copy each result into a tensor of the shape and strides that `layouts` has for it."""
     return tuple(x.new_empty_strided(*layout).copy_(x) for x, layout in zip(results, layouts, strict=True))
 
 
 def _run_reference(route: Route, x: Operands, saved: Saved | None, tokens_first: bool) -> tuple[Tensor, ...]:
+    """Run a pass without our fused kernels, by unfused steps with the route's scheme."""
     assert route.scheme is not None
     multiply = partial(_by_scheme, route.scheme) if route.scheme.pieces else by_products("highest")
     if saved is None:
@@ -108,6 +112,7 @@ def _readable(x: Tensor) -> Tensor:
 
 
 def _readable_mask(mask: Tensor) -> Tensor:
+    """Return the mask, or a copy if it is lazily negated or its rows lie over 2^31 elements apart."""
     return (
         mask.resolve_neg() if mask.stride(-2) < 2**31 else mask.clone(memory_format=torch.contiguous_format)
     )
@@ -116,6 +121,7 @@ def _readable_mask(mask: Tensor) -> Tensor:
 def _build(
     route: Route, inputs: list[Tensor], layouts: list[tuple[tuple, tuple]], tokens_first: bool
 ) -> Callable:
+    """Compile or find the pipeline for these inputs. The backward pass's kernels compile beside it."""
     # Triton is imported only when a kernel is first needed.
     from dotwise.ops.attention.launches import Job
     from dotwise.ops.attention.probe import make_probe
@@ -145,6 +151,7 @@ def _backward_launches(route: Route, inputs: list[Tensor]) -> tuple:
 
 
 def _launches_of(route: Route, inputs: list[Tensor]) -> tuple:
+    """Return the launches that a route would make for these inputs, or none if it is PyTorch's."""
     from dotwise.ops.attention.launches import Job
 
     problem = route.request.problem

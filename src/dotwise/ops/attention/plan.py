@@ -1,4 +1,8 @@
-"""The plans of attention: which kernels run a pass, and with which tiles."""
+"""The plans of attention: which kernels run a pass, and with which tiles.
+
+A main kernel holds a tile of tokens, and streams blocks of other tokens past it. It takes a head's channels
+in chunks of one width.
+"""
 
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, NamedTuple
@@ -14,7 +18,9 @@ Role = Literal["forward", "queries", "both", "keys", "values"]
 """What a main kernel computes: the output, or a gradient. "both" means those of the keys and the values."""
 
 LARGEST_HEAD = 256
+"""The largest head size that the kernels take."""
 LEAST_CHUNK = 32
+"""A head that is wider than this is cut into no narrower chunks."""
 LEAST_BLOCK = 32
 """TMA moves no fewer query statistics at a time."""
 SLAB = 32
@@ -69,6 +75,7 @@ class Plan:
 
     @property
     def redo_rows(self) -> int:
+        """The tokens in a tile of the kernels that recompute flagged heads in float64."""
         return 32 if max(self.keys.whole, self.values.whole) <= 64 else 16
 
     @property
@@ -88,6 +95,7 @@ class Plan:
         return frozenset((*main, self.name("split"), self.name("redo")))
 
     def form(self, problem: Problem, mask_adjacent: bool) -> Form:
+        """Return the options that are compiled into this plan's kernels for such a problem."""
         masks = problem.mask == "boolean", problem.mask == "bias", mask_adjacent
         options = problem.dropout > 0, self.descriptors, self.warp_specialised
         return Form(FUSED[self.scheme.name], self.keys, self.values, *masks, *options)

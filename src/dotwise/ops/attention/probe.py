@@ -63,10 +63,12 @@ def make_probe(job: Job) -> Probe:
 
 
 def _viewed(judge: Judge, shape: tuple[int, ...]) -> Judge:
+    """Return the judge for a result that has yet to be viewed in this shape."""
     return replace(judge, pick=lambda x: judge.pick(x.view(shape)))
 
 
 def _tokens_first(judge: Judge) -> Judge:
+    """Return the judge for a gradient that has each token's heads side by side."""
     return replace(judge, pick=lambda x: judge.pick(x.flatten(0, 1).flatten(2, 3).transpose(1, 2)))
 
 

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from dotwise.runtime.shapes import round_up
 
 VECTOR_BYTES = 16
+"""The widest load of one thread."""
 
 LOG_PITCH = 32
 """Each head's log-sum-exp is padded to a multiple of this, as PyTorch's is."""
@@ -68,6 +69,7 @@ class Layout(NamedTuple):
     mask: tuple[int, ...]
     """The mask's strides, with one more for keys."""
     mask_reading: Literal["vectors", "adjacent", "strided"]
+    """Whether a row of the mask is read in aligned vectors, value by value, or with a stride."""
     tokens_first: bool
     """Whether the results have each token's heads side by side."""
     out: tuple[int, ...] = ()

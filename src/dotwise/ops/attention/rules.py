@@ -30,6 +30,9 @@ EXACT_LENGTH = 128
 
 @dataclass(frozen=True)
 class Rules(policy.Rules):
+    """The sizes of a pass, rounded so that similar calls share a route, with the estimates that the policy
+    compares."""
+
     problem: Problem
     is_backward: bool
     training: bool
@@ -72,6 +75,7 @@ class Rules(policy.Rules):
 def rules_for(
     problem: Problem, backward: bool, training: bool, baseline: Baseline | None, tf32: bool
 ) -> Rules:
+    """Return the rules for a pass, with its sizes rounded."""
     (*batch, group), queries, keys, key_size, value_size, causal, mask, dropout, bias_grad = problem
     small = too_small(queries, problem.heads * queries * (min(keys, queries) if causal else keys))
     lengths = (x if x <= EXACT_LENGTH else round_size(round_up(x, LEAST_BLOCK)) for x in (queries, keys))
@@ -106,16 +110,12 @@ def is_small(query: Tensor, key: Tensor, *_: object, causal: bool = False) -> bo
 
 
 def beyond_kernels(problem: Problem) -> str | None:
+    """Return why the kernels cannot take a problem this large, or None if they can."""
     if max(problem.key_size, problem.value_size) > LARGEST_HEAD:
         return f"heads are of size {LARGEST_HEAD} at most, not {max(problem.key_size, problem.value_size)}"
     # The rows of the pieces, and of the five query statistics, are numbered in 32 bits.
-    if (
-        5
-        * max(
-            problem.heads * (problem.queries + LONGEST_BLOCK),
-            problem.key_heads * (problem.keys + LONGEST_BLOCK),
-        )
-        >= 2**31
-    ):
+    query_rows = problem.heads * (problem.queries + LONGEST_BLOCK)
+    key_rows = problem.key_heads * (problem.keys + LONGEST_BLOCK)
+    if 5 * max(query_rows, key_rows) >= 2**31:
         return "there are too many tokens for the kernels"
     return None

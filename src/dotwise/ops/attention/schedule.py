@@ -14,12 +14,15 @@ PLAYED = 2**13
 
 
 class Work(NamedTuple):
+    """The tiles of one main kernel, which are the same for each head."""
+
     heads: int
     blocks: numpy.ndarray
     """The number of blocks that each tile of a head meets, the most first."""
 
 
 def find_work(problem: Problem, rows: int, block: int, of_keys: bool) -> Work:
+    """Count the blocks that each tile of so many `rows` meets. The tiles are of queries, or `of_keys`."""
     starts = numpy.arange(0, problem.keys if of_keys else problem.queries, rows)
     if of_keys:
         blocks = numpy.maximum(-(-problem.queries // block) - starts // block * problem.causal, 0)

@@ -1,6 +1,7 @@
 """Attention and its gradients in PyTorch operations, with the products left to the caller.
 
 Queries are taken a block at a time, so memory grows with the length unless autograd records the steps.
+Throughout, `x` holds a call's query, key, value, mask and options.
 """
 
 from collections.abc import Callable, Iterator
@@ -40,9 +41,11 @@ class Block(NamedTuple):
     """The saved output, over all of those keys."""
 
     def dropped(self, x: Tensor) -> Tensor:
+        """Apply this block's dropout to a tensor shaped like its scores."""
         return x if self.gains is None else x * self.gains
 
     def seen(self, x: Tensor) -> Tensor:
+        """Zero what a causal mask hides in a tensor shaped like this block's scores."""
         return x if self.hidden is None else x.masked_fill(self.hidden, 0)
 
 
@@ -62,10 +65,12 @@ def per_key(multiply: Multiply, a: Tensor, b: Tensor, key_heads: int, alpha: flo
 
 
 def _folded(x: Tensor, heads: int) -> Tensor:
+    """Join the tokens of the query heads that share a key head, so that so many `heads` are left."""
     return x.reshape(*x.shape[:-3], heads, x.shape[-3] // heads * x.shape[-2], x.shape[-1])
 
 
 def mask_rows(mask: Tensor, rows: slice) -> Tensor:
+    """Return a mask's part for these queries. A mask of one row serves them all."""
     return mask if mask.shape[-2] == 1 else mask[..., rows, :]
 
 
@@ -170,6 +175,7 @@ def _held_back(x: Operands, tokens: Tensor) -> Tensor:
 
 
 def _specials(tokens: Tensor) -> Tensor:
+    """Keep only the Inf and NaN of a tensor, with zeros elsewhere."""
     return torch.where(tokens.abs() < inf, 0, tokens)
 
 

@@ -29,7 +29,11 @@ from dotwise.runtime.signature import PLAIN
 
 
 def _take(offer: Offer, *arguments: Any, **options: Any) -> Tensor:
-    """Run one call of `scaled_dot_product_attention` on our kernels, or leave it to PyTorch."""
+    """Run one call of `scaled_dot_product_attention` on our kernels, or leave it to PyTorch.
+
+    The `offer` comes from the drop-in. It has the precision, any reason why the call must stay PyTorch's,
+    `theirs` to run PyTorch's own steps, and `note` if a report is watching.
+    """
     given = Arguments(*arguments, **options)
     if kernel_is_chosen():
         return aten.left_alone(_leave(offer, given, CHOSEN))
@@ -127,6 +131,7 @@ def _traced_with_dropout(offer: Offer, given: Arguments, batch: tuple[int, ...])
 
 
 def _on_a_gpu(*arguments: Any, **options: Any) -> tuple[Attention, Attention] | None:
+    """Return the forward and backward pass that a GPU would make of a call, for a forecast."""
     given = Arguments(*arguments, **options)
     if any(x.is_nested for x in given.tensors) or (batch := checked(given)) is None:
         return None

@@ -28,7 +28,9 @@ class Layer(NamedTuple):
     """A call of a convolution, reduced to numbers."""
 
     problems: tuple[Problem, ...]
+    """The passes that the call asks for: one forward, or up to two gradients."""
     bias_stride: int | None
+    """The bias's stride, or None if there is no bias."""
     baseline: Baseline
     rough_flops: float
     backward: bool
@@ -72,6 +74,7 @@ class Arguments(NamedTuple):
         return self.weight.shape[1] * self.groups if self.transposed else self.weight.shape[0]
 
     def by_torch(self, wanted: tuple[bool, ...] | None = None) -> Any:
+        """Run the call by PyTorch's operator, for the gradients that are `wanted` or else the call's own."""
         if self.grad is None:
             return torch.convolution(*self[:9])
         given = self.grad, self.input, self.weight, [self.channels], *self.settings
@@ -170,6 +173,7 @@ def count_flops(given: Arguments) -> float:
 
 
 def _output_shape(given: Arguments, window: Window, extra: tuple[int, ...]) -> tuple[int, ...]:
+    """Return the output's shape. `extra` is a transposed layer's output padding."""
     sizes = []
     for size, taps, stride, padding, dilation, more in zip(
         given.input.shape[2:], given.weight.shape[2:], *window[:3], extra, strict=True
@@ -180,4 +184,5 @@ def _output_shape(given: Arguments, window: Window, extra: tuple[int, ...]) -> t
 
 
 def _strided(x: Tensor, forecast: bool) -> Strided:
+    """Return a tensor's shape, strides and alignment. A forecast takes it to be aligned."""
     return Strided(tuple(x.shape), x.stride(), forecast or x.data_ptr() % 16 == 0)

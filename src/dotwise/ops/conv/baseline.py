@@ -2,6 +2,8 @@
 
 Its time for like layers varies several times over, with the method that it picks. A route takes it at its
 best, so that a close call is left to it.
+
+fprop is the forward pass, dgrad the input's gradient, and wgrad the weight's.
 """
 
 from math import ceil, inf, prod, sqrt
@@ -35,9 +37,11 @@ TRANSFORMED_IMAGES, TRANSFORMED_LARGE = 1.3, 2
 USUALLY, USUALLY_VOLUMES = 1.1, 3
 """For a prediction, cuDNN's usual time over its best, and the same for wgrad in three dimensions."""
 SMALL_CHANNELS, SMALL_SIDE = 256, 64
+"""A layer with at most so many channels, and images of at most this side, counts as small."""
 FLOAT64 = 4
 """How many times as long cuDNN takes in float64."""
 TF32_CHANNELS = 128
+"""With fewer channels or filters, cuDNN does not always use TF32 where it may."""
 
 # The rest are counted in the FLOPs of plain FMA that would take as long.
 NATIVE = {Pass.FPROP: (230, 24), Pass.DGRAD: (400, 22), Pass.WGRAD: (0, 68)}
@@ -48,6 +52,7 @@ TUNED_TAPS, TUNED_TAP, STRIDED = 25, 15, 1.4
 """cuDNN takes depthwise layers with channels last. It has tuned kernels for up to so many taps, with a time
 for each tap, and a factor for dgrad with a stride."""
 UNTUNED_TAP = {Pass.FPROP: 20, Pass.DGRAD: 20, Pass.WGRAD: 150}
+"""What cuDNN takes for each tap of a larger depthwise filter, in each pass."""
 FEW_CHANNELS, FEW_TILE, FEW_TERM = 64, 32, 5.4
 """With so few channels or filters, cuDNN's wgrad takes a time for each product of tiles with this side."""
 
@@ -100,6 +105,7 @@ def unrouted_time(flops: float, values: int, itemsize: int, gpu: Gpu) -> float:
 
 
 def _depthwise_work(problem: Problem) -> float:
+    """Return what PyTorch takes for a depthwise pass, in the FLOPs of plain FMA that take as long."""
     kind, taps = problem.kind, problem.taps
     values = prod((problem.input if kind is Pass.DGRAD else problem.output).shape)
     if problem.input.strides[1] == 1 and len(problem.window.stride) > 1:

@@ -22,6 +22,7 @@ from dotwise.runtime.bypass import past_the_drop_in
 from dotwise.runtime.shapes import spelt
 
 QUICK, THOROUGH = Sample(2, 8), Sample(4, 32)
+"""The images and channels that a quick judge and a thorough one compute in float64."""
 
 
 @dataclass(slots=True)
@@ -109,6 +110,8 @@ class Convolution(Call[Route]):
 
 
 def _bound(step: Step, route: Route) -> tuple[float, float]:
+    """Return a pass's bound in two parts: relative to each element's own terms, and to the largest
+    element's."""
     if step.scheme is not None and step.way != "float32":
         k = padded_k(step.problem, step.plan) if step.way == "kernels" else step.problem.k
         return relative_bound(step.scheme, k), 0

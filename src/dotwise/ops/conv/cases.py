@@ -29,6 +29,7 @@ PASSES = {"forward": (), "input gradient": (True, False, False), "weight gradien
 
 
 def _load(layer: tuple[int, int, int], wanted: tuple[bool, ...], device: torch.device) -> tuple[Any, ...]:
+    """Return a layer's input, weight, the output's gradient if one is `wanted`, and which gradients are."""
     batch, channels, side = layer
     torch.manual_seed(0)
     input, grad = (torch.randn(batch, channels, side, side, device=device) for _ in range(2))
@@ -66,6 +67,8 @@ def contenders(device: torch.device, level: str = "highest", peers: bool = True)
 
 
 def trials(device: torch.device) -> list[Trial]:
+    """List a small call for each scheme and pass, which `dotwise calibrate` checks."""
+
     def trial(scheme: str, wanted: tuple[bool, ...]) -> tuple[Convolution, Any]:
         input, weight, grad, _ = _load((2, 64, 8), wanted, device)
         # A huge value leaves the others of its image and channel faint, so the guard redoes their sums.

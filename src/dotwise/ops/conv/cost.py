@@ -31,6 +31,7 @@ PORTABLE = 1.8
 
 
 def host_time(plan: Plan) -> float:
+    """Return the host's seconds to launch a plan's kernels."""
     return TWO_LAUNCHES + LAUNCH * (_launches(plan) - 2)
 
 

@@ -30,7 +30,7 @@ forward, backward = torch.ops.dotwise.convolution.default, torch.ops.dotwise.con
 
 
 def record(given: Arguments, precision: str | None) -> Any:
-    """Return what PyTorch's operator returns."""
+    """Call our operator in place of PyTorch's, and return the results in the form that PyTorch's has."""
     if given.grad is None:
         return forward(*given[:9], precision)
     results = iter(backward(*given, precision))
@@ -43,6 +43,7 @@ def _unpack(arguments: tuple) -> Arguments:
 
 
 def _wanted(given: Arguments, result: Any) -> Tensor | list[Tensor]:
+    """Drop the gradients that are not wanted, since our backward operator returns a list of tensors."""
     return (
         result
         if given.grad is None
@@ -51,12 +52,14 @@ def _wanted(given: Arguments, result: Any) -> Tensor | list[Tensor]:
 
 
 def _compute(*arguments: Any) -> Tensor | list[Tensor]:
+    """Run either operator on real memory."""
     given = _unpack(arguments)
     result = past_the_drop_in(follow, route_of(given, arguments[-1]), pipeline.run, given)[1]
     return _wanted(given, past_the_drop_in(given.by_torch) if result is None else result)
 
 
 def _shapes(*arguments: Any) -> Tensor | list[Tensor]:
+    """Return the results of either operator for fake tensors."""
     return _wanted(given := _unpack(arguments), given.by_torch())
 
 

@@ -60,6 +60,8 @@ class Reach(NamedTuple):
 
 
 class Grids(NamedTuple):
+    """The grids of a pass's two operands, and how the taps move over the first."""
+
     first: Grid
     second: Grid
     reaches: tuple[Reach, ...]
@@ -72,6 +74,7 @@ class Grids(NamedTuple):
 
 
 def find_grids(problem: Problem) -> Grids:
+    """Lay out both operands of a pass, with as few cells of padding as will do."""
     (first, second, _), is_dgrad = problem.images, problem.kind is Pass.DGRAD
     reaches = tuple(map(_dgrad_reach if is_dgrad else _fprop_reach, problem.axes))
     lines = tuple(each.line for each in reaches)
@@ -95,6 +98,7 @@ def _of_filters(filters: Images) -> Grid:
 
 
 def _fprop_reach(axis: Axis) -> Reach:
+    """Lay an axis out for the forward pass or the weight's gradient, in which taps read the input."""
     # Pixels that no tap meets are left out.
     step = gcd(axis.stride, axis.dilation) if axis.taps > 1 else axis.stride
     line = Line(0, axis.stride // step, step, axis.padding)

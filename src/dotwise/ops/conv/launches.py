@@ -1,4 +1,7 @@
-"""Turn a convolution's plan into launches: what each kernel is told, and which buffers lie between them."""
+"""Turn a convolution's plan into launches: what each kernel is told, and which buffers lie between them.
+
+fprop is the forward pass, dgrad the input's gradient, and wgrad the weight's.
+"""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -42,6 +45,7 @@ GUARD_TILES, GUARD_RESIDENT = 512, 2
 MEASURING_PROGRAMS = 512
 """About so many programs find the scales of channels. Each ends with an atomic operation on every scale."""
 REDUCE_RESIDENT = 8
+"""How many programs that add up wgrad's slices share an SM."""
 SHARED_REGISTERS = 128
 """Each thread's registers, where two programs of two warpgroups share an SM."""
 
@@ -92,6 +96,7 @@ class Job:
     varying: ClassVar = ("problem", "plan", "bias_stride")
 
     def launches(self) -> Launches:
+        """List the launches in order: the table of taps, the scales, the split, the product and the guard."""
         problem, work, tile = self.problem, self._work, self.plan.tile
         scratch = {
             PIECES: (self._piece_rows * tile.width, torch.float16),
@@ -115,6 +120,7 @@ class Job:
         return self.given_variant or Variant((a, b), last)
 
     def _prepare(self) -> Launch:
+        """Return the launch that writes the table of taps and clears the statistics."""
         problem, grids, words = self.problem, self._grids, self._statistics[-1]
         axes, weight = problem.axes, problem.images[2 if self.plan.is_wgrad else 1]
         filter = prepare.Filter(
@@ -132,6 +138,8 @@ class Job:
         return Launch(name, prepare.dotwise_conv_prepare, programs, buffers, fixed, 4, 1, pdl=pdl)
 
     def _split(self, scheme: Scheme | None) -> Launch:
+        """Return the launch that cuts both operands into a scheme's pieces, or with None finds their
+        scales."""
         plan, readings, grids = self.plan, self.variant.readings, self._grids[:2]
         width, pdl = plan.tile.width, plan.warp_specialised
         form = SplitForm(scheme, SPLIT_BLOCK // width, width, plan.is_wgrad, readings, pdl)
@@ -218,6 +226,7 @@ class Job:
         return self._guard(guard_images.dotwise_conv_guard_images, bands * across, buffers, fixed)
 
     def _guard_weight(self) -> Launch:
+        """Return the launch of the guard of wgrad."""
         problem, width = self.problem, self.plan.tile.width
         down, across = self._filter_pitch // width, ceil(problem.images[1].channels / guard_weight.SIDE.value)
         tiles = self._work.slices * problem.window.groups * down * across
@@ -305,6 +314,8 @@ class Job:
 
     @cached_property
     def _regions(self) -> tuple[Region, ...]:
+        """Where each operand's pieces and statistics lie in the buffers that both share."""
+
         def region(side: int, grid: Grid) -> Region:
             chunks, (amaxes, counts) = self._work.chunks[side], self._statistics[2 * side : 2 * side + 2]
             return Region._make(
@@ -326,11 +337,13 @@ class Job:
         return Argument("i64", -1 if self.bias_stride is None else self.bias_stride)
 
     def _tiling(self, down: int, across: int) -> Tiling:
+        """Return the kernels' description of so many tiles of fprop or dgrad."""
         grids = self._grids
         counts = divisors(down, across, prod(grids.spreads))
         return Tiling._make([*counts, self._cells, divisors(*grids.spreads), *integers(grids.taps)])
 
     def _slicing(self, down: int, across: int) -> Slicing:
+        """Return the kernels' description of so many tiles of wgrad."""
         sizes = integers(self._grids.windows, self._work.depth, self._filter_pitch // self.plan.tile.width)
         counts = divisors(down, across, self.problem.window.groups)
         return Slicing._make([*sizes, *counts, *integers(self.problem.images[1].channels)])
@@ -349,6 +362,7 @@ def _memory(x: Images, vectors: bool = False, dense: bool = False) -> Memory:
 
 
 def _lines(grid: Grid) -> Lines:
+    """Return an operand's grid as the kernels take it."""
     cells, phases, steps, leads = zip(*grid.lines, strict=True)
     spans = divisors(*(line.cells * line.phases for line in grid.lines))
     return Lines(spans, divisors(*phases), integers(*cells), integers(*steps), integers(*leads))

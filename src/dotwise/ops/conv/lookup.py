@@ -42,6 +42,7 @@ def route_on(given: Arguments, precision: str | None, card: Gpu) -> Route:
 
 @cache_routes
 def _slot(*_: Any) -> list[Route]:
+    """Return the list that holds the route for these traits. It is empty at their first call."""
     return []
 
 
@@ -52,6 +53,7 @@ def _decide(
     flags: OwnFlags | None,
     card: Gpu | None = None,
 ) -> Route:
+    """Describe a call as numbers, read PyTorch's settings, and route it."""
     if isinstance(layer := describe(given, forecast=card is not None and not given.input.is_cuda), str):
         return leave(layer, device, precision)
     allowed = None if flags is None else flags.tf32

@@ -30,16 +30,19 @@ def _with_own_flags(*arguments: Any) -> Convolution:
 
 
 def _with_relu(input: Tensor, weight: Tensor, bias: Tensor | None, *window: Any) -> Convolution:
+    """Parse `cudnn_convolution_relu`."""
     stride, padding, dilation, groups = window
     given = Arguments(input, weight, bias, stride, padding, dilation, False, [0], groups)
     return Convolution(given, relu=True)
 
 
 def _with_sum_and_relu(input: Tensor, weight: Tensor, addend: Tensor, alpha: Any, *rest: Any) -> Convolution:
+    """Parse `cudnn_convolution_add_relu`."""
     return replace(_with_relu(input, weight, *rest), addend=(addend, 1 if alpha is None else alpha))
 
 
 def _backward(grad: Tensor, input: Tensor, weight: Tensor, _: object, *rest: Any) -> Convolution:
+    """Parse `convolution_backward`, whose last argument says which gradients are wanted."""
     return Convolution(Arguments._make((input, weight, None, *rest[:-1], grad, tuple(rest[-1]))))
 
 
@@ -53,6 +56,7 @@ def _is_small(input: Tensor, weight: Tensor, *_: object) -> bool:
 
 
 def _is_small_with_own_flags(input: Tensor, weight: Tensor, *rest: Any) -> bool:
+    """Return whether no level takes a call of `_convolution`, whose last argument allows TF32."""
     return input.dtype is not torch.float32 or rough_flops(input, weight) < MIN_FLOPS[rest[-1]]
 
 

@@ -28,6 +28,7 @@ def reading_of(x: Images) -> Reading:
 
 
 def operand(name: str) -> tuple[str, Argument]:
+    """Declare a float32 buffer of that name, which need not be aligned."""
     return floats(name, aligned=False)
 
 

@@ -1,6 +1,8 @@
 """Turn a patch embedding into plain products, by copying each patch of the image into a row (im2col).
 
 Its stride equals its filter's size. With so few channels, the convolution kernels would mostly add padding.
+
+fprop is the forward pass, and wgrad the weight's gradient.
 """
 
 from math import prod

@@ -1,4 +1,4 @@
-"""Take a convolution's route on tensors. Autograd lies above this."""
+"""Run a convolution by its route, one pass after another. Autograd lies above this."""
 
 from collections.abc import Callable
 from functools import partial
@@ -32,6 +32,7 @@ def run(route: Route, given: Arguments) -> Any:
 
 
 def _run_step(route: Route, number: int, given: Arguments) -> Tensor:
+    """Run the route's pass of that number. Its function is built at the first call."""
     step = route.steps[number]
     a, b = given.operands(step.problem.kind)
     if (launch := route.pipelines.get(number)) is None:
@@ -61,6 +62,7 @@ def _by_torch(step: Step) -> Launch:
 
 
 def _build(route: Route, step: Step, device: int) -> Launch:
+    """Compile or find the kernels of a pass, and return the function that launches them."""
     # Triton is imported only when a kernel is first needed.
     from dotwise.ops.conv.direct.launches import DirectJob
     from dotwise.ops.conv.launches import Job

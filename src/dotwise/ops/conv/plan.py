@@ -1,4 +1,9 @@
-"""The plans of a convolution: which kernels can compute a pass, and with which tiles."""
+"""The plans of a convolution: which kernels can compute a pass, and with which tiles.
+
+fprop is the forward pass, dgrad the input's gradient, and wgrad the weight's. A tap is one position of the
+filter. The split lays an image out in **cells**, each a pixel or a zero of the padding, and a stride deals
+those out to several **phases**.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -106,6 +111,7 @@ class Work(NamedTuple):
 
 
 def find_work(problem: Problem, grids: Grids, plan: Plan) -> Work:
+    """Count the chunks, rows and tiles of a problem under a plan."""
     (a, b, out), tile, groups = problem.images, plan.tile, problem.window.groups
     chunks = ceil(a.channels / tile.width), ceil(b.channels / tile.width)
     first, second = (groups * n * grid.phases * grid.cells for n, grid in zip(chunks, grids[:2], strict=True))
@@ -119,6 +125,7 @@ def find_work(problem: Problem, grids: Grids, plan: Plan) -> Work:
 
 
 def make_plans(problem: Problem, grids: Grids, scheme: Scheme, gpu: Gpu) -> Iterator[Plan]:
+    """Yield a plan for each tile that the card has, and for wgrad with each useful number of slices."""
     target, is_wgrad = gpu.target, problem.kind is Pass.WGRAD
     assert target.unit is not None
     for shape in (_specialised if target.warpgroups else _portable)(scheme, target, is_wgrad):
@@ -132,6 +139,7 @@ def make_plans(problem: Problem, grids: Grids, scheme: Scheme, gpu: Gpu) -> Iter
 
 
 def _specialised(scheme: Scheme, target: Target, is_wgrad: bool) -> Iterator[Tile]:
+    """Yield Hopper's tiles, each with as many stages as shared memory holds."""
     for rows, columns, width, warps in SHAPES[scheme.products]:
         tile = Tile(rows, columns, width, width, warps, 0)
         room = (target.shared_memory // tile.resident - SPARE_BYTES) // (2 * scheme.pieces * (rows + columns))
@@ -141,6 +149,7 @@ def _specialised(scheme: Scheme, target: Target, is_wgrad: bool) -> Iterator[Til
 
 
 def _portable(scheme: Scheme, target: Target, is_wgrad: bool) -> Iterator[Tile]:
+    """Yield the tiles of the kernels in plain Triton."""
     assert target.unit is not None
     depth = min(target.unit.block_depth(scheme), WIDE)
     for width in (WIDE, NARROW):

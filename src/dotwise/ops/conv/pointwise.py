@@ -108,5 +108,6 @@ def _by_pixel(x: Images, whole_batch: bool = False) -> Strided | None:
 
 
 def _turned(x: Strided) -> Strided:
+    """Swap the last two dimensions."""
     shape, strides = ((*each[:-2], each[-1], each[-2]) for each in x[:2])
     return Strided(shape, strides, x.aligned)

@@ -86,6 +86,7 @@ def _direct_probe(job: DirectJob) -> Probe:
 
 
 def _probe(job: Job | DirectJob, a: Tensor, b: Tensor, bias: Tensor | None, bound: float) -> Probe:
+    """Return the probe of a small job on these operands, with its float64 judge."""
     judge, (shape, strides, _) = judge_pass(job.problem, a, b, bias, Sample()), job.problem.tensors[2]
     judge = replace(judge, pick=lambda flat, pick=judge.pick: pick(flat.as_strided(shape, strides)))  # type: ignore[misc]
     inputs = tuple(x.as_strided((x.numel(),), (1,)) for x in (a, b, a if bias is None else bias))

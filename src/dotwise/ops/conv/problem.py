@@ -74,6 +74,8 @@ class Images(NamedTuple):
 
 
 class Problem(NamedTuple):
+    """One pass, with the shape and strides of each tensor, whether it is read or written."""
+
     kind: Pass
     window: Window
     input: Strided
@@ -154,4 +156,5 @@ def _images(x: Strided, grouped: int, groups: int) -> Images:
 
 
 def _led(values: Sequence[int], filler: int) -> tuple[int, ...]:
+    """Pad the values for an image's axes with leading fillers, to three."""
     return (*[filler] * (AXES - len(values)), *values)

@@ -1,4 +1,7 @@
-"""One pass of a convolution by PyTorch's own kernels, in whatever type its operands have."""
+"""One pass of a convolution by PyTorch's own kernels, in whatever type its operands have.
+
+fprop is the forward pass, dgrad the input's gradient, and wgrad the weight's.
+"""
 
 from collections.abc import Callable
 
@@ -42,9 +45,8 @@ def without_tf32(problem: Problem) -> Callable[[Tensor, Tensor, Tensor | None], 
 
     def run(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
         if is_line:
-            result = cudnn.convolve_without_tf32(a.contiguous().unsqueeze(2), b.unsqueeze(2), window, extra)[
-                :, :, 0
-            ]
+            images, filters = a.contiguous().unsqueeze(2), b.unsqueeze(2)
+            result = cudnn.convolve_without_tf32(images, filters, window, extra)[:, :, 0]
         else:
             result = cudnn.convolve_without_tf32(a, b, window, extra)
         return result if bias is None else result.add_(bias.view(spread))

@@ -39,6 +39,8 @@ def by_pieces(problem: Problem, a: Tensor, b: Tensor, bias: Tensor | None, schem
 
 
 class _Operand:
+    """An operand's pieces, with a scale for each index of the two dimensions that are `kept`."""
+
     def __init__(self, x: Tensor, grouped: int, groups: int, kept: tuple[int, int], scheme: Scheme) -> None:
         x, self._summed = x.unflatten(grouped, (groups, -1)), [i for i in range(x.ndim + 1) if i not in kept]
         amaxes = x.nan_to_num(0, 0, 0).abs().amax(self._summed, keepdim=True)
@@ -49,5 +51,6 @@ class _Operand:
         """Masks of the faint values, among which are Inf and NaN, and of the nonzero values."""
 
     def statistics(self, shape: tuple[int, ...]) -> host.RowStatistics:
+        """Return each scale's exponent and its counts of faint values and of terms, in that shape."""
         faint, terms = (each.sum(self._summed, dtype=torch.float64).view(shape) for each in self.marks)
         return host.RowStatistics(self._shift.view(shape), faint, terms, faint >= 0, faint + torch.inf)

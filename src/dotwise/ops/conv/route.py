@@ -46,6 +46,7 @@ class Step(NamedTuple):
     plan: Any = None
     """The plan of our kernels, or the product's route if the way is "product"."""
     choice: Any = None
+    """The routing policy's choice for this pass."""
 
 
 class Request(NamedTuple):
@@ -57,6 +58,7 @@ class Request(NamedTuple):
     setting: str
     """PyTorch's own precision setting for cuDNN."""
     product_setting: str
+    """PyTorch's own precision setting for products."""
     imitation: toolchain.Imitation | None
     short_of_memory: bool = False
     card: Gpu | None = None
@@ -89,6 +91,7 @@ def leave(reason: str, device: torch.device, precision: str | None) -> Route:
 
 @cache_routes
 def find_route(request: Request) -> Route:
+    """Route each pass of a call, and join their routes into one."""
     name, machine, tf32 = request.precision, find_machine(request, request.device), request.uses_tf32
     precision = level_of("tf32" if tf32 else "ieee") if name is None else lookup(name)
     steps = tuple([_find_step(each, request, precision, machine, tf32) for each in request.layer.problems])

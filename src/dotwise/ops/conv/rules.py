@@ -40,6 +40,9 @@ float64."""
 
 @dataclass(frozen=True)
 class Rules(policy.Rules):
+    """A pass with rounded sizes, so that similar calls share a route, and the estimates that the policy
+    compares."""
+
     problem: Problem
     short_k: int
     """The exact length of a weight gradient's sums, or `SHORT_K` if they are longer."""
@@ -48,6 +51,7 @@ class Rules(policy.Rules):
     fallback: Fallback
     """What runs if the policy declines."""
     of_backward: bool
+    """Whether the pass belongs to a call of `convolution_backward`."""
     is_far_apart: bool
     """Whether a tensor spans more values than the 32-bit offsets of the direct kernels reach."""
     product: Choice | None
@@ -82,6 +86,7 @@ class Rules(policy.Rules):
         return plan.scheme
 
     def flaw(self, plan: AnyPlan, named: bool) -> str | None:
+        """Return why a plan cannot or should not run this pass, or None."""
         if isinstance(plan, DirectPlan):
             return TOO_LARGE if self.is_far_apart else None
         if not isinstance(plan, Plan):

@@ -6,10 +6,8 @@ import torch
 from torch import Tensor
 
 from dotwise.numerics.schemes import Scheme, lookup
-from dotwise.runtime.dtypes import NARROW
+from dotwise.runtime.dtypes import NARROW, UP_TO_FLOAT32
 from dotwise.runtime.shapes import broadcast_batch
-
-OUT_DTYPES = (torch.float32, *NARROW)
 
 _FLOAT32 = torch.finfo(torch.float32)
 
@@ -40,7 +38,8 @@ def check_alike(name: str, x: Any, other_name: str, other: Any, mixed: bool = Fa
 
 def is_narrow(a: Tensor, b: Tensor) -> bool:
     """Return whether one operand is float16 or bfloat16, and the other is one of those or float32."""
-    return (a.dtype in NARROW or b.dtype in NARROW) and a.dtype in OUT_DTYPES and b.dtype in OUT_DTYPES
+    first, second = a.dtype, b.dtype
+    return (first in NARROW or second in NARROW) and first in UP_TO_FLOAT32 and second in UP_TO_FLOAT32
 
 
 def dtype_if_mixed(
@@ -56,7 +55,7 @@ def dtype_if_mixed(
     for name, x in operands.items():
         if x is not None or name != "bias":
             check_tensor(name, x)
-        if x is not None and x.dtype not in OUT_DTYPES:
+        if x is not None and x.dtype not in UP_TO_FLOAT32:
             raise TypeError(
                 f"{name} is {x.dtype}, which does not mix with 16-bit floats; convert it with .to()"
             )
@@ -99,8 +98,9 @@ def as_matrices(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 def check_out_dtype(out_dtype: object, dtype: torch.dtype) -> None:
     if out_dtype == dtype:
         return
-    if out_dtype not in OUT_DTYPES:
-        raise TypeError(f"unsupported out_dtype {out_dtype!r}; use one of {', '.join(map(str, OUT_DTYPES))}")
+    if out_dtype not in UP_TO_FLOAT32:
+        choices = ", ".join(map(str, UP_TO_FLOAT32))
+        raise TypeError(f"unsupported out_dtype {out_dtype!r}; use one of {choices}")
     if not dtype.is_floating_point:
         raise TypeError(f"out_dtype {out_dtype} needs real floating-point operands, not {dtype}")
 

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from dotwise.numerics.schemes import LEVELS
-from dotwise.ops.gemm.arguments import OUT_DTYPES, is_narrow
+from dotwise.ops.gemm.arguments import is_narrow
 from dotwise.ops.gemm.autograd import needs_operator, product
 from dotwise.ops.gemm.lookup import find_route
 from dotwise.ops.gemm.small import is_small_with_copies
+from dotwise.runtime.dtypes import UP_TO_FLOAT32
 from dotwise.runtime.signature import PLAIN
 
 
@@ -50,7 +51,7 @@ def _multiply(precision: str, a: Tensor, b: Tensor, bias: Any) -> Tensor | None:
 
 
 def _is_dense(x: Any) -> bool:
-    return type(x) in PLAIN and x.layout is torch.strided and not x.is_nested and x.dtype in OUT_DTYPES
+    return type(x) in PLAIN and x.layout is torch.strided and not x.is_nested and x.dtype in UP_TO_FLOAT32
 
 
 WITHOUT_CASTS: dict[str, Callable[..., Tensor | None]] = {

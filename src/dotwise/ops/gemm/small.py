@@ -34,10 +34,13 @@ def hand_back(
     shape = b.shape
     if len(shape) != 2 or 2 * a.numel() * shape[not layer] >= MIN_FLOPS:
         return None
+    dtype = a.dtype
+    are_alike = dtype is b.dtype
+    upcasts = dtype is not torch.float32 or not are_alike
     # Operands of one 16-bit dtype give that dtype, unless float32 is asked for.
-    if out_dtype is not torch.float32 and (out_dtype is not None or a.dtype is b.dtype is not torch.float32):
+    gives_float32 = out_dtype is torch.float32 or (out_dtype is None and not (upcasts and are_alike))
+    if not gives_float32:
         return None
-    upcasts = not a.dtype is b.dtype is torch.float32
     if upcasts and not (is_narrow(a, b) and is_small_with_copies(a, b, shape[not layer])):
         return None
     if regions.in_use or transforms_are_active() or any_autocast() or a.is_nested:

@@ -59,14 +59,12 @@ def backward(
     """Return the gradient of each of `given.tensors` that is `wanted`, and None for the others."""
     run, size, needs = Recurrence(route, given, True), len(Saved._fields), given.with_tensors(wanted)
     grad = run.new_rows(run.problem.outputs).zero_() if grads[0] is None else given.as_rows(grads[0])
-    of_lasts, of_firsts, of_weights = (
-        _by_layer(grads[1:], run),
-        list[Sequence[Tensor]](),
-        list[Tensor | None](),
-    )
+    of_lasts, needs_hidden = _by_layer(grads[1:], run), bool(needs.states[0])
+    of_firsts: list[Sequence[Tensor]] = []
+    of_weights: list[Tensor | None] = []
     for number, (layer, flags) in reversed([*enumerate(zip(given.weights(), needs.weights(), strict=True))]):
         own = Saved(*saved[number * size : (number + 1) * size])
-        inner, of_states = _differentiate_layer(run, layer, own, grad, of_lasts[number], needs.states[0])
+        inner, of_states = _differentiate_layer(run, layer, own, grad, of_lasts[number], needs_hidden)
         of_firsts.insert(0, of_states)
         of_weights[:0] = _weight_gradients(run, own, inner, flags)
         if number or needs.input:
@@ -81,6 +79,7 @@ def _by_layer(states: Sequence[Any], run: Recurrence) -> list[tuple]:
     """Return each layer's part of the states, or of their gradients, of which any may be None."""
     problem = run.problem
     if problem.layers == 1:
+        # A small layer waits for the host, and each `split` would cost it a few microseconds.
         return [tuple(states)]
     parts = ([None] * problem.layers if x is None else x.split(problem.directions) for x in states)
     return [*zip(*parts, strict=True)]
@@ -105,7 +104,7 @@ def _differentiate_layer(
     own: Saved,
     grad: Tensor,
     of_lasts: Sequence[Tensor | None],
-    needs_hidden: Any,
+    needs_hidden: bool,
 ) -> tuple[Inner, Sequence[Any]]:
     """Run a layer's steps backward. Return the gradients inside it, and those of its first two states.
 

@@ -3,6 +3,9 @@
 Each row's weights are added up again, so a saved log-sum-exp may be PyTorch's own, and may have lost the
 row's sum to a huge bias. It normalises a row only if it counts keys that this call lacks, as in ring
 attention.
+
+P is the attention weights, dO the output's gradient, and dP and dS the gradients of the weights and of the
+scores.
 """
 
 from typing import Any, NamedTuple

@@ -6,6 +6,7 @@ from dotwise.numerics.attention import guard_share
 from dotwise.numerics.schemes import Scheme
 
 GROUP_ROWS = 64
+"""The rows of a tile that one warpgroup takes."""
 REGISTERS = 512
 """A Hopper SM has so many registers for each thread of a warpgroup, to share among all warpgroups."""
 
@@ -51,15 +52,19 @@ class Form(_Compiled):
     keys: Channels
     values: Channels
     boolean: bool
+    """Whether there is a boolean mask. With `biased`, a float mask is added to the scores."""
     biased: bool
     mask_adjacent: bool
+    """Whether the mask has a stride of 1 along the keys."""
     dropout: bool
     descriptors: bool
+    """Whether pieces are loaded by TMA."""
     pdl: bool
     """Whether kernels use programmatic dependent launch, and so may start while the one before ends."""
 
     @property
     def share(self) -> float:
+        """The share of a result's magnitude that faint values may cost it before the guard recomputes it."""
         return guard_share(self.scheme)
 
     @property
@@ -78,6 +83,8 @@ class Wanted(_Compiled):
 
 @dataclass(frozen=True)
 class Tile(_Compiled):
+    """The tile of a main kernel, and how its registers and shared memory are used."""
+
     rows: int
     """The number of tokens that a program holds."""
     block: int
@@ -92,6 +99,7 @@ class Tile(_Compiled):
 
     @property
     def groups(self) -> int:
+        """The number of consumer warpgroups."""
         return self.rows // GROUP_ROWS
 
     @property

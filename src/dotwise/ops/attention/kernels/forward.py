@@ -1,4 +1,8 @@
-"""The steps of the forward pass. A program holds a tile of queries, and streams keys and values past it."""
+"""The steps of the forward pass. A program holds a tile of queries, and streams keys and values past it.
+
+`FORM` holds the options that are compiled in. The guard flags a row that faint values may have spoiled, and a
+later kernel recomputes it.
+"""
 
 from typing import Any, NamedTuple
 
@@ -56,6 +60,7 @@ def open_queries(
 
 @triton.jit
 def start_softmax(tokens: tl.tensor) -> tl.tuple:
+    """Return each row's running maximum and sum before its first block of keys."""
     return filled(tokens, LOWEST), filled(tokens, 0.0)
 
 

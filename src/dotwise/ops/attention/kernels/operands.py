@@ -21,6 +21,7 @@ def descale_for(amax_bits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def largest_bits(chunks: tl.tuple) -> tl.tensor:
+    """Return the bits of each row's largest magnitude, over all chunks of channels."""
     amax = tl.max(magnitude_bits(chunks[0]), 1)
     for chunk in tl.static_range(1, len(chunks)):
         amax = tl.maximum(amax, tl.max(magnitude_bits(chunks[chunk]), 1))

@@ -1,4 +1,8 @@
-"""The three main kernels in plain Triton, for any target and the interpreter. A program takes one tile."""
+"""The three main kernels in plain Triton, for any target and the interpreter. A program takes one tile.
+
+It holds that tile in float16 pieces, and streams past it blocks of the other operands, which an earlier
+kernel has split. P is the attention weights, and dQ, dK and dV are the gradients.
+"""
 
 import triton
 import triton.language as tl

@@ -42,6 +42,8 @@ class Block(NamedTuple):
 def find_rows(
     x: tl.tensor, strides: Strides, block: Block, OF_KEYS: tl.constexpr, CHANNELS: tl.constexpr
 ) -> tl.tuple:
+    """Return the pointers to a block's queries in `x`, or with `OF_KEYS` its keys, and a mask of those that
+    exist."""
     geometry = block.geometry
     head = open_head(x, strides, geometry, block.head, geometry.keys if OF_KEYS else geometry.queries)
     return locate(head, block.keys if OF_KEYS else block.queries, tl.arange(0, CHANNELS.whole), CHANNELS.size)
@@ -88,6 +90,7 @@ def with_keys(block: Block, first: tl.tensor) -> Block:
 
 @triton.jit
 def is_seen(block: Block) -> tl.tensor:
+    """Return which of a block's scores exist and are not hidden by a causal mask."""
     geometry, queries, keys = block.geometry, block.queries[:, None], block.keys[None, :]
     return (queries < geometry.queries) & (keys < geometry.keys) & (keys <= queries + geometry.diagonal)
 
@@ -132,14 +135,16 @@ def exact_scores(block: Block, q: tl.tensor, k: tl.tensor, FORM: tl.constexpr) -
 
 
 @triton.jit
-def powers(scores: tl.tensor, row_max: tl.tensor) -> tl.tensor:
+def exp_below(scores: tl.tensor, row_max: tl.tensor) -> tl.tensor:
+    """Return exp(scores - row_max) in float64. A row that sees no key gives zeros."""
     return tl.exp(scores.to(tl.float64) - tl.where(row_max == float("-inf"), 0.0, row_max).to(tl.float64))
 
 
 @triton.jit
 def exact_weights(scores: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor) -> tl.tensor:
+    """Return a block of the softmax's weights, rounded to float32 and held in float64."""
     inverse = tl.where(row_sum == 0, 0.0, tl.full(row_sum.shape, 1.0, tl.float64) / row_sum.to(tl.float64))
-    return (powers(scores, row_max[:, None]) * inverse[:, None]).to(tl.float32).to(tl.float64)
+    return (exp_below(scores, row_max[:, None]) * inverse[:, None]).to(tl.float32).to(tl.float64)
 
 
 @triton.jit
@@ -154,11 +159,13 @@ def drop(block: Block, x: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def find_dp(block: Block, g: tl.tensor, v: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    """Return the gradients of a block's weights, dP = dO Vᵀ, after dropout."""
     return drop(block, tl_dot(g, v.T, "ieee"), FORM).to(tl.float32).to(tl.float64)
 
 
 @triton.jit
 def exact_ds(block: Block, weights: tl.tensor, dp: tl.tensor, delta: tl.tensor) -> tl.tensor:
+    """Return the gradients of a block's scores, dS = P * (dP - delta), with zeros where they are hidden."""
     return tl.where(is_seen(block), weights * (dp - delta.to(tl.float64)[:, None]), 0.0)
 
 
@@ -175,7 +182,7 @@ def softmax_statistics(
         k, v = load_keys(block, FORM)
         scores = exact_scores(block, q, k, FORM)
         new_max = tl.maximum(row_max, tl.max(scores, 1))
-        row_scale, weights = powers(row_max, new_max), powers(scores, new_max[:, None])
+        row_scale, weights = exp_below(row_max, new_max), exp_below(scores, new_max[:, None])
         row_max, row_sum = new_max, row_sum * row_scale + tl.sum(weights, 1)
         if g is not None:
             terms = tl.where(is_seen(block), weights * find_dp(block, g, v, FORM), 0.0)

@@ -22,6 +22,7 @@ STEP, FIRST_MIXER, SECOND_MIXER = map(tl.constexpr, attention.MIXERS)
 
 @triton.jit
 def open_mask(buffers: Buffers, geometry: Geometry, head: tl.tensor) -> Head:
+    """Return where this head's mask starts, with its stride along the queries."""
     return open_head(buffers.mask, geometry.mask, geometry, head, geometry.queries)
 
 
@@ -185,11 +186,13 @@ def draw_codes(seed: tl.tensor, numbers: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def query_codes(buffers: Buffers, geometry: Geometry, head: tl.tensor, queries: tl.tensor) -> tl.tensor:
+    """Draw each of these queries' random number for dropout."""
     return draw_codes(buffers.seed, head.to(tl.int64) * geometry.queries + queries)
 
 
 @triton.jit
 def key_codes(buffers: Buffers, keys: tl.tensor) -> tl.tensor:
+    """Draw each of these keys' random number for dropout, which all heads share."""
     return draw_codes(buffers.seed, (-keys - 1).to(tl.int64))
 
 

@@ -24,6 +24,7 @@ class QueryStatistics(NamedTuple):
 
 @triton.jit
 def find_statistics(buffers: Buffers, geometry: Geometry, head: tl.tensor) -> QueryStatistics:
+    """Return pointers to one head's statistics."""
     first = buffers.statistics + head.to(tl.int64) * geometry.padded_queries
     step = geometry.heads.to(tl.int64) * geometry.padded_queries
     return QueryStatistics(first, first + step, first + step * 2, first + step * 3, first + step * 4)

@@ -1,6 +1,9 @@
 """A running sum of weights times a streamed operand, with its scale and the guard's test of its rows.
 
 Each row of each block of weights gets a scale of its own, and the sum is rescaled by powers of two to match.
+
+A **descale** is the inverse of a scale. A value is **faint** if it is so small beside its scale that its
+float16 pieces lose bits.
 """
 
 from typing import Any, NamedTuple
@@ -74,6 +77,7 @@ def scaled_term(
 
 @triton.jit
 def make_term(before: Sum, row_scale: tl.tensor, weights: tl.tensor, SCHEME: tl.constexpr) -> Term:
+    """Scale each row of a block of weights, and split it into a term for the sum `before` it."""
     largest = tl.max(tl.abs(weights), 1)
     shift = shift_block(before, row_scale, largest)
     return scaled_term(before, row_scale, largest, shift, weights * power_of_two(shift)[:, None], SCHEME)
@@ -90,9 +94,10 @@ def store_sum(
     BLOCK: tl.constexpr,
     FORM: tl.constexpr,
 ) -> tl.tensor:
-    """Store each row times its factor.
+    """Store a sum's rows, with their scales undone and each times its `factor`.
 
-    Return whether it is finite, and large beside what faint values lose.
+    `descales` are those of the streamed operand's channels. Return for each row whether it passes the guard:
+    it must be finite, and large beside what faint values may have cost it.
     """
     widest = tl.max(descales[0])
     for chunk in tl.static_range(1, len(descales)):

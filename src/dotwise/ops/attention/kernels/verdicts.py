@@ -2,6 +2,9 @@
 
 Those three are the head's flag, and the bits of two allowances that the dQ kernel leaves for the dK and dV
 kernel.
+
+An allowance is the largest scale that a tile may have before its faint values count as harmful. One is for
+the scores, and one for dP, the gradients of the weights.
 """
 
 import triton
@@ -14,11 +17,13 @@ INFINITY = tl.constexpr(0x7F800000)
 
 @triton.jit
 def find_verdict(verdicts: tl.tensor, key_head: tl.tensor) -> tl.tensor:
+    """Return a pointer to a key head's flag, which its two allowances follow."""
     return verdicts + 1 + key_head.to(tl.int64) * FIELDS
 
 
 @triton.jit
 def clear_verdict(verdicts: tl.tensor, key_head: tl.tensor) -> None:
+    """Lower a key head's flag and set its allowances to Inf. Head 0 also lowers the call's flag."""
     if key_head == 0:
         tl.store(verdicts, 0)
     for field in tl.static_range(FIELDS):

@@ -69,6 +69,7 @@ def store_pixels(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor, VECTOR
 
 @triton.jit
 def offset_of(image: tl.tensor, places: tl.tuple, strides: Strides) -> tl.tensor:
+    """Return the offset of an image's first channel at these places along its axes."""
     offset = image * strides.image
     for axis in tl.static_range(len(places)):
         offset += places[axis] * strides.axes[axis]
@@ -77,6 +78,7 @@ def offset_of(image: tl.tensor, places: tl.tuple, strides: Strides) -> tl.tensor
 
 @triton.jit
 def find_place(places: tl.tuple, taps: tl.tuple, window: Window, AXIS: tl.constexpr) -> tl.tensor:
+    """Return the place along one axis that these taps read for these held pixels."""
     return places[AXIS] * window.strides[AXIS] + window.starts[AXIS] + taps[AXIS] * window.dilations[AXIS]
 
 

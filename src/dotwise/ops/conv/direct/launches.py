@@ -1,4 +1,7 @@
-"""Turn the plan of a direct convolution into launches."""
+"""Turn the plan of a direct convolution into launches.
+
+fprop is the forward pass, dgrad the input's gradient, and wgrad the weight's.
+"""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -66,6 +69,7 @@ class DirectJob:
         return replace(self.plan.form, vectors=self.variant[:2])
 
     def _images(self) -> Launch:
+        """Return the launch of a depthwise fprop or dgrad."""
         variant, form = self.variant, self._form
         buffers = (floats("a", variant.read_in_vectors), operand("b"), operand("bias"), RESULT)
         bias = Argument("i32", -1 if self.bias_stride is None else self.bias_stride)
@@ -73,6 +77,7 @@ class DirectJob:
         return Launch(self.plan.name, kernels.dotwise_depthwise_images, programs, buffers, fixed, WARPS, 1)
 
     def _weight(self, sums: tuple[str, Argument]) -> Launch:
+        """Return the launch of wgrad, which writes its `sums` to the result or to the partial sums."""
         problem, variant, form = self.problem, self.variant, self._form
         buffers = floats("a", variant.read_in_vectors), floats("b", variant.held_in_vectors), sums
         kernel, fixed = kernels.dotwise_depthwise_weight, (*self._geometry(), Argument("i32", self._depth))
@@ -109,6 +114,7 @@ class DirectJob:
 
     @property
     def _read_and_held(self) -> tuple[Strided, Strided]:
+        """The tensor that the taps read, and the one of which a program holds a tile."""
         _, _, input, output, _ = self.problem
         return (output, input) if self.problem.kind is Pass.DGRAD else (input, output)
 
@@ -123,10 +129,12 @@ class DirectJob:
 
 
 def _has_vectors(x: Strided) -> bool:
+    """Return whether a tensor has its channels last, in aligned fours."""
     others = x.shape[1], x.strides[0], *x.strides[2:]
     return x.aligned and x.strides[1] == 1 and not any(each % VECTOR for each in others)
 
 
 def _strides(x: Strided, vectors: bool) -> kernels.Strides:
+    """Return a tensor's strides as a kernel's arguments. With `vectors`, they are declared multiples of 4."""
     image, channel, *axes = (Argument("i32", each, VECTOR if vectors else 1) for each in x.strides)
     return kernels.Strides(image, Constant(1) if vectors else channel, tuple(axes))

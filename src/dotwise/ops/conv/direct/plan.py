@@ -1,4 +1,7 @@
-"""The plan of a direct convolution: its kernel, its tile and its estimated time."""
+"""The plan of a direct convolution: its kernel, its tile and its estimated time.
+
+fprop is the forward pass, dgrad the input's gradient, and wgrad the weight's.
+"""
 
 from dataclasses import dataclass
 from math import ceil, prod
@@ -106,6 +109,7 @@ def count_tiles(problem: Problem, form: Form) -> int:
 
 
 def estimate(problem: Problem, plan: DirectPlan, gpu: Gpu) -> Estimate:
+    """Return a plan's seconds on the card and on the host."""
     form, launches = plan.form, 1 + (plan.slices > 1)
     if form.filters:
         gather = GEMM_PIXEL * max(problem.window.stride[-1] / GEMM_STRIDE, 1)
@@ -127,6 +131,7 @@ def _has_channels_last(problem: Problem) -> bool:
 
 
 def _depthwise_form(problem: Problem) -> Form:
+    """Pick a depthwise kernel's tile, and how many taps it unrolls."""
     *lines, width = problem.weight.shape[2:]
     strip = min(STRIPS, key=lambda each: ceil(width / each) * (each + 1))
     is_dgrad, is_last = problem.kind is Pass.DGRAD, _has_channels_last(problem)
@@ -142,5 +147,6 @@ def _depthwise_form(problem: Problem) -> Form:
 
 
 def _gemm_form(problem: Problem, gpu: Gpu) -> Form:
+    """Pick the tile of wgrad's implicit GEMM."""
     tile = (64, 16) if prod(problem.weight.shape[1:]) <= 16 else (32, 32)
     return Form(*tile, (1,) * len(problem.window.stride), 32, in_float64=gpu.target.multiplies("fp64"))

@@ -1,6 +1,7 @@
 """The arguments of the convolution kernels, and how a program finds a pixel, a tap and a tile.
 
-`ops/conv/grid.py` explains cells and phases. A **slab** is one chunk of one group's channels.
+A tap is one position of the filter. The split lays an image out in **cells**, each a pixel or a zero of the
+padding, and a stride deals those out to several **phases**. A **slab** is one chunk of one group's channels.
 """
 
 from typing import Any, NamedTuple
@@ -146,6 +147,7 @@ def load_flat(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def scaled(cell: tl.tuple, factors: tl.tuple, addends: tl.tuple) -> tl.tuple:
+    """Return cell * factor + addend along each of the three axes."""
     z = cell[0] * factors[0] + addends[0]
     return z, cell[1] * factors[1] + addends[1], cell[2] * factors[2] + addends[2]
 

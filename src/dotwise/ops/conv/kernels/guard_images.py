@@ -4,6 +4,8 @@ Trained layers nearly always hold some faint values, so the guard first screens 
 blocks, by a quick test. Only where that fails does it apply the exact one, and sum tiles again in float64.
 
 Blocks are filters by windows, so that a warp's lanes read neighbouring pixels.
+
+A value is **faint** if it is so small beside its scale that its float16 pieces lose bits.
 """
 
 from typing import Any, NamedTuple
@@ -92,6 +94,7 @@ def open_windows(
 
 @triton.jit
 def of_filters(statistics: tl.tensor, region: Region, index: tl.tensor, mask: tl.tensor) -> RowStatistics:
+    """Load the scales and the counts that the split has left for these filters."""
     counts = statistics + region.counts + 2 * index
     faint, terms = tl.load(counts, mask, 0), tl.load(counts + 1, mask, 0)
     return summarise(load_shift(statistics, region, index, mask), faint, terms == 0, terms == 1, UNWEIGHED)
@@ -243,9 +246,8 @@ def dotwise_conv_guard_images(
             )
             band = open_windows(statistics, taps, out, regions[0], tiling, (group, phase), numbers)
             # One filter may spoil all its sums, so a program's tiles must not all hold the same filters.
-            across = divide(across + (tl.cast(tile, tl.int32) - across) // tl.num_programs(0), tiling.across)[
-                1
-            ]
+            turn = (tl.cast(tile, tl.int32) - across) // tl.num_programs(0)
+            across = divide(across + turn, tiling.across)[1]
             start, end = across * span, tl.minimum((across + 1) * span, out.channels)
             # With a stride, dgrad has phases without any tap.
             if any_unusual(band.statistics) | (odd_filters & (load_tap(taps, 0).total > 0)):

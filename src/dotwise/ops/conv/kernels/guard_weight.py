@@ -2,6 +2,8 @@
 
 What fails the test is summed again in float64, slice by slice. Two sparse channels often never meet, and
 their sum of zero fails beside a single faint value. So a tile with few failures is redone element by element.
+
+A value is **faint** if it is so small beside its scale that its float16 pieces lose bits.
 """
 
 from typing import Any, NamedTuple

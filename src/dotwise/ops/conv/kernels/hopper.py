@@ -1,7 +1,10 @@
 """The products of a convolution's pieces on Hopper, in Gluon, with a producer warp that loads by TMA.
 
-The kernels are persistent: a program stays on its SM and takes tile after tile. The arithmetic is that of
-`portable`.
+The kernels are persistent: a program stays on its SM and takes tile after tile. They sum as the portable
+kernels do. fprop is the forward pass, dgrad the input's gradient, and wgrad the weight's.
+
+Both kinds of warp are `given` the ring of stages in shared memory, the table of taps, where each operand's
+pieces lie, how the result is tiled, and the number of tiles.
 """
 
 from triton.experimental import gluon
@@ -63,6 +66,7 @@ def sum_blocks(
 
 @gluon.jit
 def indices(part: gl.tensor, row: gl.tensor, column: gl.tensor) -> gl.tuple:
+    """Return the row and column indices of a part of a tile, from its first `row` and `column`."""
     rows = row + gl.arange(0, part.shape[0], gl.SliceLayout(1, part.type.layout))
     columns = column + gl.arange(0, part.shape[1], gl.SliceLayout(0, part.type.layout))
     return rows[:, None], columns[None, :]
@@ -70,6 +74,7 @@ def indices(part: gl.tensor, row: gl.tensor, column: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def spread(values: gl.tensor, part: gl.tensor) -> gl.tensor:
+    """Give one value for each column the layout that the columns have in this part of a tile."""
     return gl.convert_layout(values, gl.SliceLayout(0, part.type.layout))
 
 

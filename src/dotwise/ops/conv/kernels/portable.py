@@ -1,4 +1,8 @@
-"""The products of a convolution's pieces, for any card and for the interpreter."""
+"""The products of a convolution's pieces, for any card and for the interpreter.
+
+fprop is the forward pass, dgrad the input's gradient, and wgrad the weight's. A tap is one position of the
+filter.
+"""
 
 import triton
 import triton.language as tl

@@ -1,7 +1,7 @@
-"""The first launch of a pass: clear the statistics, and write the table of taps that the other kernels
-follow.
+"""The first launch of a pass: clear the statistics, and write the table of taps for the other kernels.
 
-A tap is one position of the filter. `ops/conv/grid.py` explains cells and phases.
+A tap is one position of the filter. The split lays an image out in **cells**, each a pixel or a zero of the
+padding, and a stride deals those out to several **phases**.
 """
 
 from typing import Any, NamedTuple
@@ -13,7 +13,9 @@ from dotwise.ops.conv.kernels.addressing import TAP_FIELDS, Lines, Tap
 from dotwise.split.addressing import grid_dependency_wait
 
 CLEARED = tl.constexpr(4096)
+"""The words of statistics that one program clears."""
 TAPS = tl.constexpr(128)
+"""The entries of the table that are written at a time."""
 
 
 class Filter(NamedTuple):
@@ -40,7 +42,10 @@ def write_taps(table: tl.tensor, numbers: tl.tensor, filter: Filter, lines: Line
     """Write the entries of the taps with these numbers, by the phase of the result that each feeds."""
     count = filter.taps[0] * filter.taps[1] * filter.taps[2]
     zero = numbers * 0
-    phase, rank, total, dealt, cell, offset, shifts = zero, zero, zero + 1, zero, zero, zero.to(tl.int64), ()
+    # Built up axis by axis: the result's phase that a tap feeds, and its rank among that phase's total taps.
+    phase, rank, total = zero, zero, zero + 1
+    # Likewise the operand's phase and cell that it reads, and its offsets in the filter and in the window.
+    read_phase, cell, offset, shifts = zero, zero, zero.to(tl.int64), ()
     inner = count
     for axis in tl.static_range(3):
         inner //= filter.taps[axis]
@@ -52,10 +57,10 @@ def write_taps(table: tl.tensor, numbers: tl.tensor, filter: Filter, lines: Line
         alike = (filter.taps[axis] - tap % period + period - 1) // period
         phase, rank, total = phase * spread + moved % spread, rank * alike + tap // period, total * alike
         place, phases = (shift + lines.leads[axis]) // lines.steps[axis], lines.phases[axis].value
-        dealt, cell = dealt * phases + place % phases, cell * lines.cells[axis] + place // phases
+        read_phase, cell = read_phase * phases + place % phases, cell * lines.cells[axis] + place // phases
         offset += tap.to(tl.int64) * filter.strides[axis]
         shifts = shifts + (shift,)
-    entry = Tap(dealt * filter.cells + cell, numbers, offset, shifts[0], shifts[1], shifts[2], total)
+    entry = Tap(read_phase * filter.cells + cell, numbers, offset, shifts[0], shifts[1], shifts[2], total)
     for field in tl.static_range(TAP_FIELDS):
         tl.store(
             table + (phase * filter.most + rank) * TAP_FIELDS + field, entry[field], mask=numbers < count

@@ -1,4 +1,4 @@
-"""The last pass of wgrad: add its slices in a fixed order, into the weight's own layout."""
+"""The last pass of a weight's gradient: add its slices in a fixed order, into the weight's own layout."""
 
 from typing import Any, NamedTuple
 

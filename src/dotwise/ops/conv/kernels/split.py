@@ -68,6 +68,7 @@ def load_block(
 
 @triton.jit
 def finite_bits(values: tl.tensor) -> tl.tensor:
+    """Return the bits of each value's magnitude, or 0 for Inf and NaN."""
     return tl.where(magnitude_bits(values) < INFINITY, magnitude_bits(values), 0)
 
 

@@ -1,4 +1,7 @@
-"""The epilogue of the convolution kernels. Rows and columns are indices that broadcast together."""
+"""The epilogue of the convolution kernels. Rows and columns are indices that broadcast together.
+
+A **shift** is the exponent of the power of two by which the split has scaled an image, a filter or a channel.
+"""
 
 import triton
 import triton.language as tl
@@ -23,6 +26,7 @@ def close_sums(
 
 @triton.jit
 def load_shift(statistics: tl.tensor, region: Region, index: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Load the shifts at these places among an operand's statistics."""
     return shift_for(tl.load(statistics + region.amaxes + index, mask, 0))
 
 

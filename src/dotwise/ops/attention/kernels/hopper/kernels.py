@@ -3,6 +3,10 @@ rows.
 
 The kernels are persistent: a program stays on its SM and takes tile after tile. The consumers drift apart, so
 that one's products run while another computes its softmax. The steps are those of the kernels in `portable`.
+
+A kernel hands each warp `given`: the ring of stages in shared memory, the shared memory for held pieces, the
+buffers, the geometry and the order of the tiles. `count` is the number of stages that have passed through the
+ring.
 """
 
 from triton.experimental import gluon
@@ -162,6 +166,8 @@ def consume_dq(
 
 @gluon.jit
 def read_statistic(ring: gl.tuple, stage: gl.tensor, FIELD: gl.constexpr, queries: gl.tensor) -> gl.tensor:
+    """Read one field of a stage's query statistics: 0 for row maxima, 1 for inverse sums, 2 for deltas, or 3
+    for dropout's codes."""
     return ring.blocks[2].index(stage * STREAMED + FIELD).load(queries.type.layout)
 
 
@@ -256,6 +262,7 @@ def as_producer(
     TILE: gl.constexpr,
     OPTION: gl.constexpr,
 ) -> None:
+    """Run the producer, under a name of its own as `as_consumer` explains."""
     fetch(sources, given, FORM, TILE, OPTION)
 
 

@@ -22,6 +22,7 @@ LINE = gl.constexpr(32)
 
 @gluon.jit
 def count_turns(order: Order) -> gl.tensor:
+    """Return how many tiles this program takes."""
     count, programs = order.heads * order.tiles, gl.num_programs(0)
     return count // programs + (tile_at(count // programs) < count).to(gl.int32)
 
@@ -66,6 +67,7 @@ def find_piece(
     CHUNKS: gl.constexpr,
     PIECES: gl.constexpr,
 ) -> gl.base_value:
+    """Return the block of shared memory that holds one piece of one chunk of channels in a stage."""
     return blocks.index(stage * (CHUNKS * PIECES) + (CHUNK * PIECES + PIECE))
 
 

@@ -17,16 +17,19 @@ barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 
 @gluon.constexpr_function
 def sums_layout(width: int) -> gl.NVMMADistributedLayout:
+    """Return the layout of a warpgroup's accumulator with so many columns."""
     return row_layout(width).parent
 
 
 @gluon.jit
 def own_rows(first: gl.tensor, BLOCK: gl.constexpr) -> gl.tensor:
+    """Return a consumer's 64 row indices from `first` on, laid out as its accumulator's rows."""
     return first + gl.arange(0, ROWS, gl.SliceLayout(1, sums_layout(BLOCK)))
 
 
 @gluon.jit
 def own_columns(start: gl.tensor, BLOCK: gl.constexpr) -> gl.tensor:
+    """Return a block's column indices from `start` on, laid out as the accumulator's columns."""
     return start + gl.arange(0, BLOCK, gl.SliceLayout(0, sums_layout(BLOCK)))
 
 
@@ -45,6 +48,7 @@ def pack(x: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def unpack(pairs: gl.tensor) -> gl.tensor:
+    """Undo `pack`, and return the float16 values."""
     twice = gl.join(pairs, pairs).reshape([pairs.shape[0], 2 * pairs.shape[1]])
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [twice], gl.float16, True, 2)
 

@@ -1,4 +1,7 @@
-"""Store the bias's gradient through shared memory and TMA, since plain stores would stall a consumer."""
+"""Store the bias's gradient through shared memory and TMA, since plain stores would stall a consumer.
+
+That gradient is dS, the gradient of the scores.
+"""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
