@@ -31,7 +31,8 @@ Kernels here and in `ops/` work round these traps of Triton's:
 - Small loads are repeated in every layout that uses them. That is why the guard works from memory and not
   from the accumulator.
 - Unless Triton can see which dimension of a load is contiguous, it may lay the lanes along either, and
-  versions differ: 3.6 takes the first, and 3.9 the last. A flat load, as in `load_flat`, fixes the order.
+  versions differ: 3.6 takes the first, and 3.9 the last. `load_flat` fixes the order by a flat load, and
+  `lanes_down` by a hint, which keeps the swizzle of a dot's operand.
 - The interpreter cannot join a scalar comparison to a mask with `&`. Those of 3.7 and 3.8 fail on a constant
   to the left of a tensor in arithmetic.
 - The interpreter cannot multiply bfloat16 and truncates casts to it, so it gets float32 pieces and results.

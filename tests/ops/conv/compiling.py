@@ -30,9 +30,28 @@ def compile_direct(target, groups, number):
     )
 
 
-def list_swizzles():
-    """Return how many phases each buffer of a stem's weight gradient has in shared memory on Hopper."""
+def describe_stem_loads():
+    """Return the layouts in which a stem's weight gradient loads its tiles, and their swizzles' phases."""
     layer = Layer((2, 3, 32, 32), 64, 7, 2, 3)
     problem = layer.problems(layer.draw("meta"))[2]
     launch = DirectJob(problem, make_plan(problem, Gpu(TARGETS["sm_90"], 1))).launches().steps[0]
-    return list(map(int, re.findall(r"maxPhase = (\d+)", launch.compile(gpu_target("sm_90")).asm["ttgir"])))
+    code = launch.compile(gpu_target("sm_90")).asm["ttgir"]
+    return find_layouts(code, "async_copy_global_to_local"), [
+        *map(int, re.findall(r"maxPhase = (\d+)", code))
+    ]
+
+
+def describe_portable_stores():
+    """Return the layouts in which the portable kernel stores a result whose channels come first."""
+    layer = Layer((2, 64, 8, 8), 64)
+    problem = layer.problems(layer.draw("meta"))[0]
+    steps = Job(problem, plans_for(problem, "fp16x3", TARGETS["sm_80"])[0]).launches().steps
+    launch = next(x for x in steps if x.name.startswith("dotwise_conv_images"))
+    return find_layouts(launch.compile(gpu_target("sm_80")).asm["ttgir"], "tt.store")
+
+
+def find_layouts(code, operation):
+    """Return each thread's values and each warp's lanes, along both axes, for every such operation."""
+    pattern = r" = #ttg.blocked<\{sizePerThread = (\[.*?\]), threadsPerWarp = (\[.*?\])"
+    names = re.findall(operation + r" .*!tt.ptr<f32>, (#\w+)>", code)
+    return {re.search(name + pattern, code).groups() for name in names}

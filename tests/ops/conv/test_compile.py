@@ -4,7 +4,12 @@ import pytest
 
 pytest.importorskip("triton", minversion="3.6")
 
-from tests.ops.conv.compiling import compile_direct, compile_kernel, list_swizzles
+from tests.ops.conv.compiling import (
+    compile_direct,
+    compile_kernel,
+    describe_portable_stores,
+    describe_stem_loads,
+)
 from tests.ops.gemm.test_compile import fastest
 from tests.support import on_oldest
 
@@ -39,5 +44,15 @@ def test_the_direct_kernels_compile(compiler, case):
     assert compiler(compile_direct, *case)
 
 
-def test_the_direct_weight_gradient_swizzles_its_tiles_in_shared_memory(compiler):
-    assert min(compiler(list_swizzles)) > 1
+ALONG_PIXELS = {("[1, 1]", "[32, 1]")}
+
+
+@pytest.mark.oldest_triton
+def test_the_direct_weight_gradient_loads_along_the_pixels_into_swizzled_tiles(compiler):
+    layouts, phases = compiler(describe_stem_loads)
+    assert layouts == ALONG_PIXELS
+    assert min(phases) > 1
+
+
+def test_the_portable_kernel_stores_along_the_pixels_if_the_channels_come_first(compiler):
+    assert compiler(describe_portable_stores) == ALONG_PIXELS

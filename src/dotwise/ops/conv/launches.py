@@ -178,7 +178,8 @@ class Job:
         if not plan.warp_specialised:
             kernel = dotwise_conv_weight if plan.is_wgrad else dotwise_conv_images
             buffers = (*stored, (PIECES, pointer_to(torch.float16)), STATISTICS, TABLE)
-            fixed = (*places, Argument("fp32", 1.0), *constants)
+            layout = () if plan.is_wgrad else (Constant(not self.variant.channels_last),)
+            fixed = (*places, Argument("fp32", 1.0), *constants, *layout)
             return Launch(name, kernel, work.tiles, buffers, fixed, tile.warps, tile.stages)
 
         # Gluon is experimental, so another version of Triton may lack what these import and call.

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from dotwise.language import tl_dot
-from dotwise.ops.conv.kernels.addressing import load_flat, unravel
+from dotwise.ops.conv.kernels.addressing import lanes_down, load_flat, unravel
 
 REDUCED_SLICES, REDUCED_VALUES = tl.constexpr(32), tl.constexpr(32)
 
@@ -274,8 +274,10 @@ def dotwise_direct_weight(
         )
         pixel, exists = find_pixel(find_place(places, taps, window, LAST), window.read_sizes[LAST], 1)
         # Flat loads would lose the swizzle in shared memory, and the kernel would take three times as long.
-        values = tl.load(x + (offset + pixel * read.axes[LAST]), inside & exists, 0.0)
-        factors = tl.load(grad + offset_of(image, places, held), has_pixel & (own < group_filters), 0.0)
+        values = tl.load(lanes_down(x, offset + pixel * read.axes[LAST]), inside & exists, 0.0)
+        offset = offset_of(image, places, held)
+        pointers = grad + offset if FORM.vectors[1] else lanes_down(grad, offset)
+        factors = tl.load(pointers, has_pixel & (own < group_filters), 0.0)
         if FORM.in_float64:
             total = tl_dot(factors.T.to(tl.float64), values.to(tl.float64), "ieee", total)
         else:

@@ -146,6 +146,16 @@ def load_flat(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def lanes_down(start: tl.tensor, offsets: tl.tensor) -> tl.tensor:
+    """Return start + offsets, for an access in which a warp's lanes should lie along the first of two axes.
+
+    Where Triton cannot see which neighbours lie side by side, its choice of axis depends on its version.
+    The hint only settles that choice: nothing is known of these offsets' alignment, so no access is widened.
+    """
+    return tl.max_contiguous(start + offsets, [2, 1])
+
+
+@triton.jit
 def scaled(cell: tl.tuple, factors: tl.tuple, addends: tl.tuple) -> tl.tuple:
     """Return cell * factor + addend along each of the three axes."""
     z = cell[0] * factors[0] + addends[0]

@@ -123,7 +123,7 @@ def consume_images(
             shift, bias = load_filters(buffers, out, regions[1], group, columns)
             filters = (spread(shift, sums), spread(bias, sums))
             places = indices(sums, down * TILE.m, first)
-            store_images(buffers, out, regions[0], tiling, (group, phase), places, filters, sums)
+            store_images(buffers, out, regions[0], tiling, (group, phase), places, filters, sums, False)
 
 
 @gluon.jit

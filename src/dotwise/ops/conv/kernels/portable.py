@@ -50,6 +50,7 @@ def dotwise_conv_images(
     one: tl.tensor,
     SCHEME: tl.constexpr,
     TILE: tl.constexpr,
+    CHANNELS_FIRST: tl.constexpr,
 ) -> None:
     """Compute one tile of fprop or dgrad, as a sum over the taps and the chunks of channels."""
     a, b = regions
@@ -69,7 +70,8 @@ def dotwise_conv_images(
     rows, columns = down * TILE_M + tl.arange(0, TILE_M), across * TILE_N + tl.arange(0, TILE_N)
     buffers, total = (result, (bias, bias_stride), statistics), close_sums(sums[0], sums[1], SCHEME, TILE)
     filters = load_filters(buffers, out, b, group, columns)
-    store_images(buffers, out, a, tiling, (group, phase), (rows[:, None], columns[None, :]), filters, total)
+    indices = rows[:, None], columns[None, :]
+    store_images(buffers, out, a, tiling, (group, phase), indices, filters, total, CHANNELS_FIRST)
 
 
 @triton.jit

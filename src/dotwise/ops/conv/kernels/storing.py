@@ -6,7 +6,15 @@ A **shift** is the exponent of the power of two by which the split has scaled an
 import triton
 import triton.language as tl
 
-from dotwise.ops.conv.kernels.addressing import Memory, Region, Slicing, Tiling, divide, locate_outputs
+from dotwise.ops.conv.kernels.addressing import (
+    Memory,
+    Region,
+    Slicing,
+    Tiling,
+    divide,
+    lanes_down,
+    locate_outputs,
+)
 from dotwise.split.pieces import shift_for, unscale
 
 
@@ -57,15 +65,20 @@ def store_images(
     indices: tl.tuple,
     filters: tl.tuple,
     sums: tl.tensor,
+    LANES_DOWN: tl.constexpr,
 ) -> None:
-    """Unscale and store a tile of fprop or dgrad. `filters` is what `load_filters` gives for its columns."""
+    """Unscale and store a tile of fprop or dgrad. `filters` is what `load_filters` gives for its columns.
+
+    With `LANES_DOWN`, a warp stores neighbouring pixels, which lie side by side if the channels come first.
+    """
     result, _, statistics = buffers
     group, phase = place
     rows, columns = indices
     image, _cell, offset, inside = locate_outputs(out, tiling, group, phase, rows)
     shift = load_shift(statistics, region, group * out.number + image, inside)
     values = unscale(sums, shift, filters[0][None, :]) + filters[1][None, :]
-    stored = result + offset + columns.to(tl.int64) * out.channel_stride
+    steps = columns.to(tl.int64) * out.channel_stride
+    stored = lanes_down(result, offset + steps) if LANES_DOWN else result + offset + steps
     tl.store(stored, values, inside & (columns < out.channels))
 
 
