@@ -72,6 +72,7 @@ class Forecast(NamedTuple):
     host: float
     """What the drop-in adds to the host's time."""
     ours: float
+    """The seconds under the drop-in."""
     theirs: float
     """PyTorch's seconds under the program's own flags."""
     float32: float
@@ -208,6 +209,7 @@ class Taken(NamedTuple):
     """An aten operator that the drop-in may take. Both functions get that operator's own arguments."""
 
     parse: Callable[..., Call]
+    """A function that turns the operator's arguments into a `Call`."""
     too_small: Callable[..., bool]
     """A quick test of dtype and size, without the keyword arguments, true only of calls that no level routes.
 
@@ -306,9 +308,12 @@ class Contender:
 
 @dataclass(frozen=True)
 class Benchmark:
+    """What `dotwise bench` needs to time an operator."""
+
     call: Callable[..., Call]
     """A function that makes the call of a case's operands."""
     suites: Mapping[str, Callable[[], list[Case]]]
+    """Functions that list cases, by the name that `--suite` takes."""
     contenders: Callable[[torch.device, str, bool], list[Contender]]
     """A function of a device, a level and whether to add peers. It lists PyTorch's float32 first, and
     "dotwise"."""
@@ -324,6 +329,7 @@ class Operator:
 
     name: str
     taken: Mapping[str, Taken] = field(default_factory=dict)
+    """The aten operators that the drop-in may take."""
     counted: Mapping[str, Callable[..., Counted]] = field(default_factory=dict)
     """Each function gets PyTorch's result, and then the call's positional arguments."""
     callers: tuple[str, ...] = ()
@@ -332,6 +338,7 @@ class Operator:
     """For each caller whose kernel calls nothing on "meta" tensors, a function that makes the calls of
     other devices. It returns the call's result where that kernel cannot, and otherwise None."""
     composites: Mapping[str, Composite] = field(default_factory=dict)
+    """The aten operators that are made of others, and that the drop-in may take whole."""
     watched: Mapping[str, Taken] = field(default_factory=dict)
     """The operators in dotwise's own namespace that the composites call. Only a watcher needs to see them."""
     without_casts: Mapping[str, Callable[..., torch.Tensor | None]] = field(default_factory=dict)

@@ -158,6 +158,7 @@ def explain(
 
 
 def follows_autocast(a: Tensor, precision: str | None) -> bool:
+    """Return whether a call names no precision under autocast, and so is PyTorch's to cast and run."""
     if precision is not None or not flags.any_autocast() or not isinstance(a, Tensor):
         return False
     return _has_autocast(a.device.type) and torch.is_autocast_enabled(a.device.type)

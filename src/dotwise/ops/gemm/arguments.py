@@ -28,6 +28,7 @@ def check_tensors(**values: object) -> None:
 
 
 def check_alike(name: str, x: Any, other_name: str, other: Any, mixed: bool = False) -> None:
+    """Raise unless two named tensors share a device and, unless they may be `mixed`, a dtype."""
     if x.device != other.device:
         raise ValueError(
             f"{name} is on {x.device} but {other_name} is on {other.device}; move one with .to()"
@@ -69,6 +70,7 @@ def _is_scheme(precision: str | None) -> bool:
 
 
 def not_dense_float32(scheme: str | None, kind: object) -> TypeError:
+    """Return the error for operands of a kind that a scheme cannot take."""
     return TypeError(
         f"scheme {scheme!r} takes dense torch.float32, bfloat16, float16 or complex64 operands, not {kind}; "
         "convert them, or use a level"
@@ -106,6 +108,7 @@ def check_out_dtype(out_dtype: object, dtype: torch.dtype) -> None:
 
 
 def check_out(out: Tensor, a: Tensor, b: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+    """Raise unless `out` can take a result of that shape and dtype. An empty one is resized later."""
     check_tensor("out", out)
     if out.device != a.device:
         raise ValueError(f"out is on {out.device} but the operands are on {a.device}")

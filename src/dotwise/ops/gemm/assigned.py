@@ -41,6 +41,7 @@ def _may_gain(precision: str, a: Any, b: Any, axis: int) -> bool:
 
 
 def _multiply(precision: str, a: Tensor, b: Tensor, bias: Any) -> Tensor | None:
+    """Return a @ b + bias by our kernels, or None if the call is wrong or is routed to PyTorch."""
     if a.ndim < 2 or a.shape[-1] != len(b) or a.device != b.device or needs_operator(a, b):
         return None
     if bias is not None and not (_is_dense(bias) and bias.device == a.device and bias.shape == b.shape[1:]):
@@ -51,6 +52,7 @@ def _multiply(precision: str, a: Tensor, b: Tensor, bias: Any) -> Tensor | None:
 
 
 def _is_dense(x: Any) -> bool:
+    """Return whether this is a plain, dense tensor of float32 or a 16-bit float."""
     return type(x) in PLAIN and x.layout is torch.strided and not x.is_nested and x.dtype in UP_TO_FLOAT32
 
 

@@ -90,6 +90,7 @@ class AtenProduct(Product):
         return self.a.transpose(0, 1).flatten(1).contiguous(), self.b.flatten(0, 1).contiguous()
 
     def addition(self) -> Addition:
+        """Return the bias, alpha and beta. With a beta of 0, PyTorch ignores the bias and any NaN in it."""
         if self.bias is None or self.beta == 0:
             return Addition(None, float(self.alpha))
         return Addition(self.bias, float(self.alpha), float(self.beta))
@@ -144,12 +145,14 @@ class AtenProduct(Product):
 
 
 def _is_ordinary(factor: Any) -> bool:
+    """Return whether alpha or beta is a Python number that float32 holds as a normal one."""
     return type(factor) in (int, float) and (factor == 1 or is_normal(factor))
 
 
 def _parse_plain(
     operator: str, a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None, out: Tensor | None = None
 ) -> AtenProduct:
+    """Parse the arguments of `mm` or `bmm`."""
     return AtenProduct(a, b, operator, None, 1, 1, out, False, out_dtype)
 
 
@@ -166,16 +169,22 @@ def _parse_added(
     in_place: bool = False,
     use_gelu: bool | None = None,
 ) -> AtenProduct:
+    """Parse the arguments of `addmm`, `baddbmm`, `addbmm` or `_addmm_activation`."""
     return AtenProduct(
         a, b, operator, bias, alpha, beta, bias if in_place else out, in_place, out_dtype, use_gelu
     )
 
 
 def _small_plain(a: Tensor, b: Tensor, _: object = None) -> bool:
+    """Return whether no level takes this call of `mm` or `bmm`."""
     return a.dtype not in ROUTED or (size := a.numel()) * b.numel() < LEAST_SIZES or _is_thin(size, b)
 
 
 def _small_added(bias: Tensor, a: Tensor, b: Tensor, _: object = None) -> bool:
+    """Return the same for a call with a bias.
+
+    The test is written out, since every small product pays for it.
+    """
     return a.dtype not in ROUTED or (size := a.numel()) * b.numel() < LEAST_SIZES or _is_thin(size, b)
 
 
@@ -189,6 +198,7 @@ _taken = partial(Taken, flags=flag_reader)
 
 
 def _forms(name: str) -> dict[str, Taken]:
+    """Return an operator's overloads by name, each with its parser and its test for small calls."""
     forms = (name + each for each in ("", ".out", ".dtype", ".dtype_out"))
     if "add" not in name:
         return dict.fromkeys(forms, _taken(partial(_parse_plain, name), _small_plain))
@@ -212,6 +222,7 @@ CALLERS = (
     "_transformer_encoder_layer_fwd",
     "_grouped_mm",
 )
+"""The operators whose kernels call those above, so that a prediction must look inside them."""
 
 
 def _count_with_vector(_: Tensor, *arguments: Tensor) -> Counted:

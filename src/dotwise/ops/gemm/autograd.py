@@ -98,6 +98,7 @@ def is_torchs(route: Route, precision: str | None, a: Tensor, b: Tensor, bias: T
 
 
 def _dense_or_sparse(a: Tensor, b: Tensor, precision: str | None, mixed: bool) -> Tensor:
+    """Multiply by `dotwise::matmul`, or by PyTorch's function if the dtype or the layout is not routed."""
     shape, chosen = arguments.result_shape(a.shape, b.shape), None if precision is None else lookup(precision)
     if not (mixed or a.dtype in ROUTED) or a.layout != torch.strided or b.layout != torch.strided:
         if isinstance(chosen, Scheme):
@@ -115,6 +116,8 @@ def _dense_or_sparse(a: Tensor, b: Tensor, precision: str | None, mixed: bool) -
 def _needs_our_derivative(
     route: Route, precision: str | None, a: Tensor, b: Tensor, bias: Tensor | None
 ) -> bool:
+    """Return whether the call may be differentiated, and PyTorch's derivative would not keep its
+    precision."""
     # PyTorch's own derivative follows its flags as they stand by then, which only None allows.
     if route.problem is None or (precision is None and route.engine == "torch"):
         return False
@@ -189,6 +192,7 @@ class _Product(torch.autograd.Function):
 
 
 def _differentiate(keys: Any, a: Tensor, b: Tensor, precision: str | None) -> Tensor:
+    """Run `dotwise::matmul` for the dispatcher's Autograd key."""
     custom_op.prepare_for_modes()
     # Inside `forward` gradients would be off for torch.func's further levels too.
     result = derivatives.below_autograd(custom_op.operator, keys, a, b, precision)

@@ -21,6 +21,7 @@ from dotwise.runtime.compat import storage
 from dotwise.runtime.shapes import Strided, spelt
 
 QUICK_ROWS, QUICK_MATRICES = 64, 4
+"""The rows and the matrices that a quick judge computes in float64."""
 JUDGED = 2**24
 """About how many elements of a result a judge holds, unless it is quick."""
 
@@ -55,6 +56,7 @@ class Product(Call[Route]):
         return self.a, self.b
 
     def addition(self) -> Addition:
+        """Return the bias, alpha and beta, of which a plain product has none."""
         return NO_ADDITION
 
     def route(self, precision: str | None) -> Route:

@@ -54,6 +54,7 @@ def synthetic(shape: str, data: str = "normal") -> list[Case]:
 
 
 def _generate(sizes: tuple[int, ...], data: str, transposed: bool, device: torch.device) -> Pair:
+    """Draw the operands of one case, with B `transposed` in memory if asked."""
     *batch, m, n, k = sizes
     torch.manual_seed(0)
     draw = partial(
@@ -64,6 +65,7 @@ def _generate(sizes: tuple[int, ...], data: str, transposed: bool, device: torch
 
 
 def _gram(sizes: tuple[int, ...], form: str, device: torch.device) -> Pair:
+    """Draw a matrix, and return it with its own transpose in the order that `form` names."""
     a, b = _generate(sizes, "normal", False, device)
     return (a, a.mT) if form == "a@a.T" else (b.mT, b)
 

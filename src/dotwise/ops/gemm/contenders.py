@@ -36,6 +36,7 @@ def contenders(device: torch.device, level: str = "highest", peers: bool = True)
 
 
 def _triton(mode: str, a: Tensor, b: Tensor) -> Run | None:
+    """Return a tuned kernel in one of Triton's own split modes, or None for complex operands."""
     from dotwise.ops.gemm import triton_peer
 
     if a.is_complex():

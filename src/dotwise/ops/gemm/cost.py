@@ -53,6 +53,7 @@ WIDE_TILES = {192: Kernel({3: 3.7}, 450, 1), 256: Kernel({3: 3.5}, 450, 1)}
 
 
 def torch_time(problem: Problem, rates: Rates, sms: int, tf32: bool) -> float:
+    """Return the seconds of PyTorch's kernel at its best, with any copies that it needs first."""
     arithmetic = problem.flops * (1 + TORCH_FIXED_K / problem.k) / (rates.tf32 if tf32 else rates.fp32)
     # BLAS needs a stride of 1, so PyTorch copies an operand that has none. We gather an interleaved one too.
     rest = problem.gathered(problem.interleaved)
@@ -78,6 +79,7 @@ def plan_time(problem: Problem, plan: Plan, rates: Rates, sms: int) -> float:
 
 
 def host_time(plan: Plan) -> float:
+    """Return the host's seconds to launch a plan's kernels."""
     return TWO_LAUNCHES + LAUNCH * (plan.guard_apart + (plan.slices > 1))
 
 
@@ -126,4 +128,5 @@ def _count_skipped(problem: Problem, plan: Plan) -> int:
 
 
 def _bytes(problem: Problem) -> int:
+    """Return the bytes of both operands and of a float32 result."""
     return sum(x.itemsize * problem.elements(x) for x in (problem.a, problem.b)) + 4 * problem.results

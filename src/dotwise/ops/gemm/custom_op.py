@@ -36,6 +36,7 @@ def _shape(a: Tensor, b: Tensor, precision: str | None) -> Tensor:
 
 
 def _over_a_batch(_: Any, axes: tuple, a: Tensor, b: Tensor, precision: str | None) -> tuple[Tensor, int]:
+    """Run the operator under `vmap`, with the mapped dimension as a first batch dimension."""
     a, b = (x[None] if axis is None else x.movedim(axis, 0) for x, axis in ((a, axes[0]), (b, axes[1])))
     rank = max(a.ndim, b.ndim)
     a, b = (x[(slice(None), *[None] * (rank - x.ndim))] for x in (a, b))

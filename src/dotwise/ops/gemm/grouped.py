@@ -56,6 +56,7 @@ class GroupedProduct(Call[Route]):
 
     @property
     def problem(self) -> Problem:
+        """The call as numbers, with a matrix for each group."""
         assert self.offs is not None
         a, b = (
             Operand(x.shape[-2], x.stride(-2), x.stride(-1), (x.stride(0) if x.ndim == 3 else 0,), True)

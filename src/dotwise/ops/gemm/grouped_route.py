@@ -30,6 +30,8 @@ MOST_PADDING = 128
 
 @dataclass(frozen=True)
 class GroupedRules(Rules):
+    """What the routing policy needs to know of a grouped product. Its estimates assume groups of one size."""
+
     owner = "grouped products have"
     schemes = (FP16X3.name, FP16X1.name)
 

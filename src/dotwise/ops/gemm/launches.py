@@ -35,6 +35,7 @@ from dotwise.split.output import Output
 from dotwise.split.plan import Block, split_blocks
 
 GUARD_STAGES = 3
+"""The stages of the guard's loops over K."""
 REDUCE_BLOCKS = {16: (4, 512), 64: (32, 64), inf: (128, 32)}
 """The slices and elements that a program adds at a time, for up to so many slices. Small results need more
 programs."""
@@ -73,6 +74,7 @@ class Job:
     varying: ClassVar[tuple[str, ...]] = ("problem", "plan", "shape", "epilogue", "layout")
 
     def launches(self) -> Launches:
+        """List the launches in order: any gathering, the split, the product, the guard and split-K's sum."""
         problem, plan, layout = self.problem, self.plan, self._layout
         scratch, steps = layout.scratch() if plan.scheme.pieces else {}, []
         for side in plan.gathered:
@@ -94,6 +96,7 @@ class Job:
 
     @cached_property
     def blocks(self) -> Blocks:
+        """The blocks of the split pass and of split-K's sum."""
         slices, operands = self._layout.slices, [self._sources[side].operand for side in self.plan.presplit]
         reduce = (
             next(block for most, block in REDUCE_BLOCKS.items() if slices <= most) if slices > 1 else None
@@ -120,6 +123,7 @@ class Job:
 
     @cached_property
     def _layout(self) -> Layout:
+        """Where the operands' pieces and statistics lie in the scratch memory."""
         problem, plan = self.problem, self.plan
         sides = (1,) if plan.mirrored else (1, 0)
         presplit = tuple(self._sources[side] for side in sides if side in plan.presplit)
@@ -213,6 +217,7 @@ class Job:
         return Launch(plan.product_kernel, kernel, tiles, buffers, fixed, warps, 1, **options)
 
     def _guard(self) -> Launch:
+        """Return the launch of the guard, for a plan that gives it one of its own."""
         plan, side, pdl = self.plan, self.plan.tile.m, self.plan.warp_specialised
         tiles = plan.tiles(self.problem, side) * self._layout.slices
         recompute = plan.recompute and replace(plan.recompute, interpreted=INTERPRETED)
@@ -227,6 +232,7 @@ class Job:
         )
 
     def _reduce(self, slices: int, elements: int) -> Launch:
+        """Return the launch that adds up the slices of K, so many `slices` and `elements` at a time."""
         n, bias, pdl = self.problem.b.rows, self.epilogue.bias_strides, self.plan.warp_specialised
         size = self.problem.a.rows * n
         sizes = (
@@ -275,6 +281,7 @@ class Job:
 
     @property
     def _output(self) -> Output:
+        """The sizes and strides of the result and the bias, as the kernel sees them after any swap."""
         m, n, step = self.problem.a.rows, self.problem.b.rows, -1 if self.plan.swap_ab else 1
         divisor = divisor_of(n, is_narrow=True)
         sizes = [Argument("i32", m), Argument("i32", n, divisor)][::step]

@@ -42,6 +42,7 @@ class _Traits(NamedTuple):
 
 
 def traits(x: Tensor) -> tuple:
+    """Return a tensor's `_Traits` as a plain tuple."""
     if x.layout is not torch.strided:
         return x.shape, x.dtype, x.device, x.layout
     try:
@@ -68,6 +69,7 @@ class Request(NamedTuple):
     """PyTorch's own precision setting."""
     imitation: toolchain.Imitation | None
     opaque: bool = False
+    """Whether an operand is a tensor subclass, whose memory no kernel may read."""
     layer: bool = False
     """Whether the call is a linear layer, a @ b.T + bias."""
     bias: tuple | None = None
@@ -81,6 +83,7 @@ class Request(NamedTuple):
         return _find(*self)
 
     def changed(self, **changes: Any) -> Route:
+        """Return the route of this request with some fields changed."""
         return _find(*self._replace(**changes))
 
     def for_operands(self, a: Tensor, b: Tensor, precision: str) -> Route:
@@ -133,8 +136,10 @@ def find_route(
 def find_hooked_route(a: tuple, b: tuple, precision: str | None) -> Route:
     """Return the route from the `traits` of tensors that have reached the drop-in, and so are plain
     memory."""
-    type = a[2].type
-    return _find(a, b, precision, setting_in_force(type, precision), imitation_for(type, precision))
+    device_type = a[2].type
+    return _find(
+        a, b, precision, setting_in_force(device_type, precision), imitation_for(device_type, precision)
+    )
 
 
 def find_route_on(a: Tensor, b: Tensor, precision: str | None, card: Gpu, mixed: bool = False) -> Route:
@@ -162,6 +167,7 @@ def gradient_routes(route: Route) -> list[Route]:
 
 @cache_routes
 def _find(*fields: Any) -> Route:
+    """Check and route the first call with these fields of a `Request`. Later ones hit the cache."""
     request = Request(*fields)
     a, b = _Traits(*request.a), _Traits(*request.b)
     if request.mixed:

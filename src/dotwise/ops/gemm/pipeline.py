@@ -1,4 +1,7 @@
-"""Take a product's route on tensors. Autograd lies above this."""
+"""Run a product by its route: on our kernels, in PyTorch operations, or by PyTorch's own kernel.
+
+Autograd lies above this.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -138,6 +141,7 @@ def _run_complex(route: Route, a: Tensor, b: Tensor, addition: Addition) -> Tens
 
 
 def _run_torch(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
+    """Return a @ b + bias by PyTorch's own kernel."""
     if bias is not None:
         return torch.nn.functional.linear(a, b.t(), bias)
     if out is not None and out.dtype == a.dtype and a.ndim > 1 and _writable(out, a, b):
@@ -146,6 +150,7 @@ def _run_torch(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None) ->
 
 
 def _run_reference(route: Route, a: Tensor, b: Tensor, addition: Addition) -> Tensor:
+    """Run the route's scheme in PyTorch operations, where the device has no kernels for it."""
     assert route.scheme is not None
     bias, alpha, beta = addition
     product = reference.multiply(*as_matrices(a.float(), b.float()), route.scheme, alpha)

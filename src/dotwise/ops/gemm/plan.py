@@ -19,8 +19,10 @@ SLICE_UNIT = 64
 MIN_SLICE = 512
 """The least depth of a slice that is worth its share of the last launch."""
 MOST_WAVES = 8
+"""Split-K makes at most so many waves of tiles."""
 
 SMALL_SIDE = 64
+"""The side of the small tiles, whose kernel runs the guard itself."""
 
 SPARE_BYTES = 2**15 + 2**11
 """The shared memory that the streamed Gluon kernel needs beside its stages, mostly for its epilogue."""
@@ -169,6 +171,7 @@ class Plan:
         return self.scheme.skips_zero_pieces and self.warp_specialised and self.split is Split.BEFOREHAND
 
     def slice_k(self, k: int) -> int:
+        """Return the depth of each slice of this K."""
         return k if self.slices == 1 else ceil(k / self.slices / SLICE_UNIT) * SLICE_UNIT
 
     def tiles(self, problem: Problem, columns: int | None = None) -> int:
@@ -212,13 +215,12 @@ def _unsliced_plans(
     short: bool,
     mirrored: bool,
     swap_ab: bool | None,
-    a: bool,
-    b: bool,
+    tma_reads_a: bool,
+    tma_reads_b: bool,
 ) -> list[Plan]:
-    """List the plans without split-K.
+    """List the plans without split-K. Triton's version is an argument only to key the cache.
 
-    `swap_ab` is None if the portable streamed kernel cannot run. `a` and `b` tell which operands TMA can
-    read.
+    `short` tells whether K is under `SHORT_K`. `swap_ab` is None if the portable streamed kernel cannot run.
     """
     plans = [make_plan(Split.BEFOREHAND, scheme, target, short, small, mirrored) for small in (False, True)]
     if not mirrored and swap_ab is not None:
@@ -227,7 +229,9 @@ def _unsliced_plans(
         widths = (None, *(WIDE_COLUMNS if scheme.corrections and not short else ()))
         ones = [make_streamed_specialised(Split.ONE_IN_KERNEL, scheme, target, short, x) for x in widths]
         both = make_streamed_specialised(Split.BOTH_IN_KERNEL, scheme, target, short)
-        plans += ones * a + [replace(one, swap_ab=True) for one in ones] * b + [both] * (a and b)
+        plans += ones if tma_reads_a else []
+        plans += [replace(one, swap_ab=True) for one in ones if tma_reads_b]
+        plans += [both] if tma_reads_a and tma_reads_b else []
     return [with_recompute(plan, target) for plan in plans]
 
 

@@ -155,6 +155,7 @@ def describe(a: Strided, b: Strided) -> Problem:
 
 
 def _batch_strides(layout: Strided, sizes: tuple[int, ...]) -> tuple[int, ...]:
+    """Return an operand's strides along the broadcast batch, with 0 where it is repeated."""
     own = (
         stride if size != 1 else 0 for size, stride in zip(layout.shape[:-2], layout.strides, strict=False)
     )

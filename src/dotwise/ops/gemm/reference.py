@@ -64,6 +64,7 @@ def judge_product(
 
 
 def _by_pieces(a: Tensor, b: Tensor, scheme: Scheme) -> Tensor:
+    """Return a @ b in float64 from the scheme's pieces, with the guard's elements computed exactly."""
     k = a.shape[-1]
     x = host.row_statistics(a, scheme, k)
     rows = host.cut(a, x.shift, scheme)

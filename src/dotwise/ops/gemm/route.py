@@ -95,6 +95,7 @@ def route_to_kernels(
 
 
 def can_mirror(route: Route) -> bool:
+    """Return whether B could be A's own transpose, and the plan could then compute one triangle."""
     problem, plan = route.problem, route.plan
     if not (problem and problem.a == problem.b and plan and isinstance(route.precision, Level)):
         return False

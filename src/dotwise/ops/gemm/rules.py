@@ -28,6 +28,9 @@ _LONG_STRIDE = 2**62
 
 @dataclass(frozen=True)
 class Rules(policy.Rules):
+    """A product with rounded sizes, so that similar calls share a route, and the estimates that the policy
+    compares."""
+
     problem: Problem
     tf32: bool = False
     """Whether PyTorch's kernel would use TF32."""
@@ -71,6 +74,7 @@ class Rules(policy.Rules):
 
 
 def rules_for(problem: Problem, tf32: bool = False, complex: bool = False) -> Rules:
+    """Return the rules for a product, with its sizes rounded."""
     return Rules(is_small(problem.flops, problem.narrow_elements), round_problem(problem), tf32, complex)
 
 
@@ -80,6 +84,7 @@ def is_small(flops: float, narrow_elements: int) -> bool:
 
 
 def round_problem(problem: Problem) -> Problem:
+    """Round a problem's sizes up, and keep of its strides only what a plan depends on."""
     batch, k, a, b, grouped = problem
     return Problem(
         tuple(map(round_size, batch)), round_size(k, SHORT_K), _rounded(a, k), _rounded(b, k), grouped

@@ -76,9 +76,9 @@ def is_small_with_copies(a: Tensor, b: Tensor, columns: int) -> bool:
 
 
 def _keeps_promise(a: Tensor, b: Tensor, precision: object) -> bool:
-    """Return whether PyTorch keeps a level's promise.
+    """Return whether the precision is a level that PyTorch's kernel meets under its present flags.
 
-    Its derivative would follow its flags as they stand by then.
+    A call that may be differentiated never counts, since its backward pass would read the flags later.
     """
     if type(precision) is not str or precision not in LEVELS or forward_mode_is_on():
         return False

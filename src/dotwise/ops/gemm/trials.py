@@ -16,6 +16,7 @@ M, N, K = 136, 264, 320
 
 
 def trials(device: torch.device) -> list[Trial]:
+    """List a trial for each product kernel that a level may take on this device."""
     plans = {FMA.product_kernel: FMA}
     for scheme in dict.fromkeys(level.fast for level in LEVELS.values()):
         route = _product(device).route(scheme.name)
@@ -26,6 +27,7 @@ def trials(device: torch.device) -> list[Trial]:
 
 
 def _trial(plan: Plan, device: torch.device) -> tuple[Product, Route]:
+    """Return a small product, and a route that forces this plan on it."""
     call = _product(device)
     return call, replace(call.route(plan.scheme.name), plan=plan, copy_b=False)
 

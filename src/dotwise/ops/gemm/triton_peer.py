@@ -73,6 +73,7 @@ def tuned(a: Tensor, b: Tensor, mode: str, has_descriptors: bool, wrapped: bool 
 
 
 def matmul(a: Tensor, b: Tensor, mode: str, tile: Tile, descriptors: bool, wrapped: bool = False) -> Tensor:
+    """Multiply two stacks of matrices with one tile, and one way of loading."""
     (count, m, k), n = a.shape, b.shape[-1]
     c = a.new_empty(count, m, n)
     x, y = (_describe(a, tile.m, tile.k), _describe(b.mT, tile.n, tile.k)) if descriptors else (a, b)
@@ -87,12 +88,14 @@ def matmul(a: Tensor, b: Tensor, mode: str, tile: Tile, descriptors: bool, wrapp
 
 
 def _describe(x: Tensor, rows: int, depth: int) -> TensorDescriptor:
+    """Return a descriptor of an operand's rows, after padding and copying it as TMA needs."""
     if spare := -x.shape[-1] % VECTOR:
         x = torch.nn.functional.pad(x, (0, spare))
     return TensorDescriptor.from_tensor(x.contiguous().view(-1, x.shape[-1]), [rows, depth])
 
 
 def _time(run: Callable[[], Tensor]) -> float:
+    """Return a way's milliseconds, or Inf if its tile does not fit the card."""
     try:
         return triton.testing.do_bench(run, warmup=5, rep=25, return_mode="median")
     except triton.OutOfResources:

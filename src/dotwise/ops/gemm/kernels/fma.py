@@ -1,4 +1,7 @@
-"""The `ieee` scheme: one chain of float32 fused multiply-adds along K."""
+"""The `ieee` scheme: one chain of float32 fused multiply-adds along K.
+
+A `Panel` is the rows of A, or the columns of B, that one tile needs.
+"""
 
 import triton
 import triton.language as tl

@@ -1,6 +1,9 @@
 """The guard checks a stored tile whose rows or columns hold anything that could break the bound.
 
 It works from memory, a strip at a time, so that it takes no registers from the product.
+
+A `Panel` is the rows of A, or the columns of B, that one tile needs. The split has left each row's **shift**,
+which is the exponent of its scale, and a count of its **faint** values, whose pieces lose bits.
 """
 
 import triton
@@ -50,14 +53,9 @@ def needs_review(
     """Return whether a tile fails a coarser and quicker test than `is_sound`. Most unusual tiles pass it."""
     places = tl.arange(0, SIDE)
     x, y = load_statistics(a_statistics, a, places), load_statistics(b_statistics, b, places)
-    needed = (
-        tl.max(
-            ((tl.minimum(x.shift, y.shift) < LEAST_SAFE_SHIFT) | (tl.maximum(x.term, y.term) >= 0)).to(
-                tl.int32
-            )
-        )
-        > 0
-    )
+    # Rows that may overflow, and rows with a single term, always need the exact test.
+    special = (tl.minimum(x.shift, y.shift) < LEAST_SAFE_SHIFT) | (tl.maximum(x.term, y.term) >= 0)
+    needed = tl.max(special.to(tl.int32)) > 0
     if needed == 0:
         # This is twice what the faintest row and column would need, so that no rounding here matters.
         least = (

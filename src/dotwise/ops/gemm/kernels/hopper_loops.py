@@ -2,6 +2,8 @@
 
 A stage has two slots for each operand, for its high and its low piece. Where neither operand has a low piece,
 the second slots hold the next block of K instead. All three loops give the same bits.
+
+The ring is the stages in shared memory, and `count` the number of stages that have passed through it.
 """
 
 from triton.experimental import gluon
@@ -52,6 +54,7 @@ def produce_blocks(
 def start_pair(
     ring: Ring, a_slot: gl.tensor, b_slot: gl.tensor, total: gl.base_value, USE_ACC: gl.constexpr
 ) -> gl.base_value:
+    """Start the asynchronous product of the pieces in these two slots."""
     a, b = ring.blocks[0].index(a_slot), ring.blocks[1].index(b_slot)
     return hopper.warpgroup_mma(a, b.permute((1, 0)), total, use_acc=USE_ACC, is_async=True)
 

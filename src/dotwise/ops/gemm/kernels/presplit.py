@@ -1,4 +1,8 @@
-"""The product of two operands that the split pass has cut into pieces."""
+"""The product of two operands that the split pass has cut into pieces.
+
+Each row has been scaled by a power of two, which is undone as the tile is stored. The guard then recomputes
+any element that the split may have spoiled.
+"""
 
 import triton
 import triton.language as tl

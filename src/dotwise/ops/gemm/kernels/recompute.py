@@ -1,6 +1,8 @@
 """Recompute a whole tile on the tensor cores in bfloat16 pieces, whose range is float32's.
 
 Three pieces hold a value exactly, so only underflow can spoil an element. docs/bounds.md derives the test.
+
+A `Panel` is the rows of A, or the columns of B, that one tile needs.
 """
 
 from math import log2

@@ -2,6 +2,8 @@
 
 The sums are taken in float64. Every product is then exact, nothing overflows or underflows on the way, and
 Inf and NaN propagate by IEEE's rules. Data-centre GPUs have tensor cores for float64.
+
+A `Panel` is the rows of A, or the columns of B, that one tile needs.
 """
 
 import triton
@@ -14,7 +16,9 @@ from dotwise.split.output import Output, OutputTile, store_at
 # Up to this many elements are faster one by one than the whole strip is.
 FEW = tl.constexpr(16)
 ELEMENT_DEPTH = tl.constexpr(1024)
+"""The values of K that are summed at a time for one element."""
 STRIP_DEPTH = tl.constexpr(32)
+"""The values of K that are summed at a time for a whole strip of rows."""
 
 
 @triton.jit

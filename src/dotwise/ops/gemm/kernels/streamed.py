@@ -12,6 +12,7 @@ from dotwise.split.statistics import FIELDS, any_unusual, load_statistics, store
 from dotwise.split.streaming import multiply_streamed
 
 SEARCH_DEPTH = tl.constexpr(32)
+"""The values of K that are read at a time, to find the only nonzero value of a row."""
 
 
 @triton.jit(launch_metadata=describe_product)

@@ -63,6 +63,7 @@ class Shared(NamedTuple):
 
 @gluon.constexpr_function
 def count_parts(columns: int) -> int:
+    """Return into how many parts, of at most `SIDE` columns each, a tile falls."""
     return -(-columns // SIDE.value)
 
 
@@ -136,6 +137,7 @@ def start_product(
     WIDTH: gl.constexpr,
     USE_ACC: gl.constexpr,
 ) -> gl.base_value:
+    """Start the asynchronous product of a piece of A with B's piece in that slot."""
     y = ring.blocks.index(slot)
     if WIDTH < SIDE:
         y = y.slice(0, WIDTH)
@@ -198,6 +200,7 @@ def load_part_shifts(
 
 @gluon.jit
 def unscale_part(total: gl.tensor, a_shift: gl.tensor, b_shift: gl.tensor) -> gl.tensor:
+    """Undo the scales of a part's rows and columns, whose exponents are these shifts."""
     a_shift = gl.convert_layout(a_shift, gl.SliceLayout(1, total.type.layout))
     b_shift = gl.convert_layout(b_shift, gl.SliceLayout(0, total.type.layout))
     return unscale(total, a_shift[:, None], b_shift[None, :])
