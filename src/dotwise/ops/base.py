@@ -109,7 +109,8 @@ class Call(ABC, Generic[_Route]):
 
     @property
     @abstractmethod
-    def flops(self) -> float: ...
+    def flops(self) -> float:
+        """The call's FLOPs, by the usual count for its operator."""
 
     def factors(self) -> tuple[torch.Tensor, ...]:
         """Return the two operands of a plain product, and nothing for any other call."""
@@ -120,7 +121,8 @@ class Call(ABC, Generic[_Route]):
         return None
 
     @abstractmethod
-    def route(self, precision: str | None) -> _Route: ...
+    def route(self, precision: str | None) -> _Route:
+        """Return who would run the call on its own device, at that precision."""
 
     @abstractmethod
     def run(self, route: _Route) -> Any:

@@ -73,7 +73,8 @@ class Rules(ABC):
         return scheme
 
     @abstractmethod
-    def time(self, plan: Any, gpu: Gpu) -> Estimate: ...
+    def time(self, plan: Any, gpu: Gpu) -> Estimate:
+        """Estimate a candidate's seconds on that card, and on the host."""
 
     @abstractmethod
     def baseline_time(self, gpu: Gpu) -> float:

@@ -19,12 +19,15 @@ if TYPE_CHECKING:
 
 
 class Result(NamedTuple):
+    """The shape, strides and dtype that PyTorch gives one of a call's results."""
+
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype = torch.float32
 
 
 def by_rows(*shape: int, dtype: torch.dtype = torch.float32) -> Result:
+    """Describe a contiguous result."""
     return Result(shape, contiguous_strides(shape), dtype)
 
 
@@ -94,6 +97,7 @@ class Arguments(NamedTuple):
         return Problem(kind, prod(batch), rows, columns, *options, sides)
 
     def flat(self) -> Operands:
+        """Return the tensors with one batch dimension, and a solve from the right as its transpose."""
         a, pivots = self.flatten(self.a), None if self.pivots is None else self.flatten(self.pivots, 1)
         b = a if self.b is None else self.flatten(self.b if self.left else self.b.mT)
         return Operands(a, b, pivots, self.rcond)

@@ -1,4 +1,7 @@
-"""PyTorch's own operators for factorisations and solves: those that are taken, and those that call them."""
+"""PyTorch's own operators for factorisations and solves: those that are taken, and those that call them.
+
+Each parser has its operator's own signature. `outs` holds the tensors of the `out=` form, if any.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -69,10 +72,12 @@ def _lstsq(
 
 
 def _is_vector(a: Tensor, b: Tensor) -> bool:
+    """Return whether PyTorch takes b as a vector for each matrix, and not as a matrix."""
     return b.ndim == 1 or b.shape == a.shape[:-1]
 
 
 def _named(outs: dict[str, Tensor], *names: str) -> tuple[Tensor, ...]:
+    """Return the `out=` tensors in the order of these names, or nothing if there are none."""
     return tuple(outs[name] for name in names) if outs else ()
 
 
@@ -89,6 +94,7 @@ def _small_lu_solve(a: Tensor, _: Tensor, b: Tensor) -> bool:
 
 
 def _fewer_values(least: int) -> Callable[..., bool]:
+    """Return a test of whether a call's matrices hold fewer values than that in all."""
     return lambda a, *_: a.numel() < least
 
 

@@ -25,6 +25,8 @@ QUICK, THOROUGH = (2, 32), (4, 256)
 
 @dataclass(slots=True)
 class LinalgCall(Call[Route]):
+    """A call with its `out=` tensors, if any. With `check_errors`, a nonzero `info` raises."""
+
     given: Arguments
     outs: tuple[Tensor, ...] = ()
     check_errors: bool = False
@@ -116,6 +118,7 @@ class LinalgCall(Call[Route]):
 
 
 def _steps(route: Route, device: int) -> Steps:
+    """Return the operations on blocks: our kernels on a GPU, and otherwise PyTorch's operations."""
     if route.machine.gpu is None:
         return Steps(route.plan)
     # Triton is imported only when a kernel is first needed.

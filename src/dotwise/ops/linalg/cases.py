@@ -38,7 +38,9 @@ DECOMPOSITIONS: dict[Kind, list[tuple[int, ...]]] = {
     LEAST_SQUARES: [(100_000, 2048), (1_000_000, 128)],
     QR: [(256, 512, 512), (32, 1024, 1024), (60_000, 256), (100_000, 2048), (4096, 4096), (16384, 16384)],
 }
+"""The shapes at which each decomposition is timed."""
 CPU_SHAPE, SIDES = (320, 256), 64
+"""The only shape on a CPU, and the right-hand sides of least squares."""
 LARGEST_INVERSE = 16384
 
 
@@ -57,6 +59,7 @@ def conditioned(n: int, condition: float, definite: bool, device: torch.device) 
 
 
 def _load(kind: Kind, n: int, condition: float, device: torch.device) -> tuple[Any, ...]:
+    """Return a matrix or its Cholesky factor, any right-hand sides, and the kind of call."""
     torch.manual_seed(0)
     a = conditioned(n, condition, kind not in (LU, LU_SOLVE), device)
     if kind in (TRIANGULAR, CHOLESKY_SOLVE, CHOLESKY_INVERSE):
@@ -153,6 +156,8 @@ def _with_backend(name: str, run: Callable[[], Any]) -> Any:
 
 
 def _prepare_fastest(*operands: Any) -> Callable[[], Any]:
+    """Return PyTorch's call on the faster of cuSOLVER and MAGMA, where it has a choice."""
+
     def seconds(run: Callable[[], Any]) -> float:
         for _ in range(2):
             torch.cuda.synchronize()
@@ -186,6 +191,7 @@ def contenders(device: torch.device, level: str = "highest", peers: bool = True)
 
 
 def trials(device: torch.device) -> list[Trial]:
+    """List small calls that between them reach every kernel, which `dotwise calibrate` checks."""
     # PyTorch loads its solvers at their first call, and fails if two threads make that at once.
     torch.linalg.cholesky(torch.ones(1, 1, device=device))
 

@@ -1,4 +1,7 @@
-"""Cholesky's factorisation, and the inverse from its factor."""
+"""Cholesky's factorisation, and the inverse from its factor.
+
+`steps` does each operation on blocks: by our kernels, by PyTorch's, or as an estimate.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -22,6 +25,8 @@ from dotwise.ops.linalg.triangular import solve_in_place
 
 
 class Cholesky(Kind):
+    """The record of `torch.linalg.cholesky_ex`."""
+
     name, name_in_errors = "Cholesky", "linalg.cholesky_ex"
 
     def flops(self, problem: Problem) -> float:

@@ -34,6 +34,7 @@ class Chain(NamedTuple):
     """Work that goes row by row, each waiting for the one before."""
 
     step: float
+    """The time of a step in a matrix of no size."""
     growth: float
     """The time that each row of the matrix adds to a step."""
 
@@ -42,7 +43,9 @@ class Chain(NamedTuple):
 
 
 SUBSTITUTION, LU_PANEL = Chain(0.12e-6, 0.1e-9), Chain(2.75e-6, 0.09e-9)
+"""The chains of our kernel that substitutes, and of cuSOLVER's LU of a panel."""
 SMALL_CHOLESKY, BATCH_OF_CHOLESKYS = Chain(0.33e-6, 0.025e-9), Chain(1e-6, 0.65e-9)
+"""The chains of PyTorch's Cholesky, for one matrix and for a batch."""
 
 
 def arithmetic_time(flops: float, order: int, half: int, gpu: Gpu) -> float:
@@ -56,6 +59,7 @@ def looped(problem: Problem) -> int:
 
 
 def torch_cholesky_time(matrices: int, n: int, gpu: Gpu) -> float:
+    """Estimate PyTorch's Cholesky of so many matrices with n rows."""
     flops = matrices * n**3 / 3
     if matrices > 1:
         return arithmetic_time(flops, n, 2000, gpu) + BATCH_OF_CHOLESKYS.seconds(n, n)
@@ -94,6 +98,8 @@ def dry_run(problem: Problem, plan: Plan, gpu: Gpu) -> Estimate:
 
 
 class _DryRun(Steps):
+    """Steps that compute nothing, and add up their estimated seconds and their number."""
+
     def __init__(self, plan: Plan, gpu: Gpu) -> None:
         super().__init__(plan)
         self._gpu, self.seconds, self.count = gpu, 0.0, 0
@@ -139,5 +145,6 @@ class _DryRun(Steps):
         self._add(STEP_HOST, 0)
 
     def _add(self, seconds: float, values: int) -> None:
+        """Count a launch that takes so many seconds, and also moves so many float32 values."""
         self.seconds += KERNEL_START + seconds + memory_time(4 * values, self._gpu)
         self.count += 1

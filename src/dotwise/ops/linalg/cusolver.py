@@ -21,6 +21,7 @@ _lock = threading.Lock()
 
 @cache
 def is_available(routine: str = "Sgetrf") -> bool:
+    """Return whether PyTorch's copy of cuSOLVER can be loaded, and has that routine."""
     return solvers.LIBRARY.exists() and hasattr(_library(), f"cusolverDn{routine}")
 
 

@@ -32,6 +32,7 @@ def times_upper(x: Tensor, upper: Tensor) -> Tensor:
 
 
 def _blocks(x: Tensor) -> list[tuple[int, int]]:
+    """Return the ranges of columns that a product takes in turn. A small matrix is taken whole."""
     rows, columns = x.shape[1:]
     step = BLOCK if len(x) * rows * columns >= 2**25 else columns
     return [(start, start + step) for start in range(0, columns, step)]

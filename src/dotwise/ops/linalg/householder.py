@@ -1,4 +1,7 @@
-"""QR factorisation by blocks of Householder's reflections. It takes any rank, and has LAPACK's signs."""
+"""QR factorisation by blocks of Householder's reflections. It takes any rank, and has LAPACK's signs.
+
+`steps` does each operation on blocks: by our kernels, by PyTorch's, or as an estimate.
+"""
 
 from functools import partial
 from itertools import pairwise

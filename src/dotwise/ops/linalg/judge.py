@@ -32,6 +32,7 @@ class Sample(NamedTuple):
         return order[: self.most_columns].to(self.device)
 
     def rows(self, count: int) -> Tensor:
+        """Return the numbers of so many rows, as a column that broadcasts against `columns`."""
         return torch.arange(count, device=self.device)[:, None]
 
 

@@ -34,6 +34,7 @@ class Kind(ABC):
     calls_its_out_form = False
     """Whether PyTorch's kernel calls the operator's `out=` form, which the drop-in sees too."""
     needs_cusolver = False
+    """Whether it calls cuSOLVER directly, and so stays PyTorch's where that cannot be loaded."""
 
     def __repr__(self) -> str:
         return self.name
@@ -47,7 +48,8 @@ class Kind(ABC):
         """List the results' shapes, strides and dtypes, as PyTorch lays them out."""
 
     @abstractmethod
-    def by_torch(self, given: Arguments) -> Any: ...
+    def by_torch(self, given: Arguments) -> Any:
+        """Run the call by PyTorch's own function."""
 
     @abstractmethod
     def compute(self, steps: Steps, problem: Problem, results: list[Tensor], given: Operands) -> bool:
@@ -79,6 +81,7 @@ class Kind(ABC):
         return blocked_plan(problem, scheme, target, panel, panel)
 
     def time(self, problem: Problem, plan: Plan, gpu: Gpu) -> Estimate:
+        """Estimate a plan's seconds on the card and on the host."""
         return cost.dry_run(problem, plan, gpu)
 
     def bound(self, problem: Problem, plan: Plan) -> float:

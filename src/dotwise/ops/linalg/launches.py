@@ -30,13 +30,18 @@ from dotwise.runtime.symbolic import larger
 from dotwise.split.layout import divisor_of
 
 COPY_SIDE = 64
+"""The side of the tile that a program copies."""
 INNER_SIDE, INNER_BLOCK = 64, 16
+"""The side of a tile of inner products, and the rows that it sums at a time."""
 INNER_PROGRAMS, INNER_SLICE = 8, 256
 """Inner products are cut into slices until each SM has so many programs, or a slice has so few rows."""
 TRACED_ROWS, SWAPPED_COLUMNS = 128, 4
+"""The rows that a program follows through the swaps, and the columns that a program then moves."""
 
 
 class Copy(NamedTuple):
+    """A copy of the matrices "b" into another layout. A `mirrored` one makes them symmetric."""
+
     b: Matrices
     x: Matrices
     mirrored: bool = False
@@ -54,6 +59,8 @@ class Copy(NamedTuple):
 
 
 class Substitution(NamedTuple):
+    """A solve with the small triangle "t" and the right-hand sides "b"."""
+
     t: Matrices
     x: Matrices
     """The layout of the solution, and of the right-hand sides."""
@@ -69,6 +76,8 @@ class Substitution(NamedTuple):
 
 
 class Swap(NamedTuple):
+    """The exchange of rows by LAPACK's pivots, from row `first` on, or `backwards` its undoing."""
+
     pivots: Matrices
     x: Matrices
     """The layout of the swapped rows, and of the rows as they were."""
@@ -156,11 +165,13 @@ def _buffers(**named: Matrices) -> tuple[tuple[str, Argument], ...]:
 
 
 def _strides(x: Matrices) -> tuple:
+    """Return a batch's strides as a kernel's arguments. A stride of 1 is compiled in."""
     matrix, *inner = (Argument("i64", each, divisor_of(each)) for each in x.strides)
     return matrix, *(Constant(1) if each.value == 1 else each for each in inner)
 
 
 def _layout(x: Matrices) -> tuple:
+    """Return a batch's strides, rows and columns as a kernel's arguments."""
     return _strides(x), *(Argument("i32", each, divisor_of(each)) for each in x.shape[1:])
 
 

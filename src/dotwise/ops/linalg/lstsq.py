@@ -29,6 +29,11 @@ LEAST_VALUES = 2**16
 
 
 class LeastSquares(Kind):
+    """The record of `torch.linalg.lstsq`.
+
+    Its results are the solution, residuals, rank and singular values.
+    """
+
     name = "least squares"
 
     def flops(self, problem: Problem) -> float:
@@ -137,6 +142,7 @@ LEAST_SQUARES = LeastSquares()
 
 
 def _driver(given: Arguments) -> str:
+    """Return the LAPACK driver that the call names, or PyTorch's default on its device."""
     return (given.method or ("gelsy" if given.a.device.type == "cpu" else "gels")).lower()
 
 

@@ -1,4 +1,7 @@
-"""LU factorisation with partial pivoting."""
+"""LU factorisation with partial pivoting.
+
+`steps` does each operation on blocks: by our kernels, by PyTorch's, or as an estimate.
+"""
 
 from collections.abc import Iterator
 from functools import partial
@@ -25,6 +28,8 @@ BATCHES_LU, LEAST_LU_BATCH = torch.__version__ >= "2.16", 4
 
 
 class Lu(Kind):
+    """The record of `torch.linalg.lu_factor_ex`."""
+
     name, name_in_errors, needs_cusolver = "LU", "torch.linalg.lu_factor_ex", True
 
     def flops(self, problem: Problem) -> float:

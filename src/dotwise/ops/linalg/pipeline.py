@@ -81,6 +81,7 @@ class Kernels(Steps):
             main.wait_stream(side)
 
     def _find(self, *key: Any) -> Callable:
+        """Return the pipeline of a job, given as its class and then its fields."""
         return _find_pipeline(self._device, *key)
 
 
@@ -90,6 +91,7 @@ def _find_pipeline(device: int, make_job: Callable, *fields: Any) -> Callable:
 
 
 def describe(x: Tensor) -> Matrices:
+    """Return the shape, strides and alignment of a batch of blocks."""
     return Matrices(x.shape, x.stride(), x.data_ptr() % 16 == 0)
 
 

@@ -65,6 +65,7 @@ def share_of(problem: Problem, share: int, most: int) -> int:
 
 
 def blocked_plan(problem: Problem, scheme: Scheme, target: Target | None, panel: int, tail: int) -> Plan:
+    """Return the plan of an algorithm by panels of so many columns, whose updates are our products."""
     # Only large tiles have the guard in a launch of its own, as a product in place needs.
     products = [
         gemm.with_recompute(gemm.make_plan(gemm.Split.BEFOREHAND, scheme, target, mirrored=x), target)

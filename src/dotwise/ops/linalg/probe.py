@@ -63,6 +63,7 @@ def make_probe(job: Update | Copy | Substitution | Swap | Reflection | Inner) ->
 
 
 def _reflection_probe(job: Reflection) -> Probe:
+    """Build a panel that fills the QR kernel's tile, with LAPACK's factors to judge it by."""
     (rows, columns), generator = job.tile, torch.Generator().manual_seed(0)
     a = draw((2, columns, rows - 1), generator).double().mT
     r, v = a.clone(), torch.empty_like(a)
@@ -80,6 +81,7 @@ def _reflection_probe(job: Reflection) -> Probe:
 
 
 def _inner_probe(job: Inner) -> Probe:
+    """Build two small matrices, with their inner products in float64."""
     small, generator = Inner(_shrunk(job.a), _shrunk(job.b), False, 1), torch.Generator().manual_seed(0)
     (a_memory, a), (b_memory, b) = (stored(draw(x.shape, generator), x.strides) for x in small[:2])
     exact, size = inner(a, b), inner(a.abs(), b.abs())
@@ -88,6 +90,7 @@ def _inner_probe(job: Inner) -> Probe:
 
 
 def _shrunk(x: Matrices) -> Matrices:
+    """Return a small layout that has the same order of strides and the same alignment."""
     shape = (min(x.shape[0], 2), *(SIDE + size % VECTOR if size > 1 else 1 for size in x.shape[1:]))
     return Matrices(shape, packed_strides(shape, x.strides), x.aligned)
 

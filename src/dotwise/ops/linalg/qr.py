@@ -1,4 +1,7 @@
-"""The record of the QR factorisation, and the choice among its methods."""
+"""The record of the QR factorisation, and the choice among its methods.
+
+`steps` does each operation on blocks: by our kernels, by PyTorch's, or as an estimate.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -31,6 +34,8 @@ LEAST_VALUES = 2**16
 
 
 class Qr(Kind):
+    """The record of `torch.linalg.qr`. Its results are Q and R."""
+
     name = "QR"
 
     def flops(self, problem: Problem) -> float:
@@ -54,6 +59,8 @@ class Qr(Kind):
         return problem.matrices * problem.rows * problem.columns < LEAST_VALUES
 
     def plan(self, problem: Problem, scheme: Scheme, target: Target | None) -> Plan:
+        """Pick the method: our float64 kernel for a batch, a Gram matrix for a tall matrix, or else
+        products."""
         is_tall = problem.rows >= TALL * problem.columns and not problem.full
         if leaf := _leaf(problem.matrices, problem.rows):
             return Plan(scheme, IN_FLOAT64, leaf, PANEL, own_kernels=frozenset([REFLECT_KERNEL]))
@@ -85,9 +92,8 @@ class Qr(Kind):
         if plan.method == BY_PRODUCTS:
             chain, rate = cost.torch_qr_time(m, n, 0, gpu), rate_of(plan.scheme, gpu.rates) * gpu.sms
             return Estimate(1.15 * count * chain + problem.flops / (0.6 * rate), 1.5e-3 * n / plan.panel)
-        card = cost.memory_time(90 * count * m * problem.columns, gpu) + cost.float64_time(
-            2 * problem.flops, gpu
-        )
+        traffic = cost.memory_time(90 * count * m * problem.columns, gpu)
+        card = traffic + cost.float64_time(2 * problem.flops, gpu)
         host = 2.6e-3 if plan.method == BY_GRAM else 0.6e-3
         if not plan.leaf:
             card *= 0.8
@@ -100,11 +106,12 @@ class Qr(Kind):
         # It factorises a batch of short matrices side by side, and forms their Q one by one.
         if m <= 256 and count >= max(2, m // 16):
             return count * cost.TORCH_QR_START * problem.vectors
-        return (
-            count * cost.torch_qr_time(m, problem.order, self.flops(problem), gpu) * (0.8, 1)[problem.vectors]
-        )
+        seconds = count * cost.torch_qr_time(m, problem.order, self.flops(problem), gpu)
+        return seconds if problem.vectors else 0.8 * seconds
 
     def judge(self, sample: Sample, given: Operands) -> Compare:
+        """Return the comparison of Q @ R with the matrix, column by column, and of Q.T @ Q with the
+        identity."""
         problem, a = sample.problem, given.a.double()
         chosen, norms = sample.columns(problem.columns), torch.linalg.vector_norm(a, dim=1, keepdim=True)
         is_finite = norms.isfinite().flatten(1).all(1)
@@ -142,9 +149,8 @@ def _through_gram(steps: Steps, q: Tensor | None, r: Tensor, a: Tensor) -> None:
     x, s, triangle = gram.orthogonalise(a[:, n:])
     stack = torch.cat([a[:, :n], triangle], 1)
     if steps.plan.leaf:
-        householder.factorise(
-            steps, None if q is None else (small := torch.empty_like(stack)), r, stack, stack.dtype
-        )
+        small = torch.empty_like(stack)
+        householder.factorise(steps, None if q is None else small, r, stack, stack.dtype)
     else:
         small, upper = torch.linalg.qr(stack, "r" if q is None else "reduced")
         r.copy_(upper)

@@ -17,6 +17,8 @@ MIN_COLUMNS = 128
 
 @dataclass(frozen=True)
 class Rules(policy.Rules):
+    """A call with rounded sizes, so that similar calls share a route. Its `Kind` gives the estimates."""
+
     problem: Problem
     is_named: bool = False
     """Whether the precision is a scheme."""
@@ -53,6 +55,7 @@ class Rules(policy.Rules):
 
 
 def rules_for(problem: Problem, is_named: bool, lacks_panels: bool) -> Rules:
+    """Return the rules for a problem, with its sizes rounded."""
     rows, columns = round_size(problem.rows, SCHEME_ROWS), round_size(problem.columns, SCHEME_ROWS)
     matrices, sides = round_size(problem.matrices), round_size(problem.sides)
     rounded = problem._replace(matrices=matrices, rows=rows, columns=columns, sides=sides)

@@ -1,4 +1,7 @@
-"""The records of solves with a triangle, and with the factors of Cholesky and LU."""
+"""The records of solves with a triangle, and with the factors of Cholesky and LU.
+
+`steps` does each operation on blocks: by our kernels, by PyTorch's, or as an estimate.
+"""
 
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -48,6 +51,7 @@ class Solve(Kind):
         return True
 
     def _sweep(self, steps: Steps, problem: Problem, a: Tensor, x: Tensor) -> None:
+        """Make each triangular solve in turn, in place on x."""
         for transposed, upper, unit in self.sweeps(problem):
             solve_in_place(steps, a.mT if transposed else a, x, upper, unit)
 
@@ -61,6 +65,7 @@ class Solve(Kind):
         return [triangle(a.mT if turned else a, *rest) for turned, *rest in self.sweeps(problem)]
 
     def judge(self, sample: Sample, given: Operands) -> Compare:
+        """Return the comparison of the factors times the solution with the right-hand sides."""
         problem, chosen, pivots = sample.problem, sample.columns(sample.problem.columns), given.pivots
         a, b = given.a.clone(), given.b[..., chosen]
 
@@ -79,6 +84,8 @@ class Solve(Kind):
 
 
 class Triangular(Solve):
+    """The record of `torch.linalg.solve_triangular`."""
+
     name = "triangular solve"
 
     def sweeps(self, problem: Problem) -> tuple[Sweep, ...]:
@@ -91,6 +98,8 @@ class Triangular(Solve):
 
 
 class CholeskySolve(Solve):
+    """The record of `torch.cholesky_solve`, which solves with a factor and then with its transpose."""
+
     name = "Cholesky solve"
 
     def sweeps(self, problem: Problem) -> tuple[Sweep, ...]:
@@ -101,6 +110,8 @@ class CholeskySolve(Solve):
 
 
 class LuSolve(Solve):
+    """The record of `torch.linalg.lu_solve`, which swaps rows and solves with L and with U."""
+
     name = "LU solve"
 
     def sweeps(self, problem: Problem) -> tuple[Sweep, ...]:

@@ -13,6 +13,8 @@ from dotwise.ops.linalg.plan import LOOPED, Plan
 
 
 class Steps:
+    """The operations on blocks for one call, whose `plan` has the scheme and the blocks' sizes."""
+
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
 

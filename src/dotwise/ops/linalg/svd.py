@@ -28,9 +28,12 @@ FLOOR = 2.0**-60
 GRADED = 2.0**-30
 """Jacobi's method may keep singular values that we lose, if rows and columns differ in norm by this much."""
 LEAST_ORDER = 64
+"""A level leaves a matrix with a shorter side to PyTorch without an estimate."""
 
 
 class Svd(Kind):
+    """The record of `torch.linalg.svd` and `svdvals`. Its results are U, S and Vh."""
+
     name = "SVD"
 
     def flops(self, problem: Problem) -> float:
@@ -134,6 +137,7 @@ def _rotate(x: Tensor, squares: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _eigenvectors(squares: Tensor) -> Tensor:
+    """Return the eigenvectors of symmetric matrices, by cuSOLVER's routine for a batch if that is faster."""
     count, order, _ = squares.shape
     if not (squares.is_cuda and _is_batched(count, order)):
         return torch.linalg.eigh(squares)[1]
@@ -150,6 +154,7 @@ def _eigh_time(count: int, n: int, is_batched: bool) -> float:
 
 
 def _is_batched(count: int, n: int) -> bool:
+    """Return whether cuSOLVER's `eigh` for a batch can take these matrices, and is the faster."""
     is_faster = count > 1 and _eigh_time(count, n, True) < _eigh_time(count, n, False)
     return is_faster and count * n * n < 2**31 and cusolver.batches_eigh()
 

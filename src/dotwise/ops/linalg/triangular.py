@@ -1,4 +1,7 @@
-"""Solves with triangles, by halving: nearly all of the work is then in large products."""
+"""Solves with triangles, by halving: nearly all of the work is then in large products.
+
+`steps` does each operation on blocks: by our kernels, by PyTorch's, or as an estimate.
+"""
 
 import torch
 from torch import Tensor
@@ -8,6 +11,7 @@ from dotwise.ops.linalg.steps import Steps
 
 
 def solve_in_place(steps: Steps, t: Tensor, b: Tensor, upper: bool = False, unit: bool = False) -> None:
+    """Solve t @ x = b, and write x over b. With `unit`, t's diagonal counts as ones."""
     leaf, rows = steps.plan.leaf, t.shape[1]
     if rows <= leaf:
         return steps.substitute(t, b, upper, unit)

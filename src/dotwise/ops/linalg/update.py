@@ -20,6 +20,7 @@ from dotwise.split.output import Output
 from dotwise.split.plan import split_blocks
 
 KEPT = "kept"
+"""The name of the scratch buffer that holds the block's old values for the guard."""
 SHORT, LONG = 512, 8192
 """The split pass is compiled for these two depths, and not for each of the many that one solve has."""
 
@@ -42,6 +43,7 @@ class Update(Job):
         return False
 
     def launches(self) -> Launches:
+        """List the product's launches, with one more before it that copies what the guard may need."""
         whole, block = super().launches(), self.epilogue.bias_strides
         split, product, guard = whole.steps
         assert block is not None
@@ -57,12 +59,14 @@ class Update(Job):
         return replace(whole, steps=steps, scratch=scratch)
 
     def _keep(self, guard: Launch, out: Output) -> Launch:
+        """Return the launch that copies the old values of the tiles which the guard will check."""
         buffers = (floats(KEPT), floats("bias"), *FLAGS)
         places = (self._regions, self._layout.extent(), out, Argument("i32", guard.programs))
         fixed = (*places, Constant(self.plan.tile.m), Constant(guard.pdl))
         return replace(guard, name=KEEP_KERNEL, kernel=dotwise_keep, buffers=buffers, fixed=fixed, stages=1)
 
     def _strided(self, result: tuple[int, ...], bias: tuple[int, ...]) -> Output:
+        """Return the kernels' description of a result and a bias with these strides."""
         divisor = min(map(divisor_of, (self.problem.b.rows, *(self.epilogue.bias_strides or ())[:2])))
         matrix, row, bias_matrix, bias_row = (Argument("i64", x, divisor) for x in (*result[:2], *bias[:2]))
         return self._output._replace(
@@ -86,4 +90,5 @@ def make_update(plan: Plan, c: Matrices, a: Matrices, b: Matrices, programs: int
 
 
 def _storing(launch: Launch, out: Output) -> Launch:
+    """Return the launch with another description of its result."""
     return replace(launch, fixed=tuple(out if isinstance(x, Output) else x for x in launch.fixed))

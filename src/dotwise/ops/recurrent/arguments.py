@@ -22,6 +22,8 @@ class Weights(NamedTuple):
 
 
 class Arguments(NamedTuple):
+    """A call's arguments. `cell` is aten's name for the layer, such as "lstm"."""
+
     cell: str
     input: Tensor
     batch_sizes: Tensor | None
@@ -42,6 +44,7 @@ class Arguments(NamedTuple):
         return [self.input, *self.states, *self.parameters]
 
     def with_tensors(self, tensors: Sequence[Any]) -> "Arguments":
+        """Return the call with other values, in the order of `tensors`, in place of its own."""
         count = 1 + len(self.states)
         return self._replace(input=tensors[0], states=tensors[1:count], parameters=tensors[count:])
 
@@ -60,12 +63,14 @@ class Arguments(NamedTuple):
         return (x.transpose(0, 1) if self.is_batch_first else x).flatten(0, 1)
 
     def from_rows(self, rows: Tensor) -> Tensor:
+        """Undo `as_rows`, and return a tensor of the input's form."""
         if self.batch_sizes is not None:
             return rows
         x = rows.unflatten(0, (-1, self.states[0].shape[1]))
         return x.transpose(0, 1) if self.is_batch_first else x
 
     def by_torch(self) -> tuple[Tensor, ...]:
+        """Run PyTorch's own steps of the operator, which on a GPU call cuDNN."""
         states = self.states if self.cell == "lstm" else self.states[0]
         options = states, self.parameters, *self[5:10]
         rest: tuple

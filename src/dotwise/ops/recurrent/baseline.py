@@ -58,6 +58,7 @@ def torch_time(problem: Problem, backward: bool, rate: float, gpu: Gpu) -> float
 
 
 def float32_rate(tf32: bool, gpu: Gpu) -> float:
+    """Return the FLOP/s on each SM of cuDNN's large float32 products, with or without TF32."""
     return TENSOR_CORE_SHARE * gpu.rates.tf32 if tf32 else SHARE * gpu.rates.fp32
 
 

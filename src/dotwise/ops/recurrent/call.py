@@ -44,6 +44,7 @@ class Recurrent(Call[Route]):
     problem: Problem
     is_saving: bool
     masks: Sequence[Tensor] = ()
+    """Dropout's masks, for the output of each layer but the last."""
     backward: Backward | None = None
 
     sizes = "the error of the same steps in float32"
@@ -88,10 +89,11 @@ class Recurrent(Call[Route]):
         return self.given.from_rows(output), *rest
 
     def steps_at(self, precision: str) -> Run:
+        """Return a function that runs the layers step by step, with each product at that precision."""
         return partial(reference.run_layers, masks=self.masks, linear=partial(linear, precision=precision))
 
     def theirs(self) -> Any:
-        """PyTorch's layer cannot be given our dropout, so then its products are taken step by step."""
+        """Run the pass by PyTorch's layer, or step by step if it has dropout, since that takes no masks."""
         return self._by(self._plain_steps if self.masks else _without_dropout)()
 
     def baseline(self) -> Callable[[], Any]:
@@ -116,7 +118,10 @@ class Recurrent(Call[Route]):
 
     @property
     def _is_training(self) -> bool:
-        """A checkpoint's first run may save nothing, and must drop the same values as its second."""
+        """Whether the call is routed as one of training.
+
+        A checkpoint's first run may save nothing, and must still drop the same values as its second.
+        """
         return self.is_saving or (self.given.is_training and self.given.dropout > 0)
 
     def _plain_steps(self, given: Arguments) -> Sequence[Tensor]:

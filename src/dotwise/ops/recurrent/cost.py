@@ -34,6 +34,7 @@ HOST = {False: 600e-6, True: 1700e-6}
 
 
 def plan_time(problem: Problem, plan: Plan, gpu: Gpu) -> Estimate:
+    """Return the seconds of a pass of all layers, on the card and on the host."""
     rate = LARGE_SHARE * rate_of(plan.scheme if plan.scheme.pieces else FP16X3, gpu.rates)
     large = (problem.flops(plan.backward) - problem.step_flops) / rate
     large += GATE_BYTES[plan.backward] * problem.gate_values / gpu.rates.memory
@@ -42,6 +43,7 @@ def plan_time(problem: Problem, plan: Plan, gpu: Gpu) -> Estimate:
 
 
 def _step_time(problem: Problem, plan: Plan, gpu: Gpu) -> float:
+    """Return the seconds of one step of one layer, in all its directions."""
     chains = plan.count_chains(problem)
     if plan.is_resident:
         values = plan.gates * plan.n**2 * (SPILLING if plan.is_spilling else 1)

@@ -22,6 +22,7 @@ def would_use_tf32(x: Tensor, precision: str | None) -> bool:
 
 
 def run(given: Arguments) -> tuple[Tensor, ...]:
+    """Run PyTorch's layer on float64 copies, and round its results to float32."""
     tensors = [x.double() for x in (given.input, *given.states)] + widen_weights(given.parameters)
     return tuple(each.float() for each in given.with_tensors(tensors).by_torch())
 

@@ -24,6 +24,7 @@ class BesideFloat32:
 
     exact: Results
     usual: Results
+    """The results of the same steps in float32."""
 
     def errors(self, result: Results, relative: Relative) -> Errors | None:
         assert not isinstance(relative, tuple)

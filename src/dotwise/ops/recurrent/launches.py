@@ -27,6 +27,7 @@ SPLIT_BLOCKS = {False: Block(16, 128), True: Block(32, 128)}
 
 
 def input_names(backward: bool) -> tuple[str, ...]:
+    """Return the names of a pass's input buffers, in the order in which its pipeline takes them."""
     names = (*Buffers._fields, *WEIGHTS, *(f"{each} sums" for each in WEIGHTS), "starts", "counters")
     return tuple(each for each in names if each != RESULTS[backward])
 
@@ -38,7 +39,7 @@ class Job:
     problem: Problem
     plan: Plan
     switches: tuple[int, int, int]
-    """The last three fields of `Sizes`."""
+    """Whether the sequences are packed, the layer has biases, and the pass saves for a backward pass."""
 
     varying: ClassVar = ("problem", "switches")
 
@@ -50,6 +51,7 @@ class Job:
         return Launches(tuple(steps), input_names(plan.backward), (), result, scratch)
 
     def _resident(self) -> Launch:
+        """Return the launch of the kernel that holds the whole weight in registers."""
         plan, strides = self.plan, integers(self.problem.units, 1)[:: -1 if self.plan.backward else 1]
         buffers = (*self._buffers(), floats("weight"), floats("weight sums"), STARTS)
         fixed, programs = (self._sizes(1), strides, Constant(plan)), plan.count_chains(self.problem)

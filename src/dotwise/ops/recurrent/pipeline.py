@@ -2,6 +2,8 @@
 
 All that does not depend on the step before is one large product: the input's share of the gates, and each
 weight's gradient.
+
+A **row** is one sequence at one step. Names that begin with `of_` are gradients.
 """
 
 from collections.abc import Callable, Sequence

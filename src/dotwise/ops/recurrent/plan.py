@@ -25,13 +25,16 @@ class Tile(NamedTuple):
 
 
 TILES = [Tile(16, 32), Tile(16, 64), Tile(32, 64), Tile(64, 64, 64), Tile(128, 128, 128, 8)]
+"""The tiles of a step's product on the tensor cores."""
 FMA_TILES, FMA_DEPTH = [Tile(16, 32), Tile(32, 64)], 32
+"""The tiles of a step's product in plain float32, and the values of K that it takes at a time."""
 RESIDENT_UNITS = (32, 64, 128)
 """The sizes to which the kernel that holds a whole weight pads the hidden units."""
 RESIDENT_WARPS = 8
 """So many warps of that kernel fill an SM's registers."""
 SM_REGISTERS = 2**16
 SLICES, STAGES = (1, 2, 4, 8), 3
+"""Into how many parts a product's K may be cut, and the stages of its loop."""
 WEIGHTS = ("weight", "projection")
 """The names of the buffers that hold the weight of each product in a step."""
 COUNTER_PITCH = 32
@@ -103,9 +106,11 @@ class Plan:
         return counts
 
     def count_chains(self, problem: Problem) -> int:
+        """Return the number of blocks of sequences in all directions, which do not wait for each other."""
         return problem.directions * ceil(problem.batch / self.m)
 
     def count_counters(self, problem: Problem) -> int:
+        """Return the length of the buffer that counts the tickets and each chain's finished tiles."""
         return (1 + self.count_chains(problem)) * COUNTER_PITCH
 
     def sums(self, problem: Problem) -> dict[str, tuple[int, ...]]:
@@ -120,9 +125,8 @@ def make_plans(problem: Problem, backward: bool, scheme: Scheme, gpu: Gpu, named
     cell = problem.gates, problem.cell == "rnn_relu", problem.projection > 0, backward
     shortest = min(k for _, k in problem.products(backward))
     depth = gpu.target.unit.block_depth(scheme) // (2 if shortest < SHORT_K and not named else 1)
-    kinds = [(scheme, TILES, depth)] * (named or shortest >= MIN_K) + [(IEEE, FMA_TILES, FMA_DEPTH)] * (
-        not named
-    )
+    kinds = [(scheme, TILES, depth)] if named or shortest >= MIN_K else []
+    kinds += [] if named else [(IEEE, FMA_TILES, FMA_DEPTH)]
     for each, tiles, k in kinds:
         stage = 4 * k * STAGES
         fitting = (x for x in tiles if (x.m + x.n) * stage <= gpu.target.shared_memory)

@@ -41,6 +41,7 @@ class Recurrence:
             self._starts = starts.to(given.input.device, non_blocking=True)
 
     def new_rows(self, width: int) -> Tensor:
+        """Return an empty buffer with so many values for each direction, sequence and step."""
         return self._like.new_empty(self.problem.rows, self.problem.directions * width)
 
     def sums(self, zeroed: bool) -> dict[str, Tensor]:

@@ -23,7 +23,7 @@ class Step(NamedTuple):
     previous: Tensor
     hidden: Tensor
     states: Sequence[Tensor]
-    """The states of all sequences, of which those without this step have kept theirs."""
+    """The states of all sequences, of which those without this step have kept of_input."""
 
 
 def draw_masks(given: Arguments, rows: int, width: int) -> list[Tensor]:
@@ -36,6 +36,7 @@ def draw_masks(given: Arguments, rows: int, width: int) -> list[Tensor]:
 
 
 def drop(x: Tensor, mask: Tensor, dropout: float) -> Tensor:
+    """Apply dropout with this mask of the values that are kept."""
     return (x * mask).mul_(1 / (1 - dropout) if dropout < 1 else 0)
 
 
@@ -64,24 +65,28 @@ def recur(
         hidden = linear(previous, weights.hidden, weights.hidden_bias)
         gates: tuple[Tensor, ...]
         if cell == "lstm":
-            opened, forget, new, shown = (share + hidden).chunk(4, 1)
-            gates = opened.sigmoid(), forget.sigmoid(), new.tanh(), shown.sigmoid()
+            in_gate, forget, new, out_gate = (share + hidden).chunk(4, 1)
+            gates = in_gate.sigmoid(), forget.sigmoid(), new.tanh(), out_gate.sigmoid()
             inner = gates[1] * kept + gates[0] * gates[2]
             hidden = gates[3] * inner.tanh()
-            news = [hidden if weights.projection is None else linear(hidden, weights.projection, None), inner]
+            updated = [
+                hidden if weights.projection is None else linear(hidden, weights.projection, None),
+                inner,
+            ]
         elif cell == "gru":
-            *ours, kept = hidden.chunk(3, 1)
-            *theirs, new = share.chunk(3, 1)
-            reset, update = ((x + y).sigmoid() for x, y in zip(ours, theirs, strict=True))
+            *of_hidden, kept = hidden.chunk(3, 1)
+            *of_input, new = share.chunk(3, 1)
+            reset, update = ((x + y).sigmoid() for x, y in zip(of_hidden, of_input, strict=True))
             gates = reset, update, (new + reset * kept).tanh()
-            news = [gates[2] + update * (previous - gates[2])]
+            updated = [gates[2] + update * (previous - gates[2])]
         else:
             gates = ((share + hidden).relu() if cell == "rnn_relu" else (share + hidden).tanh(),)
-            news = [*gates]
+            updated = [*gates]
         states = [
-            x if len(x) == len(y) else torch.cat([x, y[len(x) :]]) for x, y in zip(news, states, strict=True)
+            x if len(x) == len(y) else torch.cat([x, y[len(x) :]])
+            for x, y in zip(updated, states, strict=True)
         ]
-        yield Step(gates, kept, previous, news[0], states)
+        yield Step(gates, kept, previous, updated[0], states)
 
 
 def differentiate(

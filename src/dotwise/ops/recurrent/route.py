@@ -37,6 +37,7 @@ class Request(NamedTuple):
 
 @cache_routes
 def find_route(request: Request) -> Route:
+    """Return a pass's route. Where cuDNN would use a TF32 that the precision forbids, ours always wins."""
     problem, device, name, tf32, _, is_training, is_backward, *_ = request
     machine, falls_to_float64 = find_machine(request, device), tf32 and is_finer_than_tf32(name)
     # cuDNN keeps some layers in float32 though TF32 is allowed, so a call without a precision does too.

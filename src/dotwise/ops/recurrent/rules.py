@@ -18,6 +18,9 @@ MIN_FLOPS = 2**28
 
 @dataclass(frozen=True)
 class Rules(policy.Rules):
+    """A pass with rounded sizes, so that similar calls share a route, and the estimates that the policy
+    compares."""
+
     problem: Problem
     is_backward: bool
     is_training: bool
@@ -72,6 +75,7 @@ class Rules(policy.Rules):
 def rules_for(
     problem: Problem, is_backward: bool, is_training: bool, tf32: bool, falls_to_float64: bool
 ) -> Rules:
+    """Return the rules for a pass, with its steps and its batch rounded."""
     steps, batch, rows = (round_size(each) for each in problem[1:4])
     rows = min(rows, steps * batch - 1) if problem.is_ragged else steps * batch
     rounded = problem._replace(steps=steps, batch=batch, rows=rows)

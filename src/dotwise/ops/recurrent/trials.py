@@ -12,6 +12,7 @@ STEPS, BATCH, UNITS = 3, 20, 72
 
 
 def trials(device: torch.device) -> list[Trial]:
+    """List a forward and a backward pass of a small LSTM."""
     return [partial(_trial, device, each) for each in (False, True)]
 
 

@@ -19,7 +19,11 @@ from dotwise.runtime.signature import PLAIN
 
 
 def take(name: str, offer: Offer, *arguments: Any) -> Any:
-    """Run aten's operator of that name."""
+    """Run aten's operator of that name.
+
+    The `offer` comes from the drop-in. It has the precision, any reason why the call must stay PyTorch's, and
+    `theirs` to run PyTorch's own steps.
+    """
     if isinstance(arguments[0], tracers.TRACED):
         # The eager steps read addresses. A compiler's own are products, which the drop-in takes.
         return dispatcher.overload(name).decompose(*arguments)
@@ -43,12 +47,14 @@ def is_small(x: Tensor, *rest: Any) -> bool:
 
 
 def on_a_gpu(name: str, *arguments: Any) -> tuple[Recurrent, Recurrent] | None:
+    """Return the forward and backward pass that a GPU would make of a call, for a forecast."""
     if (call := as_call(parse(name.partition(".")[0], *arguments))) is None:
         return None
     return call, replace(call, backward=Backward((), (), ()))
 
 
 def as_call(given: Arguments) -> Recurrent | None:
+    """Return the forward pass of these arguments, or None if they are wrong or empty."""
     problem = describe(given)
     is_saving = torch.is_grad_enabled() and any(x.requires_grad for x in given.tensors)
     return problem and Recurrent(given, problem, is_saving)
@@ -82,6 +88,8 @@ def _is_in_memory(given: Arguments) -> bool:
 
 
 class _Layers(torch.autograd.Function):
+    """The autograd function of all layers of a call."""
+
     @staticmethod
     def forward(ctx: Any, call: Recurrent, route: Route, run: Any, *tensors: Tensor) -> Any:
         given, count = call.given, 1 + len(call.given.states)

@@ -10,6 +10,7 @@ from dotwise.split.addressing import Panel
 def open_block(
     x: tl.tensor, strides: tl.tuple, matrix: tl.tensor, rows: tl.tensor, columns: tl.tensor
 ) -> Panel:
+    """Return one matrix of a batch as a `Panel`, whose `depth` and `k_stride` stand for its columns."""
     return Panel(x + matrix.to(tl.int64) * strides[0], rows, columns, strides[1], strides[2])
 
 
@@ -31,5 +32,6 @@ def load_where(block: Panel, rows: tl.tensor, columns: tl.tensor, mask: tl.tenso
 def store_where(
     block: Panel, rows: tl.tensor, columns: tl.tensor, values: tl.tensor, mask: tl.tensor
 ) -> None:
+    """Store the values under the mask, where the block has such elements."""
     pointers, inside = locate(block, rows, columns)
     tl.store(pointers, values, mask=inside & mask)

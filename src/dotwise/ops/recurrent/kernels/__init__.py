@@ -1,1 +1,1 @@
-"""The kernel that runs all steps of a recurrent layer."""
+"""The kernels that run all steps of a recurrent layer."""

@@ -2,6 +2,8 @@
 
 A **row** is one sequence at one step. Rows lie step by step, as in a packed sequence, and each holds the
 values of all directions. A **state** holds the latest values of each direction and sequence.
+
+A **chain** is one block of sequences in one direction, and a **turn** counts a pass's steps in its own order.
 """
 
 from typing import Any, NamedTuple
@@ -138,6 +140,7 @@ def add_slices(sums: tl.tensor, product: Product, tile: Tile, sizes: Sizes, FORM
 
 @triton.jit
 def load_gates(x: tl.tensor, tile: Tile, units: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
+    """Load a tile of each gate from a buffer of rows."""
     gates = ()
     for gate in tl.static_range(tl.constexpr(FORM.gates)):
         gates = gates + (load_row(x + gate * units, tile, FORM.gates * units),)
@@ -158,6 +161,7 @@ def load_bias(at: Buffers, gate: tl.tensor, columns: tl.tensor, sizes: Sizes) ->
 
 @triton.jit
 def save_cell(at: Buffers, tile: Tile, sizes: Sizes, gates: tl.tuple, kept: tl.tensor) -> None:
+    """Store the gates' activations and the kept value, if a backward pass will need them."""
     if sizes.is_saving:
         store_gates(at.gates, tile, sizes.units, gates)
         if len(gates) > 1:
@@ -174,6 +178,7 @@ def load_saved(at: Buffers, tile: Tile, units: tl.tensor, FORM: tl.constexpr) ->
 
 @triton.jit
 def store_grads(at: Buffers, tile: Tile, units: tl.tensor, of_inputs: tl.tuple, of_hidden: tl.tuple) -> None:
+    """Store the gradients of the gates' two shares. Only a GRU's differ."""
     store_gates(at.input_grads, tile, units, of_inputs)
     if len(of_hidden) == 3:
         store_gates(at.hidden_grads, tile, units, of_hidden)
@@ -181,6 +186,7 @@ def store_grads(at: Buffers, tile: Tile, units: tl.tensor, of_inputs: tl.tuple, 
 
 @triton.jit
 def store_output(at: Buffers, tile: Tile, sizes: Sizes, before: tl.tensor, after: tl.tensor) -> None:
+    """Store a step's output, and the hidden state before it if a backward pass will need that."""
     store_row(at.hidden, tile, sizes.outputs, after)
     if sizes.is_saving:
         store_row(at.previous, tile, sizes.outputs, before)

@@ -41,9 +41,9 @@ def run_cell(
     """
     kept = cell
     if len(inputs) == 4:
-        opened, forget = sigmoid(inputs[0] + hidden[0]), sigmoid(inputs[1] + hidden[1])
-        gates = opened, forget, tanh(inputs[2] + hidden[2]), sigmoid(inputs[3] + hidden[3])
-        cell = tl.fma(forget, kept, opened * gates[2])
+        in_gate, forget = sigmoid(inputs[0] + hidden[0]), sigmoid(inputs[1] + hidden[1])
+        gates = in_gate, forget, tanh(inputs[2] + hidden[2]), sigmoid(inputs[3] + hidden[3])
+        cell = tl.fma(forget, kept, in_gate * gates[2])
         after = gates[3] * tanh(cell)
     elif len(inputs) == 3:
         kept, reset, update = hidden[2], sigmoid(inputs[0] + hidden[0]), sigmoid(inputs[1] + hidden[1])
@@ -70,14 +70,14 @@ def differentiate_cell(
     That is the gradient of an LSTM's cell state, or what a GRU's update gate lets through of `grad`.
     """
     if len(gates) == 4:
-        opened, forget, new, shown = gates
-        squashed = tanh(tl.fma(forget, kept, opened * new))
-        carried += grad * shown * (1 - squashed * squashed)
+        in_gate, forget, new, out_gate = gates
+        cell_tanh = tanh(tl.fma(forget, kept, in_gate * new))
+        carried += grad * out_gate * (1 - cell_tanh * cell_tanh)
         grads = (
-            carried * new * (opened * (1 - opened)),
+            carried * new * (in_gate * (1 - in_gate)),
             carried * kept * (forget * (1 - forget)),
-            carried * opened * (1 - new * new),
-            grad * squashed * (shown * (1 - shown)),
+            carried * in_gate * (1 - new * new),
+            grad * cell_tanh * (out_gate * (1 - out_gate)),
         )
         of_hidden, carried = grads, carried * forget
     elif len(gates) == 3:

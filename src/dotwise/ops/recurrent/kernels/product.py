@@ -1,4 +1,7 @@
-"""A tile of a step's product, by the product's own loop and guard."""
+"""A tile of a step's matrix product, by the loop and the guard of `ops.gemm`.
+
+The state is split into float16 pieces in registers, and the weight has been split beforehand.
+"""
 
 from typing import Any, NamedTuple
 
@@ -29,6 +32,7 @@ class Operands(NamedTuple):
 
 @triton.jit
 def store_sums(out: Panel, rows: tl.tensor, columns: tl.tensor, values: tl.tensor) -> None:
+    """Store partial sums where the tile has such rows and columns."""
     tl.store(out.base + (rows * out.row_stride + columns), values, (rows < out.rows) & (columns < out.depth))
 
 
@@ -106,5 +110,6 @@ def multiply_rows(
     sizes: Sizes,
     FORM: tl.constexpr,
 ) -> None:
+    """Multiply a tile as `multiply_tile` does, with A taken from a buffer of rows and not from a state."""
     x += (place.row.to(tl.int64) * sizes.directions + place.direction) * product.k
     multiply_tile(x, sizes.directions * product.k, operands, product, number, place, sizes, FORM)

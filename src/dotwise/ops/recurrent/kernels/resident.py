@@ -43,6 +43,7 @@ def join_gates(x: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def split_gates(x: tl.tensor) -> tl.tuple:
+    """Undo `join_gates`, and return four gates. A GRU's last is repeated."""
     low, high = tl.split(x)
     first, second = tl.split(low)
     third, fourth = tl.split(high)

@@ -37,7 +37,7 @@ COUNTER_PITCH = tl.constexpr(plan.COUNTER_PITCH)
 
 
 @triton.jit
-def advance(
+def forward_cell(
     at: Buffers,
     sums: tl.tensor,
     product: Product,
@@ -66,7 +66,7 @@ def advance(
 
 
 @triton.jit
-def retreat(at: Buffers, grad: tl.tensor, tile: Tile, units: tl.tensor, FORM: tl.constexpr) -> None:
+def backward_cell(at: Buffers, grad: tl.tensor, tile: Tile, units: tl.tensor, FORM: tl.constexpr) -> None:
     """Turn the gradient of a cell's result into those of its gates."""
     gates, kept, before = load_saved(at, tile, units, FORM)
     carried = load_state(at.cell_state, tile, units) if FORM.gates > 1 else grad
@@ -77,7 +77,7 @@ def retreat(at: Buffers, grad: tl.tensor, tile: Tile, units: tl.tensor, FORM: tl
 
 
 @triton.jit
-def collect(
+def sum_hidden_grad(
     at: Buffers, sums: tl.tensor, product: Product, tile: Tile, sizes: Sizes, FORM: tl.constexpr
 ) -> tl.tensor:
     """Return the hidden state's gradient, from the output and from the step after it."""
@@ -104,19 +104,19 @@ def run_phase(
     elif PHASE == 1:
         tile = open_tile(number, place, sizes, sizes.units, FORM)
         if not FORM.backward:
-            advance(at, operands[0].sums, products[0], tile, place.direction, sizes, FORM)
+            forward_cell(at, operands[0].sums, products[0], tile, place.direction, sizes, FORM)
         elif FORM.projected:
             grad = add_slices(operands[1].sums, products[1], tile, sizes, FORM)
-            retreat(at, grad, tile, sizes.units, FORM)
+            backward_cell(at, grad, tile, sizes.units, FORM)
         else:
-            grad = collect(at, operands[0].sums, products[0], tile, sizes, FORM)
-            retreat(at, grad, tile, sizes.units, FORM)
+            grad = sum_hidden_grad(at, operands[0].sums, products[0], tile, sizes, FORM)
+            backward_cell(at, grad, tile, sizes.units, FORM)
     elif PHASE == 2:
         multiply_rows(at.projected, operands[1], products[1], number, place, sizes, FORM)
     else:
         tile = open_tile(number, place, sizes, sizes.outputs, FORM)
         if FORM.backward:
-            grad = collect(at, operands[0].sums, products[0], tile, sizes, FORM)
+            grad = sum_hidden_grad(at, operands[0].sums, products[0], tile, sizes, FORM)
             store_row(at.projected, tile, sizes.outputs, grad)
         else:
             before = load_state(at.hidden_state, tile, sizes.outputs)
@@ -144,7 +144,10 @@ def dotwise_recurrent(
     chains: tl.tensor,
     FORM: tl.constexpr,
 ) -> None:
-    """`ends` counts a chain's tiles in a step, up to the end of each phase. `counters` starts as zeros."""
+    """Run all steps of one layer, tile by tile.
+
+    `ends` counts a chain's tiles in a step, up to the end of each phase. `counters` starts as zeros.
+    """
     operands = (
         Operands(weight, pieces, statistics, sums),
         Operands(projection, projection_pieces, projection_statistics, projection_sums),
