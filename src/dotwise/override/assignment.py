@@ -66,6 +66,7 @@ def check_model(model: object) -> None:
 
 
 def may_multiply(module: nn.Module) -> bool:
+    """Return False for PyTorch's layers that surely multiply no matrices, and so need no hooks."""
     return type(module).__module__ not in _WITHOUT_PRODUCTS or isinstance(module, nn.MultiheadAttention)
 
 
@@ -145,6 +146,7 @@ def restore(version: int, precision: str, named: bool) -> ModuleHooks:
 
 
 def _claim(hooked: list[ModuleHooks]) -> None:
+    """Install all that these modules' hooks rely on, and tell the drop-in of their precisions."""
     regions.follow_checkpoints()
     narrow_models.follow_checkpoints()
     narrow_models.follow_autocast()
@@ -153,6 +155,7 @@ def _claim(hooked: list[ModuleHooks]) -> None:
 
 
 def _is_named(module: nn.Module) -> bool:
+    """Return whether an earlier assignment has named this module itself."""
     return any(each.named for each in regions_of(module))
 
 

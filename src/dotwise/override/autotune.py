@@ -14,15 +14,18 @@ from dotwise.runtime.compat import inductor
 
 @cache
 def narrow() -> None:
+    """Install the filter of Inductor's candidates, once."""
     inductor.filter_tuned_choices(_keep_ours)
 
 
 def _keep_ours(kernels: list[Any]) -> list[Any]:
+    """Return only the candidate that calls an operator which the drop-in takes, if there is one."""
     ours = next(filter(_is_taken, kernels), None) if len(kernels) > 1 else None
     return kernels if ours is None else [ours]
 
 
 def _is_taken(choice: Any) -> bool:
+    """Return whether a candidate calls one of PyTorch's operators, and our kernels would take that call."""
     asked, found = choices.in_force().choice, find_taken(inductor.operator_of_choice(choice))
     if (
         found is None

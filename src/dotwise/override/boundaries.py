@@ -1,4 +1,7 @@
-"""The hooks around assigned modules, which let a 16-bit model take their float32 results."""
+"""The hooks around assigned modules, which let a 16-bit model take their float32 results.
+
+`Matching` is the mode that rounds such a result where a 16-bit operation would refuse it.
+"""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -84,6 +87,7 @@ class Boundary:
 
 
 def restore(version: int, suspends: bool) -> Boundary:
+    """Make the hooks of a copied or loaded model."""
     check_version(version)
     return Boundary(suspends)
 

@@ -12,6 +12,7 @@ from dotwise.runtime.compat import inductor
 
 @cache
 def keep_apart() -> None:
+    """Add the drop-in's state to the keys of Inductor's caches, once."""
     inductor.tag_caches(_describe_state)
 
 

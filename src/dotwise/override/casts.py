@@ -77,6 +77,7 @@ class Casting(TorchFunctionMode):
         return tuple([wrap(x) if callable(x) else x for x in arguments])
 
     def cast(self, arguments: tuple, options: dict[str, Any], dtype: torch.dtype) -> tuple[tuple, dict]:
+        """Return a call's arguments with their float tensors in that dtype."""
         if not is_dynamo_compiling():
             self.inside_custom |= nodes.inside_custom_forward()
         named = options and {name: _cast(x, dtype) for name, x in options.items()}
@@ -207,6 +208,7 @@ def _check_not_quantised(name: str) -> None:
 
 
 def _check_can_widen(name: str, arguments: tuple, options: dict[str, Any]) -> None:
+    """Raise for a product that cannot give a float32 result."""
     _check_not_quantised(name)
     written = arguments[0] if name in IN_PLACE else options.get("out") if name in PRODUCTS else None
     if isinstance(written, Tensor) and written.dtype in NARROW:
@@ -217,6 +219,7 @@ def _check_can_widen(name: str, arguments: tuple, options: dict[str, Any]) -> No
 
 
 def _without_autocast(function: Any, multiplies: bool, arguments: tuple, options: dict[str, Any]) -> Any:
+    """Call a function with autocast off. If it `multiplies`, its backward pass is kept from autocast too."""
     if is_dynamo_compiling():
         return _traced_without_autocast(function, multiplies, arguments, options)
     # A product in place replaces its first operand's node, so the operands' nodes are read beforehand.
@@ -231,6 +234,7 @@ def _without_autocast(function: Any, multiplies: bool, arguments: tuple, options
 def _traced_without_autocast(
     function: Any, multiplies: bool, arguments: tuple, options: dict[str, Any]
 ) -> Any:
+    """Call a function with autocast off while `torch.compile` traces it."""
     operands = _operands_of(arguments, options)
     if not operands or operands[0].device.type not in AUTOCAST_DEVICES:
         return function(*arguments, **options)

@@ -16,6 +16,8 @@ Visit = Callable[[choices.Choice, Callable[[], Any]], Any]
 
 @cache
 def follow(visit: Visit) -> None:
+    """Wrap both kinds of checkpoint, once, so that their second run goes through `visit`."""
+
     def wrap(function: Callable[..., Any]) -> Callable[..., Any]:
         first = choices.in_force().choice
 

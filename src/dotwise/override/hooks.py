@@ -268,6 +268,7 @@ class _Memo:
 
 @fallback.cache_routes
 def _memo_for(*_: Any) -> _Memo:
+    """Return the memo of a call's operator, precision, flags and signature. It is empty at first."""
     return _Memo()
 
 

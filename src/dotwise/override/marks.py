@@ -41,6 +41,7 @@ def enter(
 
 
 def leave() -> None:
+    """Mark the end of the innermost block or module."""
     _end_tracing()
     _leave_in_graph()
 
@@ -82,6 +83,7 @@ def _enter_in_graph(precision: str | None, ops: tuple[str, ...] | None, assigned
 
 
 def _leave_in_graph() -> None:
+    """End the precision of the innermost mark, while the graph is traced or runs."""
     if tracers.recording_graph() or not tracers.computing_shapes():
         _thread.endings.pop()()
 

@@ -12,9 +12,12 @@ from dotwise.numerics.schemes import grade_of, lookup
 from dotwise.override.reach import check_reachable
 
 _OFFERED = 4
+"""The most names that an error suggests."""
 
 
 class Choice(NamedTuple):
+    """The precision that one module gets."""
+
     module: nn.Module
     precision: str
     named: bool
@@ -90,6 +93,7 @@ def _parent(name: str) -> str:
 
 
 def _no_match(pattern: str, modules: Mapping[str, nn.Module]) -> str:
+    """Return the message for a pattern that matches nothing, with the nearest names."""
     near = [name for name in modules if name.endswith(f".{pattern}")] or get_close_matches(
         pattern, modules, _OFFERED, 0.5
     )

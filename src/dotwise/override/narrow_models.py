@@ -1,4 +1,8 @@
-"""Enter and leave the modes of `casts.py` as modules are called. A float32 model gets neither mode."""
+"""Enter and leave the modes of `casts.py` as modules are called. A float32 model gets neither mode.
+
+`Widening` gives an assigned module's products float32 results. `Matching` rounds those results outside it,
+where a 16-bit operation would refuse them.
+"""
 
 import sys
 import threading
@@ -23,6 +27,8 @@ _CONTAINERS = (tuple, dict, list)
 
 
 class _Visit(NamedTuple):
+    """One running call of a module, and the mode that it has entered or suspended."""
+
     caller: FrameType
     mode: Casting
     first: int | None
@@ -99,6 +105,7 @@ def end_tracing() -> None:
 
 @dynamo.read_while_tracing
 def _open_traced(widens: bool, is_needed: bool) -> bool:
+    """Note a traced call of a module, and return whether it must enter a mode."""
     opened, kind = dynamo.traced_marks("casts"), Widening if widens else Matching
     in_force = {*opened, *(type(each.mode) for each in _thread.visits)}
     enters = is_needed and Widening not in in_force and (widens or Matching not in opened)
@@ -108,6 +115,7 @@ def _open_traced(widens: bool, is_needed: bool) -> bool:
 
 @dynamo.read_while_tracing
 def _close_traced() -> bool:
+    """Note the end of a traced call, and return whether it had entered a mode."""
     opened = dynamo.traced_marks("casts")
     return bool(opened and opened.pop())
 
@@ -138,6 +146,7 @@ def follow_autocast() -> None:
 
 
 def _with_these_modes(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return the function wrapped so that it runs under the modes which are in force now."""
     end_finished()
     if not (kinds := _kinds_in_force()):
         return function
@@ -172,6 +181,7 @@ def _enter(mode: Casting, caller: FrameType) -> None:
 
 
 def _end(visit: _Visit) -> None:
+    """Leave a visit's mode, or enter it again if the visit had suspended it."""
     if visit.first is None:
         visit.mode.__enter__()
     else:
@@ -184,6 +194,7 @@ def _enter_for_node(kind: type[Casting], _: Any) -> None:
 
 
 def _holds(inputs: Iterable, dtypes: tuple[torch.dtype, ...]) -> bool:
+    """Return whether these values, or the containers among them, hold a tensor of one of these dtypes."""
     for each in inputs:
         if isinstance(each, Tensor):
             if each.dtype in dtypes:

@@ -26,6 +26,8 @@ def enabled(precision: str | None = None, *, ops: Iterable[str] | None = None) -
 
 
 class Enabled:
+    """What `enabled` returns: a context manager, which also decorates functions of any kind."""
+
     def __init__(self, precision: str | None, ops: tuple[str, ...] | None) -> None:
         self._precision, self._ops = precision, ops
         self._scopes: list[Scope] = []

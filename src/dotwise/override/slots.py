@@ -69,6 +69,7 @@ class Slot:
         return self._library is None or dispatcher.unregister(self._library)
 
     def install(self) -> None:
+        """Register the hook as the operator's kernel, and keep the kernel that it replaces."""
         namespace, _, name = self._name.partition("::")
         self.original = self._find_kernel(self._key)
         self._library = torch.library.Library(namespace, "IMPL")
@@ -80,6 +81,7 @@ class Slot:
         self._signature = repr(self._kernel)
 
     def _find_kernel(self, key: str) -> Kernel:
+        """Return a function that calls the operator's present kernel for that dispatch key."""
         return partial(torch.library.get_kernel(self._name, key).call_boxed, self._keys)
 
     def _reinstall(self) -> bool:

@@ -118,6 +118,7 @@ def from_here_on(scope: Scope) -> list[Scope]:
 
 
 def _visit(choice: Choice, function: Callable[[], Any]) -> Any:
+    """Call a function inside a block with that choice."""
     push(scopes := [Scope(choice)])
     try:
         return function()
@@ -126,6 +127,7 @@ def _visit(choice: Choice, function: Callable[[], Any]) -> Any:
 
 
 def _change(choice: Choice) -> None:
+    """Set the choice of this thread's innermost block, or else that of the process."""
     with _lock:
         (choices.own_block() or choices.scopes[0]).change(choice)
         choices.publish(choices.scopes)
@@ -144,6 +146,7 @@ def _keep_backward_in_this_thread() -> None:
 
 
 def _apply() -> None:
+    """Bring all hooks in line with the open blocks and the assignments. Those for CUDA wait for its start."""
     global _waiting_for_cuda
     assigned = _assigned_precisions()
     needed = assigned or any(each.choice.on for each in choices.scopes)
@@ -157,6 +160,7 @@ def _apply() -> None:
 
 
 def _install() -> None:
+    """Add the dispatcher's hooks that are needed now, and remove the others where that is safe."""
     with _lock:
         assigned = _assigned_precisions()
         regions.in_use, watched = bool(assigned), hooks.state.watcher is not None
@@ -172,6 +176,7 @@ def _install() -> None:
 
 
 def _install_for(operator: Operator, keys: set[str]) -> None:
+    """Give one operator its hooks for these dispatch keys, and for no others."""
     watching: tuple[hooks.Part, ...] = ("counted", "watched") if hooks.state.watcher else ()
     parts: tuple[hooks.Part, ...] = ("taken", "composites", *watching)
     wanted = {(operator.name, key, part) for key in keys for part in parts}
@@ -222,6 +227,7 @@ def _remove(place: tuple[str, str, hooks.Part]) -> bool:
 
 
 def _keys(precision: str | None) -> set[str]:
+    """Return the dispatch keys that need hooks at that precision."""
     if precision in SCHEMES or hooks.state.watcher is not None:
         return {"CPU", "CUDA"} if torch.backends.cuda.is_built() else {"CPU"}
     if not cuda.has_started():

@@ -95,6 +95,8 @@ class _RewritingBothPasses(Rewriting):
 
 
 def _hold(node: Any, mode: Rewriting) -> None:
+    """Put the mode in force while this autograd node runs."""
+
     def before(_: Any) -> None:
         mode.__enter__()
 

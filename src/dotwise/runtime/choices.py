@@ -19,6 +19,8 @@ DROP_IN = "drop-in"
 
 
 class Choice(NamedTuple):
+    """What one call of `enable`, `enabled` or `disable` has asked for."""
+
     on: bool
     precision: str | None = None
     ops: tuple[str, ...] | None = None
@@ -44,6 +46,7 @@ class Scope:
         self.change(choice)
 
     def change(self, choice: Choice) -> None:
+        """Set the choice, and note the thread and the autograd node from which it holds."""
         self.choice, self.start = choice, (get_ident(), nodes.next_node_number())
 
     def enter(self) -> None:
@@ -78,6 +81,7 @@ def common() -> Scope:
 
 
 def in_force() -> Scope:
+    """Return the scope whose choice holds for this thread now."""
     if scope := shared or own_block():
         return scope
     latest, others = scopes[::-1], common()
@@ -108,6 +112,7 @@ def for_call(operator: str, setting: Callable[[], str], spare: int = 0) -> Choic
 
 
 def _finer_forward_pass(scope: Scope, operator: str, setting: Callable[[], str]) -> history.Span | None:
+    """In a backward pass, return the span of its forward pass if that had a finer precision."""
     if (node := nodes.running_node()) is None or node is scope.node:
         return None
     named = scope.choice.precision if scope.choice.covers(operator) else None

@@ -98,6 +98,7 @@ def _start(launches: list[Launch], name: str, on_a_miss: Callable[[], None]) -> 
 
 @contextmanager
 def _between(before: Future, after: Future) -> Iterator[None]:
+    """Resolve one future as the block begins, and the other as it ends."""
     before.set_result(None)
     yield
     after.set_result(None)
@@ -131,6 +132,7 @@ def _finish(key: tuple, job: Future) -> Any:
 
 
 def _wait_for_any(*futures: Future) -> None:
+    """Wait until one of these is done, and tell a terminal why once `PATIENCE` has run out."""
     start = time.monotonic()
     if not wait(futures, max(PATIENCE - _waiting.seconds, 0), FIRST_COMPLETED).done:
         if not _waiting.told and sys.stderr and sys.stderr.isatty():

@@ -51,6 +51,7 @@ def count_cores() -> int:
 
 
 def job_of(target: str, launch: Any) -> Future | None:
+    """Return the helper's job for this launch, or None if it has not been given that kernel."""
     return _jobs.get((target, launch.binary))
 
 
@@ -87,6 +88,7 @@ def report_failure() -> None:
 
 
 def _spawn(target: str, workers: int) -> subprocess.Popen:
+    """Start the helper process, which is stopped when this one exits."""
     # The helper must find the same modules, and must not report to `dotwise run` or `dotwise inspect`.
     variables = {name: value for name, value in os.environ.items() if not name.startswith("DOTWISE_")}
     variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
@@ -103,6 +105,7 @@ def _spawn(target: str, workers: int) -> subprocess.Popen:
 
 
 def _hand_over(helper: subprocess.Popen, target: str, launches: list[Any]) -> None:
+    """Give the helper these launches, from a thread that then listens for its answers."""
     jobs = {(target, each.binary): Future[None]() for each in launches}
     given = helper, pickle.dumps([each.source for each in launches]), list(jobs.values())
     # Python starts no thread while it shuts down, and then nothing is needed later.

@@ -206,6 +206,7 @@ class Launcher:
         return self._loaded
 
     def load(self, given: Sequence[Any], shape: bytes) -> None:
+        """Load a call's buffers and numbers, and a shape that `encode` has returned before."""
         if shape is not self._loaded:
             self._shape[:] = self._loaded = shape
         self._pack_given(self._memory, 0, *given)
@@ -222,6 +223,7 @@ class Launcher:
 
 
 def _step(launch: Launch, kernel: Any, table: list[int]) -> Step:
+    """Load a kernel, and return its launch with this table of the arguments' addresses."""
     with building(launch.name):
         function = _load(kernel, torch.cuda.current_device())
     cuda = bindings()

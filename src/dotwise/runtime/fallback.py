@@ -14,6 +14,7 @@ STRICT = "DOTWISE_STRICT"
 """While this environment variable is 1, whatever would fall back raises its error."""
 
 ROUTES_KEPT = 8192
+"""The entries that each cache of routes keeps."""
 _Function = TypeVar("_Function", bound=Callable)
 
 
@@ -89,6 +90,7 @@ def cache_routes(function: _Function) -> _Function:
 
 
 def forget_with_routes(clear: Callable[[], None]) -> None:
+    """Have this function called whenever the routes are forgotten, as when a kernel is barred."""
     _route_caches.append(clear)
 
 
@@ -110,6 +112,7 @@ def warn_of(failures: Iterable[Failure]) -> None:
 
 
 def warn_once(message: str) -> None:
+    """Warn with this message the first time that it comes, or raise it in the strict mode."""
     if is_strict():
         raise RuntimeError(f"dotwise {message}")
     if message not in _warned:

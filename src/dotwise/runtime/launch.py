@@ -98,6 +98,7 @@ class Launch:
     """Whether it uses programmatic dependent launch: it may start early, and waits for the kernel before it
     itself."""
     registers: int | None = None
+    """The most registers for each thread, or None to leave that to the compiler."""
     group: Any = None
     """A named tuple, if the kernel takes the first of its buffers as one of those."""
 
@@ -129,6 +130,7 @@ class Launch:
             return source.compile(target, front_end)
 
     def grid(self, device: int) -> int:
+        """Return the number of programs to launch on that device."""
         if self.resident is None:
             return self.programs
         sms = devices.describe_gpu(torch.device("cuda", device)).sms if device >= 0 else 1
@@ -187,10 +189,12 @@ def floats(name: str, aligned: bool = True) -> tuple[str, Argument]:
 
 
 def integers(*values: int) -> tuple[Argument, ...]:
+    """Return 32-bit arguments with these values. A bool becomes 0 or 1."""
     return tuple(Argument("i32", +each) for each in values)
 
 
 def leaves(tree: Any) -> Iterator[Any]:
+    """Yield all that nested tuples hold."""
     if isinstance(tree, tuple):
         yield from (leaf for item in tree for leaf in leaves(item))
     else:

@@ -64,10 +64,12 @@ class Launches:
 
     @property
     def has_small_descriptor(self) -> bool:
+        """Whether a descriptor is so small that only Triton's launcher encodes it rightly."""
         kinds = (kind for step in self.steps for kind in step.kinds)
         return any(isinstance(each, Descriptor) and each.span < driver.LEAST_DESCRIBED for each in kinds)
 
     def sizes(self, device: int) -> Sizes:
+        """Work out the layouts, offsets, grids and arguments of these launches' own shape."""
         shapes, dtypes = zip(*self.outputs.values(), strict=True)
         layouts = self.layouts or [(shape, contiguous_strides(shape)) for shape in shapes]
         lengths = (round_up(count * x.itemsize, ALIGNMENT) for count, x in self.scratch.values())
@@ -171,6 +173,10 @@ class Pipeline:
                 cuda.restore_device(before)
 
     def _launch(self, direct: driver.Launcher, call: tuple, stream: int) -> None:
+        """Launch through CUDA's driver.
+
+        `call` has this pipeline, the scratch memory, the tensors' addresses and the numbers.
+        """
         variant, sizes, start = self.variant, self.sizes, call[1]
         with variant.lock:
             epoch = variant.epoch = (variant.epoch + 1) % _EPOCHS
@@ -184,6 +190,7 @@ class Pipeline:
                 graphs.note(call, direct.steps, stream)
 
     def _run_by_triton(self, tensors: Sequence[Tensor], numbers: Sequence[float]) -> None:
+        """Launch through Triton's own launcher, or its interpreter."""
         variant, sizes = self.variant, self.sizes
         variant.ensure_context()
         steps = self._by_triton = self._by_triton or variant.bind_by_triton(sizes)
@@ -200,4 +207,5 @@ class Pipeline:
 
 
 def for_one_shape(launches: Launches, device: int) -> Pipeline:
+    """Compile launches into a pipeline for their own shape, with no formula for others."""
     return Pipeline(Variant(launches, device), launches.sizes(device))

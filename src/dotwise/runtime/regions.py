@@ -32,6 +32,8 @@ class Region:
 
 
 class _Visit(NamedTuple):
+    """One call of a module that is still running."""
+
     entered: Region | None
     region: Region | None
     """The region in force, which is the caller's if the entered region is shared."""
@@ -54,12 +56,14 @@ _tags = Tags[Region]()
 
 
 def enter(region: Region | None, caller: FrameType) -> None:
+    """Open a module's region in this thread, until `leave` or until the frame `caller` returns."""
     _tags.settle()
     holding = (region and region.shared and in_force()) or region
     _visits().append(_Visit(region, holding, caller, nodes.running_node(), nodes.next_node_number()))
 
 
 def leave(region: Region | None, results: Any) -> None:
+    """Close a module's region, and tag the autograd nodes that lead to its results."""
     _tags.settle()
     if not (visits := _visits()) or visits[-1].entered is not region:
         return
@@ -70,6 +74,7 @@ def leave(region: Region | None, results: Any) -> None:
 
 
 def in_force() -> Region | None:
+    """Return the region of the running module, or in a backward pass that of the running node."""
     node, visits = nodes.running_node(), _visits()
     region = visits[-1].region if visits and visits[-1].node is node else node and _tags.of(node)
     return region if region and region.active else None
@@ -120,6 +125,7 @@ def _in_this_region(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _visits() -> list[_Visit]:
+    """Return this thread's open visits, after dropping those whose caller has returned."""
     visits = _thread.visits
     while visits and not is_running(visits[-1].caller):
         visits.pop()
@@ -127,6 +133,7 @@ def _visits() -> list[_Visit]:
 
 
 def is_running(caller: FrameType) -> bool:
+    """Return whether that frame is still on this thread's stack."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame is not caller:
         frame = frame.f_back

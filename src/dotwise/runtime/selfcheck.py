@@ -74,6 +74,7 @@ def is_trusted(device: int) -> bool:
 
 
 def _prove(probe: Probe, device: int) -> None:
+    """Run a probe, and raise `KernelError` if any result is outside its bound."""
     # One program of a persistent kernel takes every tile, as each takes many of a large problem's.
     steps = tuple(replace(each, programs=1) if each.resident else each for each in probe.launches.steps)
     pipeline = for_one_shape(replace(probe.launches, steps=steps), device)

@@ -31,17 +31,20 @@ class _Recording:
         self.conditions: dict[str, tuple] = {}
 
     def step(self, value: Any, pattern: str, *operands: Any) -> "Symbol":
+        """Return the symbol for an operation, which is spelt by `pattern` and now gives `value`."""
         text = pattern.format(*map(self.spell, operands))
         if text not in self.symbols:
             self.symbols[text] = Symbol(self, value, f"x{len(self.symbols)}", text, operands)
         return self.symbols[text]
 
     def require(self, holds: bool, pattern: str, *operands: Any) -> bool:
+        """Record that a comparison must come out as it has now, and return that outcome."""
         text = pattern.format(*map(self.spell, operands))
         self.conditions.setdefault(f"not ({text})" if holds else text, operands)
         return holds
 
     def spell(self, x: Any) -> str:
+        """Return a value as Python text for the formula."""
         if type(x) is Symbol:
             return x.name
         if type(x) is int:

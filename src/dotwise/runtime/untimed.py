@@ -27,6 +27,8 @@ def _rank(tuner: Autotuner, *_: Any, config: Any, **__: Any) -> list[float]:
 
 
 def _past_refusals(run: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `Autotuner.run`, so that it tries the next configuration after a `static_assert` fails."""
+
     def retrying(tuner: Autotuner, *arguments: Any, **keywords: Any) -> Any:
         (refused := _refused(tuner)).clear()
         while True:

@@ -54,6 +54,8 @@ def find_pipeline(
 
 
 def trace(job: Job, device: int) -> symbolic.Formula:
+    """Return the formula that gives the sizes of any job which compiles to this one's kernels."""
+
     def sizes(job: Job) -> Sizes:
         launches = job.launches()
         # Looking at what a variant is built from limits the formula to jobs that agree in it.

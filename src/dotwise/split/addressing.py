@@ -69,17 +69,20 @@ def batch_offset(matrix: tl.tensor, sizes: tl.tuple, strides: tl.tuple) -> tl.te
 
 @triton.jit
 def row_offset(region: Region, extent: Extent, matrix: tl.tensor, row: tl.tensor) -> tl.tensor:
+    """Return the place of a matrix's row among the statistics and the pieces."""
     return region.first + batch_offset(matrix, extent.batch, region.batch_strides) + row
 
 
 @triton.jit
 def slice_depth(extent: Extent, matrix: tl.tensor) -> tl.tensor:
+    """Return the depth of the slice of K that this matrix stands for. The last may be shorter."""
     slices = extent.batch[len(extent.batch) - 1]
     return tl.minimum(extent.slice_k, extent.k - matrix % slices * extent.slice_k)
 
 
 @triton.jit
 def open_panel(x: tl.tensor, view: View, extent: Extent, matrix: tl.tensor, row: tl.tensor) -> Panel:
+    """Return the rows of one matrix of the operand `x`, from `row` on."""
     base = x + batch_offset(matrix, extent.batch, view.batch_strides) + row.to(tl.int64) * view.row_stride
     return Panel(base, view.rows - row, slice_depth(extent, matrix), view.row_stride, view.k_stride)
 
@@ -94,6 +97,7 @@ def load_at(panel: Panel, rows: tl.tensor, ks: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def load_block(panel: Panel, k: tl.tensor, ROWS: tl.constexpr, DEPTH: tl.constexpr) -> tl.tensor:
+    """Load a panel's first `ROWS` rows, from place k on, with zeros outside the operand."""
     rows, ks = tl.arange(0, ROWS)[:, None], tl.arange(0, DEPTH)[None, :]
     offsets = rows.to(tl.int64) * panel.row_stride + ks.to(tl.int64) * panel.k_stride
     start = panel.base + tl.cast(k, tl.int64) * panel.k_stride

@@ -1,4 +1,7 @@
-"""The guard's test of one element, on the device. `host.py` states the same rule in PyTorch operations."""
+"""The guard's test of one element, on the device. `host.py` states the same rule in PyTorch operations.
+
+A value is **faint** if it is so small beside the largest of its row that its pieces lose bits.
+"""
 
 import triton
 import triton.language as tl
@@ -14,6 +17,7 @@ NEAR_OVERFLOW = tl.constexpr(schemes.NEAR_OVERFLOW)
 
 @triton.jit
 def allowed_share(depth: tl.tensor) -> tl.tensor:
+    """Return the share of an element that faint values may cost it, in a sum of this depth."""
     return tl.minimum(depth, GUARD_TERMS).to(tl.float32) * GUARD_SHARE
 
 

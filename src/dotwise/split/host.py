@@ -1,4 +1,7 @@
-"""The split and the guard's rule in PyTorch operations, for the CPU path and the emulator."""
+"""The split and the guard's rule in PyTorch operations, for the CPU path and the emulator.
+
+A value is **faint** if it is so small beside the largest of its row that its pieces lose bits.
+"""
 
 from typing import NamedTuple
 

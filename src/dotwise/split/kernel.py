@@ -1,4 +1,7 @@
-"""The split pass: read operands of any strides, and write their pieces along K and each row's statistics."""
+"""The split pass: read operands of any strides, and write their pieces along K and each row's statistics.
+
+A value is **faint** if it is so small beside the largest of its row that its pieces lose bits.
+"""
 
 import triton
 import triton.language as tl

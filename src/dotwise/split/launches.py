@@ -12,6 +12,7 @@ from dotwise.split.statistics import SAMPLES
 
 SPLIT_WARPS = 8
 GATHER_SIDE = 64
+"""The matrices, and the values of K, that a program of the copy takes."""
 
 
 def split_launch(layout: Layout, blocks: Iterable[tuple[Source, Block]], sampled: bool = False) -> Launch:

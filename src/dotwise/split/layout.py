@@ -63,6 +63,7 @@ class Layout:
 
     @cached_property
     def pitch(self) -> int:
+        """The distance between two rows of pieces, in values."""
         if self.runs_of_k:
             return (self.k // GROUP_UNIT.value + self.batch[0]) * GROUP_UNIT.value
         return round_up(self.slice_k, PITCH_UNIT)
@@ -84,9 +85,11 @@ class Layout:
         }
 
     def own_batch(self, source: Source) -> tuple[int, ...]:
+        """Return the sizes of an operand's own batch, with the slices of K last."""
         return (*(self.batch if self.runs_of_k else source.operand.own_batch(self.batch)), self.slices)
 
     def region(self, source: Source) -> Region:
+        """Return where an operand's rows lie among the pieces and the statistics."""
         placed, batch = self.presplit + self.streamed, self.own_batch(source)
         strides = (
             source.operand.rows * step * (size > 1)
@@ -96,9 +99,11 @@ class Layout:
         return Region(Argument("i64", first), _each("i32", batch), _each("i64", tuple(strides)))
 
     def space(self) -> Workspace:
+        """Return the rows and the pitch of the pieces, as a kernel takes them."""
         return Workspace(Argument("i64", self._rows_of_a_piece), Argument("i32", self.pitch, PITCH_UNIT))
 
     def extent(self) -> Extent:
+        """Return the batch and the depths that both operands share, as a kernel takes them."""
         is_narrow = any(each.operand.is_narrow for each in self.presplit + self.streamed)
         divisor = divisor_of(self.k, is_narrow)
         return Extent(
@@ -108,6 +113,7 @@ class Layout:
         )
 
     def view(self, source: Source) -> View:
+        """Return an operand's own sizes and strides, as a kernel takes them."""
         operand = source.operand
         divisor = operand.vector if operand.vectorised(self.k) else 1
         return View(
@@ -119,6 +125,7 @@ class Layout:
         )
 
     def describe_pieces(self, rows: int, depth: int) -> Descriptor:
+        """Return a descriptor that loads the pieces in blocks of this shape."""
         return Descriptor(
             TYPES[self.piece_type], (self._piece_rows, self.pitch), (self.pitch, 1), (rows, depth)
         )
@@ -152,6 +159,7 @@ def group_arguments(grouped: str) -> tuple[tuple[str, Argument | Constant], Cons
 
 
 def stride_argument(value: int) -> Argument | Constant:
+    """Return a stride as a kernel's argument. One of 0 or 1 is compiled in."""
     return Constant(value) if value in (0, 1) else Argument("i64", value, divisor_of(value))
 
 

@@ -12,6 +12,8 @@ from dotwise.split.statistics import load_flags, store_flags
 
 @triton.jit
 def flag_low_pieces(flags: tl.tensor, epoch: tl.tensor, offset: tl.tensor, ROWS: tl.constexpr) -> None:
+    """Record that some of the `ROWS` rows from `offset` on have a low piece, by storing the call's
+    `epoch`."""
     store_flags(flags + 1, epoch, offset, ROWS)
 
 

@@ -85,6 +85,7 @@ def place_in_triangle(tile: tl.tensor, side: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def triangle(side: tl.tensor) -> tl.tensor:
+    """Return the number of tiles in a triangle with that side, the diagonal included."""
     return side * (side + 1) // 2
 
 

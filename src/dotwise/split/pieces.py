@@ -94,6 +94,7 @@ def multiply(a: tl.tensor, b: tl.tensor, total: tl.tensor, SCHEME: tl.constexpr)
 
 @triton.jit
 def add_corrections(a: tl.tuple, b: tl.tuple, total: tl.tensor, SCHEME: tl.constexpr) -> tl.tensor:
+    """Return total plus the products that have a low piece, which are all but the main one."""
     for product in tl.static_range(len(SCHEME.corrections)):
         total = multiply(a[SCHEME.corrections[product][0]], b[SCHEME.corrections[product][1]], total, SCHEME)
     return total

@@ -2,6 +2,8 @@
 
 As in an online softmax, the scale follows the largest value so far, and the sum is rescaled when that
 changes.
+
+A value is **faint** if it is so small beside the largest of its row that its pieces lose bits.
 """
 
 from typing import Any, NamedTuple

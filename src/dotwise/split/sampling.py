@@ -22,6 +22,7 @@ DEPTH = tl.constexpr(1024)
 
 @triton.jit
 def see(seen: RunningStatistics, values: tl.tensor) -> RunningStatistics:
+    """Add a block of values to the running statistics of its rows."""
     sizes = tl.abs(values)
     amax, least = tl.maximum(seen.amax, tl.max(sizes, 1)), tl.minimum(seen.least, tl.min(rank(values), 1))
     return RunningStatistics(amax, least, seen.total + tl.sum(sizes, 1))

@@ -1,4 +1,7 @@
-"""Row statistics: what the guard must know of each row, recorded while the row is split."""
+"""Row statistics: what the guard must know of each row, recorded while the row is split.
+
+A value is **faint** if it is so small beside the largest of its row that its pieces lose bits.
+"""
 
 from typing import Any, NamedTuple
 
@@ -66,6 +69,7 @@ def locate_flags(flags: tl.tensor, offset: tl.tensor, ROWS: tl.constexpr) -> tl.
 
 @triton.jit
 def store_flags(flags: tl.tensor, epoch: tl.tensor, offset: tl.tensor, ROWS: tl.constexpr) -> None:
+    """Store the call's `epoch` in the flags of so many rows from `offset` on."""
     first, last = locate_flags(flags, offset, ROWS)
     tl.store(first, epoch)
     tl.store(last, epoch)
@@ -79,6 +83,7 @@ def load_flags(flags: tl.tensor, offset: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def is_either_up(loaded: tl.tuple, epoch: tl.tensor) -> tl.tensor:
+    """Return whether either of two loaded flags has been raised in this call."""
     return (loaded[0] == epoch) | (loaded[1] == epoch)
 
 
@@ -119,12 +124,14 @@ def store_statistics(statistics: tl.tensor, panel: Panel, taken: RowStatistics, 
 
 @triton.jit
 def put_statistics(statistics: tl.tensor, panel: Panel, rows: tl.tensor, complete: RowStatistics) -> None:
+    """Store these rows' finished statistics."""
     for field in tl.static_range(FIELDS):
         tl.store(statistics + rows * FIELDS + field, complete[field], mask=rows < panel.rows)
 
 
 @triton.jit
 def load_shifts(statistics: tl.tensor, count: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """Load the exponents of these rows' scales, or 0 for a row past the `count`."""
     return tl.load(statistics + rows * FIELDS, mask=rows < count, other=0)
 
 

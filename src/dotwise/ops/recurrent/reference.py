@@ -23,7 +23,7 @@ class Step(NamedTuple):
     previous: Tensor
     hidden: Tensor
     states: Sequence[Tensor]
-    """The states of all sequences, of which those without this step have kept of_input."""
+    """The states of all sequences, of which those without this step have kept theirs."""
 
 
 def draw_masks(given: Arguments, rows: int, width: int) -> list[Tensor]:

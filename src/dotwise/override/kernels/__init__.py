@@ -54,6 +54,7 @@ def remember_block() -> None:
 
 
 def _install(_: object) -> None:
+    """Hook Triton's launches, now that it has been imported."""
     global _is_installed
     if shortfall := toolchain.triton_shortfall():
         fallback.warn_once(f"cannot raise the TF32 dots of Triton kernels: {shortfall}")

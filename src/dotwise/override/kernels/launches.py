@@ -1,4 +1,7 @@
-"""The hooks in Triton by which each launch picks a kernel or its twin."""
+"""The hooks in Triton by which each launch picks a kernel or its twin.
+
+A twin is compiled from the same source, with its TF32 dots raised to float32's accuracy.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -88,6 +91,7 @@ def _keep_tunings_apart() -> None:
 
 
 def _has_coarse_kernels(function: Any) -> bool:
+    """Return whether a Triton function, or the one inside an autotuner, has compiled a coarse dot."""
     if not hasattr(function, "device_caches"):
         return hasattr(function, "fn") and _has_coarse_kernels(function.fn)
     return any(

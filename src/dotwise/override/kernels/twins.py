@@ -1,4 +1,7 @@
-"""Find the compiled kernels that have a coarse dot, and compile a twin of each that fits the card."""
+"""Find the compiled kernels that have a coarse dot, and compile a twin of each that fits the card.
+
+A dot is coarse if it is less accurate than float32. In a twin, `tl_dot` takes its place.
+"""
 
 import os
 import re
@@ -62,6 +65,8 @@ def compile_twin(kernel: Any) -> Any:
 
 
 class _DoesNotFit(OutOfResources):
+    """Triton's error for a kernel that is too large, with a message of our own."""
+
     def __init__(self, message: str) -> None:
         self.message = message
 

@@ -14,6 +14,7 @@ Allocate = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
 
 
 def _public_exchange(device: int) -> int:
+    """Make a device current, and return the one that was."""
     before = torch.cuda.current_device() if device >= 0 else device
     torch.cuda.set_device(device)
     return before
@@ -24,6 +25,7 @@ def _public_allocate(device: str, shape: tuple, strides: tuple, dtype: torch.dty
 
 
 def _start_now(callback: Callable[[], None]) -> None:
+    """Start CUDA and call back at once, where PyTorch cannot defer the call."""
     if torch.cuda.is_available():
         torch.cuda.init()
         callback()

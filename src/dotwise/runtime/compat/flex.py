@@ -49,6 +49,8 @@ def _edit_kernels(tune: Callable, rewrite: Callable, module: Any) -> None:
 
 
 def _edit_template(template: Any, tune: Callable, rewrite: Callable) -> None:
+    """Wrap one of Inductor's templates, so that its options pass through `tune` and its source through
+    `rewrite`."""
     append, render = template.maybe_append_choice, template.template.render
 
     def append_tuned(choices: list[Any], **options: Any) -> Any:

@@ -44,4 +44,5 @@ def pop_while_tracing(mode: TorchFunctionMode) -> None:
     lambda function, *arguments: function(*arguments)
 )
 def _as_harmless(function: Callable[..., Any], *arguments: Any) -> None:
+    """Call a function past Dynamo's check that a checkpoint's body has no side effects."""
     torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(function, *arguments)

@@ -39,6 +39,7 @@ def _tag_graphs(tag: Callable[[], str]) -> None:
 
 @_TAGGING.or_else(do_nothing)
 def _tag_timings(tag: Callable[[], str], module: Any) -> None:
+    """Add the tag to the name under which Inductor keeps an operator's timings."""
     lookup = module.PersistentCache.lookup
 
     def lookup_tagged(store: Any, choices: Any, op: str, *rest: Any, **options: Any) -> Any:

@@ -20,6 +20,7 @@ def launch_through_triton(is_wanted: Callable[[str], bool], matters: Callable[[A
 
 @_RAISING.or_else(do_nothing)
 def _hook(is_wanted: Callable[[str], bool], matters: Callable[[Any], bool], module: Any) -> None:
+    """Wrap Inductor's autotuner, so that each launch takes either the kernel or its copy."""
     tuners, static = module.CachingAutotuner, module.StaticTritonCompileResult
     run, can_statically_launch = tuners.run, static.can_statically_launch
     copies: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()

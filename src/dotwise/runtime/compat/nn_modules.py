@@ -16,6 +16,7 @@ _CALLS_A_MODULE = _NAMING.bind("torch.nn.Module._call_impl.__code__", None)
 
 
 def code_that_calls_a_module() -> object:
+    """Return the code of `Module._call_impl`, by which a module's frames are found on the stack."""
     return _CALLS_A_MODULE if _NAMING.is_whole() else None
 
 

@@ -66,11 +66,13 @@ def shuffle(x: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def unshuffle(x: gl.tensor) -> gl.tensor:
+    """Undo `shuffle`, and number the rows as memory does."""
     return x.reshape([x.shape[0] // 16, 2, 8, x.shape[1]]).permute((0, 2, 1, 3)).reshape(x.shape)
 
 
 @gluon.jit
 def open_blocks(source: gl.base_value, STAGES: gl.constexpr) -> Ring:
+    """Allocate a ring whose stages each hold a block of the operand for each of two consumers."""
     SHAPE: gl.constexpr = [2 * STAGES, 1, source.block_shape[1], source.block_shape[2]]
     return open_ring(gl.allocate_shared_memory(source.dtype, SHAPE, source.layout), STAGES, 1, 2)
 
@@ -100,6 +102,7 @@ def fetch_blocks(
 
 @gluon.jit
 def start_statistics() -> BlockStatistics:
+    """Return the statistics of rows of which nothing has been read yet."""
     zeros = gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, OPERAND))
     return BlockStatistics(RunningStatistics(zeros, rank(zeros), zeros), zeros.to(gl.int32))
 
@@ -162,6 +165,7 @@ def store_piece_in_smem(ring: Ring, count: gl.tensor, piece: gl.tensor, GROUP: g
 
 @gluon.jit
 def release_block(ring: Ring, count: gl.tensor) -> None:
+    """Hand the stage of this turn back to the producer."""
     mbarrier.arrive(ring.empty.index(find_stage(ring, count)[0]))
 
 

@@ -55,6 +55,7 @@ def find_stage(ring: Ring, count: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def wait_until_empty(ring: Ring, count: gl.tensor) -> gl.tensor:
+    """Wait until the consumers have released the stage of this turn, and return it."""
     stage, phase = find_stage(ring, count)
     mbarrier.wait(ring.empty.index(stage), phase ^ 1)
     return stage
@@ -62,6 +63,7 @@ def wait_until_empty(ring: Ring, count: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def wait_until_full(ring: Ring, count: gl.tensor) -> gl.tensor:
+    """Wait until the loads into the stage of this turn have landed, and return it."""
     stage, phase = find_stage(ring, count)
     mbarrier.wait(ring.full.index(stage), phase)
     return stage
@@ -78,6 +80,7 @@ def fetch_pieces(
     full: gl.base_value,
     PIECES: gl.constexpr,
 ) -> None:
+    """Start the TMA loads of each piece of the rows from `offset` on. They signal the barrier `full`."""
     for piece in gl.static_range(PIECES):
         row = (space.rows * piece + offset).to(gl.int32)
         start_loading(source, [row, k], full, blocks.index(stage * PIECES + piece))

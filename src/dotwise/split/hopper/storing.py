@@ -1,4 +1,7 @@
-"""The epilogue of the Gluon kernels, which brings a tile from the accumulator's layout to memory."""
+"""The epilogue of the Gluon kernels, which brings a tile from the accumulator's layout to memory.
+
+A **shift** is the exponent of the power of two by which the split has scaled a row or a column.
+"""
 
 from typing import Any
 
@@ -34,6 +37,7 @@ def prefetch_shifts(statistics: gl.tensor, count: gl.tensor, COLUMNS: gl.constex
 def store_part(
     out_tile: OutputTile, out: Output, part: gl.tensor, FIRST: gl.constexpr, STORED: gl.constexpr
 ) -> None:
+    """Store the columns of a tile from `FIRST` on, in the layout `STORED`."""
     rows = gl.arange(0, part.shape[0], gl.SliceLayout(1, STORED))[:, None]
     columns = gl.arange(FIRST, FIRST + part.shape[1], gl.SliceLayout(0, STORED))[None, :]
     store_at(out_tile, out, rows, columns, gl.convert_layout(part, STORED), True)
@@ -41,6 +45,7 @@ def store_part(
 
 @gluon.jit
 def halves(x: gl.tensor) -> gl.tuple:
+    """Cut a tile into its left and its right half."""
     return gl.split(x.reshape([x.shape[0], 2, x.shape[1] // 2]).permute((0, 2, 1)))
 
 

@@ -7,18 +7,11 @@ from triton.experimental.gluon.language.nvidia import hopper
 from dotwise.ops.attention.kernels.addressing import Geometry
 from dotwise.ops.attention.kernels.constants import GROUP_ROWS
 from dotwise.ops.attention.kernels.hopper.producer import find_piece
-from dotwise.ops.attention.kernels.layouts import row_layout
 from dotwise.ops.attention.kernels.sums import Sum, Term
+from dotwise.split.hopper.blocks import sums_layout
+from dotwise.split.hopper.rings import barrier
 
 ROWS = gl.constexpr(GROUP_ROWS)
-
-barrier = getattr(gl, "barrier", None) or gl.thread_barrier
-
-
-@gluon.constexpr_function
-def sums_layout(width: int) -> gl.NVMMADistributedLayout:
-    """Return the layout of a warpgroup's accumulator with so many columns."""
-    return row_layout(width).parent
 
 
 @gluon.jit

@@ -7,7 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from dotwise.ops.attention.kernels.hopper.products import barrier
+from dotwise.split.hopper.rings import barrier
 
 _start_storing = getattr(hopper.tma, "async_store", None) or hopper.tma.async_copy_shared_to_global
 
