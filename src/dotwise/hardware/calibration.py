@@ -22,11 +22,14 @@ PAYING = 4.0
 
 
 class Calibration(NamedTuple):
+    """A card's measured rates, and the file that they were read from."""
+
     path: Path
     rates: Rates
 
     @property
     def pays(self) -> bool:
+        """Whether the card's 16-bit products are fast enough for splitting to gain."""
         return self.rates.fp16 >= PAYING * self.rates.fp32
 
 
@@ -41,6 +44,7 @@ def path_for(card: str, sms: int) -> Path:
 
 
 def figures(rates: Rates) -> dict[str, float]:
+    """Return the whole card's rates to three digits, by the names that the file gives them."""
     return {name: float(f"{getattr(rates, x) * rates.sms / 1e12:.3g}") for x, name in FIELDS.items()}
 
 
@@ -71,6 +75,7 @@ def load(card: str, sms: int) -> Calibration | None:
 
 
 def _rates_in(stored: Any, sms: int) -> Rates:
+    """Return the rates in a file's parsed JSON, or raise `ValueError` with what is wrong."""
     version = stored.get("version") if isinstance(stored, dict) else None
     if version != VERSION:
         raise ValueError(f"its version is {reprlib.repr(version)}, and this release reads {VERSION}")

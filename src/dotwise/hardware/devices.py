@@ -16,6 +16,8 @@ Device = torch.device | str | int | None
 
 @dataclass(frozen=True, eq=False)
 class Place:
+    """A device argument once it has been parsed: a kind of device with an index, or a named architecture."""
+
     type: str
     """PyTorch's name for the kind of device, which is "cuda" for ROCm too."""
     number: int | None = None
@@ -40,6 +42,7 @@ class Place:
 
 
 def locate(device: Device) -> Place:
+    """Parse a user's device argument. Under an imitated GPU, every device stands for that one."""
     try:
         return _locate(device)
     except TypeError:
@@ -47,6 +50,7 @@ def locate(device: Device) -> Place:
 
 
 def forget_places() -> None:
+    """Empty the cache of parsed devices, as is needed when the imitated GPU changes."""
     _locate.cache_clear()
 
 
@@ -91,6 +95,7 @@ def has_any_gpu() -> bool:
 
 @cache
 def _target(type: str, index: int) -> Target | None:
+    """Return the architecture of one of this machine's GPUs, or None if there is no such GPU."""
     if not 0 <= index < count(type):
         return None
     if type == "cuda":

@@ -180,6 +180,7 @@ def _pieces(scheme: Scheme | None, target: Target) -> Scheme | None:
 
 
 def plan_float32(target: Target, asked: Scheme, dot: Dot) -> DotPlan:
+    """Plan a float32 dot in a scheme: by Triton's own mode if the target has that, or by pieces cut here."""
     scheme = step_up(target, asked)
     whole = scheme.name in target.precisions and (target.splits or scheme.pieces < 2)
     # Triton's own splitting turns the largest floats into Inf, which a step up must not do.
@@ -189,6 +190,7 @@ def plan_float32(target: Target, asked: Scheme, dot: Dot) -> DotPlan:
 
 
 def _cut_here(scheme: Scheme, dot: Dot) -> DotPlan:
+    """Return the plan in which `tl_dot` cuts the scheme's pieces itself."""
     if scheme.format == TF32:
         return DotPlan(scheme, scheme, "fp32", "tf32", dot)
     return DotPlan(scheme, scheme, "bf16", "ieee", dot)

@@ -38,6 +38,7 @@ class Dot(NamedTuple):
         return Shape(self.m, self.n, self.k)
 
     def at_least(self, least: Shape) -> "Dot":
+        """Return the dot with each size padded up to that shape's."""
         return self._replace(m=max(self.m, least.m), n=max(self.n, least.n), k=max(self.k, least.k))
 
 
@@ -206,9 +207,12 @@ class Target:
         return any(each.family.all_or_none and each.tiles for each in self.instructions)
 
     def fits_long_chains(self, triton: Version) -> bool:
+        """Return whether that Triton fits a chain of six dots into the card's tensor memory, if it has
+        any."""
         return all(each.family.lean_since <= triton for each in self.instructions)
 
     def smallest_tile(self, type: str, triton: Version) -> Shape:
+        """Return the least tile that `tl.dot` accepts for that type, under that Triton."""
         limits = [each for each in self.smallest if each.bits == WIDTHS[type] and each.since <= triton]
         return max(limits, key=lambda each: each.since).shape if limits else Shape(1, 1, 1)
 

@@ -28,5 +28,6 @@ OTHERS = {
 
 
 def find_rates(architecture: str, card: str = "") -> Rates | None:
+    """Return the rates for an architecture and a card's name, or None where splitting is not known to pay."""
     keys = ((architecture, word) for word in card.replace("-", " ").split())
     return next((OTHERS[key] for key in keys if key in OTHERS), USUAL.get(architecture))

@@ -69,6 +69,7 @@ _PTX = {"tf32": "tf32", "fp16": "f16", "bf16": "bf16", "int8": "s8", "fp8e4nv": 
 
 
 def _mma(type: str) -> Instruction:
+    """Return the synchronous instruction that NVIDIA's cards have had since Ampere, for one type."""
     k, ptx = _depth(type), _PTX[type]
     types = "satfinite.s32.s8.s8.s32" if type == "int8" else f"f32.{ptx}.{ptx}.f32"
     return Instruction(_MMA, f"mma.sync.aligned.m16n8k{k}.row.col.{types}", type, Shape(16, 8, k), _ANY_TILE)
@@ -80,12 +81,14 @@ def _mma_fp64(m: int, k: int) -> Instruction:
 
 
 def _wgmma(type: str) -> Instruction:
+    """Return Hopper's warpgroup instruction for one type."""
     shape, ptx = Shape(64, 8, _depth(type)), _PTX[type]
     name = f"wgmma.mma_async.sync.aligned.m64nNk{shape.k}.{'s32' if type == 'int8' else 'f32'}.{ptx}.{ptx}"
     return Instruction(_WGMMA, name, type, shape, (shape,), warps=(4, 8, 16, 32))
 
 
 def _tcgen05(type: str) -> Instruction:
+    """Return Blackwell's tensor-memory instruction for one type."""
     kind = {"tf32": "tf32", "fp16": "f16", "bf16": "f16", "int8": "i8"}.get(type, "f8f6f4")
     shape, name = Shape(64, 8, _depth(type)), f"tcgen05.mma.cta_group::1.kind::{kind}"
     return Instruction(_TCGEN05, name, type, shape, (shape,), warps=(4, 8))
@@ -201,6 +204,7 @@ def _one_step(side: int, k: int) -> Callable[[Dot], bool]:
 
 
 def _wmma(**suffixes: str) -> tuple[Instruction, ...]:
+    """Return the instructions of AMD's RDNA cards, given each type's suffix in the assembly."""
     shape, least = Shape(16, 16, 16), Shape(1, 1, 2)
     names = {type: f"v_wmma_{_SUMS.get(type, 'f32')}_{shape}_{suffix}" for type, suffix in suffixes.items()}
     found = (Instruction(_WMMA, name, type, shape, (least,)) for type, name in names.items())
@@ -315,6 +319,7 @@ def _intel(name: str, cards: str, n: int) -> Target:
 
 
 def _block_loads(bits: int) -> tuple[BlockLoad, ...]:
+    """Return Intel's block loads for A, for B and for a transposed B, for a type of so many bits."""
     k = 256 // bits
     return (
         BlockLoad("A", False, bits, bits, 8, k),

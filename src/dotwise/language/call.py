@@ -28,7 +28,9 @@ class Call:
     operands: tl.dtype
     """The type of both operands, once the narrower is widened."""
     given: tl.dtype
+    """The type that `tl.dot` is given, which differs where pieces are cut or the type has no dot."""
     sums: tl.dtype
+    """The type of the accumulator."""
     result: tl.dtype
     interpreted: bool
 
@@ -95,6 +97,7 @@ def _show(value: Any) -> str:
 
 
 def _precision(name: Any) -> Level | Scheme:
+    """Return the level or scheme of that name, or raise an error that says what to write."""
     if isinstance(name, tl.tensor):
         raise TypeError(
             f"tl_dot's third argument is the precision, not a tensor: {_ADVICE}; pass an accumulator as acc="
@@ -108,6 +111,7 @@ def _precision(name: Any) -> Level | Scheme:
 
 
 def _sizes(a: Any, b: Any) -> Dot:
+    """Return a dot's sizes, or raise if the tiles do not fit together."""
     x, y = (_shape(each) if isinstance(each, tl.tensor) else [] for each in (a, b))
     if len(x) < 2 or len(x) != len(y) or x[:-2] != y[:-2] or x[-1] != y[-2]:
         raise ValueError(
@@ -142,6 +146,7 @@ def _check_acc(acc: Any, shape: list[int], operands: tl.dtype, sums: tl.dtype) -
 
 
 def _result_type(out_dtype: Any, operands: tl.dtype, sums: tl.dtype) -> tl.dtype:
+    """Return the result's type, or raise if such a dot cannot give that `out_dtype`."""
     choices = _RESULTS[sums.name]
     if not isinstance(out_dtype, tl.dtype) or out_dtype not in (tl.float32, *choices):
         raise TypeError(

@@ -19,10 +19,12 @@ class _Sum(tl.block_type):
 
 
 def mark_as_sum(x: Any, _semantic: Any = None) -> Any:
+    """Give a dot's result the type by which a later `tl_dot` recognises it as its accumulator."""
     return x if _semantic is None else tl.tensor(x.handle, _Sum(x.dtype, x.type.shape))
 
 
 def is_sum(x: Any, _semantic: Any = None) -> tl.constexpr:
+    """Return whether x is the result of an earlier `tl_dot`."""
     return tl.constexpr(isinstance(getattr(x, "type", None), _Sum))
 
 

@@ -61,6 +61,7 @@ def add_handler(handler: Handler, first: bool = False) -> None:
 
 @contextmanager
 def handling(handler: Handler) -> Iterator[None]:
+    """Show a handler every dot for the length of a block."""
     add_handler(handler)
     try:
         yield
@@ -70,6 +71,7 @@ def handling(handler: Handler) -> Iterator[None]:
 
 @cache
 def _patch() -> None:
+    """Wrap Triton's `dot`, once, so that each call passes through the handlers."""
     original = TritonSemantic.dot
 
     def to_triton(call: DotCall) -> tl.tensor:
@@ -89,6 +91,7 @@ def _patch() -> None:
 
 
 def frames() -> Iterator[FrameType]:
+    """Yield the caller's Python frames, the innermost first."""
     frame: FrameType | None = sys._getframe(1)
     while frame:
         yield frame

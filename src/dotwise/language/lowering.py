@@ -1,6 +1,8 @@
 """The code that `tl_dot` compiles to.
 
 Every branch is taken at compile time, and most calls are one `tl.dot`.
+
+`CALL` holds the plan that was made for the target, and the types of the operands, the sums and the result.
 """
 
 import triton

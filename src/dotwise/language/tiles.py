@@ -24,6 +24,7 @@ def pad(x: tl.tensor, AXIS: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def first_columns(x: tl.tensor, N: tl.constexpr) -> tl.tensor:
+    """Return a tile's first N columns."""
     copies = tl.arange(0, x.shape[-1] // N)[:, None]
     return tl.sum(tl.where(copies == 0, tl.reshape(x, resized(x.shape, -1, x.shape[-1] // N, N)), 0), -2)
 

@@ -1,6 +1,9 @@
 """Each scheme's error bound, as docs/bounds.md derives it.
 
 For every element, |computed - exact| <= relative_bound * (|A| @ |B|) + underflow_bound.
+
+A **scheme** cuts each value into pieces of a narrower format, and multiplies those. A value is **faint** if
+it is so small beside the largest of its row that its pieces lose bits.
 """
 
 from math import ceil

@@ -42,6 +42,7 @@ class Judge:
     """The magnitudes that stand in place of `size`, for a bound that is a sum of several terms."""
 
     def allowed(self, relative: Relative) -> Tensor:
+        """Return the greatest error that each element may have under that bound."""
         if not isinstance(relative, tuple):
             return relative * self.size + self.slack
         return sum((each * part for each, part in zip(relative, self.parts, strict=True)), self.slack)

@@ -50,6 +50,7 @@ class Format:
 
     @property
     def largest(self) -> float:
+        """The format's greatest finite value."""
         return (2 - 2.0 ** (1 - self.bits)) * 2.0 ** (1 - self.min_exponent)
 
     def round_bits(self, bits: Any, rounding: Rounding) -> Any:
