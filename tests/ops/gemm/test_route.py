@@ -13,7 +13,7 @@ from dotwise.ops.gemm.lookup import find_route_on
 from dotwise.ops.gemm.plan import Split
 from dotwise.ops.gemm.problem import describe
 from dotwise.ops.gemm.route import route_problem
-from dotwise.ops.gemm.rules import MIN_K, rules_for
+from dotwise.ops.gemm.rules import LONG_K, MIN_K, rules_for
 from dotwise.ops.policy import MARGIN
 from dotwise.runtime.machine import Machine
 from dotwise.runtime.shapes import Strided
@@ -189,6 +189,38 @@ def test_the_hooks_quick_test_turns_small_products_away_and_none_that_a_level_wo
         assert TAKEN["addmm"].too_small(b[0], a, b) == small
         outcomes.add((small, find_route_on(a, b, "highest", Gpu(find_target("sm_90"), sms)).engine))
     assert outcomes == {(True, "torch"), (False, "torch"), (False, "triton")}
+
+
+def batch_of(count, m, n, k):
+    return torch.empty(count, m, k, device="meta"), torch.empty(count, n, k, device="meta").mT
+
+
+@pytest.mark.parametrize(
+    ("sizes", "engine"),
+    [
+        ((4, 32, 32, 65536), "triton"),
+        ((2, 64, 64, 16384), "triton"),
+        ((4, 32, 32, 16384), "triton"),
+        # cuBLAS slices the K of a single product itself, is quick on a short K, and has vector kernels.
+        ((1, 64, 64, 65536), "torch"),
+        ((64, 64, 64, 1024), "torch"),
+        ((32, 1, 128, 65536), "torch"),
+    ],
+)
+def test_a_batch_of_small_results_is_taken_for_its_long_k_since_cublas_does_not_slice_it(sizes, engine):
+    found = find_route_on(*batch_of(*sizes), "highest", card("sm_90").gpu)
+    assert (found.engine, bool(found.plan) and found.plan.slices > 1) == (engine, engine == "triton")
+
+
+def test_the_quick_test_turns_away_no_batch_that_a_level_would_take():
+    sides, outcomes = (1, 15, 16, 64), set()
+    for sizes in product((1, 2, 16), sides, sides, (128, LONG_K - 1, LONG_K, 2**17)):
+        a, b = batch_of(*sizes)
+        small = TAKEN["bmm"].too_small(a, b)
+        assert TAKEN["baddbmm"].too_small(b[0, 0], a, b) == small
+        outcomes.add((small, find_route_on(a, b, "highest", card("sm_90").gpu).engine))
+    assert outcomes == {(True, "torch"), (False, "torch"), (False, "triton")}
+    assert TAKEN["bmm"].too_small(*batch_of(32, 1, 128, 32768))
 
 
 def test_the_quick_test_turns_away_any_other_dtype_and_a_large_weight_that_meets_one_token():

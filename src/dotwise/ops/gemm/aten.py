@@ -21,7 +21,7 @@ from dotwise.ops.gemm.complex import add
 from dotwise.ops.gemm.lookup import ROUTED, find_hooked_route, traits
 from dotwise.ops.gemm.problem import Addition
 from dotwise.ops.gemm.route import Route
-from dotwise.ops.gemm.rules import MIN_FLOPS, MIN_K
+from dotwise.ops.gemm.rules import MIN_FLOPS, MIN_K, is_long_batch
 from dotwise.runtime.compat import storage
 from dotwise.runtime.settings import flag_reader
 from dotwise.runtime.shapes import broadcast_batch
@@ -30,7 +30,8 @@ RANKS = {"mm": 2, "addmm": 2, "bmm": 3, "baddbmm": 3, "addbmm": 3}
 """The number of dimensions of each operator's factors."""
 
 LEAST_SIZES = MIN_FLOPS // 2 * MIN_K
-"""A level routes no factors whose sizes multiply to less, since that is at least K / 2 times their FLOPs."""
+"""A level routes no factors whose sizes multiply to less, since that is at least K / 2 times their FLOPs.
+A batch with a long K has larger factors too."""
 
 
 @dataclass(slots=True)
@@ -189,9 +190,13 @@ def _small_added(bias: Tensor, a: Tensor, b: Tensor, _: object = None) -> bool:
 
 
 def _is_thin(size: int, b: Tensor) -> bool:
-    """Return whether a large B meets too few of A's values, as in decoding."""
+    """Return whether a large B meets too few of A's `size` values, as in decoding."""
     shape = b.shape
-    return len(shape) < 2 or (2 if b.dtype is torch.float32 else 8) * size * shape[-1] < MIN_FLOPS
+    if len(shape) < 2:
+        return True
+    if (2 if b.dtype is torch.float32 else 8) * size * shape[-1] >= MIN_FLOPS:
+        return False
+    return len(shape) != 3 or not is_long_batch(shape[0], size // (shape[0] * shape[1]), shape[2], shape[1])
 
 
 _taken = partial(Taken, flags=flag_reader)

@@ -27,6 +27,13 @@ SKIPPED_PRODUCT = 0.8
 TORCH_FIXED_K = 25
 """Starting and storing a tile cost PyTorch's kernel as much as this many values of K."""
 
+TORCH_BATCH_STEP = {False: 16e-9, True: 2e-9}
+"""cuBLAS has no split-K for a batch, so each value of K takes it at least this long, however few the tiles.
+The key tells whether it uses TF32."""
+
+LEAST_BATCH_SIDE = 16
+"""That holds for matrices with at least so many rows and columns. A vector gets other kernels."""
+
 
 class Kernel(NamedTuple):
     """A product kernel's time for a tile, in units of one full-rate product of depth 1."""
@@ -62,6 +69,18 @@ def torch_time(problem: Problem, rates: Rates, sms: int, tf32: bool) -> float:
     copied += [2 * problem.elements(x) for x in (problem.a, problem.b) if x.is_narrow]
     seconds = max(arithmetic, _bytes(problem) / rates.memory) + 4 * sum(copied) / rates.memory
     return TORCH_START + LAUNCH * len(copied) + seconds / sms
+
+
+def torch_batch_time(problem: Problem, tf32: bool) -> float:
+    """Return the least seconds in which cuBLAS gets through the K of a batch, or 0 for other products."""
+    if not is_matrix_batch(problem.matrices, problem.a.rows, problem.b.rows):
+        return 0
+    return TORCH_START + problem.k * TORCH_BATCH_STEP[tf32]
+
+
+def is_matrix_batch(matrices: int, m: int, n: int) -> bool:
+    """Return whether cuBLAS takes these sizes by its batched kernel, which sums all of K in one program."""
+    return matrices > 1 and min(m, n) >= LEAST_BATCH_SIDE
 
 
 def torch_time_in(itemsize: int, problem: Problem, rates: Rates, sms: int) -> float:

@@ -23,6 +23,9 @@ MIN_FLOPS = 2**29
 MIN_NARROW = 2**23
 """From so many 16-bit values up, sparing PyTorch's float32 copies may pay, however few the FLOPs."""
 
+LONG_K = 2**13
+"""From this K up, cuBLAS is so slow on a batch that our split-K may pay, however few the FLOPs."""
+
 _LONG_STRIDE = 2**62
 
 
@@ -64,7 +67,8 @@ class Rules(policy.Rules):
         return Estimate(card + detour, cost.host_time(plan) + detour)
 
     def baseline_time(self, gpu: Gpu) -> float:
-        return cost.torch_time(self.problem, gpu.rates, gpu.sms, self.tf32)
+        seconds = cost.torch_time(self.problem, gpu.rates, gpu.sms, self.tf32)
+        return seconds if self.complex else max(seconds, cost.torch_batch_time(self.problem, self.tf32))
 
     def mode_time(self, gpu: Gpu, tf32: bool) -> float:
         return replace(self, tf32=tf32).plain_time(gpu)
@@ -75,7 +79,15 @@ class Rules(policy.Rules):
 
 def rules_for(problem: Problem, tf32: bool = False, complex: bool = False) -> Rules:
     """Return the rules for a product, with its sizes rounded."""
-    return Rules(is_small(problem.flops, problem.narrow_elements), round_problem(problem), tf32, complex)
+    small = is_small(problem.flops, problem.narrow_elements) and (
+        complex or not is_long_batch(problem.matrices, problem.a.rows, problem.b.rows, problem.k)
+    )
+    return Rules(small, round_problem(problem), tf32, complex)
+
+
+def is_long_batch(matrices: int, m: int, n: int, k: int) -> bool:
+    """Return whether a batch has so long a K that it is worth an estimate, though its FLOPs are few."""
+    return k >= LONG_K and cost.is_matrix_batch(matrices, m, n)
 
 
 def is_small(flops: float, narrow_elements: int) -> bool:
