@@ -1,4 +1,7 @@
-"""The `dotwise` command. Each subcommand is a module here, which is imported only when it runs."""
+"""The `dotwise` command. Each subcommand is a module here, which is imported only when it runs.
+
+Such a module has `parse`, which adds its options and reads them, and `main`, which returns the exit status.
+"""
 
 import io
 import sys
@@ -28,6 +31,7 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 def _read_command(first: list[str]) -> str:
+    """Return the subcommand that the first argument names, or print the help or the version and exit."""
     listing = "".join(f"\n  {name:<11}{summary}" for name, summary in COMMANDS.items())
     summary = "Float32 accuracy at tensor-core speed. Start with: dotwise run --report train.py"
     parser = Parser("dotwise", f"{summary}\n\ncommands:{listing}")

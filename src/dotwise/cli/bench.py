@@ -139,6 +139,7 @@ def main(given: Namespace) -> int:
 
 @contextmanager
 def _measuring(name: str, device: object) -> Iterator[None]:
+    """Turn a case that overflows, or that does not fit in memory, into a one-line error."""
     try:
         yield
     except OverflowError as error:

@@ -56,6 +56,7 @@ def main(given: Namespace) -> int:
 
 
 def _find(name: str | None) -> "Target":
+    """Return the target of that name, or that of one of this machine's GPUs."""
     from dotwise.hardware import TARGETS, find_target, is_target_name
 
     if name is not None and is_target_name(name):

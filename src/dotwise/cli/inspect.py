@@ -93,6 +93,7 @@ def _read_targets(names: str | None) -> list[str]:
 
 
 def _check_kernel_call(path: str, arguments: list[str], targets: list[str], warps: int | None) -> None:
+    """End with a wrong call unless the options suit the compiling of one kernel."""
     from dotwise.hardware.toolchain import triton_shortfall
 
     check_program(path, False)

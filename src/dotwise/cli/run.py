@@ -98,6 +98,7 @@ def _checked_output(path: Path) -> Path:
 
 
 def _report(command: list[str], name: list[str], request: Request, outputs: list[Path]) -> NoReturn:
+    """Run the program under a supervisor that reports on it. Exit as it does, or with 1 if a check fails."""
     from dotwise.tools.run.supervisor import run_and_report
 
     status, failed = run_and_report(command, name, request, outputs)

@@ -38,6 +38,9 @@ def as_the_compiler_reads() -> Iterator[None]:
 
 
 def _with_aliases(rewrite: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Wrap the interpreter's rewriter, so that a kernel's aliases of `tl` functions are looked up at each
+    call."""
+
     def rewriting(rewriter: Any) -> Any:
         names = rewriter.fn.__globals__
         for name in rewriter.fn.__code__.co_names:
@@ -56,6 +59,8 @@ def _call(home: ModuleType, name: str, *arguments: Any, **keywords: Any) -> Any:
 
 
 class _Transformer(interpreter.ASTTransformer):
+    """The interpreter's rewriter of source, which also sends each `range` loop through `_counting`."""
+
     def visit_For(self, node: ast.For) -> ast.AST:
         if isinstance(loop := node.iter, ast.Call) and ast.unparse(loop.func).rpartition(".")[2] == "range":
             loop.func, loop.args = ast.Name(_NAME, ast.Load()), [loop.func, *loop.args]
@@ -63,6 +68,7 @@ class _Transformer(interpreter.ASTTransformer):
 
 
 def _counting(loop: Callable[..., range], *bounds: Any, **keywords: Any) -> Iterator[tl.tensor]:
+    """Yield the counter of a loop as a tensor, in 64 bits if a bound needs them."""
     numbers = loop(*bounds, **keywords)
     wide = any(isinstance(each, tl.tensor) and each.dtype.primitive_bitwidth == 64 for each in bounds)
     wide |= max(abs(numbers.start), abs(numbers.stop)) >= 2**31

@@ -60,6 +60,7 @@ def emulating(target: Target) -> Iterator[None]:
 
 
 def _note_the_start(proceed: intercept.Proceed, call: intercept.DotCall) -> tl.tensor:
+    """Mark the result of a dot that has no accumulator, since a later addition may become that."""
     result = proceed(call)
     if isinstance(result.handle, _Product):
         result.handle.from_zero = call.acc is None
@@ -83,6 +84,7 @@ def _create_dot(
     precision: Any,
     imprecise: int,
 ) -> TensorHandle:
+    """Compute a dot with the target's bits, in place of the interpreter's `original`."""
     if a.dtype.name not in _FORMATS:
         # Integers are exact, and float64 differs in its last bits alone.
         if a.dtype.is_fp8():
@@ -98,6 +100,7 @@ def _create_dot(
 
 
 def _multiply(target: Target, type: str, precision: str, a: Array, b: Array, start: Array) -> Array:
+    """Return start + a @ b.T, by the tensor core if the target has an instruction for it, or else by FMA."""
     scheme = DOT_SCHEMES[precision] if type == "fp32" else IEEE
     a, b, unit = a.astype(np.float32), b.astype(np.float32), target.modelled_unit
     multiplied = scheme.format.name if type == "fp32" else type

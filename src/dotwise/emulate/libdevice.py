@@ -38,6 +38,8 @@ def interpreted_libdevice() -> Iterator[None]:
 
 
 def _apply(function: Callable[..., torch.Tensor], *operands: Any) -> tl.tensor:
+    """Apply one of PyTorch's functions to interpreted tensors in float64, and round to the first one's
+    type."""
     given = [getattr(each, "value", each) for each in operands]
     tensors = [each for each in given if isinstance(each, tl.tensor)]
     if narrow := [each.dtype for each in tensors if each.dtype.primitive_bitwidth < 32]:

@@ -50,6 +50,8 @@ def standing_in_if_absent(target: Target) -> AbstractContextManager[None]:
 
 
 class _Driver:
+    """A stand-in for Triton's driver."""
+
     def __init__(self, target: Target) -> None:
         self._target, self._card, self.utils = target, _card(target), self
         self.is_intel = gpu_target(target.name).backend == "xpu"
@@ -107,6 +109,7 @@ class _Driver:
 
 
 def _card(target: Target) -> SimpleNamespace:
+    """Return the target's properties, as `torch.cuda.get_device_properties` names them."""
     gpu = gpu_target(target.name)
     major, minor = divmod(gpu.arch, 10) if gpu.backend == "cuda" else (0, 0)
     if gpu.backend == "hip":
@@ -133,6 +136,8 @@ class _Selection(nullcontext):
 
 
 class _Event:
+    """A stand-in for `torch.cuda.Event`, which reads the host's clock."""
+
     def __init__(self, enable_timing: bool = False) -> None:
         self._seconds = 0.0
 

@@ -44,6 +44,7 @@ def exponents(x: Array, format: Format) -> Array:
 
 
 def power_of_two(exponent: Array) -> Array:
+    """Return 2^exponent exactly, in float64."""
     return ((exponent.astype(np.int64) + 1023) << 52).view(np.float64)
 
 

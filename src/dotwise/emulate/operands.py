@@ -54,6 +54,7 @@ class Operands(NamedTuple):
 
 
 def read_operands(a: Any, b: Any, c: Any, precision: Level | Scheme) -> Operands:
+    """Check the operands of a @ b + c against each other and the precision, and convert them to float32."""
     a, b = read_tensor("a", a), read_tensor("b", b)
     shape = result_shape(a.shape, b.shape)
     format = FORMATS[a.dtype] if a.dtype == b.dtype else FP32
@@ -72,6 +73,7 @@ def read_operands(a: Any, b: Any, c: Any, precision: Level | Scheme) -> Operands
 
 
 def read_tensor(name: str, x: Any, *other_dtypes: torch.dtype) -> Tensor:
+    """Return a tensor or an array as a dense tensor, or raise a TypeError that names the argument."""
     dtypes = {str(dtype).removeprefix("torch.") for dtype in (*FORMATS, *other_dtypes)}
     if not isinstance(x, Tensor | np.ndarray | np.generic):
         raise TypeError(f"{name} must be a torch.Tensor or a NumPy array, not {type(x).__name__}")

@@ -61,6 +61,8 @@ def tile_of(operands: Operands, block_k: int | None) -> Dot:
 
 
 def check_block(block_k: Any, precision: Level | Scheme) -> None:
+    """Raise ValueError unless `block_k` is None, or a depth that a loop of dots at that precision can
+    have."""
     if block_k is None:
         return
     if isinstance(precision, Scheme) and precision.format.narrow:
@@ -72,6 +74,7 @@ def check_block(block_k: Any, precision: Level | Scheme) -> None:
 
 
 def as_dot(operands: Operands, target: Target, scheme: Scheme, block_k: int | None = None) -> Array:
+    """Return the bits of `tl_dot` at a scheme, in a loop over blocks of K if `block_k` is given."""
     return as_planned(operands, target, plan_float32(target, scheme, tile_of(operands, block_k)), block_k)
 
 
@@ -107,6 +110,7 @@ def as_host(operands: Operands, target: Target, scheme: Scheme) -> list[Array]:
 
 
 def _by_tiles(function: Callable[..., tuple[Array, ...]], operands: Operands, *dtypes: type) -> list[Array]:
+    """Call a function on each tile's rows, columns and addend, and gather its results, one for each dtype."""
     operands = operands.to("cpu")
     a, b = (x.numpy()[None] for x in operands.broadcast())
     c = None if operands.c is None else operands.c.numpy()[None]

@@ -17,6 +17,7 @@ def find_named(name: object) -> Target:
 
 
 def find_modelled(name: object) -> Target:
+    """Return the target of that name, or raise ValueError if its bits are not known."""
     if (target := find_named(name)).name in MODELLED:
         return target
     raise ValueError(

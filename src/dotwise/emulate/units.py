@@ -37,6 +37,7 @@ PANEL = 128
 """Operands are cut and widened this many values of K at a time, so that memory does not grow with K."""
 
 Cut = Callable[[Array], Array]
+"""A function that gives one piece of each of an operand's values."""
 
 
 class Factors(NamedTuple):
@@ -47,6 +48,7 @@ class Factors(NamedTuple):
 
 
 def panels(x: Array, depth: int = PANEL) -> Iterator[Array]:
+    """Yield an operand in blocks of K."""
     return (x[..., k : k + depth] for k in range(0, x.shape[-1], depth))
 
 
@@ -82,6 +84,7 @@ def accumulate(
 
 
 def _factors(x: Array, unit: Unit, format: Format, width: int, axis: int) -> Iterator[Factors]:
+    """Yield an operand's factors for each step of `width` values of K, with zeros after its end."""
     if format == TF32:
         x = TF32.round_bits(x.view(np.int32), "truncate").view(np.float32)
     if unit.adding == "pairwise":
@@ -103,6 +106,7 @@ def _aligned_sum(products: Array, top: Array, bits: int) -> tuple[Array, Array]:
 
 
 def _truncating(unit: Unit, a: Factors, b: Factors, c: Array) -> Array:
+    """Add one step's products to c as NVIDIA's tensor cores do. The module's docstring gives the rule."""
     sums = FP16 if c.dtype == np.float16 else FP32
     top = (a.exponents + b.exponents).max(0, initial=sums.min_exponent - unit.reach)
     top = np.maximum(top, exponents(c, sums))
@@ -113,6 +117,7 @@ def _truncating(unit: Unit, a: Factors, b: Factors, c: Array) -> Array:
 
 
 def _flooring(unit: Unit, a: Factors, b: Factors, c: Array) -> Array:
+    """Add one step's products to c by the flooring rule of the module's docstring."""
     products, top = a.values * b.values, (a.exponents + b.exponents).max(0, initial=NO_EXPONENT)
     if top.max() >= 127:
         # A product may overflow, unless the sum is Inf or NaN already.
@@ -124,11 +129,13 @@ def _flooring(unit: Unit, a: Factors, b: Factors, c: Array) -> Array:
 
 
 def _floor(x: Array, places: Array) -> Array:
+    """Round down to so many binary places after the point."""
     scale = power_of_two(places)
     return np.floor(x * scale) / scale
 
 
 def _pairwise(unit: Unit, a: Factors, b: Factors, c: Array) -> Array:
+    """Add one step's products to c in pairs, as the module's docstring describes."""
     terms = flush((a.values * b.values + 0).astype(np.float32))
     while len(terms) > 1:
         terms = flush(terms[::2] + terms[1::2])

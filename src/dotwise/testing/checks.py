@@ -98,6 +98,7 @@ def _measure(reference: Reference, actual: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _outside_bounds(reference: Reference, actual: Tensor, statistical: bool) -> list[str]:
+    """Return the lines that describe the elements outside their bounds, or none if all are within."""
     error, rounding = _measure(reference, actual)
     bound, kind, least = reference.bound + rounding, "worst-case", ""
     if statistical and not (error > bound).any():
@@ -145,6 +146,7 @@ def _count(wrong: Tensor) -> str:
 
 
 def _worst(reference: Reference, actual: Tensor, expected: Tensor, wrong: Tensor, rank: Tensor) -> str:
+    """Return a sentence on the wrong element with the highest `rank`, which is its error over its bound."""
     place = torch.where(wrong, rank, -1).argmax()
     index = tuple(map(int, np.unravel_index(int(place), reference.operands.shape)))
     seen, wanted, units = (x.take(place).item() for x in (actual, expected, rank))

@@ -21,12 +21,15 @@ _LOOKS = {
     LEVELS["medium"].promise: "bfloat16's error",
     SCHEMES["bf16x3"]: "the error of 'bf16x3'",
 }
+"""The words for the error of each scheme that a kernel may have used by mistake."""
 SAMPLE = 64
+"""The most wrong elements that are looked at."""
 FEW = 4
 """Fewer elements than this could fit a cause by chance."""
 EXPLAINED = 0.4
 """A cause is named if it leaves no more than this share of the error."""
 BLOCKS = (16, 32, 64, 128, 256)
+"""The depths of tile that are tried as the cause of other bits."""
 
 
 def likeness(reference: Reference, actual: Tensor, wrong: Tensor, rank: Tensor) -> str:
@@ -70,6 +73,7 @@ def _unexplained(seen: Array, causes: Array) -> Array:
 
 
 def _by_size(reference: Reference, error: Tensor) -> str:
+    """Return a sentence on the scheme whose error is about as large as the typical one here."""
     typical = (error.abs() / reference.norm).nanmedian().item()
     for scheme, looks in _LOOKS.items():
         # The errors of two roundings have a median of about a fifth of their bound.

@@ -38,6 +38,7 @@ def _loss(reference: Reference, scheme: Scheme) -> Tensor:
 
 
 def _passes(reference: Reference, loss: Tensor, error: Tensor, rounding: Tensor) -> bool:
+    """Return whether a result with these errors from a TF32 rounding could stay within both bounds."""
     if not loss.any() or (loss > CLEAR * (reference.bound + rounding)).any():
         return False
     bound = statistical_bound(reference, loss - rounding, FEWEST_ELEMENTS).minimum(reference.bound) + rounding

@@ -17,6 +17,8 @@ FEWEST_ELEMENTS = 16
 
 @dataclass(frozen=True)
 class Sample:
+    """The sampled elements, each with its row of a, its column of b and its value of c."""
+
     places: Tensor
     """The elements' indices in the flattened result."""
     rows: Array
@@ -25,6 +27,7 @@ class Sample:
 
     @cached_property
     def products(self) -> Array:
+        """Return the K exact products of each element."""
         return self.rows.astype(np.float64) * self.columns
 
     def of(self, x: Tensor) -> Array:

@@ -46,6 +46,8 @@ def statistical_bound(reference: Reference, error: Tensor, most: int = MOST_PROD
 
 
 def _bound_of(sample: Sample, reference: Reference, error: Array) -> Array:
+    """Return each sampled element's bound: the part that is chance, and the biases that its operands
+    allow."""
     products, norm = sample.products, sample.of(reference.norm)
     c = 0 if sample.c is None else np.abs(sample.c)
     sums = np.pad(products.cumsum(1), ((0, 0), (1, 0)))
@@ -80,11 +82,14 @@ def _chance(reference: Reference, span: Any, norm: Any) -> Any:
 
 
 def _faint(x: Array, scheme: Scheme) -> Array:
+    """Return whether each row holds a value that is too small beside its largest for the scheme's pieces."""
     size = np.abs(x, dtype=np.float64)
     return ((size > 0) & (size < size.max(1, keepdims=True) * scheme.faint * 2.0 ** (1 - ROW_TOP))).any(1)
 
 
 def _largest_lane(products: Array) -> Array:
+    """Return each element's largest partial sum, were its terms added in interleaved lanes and then as a
+    tree."""
     lanes = (
         np.pad(products, ((0, 0), (0, -products.shape[1] % LANES))).reshape(len(products), -1, LANES).sum(1)
     )

@@ -22,6 +22,7 @@ def drafts_beside(target: Path) -> tempfile.TemporaryDirectory:
 
 
 def write_draft(draft: Path, data: bytes, target: Path) -> Path:
+    """Write the data to `draft`, with the mode and the owner of `target`, and return `draft`."""
     draft.write_bytes(data)
     if target.exists():
         shutil.copymode(target, draft)
@@ -31,6 +32,7 @@ def write_draft(draft: Path, data: bytes, target: Path) -> Path:
 
 
 def replace_file(path: Path, data: bytes) -> None:
+    """Give a file new contents in one step, or in place if it is a device or has a hard link."""
     target = writable_target(path)
     # A new file would take the place of a device, and leave a hard link with the old contents.
     if path.exists() and (not path.is_file() or path.stat().st_nlink > 1):

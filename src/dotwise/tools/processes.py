@@ -36,6 +36,7 @@ def environment(variables: dict[str, str]) -> dict[str, str]:
 
 
 def become(command: list[str], variables: dict[str, str]) -> NoReturn:
+    """Replace this process by the program. Where there is no `exec`, run it and end as it ends."""
     if os.name == "posix":
         os.execve(command[0], command, environment(variables))
     end_with(supervise(command, variables, lambda: None))
@@ -125,4 +126,5 @@ def end_with(status: int) -> NoReturn:
 
 
 def _end_with_parent() -> None:
+    """Have Linux kill this child when its parent dies."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

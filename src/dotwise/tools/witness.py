@@ -16,6 +16,7 @@ STALE = 2.0
 
 
 def take(number: int) -> bool:
+    """Return whether that signal is pending, and clear it."""
     return number in signal.sigpending() and signal.sigwait([number]) == number
 
 

@@ -61,6 +61,7 @@ def dotwise_set_to(level: str, precision: str | None) -> Iterator[None]:
 
 
 def _seconds(run: Callable[[], object], count: int, device: torch.device) -> float:
+    """Return the mean seconds of `count` calls, with the device idle before and after them."""
     synchronize = torch.get_device_module(device).synchronize
     synchronize(device)
     start = time.perf_counter()

@@ -28,6 +28,7 @@ def read_cases(path: Path) -> list[Case]:
 
 
 def _read(path: Path) -> dict[str, Tensor]:
+    """Return a file's tensors by name, in the format that its suffix names."""
     if path.suffix.lower() == ".safetensors":
         return safetensors.torch.load(path.read_bytes())
     if path.suffix.lower() != ".npz":
@@ -43,6 +44,7 @@ def _from_numpy(name: str, array: numpy.ndarray) -> Tensor:
 
 
 def _prefixes(tensors: dict[str, Tensor]) -> list[str]:
+    """Return each pair's name with its dot, as "NAME." or "", or raise if a tensor has no partner."""
     if not tensors:
         raise ValueError(f"it holds no tensors; {_NAMING}")
     for name in tensors:
@@ -54,6 +56,7 @@ def _prefixes(tensors: dict[str, Tensor]) -> list[str]:
 
 
 def _case(prefix: str, tensors: dict[str, Tensor], default_name: str) -> Case:
+    """Check the pair with that prefix, and return it as a case."""
     a, b = tensors[prefix + "a"], tensors[prefix + "b"]
     for name, x in ((prefix + "a", a), (prefix + "b", b)):
         if not x.is_floating_point():

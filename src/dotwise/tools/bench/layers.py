@@ -1,4 +1,7 @@
-"""The programs of `dotwise bench --models` that spend their time in cuDNN's layers."""
+"""The programs of `dotwise bench --models` that spend their time in cuDNN's layers.
+
+Each builder takes `small`, which asks for sizes that a CPU runs in seconds.
+"""
 
 from dataclasses import replace
 from functools import partial

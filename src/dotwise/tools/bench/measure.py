@@ -16,6 +16,8 @@ ROUNDS = 3
 
 @dataclass(frozen=True)
 class Figures:
+    """One contender's speed and error on one case."""
+
     name: str
     microseconds: float
     tflops: float
@@ -29,6 +31,8 @@ class Figures:
 
 @dataclass(frozen=True)
 class Result:
+    """The figures of all contenders on one case."""
+
     name: str
     a_shape: tuple[int, ...]
     b_shape: tuple[int, ...]

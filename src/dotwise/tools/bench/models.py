@@ -1,4 +1,7 @@
-"""The programs of `dotwise bench --models`. None knows of dotwise. Weights and inputs are random."""
+"""The programs of `dotwise bench --models`. None knows of dotwise. Weights and inputs are random.
+
+Each builder takes `small`, which asks for sizes that a CPU runs in seconds.
+"""
 
 from dataclasses import replace
 from functools import partial
@@ -32,6 +35,7 @@ def _gpt2_training(small: bool) -> Program:
 
 
 def _language_training(model: Any, shape: tuple[int, int]) -> Program:
+    """Build the training of a language model on random tokens of that shape."""
     tokens = torch.randint(model.config.vocab_size, shape)
 
     def loss(logits: Tensor, tokens: Tensor) -> Tensor:
@@ -117,6 +121,8 @@ def _vit(small: bool) -> Program:
 
 
 class TriangleMultiplication(nn.Module):
+    """A triangle multiplication as in AlphaFold, whose `equation` picks outgoing or incoming edges."""
+
     def __init__(self, channels: int, equation: str) -> None:
         super().__init__()
         self.equation, self.norm_in, self.norm_out = equation, nn.LayerNorm(channels), nn.LayerNorm(channels)

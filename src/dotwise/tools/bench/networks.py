@@ -12,6 +12,8 @@ def _normed(before: int, after: int) -> list[nn.Module]:
 
 
 class Residual(nn.Module):
+    """A residual block of two 3x3 convolutions, from `before` channels to `after`."""
+
     def __init__(self, before: int, after: int) -> None:
         super().__init__()
         self.layers = nn.Sequential(*_normed(before, after), *_normed(after, after))
@@ -47,6 +49,7 @@ def decoder(width: int) -> nn.Module:
 
 
 def _stage(before: int, after: int, stride: int = 1) -> nn.Module:
+    """Return one level of the U-Net: two convolutions, each with its norm and activation."""
     layers: list[nn.Module] = []
     for channels, step in ((before, stride), (after, 1)):
         layers.append(nn.Conv3d(channels, after, 3, step, 1, bias=False))

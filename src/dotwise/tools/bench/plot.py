@@ -69,6 +69,7 @@ def _draw_programs(axes: Axes, report: Report) -> None:
 
 
 def _scatter(axes: Axes, points: list[tuple[str, float, float | None]]) -> None:
+    """Draw points of a contender's name, speed and error, with a marker for each contender."""
     for name, marker in zip(dict.fromkeys(each[0] for each in points), MARKERS, strict=False):
         own = [
             (speed, max(error, FLOOR)) for who, speed, error in points if who == name and error is not None

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 @dataclass(frozen=True)
 class Program:
+    """A program that has been built: its module, its inputs, and how a step runs."""
+
     module: nn.Module
     inputs: tuple[Tensor, ...]
     forward: Callable[..., Tensor]
@@ -33,10 +35,13 @@ class Program:
 
 @dataclass(frozen=True)
 class Model:
+    """A program's entry in the benchmark's list, which is built only if it is run."""
+
     title: str
     build: Callable[[bool], Program]
     """A function that builds the program at full size, or if given True at a size for a CPU."""
     package: str | None = None
+    """The package that it needs beside dotwise, if any."""
 
 
 def class_loss(logits: Tensor, _: Tensor, labels: Tensor) -> Tensor:

@@ -22,10 +22,13 @@ LONG_ENOUGH = 2000
 PLAIN_PRODUCT = "PyTorch float32"
 """The name of the contender that is PyTorch's float32 kernel."""
 LEEWAY = 1.25
+"""The factor by which a card's float32 rate may differ from the hardware table's without a note."""
 
 
 @dataclass(frozen=True)
 class Report:
+    """All that one run of `dotwise bench` has found. Its fields are the keys of the JSON."""
+
     device: str
     versions: dict[str, str]
     note: str | None
@@ -36,6 +39,7 @@ class Report:
 
 
 def make_report(device: torch.device, results: list[Result], models: Sequence[ModelResult] = ()) -> Report:
+    """Put the results together with the machine's versions, and with a note on what limits it."""
     versions = {"dotwise": __version__, "torch": str(torch.__version__)}
     name, note = "CPU", None
     if device.type != "cuda":

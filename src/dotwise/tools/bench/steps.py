@@ -23,10 +23,13 @@ CHECKED = 2**26
 """Elements of an output that are checked, in evenly spread rows."""
 
 Mode = Callable[[], AbstractContextManager[None]]
+"""A function that gives the context in which one contender runs the program."""
 
 
 @dataclass(frozen=True)
 class StepFigures:
+    """The figures of a program's step in one mode."""
+
     name: str
     milliseconds: float
     speedup: float
@@ -73,6 +76,7 @@ def measure_model(name: str, device: torch.device, compiled: str | None = None) 
 
 
 def _modes(device: torch.device, names_highest: bool) -> dict[str, Mode]:
+    """Return the contenders by name, plain float32 first."""
     modes: dict[str, Mode] = {"PyTorch float32": partial(torch_set_to, "highest")}
     if device.type == "cpu":
         return modes | {"dotwise fp16x3": partial(dotwise_set_to, "highest", "fp16x3")}
@@ -84,6 +88,7 @@ def _modes(device: torch.device, names_highest: bool) -> dict[str, Mode]:
 
 @contextmanager
 def _highest_by_name() -> Iterator[None]:
+    """Switch the drop-in on at "highest", with cuDNN's TF32 allowed as it is by default."""
     with (
         dotwise_set_to("highest", "highest"),
         torch.backends.cudnn.flags(True, benchmark=True, allow_tf32=True),
@@ -121,6 +126,7 @@ def _step(program: Program, compiled: str | None) -> Callable[[str], None]:
 
 
 def _peak(mode: Mode, step: Callable[[], object], device: torch.device) -> int | None:
+    """Return the most bytes that PyTorch has allocated during one step, or None on a CPU."""
     if device.type == "cpu":
         return None
     torch.cuda.reset_peak_memory_stats(device)
@@ -162,6 +168,7 @@ def _evaluate(
 
 
 def _distance(found: list[Tensor], exact: list[Tensor]) -> float | None:
+    """Return the normwise error of all tensors together, or None if there are none or it is not finite."""
     if not exact:
         return None
     error = normwise(found, exact)

@@ -5,6 +5,7 @@ from dotwise.ops.registry import OPERATORS
 
 
 def find_suite(name: str) -> list[tuple[Benchmark, Case]]:
+    """Return the cases of the suite with that name, each with its operator's benchmark."""
     owners = {
         suite: each.benchmark for each in OPERATORS if each.benchmark for suite in each.benchmark.suites
     }

@@ -1,4 +1,7 @@
-"""The programs of `dotwise bench --models` whose sizes are drawn anew for every step."""
+"""The programs of `dotwise bench --models` whose sizes are drawn anew for every step.
+
+Each builder takes `small`, which asks for sizes that a CPU runs in seconds.
+"""
 
 from itertools import pairwise
 from random import Random
@@ -29,6 +32,7 @@ class GraphSage(nn.Module):
 
 
 def graphsage(small: bool) -> Program:
+    """Build GraphSAGE, with a number of nodes that varies by up to a tenth from step to step."""
     nodes, width = (200, 128) if small else (40_000, 512)
     most = nodes * 11 // 10
     features, labels = torch.randn(most, width), torch.randint(CLASSES, (most,))

@@ -18,6 +18,8 @@ AHEAD = 8
 
 
 class Verdict(NamedTuple):
+    """The names of the kernels that a trial has run, and what was wrong, or None."""
+
     kernels: frozenset[str]
     fault: str | None
 

@@ -12,6 +12,7 @@ OVERRATED = 0.9
 """The share of products on which PyTorch's kernel is to be slower than estimated. A route takes it at its
 best, so that a close call is left to it."""
 PRECISION = 1.001
+"""The search ends when its steps scale a rate by less than this."""
 
 
 def fit(timings: Sequence[Timing], sms: int) -> Rates:

@@ -42,9 +42,12 @@ class Ranked:
 
 @dataclass(frozen=True)
 class DotReport:
+    """The answer of `dotwise info --dot`. Its fields are the keys of the JSON."""
+
     target: str
     triton: str
     checked: str
+    """How the target's entry in the hardware table was checked, as a key of `EVIDENCE`."""
     dot: str
     dtype: str
     precision: str
@@ -55,12 +58,15 @@ class DotReport:
     instruction: InstructionReport | None
     """The matrix instruction, or None for FMA."""
     loads: dict[str, str]
+    """How each operand reaches the instruction, in words."""
     bound: float | None
+    """The factor on |a| @ |b| + |acc| that bounds the error, or None if none is known."""
     notes: list[str]
     ranking: list[Ranked]
     """Every precision, the fastest first. It is empty unless the operands are float32."""
 
     def sections(self) -> dict[str, dict[str, str]]:
+        """Return the answer as text: each heading with its rows by name."""
         rows = {
             "precision": self.runs_as or "does not apply to these operands",
             "instruction": str(self.instruction or "FMA on the vector units"),
@@ -112,6 +118,7 @@ def describe_dot(
 
 
 def _rank(target: Target, triton: Version, tile: Dot) -> list[Ranked]:
+    """Estimate each precision's cost for a float32 tile, and list the fastest first."""
     plans = {name: plan_dot(target, triton, "fp32", each, tile) for name, each in DOT_PRECISIONS.items()}
     costs = {name: plan.cost(target, triton) for name, plan in plans.items()}
     return [
@@ -121,6 +128,7 @@ def _rank(target: Target, triton: Version, tile: Dot) -> list[Ranked]:
 
 
 def _sizes(dot: str) -> list[int]:
+    """Parse MxNxK or BATCHxMxNxK, and refuse a tile that Triton would refuse."""
     sizes = [*map(int, dot.split("x"))] if re.fullmatch(r"([0-9]{1,7}x){2,3}[0-9]{1,7}", dot) else [0]
     if not all(map(_is_power_of_two, sizes)):
         raise ValueError(
@@ -137,6 +145,7 @@ def _is_power_of_two(number: int) -> bool:
 
 
 def _loads(target: Target, type: str, instruction: Instruction | None) -> dict[str, str]:
+    """Return how each operand reaches the instruction, in words."""
     if instruction is None:
         return dict.fromkeys("AB", "read value by value")
     if blocks := [

@@ -13,6 +13,8 @@ from dotwise.runtime import level, settings
 
 @dataclass(frozen=True)
 class DeviceReport:
+    """One device's setting of precision, and the level and dot precision that follow from it."""
+
     device: str
     card: str | None
     target: str | None
@@ -38,12 +40,15 @@ class DeviceReport:
 
 @dataclass(frozen=True)
 class MachineReport:
+    """The answer of a bare `dotwise info`. Its fields are the keys of the JSON."""
+
     versions: dict[str, str]
     note: str | None
     """The reason why `tl_dot` is not available, if it is not."""
     devices: list[DeviceReport]
 
     def sections(self) -> dict[str, dict[str, str]]:
+        """Return the answer as text: each heading with its rows by name."""
         heading = ", ".join(f"{name} {version}" for name, version in self.versions.items())
         return {heading: {"note": self.note} if self.note else {}} | {
             d.device: d.rows() for d in self.devices
@@ -84,6 +89,7 @@ def _describe(device: str) -> DeviceReport:
 
 
 def _rates_in_force(device: str, card: str) -> str | None:
+    """Return where a GPU's rates come from, in words, or None if it cannot run our kernels."""
     gpu = devices.describe_gpu(torch.device(device))
     if not gpu.target.runs(FP16X3):
         return None

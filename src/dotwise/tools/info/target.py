@@ -25,6 +25,7 @@ EVIDENCE = {
     "source": "read from the compiler's source; not compiled by Triton, and not run",
     "unknown": "not in the hardware table, so these are cautious guesses",
 }
+"""The words for each way in which a target's entry may have been checked."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ class InstructionReport:
 
 @dataclass(frozen=True)
 class TargetReport:
+    """The answer of `dotwise info TARGET`. Its fields are the keys of the JSON."""
+
     target: str
     cards: str
     triton: str
@@ -55,6 +58,7 @@ class TargetReport:
     block_loads: list[BlockLoad]
 
     def sections(self) -> dict[str, dict[str, str]]:
+        """Return the answer as text: each heading with its rows by name."""
         steps = [name if name == runs else f"{name} as {runs}" for name, runs in self.precisions.items()]
         tiles: dict[str, list[str]] = {}
         for dtype, tile in self.smallest_tiles.items():
@@ -97,6 +101,7 @@ def describe_target(target: Target, triton: Version) -> TargetReport:
 
 
 def accepts(target: Target, type: str) -> bool:
+    """Return whether a dot on that target takes operands of that type, by Triton's name."""
     return not type.startswith("fp8") or type in target.float8
 
 
@@ -105,5 +110,9 @@ def describe_instruction(each: Instruction) -> InstructionReport:
 
 
 def describe_load(load: BlockLoad) -> str:
+    """Describe one of Intel's block loads.
+
+    VNNI is the interleaving of rows that its matrix unit needs for B.
+    """
     how = "transposing, no VNNI" if load.transposed else "with VNNI" if load.vnni else "no VNNI"
     return f"2D block load of {load.rows}x{load.columns} {load.element_bits}-bit integers, {how}"

@@ -97,6 +97,7 @@ def _members(owner: Any, home: str, prefix: str = "") -> Iterator[tuple[str, Any
 
 
 def _layers(value: Any) -> list[Any]:
+    """Return a kernel's wrappers, such as its autotuner, from the outermost down to the kernel itself."""
     wraps = isinstance(value, triton.KernelInterface) and not isinstance(value, triton.JITFunction)
     return [value, *_layers(value.fn)] if wraps else [value]
 

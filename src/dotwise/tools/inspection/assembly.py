@@ -38,6 +38,7 @@ class _Module:
         )
 
     def _places(self, location: str) -> set[tuple[str, int]]:
+        """Return the files and lines that a location in the IR names, itself or through its aliases."""
         own = {(os.path.basename(path), int(line)) for path, line in _PLACE.findall(location)}
         return own.union(
             *(self._places(self.aliases.get(each, "")) for each in re.findall(r"#loc\d*", location))
@@ -45,6 +46,8 @@ class _Module:
 
 
 class Assembly:
+    """A compiled kernel's dots before and after Triton's passes, and the instructions that it holds."""
+
     def __init__(self, kernel: Any, target: Target) -> None:
         self.target, self.mnemonics = target, mnemonics(kernel)
         self.early, self.late = _Module(kernel.asm["ttir"]), _Module(kernel.asm["ttgir"])
@@ -64,6 +67,8 @@ class Assembly:
         return self._name(found[0], type) if found else None
 
     def _name(self, operation: str, type: str) -> str:
+        """Return the instruction of a dot in the IR, or only its family if the assembly has none that
+        fits."""
         result = re.search(r"-> tensor<[^,]*, (#\w+)>", operation)
         layout = self.late.aliases.get(result[1], "") if result else ""
         if "tc_gen5" in operation or "warp_group" in operation:
@@ -83,6 +88,7 @@ class Assembly:
 
 
 def _multiplied(operation: str) -> str:
+    """Return the type that a dot in the IR multiplies, as the hardware table names it."""
     element = re.findall(r"<(?:\d+x)+(\w+)", operation)[0]
     is_tf32 = element == "f32" and (operation.startswith("ttng") or "inputPrecision = tf32" in operation)
     return "tf32" if is_tf32 else _TYPES.get(element, element)

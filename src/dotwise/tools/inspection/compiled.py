@@ -14,6 +14,7 @@ from dotwise.tools.inspection.resources import resources_of
 
 
 def records_of(kernel: Any) -> list[Record]:
+    """Return a record for each dot of a compiled kernel, with its instruction and the kernel's resources."""
     gpu, seen = kernel.metadata.target, list[Seen]()
     # A kernel that was given as IR has no source to read, and one in Gluon picks its own instructions.
     if hasattr(kernel.src, "fn") and not kernel.src.fn.is_gluon():

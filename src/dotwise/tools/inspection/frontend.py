@@ -23,11 +23,15 @@ _BUILTIN, _SIGNATURE = tl.dot.__code__, inspect.signature(tl.dot)  # noqa: TID25
 
 
 class Seen(NamedTuple):
+    """A dot as the front end has met it."""
+
     place: Place
     type: str
+    """The operands' type, by Triton's name."""
     dot: Dot
     precision: str
     asked: bool
+    """Whether the call has stated its precision."""
     plan: DotPlan | None = None
     """The plan of a `tl_dot`, or None for a bare `tl.dot`."""
     is_raised: bool = False
@@ -47,6 +51,7 @@ class Seen(NamedTuple):
     def record(
         self, target: Target, instruction: str | None, evidence: str, refusal: str | None = None
     ) -> Record:
+        """Return the dot's record, given the instruction that it became or the reason for its refusal."""
         shape = "x".join(str(size) for size in (self.dot.batch, *self.dot.shape) if size)
         where = (os.path.abspath(self.place.path), self.place.lines.start, self.place.function, target.name)
         record = Record(*where, "tl_dot" if self.plan and not self.is_raised else "tl.dot", self.type, shape)
@@ -84,6 +89,7 @@ def _tell(seen: Seen) -> None:
 
 
 def _hear_plan(type: str, tile: Dot, precision: str, plan: DotPlan) -> None:
+    """Report a call of `tl_dot`, or a bare dot that is raised, once its plan is known."""
     # `torch.compile` makes a copy of `tl_dot` in a file of its own.
     place = next(x for x in intercept.places() if not x.is_in("language") and x.function != "tl_dot")
     if replaced := raising.this_thread.replaced:
@@ -93,6 +99,7 @@ def _hear_plan(type: str, tile: Dot, precision: str, plan: DotPlan) -> None:
 
 
 def _hear_dot(proceed: Proceed, dot: DotCall) -> tl.tensor:
+    """Report a bare `tl.dot`, and let it proceed. The dots inside `tl_dot` are passed over."""
     if not (listeners.compiling or listeners.interpreting) or (place := next(intercept.places())).is_in(
         "language"
     ):

@@ -57,6 +57,7 @@ def recording(write: Callable[[Record], None]) -> AbstractContextManager[Any]:
 
 
 def _records_of(launch: list[Seen]) -> list[Record]:
+    """Return the records of one launch's dots. On Intel, one dot that goes to FMA takes all with it."""
     target = toolchain.imitation.target
     found = [(seen, *_instruction_or_refusal(seen, target)) for seen in launch]
     # The chain of FMA that `tl_dot` writes for a shallow tile is no dot to the compiler.
@@ -68,6 +69,7 @@ def _records_of(launch: list[Seen]) -> list[Record]:
 
 
 def _instruction_or_refusal(seen: Seen, target: Target) -> tuple[str | None, str | None]:
+    """Return the instruction that the hardware table gives a dot, or why the compiler would refuse it."""
     version = toolchain.table_version()
     if seen.plan:
         instruction = seen.plan.instruction(target, version)

@@ -18,6 +18,8 @@ NOT_COMPILED = "not compiled"
 
 
 class Record(NamedTuple):
+    """One dot on one target, or a whole kernel that was refused. Its fields are the keys of the JSON."""
+
     path: str
     line: int
     function: str
@@ -53,6 +55,7 @@ def write(folder: Path, record: Record) -> None:
 
 
 def read(folder: Path) -> list[Record]:
+    """Return the distinct records that all processes have written into the folder, in the source's order."""
     texts = (file.read_text(encoding="ascii") for file in folder.glob("*.jsonl"))
     found = {Record(*json.loads(line)) for text in texts for line in text.split("\n")[:-1]}
     return sorted(found, key=lambda each: (each.path, each.line, str(each)))

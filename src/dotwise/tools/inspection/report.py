@@ -19,9 +19,11 @@ CHECKS: dict[str, Callable[[Record], bool]] = {
     "fma": lambda record: record.instruction == FMA,
     "refusal": lambda record: record.refusal is not None,
 }
+"""The test of a record for each name that `--fail-on` takes."""
 
 
 def as_list(records: list[Record]) -> list[str]:
+    """Lay out a program's dots, with a line for each."""
     rows = [
         (_place(each), each.function, each.operands or "", each.shape or "", _precision(each), _made(each))
         for each in records
@@ -34,6 +36,7 @@ def as_list(records: list[Record]) -> list[str]:
 
 
 def side_by_side(records: list[Record], targets: list[str]) -> list[str]:
+    """Lay out one kernel's dots, with a column for each target."""
     refused = {each.target for each in records if each.refusal}
     dots: dict[tuple, list[Record]] = {}
     for each in sorted((each for each in records if each.call), key=lambda each: each[:2]):
@@ -62,6 +65,7 @@ def summary(records: list[Record]) -> str:
 
 
 def failures(records: list[Record], checks: list[str]) -> list[str]:
+    """Return a line for each place that fails one of the checks of `--fail-on`."""
     if checks and all(each.evidence == NOT_COMPILED for each in records):
         return ["--fail-on has nothing to check, since no dot was compiled"]
     failed = {name: dict.fromkeys(_place(each) for each in records if CHECKS[name](each)) for name in checks}
@@ -80,10 +84,13 @@ def _precision(record: Record) -> str:
 
 
 def _made(record: Record) -> str:
+    """Return what the compiler has made of a dot."""
     return "refused" if record.refusal else record.instruction or "none: unused, or a repeat"
 
 
 def _footer(records: list[Record]) -> list[str]:
+    """Return the lines under a table: the kernels' resources, the refusals, and the limits of the
+    evidence."""
     notes = [
         plain(f"{each.target} refuses {_place(each)}: {each.refusal}") for each in records if each.refusal
     ]

@@ -14,6 +14,8 @@ _ADVICE = (
 
 
 class Signature(NamedTuple):
+    """A kernel's arguments in the three parts that Triton's `ASTSource` takes."""
+
     types: dict[str, str]
     constants: dict[str, Any]
     hints: dict[tuple[int], list]
@@ -54,6 +56,7 @@ def read_signature(text: str, kernel: Any, tuned: dict[str, Any]) -> Signature:
 
 
 def _read_type(name: str, item: str) -> tuple[str, int]:
+    """Return an argument's type, and the number that divides its value, as in "*fp16:16"."""
     found = re.fullmatch(r"(\*?(\w+)|tensordesc<.+>)(?::(\d+))?", item)
     if not found or (found[2] and found[2] not in _TYPES):
         raise ValueError(f"{item!r} is no type for {name}; {_ADVICE}")

@@ -15,6 +15,7 @@ for_good = ExitStack()
 
 
 def start(variables: dict[str, str]) -> None:
+    """Start to record dots, into the folder that these variables of the environment name."""
     from dotwise.hardware import find_target, toolchain
 
     if shortfall := toolchain.triton_shortfall():

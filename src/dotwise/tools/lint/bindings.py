@@ -17,11 +17,14 @@ FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
 
 class Binding(NamedTuple):
+    """One way in which a name may have got its value."""
+
     node: ast.AST | None
     """A target, a parameter, an imported name, a function or a class. None if the name has no value yet."""
     has_tf32: bool = False
     """Whether it lasts only on a GPU that has TF32."""
     not_none: bool = False
+    """Whether a test on the way here has ruled None out."""
 
 
 _UNBOUND = frozenset([Binding(None)])
@@ -75,6 +78,7 @@ class Bindings(ast.NodeVisitor):
         return frame.lasting[name] if frame else ()
 
     def exported(self, name: str) -> Collection[Binding]:
+        """Return the bindings of a name that another module can import."""
         return self._top.lasting.get(name, ())
 
     def graft(self, expression: ast.expr, call: ast.Call) -> None:
@@ -84,6 +88,7 @@ class Bindings(ast.NodeVisitor):
                 self._read[node, node.id] = self._read[call, node.id]
 
     def around(self, node: ast.AST) -> Iterator[ast.AST]:
+        """Yield the nodes that enclose a node, the innermost first."""
         while node in self.parents:
             yield (node := self.parents[node])
 
@@ -91,6 +96,7 @@ class Bindings(ast.NodeVisitor):
         return next((each for each in self.around(node) if isinstance(each, FUNCTIONS)), None)
 
     def _index(self, node: ast.AST) -> None:
+        """File a node under the names that it mentions, and under the keys that it gives values."""
         if isinstance(node, ast.alias):
             self.mentions[node.name].append(node)
         elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
@@ -111,6 +117,7 @@ class Bindings(ast.NodeVisitor):
             self.entries[key.value].append(value)
 
     def _enter(self, node: Any, frame: _Frame, has_tf32: bool) -> None:
+        """Read the body of the module or of one function."""
         self._frame, self._has_tf32, self._loops, self._in_class = frame, has_tf32, 0, False
         self._names: ChainMap[str, frozenset[Binding]] = ChainMap()
         self._functions, self._bound_after = 0, dict[str, int]()
@@ -122,6 +129,7 @@ class Bindings(ast.NodeVisitor):
             self._keep(name)
 
     def _keep(self, name: str) -> None:
+        """Add a name's present bindings to those that inner functions can see."""
         lasting = self._frame.shared.get(name, self._frame).lasting.setdefault(name, set())
         lasting |= self._names.get(name, frozenset()) - _UNBOUND
 
@@ -136,6 +144,7 @@ class Bindings(ast.NodeVisitor):
         self._names[name], self._bound_after[name] = frozenset([Binding(node)]), self._functions
 
     def _note(self, node: ast.AST, name: str) -> None:
+        """Remember the bindings that a name has at this node, for `at`."""
         before = self._read.get((node, name), (None, frozenset()))[1]
         found = self._names.get(name, frozenset())
         self._read[node, name] = self._frame, before | found if before else found
@@ -271,6 +280,7 @@ class Bindings(ast.NodeVisitor):
 
 
 def _leaves(nodes: Sequence[Any]) -> bool:
+    """Return whether a block ends with `return` or `raise`."""
     if nodes and isinstance(nodes[-1], ast.ExceptHandler | ast.match_case):
         nodes = nodes[-1].body
     return bool(nodes) and isinstance(nodes[-1], ast.Return | ast.Raise)

@@ -13,6 +13,8 @@ from dotwise.tools.lint.writing import Change, Unwritten, diff, replace_files
 
 
 class _Draft(NamedTuple):
+    """A file's new contents, which are not written yet, and the number of places that have changed."""
+
     change: Change
     changed: int
     starts: list[Position]
@@ -20,6 +22,7 @@ class _Draft(NamedTuple):
 
 
 def change_files(outcomes: list[Outcome], options: Options) -> None:
+    """Fix or silence the files' findings, and bring each outcome up to date."""
     by_path = {each.path: each for each in outcomes}
     with without_collecting():
         written = _silence(by_path, options) if options.change == "add-noqa" else _fix(by_path, options)
@@ -39,6 +42,7 @@ _WHY_LEFT = {"DW002": ASKS_FOR_TF32, "DW005": "it is not checked; see to it, and
 
 
 def _silence(outcomes: dict[str, Outcome], options: Options) -> list[str]:
+    """Add noqa comments to the files that have findings, and return the paths that have changed."""
     paths = [path for path, outcome in outcomes.items() if outcome.findings]
     drafts = spread(_draft_comments, [(path, outcomes[path].strict) for path in paths])
     return [
@@ -107,6 +111,7 @@ def _draft(job: tuple[str, bytes, Edits]) -> _Draft | str:
 
 
 def _groups(modules: list[Module], linked: list[list[Module]]) -> Iterable[frozenset[Module]]:
+    """Return the sets of modules that must be written together, since links join them."""
     group_of = {module: frozenset([module]) for module in modules}
     for together in linked:
         whole = frozenset().union(*{group_of[module] for module in together})

@@ -15,6 +15,8 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class Options:
+    """The change that the command line asks for, if any."""
+
     change: str | None = None
     """The flag's name: "fix", "fix-findings" or "add-noqa"."""
     diff: bool = False

@@ -50,6 +50,7 @@ def with_comments(gap: Gap, wanted: list[cst.Comment], model: Gap) -> Gap:
 
 
 def _after(item: Any) -> str:
+    """Return the name of LibCST's field for the whitespace after an argument or a parameter."""
     return "whitespace_after_arg" if isinstance(item, cst.Arg) else "whitespace_after_param"
 
 
@@ -60,6 +61,7 @@ def _gap(item: Item) -> Gap:
 
 
 def _with_gap(item: Item, gap: Gap, comma: bool) -> Item:
+    """Return the item with that whitespace after it, and with or without a comma."""
     if not comma:
         return item.with_changes(comma=cst.MaybeSentinel.DEFAULT, **{_after(item): gap})
     old = item.comma if isinstance(item.comma, cst.Comma) else cst.Comma()

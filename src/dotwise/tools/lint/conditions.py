@@ -13,9 +13,12 @@ _DENIAL = re.compile(r"(?<![a-z])(no|non|not)_")
 
 
 class Known(NamedTuple):
+    """What is known inside one arm of a branch."""
+
     has_tf32: bool = False
     """Whether only a GPU that has TF32 gets there, going by the names in the test."""
     not_none: frozenset[str] = frozenset()
+    """The names that cannot be None there."""
 
 
 def arms(test: ast.expr) -> tuple[Known, Known]:
@@ -42,14 +45,18 @@ def arms(test: ast.expr) -> tuple[Known, Known]:
 
 
 def _by_words(text: str) -> tuple[Known, Known]:
+    """Return what a test's words suggest: one for NVIDIA means TF32 where it holds, and one for AMD where
+    not."""
     text = "" if _DENIAL.search(text.lower()) else text.lower()
     return Known(bool(_NVIDIA.search(text))), Known(bool(_AMD.search(text)))
 
 
 def _all(facts: tuple[Known, ...]) -> Known:
+    """Return what is known if all of these hold."""
     return Known(any(each.has_tf32 for each in facts), frozenset().union(*(each.not_none for each in facts)))
 
 
 def _any(facts: tuple[Known, ...]) -> Known:
+    """Return what is known if at least one of these holds."""
     names = frozenset.intersection(*(each.not_none for each in facts))
     return Known(all(each.has_tf32 for each in facts), names)

@@ -8,6 +8,8 @@ End = tuple[int, int]
 
 
 class DotEdit(NamedTuple):
+    """The change to one call of `tl.dot`."""
+
     name: str | None
     """The name of `tl_dot` at that place, or None if the call stays a `tl.dot`."""
     precision: str | None

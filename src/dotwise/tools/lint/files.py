@@ -53,6 +53,10 @@ class Finder:
         self.known: dict[Path, Settings] = {}
 
     def find(self, paths: list[str], force_exclude: bool) -> list[str]:
+        """Return the files that these paths name or hold, each once.
+
+        `force_exclude` filters named ones too.
+        """
         found: dict[str, str] = {}
         for path in paths:
             whole = Path(os.path.abspath(path))
@@ -65,6 +69,7 @@ class Finder:
         return self._settings(Path(os.path.abspath(path)).parent).strict
 
     def _walk(self, top: str) -> Iterator[str]:
+        """Yield the Python files and notebooks under a folder that are neither excluded nor ignored."""
         real = Path(os.path.realpath(top))
         ignored = self._ignored(top) if any(os.path.lexists(x / ".git") for x in real.parents) else set()
 

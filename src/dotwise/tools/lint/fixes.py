@@ -28,6 +28,8 @@ class Unfit(Exception):
 
 
 class Note(NamedTuple):
+    """A remark on one dot. If it `fails`, the dot is left unfixed and the command exits with 1."""
+
     site: Site
     text: str
     fails: bool
@@ -77,6 +79,7 @@ class Plan:
         self._has_warned = False
 
     def add(self, module: Module) -> None:
+        """Plan the edits of one file's dots, with a note for each that is left as it is."""
         judge = Judge(module.path, module.source)
         for site in module.source.sites:
             try:
@@ -88,6 +91,8 @@ class Plan:
                 self.notes[module].append(Note(site, f"not fixed: {reason}", isinstance(reason, Blocked)))
 
     def _state(self, module: Module, site: Site, code: str) -> None:
+        """Plan a precision for a `tl.dot` that has the finding `code`, or raise with the reason against
+        it."""
         given = dot_arguments(site.call)
         allowed = literal(given.get("allow_tf32"))
         if code == "DW002" or allowed:
@@ -144,6 +149,7 @@ class Plan:
         return self._precision
 
     def _vet(self, module: Module, precision: ast.expr) -> None:
+        """Raise `Blocked` if the expression can have a value that is no precision of the new call."""
         choices = self._precisions.of(module, precision)
         if may_be_none(choices):
             raise Blocked(
@@ -157,6 +163,7 @@ class Plan:
 
 
 def _check_arguments(site: Site, given: dict[str, ast.expr]) -> None:
+    """Raise `Unfit` unless the call's arguments are plainly those of `tl.dot`."""
     if site.unpacks:
         raise Unfit("its arguments are unpacked")
     if len(site.call.args) > len(DOT_PARAMETERS) or not {"input", "other"} <= set(given) <= set(

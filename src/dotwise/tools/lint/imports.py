@@ -60,6 +60,7 @@ def constexpr_in(module: Module, function: ast.FunctionDef) -> str | None:
 
 
 def _imported_name(module: Module, node: ast.AST | None) -> str:
+    """Return the full dotted name that an import binds, or "" for any other node."""
     if not isinstance(node, ast.alias):
         return ""
     package = getattr(module.bindings.parents[node], "module", None)

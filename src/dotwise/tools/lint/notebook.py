@@ -1,6 +1,7 @@
 """A Jupyter notebook as one Python module, and the way back.
 
-Each cell follows a marked line. What is not Python, such as a magic, gives its place to a marked line too.
+Each cell follows a marked line. What is not Python, such as a magic, gives its place to a marked line too. A
+mark is a comment with a character from Unicode's private range.
 """
 
 import ast

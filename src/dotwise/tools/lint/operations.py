@@ -36,10 +36,13 @@ DOT_PARAMETERS = (
 
 
 class Arguments(NamedTuple):
+    """The values of a call's arguments."""
+
     positional: list[Value]
     named: dict[str, Value]
 
     def get(self, place: int, name: str = "") -> Value | None:
+        """Return the argument at that position or with that name, or None if the call has neither."""
         return self.positional[place] if place < len(self.positional) else self.named.get(name)
 
     @property
@@ -61,10 +64,15 @@ def dot_arguments(call: ast.Call) -> dict[str, ast.expr]:
 
 
 def result_of(name: str, arguments: Arguments) -> Value:
+    """Return the value that Triton's function of that name gives for these arguments."""
     return _RESULTS[name](arguments) if name in _RESULTS else UNKNOWN
 
 
 def _dot(arguments: Arguments, out_dtype: Value | None) -> Value:
+    """Return a dot's type.
+
+    Integers and float64 keep theirs, and other operands give float32 or `out_dtype`.
+    """
     operands = as_tensor(arguments.first) | as_tensor(arguments.get(1, "other") or UNKNOWN)
     if known := operands & {INT, FP64}:
         return known if operands <= known | {OPEN} else known | FLOAT32
@@ -86,16 +94,19 @@ def _same(arguments: Arguments) -> Value:
 
 
 def _extreme(arguments: Arguments) -> Value:
+    """Return the type of `max` and `min`, which widen a narrow float unless they also return indices."""
     if arguments.get(2, "return_indices"):
         return Value([Items((_same(arguments), INTEGER))])
     return widened(arguments.first, FP16, BF16, FP8)
 
 
 def _larger(arguments: Arguments) -> Value:
+    """Return the type of `maximum`, `minimum` and `clamp`."""
     return promoted(widened(arguments.first, BF16), widened(arguments.get(1, "y") or UNKNOWN, BF16))
 
 
 def _either(arguments: Arguments) -> Value:
+    """Return the type of `where`."""
     return as_tensor(promoted(arguments.get(1, "x") or UNKNOWN, arguments.get(2, "y") or UNKNOWN))
 
 

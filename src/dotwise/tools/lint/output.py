@@ -60,6 +60,8 @@ def _line(finding: Finding) -> str:
 
 
 def _annotation(finding: Finding) -> str:
+    """Return a finding as the command by which GitHub Actions marks a line."""
+
     def escape(text: str, more: str = "") -> str:
         return plain("".join(f"%{ord(each):02X}" if each in f"%\r\n{more}" else each for each in text))
 

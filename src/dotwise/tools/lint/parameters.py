@@ -36,6 +36,8 @@ class _Links:
 
 
 class Parameters:
+    """The planner of a new parameter, which is named as the precision and handed down from each launch."""
+
     def __init__(self, project: Project, expression: str, vet: Callable[[Module, ast.expr], None]) -> None:
         """Set up the changes for one expression. `vet` raises Blocked if it can have a wrong value."""
         self._project, self._expression, self._vet = project, expression, vet
@@ -90,6 +92,7 @@ class Parameters:
         return None
 
     def _at(self, module: Module, call: ast.Call) -> ast.expr:
+        """Parse the expression, with its names bound as they are at the call."""
         node = ast.parse(self._expression, mode="eval").body
         module.bindings.graft(node, call)
         return node

@@ -12,6 +12,8 @@ _LOOKUPS = ("get", "getenv", "pop")
 
 
 class Choice(NamedTuple):
+    """One value that a precision can have."""
+
     value: object
     has_tf32: bool = False
     """Whether a test for the GPU keeps it to those that have TF32."""
@@ -27,6 +29,7 @@ class Precisions:
         self._choices: dict[frozenset[Origin], frozenset[Choice]] = {}
 
     def of(self, module: Module, node: ast.expr | None) -> frozenset[Choice]:
+        """Return the constants that an expression can evaluate to."""
         if node is None or isinstance(node, ast.Constant):
             return frozenset([Choice(node.value)] if node else [])
         # Many dots read one name, and its callers are gone through once.
@@ -35,6 +38,7 @@ class Precisions:
         return self._choices[start]
 
     def _follow(self, start: Iterable[Origin]) -> Iterator[Choice]:
+        """Yield the constants that are reached from these origins, step by step."""
         waiting, seen = list(start), set(start)
         for origin in waiting:
             if not isinstance(node := origin.node, ast.Constant):
@@ -50,6 +54,7 @@ class Precisions:
         return self._steps[origin]
 
     def _sources(self, origin: Origin) -> Iterable[Origin]:
+        """Return the origins that lie one step behind this one."""
         node = origin.node
         if isinstance(node, ast.Attribute) and node.attr == "value":
             return [origin.to(node.value)]
@@ -66,6 +71,7 @@ class Precisions:
         return map(origin.to, _parts(node))
 
     def _item(self, origin: Origin, whole: ast.expr, key: ast.expr) -> Iterator[Origin]:
+        """Yield the origins of `whole[key]`."""
         wanted = key.value if isinstance(key, ast.Constant) else None
         for each in self.project.ends(origin.to(whole)):
             if isinstance(wanted, str):
@@ -77,6 +83,7 @@ class Precisions:
                 yield from map(each.to, items)
 
     def _returned(self, origin: Origin) -> Iterator[Origin]:
+        """Yield the origins of a call's result."""
         call, name = origin.node, last_name(origin.node.func)
         if name in ("constexpr", "str"):
             yield from map(origin.to, call.args[:1])
@@ -137,6 +144,7 @@ def _parts(node: Any) -> list[ast.expr]:
 
 
 def _results(function: Origin) -> list[ast.expr | None]:
+    """Return the expressions that a function returns."""
     if isinstance(function.node, ast.Lambda):
         return [function.node.body]
     returns = (each for each in ast.walk(function.node) if isinstance(each, ast.Return))

@@ -21,6 +21,8 @@ _INSIDE = ("fn", "run")
 
 @dataclass(eq=False)
 class Module:
+    """A file of the project. Its bindings are found when they are first needed."""
+
     path: str
     source: Source
     watched: Collection[str] = ()
@@ -71,6 +73,7 @@ class Project:
         self._members: dict[tuple[Module, str], list[Origin]] = {}
 
     def adopt(self, path: str, source: Source) -> Module:
+        """Add a file that is parsed already, and return its module."""
         module = self._modules[os.path.realpath(path)] = Module(path, source, self._watched)
         return module
 
@@ -121,6 +124,7 @@ class Project:
         return found
 
     def uses(self, home: Module, function: ast.FunctionDef) -> list[Use]:
+        """Return the places that call, launch or hand on a function, which is defined in `home`."""
         if function not in self._uses:
             self._uses[function] = list(dict.fromkeys(self._find_uses(home, function)))
         return self._uses[function]
@@ -142,11 +146,13 @@ class Project:
                     searches += [(each, alias) for each in further if (each, alias) not in searches]
 
     def _mentioning(self, home: Module, name: str) -> list[Module]:
+        """Return `home`, and each other file of the run in which that word occurs."""
         others = map(self.load, self._words.get(name.encode(), ()))
         return list(dict.fromkeys([home, *filter(None, others)]))
 
     @cached_property
     def _words(self) -> dict[bytes, list[str]]:
+        """Return the run's files by the words that they hold, so that few of them need to be parsed."""
         found = defaultdict(list)
         for path in self.paths:
             try:
@@ -159,6 +165,7 @@ class Project:
         return found
 
     def _named(self, origin: Origin, name: str, found: Collection[Binding]) -> Iterator[Origin]:
+        """Yield the origins of a name's bindings, through assignments and imports."""
         bindings = origin.module.bindings
         if not found:
             yield from self._starred(origin, name) or [origin.to(None)]
@@ -170,6 +177,7 @@ class Project:
                 yield bound.to(_assigned(bound.node, bindings)) if is_target else bound
 
     def _starred(self, origin: Origin, name: str) -> list[Origin]:
+        """Return the origins that a name can have through `import *`."""
         found: list[Origin] = []
         for star in origin.module.bindings.mentions.get("*", ()) if name else ():
             statement: Any = origin.module.bindings.parents[star]
@@ -178,6 +186,7 @@ class Project:
         return [each for each in found if each.node]
 
     def _imported(self, origin: Origin, statement: ast.Import | ast.ImportFrom) -> Iterable[Origin]:
+        """Return the origins of what an import statement binds."""
         alias, home = origin.node, origin.module
         if isinstance(statement, ast.Import):
             module = self._find(home, alias.name if alias.asname else alias.name.partition(".")[0], 0)
@@ -189,6 +198,7 @@ class Project:
         return [origin.then(Origin(module, module.source.tree)) if module else origin.to(None)]
 
     def _member(self, module: Module, name: str) -> list[Origin]:
+        """Return the origins of a module's attribute, which for a package may be a submodule."""
         if (key := (module, name)) not in self._members:
             self._members[key], found = [], module.bindings.exported(name)
             inner = not found and module.path.endswith("__init__.py") and self._find(module, name, 1)

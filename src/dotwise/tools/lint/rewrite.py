@@ -16,6 +16,7 @@ _KEYWORDS = {"input": "a", "other": "b"}
 
 
 def rewrite(code: bytes, edits: Edits) -> bytes:
+    """Return a module's code with all the edits made, or raise `SourceError`."""
     rewriter = _Rewriter(edits)
     try:
         module = cst.parse_module(code)
@@ -33,6 +34,8 @@ def rewrite(code: bytes, edits: Edits) -> bytes:
 
 
 class _Rewriter(cst.CSTTransformer):
+    """A transformer that takes each edit out of `left` as it makes it."""
+
     METADATA_DEPENDENCIES = (PositionProvider,)
 
     def __init__(self, edits: Edits) -> None:
@@ -95,6 +98,7 @@ class _Rewriter(cst.CSTTransformer):
 
 
 def _parts(statement: Any) -> list[cst.CSTNode]:
+    """Return the statements of a line, which semicolons may divide."""
     return list(statement.body) if isinstance(statement, cst.SimpleStatementLine) else [statement]
 
 
@@ -128,6 +132,7 @@ def _with_keyword(call: cst.Call, arguments: list[cst.Arg], name: str, value: st
 
 
 def _precision(edit: DotEdit, old: cst.BaseExpression) -> cst.BaseExpression:
+    """Return the expression that replaces the value of `input_precision` or `allow_tf32`."""
     new = cst.parse_expression(edit.precision or "")
     if not edit.condition:
         return new.with_changes(lpar=old.lpar, rpar=old.rpar)

@@ -29,6 +29,8 @@ class Finding(NamedTuple):
 
 
 class Verdict(NamedTuple):
+    """The rule that a dot breaks, with a word for the rule's message. The code is empty if it breaks none."""
+
     code: str = ""
     detail: str = ""
     strict: bool = False
@@ -70,6 +72,7 @@ class Judge:
         return Verdict("DW001") if site.float32 else Verdict("DW003", strict=True)
 
     def reported(self, site: Site, strict: bool) -> Verdict | None:
+        """Return a dot's verdict if this run reports it and no comment silences it, or else None."""
         found = self.verdict(site)
         if not found.code or (found.strict and not strict):
             return None
@@ -118,4 +121,5 @@ def literal(node: ast.expr | None) -> object:
 
 
 def may_be_none(choices: frozenset[Choice]) -> bool:
+    """Return whether None, which states no precision, is among the choices."""
     return any(each.value is None for each in choices)

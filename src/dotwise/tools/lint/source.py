@@ -20,6 +20,7 @@ from dotwise.tools.lint.tracer import MOST_NESTING, NestingError, Site, find_dot
 
 MOST_BYTES = 32 * 2**20
 FRAMES_FOR_A_LEVEL = 6
+"""The most frames of Python's stack that reading one level of nesting takes."""
 NOTEBOOK = ".ipynb"
 
 
@@ -54,6 +55,8 @@ class SourceError(Exception):
 
 @dataclass(frozen=True, eq=False)
 class Source:
+    """A parsed file, with its bytes as they are stored and its calls of `tl.dot` as `sites`."""
+
     data: bytes
     text: str
     tree: ast.Module
@@ -123,6 +126,10 @@ def read_source(path: str | Path) -> Source:
 
 
 def parse_source(data: bytes, path: str | Path = "") -> Source:
+    """Parse a file's bytes and find its dots, or raise `SourceError`.
+
+    The path tells whether it is a notebook.
+    """
     is_notebook = str(path).lower().endswith(NOTEBOOK)
     try:
         with as_source_errors(), warnings.catch_warnings():

@@ -103,6 +103,8 @@ def _trace(module: ast.Module, imported_globals: dict[str, Value]) -> "_Tracer":
 
 
 class _Tracer:
+    """The state of one pass through a module. Each `visit_` method returns its node's value."""
+
     def __init__(self) -> None:
         self.scope = Scope()
         self.sites: dict[ast.Call, Site] = {}
@@ -136,6 +138,7 @@ class _Tracer:
         return seen.get(key, UNKNOWN)
 
     def _parameters(self, parameters: ast.arguments, given: Arguments | None) -> dict[str, Value]:
+        """Return each parameter's value: its argument's, or else what its annotation and default allow."""
         ordered = [*parameters.posonlyargs, *parameters.args]
         defaults = [*[None] * (len(ordered) - len(parameters.defaults)), *parameters.defaults]
         bound = {each.arg: UNKNOWN for each in (parameters.vararg, parameters.kwarg) if each}
@@ -371,6 +374,7 @@ class _Tracer:
         return result
 
     def _call(self, node: ast.Call, callee: Any, given: Arguments) -> Value:
+        """Return the value of a call, for one of the things that its callee may be."""
         if isinstance(callee, Function):
             return self.enter(callee, given)
         if not isinstance(callee, Imported):
@@ -380,6 +384,7 @@ class _Tracer:
         return result_of(callee.name.rpartition(".")[2], given)
 
     def _note(self, node: ast.Call, dot: Imported, given: Arguments) -> None:
+        """Enter a call of `tl.dot` among the sites, with what its operands may be this time."""
         if node not in self.sites:
             self.sites[node] = Site(node, self.scope, given)
         site = self.sites[node]
@@ -403,11 +408,13 @@ _VISITORS = {
 
 
 def _imported_by(call: ast.Call) -> str | None:
+    """Return the module that a call such as `import_module("triton")` names, or None."""
     if last_name(call.func) not in ("import_module", "importorskip") or not call.args:
         return None
     return str(call.args[0].value) if isinstance(call.args[0], ast.Constant) else None
 
 
 def is_jit(node: _Definition) -> bool:
+    """Return whether a function has a decorator such as `@triton.jit`."""
     called = (each.func if isinstance(each, ast.Call) else each for each in node.decorator_list)
     return any(last_name(each).endswith("jit") for each in called)

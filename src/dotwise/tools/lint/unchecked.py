@@ -29,10 +29,12 @@ def find_unchecked(source: Source) -> Iterator[tuple[int, int, str]]:
 
 
 def _is_spelled_so(call: ast.Call) -> bool:
+    """Return whether a dot is written as `tl.dot(` or `language.dot(`."""
     return bool(_DOT.search(f"{ast.unparse(call.func)}("))
 
 
 def _strings(tree: ast.Module) -> Iterator[ast.expr]:
+    """Yield the strings that hold a kernel's source with a dot in it. Docstrings are passed over."""
     waiting: list[ast.AST] = [tree]
     while waiting:
         node = waiting.pop()
@@ -46,6 +48,7 @@ def _strings(tree: ast.Module) -> Iterator[ast.expr]:
 
 
 def _helion_products(tree: ast.Module) -> set[ast.expr]:
+    """Return the products that Helion compiles, but for those in a kernel that asks for "ieee"."""
     nodes, names = list(ast.walk(tree)), set()
     for node in nodes:
         for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():

@@ -23,6 +23,8 @@ MOST_CHOICES = 32
 
 
 class Imported(NamedTuple):
+    """A name that an import has bound."""
+
     name: str
     """The full dotted name."""
     line: int
@@ -42,10 +44,13 @@ class TypeOf(NamedTuple):
 
 
 class Items(NamedTuple):
+    """A tuple or a list, with the value of each item."""
+
     values: tuple[Value, ...]
 
 
 def join(first: Value, second: Value) -> Value:
+    """Return the value that may be either. Past `MOST_CHOICES`, only whether it may be float32 is kept."""
     both = first | second
     return both if len(both) <= MOST_CHOICES else UNKNOWN | (both & FLOAT32)
 
@@ -66,6 +71,7 @@ def of_type(dtype: Value) -> Value:
 
 @lru_cache(4096)
 def as_tensor(value: Value) -> Value:
+    """Return the types that a value has as a tensor, where a Python float becomes float32."""
     kinds = {FRACTION: FP32, WHOLE: INT}
     return Value(each if each in TENSORS else kinds.get(each, OPEN) for each in value)
 
@@ -78,6 +84,7 @@ def widened(value: Value, *types: str) -> Value:
 
 @lru_cache(4096)
 def promoted(left: Value, right: Value, dividing: bool = False) -> Value:
+    """Return the value of an arithmetic operation on two values, by Triton's promotion."""
     return Value(_promote(x, y, dividing) for x in left for y in right)
 
 
@@ -104,6 +111,7 @@ def imported(name: Any) -> Value:
 
 @lru_cache(4096)
 def attributes(value: Value, name: str) -> Value:
+    """Return the value of an attribute, over all that its owner may be."""
     return Value(attribute(each, name) for each in value)
 
 
@@ -129,4 +137,5 @@ def item(value: Value, place: int, count: int | None = None) -> Value:
 
 
 def flat(value: Value) -> Value:
+    """Return the value with any tuple in it made unknown."""
     return Value(OPEN if isinstance(each, Items) else each for each in value)

@@ -16,6 +16,8 @@ class Change(NamedTuple):
 
 
 class Unwritten(Exception):
+    """The error of a file that could not be replaced."""
+
     def __init__(self, path: str, reason: str) -> None:
         self.path, self.reason = path, reason
 
@@ -43,6 +45,7 @@ def replace_files(changes: list[Change]) -> None:
 
 
 def diff(change: Change) -> bytes:
+    """Return a change as a unified diff."""
     name, old, new = _quoted(change.path), change.old.splitlines(True), change.new.splitlines(True)
     lines = difflib.diff_bytes(difflib.unified_diff, old, new, name, name)
     return b"".join(

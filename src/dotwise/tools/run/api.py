@@ -28,6 +28,7 @@ class Findings:
         self._request, self._ledger = request, ledger
 
     def read(self) -> Report:
+        """Return the report of the calls so far."""
         return Report(["dotwise.report"], self._request, [self._ledger.copy_rows()])
 
     @property

@@ -21,6 +21,7 @@ class Autocasting:
         """The numbers of the autograd nodes from which autocast was on or off."""
 
     def watch(self, patches: ExitStack) -> None:
+        """Patch `torch.autocast` to report its blocks, until `patches` is closed."""
         make, enter, leave = torch.autocast.__init__, torch.autocast.__enter__, torch.autocast.__exit__
 
         def making(

@@ -70,6 +70,7 @@ def _modules(report: Report) -> tuple[dict[str, Tally], set[str]]:
 
 
 def _bars(label: str, tally: Tally, scale: float, is_coarse: bool) -> Iterator[str]:
+    """Yield the SVG of one module's row. `scale` is in pixels a second."""
     short = label if len(label) <= _LONGEST_NAME else "…" + label[-_LONGEST_NAME:]
     yield f'<text x="{_BARS - 8}" y="17" text-anchor="end">{escape(plain(short))}</text>'
     for y, seconds, colour in (

@@ -42,6 +42,7 @@ class Check:
         return judge, judge.errors(self._call.theirs(), 0)
 
     def _compare(self, route: Route, result: Any, judge: Judging, theirs: Errors | None) -> Tally:
+        """Hold a result to its bound and to its usual error, and return the tally of that."""
         bound = self._call.bound(route) or 0
         if not ((ours := judge.errors(result, bound)) and theirs):
             return Tally()
@@ -51,6 +52,7 @@ class Check:
         return Tally(checked=1, error=ours.normwise, their_error=theirs.normwise, share=share)
 
     def _most_normwise(self, route: Route, bound: Relative, judge: Judging, theirs: Errors) -> float:
+        """Return the largest normwise error that passes, or Inf where only the bound applies."""
         scheme, yardstick = route.scheme, self._call.yardstick(route)
         if not (yardstick and scheme and scheme.pieces and is_float32(scheme.name)):
             return float("inf")
@@ -72,11 +74,13 @@ class Checker:
         self._calls, self._due = dict[tuple[str, Place], int](), False
 
     def expect(self, places: Places, call: Call) -> None:
+        """Count a call that is about to run, and decide whether it is sampled."""
         row = call.label, places.find()
         number = self._calls[row] = self._calls.get(row, 0) + 1
         self.sample, self._due = None, is_sampled(number)
 
     def take_sample(self) -> Tally | None:
+        """Return the tally of the last call's check, if it had one, and forget it."""
         sample, self.sample = self.sample, None
         return sample
 

@@ -19,6 +19,8 @@ CYCLES = 2e9
 
 
 class Mark(NamedTuple):
+    """A moment on the host's clock or on a GPU's."""
+
     device: torch.device | None
     """The GPU whose clock it is on, or None for the host."""
     moment: Any
@@ -26,6 +28,8 @@ class Mark(NamedTuple):
 
 
 class Clock:
+    """A queue of spans between marks, each of which is read once the GPU has passed its end."""
+
     def __init__(self) -> None:
         self._gpu: torch.device | None = None
         self._open: deque[tuple[Mark, Mark, Callable[[float], None]]] = deque()
@@ -53,6 +57,7 @@ class Clock:
             self._open.append((start, end, tell))
 
     def collect(self, wait: bool = False) -> None:
+        """Report the spans that have ended, or with `wait` all of them."""
         while self._open:
             start, end, tell = self._open[0]
             for each in (start, end) if end.device else ():

@@ -12,9 +12,11 @@ _TAKEN_AS = {
     names.FLEX_ATTENTION: "attention",
     names.BARE_DOT: "kernels",
 }
+"""The name in `ops=` that takes each culprit's calls."""
 
 
 def cure(request: Request, what: str) -> str:
+    """Return the advice for a culprit such as cuDNN, given what the run has asked for already."""
     if what == names.TL_DOT:
         return 'pass it "highest", or dotwise.current_level()'
     if not is_float32(request.precision):

@@ -23,6 +23,8 @@ def once_triton_is_imported(start: Callable[[ExitStack], None]) -> AbstractConte
 
 
 class Dots:
+    """A watcher of Triton's launches, which enters each kernel's coarse dots once."""
+
     def __init__(self, ledger: Ledger, places: Places, target: str | None) -> None:
         self._ledger, self._places, self._target = ledger, places, target
         self._seen = WeakSet[Any]()
@@ -58,6 +60,7 @@ class Dots:
         self._enter_coarse(kept, kernels.FLEX in function.src)
 
     def unread(self) -> None:
+        """Enter that a kernel's dots could not be read, so that an audit does not pass."""
         self._ledger.add(NOWHERE.kind("", UNSEEN, UNREAD, self._target), Tally())
 
     def interpreted(self, record: Record) -> None:

@@ -58,6 +58,8 @@ class Kind(NamedTuple):
 
 @dataclass
 class Tally:
+    """The counts, times and errors of one row. `seconds` is the time with dotwise."""
+
     calls: int = 0
     flops: float = 0
     seconds: float = 0
@@ -127,6 +129,7 @@ class Ledger:
 
     @contextmanager
     def changing(self, kind: Kind) -> Iterator[Tally]:
+        """Lend a row's tally to a block, and then write the row to the file."""
         with self._lock:
             yield self.rows.setdefault(kind, Tally())
             if self._folder is None or self._broken:

@@ -30,6 +30,7 @@ from dotwise.tools.run.times import Times
 MOST_OPERATORS = 5
 """A call that takes the host longer than so many usual ones has waited for the GPU."""
 BY_VALUES = "its values need PyTorch's method"
+"""The reason for a call that was routed, and then went to PyTorch for what its operands held."""
 
 
 class _Thread(threading.local):
@@ -54,6 +55,7 @@ class _Visit:
         return self.clock.mark(self.device) if self.clock else None
 
     def timed(self, name: str, function: Callable[[], Any]) -> Any:
+        """Run a function, and note its span under that name, which is "own" or "theirs"."""
         if self.clock and self.is_held:
             self.clock.hold(LAUNCHING)
         start, before, result = self.mark(), perf_counter(), function()
@@ -62,6 +64,7 @@ class _Visit:
         return result
 
     def kind(self, shape: str, route: str, why: str, coarse: str | None) -> Kind:
+        """Return the ledger's row for this call."""
         dtype = dtype_of(self.operands[0])
         return self.place.kind(shape, route, why, _card(self.device), dtype=dtype, coarse=coarse)
 
@@ -90,6 +93,7 @@ class Measurer:
         self.forget()
 
     def forget(self) -> None:
+        """Drop all counts and times, as a forked process must."""
         self._ledger.forget()
         self._clock, self._lock = Clock(), threading.RLock()
         self._times, self._first = defaultdict[Kind, Times](Times), dict[Place, Kind]()
@@ -107,6 +111,7 @@ class Measurer:
             aside(self._clock.collect, True)
 
     def left(self, call: Call, reason: str, theirs: Original, route: Route | None = None) -> Any:
+        """Run and count a call that stays with PyTorch for that reason."""
         if call.delegates:
             return theirs()
         visit = self._visit(theirs)
@@ -121,6 +126,7 @@ class Measurer:
         self._count(visit, kind, call.flops, result, found, _hook_time(visit))
 
     def counted(self, count: Callable[[Any], Counted], theirs: Original) -> Any:
+        """Run an operator that dotwise never takes, and count it as `count` describes it."""
         visit = self._visit(theirs)
         result = self._run(visit, theirs)
         if call := aside(count, result):
@@ -130,6 +136,7 @@ class Measurer:
         return result
 
     def routed(self, call: Call, route: Route, theirs: Original) -> Any:
+        """Run and count a call by its route. A sample of the calls is checked, and timed beside PyTorch."""
         if route.scheme is None:
             return self._hand_back(call, route, theirs)
         visit, check = self._visit(theirs), None
@@ -148,6 +155,8 @@ class Measurer:
         return result
 
     def _routed_kind(self, visit: _Visit, call: Call, route: Route) -> Kind:
+        """Return a routed call's row, which is marked if the first operands at its place held 16-bit
+        values."""
         assert route.scheme is not None
         kind = visit.kind(call.label, route.scheme.name, route.reason, route.coarse())
         if visit.gpu and visit.clock and visit.place not in self._upcast:
@@ -155,6 +164,7 @@ class Measurer:
         return kind._replace(dtype=UPCAST) if self._upcast.get(visit.place) and call.factors() else kind
 
     def _count_routed(self, visit: _Visit, call: Call, kind: Kind, route: Route, result: Any) -> None:
+        """Count a routed call, with the estimate of what it adds to the host's time."""
         found, added = None, 0.0
         if (gpu := visit.gpu) and not self._ledger.calls(kind):
             found = call.forecast(None, gpu, kind.why)
@@ -198,6 +208,10 @@ class Measurer:
     def _count(
         self, visit: _Visit, kind: Kind, flops: float, result: Any, found: Forecast | None, added: float = 0
     ) -> None:
+        """Enter a call in its row, and queue its spans and the gap before it on the clock.
+
+        `found` is its forecast, and `added` the seconds that dotwise adds to the host's time.
+        """
         self._places.note(visit.operands, result, visit.place)
         with self._lock:
             times = self._times[kind]
@@ -239,6 +253,7 @@ class Measurer:
         self._ledger.add(kind._replace(setup=True, why="compiling"), Tally(seconds=seconds))
 
     def _add_time(self, kind: Kind, place: Place, name: str, is_held: bool, seconds: float) -> None:
+        """Add a span's seconds to its row, once the clock has read them."""
         getattr(self._times[kind], name).add(seconds, is_held)
         if name != "own":
             return
@@ -251,6 +266,7 @@ class Measurer:
             self._update(self._first[place], Tally())
 
     def _update(self, kind: Kind, more: Tally) -> None:
+        """Add `more` to a row, and compute its times anew from their means."""
         times = self._times[kind]
         count, found = times.own.count, times.forecast
         is_cold = count == 1 and not times.theirs.count

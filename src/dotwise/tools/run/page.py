@@ -30,6 +30,7 @@ _PAGE_STYLE = (
 
 
 def page(report: Report) -> str:
+    """Return the report as a whole HTML document."""
     heading = f"<h1>dotwise</h1><p><code>{escape(plain(shlex.join(report.program)))}</code></p>"
     parts = [
         '<!doctype html><html lang="en"><head><meta charset="utf-8">',
@@ -43,6 +44,7 @@ def page(report: Report) -> str:
 
 
 def fragment(report: Report, most_rows: int = NOTEBOOK_ROWS, heading: str = "") -> str:
+    """Return the report as one HTML element, with at most so many rows of calls."""
     first, *rest = map(escape, verdict(report))
     (calls, left_out), coarse = call_rows(report, most_rows), coarse_rows(report)
     parts = [

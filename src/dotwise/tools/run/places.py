@@ -47,6 +47,8 @@ _FUNCTIONS_KEPT = 2**14
 
 
 class Places:
+    """A finder of places, which remembers those of forward calls for their backward calls."""
+
     def __init__(self) -> None:
         self._tags, self._names = Tags[Place](), WeakIdKeyDictionary()
         self._misses = WeakIdKeyDictionary()
@@ -69,6 +71,7 @@ class Places:
         return Place("backward", model, module, source or node.name(), setup)
 
     def note(self, operands: Iterable[Tensor], result: Any, place: Place) -> None:
+        """Remember a call's place, so that its backward call finds it."""
         if not torch.is_grad_enabled() and place.direction == "forward":
             self._in_functions.setdefault(nodes.next_node_number() - 1, place)
             if len(self._in_functions) > _FUNCTIONS_KEPT:

@@ -62,6 +62,8 @@ class _Row(NamedTuple):
 
 
 class Predictor(tracers.DispatchMode):
+    """A dispatch mode that lets each operator run, and enters its estimated times in the ledger."""
+
     supports_higher_order_operators = True
 
     def __init__(self, ledger: Ledger, target: str, check: bool) -> None:
@@ -75,6 +77,7 @@ class Predictor(tracers.DispatchMode):
         self.forget()
 
     def forget(self) -> None:
+        """Drop all counts and queues, as a forked process must."""
         self._ledger.forget()
         self._timelines, self._visited = Timelines(), set[Place]()
         self._last: Kind | None = None
@@ -141,6 +144,10 @@ class Predictor(tracers.DispatchMode):
     def _account(
         self, function: Any, arguments: tuple, options: Any, operands: list[Tensor], result: Any, dense: bool
     ) -> None:
+        """Count an operator that has run, as a call of ours or as other work.
+
+        `dense` tells if its tensors are.
+        """
         name = dispatcher.aten_name(function)
         taken, count = (find_taken(name), find_counted(name)) if dense else (None, None)
         traffic = traffic_time(function, operands, result, self._gpu)
@@ -165,6 +172,7 @@ class Predictor(tracers.DispatchMode):
         return tuple(map(in_16_bits, arguments)), {name: in_16_bits(x) for name, x in options.items()}
 
     def _row_of(self, operator: Operator, call: Call, arguments: tuple) -> _Row:
+        """Forecast a call on the target, at the precision that is in force."""
         assigned, choice = regions.precision_in_force(), choices.in_force().choice
         off = hooks.KEPT_OUT if choice.on else "the drop-in is off"
         reason = call.obstacle() or (None if assigned or choice.covers(operator.name) else off)
@@ -184,6 +192,7 @@ class Predictor(tracers.DispatchMode):
         return _Row(call.label, call.flops, dtype_of(operand), call.forecast(self._gpu, traffic), route)
 
     def _record(self, row: _Row, place: Place) -> None:
+        """Queue a call on the timelines, and add it to its row of the ledger."""
         found = row.found
         kind = place.kind(
             row.label, row.route, found.reason, self._target, dtype=row.dtype, coarse=found.coarse
@@ -217,6 +226,7 @@ class Predictor(tracers.DispatchMode):
             self._timelines.wait()
 
     def _say(self, blind_spot: str) -> None:
+        """Enter in the ledger a sentence on something that the prediction cannot see."""
         self._ledger.add(NOWHERE.kind("", UNSEEN, blind_spot, self._target), Tally())
 
     @property
@@ -246,6 +256,8 @@ class Predictor(tracers.DispatchMode):
         return self._whole(f"{cell}.input", partial(run, *arguments), arguments, {})
 
     def _flex(self, run: Callable[..., Any], *arguments: Any) -> Any:
+        """Run FlexAttention, and count it as the two kernels that a GPU would run."""
+
         def passes() -> list[_Row]:
             query, key, value = self._narrowed(arguments[:3], {})[0]
             if (density := layers.flex_density(arguments[4])) is None:
@@ -284,6 +296,7 @@ class Predictor(tracers.DispatchMode):
         stand_in(self._gpu.target, Dots(self._ledger, self._places, self._target), self._launch, patches)
 
     def _launch(self, name: str, tensors: list[Tensor], run: Callable[[], Any]) -> Any:
+        """Run a Triton kernel's launch, and charge it for the bytes of its tensors."""
         result, seconds = self._as_one(run), kernel_time(tensors, self._gpu)
         self._say(KERNELS_BY_BYTES)
         found = Forecast.constant(IS_KERNEL, 0, seconds)

@@ -61,6 +61,7 @@ class Report:
 
     @classmethod
     def read(cls, program: list[str], request: Request, complete: bool = True) -> "Report":
+        """Make the report from the ledgers in the request's folder."""
         return cls(program, request, read_ledgers(Path(request.folder or "")), complete)
 
     @property
@@ -114,9 +115,11 @@ class Report:
         return _merged((key(kind), tally) for kind, tally in (self.rows if rows is None else rows).items())
 
     def of_flops(self, tally: Tally) -> float:
+        """Return a tally's share of the steps' FLOPs."""
         return tally.flops / (self.steps.flops or 1)
 
     def of_time(self, tally: Tally) -> float:
+        """Return a tally's share of the steps' time."""
         return tally.seconds / (self.steps.seconds or 1)
 
     def namer(self, short: bool) -> Callable[[Kind], str]:
@@ -135,6 +138,7 @@ class Report:
         return where
 
     def as_json(self) -> dict[str, Any]:
+        """Return the report under the keys that `dotwise run --help` lists."""
         return {
             "version": JSON_VERSION,
             "program": self.program,
@@ -178,10 +182,12 @@ class Report:
 
 
 def reach(kind: Kind) -> str:
+    """Return how far dotwise has reached a row's calls: routed, left to PyTorch, or out of reach."""
     return kind.route if kind.route in (PYTORCH, OUT_OF_REACH) else ROUTED
 
 
 def _merged(rows: Iterable[tuple[_Key, Tally]]) -> dict[_Key, Tally]:
+    """Add up the tallies that share a key, and put the longest time first."""
     found = defaultdict[_Key, Tally](Tally)
     for key, tally in rows:
         found[key].add(tally)

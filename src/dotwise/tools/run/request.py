@@ -7,6 +7,8 @@ VARIABLE = "DOTWISE_RUN"
 
 
 class Request(NamedTuple):
+    """The options of one run."""
+
     precision: str | None
     check: bool = False
     target: str | None = None
@@ -15,6 +17,7 @@ class Request(NamedTuple):
     ops: tuple[str, ...] | None = None
 
     def as_variables(self) -> dict[str, str]:
+        """Return the variables of the environment that carry the request to a process."""
         # A prediction must see each operator, and cannot look into a compiled kernel.
         uncompiled = {"TORCHDYNAMO_DISABLE": "1"} if self.target else {}
         return {VARIABLE: json.dumps(self), **uncompiled}

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 
 def start(variables: dict[str, str]) -> None:
+    """Switch the drop-in on as these variables of the environment ask, and start to record for a report."""
     request = read_request(variables)
     switch.enable(request.precision, ops=request.ops)
     if request.folder:
@@ -26,6 +27,7 @@ def start(variables: dict[str, str]) -> None:
 
 
 def make_recorder(request: Request, ledger: Ledger) -> "Measurer | Predictor":
+    """Return a predictor if the request names a target, and otherwise a measurer."""
     from dotwise.tools.run.measuring import Measurer
     from dotwise.tools.run.predicting import Predictor
 

@@ -29,6 +29,8 @@ Cells = dict[str, str]
 
 
 class Line(NamedTuple):
+    """A line of the table of calls, which may join several rows of the ledger."""
+
     where: str
     direction: str
     shape: str
@@ -122,6 +124,8 @@ def coarse_rows(report: Report) -> list[Cells]:
 
 
 def print_summary(report: Report, console: Console) -> None:
+    """Print the verdict, the list of what is coarse, the table of calls and the notes."""
+
     def say(lines: list[str]) -> None:
         console.print(Text("\n".join(lines)), soft_wrap=True)
 

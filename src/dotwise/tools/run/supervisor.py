@@ -43,6 +43,7 @@ def run_and_report(
 
 
 def _others_are_running(folder: Path) -> bool:
+    """Count this rank as ended, and return whether a rank that shares its folder has not."""
     try:
         return _count_in(folder / "ended") < (folder / "started").stat().st_size
     except OSError:

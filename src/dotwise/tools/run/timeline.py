@@ -73,6 +73,7 @@ class Timeline:
         return idle + card
 
     def wait(self) -> None:
+        """Let the host wait until the card has emptied the queue."""
         self._queued = 0
 
 

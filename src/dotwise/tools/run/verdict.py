@@ -27,6 +27,7 @@ def verdict(report: Report) -> list[str]:
 
 
 def _advice(report: Report) -> str:
+    """Return the verdict's first sentence, which says whether to use dotwise."""
     own, float32, slow = report.gain or 0, report.gain_over_float32 or 0, report.slow_host_gain
     precision = report.request.precision
     call = f'dotwise.enable("{precision}")' if precision else "dotwise.enable()"
@@ -44,6 +45,8 @@ def _advice(report: Report) -> str:
 
 
 def _why_nothing_gains(report: Report) -> str:
+    """Return the cause that accounts for most of the products' time."""
+
     def cause(kind: Kind) -> str:
         if kind.dtype in NARROW:
             return "its products are in 16 bits, and already use the tensor cores"
@@ -83,6 +86,7 @@ def _gains(report: Report) -> list[str]:
 
 
 def _upcasts(report: Report) -> list[str]:
+    """Return the advice for products of 16-bit values that were made float32, if there are any."""
     if not (found := report.grouped(lambda kind: kind.dtype, report.steady).get(UPCAST)):
         return []
     return [
@@ -94,6 +98,7 @@ def _upcasts(report: Report) -> list[str]:
 
 
 def _coarse(report: Report) -> str:
+    """Return the verdict's sentence on what is coarser than float32."""
     if not report.coarse:
         doubt = UNREAD in report.unseen
         return (
@@ -153,6 +158,7 @@ def notes(report: Report) -> list[str]:
 
 
 def _setup(report: Report) -> list[str]:
+    """Return the note on the time that is left out as set-up, if there is any."""
     setup, seconds = report.setup, report.setup_seconds
     if not (setup.calls or seconds):
         return []

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 
 class _Trap:
+    """An import finder that calls the `start` of `starter` as soon as the module `name` has been loaded."""
+
     def __init__(self, name: str, starter: str) -> None:
         self.name, self.starter = name, starter
 
@@ -47,6 +49,7 @@ class _Trap:
 
 
 def _find(name: str, *rest: "Any") -> "Any":
+    """Return a module's spec from the other finders, or None."""
     others = (each for each in sys.meta_path if not isinstance(each, _Trap) and hasattr(each, "find_spec"))
     return next(filter(None, (each.find_spec(name, *rest) for each in others)), None)
 

@@ -75,6 +75,7 @@ def tune(
 
 
 def _run_all(steps: list[Callable[[], object]]) -> None:
+    """Run the steps from the last to the first. One that fails stops no other."""
     with ExitStack() as stack:
         for each in steps:
             stack.callback(each)
@@ -130,6 +131,7 @@ def _parents(name: str) -> list[str]:
 
 
 def _finest_first(choices: Sequence[str]) -> list[str]:
+    """Check the choices, and sort them by their error bounds."""
     if isinstance(choices, str) or not isinstance(choices, Sequence | set) or not choices:
         raise ValueError(f"choices must be some precisions, as in ('high', 'highest'), not {choices!r}")
 

@@ -58,6 +58,7 @@ class Costs:
         return theirs()
 
     def _add(self, call: Call, theirs: Original) -> None:
+        """Add a call's time at each choice to the module that makes it."""
         self._names = self._names or {y: name for name, x in self._modules.items() for y in regions_of(x)}
         if (region := regions.in_force()) in self._names:
             name = self._names[region]
@@ -70,6 +71,7 @@ class Costs:
 
 
 def _seconds(call: Call, precision: str, device_type: str) -> float:
+    """Estimate a call's time at a precision, by the card's forecast if it has rates, or else by its FLOPs."""
     if must_be_highest(precision):
         precision = "highest"
     route = call.route(precision)
@@ -80,5 +82,6 @@ def _seconds(call: Call, precision: str, device_type: str) -> float:
 
 
 def _seconds_by_rate(call: Call, scheme: Scheme) -> float:
+    """Return the time of a call's FLOPs at the scheme's rate on the stand-in card."""
     card = devices.usual_card(STAND_IN)
     return call.flops / (rate_of(scheme, card.rates) * card.sms)

@@ -14,6 +14,8 @@ from dotwise.tools.tune.state import Saved
 
 
 class Runs:
+    """The runs of one search. `finest` holds the results that the others are compared with."""
+
     def __init__(self, model: nn.Module, run: Callable[[], Any], on_run: Callable[[], None]) -> None:
         self._model, self._run, self._on_run, self._saved = model, run, on_run, Saved(model)
         self.count, self.finest = 0, list[Tensor]()
@@ -25,6 +27,8 @@ class Runs:
         self._saved.restore()
 
     def results(self, precisions: Mapping[str, str]) -> list[Tensor]:
+        """Run the function with these precisions, put the model back, and return copies of its float
+        tensors."""
         try:
             self._assignment = Assignment()
             self._saved.begin_run()
@@ -52,6 +56,7 @@ class Runs:
 
 
 def _tensors(given: Any) -> list[Tensor]:
+    """Return the tensors in nested lists, dicts and dataclasses."""
     found = []
     for each in storage.leaves(given):
         if isinstance(each, Tensor):
@@ -62,6 +67,7 @@ def _tensors(given: Any) -> list[Tensor]:
 
 
 def _whole(x: Tensor) -> Tensor:
+    """Return a tensor as a plain and dense one, gathered from all ranks if it is sharded."""
     x = getattr(x.detach(), "full_tensor", x.detach)()
     return x if x.layout == torch.strided else x.to_dense()
 

@@ -25,6 +25,8 @@ Picks = dict[str, int]
 
 @dataclass(eq=False)
 class Group:
+    """Modules whose effect on the results has been measured together."""
+
     names: list[str]
     square: float
     """The squared distance, with these modules alone at the coarsest choice."""
@@ -62,13 +64,16 @@ class Search:
 
     @property
     def _for_groups(self) -> int:
+        """Return the most runs that go to measuring groups."""
         count = len(self._names)
         return count if count <= FEW else ceil(min(6 * log2(count), max(4 * log2(count), count / 3)))
 
     def time(self, picks: Picks) -> float:
+        """Return the estimated seconds of all modules under these picks."""
         return sum(seconds[picks.get(name, 0)] for name, seconds in self._seconds.items())
 
     def distance(self, picks: Picks) -> float:
+        """Return the distance under these picks. Each assignment is run once at most."""
         key = frozenset(picks.items())
         if key not in self._tried:
             self._tried[key] = self._run(picks)
@@ -94,9 +99,11 @@ class Search:
         )
 
     def _saves(self, name: str, choice: int) -> float:
+        """Return the seconds that a module saves at that choice."""
         return self._seconds[name][0] - self._seconds[name][choice]
 
     def _square(self, names: list[str], choice: int | None = None) -> float:
+        """Return the squared distance with these modules alone at a choice, by default the coarsest."""
         found = self.distance(dict.fromkeys(names, choice or self._choices[-1]))
         return found * found
 
