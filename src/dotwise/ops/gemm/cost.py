@@ -32,7 +32,8 @@ TORCH_BATCH_STEP = {False: 16e-9, True: 2e-9}
 The key tells whether it uses TF32."""
 
 LEAST_BATCH_SIDE = 16
-"""That holds for matrices with at least so many rows and columns. A vector gets other kernels."""
+"""That holds for matrices with at least so many rows and columns. A vector gets other kernels. So does
+`a @ b.T` with a side of exactly 16, which is then three times as quick, though still slower than ours."""
 
 
 class Kernel(NamedTuple):
@@ -79,7 +80,7 @@ def torch_batch_time(problem: Problem, tf32: bool) -> float:
 
 
 def is_matrix_batch(matrices: int, m: int, n: int) -> bool:
-    """Return whether cuBLAS takes these sizes by its batched kernel, which sums all of K in one program."""
+    """Return whether these sizes are a batch of matrices, whose K cuBLAS does not slice across the SMs."""
     return matrices > 1 and min(m, n) >= LEAST_BATCH_SIDE
 
 
