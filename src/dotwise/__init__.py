@@ -65,6 +65,7 @@ _MODULES = ("emulate", "testing")
 
 
 def __getattr__(name: str) -> Any:
+    """Import a public name on first use, so that importing dotwise does not import PyTorch."""
     if name in _MODULES:
         return import_module(f"dotwise.{name}")
     if name not in _HOMES:

@@ -21,6 +21,7 @@ COMMANDS = {
 
 
 def main(arguments: list[str] | None = None) -> None:
+    """Run the subcommand that the first argument names, and exit with its status."""
     arguments = sys.argv[1:] if arguments is None else arguments
     name = _read_command(arguments[:1])
     # A name may have characters that the output's encoding lacks. `run` leaves the output to its program.

@@ -69,6 +69,7 @@ def parse(parser: Parser, arguments: list[str]) -> Namespace:
 
 
 def main(given: Namespace) -> int:
+    """Time the chosen cases and programs, print the tables, and return the exit status."""
     import torch
 
     from dotwise.ops.gemm.cases import synthetic

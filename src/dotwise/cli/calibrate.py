@@ -17,6 +17,7 @@ def parse(parser: Parser, arguments: list[str]) -> Namespace:
 
 
 def main(given: Namespace) -> int:
+    """Check and time the kernels on a GPU, and return the exit status."""
     from dotwise.hardware import calibration
     from dotwise.tools.calibrate import checking, fitting, saving, timing
 

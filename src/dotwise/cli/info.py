@@ -27,6 +27,7 @@ def parse(parser: Parser, arguments: list[str]) -> Namespace:
 
 
 def main(given: Namespace) -> int:
+    """Describe this machine, a target or one dot, and return the exit status."""
     from dotwise.hardware import toolchain
     from dotwise.tools.info.dot import describe_dot
     from dotwise.tools.info.target import describe_target

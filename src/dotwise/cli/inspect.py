@@ -42,6 +42,7 @@ def parse(parser: Parser, arguments: list[str]) -> Namespace:
 
 
 def main(given: Namespace) -> int:
+    """List the dots that a program or a kernel compiles, and return the exit status."""
     from dotwise.tools.inspection import launch, report
     from dotwise.tools.inspection.records import NOT_COMPILED, Record
 
@@ -84,6 +85,7 @@ def _split(names: str) -> list[str]:
 
 
 def _read_targets(names: str | None) -> list[str]:
+    """Return the targets in a list with commas, or exit if one is unknown."""
     from dotwise.hardware import TARGETS, is_target_name
 
     targets = [] if names is None else _split(names)

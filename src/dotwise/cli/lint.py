@@ -58,6 +58,7 @@ def parse(parser: Parser, arguments: list[str]) -> Namespace:
 
 
 def main(given: Namespace) -> int:
+    """Check or fix the given files, and return the exit status."""
     change = given.change or ("fix" if given.diff else None)
     fixes = change in ("fix", "fix-findings")
     if given.precision is not None and not fixes:

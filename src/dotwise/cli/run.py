@@ -53,6 +53,7 @@ def parse(parser: Parser, arguments: list[str]) -> Namespace:
 
 
 def main(given: Namespace) -> NoReturn:
+    """Check the options, run the program under the drop-in, and exit."""
     program, module, target = given.program, given.module, given.target
     try:
         if given.precision is not None:

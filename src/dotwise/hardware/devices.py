@@ -61,6 +61,7 @@ def _locate(device: Device) -> Place:
 
 
 def _read(device: Device) -> Place:
+    """Parse a device, an index or a target's name. None and an index mean this machine's kind of GPU."""
     if device is None or isinstance(device, int):
         present = "cuda" if torch.cuda.is_available() else "xpu" if torch.xpu.is_available() else "cpu"
         return Place(present, device)

@@ -25,6 +25,8 @@ GUARD_WAIT = 120
 
 
 class Cost(NamedTuple):
+    """The instructions of one dot, and their estimated time."""
+
     matrix: int
     """The matrix instructions of the whole tile, counted in the instruction's least shape."""
     vector: int

@@ -40,6 +40,8 @@ WARP = 32
 
 @dataclass(frozen=True)
 class DotPlan:
+    """The steps of one `tl_dot`: which pieces it cuts, and what it asks of `tl.dot`."""
+
     scheme: Scheme | None
     """The arithmetic of float32 operands. None for other types."""
     cut: Scheme | None

@@ -16,6 +16,8 @@ WIDTHS = {"fp64": 64, "fp32": 32, "tf32": 32, "fp16": 16, "bf16": 16, "int8": 8}
 
 
 class Shape(NamedTuple):
+    """The sizes of a dot or of a matrix instruction: m by k times k by n."""
+
     m: int
     n: int
     k: int

@@ -23,6 +23,7 @@ imitation = Imitation(TARGETS["sm_90"])
 
 
 def triton_version() -> Version | None:
+    """Return Triton's major and minor version, or None if it is not installed."""
     try:
         major, minor = import_module("triton").__version__.split(".")[:2]
     except ImportError:

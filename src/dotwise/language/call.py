@@ -135,6 +135,7 @@ def _common_type(a: tl.dtype, b: tl.dtype) -> tl.dtype:
 
 
 def _check_acc(acc: Any, shape: list[int], operands: tl.dtype, sums: tl.dtype) -> None:
+    """Raise unless the accumulator has the result's shape and a dtype that can hold these sums."""
     if acc is None:
         return
     if not isinstance(acc, tl.tensor) or _shape(acc) != shape:

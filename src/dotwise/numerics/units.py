@@ -33,8 +33,10 @@ class Unit:
         return self.width * 2 // format.itemsize
 
     def block_depth(self, scheme: Scheme) -> int:
-        """Return the values of K in a kernel's block: as many as the main product may sum in the tensor
-        core."""
+        """Return the values of K in a kernel's block: as many as the main product may sum in the tensor core.
+
+        A scheme that sets no such limit gets four steps.
+        """
         return (scheme.steps or 4) * self.step(scheme.format)
 
 

@@ -165,6 +165,7 @@ def too_coarse(setting: str, level: Level) -> str:
 
 
 def _for_scheme(rules: Rules, scheme: Scheme, machine: Machine) -> Choice:
+    """Choose the route of a named scheme, which runs whether or not it is faster than PyTorch."""
     if scheme.name not in rules.schemes:
         why = f"{rules.owner} the schemes {' and '.join(rules.schemes)}, and not {scheme.name!r}"
         return Choice(rules, "torch", why)
@@ -182,6 +183,7 @@ def _for_scheme(rules: Rules, scheme: Scheme, machine: Machine) -> Choice:
 
 
 def _refusal(rules: Rules, scheme: Scheme, machine: Machine, may_decline: bool) -> str | None:
+    """Return why a level leaves this call to PyTorch whatever the estimates say, or None."""
     if (gpu := machine.gpu) is None:
         return machine.obstacle
     if machine.short_of_memory:

@@ -171,6 +171,7 @@ def _has_out_dtype(arguments: tuple, options: dict[str, Any]) -> bool:
 
 
 def _cast(given: Any, dtype: torch.dtype) -> Any:
+    """Cast a tensor of float32 or 16 bits, or those in a sequence, and return anything else as it is."""
     if isinstance(given, Tensor):
         return given.to(dtype) if given.dtype != dtype and given.dtype in UP_TO_FLOAT32 else given
     if isinstance(given, _SEQUENCES) and _tensors_in(given):

@@ -29,6 +29,8 @@ NOTICE = "dotwise: compiling kernels for this GPU; later runs find them in Trito
 
 @dataclass
 class _Waiting:
+    """The time that this process has waited for compiles, and whether the user has been told of it."""
+
     seconds: float = 0.0
     told: bool = False
 

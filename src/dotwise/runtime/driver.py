@@ -120,6 +120,8 @@ def is_usable() -> bool:
 
 
 class _Parameter(NamedTuple):
+    """One parameter of a compiled kernel: its type, and where its value comes from."""
+
     type: str
     source: Literal["buffer", "map", "size", "null"]
     buffer: str = ""

@@ -19,6 +19,8 @@ _Function = TypeVar("_Function", bound=Callable)
 
 
 class Failure(NamedTuple):
+    """Kernels that are barred, with the cause."""
+
     kernels: frozenset[str]
     """The one kernel that did not build, or those that gave a wrong result together."""
     cause: str

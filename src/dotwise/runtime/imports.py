@@ -31,6 +31,8 @@ def patching_once_imported(name: str, patch: Callable[[ExitStack], None]) -> Ite
 
 @dataclass(eq=False)
 class _Finder:
+    """An import hook that calls `act` on the module `name` as soon as that has been run."""
+
     name: str
     act: Callable[[ModuleType], None]
     is_searching: bool = False

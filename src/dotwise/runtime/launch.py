@@ -71,6 +71,8 @@ class Descriptor:
 
 
 class _Unchecked(TensorDescriptor):
+    """A TMA descriptor that is made without Triton's checks."""
+
     def __post_init__(self) -> None:
         """Skip Triton's checks, which take as long as a launch. Our descriptors are valid by construction."""
 

@@ -37,6 +37,7 @@ def current_dot_precision(device: Device = None) -> str:
 # torch.compile takes the results of these two as constants, and compiles again when an argument changes.
 @dynamo.read_while_tracing
 def _read_level(device: Device, *_: object) -> str:
+    """Return the level of a precision that is named for kernels, or else that of PyTorch's setting."""
     setting, named = torch_setting(locate(device).type), _named_for_kernels()
     if named is not None:
         return named if named in LEVELS else "highest" if is_float32(named) else "high"

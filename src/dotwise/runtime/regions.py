@@ -110,6 +110,7 @@ def follow_checkpoints() -> None:
 
 
 def _in_this_region(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a function so that, whenever it is called, it runs under the precision that holds now."""
     if not in_use:
         return function
     region = in_force()

@@ -16,6 +16,8 @@ cache."""
 
 
 class Source(NamedTuple):
+    """A kernel with the argument types and the options for which it is compiled."""
+
     kernel: Any
     signature: tuple[dict, dict, dict]
     """Each parameter's type, the constants' values, and what divides the other values."""

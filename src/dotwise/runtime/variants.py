@@ -20,6 +20,8 @@ class Job(Protocol):
 
 
 class _Branch(NamedTuple):
+    """A node in the tree of variants. A job that meets the formula's conditions takes this one's."""
+
     formula: symbolic.Formula
     variant: Variant
     others: dict[Any, "_Branch"]

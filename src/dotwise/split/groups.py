@@ -32,6 +32,7 @@ class Work(NamedTuple):
     piece_k: Any
     """The column of the pieces at which the sums start."""
     depth: Any
+    """The number of values of K that the tile sums over."""
 
 
 @triton.jit

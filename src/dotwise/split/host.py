@@ -1,6 +1,7 @@
 """The split and the guard's rule in PyTorch operations, for the CPU path and the emulator.
 
 A value is **faint** if it is so small beside the largest of its row that its pieces lose bits.
+The **guard** finds the elements of a product that faint values may have spoiled, and redoes them in float64.
 """
 
 from typing import NamedTuple
@@ -25,6 +26,7 @@ class RowStatistics(NamedTuple):
     terms: Tensor
     """The number of nonzero values in the row."""
     finite: Tensor
+    """Whether the row has no Inf or NaN."""
     weight: Tensor
     """The row's scaled magnitudes add up to less than this times 2^ROW_TOP. It is Inf for a row with no faint
     value."""

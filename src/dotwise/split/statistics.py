@@ -52,11 +52,13 @@ def summarise(
 
 @triton.jit
 def is_unusual(statistics: RowStatistics) -> tl.tensor:
+    """Return for each row whether it is huge, has faint values or has a single term."""
     return (statistics.shift < LEAST_SAFE_SHIFT) | (statistics.faint > 0) | (statistics.term >= 0)
 
 
 @triton.jit
 def any_unusual(statistics: RowStatistics) -> tl.tensor:
+    """Return whether any of these rows is unusual."""
     return tl.max(is_unusual(statistics).to(tl.int32)) > 0
 
 
@@ -77,6 +79,7 @@ def store_flags(flags: tl.tensor, epoch: tl.tensor, offset: tl.tensor, ROWS: tl.
 
 @triton.jit
 def load_flags(flags: tl.tensor, offset: tl.tensor) -> tl.tuple:
+    """Load the two flags that cover `FLAG_ROWS` rows from `offset` on."""
     first, last = locate_flags(flags, offset, FLAG_ROWS)
     return tl.load(first), tl.load(last)
 

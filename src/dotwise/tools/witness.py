@@ -21,6 +21,7 @@ def take(number: int) -> bool:
 
 
 def main() -> None:
+    """Answer each signal number on standard input with 1 if that signal has arrived here too, or else 0."""
     unasked: set[int] = set()
     while True:
         if not select.select([0], [], [], STALE)[0]:

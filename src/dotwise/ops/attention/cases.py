@@ -38,6 +38,7 @@ def _load(shape: tuple[int, ...], kind: str, backward: bool, device: torch.devic
 
 
 def _suite() -> list[Case]:
+    """List a forward and a backward case for each shape. A machine with no GPU gets small shapes."""
     return [
         Case(
             f"{shape[0] * shape[1]}x{shape[2]}x{shape[3]} {kind} {name}".replace("  ", " "),

@@ -83,6 +83,7 @@ def _flops(*arguments: Any, out_val: Any) -> int:
 
 @with_dtensor
 def _register_sharding() -> None:
+    """Tell DTensor how both passes may be sharded."""
     from torch.distributed.tensor import Replicate, Shard
     from torch.distributed.tensor.experimental import register_sharding
 

@@ -17,6 +17,8 @@ MaskKind = Literal["boolean", "bias"]
 
 
 class Problem(NamedTuple):
+    """The sizes and options of one pass of attention, which are all that routing looks at."""
+
     batch: tuple[int, ...]
     """The sizes of two batch dimensions, of the key heads, and of the query heads that share each key
     head."""

@@ -142,3 +142,4 @@ def _on_a_gpu(*arguments: Any, **options: Any) -> tuple[Attention, Attention] | 
 
 
 WHOLE = Composite(_take, is_small, _on_a_gpu)
+"""The drop-in's record of this operator: its hook, its test for small calls, and its forecast."""

@@ -27,6 +27,8 @@ QUICK, THOROUGH = Sample(2, 8), Sample(4, 32)
 
 @dataclass(slots=True)
 class Convolution(Call[Route]):
+    """One call of a convolution operator, with the steps that cuDNN's fused forms add to it."""
+
     given: Arguments
     flags: OwnFlags | None = None
     relu: bool = False

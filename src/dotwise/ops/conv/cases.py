@@ -42,6 +42,7 @@ def _load(layer: tuple[int, int, int], wanted: tuple[bool, ...], device: torch.d
 
 
 def _suite() -> list[Case]:
+    """List a case for each pass of each layer. A machine with no GPU gets small layers."""
     return [
         Case("{0}x{1}x{2}x{2} ".format(*layer) + name, partial(_load, layer, wanted))
         for name, wanted in PASSES.items()

@@ -16,6 +16,7 @@ Reading = Literal["vectors", "along", "across"]
 
 
 def reading_of(x: Images) -> Reading:
+    """Return how a kernel loads these images: in aligned vectors of channels, along them, or across them."""
     steps = [(x.number, x.image_stride), *zip(x.sizes, x.strides, strict=True)]
     used = [stride for size, stride in steps if size > 1]
     if (

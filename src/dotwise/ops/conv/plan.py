@@ -67,6 +67,8 @@ class Tile:
 
 @dataclass(frozen=True)
 class Plan:
+    """The kernel and the tile of one pass on the tensor cores."""
+
     scheme: Scheme
     is_wgrad: bool
     tile: Tile

@@ -98,6 +98,7 @@ def as_matrices(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def check_out_dtype(out_dtype: object, dtype: torch.dtype) -> None:
+    """Raise unless a product of operands in `dtype` can be returned as `out_dtype`."""
     if out_dtype == dtype:
         return
     if out_dtype not in UP_TO_FLOAT32:

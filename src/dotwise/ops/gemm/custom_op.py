@@ -59,6 +59,7 @@ def _flops(a: Tensor, b: Tensor, precision: str | None, out_val: Tensor) -> int:
 
 @with_dtensor
 def _register_sharding() -> None:
+    """Tell DTensor how the product may be sharded."""
     from torch.distributed.tensor import Partial, Replicate, Shard
     from torch.distributed.tensor.experimental import register_sharding
 

@@ -33,6 +33,7 @@ def _trial(plan: Plan, device: torch.device) -> tuple[Product, Route]:
 
 
 def _product(device: torch.device) -> Product:
+    """Return a seeded product whose rows reach each branch of the guard."""
     # That module imports Triton.
     from dotwise.ops.gemm.probe import trip_the_guard
     from dotwise.ops.probing import draw

@@ -65,6 +65,7 @@ def _svd(
 def _lstsq(
     a: Tensor, b: Tensor, rcond: float | None = None, *, driver: str | None = None, **outs: Tensor
 ) -> LinalgCall:
+    """Describe a call of `aten::linalg_lstsq`. A vector of right-hand sides becomes one column."""
     is_vector = _is_vector(a, b)
     sides = b[..., None] if is_vector else b
     given = Arguments(lstsq.LEAST_SQUARES, a, sides, method=driver, rcond=rcond, is_vector=is_vector)

@@ -81,6 +81,7 @@ def _load_hostile(n: int, device: torch.device) -> tuple[Any, ...]:
 
 
 def _suite() -> list[Case]:
+    """List each factorisation and solve by size and condition number, and one hostile Cholesky."""
     sizes = CONDITIONS if torch.cuda.is_available() else CPU_CONDITIONS
     cases = [
         Case(f"{name} {n}, condition {condition:.0e}", partial(_load, kind, n, condition))
@@ -103,6 +104,7 @@ def _load_of_rank(kind: Kind, shape: tuple[int, ...], rank: int, device: torch.d
 
 
 def _decompositions() -> list[Case]:
+    """List QR, least squares and the SVD by shape, at full rank and at a tenth of it."""
     return [
         Case(f"{kind.name} {spelt(shape)}, rank {rank}", partial(_load_of_rank, kind, shape, rank))
         for kind, shapes in DECOMPOSITIONS.items()
@@ -135,6 +137,7 @@ class _Inverse(LinalgCall):
 
 
 def _call(a: Tensor, b: Tensor, kind: Kind) -> LinalgCall:
+    """Return a case's operands as a call of that kind."""
     given = Arguments(kind, a, b if kind.solves or kind is LEAST_SQUARES else None)
     if kind is LEAST_SQUARES:
         # That is the only driver on a GPU.
@@ -147,6 +150,7 @@ def _prepare(*operands: Any) -> Callable[[], Any]:
 
 
 def _with_backend(name: str, run: Callable[[], Any]) -> Any:
+    """Call `run` with PyTorch set to that library of linear algebra, such as "cusolver"."""
     before = torch.backends.cuda.preferred_linalg_library()
     torch.backends.cuda.preferred_linalg_library(name)
     try:

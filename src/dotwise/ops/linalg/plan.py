@@ -30,6 +30,8 @@ REFLECT_KERNEL, INNER_KERNEL = "dotwise_reflect", "dotwise_inner"
 
 @dataclass(frozen=True)
 class Plan:
+    """The method of a factorisation or solve, and the sizes of its blocks."""
+
     scheme: Scheme
     method: str
     """How it works, in words."""

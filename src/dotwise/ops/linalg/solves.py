@@ -1,5 +1,6 @@
-"""The records of solves with a triangle, and with the factors of Cholesky and LU.
+"""Solves with a triangle, and with the factors of Cholesky and LU.
 
+Each is one record, a `Kind`, which holds its algorithm, its estimates and its check against float64.
 `steps` does each operation on blocks: by our kernels, by PyTorch's, or as an estimate.
 """
 
@@ -58,6 +59,7 @@ class Solve(Kind):
     def torch_time(self, problem: Problem, gpu: Gpu) -> float:
         n, count = problem.order, len(self.sweeps(problem))
         flops = problem.matrices * count * n * n * problem.columns
+        # PyTorch reaches half of float32's rate at order 2500, and each row is a step that takes 0.2 µs.
         return cost.arithmetic_time(flops, n, 2500, gpu) + 0.2e-6 * n * count * cost.looped(problem)
 
     def triangles(self, problem: Problem, a: Tensor) -> list[Tensor]:

@@ -23,10 +23,15 @@ class BesideFloat32:
     """A judge whose bound is a multiple of float32's normwise error, for each result by itself."""
 
     exact: Results
+    """The results of the layer's steps in float64."""
     usual: Results
     """The results of the same steps in float32."""
 
     def errors(self, result: Results, relative: Relative) -> Errors | None:
+        """Return the worst result's errors, where `relative` is the allowed multiple of float32's error.
+
+        A result is skipped if float32 itself overflows in it. With no result left, this returns None.
+        """
         assert not isinstance(relative, tuple)
         found, shares = [], []
         for ours, exact, usual in zip(result, self.exact, self.usual, strict=False):

@@ -7,6 +7,8 @@ GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 
 
 class Problem(NamedTuple):
+    """The sizes and options of a recurrent call, which are all that routing looks at."""
+
     cell: str
     steps: int
     batch: int

@@ -17,6 +17,7 @@ def trials(device: torch.device) -> list[Trial]:
 
 
 def _trial(device: torch.device, backward: bool) -> tuple[Recurrent, Route]:
+    """Return a small LSTM's forward or backward pass, with its route at `fp16x3`."""
     torch.manual_seed(0)
     normal = partial(torch.randn, device=device)
     x, states, weights = normal(STEPS, BATCH, UNITS), normal(2, 1, BATCH, UNITS), normal(2, 4 * UNITS, UNITS)

@@ -82,6 +82,7 @@ def tiles_for(kind: Pass, head: int, target: Target) -> tuple[Tile, ...]:
 
 
 def _mark_if_on(query: torch.Tensor, options: Options) -> Options:
+    """Return FlexAttention's kernel options, with our mark if this float32 call on a GPU is ours."""
     if query.dtype is not torch.float32 or not _is_on_a_gpu(query):
         return options
     # A module that is compiled as a whole runs its own hooks outside the graph.

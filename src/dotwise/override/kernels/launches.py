@@ -19,6 +19,7 @@ observers: list[Callable[[Any], None]] = []
 
 
 def install() -> None:
+    """Hook Triton's compiler, launches and autotuner, so that a launch can take a kernel's twin."""
     # Importing `tl_dot` fixes whether it is interpreted, which the program may have yet to say.
     after_import("dotwise.language.raising", lambda raising: raising.start_raising(is_asked))
     _hook_launches()

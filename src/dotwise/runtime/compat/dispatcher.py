@@ -14,6 +14,7 @@ _COMPILING = Feature("attention that was compiled once before enable() keeps its
 
 
 def _public_has_kernel(name: str, key: str) -> bool:
+    """Return whether an operator has a kernel for that dispatch key, by public functions alone."""
     try:
         torch.library.get_kernel(name, key)
     except RuntimeError:

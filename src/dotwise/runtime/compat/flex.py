@@ -22,6 +22,7 @@ def edit_options(edit: Callable[[Any, Options], Options]) -> None:
 
 @_TUNING.or_else(do_nothing)
 def _edit_options(edit: Callable[[Any, Options], Options], module: Any) -> None:
+    """Pass every FlexAttention call's query and settled kernel options through `edit`."""
     apply = module._apply_kernel_options
 
     def apply_edited(query: Any, *rest: Any, **named: Any) -> Options:

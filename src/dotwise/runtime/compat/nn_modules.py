@@ -81,6 +81,7 @@ def _public_has_weights_of(module: nn.Module, dtypes: tuple[torch.dtype, ...], r
 
 @SHORTCUTS.or_else(_public_has_weights_of)
 def _quickly_has_weights_of(module: nn.Module, dtypes: tuple[torch.dtype, ...], recurse: bool) -> bool:
+    """Return whether a module has a parameter or a buffer in one of these dtypes."""
     # This runs in every step of a float32 model too, and `parameters()` would take ten times as long.
     modules: list = [module]
     for each in modules:

@@ -11,6 +11,7 @@ _VIEWS = Feature("autograd refuses some in-place changes to the product of a mat
 
 
 def _public_has_storage(x: Tensor) -> bool:
+    """Return whether a tensor has storage, by public functions alone."""
     try:
         x.untyped_storage()
     except RuntimeError:

@@ -29,6 +29,7 @@ def _at_highest(name: str, small: bool) -> Program:
 
 
 def _wav2vec2(small: bool) -> Program:
+    """Build wav2vec2's inference, with six layers, on 16 clips of ten seconds."""
     from transformers import Wav2Vec2Config, Wav2Vec2Model
 
     sizes = {"hidden_size": 48, "intermediate_size": 64, "conv_dim": [32] * 7} if small else {}

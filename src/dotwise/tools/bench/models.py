@@ -16,6 +16,7 @@ from dotwise.tools.bench.program import Model, Program, class_loss
 
 
 def _gpt2(layers: int, width: int, small: bool) -> Any:
+    """Build a GPT-2 with these sizes. Here and below, `small` asks for a tiny form that a CPU can run."""
     from transformers import GPT2Config, GPT2LMHeadModel
 
     sizes = {
@@ -47,6 +48,7 @@ def _language_training(model: Any, shape: tuple[int, int]) -> Program:
 
 
 def _gpt2_decoding(small: bool) -> Program:
+    """Build GPT-2's decoding of 32 tokens, one at a time, with a cache of keys and values."""
     model = _gpt2(12, 768, small)
 
     def decode(model: Any, tokens: Tensor) -> Tensor:
@@ -112,6 +114,7 @@ def _upcast_head(small: bool) -> Program:
 
 
 def _vit(small: bool) -> Program:
+    """Build a training step of ViT-B/16 on 128 images."""
     import timm
 
     model = timm.create_model("vit_base_patch16_224", **({"depth": 1} if small else {}))
@@ -154,6 +157,7 @@ class PairBlock(nn.Module):
 
 
 def _pairformer(mode: Literal["infer", "train"], small: bool) -> Program:
+    """Build a step of one block of pair updates, as in protein models, on 384 tokens."""
     tokens, channels = (16, 64) if small else (384, 128)
     pairs, target = torch.randn(2, 1, tokens, tokens, channels).unbind()
     return Program(
@@ -166,6 +170,8 @@ def _pairformer(mode: Literal["infer", "train"], small: bool) -> Program:
 
 
 def _newton_schulz(small: bool) -> Program:
+    """Build the orthogonalisation of a 4096x4096 matrix by products alone."""
+
     def orthogonalise(_: nn.Module, x: Tensor) -> Tensor:
         """Run five Newton-Schulz steps, with the coefficients of the Muon optimiser."""
         x = x / x.norm()
@@ -207,6 +213,8 @@ def _gaussian_process(small: bool) -> Program:
 
 
 def _randomised_svd(small: bool) -> Program:
+    """Build a randomised SVD of rank 256, of a 60000x4096 matrix whose columns fade."""
+
     def approximate(_: nn.Module, a: Tensor, probes: Tensor) -> Tensor:
         """Do as `torch.svd_lowrank`, with probes that float64 can share, and rebuild 16 rows."""
         q = torch.linalg.qr(a @ probes).Q
@@ -221,6 +229,7 @@ def _randomised_svd(small: bool) -> Program:
 
 
 def _swin(small: bool) -> Program:
+    """Build a training step of Swin-S on 32 images."""
     import timm
 
     count, sizes = (1, {"depths": (1, 1), "num_heads": (3, 6), "img_size": 56}) if small else (32, {})
@@ -230,6 +239,7 @@ def _swin(small: bool) -> Program:
 
 
 def _mobilenet(small: bool) -> Program:
+    """Build MobileNetV2's inference on one image, where no call is large enough to gain."""
     import timm
 
     model, side = timm.create_model("mobilenetv2_100"), 64 if small else 224

@@ -41,6 +41,7 @@ def draw(report: Report) -> Figure:
 
 
 def _draw_cases(axes: Axes, report: Report) -> None:
+    """Draw each contender's error against its TFLOP/s, with a point for each case."""
     figures = [each for result in report.cases for each in result.figures]
     _scatter(axes, [(each.name, each.tflops, each.error) for each in figures])
     cases = printable(report.cases[0].name) if len(report.cases) == 1 else f"{len(report.cases)} cases"

@@ -83,6 +83,7 @@ def disagreement(results: list[Result], fp32_rate: float) -> str | None:
 
 
 def print_table(report: Report, console: Console) -> None:
+    """Print a table for each case and for each program."""
     versions = ", ".join(f"{name} {version}" for name, version in report.versions.items())
     console.print(Text(f"{report.device}; {versions}"))
     for result in report.cases:
@@ -114,6 +115,7 @@ def print_table(report: Report, console: Console) -> None:
 
 
 def _print_model(model: ModelResult, console: Console) -> None:
+    """Print a program's time, peak memory and errors, with a row for each mode."""
     notes = (
         f", compiled ({model.compiled})" * bool(model.compiled),
         f": skipped, {model.skipped}" * bool(model.skipped),

@@ -44,6 +44,8 @@ class StepFigures:
 
 @dataclass(frozen=True)
 class ModelResult:
+    """One program's figures in each mode."""
+
     name: str
     title: str
     skipped: str | None

@@ -56,6 +56,7 @@ class MachineReport:
 
 
 def describe_machine() -> MachineReport:
+    """Report the installed versions, each GPU, and the CPU."""
     versions = {"dotwise": __version__, "torch": str(torch.__version__)}
     if toolchain.triton_version():
         versions["triton"] = import_module("triton").__version__
@@ -64,6 +65,7 @@ def describe_machine() -> MachineReport:
 
 
 def _describe(device: str) -> DeviceReport:
+    """Report one device, with the precision that its dots resolve to and the reason."""
     place = devices.locate(device)
     target, setting = place.target(), settings.torch_setting(place.type)
     precision = level.current_dot_precision(device)

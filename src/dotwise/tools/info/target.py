@@ -30,6 +30,8 @@ EVIDENCE = {
 
 @dataclass(frozen=True)
 class InstructionReport:
+    """One matrix instruction of a target."""
+
     name: str
     family: str
     type: str
@@ -85,6 +87,7 @@ class TargetReport:
 
 
 def describe_target(target: Target, triton: Version) -> TargetReport:
+    """Report a target's precisions, smallest tiles and instructions under that version of Triton."""
     types = {name: type for name, type in DTYPES.items() if accepts(target, type)}
     return TargetReport(
         target.name,

@@ -67,6 +67,8 @@ class Seen(NamedTuple):
 
 
 class _Listeners(threading.local):
+    """The functions that are told of each dot in this thread."""
+
     compiling: Callable[[Seen], None] | None = None
     """The listener to the dots that this thread compiles."""
     interpreting: Callable[[Seen], None] | None = None

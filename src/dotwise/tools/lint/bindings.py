@@ -42,6 +42,8 @@ class _Frame:
 
 
 class Bindings(ast.NodeVisitor):
+    """A walk over a module that notes which statements can have bound each name where it is read."""
+
     def __init__(self, tree: ast.Module, watched: Collection[str] = ()) -> None:
         """Find a module's bindings. The `watched` names can be asked for at any call."""
         self.parents: dict[ast.AST, ast.AST] = {}

@@ -62,6 +62,7 @@ def spread(work: Callable[[Any], Result], items: Sequence[Any], least: int = 16)
 
 
 def _check_file(file: tuple[str, bool]) -> Outcome:
+    """Check a file, given as its path and whether it is strict. One that cannot be read fails."""
     path, strict = file
     outcome = Outcome(path, strict)
     try:

@@ -20,6 +20,8 @@ class DotEdit(NamedTuple):
 
 @dataclass
 class Edits:
+    """The changes that a fix will make in one file, by their place in it."""
+
     dots: dict[End, DotEdit] = field(default_factory=dict)
     keywords: dict[End, tuple[str, str]] = field(default_factory=dict)
     """The name and the value of a further argument."""

@@ -20,6 +20,8 @@ class Blocked(Exception):
 
 
 class Kernel(NamedTuple):
+    """A kernel's definition, and the module that holds it."""
+
     module: Module
     node: ast.FunctionDef
 

@@ -52,6 +52,8 @@ class Origin(NamedTuple):
 
 
 class Use(NamedTuple):
+    """A place where a function is called, launched or handed on."""
+
     module: Module
     node: ast.AST
     """A call or a launch, unless the function is handed on there."""

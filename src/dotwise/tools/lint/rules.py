@@ -22,6 +22,8 @@ MESSAGES = {
 
 
 class Finding(NamedTuple):
+    """A reported dot: its place, its code such as DW001, and the message."""
+
     path: str
     position: Position
     code: str

@@ -31,6 +31,7 @@ def log(findings: list[Finding], errors: list[Finding]) -> dict[str, Any]:
 
 
 def _entry(finding: Finding) -> dict[str, Any]:
+    """Return a finding's level, message and location under SARIF's keys."""
     path, (line, column, cell) = Path(finding.path), finding.position
     # A line of a cell is no line of the file.
     text = f"cell {cell}, line {line}: {finding.message}" if cell else finding.message

@@ -111,6 +111,7 @@ class Source:
 
 
 def read_data(path: str | Path) -> bytes:
+    """Return a file's bytes, or raise `SourceError` if it is unreadable or over the limit."""
     try:
         with open(path, "rb") as file:
             data = file.read(MOST_BYTES + 1)

@@ -54,7 +54,7 @@ _Definition = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 class NestingError(Exception):
-    pass
+    """Expressions or calls are nested deeper than `MOST_NESTING`."""
 
 
 @dataclass
@@ -93,6 +93,7 @@ def find_dots(module: ast.Module) -> list[Site]:
 
 
 def _trace(module: ast.Module, imported_globals: dict[str, Value]) -> "_Tracer":
+    """Trace a module's statements, and then the functions that it defines."""
     tracer = _Tracer()
     tracer.block(module.body)
     for name, value in imported_globals.items():

@@ -67,6 +67,7 @@ def _helion_products(tree: ast.Module) -> set[ast.expr]:
 
 
 def _products(tree: ast.AST) -> Iterator[ast.expr]:
+    """Yield each `@`, and each call of a product that Helion turns into a `tl.dot`."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Call):
             if last_name(node.func) in _HELION_PRODUCTS:

@@ -34,6 +34,8 @@ class Imported(NamedTuple):
 
 
 class Function(NamedTuple):
+    """A value that is a function of this module."""
+
     node: ast.FunctionDef | ast.AsyncFunctionDef
 
 
@@ -89,6 +91,7 @@ def promoted(left: Value, right: Value, dividing: bool = False) -> Value:
 
 
 def _promote(x: Any, y: Any, dividing: bool) -> str:
+    """Return the type that Triton gives an arithmetic operation on x and y, or `OPEN` if it is not known."""
     pair = {each if isinstance(each, str) and each != NONE else OPEN for each in (x, y)}
     if not (tensors := pair - {FRACTION, WHOLE, CONSTANT}):
         return FRACTION if dividing or FRACTION in pair else CONSTANT if CONSTANT in pair else WHOLE
@@ -116,6 +119,7 @@ def attributes(value: Value, name: str) -> Value:
 
 
 def attribute(owner: Any, name: str) -> Any:
+    """Return what is known of `owner.name`, or `OPEN` if nothing is."""
     if isinstance(owner, Imported):
         if owner.name.startswith(LANGUAGE) and (type := named_type(name)):
             return TypeOf(type)

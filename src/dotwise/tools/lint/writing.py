@@ -10,6 +10,8 @@ from dotwise.tools.files import drafts_beside, writable_target, write_draft
 
 
 class Change(NamedTuple):
+    """A file's bytes before and after a fix."""
+
     path: str
     old: bytes
     new: bytes

@@ -77,6 +77,7 @@ def report(
 
 @contextmanager
 def _recording(request: Request, drop_in: Enabled) -> Iterator[Findings]:
+    """Record the calls of a block under the drop-in, and yield the findings that they fill."""
     recorder = make_recorder(request, ledger := Ledger(None))
     with drop_in, ExitStack() as stack:
         if request.target:

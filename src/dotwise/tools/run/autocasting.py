@@ -14,6 +14,8 @@ from dotwise.runtime.compat import nodes
 
 
 class Autocasting:
+    """A record of where autocast was on, for calls as they are made and for their backward passes."""
+
     def __init__(self) -> None:
         self._open: list[bool] = []
         """Whether each open block asks for 16 bits."""

@@ -115,6 +115,8 @@ class Mean:
 
 @dataclass
 class _Sum:
+    """A number of timed spans, and their seconds together."""
+
     count: int = 0
     seconds: float = 0
 

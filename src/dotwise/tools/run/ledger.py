@@ -104,6 +104,8 @@ def total(tallies: Iterable[Tally]) -> Tally:
 
 
 class Ledger:
+    """One process's tally of calls, FLOPs and seconds for each kind of call."""
+
     def __init__(self, folder: Path | None) -> None:
         """Start a ledger in that folder, or with None in memory alone."""
         self._folder = folder

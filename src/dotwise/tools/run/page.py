@@ -65,6 +65,7 @@ def fragment(report: Report, most_rows: int = NOTEBOOK_ROWS, heading: str = "") 
 
 
 def _table(rows: list[Cells]) -> Iterator[str]:
+    """Yield the lines of an HTML table, with every cell's text escaped."""
     yield "<table>"
     for tag, row in [("th", {each: each for each in rows[0]}), *(("td", each) for each in rows)]:
         starts = {name: f'<{tag} class="number">' if name in NUMBERS else f"<{tag}>" for name in row}

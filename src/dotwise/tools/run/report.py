@@ -32,6 +32,12 @@ _Key = TypeVar("_Key", bound=Hashable)
 
 
 class Report:
+    """A program's calls by kind, with the gain and the outcome of the check.
+
+    Each process leaves a ledger, which has a `Tally` of calls, FLOPs and seconds for each `Kind` of call: its
+    module, shape, pass and route. The program's set-up is told apart from its repeated steps.
+    """
+
     def __init__(
         self, program: list[str], request: Request, ledgers: list[Rows], complete: bool = True
     ) -> None:
@@ -93,6 +99,7 @@ class Report:
 
     @property
     def gain_over_float32(self) -> float | None:
+        """Return the steps' gain over PyTorch with TF32 switched off."""
         return self._ratio(self.steps.float32_seconds, self.steps.seconds)
 
     @property

@@ -83,6 +83,7 @@ def call_rows(report: Report, most: int) -> tuple[list[Cells], list[str]]:
 
 
 def _cells(report: Report, line: Line, tally: Tally) -> Cells:
+    """Return the text of one row of the report, by column heading."""
     errors = {
         "error": f"{tally.error:.1e}",
         "PyTorch's": f"{tally.their_error:.1e}",
@@ -142,6 +143,7 @@ def print_summary(report: Report, console: Console) -> None:
 
 
 def _table(rows: list[Cells], without: tuple[str, ...] = ()) -> Table:
+    """Return the rows as a table for the terminal, less the columns in `without`."""
     headings = [each for each in rows[0] if each not in without]
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
     for each in headings:

@@ -16,6 +16,8 @@ def _power_of_two(size: int) -> int:
 
 
 class _Compiled:
+    """The base of a record that a kernel takes as a constexpr."""
+
     @property
     def cache_key(self) -> str:
         """The key under which Triton caches a compiled kernel. It covers all that a kernel reads here."""

@@ -60,6 +60,8 @@ class Form:
 
 @dataclass(frozen=True)
 class DirectPlan:
+    """A pass that is summed in plain float32, without tensor cores."""
+
     is_wgrad: bool
     form: Form
     slices: int = 1

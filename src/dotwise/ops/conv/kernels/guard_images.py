@@ -5,7 +5,10 @@ blocks, by a quick test. Only where that fails does it apply the exact one, and 
 
 Blocks are filters by windows, so that a warp's lanes read neighbouring pixels.
 
-A value is **faint** if it is so small beside its scale that its float16 pieces lose bits.
+A value is **faint** if it is so small beside its scale that its float16 pieces lose bits. A window or a
+filter is **unusual** if it is huge, has faint values or has a single term, and the split then raises a flag.
+A **tap** is one position of the filter. With a stride, dgrad's pixels fall into **phases**, by the taps that
+reach them.
 """
 
 from typing import Any, NamedTuple
@@ -46,6 +49,7 @@ BAND, SCREENED = tl.constexpr(512), tl.constexpr(16)
 SIDE, DEPTH = tl.constexpr(64), tl.constexpr(16)
 """The windows and filters in a tile that is summed again, and the channels that it takes at a time."""
 TAPS = tl.constexpr(8)
+"""The taps whose counts are loaded at a time."""
 
 
 class Windows(NamedTuple):
@@ -236,6 +240,7 @@ def dotwise_conv_guard_images(
     """Check `BAND` windows by `span` filters at a time, or end at once if the split raised no flag."""
     if PDL:
         grid_dependency_wait()
+    # The first two statistics are the flags of the images and of the filters.
     odd_filters, buffers = tl.load(statistics + 1) != 0, (result, (bias, bias_stride), statistics)
     if (tl.load(statistics) != 0) | odd_filters:
         for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=1):

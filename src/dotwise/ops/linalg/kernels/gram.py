@@ -24,6 +24,7 @@ def dotwise_inner(
 ) -> None:
     """Store a tile of a.T @ b over a slice of `depth` rows. The last row of tiles sums b's squares instead.
 
+    a is `rows` by `height`, and b is `rows` by `width`. Each slice has its own `height + 1` rows of `sums`.
     If it `is_gram`, b is a, and the tiles above the diagonal get zeros.
     """
     down, across, slices = tl.cdiv(height, SIDE) + 1, tl.cdiv(width, SIDE), tl.cdiv(rows, depth)

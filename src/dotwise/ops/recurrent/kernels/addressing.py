@@ -37,6 +37,8 @@ class Buffers(NamedTuple):
 
 
 class Sizes(NamedTuple):
+    """The sizes and switches of one layer, which a kernel reads at run time."""
+
     steps: Any
     batch: Any
     directions: Any
