@@ -26,7 +26,7 @@ LEAST_DRIVER = 12030
 
 
 class Graph:
-    """A CUDA graph of steps, with the arguments that are loaded now.
+    """A CUDA graph of a call's launches, its `steps`, with the arguments that are loaded now.
 
     CUDA keeps a running graph until it has ended.
     """
@@ -53,6 +53,7 @@ def _append(graph: Any, before: Any, step: driver.Step) -> Any:
         setattr(given, name, getattr(step.config, name))
     given.func, given.kernelParams = step.function, ctypes.addressof(step.table)
     node = result_of(cuda.cuGraphAddKernelNode(graph, None, 0, given))
+    # A launch's only attribute is programmatic dependent launch, which lets its kernel start early.
     if step.config.numAttrs:
         edge.from_port = cuda.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
         edge.type = cuda.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC.value

@@ -1,4 +1,4 @@
-"""The record of attention."""
+"""The record that tells the drop-in and the tools how to take, count and try attention."""
 
 from dotwise.ops.attention import aten
 from dotwise.ops.attention.cases import BENCHMARK, trials

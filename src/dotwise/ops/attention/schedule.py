@@ -1,4 +1,10 @@
-"""Work out how long the busiest program of a persistent kernel runs, in the order of `kernels.addressing`."""
+"""Work out how long the busiest program of a persistent kernel runs, in the order of `kernels.addressing`.
+
+A program holds a tile of queries, or of keys, and walks over blocks of the other. Under a causal mask the
+tiles differ in length. So the heads are taken in **head groups**, whose operands fit in the L2 cache
+together, and a group's longest tiles come first. Programs take tiles in turns, every second turn in reverse
+order.
+"""
 
 from typing import NamedTuple
 
@@ -9,6 +15,7 @@ from dotwise.ops.attention.problem import Problem
 OPENING = 4
 """About how many blocks' time it takes to open and to close a tile."""
 HEAD_GROUPS = (1, 2, 3, 4, 6, 8, 12, 16, 32)
+"""The sizes of head group that are tried."""
 PLAYED = 2**13
 """Only so many tiles are simulated. More are taken to be shared out as evenly."""
 
@@ -46,6 +53,6 @@ def busiest(work: Work, head_group: int, programs: int, opening: float = OPENING
 
 
 def best_head_group(work: Work, most: int, programs: int) -> int:
-    """Pick the head-group size that balances the SMs."""
+    """Pick the head-group size that balances the SMs, up to the `most` heads that fit in the cache."""
     choices = sorted({min(each, most, work.heads) for each in (*HEAD_GROUPS, most)})
     return min(choices, key=lambda each: busiest(work, each, programs))

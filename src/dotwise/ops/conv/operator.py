@@ -1,4 +1,4 @@
-"""The record of convolutions.
+"""The record that tells the drop-in and the tools how to take, count and try convolutions.
 
 Eager mode and Inductor call `convolution`, which calls `_convolution`. A graph from `torch.jit.trace` holds
 the second, with the flags as they stood then, and a frozen one holds the two forms with a ReLU.

@@ -1,4 +1,4 @@
-"""The record of matrix products."""
+"""The record that tells the drop-in and the tools how to take, count and try matrix products."""
 
 from dotwise.ops.base import Benchmark, Operator
 from dotwise.ops.gemm import assigned, aten, cases, grouped

@@ -1,4 +1,4 @@
-"""The record of factorisations and solves."""
+"""The record that tells the drop-in and the tools how to take, count and try factorisations and solves."""
 
 from dotwise.ops.base import Operator
 from dotwise.ops.linalg.aten import CALLERS, TAKEN

@@ -1,4 +1,4 @@
-"""The record of recurrent layers."""
+"""The record that tells the drop-in and the tools how to take, count and try recurrent layers."""
 
 from functools import partial
 
@@ -10,9 +10,11 @@ from dotwise.ops.recurrent.whole import is_small, on_a_gpu, take
 from dotwise.runtime.settings import recurrent_setting
 
 _NAMES = [f"{cell}.{form}" for cell in GATES for form in ("input", "data")]
+"""The aten operators, such as `lstm.input`. The form `data` takes a packed sequence."""
 
 OPERATOR = Operator(
     "recurrent",
+    # cuDNN's own calls are only counted, and its backward pass has twice the FLOPs.
     counted={"_cudnn_rnn": partial(count, 1), "_cudnn_rnn_backward": partial(count, 2)},
     composites={name: Composite(partial(take, name), is_small, partial(on_a_gpu, name)) for name in _NAMES},
     setting=recurrent_setting,

@@ -31,6 +31,7 @@ def fit(timings: Sequence[Timing], sms: int) -> Rates:
             for each in timings
             for tf32, seconds in ((False, each.float32), (True, each.tf32))
         ]
+        # This is the quantile loss, which is least when that share of the estimates is too low.
         return sum(max(OVERRATED * each, (OVERRATED - 1) * each) for each in excesses)
 
     rates = _descend(of_plans, replace(devices.usual_card("sm_90").rates, sms=sms), "fp16", "memory")

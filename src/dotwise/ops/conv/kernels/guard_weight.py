@@ -4,6 +4,9 @@ What fails the test is summed again in float64, slice by slice. Two sparse chann
 their sum of zero fails beside a single faint value. So a tile with few failures is redone element by element.
 
 A value is **faint** if it is so small beside its scale that its float16 pieces lose bits.
+
+A tap is one position of the filter, and a chunk is as many channels as one block holds. A cell is a pixel or
+a zero of the padding. A unit of wgrad's rows is one chunk at one tap.
 """
 
 from typing import Any, NamedTuple

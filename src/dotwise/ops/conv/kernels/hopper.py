@@ -5,6 +5,10 @@ kernels do. fprop is the forward pass, dgrad the input's gradient, and wgrad the
 
 Both kinds of warp are `given` the ring of stages in shared memory, the table of taps, where each operand's
 pieces lie, how the result is tiled, and the number of tiles.
+
+A tap is one position of the filter, and a chunk is as many channels as one block holds. The split lays an
+image out in cells, each a pixel or a zero of the padding, and a stride deals those out to several phases. A
+unit of wgrad's rows is one chunk at one tap.
 """
 
 from triton.experimental import gluon
@@ -35,6 +39,7 @@ from dotwise.split.hopper.rings import (
 )
 from dotwise.split.hopper.storing import PART, in_parts
 
+# Older versions of Triton keep this method private.
 reinterpret = (
     getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 )

@@ -1,6 +1,8 @@
 """The epilogue of the convolution kernels. Rows and columns are indices that broadcast together.
 
 A **shift** is the exponent of the power of two by which the split has scaled an image, a filter or a channel.
+
+A unit of wgrad's rows is one chunk of channels at one position of the filter.
 """
 
 import triton
