@@ -16,8 +16,10 @@ GATHER_SIDE = 64
 
 
 def split_launch(layout: Layout, blocks: Iterable[tuple[Source, Block]], sampled: bool = False) -> Launch:
-    """Return the launch that writes the pieces, statistics and flags of one or two of the layout's
-    operands."""
+    """Return the launch that writes the pieces, statistics and flags of one or two operands.
+
+    If it is `sampled`, its first programs also sample the product, to learn early what the guard will find.
+    """
     # Programs that read across rows are few and long, so they start first.
     order = sorted(blocks, key=lambda each: not each[0].operand.across)
     programs = [prod(layout.own_batch(x)) * -(-x.operand.rows // block.rows) for x, block in order]

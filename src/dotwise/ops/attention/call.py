@@ -39,9 +39,11 @@ class Attention(Call[Route]):
     against: Baseline | None = None
     """The way in which PyTorch would run the pass, or None if it must be ours."""
     training: bool = False
+    """Whether a backward pass will follow this forward pass."""
     precision: str | None = None
 
     sizes = "the magnitudes of its terms"
+    """What an element's bound is relative to, in the words of the report."""
     may_lack_keys = False
     """Whether a program may call the backward pass with only some of the keys, as ring attention does."""
 

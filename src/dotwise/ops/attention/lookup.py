@@ -43,7 +43,7 @@ class Decision:
     launch: Callable | None = None
     """The pipeline, once a call has shown that it reads such arguments as they are."""
     numbers: tuple[float, float] | None = None
-    """The pipeline's numbers, if its output is the call's result as it stands."""
+    """The factors on the scores and on dropout's weights, if the pipeline's output is the result as is."""
 
     def operands(self, given: Arguments) -> Operands:
         """Return the call's tensors as the kernels take them, with a seed if there is dropout."""
@@ -113,6 +113,7 @@ def find_decision(given: Arguments, precision: str | None) -> Decision | None:
 def _traits(x: Tensor) -> tuple:
     """Return all that a decision depends on. This raises for a tensor that wraps another."""
     address = x.data_ptr()
+    # The last trait is the address's alignment within 16 bytes, or 0 for a tensor with no memory.
     return x.shape, x.stride(), x.dtype, x.device, x.requires_grad, x.is_neg(), address and address & 15 | 16
 
 

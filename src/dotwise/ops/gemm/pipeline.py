@@ -1,6 +1,7 @@
 """Run a product by its route: on our kernels, in PyTorch operations, or by PyTorch's own kernel.
 
-Autograd lies above this.
+Autograd lies above this. A **pipeline** is a plan's compiled kernels with the sizes of one shape, and the
+**epilogue** is how they scale the product and add a bias.
 """
 
 from collections.abc import Callable, Iterator
@@ -24,7 +25,7 @@ from dotwise.runtime.signature import PLAIN
 
 TYPICAL_TOKENS = 4096
 TYPICAL_WEIGHTS = ((2048, 2048), (512, 2048), (2048, 8192), (32000, 2048)), ((1024, 1024), (4096, 1024))
-"""The layers of a wide and of a narrow transformer. They reach the variants that most others need."""
+"""The layers of a wide and a narrow transformer. Their kernels, which most others share, compile ahead."""
 
 _WITHOUT_BIAS = (Epilogue(), Epilogue(scaled=True))
 
@@ -47,6 +48,7 @@ def multiply(
         result = follow(route, run, a, b, addition, out_dtype or torch.float32, out)[1]
         if out is not None and result is out:
             torch.autograd.graph.increment_version(out)
+    # Our kernels read a mix of float32 and 16-bit operands as they are, but PyTorch's need float32 copies.
     if result is None and route.request.mixed:
         a, b = a.float(), b.float()
     if result is None and flags.any_autocast():
@@ -105,6 +107,7 @@ def repeater(route: Route, a: Tensor, b: Tensor, addition: Addition, out: Tensor
     if pipeline is None or route.copy_b or not (out is None or _writable(out, a, b)):
         return None
     biased, mirrored = bias is not None, a.data_ptr() == b.data_ptr()
+    # A product with its own transpose computes one triangle and mirrors it, which is another pipeline.
     may_mirror = route.may_mirror and not biased
 
     def repeat(bias: Tensor, a: Tensor, b: Tensor, *_: Any, out: Tensor | None = None, **__: Any) -> Any:

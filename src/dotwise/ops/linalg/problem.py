@@ -15,7 +15,9 @@ class Problem(NamedTuple):
     columns: int
     """The matrix's columns, or for a solve with a square matrix the number of right-hand sides."""
     upper: bool = False
+    """Whether the upper triangle of the matrix, or of its factor, counts."""
     unit: bool = False
+    """Whether a triangle's diagonal is taken to hold ones."""
     transposed: bool = False
     """Whether a solve is with the matrix's transpose."""
     vectors: bool = True

@@ -13,6 +13,7 @@ from dotwise.runtime.compat.feature import Feature
 
 _NESTING = Feature("torch.func and forward-mode derivatives may refuse dotwise's own functions")
 _INSIDE_KERNELS = Feature("the report cannot run PyTorch's backward pass of attention beside ours")
+"""A `Feature` holds private names of PyTorch's. If one is missing, it warns with this and uses a stand-in."""
 
 _set_forward_mode = _NESTING.bind("torch.autograd.forward_ad._set_fwd_grad_enabled", lambda _: nullcontext())
 _set_excluded = _INSIDE_KERNELS.bind("torch._C._SetExcludeDispatchKeyGuard", lambda *_: nullcontext())
@@ -48,6 +49,7 @@ def apply_at_this_level(function: type[torch.autograd.Function], *arguments: Any
 
 @cache
 def _subclass(function: type[torch.autograd.Function], base: type) -> Any:
+    """Return a class with the same passes as `function`, on another base."""
     methods = {name: vars(function)[name] for name in ("forward", "backward", "jvp")}
     return type(function.__name__, (base,), methods)
 

@@ -95,6 +95,7 @@ class Bindings(ast.NodeVisitor):
             yield (node := self.parents[node])
 
     def function_of(self, node: Any) -> Any:
+        """Return the innermost function around a node, or None."""
         return next((each for each in self.around(node) if isinstance(each, FUNCTIONS)), None)
 
     def _index(self, node: ast.AST) -> None:
@@ -136,6 +137,7 @@ class Bindings(ast.NodeVisitor):
         lasting |= self._names.get(name, frozenset()) - _UNBOUND
 
     def _bind(self, name: str, node: ast.AST) -> None:
+        """Note that this node gives the name a new value."""
         if self._in_class:
             self.attributes[name].append(node)
         else:
