@@ -1,4 +1,7 @@
-"""Turn a plan into launches: what each kernel is told, and which buffers lie between them."""
+"""Turn a plan into launches: what each kernel is told, and which buffers lie between them.
+
+A main kernel holds a tile of one operand, and streams blocks of the other past it.
+"""
 
 from dataclasses import dataclass, replace
 from functools import cached_property

@@ -1,4 +1,8 @@
-"""The seconds that our kernels take for a pass of a recurrent layer, as fitted on an H200."""
+"""The seconds that our kernels take for a pass of a recurrent layer, as fitted on an H200.
+
+A chain is one block of sequences in one direction. Its steps follow each other, and chains do not wait for
+each other.
+"""
 
 from math import ceil
 

@@ -1,4 +1,8 @@
-"""Turn the plan of one layer's recurrence into launches: the split of its weights, and all of its steps."""
+"""Turn the plan of one layer's recurrence into launches: the split of its weights, and all of its steps.
+
+A chain is one block of sequences in one direction. Its steps follow each other, and chains do not wait for
+each other.
+"""
 
 from dataclasses import dataclass, replace
 from itertools import accumulate

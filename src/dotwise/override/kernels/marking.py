@@ -1,5 +1,6 @@
 """Mark the Triton kernels that a graph records under float32's accuracy, so that they are always raised.
 
+To **raise** a kernel is to compile its TF32 dots at float32's accuracy. The mark is a comment in its source.
 A compiled graph runs no module hook and enters no block, but its kernels keep their source.
 """
 

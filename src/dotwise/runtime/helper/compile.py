@@ -1,7 +1,8 @@
 """The program that `compiling_ahead` starts: compile pickled sources from standard input into Triton's cache.
 
 Its arguments are an architecture and a number of workers. It loads Triton once, and forks for each kernel,
-which is safe since it has no threads and never touches a GPU. It lies alone, so it hides no module.
+which is safe since it has no threads and never touches a GPU. Python puts a script's folder on the path, so
+this one has a folder to itself, where it hides no module.
 """
 
 import os

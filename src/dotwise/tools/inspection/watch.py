@@ -34,7 +34,7 @@ def start(variables: dict[str, str]) -> None:
 
 
 def _record_compiled(write: Callable[[records.Record], None]) -> None:
-    """Record each kernel as it loads, or at its launch where a twin may run in its place."""
+    """Record each kernel as it loads, or at its launch where a copy with float32 dots may run instead."""
     from triton.compiler import CompiledKernel
 
     from dotwise.language.raising import RaisedSource

@@ -1,5 +1,8 @@
 """The split pass of two streamed operands, with a scale for each channel of each key head.
 
+An operand is **streamed** if the main kernel walks over its blocks: the keys and values, or in the backward
+pass also the queries and dO. A row of dO is first brought to about 1 by its **factor**, a power of two.
+
 A program reads a slab of channels through all tokens twice: first for their largest values, and then from the
 cache to split them.
 """

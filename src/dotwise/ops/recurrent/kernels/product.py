@@ -1,6 +1,9 @@
 """A tile of a step's matrix product, by the loop and the guard of `ops.gemm`.
 
 The state is split into float16 pieces in registers, and the weight has been split beforehand.
+
+A `Panel` is the rows of a matrix that one tile needs, and `FORM` is the plan, with the tile's sizes m, n and
+k. The guard is the test that finds sums for which the pieces were not accurate enough.
 """
 
 from typing import Any, NamedTuple

@@ -1,5 +1,8 @@
 """The producer warp, which loads blocks of pieces by TMA, and the order in which a program takes its
-tiles."""
+tiles.
+
+A main kernel holds a tile of one operand, and streams blocks of the other past it.
+"""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
