@@ -28,6 +28,7 @@ _MAP_TYPES = {"fp16": (6, 2), "fp32": (7, 4), "bf16": (9, 2)}
 LEAST_DESCRIBED = 2**17
 """Drivers up to CUDA 13.1 encode the descriptor of fewer bytes wrongly. Triton's launcher corrects that."""
 _PROMOTE_128_BYTES, _NO_CONTEXT, _RELAXED = 2, 201, 2
+"""CUDA's numbers for a tensor map's L2 promotion, an invalid context, and the relaxed capture mode."""
 _UNASKED_BYTES = 48 * 1024
 """A kernel may use so much shared memory without opting in."""
 

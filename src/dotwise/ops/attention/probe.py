@@ -74,5 +74,6 @@ def _tokens_first(judge: Judge) -> Judge:
 
 def _of_lse(exact: Tensor) -> Judge:
     """Judge the log-sum-exp, whose sum may be off by a factor of two: it only keeps exponentials in range."""
+    # The slack of 0.69 is the logarithm of two.
     zeros = torch.zeros_like(exact)
     return Judge(exact, zeros, zeros + 0.69, exact < inf, lambda x: x, (zeros,) * 3)

@@ -40,6 +40,7 @@ class Rules(policy.Rules):
         return plan.scheme
 
     def flaw(self, plan: Plan, named: bool) -> str | None:
+        """Refuse a plan whose buffers, or whose count of tiles over all steps, 32 bits cannot index."""
         problem, gates = self.problem, self.problem.directions * self.problem.gates * self.problem.units
         tickets = problem.steps * plan.count_chains(problem) * sum(plan.count_tiles(problem))
         states = plan.slices * problem.batch * max(gates, problem.directions * problem.outputs)

@@ -1,6 +1,6 @@
 """A ring of shared-memory stages, which a producer fills while consumers use them.
 
-It serves the Gluon kernels.
+It serves the Gluon kernels. Each warp's `count` is its number of turns, that is of stages used, so far.
 """
 
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 REGISTERS = 168
 """Each thread's registers in a kernel of three warpgroups. The producer passes most of its share on."""
 
+# Triton has renamed both of these between the versions that are supported.
 start_loading = getattr(tma, "async_load", tma.async_copy_global_to_shared)
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 

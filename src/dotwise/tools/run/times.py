@@ -30,6 +30,7 @@ class Times:
     """The times of all shapes at the same place, if this row's call was the first there."""
 
     def note_host(self, seconds: dict[str, float]) -> None:
+        """Keep the least host time that has been seen under each name."""
         self.host |= {name: min(each, self.host.get(name, inf)) for name, each in seconds.items()}
 
     def host_seconds(self) -> tuple[float, float]:

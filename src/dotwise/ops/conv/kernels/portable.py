@@ -28,7 +28,11 @@ from dotwise.split.pieces import add_corrections, fetch, multiply
 
 @triton.jit
 def add_block(x: tl.tuple, y: tl.tuple, sums: tl.tuple, one: tl.tensor, SCHEME: tl.constexpr) -> tl.tuple:
-    """Add x @ y.T to the main sum and to the corrections, as `gemm.kernels.presplit` does."""
+    """Add x @ y.T to the main sum and to the corrections, which are the products of the lower pieces.
+
+    Tensor cores truncate as they add, so the main product starts from zero and joins its sum by a rounded
+    addition. `one` is 1.0, given at run time so that Triton cannot fold that addition back into the dot.
+    """
     if SCHEME.steps is None:
         sums = (multiply(x[0], y[0], sums[0], SCHEME), sums[1])
     else:
