@@ -14,8 +14,10 @@ class Extent(NamedTuple):
     """The sizes that both operands share."""
 
     batch: Any
+    """The sizes of the batch's dimensions, and last the number of slices of K."""
     k: Any
     slice_k: Any
+    """The number of values of K in a slice."""
 
 
 class View(NamedTuple):
@@ -52,7 +54,9 @@ class Panel(NamedTuple):
 
     base: Any
     rows: Any
+    """The number of rows that are left from `base` on."""
     depth: Any
+    """The number of values of K."""
     row_stride: Any
     k_stride: Any
 

@@ -1,4 +1,7 @@
-"""The values that a precision can have, as far as the source shows them."""
+"""The values that a precision can have, as far as the source shows them.
+
+An `Origin` is a node of some module that a value may come from, with what the tests on the way have shown.
+"""
 
 import ast
 from collections.abc import Iterable, Iterator

@@ -65,6 +65,7 @@ class Geometry(NamedTuple):
     pitch: Any
     """The length of a head's padded log-sum-exp."""
     bias_pitch: Any
+    """The padded length of a row of the bias's gradient."""
     diagonal: Any
     """A query sees the keys up to this many places after its own."""
     threshold: Any
@@ -92,6 +93,7 @@ class Order(NamedTuple):
     tiles: Any
     """The number of tiles in each head."""
     head_group: Any
+    """The number of heads in a group."""
 
 
 class Head(NamedTuple):

@@ -19,11 +19,14 @@ class Divisor(NamedTuple):
 
 
 class Memory(NamedTuple):
-    """A tensor's sizes and strides as its caller laid it out, with the fields of `problem.Images`."""
+    """A tensor's sizes and strides as its caller laid it out. A filter counts as an image of taps."""
 
     number: Any
+    """The number of images, or of filters."""
     channels: Any
+    """The number of channels in a group."""
     sizes: Any
+    """The number of pixels along each of the three axes, whose strides are `strides`."""
     image_stride: Any
     group_stride: Any
     channel_stride: Any
@@ -31,7 +34,10 @@ class Memory(NamedTuple):
 
 
 class Lines(NamedTuple):
-    """An operand's grid. Each field has a value for each axis."""
+    """An operand's grid. Each field has a value for each axis.
+
+    Along an axis, place p lies in cell p // phases, and holds pixel p * step - lead.
+    """
 
     spans: Any
     """The cells times the phases, as a `Divisor`."""
@@ -45,8 +51,11 @@ class Region(NamedTuple):
     """An operand's rows among the pieces, by slab, phase and cell, and its place among the statistics."""
 
     first: Any
+    """The operand's first row among the pieces."""
     cells: Any
+    """The number of cells in each phase, over all images."""
     slab_rows: Any
+    """The number of rows in a slab, which is its phases times its cells."""
     chunks: Any
     slabs: Any
     """The fields `chunks` and `slabs` each hold a `Divisor`."""
@@ -57,10 +66,11 @@ class Region(NamedTuple):
     count_step: Any
     """The distance from one phase's counts to the next. The taps of a filter share their counts."""
     group_counts: Any
+    """The number of pairs of counts in each group."""
 
 
 class Tiling(NamedTuple):
-    """The tiles of fprop or dgrad, whose result is a batch of images."""
+    """The tiles of the forward pass or the input's gradient: so many `down` the cells, and `across`."""
 
     down: Any
     across: Any
@@ -68,23 +78,26 @@ class Tiling(NamedTuple):
     """The result's phases. The fields `down`, `across` and `phases` each hold a `Divisor`."""
     cells: Any
     spreads: Any
-    """The fields `cells` and `spreads` hold a `Divisor` for each axis."""
+    """How many pixels of the result a cell makes. This and `cells` hold a `Divisor` for each axis."""
     taps: Any
     """The number of entries that the table has for each phase."""
 
 
 class Slicing(NamedTuple):
-    """The tiles of wgrad. Their rows come in **units**, each of which is one chunk of channels at one tap."""
+    """The tiles of the weight's gradient. Their rows come in **units**: one chunk of channels at one tap."""
 
     windows: Any
+    """The number of cells to sum over, up to the last at which a window starts."""
     depth: Any
     """The number of cells in a slice."""
     units: Any
+    """The number of units in a group."""
     down: Any
     across: Any
     groups: Any
     """The fields `down`, `across` and `groups` each hold a `Divisor`."""
     filters: Any
+    """The number of filters in a group."""
 
 
 class Tap(NamedTuple):

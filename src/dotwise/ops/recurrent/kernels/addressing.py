@@ -79,7 +79,9 @@ class Tile(NamedTuple):
     """A cell's tile. Its offsets count whole rows or states, and are multiplied by a buffer's width."""
 
     rows: Any
+    """The offsets of the tile's sequences in a buffer of rows, which has one for every step."""
     states: Any
+    """The offsets of those sequences in a state, which holds only the latest step."""
     columns: Any
     inside: Any
 
