@@ -1,4 +1,8 @@
-"""The plans of a recurrent layer's kernel: its tiles, and the slices of each step's sums."""
+"""The plans of a recurrent layer's kernel: its tiles, and the slices of each step's sums.
+
+A step has phases: a product, and then the cell's pointwise work. A chain is one block of sequences in one
+direction. Programs take tiles in order, by drawing tickets from a counter.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace

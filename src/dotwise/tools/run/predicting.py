@@ -1,4 +1,8 @@
-"""The prediction, which watches every operator that a program runs and works out its time on a target."""
+"""The prediction, which watches every operator that a program runs and works out its time on a target.
+
+The times go into the ledger, which has a row for each kind of call. `aside` runs the report's own work so
+that a failure in it cannot stop the program.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
