@@ -13,6 +13,7 @@ from dotwise.ops.gemm.cases import DATA
 from dotwise.ops.gemm.lookup import find_route
 from dotwise.ops.gemm.plan import SLICE_UNIT
 from dotwise.testing import assert_matmul_close
+from tests.first_rule import FACTOR
 from tests.support import DEVICE, assert_same_bits, get_plan, run_plan, setting
 
 pytestmark = pytest.mark.gpu
@@ -45,6 +46,14 @@ def test_a_routed_product_is_repeatable_and_as_accurate_as_pytorchs(fast, shape)
     assert normwise_error(result, a, b) <= normwise_error(a @ b, a, b)
     for _ in range(10):
         assert_same_bits(dotwise.matmul(a, b), result)
+
+
+@pytest.mark.parametrize("side", [8, 16, 17, 32])
+def test_a_batch_of_small_gram_matrices_is_no_less_right_than_in_pytorch(fast, side):
+    a = torch.randn(4, side, 65536, device=DEVICE)
+    with dotwise.enabled():
+        result = a @ a.mT
+    assert normwise_error(result, a, a.mT) <= FACTOR * normwise_error(a @ a.mT, a, a.mT)
 
 
 @pytest.mark.parametrize(

@@ -201,10 +201,14 @@ def batch_of(count, m, n, k):
         ((4, 32, 32, 65536), "triton"),
         ((2, 64, 64, 16384), "triton"),
         ((4, 32, 32, 16384), "triton"),
+        ((4, 17, 17, 65536), "triton"),
         # cuBLAS slices the K of a single product itself, is quick on a short K, and has vector kernels.
         ((1, 64, 64, 65536), "torch"),
         ((64, 64, 64, 1024), "torch"),
         ((32, 1, 128, 65536), "torch"),
+        # Up to a side of 16, its kernels round less than ours.
+        ((4, 16, 16, 65536), "torch"),
+        ((4, 16, 64, 65536), "torch"),
     ],
 )
 def test_a_batch_of_small_results_is_taken_for_its_long_k_since_cublas_does_not_slice_it(sizes, engine):
@@ -213,7 +217,7 @@ def test_a_batch_of_small_results_is_taken_for_its_long_k_since_cublas_does_not_
 
 
 def test_the_quick_test_turns_away_no_batch_that_a_level_would_take():
-    sides, outcomes = (1, 15, 16, 64), set()
+    sides, outcomes = (1, 16, 17, 64), set()
     for sizes in product((1, 2, 16), sides, sides, (128, LONG_K - 1, LONG_K, 2**17)):
         a, b = batch_of(*sizes)
         small = TAKEN["bmm"].too_small(a, b)

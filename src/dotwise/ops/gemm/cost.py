@@ -31,9 +31,9 @@ TORCH_BATCH_STEP = {False: 16e-9, True: 2e-9}
 """cuBLAS has no split-K for a batch, so each value of K takes it at least this long, however few the tiles.
 The key tells whether it uses TF32."""
 
-LEAST_BATCH_SIDE = 16
-"""That holds for matrices with at least so many rows and columns. A vector gets other kernels. So does
-`a @ b.T` with a side of exactly 16, which is then three times as quick, though still slower than ours."""
+LEAST_BATCH_SIDE = 17
+"""That holds for matrices with at least so many rows and columns. For smaller ones cuBLAS has kernels that
+are quicker, and that round less than ours do on a Gram matrix."""
 
 
 class Kernel(NamedTuple):
