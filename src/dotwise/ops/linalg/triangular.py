@@ -1,6 +1,7 @@
 """Solves with triangles, by halving: nearly all of the work is then in large products.
 
-`steps` does each operation on blocks: by our kernels, by PyTorch's, or as an estimate.
+`steps` does each operation on blocks: by our kernels, by PyTorch's, or as an estimate. A leaf is a triangle
+small enough for one kernel, and `SWAPS` is the most rows that one launch swaps.
 """
 
 import torch

@@ -1,4 +1,7 @@
-"""Reach the function that an activation checkpoint runs again in the backward pass."""
+"""Reach the function that an activation checkpoint runs again in the backward pass.
+
+Where PyTorch lacks a private name, its `Feature` warns of the loss, and the given stand-in is used.
+"""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,7 @@
-"""Tell whether `torch.compile` has been at work, so that the report can leave that time out."""
+"""Tell whether `torch.compile` has been at work, so that the report can leave that time out.
+
+Where PyTorch lacks a private name, its `Feature` warns of the loss, and the given stand-in is used.
+"""
 
 import sys
 

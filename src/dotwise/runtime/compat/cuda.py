@@ -1,4 +1,7 @@
-"""The current device, its stream and its allocator, without the objects that PyTorch wraps them in."""
+"""The current device, its stream and its allocator, without the objects that PyTorch wraps them in.
+
+Where PyTorch lacks a private name, its `Feature` warns of the loss, and the given stand-in is used.
+"""
 
 from collections.abc import Callable
 from functools import partial

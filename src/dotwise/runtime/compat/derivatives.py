@@ -1,4 +1,7 @@
-"""What an operator's kernel for the Autograd key needs, to nest under transforms as PyTorch's own do."""
+"""What an operator's kernel for the Autograd key needs, to nest under transforms as PyTorch's own do.
+
+Where PyTorch lacks a private name, its `Feature` warns of the loss, and the given stand-in is used.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -13,7 +16,6 @@ from dotwise.runtime.compat.feature import Feature
 
 _NESTING = Feature("torch.func and forward-mode derivatives may refuse dotwise's own functions")
 _INSIDE_KERNELS = Feature("the report cannot run PyTorch's backward pass of attention beside ours")
-"""A `Feature` holds private names of PyTorch's. If one is missing, it warns with this and uses a stand-in."""
 
 _set_forward_mode = _NESTING.bind("torch.autograd.forward_ad._set_fwd_grad_enabled", lambda _: nullcontext())
 _set_excluded = _INSIDE_KERNELS.bind("torch._C._SetExcludeDispatchKeyGuard", lambda *_: nullcontext())

@@ -1,4 +1,7 @@
-"""Which kernels an operator has, and how to call, add and remove one."""
+"""Which kernels an operator has, and how to call, add and remove one.
+
+Where PyTorch lacks a private name, its `Feature` warns of the loss, and the given stand-in is used.
+"""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,4 +1,7 @@
-"""Tell the front end of torch.compile what to trace, and when to trace it again."""
+"""Tell the front end of torch.compile what to trace, and when to trace it again.
+
+Where PyTorch lacks a private name, its `Feature` warns of the loss, and the given stand-in is used.
+"""
 
 from collections.abc import Callable
 from functools import cache

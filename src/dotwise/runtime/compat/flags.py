@@ -1,4 +1,7 @@
-"""PyTorch's switches for precision, autocast and `__torch_function__`."""
+"""PyTorch's switches for precision, autocast and `__torch_function__`.
+
+Where PyTorch lacks a private name, its `Feature` warns of the loss, and the given stand-in is used.
+"""
 
 import ctypes
 from collections.abc import Callable, Iterator

@@ -1,4 +1,7 @@
-"""The places where FlexAttention's options are settled, and where Inductor writes its kernels."""
+"""The places where FlexAttention's options are settled, and where Inductor writes its kernels.
+
+Where PyTorch lacks a private name, its `Feature` warns of the loss, and the given stand-in is used.
+"""
 
 import sys
 from collections.abc import Callable

@@ -1,4 +1,7 @@
-"""This thread's stack of `__torch_function__` modes."""
+"""This thread's stack of `__torch_function__` modes.
+
+Where PyTorch lacks a private name, its `Feature` warns of the loss, and the given stand-in is used.
+"""
 
 from collections.abc import Callable
 from typing import Any

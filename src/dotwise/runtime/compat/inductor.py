@@ -1,4 +1,7 @@
-"""The keys of Inductor's caches, and the kernels that `max-autotune` chooses among."""
+"""The keys of Inductor's caches, and the kernels that `max-autotune` chooses among.
+
+Where PyTorch lacks a private name, its `Feature` warns of the loss, and the given stand-in is used.
+"""
 
 import re
 from collections.abc import Callable

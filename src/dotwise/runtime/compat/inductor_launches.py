@@ -1,4 +1,7 @@
-"""Make Inductor launch a kernel through Triton's `CompiledKernel.run`, which it would otherwise bypass."""
+"""Make Inductor launch a kernel through Triton's `CompiledKernel.run`, which it would otherwise bypass.
+
+Where PyTorch lacks a private name, its `Feature` warns of the loss, and the given stand-in is used.
+"""
 
 import threading
 from collections.abc import Callable

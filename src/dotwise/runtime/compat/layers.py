@@ -1,4 +1,7 @@
-"""The functions behind recurrent layers and FlexAttention, which a prediction must see whole."""
+"""The functions behind recurrent layers and FlexAttention, which a prediction must see whole.
+
+Where PyTorch lacks a private name, its `Feature` warns of the loss, and the given stand-in is used.
+"""
 
 import sys
 from collections.abc import Callable

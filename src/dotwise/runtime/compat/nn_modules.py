@@ -1,4 +1,7 @@
-"""The hooks, tensors and wrappers of a `torch.nn.Module`."""
+"""The hooks, tensors and wrappers of a `torch.nn.Module`.
+
+Where PyTorch lacks a private name, its `Feature` warns of the loss, and the given stand-in is used.
+"""
 
 from collections.abc import Callable
 

@@ -1,4 +1,7 @@
-"""The nodes of autograd's graph, by which a backward pass finds the precision of its forward pass."""
+"""The nodes of autograd's graph, by which a backward pass finds the precision of its forward pass.
+
+Where PyTorch lacks a private name, its `Feature` warns of the loss, and the given stand-in is used.
+"""
 
 from typing import Any
 

@@ -1,4 +1,7 @@
-"""PyTorch's errors for a failed factorisation, and its copy of cuSOLVER."""
+"""PyTorch's errors for a failed factorisation, and its copy of cuSOLVER.
+
+Where PyTorch lacks a private name, its `Feature` warns of the loss, and the given stand-in is used.
+"""
 
 from pathlib import Path
 

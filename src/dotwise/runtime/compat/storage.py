@@ -1,4 +1,7 @@
-"""What lies behind a tensor: memory of its own, another tensor's, or none."""
+"""What lies behind a tensor: memory of its own, another tensor's, or none.
+
+Where PyTorch lacks a private name, its `Feature` warns of the loss, and the given stand-in is used.
+"""
 
 from collections.abc import Callable
 

@@ -1,4 +1,7 @@
-"""Tell whether a dispatch mode, a transform or a tracer is at work, and must see each operator."""
+"""Tell whether a dispatch mode, a transform or a tracer is at work, and must see each operator.
+
+Where PyTorch lacks a private name, its `Feature` warns of the loss, and the given stand-in is used.
+"""
 
 import sys
 from collections.abc import Callable

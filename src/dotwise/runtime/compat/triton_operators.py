@@ -1,4 +1,7 @@
-"""The operators by which a compiled graph holds a user's Triton kernel, or FlexAttention."""
+"""The operators by which a compiled graph holds a user's Triton kernel, or FlexAttention.
+
+Where PyTorch lacks a private name, its `Feature` warns of the loss, and the given stand-in is used.
+"""
 
 from collections.abc import Callable
 from typing import Any

@@ -25,9 +25,10 @@ from dotwise.tools.inspection.signature import read_signature
 
 
 def compile_ahead(folder: Path, path: str, name: str, target: str, signature: str, warps: str) -> None:
-    """Compile a kernel for a target, and record a refusal. The watch records a success.
+    """Compile a kernel for a target, and write a record in `folder` if the compiler refuses it.
 
-    It raises ValueError for a wrong call.
+    The dots of a kernel that compiles are recorded by the hooks that `inspect` has put into this process.
+    A wrong path, name or signature raises ValueError.
     """
     # The file may switch the interpreter on when it finds no GPU.
     triton.knobs.runtime.interpret = False
