@@ -1,6 +1,10 @@
 """The split pass: read operands of any strides, and write their pieces along K and each row's statistics.
 
-A value is **faint** if it is so small beside the largest of its row that its pieces lose bits.
+A value is **faint** if it is so small beside the largest of its row that its pieces lose bits, and any other
+nonzero value is strong. A row is multiplied by 2^shift before it is cut. It is unusual if it is huge, has
+faint values or has a single term, and then it raises a flag for the guard by storing the call's `epoch`.
+
+`GROUPED` is "rows" or "k" if `ends` cuts that dimension into groups, and is empty for a plain product.
 """
 
 import triton
@@ -142,7 +146,10 @@ def dotwise_split(
     Y_BLOCK: tl.constexpr,
     GROUPED: tl.constexpr,
 ) -> None:
-    """Split x, and y too if it has a region, in one launch. Any sampling programs come first."""
+    """Split x, and y too if it has a region, in one launch.
+
+    The first `samples` programs split nothing. Each tries the guard's test on one element of the result.
+    """
     program = tl.program_id(0) - samples
     if len(regions) > 1 and program < 0:
         sample(tl.program_id(0), x, y, flags, x_view, y_view, extent, SCHEME)

@@ -31,6 +31,7 @@ FIELDS = tl.constexpr(len(RowStatistics._fields))
 SEVERAL = tl.constexpr(-1)
 EMPTY = tl.constexpr(-2)
 UNWEIGHED = tl.constexpr(2**31 - 1)
+"""The `weight` of a row whose magnitudes have not been added up."""
 
 # A flag says that rows are unusual. The first is for the whole call, and each later pair for this many rows.
 FLAG_ROWS = tl.constexpr(128)

@@ -72,7 +72,7 @@ def trials(device: torch.device) -> list[Trial]:
 
     def trial(scheme: str, wanted: tuple[bool, ...]) -> tuple[Convolution, Any]:
         input, weight, grad, _ = _load((2, 64, 8), wanted, device)
-        # A huge value leaves the others of its image and channel faint, so the guard redoes their sums.
+        # A huge value costs the others of its image and channel their bits, so the guard redoes their sums.
         (input if grad is None else grad)[1, 0, 0, 0] = 2.0**50
         call = _call(input, weight, grad, wanted)
         return call, call.route(scheme)

@@ -131,7 +131,7 @@ class AtenProduct(Product):
             result = result.relu_()
         if self.out is None or result is self.out:
             return result
-        # The second is a copy that resizes as PyTorch's own kernels do, with their warning.
+        # `cat` makes a copy that resizes as PyTorch's own kernels do, with their warning.
         return self.out.copy_(result) if self.out.shape == result.shape else torch.cat([result], out=self.out)
 
     def trace(self, precision: str | None) -> Tensor:
@@ -182,7 +182,7 @@ def _small_plain(a: Tensor, b: Tensor, _: object = None) -> bool:
 
 
 def _small_added(bias: Tensor, a: Tensor, b: Tensor, _: object = None) -> bool:
-    """Return the same for a call with a bias.
+    """Return whether no level takes this call of a product with a bias.
 
     The test is written out, since every small product pays for it.
     """

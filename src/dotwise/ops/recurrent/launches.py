@@ -2,6 +2,10 @@
 
 A chain is one block of sequences in one direction. Its steps follow each other, and chains do not wait for
 each other.
+
+A resident plan keeps the whole weight in registers. Any other works by tiles, which leave their partial sums
+in the buffers named "sums", and wait for the step before by `counters`. `starts` has the first row of each
+step of a packed sequence.
 """
 
 from dataclasses import dataclass, replace
@@ -46,6 +50,7 @@ class Job:
     """Whether the sequences are packed, the layer has biases, and the pass saves for a backward pass."""
 
     varying: ClassVar = ("problem", "switches")
+    """The fields that may differ between jobs which share their compiled kernels."""
 
     def launches(self) -> Launches:
         problem, plan, scratch = self.problem, self.plan, dict[str, tuple[int, torch.dtype]]()

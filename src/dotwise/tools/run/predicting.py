@@ -2,6 +2,9 @@
 
 The times go into the ledger, which has a row for each kind of call. `aside` runs the report's own work so
 that a failure in it cannot stop the program.
+
+A call's place is the module, pass and line that made it. The timelines model the queues of the host and the
+GPU. To raise a kernel is to give its TF32 dots float32's accuracy.
 """
 
 from collections.abc import Callable, Sequence
@@ -62,7 +65,9 @@ class _Row(NamedTuple):
     found: Forecast
     route: str
     new_shape_host: float = 0
+    """The host's extra seconds if the call's shape is new."""
     narrow_seconds: float = 0
+    """The seconds that the call would take on the 16-bit tensors of which its operands are copies."""
 
 
 class Predictor(tracers.DispatchMode):
@@ -150,7 +155,7 @@ class Predictor(tracers.DispatchMode):
     ) -> None:
         """Count an operator that has run, as a call of ours or as other work.
 
-        `dense` tells if its tensors are.
+        `dense` tells whether all of its tensors are strided, and none is nested.
         """
         name = dispatcher.aten_name(function)
         taken, count = (find_taken(name), find_counted(name)) if dense else (None, None)

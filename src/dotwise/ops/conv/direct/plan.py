@@ -1,6 +1,8 @@
 """The plan of a direct convolution: its kernel, its tile and its estimated time.
 
-fprop is the forward pass, dgrad the input's gradient, and wgrad the weight's.
+fprop is the forward pass, dgrad the input's gradient, and wgrad the weight's. A program holds a tile of the
+output's pixels, or in dgrad of the input's, and each filter tap reads the other tensor. A filter is taken in
+lines along its last axis, and each line in unrolled strips of taps.
 """
 
 from dataclasses import dataclass
@@ -37,7 +39,7 @@ GEMM_CHANNELS_LAST, GEMM_BY_FMA = 1.45, 3
 
 @dataclass(frozen=True)
 class Form:
-    """What is compiled into a kernel of `kernels.py`, whose docstring has the terms."""
+    """The options that are compiled into a direct kernel."""
 
     rows: int
     """The pixels in a tile."""
@@ -60,7 +62,7 @@ class Form:
 
 @dataclass(frozen=True)
 class DirectPlan:
-    """A pass that is summed in plain float32, without tensor cores."""
+    """A pass that is summed in plain float32 or in float64, with no split."""
 
     is_wgrad: bool
     form: Form
