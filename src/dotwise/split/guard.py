@@ -1,6 +1,10 @@
 """The guard's test of one element, on the device. `host.py` states the same rule in PyTorch operations.
 
 A value is **faint** if it is so small beside the largest of its row that its pieces lose bits.
+
+Each row's statistics give its number of faint values, its `weight`, which bounds the sum of its scaled
+magnitudes, and its `shift`, the exponent of its scale. `SCHEME.loss` is the most that one faint value costs a
+scaled sum.
 """
 
 import triton

@@ -2,6 +2,8 @@
 
 A value is **faint** if it is so small beside the largest of its row that its pieces lose bits.
 The **guard** finds the elements of a product that faint values may have spoiled, and redoes them in float64.
+
+A row is scaled so that its largest value lies just under 2^ROW_TOP.
 """
 
 from typing import NamedTuple

@@ -1,4 +1,7 @@
-"""The launches of the split pass, and of the copy that may come before it."""
+"""The launches of the split pass, and of the copy that may come before it.
+
+An operand is read `across` if neighbours in memory belong to different rows.
+"""
 
 from collections.abc import Iterable
 from math import prod

@@ -1,4 +1,8 @@
-"""Where operands, their pieces and their statistics lie, as arguments for the kernels."""
+"""Where operands, their pieces and their statistics lie, as arguments for the kernels.
+
+Each row's statistics and flags tell the guard whether its pieces may have lost bits. An operand is read
+`across` if neighbours in memory belong to different rows.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property

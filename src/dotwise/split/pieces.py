@@ -1,4 +1,9 @@
-"""Scale a row, split values into pieces, and load pieces that were split beforehand."""
+"""Scale a row, split values into pieces, and load pieces that were split beforehand.
+
+A row's shift is the exponent of the power of two by which the split scales it. It brings the row's largest
+value to just under 2^ROW_TOP. Each further piece is what the ones before left over, times the scheme's
+`lift`.
+"""
 
 import triton
 import triton.language as tl

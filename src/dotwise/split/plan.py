@@ -1,4 +1,7 @@
-"""How the split pass reads an operand, and how long that takes."""
+"""How the split pass reads an operand, and how long that takes.
+
+An operand is read `across` if neighbours in memory belong to different rows.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -4,6 +4,8 @@ As in an online softmax, the scale follows the largest value so far, and the sum
 changes.
 
 A value is **faint** if it is so small beside the largest of its row that its pieces lose bits.
+
+A row's shift is the exponent of its scale, and its weight bounds the sum of its scaled magnitudes.
 """
 
 from typing import Any, NamedTuple

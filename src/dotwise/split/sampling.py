@@ -2,6 +2,8 @@
 
 If it fails nearly everywhere, the product kernel does nothing, and the guard recomputes every tile. A wrong
 guess costs only time, and the same operands always get the same one.
+
+The samples are taken at `PLACES` places of the result, a few neighbours at each.
 """
 
 import triton
@@ -18,6 +20,7 @@ SAMPLES_PER_PLACE = tl.constexpr(SAMPLES.value // PLACES.value)
 # With fewer failing places than this, the product saves more recomputing than it costs.
 MOST_PLACES = tl.constexpr(PLACES.value * 3 // 4)
 DEPTH = tl.constexpr(1024)
+"""The values of K that a sample reads at a time."""
 
 
 @triton.jit

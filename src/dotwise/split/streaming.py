@@ -1,4 +1,8 @@
-"""The portable product loop that splits A in registers as it reads it, against B's pieces."""
+"""The portable product loop that splits A in registers as it reads it, against B's pieces.
+
+A row's scale follows its largest value so far. `ACROSS` is set if neighbours in memory belong to different
+rows. A `Panel` is the rows of an operand that one program reads.
+"""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,8 @@
-"""The public function `scaled_dot_product_attention`."""
+"""The public function `scaled_dot_product_attention`.
+
+A decision is the route of an eager call on plain tensors, and is cached. `FUSED` holds the two schemes that
+the fused kernels have.
+"""
 
 from math import prod
 from typing import Any

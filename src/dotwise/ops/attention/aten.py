@@ -2,6 +2,9 @@
 
 Either pass may be ours while the other is PyTorch's, since the log-sum-exp is the same. Dropout is not, so a
 call with dropout stays PyTorch's here. `whole.py` writes our own operator into a graph for those.
+
+`x` holds a call's query, key, value, mask and options. `lse` is each query's log-sum-exp of its scores, which
+the forward pass saves. A backward pass has `saved`.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,8 @@
-"""Derivatives of attention. The first is fused. Further ones, and transforms, take the unfused steps."""
+"""Derivatives of attention. The first is fused. Further ones, and transforms, take the unfused steps.
+
+`x` holds a call's query, key, value, mask and options. `lse` is each query's log-sum-exp of its scores, which
+the forward pass saves.
+"""
 
 from collections.abc import Sequence
 from typing import Any

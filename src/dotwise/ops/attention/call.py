@@ -1,4 +1,8 @@
-"""A pass of attention, behind the `Call` interface that all operators share."""
+"""A pass of attention, behind the `Call` interface that all operators share.
+
+`x` holds a call's query, key, value, mask and options. A judge holds a result's exact values in float64, and
+the magnitudes that its error bound multiplies.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,6 +1,10 @@
 """The seconds that a pass of attention takes, by our kernels and by PyTorch's, as fitted on an H100.
 
 Work on the tensor cores and on memory follows the card's rates. The rest is scaled by its float32 rate.
+
+A main kernel holds a tile of one operand in pieces, and streams blocks of the others past it. The tables are
+keyed by what a kernel computes: the output, or the gradient of the queries, keys or values, or of "both" the
+last two. Pairs are for the forward and the backward pass.
 """
 
 import numpy

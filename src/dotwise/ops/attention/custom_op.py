@@ -2,6 +2,9 @@
 
 They never hand a call to PyTorch, so each pass can rely on the other's dropout.
 Saved graphs hold these schemas, so a change needs a new overload.
+
+`logarithms` is each query's log-sum-exp of its scores. With `tokens_first`, a result has each token's heads
+side by side in memory.
 """
 
 from typing import Any

@@ -54,6 +54,7 @@ class Job:
     """The shape and strides in which the caller gets each result."""
 
     varying: ClassVar = ("problem", "layout", "plan", "result_layouts")
+    """The fields that may differ between calls which share their compiled kernels."""
 
     @property
     def backward(self) -> bool:

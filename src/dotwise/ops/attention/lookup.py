@@ -1,6 +1,9 @@
 """Check an eager call and decide on it, once for each combination of shapes, strides, options and settings.
 
 PyTorch is done with a small call in some microseconds, so a repeated one costs one lookup and no more.
+
+The baseline is the way that PyTorch would take: a fused kernel, or unfused products and a softmax. With
+`tokens_first`, a result has each token's heads side by side in memory.
 """
 
 from collections.abc import Callable

@@ -1,6 +1,9 @@
 """The backward pass of attention when the pieces do not fit in memory.
 
 It takes PyTorch's fused kernel, or with dropout unfused steps on a sixteenth of the heads at a time.
+
+`x` holds a call's query, key, value, mask and options. `saved` has the forward pass's output and log-sum-exp,
+and the output's gradient.
 """
 
 from math import inf

@@ -1,4 +1,7 @@
-"""The tensors of a call, in the one form that everything under the public functions takes."""
+"""The tensors of a call, in the one form that everything under the public functions takes.
+
+With `tokens_first`, a result has each token's heads side by side in memory.
+"""
 
 from typing import NamedTuple
 

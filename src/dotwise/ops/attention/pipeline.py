@@ -1,4 +1,9 @@
-"""Run a pass of attention by its route: on our kernels, or by unfused products. Autograd lies above this."""
+"""Run a pass of attention by its route: on our kernels, or by unfused products. Autograd lies above this.
+
+A pipeline is a plan's compiled kernels with the sizes of one shape. `x` holds a call's query, key, value,
+mask and options. A backward pass has `saved`. With `tokens_first`, a result has each token's heads side by
+side in memory.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial

@@ -64,6 +64,7 @@ class Plan:
     warp_specialised: bool = False
 
     varying: ClassVar = ("steps",)
+    """The fields that may differ between calls which share their compiled kernels."""
 
     @property
     def backward(self) -> bool:

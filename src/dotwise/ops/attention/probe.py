@@ -1,4 +1,8 @@
-"""The small problem on which a job's kernels prove themselves. It keeps all that is compiled in."""
+"""The small problem on which a job's kernels prove themselves. It keeps all that is compiled in.
+
+A probe runs once on a card or a Triton that has not passed the GPU tests, and its result is held against
+float64.
+"""
 
 from dataclasses import replace
 from math import inf

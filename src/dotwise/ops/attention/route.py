@@ -1,4 +1,8 @@
-"""Turn the policy's choice for a pass of attention into a route, once for each kind of call."""
+"""Turn the policy's choice for a pass of attention into a route, once for each kind of call.
+
+A route says who runs a call, and a plan which kernels and tiles. A kernel that has failed is barred from all
+routes. An `imitation` is set where Triton's interpreter stands in for a GPU.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple

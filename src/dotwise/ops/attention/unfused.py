@@ -2,6 +2,8 @@
 
 Queries are taken a block at a time, so memory grows with the length unless autograd records the steps.
 Throughout, `x` holds a call's query, key, value, mask and options.
+
+A slope is the gradient of a score.
 """
 
 from collections.abc import Callable, Iterator

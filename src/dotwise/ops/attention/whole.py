@@ -2,6 +2,8 @@
 
 An eager call is taken here. What is traced or wrapped goes on to the fused operators that `aten.py` takes,
 unless it has dropout.
+
+The baseline is the way that PyTorch would take: a fused kernel, or unfused products and a softmax.
 """
 
 from typing import Any

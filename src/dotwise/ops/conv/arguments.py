@@ -1,4 +1,7 @@
-"""The arguments of PyTorch's two operators, and the passes that they ask for."""
+"""The arguments of PyTorch's two operators, and the passes that they ask for.
+
+fprop is the forward pass, dgrad the input's gradient, and wgrad the weight's.
+"""
 
 from math import inf, prod
 from typing import Any, Literal, NamedTuple

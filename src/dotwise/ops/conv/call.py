@@ -1,4 +1,8 @@
-"""A convolution or its backward pass as a `Call`, which is how the drop-in and the report see it."""
+"""A convolution or its backward pass as a `Call`, which is how the drop-in and the report see it.
+
+A route has a step for each pass, whose `way` says what runs it. A judge holds a result's exact values in
+float64, and the magnitudes that its error bound multiplies.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass

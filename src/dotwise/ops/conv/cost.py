@@ -1,4 +1,8 @@
-"""The seconds that our kernels take for a pass of a convolution, as fitted on Hopper."""
+"""The seconds that our kernels take for a pass of a convolution, as fitted on Hopper.
+
+A block is one chunk of channels at one position of the filter. In the weight's gradient it is a run of
+pixels.
+"""
 
 from math import ceil, prod
 

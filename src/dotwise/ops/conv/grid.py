@@ -3,6 +3,8 @@
 A row of pieces holds some channels of one pixel. The pixels of all images follow each other, with zeros for
 the padding between. One line's left padding is also the right padding of the line before. A stride of s deals
 the pixels of an axis out to s **phases**, each with such a grid of **cells**.
+
+A tap is one position of the filter. dgrad is the input's gradient, and wgrad the weight's.
 """
 
 from math import gcd, prod
@@ -108,7 +110,7 @@ def _fprop_reach(axis: Axis) -> Reach:
 def _dgrad_reach(axis: Axis) -> Reach:
     """Lay an axis out for dgrad.
 
-    Pixel j * stride + r of x gets pixel j - e // stride of y where e % stride = r.
+    Input pixel j * stride + r gets output pixel j - e // stride, from each tap whose offset e leaves r.
     """
     first, last = ((tap * axis.dilation - axis.padding) // axis.stride for tap in (0, axis.taps - 1))
     period = axis.stride // gcd(axis.stride, axis.dilation)

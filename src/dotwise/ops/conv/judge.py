@@ -1,4 +1,7 @@
-"""The float64 reference of a convolution's passes."""
+"""The float64 reference of a convolution's passes.
+
+A judge holds a result's exact values in float64, and the magnitudes that its error bound multiplies.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

@@ -98,6 +98,7 @@ class Job:
     """Another job's variant, given in order to get that job's kernels."""
 
     varying: ClassVar = ("problem", "plan", "bias_stride")
+    """The fields that may differ between calls which share their compiled kernels."""
 
     def launches(self) -> Launches:
         """List the launches in order: the table of taps, the scales, the split, the product and the guard."""

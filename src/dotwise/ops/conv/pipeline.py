@@ -1,4 +1,8 @@
-"""Run a convolution by its route, one pass after another. Autograd lies above this."""
+"""Run a convolution by its route, one pass after another. Autograd lies above this.
+
+A route has a step for each pass. Its `way` is our kernels with a split or without ("direct"), a plain
+product, a scheme's "pieces" in PyTorch operations, or PyTorch's kernel.
+"""
 
 from collections.abc import Callable
 from functools import partial

@@ -3,6 +3,9 @@
 fprop is the forward pass, dgrad the input's gradient, and wgrad the weight's. A tap is one position of the
 filter. The split lays an image out in **cells**, each a pixel or a zero of the padding, and a stride deals
 those out to several **phases**.
+
+A window is the part of an image that one output pixel sums over, and a chunk is as many channels as one block
+holds.
 """
 
 from collections.abc import Iterator
@@ -77,6 +80,7 @@ class Plan:
     """Into how many parts the cells of wgrad are cut, at most."""
 
     varying: ClassVar = ("slices",)
+    """The fields that may differ between calls which share their compiled kernels."""
 
     def __str__(self) -> str:
         slices = f", pixels in up to {self.slices} slices" if self.slices > 1 else ""

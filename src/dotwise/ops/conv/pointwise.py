@@ -1,4 +1,7 @@
-"""Run a filter of one tap, one as large as the image, or a patch embedding as a product of `ops.gemm`."""
+"""Run a filter of one tap, one as large as the image, or a patch embedding as a product of `ops.gemm`.
+
+A tap is one position of the filter. wgrad is the weight's gradient.
+"""
 
 from collections.abc import Callable
 from math import prod

@@ -1,4 +1,8 @@
-"""The small convolution on which a job's kernels prove themselves. No size is compiled into them."""
+"""The small convolution on which a job's kernels prove themselves. No size is compiled into them.
+
+A probe runs once on a card or a Triton that has not passed the GPU tests, and its result is held against
+float64.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,6 +23,7 @@ from dotwise.runtime.shapes import Strided
 
 WINDOW = Window((2, 1), (1, 1), (1, 1), 1)
 WIDE, NARROW, TAPS = (13, 14), (7, 14), (3, 3)
+"""The sizes of the input, the output and the filter."""
 IMAGES = 3
 
 

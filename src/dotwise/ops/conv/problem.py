@@ -3,6 +3,8 @@
 `input` and `output` are those of an ordinary convolution. A transposed one is the same convolution run
 backwards, so its own input is `output` here. Either way the weight's sizes are the output's channels, the
 input's channels in a group, and the taps.
+
+A tap is one position of the filter.
 """
 
 from collections.abc import Sequence

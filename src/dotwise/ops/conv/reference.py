@@ -1,4 +1,8 @@
-"""A scheme's convolution in PyTorch operations, for devices that run no kernels."""
+"""A scheme's convolution in PyTorch operations, for devices that run no kernels.
+
+A value is faint if it is so small beside the largest of its row that its pieces lose bits. A row's shift is
+the exponent of the power of two by which the split scales it.
+"""
 
 import torch
 from torch import Tensor

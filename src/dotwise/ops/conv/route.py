@@ -1,4 +1,8 @@
-"""Turn the policy's choice for each pass of a convolution into the route of the call."""
+"""Turn the policy's choice for each pass of a convolution into the route of the call.
+
+A route says who runs a call, and a plan which kernels and tiles. A kernel that has failed is barred from all
+routes. An `imitation` is set where Triton's interpreter stands in for a GPU.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple

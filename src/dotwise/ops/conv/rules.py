@@ -1,4 +1,8 @@
-"""What the routing policy needs to know of a pass of a convolution."""
+"""What the routing policy needs to know of a pass of a convolution.
+
+A pass can run on the split's pieces, on the direct kernels that need no split, or as a plain product. With
+`named`, the caller has asked for a scheme, which must run whatever it costs.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace

@@ -1,4 +1,7 @@
-"""The public functions `matmul`, `linear` and `explain`."""
+"""The public functions `matmul`, `linear` and `explain`.
+
+A mixed product takes 16-bit operands at their float32 values, and adds in float32.
+"""
 
 import torch
 from torch import Tensor

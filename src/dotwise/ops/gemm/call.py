@@ -1,4 +1,7 @@
-"""A product as a `Call`, which is how the drop-in, the report and the benchmark see it."""
+"""A product as a `Call`, which is how the drop-in, the report and the benchmark see it.
+
+A judge holds a result's exact values in float64, and the magnitudes that its error bound multiplies.
+"""
 
 from dataclasses import dataclass
 from math import prod

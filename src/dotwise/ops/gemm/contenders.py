@@ -1,4 +1,7 @@
-"""The ways to multiply float32 matrices that exist on a device."""
+"""The ways to multiply float32 matrices that exist on a device.
+
+`dotwise bench` times them side by side.
+"""
 
 from collections.abc import Callable
 from functools import partial

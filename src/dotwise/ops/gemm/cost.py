@@ -2,6 +2,9 @@
 
 They lean PyTorch's way, so that a close call is left to it: its kernel is taken to run at its best on every
 shape, and ours must win both in a loop of calls and in one call that is waited for.
+
+A plan splits its operands into pieces beforehand, or in the product kernel's registers. A wave is as many
+tiles as run at once.
 """
 
 from math import ceil

@@ -1,4 +1,7 @@
-"""The drop-in's handling of `_grouped_mm`, by which a mixture of experts runs all its experts at once."""
+"""The drop-in's handling of `_grouped_mm`, by which a mixture of experts runs all its experts at once.
+
+The groups are runs of A's rows, of B's columns or of K. Only the device reads where they end.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass

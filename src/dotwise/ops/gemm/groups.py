@@ -1,4 +1,8 @@
-"""The groups of a grouped product as plain products, for its reference and for estimates."""
+"""The groups of a grouped product as plain products, for its reference and for estimates.
+
+`grouped` names the size that the groups share out: "m", "n" or "k". A judge holds a result's exact values in
+float64, and the magnitudes that its error bound multiplies.
+"""
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -14,7 +18,7 @@ ALL = slice(None)
 
 
 def judge_groups(a: Tensor, b: Tensor, grouped: str, ends: Sequence[int], rows: int | None = None) -> Judge:
-    """Return a judge of all groups together, or of so many rows of each. `grouped` is as in `Problem`."""
+    """Return a judge of all groups together, or of so many rows of each."""
     judges = [(judge_product(a[x], b[y], NO_ADDITION, rows), z) for x, y, z in index_groups(grouped, ends)]
 
     def pick(result: Tensor) -> Tensor:

@@ -1,4 +1,8 @@
-"""Turn a plan into launches: what each kernel is told, and which buffers lie between them."""
+"""Turn a plan into launches: what each kernel is told, and which buffers lie between them.
+
+A presplit operand is cut into pieces by a launch of its own. A streamed one is cut in registers as the
+product reads it. The epilogue scales the product and adds the bias.
+"""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -72,6 +76,7 @@ class Job:
     """The shape and strides that the caller gets for the result's memory, if they differ from `shape`."""
 
     varying: ClassVar[tuple[str, ...]] = ("problem", "plan", "shape", "epilogue", "layout")
+    """The fields that may differ between calls which share their compiled kernels."""
 
     def launches(self) -> Launches:
         """List the launches in order: any gathering, the split, the product, the guard and split-K's sum."""

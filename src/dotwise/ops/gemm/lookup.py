@@ -1,6 +1,9 @@
 """Check a call and find its route, once for each combination of shapes, strides, precision and device.
 
 A small product takes PyTorch a few microseconds, so a repeated call costs one lookup and no more.
+
+A route says who runs a call, and a plan which kernels and tiles. A kernel that has failed is barred from all
+routes. An `imitation` is set where Triton's interpreter stands in for a GPU.
 """
 
 from typing import Any, NamedTuple

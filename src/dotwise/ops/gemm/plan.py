@@ -1,4 +1,9 @@
-"""The plans of a product: which kernels can compute a problem, and with which tiles."""
+"""The plans of a product: which kernels can compute a problem, and with which tiles.
+
+A presplit operand is cut into pieces by a launch of its own. A streamed one is cut in registers as the
+product reads it. The guard recomputes the elements that the split may have spoiled. A level may choose any
+plan, while a named scheme has one.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -98,6 +103,7 @@ class Plan:
     to the guard. Only a level may do so, since it changes bits."""
 
     varying: ClassVar = ("slices",)
+    """The fields that may differ between calls which share their compiled kernels."""
 
     def __str__(self) -> str:
         kind = "one operand split, and one triangle mirrored" if self.mirrored else self.split.value

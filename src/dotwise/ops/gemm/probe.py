@@ -1,6 +1,9 @@
 """The small problem on which a job's kernels prove themselves.
 
 It keeps all that is compiled in: which strides are 0 or 1, and what divides the sizes, strides and addresses.
+
+A probe runs once on a card or a Triton that has not passed the GPU tests, and its result is held against
+float64.
 """
 
 from dataclasses import replace

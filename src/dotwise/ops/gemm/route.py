@@ -1,4 +1,8 @@
-"""Turn the policy's choice for a product into a route, and meet a level's promise where it declines."""
+"""Turn the policy's choice for a product into a route, and meet a level's promise where it declines.
+
+A route says who runs a call: our kernels, PyTorch's kernel, or the reference in PyTorch operations. A level
+promises an error bound, and a scheme fixes the arithmetic.
+"""
 
 from dataclasses import dataclass, replace
 from functools import cached_property

@@ -1,4 +1,7 @@
-"""A small product for each kernel that a level may take, with data that reach each branch of the guard."""
+"""A small product for each kernel that a level may take, with data that reach each branch of the guard.
+
+`dotwise calibrate` runs each trial, and holds its result against float64.
+"""
 
 from dataclasses import replace
 from functools import partial

@@ -2,6 +2,8 @@
 
 This runs below autograd, so the tensors are plain memory. Whatever is doubtful goes back to PyTorch, which
 then raises its own errors.
+
+A `Kind` is the record of one sort of factorisation or solve.
 """
 
 from math import prod

@@ -1,4 +1,7 @@
-"""A factorisation or a solve, behind the `Call` interface that all operators share."""
+"""A factorisation or a solve, behind the `Call` interface that all operators share.
+
+A `Kind` is the record of one sort of factorisation or solve. `given` holds a call's arguments.
+"""
 
 from contextlib import nullcontext
 from dataclasses import dataclass, replace

@@ -1,4 +1,7 @@
-"""The factorisations and solves that `bench` and `calibrate` run, and the ways to run them on a device."""
+"""The factorisations and solves that `bench` and `calibrate` run, and the ways to run them on a device.
+
+A `Kind` is the record of one sort of factorisation or solve.
+"""
 
 import time
 from collections.abc import Callable

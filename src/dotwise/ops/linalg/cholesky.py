@@ -1,6 +1,9 @@
 """Cholesky's factorisation, and the inverse from its factor.
 
 `steps` does each operation on blocks: by our kernels, by PyTorch's, or as an estimate.
+
+A plan cuts the matrix into panels of columns, and leaves a last block, the tail, whole. A batch of up to
+`LOOPED` matrices is factorised one by one.
 """
 
 from collections.abc import Iterator

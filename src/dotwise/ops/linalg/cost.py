@@ -21,7 +21,7 @@ from dotwise.runtime.shapes import Strided
 from dotwise.split.operand import SECTOR
 
 STEP_HOST = 50e-6
-"""Host time of a step."""
+"""The host's seconds for one operation on blocks."""
 SHARED_SM = 0.68
 """The share of its lone time that a program of the substitution takes when several share an SM."""
 TORCH_QR_START = 50e-6

@@ -35,6 +35,7 @@ class Update(Job):
     """A limit on the product kernel's programs, which would otherwise take every SM until they are done."""
 
     varying: ClassVar = (*Job.varying, "programs")
+    """The fields that may differ between calls which share their compiled kernels."""
 
     @property
     def sampled(self) -> bool:

@@ -17,9 +17,9 @@ from dotwise.runtime.shapes import spelt
 SHARE, TENSOR_CORE_SHARE = 0.9, 0.46
 """The shares of a card's rates that cuDNN's large products reach, without and with tensor cores."""
 STEP_SLOWNESS = 1.5
-"""How much longer its products take for each FLOP within a step."""
+"""How much longer cuDNN's products take for each FLOP within a step."""
 GATE_BYTES = {False: 20, True: 28}
-"""The bytes that it moves for each value of the gates. The key tells whether the pass is backward."""
+"""The bytes that cuDNN moves for each value of the gates. The key tells whether the pass is backward."""
 START = {False: 150e-6, True: 450e-6}
 """cuDNN's time for the smallest layer."""
 STEP = {False: 13e-6, True: 18e-6}

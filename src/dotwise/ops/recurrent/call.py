@@ -1,4 +1,7 @@
-"""A pass of a recurrent layer as a `Call`, which is how the drop-in and the report see it."""
+"""A pass of a recurrent layer as a `Call`, which is how the drop-in and the report see it.
+
+`given` holds a call's arguments. `bound` is a multiple of the error that the same steps make in float32.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -2,6 +2,9 @@
 
 A chain is one block of sequences in one direction. Its steps follow each other, and chains do not wait for
 each other.
+
+A step is a product and then the cell's pointwise work. The resident kernel holds the whole weight in
+registers, and the other works by tiles.
 """
 
 from math import ceil

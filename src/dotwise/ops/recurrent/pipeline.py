@@ -21,7 +21,11 @@ from dotwise.ops.recurrent.reference import drop
 
 
 class Saved(NamedTuple):
-    """What a layer's backward pass needs. All but the input are named as in the kernel's `Buffers`."""
+    """What a layer's backward pass needs, in rows.
+
+    `kept` is an LSTM's cell state before the step, or the hidden share of a GRU's new gate. `previous` is the
+    hidden state before the step, and `projected` the projection's input.
+    """
 
     input: Tensor
     gates: Tensor

@@ -1,4 +1,8 @@
-"""The small layer on which a job's kernels prove themselves."""
+"""The small layer on which a job's kernels prove themselves.
+
+A probe runs once on a card or a Triton that has not passed the GPU tests, and its result is held against
+float64.
+"""
 
 from functools import partial
 

@@ -16,7 +16,10 @@ Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 
 class Step(NamedTuple):
-    """The values of one step, with the names of the kernel's `Buffers`."""
+    """The values of one step: the gates' activations, and the hidden state before and after it.
+
+    `kept` is an LSTM's cell state before the step, or the hidden share of a GRU's new gate.
+    """
 
     gates: tuple[Tensor, ...]
     kept: Tensor

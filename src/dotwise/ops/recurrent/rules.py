@@ -1,4 +1,8 @@
-"""What the routing policy needs to know of a pass of a recurrent layer."""
+"""What the routing policy needs to know of a pass of a recurrent layer.
+
+With `named`, the caller has asked for a scheme, which must run whatever it costs. A chain is one block of
+sequences in one direction, and each of its tiles takes a ticket.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace

@@ -1,6 +1,10 @@
 """Load an operand's blocks by TMA, split them in registers, and keep the statistics of their rows.
 
 A block is the half of a tile's rows that one consumer warpgroup takes.
+
+A ring is the stages of shared memory that a producer warp fills, and `count` the number of stages that have
+passed through it. `ACROSS` is set if neighbours in memory belong to different rows. A row's scale follows its
+largest value so far, so earlier sums are rescaled when that grows.
 """
 
 from typing import Any, NamedTuple

@@ -62,6 +62,7 @@ def in_parts(x: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def store_in_parts(out_tile: OutputTile, out: Output, products: gl.tensor, STORED: gl.constexpr) -> None:
+    """Store a tile a part at a time, in the layout `STORED`."""
     parts = in_parts(products)
     for part in gl.static_range(len(parts)):
         store_part(out_tile, out, parts[part], part * PART, STORED)

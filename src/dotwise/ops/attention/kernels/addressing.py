@@ -35,7 +35,8 @@ class Buffers(NamedTuple):
     """The factor on the weights that dropout keeps."""
     key_descales: Any
     value_descales: Any
-    """The inverse scales of the channels of the two operands that were split last."""
+    """The fields `key_descales` and `value_descales` hold the inverse scales of the channels of the two
+    operands that were split last."""
     codes: Any
     """Each key's random number for dropout."""
     verdicts: Any

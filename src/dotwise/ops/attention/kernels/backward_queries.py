@@ -6,6 +6,9 @@ attention.
 
 P is the attention weights, dO the output's gradient, and dP and dS the gradients of the weights and of the
 scores.
+
+A descale is the inverse of the power of two by which a row or a channel was scaled for its split. A faint
+value is one whose pieces lose bits. A flagged head is recomputed by a later kernel.
 """
 
 from typing import Any, NamedTuple

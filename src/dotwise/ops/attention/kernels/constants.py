@@ -1,4 +1,8 @@
-"""The records that are compiled into the kernels. Nothing here imports Triton."""
+"""The records that are compiled into the kernels. Nothing here imports Triton.
+
+A main kernel holds a tile of one operand in pieces, and streams blocks of the others past it. A faint value
+is one whose pieces lose bits.
+"""
 
 from dataclasses import dataclass
 

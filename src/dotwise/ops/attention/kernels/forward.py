@@ -2,6 +2,9 @@
 
 `FORM` holds the options that are compiled in. The guard flags a row that faint values may have spoiled, and a
 later kernel recomputes it.
+
+A descale is the inverse of the power of two by which a row or a channel was scaled for its split. A faint
+value is one whose pieces lose bits. A term is a block of weights, scaled and split.
 """
 
 from typing import Any, NamedTuple

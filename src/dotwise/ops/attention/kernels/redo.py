@@ -4,6 +4,9 @@ Sums are taken in float64. Scores and weights are rounded to float32, so Inf and
 PyTorch's unfused path, except that they never cross a causal mask. The kernels are persistent, and end at
 once unless a flag is up. The forward pass replaces single rows, and the backward pass all gradients of a key
 head.
+
+dO is the output's gradient, and dP and dS are the gradients of the attention weights and of the scores. `g`
+is a block of dO. `FORM` holds the options that are compiled in.
 """
 
 from typing import Any, NamedTuple

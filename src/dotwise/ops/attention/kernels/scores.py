@@ -2,6 +2,9 @@
 
 A block's `rows` are queries, and its columns are the keys from `start` on. With `OF_KEYS` the rows are keys,
 and the columns are queries.
+
+`FORM` holds the options that are compiled in. A code is a query's or a key's random number for dropout. A
+faint value is one whose pieces lose bits.
 """
 
 from math import e, log2

@@ -1,4 +1,7 @@
-"""The query statistics, which the dQ kernel leaves for the kernels after it."""
+"""The query statistics, which the dQ kernel leaves for the kernels after it.
+
+dQ is the queries' gradient, and dO the output's.
+"""
 
 from typing import Any, NamedTuple
 

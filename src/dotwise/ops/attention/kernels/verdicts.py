@@ -5,6 +5,8 @@ kernel.
 
 An allowance is the largest scale that a tile may have before its faint values count as harmful. One is for
 the scores, and one for dP, the gradients of the weights.
+
+A faint value is one whose pieces lose bits. A flagged head is recomputed in float64.
 """
 
 import triton

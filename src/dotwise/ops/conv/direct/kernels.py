@@ -4,6 +4,9 @@ A program **holds** a tile of pixels of one tensor, and each filter tap **reads*
 offset from them. fprop and wgrad hold the output's pixels, and dgrad holds the input's. A filter is taken
 in **lines** along its last axis, and each line in unrolled **strips** of taps.
 A depthwise weight is contiguous.
+
+fprop is the forward pass, dgrad the input's gradient, and wgrad the weight's. `FORM` holds the options that
+are compiled in.
 """
 
 from typing import Any, NamedTuple
@@ -15,6 +18,7 @@ from dotwise.language import tl_dot
 from dotwise.ops.conv.kernels.addressing import lanes_down, load_flat, unravel
 
 REDUCED_SLICES, REDUCED_VALUES = tl.constexpr(32), tl.constexpr(32)
+"""The slices and the values that a program of wgrad's last launch adds at a time."""
 
 
 class Strides(NamedTuple):
@@ -29,7 +33,7 @@ class Window(NamedTuple):
     """On each axis, tap t of held place p reads place p * stride + start + t * dilation.
 
     In dgrad the dilation is negative, and that place counts only if the layer's stride divides it.
-    `held_sizes` and `taps` have a `Divisor` for each axis.
+    `held_sizes` and `taps` have a number for each axis, with the factor that divides by it quickly.
     """
 
     pixels: Any

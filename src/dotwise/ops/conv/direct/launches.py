@@ -1,6 +1,9 @@
 """Turn the plan of a direct convolution into launches.
 
 fprop is the forward pass, dgrad the input's gradient, and wgrad the weight's.
+
+A program holds a tile of the output's pixels, or in dgrad of the input's, and each filter tap reads the other
+tensor.
 """
 
 from dataclasses import dataclass, replace
@@ -23,7 +26,7 @@ WARPS, STAGES = 4, 3
 
 
 class Variant(NamedTuple):
-    """What is compiled in about the layouts. `kernels.py` says which tensor is read and which is held."""
+    """What is compiled in about the layouts."""
 
     read_in_vectors: bool
     held_in_vectors: bool
@@ -41,6 +44,7 @@ class DirectJob:
     bias_stride: int | None = None
 
     varying: ClassVar = ("problem", "plan", "bias_stride")
+    """The fields that may differ between calls which share their compiled kernels."""
 
     def launches(self) -> Launches:
         shape, strides, _ = self.problem.tensors[2]

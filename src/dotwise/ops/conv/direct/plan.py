@@ -71,6 +71,7 @@ class DirectPlan:
 
     scheme: ClassVar = IEEE
     varying: ClassVar = ("slices",)
+    """The fields that may differ between calls which share their compiled kernels."""
 
     def __str__(self) -> str:
         method = "an implicit GEMM" if self.form.filters else "depthwise sums"

@@ -9,6 +9,9 @@ A value is **faint** if it is so small beside its scale that its float16 pieces 
 filter is **unusual** if it is huge, has faint values or has a single term, and the split then raises a flag.
 A **tap** is one position of the filter. With a stride, dgrad's pixels fall into **phases**, by the taps that
 reach them.
+
+fprop is the forward pass, dgrad the input's gradient, and wgrad the weight's. A row's shift is the exponent
+of the power of two by which the split scales it.
 """
 
 from typing import Any, NamedTuple

@@ -2,6 +2,8 @@
 
 A tap is one position of the filter. The split lays an image out in **cells**, each a pixel or a zero of the
 padding, and a stride deals those out to several **phases**.
+
+dgrad is the input's gradient.
 """
 
 from typing import Any, NamedTuple

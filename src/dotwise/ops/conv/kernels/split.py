@@ -5,6 +5,9 @@ It comes from the finite values alone, so Inf and NaN spoil only the sums that t
 operations are on integers, and so give the same bits in any order.
 
 A slab is one chunk of one group's channels, and a place is a pixel or a zero of the padding.
+
+wgrad is the weight's gradient. A value is faint if its pieces lose bits, and a term is any nonzero value.
+`SIDE` is 0 for the first operand, and 1 for the second.
 """
 
 from typing import Any, NamedTuple

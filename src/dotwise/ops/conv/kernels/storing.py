@@ -3,6 +3,9 @@
 A **shift** is the exponent of the power of two by which the split has scaled an image, a filter or a channel.
 
 A unit of wgrad's rows is one chunk of channels at one position of the filter.
+
+fprop is the forward pass, dgrad the input's gradient, and wgrad the weight's. The corrections are the
+products with a low piece.
 """
 
 import triton

@@ -4,6 +4,9 @@ It works from memory, a strip at a time, so that it takes no registers from the 
 
 A `Panel` is the rows of A, or the columns of B, that one tile needs. The split has left each row's **shift**,
 which is the exponent of its scale, and a count of its **faint** values, whose pieces lose bits.
+
+A row with a single nonzero value gives one exact product. With `RECOMPUTE`, a tile with many spoiled elements
+is first redone in bfloat16 pieces. A flag is up if it holds the call's `epoch`.
 """
 
 import triton

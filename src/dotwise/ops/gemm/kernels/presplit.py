@@ -2,6 +2,11 @@
 
 Each row has been scaled by a power of two, which is undone as the tile is stored. The guard then recomputes
 any element that the split may have spoiled.
+
+A scheme's `corrections` are its products with a low piece, whose sum is divided by its `lift`. If its `steps`
+is None, the main product stays on the tensor cores for all of K. With `SAMPLED`, the split pass has tried the
+guard's test on a few elements. If most fail, the kernel ends at once and leaves every tile to the guard.
+`GROUPED` is "rows" or "k" if `ends` cuts that dimension into groups, and is empty for a plain product.
 """
 
 import triton

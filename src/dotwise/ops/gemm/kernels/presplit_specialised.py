@@ -2,6 +2,12 @@
 
 The kernel is persistent, so the next tile's pieces arrive while this tile's result is stored. The arithmetic
 is that of `presplit`, bit for bit.
+
+A ring is the stages of shared memory that a producer warp fills, and `count` the number of stages that have
+passed through it. A row's shift is the exponent of the power of two by which the split scales it. The split
+pass has flagged the rows whose low pieces are not all zero, by storing the call's `epoch`. With `SAMPLED`,
+the split pass has tried the guard's test on a few elements. If most fail, the kernel ends at once and leaves
+every tile to the guard.
 """
 
 from triton.experimental import gluon

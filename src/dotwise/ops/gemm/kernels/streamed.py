@@ -1,4 +1,8 @@
-"""The product for skinny shapes, which splits the large operand, A, in registers as it reads it."""
+"""The product for skinny shapes, which splits the large operand, A, in registers as it reads it.
+
+A row's shift is the exponent of the power of two by which the split scales it. A row is unusual if it is
+huge, has a single term, or has values whose pieces lose bits. The guard then reviews the tile.
+"""
 
 import triton
 import triton.language as tl

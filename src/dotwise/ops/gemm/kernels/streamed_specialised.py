@@ -4,6 +4,9 @@ A producer warp loads by TMA, and two consumer warpgroups take half of a tile's 
 in step, so one splits or stores while the other uses the tensor cores. With B split beforehand, the bits are
 those of `streamed`. A tile may then be wider than it is tall, and its columns fall into parts that share each
 split of A.
+
+A ring is the stages of shared memory that a producer warp fills, and `count` the number of stages that have
+passed through it. A row's shift is the exponent of the power of two by which the split scales it.
 """
 
 from typing import Any, NamedTuple
@@ -220,7 +223,7 @@ def consume_tiles(
     A_IN_SMEM: gl.constexpr,
     STORED: gl.constexpr,
 ) -> None:
-    """Run one consumer warp group, which splits its rows of A, sums their products and stores them.
+    """Run one consumer warpgroup, which splits its rows of A, sums their products and stores them.
 
     The first tile of each row records that row's statistics, for the guard.
     """

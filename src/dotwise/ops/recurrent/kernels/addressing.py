@@ -4,6 +4,8 @@ A **row** is one sequence at one step. Rows lie step by step, as in a packed seq
 values of all directions. A **state** holds the latest values of each direction and sequence.
 
 A **chain** is one block of sequences in one direction, and a **turn** counts a pass's steps in its own order.
+
+A gate is the sum of two shares: the input's and the hidden state's. `FORM` is the plan.
 """
 
 from typing import Any, NamedTuple
@@ -33,7 +35,7 @@ class Buffers(NamedTuple):
     input_grads: Any
     """Rows of the gradient of the input's share of the gates."""
     hidden_grads: Any
-    """The same for the hidden state's share, which differs only in a GRU."""
+    """Rows of the gradient of the hidden state's share, which differs from the input's only in a GRU."""
 
 
 class Sizes(NamedTuple):

@@ -1,6 +1,8 @@
 """The pointwise arithmetic of a step, forward and backward, with the gates in PyTorch's order.
 
 The number of gates tells the cell: an LSTM has 4, a GRU 3, and a plain RNN 1.
+
+`kept` is an LSTM's cell state before the step, or the hidden term of a GRU's new gate.
 """
 
 import triton
@@ -35,9 +37,9 @@ def tanh(x: tl.tensor) -> tl.tensor:
 def run_cell(
     inputs: tl.tuple, hidden: tl.tuple, before: tl.tensor, cell: tl.tensor, RELU: tl.constexpr
 ) -> tl.tuple:
-    """Return the gates' activations, the value that `Buffers.kept` holds, and the next two states.
+    """Return the gates' activations, a value to keep for the backward pass, and the next two states.
 
-    `inputs` and `hidden` are the two shares of each gate. `before` and `cell` are the states so far.
+    `inputs` and `hidden` are the two terms of each gate. `before` and `cell` are the states so far.
     """
     kept = cell
     if len(inputs) == 4:
@@ -65,7 +67,7 @@ def differentiate_cell(
     before: tl.tensor,
     RELU: tl.constexpr,
 ) -> tl.tuple:
-    """Return the gradients of the gates' two shares, and what is `carried` on to the step before.
+    """Return the gradients of the gates' two terms, and what is `carried` on to the step before.
 
     That is the gradient of an LSTM's cell state, or what a GRU's update gate lets through of `grad`.
     """

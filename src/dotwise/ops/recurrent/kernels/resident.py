@@ -2,6 +2,9 @@
 
 What does not fit there spills to the SM's own cache. The products are plain FMA, and no program waits for
 another.
+
+A row is one sequence at one step, and a turn counts a pass's steps in its own order. `at` holds the layer's
+buffers, and `FORM` is the plan.
 """
 
 import triton

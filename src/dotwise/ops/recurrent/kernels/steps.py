@@ -4,6 +4,9 @@ A step has **phases**: a product and a cell, and two more for a projection. Each
 Programs take the tiles in order, by drawing tickets, and each waits until the phase before is done for its
 **chain**, which is one block of sequences in one direction. A program only ever waits for earlier tickets,
 which running programs hold. So the kernel cannot deadlock, however few of its programs fit the GPU.
+
+A turn counts a pass's steps in its own order. `at` holds the layer's buffers, and `FORM` is the plan. Each
+slice of a product's K leaves its partial sums in `sums`.
 """
 
 import triton

@@ -82,7 +82,7 @@ def own_keys(geometry: Geometry, first: gl.tensor, GROUP: gl.constexpr, TILE: gl
 def consume_forward(
     GROUP: gl.constexpr, given: gl.tuple, FORM: gl.constexpr, TILE: gl.constexpr, _: gl.constexpr
 ) -> None:
-    """Run one consumer warp group of the forward pass: S = Q Kᵀ, the online softmax, and O += P V."""
+    """Run one consumer warpgroup of the forward pass: S = Q Kᵀ, the online softmax, and O += P V."""
     SCHEME: gl.constexpr = FORM.scheme
     VALUES: gl.constexpr = FORM.values
     BLOCK: gl.constexpr = TILE.block
@@ -117,7 +117,7 @@ def consume_forward(
 def consume_dq(
     GROUP: gl.constexpr, given: gl.tuple, FORM: gl.constexpr, TILE: gl.constexpr, _: gl.constexpr
 ) -> None:
-    """Run one consumer warp group of dQ: recompute P, take dP = dO Vᵀ, and add dS K."""
+    """Run one consumer warpgroup of dQ: recompute P, take dP = dO Vᵀ, and add dS K."""
     SCHEME: gl.constexpr = FORM.scheme
     KEYS: gl.constexpr = FORM.keys
     BLOCK: gl.constexpr = TILE.block
@@ -175,7 +175,7 @@ def read_statistic(ring: gl.tuple, stage: gl.tensor, FIELD: gl.constexpr, querie
 def consume_dkdv(
     GROUP: gl.constexpr, given: gl.tuple, FORM: gl.constexpr, TILE: gl.constexpr, WANTED: gl.constexpr
 ) -> None:
-    """Run one consumer warp group of dK and dV: recompute P, and add dSᵀ Q and Pᵀ dO."""
+    """Run one consumer warpgroup of dK and dV: recompute P, and add dSᵀ Q and Pᵀ dO."""
     SCHEME: gl.constexpr = FORM.scheme
     KEYS: gl.constexpr = FORM.keys
     VALUES: gl.constexpr = FORM.values

@@ -1,4 +1,8 @@
-"""A consumer's asynchronous products. Each is started, and waited for once other work has been done."""
+"""A consumer's asynchronous products. Each is started, and waited for once other work has been done.
+
+A main kernel holds a tile of one operand in pieces, and streams blocks of the others past it. A head's
+channels come in chunks of one width.
+"""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
