@@ -1,4 +1,7 @@
-"""Check a call of `tl_dot` while its kernel compiles, and plan it for the target that it compiles for."""
+"""Check a call of `tl_dot` while its kernel compiles, and plan it for the target that it compiles for.
+
+The plan says which instructions do the dot: `tl.dot` as it is, on pieces, or a chain of FMA.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace

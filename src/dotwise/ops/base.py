@@ -1,6 +1,9 @@
 """What an operator gives, so that the drop-in, the report, `explain` and `dotwise bench` can serve it.
 
 A call is routed, and then run by `follow`, which routes it again if a kernel fails.
+
+A kernel that has failed is barred from all routes. A shortcut launches a repeated call with no further
+checks. A watcher, such as the report, is shown each call that the drop-in sees.
 """
 
 from abc import ABC, abstractmethod

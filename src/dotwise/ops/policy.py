@@ -5,6 +5,9 @@ Nothing is timed, so the same call always takes the same route. An operator give
 A forward pass that needs our backward pass must also win together with it. Kernels in Gluon come first, and
 the portable ones count where those are absent or barred. Sizes are rounded up to five significant bits, or
 four for images, so that like shapes share one choice. The limits that protect accuracy see exact sizes.
+
+A level promises an error bound, and takes our kernels only where they are faster. A scheme fixes the
+arithmetic, and runs whenever it is named. A kernel that has failed is barred.
 """
 
 from abc import ABC, abstractmethod

@@ -1,4 +1,7 @@
-"""Data for the small problems on which kernels prove themselves."""
+"""Data for the small problems on which kernels prove themselves.
+
+Such a problem is a probe, and its result is held against float64.
+"""
 
 import torch
 from torch import Tensor

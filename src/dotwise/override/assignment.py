@@ -1,4 +1,8 @@
-"""`assign`: a precision for each module, through PyTorch's module hooks."""
+"""`assign`: a precision for each module, through PyTorch's module hooks.
+
+A region is the work inside one module, with its precision. In a 16-bit model, `Widening` gives its products
+float32 results. In compiled code the hooks leave marks in the graph instead.
+"""
 
 import sys
 from collections.abc import Callable, Mapping

@@ -1,4 +1,9 @@
-"""Kernels in Python that stand in for PyTorch's, and hand back what they do not take."""
+"""Kernels in Python that stand in for PyTorch's, and hand back what they do not take.
+
+A slot is one operator's kernel for one dispatch key. A watcher, such as the report, is shown each call that
+the drop-in sees. A region is the call of a module to which `assign` has given a precision. A shortcut
+launches a repeated call with no further checks.
+"""
 
 import time
 from collections.abc import Callable

@@ -1,6 +1,8 @@
 """The two marks that `enabled` and `assign` leave in a compiled function, around what they cover.
 
 The compiler's front end puts them into its graph, which is then traced, or run as it stands.
+
+`Rewriting` is the dispatch mode that writes dotwise's operators into a graph between two marks.
 """
 
 import sys

@@ -1,4 +1,7 @@
-"""`enabled`: the drop-in for the length of a block, or of a function of any kind."""
+"""`enabled`: the drop-in for the length of a block, or of a function of any kind.
+
+A scope is one open block. In compiled code a block leaves two marks in the graph instead.
+"""
 
 import inspect
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable

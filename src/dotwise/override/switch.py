@@ -1,4 +1,9 @@
-"""`enable` and `disable`: the state that is in force, and the hooks that it needs."""
+"""`enable` and `disable`: the state that is in force, and the hooks that it needs.
+
+A choice is what one call of `enable`, `enabled` or `disable` has asked for. A scope holds the choice of the
+process, or of one block. A watcher, such as the report, is shown each call that the drop-in sees. A slot is
+one operator's kernel for one dispatch key.
+"""
 
 import threading
 from collections import defaultdict

@@ -2,6 +2,9 @@
 
 A block holds for the thread that entered it. A thread with no block of its own follows the main thread. It
 also follows a block during which it was started, as a worker of that block would, unless that is coarser.
+
+A precision's grade is lower the more accurate it is. A span is a run of autograd nodes that were made under
+one precision.
 """
 
 import sys
@@ -96,7 +99,7 @@ def for_call(operator: str, setting: Callable[[], str], spare: int = 0) -> Choic
     """Return the choice that holds for a call now, and remember it for that call's backward pass.
 
     In a backward pass it is no coarser than that of the forward pass. `setting` gives PyTorch's own for the
-    operator, and `spare` is as for `history.extend`.
+    operator, and `spare` is the number of autograd nodes that will be made after the call's kernel.
     """
     scope = shared or in_force()
     choice, start = scope.choice, scope.start

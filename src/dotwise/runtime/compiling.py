@@ -3,6 +3,8 @@
 Triton's front end holds Python's lock, and that of 3.6 changes the filters of warnings. So kernels go through
 it one by one while the caller waits, and the rest of the work overlaps. Kernels that will be needed later are
 left to other processes, by `compiling_ahead`.
+
+A launch's `binary` is a key that is equal for launches which compile to the same code.
 """
 
 import sys

@@ -1,4 +1,7 @@
-"""The precision that holds for a Triton kernel that is launched now."""
+"""The precision that holds for a Triton kernel that is launched now.
+
+A mark is what `enabled` or `assign` leaves in a function while `torch.compile` traces it.
+"""
 
 from dotwise.hardware.devices import Device, locate
 from dotwise.numerics.schemes import LEVELS, is_float32, level_of

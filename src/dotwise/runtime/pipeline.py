@@ -1,4 +1,7 @@
-"""Run a list of launches over named buffers: allocate the results and the scratch memory, and launch."""
+"""Run a list of launches over named buffers: allocate the results and the scratch memory, and launch.
+
+A variant is the compiled kernels, which serve any sizes. A pipeline is a variant with the sizes of one shape.
+"""
 
 import itertools
 import threading

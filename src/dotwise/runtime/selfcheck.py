@@ -1,4 +1,8 @@
-"""Where the hardware table has no record of a run, kernels first prove themselves on a small problem."""
+"""Where the hardware table has no record of a run, kernels first prove themselves on a small problem.
+
+A variant is a list of compiled kernels, for any sizes. A judge holds a result's exact values in float64, and
+the magnitudes that its error bound multiplies.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext

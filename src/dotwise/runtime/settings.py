@@ -29,7 +29,7 @@ def torch_setting(device_type: str) -> str:
 
 
 def cudnn_setting(device_type: str, precision: str | None, allowed: bool | None = None) -> str:
-    """Do as `setting_in_force` for cuDNN's convolutions, whose flag is on by default. ROCm does not read it.
+    """Return "tf32" if cuDNN's convolutions may use TF32, as by default, and otherwise or on ROCm "ieee".
 
     `allowed` stands for that flag in a call that brings its own, as a traced model's calls do.
     """

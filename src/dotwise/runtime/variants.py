@@ -2,6 +2,8 @@
 
 Describing launches takes a millisecond. So each kind of job is described once, on symbols, and the formula
 gives the sizes of any other job that would take the same branches and compile to the same kernels.
+
+A variant is a list of compiled kernels, and a pipeline is a variant with the sizes of one shape.
 """
 
 from collections.abc import Callable, Iterable
@@ -40,7 +42,7 @@ def find_pipeline(
 ) -> Pipeline:
     """Return the job's pipeline, and build its variant if it is the first of its kind.
 
-    `probe` makes the self-check of a job, and `later` is as for `selfcheck.build`.
+    `probe` makes the self-check of a job, and `later` gives launches that are worth compiling beside it.
     """
     branches, key = _roots, (type(job), device)
     while branch := branches.get(key):

@@ -1,6 +1,9 @@
 """QR factorisation by blocks of Householder's reflections. It takes any rank, and has LAPACK's signs.
 
 `steps` does each operation on blocks: by our kernels, by PyTorch's, or as an estimate.
+
+A panel's reflections multiply to I - y @ v.T, where v holds their vectors. A leaf is as many columns as our
+own kernel factorises at once.
 """
 
 from functools import partial
@@ -46,7 +49,7 @@ def factorise(steps: Steps, q: Tensor | None, r: Tensor, a: Tensor, dtype: torch
 
 
 def _by_leaves(steps: Steps, panel: Tensor, v: Tensor) -> Tensor:
-    """Do as `Steps.reflect`, a few columns at a time."""
+    """Factorise a panel a leaf at a time, write its vectors to v, and return their y."""
     for start in range(0, panel.shape[2], steps.plan.leaf):
         end = start + steps.plan.leaf
         vectors = v[:, start:, start:end]

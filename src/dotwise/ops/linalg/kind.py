@@ -1,4 +1,8 @@
-"""The record of one kind of factorisation or solve, which holds all that is particular to it."""
+"""The record of one kind of factorisation or solve, which holds all that is particular to it.
+
+`steps` does each operation on blocks: by our kernels, by PyTorch's, or as an estimate. `given` holds the
+call's arguments.
+"""
 
 from abc import ABC, abstractmethod
 from typing import Any

@@ -1,6 +1,8 @@
 """The launches of the kernels other than the product's.
 
 Each job reads its inputs, and all but `Reflection` and `Inner` write one output, "x".
+
+`Matrices` is the shape, strides and alignment of a batch.
 """
 
 from typing import NamedTuple
@@ -125,7 +127,7 @@ class Reflection(NamedTuple):
 
 
 class Inner(NamedTuple):
-    """The slices of `Steps.inner`, in float64. Its output, "sums", has a matrix for each slice."""
+    """The product a.T @ b in float64, in slices of the rows. Its output, "sums", has a matrix for each."""
 
     a: Matrices
     b: Matrices

@@ -1,4 +1,7 @@
-"""Least squares, by the normal equations in float64."""
+"""Least squares, by the normal equations in float64.
+
+They are a.T @ a @ x = a.T @ b, where a.T @ a is the Gram matrix. The `sides` are the columns of b.
+"""
 
 from collections.abc import Iterator
 from math import isfinite

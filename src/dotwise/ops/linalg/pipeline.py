@@ -1,4 +1,8 @@
-"""The steps of the blocked algorithms, run on our kernels."""
+"""The steps of the blocked algorithms, run on our kernels.
+
+A step is one operation on a batch of blocks, in place: a copy, an update c += sign * a @ b, a solve with a
+small triangle, an exchange of rows, or a panel's factorisation.
+"""
 
 from collections.abc import Callable
 from functools import cache

@@ -1,4 +1,8 @@
-"""The small problems on which each job's kernels prove themselves. They keep all that is compiled in."""
+"""The small problems on which each job's kernels prove themselves. They keep all that is compiled in.
+
+A probe runs once on a card or a Triton that has not passed the GPU tests, and its result is held against
+float64.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace

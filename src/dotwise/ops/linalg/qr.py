@@ -1,6 +1,9 @@
 """The record of the QR factorisation, and the choice among its methods.
 
 `steps` does each operation on blocks: by our kernels, by PyTorch's, or as an estimate.
+
+A leaf is as many columns as our own kernel factorises at once, and a panel as many as are applied to the rest
+together.
 """
 
 from collections.abc import Iterator

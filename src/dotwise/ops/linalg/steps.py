@@ -113,13 +113,13 @@ def swapped(x: Tensor, pivots: Tensor) -> Tensor:
 
 
 def inner(a: Tensor, b: Tensor) -> Tensor:
-    """Do as `Steps.inner`, on copies in float64."""
+    """Return a.T @ b from copies in float64, with the sums of the squares of b's columns as one more row."""
     b = b.double()
     return torch.cat([a.double().mT @ b, b.square().sum(1, keepdim=True)], 1)
 
 
 def reflect(a: Tensor, v: Tensor) -> Tensor:
-    """Do as `Steps.reflect`, by LAPACK's or cuSOLVER's factorisation."""
+    """Factorise a panel in place by LAPACK or cuSOLVER, and return the `block_reflector` of its vectors v."""
     factors, scales = torch.geqrf(a.double())
     a[:, : a.shape[2]] = factors[:, : a.shape[2]]
     factors.tril_(-1).diagonal(dim1=1, dim2=2).copy_(scales != 0)

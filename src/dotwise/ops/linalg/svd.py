@@ -1,4 +1,7 @@
-"""The SVD, from the eigenvectors of Gram matrices in float64."""
+"""The SVD, from the eigenvectors of Gram matrices in float64.
+
+The Gram matrix of x is x.T @ x. A matrix is graded if its rows or columns differ greatly in norm.
+"""
 
 from collections.abc import Iterator
 from math import isfinite

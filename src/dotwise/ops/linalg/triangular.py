@@ -25,7 +25,7 @@ def solve_in_place(steps: Steps, t: Tensor, b: Tensor, upper: bool = False, unit
 
 
 def swap_rows(steps: Steps, b: Tensor, pivots: Tensor, first: int, backwards: bool = False) -> None:
-    """Swap rows as `Steps.swap` does, for any number of pivots."""
+    """Exchange the rows from `first` on with those that any number of pivots name, or undo that."""
     for start in range(0, pivots.shape[1], SWAPS)[:: -1 if backwards else 1]:
         steps.swap(b, pivots[:, start : start + SWAPS], first + start, backwards)
 

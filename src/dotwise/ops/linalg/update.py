@@ -1,4 +1,8 @@
-"""The product's own launches, aimed at a block of a larger matrix, to which they add in place."""
+"""The product's own launches, aimed at a block of a larger matrix, to which they add in place.
+
+Those launches are the split, the product and the guard. The guard recomputes the tiles that the split has
+flagged, and needs their values from before the product.
+"""
 
 from dataclasses import dataclass, replace
 from typing import ClassVar

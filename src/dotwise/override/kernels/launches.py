@@ -1,6 +1,9 @@
 """The hooks in Triton by which each launch picks a kernel or its twin.
 
 A twin is compiled from the same source, with its TF32 dots raised to float32's accuracy.
+
+A kernel is coarse if it has such a dot. `is_asked` tells whether float32's accuracy is asked for now. `MARK`
+in a kernel's source asks for it always, and `FLEX` tells FlexAttention's kernels.
 """
 
 from collections.abc import Callable
