@@ -3,6 +3,9 @@
 Every branch is taken at compile time, and most calls are one `tl.dot`.
 
 `CALL` holds the plan that was made for the target, and the types of the operands, the sums and the result.
+
+A plan is `unchained` where Triton would miscompile two dots through one accumulator, so they are kept apart.
+It is `guarded` if it scales the tiles, and takes FMA where they could overflow.
 """
 
 import triton

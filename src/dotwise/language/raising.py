@@ -1,4 +1,7 @@
-"""Raise a kernel's coarse float32 dots to float32's accuracy, by putting `tl_dot` in their place."""
+"""Raise a kernel's coarse float32 dots to float32's accuracy, by putting `tl_dot` in their place.
+
+A dot is coarse if it is less accurate than float32, as in TF32.
+"""
 
 import hashlib
 import threading

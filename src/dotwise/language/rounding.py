@@ -30,7 +30,7 @@ def round_bits(x: tl.tensor, BITS: tl.constexpr, ROUNDING: tl.constexpr) -> tl.t
 
 @triton.jit
 def round_or_nan(x: tl.tensor, BITS: tl.constexpr, ROUNDING: tl.constexpr) -> tl.tensor:
-    """Do as `round_bits`, and keep a NaN a NaN."""
+    """Return x with that many significant bits, still as float32. A NaN stays a NaN."""
     return tl.where(x == x, round_bits(x, BITS, ROUNDING), float("nan"))
 
 

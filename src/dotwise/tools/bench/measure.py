@@ -1,4 +1,7 @@
-"""Time each contender by the wall clock, and hold its result against float64."""
+"""Time each contender by the wall clock, and hold its result against float64.
+
+A contender is one way to compute a case, such as PyTorch's kernel or ours.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass

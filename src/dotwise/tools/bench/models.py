@@ -16,7 +16,7 @@ from dotwise.tools.bench.program import Model, Program, class_loss
 
 
 def _gpt2(layers: int, width: int, small: bool) -> Any:
-    """Build a GPT-2 with these sizes. Here and below, `small` asks for a tiny form that a CPU can run."""
+    """Build a GPT-2 with these sizes."""
     from transformers import GPT2Config, GPT2LMHeadModel
 
     sizes = {

@@ -1,4 +1,7 @@
-"""Hold every operator's kernels against float64 on one device."""
+"""Hold every operator's kernels against float64 on one device.
+
+A trial gives a small call, and a route of it on our kernels.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterator

@@ -1,4 +1,7 @@
-"""The rates at which the product's cost model comes nearest to measured times."""
+"""The rates at which the product's cost model comes nearest to measured times.
+
+A card's rates are the FLOP/s of one SM in each format, and its share of the memory's bytes a second.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace

@@ -1,4 +1,8 @@
-"""The description of what one call of `tl_dot` becomes on a target."""
+"""The description of what one call of `tl_dot` becomes on a target.
+
+Where a target lacks a precision, `tl_dot` steps up to a more accurate one. DPAS is Intel's matrix
+instruction.
+"""
 
 import re
 from dataclasses import dataclass

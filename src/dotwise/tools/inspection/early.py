@@ -4,5 +4,5 @@ from importlib import import_module
 
 
 def start(_: dict[str, str]) -> None:
-    """Import Triton, which starts the watch and with it the stand-in for the target."""
+    """Import Triton, which starts the recording of dots, and with it the stand-in for the target's GPU."""
     import_module("triton")

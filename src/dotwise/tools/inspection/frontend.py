@@ -1,6 +1,8 @@
 """Listen to the dots that Triton's front end meets, as it compiles or as it interprets.
 
 The compiled code no longer says whether a precision was asked for, or that a dot came from `tl_dot`.
+
+A bare `tl.dot` is raised if dotwise has put `tl_dot` in its place, for float32's accuracy.
 """
 
 import inspect

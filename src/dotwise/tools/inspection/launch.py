@@ -1,4 +1,7 @@
-"""Start the watched processes, and collect what they recorded."""
+"""Start the watched processes, and collect what they recorded.
+
+A watched process records each dot that it compiles or interprets, in a file of its own.
+"""
 
 import os
 import signal

@@ -1,7 +1,7 @@
 """The statements of a module that can have bound a name, at each place where it is read.
 
-The tracer computes types on its way through every file. This keeps the statements themselves, and is only
-built where a precision has a name or a fix must find a kernel's launches.
+The search for dots computes only types on its way through every file. This keeps the statements themselves,
+and is only built where a precision has a name or a fix must find a kernel's launches.
 """
 
 import ast

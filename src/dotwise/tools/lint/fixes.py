@@ -1,4 +1,7 @@
-"""The choice of which dots a fix changes, and to what."""
+"""The choice of which dots a fix changes, and to what.
+
+A site is one call of `tl.dot`. `Blocked` is raised where a call should change and cannot.
+"""
 
 import ast
 from collections import defaultdict

@@ -1,4 +1,7 @@
-"""The type that each of Triton's functions gives. A method is the function of its name."""
+"""The type that each of Triton's functions gives. A method is the function of its name.
+
+A `Value` is the set of types that an expression may have. `OPEN` among them is whatever the caller passes.
+"""
 
 import ast
 from collections.abc import Callable

@@ -1,4 +1,7 @@
-"""The rules for which dots are reported."""
+"""The rules for which dots are reported.
+
+A site is one call of `tl.dot`. It is `open` if its operands are float32 whenever the caller's tensors are.
+"""
 
 import ast
 from typing import NamedTuple

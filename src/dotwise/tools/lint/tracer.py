@@ -2,6 +2,8 @@
 
 One pass reads the statements in order. Both arms of a branch count, and a function is read after the scope
 that defines it: once with any arguments, and again for each kind of call that the same file makes.
+
+A `Value` is the set of things that an expression may be. `OPEN` among them is whatever the caller passes.
 """
 
 import ast

@@ -1,4 +1,4 @@
-"""Products that end as a `tl.dot`, in code that the tracer cannot read."""
+"""Products that end as a `tl.dot`, in code that `lint` cannot follow, such as a string or a Helion kernel."""
 
 import ast
 import re
@@ -17,7 +17,7 @@ _IN_HELION = 'Helion multiplies float32 in TF32 unless its kernel has dot_precis
 
 
 def find_unchecked(source: Source) -> Iterator[tuple[int, int, str]]:
-    """Yield the line, the parser's offset and the reason of each."""
+    """Yield the line, the parser's offset and the reason of each such product."""
     for line, text in source.notebook.foreign if source.notebook else ():
         if _DOT.search(text):
             yield line, 0, _IN_A_CELL

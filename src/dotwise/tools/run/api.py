@@ -1,4 +1,7 @@
-"""`dotwise.report`: the report of `dotwise run`, for one block of this process."""
+"""`dotwise.report`: the report of `dotwise run`, for one block of this process.
+
+The ledger has a row for each kind of call, with its counts and times.
+"""
 
 import io
 import os

@@ -1,4 +1,7 @@
-"""The report's chart, in SVG: each module's time with and without dotwise, and its error."""
+"""The report's chart, in SVG: each module's time with and without dotwise, and its error.
+
+A tally holds the counts, times and errors of some calls. A module is coarse if it errs more than float32.
+"""
 
 from collections.abc import Iterator
 from html import escape

@@ -1,4 +1,9 @@
-"""Hold a routed call against float64, beside PyTorch's kernel."""
+"""Hold a routed call against float64, beside PyTorch's kernel.
+
+A tally holds the counts, times and errors of some calls. A result's share is its worst element's error over
+the bound. A judge holds a result's exact values in float64, and the magnitudes that its error bound
+multiplies.
+"""
 
 from collections.abc import Callable
 from math import sqrt
