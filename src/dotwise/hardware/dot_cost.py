@@ -2,6 +2,8 @@
 
 The counts are read from the machine code of matmul and attention loops. A level takes the dot with the least
 time, and `dotwise info` ranks precisions by it.
+
+A guarded dot scales its tiles, and first tests whether they could overflow.
 """
 
 from math import sqrt

@@ -1,4 +1,8 @@
-"""The constants of attention's guard, dropout and bound, as docs/bounds.md derives them."""
+"""The constants of attention's guard, dropout and bound, as docs/bounds.md derives them.
+
+A value is faint if it is so small beside its scale that its pieces lose bits. The guard recomputes the rows
+that those may have spoiled.
+"""
 
 from dataclasses import replace
 from math import ceil

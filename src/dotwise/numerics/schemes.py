@@ -1,6 +1,9 @@
 """The meaning of each precision: number formats, schemes and levels.
 
 The kernels, the CPU path and the error bounds all read these records. docs/bounds.md derives the constants.
+
+A value is faint if it is so small beside the largest of its row that its pieces lose bits. The guard
+recomputes the elements that those may have spoiled.
 """
 
 from dataclasses import dataclass, replace

@@ -11,7 +11,7 @@ Evidence = Literal["recorded", "published", "unknown"]
 
 @dataclass(frozen=True)
 class Unit:
-    """A tensor core. One step adds several exact products to the accumulator, as in emulate/units.py."""
+    """A tensor core. One step adds several exact products to the accumulator."""
 
     width: int
     """The number of 16-bit products in one step. A step takes half as many 32-bit products."""

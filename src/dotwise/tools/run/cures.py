@@ -1,4 +1,7 @@
-"""What to do about each thing that a report finds to be coarser than float32."""
+"""What to do about each thing that a report finds to be coarser than float32.
+
+A culprit is the library or the kind of dot that has run a call so.
+"""
 
 from dotwise.numerics.schemes import is_float32
 from dotwise.ops import names

@@ -1,4 +1,8 @@
-"""Enter in the ledger the coarse dots of the Triton kernels that a program launches."""
+"""Enter in the ledger the coarse dots of the Triton kernels that a program launches.
+
+A dot is coarse if it is less accurate than float32. To raise a kernel is to give its TF32 dots float32's
+accuracy. The ledger has a row for each kind of call, with its counts and times.
+"""
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack

@@ -1,4 +1,7 @@
-"""The estimated GPU time of FlexAttention, for a prediction."""
+"""The estimated GPU time of FlexAttention, for a prediction.
+
+To raise a kernel is to give its TF32 dots float32's accuracy.
+"""
 
 from math import prod
 

@@ -1,6 +1,9 @@
 """A process's calls, counted by kind in a file that is right at every moment, since it may end in any way.
 
 Each line is a kind and its tally as JSON, with room to be written again in place. Nothing here imports torch.
+
+A kind is a row of the report, and its tally holds its counts, times and errors. A call is out of reach if
+dotwise has no operator for it, and coarse if it errs more than float32.
 """
 
 import json

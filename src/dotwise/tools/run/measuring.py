@@ -1,4 +1,9 @@
-"""The counting and timing of the calls that the drop-in sees, and of the time between them."""
+"""The counting and timing of the calls that the drop-in sees, and of the time between them.
+
+A `Kind` is a row of the report: a module, pass, shape and route. Its `Tally` holds its counts, times and
+errors. A call's place is the module, pass and line that made it. `theirs` runs PyTorch's kernel, and `aside`
+runs the report's own work so that a failure in it cannot stop the program.
+"""
 
 import threading
 from collections import Counter, defaultdict

@@ -1,4 +1,8 @@
-"""Tell a program's steps from its set-up, by how often each place in it multiplies."""
+"""Tell a program's steps from its set-up, by how often each place in it multiplies.
+
+A `Kind` is a row of the report: a module, pass, shape and route. Its `Tally` holds its counts, times and
+errors.
+"""
 
 from collections import Counter
 from typing import Any

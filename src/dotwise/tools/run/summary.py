@@ -1,4 +1,8 @@
-"""The report's tables, for the terminal and for the page, and the report as text."""
+"""The report's tables, for the terminal and for the page, and the report as text.
+
+A `Kind` is a row of the report: a module, pass, shape and route. Its `Tally` holds its counts, times and
+errors.
+"""
 
 from collections import defaultdict
 from typing import NamedTuple

@@ -1,4 +1,7 @@
-"""Run a program, and report on it however it ends. Nothing here imports torch."""
+"""Run a program, and report on it however it ends. Nothing here imports torch.
+
+Each process of the program keeps its counts in a file, its ledger.
+"""
 
 import os
 import sys

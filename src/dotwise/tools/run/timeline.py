@@ -1,4 +1,7 @@
-"""Estimates of a card's time for operators that are bound by memory, and for a queue of operators."""
+"""Estimates of a card's time for operators that are bound by memory, and for a queue of operators.
+
+A `Forecast` has a call's seconds on the card, with dotwise and in each of PyTorch's modes.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence

@@ -1,4 +1,8 @@
-"""The sentences of a report: its verdict, and the notes below its tables. Nothing here imports torch."""
+"""The sentences of a report: its verdict, and the notes below its tables. Nothing here imports torch.
+
+A `Kind` is a row of the report: a module, pass, shape and route. Its `Tally` holds its counts, times and
+errors. A call is coarse if it errs more than float32.
+"""
 
 from dotwise.numerics.schemes import is_float32
 from dotwise.tools.run.ledger import IS_KERNEL, OUT_OF_REACH, PYTORCH, UNREAD, UPCAST, Kind, Tally, total

@@ -1,4 +1,7 @@
-"""The function `dotwise.tune`, and the checks of its arguments."""
+"""The function `dotwise.tune`, and the checks of its arguments.
+
+`Picks` gives modules the number of their choice, from 0 for the finest.
+"""
 
 import warnings
 from collections.abc import Callable, Sequence

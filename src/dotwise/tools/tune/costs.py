@@ -1,4 +1,8 @@
-"""The estimated time of each module's own calls, forward and backward, at each choice."""
+"""The estimated time of each module's own calls, forward and backward, at each choice.
+
+A choice is one of the precisions that `tune` may pick. A watcher is shown each call that the drop-in sees,
+and a region is the call of one module.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence

@@ -1,4 +1,7 @@
-"""The table that `tune` prints."""
+"""The table that `tune` prints.
+
+`Picks` gives modules the number of their choice, from 0 for the finest.
+"""
 
 import warnings
 from collections.abc import Mapping, Sequence
