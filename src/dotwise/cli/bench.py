@@ -1,4 +1,7 @@
-"""`dotwise bench`."""
+"""`dotwise bench`: time single calls and whole programs, and measure their errors.
+
+A case is the operands of one call, and a contender one way to compute it.
+"""
 
 import json
 from argparse import BooleanOptionalAction, Namespace
@@ -109,16 +112,16 @@ def main(given: Namespace) -> int:
     except (ValueError, RuntimeError) as error:
         wrong_call(str(error))
 
-    fields, results, stepped = (
+    lineups, results, stepped = (
         [each.contenders(device, given.precision, given.peers) for each, _ in chosen],
         [],
         [],
     )
-    with progress_bar(sum(map(len, fields)) + len(programs)) as show:
-        for (benchmark, case), field in zip(chosen, fields, strict=True):
+    with progress_bar(sum(map(len, lineups)) + len(programs)) as show:
+        for (benchmark, case), lineup in zip(chosen, lineups, strict=True):
             show(title := printable(case.name), 0)
             with _measuring(case.name, device):
-                results.append(measure.measure(case, benchmark.call, field, device, partial(show, title, 1)))
+                results.append(measure.measure(case, benchmark.call, lineup, device, partial(show, title, 1)))
         for name in programs:
             show(name, 0)
             with _measuring(name, device):

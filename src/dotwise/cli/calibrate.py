@@ -1,4 +1,8 @@
-"""`dotwise calibrate`."""
+"""`dotwise calibrate`: check the kernels on a GPU, then fit and save its rates.
+
+A trial is one call whose result is held against float64. The rates are the FLOP/s and bytes a second from
+which routing estimates a call's time.
+"""
 
 import sys
 from argparse import Namespace

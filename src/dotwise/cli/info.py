@@ -1,4 +1,4 @@
-"""`dotwise info`."""
+"""`dotwise info`: describe this machine, a GPU architecture, or what `tl_dot` makes of one tile."""
 
 import json
 from argparse import Namespace

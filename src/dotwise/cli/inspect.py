@@ -1,4 +1,4 @@
-"""`dotwise inspect`."""
+"""`dotwise inspect`: list the dots that a program compiles, or those of one kernel on several GPUs."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""`dotwise run`."""
+"""`dotwise run`: start a program with dotwise enabled, and report on it if that is asked for."""
 
 import os
 import shutil

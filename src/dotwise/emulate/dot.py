@@ -1,4 +1,9 @@
-"""One `tl.dot` or `tl_dot`, on rows that run along K."""
+"""One `tl.dot` or `tl_dot`, on rows that run along K.
+
+A `DotPlan` says which of Triton's modes a dot takes, and whether `tl_dot` cuts the pieces by hand. A scheme's
+`corrections` are its products with a low piece. A guarded plan scales its operands, and leaves a tile that
+could overflow to FMA.
+"""
 
 from dataclasses import replace
 from functools import partial

@@ -1,4 +1,8 @@
-"""`emulate.matmul`: check a call, and work through its result a tile at a time."""
+"""`emulate.matmul`: check a call, and work through its result a tile at a time.
+
+`as_host` gives the bits of `dotwise.matmul`, and `as_dot` those of a `tl_dot` inside a user's kernel. A
+`DotPlan` says which of Triton's modes a dot takes, and whether `tl_dot` cuts the pieces by hand.
+"""
 
 from collections.abc import Callable, Iterator
 from itertools import product

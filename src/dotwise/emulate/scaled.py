@@ -1,4 +1,9 @@
-"""`dotwise.matmul` at a named scheme, on rows that run along K: its scales, blocks of K and guard."""
+"""`dotwise.matmul` at a named scheme, on rows that run along K: its scales, blocks of K and guard.
+
+A row's shift is the exponent of the power of two by which the split scales it. The guard recomputes in
+float64 each element that the pieces cannot give within its bound. A scheme's `corrections` are its products
+with a low piece, whose sum is divided by its `lift`. Its `steps` is None if it has a single product.
+"""
 
 from functools import partial
 

@@ -1,4 +1,7 @@
-"""The built-in rates of cards, for use where `dotwise calibrate` has not measured the one at hand."""
+"""The built-in rates of cards, for use where `dotwise calibrate` has not measured the one at hand.
+
+A card's rates are its FLOP/s in float32, TF32 and float16 and its memory's bytes a second, each for one SM.
+"""
 
 from dotwise.hardware.facts import Rates
 from dotwise.numerics.units import Evidence

@@ -1,4 +1,7 @@
-"""The one table of GPU targets. The tests hold it against the compilers."""
+"""The one table of GPU targets. The tests hold it against the compilers.
+
+`facts.py` explains each field. OCP and FNUZ are the two families of 8-bit floats.
+"""
 
 import re
 from collections.abc import Callable, Iterable

@@ -1,4 +1,7 @@
-"""`assert_matmul_close` and `error_bound`."""
+"""Check a product against its error bounds or a target's bits, and word the failure.
+
+A `Reference` holds a product's exact values and worst-case bounds, in float64.
+"""
 
 import warnings
 from typing import Any

@@ -1,4 +1,8 @@
-"""Say what a wrong result looks like."""
+"""Say what a wrong result looks like.
+
+A `Reference` holds a product's exact values and worst-case bounds, in float64. `wrong` marks the elements
+that fail, and `rank` is each one's error over its bound.
+"""
 
 from math import log
 

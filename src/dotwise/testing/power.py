@@ -1,4 +1,8 @@
-"""The test of whether a product that passes as float32 would have failed, had it run in TF32."""
+"""The test of whether a product that passes as float32 would have failed, had it run in TF32.
+
+A `Reference` holds a product's exact values and worst-case bounds, in float64. `error` is each element's own
+error, and `rounding` what the result's type may add to it.
+"""
 
 import torch
 from torch import Tensor

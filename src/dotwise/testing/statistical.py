@@ -1,6 +1,10 @@
 """A tighter bound, which a correct kernel keeps unless its roundings conspire. docs/bounds.md derives it.
 
 Whatever errs in one direction is computed from the operands. Only the rest is treated as chance.
+
+A `Unit` is the model of a tensor core, and a step is the products that it adds at once. An element's `norm`
+is the root of the sum of its products' squares, and its `span` the most that a partial sum can be. A binade
+is the values between two neighbouring powers of two.
 """
 
 from dataclasses import replace

@@ -1,4 +1,8 @@
-"""The exact product, and how far from it any correct kernel can be, on any input."""
+"""The exact product, and how far from it any correct kernel can be, on any input.
+
+A scheme cuts each operand into `pieces`, and its `corrections` are the products with a low piece. U is
+float32's unit roundoff, 2^-24.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
