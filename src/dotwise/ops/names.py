@@ -1,4 +1,7 @@
-"""The one list of operators, and what a report looks for. Nothing here imports torch."""
+"""The one list of operators, and what a report looks for. Nothing here imports torch.
+
+A watcher is shown each call that the drop-in sees.
+"""
 
 from collections.abc import Iterable
 

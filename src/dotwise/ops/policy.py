@@ -7,7 +7,8 @@ the portable ones count where those are absent or barred. Sizes are rounded up t
 four for images, so that like shapes share one choice. The limits that protect accuracy see exact sizes.
 
 A level promises an error bound, and takes our kernels only where they are faster. A scheme fixes the
-arithmetic, and runs whenever it is named. A kernel that has failed is barred.
+arithmetic, and runs whenever it is named. A kernel that has failed is barred. A forecast is the estimate of a
+call's route and time on a GPU, which need not be in this machine.
 """
 
 from abc import ABC, abstractmethod

@@ -1,6 +1,8 @@
 """Launch compiled kernels straight through CUDA's driver, from arguments that are packed once for each shape.
 
 Triton's launcher converts every argument at every call, which takes longer than a product of 1024 cubed.
+
+A pipeline is a plan's compiled kernels with the sizes of one shape.
 """
 
 import ctypes

@@ -1,8 +1,9 @@
 """Compile a kernel for exactly the hints that it is given, and launch it cheaply.
 
 Triton's own launcher inspects every argument at every call and compiles again when a size becomes 1 or a
-multiple of 16. Here each argument says what the compiler may assume, so sizes are never compiled in, and
-the ahead-of-time tests build the very kernels that run.
+multiple of 16. Here each argument says what the compiler may assume, so sizes are never compiled in, and the
+ahead-of-time tests build the very kernels that run. A pipeline is a plan's compiled kernels with the sizes of
+one shape.
 """
 
 import threading

@@ -1,7 +1,8 @@
 """Where operands, their pieces and their statistics lie, as arguments for the kernels.
 
 Each row's statistics and flags tell the guard whether its pieces may have lost bits. An operand is read
-`across` if neighbours in memory belong to different rows.
+`across` if neighbours in memory belong to different rows. A pipeline is a plan's compiled kernels with the
+sizes of one shape.
 """
 
 from dataclasses import dataclass

@@ -1,7 +1,7 @@
 """The exact product, and how far from it any correct kernel can be, on any input.
 
 A scheme cuts each operand into `pieces`, and its `corrections` are the products with a low piece. U is
-float32's unit roundoff, 2^-24.
+float32's unit roundoff, 2^-24. A precision's `promise` is the scheme whose bound it keeps.
 """
 
 from dataclasses import dataclass

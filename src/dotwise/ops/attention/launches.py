@@ -1,6 +1,8 @@
 """Turn a plan into launches: what each kernel is told, and which buffers lie between them.
 
 A main kernel holds a tile of one operand, and streams blocks of the other past it.
+
+A pipeline is a plan's compiled kernels with the sizes of one shape.
 """
 
 from dataclasses import dataclass, replace

@@ -1,4 +1,7 @@
-"""Describe where the tensors of a pass lie, as its launches need to know."""
+"""Describe where the tensors of a pass lie, as its launches need to know.
+
+A pipeline is a plan's compiled kernels with the sizes of one shape.
+"""
 
 from collections.abc import Sequence
 from math import gcd

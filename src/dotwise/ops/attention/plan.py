@@ -2,6 +2,8 @@
 
 A main kernel holds a tile of tokens, and streams blocks of other tokens past it. It takes a head's channels
 in chunks of one width.
+
+The guard flags a head that the split may have spoiled, and a later kernel recomputes it.
 """
 
 from dataclasses import dataclass, replace

@@ -1,7 +1,7 @@
 """The small problem on which a job's kernels prove themselves. It keeps all that is compiled in.
 
 A probe runs once on a card or a Triton that has not passed the GPU tests, and its result is held against
-float64.
+float64. A job is a plan of kernels together with the problem that it runs on.
 """
 
 from dataclasses import replace

@@ -3,7 +3,8 @@
 An eager call is taken here. What is traced or wrapped goes on to the fused operators that `aten.py` takes,
 unless it has dropout.
 
-The baseline is the way that PyTorch would take: a fused kernel, or unfused products and a softmax.
+The baseline is the way that PyTorch would take: a fused kernel, or unfused products and a softmax. A forecast
+is the estimate of a call's route and time on a GPU, which need not be in this machine.
 """
 
 from typing import Any

@@ -1,6 +1,7 @@
 """The arguments of PyTorch's two operators, and the passes that they ask for.
 
-fprop is the forward pass, dgrad the input's gradient, and wgrad the weight's.
+fprop is the forward pass, dgrad the input's gradient, and wgrad the weight's. A forecast is the estimate of a
+call's route and time on a GPU, which need not be in this machine.
 """
 
 from math import inf, prod

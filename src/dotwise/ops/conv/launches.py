@@ -4,7 +4,8 @@ fprop is the forward pass, dgrad the input's gradient, and wgrad the weight's.
 
 A tap is one position of the filter, and a chunk is as many channels as one block holds. The split lays an
 image out in cells, each a pixel or a zero of the padding, and a stride deals those out to several phases. A
-slab is one chunk of one group's channels.
+slab is one chunk of one group's channels. A pipeline is a plan's compiled kernels with the sizes of one
+shape.
 """
 
 from dataclasses import dataclass, replace

@@ -1,7 +1,7 @@
 """The small convolution on which a job's kernels prove themselves. No size is compiled into them.
 
 A probe runs once on a card or a Triton that has not passed the GPU tests, and its result is held against
-float64.
+float64. A job is a plan of kernels together with the problem that it runs on.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,8 @@
-"""The route of a grouped product. The groups' sizes stay on the device, so it depends only on their total."""
+"""The route of a grouped product. The groups' sizes stay on the device, so it depends only on their total.
+
+A forecast is the estimate of a call's route and time on a GPU, which need not be in this machine. A kernel
+that has failed is barred from all routes.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace

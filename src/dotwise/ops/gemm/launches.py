@@ -1,7 +1,8 @@
 """Turn a plan into launches: what each kernel is told, and which buffers lie between them.
 
 A presplit operand is cut into pieces by a launch of its own. A streamed one is cut in registers as the
-product reads it. The epilogue scales the product and adds the bias.
+product reads it. The epilogue scales the product and adds the bias. A pipeline is a plan's compiled kernels
+with the sizes of one shape.
 """
 
 from dataclasses import dataclass, replace

@@ -2,7 +2,8 @@
 
 A presplit operand is cut into pieces by a launch of its own. A streamed one is cut in registers as the
 product reads it. The guard recomputes the elements that the split may have spoiled. A level may choose any
-plan, while a named scheme has one.
+plan, while a named scheme has one. A value is faint if it is so small beside the largest of its row that its
+pieces lose bits.
 """
 
 from collections.abc import Iterator

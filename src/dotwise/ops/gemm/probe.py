@@ -3,7 +3,7 @@
 It keeps all that is compiled in: which strides are 0 or 1, and what divides the sizes, strides and addresses.
 
 A probe runs once on a card or a Triton that has not passed the GPU tests, and its result is held against
-float64.
+float64. A job is a plan of kernels together with the problem that it runs on.
 """
 
 from dataclasses import replace

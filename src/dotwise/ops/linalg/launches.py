@@ -2,7 +2,8 @@
 
 Each job reads its inputs, and all but `Reflection` and `Inner` write one output, "x".
 
-`Matrices` is the shape, strides and alignment of a batch.
+`Matrices` is the shape, strides and alignment of a batch. A job is a record of all that a step's launches
+depend on.
 """
 
 from typing import NamedTuple

@@ -1,7 +1,7 @@
 """The small problems on which each job's kernels prove themselves. They keep all that is compiled in.
 
 A probe runs once on a card or a Triton that has not passed the GPU tests, and its result is held against
-float64.
+float64. A job is a record of all that a step's launches depend on.
 """
 
 from collections.abc import Callable

@@ -1,7 +1,8 @@
 """Turn the policy's choice for a factorisation or a solve into a route.
 
 A route says who runs a call, and a plan which kernels and tiles. A kernel that has failed is barred from all
-routes. An `imitation` is set where Triton's interpreter stands in for a GPU.
+routes. An `imitation` is set where Triton's interpreter stands in for a GPU. A forecast is the estimate of a
+call's route and time on a GPU, which need not be in this machine.
 """
 
 from typing import NamedTuple

@@ -6,6 +6,8 @@ each other.
 A resident plan keeps the whole weight in registers. Any other works by tiles, which leave their partial sums
 in the buffers named "sums", and wait for the step before by `counters`. `starts` has the first row of each
 step of a packed sequence.
+
+A pipeline is a plan's compiled kernels with the sizes of one shape.
 """
 
 from dataclasses import dataclass, replace

@@ -1,7 +1,8 @@
 """The small layer on which a job's kernels prove themselves.
 
 A probe runs once on a card or a Triton that has not passed the GPU tests, and its result is held against
-float64.
+float64. A job is a plan of kernels together with the problem that it runs on. `shares` are the input's terms
+in the gates' sums. A resident plan's kernel holds a whole weight.
 """
 
 from functools import partial

@@ -1,4 +1,7 @@
-"""The drop-in's handling of aten's recurrent operators, above autograd, since two passes belong together."""
+"""The drop-in's handling of aten's recurrent operators, above autograd, since two passes belong together.
+
+A forecast is the estimate of a call's route and time on a GPU, which need not be in this machine.
+"""
 
 from dataclasses import replace
 from typing import Any

@@ -1,4 +1,7 @@
-"""Time several ways to do one thing by the wall clock, in turns."""
+"""Time several ways to do one thing by the wall clock, in turns.
+
+A contender is one way to run a case, such as PyTorch's float32 or dotwise.
+"""
 
 import time
 from collections.abc import Callable, Iterator

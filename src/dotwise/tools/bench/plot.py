@@ -1,4 +1,7 @@
-"""Error against speed: a point for each contender and case, and for each mode of a program."""
+"""Error against speed: a point for each contender and case, and for each mode of a program.
+
+A contender is one way to run a case, such as PyTorch's float32 or dotwise.
+"""
 
 from pathlib import Path
 

@@ -1,4 +1,7 @@
-"""The benchmark's results, and their table."""
+"""The benchmark's results, and their table.
+
+A contender is one way to run a case, such as PyTorch's float32 or dotwise.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

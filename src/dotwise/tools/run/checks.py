@@ -2,7 +2,7 @@
 
 A tally holds the counts, times and errors of some calls. A result's share is its worst element's error over
 the bound. A judge holds a result's exact values in float64, and the magnitudes that its error bound
-multiplies.
+multiplies. A watcher is shown each call that the drop-in sees.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,7 @@
-"""The module and the line that make a call, read from Python's stack so that the program needs no hooks."""
+"""The module and the line that make a call, read from Python's stack so that the program needs no hooks.
+
+A process's ledger has a row for each kind of call, with its counts and times.
+"""
 
 import os
 import re

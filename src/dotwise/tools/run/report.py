@@ -1,4 +1,7 @@
-"""The ledgers of all of a program's processes as one report. Nothing here imports torch."""
+"""The ledgers of all of a program's processes as one report. Nothing here imports torch.
+
+A process's ledger has a row for each kind of call, with its counts and times.
+"""
 
 import os
 import re

@@ -1,4 +1,7 @@
-"""The request that `dotwise run` passes to each process of the program. Nothing here imports torch."""
+"""The request that `dotwise run` passes to each process of the program. Nothing here imports torch.
+
+A process's ledger has a row for each kind of call, with its counts and times.
+"""
 
 import json
 from typing import NamedTuple

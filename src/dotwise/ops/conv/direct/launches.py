@@ -4,6 +4,8 @@ fprop is the forward pass, dgrad the input's gradient, and wgrad the weight's.
 
 A program holds a tile of the output's pixels, or in dgrad of the input's, and each filter tap reads the other
 tensor.
+
+A pipeline is a plan's compiled kernels with the sizes of one shape.
 """
 
 from dataclasses import dataclass, replace
