@@ -2,6 +2,9 @@
 
 With `named`, the caller has asked for a scheme, which must run whatever it costs. A chain is one block of
 sequences in one direction, and each of its tiles takes a ticket.
+
+`baseline_time` is the time that a plan must beat. `plain_time` is cuDNN's likely time without dotwise,
+`mode_time` that with TF32 on or off, and `declined_time` that of a pass which gets no plan.
 """
 
 from collections.abc import Iterable

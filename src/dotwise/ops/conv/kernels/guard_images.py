@@ -11,8 +11,7 @@ A **tap** is one position of the filter. With a stride, dgrad's pixels fall into
 reach them.
 
 fprop is the forward pass, dgrad the input's gradient, and wgrad the weight's. A row's shift is the exponent
-of the power of two by which the split scales it. A value is faint if it is so small beside the largest of its
-row that its pieces lose bits.
+of the power of two by which the split scales it.
 """
 
 from typing import Any, NamedTuple

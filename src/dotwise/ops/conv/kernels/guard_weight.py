@@ -8,8 +8,7 @@ A value is **faint** if it is so small beside its scale that its float16 pieces 
 A tap is one position of the filter, and a chunk is as many channels as one block holds. A cell is a pixel or
 a zero of the padding. A unit of wgrad's rows is one chunk at one tap.
 
-wgrad is the weight's gradient. A value is faint if it is so small beside the largest of its row that its
-pieces lose bits.
+wgrad is the weight's gradient.
 """
 
 from typing import Any, NamedTuple

@@ -3,7 +3,8 @@
 A tap is one position of the filter. The split lays an image out in **cells**, each a pixel or a zero of the
 padding, and a stride deals those out to several **phases**.
 
-dgrad is the input's gradient.
+dgrad is the input's gradient. The statistics are each operand's largest magnitudes and counts, which the
+split fills in. `Lines` describes an operand's cells along each axis.
 """
 
 from typing import Any, NamedTuple
