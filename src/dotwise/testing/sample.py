@@ -1,4 +1,7 @@
-"""A few elements of a product, each with its own row and column, for a closer look than matmuls allow."""
+"""A few elements of a product, each with its own row and column, for a closer look than matmuls allow.
+
+A scheme cuts each value into pieces, and its `corrections` are the products with a low piece.
+"""
 
 from dataclasses import dataclass, replace
 from functools import cached_property

@@ -4,7 +4,8 @@ They never hand a call to PyTorch, so each pass can rely on the other's dropout.
 Saved graphs hold these schemas, so a change needs a new overload.
 
 `logarithms` is each query's log-sum-exp of its scores. With `tokens_first`, a result has each token's heads
-side by side in memory.
+side by side in memory. A `precision` of `DROP_IN` makes an operator in a compiled graph follow the drop-in at
+run time.
 """
 
 from typing import Any

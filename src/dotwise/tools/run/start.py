@@ -1,4 +1,8 @@
-"""The start of the drop-in and the report in a program's process, once it has imported torch."""
+"""The start of the drop-in and the report in a program's process, once it has imported torch.
+
+A recorder enters the process's calls in its ledger, from which the report is made. A measurer times them
+here, and a predictor estimates their times on a named GPU.
+"""
 
 import atexit
 import os
