@@ -1,4 +1,8 @@
-"""Make Triton's interpreter compute every dot as a GPU would."""
+"""Make Triton's interpreter compute every dot as a GPU would.
+
+`chain` sums by FMA, and `accumulate` as a tensor core does. To raise a dot is to give it float32's accuracy
+in place of TF32's.
+"""
 
 import warnings
 from collections.abc import Callable, Iterator

@@ -1,4 +1,7 @@
-"""The recurrent layers by which `dotwise calibrate` tries the kernels."""
+"""The recurrent layers by which `dotwise calibrate` tries the kernels.
+
+A trial gives one call and its route, and its result is held against float64.
+"""
 
 from functools import partial
 

@@ -2,6 +2,9 @@
 
 A graph that asks for this holds a mark among its kernel options. So each state of the drop-in has its own
 graph, and the backward pass follows the forward pass.
+
+`FLEX` is Inductor's kernel option for the precision of its dots. A `Choice` is the drop-in's precision, with
+the operators that it covers. `regions` knows the modules to which `assign` has given a precision.
 """
 
 from functools import cache

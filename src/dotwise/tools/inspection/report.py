@@ -1,4 +1,8 @@
-"""The tables of `dotwise inspect`, and its checks."""
+"""The tables of `dotwise inspect`, and its checks.
+
+A `Record` is one dot on one target, or a whole kernel that the compiler refused. Its first two fields are its
+file and line. A dot is unasked if the call states no precision.
+"""
 
 import os
 from collections.abc import Callable

@@ -1,7 +1,8 @@
 """The product for skinny shapes, which splits the large operand, A, in registers as it reads it.
 
 A row's shift is the exponent of the power of two by which the split scales it. A row is unusual if it is
-huge, has a single term, or has values whose pieces lose bits. The guard then reviews the tile.
+huge, has a single term, or has values whose pieces lose bits. The guard then reviews the tile. A panel is the
+rows of an operand that one program reads, and `regions` gives each operand's place in the workspace.
 """
 
 import triton
