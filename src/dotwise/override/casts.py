@@ -3,7 +3,8 @@
 They lie above autograd, so each gradient is computed in float32 and rounded once to its tensor's dtype.
 `torch.compile` traces them, and so knows every dtype.
 
-A 16-bit dtype is narrow. A watcher, such as the report, is shown each call that the drop-in sees.
+A dtype is called narrow if it has 16 bits. A watcher, such as the report, is shown each call that the drop-in
+sees.
 """
 
 from collections.abc import Callable, Iterable

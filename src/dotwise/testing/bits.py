@@ -1,7 +1,7 @@
 """Compare a result's bits with the emulator's.
 
-The guard recomputes in float64 each element that the pieces cannot give within its bound. A `DotPlan` says
-which of Triton's modes a dot takes, and whether `tl_dot` cuts the pieces by hand.
+The guard recomputes in float64 each element that the pieces cannot give within its bound. A plan says which
+of Triton's modes a dot takes, and whether `tl_dot` cuts the pieces by hand.
 """
 
 from collections.abc import Iterator

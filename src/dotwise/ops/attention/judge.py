@@ -1,7 +1,7 @@
 """Attention in float64, and the magnitudes that its bound multiplies, as in docs/bounds.md.
 
-A judge holds a result's exact values in float64, and the magnitudes that its error bound multiplies. `x`
-holds a call's query, key, value, mask and options. A slope is the gradient of a score.
+A `Judge` holds both. `x` holds a call's query, key, value, mask and options. A slope is the gradient of a
+score.
 """
 
 from collections.abc import Iterable, Sequence

@@ -1,8 +1,8 @@
 """Run a pass of attention by its route: on our kernels, or by unfused products. Autograd lies above this.
 
 A pipeline is a plan's compiled kernels with the sizes of one shape. `x` holds a call's query, key, value,
-mask and options. A backward pass has `saved`. With `tokens_first`, a result has each token's heads side by
-side in memory.
+mask and options. A backward pass also gets `saved`: the output, its log-sum-exp and its gradient. With
+`tokens_first`, a result has each token's heads side by side in memory.
 """
 
 from collections.abc import Callable, Iterator, Sequence

@@ -35,8 +35,8 @@ TORCH_BATCH_STEP = {False: 16e-9, True: 2e-9}
 The key tells whether it uses TF32."""
 
 LEAST_BATCH_SIDE = 17
-"""That holds for matrices with at least so many rows and columns. For smaller ones cuBLAS has kernels that
-are quicker, and that round less than ours do on a Gram matrix."""
+"""The fewest rows and columns of a batch whose K cuBLAS sums with no split-K. For smaller matrices it has
+kernels that are quicker, and that round less than ours do on a Gram matrix."""
 
 
 class Kernel(NamedTuple):

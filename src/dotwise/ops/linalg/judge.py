@@ -1,7 +1,8 @@
 """The judge of a factorisation or a solution, by its float64 residual, which conditioning does not
 inflate.
 
-A judge holds a result's exact values in float64, and the magnitudes that its error bound multiplies.
+A `Judge` holds the exact values that a product of the results should have, and the magnitudes that its error
+bound multiplies.
 """
 
 from collections.abc import Callable, Iterable

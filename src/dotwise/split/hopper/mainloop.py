@@ -1,9 +1,9 @@
 """One turn of a consumer's main loop over pieces in shared memory, for the product and the convolution.
 
 A ring is the stages of shared memory that a producer warp fills, and `count` the number of stages that have
-passed through it. A scheme's `corrections` are its products with a low piece, whose sum is divided by its
-`lift`. If its `steps` is None, the main product stays on the tensor cores for all of K. Its `order` gives
-the piece of A and of B in each product.
+passed through it. A scheme's `corrections` are its products with a low piece. If its `steps` is None, the
+main product stays on the tensor cores for all of K. Its `order` gives the piece of A and of B in each
+product.
 """
 
 from triton.experimental import gluon

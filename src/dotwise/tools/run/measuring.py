@@ -1,10 +1,10 @@
 """The counting and timing of the calls that the drop-in sees, and of the time between them.
 
 A `Kind` is a row of the report: a module, pass, shape and route. Its `Tally` holds its counts, times and
-errors. A call's place is the module, pass and line that made it. `theirs` runs PyTorch's kernel, and `aside`
-runs the report's own work so that a failure in it cannot stop the program. A forecast is the estimate of a
-call's route and time on a GPU, which need not be in this machine. A process's ledger has a row for each kind
-of call, with its counts and times. A watcher is shown each call that the drop-in sees.
+errors, and a ledger holds one process's rows. A call's place is the module, pass and line that made it.
+`theirs` runs PyTorch's kernel, and `aside` runs the report's own work so that a failure in it cannot stop the
+program. A forecast is the estimate of a call's route and time on a GPU, which need not be in this machine. A
+watcher is shown each call that the drop-in sees.
 """
 
 import threading

@@ -1,8 +1,7 @@
 """The ledgers of all of a program's processes as one report. Nothing here imports torch.
 
-A process's ledger has a row for each kind of call, with its counts and times. Three kinds of row are no calls
-of ours: `OTHER` holds other operators, `KERNEL` a Triton kernel's coarse dots, and `UNSEEN` what the report
-could not see, such as a kernel whose dots are `UNREAD`.
+Three kinds of row are no calls of ours: `OTHER` holds other operators, `KERNEL` a Triton kernel's coarse
+dots, and `UNSEEN` what the report could not see, such as a kernel whose dots are `UNREAD`.
 """
 
 import os

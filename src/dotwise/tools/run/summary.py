@@ -1,7 +1,7 @@
 """The report's tables, for the terminal and for the page, and the report as text.
 
 A `Kind` is a row of the report: a module, pass, shape and route. Its `Tally` holds its counts, times and
-errors. A process's ledger has a row for each kind of call, with its counts and times.
+errors. A ledger holds one process's rows.
 """
 
 from collections import defaultdict

@@ -10,8 +10,8 @@ filter is **unusual** if it is huge, has faint values or has a single term, and 
 A **tap** is one position of the filter. With a stride, dgrad's pixels fall into **phases**, by the taps that
 reach them.
 
-fprop is the forward pass, dgrad the input's gradient, and wgrad the weight's. A row's shift is the exponent
-of the power of two by which the split scales it.
+fprop is the forward pass, and dgrad the input's gradient. A row's shift is the exponent of the power of two
+by which the split scales it.
 """
 
 from typing import Any, NamedTuple

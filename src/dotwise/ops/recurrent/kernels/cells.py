@@ -2,7 +2,8 @@
 
 The number of gates tells the cell: an LSTM has 4, a GRU 3, and a plain RNN 1.
 
-`kept` is an LSTM's cell state before the step, or the hidden term of a GRU's new gate.
+A gate is the sum of two shares: the input's and the hidden state's. `kept` is an LSTM's cell state before the
+step, or the hidden share of a GRU's new gate.
 """
 
 import triton
@@ -39,7 +40,7 @@ def run_cell(
 ) -> tl.tuple:
     """Return the gates' activations, a value to keep for the backward pass, and the next two states.
 
-    `inputs` and `hidden` are the two terms of each gate. `before` and `cell` are the states so far.
+    `inputs` and `hidden` are the two shares of each gate. `before` and `cell` are the states so far.
     """
     kept = cell
     if len(inputs) == 4:
@@ -67,7 +68,7 @@ def differentiate_cell(
     before: tl.tensor,
     RELU: tl.constexpr,
 ) -> tl.tuple:
-    """Return the gradients of the gates' two terms, and what is `carried` on to the step before.
+    """Return the gradients of the gates' two shares, and what is `carried` on to the step before.
 
     That is the gradient of an LSTM's cell state, or what a GRU's update gate lets through of `grad`.
     """
