@@ -5,7 +5,7 @@ from itertools import product
 import pytest
 import torch
 
-from dotwise.hardware import Gpu, find_target
+from dotwise.hardware import TARGETS, Gpu, find_target
 from dotwise.numerics.schemes import FP16X3, LEVELS, SCHEMES
 from dotwise.ops.gemm import cost
 from dotwise.ops.gemm.aten import TAKEN
@@ -214,6 +214,12 @@ def batch_of(count, m, n, k):
 def test_a_batch_of_small_results_is_taken_for_its_long_k_since_cublas_does_not_slice_it(sizes, engine):
     found = find_route_on(*batch_of(*sizes), "highest", card("sm_90").gpu)
     assert (found.engine, bool(found.plan) and found.plan.slices > 1) == (engine, engine == "triton")
+
+
+@pytest.mark.parametrize("target", [name for name, each in TARGETS.items() if each.rates])
+def test_no_card_takes_a_batch_with_a_side_of_16_where_cublas_rounds_less(target):
+    for sizes in product((2, 64, 4096), (8, 16), (16, 512), (1024, LONG_K, 2**17)):
+        assert find_route_on(*batch_of(*sizes), "highest", card(target).gpu).engine == "torch", sizes
 
 
 def test_the_quick_test_turns_away_no_batch_that_a_level_would_take():
