@@ -1,4 +1,8 @@
-"""The plan by which `tl_dot` computes one dot on one target. It needs no Triton, so `info` prints it too."""
+"""The plan by which `tl_dot` computes one dot on one target. It needs no Triton, so `info` prints it too.
+
+A scheme cuts each value into pieces of a narrower format. A level promises the error bound of one scheme, its
+`promise`, and takes the fastest plan that keeps it.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace

@@ -1,6 +1,7 @@
 """Check a call of `tl_dot` while its kernel compiles, and plan it for the target that it compiles for.
 
-The plan says which instructions do the dot: `tl.dot` as it is, on pieces, or a chain of FMA.
+The plan says which instructions do the dot: `tl.dot` as it is, on pieces, or a chain of FMA. Triton's
+interpreter has no target, so there the plan is for the GPU that it imitates.
 """
 
 from collections.abc import Callable

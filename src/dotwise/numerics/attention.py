@@ -1,7 +1,8 @@
 """The constants of attention's guard, dropout and bound, as docs/bounds.md derives them.
 
 A value is faint if it is so small beside its scale that its pieces lose bits. The guard recomputes the rows
-that those may have spoiled.
+that those may have spoiled. A lifted piece is scaled up by itself, and so needs a sum of its own. `U` is
+float32's unit roundoff, and a `Unit` the model of one kind of tensor core.
 """
 
 from dataclasses import replace

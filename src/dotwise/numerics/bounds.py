@@ -3,7 +3,9 @@
 For every element, |computed - exact| <= relative_bound * (|A| @ |B|) + underflow_bound.
 
 A **scheme** cuts each value into pieces of a narrower format, and multiplies those. A value is **faint** if
-it is so small beside the largest of its row that its pieces lose bits.
+it is so small beside the largest of its row that its pieces lose bits. The **guard** recomputes the elements
+that those may have spoiled. A scheme's `corrections` are its products with a low piece, and its `steps` how
+long its main product stays in the tensor core. A `Unit` is the model of one kind of tensor core.
 """
 
 from math import ceil

@@ -1,4 +1,8 @@
-"""The records of the operators that `names.py` lists."""
+"""The records of the operators that `names.py` lists.
+
+Each record lists aten operators in three ways. A taken one may run on our kernels, a composite is made of
+others and is taken whole, and a counted one only appears in the report.
+"""
 
 from collections.abc import Callable
 from importlib import import_module

@@ -1,7 +1,9 @@
 """`assign`: a precision for each module, through PyTorch's module hooks.
 
 A region is the work inside one module, with its precision. In a 16-bit model, `Widening` gives its products
-float32 results. In compiled code the hooks leave marks in the graph instead.
+float32 results. In compiled code the hooks leave marks in the graph instead. A region is `named` if its
+module has an entry of its own, and `shared` if the module takes the precision of whichever parent calls it.
+A boundary is a pair of hooks around assigned modules, which lets a 16-bit model take their results.
 """
 
 import sys

@@ -1,6 +1,7 @@
 """Keep `max-autotune` from trying kernels of its own on a call that the drop-in takes.
 
 It would compile and time some twenty for each shape, and one that won would pass the drop-in by.
+Inductor calls each candidate a choice. Our own `choices` module holds the drop-in's precision and operators.
 """
 
 from functools import cache

@@ -1,6 +1,6 @@
 """Keep what torch.compile stores on disk under one state of the drop-in apart from that of any other.
 
-A composite's hook changes what is traced. And `max-autotune` picks its own kernel over PyTorch's by timings
+The hook on attention changes what is traced. And `max-autotune` picks its own kernel over PyTorch's by timings
 that it keeps, so with cuBLAS's time it would pass over ours.
 """
 

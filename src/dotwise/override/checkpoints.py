@@ -1,6 +1,7 @@
 """A checkpoint runs its function again under the drop-in's state of its first run.
 
 Otherwise attention would drop other weights, and save other tensors, when the backward pass runs in another.
+A `Choice` is such a state. `history` records those of earlier forward passes, for their backward passes.
 """
 
 from collections.abc import Callable

@@ -2,7 +2,8 @@
 
 A slot is one operator's kernel for one dispatch key. A watcher, such as the report, is shown each call that
 the drop-in sees. A region is the call of a module to which `assign` has given a precision. A shortcut
-launches a repeated call with no further checks.
+launches a repeated call with no further checks. A choice is the drop-in's precision, with the operators that
+it covers. `history` records the choices of earlier forward passes, for their backward passes.
 """
 
 import time

@@ -1,6 +1,7 @@
 """How the split pass reads an operand, and how long that takes.
 
-An operand is read `across` if neighbours in memory belong to different rows.
+An operand is read `across` if neighbours in memory belong to different rows. It is narrow if it has 16 bits,
+and streamed if the product kernel splits it in registers. A `SECTOR` is the values that memory gives at once.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,7 @@
-"""Start a user's program as Python would, with dotwise in each of its processes, and end as it ends."""
+"""Start a user's program as Python would, with dotwise in each of its processes, and end as it ends.
+
+A witness is a second child process, which only tells whether a signal has reached it too.
+"""
 
 import ctypes
 import os

@@ -4,7 +4,9 @@ Either pass may be ours while the other is PyTorch's, since the log-sum-exp is t
 call with dropout stays PyTorch's here. `whole.py` writes our own operator into a graph for those.
 
 `x` holds a call's query, key, value, mask and options. `lse` is each query's log-sum-exp of its scores, which
-the forward pass saves. A backward pass also gets `saved`: the output, its `lse` and its gradient.
+the forward pass saves. A backward pass also gets `saved`: the output, its `lse` and its gradient. A `Taken`
+holds an operator's parser and its quick test for small calls. `FUSED` holds the schemes that our kernels
+have.
 """
 
 from collections.abc import Callable

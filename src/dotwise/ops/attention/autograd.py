@@ -1,7 +1,8 @@
 """Derivatives of attention. The first is fused. Further ones, and transforms, take the unfused steps.
 
 `x` holds a call's query, key, value, mask and options. `lse` is each query's log-sum-exp of its scores, which
-the forward pass saves.
+the forward pass saves. `seeded` draws dropout's seed if there is none yet. `follow` runs a route, and takes
+another if a kernel fails.
 """
 
 from collections.abc import Sequence

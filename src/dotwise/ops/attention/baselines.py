@@ -1,4 +1,7 @@
-"""What PyTorch itself would do with a call of `scaled_dot_product_attention`."""
+"""What PyTorch itself would do with a call of `scaled_dot_product_attention`.
+
+That way is the baseline, which our kernels must beat: a fused kernel, or unfused products and a softmax.
+"""
 
 import torch
 from torch.backends import cuda

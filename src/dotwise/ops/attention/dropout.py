@@ -1,7 +1,7 @@
 """Dropout in PyTorch operations, with the same random numbers as in the kernels.
 
 Each query and each key gets a random odd int32, its **code**. A weight is kept if the product of its two
-codes, wrapped to 32 bits, reaches a threshold.
+codes, wrapped to 32 bits, reaches a threshold. `x` holds a call's query, key, value, mask and options.
 """
 
 import torch

@@ -1,7 +1,8 @@
 """Attention in float64, and the magnitudes that its bound multiplies, as in docs/bounds.md.
 
 A `Judge` holds both. `x` holds a call's query, key, value, mask and options. A slope is the gradient of a
-score.
+score. A block is some queries with all keys. Its rows are `partial` if their saved log-sum-exp counts keys
+that this call lacks. `x.factor` scales the scores, and `x.gain` the weights that dropout keeps.
 """
 
 from collections.abc import Iterable, Sequence

@@ -1,8 +1,10 @@
 """Turn a plan into launches: what each kernel is told, and which buffers lie between them.
 
-A main kernel holds a tile of one operand, and streams blocks of the other past it.
+A main kernel holds a tile of one operand, and streams blocks of the other past it. A step is one launch of
+such a kernel, and its role is what it computes. A slab is the channels that one program of the split pass
+takes. A pipeline is a plan's compiled kernels with the sizes of one shape.
 
-A pipeline is a plan's compiled kernels with the sizes of one shape.
+A size may be a recorded formula and not a number, so it is compared by `smaller` and `larger`.
 """
 
 from dataclasses import dataclass, replace

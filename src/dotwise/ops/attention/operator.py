@@ -1,4 +1,8 @@
-"""The record that tells the drop-in and the tools how to take, count and try attention."""
+"""The record that tells the drop-in and the tools how to take, count and try attention.
+
+`TAKEN` holds the aten operators that our kernels may run, and `COUNTED` those that the report only counts.
+`WHOLE` takes `scaled_dot_product_attention` itself, and `WATCHED` shows our own operators to the report.
+"""
 
 from dotwise.ops.attention import aten
 from dotwise.ops.attention.cases import BENCHMARK, trials

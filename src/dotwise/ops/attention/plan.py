@@ -1,7 +1,7 @@
 """The plans of attention: which kernels run a pass, and with which tiles.
 
 A main kernel holds a tile of tokens, and streams blocks of other tokens past it. It takes a head's channels
-in chunks of one width.
+in chunks of one width. From the Triton version `COPIES_OPERANDS` on, a held piece takes twice the registers.
 
 The guard flags a head that the split may have spoiled, and a later kernel recomputes it.
 """

@@ -1,7 +1,8 @@
 """The small problem on which a job's kernels prove themselves. It keeps all that is compiled in.
 
 A probe runs once on a card or a Triton that has not passed the GPU tests, and its result is held against
-float64. A job is a plan of kernels together with the problem that it runs on.
+float64 by a judge for each result. A job is a plan of kernels together with the problem that it runs on. A
+value is faint if it is so small beside the largest that its pieces lose bits.
 """
 
 from dataclasses import replace

@@ -1,4 +1,8 @@
-"""What the routing policy needs to know of a pass of attention."""
+"""What the routing policy needs to know of a pass of attention.
+
+The policy takes a plan of our kernels if its estimated time beats the baseline's. A `limit` keeps every
+precision from the kernels, and an `obstacle` only a level.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any, Literal

@@ -4,7 +4,9 @@ An eager call is taken here. What is traced or wrapped goes on to the fused oper
 unless it has dropout.
 
 The baseline is the way that PyTorch would take: a fused kernel, or unfused products and a softmax. A forecast
-is the estimate of a call's route and time on a GPU, which need not be in this machine.
+is the estimate of a call's route and time on a GPU, which need not be in this machine. A decision is the
+cached route of an eager call on plain tensors. `DROP_IN` makes our operator in a graph follow the drop-in at
+run time.
 """
 
 from typing import Any

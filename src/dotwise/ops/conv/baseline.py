@@ -3,7 +3,8 @@
 Its time for like layers varies several times over, with the method that it picks. A route takes it at its
 best, so that a close call is left to it.
 
-fprop is the forward pass, dgrad the input's gradient, and wgrad the weight's.
+fprop is the forward pass, dgrad the input's gradient, and wgrad the weight's. A problem's `images` describe
+its two operands and its result, and its `k` is the length of each sum. Rates are those of one SM.
 """
 
 from math import ceil, inf, prod, sqrt

@@ -1,7 +1,9 @@
 """A convolution or its backward pass as a `Call`, which is how the drop-in and the report see it.
 
 A route has a step for each pass, whose `way` says what runs it. A judge holds a result's exact values in
-float64, and the magnitudes that its error bound multiplies.
+float64, and the magnitudes that its error bound multiplies. The ways "torch", "float32" and "float64" are
+PyTorch's kernel, as it is set or in that type. "kernels" is our split, and "pieces" the same in PyTorch
+operations.
 """
 
 from collections.abc import Callable

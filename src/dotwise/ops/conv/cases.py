@@ -1,4 +1,7 @@
-"""The convolutions that `bench` and `calibrate` run, and the ways to run them on a device."""
+"""The convolutions that `bench` and `calibrate` run, and the ways to run them on a device.
+
+A `Contender` is one way to run a case. A trial gives a small call, and its route on our kernels.
+"""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,7 +1,8 @@
 """The seconds that our kernels take for a pass of a convolution, as fitted on Hopper.
 
 A block is one chunk of channels at one position of the filter. In the weight's gradient it is a run of
-pixels.
+pixels. `grids` tells where the split puts each pixel. Its `spreads` are the strides in an input's gradient,
+and otherwise ones. Rates are those of one SM.
 """
 
 from math import ceil, prod

@@ -1,7 +1,8 @@
 """`dotwise::convolution` and `convolution_backward`, for a graph that holds a precision.
 
 They are written below autograd, and so need no derivatives. Saved graphs hold these schemas, so a change
-needs a new overload.
+needs a new overload. `past_the_drop_in` calls a function unseen by our hooks. `follow` runs a route, and
+gives None for a result if that ends at PyTorch's kernel.
 """
 
 from typing import Any

@@ -1,6 +1,8 @@
 """The float64 reference of a convolution's passes.
 
-A judge holds a result's exact values in float64, and the magnitudes that its error bound multiplies.
+A judge holds a result's exact values in float64, and the magnitudes that its error bound multiplies. fprop is
+the forward pass, dgrad the input's gradient, and wgrad the weight's. A problem's `tensors` are its two
+operands and its result.
 """
 
 from collections.abc import Sequence

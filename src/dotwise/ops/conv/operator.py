@@ -2,6 +2,8 @@
 
 Eager mode and Inductor call `convolution`, which calls `_convolution`. A graph from `torch.jit.trace` holds
 the second, with the flags as they stood then, and a frozen one holds the two forms with a ReLU.
+
+A `Taken` holds an operator's parser, and its quick test for calls that are too small for our kernels.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,8 @@
-"""The buffers and numbers that any kernel of a convolution takes, as the arguments of a launch."""
+"""The buffers and numbers that any kernel of a convolution takes, as the arguments of a launch.
+
+`Images` describes a tensor as images in groups of channels. `one_step` lets a function be part of the
+recorded formula from which a new shape gets its sizes.
+"""
 
 from typing import Literal
 

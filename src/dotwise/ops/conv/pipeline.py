@@ -1,7 +1,8 @@
 """Run a convolution by its route, one pass after another. Autograd lies above this.
 
 A route has a step for each pass. Its `way` is our kernels with a split or without ("direct"), a plain
-product, a scheme's "pieces" in PyTorch operations, or PyTorch's kernel.
+product, a scheme's "pieces" in PyTorch operations, or PyTorch's kernel: as it is set ("torch"), in "float32"
+or in "float64". A job is a plan of kernels with its problem, and a pipeline is the job's compiled kernels.
 """
 
 from collections.abc import Callable

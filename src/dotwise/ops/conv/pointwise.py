@@ -1,6 +1,7 @@
 """Run a filter of one tap, one as large as the image, or a patch embedding as a product of `ops.gemm`.
 
-A tap is one position of the filter. wgrad is the weight's gradient.
+A tap is one position of the filter. wgrad is the weight's gradient. A problem's `images` describe its two
+operands and its result. A pipeline launches a product's kernels on a, b and a bias, with alpha and beta.
 """
 
 from collections.abc import Callable

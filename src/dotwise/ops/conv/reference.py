@@ -1,7 +1,8 @@
 """A scheme's convolution in PyTorch operations, for devices that run no kernels.
 
 A value is faint if it is so small beside the largest of its row that its pieces lose bits. A row's shift is
-the exponent of the power of two by which the split scales it.
+the exponent of the power of two by which the split scales it. A scheme's `order` lists the pairs of pieces to
+multiply. wgrad is the weight's gradient, and dgrad the input's.
 """
 
 import torch

@@ -1,7 +1,11 @@
 """What the routing policy needs to know of a pass of a convolution.
 
 A pass can run on the split's pieces, on the direct kernels that need no split, or as a plain product. With
-`named`, the caller has asked for a scheme, which must run whatever it costs.
+`named`, the caller has asked for a scheme, which must run whatever it costs. The policy takes a level's plan
+if its estimated time beats the baseline's, which is PyTorch's.
+
+wgrad is the weight's gradient. Sums of under `SHORT_K` terms take shallow blocks, which lose less to the
+tensor cores' truncation.
 """
 
 from collections.abc import Iterable

@@ -2,6 +2,10 @@
 
 This runs below autograd, autocast, torch.func and tensor subclasses, so the tensors are plain memory.
 Whatever is doubtful goes back to PyTorch, which then raises its own errors.
+
+A `Taken` holds an operator's parser, and its quick test for calls that are too small for our kernels. A
+shortcut only launches, for a repeated call. `rehearse` runs a call without changing its arguments, and
+`trace` writes it into a graph.
 """
 
 from collections.abc import Callable

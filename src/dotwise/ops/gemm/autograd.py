@@ -2,6 +2,9 @@
 
 The operator gets them as PyTorch's own do, from one kernel for the Autograd key that knows a single level of
 differentiation. PyTorch's dispatcher stacks that under every transform, so none needs a rule of its own.
+
+A route's `engine` says who runs the call, and is "torch" for PyTorch's kernel. It is `in_memory` if both
+operands are plain memory, and its request is `opaque` if one is a tensor subclass.
 """
 
 from collections.abc import Callable

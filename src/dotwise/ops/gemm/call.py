@@ -1,6 +1,8 @@
 """A product as a `Call`, which is how the drop-in, the report and the benchmark see it.
 
-A judge holds a result's exact values in float64, and the magnitudes that its error bound multiplies.
+A judge holds a result's exact values in float64, and the magnitudes that its error bound multiplies. The
+yardstick is where `--check` gets float32's usual error from. A product with its own transpose may be
+mirrored: one triangle is computed, and stored twice.
 """
 
 from dataclasses import dataclass

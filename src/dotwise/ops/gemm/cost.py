@@ -4,7 +4,8 @@ They lean PyTorch's way, so that a close call is left to it: its kernel is taken
 shape, and ours must win both in a loop of calls and in one call that is waited for.
 
 A plan splits its operands into pieces beforehand, or in the product kernel's registers. A wave is as many
-tiles as run at once.
+tiles as run at once. Rates are those of one SM. An operand is narrow if it has 16 bits, and interleaved if
+only its batch is contiguous. Its `step` is how many values memory delivers for each one wanted.
 """
 
 from math import ceil

@@ -1,6 +1,9 @@
 """The drop-in's handling of `_grouped_mm`, by which a mixture of experts runs all its experts at once.
 
 The groups are runs of A's rows, of B's columns or of K. Only the device reads where they end.
+
+A pipeline is a plan's compiled kernels, and a shortcut only launches it, for a repeated call. A judge holds a
+result's exact values in float64. The call `delegates`, since PyTorch runs it as a loop of `mm`.
 """
 
 from collections.abc import Callable

@@ -1,7 +1,8 @@
 """The route of a grouped product. The groups' sizes stay on the device, so it depends only on their total.
 
 A forecast is the estimate of a call's route and time on a GPU, which need not be in this machine. A kernel
-that has failed is barred from all routes.
+that has failed is barred from all routes. An `imitation` is set where Triton's interpreter stands in for a
+GPU. A problem's `grouped` names the size that its groups share out: "m", "n" or "k".
 """
 
 from collections.abc import Iterable

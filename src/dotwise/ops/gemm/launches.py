@@ -3,6 +3,9 @@
 A presplit operand is cut into pieces by a launch of its own. A streamed one is cut in registers as the
 product reads it. The epilogue scales the product and adds the bias. A pipeline is a plan's compiled kernels
 with the sizes of one shape.
+
+A gathered operand is first copied into rows that run along K. A mirrored product computes one triangle. With
+`sampled`, the split pass tries the guard's test on a few elements, to see if the product is worth running.
 """
 
 from dataclasses import dataclass, replace

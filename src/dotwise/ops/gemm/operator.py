@@ -1,4 +1,8 @@
-"""The record that tells the drop-in and the tools how to take, count and try matrix products."""
+"""The record that tells the drop-in and the tools how to take, count and try matrix products.
+
+`TAKEN` holds the aten operators that our kernels may run, `COUNTED` those that the report only counts, and
+`CALLERS` those whose own kernels call a taken one.
+"""
 
 from dotwise.ops.base import Benchmark, Operator
 from dotwise.ops.gemm import assigned, aten, cases, grouped

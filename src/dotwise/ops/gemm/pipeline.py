@@ -1,7 +1,9 @@
 """Run a product by its route: on our kernels, in PyTorch operations, or by PyTorch's own kernel.
 
 Autograd lies above this. A **pipeline** is a plan's compiled kernels with the sizes of one shape, and the
-**epilogue** is how they scale the product and add a bias.
+**epilogue** is how they scale the product and add a bias. An `Addition` holds the bias, alpha and beta.
+`follow` runs a route, and takes another if a kernel fails. `past_the_drop_in` calls a function unseen by our
+hooks.
 """
 
 from collections.abc import Callable, Iterator

@@ -1,4 +1,8 @@
-"""Products in PyTorch operations: each scheme, for devices that run no kernels, and the float64 judge."""
+"""Products in PyTorch operations: each scheme, for devices that run no kernels, and the float64 judge.
+
+A judge holds a result's exact values, and the magnitudes that its error bound multiplies. A row's shift is
+the exponent of its scale, and a scheme's `corrections` are its products with a low piece.
+"""
 
 from math import ceil
 

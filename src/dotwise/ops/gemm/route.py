@@ -1,7 +1,8 @@
 """Turn the policy's choice for a product into a route, and meet a level's promise where it declines.
 
 A route says who runs a call: our kernels, PyTorch's kernel, or the reference in PyTorch operations. A level
-promises an error bound, and a scheme fixes the arithmetic.
+promises an error bound, and a scheme fixes the arithmetic. A plan says which kernels and tiles, and a kernel
+that has failed is barred from all plans.
 """
 
 from dataclasses import dataclass, replace

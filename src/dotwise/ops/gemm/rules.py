@@ -1,4 +1,9 @@
-"""What the routing policy needs to know of a product."""
+"""What the routing policy needs to know of a product.
+
+The policy takes a plan of our kernels if its estimated time beats the baseline's, which is PyTorch's. An
+operand is narrow if it has 16 bits, and interleaved if only its batch is contiguous. Such a one is gathered:
+copied into rows that run along K.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace

@@ -1,4 +1,8 @@
-"""The short way to PyTorch for a product that is too small for any level, before anything is looked up."""
+"""The short way to PyTorch for a product that is too small for any level, before anything is looked up.
+
+`regions.in_use` tells whether `assign` has given any module a precision. `this_thread.wants_torch` makes our
+hooks hand a call back.
+"""
 
 import torch
 from torch import Tensor

@@ -1,6 +1,7 @@
 """PyTorch's own operators for factorisations and solves: those that are taken, and those that call them.
 
-Each parser has its operator's own signature. `outs` holds the tensors of the `out=` form, if any.
+Each parser has its operator's own signature. `outs` holds the tensors of the `out=` form, if any. A
+`Taken` holds an operator's parser, and its quick test for calls that are too small for our kernels.
 """
 
 from collections.abc import Callable

@@ -1,6 +1,7 @@
 """A factorisation or a solve, behind the `Call` interface that all operators share.
 
-A `Kind` is the record of one sort of factorisation or solve. `given` holds a call's arguments.
+A `Kind` is the record of one sort of factorisation or solve. `given` holds a call's arguments. Its algorithm
+runs on `steps`, which do the operations on blocks. A judge measures a result by its residual in float64.
 """
 
 from contextlib import nullcontext

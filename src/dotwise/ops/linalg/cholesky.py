@@ -4,6 +4,9 @@
 
 A plan cuts the matrix into panels of columns, and leaves a last block, the tail, whole. A batch of up to
 `LOOPED` matrices is factorised one by one.
+
+A record's `judge` returns a function that holds a sample of the results against the matrix, in float64.
+`share_of(problem, n, most)` is a power of two near an n-th of the matrix's order, up to `most`.
 """
 
 from collections.abc import Iterator

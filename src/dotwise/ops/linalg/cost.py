@@ -1,4 +1,9 @@
-"""Estimated times in seconds, from the hardware table's rates and from factors measured on Hopper."""
+"""Estimated times in seconds, from the hardware table's rates and from factors measured on Hopper.
+
+The algorithms are made of steps on blocks, such as an update by a product or a substitution. A problem's
+`order` is the length of its matrices' diagonal. `SPARE` is the share of the SMs that updates leave to a panel
+which is factorised beside them.
+"""
 
 from collections.abc import Callable
 from math import ceil

@@ -2,7 +2,7 @@
 inflate.
 
 A `Judge` holds the exact values that a product of the results should have, and the magnitudes that its error
-bound multiplies.
+bound multiplies. Its `slack` is what underflow may add to that, and it skips what is not `comparable`.
 """
 
 from collections.abc import Callable, Iterable

@@ -1,6 +1,10 @@
 """Least squares, by the normal equations in float64.
 
 They are a.T @ a @ x = a.T @ b, where a.T @ a is the Gram matrix. The `sides` are the columns of b.
+
+A problem's `order` is the matrix's shorter side, and its `length` the longer. `steps.inner` gives a.T @ b in
+float64, with the sums of b's squares as one more row. `compute` returns False to leave a call to PyTorch.
+`ROUNDED` is the bound of a result that is computed in float64 and rounded once.
 """
 
 from collections.abc import Iterator

@@ -1,6 +1,8 @@
 """LU factorisation with partial pivoting.
 
-`steps` does each operation on blocks: by our kernels, by PyTorch's, or as an estimate.
+`steps` does each operation on blocks: by our kernels, by PyTorch's, or as an estimate. A plan cuts the matrix
+into panels of columns, and `share_of(problem, n, most)` is a power of two near an n-th of its order, up to
+`most`. `judge` returns a function that holds a sample of the results against the matrix, in float64.
 """
 
 from collections.abc import Iterator

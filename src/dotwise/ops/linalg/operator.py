@@ -1,4 +1,8 @@
-"""The record that tells the drop-in and the tools how to take, count and try factorisations and solves."""
+"""The record that tells the drop-in and the tools how to take, count and try factorisations and solves.
+
+`TAKEN` holds the aten operators that our kernels may run, `COUNTED` those that the report only counts, and
+`CALLERS` those whose own kernels call a taken one.
+"""
 
 from dotwise.ops.base import Operator
 from dotwise.ops.linalg.aten import CALLERS, TAKEN

@@ -1,4 +1,8 @@
-"""The plan of a problem's blocks, and of the kernels that take them. Its rules work on numbers alone."""
+"""The plan of a problem's blocks, and of the kernels that take them. Its rules work on numbers alone.
+
+A matrix is factorised in panels of columns. An update subtracts a panel's product from the rest, on the
+kernels of `ops.gemm`. A problem's `order` is the length of its matrices' diagonal.
+"""
 
 from dataclasses import dataclass
 

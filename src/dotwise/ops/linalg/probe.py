@@ -1,7 +1,8 @@
 """The small problems on which each job's kernels prove themselves. They keep all that is compiled in.
 
 A probe runs once on a card or a Triton that has not passed the GPU tests, and its result is held against
-float64. A job is a record of all that a step's launches depend on.
+float64. A job is a record of all that a step's launches depend on. A `Judge` holds the exact values, the
+magnitudes that the probe's bound multiplies, a slack, and a mask of the elements to compare.
 """
 
 from collections.abc import Callable

@@ -3,7 +3,8 @@
 `steps` does each operation on blocks: by our kernels, by PyTorch's, or as an estimate.
 
 A leaf is as many columns as our own kernel factorises at once, and a panel as many as are applied to the rest
-together.
+together. `share_of(problem, n, most)` is a power of two near an n-th of the matrix's order, up to `most`.
+`ROUNDED` is the bound of a result that is computed in float64 and rounded once.
 """
 
 from collections.abc import Iterator

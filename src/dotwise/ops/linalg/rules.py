@@ -1,4 +1,8 @@
-"""The rules that the routing policy needs for a factorisation or a solve."""
+"""The rules that the routing policy needs for a factorisation or a solve.
+
+The policy takes a plan of our kernels if its estimated time beats the baseline's, which is PyTorch's. A
+`limit` keeps every precision from the kernels, and an `obstacle` only a level.
+"""
 
 from dataclasses import dataclass
 

@@ -1,7 +1,8 @@
 """The product's own launches, aimed at a block of a larger matrix, to which they add in place.
 
 Those launches are the split, the product and the guard. The guard recomputes the tiles that the split has
-flagged, and needs their values from before the product.
+flagged, and needs their values from before the product. A `Job` is a plan of kernels with its problem, and an
+`Output` gives the kernels the strides of the result and the bias.
 """
 
 from dataclasses import dataclass, replace

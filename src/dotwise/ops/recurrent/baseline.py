@@ -1,4 +1,8 @@
-"""The seconds that cuDNN takes for a pass of a recurrent layer, as fitted on an H200."""
+"""The seconds that cuDNN takes for a pass of a recurrent layer, as fitted on an H200.
+
+Rates are those of one SM. A problem's `step_flops` are those that depend on the step before. A `Counted`
+describes for the report a call that dotwise never takes.
+"""
 
 from math import prod
 from typing import Any

@@ -1,6 +1,8 @@
 """A pass of a recurrent layer as a `Call`, which is how the drop-in and the report see it.
 
 `given` holds a call's arguments. `bound` is a multiple of the error that the same steps make in float32.
+A route's engine is "reference" where the steps run in PyTorch operations. `theirs` gives PyTorch's result,
+and `baseline` the function that the report times beside ours.
 """
 
 from collections.abc import Callable, Sequence

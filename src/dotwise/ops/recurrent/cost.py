@@ -4,7 +4,8 @@ A chain is one block of sequences in one direction. Its steps follow each other,
 each other.
 
 A step is a product and then the cell's pointwise work. The resident kernel holds the whole weight in
-registers, and the other works by tiles.
+registers, and the other works by tiles of m sequences and n columns, k values of K at a time. Rates are those
+of one SM.
 """
 
 from math import ceil

@@ -1,4 +1,7 @@
-"""The record that tells the drop-in and the tools how to take, count and try recurrent layers."""
+"""The record that tells the drop-in and the tools how to take, count and try recurrent layers.
+
+A `Composite` is an aten operator that is made of others, and that the drop-in takes whole, above autograd.
+"""
 
 from functools import partial
 

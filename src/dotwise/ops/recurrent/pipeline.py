@@ -3,7 +3,9 @@
 All that does not depend on the step before is one large product: the input's share of the gates, and each
 weight's gradient.
 
-A **row** is one sequence at one step. Names that begin with `of_` are gradients.
+A **row** is one sequence at one step. Names that begin with `of_` are gradients. A `Recurrence` launches all
+steps of one layer, on buffers that it is given by name. The "weight sums" are the partial sums of a step's
+product, which in a backward pass add up to the hidden state's gradient.
 """
 
 from collections.abc import Callable, Sequence

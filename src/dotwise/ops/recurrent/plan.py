@@ -1,7 +1,8 @@
 """The plans of a recurrent layer's kernel: its tiles, and the slices of each step's sums.
 
 A step has phases: a product, and then the cell's pointwise work. A chain is one block of sequences in one
-direction. Programs take tiles in order, by drawing tickets from a counter.
+direction. Programs take tiles in order, by drawing tickets from a counter. With `named`, the caller has asked
+for a scheme. Otherwise sums of under `SHORT_K` terms take shallow blocks, and under `MIN_K` they take FMA.
 """
 
 from collections.abc import Iterator

@@ -1,6 +1,8 @@
 """The drop-in's handling of aten's recurrent operators, above autograd, since two passes belong together.
 
-A forecast is the estimate of a call's route and time on a GPU, which need not be in this machine.
+A forecast is the estimate of a call's route and time on a GPU, which need not be in this machine. A route's
+engine is "torch" for cuDNN, "triton" for our kernel, or "reference" for the steps in PyTorch operations.
+`past_the_drop_in` calls a function unseen by our hooks.
 """
 
 from dataclasses import replace

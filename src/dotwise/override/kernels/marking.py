@@ -3,7 +3,8 @@
 To **raise** a kernel is to compile its TF32 dots at float32's accuracy. The mark is a comment in its source.
 A compiled graph runs no module hook and enters no block, but its kernels keep their source.
 
-A `Choice` is the precision in force, with the operators that it covers.
+A `Choice` is the precision in force, with the operators that it covers. `KERNELS` is the name among those
+for other libraries' Triton kernels.
 """
 
 from collections import defaultdict

@@ -1,6 +1,7 @@
 """The programs of `dotwise bench --models` that spend their time in cuDNN's layers.
 
-Each builder takes `small`, which asks for sizes that a CPU runs in seconds.
+Each builder takes `small`, which asks for sizes that a CPU runs in seconds. A `Program` is a module, its
+inputs, and how a step runs. Its last number cuts the batch into parts, so that float64 fits in memory.
 """
 
 from dataclasses import replace

@@ -69,8 +69,10 @@ def too_slow(ours: float, theirs: float) -> bool:
 
 
 def disagreement(results: list[Result], fp32_rate: float) -> str | None:
-    """Return words on how this card departs from the rates by which levels choose their routes, if it
-    does."""
+    """Return words on how this card departs from the rates by which levels choose their routes, or None.
+
+    Hostile data is passed over, since it is made to force the guard to recompute everything.
+    """
     faults = []
     for result in results:
         theirs, ours = result.figures[0], result.ours

@@ -1,4 +1,4 @@
-"""Save a card's rates where later programs look for them."""
+"""Save the rates that `dotwise calibrate` has measured on a card, where later programs look for them."""
 
 from dotwise.hardware import Rates, calibration
 from dotwise.tools.files import replace_file

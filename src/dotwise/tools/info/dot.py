@@ -1,7 +1,8 @@
 """The description of what one call of `tl_dot` becomes on a target.
 
 Where a target lacks a precision, `tl_dot` steps up to a more accurate one. DPAS is Intel's matrix
-instruction.
+instruction. A plan has a `cut` if `tl_dot` rounds or splits the operands itself, and no `mode` if it calls no
+`tl.dot` at all.
 """
 
 import re

@@ -1,4 +1,7 @@
-"""The instruction that a compiled kernel uses for a dot, read from its last Triton IR and its assembly."""
+"""The instruction that a compiled kernel uses for a dot, read from its last Triton IR and its assembly.
+
+A `Place` is the file and the lines of a dot's call. A `Dot` is its tile's sizes.
+"""
 
 import os
 import re

@@ -1,4 +1,8 @@
-"""The dots of a kernel that was compiled, or that came from the cache."""
+"""The dots of a kernel that was compiled, or that came from the cache, for `dotwise inspect`.
+
+A `Seen` is a dot as Triton's front end has met it. Only a `tl_dot` has a `plan`, whose `mode` is None if it
+multiplies by FMA and calls no `tl.dot`.
+"""
 
 from typing import Any
 

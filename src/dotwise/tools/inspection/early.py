@@ -1,4 +1,7 @@
-"""Import Triton along with PyTorch, since a program may ask for its GPU before it imports a kernel."""
+"""Import Triton along with PyTorch in a program that `dotwise inspect` watches.
+
+The program may ask for its GPU before it imports a kernel.
+"""
 
 from importlib import import_module
 

@@ -2,7 +2,8 @@
 
 The compiled code no longer says whether a precision was asked for, or that a dot came from `tl_dot`.
 
-A bare `tl.dot` is raised if dotwise has put `tl_dot` in its place, for float32's accuracy.
+A bare `tl.dot` is raised if dotwise has put `tl_dot` in its place, for float32's accuracy. A plan has a `cut`
+if `tl_dot` rounds or splits the operands itself. A place has a `generator` only while its kernel compiles.
 """
 
 import inspect

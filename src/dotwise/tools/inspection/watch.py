@@ -1,4 +1,4 @@
-"""Record every dot of this process, once the program has imported Triton."""
+"""Record every dot of this process for `dotwise inspect`, once the program has imported Triton."""
 
 import sys
 from collections.abc import Callable

@@ -1,7 +1,8 @@
 """The statements of a module that can have bound a name, at each place where it is read.
 
-The search for dots computes only types on its way through every file. This keeps the statements themselves,
-and is only built where a precision has a name or a fix must find a kernel's launches.
+`dotwise lint` computes only types as it searches each file for dots. This walk keeps the statements too,
+and runs only where a precision has a name or a fix must find a kernel's launches. `Known` is what the test
+of a branch shows about one of its arms.
 """
 
 import ast

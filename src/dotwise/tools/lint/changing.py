@@ -1,4 +1,8 @@
-"""Change the files that were checked: draft each one, write those that belong together, and check again."""
+"""Carry out `dotwise lint`'s fixes: draft each file, write those that belong together, and check again.
+
+An `Outcome` holds one file's findings, notes and errors. A `plain` fix states a precision in the reported
+calls, and keeps `tl.dot`.
+"""
 
 from collections.abc import Iterable
 from typing import NamedTuple

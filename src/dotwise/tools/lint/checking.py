@@ -1,4 +1,4 @@
-"""Check each file. Nothing is printed here, so files can go to several processes."""
+"""Check each file for `dotwise lint`. Nothing is printed here, so files can go to several processes."""
 
 import gc
 import os
@@ -31,14 +31,16 @@ class Outcome:
     strict: bool = False
     findings: list[Finding] = field(default_factory=list)
     notes: list[Finding] = field(default_factory=list)
+    """Remarks on the dots that a fix has left or changed."""
     errors: list[Finding] = field(default_factory=list)
     checked: bool = False
     dots: int = 0
     unlisted: int = 0
     """The dots that are float32 if the caller's tensors are, which only a strict check lists."""
     changed: int = 0
+    """The number of places that a fix has changed."""
     unfinished: bool = False
-    """Whether a fix has left a call for its precision."""
+    """Whether a fix had to leave a call that should change, so that the command exits with 1."""
     diff: bytes = b""
 
     def fail(self, error: SourceError) -> "Outcome":

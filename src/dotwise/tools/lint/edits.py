@@ -1,4 +1,4 @@
-"""The edits of a fix in one file. `fixes` and `parameters` decide them, and `rewrite` carries them out."""
+"""The edits that `dotwise lint --fix` makes in one file, as data."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -15,7 +15,7 @@ class DotEdit(NamedTuple):
     precision: str | None
     """The precision as source text, or None if the call has one that stays."""
     condition: bool = False
-    """Whether `allow_tf32` chooses between that and "ieee"."""
+    """Whether the call's `allow_tf32` becomes a condition, which chooses between `precision` and "ieee"."""
 
 
 @dataclass

@@ -1,6 +1,7 @@
-"""The choice of which dots a fix changes, and to what.
+"""The choice of which dots `dotwise lint` changes when it fixes a file, and to what.
 
-A site is one call of `tl.dot`. `Blocked` is raised where a call should change and cannot.
+A site is one call of `tl.dot`. `Blocked` is raised where a call should change and cannot. DW002 is the
+finding for a TF32 precision that most AMD GPUs refuse.
 """
 
 import ast

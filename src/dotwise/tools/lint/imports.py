@@ -1,4 +1,8 @@
-"""The names by which a fix refers to what it needs at a call, and the places of their imports."""
+"""The imports that `dotwise lint --fix` adds to a user's file, and the names by which its edits refer to
+them.
+
+An argument called `whole` is a full dotted name, such as `dotwise.language.tl_dot`.
+"""
 
 import ast
 from collections.abc import Iterable
@@ -20,9 +24,9 @@ def spellings(whole: str) -> tuple[str, str]:
 
 
 def provide(whole: str, module: Module, call: ast.Call, edits: Edits, after: Iterable[int] = ()) -> str:
-    """Import a name if needed, and return it.
+    """Return the name by which the call can refer to `whole`, and plan its import if the file has none.
 
-    The import follows those lines, so it is as optional as theirs.
+    The import goes after each line in `after`, so it runs under the same conditions as the imports there.
     """
     for name in spellings(whole):
         bound = [each.node for each in module.bindings.at(call, name)]

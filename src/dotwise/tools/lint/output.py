@@ -1,4 +1,8 @@
-"""The output of `dotwise lint`. Findings go to standard output, and all else to standard error."""
+"""The output of `dotwise lint`. Findings go to standard output, and all else to standard error.
+
+An `Outcome` is one file's result. Its `unlisted` counts the dots that only `--strict` reports, and it is
+`unfinished` if a fix had to leave a call that should change.
+"""
 
 import json
 import sys

@@ -1,4 +1,7 @@
-"""Bring a named precision to a kernel that lacks it: a parameter, and an argument at each launch and call."""
+"""Bring the name given to `dotwise lint --precision` to a kernel that lacks it.
+
+The kernel gets a parameter of that name, and each of its launches and calls an argument.
+"""
 
 import ast
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The meaning of names across files, and the uses of a function."""
+"""How `dotwise lint` follows names across a user's files, and finds the uses of a function."""
 
 import ast
 import os
@@ -26,6 +26,7 @@ class Module:
     path: str
     source: Source
     watched: Collection[str] = ()
+    """The names that a fix may write, whose bindings are therefore noted at every call."""
 
     @cached_property
     def bindings(self) -> Bindings:
@@ -40,7 +41,9 @@ class Origin(NamedTuple):
     node: Any
     """An expression, a parameter, a function, a class or a module. None if the source does not tell."""
     has_tf32: bool = False
+    """Whether the tests on the way let only a GPU with TF32 get here."""
     not_none: bool = False
+    """Whether a test on the way has ruled None out."""
 
     def to(self, node: Any) -> "Origin":
         return self._replace(node=node)

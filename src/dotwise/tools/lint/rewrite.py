@@ -1,4 +1,8 @@
-"""Carry out edits with LibCST, which keeps comments, layout, encoding and line ends."""
+"""Carry out the edits of `dotwise lint --fix` with LibCST, which keeps comments, layout and line ends.
+
+A `DotEdit` has the `name` of `tl_dot` unless the call stays a `tl.dot`, and a `precision` unless the call
+keeps its own. With `condition`, the old `allow_tf32` chooses between that precision and "ieee".
+"""
 
 from typing import Any
 

@@ -1,6 +1,7 @@
 """The rules for which dots are reported.
 
 A site is one call of `tl.dot`. It is `open` if its operands are float32 whenever the caller's tensors are.
+A choice is one value that its precision can have, with `has_tf32` if only a GPU with TF32 gets that value.
 """
 
 import ast

@@ -1,4 +1,7 @@
-"""The names that are bound at one place in a module."""
+"""The names that are bound at one place in a module.
+
+A name's `Value` is the set of things that it may be there, and `join` unites two such sets.
+"""
 
 from typing import Optional
 

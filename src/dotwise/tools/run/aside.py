@@ -1,4 +1,5 @@
-"""The report's own work, which must never end the program."""
+"""Run the report's own work inside a user's program, unseen by the hooks and with no way to end the program.
+"""
 
 import sys
 from collections.abc import Callable

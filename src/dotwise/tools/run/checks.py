@@ -2,7 +2,8 @@
 
 A tally holds the counts, times and errors of some calls. A result's share is its worst element's error over
 the bound. A judge holds a result's exact values in float64, and the magnitudes that its error bound
-multiplies. A watcher is shown each call that the drop-in sees.
+multiplies. A watcher is shown each call that the drop-in sees. `theirs` is PyTorch's kernel or its errors.
+`aside` runs a step so that its failure cannot stop the program, and `on_our_own` so that no hook sees it.
 """
 
 from collections.abc import Callable
@@ -57,7 +58,11 @@ class Check:
         return Tally(checked=1, error=ours.normwise, their_error=theirs.normwise, share=share)
 
     def _most_normwise(self, route: Route, bound: Relative, judge: Judging, theirs: Errors) -> float:
-        """Return the largest normwise error that passes, or Inf where only the bound applies."""
+        """Return the largest normwise error that passes, or Inf where only the bound applies.
+
+        A call's yardstick tells where its usual error comes from: PyTorch's result, or a model of the
+        roundings.
+        """
         scheme, yardstick = route.scheme, self._call.yardstick(route)
         if not (yardstick and scheme and scheme.pieces and is_float32(scheme.name)):
             return float("inf")

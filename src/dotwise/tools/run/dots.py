@@ -2,6 +2,9 @@
 
 A dot is coarse if it is less accurate than float32. To raise a kernel is to give its TF32 dots float32's
 accuracy. The ledger has a row for each kind of call, with its counts and times.
+
+A bare dot is a plain `tl.dot`, and not a `tl_dot`. A `Record` is one dot of a kernel, whose `runs_as` is the
+precision that it gets. `aside` runs a step so that its failure cannot stop the program.
 """
 
 from collections.abc import Callable, Iterable

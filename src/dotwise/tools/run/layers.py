@@ -1,6 +1,7 @@
 """The estimated GPU time of FlexAttention, for a prediction.
 
-To raise a kernel is to give its TF32 dots float32's accuracy.
+To raise a kernel is to give its TF32 dots float32's accuracy. A `Counted` describes a call that dotwise
+counts and never takes: its label, its FLOPs, the reason, and whether it is out of dotwise's reach.
 """
 
 from math import prod

@@ -4,7 +4,8 @@ A `Kind` is a row of the report: a module, pass, shape and route. Its `Tally` ho
 errors, and a ledger holds one process's rows. A call's place is the module, pass and line that made it.
 `theirs` runs PyTorch's kernel, and `aside` runs the report's own work so that a failure in it cannot stop the
 program. A forecast is the estimate of a call's route and time on a GPU, which need not be in this machine. A
-watcher is shown each call that the drop-in sees.
+watcher is shown each call that the drop-in sees. A call `delegates` if PyTorch runs it by further calls,
+which are counted in its place.
 """
 
 import threading

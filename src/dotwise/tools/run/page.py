@@ -1,4 +1,7 @@
-"""The report in HTML, with no scripts and nothing to fetch: as a page, or as a part of a notebook."""
+"""The report in HTML, with no scripts and nothing to fetch: as a page, or as a part of a notebook.
+
+The verdict is the sentences that head the report. A call is coarse if it errs more than float32.
+"""
 
 import shlex
 from collections.abc import Iterator

@@ -1,6 +1,7 @@
 """Estimates of a card's time for operators that are bound by memory, and for a queue of operators.
 
-A `Forecast` has a call's seconds on the card, with dotwise and in each of PyTorch's modes.
+A `Forecast` has a call's seconds on the card: `ours` with dotwise, `theirs` under the program's own flags,
+and in plain float32 and TF32. Its `host` is what dotwise adds to the launch.
 """
 
 from collections import defaultdict

@@ -1,4 +1,8 @@
-"""What a measurement has timed for one row of the report, on the GPU and on the host."""
+"""What a measurement has timed for one row of the report, on the GPU and on the host.
+
+"own" is a call as it has run under the drop-in, and "theirs" the same call by PyTorch's kernel. An upcast
+product is a float32 one of 16-bit values. `LAUNCHING` is the most that the host takes for a launch.
+"""
 
 from dataclasses import dataclass, field
 from math import inf

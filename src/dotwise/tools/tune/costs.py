@@ -1,7 +1,8 @@
 """The estimated time of each module's own calls, forward and backward, at each choice.
 
 A choice is one of the precisions that `tune` may pick. A watcher is shown each call that the drop-in sees,
-and a region is the call of one module.
+and a region is the call of one module. A module is widening if it would run in 16 bits without its
+assignment. A call `delegates` if PyTorch runs it by further calls, which are counted in its place.
 """
 
 from collections import defaultdict

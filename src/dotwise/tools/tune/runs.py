@@ -1,4 +1,5 @@
-"""Run the user's function under an assignment, and hold what it returns against the finest one's."""
+"""Run the function given to `tune` at some precisions, and compare its results with the finest precision's.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import fields, is_dataclass

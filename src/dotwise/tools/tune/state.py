@@ -1,4 +1,4 @@
-"""The state that a run of the user's may change, and the way to put it back."""
+"""The state that the function given to `tune` may change as it runs, and the way to put it back."""
 
 import random
 from contextlib import ExitStack

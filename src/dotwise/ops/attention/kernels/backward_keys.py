@@ -2,7 +2,8 @@
 
 A program holds a tile of keys and visits every query head that shares them, so nothing is added up between
 programs. A block's rows are keys here, and its columns are queries. P is the attention weights, dO the
-output's gradient, and dP and dS the gradients of the weights and of the scores.
+output's gradient, and dP and dS the gradients of the weights and of the scores. A delta is a query's sum of
+dO * O, and `FORM` holds the options that are compiled in.
 
 A descale is the inverse of the power of two by which a channel was scaled for its split. A value far below
 its channel's largest is faint: it loses bits in the split. The dQ kernel has left each head two allowances,

@@ -8,7 +8,8 @@ P is the attention weights, dO the output's gradient, and dP and dS the gradient
 scores.
 
 A descale is the inverse of the power of two by which a row or a channel was scaled for its split. A faint
-value is one whose pieces lose bits. A flagged head is recomputed by a later kernel.
+value is one whose pieces lose bits. A flagged head is recomputed by a later kernel. A term is a block of dS,
+scaled and split. `FORM` holds the options that are compiled in.
 """
 
 from typing import Any, NamedTuple

@@ -4,7 +4,8 @@
 later kernel recomputes it.
 
 A descale is the inverse of the power of two by which a row or a channel was scaled for its split. A faint
-value is one whose pieces lose bits. A term is a block of weights, scaled and split.
+value is one whose pieces lose bits. A term is a block of weights, scaled and split. A scheme's `steps` is
+None if it has a single product, and `geometry.batch[3]` query heads share a key head.
 """
 
 from typing import Any, NamedTuple

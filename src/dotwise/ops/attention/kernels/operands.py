@@ -1,7 +1,8 @@
 """The two kinds of operand. A program holds a tile of one, and streams blocks of the other past it.
 
 The streamed operand has been split beforehand, with a scale for each channel. The held one is multiplied by
-the inverses of those scales, and then gets a scale for each row.
+the inverses of those scales, and then gets a scale for each row. A scale is a power of two, whose exponent is
+its shift, and whose inverse is a descale. A head's channels come in chunks of one width.
 """
 
 import triton

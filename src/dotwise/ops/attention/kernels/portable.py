@@ -2,6 +2,11 @@
 
 It holds that tile in float16 pieces, and streams past it blocks of the other operands, which an earlier
 kernel has split. P is the attention weights, and dQ, dK and dV are the gradients.
+
+A scheme's `order` lists the pairs of pieces to multiply, and its `steps` is None if it has a single product.
+A `Term` is a block of weights, scaled and split, whose `ratio` rescales the running `Sum`. `FORM` holds the
+options that are compiled in. A code is a token's random number for dropout, and `geometry.batch[3]` query
+heads share a key head.
 """
 
 import triton

@@ -6,7 +6,8 @@ once unless a flag is up. The forward pass replaces single rows, and the backwar
 head.
 
 dO is the output's gradient, and dP and dS are the gradients of the attention weights and of the scores. `g`
-is a block of dO. `FORM` holds the options that are compiled in.
+is a block of dO. `FORM` holds the options that are compiled in. A verdict is the guard's flag, for the call
+or for a key head, which `geometry.batch[3]` query heads share.
 """
 
 from typing import Any, NamedTuple

@@ -4,7 +4,8 @@ An operand is **streamed** if the main kernel walks over its blocks: the keys an
 pass also the queries and dO. A row of dO is first brought to about 1 by its **factor**, a power of two.
 
 A program reads a slab of channels through all tokens twice: first for their largest values, and then from the
-cache to split them.
+cache to split them. A descale is the inverse of a channel's scale. `geometry.batch[3]` query heads share a
+key head.
 """
 
 import triton

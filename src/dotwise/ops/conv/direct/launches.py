@@ -6,6 +6,8 @@ A program holds a tile of the output's pixels, or in dgrad of the input's, and e
 tensor.
 
 A pipeline is a plan's compiled kernels with the sizes of one shape.
+
+A plan's `form` holds the options that are compiled in. Its `filters` is 0 for a depthwise kernel.
 """
 
 from dataclasses import dataclass, replace

@@ -8,7 +8,9 @@ A value is **faint** if it is so small beside its scale that its float16 pieces 
 A tap is one position of the filter, and a chunk is as many channels as one block holds. A cell is a pixel or
 a zero of the padding. A unit of wgrad's rows is one chunk at one tap.
 
-wgrad is the weight's gradient.
+wgrad is the weight's gradient. A `Region` is an operand's place among the split's statistics, and a shift is
+the exponent of a channel's scale. `is_sound` is the test, which a channel needs only if it is unusual: huge,
+or with faint values.
 """
 
 from typing import Any, NamedTuple

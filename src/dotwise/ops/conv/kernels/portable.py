@@ -5,6 +5,8 @@ fprop is the forward pass, dgrad the input's gradient, and wgrad the weight's.
 A tap is one position of the filter, and a chunk is as many channels as one block holds. The split lays an
 image out in cells, each a pixel or a zero of the padding, and a stride deals those out to several phases. A
 unit of wgrad's rows is one chunk at one tap.
+
+A `Region` is an operand's place among the pieces. A scheme's `steps` is None if it has a single product.
 """
 
 import triton

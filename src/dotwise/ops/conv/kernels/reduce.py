@@ -1,4 +1,7 @@
-"""The last pass of a weight's gradient: add its slices in a fixed order, into the weight's own layout."""
+"""The last pass of a weight's gradient: add its slices in a fixed order, into the weight's own layout.
+
+A slice is the sum over a part of the pixels, and a tap is one position of the filter.
+"""
 
 from typing import Any, NamedTuple
 

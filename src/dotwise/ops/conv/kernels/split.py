@@ -7,7 +7,9 @@ operations are on integers, and so give the same bits in any order.
 A slab is one chunk of one group's channels, and a place is a pixel or a zero of the padding.
 
 wgrad is the weight's gradient. A value is faint if its pieces lose bits, and a term is any nonzero value.
-`SIDE` is 0 for the first operand, and 1 for the second.
+`SIDE` is 0 for the first operand, and 1 for the second. A shift is the exponent of a scale. A place's pieces
+go to a cell of a phase, since a stride deals the places out to several phases. `FORM` holds the options that
+are compiled in, and a `Region` is an operand's place among the pieces and the statistics.
 """
 
 from typing import Any, NamedTuple

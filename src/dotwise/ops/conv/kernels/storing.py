@@ -5,7 +5,8 @@ A **shift** is the exponent of the power of two by which the split has scaled an
 A unit of wgrad's rows is one chunk of channels at one position of the filter.
 
 fprop is the forward pass, dgrad the input's gradient, and wgrad the weight's. The corrections are the
-products with a low piece.
+products with a low piece, whose sum is divided by the scheme's `lift`. `TILE.shrinkage` is the share of a sum
+that the tensor cores' truncation is expected to take. A `Region` is an operand's place among the statistics.
 """
 
 import triton

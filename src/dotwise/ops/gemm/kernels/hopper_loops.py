@@ -3,7 +3,9 @@
 A stage has two slots for each operand, for its high and its low piece. Where neither operand has a low piece,
 the second slots hold the next block of K instead. All three loops give the same bits.
 
-The ring is the stages in shared memory, and `count` the number of stages that have passed through it.
+The ring is the stages in shared memory, and `count` the number of stages that have passed through it. The sum
+of the products with a low piece is divided by the scheme's `lift`. A scheme's `steps` is None if it has a
+single product. `pin` keeps the compiler from moving a value's computation.
 """
 
 from triton.experimental import gluon

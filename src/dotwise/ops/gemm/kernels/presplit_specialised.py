@@ -8,6 +8,9 @@ passed through it. A row's shift is the exponent of the power of two by which th
 pass has flagged the rows whose low pieces are not all zero, by storing the call's `epoch`. With `SAMPLED`,
 the split pass has tried the guard's test on a few elements. If most fail, the kernel ends at once and leaves
 every tile to the guard.
+
+`GROUPED` is "rows" or "k" if `ends` cuts that dimension into groups, and is empty for a plain product.
+`STORED` is the layout in which a tile is stored. A mirrored result has one triangle computed.
 """
 
 from triton.experimental import gluon

@@ -6,7 +6,9 @@ those of `streamed`. A tile may then be wider than it is tall, and its columns f
 split of A.
 
 A ring is the stages of shared memory that a producer warp fills, and `count` the number of stages that have
-passed through it. A row's shift is the exponent of the power of two by which the split scales it.
+passed through it. A row's shift is the exponent of the power of two by which the split scales it. It
+follows the row's running maximum, so earlier sums are rescaled. A scheme's `corrections` are its products
+with a low piece, whose sum is divided by its `lift`. `STORED` is the layout in which a tile is stored.
 """
 
 from typing import Any, NamedTuple

@@ -1,7 +1,7 @@
 """Let the product add to its result in place, though the guard needs the values from before.
 
 The old values are the product's bias. The split raises a flag for each block of rows that the guard must
-check, by storing the call's `epoch` there.
+check, by storing the call's `epoch` there. `regions` gives the place of each operand's rows among the flags.
 """
 
 import triton

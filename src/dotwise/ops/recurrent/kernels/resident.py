@@ -4,7 +4,8 @@ What does not fit there spills to the SM's own cache. The products are plain FMA
 another.
 
 A row is one sequence at one step, and a turn counts a pass's steps in its own order. `at` holds the layer's
-buffers, and `FORM` is the plan.
+buffers, and `FORM` is the plan. `starts` has the first row of each step of a packed sequence. `kept` is an
+LSTM's cell state before the step, or the hidden share of a GRU's new gate.
 """
 
 import triton

@@ -6,7 +6,8 @@ Programs take the tiles in order, by drawing tickets, and each waits until the p
 which running programs hold. So the kernel cannot deadlock, however few of its programs fit the GPU.
 
 A turn counts a pass's steps in its own order. `at` holds the layer's buffers, and `FORM` is the plan. Each
-slice of a product's K leaves its partial sums in `sums`.
+slice of a product's K leaves its partial sums in `sums`. A `Place` is some sequences of one direction at one
+step. `kept` is an LSTM's cell state before the step, or the hidden share of a GRU's new gate.
 """
 
 import triton

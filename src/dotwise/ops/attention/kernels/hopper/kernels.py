@@ -7,6 +7,10 @@ that one's products run while another computes its softmax. The steps are those 
 A kernel hands each warp `given`: the ring of stages in shared memory, the shared memory for held pieces, the
 buffers, the geometry and the order of the tiles. `count` is the number of stages that have passed through the
 ring.
+
+A consumer holds its rows of one operand in float16 pieces, while blocks of the others stream past. A term is
+a block of weights, scaled and split. `FORM` holds the options that are compiled in, and a code is a token's
+random number for dropout.
 """
 
 from triton.experimental import gluon

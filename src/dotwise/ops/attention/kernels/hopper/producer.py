@@ -1,7 +1,10 @@
 """The producer warp, which loads blocks of pieces by TMA, and the order in which a program takes its
 tiles.
 
-A main kernel holds a tile of one operand, and streams blocks of the other past it.
+A main kernel holds a tile of one operand, and streams blocks of the other past it. A ring is the stages of
+shared memory that the producer fills, and `count` the number of stages that have passed through it. A head's
+channels come in chunks of one width. The query statistics are what the dQ kernel has left of each query, such
+as its row's maximum. `geometry.batch[3]` query heads share a key head.
 """
 
 from triton.experimental import gluon

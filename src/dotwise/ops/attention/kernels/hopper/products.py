@@ -1,7 +1,9 @@
 """A consumer's asynchronous products. Each is started, and waited for once other work has been done.
 
 A main kernel holds a tile of one operand in pieces, and streams blocks of the others past it. A head's
-channels come in chunks of one width.
+channels come in chunks of one width. A scheme's `order` lists the pairs of pieces to multiply, and its
+`steps` is None if it has a single product. A `Term` is a block of weights, scaled and split, whose `ratio`
+rescales the running `Sum`.
 """
 
 from triton.experimental import gluon
