@@ -3,6 +3,9 @@
 The compiler's front end puts them into its graph, which is then traced, or run as it stands.
 
 `Rewriting` is the dispatch mode that writes dotwise's operators into a graph between two marks.
+
+A region is the work inside one assigned module. A `Choice` holds a precision and the operators that it
+covers.
 """
 
 import sys

@@ -2,6 +2,8 @@
 
 `Widening` gives an assigned module's products float32 results. `Matching` rounds those results outside it,
 where a 16-bit operation would refuse them.
+
+A region is the work inside one assigned module.
 """
 
 import sys

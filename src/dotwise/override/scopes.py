@@ -1,6 +1,8 @@
 """`enabled`: the drop-in for the length of a block, or of a function of any kind.
 
 A scope is one open block. In compiled code a block leaves two marks in the graph instead.
+
+A `Choice` says whether the drop-in is on, at which precision, and for which operators.
 """
 
 import inspect

@@ -3,6 +3,10 @@
 A choice is what one call of `enable`, `enabled` or `disable` has asked for. A scope holds the choice of the
 process, or of one block. A watcher, such as the report, is shown each call that the drop-in sees. A slot is
 one operator's kernel for one dispatch key.
+
+A composite operator, such as `linear`, is one that PyTorch writes in terms of others. A region is the work
+inside one assigned module. `history` remembers each autograd node's precision for the backward pass. A
+block's `older` threads were already running when it was entered, and it does not hold for them.
 """
 
 import threading

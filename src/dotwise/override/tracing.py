@@ -1,4 +1,9 @@
-"""`enabled` and `assign` inside a compiled function, whose graph must hold what the drop-in would do."""
+"""`enabled` and `assign` inside a compiled function, whose graph must hold what the drop-in would do.
+
+A `Choice` holds a precision and the operators that it covers. A call is taken if dotwise has an operator for
+it. In a graph, the precision `DROP_IN` stands for whatever is in force when the graph runs. `Tags` keep one
+value for each autograd node.
+"""
 
 from typing import Any
 

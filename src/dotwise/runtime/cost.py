@@ -1,4 +1,8 @@
-"""What a call of any operator costs around its kernels, in seconds, as measured on an H100."""
+"""What a call of any operator costs around its kernels, in seconds, as measured on an H100.
+
+`Rates` hold one SM's FLOP/s in each format. A scheme cuts float32 values into `pieces` of a narrower format,
+and multiplies `products` pairs of them.
+"""
 
 from dotwise.hardware import Rates
 from dotwise.numerics.schemes import TF32, Scheme

@@ -1,6 +1,9 @@
 """The precision that holds for a Triton kernel that is launched now.
 
 A mark is what `enabled` or `assign` leaves in a function while `torch.compile` traces it.
+
+A choice is what one call of `enable` or `enabled` has asked for, and `choices.summary` is a string that
+changes whenever the choices in force do. A region is the work inside one module that `assign` has named.
 """
 
 from dotwise.hardware.devices import Device, locate

@@ -1,4 +1,9 @@
-"""What a device offers to a route."""
+"""What a device offers to a route, which is the choice between dotwise's kernels and PyTorch's for a call.
+
+A request's `card` is a GPU to predict for, in place of the real device. Its `imitation` is the GPU that
+Triton's interpreter stands in for on CPU tensors. A failure names kernels that could not be compiled or
+launched there, or that gave a wrong result.
+"""
 
 from typing import Any, NamedTuple
 

@@ -1,4 +1,7 @@
-"""Which module's precision holds for a call: that of the forward pass around it, or of its autograd node."""
+"""Which module's precision holds for a call: that of the forward pass around it, or of its autograd node.
+
+`Tags` keep one value for each autograd node.
+"""
 
 import sys
 import threading

@@ -11,6 +11,7 @@ class Strided(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     aligned: bool = True
+    """Whether the first element's address is a multiple of 16 bytes."""
 
 
 def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -5,6 +5,8 @@ A value is **faint** if it is so small beside the largest of its row that its pi
 Each row's statistics give its number of faint values, its `weight`, which bounds the sum of its scaled
 magnitudes, and its `shift`, the exponent of its scale. `SCHEME.loss` is the most that one faint value costs a
 scaled sum.
+
+A row's `term` is the place of its only nonzero value, or `EMPTY` if it has none.
 """
 
 import triton

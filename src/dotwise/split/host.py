@@ -4,6 +4,9 @@ A value is **faint** if it is so small beside the largest of its row that its pi
 The **guard** finds the elements of a product that faint values may have spoiled, and redoes them in float64.
 
 A row is scaled so that its largest value lies just under 2^ROW_TOP.
+
+A scheme's `lift` is the power of two by which a low piece is multiplied, and its `loss` is the most that one
+faint value costs a scaled sum.
 """
 
 from typing import NamedTuple

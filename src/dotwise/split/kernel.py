@@ -5,6 +5,9 @@ nonzero value is strong. A row is multiplied by 2^shift before it is cut. It is 
 faint values or has a single term, and then it raises a flag for the guard by storing the call's `epoch`.
 
 `GROUPED` is "rows" or "k" if `ends` cuts that dimension into groups, and is empty for a plain product.
+
+A `View` holds an operand's sizes and strides, a `Panel` is the rows of it that one program reads, and a
+`Region` is its place among the pieces.
 """
 
 import triton

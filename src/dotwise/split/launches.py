@@ -1,6 +1,9 @@
 """The launches of the split pass, and of the copy that may come before it.
 
 An operand is read `across` if neighbours in memory belong to different rows.
+
+A `Source` is an operand with the buffer that holds it, and a `Layout` is the scratch memory for the operands'
+pieces.
 """
 
 from collections.abc import Iterable

@@ -3,6 +3,8 @@
 Each row's statistics and flags tell the guard whether its pieces may have lost bits. An operand is read
 `across` if neighbours in memory belong to different rows. A pipeline is a plan's compiled kernels with the
 sizes of one shape.
+
+A `View` holds an operand's sizes and strides, and a `Region` is its place among the pieces.
 """
 
 from dataclasses import dataclass

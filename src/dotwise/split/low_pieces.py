@@ -2,6 +2,9 @@
 
 Values that came from 16 bits, small whole numbers and masks have none. Skipping changes no bit, since those
 products would add zeros. Each flag lies after the flag that says whether the same rows are unusual.
+
+A value's low piece is what its first piece leaves over. A flag is raised by storing the call's `epoch`, a
+number that differs from one call to the next.
 """
 
 import triton

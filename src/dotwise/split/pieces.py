@@ -3,6 +3,8 @@
 A row's shift is the exponent of the power of two by which the split scales it. It brings the row's largest
 value to just under 2^ROW_TOP. Each further piece is what the ones before left over, times the scheme's
 `lift`.
+
+A format is `narrow` if its range is smaller than float32's. The `Workspace` is the matrix of all pieces.
 """
 
 import triton

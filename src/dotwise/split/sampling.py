@@ -4,6 +4,10 @@ If it fails nearly everywhere, the product kernel does nothing, and the guard re
 guess costs only time, and the same operands always get the same one.
 
 The samples are taken at `PLACES` places of the result, a few neighbours at each.
+
+The guard's test, `is_sound`, says whether an element is within its bound despite the bits that the split has
+lost. A `Panel` is the rows of an operand that one program reads. A value's `rank` orders magnitudes, with
+zero last, and a row's `term` is negative unless it has a single nonzero value.
 """
 
 import triton

@@ -1,6 +1,10 @@
 """Row statistics: what the guard must know of each row, recorded while the row is split.
 
 A value is **faint** if it is so small beside the largest of its row that its pieces lose bits.
+
+Each row is scaled so that its largest value lies just under 2^ROW_TOP. A `Panel` is the rows of an operand
+that one program reads. A flag is raised by storing the call's `epoch`, a number that differs from one call to
+the next.
 """
 
 from typing import Any, NamedTuple

@@ -2,6 +2,9 @@
 
 A row's scale follows its largest value so far. `ACROSS` is set if neighbours in memory belong to different
 rows. A `Panel` is the rows of an operand that one program reads.
+
+A value's `rank` orders magnitudes, with zero last. The corrections are the products with a low piece, which
+the split has multiplied by the scheme's `lift`.
 """
 
 import triton

@@ -2,6 +2,8 @@
 
 The guard recomputes in float64 each element that the pieces cannot give within its bound. A plan says which
 of Triton's modes a dot takes, and whether `tl_dot` cuts the pieces by hand.
+
+The emulator's `as_dot` gives the bits of `tl_dot`, and `as_host` those of `dotwise.matmul`.
 """
 
 from collections.abc import Iterator

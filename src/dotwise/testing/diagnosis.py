@@ -2,6 +2,8 @@
 
 A `Reference` holds a product's exact values and worst-case bounds, in float64. `wrong` marks the elements
 that fail, and `rank` is each one's error over its bound.
+
+An element's `norm` is the root of the sum of its products' squares.
 """
 
 from math import log

@@ -5,6 +5,9 @@ Whatever errs in one direction is computed from the operands. Only the rest is t
 A `Unit` is the model of a tensor core, and a step is the products that it adds at once. An element's `norm`
 is the root of the sum of its products' squares, and its `span` the most that a partial sum can be. A binade
 is the values between two neighbouring powers of two.
+
+A `Sample` holds some elements of the result, each with its row and column. A scheme's `steps` say how long
+the main product stays in the tensor core before it joins a rounded float32 sum.
 """
 
 from dataclasses import replace

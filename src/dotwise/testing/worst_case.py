@@ -2,6 +2,8 @@
 
 A scheme cuts each operand into `pieces`, and its `corrections` are the products with a low piece. U is
 float32's unit roundoff, 2^-24. A precision's `promise` is the scheme whose bound it keeps.
+
+A format is `narrow` if its range is smaller than float32's.
 """
 
 from dataclasses import dataclass

@@ -5,6 +5,9 @@ A block is the half of a tile's rows that one consumer warpgroup takes.
 A ring is the stages of shared memory that a producer warp fills, and `count` the number of stages that have
 passed through it. `ACROSS` is set if neighbours in memory belong to different rows. A row's scale follows its
 largest value so far, so earlier sums are rescaled when that grows.
+
+A value's `rank` is an integer that orders magnitudes, with zero last. A row's `term` is the place of its only
+nonzero value, or is negative if there is no such place.
 """
 
 from typing import Any, NamedTuple

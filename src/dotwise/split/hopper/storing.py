@@ -1,6 +1,8 @@
 """The epilogue of the Gluon kernels, which brings a tile from the accumulator's layout to memory.
 
 A **shift** is the exponent of the power of two by which the split has scaled a row or a column.
+
+An `Output` holds the layout of the result and the bias, and an `OutputTile` points at one tile of each.
 """
 
 from typing import Any

@@ -1,5 +1,4 @@
-"""What `dotwise lint` knows of an expression: the set of things that it may be. Types follow Triton's rules.
-"""
+"""What `dotwise lint` knows of an expression: the set of its possible values. Types follow Triton's rules."""
 
 import ast
 from functools import lru_cache

@@ -1,5 +1,4 @@
-"""Run the report's own work inside a user's program, unseen by the hooks and with no way to end the program.
-"""
+"""Run the report's own work inside a user's program, unseen by the hooks and unable to end the program."""
 
 import sys
 from collections.abc import Callable

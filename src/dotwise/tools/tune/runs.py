@@ -1,5 +1,4 @@
-"""Run the function given to `tune` at some precisions, and compare its results with the finest precision's.
-"""
+"""Run the function given to `tune` at some precisions, and compare the results with those of the finest."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import fields, is_dataclass

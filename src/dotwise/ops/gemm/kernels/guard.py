@@ -6,9 +6,9 @@ A `Panel` is the rows of A, or the columns of B, that one tile needs. The split 
 which is the exponent of its scale, and a count of its **faint** values, whose pieces lose bits.
 
 A row with a single nonzero value gives one exact product. With `RECOMPUTE`, a tile with many spoiled elements
-is first redone in bfloat16 pieces. A flag is up if it holds the call's `epoch`. A row's `term` is the place of
-its only nonzero value, or `EMPTY` if it has none, or -1. `is_sound` tests whether an element is large enough
-to keep the bound despite faint values.
+is first redone in bfloat16 pieces. A flag is up if it holds the call's `epoch`. A row's `term` is the place
+of its only nonzero value, or `EMPTY` if it has none, or -1. `is_sound` tests whether an element is large
+enough to keep the bound despite faint values.
 """
 
 import triton
