@@ -1,4 +1,7 @@
-"""The meaning of a user's `device` argument, and the card behind it."""
+"""The meaning of a user's `device` argument, and the card behind it.
+
+The `imitation` is the GPU that Triton's interpreter stands in for.
+"""
 
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache

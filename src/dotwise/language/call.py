@@ -1,7 +1,8 @@
 """Check a call of `tl_dot` while its kernel compiles, and plan it for the target that it compiles for.
 
 The plan says which instructions do the dot: `tl.dot` as it is, on pieces, or a chain of FMA. Triton's
-interpreter has no target, so there the plan is for the GPU that it imitates.
+interpreter has no target, so there the plan is for the GPU that it imitates. The `imitation` is the GPU that
+Triton's interpreter stands in for.
 """
 
 from collections.abc import Callable

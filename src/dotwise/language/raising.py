@@ -1,6 +1,8 @@
 """Raise a kernel's coarse float32 dots to float32's accuracy, by putting `tl_dot` in their place.
 
-A dot is coarse if it is less accurate than float32, as in TF32.
+A dot is coarse if it is less accurate than float32, as in TF32. The `imitation` is the GPU that Triton's
+interpreter stands in for. It is `named` if the user chose it. A place is a call in a kernel's source, and its
+`generator` is the compiler that is reading it, or None in the interpreter.
 """
 
 import hashlib

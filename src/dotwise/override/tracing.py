@@ -2,7 +2,7 @@
 
 A `Choice` holds a precision and the operators that it covers. A call is taken if dotwise has an operator for
 it. In a graph, the precision `DROP_IN` stands for whatever is in force when the graph runs. `Tags` keep one
-value for each autograd node.
+value for each autograd node. An obstacle is a reason why a call must stay with PyTorch.
 """
 
 from typing import Any

@@ -3,7 +3,8 @@
 They never hand over a kernel. The program waits for one that is on its way, and finds it in the cache, or
 else compiles it itself. This module does not import Triton.
 
-A launch's `binary` is a key that is equal for launches which compile to the same code.
+A launch's `binary` is a key that is equal for launches which compile to the same code. A persistent kernel
+has at most `resident` programs on each SM.
 """
 
 import atexit

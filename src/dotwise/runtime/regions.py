@@ -1,6 +1,7 @@
 """Which module's precision holds for a call: that of the forward pass around it, or of its autograd node.
 
-`Tags` keep one value for each autograd node.
+`Tags` keep one value for each autograd node. `spread` tags the nodes that lead to some results. A result that
+has no node yet is kept by `note`, and tagged at the next `settle`.
 """
 
 import sys

@@ -1,7 +1,8 @@
 """Where the hardware table has no record of a run, kernels first prove themselves on a small problem.
 
 A variant is a list of compiled kernels, for any sizes. A judge holds a result's exact values in float64, and
-the magnitudes that its error bound multiplies.
+the magnitudes that its error bound multiplies. A persistent kernel has at most `resident` programs on each
+SM.
 """
 
 from collections.abc import Callable, Iterable, Iterator

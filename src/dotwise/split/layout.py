@@ -4,7 +4,8 @@ Each row's statistics and flags tell the guard whether its pieces may have lost 
 `across` if neighbours in memory belong to different rows. A pipeline is a plan's compiled kernels with the
 sizes of one shape.
 
-A `View` holds an operand's sizes and strides, and a `Region` is its place among the pieces.
+A `View` holds an operand's sizes and strides, and a `Region` is its place among the pieces. The `imitation`
+is the GPU that Triton's interpreter stands in for. The `Workspace` is the matrix that holds all pieces.
 """
 
 from dataclasses import dataclass

@@ -4,7 +4,7 @@ A row's scale follows its largest value so far. `ACROSS` is set if neighbours in
 rows. A `Panel` is the rows of an operand that one program reads.
 
 A value's `rank` orders magnitudes, with zero last. The corrections are the products with a low piece, which
-the split has multiplied by the scheme's `lift`.
+the split has multiplied by the scheme's `lift`. The `Workspace` is the matrix that holds all pieces.
 """
 
 import triton

@@ -7,6 +7,10 @@ call with dropout stays PyTorch's here. `whole.py` writes our own operator into 
 the forward pass saves. A backward pass also gets `saved`: the output, its `lse` and its gradient. A `Taken`
 holds an operator's parser and its quick test for small calls. `FUSED` holds the schemes that our kernels
 have.
+
+An obstacle is a reason why a call must stay with PyTorch. A call's `finish` gives our results the form that
+PyTorch's operator returns. The drop-in may take the operators in `TAKEN`, while those in `WATCHED` and
+`COUNTED` are only shown to the report.
 """
 
 from collections.abc import Callable
@@ -66,6 +70,7 @@ class _Fused(Attention):
     """A call of any of the four fused operators."""
 
     may_lack_keys = True
+    """A program may call the backward pass with only some of the keys, as ring attention does."""
 
     def obstacle(self) -> str | None:
         if _is_chosen(self.saved is not None):
@@ -148,6 +153,7 @@ def _efficient(
 ) -> Attention:
     """Parse the arguments of the memory-efficient forward operator."""
     x = Operands(query, key, value, bias, None, dropout, causal, scale)
+    # The output has each token's heads side by side, and the baseline is PyTorch's fused kernel.
     return _Efficient(x, None, True, "fused", keeps_lse)
 
 

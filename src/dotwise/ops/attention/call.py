@@ -2,6 +2,9 @@
 
 `x` holds a call's query, key, value, mask and options. A judge holds a result's exact values in float64, and
 the magnitudes that its error bound multiplies.
+
+The `imitation` is the GPU that Triton's interpreter stands in for. An obstacle is a reason why a call must
+stay with PyTorch.
 """
 
 from collections.abc import Callable

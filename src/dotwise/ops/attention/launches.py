@@ -4,7 +4,9 @@ A main kernel holds a tile of one operand, and streams blocks of the other past 
 such a kernel, and its role is what it computes. A slab is the channels that one program of the split pass
 takes. A pipeline is a plan's compiled kernels with the sizes of one shape.
 
-A size may be a recorded formula and not a number, so it is compared by `smaller` and `larger`.
+A size may be a recorded formula and not a number, so it is compared by `smaller` and `larger`. With `pdl`,
+programmatic dependent launch lets a kernel start while the one before it ends. A persistent kernel has at
+most `resident` programs on each SM.
 """
 
 from dataclasses import dataclass, replace

@@ -3,6 +3,9 @@
 A pipeline is a plan's compiled kernels with the sizes of one shape. `x` holds a call's query, key, value,
 mask and options. A backward pass also gets `saved`: the output, its log-sum-exp and its gradient. With
 `tokens_first`, a result has each token's heads side by side in memory.
+
+The `gain` is the factor on the weights that dropout keeps. A probe is a small problem on which kernels prove
+themselves.
 """
 
 from collections.abc import Callable, Iterator, Sequence

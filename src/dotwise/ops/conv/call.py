@@ -4,6 +4,8 @@ A route has a step for each pass, whose `way` says what runs it. A judge holds a
 float64, and the magnitudes that its error bound multiplies. The ways "torch", "float32" and "float64" are
 PyTorch's kernel, as it is set or in that type. "kernels" is our split, and "pieces" the same in PyTorch
 operations.
+
+An obstacle is a reason why a call must stay with PyTorch.
 """
 
 from collections.abc import Callable

@@ -3,6 +3,8 @@
 A block is one chunk of channels at one position of the filter. In the weight's gradient it is a run of
 pixels. `grids` tells where the split puts each pixel. Its `spreads` are the strides in an input's gradient,
 and otherwise ones. Rates are those of one SM.
+
+A persistent kernel has at most `resident` programs on each SM.
 """
 
 from math import ceil, prod

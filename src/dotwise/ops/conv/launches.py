@@ -6,6 +6,9 @@ A tap is one position of the filter, and a chunk is as many channels as one bloc
 image out in cells, each a pixel or a zero of the padding, and a stride deals those out to several phases. A
 slab is one chunk of one group's channels. A pipeline is a plan's compiled kernels with the sizes of one
 shape.
+
+The `Workspace` is the matrix that holds all pieces. With `pdl`, programmatic dependent launch lets a kernel
+start while the one before it ends. A persistent kernel has at most `resident` programs on each SM.
 """
 
 from dataclasses import dataclass, replace

@@ -3,6 +3,8 @@
 A route has a step for each pass. Its `way` is our kernels with a split or without ("direct"), a plain
 product, a scheme's "pieces" in PyTorch operations, or PyTorch's kernel: as it is set ("torch"), in "float32"
 or in "float64". A job is a plan of kernels with its problem, and a pipeline is the job's compiled kernels.
+
+A probe is a small problem on which kernels prove themselves.
 """
 
 from collections.abc import Callable

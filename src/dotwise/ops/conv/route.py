@@ -4,6 +4,8 @@ A route says who runs a call, and a plan which kernels and tiles. A kernel that 
 routes. An `imitation` is set where Triton's interpreter stands in for a GPU. A forecast is the estimate of a
 call's route and time on a GPU, which need not be in this machine. A layer is a call as numbers, with a
 problem for each pass. Its `baseline` is what PyTorch would run: cuDNN, BLAS or a plain kernel.
+
+`Rules` are what this operator tells the shared routing policy.
 """
 
 from dataclasses import dataclass, replace

@@ -5,7 +5,7 @@ Whatever is doubtful goes back to PyTorch, which then raises its own errors.
 
 A `Taken` holds an operator's parser, and its quick test for calls that are too small for our kernels. A
 shortcut only launches, for a repeated call. `rehearse` runs a call without changing its arguments, and
-`trace` writes it into a graph.
+`trace` writes it into a graph. An obstacle is a reason why a call must stay with PyTorch.
 """
 
 from collections.abc import Callable

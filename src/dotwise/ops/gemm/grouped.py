@@ -3,7 +3,9 @@
 The groups are runs of A's rows, of B's columns or of K. Only the device reads where they end.
 
 A pipeline is a plan's compiled kernels, and a shortcut only launches it, for a repeated call. A judge holds a
-result's exact values in float64. The call `delegates`, since PyTorch runs it as a loop of `mm`.
+result's exact values in float64. The call `delegates`, since PyTorch runs it as a loop of `mm`. The
+`imitation` is the GPU that Triton's interpreter stands in for. An obstacle is a reason why a call must stay
+with PyTorch.
 """
 
 from collections.abc import Callable

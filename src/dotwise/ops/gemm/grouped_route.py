@@ -3,6 +3,9 @@
 A forecast is the estimate of a call's route and time on a GPU, which need not be in this machine. A kernel
 that has failed is barred from all routes. An `imitation` is set where Triton's interpreter stands in for a
 GPU. A problem's `grouped` names the size that its groups share out: "m", "n" or "k".
+
+An obstacle is a reason why a call must stay with PyTorch. `Rules` are what this operator tells the shared
+routing policy.
 """
 
 from collections.abc import Iterable

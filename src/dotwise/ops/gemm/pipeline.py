@@ -4,6 +4,8 @@ Autograd lies above this. A **pipeline** is a plan's compiled kernels with the s
 **epilogue** is how they scale the product and add a bias. An `Addition` holds the bias, alpha and beta.
 `follow` runs a route, and takes another if a kernel fails. `past_the_drop_in` calls a function unseen by our
 hooks.
+
+A probe is a small problem on which kernels prove themselves.
 """
 
 from collections.abc import Callable, Iterator

@@ -2,6 +2,8 @@
 
 A judge holds a result's exact values, and the magnitudes that its error bound multiplies. A row's shift is
 the exponent of its scale, and a scheme's `corrections` are its products with a low piece.
+
+The guard recomputes each element that the pieces cannot give within its bound.
 """
 
 from math import ceil

@@ -3,6 +3,8 @@
 A route says who runs a call: our kernels, PyTorch's kernel, or the reference in PyTorch operations. A level
 promises an error bound, and a scheme fixes the arithmetic. A plan says which kernels and tiles, and a kernel
 that has failed is barred from all plans.
+
+`Rules` are what this operator tells the shared routing policy.
 """
 
 from dataclasses import dataclass, replace

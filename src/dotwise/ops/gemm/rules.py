@@ -3,6 +3,8 @@
 The policy takes a plan of our kernels if its estimated time beats the baseline's, which is PyTorch's. An
 operand is narrow if it has 16 bits, and interleaved if only its batch is contiguous. Such a one is gathered:
 copied into rows that run along K.
+
+An obstacle is a reason why a call must stay with PyTorch.
 """
 
 from collections.abc import Iterable

@@ -1,7 +1,9 @@
 """A factorisation or a solve, behind the `Call` interface that all operators share.
 
 A `Kind` is the record of one sort of factorisation or solve. `given` holds a call's arguments. Its algorithm
-runs on `steps`, which do the operations on blocks. A judge measures a result by its residual in float64.
+runs on `steps`, which do the operations on blocks. A judge measures a result by its residual in float64. The
+`imitation` is the GPU that Triton's interpreter stands in for. An obstacle is a reason why a call must stay
+with PyTorch.
 """
 
 from contextlib import nullcontext

@@ -6,7 +6,8 @@ A plan cuts the matrix into panels of columns, and leaves a last block, the tail
 `LOOPED` matrices is factorised one by one.
 
 A record's `judge` returns a function that holds a sample of the results against the matrix, in float64.
-`share_of(problem, n, most)` is a power of two near an n-th of the matrix's order, up to `most`.
+`share_of(problem, n, most)` is a power of two near an n-th of the matrix's order, up to `most`. A `Kind` is
+the record of one sort of factorisation or solve.
 """
 
 from collections.abc import Iterator

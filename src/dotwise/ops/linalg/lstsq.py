@@ -5,6 +5,9 @@ They are a.T @ a @ x = a.T @ b, where a.T @ a is the Gram matrix. The `sides` ar
 A problem's `order` is the matrix's shorter side, and its `length` the longer. `steps.inner` gives a.T @ b in
 float64, with the sums of b's squares as one more row. `compute` returns False to leave a call to PyTorch.
 `ROUNDED` is the bound of a result that is computed in float64 and rounded once.
+
+An obstacle is a reason why a call must stay with PyTorch. A `Kind` is the record of one sort of factorisation
+or solve.
 """
 
 from collections.abc import Iterator

@@ -3,6 +3,9 @@
 `steps` does each operation on blocks: by our kernels, by PyTorch's, or as an estimate. A plan cuts the matrix
 into panels of columns, and `share_of(problem, n, most)` is a power of two near an n-th of its order, up to
 `most`. `judge` returns a function that holds a sample of the results against the matrix, in float64.
+
+An obstacle is a reason why a call must stay with PyTorch. A `Kind` is the record of one sort of factorisation
+or solve.
 """
 
 from collections.abc import Iterator

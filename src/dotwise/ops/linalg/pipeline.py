@@ -3,6 +3,8 @@
 A step is one operation on a batch of blocks, in place: a copy, an update c += sign * a @ b, a solve with a
 small triangle, an exchange of rows, or a panel's factorisation. A pipeline is a plan's compiled kernels with
 the sizes of one shape. A job is a record of all that a step's launches depend on.
+
+A probe is a small problem on which kernels prove themselves.
 """
 
 from collections.abc import Callable

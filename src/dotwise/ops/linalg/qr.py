@@ -5,6 +5,9 @@
 A leaf is as many columns as our own kernel factorises at once, and a panel as many as are applied to the rest
 together. `share_of(problem, n, most)` is a power of two near an n-th of the matrix's order, up to `most`.
 `ROUNDED` is the bound of a result that is computed in float64 and rounded once.
+
+An obstacle is a reason why a call must stay with PyTorch. A `Kind` is the record of one sort of factorisation
+or solve.
 """
 
 from collections.abc import Iterator

@@ -1,7 +1,8 @@
 """Solves with a triangle, and with the factors of Cholesky and LU.
 
-Each is one record, a `Kind`, which holds its algorithm, its estimates and its check against float64.
-`steps` does each operation on blocks: by our kernels, by PyTorch's, or as an estimate.
+Each is one record, a `Kind`, which holds its algorithm, its estimates and its check against float64. `steps`
+does each operation on blocks: by our kernels, by PyTorch's, or as an estimate. An obstacle is a reason why a
+call must stay with PyTorch.
 """
 
 from abc import abstractmethod

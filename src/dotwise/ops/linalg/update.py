@@ -3,6 +3,9 @@
 Those launches are the split, the product and the guard. The guard recomputes the tiles that the split has
 flagged, and needs their values from before the product. A `Job` is a plan of kernels with its problem, and an
 `Output` gives the kernels the strides of the result and the bias.
+
+With `pdl`, programmatic dependent launch lets a kernel start while the one before it ends. A persistent
+kernel has at most `resident` programs on each SM.
 """
 
 from dataclasses import dataclass, replace

@@ -3,6 +3,9 @@
 `given` holds a call's arguments. `bound` is a multiple of the error that the same steps make in float32.
 A route's engine is "reference" where the steps run in PyTorch operations. `theirs` gives PyTorch's result,
 and `baseline` the function that the report times beside ours.
+
+The `imitation` is the GPU that Triton's interpreter stands in for. An obstacle is a reason why a call must
+stay with PyTorch.
 """
 
 from collections.abc import Callable, Sequence

@@ -3,6 +3,8 @@
 A step has phases: a product, and then the cell's pointwise work. A chain is one block of sequences in one
 direction. Programs take tiles in order, by drawing tickets from a counter. With `named`, the caller has asked
 for a scheme. Otherwise sums of under `SHORT_K` terms take shallow blocks, and under `MIN_K` they take FMA.
+
+A target's `unit` is the model of its tensor cores, and its `block_depth` is the values of K in one block.
 """
 
 from collections.abc import Iterator

@@ -1,7 +1,8 @@
 """The launch of all steps of one layer, with the buffers that it takes.
 
 A pipeline is a plan's compiled kernels with the sizes of one shape. `starts` has the first row of each step
-of a packed sequence, and by `counters` a step's programs wait for the step before.
+of a packed sequence, and by `counters` a step's programs wait for the step before. A probe is a small problem
+on which kernels prove themselves.
 """
 
 from collections.abc import Sequence

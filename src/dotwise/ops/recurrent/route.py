@@ -3,6 +3,8 @@
 A route says who runs a call, and a plan which kernels and tiles. A kernel that has failed is barred from all
 routes. An `imitation` is set where Triton's interpreter stands in for a GPU. A forecast is the estimate of a
 call's route and time on a GPU, which need not be in this machine.
+
+`Rules` are what this operator tells the shared routing policy.
 """
 
 from dataclasses import replace

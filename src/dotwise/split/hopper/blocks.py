@@ -7,7 +7,8 @@ passed through it. `ACROSS` is set if neighbours in memory belong to different r
 largest value so far, so earlier sums are rescaled when that grows.
 
 A value's `rank` is an integer that orders magnitudes, with zero last. A row's `term` is the place of its only
-nonzero value, or is negative if there is no such place.
+nonzero value, or is negative if there is no such place. A flag is raised by storing the call's `epoch`, a
+number that differs from one call to the next. A `Panel` is the rows of an operand that one program reads.
 """
 
 from typing import Any, NamedTuple

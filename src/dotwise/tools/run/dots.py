@@ -4,7 +4,8 @@ A dot is coarse if it is less accurate than float32. To raise a kernel is to giv
 accuracy. The ledger has a row for each kind of call, with its counts and times.
 
 A bare dot is a plain `tl.dot`, and not a `tl_dot`. A `Record` is one dot of a kernel, whose `runs_as` is the
-precision that it gets. `aside` runs a step so that its failure cannot stop the program.
+precision that it gets. `aside` runs a step so that its failure cannot stop the program. The `imitation` is
+the GPU that Triton's interpreter stands in for.
 """
 
 from collections.abc import Callable, Iterable

@@ -1,7 +1,8 @@
 """Let a program launch Triton kernels in a prediction, where there may be no GPU to run them.
 
 `dots` enters each kernel's TF32 dots in the report. To raise a kernel is to give its TF32 dots float32's
-accuracy. `aside` runs a step so that its failure cannot stop the program.
+accuracy. `aside` runs a step so that its failure cannot stop the program. The `imitation` is the GPU that
+Triton's interpreter stands in for.
 """
 
 from collections.abc import Callable

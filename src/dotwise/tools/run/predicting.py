@@ -4,7 +4,8 @@ The times go into the ledger, which has a row for each kind of call. `aside` run
 that a failure in it cannot stop the program.
 
 A call's place is the module, pass and line that made it. The timelines model the queues of the host and the
-GPU. To raise a kernel is to give its TF32 dots float32's accuracy.
+GPU. To raise a kernel is to give its TF32 dots float32's accuracy. An obstacle is a reason why a call must
+stay with PyTorch.
 """
 
 from collections.abc import Callable, Sequence

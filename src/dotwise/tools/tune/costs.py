@@ -3,6 +3,8 @@
 A choice is one of the precisions that `tune` may pick. A watcher is shown each call that the drop-in sees,
 and a region is the call of one module. A module is widening if it would run in 16 bits without its
 assignment. A call `delegates` if PyTorch runs it by further calls, which are counted in its place.
+
+An obstacle is a reason why a call must stay with PyTorch.
 """
 
 from collections import defaultdict

@@ -3,6 +3,8 @@
 Heads are numbered through four dimensions, of which the last runs over the query heads that share a key head.
 A head's channels lie side by side in memory, and a kernel holds them as a tuple of chunks.
 `FORM` holds what is compiled in: the scheme, the head sizes, the kind of mask, and dropout.
+
+The `verdicts` are the guard's flags, one for each key head.
 """
 
 from typing import Any, NamedTuple

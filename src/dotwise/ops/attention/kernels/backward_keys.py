@@ -8,6 +8,9 @@ dO * O, and `FORM` holds the options that are compiled in.
 A descale is the inverse of the power of two by which a channel was scaled for its split. A value far below
 its channel's largest is faint: it loses bits in the split. The dQ kernel has left each head two allowances,
 the largest factors at which faint values do no harm. A flagged head is recomputed by a later kernel.
+
+The `verdicts` are the guard's flags, one for each key head. The `gain` is the factor on the weights that
+dropout keeps. A `Geometry` holds the sizes and strides of a pass.
 """
 
 from typing import Any, NamedTuple

@@ -10,6 +10,10 @@ scores.
 A descale is the inverse of the power of two by which a row or a channel was scaled for its split. A faint
 value is one whose pieces lose bits. A flagged head is recomputed by a later kernel. A term is a block of dS,
 scaled and split. `FORM` holds the options that are compiled in.
+
+The `verdicts` are the guard's flags, one for each key head. `FORM.biased` is set if a float mask is added to
+the scores. An allowance is the largest scale that a tile may have before its faint values do harm. A
+`Geometry` holds the sizes and strides of a pass.
 """
 
 from typing import Any, NamedTuple

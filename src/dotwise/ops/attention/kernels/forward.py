@@ -6,6 +6,11 @@ later kernel recomputes it.
 A descale is the inverse of the power of two by which a row or a channel was scaled for its split. A faint
 value is one whose pieces lose bits. A term is a block of weights, scaled and split. A scheme's `steps` is
 None if it has a single product, and `geometry.batch[3]` query heads share a key head.
+
+The `verdicts` are the guard's flags, one for each key head. `FORM.biased` is set if a float mask is added to
+the scores. The `gain` is the factor on the weights that dropout keeps. An allowance is the largest scale that
+a tile may have before its faint values do harm. To `hold` a tile is to split it once, for all the blocks that
+stream past it.
 """
 
 from typing import Any, NamedTuple

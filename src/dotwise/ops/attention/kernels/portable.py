@@ -7,6 +7,9 @@ A scheme's `order` lists the pairs of pieces to multiply, and its `steps` is Non
 A `Term` is a block of weights, scaled and split, whose `ratio` rescales the running `Sum`. `FORM` holds the
 options that are compiled in. A code is a token's random number for dropout, and `geometry.batch[3]` query
 heads share a key head.
+
+A descale is the inverse of the power of two by which a row or a channel was scaled. The `Workspace` is the
+matrix that holds all pieces.
 """
 
 import triton

@@ -8,6 +8,9 @@ head.
 dO is the output's gradient, and dP and dS are the gradients of the attention weights and of the scores. `g`
 is a block of dO. `FORM` holds the options that are compiled in. A verdict is the guard's flag, for the call
 or for a key head, which `geometry.batch[3]` query heads share.
+
+`FORM.biased` is set if a float mask is added to the scores. The `gain` is the factor on the weights that
+dropout keeps. With `pdl`, programmatic dependent launch lets a kernel start while the one before it ends.
 """
 
 from typing import Any, NamedTuple

@@ -4,7 +4,9 @@ A block's `rows` are queries, and its columns are the keys from `start` on. With
 and the columns are queries.
 
 `FORM` holds the options that are compiled in. A code is a query's or a key's random number for dropout. A
-faint value is one whose pieces lose bits.
+faint value is one whose pieces lose bits. `FORM.biased` is set if a float mask is added to the scores. A
+descale is the inverse of the power of two by which a row or a channel was scaled. A `Geometry` holds the
+sizes and strides of a pass.
 """
 
 from math import e, log2

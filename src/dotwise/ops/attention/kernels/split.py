@@ -5,7 +5,8 @@ pass also the queries and dO. A row of dO is first brought to about 1 by its **f
 
 A program reads a slab of channels through all tokens twice: first for their largest values, and then from the
 cache to split them. A descale is the inverse of a channel's scale. `geometry.batch[3]` query heads share a
-key head.
+key head. `FORM` holds the options that are compiled in. The `verdicts` are the guard's flags, one for each
+key head. With `pdl`, programmatic dependent launch lets a kernel start while the one before it ends.
 """
 
 import triton

@@ -10,7 +10,8 @@ A tap is one position of the filter, and a chunk is as many channels as one bloc
 image out in cells, each a pixel or a zero of the padding, and a stride deals those out to several phases. A
 unit of wgrad's rows is one chunk at one tap.
 
-A `Region` is an operand's place among the pieces. A scheme's `steps` is None if it has a single product.
+A `Region` is an operand's place among the pieces. A scheme's `steps` is None if it has a single product. The
+`Workspace` is the matrix that holds all pieces.
 """
 
 from triton.experimental import gluon

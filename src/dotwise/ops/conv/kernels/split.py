@@ -10,6 +10,9 @@ wgrad is the weight's gradient. A value is faint if its pieces lose bits, and a 
 `SIDE` is 0 for the first operand, and 1 for the second. A shift is the exponent of a scale. A place's pieces
 go to a cell of a phase, since a stride deals the places out to several phases. `FORM` holds the options that
 are compiled in, and a `Region` is an operand's place among the pieces and the statistics.
+
+The `Workspace` is the matrix that holds all pieces. With `pdl`, programmatic dependent launch lets a kernel
+start while the one before it ends.
 """
 
 from typing import Any, NamedTuple

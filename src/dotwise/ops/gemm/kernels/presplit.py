@@ -7,6 +7,8 @@ A scheme's `corrections` are its products with a low piece, whose sum is divided
 is None, the main product stays on the tensor cores for all of K. With `SAMPLED`, the split pass has tried the
 guard's test on a few elements. If most fail, the kernel ends at once and leaves every tile to the guard.
 `GROUPED` is "rows" or "k" if `ends` cuts that dimension into groups, and is empty for a plain product.
+
+The `Workspace` is the matrix that holds all pieces.
 """
 
 import triton

@@ -10,7 +10,8 @@ the split pass has tried the guard's test on a few elements. If most fail, the k
 every tile to the guard.
 
 `GROUPED` is "rows" or "k" if `ends` cuts that dimension into groups, and is empty for a plain product.
-`STORED` is the layout in which a tile is stored. A mirrored result has one triangle computed.
+`STORED` is the layout in which a tile is stored. A mirrored result has one triangle computed. The `Workspace`
+is the matrix that holds all pieces.
 """
 
 from triton.experimental import gluon

@@ -2,8 +2,8 @@
 
 Three pieces hold a value exactly, so only underflow can spoil an element. docs/bounds.md derives the test.
 
-A `Panel` is the rows of A, or the columns of B, that one tile needs. A row's **shift** is the exponent of
-the power of two by which the split has scaled it.
+A `Panel` is the rows of A, or the columns of B, that one tile needs. A row's **shift** is the exponent of the
+power of two by which the split has scaled it. `FORM` holds the options that are compiled in.
 """
 
 from math import log2

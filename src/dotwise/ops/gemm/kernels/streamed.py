@@ -3,6 +3,9 @@
 A row's shift is the exponent of the power of two by which the split scales it. A row is unusual if it is
 huge, has a single term, or has values whose pieces lose bits. The guard then reviews the tile. A panel is the
 rows of an operand that one program reads, and `regions` gives each operand's place in the workspace.
+
+A `View` holds an operand's sizes and strides, and is `across` if neighbours in memory belong to different
+rows. An `Extent` holds the sizes that both operands share, and an `Output` the layout of the result.
 """
 
 import triton

@@ -9,6 +9,9 @@ A ring is the stages of shared memory that a producer warp fills, and `count` th
 passed through it. A row's shift is the exponent of the power of two by which the split scales it. It
 follows the row's running maximum, so earlier sums are rescaled. A scheme's `corrections` are its products
 with a low piece, whose sum is divided by its `lift`. `STORED` is the layout in which a tile is stored.
+
+The `Workspace` is the matrix that holds all pieces. A flag is raised by storing the call's `epoch`, a number
+that differs from one call to the next.
 """
 
 from typing import Any, NamedTuple

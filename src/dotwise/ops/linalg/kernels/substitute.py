@@ -1,4 +1,7 @@
-"""Solve with a small triangle by substitution. No block is inverted, so conditioning does not matter."""
+"""Solve with a small triangle by substitution. No block is inverted, so conditioning does not matter.
+
+A `Panel` is the rows of an operand that one program reads.
+"""
 
 import triton
 import triton.language as tl

@@ -5,6 +5,8 @@ A main kernel holds a tile of one operand, and streams blocks of the other past 
 shared memory that the producer fills, and `count` the number of stages that have passed through it. A head's
 channels come in chunks of one width. The query statistics are what the dQ kernel has left of each query, such
 as its row's maximum. `geometry.batch[3]` query heads share a key head.
+
+`FORM` holds the options that are compiled in.
 """
 
 from triton.experimental import gluon

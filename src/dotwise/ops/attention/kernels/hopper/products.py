@@ -4,6 +4,9 @@ A main kernel holds a tile of one operand in pieces, and streams blocks of the o
 channels come in chunks of one width. A scheme's `order` lists the pairs of pieces to multiply, and its
 `steps` is None if it has a single product. A `Term` is a block of weights, scaled and split, whose `ratio`
 rescales the running `Sum`.
+
+`FORM` holds the options that are compiled in. A descale is the inverse of the power of two by which a row or
+a channel was scaled. A `Geometry` holds the sizes and strides of a pass.
 """
 
 from triton.experimental import gluon
