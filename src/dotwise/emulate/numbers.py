@@ -1,6 +1,7 @@
 """Roundings that NumPy lacks. Inf and NaN pass through all of them.
 
 A scheme cuts a value into pieces. Each later piece is what the earlier ones leave, times the scheme's `lift`.
+A format is `narrow` if its range is smaller than float32's.
 """
 
 import numpy as np

@@ -1,4 +1,7 @@
-"""The operands of the emulator and of the test helpers: tensors or NumPy arrays, checked."""
+"""The operands of the emulator and of the test helpers: tensors or NumPy arrays, checked.
+
+A format is `narrow` if its range is smaller than float32's.
+"""
 
 from typing import Any, NamedTuple, TypeVar
 

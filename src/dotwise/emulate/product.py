@@ -2,6 +2,8 @@
 
 `as_host` gives the bits of `dotwise.matmul`, and `as_dot` those of a `tl_dot` inside a user's kernel. A
 `DotPlan` says which of Triton's modes a dot takes, and whether `tl_dot` cuts the pieces by hand.
+
+A format is `narrow` if its range is smaller than float32's.
 """
 
 from collections.abc import Callable, Iterator

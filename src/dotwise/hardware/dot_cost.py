@@ -4,6 +4,9 @@ The counts are read from the machine code of matmul and attention loops. A level
 time, and `dotwise info` ranks precisions by it.
 
 A guarded dot scales its tiles, and first tests whether they could overflow.
+
+A scheme's `corrections` are its products with a low piece. A target's `speedups` are its matrix instructions'
+rates over that of FMA.
 """
 
 from math import sqrt

@@ -3,7 +3,7 @@
 `Widening` gives an assigned module's products float32 results. `Matching` rounds those results outside it,
 where a 16-bit operation would refuse them.
 
-A region is the work inside one assigned module.
+A region is the work inside one assigned module. `Tags` keep one value for each autograd node.
 """
 
 import sys

@@ -7,7 +7,7 @@ Group g gets the places from `start // unit + g` on, where a place is a row of t
 among the pieces. That leaves room for every group without a running sum of their padded sizes.
 
 An `Extent` holds the sizes that both operands share. A `Panel` is the rows of an operand that one program
-reads, and a `Region` is the operand's place among the pieces.
+reads, and a `Region` is the operand's place among the pieces. A `View` holds an operand's sizes and strides.
 """
 
 from typing import Any, NamedTuple

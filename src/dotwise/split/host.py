@@ -6,7 +6,7 @@ The **guard** finds the elements of a product that faint values may have spoiled
 A row is scaled so that its largest value lies just under 2^ROW_TOP.
 
 A scheme's `lift` is the power of two by which a low piece is multiplied, and its `loss` is the most that one
-faint value costs a scaled sum.
+faint value costs a scaled sum. A format is `narrow` if its range is smaller than float32's.
 """
 
 from typing import NamedTuple

@@ -7,7 +7,8 @@ faint values or has a single term, and then it raises a flag for the guard by st
 `GROUPED` is "rows" or "k" if `ends` cuts that dimension into groups, and is empty for a plain product.
 
 A `View` holds an operand's sizes and strides, a `Panel` is the rows of it that one program reads, and a
-`Region` is its place among the pieces. The `Workspace` is the matrix that holds all pieces.
+`Region` is its place among the pieces. The `Workspace` is the matrix that holds all pieces. An `Extent` holds
+the sizes that both operands share.
 """
 
 import triton

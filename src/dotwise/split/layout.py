@@ -5,7 +5,8 @@ Each row's statistics and flags tell the guard whether its pieces may have lost 
 sizes of one shape.
 
 A `View` holds an operand's sizes and strides, and a `Region` is its place among the pieces. The `imitation`
-is the GPU that Triton's interpreter stands in for. The `Workspace` is the matrix that holds all pieces.
+is the GPU that Triton's interpreter stands in for. The `Workspace` is the matrix that holds all pieces. An
+`Extent` holds the sizes that both operands share.
 """
 
 from dataclasses import dataclass

@@ -1,4 +1,7 @@
-"""An operand as the split sees it, reduced to numbers."""
+"""An operand as the split sees it, reduced to numbers.
+
+An operand is read `across` if neighbours in memory belong to different rows.
+"""
 
 from itertools import repeat
 from operator import mod

@@ -4,7 +4,8 @@ A row's shift is the exponent of the power of two by which the split scales it. 
 value to just under 2^ROW_TOP. Each further piece is what the ones before left over, times the scheme's
 `lift`.
 
-A format is `narrow` if its range is smaller than float32's. The `Workspace` is the matrix of all pieces.
+A format is `narrow` if its range is smaller than float32's. The `Workspace` is the matrix of all pieces. A
+scheme's `corrections` are its products with a low piece.
 """
 
 import triton

@@ -4,6 +4,9 @@ The guard recomputes in float64 each element that the pieces cannot give within 
 of Triton's modes a dot takes, and whether `tl_dot` cuts the pieces by hand.
 
 The emulator's `as_dot` gives the bits of `tl_dot`, and `as_host` those of `dotwise.matmul`.
+
+A format is `narrow` if its range is smaller than float32's. A scheme's `corrections` are its products with a
+low piece.
 """
 
 from collections.abc import Iterator

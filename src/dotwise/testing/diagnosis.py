@@ -3,7 +3,8 @@
 A `Reference` holds a product's exact values and worst-case bounds, in float64. `wrong` marks the elements
 that fail, and `rank` is each one's error over its bound.
 
-An element's `norm` is the root of the sum of its products' squares.
+An element's `norm` is the root of the sum of its products' squares. A precision's `promise` is the scheme
+whose bound it keeps. A scheme's `corrections` are its products with a low piece.
 """
 
 from math import log

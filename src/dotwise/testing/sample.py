@@ -1,6 +1,7 @@
 """A few elements of a product, each with its own row and column, for a closer look than matmuls allow.
 
-A scheme cuts each value into pieces, and its `corrections` are the products with a low piece.
+A scheme cuts each value into pieces, and its `corrections` are the products with a low piece. A format is
+`narrow` if its range is smaller than float32's.
 """
 
 from dataclasses import dataclass, replace

@@ -8,6 +8,8 @@ is the values between two neighbouring powers of two.
 
 A `Sample` holds some elements of the result, each with its row and column. A scheme's `steps` say how long
 the main product stays in the tensor core before it joins a rounded float32 sum.
+
+A format is `narrow` if its range is smaller than float32's. A faint value is one whose pieces lose bits.
 """
 
 from dataclasses import replace

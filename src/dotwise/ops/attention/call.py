@@ -4,7 +4,8 @@
 the magnitudes that its error bound multiplies.
 
 The `imitation` is the GPU that Triton's interpreter stands in for. An obstacle is a reason why a call must
-stay with PyTorch.
+stay with PyTorch. A `Request` holds all that a route depends on. The `yardstick` is the error of float32 that
+`--check` compares a call's with. A precision's `promise` is the scheme whose bound it keeps.
 """
 
 from collections.abc import Callable

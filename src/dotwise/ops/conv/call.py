@@ -5,7 +5,8 @@ float64, and the magnitudes that its error bound multiplies. The ways "torch", "
 PyTorch's kernel, as it is set or in that type. "kernels" is our split, and "pieces" the same in PyTorch
 operations.
 
-An obstacle is a reason why a call must stay with PyTorch.
+An obstacle is a reason why a call must stay with PyTorch. The `yardstick` is the error of float32 that
+`--check` compares a call's with.
 """
 
 from collections.abc import Callable

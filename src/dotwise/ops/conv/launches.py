@@ -8,7 +8,8 @@ slab is one chunk of one group's channels. A pipeline is a plan's compiled kerne
 shape.
 
 The `Workspace` is the matrix that holds all pieces. With `pdl`, programmatic dependent launch lets a kernel
-start while the one before it ends. A persistent kernel has at most `resident` programs on each SM.
+start while the one before it ends. A persistent kernel has at most `resident` programs on each SM. A stride
+deals an image's pixels out to several phases.
 """
 
 from dataclasses import dataclass, replace

@@ -1,7 +1,8 @@
 """Find a call's route, once for each combination of shapes, strides, options and settings.
 
 A route says who runs each pass of the call. `OwnFlags` are the cuDNN flags that a traced call carries among
-its arguments. An imitation is set where Triton's interpreter stands in for a GPU.
+its arguments. An imitation is set where Triton's interpreter stands in for a GPU. A `Request` holds all that
+a route depends on.
 """
 
 from typing import Any

@@ -3,6 +3,9 @@
 A judge holds a result's exact values in float64, and the magnitudes that its error bound multiplies. The
 yardstick is where `--check` gets float32's usual error from. A product with its own transpose may be
 mirrored: one triangle is computed, and stored twice.
+
+The `yardstick` is the error of float32 that `--check` compares a call's with. A precision's `promise` is the
+scheme whose bound it keeps.
 """
 
 from dataclasses import dataclass

@@ -6,6 +6,9 @@ A pipeline is a plan's compiled kernels, and a shortcut only launches it, for a 
 result's exact values in float64. The call `delegates`, since PyTorch runs it as a loop of `mm`. The
 `imitation` is the GPU that Triton's interpreter stands in for. An obstacle is a reason why a call must stay
 with PyTorch.
+
+A `Request` holds all that a route depends on. The `yardstick` is the error of float32 that `--check` compares
+a call's with. A precision's `promise` is the scheme whose bound it keeps.
 """
 
 from collections.abc import Callable

@@ -4,6 +4,9 @@ A presplit operand is cut into pieces by a launch of its own. A streamed one is 
 product reads it. The guard recomputes the elements that the split may have spoiled. A level may choose any
 plan, while a named scheme has one. A value is faint if it is so small beside the largest of its row that its
 pieces lose bits.
+
+A format is `narrow` if its range is smaller than float32's. A scheme's `corrections` are its products with a
+low piece.
 """
 
 from collections.abc import Iterator

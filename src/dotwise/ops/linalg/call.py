@@ -4,6 +4,8 @@ A `Kind` is the record of one sort of factorisation or solve. `given` holds a ca
 runs on `steps`, which do the operations on blocks. A judge measures a result by its residual in float64. The
 `imitation` is the GPU that Triton's interpreter stands in for. An obstacle is a reason why a call must stay
 with PyTorch.
+
+A `Request` holds all that a route depends on.
 """
 
 from contextlib import nullcontext

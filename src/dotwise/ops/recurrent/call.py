@@ -5,7 +5,8 @@ A route's engine is "reference" where the steps run in PyTorch operations. `thei
 and `baseline` the function that the report times beside ours.
 
 The `imitation` is the GPU that Triton's interpreter stands in for. An obstacle is a reason why a call must
-stay with PyTorch.
+stay with PyTorch. A `Request` holds all that a route depends on. The `yardstick` is the error of float32 that
+`--check` compares a call's with.
 """
 
 from collections.abc import Callable, Sequence

@@ -9,6 +9,9 @@ largest value so far, so earlier sums are rescaled when that grows.
 A value's `rank` is an integer that orders magnitudes, with zero last. A row's `term` is the place of its only
 nonzero value, or is negative if there is no such place. A flag is raised by storing the call's `epoch`, a
 number that differs from one call to the next. A `Panel` is the rows of an operand that one program reads.
+
+A shift is the exponent of the power of two by which the split has scaled a row. A faint value is one whose
+pieces lose bits.
 """
 
 from typing import Any, NamedTuple

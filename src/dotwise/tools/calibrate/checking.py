@@ -1,6 +1,8 @@
 """Hold every operator's kernels against float64 on one device.
 
 A trial gives a small call, and a route of it on our kernels.
+
+An error's `share` is the worst element's error over what it is allowed.
 """
 
 from collections import deque

@@ -1,6 +1,8 @@
 """The module and the line that make a call, read from Python's stack so that the program needs no hooks.
 
 A process's ledger has a row for each kind of call, with its counts and times.
+
+`Tags` keep one value for each autograd node.
 """
 
 import os

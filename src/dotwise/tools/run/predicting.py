@@ -5,7 +5,7 @@ that a failure in it cannot stop the program.
 
 A call's place is the module, pass and line that made it. The timelines model the queues of the host and the
 GPU. To raise a kernel is to give its TF32 dots float32's accuracy. An obstacle is a reason why a call must
-stay with PyTorch.
+stay with PyTorch. `Tags` keep one value for each autograd node.
 """
 
 from collections.abc import Callable, Sequence

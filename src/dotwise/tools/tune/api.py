@@ -1,6 +1,8 @@
 """The function `dotwise.tune`, and the checks of its arguments.
 
 `Picks` gives modules the number of their choice, from 0 for the finest.
+
+A precision's `promise` is the scheme whose bound it keeps.
 """
 
 import warnings

@@ -7,6 +7,9 @@ A unit of wgrad's rows is one chunk of channels at one position of the filter.
 fprop is the forward pass, dgrad the input's gradient, and wgrad the weight's. The corrections are the
 products with a low piece, whose sum is divided by the scheme's `lift`. `TILE.shrinkage` is the share of a sum
 that the tensor cores' truncation is expected to take. A `Region` is an operand's place among the statistics.
+
+A stride deals an image's pixels out to several phases. `Memory` holds a tensor's sizes and strides. A
+`Tiling` describes the tiles of fprop or dgrad, and a `Slicing` those of wgrad.
 """
 
 import triton

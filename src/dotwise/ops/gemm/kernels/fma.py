@@ -1,6 +1,7 @@
 """The `ieee` scheme: one chain of float32 fused multiply-adds along K.
 
-A `Panel` is the rows of A, or the columns of B, that one tile needs.
+A `Panel` is the rows of A, or the columns of B, that one tile needs. A `View` holds an operand's sizes and
+strides. An `Extent` holds the sizes that both operands share. An `Output` holds the layout of the result.
 """
 
 import triton

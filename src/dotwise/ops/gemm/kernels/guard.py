@@ -9,6 +9,9 @@ A row with a single nonzero value gives one exact product. With `RECOMPUTE`, a t
 is first redone in bfloat16 pieces. A flag is up if it holds the call's `epoch`. A row's `term` is the place
 of its only nonzero value, or `EMPTY` if it has none, or -1. `is_sound` tests whether an element is large
 enough to keep the bound despite faint values.
+
+A `View` holds an operand's sizes and strides. An `Extent` holds the sizes that both operands share. An
+`Output` holds the layout of the result.
 """
 
 import triton

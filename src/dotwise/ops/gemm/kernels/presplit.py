@@ -8,7 +8,9 @@ is None, the main product stays on the tensor cores for all of K. With `SAMPLED`
 guard's test on a few elements. If most fail, the kernel ends at once and leaves every tile to the guard.
 `GROUPED` is "rows" or "k" if `ends` cuts that dimension into groups, and is empty for a plain product.
 
-The `Workspace` is the matrix that holds all pieces.
+The `Workspace` is the matrix that holds all pieces. A `View` holds an operand's sizes and strides. An
+`Extent` holds the sizes that both operands share. An `Output` holds the layout of the result. A shift is the
+exponent of the power of two by which the split has scaled a row.
 """
 
 import triton

@@ -12,6 +12,8 @@ every tile to the guard.
 `GROUPED` is "rows" or "k" if `ends` cuts that dimension into groups, and is empty for a plain product.
 `STORED` is the layout in which a tile is stored. A mirrored result has one triangle computed. The `Workspace`
 is the matrix that holds all pieces.
+
+An `Extent` holds the sizes that both operands share.
 """
 
 from triton.experimental import gluon

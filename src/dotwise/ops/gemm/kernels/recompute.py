@@ -3,7 +3,8 @@
 Three pieces hold a value exactly, so only underflow can spoil an element. docs/bounds.md derives the test.
 
 A `Panel` is the rows of A, or the columns of B, that one tile needs. A row's **shift** is the exponent of the
-power of two by which the split has scaled it. `FORM` holds the options that are compiled in.
+power of two by which the split has scaled it. `FORM` holds the options that are compiled in. An `Output`
+holds the layout of the result.
 """
 
 from math import log2

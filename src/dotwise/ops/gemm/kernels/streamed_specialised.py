@@ -11,7 +11,9 @@ follows the row's running maximum, so earlier sums are rescaled. A scheme's `cor
 with a low piece, whose sum is divided by its `lift`. `STORED` is the layout in which a tile is stored.
 
 The `Workspace` is the matrix that holds all pieces. A flag is raised by storing the call's `epoch`, a number
-that differs from one call to the next.
+that differs from one call to the next. An operand is read `across` if neighbours in memory belong to
+different rows. A `View` holds an operand's sizes and strides. An `Extent` holds the sizes that both operands
+share. An `Output` holds the layout of the result.
 """
 
 from typing import Any, NamedTuple

@@ -5,6 +5,8 @@ The state is split into float16 pieces in registers, and the weight has been spl
 A `Panel` is the rows of a matrix that one tile needs, and `FORM` is the plan, with the tile's sizes m, n and
 k. The guard is the test that finds sums for which the pieces were not accurate enough. A row's shift is the
 exponent of its scale, and a `Place` is some sequences of one direction at one step.
+
+A faint value is one whose pieces lose bits.
 """
 
 from typing import Any, NamedTuple
