@@ -1,6 +1,14 @@
 """The one table of GPU targets. The tests hold it against the compilers.
 
-`facts.py` explains each field. OCP and FNUZ are the two families of 8-bit floats.
+A `Target` is an architecture. It has `Instruction`s, each of a `Family` and with the least `tiles` for which
+Triton uses it. One that `widens` a type serves that narrower type too. `Smallest` is the least tile that
+`tl.dot` accepts for a width in bits. A `Fault` names types and tiles on which `tl.dot` crashes or errs, and
+the shape to pad them to. `since` and `before` are versions of Triton.
+
+A `unit` is the model of how the tensor cores add, and an `idle_unit` that of ones which Triton does not use.
+`Speedups` are their rates over FMA's, for TF32 and for 16 bits. A target is `fast_reduced` if PyTorch counts
+it as having TF32. A family's `chains_since` and `lean_since` are the versions from which two dots through one
+accumulator are right, and share their tensor memory. OCP and FNUZ are the two families of 8-bit floats.
 """
 
 import re

@@ -2,6 +2,10 @@
 
 The policy takes a plan of our kernels if its estimated time beats the baseline's. A `limit` keeps every
 precision from the kernels, and an `obstacle` only a level.
+
+A pass `is_small` if a level leaves it to PyTorch without an estimate. With `named`, the caller has asked for
+a scheme. `mode_time` is PyTorch's likely time with its TF32 flags all on or all off. `owner` starts the error
+for a scheme that is not among `schemes`.
 """
 
 from dataclasses import dataclass, replace

@@ -8,8 +8,7 @@ slab is one chunk of one group's channels. A pipeline is a plan's compiled kerne
 shape.
 
 The `Workspace` is the matrix that holds all pieces. With `pdl`, programmatic dependent launch lets a kernel
-start while the one before it ends. A persistent kernel has at most `resident` programs on each SM. A stride
-deals an image's pixels out to several phases.
+start while the one before it ends. A persistent kernel has at most `resident` programs on each SM.
 """
 
 from dataclasses import dataclass, replace

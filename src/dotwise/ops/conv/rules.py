@@ -5,7 +5,8 @@ A pass can run on the split's pieces, on the direct kernels that need no split, 
 if its estimated time beats the baseline's, which is PyTorch's.
 
 wgrad is the weight's gradient. Sums of under `SHORT_K` terms take shallow blocks, which lose less to the
-tensor cores' truncation.
+tensor cores' truncation. `mode_time` is PyTorch's likely time with its TF32 flags all on or all off. `owner`
+starts the error for a scheme that is not among `schemes`.
 """
 
 from collections.abc import Iterable

@@ -6,6 +6,8 @@ Whatever is doubtful goes back to PyTorch, which then raises its own errors.
 A `Taken` holds an operator's parser, and its quick test for calls that are too small for our kernels. A
 shortcut only launches, for a repeated call. `rehearse` runs a call without changing its arguments, and
 `trace` writes it into a graph. An obstacle is a reason why a call must stay with PyTorch.
+
+A tensor's `traits` are its shape, dtype, device, layout, strides and alignment.
 """
 
 from collections.abc import Callable
@@ -62,6 +64,7 @@ class AtenProduct(Product):
         return (*self.a.shape[self.operator == "addbmm" : -1], self.b.shape[-1])
 
     def extents(self) -> tuple[int, ...]:
+        """Return the batch's size, M, N and K."""
         return (*self.a.shape[:-1], *self.b.shape[-1:], *self.a.shape[-1:])
 
     def obstacle(self) -> str | None:

@@ -8,7 +8,8 @@ result's exact values in float64. The call `delegates`, since PyTorch runs it as
 with PyTorch.
 
 A `Request` holds all that a route depends on. The `yardstick` is the error of float32 that `--check` compares
-a call's with. A precision's `promise` is the scheme whose bound it keeps.
+a call's with. A precision's `promise` is the scheme whose bound it keeps. A call `delegates` if PyTorch's
+kernel makes further calls that the drop-in sees.
 """
 
 from collections.abc import Callable

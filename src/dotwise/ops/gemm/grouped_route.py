@@ -4,8 +4,8 @@ A forecast is the estimate of a call's route and time on a GPU, which need not b
 that has failed is barred from all routes. An `imitation` is set where Triton's interpreter stands in for a
 GPU. A problem's `grouped` names the size that its groups share out: "m", "n" or "k".
 
-An obstacle is a reason why a call must stay with PyTorch. `Rules` are what this operator tells the shared
-routing policy.
+`Rules` are what this operator tells the shared routing policy. Their `obstacle` keeps a level from the
+kernels, though not a named scheme.
 """
 
 from collections.abc import Iterable

@@ -3,7 +3,7 @@
 `steps` does each operation on blocks: by our kernels, by PyTorch's, or as an estimate.
 
 A panel's reflections multiply to I - y @ v.T, where v holds their vectors. A leaf is as many columns as our
-own kernel factorises at once.
+own kernel factorises at once. `steps.beside` runs two steps at the same time.
 """
 
 from functools import partial

@@ -5,7 +5,8 @@ into panels of columns, and `share_of(problem, n, most)` is a power of two near 
 `most`. `judge` returns a function that holds a sample of the results against the matrix, in float64.
 
 An obstacle is a reason why a call must stay with PyTorch. A `Kind` is the record of one sort of factorisation
-or solve.
+or solve. `arithmetic_time` takes the order at which PyTorch reaches half of the float32 rate. `looped` is the
+number of a batch's matrices that it takes one after another. `steps.beside` runs two steps at the same time.
 """
 
 from collections.abc import Iterator

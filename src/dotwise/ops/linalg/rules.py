@@ -1,7 +1,9 @@
 """The rules that the routing policy needs for a factorisation or a solve.
 
 The policy takes a plan of our kernels if its estimated time beats the baseline's, which is PyTorch's. A
-`limit` keeps every precision from the kernels, and an `obstacle` only a level.
+`limit` keeps every precision from the kernels, and an `obstacle` only a level. A pass `is_small` if a level
+leaves it to PyTorch without an estimate. With `named`, the caller has asked for a scheme. `owner` starts the
+error for a scheme that is not among `schemes`.
 """
 
 from dataclasses import dataclass

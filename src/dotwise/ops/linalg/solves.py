@@ -2,7 +2,8 @@
 
 Each is one record, a `Kind`, which holds its algorithm, its estimates and its check against float64. `steps`
 does each operation on blocks: by our kernels, by PyTorch's, or as an estimate. An obstacle is a reason why a
-call must stay with PyTorch.
+call must stay with PyTorch. `arithmetic_time` takes the order at which PyTorch reaches half of the float32
+rate.
 """
 
 from abc import abstractmethod

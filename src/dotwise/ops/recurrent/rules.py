@@ -4,7 +4,8 @@ With `named`, the caller has asked for a scheme, which must run whatever it cost
 sequences in one direction, and each of its tiles takes a ticket.
 
 `baseline_time` is the time that a plan must beat. `plain_time` is cuDNN's likely time without dotwise,
-`mode_time` that with TF32 on or off, and `declined_time` that of a pass which gets no plan.
+`mode_time` that with TF32 on or off, and `declined_time` that of a pass which gets no plan. `owner` starts
+the error for a scheme that is not among `schemes`.
 """
 
 from collections.abc import Iterable

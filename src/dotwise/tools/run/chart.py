@@ -1,6 +1,8 @@
 """The report's chart, in SVG: each module's time with and without dotwise, and its error.
 
-A tally holds the counts, times and errors of some calls. A module is coarse if it errs more than float32.
+A tally holds the counts, times and errors of some calls. A module is coarse if it errs more than float32. A
+`Kind` identifies a row of the report. The `steady` rows are those of the program's steps, without its set-up.
+A tally's `plain_seconds` are its time without dotwise.
 """
 
 from collections.abc import Iterator

@@ -6,6 +6,9 @@ errors, and a ledger holds one process's rows. A call's place is the module, pas
 program. A forecast is the estimate of a call's route and time on a GPU, which need not be in this machine. A
 watcher is shown each call that the drop-in sees. A call `delegates` if PyTorch runs it by further calls,
 which are counted in its place.
+
+A tally's `plain_seconds` are its time without dotwise. A call `delegates` if PyTorch's kernel makes further
+calls that the drop-in sees.
 """
 
 import threading

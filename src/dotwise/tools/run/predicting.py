@@ -6,6 +6,9 @@ that a failure in it cannot stop the program.
 A call's place is the module, pass and line that made it. The timelines model the queues of the host and the
 GPU. To raise a kernel is to give its TF32 dots float32's accuracy. An obstacle is a reason why a call must
 stay with PyTorch. `Tags` keep one value for each autograd node.
+
+A `Kind` identifies a row of the report. A tally's `plain_seconds` are its time without dotwise. A call
+`delegates` if PyTorch's kernel makes further calls that the drop-in sees.
 """
 
 from collections.abc import Callable, Sequence

@@ -3,6 +3,8 @@
 Three kinds of row are no calls of ours: `OTHER` holds other operators, `KERNEL` a Triton kernel's coarse
 dots, and `UNSEEN` what the report could not see, such as a kernel whose dots are `UNREAD`. A call is coarse
 if it errs more than float32. A tally's `share` is its worst error over the bound.
+
+A tally's `plain_seconds` are its time without dotwise.
 """
 
 import os

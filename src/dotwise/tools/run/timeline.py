@@ -1,7 +1,8 @@
 """Estimates of a card's time for operators that are bound by memory, and for a queue of operators.
 
 A `Forecast` has a call's seconds on the card: `ours` with dotwise, `theirs` under the program's own flags,
-and in plain float32 and TF32. Its `host` is what dotwise adds to the launch.
+and in plain float32 and TF32. Its `host` is what dotwise adds to the launch. A tally's `plain_seconds` are
+its time without dotwise.
 """
 
 from collections import defaultdict

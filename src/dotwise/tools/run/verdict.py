@@ -1,7 +1,8 @@
 """The sentences of a report: its verdict, and the notes below its tables. Nothing here imports torch.
 
 A `Kind` is a row of the report: a module, pass, shape and route. Its `Tally` holds its counts, times and
-errors. A call is coarse if it errs more than float32.
+errors. A call is coarse if it errs more than float32. The `steady` rows are those of the program's steps,
+without its set-up. A tally's `plain_seconds` are its time without dotwise.
 """
 
 from dotwise.numerics.schemes import is_float32

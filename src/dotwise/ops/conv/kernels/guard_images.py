@@ -13,8 +13,6 @@ reach them.
 fprop is the forward pass, and dgrad the input's gradient. A row's shift is the exponent of the power of two
 by which the split scales it. Its `term` is `EMPTY` if it has no nonzero value, at least 0 if it has one, and
 -1 if it has more. A `Region` is an operand's place among the statistics.
-
-A stride deals an image's pixels out to several phases.
 """
 
 from typing import Any, NamedTuple

@@ -7,7 +7,7 @@ image out in cells, each a pixel or a zero of the padding, and a stride deals th
 unit of wgrad's rows is one chunk at one tap.
 
 A `Region` is an operand's place among the pieces. A scheme's `steps` is None if it has a single product. The
-`Workspace` is the matrix that holds all pieces. A stride deals an image's pixels out to several phases.
+`Workspace` is the matrix that holds all pieces.
 """
 
 import triton
