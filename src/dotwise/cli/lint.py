@@ -1,4 +1,7 @@
-"""`dotwise lint`. It runs before every commit, so a check imports nothing but the standard library."""
+"""`dotwise lint`. It runs before every commit, so a check imports nothing but the standard library.
+
+An `Outcome` holds one file's findings, notes and errors.
+"""
 
 import os
 from argparse import Namespace

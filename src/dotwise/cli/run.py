@@ -1,4 +1,7 @@
-"""`dotwise run`: start a program with dotwise enabled, and report on it if that is asked for."""
+"""`dotwise run`: start a program with dotwise enabled, and report on it if that is asked for.
+
+A `Request` holds the options of one run.
+"""
 
 import os
 import shutil

@@ -4,6 +4,8 @@ A slot is one operator's kernel for one dispatch key. A watcher, such as the rep
 the drop-in sees. A region is the call of a module to which `assign` has given a precision. A shortcut
 launches a repeated call with no further checks. A choice is the drop-in's precision, with the operators that
 it covers. `history` records the choices of earlier forward passes, for their backward passes.
+
+An `Offer` hands a composite operator its precision, and a way to run PyTorch's steps.
 """
 
 import time

@@ -1,4 +1,7 @@
-"""Values that a forward pass leaves on autograd's nodes, for its backward pass to find in any thread."""
+"""Values that a forward pass leaves on autograd's nodes, for its backward pass to find in any thread.
+
+`AFTER_A_VIEW` is the number of nodes that autograd makes after an in-place operator on a view.
+"""
 
 from threading import get_ident
 from typing import Any, Generic, TypeVar

@@ -8,6 +8,7 @@ among the pieces. That leaves room for every group without a running sum of thei
 
 An `Extent` holds the sizes that both operands share. A `Panel` is the rows of an operand that one program
 reads, and a `Region` is the operand's place among the pieces. A `View` holds an operand's sizes and strides.
+An `Output` holds the layout of the result.
 """
 
 from typing import Any, NamedTuple

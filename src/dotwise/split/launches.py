@@ -3,7 +3,7 @@
 An operand is read `across` if neighbours in memory belong to different rows.
 
 A `Source` is an operand with the buffer that holds it, and a `Layout` is the scratch memory for the operands'
-pieces.
+pieces. A kernel's `Constant` is compiled in.
 """
 
 from collections.abc import Iterable

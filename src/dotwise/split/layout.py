@@ -7,6 +7,8 @@ sizes of one shape.
 A `View` holds an operand's sizes and strides, and a `Region` is its place among the pieces. The `imitation`
 is the GPU that Triton's interpreter stands in for. The `Workspace` is the matrix that holds all pieces. An
 `Extent` holds the sizes that both operands share.
+
+A kernel's `Constant` is compiled in.
 """
 
 from dataclasses import dataclass

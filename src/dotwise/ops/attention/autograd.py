@@ -2,7 +2,7 @@
 
 `x` holds a call's query, key, value, mask and options. `lse` is each query's log-sum-exp of its scores, which
 the forward pass saves. `seeded` draws dropout's seed if there is none yet. `follow` runs a route, and takes
-another if a kernel fails.
+another if a kernel fails. `Saved` holds what a backward pass needs besides the operands.
 """
 
 from collections.abc import Sequence

@@ -7,6 +7,8 @@ takes. A pipeline is a plan's compiled kernels with the sizes of one shape.
 A size may be a recorded formula and not a number, so it is compared by `smaller` and `larger`. With `pdl`,
 programmatic dependent launch lets a kernel start while the one before it ends. A persistent kernel has at
 most `resident` programs on each SM.
+
+A kernel's `Constant` is compiled in.
 """
 
 from dataclasses import dataclass, replace

@@ -5,7 +5,7 @@ mask and options. A backward pass also gets `saved`: the output, its log-sum-exp
 `tokens_first`, a result has each token's heads side by side in memory.
 
 The `gain` is the factor on the weights that dropout keeps. A probe is a small problem on which kernels prove
-themselves. A `Request` holds all that a route depends on.
+themselves. A `Request` holds all that a route depends on. A `Job` is a plan with its problem.
 """
 
 from collections.abc import Callable, Iterator, Sequence

@@ -7,6 +7,9 @@ The baseline is the way that PyTorch would take: a fused kernel, or unfused prod
 is the estimate of a call's route and time on a GPU, which need not be in this machine. A decision is the
 cached route of an eager call on plain tensors. `DROP_IN` makes our operator in a graph follow the drop-in at
 run time.
+
+A `Counted` describes for the report a call that dotwise never takes. `Saved` holds what a backward pass needs
+besides the operands.
 """
 
 from typing import Any

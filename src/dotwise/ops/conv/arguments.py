@@ -1,7 +1,8 @@
 """The arguments of PyTorch's two operators, and the passes that they ask for.
 
 fprop is the forward pass, dgrad the input's gradient, and wgrad the weight's. A forecast is the estimate of a
-call's route and time on a GPU, which need not be in this machine.
+call's route and time on a GPU, which need not be in this machine. A `Window` holds a layer's stride, padding,
+dilation and groups. A `Strided` is a tensor's shape, strides and alignment.
 """
 
 from math import inf, prod

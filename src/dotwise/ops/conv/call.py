@@ -6,7 +6,7 @@ PyTorch's kernel, as it is set or in that type. "kernels" is our split, and "pie
 operations.
 
 An obstacle is a reason why a call must stay with PyTorch. The `yardstick` is the error of float32 that
-`--check` compares a call's with.
+`--check` compares a call's with. A `Sample` says how much of a result is judged.
 """
 
 from collections.abc import Callable

@@ -8,7 +8,9 @@ slab is one chunk of one group's channels. A pipeline is a plan's compiled kerne
 shape.
 
 The `Workspace` is the matrix that holds all pieces. With `pdl`, programmatic dependent launch lets a kernel
-start while the one before it ends. A persistent kernel has at most `resident` programs on each SM.
+start while the one before it ends. A persistent kernel has at most `resident` programs on each SM. `Memory`
+holds a tensor's sizes and strides. A `Tiling` describes the tiles of fprop or dgrad. A `Slicing` describes
+the tiles of wgrad. A kernel's `Constant` is compiled in.
 """
 
 from dataclasses import dataclass, replace

@@ -2,7 +2,8 @@
 
 Its stride equals its filter's size. With so few channels, the convolution kernels would mostly add padding.
 
-fprop is the forward pass, and wgrad the weight's gradient.
+fprop is the forward pass, and wgrad the weight's gradient. A `Strided` is a tensor's shape, strides and
+alignment.
 """
 
 from math import prod

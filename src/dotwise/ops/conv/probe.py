@@ -4,7 +4,9 @@ A probe runs once on a card or a Triton that has not passed the GPU tests, and i
 float64. A job is a plan of kernels together with the problem that it runs on.
 
 A job's `variant` holds the facts about its tensors' layouts that are compiled in, and a direct plan's `form`
-its compiled tile. A direct kernel splits nothing, and adds in float32 or float64.
+its compiled tile. A direct kernel splits nothing, and adds in float32 or float64. A `Window` holds a layer's
+stride, padding, dilation and groups. A `Strided` is a tensor's shape, strides and alignment. A `Sample` says
+how much of a result is judged.
 """
 
 from collections.abc import Sequence

@@ -4,7 +4,7 @@
 backwards, so its own input is `output` here. Either way the weight's sizes are the output's channels, the
 input's channels in a group, and the taps.
 
-A tap is one position of the filter.
+A tap is one position of the filter. A `Strided` is a tensor's shape, strides and alignment.
 """
 
 from collections.abc import Sequence

@@ -7,6 +7,9 @@ if its estimated time beats the baseline's, which is PyTorch's.
 wgrad is the weight's gradient. Sums of under `SHORT_K` terms take shallow blocks, which lose less to the
 tensor cores' truncation. `mode_time` is PyTorch's likely time with its TF32 flags all on or all off. `owner`
 starts the error for a scheme that is not among `schemes`.
+
+`Grids` holds the grids of a pass's two operands, and how the taps move over the first. A `Strided` is a
+tensor's shape, strides and alignment.
 """
 
 from collections.abc import Iterable

@@ -3,6 +3,8 @@
 Each function takes a precision, and the positional arguments of PyTorch's function of the same name. It
 returns the float32 result if our kernels take the call, and otherwise None. A wrong call gets None too, so
 that PyTorch raises its own error.
+
+With `mixed`, 16-bit operands count as their float32 values.
 """
 
 from collections.abc import Callable

@@ -7,7 +7,8 @@ A `Taken` holds an operator's parser, and its quick test for calls that are too 
 shortcut only launches, for a repeated call. `rehearse` runs a call without changing its arguments, and
 `trace` writes it into a graph. An obstacle is a reason why a call must stay with PyTorch.
 
-A tensor's `traits` are its shape, dtype, device, layout, strides and alignment.
+A tensor's `traits` are its shape, dtype, device, layout, strides and alignment. A `Counted` describes for the
+report a call that dotwise never takes.
 """
 
 from collections.abc import Callable

@@ -5,7 +5,8 @@ yardstick is where `--check` gets float32's usual error from. A product with its
 mirrored: one triangle is computed, and stored twice.
 
 The `yardstick` is the error of float32 that `--check` compares a call's with. A precision's `promise` is the
-scheme whose bound it keeps.
+scheme whose bound it keeps. With `mixed`, 16-bit operands count as their float32 values. An `Addition` holds
+the bias, alpha and beta. A `Strided` is a tensor's shape, strides and alignment.
 """
 
 from dataclasses import dataclass

@@ -1,7 +1,8 @@
 """A complex product as one real product of twice the depth and twice the width.
 
-A's rows are read as they lie, real and imaginary parts in turn. Each value of B becomes the block
-[[re, im], [-im, re]], so that the result's parts come out in turn too.
+A's rows are read as they lie, real and imaginary parts in turn. Each value of B becomes the block [[re, im],
+[-im, re]], so that the result's parts come out in turn too. A `Strided` is a tensor's shape, strides and
+alignment.
 """
 
 import torch

@@ -1,7 +1,8 @@
 """The product as an operator, `dotwise::matmul`, for what must see it as one.
 
 That is torch.compile, torch.export, torch.func, dispatch modes and DTensor. An eager call on plain tensors
-does not pay for the detour. `autograd` gives it its derivatives.
+does not pay for the detour. `autograd` gives it its derivatives. With `mixed`, 16-bit operands count as their
+float32 values.
 """
 
 from math import prod

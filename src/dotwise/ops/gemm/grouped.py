@@ -10,6 +10,9 @@ with PyTorch.
 A `Request` holds all that a route depends on. The `yardstick` is the error of float32 that `--check` compares
 a call's with. A precision's `promise` is the scheme whose bound it keeps. A call `delegates` if PyTorch's
 kernel makes further calls that the drop-in sees.
+
+A `Taken` holds an operator's parser and its quick test for small calls. An `Epilogue` says how a kernel
+applies the bias, alpha and beta.
 """
 
 from collections.abc import Callable

@@ -5,7 +5,8 @@ product reads it. The epilogue scales the product and adds the bias. A pipeline 
 with the sizes of one shape.
 
 A gathered operand is first copied into rows that run along K. A mirrored product computes one triangle. With
-`sampled`, the split pass tries the guard's test on a few elements, to see if the product is worth running.
+`sampled`, the split pass tries the guard's test on a few elements, to see if the product is worth running. A
+kernel's `Constant` is compiled in. An `Output` holds the layout of the result.
 """
 
 from dataclasses import dataclass, replace

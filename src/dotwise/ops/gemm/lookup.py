@@ -5,6 +5,8 @@ A small product takes PyTorch a few microseconds, so a repeated call costs one l
 A route says who runs a call, and a plan which kernels and tiles. A kernel that has failed is barred from all
 routes. An `imitation` is set where Triton's interpreter stands in for a GPU. A forecast is the estimate of a
 call's route and time on a GPU, which need not be in this machine.
+
+A `Strided` is a tensor's shape, strides and alignment.
 """
 
 from typing import Any, NamedTuple

@@ -5,7 +5,8 @@ Autograd lies above this. A **pipeline** is a plan's compiled kernels with the s
 `follow` runs a route, and takes another if a kernel fails. `past_the_drop_in` calls a function unseen by our
 hooks.
 
-A probe is a small problem on which kernels prove themselves.
+A probe is a small problem on which kernels prove themselves. With `mixed`, 16-bit operands count as their
+float32 values. A `Job` is a plan with its problem.
 """
 
 from collections.abc import Callable, Iterator

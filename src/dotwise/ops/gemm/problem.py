@@ -1,4 +1,7 @@
-"""A matmul reduced to numbers: sizes, strides and alignment."""
+"""A matmul reduced to numbers: sizes, strides and alignment.
+
+A `Strided` is a tensor's shape, strides and alignment.
+"""
 
 from math import prod
 from typing import TYPE_CHECKING, NamedTuple

@@ -4,6 +4,8 @@ A judge holds a result's exact values, and the magnitudes that its error bound m
 the exponent of its scale, and a scheme's `corrections` are its products with a low piece.
 
 The guard recomputes each element that the pieces cannot give within its bound.
+
+An `Addition` holds the bias, alpha and beta.
 """
 
 from math import ceil

@@ -1,7 +1,7 @@
 """The matmul that a kernel author would write around one of Triton's own split modes, tuned for each shape.
 
-It either reads the operands as they are, or through tensor descriptors after copying any that is not laid
-out along K. The copy is part of its time.
+It either reads the operands as they are, or through tensor descriptors after copying any that is not laid out
+along K. The copy is part of its time. An `Output` holds the layout of the result.
 """
 
 from collections.abc import Callable

@@ -2,6 +2,8 @@
 
 `steps` does each operation on blocks: by our kernels, by PyTorch's, or as an estimate. `given` holds the
 call's arguments.
+
+A `Sample` says how much of a result is judged.
 """
 
 from abc import ABC, abstractmethod

@@ -3,7 +3,7 @@
 Each job reads its inputs, and all but `Reflection` and `Inner` write one output, "x".
 
 `Matrices` is the shape, strides and alignment of a batch. A job is a record of all that a step's launches
-depend on.
+depend on. A kernel's `Constant` is compiled in.
 """
 
 from typing import NamedTuple

@@ -7,7 +7,7 @@ float64, with the sums of b's squares as one more row. `compute` returns False t
 `ROUNDED` is the bound of a result that is computed in float64 and rounded once.
 
 An obstacle is a reason why a call must stay with PyTorch. A `Kind` is the record of one sort of factorisation
-or solve. `arithmetic_time` takes the order at which PyTorch reaches half of the float32 rate.
+or solve. A `Sample` says how much of a result is judged.
 """
 
 from collections.abc import Iterator

@@ -4,6 +4,9 @@ Each is one record, a `Kind`, which holds its algorithm, its estimates and its c
 does each operation on blocks: by our kernels, by PyTorch's, or as an estimate. An obstacle is a reason why a
 call must stay with PyTorch. `arithmetic_time` takes the order at which PyTorch reaches half of the float32
 rate.
+
+`looped` is the number of a batch's matrices that it takes one after another. A `Sample` says how much of a
+result is judged.
 """
 
 from abc import abstractmethod

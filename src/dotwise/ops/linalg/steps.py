@@ -1,6 +1,8 @@
 """The steps that the algorithms are made of, in PyTorch operations.
 
 Each works in place, on batches of blocks. `pipeline.py` puts kernels in their stead, and `cost.py` estimates.
+
+Up to `LOOPED` matrices, PyTorch's Cholesky is quicker one by one than as a batch.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,7 @@
-"""The operators that stay PyTorch's though they might gain, so that the report can name and time them."""
+"""The operators that stay PyTorch's though they might gain, so that the report can name and time them.
+
+A `Counted` describes for the report a call that dotwise never takes.
+"""
 
 from collections.abc import Callable
 from math import log2, prod

@@ -6,6 +6,8 @@ flagged, and needs their values from before the product. A `Job` is a plan of ke
 
 With `pdl`, programmatic dependent launch lets a kernel start while the one before it ends. A persistent
 kernel has at most `resident` programs on each SM.
+
+An `Epilogue` says how a kernel applies the bias, alpha and beta. A kernel's `Constant` is compiled in.
 """
 
 from dataclasses import dataclass, replace

@@ -3,6 +3,8 @@
 A pipeline is a plan's compiled kernels with the sizes of one shape. `starts` has the first row of each step
 of a packed sequence, and by `counters` a step's programs wait for the step before. A probe is a small problem
 on which kernels prove themselves.
+
+A `Job` is a plan with its problem.
 """
 
 from collections.abc import Sequence

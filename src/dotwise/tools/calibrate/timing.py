@@ -1,4 +1,7 @@
-"""Time a product by PyTorch's kernel, and by each of our plans that might be the fastest."""
+"""Time a product by PyTorch's kernel, and by each of our plans that might be the fastest.
+
+A `Job` is a plan with its problem.
+"""
 
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext

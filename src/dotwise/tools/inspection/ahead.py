@@ -1,4 +1,7 @@
-"""Compile one kernel for one target, with no GPU. It has a process to itself, since a compiler may crash."""
+"""Compile one kernel for one target, with no GPU. It has a process to itself, since a compiler may crash.
+
+A `Seen` is a dot as Triton's front end has met it.
+"""
 
 import os
 import sys

@@ -1,6 +1,8 @@
 """`dotwise.report`: the report of `dotwise run`, for one block of this process.
 
 The ledger has a row for each kind of call, with its counts and times.
+
+A `Request` holds the options of one run.
 """
 
 import io

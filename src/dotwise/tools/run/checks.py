@@ -4,6 +4,9 @@ A tally holds the counts, times and errors of some calls. A result's share is it
 the bound. A judge holds a result's exact values in float64, and the magnitudes that its error bound
 multiplies. A watcher is shown each call that the drop-in sees. `theirs` is PyTorch's kernel or its errors.
 `aside` runs a step so that its failure cannot stop the program, and `on_our_own` so that no hook sees it.
+
+A `Counted` describes for the report a call that dotwise never takes. An `Original` is PyTorch's kernel, ready
+to run on a call's arguments. `Places` finds the module, pass and line that made a call.
 """
 
 from collections.abc import Callable

@@ -1,6 +1,7 @@
 """What to do about each thing that a report finds to be coarser than float32.
 
-A culprit is the library or the kind of dot that has run a call with more than float32's error.
+A culprit is the library or the kind of dot that has run a call with more than float32's error. A `Request`
+holds the options of one run.
 """
 
 from dotwise.numerics.schemes import is_float32

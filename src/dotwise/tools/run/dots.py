@@ -6,6 +6,8 @@ accuracy. The ledger has a row for each kind of call, with its counts and times.
 A bare dot is a plain `tl.dot`, and not a `tl_dot`. A `Record` is one dot of a kernel, whose `runs_as` is the
 precision that it gets. `aside` runs a step so that its failure cannot stop the program. The `imitation` is
 the GPU that Triton's interpreter stands in for.
+
+A `Tally` holds a row's counts, times and errors. `Places` finds the module, pass and line that made a call.
 """
 
 from collections.abc import Callable, Iterable

@@ -8,7 +8,7 @@ watcher is shown each call that the drop-in sees. A call `delegates` if PyTorch 
 which are counted in its place.
 
 A tally's `plain_seconds` are its time without dotwise. A call `delegates` if PyTorch's kernel makes further
-calls that the drop-in sees.
+calls that the drop-in sees. An `Original` is PyTorch's kernel, ready to run on a call's arguments.
 """
 
 import threading

@@ -1,6 +1,7 @@
 """The operators by which a measured report breaks its other work down.
 
-Each gets a hook, so arithmetic and copies, which are too many, stay together as the rest.
+Each gets a hook, so arithmetic and copies, which are too many, stay together as the rest. A `Counted`
+describes for the report a call that dotwise never takes.
 """
 
 from functools import partial

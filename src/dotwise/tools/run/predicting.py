@@ -8,7 +8,11 @@ GPU. To raise a kernel is to give its TF32 dots float32's accuracy. An obstacle 
 stay with PyTorch. `Tags` keep one value for each autograd node.
 
 A `Kind` identifies a row of the report. A tally's `plain_seconds` are its time without dotwise. A call
-`delegates` if PyTorch's kernel makes further calls that the drop-in sees.
+`delegates` if PyTorch's kernel makes further calls that the drop-in sees. A `Forecast` holds a call's route
+on the target and its estimated seconds: `ours`, in `float32`, in `tf32`, and on the `host`. A composite is an
+operator that is made of others.
+
+A `Counted` describes for the report a call that dotwise never takes.
 """
 
 from collections.abc import Callable, Sequence

@@ -1,6 +1,8 @@
 """Run a program, and report on it however it ends. Nothing here imports torch.
 
 Each process of the program keeps its counts in a file, its ledger.
+
+A `Request` holds the options of one run.
 """
 
 import os

@@ -5,7 +5,7 @@ and a region is the call of one module. A module is widening if it would run in 
 assignment. A call `delegates` if PyTorch runs it by further calls, which are counted in its place.
 
 An obstacle is a reason why a call must stay with PyTorch. A call `delegates` if PyTorch's kernel makes
-further calls that the drop-in sees.
+further calls that the drop-in sees. An `Original` is PyTorch's kernel, ready to run on a call's arguments.
 """
 
 from collections import defaultdict

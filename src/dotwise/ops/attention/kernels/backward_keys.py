@@ -10,7 +10,8 @@ its channel's largest is faint: it loses bits in the split. The dQ kernel has le
 the largest factors at which faint values do no harm. A flagged head is recomputed by a later kernel.
 
 The `verdicts` are the guard's flags, one for each key head. The `gain` is the factor on the weights that
-dropout keeps. A `Geometry` holds the sizes and strides of a pass.
+dropout keeps. A `Geometry` holds the sizes and strides of a pass. `Buffers` holds a pass's pointers and
+scalars.
 """
 
 from typing import Any, NamedTuple

@@ -14,6 +14,8 @@ scaled and split. `FORM` holds the options that are compiled in.
 The `verdicts` are the guard's flags, one for each key head. `FORM.biased` is set if a float mask is added to
 the scores. An allowance is the largest scale that a tile may have before its faint values do harm. A
 `Geometry` holds the sizes and strides of a pass.
+
+`Buffers` holds a pass's pointers and scalars.
 """
 
 from typing import Any, NamedTuple

@@ -11,6 +11,8 @@ The `verdicts` are the guard's flags, one for each key head. `FORM.biased` is se
 the scores. The `gain` is the factor on the weights that dropout keeps. An allowance is the largest scale that
 a tile may have before its faint values do harm. To `hold` a tile is to split it once, for all the blocks that
 stream past it.
+
+`Buffers` holds a pass's pointers and scalars.
 """
 
 from typing import Any, NamedTuple

@@ -11,6 +11,7 @@ or for a key head, which `geometry.batch[3]` query heads share.
 
 `FORM.biased` is set if a float mask is added to the scores. The `gain` is the factor on the weights that
 dropout keeps. With `pdl`, programmatic dependent launch lets a kernel start while the one before it ends.
+`Buffers` holds a pass's pointers and scalars.
 """
 
 from typing import Any, NamedTuple

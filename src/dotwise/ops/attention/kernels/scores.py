@@ -7,6 +7,8 @@ and the columns are queries.
 faint value is one whose pieces lose bits. `FORM.biased` is set if a float mask is added to the scores. A
 descale is the inverse of the power of two by which a row or a channel was scaled. A `Geometry` holds the
 sizes and strides of a pass.
+
+`Buffers` holds a pass's pointers and scalars.
 """
 
 from math import e, log2

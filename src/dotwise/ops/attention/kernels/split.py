@@ -7,6 +7,8 @@ A program reads a slab of channels through all tokens twice: first for their lar
 cache to split them. A descale is the inverse of a channel's scale. `geometry.batch[3]` query heads share a
 key head. `FORM` holds the options that are compiled in. The `verdicts` are the guard's flags, one for each
 key head. With `pdl`, programmatic dependent launch lets a kernel start while the one before it ends.
+
+`Buffers` holds a pass's pointers and scalars.
 """
 
 import triton

@@ -1,6 +1,7 @@
 """The query statistics, which the dQ kernel leaves for the kernels after it.
 
 dQ is the queries' gradient, and dO the output's. A `Geometry` holds the sizes and strides of a pass.
+`Buffers` holds a pass's pointers and scalars.
 """
 
 from typing import Any, NamedTuple

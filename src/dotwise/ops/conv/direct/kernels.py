@@ -6,7 +6,10 @@ in **lines** along its last axis, and each line in unrolled **strips** of taps.
 A depthwise weight is contiguous.
 
 fprop is the forward pass, dgrad the input's gradient, and wgrad the weight's. `FORM` holds the options that
-are compiled in.
+are compiled in. Those are the tile's `rows` of pixels, its `columns` of channels and its `filters`, the taps
+in a `strip`, and the `strips` that a program of wgrad sums. `spreads` are the layer's strides in dgrad, and
+otherwise 1. A line is `ragged` if its last strip reaches past the filter. `vectors` say whether the read and
+the held tensor have their channels last, in aligned fours.
 """
 
 from typing import Any, NamedTuple

@@ -13,6 +13,8 @@ reach them.
 fprop is the forward pass, and dgrad the input's gradient. A row's shift is the exponent of the power of two
 by which the split scales it. Its `term` is `EMPTY` if it has no nonzero value, at least 0 if it has one, and
 -1 if it has more. A `Region` is an operand's place among the statistics.
+
+`Memory` holds a tensor's sizes and strides. A `Tiling` describes the tiles of fprop or dgrad.
 """
 
 from typing import Any, NamedTuple

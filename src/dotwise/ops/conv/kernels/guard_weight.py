@@ -10,7 +10,7 @@ a zero of the padding. A unit of wgrad's rows is one chunk at one tap.
 
 wgrad is the weight's gradient. A `Region` is an operand's place among the split's statistics, and a shift is
 the exponent of a channel's scale. `is_sound` is the test, which a channel needs only if it is unusual: huge,
-or with faint values.
+or with faint values. `Memory` holds a tensor's sizes and strides. A `Slicing` describes the tiles of wgrad.
 """
 
 from typing import Any, NamedTuple

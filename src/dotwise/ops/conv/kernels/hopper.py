@@ -11,7 +11,9 @@ image out in cells, each a pixel or a zero of the padding, and a stride deals th
 unit of wgrad's rows is one chunk at one tap.
 
 A `Region` is an operand's place among the pieces. A scheme's `steps` is None if it has a single product. The
-`Workspace` is the matrix that holds all pieces.
+`Workspace` is the matrix that holds all pieces. `TILE` has m windows by n filters, chunks of `width`
+channels, and blocks of k terms. A `Tiling` describes the tiles of fprop or dgrad. A `Slicing` describes the
+tiles of wgrad.
 """
 
 from triton.experimental import gluon

@@ -7,7 +7,10 @@ image out in cells, each a pixel or a zero of the padding, and a stride deals th
 unit of wgrad's rows is one chunk at one tap.
 
 A `Region` is an operand's place among the pieces. A scheme's `steps` is None if it has a single product. The
-`Workspace` is the matrix that holds all pieces.
+`Workspace` is the matrix that holds all pieces. `TILE` has m windows by n filters, chunks of `width`
+channels, and blocks of k terms. `table` lists each phase's taps, with the row of the pieces at which each
+starts. `Memory` holds a tensor's sizes and strides. A `Tiling` describes the tiles of fprop or dgrad. A
+`Slicing` describes the tiles of wgrad.
 """
 
 import triton

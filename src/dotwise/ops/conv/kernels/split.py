@@ -12,7 +12,8 @@ go to a cell of a phase, since a stride deals the places out to several phases. 
 are compiled in, and a `Region` is an operand's place among the pieces and the statistics.
 
 The `Workspace` is the matrix that holds all pieces. With `pdl`, programmatic dependent launch lets a kernel
-start while the one before it ends.
+start while the one before it ends. `Memory` holds a tensor's sizes and strides. `Lines` holds an operand's
+grid of cells, axis by axis.
 """
 
 from typing import Any, NamedTuple

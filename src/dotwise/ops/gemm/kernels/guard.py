@@ -12,6 +12,9 @@ enough to keep the bound despite faint values.
 
 A `View` holds an operand's sizes and strides. An `Extent` holds the sizes that both operands share. An
 `Output` holds the layout of the result.
+
+`GROUPED` is "rows" or "k" if `ends` cuts that dimension into groups. With `sampled`, the split has tried the
+test on a few elements, and the product was skipped if most of them failed.
 """
 
 import triton

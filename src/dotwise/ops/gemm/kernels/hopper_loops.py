@@ -6,6 +6,9 @@ the second slots hold the next block of K instead. All three loops give the same
 The ring is the stages in shared memory, and `count` the number of stages that have passed through it. The sum
 of the products with a low piece is divided by the scheme's `lift`. A scheme's `steps` is None if it has a
 single product. `pin` keeps the compiler from moving a value's computation.
+
+A `Work` is a tile, whose sums start at the column `piece_k` of the pieces and have `depth` terms. `lows` says
+whether A's rows, and B's, have low pieces. `consume_stage` multiplies one stage's pieces.
 """
 
 from triton.experimental import gluon

@@ -14,6 +14,8 @@ every tile to the guard.
 is the matrix that holds all pieces.
 
 An `Extent` holds the sizes that both operands share.
+
+An `Output` holds the layout of the result.
 """
 
 from triton.experimental import gluon

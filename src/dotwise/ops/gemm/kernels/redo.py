@@ -3,7 +3,8 @@
 The sums are taken in float64. Every product is then exact, nothing overflows or underflows on the way, and
 Inf and NaN propagate by IEEE's rules. Data-centre GPUs have tensor cores for float64.
 
-A `Panel` is the rows of A, or the columns of B, that one tile needs.
+A `Panel` is the rows of A, or the columns of B, that one tile needs. An `Output` holds the layout of the
+result.
 """
 
 import triton

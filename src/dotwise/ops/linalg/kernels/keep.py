@@ -2,6 +2,7 @@
 
 The old values are the product's bias. The split raises a flag for each block of rows that the guard must
 check, by storing the call's `epoch` there. `regions` gives the place of each operand's rows among the flags.
+An `Output` holds the layout of the result.
 """
 
 import triton

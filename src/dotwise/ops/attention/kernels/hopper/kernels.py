@@ -10,7 +10,7 @@ ring.
 
 A consumer holds its rows of one operand in float16 pieces, while blocks of the others stream past. A term is
 a block of weights, scaled and split. `FORM` holds the options that are compiled in, and a code is a token's
-random number for dropout.
+random number for dropout. A `TILE` holds so many `rows`, and streams a `block` of tokens past them at a time.
 """
 
 from triton.experimental import gluon

@@ -6,7 +6,8 @@ shared memory that the producer fills, and `count` the number of stages that hav
 channels come in chunks of one width. The query statistics are what the dQ kernel has left of each query, such
 as its row's maximum. `geometry.batch[3]` query heads share a key head.
 
-`FORM` holds the options that are compiled in.
+`FORM` holds the options that are compiled in. A `TILE` holds so many `rows`, and streams a `block` of tokens
+past them at a time.
 """
 
 from triton.experimental import gluon
