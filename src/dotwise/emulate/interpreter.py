@@ -1,7 +1,8 @@
 """Make Triton's interpreter compute every dot as a GPU would.
 
 `chain` sums by FMA, and `accumulate` as a tensor core does. To raise a dot is to give it float32's accuracy
-in place of TF32's. A scheme's `corrections` are its products with a low piece.
+in place of TF32's. A scheme's `corrections` are its products with a low piece. A target `splits` if Triton
+carries out its split precisions, and does not just multiply in float32.
 """
 
 import warnings

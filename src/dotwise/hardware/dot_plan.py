@@ -2,6 +2,8 @@
 
 A scheme cuts each value into pieces of a narrower format. A level promises the error bound of one scheme, its
 `promise`, and takes the fastest plan that keeps it.
+
+A target is `fast_reduced` if PyTorch counts it as having TF32.
 """
 
 from collections.abc import Callable

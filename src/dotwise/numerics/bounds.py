@@ -6,6 +6,9 @@ A **scheme** cuts each value into pieces of a narrower format, and multiplies th
 it is so small beside the largest of its row that its pieces lose bits. The **guard** recomputes the elements
 that those may have spoiled. A scheme's `corrections` are its products with a low piece, and its `steps` how
 long its main product stays in the tensor core. A `Unit` is the model of one kind of tensor core.
+
+A scheme's `loss` is the most that one faint value can cost a scaled sum. A tensor core's `fraction_bits` are
+those that an addend keeps below a step's largest exponent.
 """
 
 from math import ceil

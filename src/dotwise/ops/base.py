@@ -5,6 +5,8 @@ A call is routed, and then run by `follow`, which routes it again if a kernel fa
 A kernel that has failed is barred from all routes. A shortcut launches a repeated call with no further
 checks. A watcher, such as the report, is shown each call that the drop-in sees. A pipeline is a plan's
 compiled kernels with the sizes of one shape.
+
+A target is `fast_reduced` if PyTorch counts it as having TF32.
 """
 
 from abc import ABC, abstractmethod

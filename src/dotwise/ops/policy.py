@@ -9,6 +9,8 @@ four for images, so that like shapes share one choice. The limits that protect a
 A level promises an error bound, and takes our kernels only where they are faster. A scheme fixes the
 arithmetic, and runs whenever it is named. A kernel that has failed is barred. A forecast is the estimate of a
 call's route and time on a GPU, which need not be in this machine.
+
+Kernels that have failed are `barring` every plan that needs them.
 """
 
 from abc import ABC, abstractmethod

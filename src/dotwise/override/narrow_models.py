@@ -3,7 +3,8 @@
 `Widening` gives an assigned module's products float32 results. `Matching` rounds those results outside it,
 where a 16-bit operation would refuse them.
 
-A region is the work inside one assigned module. `Tags` keep one value for each autograd node.
+A region is the work inside one assigned module. `Tags` keep one value for each autograd node. `spread` tags
+the nodes that lead to some results.
 """
 
 import sys

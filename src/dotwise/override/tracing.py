@@ -3,6 +3,8 @@
 A `Choice` holds a precision and the operators that it covers. A call is taken if dotwise has an operator for
 it. In a graph, the precision `DROP_IN` stands for whatever is in force when the graph runs. `Tags` keep one
 value for each autograd node. An obstacle is a reason why a call must stay with PyTorch.
+
+`spread` tags the nodes that lead to some results.
 """
 
 from typing import Any

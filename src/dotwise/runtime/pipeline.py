@@ -1,6 +1,7 @@
 """Run a list of launches over named buffers: allocate the results and the scratch memory, and launch.
 
 A variant is the compiled kernels, which serve any sizes. A pipeline is a variant with the sizes of one shape.
+A launch's `binary` is a key that is equal for launches which compile to the same code.
 """
 
 import itertools

@@ -9,7 +9,9 @@ is the values between two neighbouring powers of two.
 A `Sample` holds some elements of the result, each with its row and column. A scheme's `steps` say how long
 the main product stays in the tensor core before it joins a rounded float32 sum.
 
-A format is `narrow` if its range is smaller than float32's. A faint value is one whose pieces lose bits.
+A format is `narrow` if its range is smaller than float32's. A faint value is one whose pieces lose bits. A
+level's `fast` scheme is the one that it takes where that beats PyTorch. A tensor core's `fraction_bits` are
+those that an addend keeps below a step's largest exponent.
 """
 
 from dataclasses import replace

@@ -3,6 +3,9 @@
 A `Judge` holds both. `x` holds a call's query, key, value, mask and options. A slope is the gradient of a
 score. A block is some queries with all keys. Its rows are `partial` if their saved log-sum-exp counts keys
 that this call lacks. `x.factor` scales the scores, and `x.gain` the weights that dropout keeps.
+
+A judge's `pick` takes the judged elements from a whole result. Its `slack` is what underflow may add to the
+bound, and it skips what is not `comparable`.
 """
 
 from collections.abc import Iterable, Sequence

@@ -4,6 +4,8 @@ A main kernel holds a tile of tokens, and streams blocks of other tokens past it
 in chunks of one width. From the Triton version `COPIES_OPERANDS` on, a held piece takes twice the registers.
 
 The guard flags a head that the split may have spoiled, and a later kernel recomputes it.
+
+A target has `warpgroups` if it can run the warp-specialised kernels.
 """
 
 from dataclasses import dataclass, replace

@@ -3,6 +3,8 @@
 A probe runs once on a card or a Triton that has not passed the GPU tests, and its result is held against
 float64 by a judge for each result. A job is a plan of kernels together with the problem that it runs on. A
 value is faint if it is so small beside the largest that its pieces lose bits.
+
+A judge's `pick` takes the judged elements from a whole result.
 """
 
 from dataclasses import replace

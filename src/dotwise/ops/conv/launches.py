@@ -11,6 +11,8 @@ The `Workspace` is the matrix that holds all pieces. With `pdl`, programmatic de
 start while the one before it ends. A persistent kernel has at most `resident` programs on each SM. `Memory`
 holds a tensor's sizes and strides. A `Tiling` describes the tiles of fprop or dgrad. A `Slicing` describes
 the tiles of wgrad. A kernel's `Constant` is compiled in.
+
+In dgrad, taps that lie a `period` apart go to the same pixels.
 """
 
 from dataclasses import dataclass, replace

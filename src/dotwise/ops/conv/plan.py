@@ -5,7 +5,8 @@ filter. The split lays an image out in **cells**, each a pixel or a zero of the 
 those out to several **phases**.
 
 A window is the part of an image that one output pixel sums over, and a chunk is as many channels as one block
-holds. `Grids` holds the grids of a pass's two operands, and how the taps move over the first.
+holds. `Grids` holds the grids of a pass's two operands, and how the taps move over the first. A target has
+`warpgroups` if it can run the warp-specialised kernels.
 """
 
 from collections.abc import Iterator

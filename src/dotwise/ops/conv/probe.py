@@ -7,6 +7,8 @@ A job's `variant` holds the facts about its tensors' layouts that are compiled i
 its compiled tile. A direct kernel splits nothing, and adds in float32 or float64. A `Window` holds a layer's
 stride, padding, dilation and groups. A `Strided` is a tensor's shape, strides and alignment. A `Sample` says
 how much of a result is judged.
+
+A judge's `pick` takes the judged elements from a whole result.
 """
 
 from collections.abc import Sequence

@@ -5,7 +5,8 @@ routes. An `imitation` is set where Triton's interpreter stands in for a GPU. A 
 call's route and time on a GPU, which need not be in this machine. A layer is a call as numbers, with a
 problem for each pass. Its `baseline` is what PyTorch would run: cuDNN, BLAS or a plain kernel.
 
-`Rules` are what this operator tells the shared routing policy.
+`Rules` are what this operator tells the shared routing policy. A target is `fast_reduced` if PyTorch counts
+it as having TF32.
 """
 
 from dataclasses import dataclass, replace

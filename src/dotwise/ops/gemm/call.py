@@ -7,6 +7,8 @@ mirrored: one triangle is computed, and stored twice.
 The `yardstick` is the error of float32 that `--check` compares a call's with. A precision's `promise` is the
 scheme whose bound it keeps. With `mixed`, 16-bit operands count as their float32 values. An `Addition` holds
 the bias, alpha and beta. A `Strided` is a tensor's shape, strides and alignment.
+
+A level's `fast` scheme is the one that it takes where that beats PyTorch.
 """
 
 from dataclasses import dataclass

@@ -6,6 +6,10 @@ shape, and ours must win both in a loop of calls and in one call that is waited 
 A plan splits its operands into pieces beforehand, or in the product kernel's registers. A wave is as many
 tiles as run at once. Rates are those of one SM. An operand is narrow if it has 16 bits, and interleaved if
 only its batch is contiguous. Its `step` is how many values memory delivers for each one wanted.
+
+A plan has its `guard_apart` if the guard is a launch of its own. `presplit` lists the operands that the split
+pass cuts. A plan `describes_operands` if TMA reads one as it lies. It `drops_low_pieces` of 16-bit operands
+when it is compiled, or `finds_zero_pieces` as it runs.
 """
 
 from math import ceil

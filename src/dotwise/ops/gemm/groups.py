@@ -2,6 +2,9 @@
 
 `grouped` names the size that the groups share out: "m", "n" or "k". A judge holds a result's exact values in
 float64, and the magnitudes that its error bound multiplies.
+
+A judge's `pick` takes the judged elements from a whole result. Its `slack` is what underflow may add to the
+bound, and it skips what is not `comparable`.
 """
 
 from collections.abc import Iterator, Sequence

@@ -7,6 +7,8 @@ with the sizes of one shape.
 A gathered operand is first copied into rows that run along K. A mirrored product computes one triangle. With
 `sampled`, the split pass tries the guard's test on a few elements, to see if the product is worth running. A
 kernel's `Constant` is compiled in. An `Output` holds the layout of the result.
+
+A plan has its `guard_apart` if the guard is a launch of its own.
 """
 
 from dataclasses import dataclass, replace

@@ -1,4 +1,7 @@
-"""Products of nested tensors, which have no one shape and so stay PyTorch's."""
+"""Products of nested tensors, which have no one shape and so stay PyTorch's.
+
+A level's `settings` are those of PyTorch's that keep its promise.
+"""
 
 from collections.abc import Callable
 

@@ -6,7 +6,7 @@ plan, while a named scheme has one. A value is faint if it is so small beside th
 pieces lose bits.
 
 A format is `narrow` if its range is smaller than float32's. A scheme's `corrections` are its products with a
-low piece.
+low piece. A target has `warpgroups` if it can run the warp-specialised kernels.
 """
 
 from collections.abc import Iterator

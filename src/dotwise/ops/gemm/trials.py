@@ -1,6 +1,8 @@
 """A small product for each kernel that a level may take, with data that reach each branch of the guard.
 
 `dotwise calibrate` runs each trial, and holds its result against float64.
+
+A level's `fast` scheme is the one that it takes where that beats PyTorch.
 """
 
 from dataclasses import replace

@@ -7,6 +7,8 @@ into panels of columns, and `share_of(problem, n, most)` is a power of two near 
 An obstacle is a reason why a call must stay with PyTorch. A `Kind` is the record of one sort of factorisation
 or solve. `arithmetic_time` takes the order at which PyTorch reaches half of the float32 rate. `looped` is the
 number of a batch's matrices that it takes one after another. `steps.beside` runs two steps at the same time.
+
+A problem's `order` is the matrix's shorter side, and its `length` the longer.
 """
 
 from collections.abc import Iterator

@@ -4,7 +4,8 @@ A step is one operation on a batch of blocks, in place: a copy, an update c += s
 small triangle, an exchange of rows, or a panel's factorisation. A pipeline is a plan's compiled kernels with
 the sizes of one shape. A job is a record of all that a step's launches depend on.
 
-A probe is a small problem on which kernels prove themselves.
+A probe is a small problem on which kernels prove themselves. A plan's `leaf` is the largest triangle that one
+kernel solves.
 """
 
 from collections.abc import Callable

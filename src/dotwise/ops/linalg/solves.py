@@ -6,7 +6,7 @@ call must stay with PyTorch. `arithmetic_time` takes the order at which PyTorch 
 rate.
 
 `looped` is the number of a batch's matrices that it takes one after another. A `Sample` says how much of a
-result is judged.
+result is judged. `shaping` is the argument whose matrices have the problem's shape.
 """
 
 from abc import abstractmethod

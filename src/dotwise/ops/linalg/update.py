@@ -8,6 +8,7 @@ With `pdl`, programmatic dependent launch lets a kernel start while the one befo
 kernel has at most `resident` programs on each SM.
 
 An `Epilogue` says how a kernel applies the bias, alpha and beta. A kernel's `Constant` is compiled in.
+`presplit` lists the operands that the split pass cuts.
 """
 
 from dataclasses import dataclass, replace

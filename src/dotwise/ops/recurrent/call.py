@@ -7,6 +7,8 @@ and `baseline` the function that the report times beside ours.
 The `imitation` is the GPU that Triton's interpreter stands in for. An obstacle is a reason why a call must
 stay with PyTorch. A `Request` holds all that a route depends on. The `yardstick` is the error of float32 that
 `--check` compares a call's with.
+
+A target is `fast_reduced` if PyTorch counts it as having TF32.
 """
 
 from collections.abc import Callable, Sequence

@@ -4,7 +4,8 @@ A graph that asks for this holds a mark among its kernel options. So each state 
 graph, and the backward pass follows the forward pass.
 
 `FLEX` is Inductor's kernel option for the precision of its dots. A `Choice` is the drop-in's precision, with
-the operators that it covers. `regions` knows the modules to which `assign` has given a precision.
+the operators that it covers. `regions` knows the modules to which `assign` has given a precision. A target
+has `warpgroups` if it can run the warp-specialised kernels.
 """
 
 from functools import cache

@@ -1,7 +1,8 @@
 """The dots that Triton's interpreter runs. Nothing is compiled, so the hardware table says what would be.
 
 A `Seen` is a dot as Triton's front end has met it. Only a `tl_dot` has a `plan`, whose `mode` is None if it
-multiplies by FMA and calls no `tl.dot`.
+multiplies by FMA and calls no `tl.dot`. A target `splits` if Triton carries out its split precisions, and
+does not just multiply in float32.
 """
 
 from collections.abc import Callable, Iterator

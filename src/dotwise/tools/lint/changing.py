@@ -2,6 +2,9 @@
 
 An `Outcome` holds one file's findings, notes and errors. A `plain` fix states a precision in the reported
 calls, and keeps `tl.dot`.
+
+An outcome's `unlisted` dots are those that only a strict check reports. It is `unfinished` if a fix had to
+leave a call.
 """
 
 from collections.abc import Iterable

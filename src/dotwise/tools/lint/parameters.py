@@ -1,6 +1,9 @@
 """Bring the name given to `dotwise lint --precision` to a kernel that lacks it.
 
 The kernel gets a parameter of that name, and each of its launches and calls an argument.
+
+To `graft` an expression is to read it as if it were an argument of a call. A project's `ends` are what an
+expression can finally be.
 """
 
 import ast

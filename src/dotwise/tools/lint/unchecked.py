@@ -1,4 +1,7 @@
-"""Products that end as a `tl.dot`, in code that `lint` cannot follow, such as a string or a Helion kernel."""
+"""Products that end as a `tl.dot`, in code that `lint` cannot follow, such as a string or a Helion kernel.
+
+A notebook's `foreign` lines are those that a magic hands to another program.
+"""
 
 import ast
 import re

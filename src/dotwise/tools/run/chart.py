@@ -3,6 +3,8 @@
 A tally holds the counts, times and errors of some calls. A module is coarse if it errs more than float32. A
 `Kind` identifies a row of the report. The `steady` rows are those of the program's steps, without its set-up.
 A tally's `plain_seconds` are its time without dotwise.
+
+The report's `namer` names a row by its module, or else by its line.
 """
 
 from collections.abc import Iterator

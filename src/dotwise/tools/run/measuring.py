@@ -8,7 +8,9 @@ watcher is shown each call that the drop-in sees. A call `delegates` if PyTorch 
 which are counted in its place.
 
 A tally's `plain_seconds` are its time without dotwise. A call `delegates` if PyTorch's kernel makes further
-calls that the drop-in sees. An `Original` is PyTorch's kernel, ready to run on a call's arguments.
+calls that the drop-in sees. An `Original` is PyTorch's kernel, ready to run on a call's arguments. A row's
+`stand_in` holds the times of all shapes at its place, and `narrow_seconds` the time of an upcast product had
+it stayed in 16 bits.
 """
 
 import threading

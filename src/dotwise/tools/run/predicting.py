@@ -13,6 +13,8 @@ on the target and its estimated seconds: `ours`, in `float32`, in `tf32`, and on
 operator that is made of others.
 
 A `Counted` describes for the report a call that dotwise never takes.
+
+`spread` tags the nodes that lead to some results.
 """
 
 from collections.abc import Callable, Sequence

@@ -3,6 +3,8 @@
 A `Kind` is a row of the report: a module, pass, shape and route. Its `Tally` holds its counts, times and
 errors. A ledger holds one process's rows. The steady rows are those of the program's repeated steps. A call
 is coarse if it errs more than float32, and its culprit is the library or the kind of dot that ran it.
+
+The report's `namer` names a row by its module, or else by its line.
 """
 
 from collections import defaultdict

@@ -3,6 +3,9 @@
 A `Kind` is a row of the report: a module, pass, shape and route. Its `Tally` holds its counts, times and
 errors. A call is coarse if it errs more than float32. The `steady` rows are those of the program's steps,
 without its set-up. A tally's `plain_seconds` are its time without dotwise.
+
+The report's `namer` names a row by its module, or else by its line. A check `is_audit` if it also asks that
+nothing is coarser than float32.
 """
 
 from dotwise.numerics.schemes import is_float32

@@ -11,7 +11,8 @@ the largest factors at which faint values do no harm. A flagged head is recomput
 
 The `verdicts` are the guard's flags, one for each key head. The `gain` is the factor on the weights that
 dropout keeps. A `Geometry` holds the sizes and strides of a pass. `Buffers` holds a pass's pointers and
-scalars.
+scalars. To `hold` a tile is to split it once, for all the blocks that stream past it. `geometry.batch[3]`
+query heads share a key head.
 """
 
 from typing import Any, NamedTuple

@@ -16,6 +16,8 @@ the scores. An allowance is the largest scale that a tile may have before its fa
 `Geometry` holds the sizes and strides of a pass.
 
 `Buffers` holds a pass's pointers and scalars.
+
+A scheme's `loss` is the most that one faint value can cost a scaled sum.
 """
 
 from typing import Any, NamedTuple

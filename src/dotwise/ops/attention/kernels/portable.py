@@ -9,7 +9,8 @@ options that are compiled in. A code is a token's random number for dropout, and
 heads share a key head.
 
 A descale is the inverse of the power of two by which a row or a channel was scaled. The `Workspace` is the
-matrix that holds all pieces. A scheme's `corrections` are its products with a low piece.
+matrix that holds all pieces. A scheme's `corrections` are its products with a low piece. A sum's `mass` adds
+up each block's largest weight.
 """
 
 import triton

@@ -9,6 +9,8 @@ descale is the inverse of the power of two by which a row or a channel was scale
 sizes and strides of a pass.
 
 `Buffers` holds a pass's pointers and scalars.
+
+A scheme's `loss` is the most that one faint value can cost a scaled sum.
 """
 
 from math import e, log2

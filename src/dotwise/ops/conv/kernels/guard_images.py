@@ -15,6 +15,9 @@ by which the split scales it. Its `term` is `EMPTY` if it has no nonzero value, 
 -1 if it has more. A `Region` is an operand's place among the statistics.
 
 `Memory` holds a tensor's sizes and strides. A `Tiling` describes the tiles of fprop or dgrad.
+
+A scheme's `loss` is the most that one faint value can cost a scaled sum. A region's `amaxes` is where its
+largest magnitudes start among the statistics. A tap's `total` is the number of taps in its phase.
 """
 
 from typing import Any, NamedTuple

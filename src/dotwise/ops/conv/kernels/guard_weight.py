@@ -11,6 +11,9 @@ a zero of the padding. A unit of wgrad's rows is one chunk at one tap.
 wgrad is the weight's gradient. A `Region` is an operand's place among the split's statistics, and a shift is
 the exponent of a channel's scale. `is_sound` is the test, which a channel needs only if it is unusual: huge,
 or with faint values. `Memory` holds a tensor's sizes and strides. A `Slicing` describes the tiles of wgrad.
+
+The place `REDONE` among the statistics tells the reduction to add the slices again. A region's `amaxes` is
+where its largest magnitudes start among the statistics.
 """
 
 from typing import Any, NamedTuple

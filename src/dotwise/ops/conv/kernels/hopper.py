@@ -14,6 +14,8 @@ A `Region` is an operand's place among the pieces. A scheme's `steps` is None if
 `Workspace` is the matrix that holds all pieces. `TILE` has m windows by n filters, chunks of `width`
 channels, and blocks of k terms. A `Tiling` describes the tiles of fprop or dgrad. A `Slicing` describes the
 tiles of wgrad.
+
+A tap's `total` is the number of taps in its phase.
 """
 
 from triton.experimental import gluon

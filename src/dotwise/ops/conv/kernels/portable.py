@@ -11,6 +11,8 @@ A `Region` is an operand's place among the pieces. A scheme's `steps` is None if
 channels, and blocks of k terms. `table` lists each phase's taps, with the row of the pieces at which each
 starts. `Memory` holds a tensor's sizes and strides. A `Tiling` describes the tiles of fprop or dgrad. A
 `Slicing` describes the tiles of wgrad.
+
+A tap's `total` is the number of taps in its phase.
 """
 
 import triton

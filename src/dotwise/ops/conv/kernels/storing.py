@@ -10,6 +10,8 @@ that the tensor cores' truncation is expected to take. A `Region` is an operand'
 
 A stride deals an image's pixels out to several phases. `Memory` holds a tensor's sizes and strides. A
 `Tiling` describes the tiles of fprop or dgrad, and a `Slicing` those of wgrad.
+
+A region's `amaxes` is where its largest magnitudes start among the statistics.
 """
 
 import triton

@@ -14,7 +14,8 @@ A `View` holds an operand's sizes and strides. An `Extent` holds the sizes that 
 `Output` holds the layout of the result.
 
 `GROUPED` is "rows" or "k" if `ends` cuts that dimension into groups. With `sampled`, the split has tried the
-test on a few elements, and the product was skipped if most of them failed.
+test on a few elements, and the product was skipped if most of them failed. A scheme's `loss` is the most that
+one faint value can cost a scaled sum.
 """
 
 import triton

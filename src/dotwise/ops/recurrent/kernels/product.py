@@ -6,7 +6,8 @@ A `Panel` is the rows of a matrix that one tile needs, and `FORM` is the plan, w
 k. The guard is the test that finds sums for which the pieces were not accurate enough. A row's shift is the
 exponent of its scale, and a `Place` is some sequences of one direction at one step.
 
-A faint value is one whose pieces lose bits.
+A faint value is one whose pieces lose bits. A product's `space` is the workspace of its weight's pieces, and
+a row's `term` the place of its only nonzero value.
 """
 
 from typing import Any, NamedTuple

@@ -8,6 +8,8 @@ rescales the running `Sum`.
 `FORM` holds the options that are compiled in. A descale is the inverse of the power of two by which a row or
 a channel was scaled. A `Geometry` holds the sizes and strides of a pass. A `TILE` holds so many `rows`, and
 streams a `block` of tokens past them at a time. It keeps `in_registers` pieces out of shared memory.
+
+A sum's `mass` adds up each block's largest weight.
 """
 
 from triton.experimental import gluon
