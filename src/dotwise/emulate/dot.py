@@ -2,7 +2,7 @@
 
 A `DotPlan` says which of Triton's modes a dot takes, and whether `tl_dot` cuts the pieces by hand. A scheme's
 `corrections` are its products with a low piece. A guarded plan scales its operands, and leaves a tile that
-could overflow to FMA.
+could overflow to FMA. `CAUTIOUS` is the model of a tensor core that nobody has described.
 """
 
 from dataclasses import replace

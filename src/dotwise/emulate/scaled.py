@@ -3,6 +3,8 @@
 A row's shift is the exponent of the power of two by which the split scales it. The guard recomputes in
 float64 each element that the pieces cannot give within its bound. A scheme's `corrections` are its products
 with a low piece, whose sum is divided by its `lift`. Its `steps` is None if it has a single product.
+
+A `PANEL` is the values of K that are cut at a time.
 """
 
 from functools import partial

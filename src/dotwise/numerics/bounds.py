@@ -8,7 +8,9 @@ that those may have spoiled. A scheme's `corrections` are its products with a lo
 long its main product stays in the tensor core. A `Unit` is the model of one kind of tensor core.
 
 A scheme's `loss` is the most that one faint value can cost a scaled sum. A tensor core's `fraction_bits` are
-those that an addend keeps below a step's largest exponent.
+those that an addend keeps below a step's largest exponent. `REACHED` lists the tensor cores that Triton's
+kernels reach. `IDLE` lists those that only the vendor's libraries use. A row is scaled to just under
+2^ROW_TOP.
 """
 
 from math import ceil

@@ -4,7 +4,7 @@
 where a 16-bit operation would refuse them.
 
 A region is the work inside one assigned module. `Tags` keep one value for each autograd node. `spread` tags
-the nodes that lead to some results.
+the nodes that lead to some results. `NARROW` holds the 16-bit dtypes.
 """
 
 import sys

@@ -9,6 +9,10 @@ faint values or has a single term, and then it raises a flag for the guard by st
 A `View` holds an operand's sizes and strides, a `Panel` is the rows of it that one program reads, and a
 `Region` is its place among the pieces. The `Workspace` is the matrix that holds all pieces. An `Extent` holds
 the sizes that both operands share.
+
+A row that holds Inf or NaN has the shift `NONFINITE`. `UNWEIGHED` marks a row whose magnitudes have not been
+added up. Each row has `FIELDS` statistics. The pieces of each group's K are padded to a multiple of
+`GROUP_UNIT`.
 """
 
 import triton

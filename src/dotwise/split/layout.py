@@ -8,7 +8,8 @@ A `View` holds an operand's sizes and strides, and a `Region` is its place among
 is the GPU that Triton's interpreter stands in for. The `Workspace` is the matrix that holds all pieces. An
 `Extent` holds the sizes that both operands share.
 
-A kernel's `Constant` is compiled in.
+A kernel's `Constant` is compiled in. A `VECTOR` is the four float32 values of the widest load. The pieces of
+each group's K are padded to a multiple of `GROUP_UNIT`.
 """
 
 from dataclasses import dataclass

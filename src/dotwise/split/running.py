@@ -5,7 +5,8 @@ changes.
 
 A value is **faint** if it is so small beside the largest of its row that its pieces lose bits.
 
-A row's shift is the exponent of its scale, and its weight bounds the sum of its scaled magnitudes.
+A row's shift is the exponent of its scale, and its weight bounds the sum of its scaled magnitudes. A row is
+scaled to just under 2^ROW_TOP. `UNWEIGHED` marks a row whose magnitudes have not been added up.
 """
 
 from typing import Any, NamedTuple

@@ -12,6 +12,9 @@ the main product stays in the tensor core before it joins a rounded float32 sum.
 A format is `narrow` if its range is smaller than float32's. A faint value is one whose pieces lose bits. A
 level's `fast` scheme is the one that it takes where that beats PyTorch. A tensor core's `fraction_bits` are
 those that an addend keeps below a step's largest exponent.
+
+`REACHED` lists the tensor cores that Triton's kernels reach. A row is scaled to just under 2^ROW_TOP. `U` is
+float32's unit roundoff.
 """
 
 from dataclasses import replace

@@ -3,6 +3,8 @@
 A decision is the route of an eager call on plain tensors, and is cached. `FUSED` holds the two schemes that
 the fused kernels have. The baseline is the way that PyTorch would take, fused or unfused, and it decides the
 output's strides. `past_the_drop_in` calls a function unseen by our hooks.
+
+`PLAIN` holds the tensor classes that change no operator.
 """
 
 from math import prod

@@ -1,7 +1,8 @@
 """The calls of attention that `bench` and `calibrate` run, and the ways to run them on a device.
 
 A `Contender` is one way to run a case. A trial gives a small call and its route on our kernels, and a judge
-holds a call's exact values in float64. `Saved` holds what a backward pass needs besides the operands.
+holds a call's exact values in float64. `Saved` holds what a backward pass needs besides the operands. `FUSED`
+holds the schemes that the kernels have.
 """
 
 from collections.abc import Callable

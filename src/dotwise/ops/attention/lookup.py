@@ -5,6 +5,8 @@ PyTorch is done with a small call in some microseconds, so a repeated one costs 
 The baseline is the way that PyTorch would take: a fused kernel, or unfused products and a softmax. With
 `tokens_first`, a result has each token's heads side by side in memory. A pipeline is a plan's compiled
 kernels with the sizes of one shape. The `imitation` is the GPU that Triton's interpreter stands in for.
+
+`PLAIN` holds the tensor classes that change no operator.
 """
 
 from collections.abc import Callable

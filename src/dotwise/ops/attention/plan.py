@@ -6,6 +6,8 @@ in chunks of one width. From the Triton version `COPIES_OPERANDS` on, a held pie
 The guard flags a head that the split may have spoiled, and a later kernel recomputes it.
 
 A target has `warpgroups` if it can run the warp-specialised kernels.
+
+`FUSED` holds the schemes that the kernels have.
 """
 
 from dataclasses import dataclass, replace

@@ -6,6 +6,8 @@ precision from the kernels, and an `obstacle` only a level.
 A pass `is_small` if a level leaves it to PyTorch without an estimate. With `named`, the caller has asked for
 a scheme. `mode_time` is PyTorch's likely time with its TF32 flags all on or all off. `owner` starts the error
 for a scheme that is not among `schemes`.
+
+`FUSED` holds the schemes that the kernels have.
 """
 
 from dataclasses import dataclass, replace

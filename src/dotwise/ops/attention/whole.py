@@ -10,6 +10,8 @@ run time.
 
 A `Counted` describes for the report a call that dotwise never takes. `Saved` holds what a backward pass needs
 besides the operands.
+
+`PLAIN` holds the tensor classes that change no operator. `FUSED` holds the schemes that the kernels have.
 """
 
 from typing import Any

@@ -3,6 +3,8 @@
 A judge holds a result's exact values in float64, and the magnitudes that its error bound multiplies. fprop is
 the forward pass, dgrad the input's gradient, and wgrad the weight's. A problem's `tensors` are its two
 operands and its result. A judge's `pick` takes the judged elements from a whole result.
+
+`U` is float32's unit roundoff.
 """
 
 from collections.abc import Sequence

@@ -13,6 +13,8 @@ holds a tensor's sizes and strides. A `Tiling` describes the tiles of fprop or d
 the tiles of wgrad. A kernel's `Constant` is compiled in.
 
 In dgrad, taps that lie a `period` apart go to the same pixels.
+
+A `VECTOR` is the four float32 values of the widest load.
 """
 
 from dataclasses import dataclass, replace

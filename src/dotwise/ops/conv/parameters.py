@@ -2,6 +2,8 @@
 
 `Images` describes a tensor as images in groups of channels. `one_step` lets a function be part of the
 recorded formula from which a new shape gets its sizes.
+
+A `VECTOR` is the four float32 values of the widest load.
 """
 
 from typing import Literal

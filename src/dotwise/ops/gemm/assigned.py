@@ -5,6 +5,8 @@ returns the float32 result if our kernels take the call, and otherwise None. A w
 that PyTorch raises its own error.
 
 With `mixed`, 16-bit operands count as their float32 values.
+
+`PLAIN` holds the tensor classes that change no operator.
 """
 
 from collections.abc import Callable

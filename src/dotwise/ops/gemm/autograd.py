@@ -6,6 +6,8 @@ differentiation. PyTorch's dispatcher stacks that under every transform, so none
 A route's `engine` says who runs the call, and is "torch" for PyTorch's kernel. It is `in_memory` if both
 operands are plain memory, and its request is `opaque` if one is a tensor subclass. With `mixed`, 16-bit
 operands count as their float32 values.
+
+`PLAIN` holds the tensor classes that change no operator. `NARROW` holds the 16-bit dtypes.
 """
 
 from collections.abc import Callable

@@ -13,6 +13,8 @@ kernel makes further calls that the drop-in sees.
 
 A `Taken` holds an operator's parser and its quick test for small calls. An `Epilogue` says how a kernel
 applies the bias, alpha and beta.
+
+A `VECTOR` is the four float32 values of the widest load.
 """
 
 from collections.abc import Callable

@@ -6,7 +6,8 @@ A route says who runs a call, and a plan which kernels and tiles. A kernel that 
 routes. An `imitation` is set where Triton's interpreter stands in for a GPU. A forecast is the estimate of a
 call's route and time on a GPU, which need not be in this machine.
 
-A `Strided` is a tensor's shape, strides and alignment.
+A `Strided` is a tensor's shape, strides and alignment. `PLAIN` holds the tensor classes that change no
+operator.
 """
 
 from typing import Any, NamedTuple

@@ -6,7 +6,7 @@ Autograd lies above this. A **pipeline** is a plan's compiled kernels with the s
 hooks.
 
 A probe is a small problem on which kernels prove themselves. With `mixed`, 16-bit operands count as their
-float32 values. A `Job` is a plan with its problem.
+float32 values. A `Job` is a plan with its problem. `PLAIN` holds the tensor classes that change no operator.
 """
 
 from collections.abc import Callable, Iterator

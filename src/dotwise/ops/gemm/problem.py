@@ -1,6 +1,8 @@
 """A matmul reduced to numbers: sizes, strides and alignment.
 
-A `Strided` is a tensor's shape, strides and alignment.
+A `Strided` is a tensor's shape, strides and alignment. A `SECTOR` is the eight float32 values that memory
+delivers at the least. An `Operand` has its rows, their stride, its stride along K, its batch's strides and
+its alignment.
 """
 
 from math import prod

@@ -6,6 +6,8 @@ the exponent of its scale, and a scheme's `corrections` are its products with a 
 The guard recomputes each element that the pieces cannot give within its bound.
 
 An `Addition` holds the bias, alpha and beta.
+
+`U` is float32's unit roundoff.
 """
 
 from math import ceil

@@ -4,7 +4,7 @@
 hooks hand a call back.
 
 A precision's `promise` is the scheme whose bound it keeps. A level's `settings` are those of PyTorch's that
-keep its promise.
+keep its promise. `PLAIN` holds the tensor classes that change no operator. `NARROW` holds the 16-bit dtypes.
 """
 
 import torch

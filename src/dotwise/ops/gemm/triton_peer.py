@@ -1,7 +1,8 @@
 """The matmul that a kernel author would write around one of Triton's own split modes, tuned for each shape.
 
 It either reads the operands as they are, or through tensor descriptors after copying any that is not laid out
-along K. The copy is part of its time. An `Output` holds the layout of the result.
+along K. The copy is part of its time. An `Output` holds the layout of the result. A `VECTOR` is the four
+float32 values of the widest load.
 """
 
 from collections.abc import Callable

@@ -3,6 +3,8 @@
 The algorithms are made of steps on blocks, such as an update by a product or a substitution. A problem's
 `order` is the length of its matrices' diagonal. `SPARE` is the share of the SMs that updates leave to a panel
 which is factorised beside them. A `Strided` is a tensor's shape, strides and alignment.
+
+A `SECTOR` is the eight float32 values that memory delivers at the least.
 """
 
 from collections.abc import Callable

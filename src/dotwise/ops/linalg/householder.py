@@ -3,7 +3,8 @@
 `steps` does each operation on blocks: by our kernels, by PyTorch's, or as an estimate.
 
 A panel's reflections multiply to I - y @ v.T, where v holds their vectors. A leaf is as many columns as our
-own kernel factorises at once. `steps.beside` runs two steps at the same time.
+own kernel factorises at once. `steps.beside` runs two steps at the same time. A `VECTOR` is the four float32
+values of the widest load.
 """
 
 from functools import partial

@@ -3,7 +3,7 @@
 `steps` does each operation on blocks: by our kernels, by PyTorch's, or as an estimate. `given` holds the
 call's arguments.
 
-A `Sample` says how much of a result is judged.
+A `Sample` says how much of a result is judged. `U` is float32's unit roundoff.
 """
 
 from abc import ABC, abstractmethod

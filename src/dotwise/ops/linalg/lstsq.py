@@ -7,7 +7,8 @@ float64, with the sums of b's squares as one more row. `compute` returns False t
 `ROUNDED` is the bound of a result that is computed in float64 and rounded once.
 
 An obstacle is a reason why a call must stay with PyTorch. A `Kind` is the record of one sort of factorisation
-or solve. A `Sample` says how much of a result is judged.
+or solve. A `Sample` says how much of a result is judged. `U` is float32's unit roundoff. `RESOLVED` is the
+least share of the largest singular value that a Gram matrix resolves.
 """
 
 from collections.abc import Iterator

@@ -8,7 +8,8 @@ An obstacle is a reason why a call must stay with PyTorch. A `Kind` is the recor
 or solve. `arithmetic_time` takes the order at which PyTorch reaches half of the float32 rate. `looped` is the
 number of a batch's matrices that it takes one after another. `steps.beside` runs two steps at the same time.
 
-A problem's `order` is the matrix's shorter side, and its `length` the longer.
+A problem's `order` is the matrix's shorter side, and its `length` the longer. A `VECTOR` is the four float32
+values of the widest load.
 """
 
 from collections.abc import Iterator

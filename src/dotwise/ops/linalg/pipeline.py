@@ -5,7 +5,7 @@ small triangle, an exchange of rows, or a panel's factorisation. A pipeline is a
 the sizes of one shape. A job is a record of all that a step's launches depend on.
 
 A probe is a small problem on which kernels prove themselves. A plan's `leaf` is the largest triangle that one
-kernel solves.
+kernel solves. `SPARE` is the share of the SMs that products leave to an LU panel.
 """
 
 from collections.abc import Callable

@@ -3,6 +3,8 @@
 A probe runs once on a card or a Triton that has not passed the GPU tests, and its result is held against
 float64. A job is a record of all that a step's launches depend on. A `Judge` holds the exact values, the
 magnitudes that the probe's bound multiplies, a slack, and a mask of the elements to compare.
+
+A `VECTOR` is the four float32 values of the widest load. `U` is float32's unit roundoff.
 """
 
 from collections.abc import Callable

@@ -7,7 +7,8 @@ together. `share_of(problem, n, most)` is a power of two near an n-th of the mat
 `ROUNDED` is the bound of a result that is computed in float64 and rounded once.
 
 An obstacle is a reason why a call must stay with PyTorch. A `Kind` is the record of one sort of factorisation
-or solve. A `Sample` says how much of a result is judged.
+or solve. A `Sample` says how much of a result is judged. `REFLECTED` is the most values of a panel that one
+program holds in its registers.
 """
 
 from collections.abc import Iterator

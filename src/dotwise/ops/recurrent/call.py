@@ -8,7 +8,7 @@ The `imitation` is the GPU that Triton's interpreter stands in for. An obstacle 
 stay with PyTorch. A `Request` holds all that a route depends on. The `yardstick` is the error of float32 that
 `--check` compares a call's with.
 
-A target is `fast_reduced` if PyTorch counts it as having TF32.
+A target is `fast_reduced` if PyTorch counts it as having TF32. `U` is float32's unit roundoff.
 """
 
 from collections.abc import Callable, Sequence

@@ -1,6 +1,8 @@
 """The last resort for a recurrent layer that must stay out of TF32, where our kernel cannot run: float64.
 
 cuDNN reads a flag of the whole process for these layers, and PyTorch has no switch for a single call.
+
+`PLAIN` holds the tensor classes that change no operator.
 """
 
 from collections.abc import Sequence

@@ -1,7 +1,7 @@
 """Hold a recurrent layer's results against float64.
 
-A recurrence can magnify an error without limit, so no bound holds for its results. They are compared with
-the error that the same steps make in float32 instead.
+A recurrence can magnify an error without limit, so no bound holds for its results. They are compared with the
+error that the same steps make in float32 instead. `U` is float32's unit roundoff.
 """
 
 from collections.abc import Sequence

@@ -7,7 +7,8 @@ A resident plan keeps the whole weight in registers. Any other works by tiles, w
 in the buffers named "sums", and wait for the step before by `counters`. `starts` has the first row of each
 step of a packed sequence.
 
-A pipeline is a plan's compiled kernels with the sizes of one shape. A kernel's `Constant` is compiled in.
+A pipeline is a plan's compiled kernels with the sizes of one shape. A kernel's `Constant` is compiled in. A
+`VECTOR` is the four float32 values of the widest load.
 """
 
 from dataclasses import dataclass, replace

@@ -3,6 +3,8 @@
 A probe runs once on a card or a Triton that has not passed the GPU tests, and its result is held against
 float64. A job is a plan of kernels together with the problem that it runs on. `shares` are the input's terms
 in the gates' sums. A resident plan's kernel holds a whole weight.
+
+A `VECTOR` is the four float32 values of the widest load. `U` is float32's unit roundoff.
 """
 
 from functools import partial

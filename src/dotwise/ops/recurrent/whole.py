@@ -3,6 +3,8 @@
 A forecast is the estimate of a call's route and time on a GPU, which need not be in this machine. A route's
 engine is "torch" for cuDNN, "triton" for our kernel, or "reference" for the steps in PyTorch operations.
 `past_the_drop_in` calls a function unseen by our hooks.
+
+`PLAIN` holds the tensor classes that change no operator.
 """
 
 from dataclasses import replace

@@ -1,6 +1,7 @@
 """The current device, its stream and its allocator, without the objects that PyTorch wraps them in.
 
 Where PyTorch lacks a private name, its `Feature` warns of the loss, and the given stand-in is used.
+`SHORTCUTS` is the feature of the private names that only stand in for a slower public function.
 """
 
 from collections.abc import Callable

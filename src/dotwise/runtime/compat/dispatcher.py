@@ -1,6 +1,7 @@
 """Which kernels an operator has, and how to call, add and remove one.
 
 Where PyTorch lacks a private name, its `Feature` warns of the loss, and the given stand-in is used.
+`SHORTCUTS` is the feature of the private names that only stand in for a slower public function.
 """
 
 from collections.abc import Callable

@@ -1,6 +1,7 @@
 """PyTorch's switches for precision, autocast and `__torch_function__`.
 
 Where PyTorch lacks a private name, its `Feature` warns of the loss, and the given stand-in is used.
+`SHORTCUTS` is the feature of the private names that only stand in for a slower public function.
 """
 
 import ctypes

@@ -1,6 +1,7 @@
 """Which kernel PyTorch picks for `scaled_dot_product_attention`, and its fused backward pass.
 
 Where PyTorch lacks a private name, its `Feature` warns of the loss, and the given stand-in is used.
+`SHORTCUTS` is the feature of the private names that only stand in for a slower public function.
 """
 
 from typing import Any

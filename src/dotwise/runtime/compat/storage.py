@@ -1,6 +1,7 @@
 """What lies behind a tensor: memory of its own, another tensor's, or none.
 
 Where PyTorch lacks a private name, its `Feature` warns of the loss, and the given stand-in is used.
+`SHORTCUTS` is the feature of the private names that only stand in for a slower public function.
 """
 
 from collections.abc import Callable

@@ -1,6 +1,7 @@
 """Tell whether a dispatch mode, a transform or a tracer is at work, and must see each operator.
 
 Where PyTorch lacks a private name, its `Feature` warns of the loss, and the given stand-in is used.
+`SHORTCUTS` is the feature of the private names that only stand in for a slower public function.
 """
 
 import sys

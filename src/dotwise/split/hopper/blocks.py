@@ -11,7 +11,7 @@ nonzero value, or is negative if there is no such place. A flag is raised by sto
 number that differs from one call to the next. A `Panel` is the rows of an operand that one program reads.
 
 A shift is the exponent of the power of two by which the split has scaled a row. A faint value is one whose
-pieces lose bits.
+pieces lose bits. Each row has `FIELDS` statistics.
 """
 
 from typing import Any, NamedTuple

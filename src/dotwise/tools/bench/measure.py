@@ -1,6 +1,6 @@
 """Time each contender by the wall clock, and hold its result against float64.
 
-A contender is one way to compute a case, such as PyTorch's kernel or ours.
+A contender is one way to compute a case, such as PyTorch's kernel or ours. `U` is float32's unit roundoff.
 """
 
 from collections.abc import Callable

@@ -1,6 +1,6 @@
 """Error against speed: a point for each contender and case, and for each mode of a program.
 
-A contender is one way to run a case, such as PyTorch's float32 or dotwise.
+A contender is one way to run a case, such as PyTorch's float32 or dotwise. `U` is float32's unit roundoff.
 """
 
 from pathlib import Path

@@ -4,6 +4,8 @@ One pass reads the statements in order. Both arms of a branch count, and a funct
 that defines it: once with any arguments, and again for each kind of call that the same file makes.
 
 A `Value` is the set of things that an expression may be. `OPEN` among them is whatever the caller passes.
+`WHOLE`, `FRACTION` and `CONSTANT` are a Python int, a Python float, and a compile-time value that may be
+either.
 """
 
 import ast

@@ -5,6 +5,8 @@ A tally holds the counts, times and errors of some calls. A module is coarse if 
 A tally's `plain_seconds` are its time without dotwise.
 
 The report's `namer` names a row by its module, or else by its line.
+
+`NARROW` holds the 16-bit dtypes.
 """
 
 from collections.abc import Iterator

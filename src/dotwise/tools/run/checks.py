@@ -6,7 +6,8 @@ multiplies. A watcher is shown each call that the drop-in sees. `theirs` is PyTo
 `aside` runs a step so that its failure cannot stop the program, and `on_our_own` so that no hook sees it.
 
 A `Counted` describes for the report a call that dotwise never takes. An `Original` is PyTorch's kernel, ready
-to run on a call's arguments. `Places` finds the module, pass and line that made a call.
+to run on a call's arguments. `Places` finds the module, pass and line that made a call. `U` is float32's unit
+roundoff.
 """
 
 from collections.abc import Callable

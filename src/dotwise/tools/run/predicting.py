@@ -15,6 +15,9 @@ operator that is made of others.
 A `Counted` describes for the report a call that dotwise never takes.
 
 `spread` tags the nodes that lead to some results.
+
+`NARROW` holds the 16-bit dtypes. The rows `OTHER` are those of operators that are none of ours. An `UPCAST`
+product is a float32 one of 16-bit values.
 """
 
 from collections.abc import Callable, Sequence

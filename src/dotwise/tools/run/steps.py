@@ -3,6 +3,8 @@
 A `Kind` is a row of the report: a module, pass, shape and route. Its `Tally` holds its counts, times and
 errors. Times named `plain` are without dotwise, and those named `host` are the host's and not the GPU's. A
 tally's `plain_seconds` are its time without dotwise.
+
+The rows `OTHER` are those of operators that are none of ours.
 """
 
 from collections import Counter

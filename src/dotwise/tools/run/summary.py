@@ -5,6 +5,8 @@ errors. A ledger holds one process's rows. The steady rows are those of the prog
 is coarse if it errs more than float32, and its culprit is the library or the kind of dot that ran it.
 
 The report's `namer` names a row by its module, or else by its line.
+
+`NARROW` holds the 16-bit dtypes.
 """
 
 from collections import defaultdict

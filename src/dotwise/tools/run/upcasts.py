@@ -1,4 +1,7 @@
-"""Find the float32 products of 16-bit values, which PyTorch could multiply as they were."""
+"""Find the float32 products of 16-bit values, which PyTorch could multiply as they were.
+
+`NARROW` holds the 16-bit dtypes.
+"""
 
 from collections.abc import Sequence
 

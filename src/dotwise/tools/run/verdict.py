@@ -5,7 +5,7 @@ errors. A call is coarse if it errs more than float32. The `steady` rows are tho
 without its set-up. A tally's `plain_seconds` are its time without dotwise.
 
 The report's `namer` names a row by its module, or else by its line. A check `is_audit` if it also asks that
-nothing is coarser than float32.
+nothing is coarser than float32. An `UPCAST` product is a float32 one of 16-bit values.
 """
 
 from dotwise.numerics.schemes import is_float32

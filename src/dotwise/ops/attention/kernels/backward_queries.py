@@ -17,7 +17,8 @@ the scores. An allowance is the largest scale that a tile may have before its fa
 
 `Buffers` holds a pass's pointers and scalars.
 
-A scheme's `loss` is the most that one faint value can cost a scaled sum.
+A scheme's `loss` is the most that one faint value can cost a scaled sum. A row is scaled to just under
+2^ROW_TOP.
 """
 
 from typing import Any, NamedTuple

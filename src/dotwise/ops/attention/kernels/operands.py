@@ -3,6 +3,8 @@
 The streamed operand has been split beforehand, with a scale for each channel. The held one is multiplied by
 the inverses of those scales, and then gets a scale for each row. A scale is a power of two, whose exponent is
 its shift, and whose inverse is a descale. A head's channels come in chunks of one width.
+
+A row that holds Inf or NaN has the shift `NONFINITE`.
 """
 
 import triton

@@ -5,6 +5,8 @@ Each row of each block of weights gets a scale of its own, and the sum is rescal
 A **descale** is the inverse of a scale. A value is **faint** if it is so small beside its scale that its
 float16 pieces lose bits. `FORM.scheme.loss` is the most that one such value can cost, and `FORM.share` the
 part of a result that all of them may cost.
+
+A row is scaled to just under 2^ROW_TOP.
 """
 
 from typing import Any, NamedTuple

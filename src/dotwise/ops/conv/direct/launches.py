@@ -8,7 +8,8 @@ tensor.
 A pipeline is a plan's compiled kernels with the sizes of one shape.
 
 A plan's `form` holds the options that are compiled in. Its `filters` is 0 for a depthwise kernel. A `Strided`
-is a tensor's shape, strides and alignment. A kernel's `Constant` is compiled in.
+is a tensor's shape, strides and alignment. A kernel's `Constant` is compiled in. A `VECTOR` is the four
+float32 values of the widest load.
 """
 
 from dataclasses import dataclass, replace

@@ -17,7 +17,8 @@ by which the split scales it. Its `term` is `EMPTY` if it has no nonzero value, 
 `Memory` holds a tensor's sizes and strides. A `Tiling` describes the tiles of fprop or dgrad.
 
 A scheme's `loss` is the most that one faint value can cost a scaled sum. A region's `amaxes` is where its
-largest magnitudes start among the statistics. A tap's `total` is the number of taps in its phase.
+largest magnitudes start among the statistics. A tap's `total` is the number of taps in its phase. `UNWEIGHED`
+marks a row whose magnitudes have not been added up. Rows with a shift under `LEAST_SAFE_SHIFT` may overflow.
 """
 
 from typing import Any, NamedTuple

@@ -14,6 +14,8 @@ or with faint values. `Memory` holds a tensor's sizes and strides. A `Slicing` d
 
 The place `REDONE` among the statistics tells the reduction to add the slices again. A region's `amaxes` is
 where its largest magnitudes start among the statistics.
+
+`UNWEIGHED` marks a row whose magnitudes have not been added up.
 """
 
 from typing import Any, NamedTuple

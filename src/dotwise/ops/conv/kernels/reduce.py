@@ -1,6 +1,7 @@
 """The last pass of a weight's gradient: add its slices in a fixed order, into the weight's own layout.
 
-A slice is the sum over a part of the pixels, and a tap is one position of the filter.
+A slice is the sum over a part of the pixels, and a tap is one position of the filter. The flag `REDONE` says
+that the guard has replaced some partial sums.
 """
 
 from typing import Any, NamedTuple

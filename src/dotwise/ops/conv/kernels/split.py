@@ -14,6 +14,8 @@ are compiled in, and a `Region` is an operand's place among the pieces and the s
 The `Workspace` is the matrix that holds all pieces. With `pdl`, programmatic dependent launch lets a kernel
 start while the one before it ends. `Memory` holds a tensor's sizes and strides. `Lines` holds an operand's
 grid of cells, axis by axis. A region's `amaxes` is where its largest magnitudes start among the statistics.
+
+`UNWEIGHED` marks a row whose magnitudes have not been added up.
 """
 
 from typing import Any, NamedTuple

@@ -16,6 +16,10 @@ A `View` holds an operand's sizes and strides. An `Extent` holds the sizes that 
 `GROUPED` is "rows" or "k" if `ends` cuts that dimension into groups. With `sampled`, the split has tried the
 test on a few elements, and the product was skipped if most of them failed. A scheme's `loss` is the most that
 one faint value can cost a scaled sum.
+
+A row that holds Inf or NaN has the shift `NONFINITE`. Rows with a shift under `LEAST_SAFE_SHIFT` may
+overflow. Each row has `FIELDS` statistics. The split samples the guard's test at `PLACES` places of the
+result.
 """
 
 import triton

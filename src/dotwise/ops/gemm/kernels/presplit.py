@@ -11,6 +11,8 @@ guard's test on a few elements. If most fail, the kernel ends at once and leaves
 The `Workspace` is the matrix that holds all pieces. A `View` holds an operand's sizes and strides. An
 `Extent` holds the sizes that both operands share. An `Output` holds the layout of the result. A shift is the
 exponent of the power of two by which the split has scaled a row.
+
+Each row has `FIELDS` statistics. The split samples the guard's test at `PLACES` places of the result.
 """
 
 import triton

@@ -16,6 +16,8 @@ is the matrix that holds all pieces.
 An `Extent` holds the sizes that both operands share.
 
 An `Output` holds the layout of the result.
+
+Each row has `FIELDS` statistics. The split samples the guard's test at `PLACES` places of the result.
 """
 
 from triton.experimental import gluon

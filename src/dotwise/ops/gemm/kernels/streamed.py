@@ -5,7 +5,8 @@ huge, has a single term, or has values whose pieces lose bits. The guard then re
 rows of an operand that one program reads, and `regions` gives each operand's place in the workspace.
 
 A `View` holds an operand's sizes and strides, and is `across` if neighbours in memory belong to different
-rows. An `Extent` holds the sizes that both operands share, and an `Output` the layout of the result.
+rows. An `Extent` holds the sizes that both operands share, and an `Output` the layout of the result. Each row
+has `FIELDS` statistics.
 """
 
 import triton

@@ -14,6 +14,8 @@ The `Workspace` is the matrix that holds all pieces. A flag is raised by storing
 that differs from one call to the next. An operand is read `across` if neighbours in memory belong to
 different rows. A `View` holds an operand's sizes and strides. An `Extent` holds the sizes that both operands
 share. An `Output` holds the layout of the result.
+
+Each row has `FIELDS` statistics.
 """
 
 from typing import Any, NamedTuple

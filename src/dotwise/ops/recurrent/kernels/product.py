@@ -7,7 +7,8 @@ k. The guard is the test that finds sums for which the pieces were not accurate 
 exponent of its scale, and a `Place` is some sequences of one direction at one step.
 
 A faint value is one whose pieces lose bits. A product's `space` is the workspace of its weight's pieces, and
-a row's `term` the place of its only nonzero value.
+a row's `term` the place of its only nonzero value. A row that holds Inf or NaN has the shift `NONFINITE`.
+Each row has `FIELDS` statistics.
 """
 
 from typing import Any, NamedTuple
