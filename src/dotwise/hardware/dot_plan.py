@@ -3,7 +3,9 @@
 A scheme cuts each value into pieces of a narrower format. A level promises the error bound of one scheme, its
 `promise`, and takes the fastest plan that keeps it.
 
-A target is `fast_reduced` if PyTorch counts it as having TF32.
+A target is `fast_reduced` if PyTorch counts it as having TF32. It `splits` if Triton carries out its split
+precisions, and `fits_long_chains` if six dots in a row fit its tensor memory. Its `unit` is the model of its
+tensor cores. `past_faults` pads a dot past the sizes that Triton gets wrong.
 """
 
 from collections.abc import Callable

@@ -6,6 +6,9 @@ launches a repeated call with no further checks. A choice is the drop-in's preci
 it covers. `history` records the choices of earlier forward passes, for their backward passes.
 
 An `Offer` hands a composite operator its precision, and a way to run PyTorch's steps.
+
+To `follow` a route is to run it, and to route the call again after an error in `RETRIED`, such as a failed
+kernel. `will_do` says whether PyTorch's setting keeps a precision's promise.
 """
 
 import time

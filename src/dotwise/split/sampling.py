@@ -6,8 +6,8 @@ guess costs only time, and the same operands always get the same one.
 The samples are taken at `PLACES` places of the result, a few neighbours at each.
 
 The guard's test, `is_sound`, says whether an element is within its bound despite the bits that the split has
-lost. A `Panel` is the rows of an operand that one program reads. A value's `rank` orders magnitudes, with
-zero last, and a row's `term` is negative unless it has a single nonzero value.
+lost. A value's `rank` orders magnitudes, with zero last, and a row's `term` is negative unless it has a
+single nonzero value.
 
 A `View` holds an operand's sizes and strides. An `Extent` holds the sizes that both operands share.
 """

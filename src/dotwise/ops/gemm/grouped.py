@@ -8,8 +8,7 @@ result's exact values in float64. The call `delegates`, since PyTorch runs it as
 with PyTorch.
 
 A `Request` holds all that a route depends on. The `yardstick` is the error of float32 that `--check` compares
-a call's with. A precision's `promise` is the scheme whose bound it keeps. A call `delegates` if PyTorch's
-kernel makes further calls that the drop-in sees.
+a call's with. A precision's `promise` is the scheme whose bound it keeps.
 
 A `Taken` holds an operator's parser and its quick test for small calls. An `Epilogue` says how a kernel
 applies the bias, alpha and beta.

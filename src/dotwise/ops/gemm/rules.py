@@ -4,12 +4,10 @@ The policy takes a plan of our kernels if its estimated time beats the baseline'
 operand is narrow if it has 16 bits, and interleaved if only its batch is contiguous. Such a one is gathered:
 copied into rows that run along K.
 
-A `limit` keeps every precision from the kernels, and an `obstacle` only a level.
-
-A pass `is_small` if a level leaves it to PyTorch without an estimate. With `named`, the caller has asked for
-a scheme. `mode_time` is PyTorch's likely time with its TF32 flags all on or all off. A `SECTOR` is the eight
-float32 values that memory delivers at the least. Sums of under `SHORT_K` terms take shallow blocks, which
-lose less to truncation.
+An `obstacle` is a reason why a level leaves a call to PyTorch. A pass `is_small` if a level leaves it to
+PyTorch without an estimate. With `named`, the caller has asked for a scheme. `mode_time` is PyTorch's likely
+time with its TF32 flags all on or all off. A `SECTOR` is the eight float32 values that memory delivers at the
+least. Sums of under `SHORT_K` terms take shallow blocks, which lose less to truncation.
 """
 
 from collections.abc import Iterable

@@ -2,8 +2,8 @@
 
 An `Origin` is a node of some module that a value may come from, with what the tests on the way have shown. A
 project's `step` gives what a name stands for, `ends` what an expression can finally be, and `uses` the places
-that call or launch a function. A module's `entries` are the values that its dicts and keywords give each
-name, and `with_tf32` the nodes behind a test for a GPU that has TF32.
+that call or launch a function. A module's `entries` are the values that any dict holds under each key, and
+`with_tf32` the nodes behind a test for a GPU that has TF32.
 """
 
 import ast

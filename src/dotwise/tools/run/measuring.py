@@ -7,10 +7,9 @@ program. A forecast is the estimate of a call's route and time on a GPU, which n
 watcher is shown each call that the drop-in sees. A call `delegates` if PyTorch runs it by further calls,
 which are counted in its place.
 
-A tally's `plain_seconds` are its time without dotwise. A call `delegates` if PyTorch's kernel makes further
-calls that the drop-in sees. An `Original` is PyTorch's kernel, ready to run on a call's arguments. A row's
-`stand_in` holds the times of all shapes at its place, and `narrow_seconds` the time of an upcast product had
-it stayed in 16 bits.
+A tally's `plain_seconds` are its time without dotwise. An `Original` is PyTorch's kernel, ready to run on a
+call's arguments. A row's `stand_in` holds the times of all shapes at its place, and `narrow_seconds` the time
+of an upcast product had it stayed in 16 bits.
 
 The rows `OTHER` are those of operators that are none of ours. An `UPCAST` product is a float32 one of 16-bit
 values.

@@ -4,8 +4,8 @@ A choice is one of the precisions that `tune` may pick. A watcher is shown each 
 and a region is the call of one module. A module is widening if it would run in 16 bits without its
 assignment. A call `delegates` if PyTorch runs it by further calls, which are counted in its place.
 
-An obstacle is a reason why a call must stay with PyTorch. A call `delegates` if PyTorch's kernel makes
-further calls that the drop-in sees. An `Original` is PyTorch's kernel, ready to run on a call's arguments.
+An obstacle is a reason why a call must stay with PyTorch. An `Original` is PyTorch's kernel, ready to run on
+a call's arguments.
 """
 
 from collections import defaultdict

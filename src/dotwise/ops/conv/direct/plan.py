@@ -3,6 +3,8 @@
 fprop is the forward pass, dgrad the input's gradient, and wgrad the weight's. A program holds a tile of the
 output's pixels, or in dgrad of the input's, and each filter tap reads the other tensor. A filter is taken in
 lines along its last axis, and each line in unrolled strips of taps.
+
+A problem's `tensors` are its two operands and its result, and its `k` is the length of each sum.
 """
 
 from dataclasses import dataclass

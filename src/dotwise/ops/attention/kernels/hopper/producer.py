@@ -7,7 +7,8 @@ channels come in chunks of one width. The query statistics are what the dQ kerne
 as its row's maximum. `geometry.batch[3]` query heads share a key head.
 
 `FORM` holds the options that are compiled in. A `TILE` holds so many `rows`, and streams a `block` of tokens
-past them at a time.
+past them at a time. An `Order` lays out the tiles of all heads in the order in which programs take them.
+`WANTED` says which of dK and dV a launch computes.
 """
 
 from triton.experimental import gluon
