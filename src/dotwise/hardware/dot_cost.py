@@ -3,10 +3,9 @@
 The counts are read from the machine code of matmul and attention loops. A level takes the dot with the least
 time, and `dotwise info` ranks precisions by it.
 
-A guarded dot scales its tiles, and first tests whether they could overflow.
-
-A scheme's `corrections` are its products with a low piece. A target's `speedups` are its matrix instructions'
-rates over that of FMA.
+A scheme runs a main product, and its `corrections`, which are the products with a low piece. A target's
+`speedups` are the rates of those matrix instructions over that of FMA. A guarded dot also scales its tiles,
+and first tests whether they could overflow.
 """
 
 from math import sqrt

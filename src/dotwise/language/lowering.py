@@ -1,8 +1,7 @@
 """The code that `tl_dot` compiles to.
 
-Every branch is taken at compile time, and most calls are one `tl.dot`.
-
-`CALL` holds the plan that was made for the target, and the types of the operands, the sums and the result.
+Every branch is taken at compile time, and most calls are one `tl.dot`. `CALL` holds the types of the
+operands, the sums and the result, and the plan that was made for the target.
 
 A plan is `unchained` where Triton would miscompile two dots through one accumulator, so they are kept apart.
 It is `guarded` if it scales the tiles, and takes FMA where they could overflow.

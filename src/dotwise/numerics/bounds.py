@@ -2,15 +2,15 @@
 
 For every element, |computed - exact| <= relative_bound * (|A| @ |B|) + underflow_bound.
 
-A **scheme** cuts each value into pieces of a narrower format, and multiplies those. A value is **faint** if
-it is so small beside the largest of its row that its pieces lose bits. The **guard** recomputes the elements
-that those may have spoiled. A scheme's `corrections` are its products with a low piece, and its `steps` how
-long its main product stays in the tensor core. A `Unit` is the model of one kind of tensor core.
+A **scheme** cuts each value into pieces of a narrower format, and multiplies those. Its `corrections` are its
+products with a low piece, and its `steps` say how long its main product stays in the tensor core. Where a row
+is scaled, its largest value lies just under 2^ROW_TOP. A value is **faint** if it is so small beside that one
+that its pieces lose bits, which costs a scaled sum at most the scheme's `loss`. The **guard** recomputes the
+elements that faint values may have spoiled.
 
-A scheme's `loss` is the most that one faint value can cost a scaled sum. A tensor core's `fraction_bits` are
-those that an addend keeps below a step's largest exponent. `REACHED` lists the tensor cores that Triton's
-kernels reach. `IDLE` lists those that only the vendor's libraries use. A row is scaled to just under
-2^ROW_TOP.
+A `Unit` is the model of one kind of tensor core, in which an addend keeps `fraction_bits` below a step's
+largest exponent. `REACHED` lists the units that Triton's kernels reach, and `IDLE` those that only the
+vendor's libraries use.
 """
 
 from math import ceil

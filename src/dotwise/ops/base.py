@@ -1,12 +1,11 @@
 """What an operator gives, so that the drop-in, the report, `explain` and `dotwise bench` can serve it.
 
-A call is routed, and then run by `follow`, which routes it again if a kernel fails.
+A call is routed, and then run by `follow`. If a kernel fails, it is barred from all routes, and the call is
+routed again. A route to our kernels ends in a pipeline: a plan's compiled kernels with the sizes of one
+shape. A shortcut launches a repeated call with no further checks.
 
-A kernel that has failed is barred from all routes. A shortcut launches a repeated call with no further
-checks. A watcher, such as the report, is shown each call that the drop-in sees. A pipeline is a plan's
-compiled kernels with the sizes of one shape.
-
-A target is `fast_reduced` if PyTorch counts it as having TF32.
+A watcher, such as the report, is shown each call that the drop-in sees. A target is `fast_reduced` if PyTorch
+counts it as having TF32.
 """
 
 from abc import ABC, abstractmethod

@@ -1,14 +1,14 @@
 """Kernels in Python that stand in for PyTorch's, and hand back what they do not take.
 
-A slot is one operator's kernel for one dispatch key. A watcher, such as the report, is shown each call that
-the drop-in sees. A region is the call of a module to which `assign` has given a precision. A shortcut
-launches a repeated call with no further checks. A choice is the drop-in's precision, with the operators that
-it covers. `history` records the choices of earlier forward passes, for their backward passes.
-
-An `Offer` hands a composite operator its precision, and a way to run PyTorch's steps.
+A hook fills a slot, which is one operator's kernel for one dispatch key. It finds the choice in force: a
+precision, with the operators that it covers. That comes from the drop-in, or from a region, the call of a
+module to which `assign` has given a precision. For a backward pass, `history` has recorded the forward pass's
+choice. `will_do` says whether PyTorch's own setting keeps a precision's promise.
 
 To `follow` a route is to run it, and to route the call again after an error in `RETRIED`, such as a failed
-kernel. `will_do` says whether PyTorch's setting keeps a precision's promise.
+kernel. A shortcut launches a repeated call with no further checks. A composite operator gets an `Offer`
+instead: its precision, and a way to run PyTorch's steps. A watcher, such as the report, is shown each call
+that the drop-in sees.
 """
 
 import time

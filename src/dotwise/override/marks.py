@@ -1,11 +1,8 @@
 """The two marks that `enabled` and `assign` leave in a compiled function, around what they cover.
 
-The compiler's front end puts them into its graph, which is then traced, or run as it stands.
-
-`Rewriting` is the dispatch mode that writes dotwise's operators into a graph between two marks.
-
-A region is the work inside one assigned module. A `Choice` holds a precision and the operators that it
-covers.
+The compiler's front end puts them into its graph, which is then traced, or run as it stands. Between two
+marks, the dispatch mode `Rewriting` writes dotwise's operators into the graph. It follows a `Choice`, which
+holds a precision and the operators that it covers. A region is the work inside one assigned module.
 """
 
 import sys

@@ -6,9 +6,9 @@ for a plain product, which has no `ends`.
 Group g gets the places from `start // unit + g` on, where a place is a row of tiles, or a unit of columns
 among the pieces. That leaves room for every group without a running sum of their padded sizes.
 
-An `Extent` holds the sizes that both operands share. A `Panel` is the rows of an operand that one program
-reads, and a `Region` is the operand's place among the pieces. A `View` holds an operand's sizes and strides.
-An `Output` holds the layout of the result.
+The records are those of a plain product. A `View` holds an operand's sizes and strides, an `Extent` the sizes
+that both operands share, and an `Output` the layout of the result. A `Panel` is the rows of an operand that
+one program reads, and a `Region` is the operand's place among the pieces.
 """
 
 from typing import Any, NamedTuple

@@ -1,12 +1,12 @@
 """The guard's test of one element, on the device. `host.py` states the same rule in PyTorch operations.
 
-A value is **faint** if it is so small beside the largest of its row that its pieces lose bits.
+A value is **faint** if it is so small beside the largest of its row that its pieces lose bits, which costs a
+scaled sum at most `SCHEME.loss`. The test reads four statistics of each row:
 
-Each row's statistics give its number of faint values, its `weight`, which bounds the sum of its scaled
-magnitudes, and its `shift`, the exponent of its scale. `SCHEME.loss` is the most that one faint value costs a
-scaled sum.
-
-A row's `term` is the place of its only nonzero value, or `EMPTY` if it has none.
+- its number of faint values;
+- its `weight`, which bounds the sum of its scaled magnitudes;
+- its `shift`, the exponent of its scale;
+- its `term`, the place of its only nonzero value, or `EMPTY` if it has none.
 """
 
 import triton

@@ -1,18 +1,15 @@
 """The split pass: read operands of any strides, and write their pieces along K and each row's statistics.
 
-A value is **faint** if it is so small beside the largest of its row that its pieces lose bits, and any other
-nonzero value is strong. A row is multiplied by 2^shift before it is cut. It is unusual if it is huge, has
-faint values or has a single term, and then it raises a flag for the guard by storing the call's `epoch`.
+A `View` holds an operand's sizes and strides, and an `Extent` the sizes that both operands share. One program
+reads a `Panel` of rows, and writes their pieces to the operand's `Region` of one matrix, the `Workspace`.
+`GROUPED` is "rows" or "k" if `ends` cuts that dimension into groups, and is empty for a plain product. The
+pieces of each group's K are padded to a multiple of `GROUP_UNIT`.
 
-`GROUPED` is "rows" or "k" if `ends` cuts that dimension into groups, and is empty for a plain product.
-
-A `View` holds an operand's sizes and strides, a `Panel` is the rows of it that one program reads, and a
-`Region` is its place among the pieces. The `Workspace` is the matrix that holds all pieces. An `Extent` holds
-the sizes that both operands share.
-
-A row that holds Inf or NaN has the shift `NONFINITE`. `UNWEIGHED` marks a row whose magnitudes have not been
-added up. Each row has `FIELDS` statistics. The pieces of each group's K are padded to a multiple of
-`GROUP_UNIT`.
+A row is multiplied by 2^shift before it is cut. A value is **faint** if it is so small beside the largest of
+its row that its pieces lose bits, and any other nonzero value is strong. Each row has `FIELDS` statistics, in
+which the shift `NONFINITE` marks a row that holds Inf or NaN, and `UNWEIGHED` one whose magnitudes have not
+been added up. A row is unusual if it is huge, has faint values or has a single term, and then it raises a
+flag for the guard by storing the call's `epoch`.
 """
 
 import triton

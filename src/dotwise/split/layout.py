@@ -1,15 +1,13 @@
 """Where operands, their pieces and their statistics lie, as arguments for the kernels.
 
-Each row's statistics and flags tell the guard whether its pieces may have lost bits. An operand is read
-`across` if neighbours in memory belong to different rows. A pipeline is a plan's compiled kernels with the
-sizes of one shape.
+A `View` holds an operand's sizes and strides, and an `Extent` the sizes that both operands share. An operand
+is read `across` if neighbours in memory belong to different rows, and where it can be, a `VECTOR` of four
+values at a time. Its pieces go to its `Region` of one matrix, the `Workspace`, in which each group's K is
+padded to a multiple of `GROUP_UNIT`. Each row's statistics and flags tell the guard whether its pieces may
+have lost bits.
 
-A `View` holds an operand's sizes and strides, and a `Region` is its place among the pieces. The `imitation`
-is the GPU that Triton's interpreter stands in for. The `Workspace` is the matrix that holds all pieces. An
-`Extent` holds the sizes that both operands share.
-
-A kernel's `Constant` is compiled in. A `VECTOR` is the four float32 values of the widest load. The pieces of
-each group's K are padded to a multiple of `GROUP_UNIT`.
+A kernel's `Constant` is compiled in, and the compiled kernels with the sizes of one shape make a pipeline.
+The `imitation` is the GPU that Triton's interpreter stands in for.
 """
 
 from dataclasses import dataclass

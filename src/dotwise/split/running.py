@@ -1,12 +1,10 @@
 """Split a row as it is read, when its largest value is not known in advance.
 
-As in an online softmax, the scale follows the largest value so far, and the sum is rescaled when that
-changes.
+A row is scaled by 2^shift, to just under 2^ROW_TOP. As in an online softmax, the scale follows the largest
+value so far, and the sum is rescaled when that changes.
 
-A value is **faint** if it is so small beside the largest of its row that its pieces lose bits.
-
-A row's shift is the exponent of its scale, and its weight bounds the sum of its scaled magnitudes. A row is
-scaled to just under 2^ROW_TOP. `UNWEIGHED` marks a row whose magnitudes have not been added up.
+A value is **faint** if it is so small beside the largest of its row that its pieces lose bits. A row's weight
+bounds the sum of its scaled magnitudes, and is `UNWEIGHED` if they have not been added up.
 """
 
 from typing import Any, NamedTuple

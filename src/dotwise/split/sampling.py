@@ -1,15 +1,12 @@
 """Sampling: the first programs of the split pass each try the guard's test on one element of the result.
 
-If it fails nearly everywhere, the product kernel does nothing, and the guard recomputes every tile. A wrong
-guess costs only time, and the same operands always get the same one.
+The test, `is_sound`, says whether an element is within its bound despite the bits that the split has lost. It
+is tried at `PLACES` places of the result, a few neighbours at each. If it fails nearly everywhere, the
+product kernel does nothing, and the guard recomputes every tile. A wrong guess costs only time, and the same
+operands always get the same one.
 
-The samples are taken at `PLACES` places of the result, a few neighbours at each.
-
-The guard's test, `is_sound`, says whether an element is within its bound despite the bits that the split has
-lost. A value's `rank` orders magnitudes, with zero last, and a row's `term` is negative unless it has a
-single nonzero value.
-
-A `View` holds an operand's sizes and strides. An `Extent` holds the sizes that both operands share.
+A `View` holds an operand's sizes and strides, and an `Extent` the sizes that both operands share. A value's
+`rank` orders magnitudes, with zero last, and a row's `term` is negative unless it has a single nonzero value.
 """
 
 import triton

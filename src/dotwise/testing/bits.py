@@ -1,12 +1,11 @@
 """Compare a result's bits with the emulator's.
 
-The guard recomputes in float64 each element that the pieces cannot give within its bound. A plan says which
-of Triton's modes a dot takes, and whether `tl_dot` cuts the pieces by hand.
+The emulator's `as_dot` gives the bits of `tl_dot`, whose plan says which of Triton's modes it takes, and
+whether it cuts the pieces by hand. `as_host` gives those of `dotwise.matmul`, where the guard recomputes in
+float64 each element that the pieces cannot give within its bound.
 
-The emulator's `as_dot` gives the bits of `tl_dot`, and `as_host` those of `dotwise.matmul`.
-
-A format is `narrow` if its range is smaller than float32's. A scheme's `corrections` are its products with a
-low piece.
+A scheme's `corrections` are its products with a low piece, and its format is `narrow` if its range is smaller
+than float32's.
 """
 
 from collections.abc import Iterator

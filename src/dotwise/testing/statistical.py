@@ -1,20 +1,17 @@
 """A tighter bound, which a correct kernel keeps unless its roundings conspire. docs/bounds.md derives it.
 
-Whatever errs in one direction is computed from the operands. Only the rest is treated as chance.
+Whatever errs in one direction is computed from the operands. Only the rest is treated as chance. The bound is
+given for a `Sample`: some elements of the result, each with its row and column. An element's `norm` is the
+root of the sum of its products' squares, and its `span` the most that a partial sum can be. `U` is float32's
+unit roundoff, and a binade is the values between two neighbouring powers of two.
 
-A `Unit` is the model of a tensor core, and a step is the products that it adds at once. An element's `norm`
-is the root of the sum of its products' squares, and its `span` the most that a partial sum can be. A binade
-is the values between two neighbouring powers of two.
+A `Unit` is the model of a tensor core, and `REACHED` lists those that Triton's kernels reach. A step is the
+products that it adds at once, and each addend keeps `fraction_bits` below the step's largest exponent. A
+scheme's `steps` say how long the main product stays in the tensor core before it joins a rounded float32 sum.
 
-A `Sample` holds some elements of the result, each with its row and column. A scheme's `steps` say how long
-the main product stays in the tensor core before it joins a rounded float32 sum.
-
-A format is `narrow` if its range is smaller than float32's. A faint value is one whose pieces lose bits. A
-level's `fast` scheme is the one that it takes where that beats PyTorch. A tensor core's `fraction_bits` are
-those that an addend keeps below a step's largest exponent.
-
-`REACHED` lists the tensor cores that Triton's kernels reach. A row is scaled to just under 2^ROW_TOP. `U` is
-float32's unit roundoff.
+A format is `narrow` if its range is smaller than float32's. A row is then scaled to just under 2^ROW_TOP, and
+its faint values are those whose pieces lose bits. A level's `fast` scheme is the one that it takes where that
+beats PyTorch.
 """
 
 from dataclasses import replace

@@ -1,16 +1,14 @@
 """PyTorch's fused operators for attention, which compiled graphs, DTensor and torch.func call.
 
-Either pass may be ours while the other is PyTorch's, since the log-sum-exp is the same. Dropout is not, so a
-call with dropout stays PyTorch's here. `whole.py` writes our own operator into a graph for those.
+Either pass may be ours while the other is PyTorch's, since both save the same `lse`: each query's log-sum-exp
+of its scores. Dropout is not the same, so a call with dropout stays PyTorch's here. `whole.py` writes our own
+operator into a graph for those.
 
-`x` holds a call's query, key, value, mask and options. `lse` is each query's log-sum-exp of its scores, which
-the forward pass saves. A backward pass also gets `saved`: the output, its `lse` and its gradient. A `Taken`
-holds an operator's parser and its quick test for small calls. `FUSED` holds the schemes that our kernels
-have.
-
-An obstacle is a reason why a call must stay with PyTorch. A call's `finish` gives our results the form that
-PyTorch's operator returns. The drop-in may take the operators in `TAKEN`, while those in `WATCHED` and
-`COUNTED` are only shown to the report.
+The drop-in may take the operators in `TAKEN`. Each is a `Taken`, with a parser and a quick test for small
+calls. Those in `WATCHED` and `COUNTED` are only shown to the report. A parsed call has `x`, its query, key,
+value, mask and options. A backward pass also has `saved`: the output, its `lse` and its gradient. An obstacle
+is a reason why a call must stay with PyTorch. Without one, our kernels can run it by a scheme in `FUSED`, and
+`finish` gives their results the form that PyTorch's operator returns.
 """
 
 from collections.abc import Callable

@@ -1,14 +1,13 @@
 """Turn a plan into launches: what each kernel is told, and which buffers lie between them.
 
 A main kernel holds a tile of one operand, and streams blocks of the other past it. A step is one launch of
-such a kernel, and its role is what it computes. A slab is the channels that one program of the split pass
-takes. A pipeline is a plan's compiled kernels with the sizes of one shape.
+such a kernel, and its role is what it computes. Before it, each program of the split pass takes a slab of
+channels.
 
-A size may be a recorded formula and not a number, so it is compared by `smaller` and `larger`. With `pdl`,
-programmatic dependent launch lets a kernel start while the one before it ends. A persistent kernel has at
-most `resident` programs on each SM.
-
-A kernel's `Constant` is compiled in.
+A launch's `Constant` is compiled in, and a persistent kernel has at most `resident` programs on each SM. With
+`pdl`, programmatic dependent launch lets a kernel start while the one before it ends. A size may be a
+recorded formula and not a number, so it is compared by `smaller` and `larger`. The compiled kernels with the
+sizes of one shape make a pipeline.
 """
 
 from dataclasses import dataclass, replace

@@ -1,12 +1,11 @@
 """Check an eager call and decide on it, once for each combination of shapes, strides, options and settings.
 
-PyTorch is done with a small call in some microseconds, so a repeated one costs one lookup and no more.
+PyTorch is done with a small call in some microseconds, so a repeated one costs one lookup and no more. That
+needs `PLAIN` tensors, whose classes change no operator.
 
-The baseline is the way that PyTorch would take: a fused kernel, or unfused products and a softmax. With
-`tokens_first`, a result has each token's heads side by side in memory. A pipeline is a plan's compiled
-kernels with the sizes of one shape. The `imitation` is the GPU that Triton's interpreter stands in for.
-
-`PLAIN` holds the tensor classes that change no operator.
+The decision is between a pipeline of our compiled kernels and the baseline: PyTorch's fused kernel, or its
+unfused products and softmax. It is made for the tensors' GPU, or for the `imitation`, the GPU that Triton's
+interpreter stands in for. With `tokens_first`, a result has each token's heads side by side in memory.
 """
 
 from collections.abc import Callable

@@ -1,13 +1,11 @@
 """The plans of attention: which kernels run a pass, and with which tiles.
 
-A main kernel holds a tile of tokens, and streams blocks of other tokens past it. It takes a head's channels
-in chunks of one width. From the Triton version `COPIES_OPERANDS` on, a held piece takes twice the registers.
+A main kernel holds a tile of tokens in pieces, by one of the schemes in `FUSED`, and streams blocks of other
+tokens past it. It takes a head's channels in chunks of one width. The guard flags a head that the split may
+have spoiled, and a later kernel recomputes it.
 
-The guard flags a head that the split may have spoiled, and a later kernel recomputes it.
-
-A target has `warpgroups` if it can run the warp-specialised kernels.
-
-`FUSED` holds the schemes that the kernels have.
+A target with `warpgroups` can run the warp-specialised kernels. From the Triton version `COPIES_OPERANDS` on,
+a held piece takes twice the registers.
 """
 
 from dataclasses import dataclass, replace

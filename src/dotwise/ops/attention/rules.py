@@ -1,13 +1,11 @@
 """What the routing policy needs to know of a pass of attention.
 
-The policy takes a plan of our kernels if its estimated time beats the baseline's. A `limit` keeps every
-precision from the kernels, and an `obstacle` only a level.
+A `limit` keeps every precision from the kernels, and an `obstacle` only a level. A level also leaves a pass
+that `is_small` to PyTorch, without an estimate. Otherwise it takes a plan of our kernels if its estimated
+time beats the baseline's. `mode_time` is PyTorch's likely time with its TF32 flags all on or all off.
 
-A pass `is_small` if a level leaves it to PyTorch without an estimate. With `named`, the caller has asked for
-a scheme. `mode_time` is PyTorch's likely time with its TF32 flags all on or all off. `owner` starts the error
-for a scheme that is not among `schemes`.
-
-`FUSED` holds the schemes that the kernels have.
+With `named`, the caller has asked for a scheme. The `schemes` that the kernels have are those in `FUSED`, and
+`owner` starts the error for any other.
 """
 
 from dataclasses import dataclass, replace

@@ -1,17 +1,15 @@
 """The drop-in's handling of `scaled_dot_product_attention` itself, before PyTorch has picked a kernel.
 
-An eager call is taken here. What is traced or wrapped goes on to the fused operators that `aten.py` takes,
-unless it has dropout.
+An eager call on `PLAIN` tensors, whose classes change no operator, is taken here. Its route is cached as a
+decision. The route weighs our kernels, which have the schemes in `FUSED`, against the baseline: PyTorch's
+fused kernel, or its unfused products and softmax. `Saved` holds what the backward pass needs besides the
+operands.
 
-The baseline is the way that PyTorch would take: a fused kernel, or unfused products and a softmax. A forecast
-is the estimate of a call's route and time on a GPU, which need not be in this machine. A decision is the
-cached route of an eager call on plain tensors. `DROP_IN` makes our operator in a graph follow the drop-in at
-run time.
+What is traced or wrapped goes on to the fused operators that `aten.py` takes, unless it has dropout. Then the
+graph gets our own operator, which `DROP_IN` makes follow the drop-in at run time.
 
-A `Counted` describes for the report a call that dotwise never takes. `Saved` holds what a backward pass needs
-besides the operands.
-
-`PLAIN` holds the tensor classes that change no operator. `FUSED` holds the schemes that the kernels have.
+For the report, a forecast estimates a call's route and time on a GPU, which need not be in this machine, and
+a `Counted` describes a call that dotwise never takes.
 """
 
 from typing import Any

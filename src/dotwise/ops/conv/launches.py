@@ -1,20 +1,17 @@
 """Turn a convolution's plan into launches: what each kernel is told, and which buffers lie between them.
 
-fprop is the forward pass, dgrad the input's gradient, and wgrad the weight's.
+The split reads an operand through its `Memory`, which holds its sizes and strides, and where it can a
+`VECTOR` of four values at a time. A slab is one chunk of one group's channels, and a chunk is as many
+channels as one block holds. All pieces go to one matrix, the `Workspace`. There an image lies in cells, each
+a pixel or a zero of the padding, and a stride deals those out to several phases.
 
-A tap is one position of the filter, and a chunk is as many channels as one block holds. The split lays an
-image out in cells, each a pixel or a zero of the padding, and a stride deals those out to several phases. A
-slab is one chunk of one group's channels. A pipeline is a plan's compiled kernels with the sizes of one
-shape.
+The product runs over taps, which are the positions of the filter. A `Tiling` describes the tiles of fprop,
+the forward pass, or of dgrad, the input's gradient. In dgrad, taps that lie a `period` apart go to the same
+pixels. A `Slicing` describes the tiles of wgrad, the weight's gradient.
 
-The `Workspace` is the matrix that holds all pieces. With `pdl`, programmatic dependent launch lets a kernel
-start while the one before it ends. A persistent kernel has at most `resident` programs on each SM. `Memory`
-holds a tensor's sizes and strides. A `Tiling` describes the tiles of fprop or dgrad. A `Slicing` describes
-the tiles of wgrad. A kernel's `Constant` is compiled in.
-
-In dgrad, taps that lie a `period` apart go to the same pixels.
-
-A `VECTOR` is the four float32 values of the widest load.
+A launch's `Constant` is compiled in, and a persistent kernel has at most `resident` programs on each SM. With
+`pdl`, programmatic dependent launch lets a kernel start while the one before it ends. The compiled kernels
+with the sizes of one shape make a pipeline.
 """
 
 from dataclasses import dataclass, replace

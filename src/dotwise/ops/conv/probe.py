@@ -1,14 +1,12 @@
 """The small convolution on which a job's kernels prove themselves. No size is compiled into them.
 
-A probe runs once on a card or a Triton that has not passed the GPU tests, and its result is held against
-float64. A job is a plan of kernels together with the problem that it runs on.
+A job is a plan of kernels together with the problem that it runs on. Its probe runs once on a card or a
+Triton that has not passed the GPU tests. A judge holds the result against float64: a `Sample` says how much
+of it, and `pick` takes those elements from the whole.
 
-A job's `variant` holds the facts about its tensors' layouts that are compiled in, and a direct plan's `form`
-its compiled tile. A direct kernel splits nothing, and adds in float32 or float64. A `Window` holds a layer's
-stride, padding, dilation and groups. A `Strided` is a tensor's shape, strides and alignment. A `Sample` says
-how much of a result is judged.
-
-A judge's `pick` takes the judged elements from a whole result.
+The probe keeps what is compiled in. A job's `variant` holds such facts about its tensors, each of which is a
+`Strided`: a shape, strides and alignment. A `Window` holds the layer's stride, padding, dilation and groups.
+A direct kernel splits nothing and adds in float32 or float64, and its plan's `form` is its compiled tile.
 """
 
 from collections.abc import Sequence

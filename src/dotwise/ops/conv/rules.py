@@ -1,15 +1,13 @@
 """What the routing policy needs to know of a pass of a convolution.
 
-A pass can run on the split's pieces, on the direct kernels that need no split, or as a plain product. With
-`named`, the caller has asked for a scheme, which must run whatever it costs. The policy takes a level's plan
-if its estimated time beats the baseline's, which is PyTorch's.
+A pass can run on the split's pieces, on the direct kernels that need no split, or as a plain product. The
+policy takes a level's plan if its estimated time beats the baseline's, which is PyTorch's. `mode_time` is
+PyTorch's likely time with its TF32 flags all on or all off. With `named`, the caller has asked for a scheme,
+which must run whatever it costs. `owner` starts the error for a scheme that is not among `schemes`.
 
-wgrad is the weight's gradient. Sums of under `SHORT_K` terms take shallow blocks, which lose less to the
-tensor cores' truncation. `mode_time` is PyTorch's likely time with its TF32 flags all on or all off. `owner`
-starts the error for a scheme that is not among `schemes`.
-
-`Grids` holds the grids of a pass's two operands, and how the taps move over the first. A `Strided` is a
-tensor's shape, strides and alignment.
+Each operand is a `Strided`: a shape, strides and alignment. `Grids` holds the grids of the two, and how the
+taps move over the first. wgrad is the weight's gradient. Sums of under `SHORT_K` terms take shallow blocks,
+which lose less to the tensor cores' truncation.
 """
 
 from collections.abc import Iterable

@@ -1,12 +1,11 @@
 """Run an assigned module's plain products on its 16-bit tensors as they are, with no float32 copies.
 
-Each function takes a precision, and the positional arguments of PyTorch's function of the same name. It
-returns the float32 result if our kernels take the call, and otherwise None. A wrong call gets None too, so
-that PyTorch raises its own error.
+Each function takes a precision, and the positional arguments of PyTorch's function of the same name. The
+tensors must be `PLAIN`, of classes that change no operator. The product is `mixed`, so 16-bit operands count
+as their float32 values.
 
-With `mixed`, 16-bit operands count as their float32 values.
-
-`PLAIN` holds the tensor classes that change no operator.
+A function returns the float32 result if our kernels take the call, and otherwise None. A wrong call gets None
+too, so that PyTorch raises its own error.
 """
 
 from collections.abc import Callable

@@ -1,14 +1,13 @@
 """The drop-in's handling of PyTorch's operators for products, such as `mm` and `addmm`.
 
 This runs below autograd, autocast, torch.func and tensor subclasses, so the tensors are plain memory.
-Whatever is doubtful goes back to PyTorch, which then raises its own errors.
+Whatever is doubtful goes back to PyTorch, which then raises its own errors. An obstacle is the reason why a
+call must stay there, and a `Counted` describes for the report a call that dotwise never takes.
 
 A `Taken` holds an operator's parser, and its quick test for calls that are too small for our kernels. A
-shortcut only launches, for a repeated call. `rehearse` runs a call without changing its arguments, and
-`trace` writes it into a graph. An obstacle is a reason why a call must stay with PyTorch.
-
-A tensor's `traits` are its shape, dtype, device, layout, strides and alignment. A `Counted` describes for the
-report a call that dotwise never takes.
+repeated call is known by its tensors' `traits`, which are their shape, dtype, device, layout, strides and
+alignment. Its shortcut only launches. `rehearse` runs a call without changing its arguments, and `trace`
+writes it into a graph.
 """
 
 from collections.abc import Callable

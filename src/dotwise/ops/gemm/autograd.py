@@ -4,10 +4,8 @@ The operator gets them as PyTorch's own do, from one kernel for the Autograd key
 differentiation. PyTorch's dispatcher stacks that under every transform, so none needs a rule of its own.
 
 A route's `engine` says who runs the call, and is "torch" for PyTorch's kernel. It is `in_memory` if both
-operands are plain memory, and its request is `opaque` if one is a tensor subclass. With `mixed`, 16-bit
-operands count as their float32 values.
-
-`PLAIN` holds the tensor classes that change no operator. `NARROW` holds the 16-bit dtypes.
+operands are plain memory. Its request is `opaque` if one is a tensor subclass, and not of the `PLAIN` classes
+that change no operator. With `mixed`, operands of the `NARROW`, 16-bit dtypes count as their float32 values.
 """
 
 from collections.abc import Callable

@@ -1,14 +1,13 @@
 """A product as a `Call`, which is how the drop-in, the report and the benchmark see it.
 
-A judge holds a result's exact values in float64, and the magnitudes that its error bound multiplies. The
-yardstick is where `--check` gets float32's usual error from. A product with its own transpose may be
-mirrored: one triangle is computed, and stored twice.
+Each operand is described by a `Strided`, its shape, strides and alignment, and an `Addition` holds the bias,
+alpha and beta. With `mixed`, 16-bit operands count as their float32 values. A product with its own transpose
+may be mirrored: one triangle is computed, and stored twice. A level's `fast` scheme is the one that it takes
+where that beats PyTorch.
 
-The `yardstick` is the error of float32 that `--check` compares a call's with. A precision's `promise` is the
-scheme whose bound it keeps. With `mixed`, 16-bit operands count as their float32 values. An `Addition` holds
-the bias, alpha and beta. A `Strided` is a tensor's shape, strides and alignment.
-
-A level's `fast` scheme is the one that it takes where that beats PyTorch.
+For `--check`, a judge holds the result's exact values in float64, and the magnitudes that its error bound
+multiplies. A precision's `promise` is the scheme whose bound it keeps, and the `yardstick` is the error of
+float32 that the call's is compared with.
 """
 
 from dataclasses import dataclass

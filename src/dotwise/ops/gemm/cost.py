@@ -1,15 +1,16 @@
 """Estimated times in seconds, from the hardware table's rates and from factors measured on an H100.
 
 They lean PyTorch's way, so that a close call is left to it: its kernel is taken to run at its best on every
-shape, and ours must win both in a loop of calls and in one call that is waited for.
+shape, and ours must win both in a loop of calls and in one call that is waited for. Rates are those of one
+SM, and a wave is as many tiles as run at once.
 
-A plan splits its operands into pieces beforehand, or in the product kernel's registers. A wave is as many
-tiles as run at once. Rates are those of one SM. An operand is narrow if it has 16 bits, and interleaved if
-only its batch is contiguous. Its `step` is how many values memory delivers for each one wanted.
+A plan splits the operands in `presplit` into pieces beforehand, and any other in the product kernel's
+registers. It `describes_operands` if TMA reads one as it lies, and has its `guard_apart` if the guard is a
+launch of its own. It saves products if it `drops_low_pieces` of 16-bit operands when it is compiled, or
+`finds_zero_pieces` as it runs.
 
-A plan has its `guard_apart` if the guard is a launch of its own. `presplit` lists the operands that the split
-pass cuts. A plan `describes_operands` if TMA reads one as it lies. It `drops_low_pieces` of 16-bit operands
-when it is compiled, or `finds_zero_pieces` as it runs.
+An operand is narrow if it has 16 bits, and interleaved if only its batch is contiguous. Its `step` is how
+many values memory delivers for each one wanted.
 """
 
 from math import ceil

@@ -1,19 +1,16 @@
 """The drop-in's handling of `_grouped_mm`, by which a mixture of experts runs all its experts at once.
 
-The groups are runs of A's rows, of B's columns or of K. Only the device reads where they end.
+The groups are runs of A's rows, of B's columns or of K. Only the device reads where they end. A `Taken` holds
+the operator's parser and its quick test for small calls.
 
-A pipeline is a plan's compiled kernels, and a shortcut only launches it, for a repeated call. A judge holds a
-result's exact values in float64. The call `delegates`, since PyTorch runs it as a loop of `mm`. The
-`imitation` is the GPU that Triton's interpreter stands in for. An obstacle is a reason why a call must stay
-with PyTorch.
+A call's `Request` holds all that its route depends on, such as the `imitation`, the GPU that Triton's
+interpreter stands in for. An obstacle keeps a call with PyTorch, as when an operand cannot be read a `VECTOR`
+of four values at a time. The call then `delegates`, since PyTorch runs it as a loop of `mm`. Otherwise it
+gets a pipeline of compiled kernels, with an empty `Epilogue`, which applies no bias, alpha or beta. For a
+repeated call, a shortcut only launches it.
 
-A `Request` holds all that a route depends on. The `yardstick` is the error of float32 that `--check` compares
-a call's with. A precision's `promise` is the scheme whose bound it keeps.
-
-A `Taken` holds an operator's parser and its quick test for small calls. An `Epilogue` says how a kernel
-applies the bias, alpha and beta.
-
-A `VECTOR` is the four float32 values of the widest load.
+For `--check`, a judge holds the result's exact values in float64. A precision's `promise` is the scheme whose
+bound it keeps, and the `yardstick` is the error of float32 that the call's is compared with.
 """
 
 from collections.abc import Callable

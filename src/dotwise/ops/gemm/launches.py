@@ -1,14 +1,12 @@
 """Turn a plan into launches: what each kernel is told, and which buffers lie between them.
 
-A presplit operand is cut into pieces by a launch of its own. A streamed one is cut in registers as the
-product reads it. The epilogue scales the product and adds the bias. A pipeline is a plan's compiled kernels
-with the sizes of one shape.
+A presplit operand is cut into pieces by a launch of its own, and a streamed one in registers as the product
+reads it. A gathered operand is first copied into rows that run along K. With `sampled`, the split pass tries
+the guard's test on a few elements, to see if the product is worth running.
 
-A gathered operand is first copied into rows that run along K. A mirrored product computes one triangle. With
-`sampled`, the split pass tries the guard's test on a few elements, to see if the product is worth running. A
-kernel's `Constant` is compiled in. An `Output` holds the layout of the result.
-
-A plan has its `guard_apart` if the guard is a launch of its own.
+The product's epilogue scales it, adds the bias, and stores it in the layout that an `Output` holds. A
+mirrored product computes one triangle. With `guard_apart`, the guard follows as a launch of its own. A
+launch's `Constant` is compiled in, and the compiled kernels with the sizes of one shape make a pipeline.
 """
 
 from dataclasses import dataclass, replace

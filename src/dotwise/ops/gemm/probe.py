@@ -1,12 +1,11 @@
 """The small problem on which a job's kernels prove themselves.
 
-It keeps all that is compiled in: which strides are 0 or 1, and what divides the sizes, strides and addresses.
+A job is a plan of kernels together with the problem that it runs on. Its probe runs once on a card or a
+Triton that has not passed the GPU tests, and the result is held against float64.
 
-A probe runs once on a card or a Triton that has not passed the GPU tests, and its result is held against
-float64. A job is a plan of kernels together with the problem that it runs on. Its `blocks` are what the split
-pass and split-K's sum take at a time. A plan that `finds_zero_pieces` reads one flag for `FLAG_ROWS` rows.
-
-An `Addition` holds the bias, alpha and beta.
+The probe keeps all that is compiled in: which strides are 0 or 1, and what divides the sizes, strides and
+addresses. A job's `blocks` are what the split pass and split-K's sum take at a time. A plan that
+`finds_zero_pieces` reads one flag for `FLAG_ROWS` rows, and an `Addition` holds the bias, alpha and beta.
 """
 
 from dataclasses import replace

@@ -1,13 +1,11 @@
 """Products in PyTorch operations: each scheme, for devices that run no kernels, and the float64 judge.
 
-A judge holds a result's exact values, and the magnitudes that its error bound multiplies. A row's shift is
-the exponent of its scale, and a scheme's `corrections` are its products with a low piece.
+A scheme scales each row by 2^shift, cuts it into pieces, and multiplies those. Its `corrections` are the
+products with a low piece. The guard recomputes each element that the pieces cannot give within its bound, and
+an `Addition` holds the bias, alpha and beta.
 
-The guard recomputes each element that the pieces cannot give within its bound.
-
-An `Addition` holds the bias, alpha and beta.
-
-`U` is float32's unit roundoff.
+A judge holds a result's exact values, and the magnitudes that its error bound multiplies. `U` is float32's
+unit roundoff.
 """
 
 from math import ceil

@@ -1,13 +1,12 @@
 """Cholesky's factorisation, and the inverse from its factor.
 
-`steps` does each operation on blocks: by our kernels, by PyTorch's, or as an estimate.
+A plan cuts the matrix into panels of columns, and leaves a last block, the tail, whole. `share_of(problem, n,
+most)` sizes them: it is a power of two near an n-th of the matrix's order, up to `most`. `steps` does each
+operation on blocks: by our kernels, by PyTorch's, or as an estimate. A batch of up to `LOOPED` matrices is
+factorised one by one.
 
-A plan cuts the matrix into panels of columns, and leaves a last block, the tail, whole. A batch of up to
-`LOOPED` matrices is factorised one by one.
-
-A record's `judge` returns a function that holds a sample of the results against the matrix, in float64.
-`share_of(problem, n, most)` is a power of two near an n-th of the matrix's order, up to `most`. A `Kind` is
-the record of one sort of factorisation or solve.
+Each of the two calls has a record, its `Kind`. The record's `judge` returns a function that holds a sample of
+the results against the matrix, in float64.
 """
 
 from collections.abc import Iterator

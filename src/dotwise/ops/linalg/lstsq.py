@@ -1,14 +1,13 @@
 """Least squares, by the normal equations in float64.
 
-They are a.T @ a @ x = a.T @ b, where a.T @ a is the Gram matrix. The `sides` are the columns of b.
+They are a.T @ a @ x = a.T @ b, where a.T @ a is the Gram matrix. The `sides` are the columns of b, a
+problem's `order` is the matrix's shorter side, and its `length` the longer. `steps.inner` gives a.T @ b in
+float64, with the sums of b's squares as one more row. `RESOLVED` is the least share of the largest singular
+value that a Gram matrix resolves.
 
-A problem's `order` is the matrix's shorter side, and its `length` the longer. `steps.inner` gives a.T @ b in
-float64, with the sums of b's squares as one more row. `compute` returns False to leave a call to PyTorch.
-`ROUNDED` is the bound of a result that is computed in float64 and rounded once.
-
-An obstacle is a reason why a call must stay with PyTorch. A `Kind` is the record of one sort of factorisation
-or solve. A `Sample` says how much of a result is judged. `U` is float32's unit roundoff. `RESOLVED` is the
-least share of the largest singular value that a Gram matrix resolves.
+The call's record is a `Kind`. Its obstacle is a reason why a call must stay with PyTorch, and `compute` may
+still return False to leave one there. A `Sample` says how much of a result is judged. `ROUNDED` is the bound
+of a result that is computed in float64 and rounded once, and `U` is float32's unit roundoff.
 """
 
 from collections.abc import Iterator

@@ -1,15 +1,14 @@
 """LU factorisation with partial pivoting.
 
-`steps` does each operation on blocks: by our kernels, by PyTorch's, or as an estimate. A plan cuts the matrix
-into panels of columns, and `share_of(problem, n, most)` is a power of two near an n-th of its order, up to
-`most`. `judge` returns a function that holds a sample of the results against the matrix, in float64.
+A problem's `order` is the matrix's shorter side, and its `length` the longer. A plan cuts the matrix into
+panels of columns, and `share_of(problem, n, most)` is a power of two near an n-th of its order, up to `most`.
+A `VECTOR` is the four float32 values of the widest load. `steps` does each operation on blocks: by our
+kernels, by PyTorch's, or as an estimate. `steps.beside` runs two of them at the same time.
 
-An obstacle is a reason why a call must stay with PyTorch. A `Kind` is the record of one sort of factorisation
-or solve. `arithmetic_time` takes the order at which PyTorch reaches half of the float32 rate. `looped` is the
-number of a batch's matrices that it takes one after another. `steps.beside` runs two steps at the same time.
-
-A problem's `order` is the matrix's shorter side, and its `length` the longer. A `VECTOR` is the four float32
-values of the widest load.
+The call's record is a `Kind`. Its obstacle is a reason why a call must stay with PyTorch, and its `judge`
+returns a function that holds a sample of the results against the matrix, in float64. For PyTorch's time,
+`arithmetic_time` takes the order at which it reaches half of the float32 rate, and `looped` is the number of
+a batch's matrices that it takes one after another.
 """
 
 from collections.abc import Iterator

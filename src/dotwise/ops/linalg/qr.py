@@ -1,14 +1,12 @@
 """The record of the QR factorisation, and the choice among its methods.
 
-`steps` does each operation on blocks: by our kernels, by PyTorch's, or as an estimate.
+A leaf is as many columns as our own kernel factorises at once, with at most `REFLECTED` values in one
+program's registers. A panel is as many as are applied to the rest together. `share_of(problem, n, most)` is a
+power of two near an n-th of the matrix's order, up to `most`. `steps` does each operation on blocks: by our
+kernels, by PyTorch's, or as an estimate.
 
-A leaf is as many columns as our own kernel factorises at once, and a panel as many as are applied to the rest
-together. `share_of(problem, n, most)` is a power of two near an n-th of the matrix's order, up to `most`.
-`ROUNDED` is the bound of a result that is computed in float64 and rounded once.
-
-An obstacle is a reason why a call must stay with PyTorch. A `Kind` is the record of one sort of factorisation
-or solve. A `Sample` says how much of a result is judged. `REFLECTED` is the most values of a panel that one
-program holds in its registers.
+The record is a `Kind`. Its obstacle is a reason why a call must stay with PyTorch. A `Sample` says how much
+of a result is judged, and `ROUNDED` is the bound of a result that is computed in float64 and rounded once.
 """
 
 from collections.abc import Iterator

@@ -1,13 +1,11 @@
 """The SVD, from the eigenvectors of Gram matrices in float64.
 
-The Gram matrix of x is x.T @ x. A matrix is graded if its rows or columns differ greatly in norm.
+The Gram matrix of x is x.T @ x. A problem's `order` is the matrix's shorter side, and its `length` the
+longer. A matrix is graded if its rows or columns differ greatly in norm.
 
-A problem's `order` is the matrix's shorter side, and its `length` the longer. `compute` returns False to
-leave a call to PyTorch, and `judge` returns a function that holds a sample of the results against the matrix.
-`ROUNDED` is the bound of a result that is computed in float64 and rounded once.
-
-An obstacle is a reason why a call must stay with PyTorch. A `Kind` is the record of one sort of factorisation
-or solve.
+The call's record is a `Kind`. Its obstacle is a reason why a call must stay with PyTorch, and `compute` may
+still return False to leave one there. `judge` returns a function that holds a sample of the results against
+the matrix. `ROUNDED` is the bound of a result that is computed in float64 and rounded once.
 """
 
 from collections.abc import Iterator

@@ -1,14 +1,12 @@
 """The product's own launches, aimed at a block of a larger matrix, to which they add in place.
 
-Those launches are the split, the product and the guard. The guard recomputes the tiles that the split has
-flagged, and needs their values from before the product. A `Job` is a plan of kernels with its problem, and an
-`Output` gives the kernels the strides of the result and the bias.
+Those launches are the split of the operands in `presplit`, the product and the guard. The guard recomputes
+the tiles that the split has flagged, and needs their values from before the product. A `Job` is a plan of
+kernels with its problem. An `Output` gives the kernels the strides of the result and the bias, and an
+`Epilogue` says how they apply the bias, alpha and beta.
 
-With `pdl`, programmatic dependent launch lets a kernel start while the one before it ends. A persistent
-kernel has at most `resident` programs on each SM.
-
-An `Epilogue` says how a kernel applies the bias, alpha and beta. A kernel's `Constant` is compiled in.
-`presplit` lists the operands that the split pass cuts.
+A launch's `Constant` is compiled in, and a persistent kernel has at most `resident` programs on each SM. With
+`pdl`, programmatic dependent launch lets a kernel start while the one before it ends.
 """
 
 from dataclasses import dataclass, replace

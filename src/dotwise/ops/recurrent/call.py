@@ -1,14 +1,13 @@
 """A pass of a recurrent layer as a `Call`, which is how the drop-in and the report see it.
 
-`given` holds a call's arguments. `bound` is a multiple of the error that the same steps make in float32.
-A route's engine is "reference" where the steps run in PyTorch operations. `theirs` gives PyTorch's result,
-and `baseline` the function that the report times beside ours.
+`given` holds a call's arguments, and a `Request` all that its route depends on. That includes the
+`imitation`, the GPU that Triton's interpreter stands in for. A target is `fast_reduced` if PyTorch counts it
+as having TF32. An obstacle is a reason why a call must stay with PyTorch, and a route's engine is "reference"
+where the steps run in PyTorch operations.
 
-The `imitation` is the GPU that Triton's interpreter stands in for. An obstacle is a reason why a call must
-stay with PyTorch. A `Request` holds all that a route depends on. The `yardstick` is the error of float32 that
-`--check` compares a call's with.
-
-A target is `fast_reduced` if PyTorch counts it as having TF32. `U` is float32's unit roundoff.
+For the report, `theirs` gives PyTorch's result, and `baseline` the function that is timed beside ours.
+`bound` is a multiple of the error that the same steps make in float32, whose unit roundoff is `U`. The
+`yardstick` is the error of float32 that `--check` compares a call's with.
 """
 
 from collections.abc import Callable, Sequence

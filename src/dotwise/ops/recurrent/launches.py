@@ -1,14 +1,12 @@
 """Turn the plan of one layer's recurrence into launches: the split of its weights, and all of its steps.
 
 A chain is one block of sequences in one direction. Its steps follow each other, and chains do not wait for
-each other.
+each other. `starts` has the first row of each step of a packed sequence.
 
 A resident plan keeps the whole weight in registers. Any other works by tiles, which leave their partial sums
-in the buffers named "sums", and wait for the step before by `counters`. `starts` has the first row of each
-step of a packed sequence.
-
-A pipeline is a plan's compiled kernels with the sizes of one shape. A kernel's `Constant` is compiled in. A
-`VECTOR` is the four float32 values of the widest load.
+in the buffers named "sums", and wait for the step before by `counters`. A `VECTOR` is the four float32 values
+of the widest load. A launch's `Constant` is compiled in, and the compiled kernels with the sizes of one shape
+make a pipeline.
 """
 
 from dataclasses import dataclass, replace

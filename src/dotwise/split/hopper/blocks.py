@@ -1,17 +1,17 @@
 """Load an operand's blocks by TMA, split them in registers, and keep the statistics of their rows.
 
-A block is the half of a tile's rows that one consumer warpgroup takes.
+A block is the half of a tile's rows that one consumer warpgroup takes, and a `Panel` is the rows of an
+operand that one program reads. A producer warp fills a ring of stages in shared memory, and `count` is the
+number of stages that have passed through it. `ACROSS` is set if neighbours in memory belong to different
+rows.
 
-A ring is the stages of shared memory that a producer warp fills, and `count` the number of stages that have
-passed through it. `ACROSS` is set if neighbours in memory belong to different rows. A row's scale follows its
-largest value so far, so earlier sums are rescaled when that grows.
+A row is scaled by 2^shift. The shift follows its largest value so far, so earlier sums are rescaled when that
+grows. A value's `rank` is an integer that orders magnitudes, with zero last, and a value is faint if it is so
+small that its pieces lose bits.
 
-A value's `rank` is an integer that orders magnitudes, with zero last. A row's `term` is the place of its only
-nonzero value, or is negative if there is no such place. A flag is raised by storing the call's `epoch`, a
-number that differs from one call to the next. A `Panel` is the rows of an operand that one program reads.
-
-A shift is the exponent of the power of two by which the split has scaled a row. A faint value is one whose
-pieces lose bits. Each row has `FIELDS` statistics.
+Each row leaves `FIELDS` statistics for the guard. Its `term` is the place of its only nonzero value, or is
+negative if there is no such place. An unusual row raises a flag by storing the call's `epoch`, a number that
+differs from one call to the next.
 """
 
 from typing import Any, NamedTuple

@@ -1,12 +1,10 @@
 """The report's chart, in SVG: each module's time with and without dotwise, and its error.
 
-A tally holds the counts, times and errors of some calls. A module is coarse if it errs more than float32. A
-`Kind` identifies a row of the report. The `steady` rows are those of the program's steps, without its set-up.
-A tally's `plain_seconds` are its time without dotwise.
+Each row of the report is a `Kind` of call, with a tally of its counts, times and errors. A tally's
+`plain_seconds` are its time without dotwise. The `steady` rows are those of the program's steps, without its
+set-up, and the report's `namer` names a row by its module, or else by its line.
 
-The report's `namer` names a row by its module, or else by its line.
-
-`NARROW` holds the 16-bit dtypes.
+A module is coarse if it errs more than float32, and `NARROW` holds the 16-bit dtypes.
 """
 
 from collections.abc import Iterator

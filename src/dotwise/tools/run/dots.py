@@ -1,13 +1,11 @@
 """Enter in the ledger the coarse dots of the Triton kernels that a program launches.
 
-A dot is coarse if it is less accurate than float32. To raise a kernel is to give its TF32 dots float32's
-accuracy. The ledger has a row for each kind of call, with its counts and times.
+A dot is coarse if it is less accurate than float32, and bare if it is a plain `tl.dot` and not a `tl_dot`. To
+raise a kernel is to give its TF32 dots float32's accuracy. A `Record` is one dot of a kernel, whose `runs_as`
+is the precision that it gets. The `imitation` is the GPU that Triton's interpreter stands in for.
 
-A bare dot is a plain `tl.dot`, and not a `tl_dot`. A `Record` is one dot of a kernel, whose `runs_as` is the
-precision that it gets. `aside` runs a step so that its failure cannot stop the program. The `imitation` is
-the GPU that Triton's interpreter stands in for.
-
-A `Tally` holds a row's counts, times and errors. `Places` finds the module, pass and line that made a call.
+The ledger has a row for each kind of call, with a `Tally` of its counts, times and errors. `Places` finds the
+module, pass and line that made a call. `aside` runs a step so that its failure cannot stop the program.
 """
 
 from collections.abc import Callable, Iterable

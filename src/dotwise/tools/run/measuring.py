@@ -1,18 +1,15 @@
 """The counting and timing of the calls that the drop-in sees, and of the time between them.
 
-A `Kind` is a row of the report: a module, pass, shape and route. Its `Tally` holds its counts, times and
-errors, and a ledger holds one process's rows. A call's place is the module, pass and line that made it.
-`theirs` runs PyTorch's kernel, and `aside` runs the report's own work so that a failure in it cannot stop the
-program. A forecast is the estimate of a call's route and time on a GPU, which need not be in this machine. A
-watcher is shown each call that the drop-in sees. A call `delegates` if PyTorch runs it by further calls,
-which are counted in its place.
+The measurement is a watcher, so the drop-in shows it each call, with an `Original`: PyTorch's kernel, ready
+to run on the call's arguments. `theirs` runs that kernel. A call `delegates` if PyTorch runs it by further
+calls, which are counted in its place. A forecast estimates a call's route and time on a GPU, which need not
+be in this machine. `aside` runs the report's own work so that a failure in it cannot stop the program.
 
-A tally's `plain_seconds` are its time without dotwise. An `Original` is PyTorch's kernel, ready to run on a
-call's arguments. A row's `stand_in` holds the times of all shapes at its place, and `narrow_seconds` the time
-of an upcast product had it stayed in 16 bits.
-
-The rows `OTHER` are those of operators that are none of ours. An `UPCAST` product is a float32 one of 16-bit
-values.
+A ledger holds one process's rows. Each row is a `Kind` of call: a module, pass, shape and route. Its `Tally`
+holds its counts, times and errors, and `plain_seconds` are its time without dotwise. A call's place is the
+module, pass and line that made it, and a row's `stand_in` holds the times of all shapes at that place. The
+rows `OTHER` are those of operators that are none of ours. An `UPCAST` product is a float32 one of 16-bit
+values, and `narrow_seconds` are its time had it stayed in 16 bits.
 """
 
 import threading

@@ -1,23 +1,17 @@
 """The prediction, which watches every operator that a program runs and works out its time on a target.
 
-The times go into the ledger, which has a row for each kind of call. `aside` runs the report's own work so
-that a failure in it cannot stop the program.
+The times go into the ledger, which has a row for each `Kind` of call. A call's place is the module, pass and
+line that made it, and `Tags` keep one value for each autograd node, which `spread` gives to all nodes that
+lead to some results. The rows `OTHER` are those of operators that are none of ours. An `UPCAST` row is a
+float32 product of values from a `NARROW`, 16-bit dtype. A row's `plain_seconds` are its time without dotwise.
 
-A call's place is the module, pass and line that made it. The timelines model the queues of the host and the
-GPU. To raise a kernel is to give its TF32 dots float32's accuracy. An obstacle is a reason why a call must
-stay with PyTorch. `Tags` keep one value for each autograd node.
+A `Forecast` holds a call's route on the target and its estimated seconds: `ours`, in `float32`, in `tf32`,
+and on the `host`. The timelines play those through the queues of the host and the GPU. An obstacle is a
+reason why a call must stay with PyTorch, and a `Counted` describes a call that dotwise never takes. A
+composite operator is made of others, and a call `delegates` if PyTorch's kernel makes further calls that the
+drop-in sees. To raise a Triton kernel is to give its TF32 dots float32's accuracy.
 
-A `Kind` identifies a row of the report. A tally's `plain_seconds` are its time without dotwise. A call
-`delegates` if PyTorch's kernel makes further calls that the drop-in sees. A `Forecast` holds a call's route
-on the target and its estimated seconds: `ours`, in `float32`, in `tf32`, and on the `host`. A composite is an
-operator that is made of others.
-
-A `Counted` describes for the report a call that dotwise never takes.
-
-`spread` tags the nodes that lead to some results.
-
-`NARROW` holds the 16-bit dtypes. The rows `OTHER` are those of operators that are none of ours. An `UPCAST`
-product is a float32 one of 16-bit values.
+`aside` runs the report's own work so that a failure in it cannot stop the program.
 """
 
 from collections.abc import Callable, Sequence

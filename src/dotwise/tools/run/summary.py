@@ -1,11 +1,10 @@
 """The report's tables, for the terminal and for the page, and the report as text.
 
-A `Kind` is a row of the report: a module, pass, shape and route. Its `Tally` holds its counts, times and
-errors. A ledger holds one process's rows. The steady rows are those of the program's repeated steps. A call
-is coarse if it errs more than float32, and its culprit is the library or the kind of dot that ran it.
+A ledger holds one process's rows. Each row is a `Kind` of call: a module, pass, shape and route. Its `Tally`
+holds its counts, times and errors. The steady rows are those of the program's repeated steps, and the
+report's `namer` names a row by its module, or else by its line.
 
-The report's `namer` names a row by its module, or else by its line.
-
+A call is coarse if it errs more than float32, and its culprit is the library or the kind of dot that ran it.
 `NARROW` holds the 16-bit dtypes.
 """
 

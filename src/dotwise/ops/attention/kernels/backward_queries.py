@@ -1,24 +1,18 @@
 """The steps that compute the queries' gradient. A program holds a tile of queries.
 
-Each row's weights are added up again, so a saved log-sum-exp may be PyTorch's own, and may have lost the
-row's sum to a huge bias. It normalises a row only if it counts keys that this call lacks, as in ring
+P is the attention weights, dO the output's gradient, and dP and dS the gradients of the weights and of the
+scores. Each row's weights are added up again, so a saved log-sum-exp may be PyTorch's own, and may have lost
+the row's sum to a huge bias. It normalises a row only if it counts keys that this call lacks, as in ring
 attention.
 
-P is the attention weights, dO the output's gradient, and dP and dS the gradients of the weights and of the
-scores.
+Before a row or a channel is split into float16 pieces, it is scaled to just under 2^ROW_TOP. A descale is the
+inverse of that scale, and a term is a block of dS, scaled and split. A value far below the largest is faint:
+its pieces lose bits, which costs a scaled sum at most the scheme's `loss`. An allowance is the largest scale
+that a tile may have before its faint values do harm. The guard flags a key head in `verdicts` where they may
+have, and a later kernel recomputes that head.
 
-A descale is the inverse of the power of two by which a row or a channel was scaled for its split. A faint
-value is one whose pieces lose bits. A flagged head is recomputed by a later kernel. A term is a block of dS,
-scaled and split. `FORM` holds the options that are compiled in.
-
-The `verdicts` are the guard's flags, one for each key head. `FORM.biased` is set if a float mask is added to
-the scores. An allowance is the largest scale that a tile may have before its faint values do harm. A
-`Geometry` holds the sizes and strides of a pass.
-
-`Buffers` holds a pass's pointers and scalars.
-
-A scheme's `loss` is the most that one faint value can cost a scaled sum. A row is scaled to just under
-2^ROW_TOP.
+Every step gets the pass's pointers and scalars as `Buffers`, its sizes and strides as a `Geometry`, and the
+options that are compiled in as `FORM`. `FORM.biased` is set if a float mask is added to the scores.
 """
 
 from typing import Any, NamedTuple

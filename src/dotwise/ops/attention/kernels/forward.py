@@ -1,18 +1,16 @@
 """The steps of the forward pass. A program holds a tile of queries, and streams keys and values past it.
 
-`FORM` holds the options that are compiled in. The guard flags a row that faint values may have spoiled, and a
-later kernel recomputes it.
+To `hold` the tile is to split it into float16 pieces once, for all the blocks that stream past it. A term is
+a block of weights, scaled and split, and a descale is the inverse of the power of two by which a row or a
+channel was scaled. The `gain` is the factor on the weights that dropout keeps.
 
-A descale is the inverse of the power of two by which a row or a channel was scaled for its split. A faint
-value is one whose pieces lose bits. A term is a block of weights, scaled and split. A scheme's `steps` is
-None if it has a single product, and `geometry.batch[3]` query heads share a key head.
+A value far below the largest is faint: its pieces lose bits. An allowance is the largest scale that a tile
+may have before its faint values do harm. The guard flags a row that they may have spoiled, and its key head
+in `verdicts`, and a later kernel recomputes the row.
 
-The `verdicts` are the guard's flags, one for each key head. `FORM.biased` is set if a float mask is added to
-the scores. The `gain` is the factor on the weights that dropout keeps. An allowance is the largest scale that
-a tile may have before its faint values do harm. To `hold` a tile is to split it once, for all the blocks that
-stream past it.
-
-`Buffers` holds a pass's pointers and scalars.
+`Buffers` holds the pass's pointers and scalars, and `geometry.batch[3]` query heads share a key head. `FORM`
+holds the options that are compiled in: `biased` is set if a float mask is added to the scores, and the
+scheme's `steps` is None if it has a single product.
 """
 
 from typing import Any, NamedTuple

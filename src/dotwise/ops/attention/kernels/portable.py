@@ -1,16 +1,17 @@
 """The three main kernels in plain Triton, for any target and the interpreter. A program takes one tile.
 
 It holds that tile in float16 pieces, and streams past it blocks of the other operands, which an earlier
-kernel has split. P is the attention weights, and dQ, dK and dV are the gradients.
+kernel has split into one matrix, the `Workspace`. P is the attention weights, and dQ, dK and dV are the
+gradients. `geometry.batch[3]` query heads share a key head, and a code is a token's random number for
+dropout.
 
-A scheme's `order` lists the pairs of pieces to multiply, and its `steps` is None if it has a single product.
-A `Term` is a block of weights, scaled and split, whose `ratio` rescales the running `Sum`. `FORM` holds the
-options that are compiled in. A code is a token's random number for dropout, and `geometry.batch[3]` query
-heads share a key head.
+`FORM` holds the options that are compiled in. Among those is the scheme, whose `order` lists the pairs of
+pieces to multiply. Its `corrections` are the pairs with a low piece, and its `steps` is None if it has a
+single product.
 
-A descale is the inverse of the power of two by which a row or a channel was scaled. The `Workspace` is the
-matrix that holds all pieces. A scheme's `corrections` are its products with a low piece. A sum's `mass` adds
-up each block's largest weight.
+A `Term` is a block of weights, scaled and split. Its `ratio` rescales the running `Sum`, whose `mass` adds up
+each block's largest weight. A descale is the inverse of the power of two by which a row or a channel was
+scaled.
 """
 
 import triton

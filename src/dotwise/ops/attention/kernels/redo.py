@@ -1,17 +1,17 @@
 """Recompute what the guard has flagged from the float32 operands, by the steps of unfused attention.
 
 Sums are taken in float64. Scores and weights are rounded to float32, so Inf and NaN arise and spread as in
-PyTorch's unfused path, except that they never cross a causal mask. The kernels are persistent, and end at
-once unless a flag is up. The forward pass replaces single rows, and the backward pass all gradients of a key
-head.
+PyTorch's unfused path, except that they never cross a causal mask. dO is the output's gradient, and `g` a
+block of it. dP and dS are the gradients of the attention weights and of the scores, and the `gain` is the
+factor on the weights that dropout keeps.
 
-dO is the output's gradient, and dP and dS are the gradients of the attention weights and of the scores. `g`
-is a block of dO. `FORM` holds the options that are compiled in. A verdict is the guard's flag, for the call
-or for a key head, which `geometry.batch[3]` query heads share.
+A verdict is the guard's flag, for the call or for a key head, which `geometry.batch[3]` query heads share.
+The kernels are persistent, and end at once unless a flag is up. The forward pass replaces single rows, and
+the backward pass all gradients of a key head.
 
-`FORM.biased` is set if a float mask is added to the scores. The `gain` is the factor on the weights that
-dropout keeps. With `pdl`, programmatic dependent launch lets a kernel start while the one before it ends.
-`Buffers` holds a pass's pointers and scalars.
+`Buffers` holds the pass's pointers and scalars, and `FORM` the options that are compiled in. With `biased`, a
+float mask is added to the scores. With `pdl`, programmatic dependent launch lets a kernel start while the one
+before it ends.
 """
 
 from typing import Any, NamedTuple

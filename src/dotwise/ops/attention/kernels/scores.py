@@ -1,16 +1,14 @@
 """The steps from the products of queries and keys to weights: the scale, masks, exponentials and dropout.
 
 A block's `rows` are queries, and its columns are the keys from `start` on. With `OF_KEYS` the rows are keys,
-and the columns are queries.
+and the columns are queries. For dropout, each query and each key has a random number, its code.
 
-`FORM` holds the options that are compiled in. A code is a query's or a key's random number for dropout. A
-faint value is one whose pieces lose bits. `FORM.biased` is set if a float mask is added to the scores. A
-descale is the inverse of the power of two by which a row or a channel was scaled. A `Geometry` holds the
-sizes and strides of a pass.
+The products are of float16 pieces, cut from rows or channels that were scaled by a power of two. A descale is
+that power's inverse. A faint value is one whose pieces lose bits, which costs a scaled sum at most the
+scheme's `loss`.
 
-`Buffers` holds a pass's pointers and scalars.
-
-A scheme's `loss` is the most that one faint value can cost a scaled sum.
+The steps get the pass's pointers and scalars as `Buffers`, its sizes and strides as a `Geometry`, and the
+options that are compiled in as `FORM`. `FORM.biased` is set if a float mask is added to the scores.
 """
 
 from math import e, log2

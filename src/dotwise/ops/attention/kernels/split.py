@@ -1,14 +1,13 @@
 """The split pass of two streamed operands, with a scale for each channel of each key head.
 
 An operand is **streamed** if the main kernel walks over its blocks: the keys and values, or in the backward
-pass also the queries and dO. A row of dO is first brought to about 1 by its **factor**, a power of two.
+pass also the queries and dO. A row of dO is first brought to about 1 by its **factor**, a power of two. A
+program reads a slab of channels through all tokens twice: first for their largest values, and then from the
+cache to split them. A descale is the inverse of a channel's scale.
 
-A program reads a slab of channels through all tokens twice: first for their largest values, and then from the
-cache to split them. A descale is the inverse of a channel's scale. `geometry.batch[3]` query heads share a
-key head. `FORM` holds the options that are compiled in. The `verdicts` are the guard's flags, one for each
-key head. With `pdl`, programmatic dependent launch lets a kernel start while the one before it ends.
-
-`Buffers` holds a pass's pointers and scalars.
+`geometry.batch[3]` query heads share a key head, and each key head has one of the guard's flags in
+`verdicts`. `Buffers` holds the pass's pointers and scalars. `FORM` holds the options that are compiled in,
+such as `pdl`: programmatic dependent launch, which lets a kernel start while the one before it ends.
 """
 
 import triton

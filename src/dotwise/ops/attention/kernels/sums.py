@@ -1,12 +1,10 @@
 """A running sum of weights times a streamed operand, with its scale and the guard's test of its rows.
 
-Each row of each block of weights gets a scale of its own, and the sum is rescaled by powers of two to match.
+Each row of each block of weights is scaled to just under 2^ROW_TOP, and the sum is rescaled by powers of two
+to match. A **descale** is the inverse of a scale.
 
-A **descale** is the inverse of a scale. A value is **faint** if it is so small beside its scale that its
-float16 pieces lose bits. `FORM.scheme.loss` is the most that one such value can cost, and `FORM.share` the
-part of a result that all of them may cost.
-
-A row is scaled to just under 2^ROW_TOP.
+A value is **faint** if it is so small beside its scale that its float16 pieces lose bits. `FORM.scheme.loss`
+is the most that one such value can cost, and `FORM.share` the part of a result that all of them may cost.
 """
 
 from typing import Any, NamedTuple

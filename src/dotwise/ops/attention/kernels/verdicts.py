@@ -1,12 +1,9 @@
 """The guard's state: a flag for the whole call, and then three int32 for each key head.
 
 Those three are the head's flag, and the bits of two allowances that the dQ kernel leaves for the dK and dV
-kernel.
-
-An allowance is the largest scale that a tile may have before its faint values count as harmful. One is for
-the scores, and one for dP, the gradients of the weights.
-
-A faint value is one whose pieces lose bits. A flagged head is recomputed in float64.
+kernel. An allowance is the largest scale that a tile may have before its faint values, whose pieces lose
+bits, count as harmful. One is for the scores, and one for dP, the gradients of the weights. A flagged head is
+recomputed in float64.
 """
 
 import triton

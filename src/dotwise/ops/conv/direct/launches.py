@@ -1,15 +1,11 @@
 """Turn the plan of a direct convolution into launches.
 
-fprop is the forward pass, dgrad the input's gradient, and wgrad the weight's.
+In fprop, the forward pass, a program holds a tile of the output's pixels. In dgrad, the input's gradient, it
+holds a tile of the input's. Each filter tap then reads the other tensor. wgrad is the weight's gradient.
 
-A program holds a tile of the output's pixels, or in dgrad of the input's, and each filter tap reads the other
-tensor.
-
-A pipeline is a plan's compiled kernels with the sizes of one shape.
-
-A plan's `form` holds the options that are compiled in. Its `filters` is 0 for a depthwise kernel. A `Strided`
-is a tensor's shape, strides and alignment. A kernel's `Constant` is compiled in. A `VECTOR` is the four
-float32 values of the widest load.
+The plan's `form` and each `Constant` are compiled in, and the form's `filters` is 0 for a depthwise kernel. A
+tensor's shape, strides and alignment, its `Strided`, decide whether it can be read a `VECTOR` of four values
+at a time. The compiled kernels with the sizes of one shape make a pipeline.
 """
 
 from dataclasses import dataclass, replace

@@ -1,24 +1,22 @@
 """The guard of fprop and dgrad: the product's test, between each window and each filter.
 
-Trained layers nearly always hold some faint values, so the guard first screens the stored results in large
-blocks, by a quick test. Only where that fails does it apply the exact one, and sum tiles again in float64.
+fprop is the forward pass, and dgrad the input's gradient. A **tap** is one position of the filter. With a
+stride, dgrad's pixels fall into **phases** by the taps that reach them, and a tap's `total` is the number of
+taps in its phase. `Memory` holds a tensor's sizes and strides, and a `Tiling` describes the pass's tiles.
 
-Blocks are filters by windows, so that a warp's lanes read neighbouring pixels.
+A value is **faint** if it is so small beside its scale that its float16 pieces lose bits, which costs a
+scaled sum at most the scheme's `loss`. A window or a filter is **unusual** if it is huge, has faint values or
+has a single term, and the split then raises a flag. Trained layers nearly always hold some faint values, so
+the guard first screens the stored results in large blocks, by a quick test. Only where that fails does it
+apply the exact one, and sum tiles again in float64. Blocks are filters by windows, so that a warp's lanes
+read neighbouring pixels.
 
-A value is **faint** if it is so small beside its scale that its float16 pieces lose bits. A window or a
-filter is **unusual** if it is huge, has faint values or has a single term, and the split then raises a flag.
-A **tap** is one position of the filter. With a stride, dgrad's pixels fall into **phases**, by the taps that
-reach them.
+The split has left these statistics in each operand's `Region`:
 
-fprop is the forward pass, and dgrad the input's gradient. A row's shift is the exponent of the power of two
-by which the split scales it. Its `term` is `EMPTY` if it has no nonzero value, at least 0 if it has one, and
--1 if it has more. A `Region` is an operand's place among the statistics.
-
-`Memory` holds a tensor's sizes and strides. A `Tiling` describes the tiles of fprop or dgrad.
-
-A scheme's `loss` is the most that one faint value can cost a scaled sum. A region's `amaxes` is where its
-largest magnitudes start among the statistics. A tap's `total` is the number of taps in its phase. `UNWEIGHED`
-marks a row whose magnitudes have not been added up. Rows with a shift under `LEAST_SAFE_SHIFT` may overflow.
+- The largest magnitudes start at `amaxes`. Each gives a row's shift, the exponent of its scale. A row with a
+  shift under `LEAST_SAFE_SHIFT` may overflow.
+- A row's `term` is `EMPTY` if it has no nonzero value, at least 0 if it has one, and -1 if it has more.
+- `UNWEIGHED` marks a row whose magnitudes have not been added up.
 """
 
 from typing import Any, NamedTuple

@@ -1,21 +1,17 @@
 """The guard of wgrad: the product's test, with an input channel as the row and a filter as the column.
 
-What fails the test is summed again in float64, slice by slice. Two sparse channels often never meet, and
-their sum of zero fails beside a single faint value. So a tile with few failures is redone element by element.
+wgrad is the weight's gradient. It sums over cells, each a pixel or a zero of the padding, in the slices and
+tiles that a `Slicing` describes. A unit of its rows is one chunk of channels at one tap, which is a position
+of the filter. `Memory` holds a tensor's sizes and strides.
 
-A value is **faint** if it is so small beside its scale that its float16 pieces lose bits.
+A value is **faint** if it is so small beside its scale that its float16 pieces lose bits. Only a channel that
+is huge or has faint values is unusual, and needs the test, `is_sound`. The split's statistics lie in each
+operand's `Region`. The largest magnitudes start at `amaxes`, and each gives a channel's shift, the exponent
+of its scale. `UNWEIGHED` marks a row whose magnitudes have not been added up.
 
-A tap is one position of the filter, and a chunk is as many channels as one block holds. A cell is a pixel or
-a zero of the padding. A unit of wgrad's rows is one chunk at one tap.
-
-wgrad is the weight's gradient. A `Region` is an operand's place among the split's statistics, and a shift is
-the exponent of a channel's scale. `is_sound` is the test, which a channel needs only if it is unusual: huge,
-or with faint values. `Memory` holds a tensor's sizes and strides. A `Slicing` describes the tiles of wgrad.
-
-The place `REDONE` among the statistics tells the reduction to add the slices again. A region's `amaxes` is
-where its largest magnitudes start among the statistics.
-
-`UNWEIGHED` marks a row whose magnitudes have not been added up.
+What fails the test is summed again in float64, slice by slice, and the statistic `REDONE` tells the reduction
+to add the slices again. Two sparse channels often never meet, and their sum of zero fails beside a single
+faint value. So a tile with few failures is redone element by element.
 """
 
 from typing import Any, NamedTuple

@@ -1,21 +1,17 @@
 """The products of a convolution's pieces on Hopper, in Gluon, with a producer warp that loads by TMA.
 
 The kernels are persistent: a program stays on its SM and takes tile after tile. They sum as the portable
-kernels do. fprop is the forward pass, dgrad the input's gradient, and wgrad the weight's.
+kernels do, and a scheme's `steps` is None if it has a single product. A `Tiling` describes the tiles of
+fprop, the forward pass, or of dgrad, the input's gradient. A `Slicing` describes those of wgrad, the weight's
+gradient. `TILE` has m windows by n filters, chunks of `width` channels, and blocks of k terms.
+
+The split has written each operand's pieces to its `Region` of one matrix, the `Workspace`. There an image
+lies in cells, each a pixel or a zero of the padding, and a stride deals those out to several phases. A tap is
+one position of the filter, and its `total` is the number of taps in its phase. A unit of wgrad's rows is one
+chunk at one tap.
 
 Both kinds of warp are `given` the ring of stages in shared memory, the table of taps, where each operand's
 pieces lie, how the result is tiled, and the number of tiles.
-
-A tap is one position of the filter, and a chunk is as many channels as one block holds. The split lays an
-image out in cells, each a pixel or a zero of the padding, and a stride deals those out to several phases. A
-unit of wgrad's rows is one chunk at one tap.
-
-A `Region` is an operand's place among the pieces. A scheme's `steps` is None if it has a single product. The
-`Workspace` is the matrix that holds all pieces. `TILE` has m windows by n filters, chunks of `width`
-channels, and blocks of k terms. A `Tiling` describes the tiles of fprop or dgrad. A `Slicing` describes the
-tiles of wgrad.
-
-A tap's `total` is the number of taps in its phase.
 """
 
 from triton.experimental import gluon

@@ -1,18 +1,14 @@
 """The products of a convolution's pieces, for any card and for the interpreter.
 
-fprop is the forward pass, dgrad the input's gradient, and wgrad the weight's.
+A `Tiling` describes the tiles of fprop, the forward pass, or of dgrad, the input's gradient. A `Slicing`
+describes those of wgrad, the weight's gradient. `TILE` has m windows by n filters, chunks of `width`
+channels, and blocks of k terms. `Memory` holds a tensor's sizes and strides, and a scheme's `steps` is None
+if it has a single product.
 
-A tap is one position of the filter, and a chunk is as many channels as one block holds. The split lays an
-image out in cells, each a pixel or a zero of the padding, and a stride deals those out to several phases. A
-unit of wgrad's rows is one chunk at one tap.
-
-A `Region` is an operand's place among the pieces. A scheme's `steps` is None if it has a single product. The
-`Workspace` is the matrix that holds all pieces. `TILE` has m windows by n filters, chunks of `width`
-channels, and blocks of k terms. `table` lists each phase's taps, with the row of the pieces at which each
-starts. `Memory` holds a tensor's sizes and strides. A `Tiling` describes the tiles of fprop or dgrad. A
-`Slicing` describes the tiles of wgrad.
-
-A tap's `total` is the number of taps in its phase.
+The split has written each operand's pieces to its `Region` of one matrix, the `Workspace`. There an image
+lies in cells, each a pixel or a zero of the padding, and a stride deals those out to several phases. A tap is
+one position of the filter. `table` lists each phase's taps, with their `total` number and the row of the
+pieces at which each starts. A unit of wgrad's rows is one chunk at one tap.
 """
 
 import triton

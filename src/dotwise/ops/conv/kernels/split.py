@@ -1,21 +1,20 @@
 """The split of a convolution's operands: one launch finds their scales, and the next cuts the pieces.
 
-A scale must be the same over all of a sum. So each image and each filter has one, and in wgrad each channel.
-It comes from the finite values alone, so Inf and NaN spoil only the sums that they are in. The atomic
-operations are on integers, and so give the same bits in any order.
+A scale must be the same over all of a sum. So each image and each filter has one, and for the weight's
+gradient, wgrad, each channel. It comes from the finite values alone, so Inf and NaN spoil only the sums that
+they are in. The atomic operations are on integers, and so give the same bits in any order.
 
-A slab is one chunk of one group's channels, and a place is a pixel or a zero of the padding.
+An operand is read through its `Memory`, which holds its sizes and strides, a slab at a time: one chunk of one
+group's channels. A place is a pixel or a zero of the padding. A stride deals the places out to several
+phases, so a place's pieces go to a cell of one phase. `Lines` holds that grid of cells, axis by axis.
 
-wgrad is the weight's gradient. A value is faint if its pieces lose bits, and a term is any nonzero value.
-`SIDE` is 0 for the first operand, and 1 for the second. A shift is the exponent of a scale. A place's pieces
-go to a cell of a phase, since a stride deals the places out to several phases. `FORM` holds the options that
-are compiled in, and a `Region` is an operand's place among the pieces and the statistics.
+A `Region` is an operand's part of the statistics, and of the `Workspace`, the matrix that holds all pieces.
+The largest magnitudes start at its `amaxes`, and each gives a shift, the exponent of a scale. The other
+statistics count faint values, whose pieces lose bits, and terms, which are any nonzero values. `UNWEIGHED`
+marks a row whose magnitudes have not been added up.
 
-The `Workspace` is the matrix that holds all pieces. With `pdl`, programmatic dependent launch lets a kernel
-start while the one before it ends. `Memory` holds a tensor's sizes and strides. `Lines` holds an operand's
-grid of cells, axis by axis. A region's `amaxes` is where its largest magnitudes start among the statistics.
-
-`UNWEIGHED` marks a row whose magnitudes have not been added up.
+`SIDE` is 0 for the first operand, and 1 for the second. `FORM` holds the options that are compiled in, such
+as `pdl`: programmatic dependent launch, which lets a kernel start while the one before it ends.
 """
 
 from typing import Any, NamedTuple

@@ -1,17 +1,15 @@
 """The epilogue of the convolution kernels. Rows and columns are indices that broadcast together.
 
-A **shift** is the exponent of the power of two by which the split has scaled an image, a filter or a channel.
+The split has scaled each image, filter or channel by a power of two, whose exponent is its **shift**. That
+follows from its largest magnitude, and those start at `amaxes` in the operand's `Region` of the statistics.
+The epilogue undoes the scales. It divides the corrections, which are the products with a low piece, by the
+scheme's `lift`. It also gives back `TILE.shrinkage`, the share of a sum that the tensor cores' truncation is
+expected to take.
 
-A unit of wgrad's rows is one chunk of channels at one position of the filter.
-
-fprop is the forward pass, dgrad the input's gradient, and wgrad the weight's. The corrections are the
-products with a low piece, whose sum is divided by the scheme's `lift`. `TILE.shrinkage` is the share of a sum
-that the tensor cores' truncation is expected to take. A `Region` is an operand's place among the statistics.
-
-A stride deals an image's pixels out to several phases. `Memory` holds a tensor's sizes and strides. A
-`Tiling` describes the tiles of fprop or dgrad, and a `Slicing` those of wgrad.
-
-A region's `amaxes` is where its largest magnitudes start among the statistics.
+A `Tiling` describes the tiles of fprop, the forward pass, or of dgrad, the input's gradient, where a stride
+deals the pixels out to several phases. A `Slicing` describes those of wgrad, the weight's gradient. A unit of
+its rows is one chunk of channels at one position of the filter. `Memory` holds the result's sizes and
+strides.
 """
 
 import triton

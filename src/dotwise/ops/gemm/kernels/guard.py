@@ -1,25 +1,22 @@
 """The guard checks a stored tile whose rows or columns hold anything that could break the bound.
 
-It works from memory, a strip at a time, so that it takes no registers from the product.
+It works from memory, a strip at a time, so that it takes no registers from the product. A `View` holds an
+operand's sizes and strides, an `Extent` the sizes that both operands share, and an `Output` the layout of the
+result. A `Panel` is the rows of A, or the columns of B, that one tile needs. `GROUPED` is "rows" or "k" if
+`ends` cuts that dimension into groups.
 
-A `Panel` is the rows of A, or the columns of B, that one tile needs. The split has left each row's **shift**,
-which is the exponent of its scale, and a count of its **faint** values, whose pieces lose bits.
+The split has raised a flag for unusual rows, by storing the call's `epoch`, and has left `FIELDS` statistics
+for each row. These matter here:
 
-A row with a single nonzero value gives one exact product. With `RECOMPUTE`, a tile with many spoiled elements
-is first redone in bfloat16 pieces. A flag is up if it holds the call's `epoch`. A row's `term` is the place
-of its only nonzero value, or `EMPTY` if it has none, or -1. `is_sound` tests whether an element is large
-enough to keep the bound despite faint values.
+- The **shift** is the exponent of the row's scale. It is `NONFINITE` if the row holds Inf or NaN, and a row
+  with a shift under `LEAST_SAFE_SHIFT` may overflow.
+- **Faint** values are counted. Their pieces lose bits, and each can cost a scaled sum the scheme's `loss`.
+  `is_sound` tests whether an element is large enough to keep the bound despite them.
+- The `term` is the place of the row's only nonzero value, or `EMPTY` if it has none, or else -1. A row with a
+  single nonzero value gives one exact product.
 
-A `View` holds an operand's sizes and strides. An `Extent` holds the sizes that both operands share. An
-`Output` holds the layout of the result.
-
-`GROUPED` is "rows" or "k" if `ends` cuts that dimension into groups. With `sampled`, the split has tried the
-test on a few elements, and the product was skipped if most of them failed. A scheme's `loss` is the most that
-one faint value can cost a scaled sum.
-
-A row that holds Inf or NaN has the shift `NONFINITE`. Rows with a shift under `LEAST_SAFE_SHIFT` may
-overflow. Each row has `FIELDS` statistics. The split samples the guard's test at `PLACES` places of the
-result.
+With `RECOMPUTE`, a tile with many spoiled elements is first redone in bfloat16 pieces. With `sampled`, the
+split has tried the test at `PLACES` places of the result, and the product was skipped if most of them failed.
 """
 
 import triton

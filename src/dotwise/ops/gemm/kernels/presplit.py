@@ -1,18 +1,17 @@
 """The product of two operands that the split pass has cut into pieces.
 
-Each row has been scaled by a power of two, which is undone as the tile is stored. The guard then recomputes
-any element that the split may have spoiled.
+The pieces lie in one matrix, the `Workspace`. Each row has been scaled by a power of two, whose exponent, the
+shift, is among the row's `FIELDS` statistics. The scale is undone as the tile is stored, and the guard then
+recomputes any element that the split may have spoiled. With `SAMPLED`, the split pass has tried the guard's
+test at `PLACES` places of the result. If most fail, the kernel ends at once and leaves every tile to the
+guard.
 
 A scheme's `corrections` are its products with a low piece, whose sum is divided by its `lift`. If its `steps`
-is None, the main product stays on the tensor cores for all of K. With `SAMPLED`, the split pass has tried the
-guard's test on a few elements. If most fail, the kernel ends at once and leaves every tile to the guard.
-`GROUPED` is "rows" or "k" if `ends` cuts that dimension into groups, and is empty for a plain product.
+is None, the main product stays on the tensor cores for all of K.
 
-The `Workspace` is the matrix that holds all pieces. A `View` holds an operand's sizes and strides. An
-`Extent` holds the sizes that both operands share. An `Output` holds the layout of the result. A shift is the
-exponent of the power of two by which the split has scaled a row.
-
-Each row has `FIELDS` statistics. The split samples the guard's test at `PLACES` places of the result.
+A `View` holds an operand's sizes and strides, an `Extent` the sizes that both operands share, and an `Output`
+the layout of the result. `GROUPED` is "rows" or "k" if `ends` cuts that dimension into groups, and is empty
+for a plain product.
 """
 
 import triton

@@ -1,23 +1,17 @@
 """The presplit product for Hopper, in Gluon: a producer warp loads pieces by TMA, and eight warps multiply.
 
 The kernel is persistent, so the next tile's pieces arrive while this tile's result is stored. The arithmetic
-is that of `presplit`, bit for bit.
+is that of `presplit`, bit for bit. The producer fills a ring of stages in shared memory, and `count` is the
+number of stages that have passed through it.
 
-A ring is the stages of shared memory that a producer warp fills, and `count` the number of stages that have
-passed through it. A row's shift is the exponent of the power of two by which the split scales it. The split
-pass has flagged the rows whose low pieces are not all zero, by storing the call's `epoch`. With `SAMPLED`,
-the split pass has tried the guard's test on a few elements. If most fail, the kernel ends at once and leaves
-every tile to the guard.
+The split pass has left all pieces in one matrix, the `Workspace`, and `FIELDS` statistics for each row. Among
+them is the shift, the exponent of the row's scale. It has flagged the rows whose low pieces are not all zero,
+by storing the call's `epoch`. With `SAMPLED`, it has also tried the guard's test at `PLACES` places of the
+result. If most fail, the kernel ends at once and leaves every tile to the guard.
 
-`GROUPED` is "rows" or "k" if `ends` cuts that dimension into groups, and is empty for a plain product.
-`STORED` is the layout in which a tile is stored. A mirrored result has one triangle computed. The `Workspace`
-is the matrix that holds all pieces.
-
-An `Extent` holds the sizes that both operands share.
-
-An `Output` holds the layout of the result.
-
-Each row has `FIELDS` statistics. The split samples the guard's test at `PLACES` places of the result.
+An `Extent` holds the sizes that both operands share. `GROUPED` is "rows" or "k" if `ends` cuts that dimension
+into groups, and is empty for a plain product. An `Output` holds the layout of the result, and `STORED` that
+of a tile in registers as it is stored. A mirrored result has only one triangle computed.
 """
 
 from triton.experimental import gluon

@@ -1,21 +1,19 @@
 """The streamed product for Hopper, in Gluon. It can split B in registers too, and then needs no split pass.
 
-A producer warp loads by TMA, and two consumer warpgroups take half of a tile's rows each. They are not kept
-in step, so one splits or stores while the other uses the tensor cores. With B split beforehand, the bits are
-those of `streamed`. A tile may then be wider than it is tall, and its columns fall into parts that share each
-split of A.
+A producer warp loads by TMA into a ring of stages in shared memory, and `count` is the number of stages that
+have passed through it. Two consumer warpgroups take half of a tile's rows each. They are not kept in step, so
+one splits or stores while the other uses the tensor cores. With B split beforehand into the `Workspace`, the
+bits are those of `streamed`. A tile may then be wider than it is tall, and its columns fall into parts that
+share each split of A.
 
-A ring is the stages of shared memory that a producer warp fills, and `count` the number of stages that have
-passed through it. A row's shift is the exponent of the power of two by which the split scales it. It
-follows the row's running maximum, so earlier sums are rescaled. A scheme's `corrections` are its products
-with a low piece, whose sum is divided by its `lift`. `STORED` is the layout in which a tile is stored.
+A row is scaled by 2^shift before it is split. The shift follows the row's running maximum, so earlier sums
+are rescaled. A scheme's `corrections` are its products with a low piece, whose sum is divided by its `lift`.
+For the guard, each row leaves `FIELDS` statistics, and an unusual one raises a flag by storing the call's
+`epoch`, a number that differs from one call to the next.
 
-The `Workspace` is the matrix that holds all pieces. A flag is raised by storing the call's `epoch`, a number
-that differs from one call to the next. An operand is read `across` if neighbours in memory belong to
-different rows. A `View` holds an operand's sizes and strides. An `Extent` holds the sizes that both operands
-share. An `Output` holds the layout of the result.
-
-Each row has `FIELDS` statistics.
+A `View` holds an operand's sizes and strides, and the operand is read `across` if neighbours in memory belong
+to different rows. An `Extent` holds the sizes that both operands share. An `Output` holds the layout of the
+result, and `STORED` that of a tile in registers as it is stored.
 """
 
 from typing import Any, NamedTuple

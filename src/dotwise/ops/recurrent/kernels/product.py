@@ -1,14 +1,12 @@
 """A tile of a step's matrix product, by the loop and the guard of `ops.gemm`.
 
-The state is split into float16 pieces in registers, and the weight has been split beforehand.
+A `Place` is some sequences of one direction at one step, and a `Panel` is the rows of a matrix that one tile
+needs. `FORM` is the plan, with the tile's sizes m, n and k. The state is split into float16 pieces in
+registers. The weight has been split beforehand, into the product's `space`.
 
-A `Panel` is the rows of a matrix that one tile needs, and `FORM` is the plan, with the tile's sizes m, n and
-k. The guard is the test that finds sums for which the pieces were not accurate enough. A row's shift is the
-exponent of its scale, and a `Place` is some sequences of one direction at one step.
-
-A faint value is one whose pieces lose bits. A product's `space` is the workspace of its weight's pieces, and
-a row's `term` the place of its only nonzero value. A row that holds Inf or NaN has the shift `NONFINITE`.
-Each row has `FIELDS` statistics.
+A faint value is one whose pieces lose bits, and the guard is the test that finds the sums that those may have
+spoiled. It reads each row's `FIELDS` statistics. The shift is the exponent of the row's scale, or `NONFINITE`
+if it holds Inf or NaN, and the `term` is the place of its only nonzero value.
 """
 
 from typing import Any, NamedTuple

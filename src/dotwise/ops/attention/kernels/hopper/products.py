@@ -1,15 +1,14 @@
 """A consumer's asynchronous products. Each is started, and waited for once other work has been done.
 
-A main kernel holds a tile of one operand in pieces, and streams blocks of the others past it. A head's
-channels come in chunks of one width. A scheme's `order` lists the pairs of pieces to multiply, and its
-`steps` is None if it has a single product. A `Term` is a block of weights, scaled and split, whose `ratio`
-rescales the running `Sum`.
+A consumer holds its part of a `TILE` of `rows` tokens in pieces, of which `in_registers` stay out of shared
+memory. The other operands stream past it, a `block` of tokens at a time, and a head's channels come in chunks
+of one width. A `Geometry` holds the pass's sizes and strides, and `FORM` the options that are compiled in.
+Among those is the scheme, whose `order` lists the pairs of pieces to multiply, and whose `steps` is None if
+it has a single product.
 
-`FORM` holds the options that are compiled in. A descale is the inverse of the power of two by which a row or
-a channel was scaled. A `Geometry` holds the sizes and strides of a pass. A `TILE` holds so many `rows`, and
-streams a `block` of tokens past them at a time. It keeps `in_registers` pieces out of shared memory.
-
-A sum's `mass` adds up each block's largest weight.
+A `Term` is a block of weights, scaled and split. Its `ratio` rescales the running `Sum`, whose `mass` adds up
+each block's largest weight. A descale is the inverse of the power of two by which a row or a channel was
+scaled.
 """
 
 from triton.experimental import gluon
