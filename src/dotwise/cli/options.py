@@ -7,6 +7,7 @@ from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from typing import NoReturn
 
+# These are the command's exit statuses.
 FAILED_CHECK, WRONG_CALL = 1, 2
 
 

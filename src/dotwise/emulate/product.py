@@ -26,6 +26,7 @@ from dotwise.numerics.schemes import IEEE, SCHEMES, Level, Scheme, lookup
 TILE = 4096
 """The elements of the result in one tile. A step's products for this many stay in the CPU's cache."""
 
+# A block of K divides the 16 terms of the deepest instruction, or is a multiple of them.
 BLOCK_UNIT = 16
 
 

@@ -43,6 +43,7 @@ FMA_LIMITS = {
 
 The key is the scheme for float32, and otherwise the type. Far past these limits, FMA spills its registers.
 """
+# A warp has so many threads.
 WARP = 32
 
 

@@ -10,6 +10,8 @@ import triton.language as tl
 from dotwise.language.rounding import magnitude_bits
 from dotwise.numerics import schemes
 
+# Each tile is multiplied by `SCALE`, and their product by `UNSCALE`. A pair takes FMA if a value, or the
+# product of the two tiles' largest values, passes its limit.
 SCALE, UNSCALE = tl.constexpr(schemes.TILE_SCALE), tl.constexpr(schemes.TILE_SCALE**-2)
 VALUE_LIMIT = tl.constexpr(schemes.TILE_VALUE_LIMIT)
 PRODUCT_LIMIT = tl.constexpr(schemes.TILE_PRODUCT_LIMIT)

@@ -17,6 +17,8 @@ from triton.compiler.code_generator import CodeGenerator
 from triton.language.semantic import TritonSemantic
 
 _PACKAGE = Path(__file__).parents[1]
+# This code of ours, like Triton's own, only handles other people's dots, and so is never named as their
+# source.
 _HANDLING = ("emulate", "tools", "language/intercept.py", "language/raising.py")
 _MACHINERY = (Path(triton.__path__[0]), *(_PACKAGE / each for each in _HANDLING))
 

@@ -27,6 +27,7 @@ EPOCH = "epoch"
 ALIGNMENT = 128
 """Scratch buffers are aligned to so many bytes. TMA needs 16, and reads fastest from whole cache lines."""
 
+# An epoch fits an int32. Each variant counts from a start of its own, far from the others'.
 _EPOCHS = 2**31
 _first_epochs = itertools.count(0x2545F491, 0x1E3779B1)
 _runtime, _address = triton.knobs.runtime, Tensor.data_ptr

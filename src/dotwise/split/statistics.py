@@ -41,6 +41,7 @@ UNWEIGHED = tl.constexpr(2**31 - 1)
 FLAG_ROWS = tl.constexpr(128)
 # After the first flag lie the outcomes of so many samples, which are taken at so many places of the result.
 SAMPLES, PLACES = tl.constexpr(64), tl.constexpr(16)
+# The flags of the rows start here, after the samples.
 ROW_FLAGS = tl.constexpr(1 + SAMPLES.value)
 
 # Between rows with at least this shift, no sum of 2^31 terms comes near overflow.

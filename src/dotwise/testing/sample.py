@@ -15,6 +15,7 @@ from dotwise.emulate.numbers import Array, piece, round_to
 from dotwise.emulate.operands import Operands
 from dotwise.numerics.schemes import TF32, Scheme
 
+# A sample has as many elements as take so many products together, but not under `FEWEST_ELEMENTS`.
 MOST_PRODUCTS = 2**19
 FEWEST_ELEMENTS = 16
 

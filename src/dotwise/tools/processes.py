@@ -19,6 +19,7 @@ _PASSED_ON = ("TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "ALRM", "VTALRM", "P
 """The signals that would end this process, and that come from outside it. Real-time ones are added."""
 _DEAF = ("-I", "-E", "-S")
 """The flags under which Python would ignore `startup/`."""
+# This option of Linux's `prctl` has a signal sent to a process when its parent ends.
 _PR_SET_PDEATHSIG = 1
 
 

@@ -64,6 +64,7 @@ KERNELS = {
 }
 """Each kernel's time, by where the split happens and whether the kernel is warp-specialised."""
 
+# This is the time of the kernel with small tiles.
 SMALL_TILES = Kernel({3: 3.8, 1: 2.0}, 550, 2)
 WIDE_TILES = {192: Kernel({3: 3.7}, 450, 1), 256: Kernel({3: 3.5}, 450, 1)}
 """The times of the warp-specialised streamed kernel's wide tiles, by their columns."""

@@ -28,9 +28,11 @@ from dotwise.split.statistics import FLAG_ROWS
 DEPTH = 576
 """The K of a slice, if the split pass leaves it open. A kernel's loop then goes round all its stages."""
 
+# A scaled probe computes `ALPHA` times the product, plus `BETA` times the bias.
 ALPHA, BETA = -0.5, 2.0
 
 DTYPES = {name: dtype for dtype, name in TYPES.items()}
+# A grouped probe has so many groups.
 GROUPS = 4
 
 

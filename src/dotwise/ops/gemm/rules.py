@@ -36,6 +36,7 @@ MIN_NARROW = 2**23
 LONG_K = 2**13
 """From this K up, cuBLAS is so slow on a batch that our split-K may pay, however few the FLOPs."""
 
+# In a rounded operand, this stands for any stride that steps over a whole row or column.
 _LONG_STRIDE = 2**62
 
 

@@ -17,6 +17,7 @@ from dotwise.ops.gemm.call import Product
 from dotwise.ops.gemm.plan import FMA, Plan
 from dotwise.ops.gemm.route import Route
 
+# These are the sizes of a trial's product.
 M, N, K = 136, 264, 320
 
 

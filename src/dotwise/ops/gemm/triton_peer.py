@@ -20,6 +20,7 @@ from dotwise.ops.gemm.plan import Tile
 from dotwise.split.operand import VECTOR
 from dotwise.split.output import Output, find_tile
 
+# A tile gives its M, N and K, and then its warps and stages. Tuning tries each one.
 TILES = (Tile(128, 128, 64, 8, 2), Tile(128, 128, 32, 8, 3), Tile(128, 64, 32, 4, 3), Tile(64, 64, 32, 4, 3))
 FMA_TILES = (Tile(128, 128, 16, 8, 3), Tile(128, 64, 16, 4, 3), Tile(64, 64, 16, 4, 3))
 

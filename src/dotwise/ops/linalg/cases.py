@@ -45,6 +45,7 @@ DECOMPOSITIONS: dict[Kind, list[tuple[int, ...]]] = {
 """The shapes at which each decomposition is timed."""
 CPU_SHAPE, SIDES = (320, 256), 64
 """The only shape on a CPU, and the right-hand sides of least squares."""
+# No inverse of a larger matrix is timed.
 LARGEST_INVERSE = 16384
 
 

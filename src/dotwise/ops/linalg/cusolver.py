@@ -14,6 +14,7 @@ from torch import Tensor
 
 from dotwise.runtime.compat import cuda, solvers
 
+# These are values of cuSOLVER's and CUDA's enumerations: a status, and then three options.
 _OUT_OF_MEMORY = 2
 _WITH_VECTORS, _UPPER, _FLOAT64 = 1, 1, 1
 _lock = threading.Lock()

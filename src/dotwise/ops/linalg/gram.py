@@ -1,9 +1,8 @@
 """Gram matrices in float64, and the QR factorisation of a tall matrix by their Cholesky factors.
 
-A product of two float32 values is exact in float64, and never overflows or underflows there. A Gram matrix
-squares the condition number, but 2^-53 is under the square of float32's 2^-24.
-
-The Gram matrix of x is x.T @ x.
+The Gram matrix of x is x.T @ x. A product of two float32 values is exact in float64, and never overflows or
+underflows there. A Gram matrix squares the condition number, but 2^-53 is under the square of float32's
+2^-24.
 """
 
 import torch

@@ -34,6 +34,7 @@ from dotwise.split.hopper.rings import (
 from dotwise.split.running import RunningStatistics, close_running, cut_below, rank
 from dotwise.split.statistics import FIELDS, RowStatistics, any_unusual, put_statistics, raise_flag
 
+# A block has so many rows.
 ROWS = gl.constexpr(64)
 # Older versions of Triton keep that method private.
 REINTERPRET = gl.constexpr("_" * (not hasattr(gl.shared_memory_descriptor, "reinterpret")) + "reinterpret")
@@ -45,6 +46,7 @@ def sums_layout(columns: int) -> Any:
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
 
 
+# A block has this layout in registers when it is the left operand of a product.
 OPERAND = gl.constexpr(gl.DotOperandLayout(0, sums_layout(2 * ROWS.value), 2))
 
 

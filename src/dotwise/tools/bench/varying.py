@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from dotwise.tools.bench.program import Program
 
+# Each node of the graph has so many neighbours, and belongs to one of so many classes.
 NEIGHBOURS, CLASSES = 5, 40
 
 

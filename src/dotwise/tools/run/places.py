@@ -48,6 +48,7 @@ def dtype_of(x: Tensor) -> str:
 NOWHERE = Place("forward", None, None, None)
 _GENERATED = re.compile(r"torchinductor|[/\\]triton[/\\]runtime[/\\]")
 """The paths of Inductor's code, and of Triton's launchers."""
+# So many places of calls inside an autograd function's forward pass are remembered.
 _FUNCTIONS_KEPT = 2**14
 
 

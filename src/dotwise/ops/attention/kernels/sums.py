@@ -19,6 +19,7 @@ from dotwise.split.pieces import ROW_TOP, cut, power_of_two, shift_for
 
 # A block's scale stays within this factor of the blocks before it, so that their sum cannot overflow.
 LEAST_BLOCK = tl.constexpr(2.0**-50)
+# The least normal float32 stands in for a scale of zero, which could not be inverted.
 TINY = tl.constexpr(2.0**-126)
 
 

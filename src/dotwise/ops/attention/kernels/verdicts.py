@@ -9,8 +9,10 @@ recomputed in float64.
 import triton
 import triton.language as tl
 
+# A key head has so many int32: its flag first, and the two allowances at `SCORES` and `DP`.
 FIELDS = tl.constexpr(3)
 SCORES, DP = tl.constexpr(1), tl.constexpr(2)
+# An allowance starts as Inf, which has these bits.
 INFINITY = tl.constexpr(0x7F800000)
 
 

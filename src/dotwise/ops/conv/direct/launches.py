@@ -24,6 +24,7 @@ from dotwise.runtime.pipeline import Launches
 from dotwise.runtime.shapes import Strided, round_up
 from dotwise.split.operand import VECTOR
 
+# A direct kernel has so many warps, and at most so many stages in its loop's pipeline.
 WARPS, STAGES = 4, 3
 
 

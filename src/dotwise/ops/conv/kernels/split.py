@@ -29,6 +29,7 @@ from dotwise.split.addressing import Workspace, grid_dependency_wait
 from dotwise.split.pieces import cut, power_of_two
 from dotwise.split.statistics import UNWEIGHED, any_unusual, summarise
 
+# These are the bits of Inf. Those of every finite magnitude are less.
 INFINITY = tl.constexpr(0x7F800000)
 
 

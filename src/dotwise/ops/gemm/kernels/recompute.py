@@ -24,6 +24,7 @@ from dotwise.split.statistics import load_shifts
 
 PIECES, PRODUCTS = tl.constexpr(schemes.BF16X6.pieces), tl.constexpr(schemes.BF16X6.products)
 ORDER = tl.constexpr(schemes.BF16X6.order)
+# Adding a value to this multiple of itself, and taking the multiple off again, rounds it to bfloat16's bits.
 SPLITTER = tl.constexpr(2.0 ** (schemes.FP32.bits - schemes.BF16.bits))
 # Rows are scaled by this much more than the split scales them. Sums of 2^31 terms then just stay finite.
 HEADROOM = tl.constexpr(32)

@@ -55,6 +55,7 @@ from dotwise.split.pieces import shift_for, unscale
 from dotwise.split.statistics import FIELDS
 
 SIDE = gl.constexpr(2 * ROWS.value)
+# Each thread of a consumer, and of the producer, may use so many registers.
 CONSUMER_REGISTERS, PRODUCER_REGISTERS = gl.constexpr(240), gl.constexpr(24)
 
 

@@ -1,14 +1,14 @@
-"""The producer warp, which loads blocks of pieces by TMA, and the order in which a program takes its
-tiles.
+"""The producer warp, which loads blocks of pieces by TMA, and the order of a program's tiles.
 
-A main kernel holds a tile of one operand, and streams blocks of the other past it. A ring is the stages of
-shared memory that the producer fills, and `count` the number of stages that have passed through it. A head's
-channels come in chunks of one width. The query statistics are what the dQ kernel has left of each query, such
-as its row's maximum. `geometry.batch[3]` query heads share a key head.
+A main kernel holds a `TILE` of so many `rows` of one operand, and streams the others past it, a `block` of
+tokens at a time. Those have been split into float16 pieces, and a head's channels come in chunks of one
+width. `sources` are their TMA descriptors. For tiles of keys, a third source has the query statistics, which
+the dQ kernel has left of each query, such as its row's maximum.
 
-`FORM` holds the options that are compiled in. A `TILE` holds so many `rows`, and streams a `block` of tokens
-past them at a time. An `Order` lays out the tiles of all heads in the order in which programs take them.
-`WANTED` says which of dK and dV a launch computes.
+The producer is `given` the ring of stages in shared memory that it fills, the pass's pointers in `buffers`,
+its sizes and strides in `geometry`, and the `Order` in which programs take the tiles of all heads. `count` is
+the number of stages that have passed through the ring, and `geometry.batch[3]` query heads share a key head.
+`FORM` holds the options that are compiled in, and `WANTED` says which of dK and dV a launch computes.
 """
 
 from triton.experimental import gluon
@@ -27,6 +27,7 @@ from dotwise.split.hopper.rings import Ring, open_ring, start_loading, wait_unti
 
 # So many of the query statistics are streamed along with the queries.
 STREAMED = gl.constexpr(4)
+# A cache line holds so many float32 values.
 LINE = gl.constexpr(32)
 
 
