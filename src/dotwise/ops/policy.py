@@ -1,13 +1,13 @@
 """The one routing policy: whether a pass of any operator runs on our kernels, and by which plan.
 
-A level promises an error bound, and takes our kernels only where they are faster. A scheme fixes the
-arithmetic, and runs whenever it is named. Nothing is timed, so the same call always takes the same route. An
-operator gives only its `Rules`, and the same choice gives a forecast: a call's route and time on a GPU that
-need not be in this machine.
+A level promises an error bound, and takes our kernels, with its `fast` scheme, only where they are faster. A
+scheme fixes the arithmetic, and runs whenever it is named. Nothing is timed, so the same call always takes
+the same route. An operator gives only its `Rules`, and the same choice gives a forecast: a call's route and
+time on a GPU that need not be in this machine.
 
 A forward pass that needs our backward pass must also win together with it. Kernels in Gluon come first, and
 the portable ones count where those are absent or barred. A kernel is barred once it has failed, and `barring`
-finds such kernels in a plan.
+finds such kernels in a plan. A `Machine` is the device as a call finds it, with those failures.
 
 Sizes are rounded up to five significant bits, or four for images, so that like shapes share one choice. The
 limits that protect accuracy see exact sizes.

@@ -32,6 +32,7 @@ class Span:
     end: int
     precision: str
     ops: tuple[str, ...] | None
+    """The operators that the precision covers, or None for all."""
     source: object
     """The block or span that set the precision. A later call from the same source extends this span."""
 

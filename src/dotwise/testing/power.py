@@ -1,7 +1,9 @@
 """The test of whether a product that passes as float32 would have failed, had it run in TF32.
 
 A `Reference` holds a product's exact values and worst-case bounds, in float64. `error` is each element's own
-error, and `rounding` what the result's type may add to it.
+error, and `rounding` what the result's type may add to it. A scheme's `splitting_bound` is the error that
+cutting the operands into its pieces may cause. The statistical bound is a tighter one, which is worked out
+for a sample of the elements.
 """
 
 import torch

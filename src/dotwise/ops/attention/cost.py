@@ -2,10 +2,10 @@
 
 Work on the tensor cores and on memory follows the card's rates. The rest is scaled by its float32 rate.
 
-A main kernel holds a tile of one operand in pieces, and streams blocks of the others past it. The tables are
-keyed by what a kernel computes: the output, or the gradient of the queries, keys or values, or of "both" the
-last two. Pairs are for the forward and the backward pass. A step is one launch of a main kernel, and a slab
-the channels that one program of the split pass takes.
+A main kernel holds a tile of one operand in pieces, and streams blocks of the others past it. Each warpgroup
+takes `GROUP_ROWS` of the tile's rows. The tables are keyed by what a kernel computes: the output, or the
+gradient of the queries, keys or values, or of "both" the last two. Pairs are for the forward and the backward
+pass. A step is one launch of a main kernel, and a slab the channels that one program of the split pass takes.
 """
 
 import numpy

@@ -1,8 +1,8 @@
 """Turn a plan into launches: what each kernel is told, and which buffers lie between them.
 
-A main kernel holds a tile of one operand, and streams blocks of the other past it. A step is one launch of
-such a kernel, and its role is what it computes. Before it, each program of the split pass takes a slab of
-channels.
+A main kernel holds a tile of one operand, and streams blocks of the other past it. Each warpgroup takes
+`GROUP_ROWS` of the tile's rows. A step is one launch of such a kernel, and its role is what it computes.
+Before it, each program of the split pass takes a slab of channels.
 
 A launch's `Constant` is compiled in, and a persistent kernel has at most `resident` programs on each SM. With
 `pdl`, programmatic dependent launch lets a kernel start while the one before it ends. A size may be a

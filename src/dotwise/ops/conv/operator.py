@@ -1,9 +1,12 @@
 """The record that tells the drop-in and the tools how to take, count and try convolutions.
 
-Eager mode and Inductor call `convolution`, which calls `_convolution`. A graph from `torch.jit.trace` holds
-the second, with the flags as they stood then, and a frozen one holds the two forms with a ReLU.
+Eager mode and Inductor call `convolution`, which calls `_convolution`. So only the second is `hooked`, and
+the first is taken in graphs alone. A graph from `torch.jit.trace` holds the second, with the flags as they
+stood then, and a frozen one holds the two forms with a ReLU.
 
-A `Taken` holds an operator's parser, and its quick test for calls that are too small for our kernels.
+A `Taken` holds an operator's parser, its quick test for calls that are too small for our kernels, and any
+test of whether the arguments themselves allow TF32. A call is too small under `MIN_FLOPS`, whose key says
+whether cuDNN may use TF32.
 """
 
 from collections.abc import Callable

@@ -1,6 +1,9 @@
 """The rules for which dots are reported.
 
-A site is one call of `tl.dot`. It is `open` if its operands are float32 whenever the caller's tensors are.
+A site is one call of `tl.dot`, whose `arguments` are found by position or by name. It `unpacks` if * or **
+hides some of them. It is `open` if its operands are float32 whenever the caller's tensors are, and `float32`
+if they can be whatever the caller passes.
+
 A choice is one value that its precision can have, with `has_tf32` if only a GPU with TF32 gets that value.
 """
 
