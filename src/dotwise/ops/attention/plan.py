@@ -1,8 +1,8 @@
 """The plans of attention: which kernels run a pass, and with which tiles.
 
 A main kernel holds a tile of tokens in pieces, by one of the schemes in `FUSED`, and streams blocks of other
-tokens past it. Each warpgroup takes `GROUP_ROWS` of the tile's rows. It takes a head's channels in chunks of
-one width. The guard flags a head that the split may have spoiled, and a later kernel recomputes it.
+tokens past it. Each warpgroup takes `GROUP_ROWS` of the tile's rows. A head's channels come in chunks of one
+width. The guard flags a head that the split may have spoiled, and a later kernel recomputes it.
 
 A target with `warpgroups` can run the warp-specialised kernels. From the Triton version `COPIES_OPERANDS` on,
 a held piece takes twice the registers.

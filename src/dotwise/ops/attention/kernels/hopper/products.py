@@ -1,7 +1,7 @@
 """A consumer's asynchronous products. Each is started, and waited for once other work has been done.
 
 A consumer holds its part of a `TILE` of `rows` tokens in pieces, of which `in_registers` stay out of shared
-memory. Each warpgroup takes `GROUP_ROWS` of the tile's rows. The other operands stream past it, a `block` of
+memory. Each consumer's part is `GROUP_ROWS` rows. The other operands stream past the tile, a `block` of
 tokens at a time, and a head's channels come in chunks of one width. A `Geometry` holds the pass's sizes and
 strides, and `FORM` the options that are compiled in. Among those is the scheme, whose `order` lists the pairs
 of pieces to multiply, and whose `steps` is None if it has a single product.
