@@ -16,7 +16,7 @@ from dotwise.hardware.toolchain import gpu_target
 
 SMS = 4
 """The number of SMs is small, so that a persistent kernel goes round its loop on a test's problem."""
-# The imitated GPU reports so many registers and threads for each SM, and so many bytes of memory.
+# The emulated GPU reports these registers and threads per SM, and these bytes of memory.
 REGISTERS = 2**16
 THREADS = 2048
 MEMORY = 16 * 2**30

@@ -43,7 +43,7 @@ FMA_LIMITS = {
 
 The key is the scheme for float32, and otherwise the type. Far past these limits, FMA spills its registers.
 """
-# A warp has so many threads.
+# This is the number of threads in a warp.
 WARP = 32
 
 

@@ -17,8 +17,7 @@ from triton.compiler.code_generator import CodeGenerator
 from triton.language.semantic import TritonSemantic
 
 _PACKAGE = Path(__file__).parents[1]
-# This code of ours, like Triton's own, only handles other people's dots, and so is never named as their
-# source.
+# These parts of dotwise only pass other people's dots on, so a dot's location never points into them.
 _HANDLING = ("emulate", "tools", "language/intercept.py", "language/raising.py")
 _MACHINERY = (Path(triton.__path__[0]), *(_PACKAGE / each for each in _HANDLING))
 

@@ -24,7 +24,7 @@ from dotwise.runtime.launch import Argument, Descriptor, Launch, leaves
 
 _CODES = {"i32": "i4x", "i64": "q", "fp32": "f4x"}
 """The `struct` code of each type. Every argument gets a slot of 8 bytes."""
-# An argument's slot, and a tensor map for TMA, take so many bytes.
+# These are the sizes in bytes of that slot, and of a TMA tensor map.
 _SLOT, _MAP_BYTES = 8, 128
 _MAP_TYPES = {"fp16": (6, 2), "fp32": (7, 4), "bf16": (9, 2)}
 """CUDA's number for each element type of a tensor map, and that type's bytes."""

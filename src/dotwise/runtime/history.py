@@ -17,7 +17,7 @@ import torch
 from dotwise.numerics.schemes import TF32_GRADE, grade_of
 from dotwise.runtime.compat import nodes
 
-# The record is bounded to so many spans for each thread, and so many threads beside the main one.
+# These cap the spans that are kept for each thread, and the threads that are kept beside the main one.
 MOST_SPANS, MOST_THREADS = 1024, 64
 
 in_use = False

@@ -1,10 +1,10 @@
 """Where operands, their pieces and their statistics lie, as arguments for the kernels.
 
 A `View` holds an operand's sizes and strides, and an `Extent` the sizes that both operands share. An operand
-is read `across` if neighbours in memory belong to different rows, and where it can be, a `VECTOR` of four
-values at a time. Its pieces go to its `Region` of one matrix, the `Workspace`, in which each group's K is
-padded to a multiple of `GROUP_UNIT`. Each row's statistics and flags tell the guard whether its pieces may
-have lost bits.
+is read `across` if neighbours in memory belong to different rows. A `VECTOR` is the four float32 values of
+the widest load. An operand's pieces go to its `Region` of one matrix, the `Workspace`, in which each group's
+K is padded to a multiple of `GROUP_UNIT`. Each row's statistics and flags tell the guard whether its pieces
+may have lost bits.
 
 A kernel's `Constant` is compiled in, and the compiled kernels with the sizes of one shape make a pipeline.
 The `imitation` is the GPU that Triton's interpreter stands in for.

@@ -15,7 +15,7 @@ from dotwise.emulate.numbers import Array, piece, round_to
 from dotwise.emulate.operands import Operands
 from dotwise.numerics.schemes import TF32, Scheme
 
-# A sample has as many elements as take so many products together, but not under `FEWEST_ELEMENTS`.
+# A sample has about `MOST_PRODUCTS` / K elements, and at least `FEWEST_ELEMENTS` where there are that many.
 MOST_PRODUCTS = 2**19
 FEWEST_ELEMENTS = 16
 

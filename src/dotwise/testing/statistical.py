@@ -9,8 +9,8 @@ A `Unit` is the model of a tensor core, and `REACHED` lists those that Triton's 
 products that it adds at once, and each addend keeps `fraction_bits` below the step's largest exponent. A
 scheme's `steps` say how long the main product stays in the tensor core before it joins a rounded float32 sum.
 
-A format is `narrow` if its range is smaller than float32's. A row is then scaled to just under 2^ROW_TOP, and
-its faint values are those whose pieces lose bits. A level's `fast` scheme is the one that it takes where that
+A format is `narrow` if its range is smaller than float32's. A row is scaled to just under 2^ROW_TOP, and its
+faint values are those whose pieces lose bits. A level's `fast` scheme is the one that it takes where that
 beats PyTorch.
 """
 

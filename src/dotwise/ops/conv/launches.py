@@ -1,9 +1,9 @@
 """Turn a convolution's plan into launches: what each kernel is told, and which buffers lie between them.
 
-The split reads an operand through its `Memory`, which holds its sizes and strides, and where it can a
-`VECTOR` of four values at a time. A slab is one chunk of one group's channels, and a chunk is as many
-channels as one block holds. All pieces go to one matrix, the `Workspace`. There an image lies in cells, each
-a pixel or a zero of the padding, and a stride deals those out to several phases.
+`Memory` holds an operand's sizes and strides. Where those allow, the split loads a `VECTOR` of four values at
+a time. A slab is one chunk of one group's channels, and a chunk is as many channels as one block holds. All
+pieces go to one matrix, the `Workspace`. There an image lies in cells, each a pixel or a zero of the padding,
+and a stride deals those out to several phases.
 
 The product runs over taps, which are the positions of the filter. A `Tiling` describes the tiles of fprop,
 the forward pass, or of dgrad, the input's gradient. In dgrad, taps that lie a `period` apart go to the same

@@ -24,7 +24,7 @@ NARROW, WIDE = 32, 64
 """The two widths of a chunk, in channels."""
 MIN_SLICE = 512
 """The fewest cells in a slice that are worth its share of the last launch."""
-# A ring in shared memory has at most so many stages, however many would fit.
+# This caps the number of pipeline stages in shared memory, however many would fit.
 MOST_STAGES = 8
 SPARE_BYTES = 2**10
 """The shared memory that a program needs beside its stages."""

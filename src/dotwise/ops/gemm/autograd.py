@@ -5,7 +5,8 @@ differentiation. PyTorch's dispatcher stacks that under every transform, so none
 
 A route's `engine` says who runs the call, and is "torch" for PyTorch's kernel. It is `in_memory` if both
 operands are plain memory. Its request is `opaque` if one is a tensor subclass, and not of the `PLAIN` classes
-that change no operator. With `mixed`, operands of the `NARROW`, 16-bit dtypes count as their float32 values.
+that change no operator. `NARROW` holds the 16-bit dtypes, and with `mixed` such operands count as their
+float32 values.
 """
 
 from collections.abc import Callable

@@ -1,8 +1,8 @@
 """Check a call and find its route, once for each combination of shapes, strides, precision and device.
 
-A small product takes PyTorch a few microseconds, so a repeated call costs one lookup and no more. An operand
-counts by its `Strided`, which is its shape, strides and alignment, and by whether its class is among the
-`PLAIN` ones that change no operator.
+A small product takes PyTorch a few microseconds, so a repeated call costs one lookup and no more. The key
+holds each operand's `Strided`: its shape, strides and alignment. `PLAIN` holds the tensor classes that change
+no operator.
 
 A route says who runs a call, and a plan which kernels and tiles. A kernel that has failed is barred from all
 routes. An `imitation` is set where Triton's interpreter stands in for a GPU. A forecast is the estimate of a

@@ -43,7 +43,7 @@ lets the main product accumulate on the tensor cores half as long."""
 WIDE_COLUMNS = (192, 256)
 """The widths of the streamed Gluon kernel's wide tiles, which share a split among more columns."""
 
-# The guard's loop that recomputes a tile in bfloat16 pieces has at most so many stages in shared memory.
+# This caps the pipeline stages of the guard's loop that recomputes a tile in bfloat16 pieces.
 RECOMPUTE_STAGES = 3
 
 REDUCE_KERNEL = "dotwise_reduce"

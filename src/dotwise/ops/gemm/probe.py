@@ -32,7 +32,7 @@ DEPTH = 576
 ALPHA, BETA = -0.5, 2.0
 
 DTYPES = {name: dtype for dtype, name in TYPES.items()}
-# A grouped probe has so many groups.
+# This is the number of groups in the probe of a grouped product.
 GROUPS = 4
 
 

@@ -1,9 +1,9 @@
 """Cholesky's factorisation, and the inverse from its factor.
 
-A plan cuts the matrix into panels of columns, and leaves a last block, the tail, whole. `share_of(problem, n,
-most)` sizes them: it is a power of two near an n-th of the matrix's order, up to `most`. `steps` does each
-operation on blocks: by our kernels, by PyTorch's, or as an estimate. A batch of up to `LOOPED` matrices is
-factorised one by one.
+A plan cuts the matrix into panels of columns, and leaves a last block, the tail, whole. Their sizes come from
+`share_of(problem, n, most)`, a power of two near an n-th of the matrix's order, up to `most`. `steps` does
+each operation on blocks: by our kernels, by PyTorch's, or as an estimate. A batch of up to `LOOPED` matrices
+is factorised one by one.
 
 Each of the two calls has a record, its `Kind`. The record's `judge` returns a function that holds a sample of
 the results against the matrix, in float64.

@@ -34,7 +34,7 @@ from dotwise.split.hopper.rings import (
 from dotwise.split.running import RunningStatistics, close_running, cut_below, rank
 from dotwise.split.statistics import FIELDS, RowStatistics, any_unusual, put_statistics, raise_flag
 
-# A block has so many rows.
+# This is the number of rows in a block.
 ROWS = gl.constexpr(64)
 # Older versions of Triton keep that method private.
 REINTERPRET = gl.constexpr("_" * (not hasattr(gl.shared_memory_descriptor, "reinterpret")) + "reinterpret")

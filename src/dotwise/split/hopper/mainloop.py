@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from dotwise.split.hopper.rings import Ring, find_stage, wait_until_full
 
-# Each thread of the producer warp may use so many registers.
+# This is the producer warp's register budget per thread.
 PRODUCER_REGISTERS = gl.constexpr(40)
 
 

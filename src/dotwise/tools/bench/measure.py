@@ -14,7 +14,7 @@ from dotwise.numerics.bounds import U
 from dotwise.ops.base import Call, Case, Contender
 from dotwise.tools.bench.clock import Way, alternate, dotwise_set_to, torch_set_to
 
-# Each way to run a case is timed so many times, and the median counts.
+# This is the number of timed rounds of each case, of which the median counts.
 ROUNDS = 3
 
 

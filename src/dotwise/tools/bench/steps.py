@@ -18,7 +18,7 @@ from dotwise.tools.bench.clock import alternate, dotwise_set_to, torch_set_to
 from dotwise.tools.bench.models import MODELS
 from dotwise.tools.bench.program import Program
 
-# Each way to run a program is timed so many times, and the median counts.
+# This is the number of timed rounds of each program, of which the median counts.
 ROUNDS = 5
 CHECKED = 2**26
 """Elements of an output that are checked, in evenly spread rows."""

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from dotwise.tools.bench.program import Program
 
-# Each node of the graph has so many neighbours, and belongs to one of so many classes.
+# These are the number of neighbours of each node of the graph, and the number of classes.
 NEIGHBOURS, CLASSES = 5, 40
 
 

@@ -32,7 +32,7 @@ SHAPES = (
     (128, 128, 262144),
 )
 """M, N and K. The first are bound by arithmetic, and the last by memory. Each takes under 1 GB."""
-# A product is timed in so many rounds, by so many of the plans that are estimated fastest.
+# These are the number of timed rounds, and the number of plans that are timed for each product.
 ROUNDS, PLANS = 3, 2
 
 

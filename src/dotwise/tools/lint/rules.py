@@ -2,7 +2,7 @@
 
 A site is one call of `tl.dot`, whose `arguments` are found by position or by name. It `unpacks` if * or **
 hides some of them. It is `open` if its operands are float32 whenever the caller's tensors are, and `float32`
-if they can be whatever the caller passes.
+if they can be float32 no matter what the caller passes.
 
 A choice is one value that its precision can have, with `has_tf32` if only a GPU with TF32 gets that value.
 """

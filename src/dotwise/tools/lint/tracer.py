@@ -42,7 +42,7 @@ from dotwise.tools.lint.values import (
 )
 
 MOST_NESTING = 500
-# A function is followed for about so many sets of arguments, and calls about so deep.
+# These cap the distinct sets of arguments for which a function is traced, and the depth of traced calls.
 MOST_CALL_KINDS = 8
 MOST_CALL_DEPTH = 8
 

@@ -48,7 +48,7 @@ def dtype_of(x: Tensor) -> str:
 NOWHERE = Place("forward", None, None, None)
 _GENERATED = re.compile(r"torchinductor|[/\\]triton[/\\]runtime[/\\]")
 """The paths of Inductor's code, and of Triton's launchers."""
-# So many places of calls inside an autograd function's forward pass are remembered.
+# This caps the remembered places of calls that were made in an autograd function's forward pass.
 _FUNCTIONS_KEPT = 2**14
 
 

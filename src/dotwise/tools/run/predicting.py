@@ -3,7 +3,8 @@
 The times go into the ledger, which has a row for each `Kind` of call. A call's place is the module, pass and
 line that made it, and `Tags` keep one value for each autograd node, which `spread` gives to all nodes that
 lead to some results. The rows `OTHER` are those of operators that are none of ours. An `UPCAST` row is a
-float32 product of values from a `NARROW`, 16-bit dtype. A row's `plain_seconds` are its time without dotwise.
+float32 product of values from one of the 16-bit dtypes in `NARROW`. A row's `plain_seconds` are its time
+without dotwise.
 
 A `Forecast` holds a call's route on the target and its estimated seconds: `ours`, in `float32`, in `tf32`,
 and on the `host`. The timelines play those through the queues of the host and the GPU. An obstacle is a

@@ -1,17 +1,17 @@
 """The steps that compute the gradients of the keys and the values.
 
-A program holds a tile of keys, which it splits once, and visits the `geometry.batch[3]` query heads that
-share them. So nothing is added up between programs. A block's rows are keys here, and its columns are
-queries. P is the attention weights, dO the output's gradient, and dP and dS the gradients of the weights and
-of the scores. A delta is a query's sum of dO * O, and the `gain` is the factor on the weights that dropout
-keeps.
+A program takes a tile of keys, which `hold` splits into pieces once, and visits the `geometry.batch[3]` query
+heads that share them. So nothing is added up between programs. A block's rows are keys here, and its columns
+are queries. P is the attention weights, dO the output's gradient, and dP and dS the gradients of the weights
+and of the scores. A delta is a query's sum of dO * O, and the `gain` is the factor on the weights that
+dropout keeps.
 
 A descale is the inverse of the power of two by which a channel was scaled for its split. A value far below
 its channel's largest is faint: it loses bits in the split. The dQ kernel has left each head two allowances,
 the largest factors at which faint values do no harm. A key head that exceeds one is flagged in `verdicts`,
 and a later kernel recomputes it.
 
-Every step gets the pass's pointers and scalars as `Buffers`, its sizes and strides as a `Geometry`, and the
+The steps get the pass's pointers and scalars as `Buffers`, its sizes and strides as a `Geometry`, and the
 options that are compiled in as `FORM`.
 """
 

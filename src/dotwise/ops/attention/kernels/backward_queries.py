@@ -6,12 +6,12 @@ the row's sum to a huge bias. It normalises a row only if it counts keys that th
 attention.
 
 Before a row or a channel is split into float16 pieces, it is scaled to just under 2^ROW_TOP. A descale is the
-inverse of that scale, and a term is a block of dS, scaled and split. A value far below the largest is faint:
-its pieces lose bits, which costs a scaled sum at most the scheme's `loss`. An allowance is the largest scale
-that a tile may have before its faint values do harm. The guard flags a key head in `verdicts` where they may
-have, and a later kernel recomputes that head.
+inverse of that scale, and a term is a block of dS, scaled and split. A value far below the largest of its row
+or channel is faint: its pieces lose bits, which costs a scaled sum at most the scheme's `loss`. An allowance
+is the largest scale that a tile may have before its faint values do harm. The guard flags in `verdicts` each
+key head that faint values may have spoiled, and a later kernel recomputes that head.
 
-Every step gets the pass's pointers and scalars as `Buffers`, its sizes and strides as a `Geometry`, and the
+The steps get the pass's pointers and scalars as `Buffers`, its sizes and strides as a `Geometry`, and the
 options that are compiled in as `FORM`. `FORM.biased` is set if a float mask is added to the scores.
 """
 

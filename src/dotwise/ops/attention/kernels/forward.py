@@ -4,9 +4,9 @@ To `hold` the tile is to split it into float16 pieces once, for all the blocks t
 a block of weights, scaled and split, and a descale is the inverse of the power of two by which a row or a
 channel was scaled. The `gain` is the factor on the weights that dropout keeps.
 
-A value far below the largest is faint: its pieces lose bits. An allowance is the largest scale that a tile
-may have before its faint values do harm. The guard flags a row that they may have spoiled, and its key head
-in `verdicts`, and a later kernel recomputes the row.
+A value far below the largest of its row or channel is faint: its pieces lose bits. An allowance is the
+largest scale that a tile may have before its faint values do harm. If faint values may have spoiled a row,
+the guard flags that row, and its key head in `verdicts`. A later kernel recomputes the row.
 
 `Buffers` holds the pass's pointers and scalars, and `geometry.batch[3]` query heads share a key head. `FORM`
 holds the options that are compiled in: `biased` is set if a float mask is added to the scores, and the

@@ -9,7 +9,7 @@ recomputed in float64.
 import triton
 import triton.language as tl
 
-# A key head has so many int32: its flag first, and the two allowances at `SCORES` and `DP`.
+# Each key head has three int32: its flag first, and then the two allowances at `SCORES` and `DP`.
 FIELDS = tl.constexpr(3)
 SCORES, DP = tl.constexpr(1), tl.constexpr(2)
 # An allowance starts as Inf, which has these bits.

@@ -24,7 +24,7 @@ from dotwise.runtime.pipeline import Launches
 from dotwise.runtime.shapes import Strided, round_up
 from dotwise.split.operand import VECTOR
 
-# A direct kernel has so many warps, and at most so many stages in its loop's pipeline.
+# These are a direct kernel's `num_warps`, and the `num_stages` of those that pipeline their loads.
 WARPS, STAGES = 4, 3
 
 

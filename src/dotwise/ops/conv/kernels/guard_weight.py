@@ -1,8 +1,8 @@
 """The guard of wgrad: the product's test, with an input channel as the row and a filter as the column.
 
 wgrad is the weight's gradient. It sums over cells, each a pixel or a zero of the padding, in the slices and
-tiles that a `Slicing` describes. A unit of its rows is one chunk of channels at one tap, which is a position
-of the filter. `Memory` holds a tensor's sizes and strides.
+tiles that a `Slicing` describes. A tap is one position of the filter, and a chunk is as many channels as one
+block holds. A unit of wgrad's rows is one chunk at one tap. `Memory` holds a tensor's sizes and strides.
 
 A value is **faint** if it is so small beside its scale that its float16 pieces lose bits. Only a channel that
 is huge or has faint values is unusual, and needs the test, `is_sound`. The split's statistics lie in each

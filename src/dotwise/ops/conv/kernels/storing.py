@@ -1,10 +1,10 @@
 """The epilogue of the convolution kernels. Rows and columns are indices that broadcast together.
 
-The split has scaled each image, filter or channel by a power of two, whose exponent is its **shift**. That
-follows from its largest magnitude, and those start at `amaxes` in the operand's `Region` of the statistics.
-The epilogue undoes the scales. It divides the corrections, which are the products with a low piece, by the
-scheme's `lift`. It also gives back `TILE.shrinkage`, the share of a sum that the tensor cores' truncation is
-expected to take.
+The split has scaled each image, filter or channel by a power of two, whose exponent is its **shift**. The
+shift follows from the largest magnitude. In an operand's `Region` of the statistics, the largest magnitudes
+start at `amaxes`. The epilogue undoes the scales. It divides the corrections, which are the products with a
+low piece, by the scheme's `lift`. It also gives back `TILE.shrinkage`, the share of a sum that the tensor
+cores' truncation is expected to take.
 
 A `Tiling` describes the tiles of fprop, the forward pass, or of dgrad, the input's gradient, where a stride
 deals the pixels out to several phases. A `Slicing` describes those of wgrad, the weight's gradient. A unit of

@@ -55,7 +55,7 @@ from dotwise.split.pieces import shift_for, unscale
 from dotwise.split.statistics import FIELDS
 
 SIDE = gl.constexpr(2 * ROWS.value)
-# Each thread of a consumer, and of the producer, may use so many registers.
+# These are the register budgets per thread of a consumer warpgroup and of the producer warp.
 CONSUMER_REGISTERS, PRODUCER_REGISTERS = gl.constexpr(240), gl.constexpr(24)
 
 

@@ -1,9 +1,9 @@
 """The producer warp, which loads blocks of pieces by TMA, and the order of a program's tiles.
 
-A main kernel holds a `TILE` of so many `rows` of one operand, and streams the others past it, a `block` of
-tokens at a time. Those have been split into float16 pieces, and a head's channels come in chunks of one
-width. `sources` are their TMA descriptors. For tiles of keys, a third source has the query statistics, which
-the dQ kernel has left of each query, such as its row's maximum.
+A main kernel holds `TILE.rows` tokens of one operand, and streams the others past it, `TILE.block` tokens at
+a time. Those have been split into float16 pieces, and a head's channels come in chunks of one width.
+`sources` are their TMA descriptors. For tiles of keys, a third source has the query statistics, which the dQ
+kernel has left of each query, such as its row's maximum.
 
 The producer is `given` the ring of stages in shared memory that it fills, the pass's pointers in `buffers`,
 its sizes and strides in `geometry`, and the `Order` in which programs take the tiles of all heads. `count` is
@@ -27,7 +27,7 @@ from dotwise.split.hopper.rings import Ring, open_ring, start_loading, wait_unti
 
 # So many of the query statistics are streamed along with the queries.
 STREAMED = gl.constexpr(4)
-# A cache line holds so many float32 values.
+# This is the number of float32 values in a cache line.
 LINE = gl.constexpr(32)
 
 
