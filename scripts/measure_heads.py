@@ -53,7 +53,7 @@ def measure(name: str, tokens: int) -> None:
         "bfloat16": (nullcontext, partial(in_bfloat16, x, weight)),
     }
     for title, run in (("both passes", both_passes), ("forward", torch.no_grad()(lambda forward: forward()))):
-        seconds = clock.alternate(
+        seconds = clock.time_in_turns(
             [(mode, partial(run, call)) for mode, call in ways.values()], DEVICE, ROUNDS
         )
         gains = (f"{way} {seconds[0] / each:.2f}" for way, each in zip(ways, seconds, strict=True))

@@ -18,7 +18,7 @@ from torch.nn import functional
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import dotwise
-from dotwise.tools.bench.clock import Way, alternate
+from dotwise.tools.bench.clock import Way, time_in_turns
 
 DEVICE, ROUNDS = torch.device("cuda"), 3
 normal = partial(torch.randn, device=DEVICE)
@@ -29,7 +29,7 @@ def compare(title: str, ways: list[Way], error: Callable[[Tensor], Tensor]) -> N
     for context, run in ways:
         with context():
             errors.append(f"{error(run()):.1e}")
-    before, after = alternate(ways, DEVICE, ROUNDS)
+    before, after = time_in_turns(ways, DEVICE, ROUNDS)
     times = f"{before * 1e3:.2f} and {after * 1e3:.2f} ms, a speed-up of {before / after:.2f}"
     print(f"{title}: {times}; errors {' and '.join(errors)}", flush=True)
 

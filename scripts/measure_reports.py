@@ -16,7 +16,7 @@ import transformers
 from torch import Tensor, nn
 
 import dotwise
-from dotwise.tools.bench.clock import alternate
+from dotwise.tools.bench.clock import time_in_turns
 
 STEPS, ROUNDS = 9, 3
 Program = tuple[nn.Module, Callable[[nn.Module], Tensor]]
@@ -80,7 +80,7 @@ def measure(name: str) -> None:
     for mode, _ in ways:
         with mode():
             step()
-    plain, ours = alternate(ways, torch.device("cuda"), ROUNDS)
+    plain, ours = time_in_turns(ways, torch.device("cuda"), ROUNDS)
     for target, steps in ((None, STEPS), ("sm_90", 2)):
         with dotwise.report(target=target) as found:
             for _ in range(steps):

@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 
 from dotwise import emulate
-from dotwise.emulate.targets import MODELLED
+from dotwise.emulate.targets import MODELLED_TARGETS
 from dotwise.emulate.units import accumulate
 from dotwise.hardware import devices
 from dotwise.language import tl_dot
@@ -148,7 +148,7 @@ def run(recording: Recording, mode: str, height: int, device: torch.device) -> n
 
 def emulated(recording: Recording, mode: str, target: str) -> np.ndarray:
     a, b, c = operands(recording, mode)
-    unit = MODELLED[target].unit
+    unit = MODELLED_TARGETS[target].unit
     if unit is None:
         # Triton widens the operands, and uses no tensor core.
         a, b = a.float(), b.float()
@@ -195,7 +195,7 @@ def main() -> None:
     if options.save:
         np.savez_compressed(options.save, about=about, **recording)
     print(about)
-    names = [target.name] if target.name in MODELLED else MODELLED
+    names = [target.name] if target.name in MODELLED_TARGETS else MODELLED_TARGETS
     matching = [name for name in names if report(recording, name)]
     print(f"\nEvery bit is as modelled for {', '.join(matching)}." if matching else "\nNo model matches.")
     sys.exit(not matching)

@@ -38,7 +38,7 @@ import tests.compiler
 import tests.interpreter
 import tests.machines
 import tests.memory
-from dotwise.emulate.targets import MODELLED
+from dotwise.emulate.targets import MODELLED_TARGETS
 from dotwise.hardware import devices, toolchain
 from dotwise.numerics.schemes import FP16X3, LEVELS, SCHEMES
 from dotwise.override import slots
@@ -231,7 +231,7 @@ def emulating():
     from dotwise.emulate import interpreter
 
     with ExitStack() as stack:
-        yield lambda name: stack.enter_context(interpreter.emulating(MODELLED[name]))
+        yield lambda name: stack.enter_context(interpreter.emulating(MODELLED_TARGETS[name]))
 
 
 @pytest.fixture(scope="session")

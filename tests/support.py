@@ -7,17 +7,19 @@ from functools import partial
 import pytest
 import torch
 
-from dotwise.emulate.targets import MODELLED
+from dotwise.emulate.targets import MODELLED_TARGETS
 from dotwise.hardware import devices, toolchain
 from dotwise.numerics.bounds import relative_bound, underflow_bound
 from dotwise.numerics.schemes import FP16X3, IEEE, SCHEMES
 from dotwise.ops.gemm.arguments import is_narrow
 from dotwise.ops.gemm.lookup import find_route
 from dotwise.ops.gemm.pipeline import multiply
-from dotwise.ops.gemm.plan import FMA, Split, make_plan, make_streamed_specialised, with_recompute
+from dotwise.ops.gemm.plan import FMA_PLAN, Split, make_plan, make_streamed_specialised, with_recompute
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
-GPU = next((name for name, target in MODELLED.items() if target is devices.locate(DEVICE).target()), None)
+GPU = next(
+    (name for name, target in MODELLED_TARGETS.items() if target is devices.locate(DEVICE).target()), None
+)
 """The name of the GPU at hand, if there is one and the emulator knows it."""
 LARGEST = torch.finfo(torch.float32).max
 INF, NAN = float("inf"), float("nan")
@@ -41,8 +43,8 @@ def plans_for(target, scheme=FP16X3):
         "swapped": replace(streamed(target), swap_ab=True, descriptors=False),
         "streamed-short": streamed(target, short=True),
         "streamed-split-k": replace(streamed(target), slices=3),
-        "fma": FMA,
-        "fma-split-k": replace(FMA, slices=3),
+        "fma": FMA_PLAN,
+        "fma-split-k": replace(FMA_PLAN, slices=3),
     }
 
 

@@ -74,8 +74,8 @@ class AtLevel(NamedTuple):
             # cuDNN keeps the kernel that it first picks. Its slow search matters only for the baseline.
             with self._without_search():
                 if not (routed := call.route(None).plan is not None):
-                    call.theirs()
-            tally.time(f"{case}, {name}", routed, *((mode, call.theirs) for mode in modes))
+                    call.run_pytorch()
+            tally.time(f"{case}, {name}", routed, *((mode, call.run_pytorch) for mode in modes))
 
     @contextmanager
     def _without_search(self) -> Iterator[None]:

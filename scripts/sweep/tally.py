@@ -56,4 +56,4 @@ class Tally:
 
 
 def _microseconds(ways: list[clock.Way], rounds: int) -> list[float]:
-    return [1e6 * each for each in clock.alternate(ways, torch.device("cuda"), rounds)]
+    return [1e6 * each for each in clock.time_in_turns(ways, torch.device("cuda"), rounds)]

@@ -58,7 +58,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 def pytest_report_header(config: pytest.Config) -> list[str]:
     if not (name := config.getoption("dotwise_target")):
         return []
-    from dotwise.emulate.targets import MODELLED
+    from dotwise.emulate.targets import MODELLED_TARGETS
 
-    doubt = "" if name in MODELLED else ", but for the order of the sums, which is unknown"
+    doubt = "" if name in MODELLED_TARGETS else ", but for the order of the sums, which is unknown"
     return [f"dotwise: Triton's interpreter computes dots as {name} does{doubt}"]

@@ -6,7 +6,7 @@ import torch
 import dotwise
 from dotwise.emulate.operands import read_operands
 from dotwise.emulate.product import as_host
-from dotwise.emulate.targets import MODELLED
+from dotwise.emulate.targets import MODELLED_TARGETS
 from dotwise.numerics.schemes import DOT_SCHEMES, SCHEMES
 from dotwise.testing import assert_matmul_close
 from tests.support import DEVICE, GPU, assert_same_bits, setting
@@ -45,7 +45,7 @@ def test_every_bit_of_tl_dot_in_small_and_large_tiles(precision, dtype, data):
 def test_every_bit_of_a_loop_along_k(precision, way):
     from tests.emulate.kernel import multiply
 
-    if way != "tl_dot" and precision not in MODELLED[GPU].precisions:
+    if way != "tl_dot" and precision not in MODELLED_TARGETS[GPU].precisions:
         pytest.skip("tl.dot lacks this precision here")
     a, b, c = draw("normal", 96)
     expected = dotwise.emulate.matmul(a, b, c, target=GPU, precision=precision, block_k=32)
@@ -62,7 +62,7 @@ def test_every_bit_of_matmul_that_the_guard_does_not_recompute(precision, data):
     a = torch.cat([a, a[:100].flip(1)])
     scheme = SCHEMES[precision]
     expected, redone = map(
-        torch.from_numpy, as_host(read_operands(a, b, None, scheme), MODELLED[GPU], scheme)
+        torch.from_numpy, as_host(read_operands(a, b, None, scheme), MODELLED_TARGETS[GPU], scheme)
     )
     actual = dotwise.matmul(a, b, precision=precision)
     assert_same_bits(actual.cpu()[~redone], expected[~redone])

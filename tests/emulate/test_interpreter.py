@@ -89,7 +89,7 @@ def test_the_cpu_answers_as_the_target_only_meanwhile(emulating):
     a, b = torch.randn(2, 16, 64), torch.randn(2, 64, 16)
     before = dot(a, b, "tf32", bare=True)
     with setting("high"):
-        with interpreter.emulating(targets.MODELLED["sm_90"]):
+        with interpreter.emulating(targets.MODELLED_TARGETS["sm_90"]):
             assert dotwise.current_dot_precision("cpu") == "tf32"
             assert dotwise.current_dot_precision("gfx90a") == "ieee"
             assert not torch.equal(dot(a, b, "tf32", bare=True), before)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from dotwise.emulate.targets import MODELLED
+from dotwise.emulate.targets import MODELLED_TARGETS
 from dotwise.hardware import toolchain
 
 if not toolchain.interpreting():
@@ -95,7 +95,7 @@ def test_libdevice_gives_rounded_results_and_refuses_16_bits():
 )
 def test_triton_and_pytorch_answer_for_the_target_and_then_no_longer(name, target, capability, shared):
     before = torch.cuda.get_device_capability
-    with standing_in(MODELLED[name]):
+    with standing_in(MODELLED_TARGETS[name]):
         driver = triton.runtime.driver.active
         assert tuple(vars(driver.get_current_target()).values()) == target
         assert driver.utils.get_device_properties(driver.get_current_device())["max_shared_mem"] == shared

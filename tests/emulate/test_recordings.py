@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from dotwise import emulate
-from dotwise.emulate.targets import MODELLED
+from dotwise.emulate.targets import MODELLED_TARGETS
 from tests.support import assert_same_bits
 
 pytestmark = pytest.mark.oldest_triton
@@ -57,8 +57,8 @@ def test_the_recording_tells_other_units_apart(script, h100, target):
     "change", [{"reach": 6}, {"reach": 8}, {"fraction_bits": 26}, {"width": 32}], ids=str
 )
 def test_the_recording_pins_each_figure_of_hoppers_model(script, h100, monkeypatch, change):
-    hopper = MODELLED["sm_90"]
-    monkeypatch.setitem(MODELLED, "sm_90", replace(hopper, unit=replace(hopper.unit, **change)))
+    hopper = MODELLED_TARGETS["sm_90"]
+    monkeypatch.setitem(MODELLED_TARGETS, "sm_90", replace(hopper, unit=replace(hopper.unit, **change)))
     assert any(script.differences(h100, mode, "sm_90").any() for mode in script.MODES)
 
 

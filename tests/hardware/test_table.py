@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from dotwise.hardware import TARGETS, Shape, find_target
-from dotwise.hardware.facts import WIDTHS
+from dotwise.hardware.facts import BITS_OF_TYPE
 from dotwise.numerics.schemes import SCHEMES
 
 
@@ -47,7 +47,7 @@ def test_intel_loads_tf32_as_32_bit_integers_and_uses_vnni_for_a_narrower_plain_
 
 def test_each_block_load_holds_one_operand_of_a_dpas():
     for each in TARGETS["pvc"].instructions:
-        (m, n, k), bits = each.shape, WIDTHS[each.type]
+        (m, n, k), bits = each.shape, BITS_OF_TYPE[each.type]
         sizes = [x.rows * x.columns * x.element_bits for x in TARGETS["pvc"].block_loads if x.bits == bits]
         assert sizes == [m * k * bits, k * n * bits, k * n * bits]
 

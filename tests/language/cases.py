@@ -3,7 +3,7 @@
 import random
 from dataclasses import dataclass, replace
 
-from dotwise.hardware.facts import FLOAT8, WIDTHS
+from dotwise.hardware.facts import BITS_OF_TYPE, FLOAT8
 from dotwise.numerics.schemes import DOT_SCHEMES
 
 SIZES = (1, 2, 4, 8, 16, 32, 64, 128)
@@ -59,7 +59,7 @@ class Case:
     @property
     def shared_memory(self):
         """At most, with every piece of both operands in it."""
-        size = max(WIDTHS[self.a], WIDTHS[self.b], 32) // 8 * (2 if "x" in self.precision else 1)
+        size = max(BITS_OF_TYPE[self.a], BITS_OF_TYPE[self.b], 32) // 8 * (2 if "x" in self.precision else 1)
         depth = max(self.k, 32) + max(self.n, 32) * (self.epilogue == "chain")
         return (self.batch or 1) * (self.m + self.n) * depth * size
 

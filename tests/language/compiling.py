@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from triton.compiler import ASTSource, make_backend
 
-from dotwise.hardware.facts import FLOAT8, WIDTHS
+from dotwise.hardware.facts import BITS_OF_TYPE, FLOAT8
 from dotwise.hardware.toolchain import gpu_target
 from dotwise.tools.inspection.assembly import mnemonics
 from tests.language.kernel import case_kernel, constants, pointer_types
@@ -64,7 +64,7 @@ def limits(target):
     backend = make_backend(gpu_target(target))
     options = backend.parse_options({})
     least = backend.get_codegen_implementation(options)["min_dot_size"]
-    blocks = {type: tl.block_type(tl.dtype(type), [16, 16]) for type in WIDTHS if type != "tf32"}
+    blocks = {type: tl.block_type(tl.dtype(type), [16, 16]) for type in BITS_OF_TYPE if type != "tf32"}
     float8 = set(options.supported_fp8_dtypes) & set(FLOAT8) - {"fp8e4b15"}
     return set(options.allowed_dot_input_precisions), float8, {t: least(x, x) for t, x in blocks.items()}
 

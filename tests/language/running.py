@@ -2,7 +2,7 @@
 
 import torch
 
-from dotwise.hardware.facts import FLOAT8, WIDTHS
+from dotwise.hardware.facts import BITS_OF_TYPE, FLOAT8
 from dotwise.numerics.bounds import U, dot_bound
 from dotwise.numerics.schemes import BF16, DOT_SCHEMES, FP16, FP16X1, LEVELS
 from dotwise.testing import assert_matmul_close
@@ -59,7 +59,7 @@ def bound_of(a_type, b_type, precision, k):
         return 0.0
     if "fp64" in types:
         return 2 * (k + 1) * ROUNDOFF["fp64"]
-    if max(WIDTHS[type] for type in types) == 32 or types == {"fp16", "bf16"}:
+    if max(BITS_OF_TYPE[type] for type in types) == 32 or types == {"fp16", "bf16"}:
         return dot_bound(LEVELS[precision].promise if precision in LEVELS else DOT_SCHEMES[precision], k)
     return dot_bound(FP16X1, k, exact_operands=True)
 

@@ -46,14 +46,14 @@ class Rules(policy.Rules):
     def limit(self):
         return self.hard
 
-    def obstacle(self, gpu):
+    def why_level_declines(self, gpu):
         return self.soft
 
     def plans(self, scheme, gpu, named):
         own = [each for each in self.candidates if each.gluon and gpu.target.warpgroups]
         return own or [each for each in self.candidates if not each.gluon]
 
-    def flaw(self, plan, named):
+    def why_unusable(self, plan, named):
         return plan.flaw
 
     def time(self, plan, gpu):

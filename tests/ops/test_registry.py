@@ -51,7 +51,7 @@ class Trace(base.Call):
     def run(self, route):
         return self.x.diagonal().double().sum().float()
 
-    def theirs(self):
+    def run_pytorch(self):
         return self.x.diagonal().sum()
 
     def judge(self, quick):
@@ -73,7 +73,7 @@ X = torch.tensor([2.0**24, 1, 1, -(2.0**24)]).diag()
 @pytest.fixture(autouse=True)
 def _listed():
     contenders = [
-        base.Contender("PyTorch float32", lambda x: Trace(x).theirs),
+        base.Contender("PyTorch float32", lambda x: Trace(x).run_pytorch),
         base.Contender("dotwise", lambda x: partial(Trace(x).run, None)),
     ]
     suites = {"traces": lambda: [base.Case("four", lambda device: (X,))]}

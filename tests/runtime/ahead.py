@@ -8,14 +8,14 @@ from dataclasses import replace
 
 from dotwise.hardware import devices, toolchain
 from dotwise.ops.gemm.launches import Job
-from dotwise.ops.gemm.plan import FMA
+from dotwise.ops.gemm.plan import FMA_PLAN
 from dotwise.ops.gemm.problem import describe
 from dotwise.runtime import compiling, compiling_ahead
 from dotwise.runtime.shapes import Strided
 
 if __name__ == "__main__":
     problem = describe(Strided((64, 1024), (1024, 1)), Strided((1024, 64), (64, 1)))
-    first, later = Job(problem, replace(FMA, slices=2), (64, 64)).launches().steps
+    first, later = Job(problem, replace(FMA_PLAN, slices=2), (64, 64)).launches().steps
     devices.describe_gpu = lambda _: devices.usual_card("sm_90")
     compiling_ahead.count_cores = lambda: 2
     if sys.argv[1:] == ["broken"]:

@@ -10,7 +10,7 @@ import torch
 
 from dotwise.hardware import devices
 from dotwise.ops.attention import launches as attention
-from dotwise.ops.attention.layout import describe
+from dotwise.ops.attention.layout import describe_layout
 from dotwise.ops.attention.operands import Operands, Saved, result_layouts
 from dotwise.ops.attention.route import Request
 from dotwise.ops.conv import launches as conv
@@ -67,7 +67,7 @@ def attentions(draw):
             )
             for each, more in ((route, None), (route.back(False), saved)):
                 problem, layouts = each.request.problem, tuple(result_layouts(x, more, True))
-                layout = describe(problem, [*inputs, *(more or ())[:3]], True)
+                layout = describe_layout(problem, [*inputs, *(more or ())[:3]], True)
                 yield attention.Job(problem, layout, each.plan, None, layouts)
 
 

@@ -26,7 +26,7 @@ def launch(name, work=bool, front_end=bool):
     """It compiles to its name and the target's. Without a `front_end`, it is found in Triton's cache."""
 
     def compile(target, around):
-        with fallback.building(name):
+        with fallback.as_kernel_error(name):
             if front_end:
                 with around():
                     front_end()

@@ -40,7 +40,7 @@ def breaking(monkeypatch):
             for step in launches.steps:
                 if step.name.startswith(names):
                     attempts.append(step.name)
-                    with fallback.building(step.name):
+                    with fallback.as_kernel_error(step.name):
                         raise OSError("no C compiler")
             build(pipeline, launches, device)
 
@@ -195,7 +195,7 @@ def test_in_strict_mode_that_raises_too(operands, short_of_memory):
 def test_no_memory_to_load_a_kernel_into_is_no_fault_of_the_kernels():
     with (
         pytest.raises(torch.OutOfMemoryError, match="a kernel could not be loaded"),
-        fallback.building("a kernel"),
+        fallback.as_kernel_error("a kernel"),
     ):
         raise RuntimeError("Triton Error [CUDA]: out of memory")
 

@@ -10,7 +10,7 @@ from hypothesis.extra.numpy import arrays
 from dotwise import emulate
 from dotwise.emulate.operands import read_operands
 from dotwise.emulate.product import as_host
-from dotwise.emulate.targets import MODELLED
+from dotwise.emulate.targets import MODELLED_TARGETS
 from dotwise.numerics.schemes import SCHEMES
 from dotwise.testing import assert_matmul_close, error_bound
 from tests.support import INF, LARGEST, assert_within_hosts_bound
@@ -21,7 +21,9 @@ MODES = [*((name, torch.float32) for name in SCHEMES), ("ieee", torch.float16), 
 
 def targets(precision):
     return [
-        name for name in UNITS if not precision.startswith("fp16") or MODELLED[name].runs(SCHEMES[precision])
+        name
+        for name in UNITS
+        if not precision.startswith("fp16") or MODELLED_TARGETS[name].runs(SCHEMES[precision])
     ]
 
 
@@ -68,7 +70,7 @@ def test_no_emulated_scheme_exceeds_its_bound(precision, dtype, drawn):
 @given(operands())
 def test_matmul_stays_within_its_bound_on_every_tensor_core(precision, drawn):
     a, b, scheme = *drawn[:2], SCHEMES[precision]
-    for target in (each for each in map(MODELLED.get, UNITS) if each.runs(scheme)):
+    for target in (each for each in map(MODELLED_TARGETS.get, UNITS) if each.runs(scheme)):
         actual = torch.from_numpy(as_host(read_operands(a, b, None, scheme), target, scheme)[0])
         assert_within_hosts_bound(actual, a, b, precision, may_overflow=precision == "ieee")
 

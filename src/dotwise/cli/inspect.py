@@ -48,8 +48,8 @@ def main(given: Namespace) -> int:
 
     program, module, arguments, warps = given.program, given.module, given.arguments, given.warps
     checks, targets = [name for each in given.fail_on for name in _split(each)], _read_targets(given.target)
-    if unknown := [name for name in checks if name not in report.CHECKS]:
-        wrong_call(f"unknown check {unknown[0]!r} for --fail-on; use {', '.join(report.CHECKS)}")
+    if unknown := [name for name in checks if name not in report.FAIL_ON_CHECKS]:
+        wrong_call(f"unknown check {unknown[0]!r} for --fail-on; use {', '.join(report.FAIL_ON_CHECKS)}")
 
     found: list[Record]
     if kernel := None if module else _KERNEL.fullmatch(program):

@@ -4,6 +4,7 @@ An `Outcome` holds one file's findings, notes and errors.
 """
 
 import os
+import sys
 from argparse import Namespace
 from importlib.util import find_spec
 
@@ -12,6 +13,7 @@ from dotwise.tools.lint.checking import Options, Outcome, check_files
 from dotwise.tools.lint.files import Finder
 from dotwise.tools.lint.output import FORMATS, report
 from dotwise.tools.lint.source import SourceError
+from dotwise.tools.text import one_safe_line
 
 _CHANGES = {
     "fix-findings": 'state a precision in the calls that are reported, by default "ieee", and keep tl.dot',
@@ -78,6 +80,8 @@ def main(given: Namespace) -> int:
         jobs = [(path, given.strict or finder.is_strict(path)) for path in files]
     except ValueError as error:
         wrong_call(str(error))
+    if finder.git_failure:
+        print(one_safe_line(f"warning: {finder.git_failure}, so they are checked too"), file=sys.stderr)
     options = Options(change, given.diff, given.precision)
     outcomes = check_files(jobs)
     if change:

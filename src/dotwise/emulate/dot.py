@@ -10,8 +10,8 @@ from functools import partial
 
 import numpy as np
 
-from dotwise.emulate.numbers import Array, fma, piece, round_to
-from dotwise.emulate.units import accumulate, chain
+from dotwise.emulate.numbers import Array, fma, nth_piece, round_to
+from dotwise.emulate.units import accumulate, fma_chain
 from dotwise.hardware import Target
 from dotwise.hardware.dot_plan import DotPlan
 from dotwise.numerics.schemes import FP32, TILE_PRODUCT_LIMIT, TILE_SCALE, TILE_VALUE_LIMIT, Format
@@ -27,21 +27,21 @@ def dot(target: Target, plan: DotPlan, format: Format, a: Array, b: Array, c: Ar
     unit, scheme = target.modelled_unit or CAUTIOUS, plan.scheme
     if format != FP32:
         has_it = (unit is target.modelled_unit and format in unit.formats) or target.multiplies(format.name)
-        return accumulate(unit, format, a, b, c) if has_it else chain(a, b, c)
+        return accumulate(unit, format, a, b, c) if has_it else fma_chain(a, b, c)
     if scheme is None or not scheme.pieces:
-        return chain(a, b, c)
+        return fma_chain(a, b, c)
 
     by_hand = plan.cut is not None
     if plan.mode is None:
-        x, y = (round_to(piece(each, scheme, 0, True), scheme.format, "truncate") for each in (a, b))
-        return chain(x, y, c)
+        x, y = (round_to(nth_piece(each, scheme, 0, True), scheme.format, "truncate") for each in (a, b))
+        return fma_chain(x, y, c)
     if scheme.name == "tf32" and target.tf32_rounding != "truncate":
         scheme = replace(scheme, roundings=(target.tf32_rounding,))
     if plan.guarded:
         a, b = a * np.float32(TILE_SCALE), b * np.float32(TILE_SCALE)
 
     def add(i: int, j: int, total: Array) -> Array:
-        cuts = (partial(piece, scheme=scheme, index=index, by_hand=by_hand) for index in (i, j))
+        cuts = (partial(nth_piece, scheme=scheme, index=index, by_hand=by_hand) for index in (i, j))
         return accumulate(unit, scheme.format, a, b, total, *cuts)
 
     if not scheme.corrections:

@@ -1,8 +1,8 @@
 """Make Triton's interpreter compute every dot as a GPU would.
 
-`chain` sums by FMA, and `accumulate` as a tensor core does. To raise a dot is to give it float32's accuracy
-in place of TF32's. A scheme's `corrections` are its products with a low piece. A target `splits` if Triton
-carries out its split precisions, and does not just multiply in float32.
+`fma_chain` sums by FMA, and `accumulate` as a tensor core does. To raise a dot is to give it float32's
+accuracy in place of TF32's. A scheme's `corrections` are its products with a low piece. A target `splits` if
+Triton carries out its split precisions, and does not just multiply in float32.
 """
 
 import warnings
@@ -20,7 +20,7 @@ from triton.runtime.interpreter import TensorHandle, interpreter_builder
 
 from dotwise.emulate.dot import dot
 from dotwise.emulate.numbers import Array, fma, round_to
-from dotwise.emulate.units import accumulate, chain
+from dotwise.emulate.units import accumulate, fma_chain
 from dotwise.hardware import Dot, Target, devices, toolchain
 from dotwise.hardware.dot_plan import plan_float32
 from dotwise.language import intercept
@@ -112,7 +112,7 @@ def _multiply(target: Target, type: str, precision: str, a: Array, b: Array, sta
     tile = Dot(a.shape[1], b.shape[1], a.shape[2])
     has_instruction = target.instruction_for(multiplied, tile, toolchain.table_version()) is not None
     if not (target.splits if scheme.corrections else has_instruction):
-        return chain(a, b, start.astype(np.float32))
+        return fma_chain(a, b, start.astype(np.float32))
     if start.dtype == np.float16 and unit and unit.adding == "truncating":
         return accumulate(unit, FP16, a, b, start)
     return dot(target, plan_float32(target, scheme, tile), _FORMATS[type], a, b, start.astype(np.float32))

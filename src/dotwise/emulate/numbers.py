@@ -22,7 +22,7 @@ def round_to(x: Array, format: Format, rounding: Rounding) -> Array:
     return np.where(np.isnan(x), np.float32("nan"), rounded)
 
 
-def piece(x: Array, scheme: Scheme, index: int, by_hand: bool = False) -> Array:
+def nth_piece(x: Array, scheme: Scheme, index: int, by_hand: bool = False) -> Array:
     """Return one of a scheme's pieces. The last keeps its low bits if the tensor core is left to truncate it.
 
     Where `tl_dot` cuts `by_hand`, it truncates a value that would round to Inf. Triton does not, and its

@@ -18,7 +18,7 @@ from dotwise.emulate.dot import could_overflow, dot
 from dotwise.emulate.numbers import Array
 from dotwise.emulate.operands import Operands, Values, read_operands
 from dotwise.emulate.targets import find_modelled
-from dotwise.emulate.units import panels
+from dotwise.emulate.units import k_panels
 from dotwise.hardware import Dot, Target, toolchain
 from dotwise.hardware.dot_plan import DotPlan, plan_dot, plan_float32
 from dotwise.numerics.schemes import IEEE, SCHEMES, Level, Scheme, lookup
@@ -88,12 +88,12 @@ def as_dot(operands: Operands, target: Target, scheme: Scheme, block_k: int | No
 def as_planned(operands: Operands, target: Target, plan: DotPlan, block_k: int | None) -> Array:
     """Return the bits of a loop of dots by that plan, whose guard sees all rows and columns of a block."""
     depth, exact = block_k or max(operands.k, 1), plan_float32(target, IEEE, plan.dot)
-    blocks = zip(*(panels(x.cpu().numpy(), depth) for x in (operands.a, operands.b.mT)), strict=True)
+    blocks = zip(*(k_panels(x.cpu().numpy(), depth) for x in (operands.a, operands.b.mT)), strict=True)
     plans = [exact if plan.guarded and could_overflow(*each) else plan for each in blocks]
 
     def loop(a: Array, b: Array, c: Array | None) -> tuple[Array]:
         total = np.zeros((*a.shape[:2], b.shape[1]), np.float32) if c is None else c
-        for each, x, y in zip(plans, panels(a, depth), panels(b, depth), strict=True):
+        for each, x, y in zip(plans, k_panels(a, depth), k_panels(b, depth), strict=True):
             total = dot(target, each, operands.format, x, y, total)
         return (total,)
 

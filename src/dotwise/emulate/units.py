@@ -35,7 +35,7 @@ from dotwise.emulate.numbers import NO_EXPONENT, Array, exponents, flush, fma, p
 from dotwise.numerics.schemes import FP16, FP32, TF32, Format
 from dotwise.numerics.units import Unit
 
-PANEL = 128
+PANEL_K = 128
 """Operands are cut and widened this many values of K at a time, so that memory does not grow with K."""
 
 Cut = Callable[[Array], Array]
@@ -49,12 +49,12 @@ class Factors(NamedTuple):
     exponents: Array
 
 
-def panels(x: Array, depth: int = PANEL) -> Iterator[Array]:
+def k_panels(x: Array, depth: int = PANEL_K) -> Iterator[Array]:
     """Yield an operand in blocks of K."""
     return (x[..., k : k + depth] for k in range(0, x.shape[-1], depth))
 
 
-def chain(a: Array, b: Array, total: Array) -> Array:
+def fma_chain(a: Array, b: Array, total: Array) -> Array:
     """Return total + a @ b.T, by fused multiply-adds along K."""
     for k in range(a.shape[-1]):
         total = fma(a[:, :, None, k], b[:, None, :, k], total)
@@ -75,7 +75,7 @@ def accumulate(
     A float16 total makes a truncating tensor core sum in float16.
     """
     width, step = unit.step(format) // unit.groups, _STEPS[unit.adding]
-    for rows, columns in zip(panels(a), panels(b), strict=True):
+    for rows, columns in zip(k_panels(a), k_panels(b), strict=True):
         x, y = (
             _factors(cut_a(rows), unit, format, width, -1),
             _factors(cut_b(columns), unit, format, width, -2),
@@ -131,7 +131,7 @@ def _flooring(unit: Unit, a: Factors, b: Factors, c: Array) -> Array:
 
 
 def _floor(x: Array, places: Array) -> Array:
-    """Round down to so many binary places after the point."""
+    """Round down to the given number of binary places after the point."""
     scale = power_of_two(places)
     return np.floor(x * scale) / scale
 

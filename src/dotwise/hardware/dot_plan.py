@@ -14,7 +14,7 @@ from functools import partial
 
 from dotwise.hardware import Dot, Instruction, Shape, Target, Version
 from dotwise.hardware.dot_cost import Cost, estimate
-from dotwise.hardware.facts import WIDTHS
+from dotwise.hardware.facts import BITS_OF_TYPE
 from dotwise.numerics.bounds import dot_bound, relative_bound
 from dotwise.numerics.schemes import (
     BF16,
@@ -37,7 +37,11 @@ SUM_TYPES = {"int8": "int32", "fp64": "fp64"}
 
 FMA_LIMITS = {
     **{"ieee": (8, 128), "tf32": (8, 32), "tf32rn": (2, 8)},
-    **{type: {64: (8, 32), 16: (2, 16), 8: (4, 32)}[bits] for type, bits in WIDTHS.items() if bits != 32},
+    **{
+        type: {64: (8, 32), 16: (2, 16), 8: (4, 32)}[bits]
+        for type, bits in BITS_OF_TYPE.items()
+        if bits != 32
+    },
 }
 """The greatest K, and products for each thread, at which FMA beats a padded dot on an H100.
 
@@ -176,7 +180,7 @@ def step_up(target: Target, scheme: Scheme) -> Scheme:
     return IEEE
 
 
-def interpreted(plan: DotPlan, target: Target) -> DotPlan:
+def for_interpreter(plan: DotPlan, target: Target) -> DotPlan:
     """Return a plan with the same arithmetic for Triton's interpreter, which has only "ieee" and no
     bfloat16."""
     given = "fp32" if plan.given == "bf16" else plan.given

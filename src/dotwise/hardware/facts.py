@@ -11,7 +11,9 @@ Version = tuple[int, int]
 """A major and a minor version of Triton."""
 
 FLOAT8 = ("fp8e4nv", "fp8e5", "fp8e4b8", "fp8e5b16", "fp8e4b15")
-WIDTHS = {"fp64": 64, "fp32": 32, "tf32": 32, "fp16": 16, "bf16": 16, "int8": 8} | dict.fromkeys(FLOAT8, 8)
+BITS_OF_TYPE = {"fp64": 64, "fp32": 32, "tf32": 32, "fp16": 16, "bf16": 16, "int8": 8} | dict.fromkeys(
+    FLOAT8, 8
+)
 """Bits in memory of each type that a dot takes."""
 
 
@@ -215,7 +217,7 @@ class Target:
 
     def smallest_tile(self, type: str, triton: Version) -> Shape:
         """Return the least tile that `tl.dot` accepts for that type, under that Triton."""
-        limits = [each for each in self.smallest if each.bits == WIDTHS[type] and each.since <= triton]
+        limits = [each for each in self.smallest if each.bits == BITS_OF_TYPE[type] and each.since <= triton]
         return max(limits, key=lambda each: each.since).shape if limits else Shape(1, 1, 1)
 
     def past_faults(self, type: str, dot: Dot, triton: Version) -> Dot:

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from dotwise.hardware.facts import (
-    WIDTHS,
+    BITS_OF_TYPE,
     BlockLoad,
     Dot,
     Family,
@@ -48,7 +48,7 @@ _NO_TF32 = ("ieee", "bf16x3", "bf16x6")
 
 def _depth(type: str) -> int:
     """Return K for NVIDIA's and Intel's instructions, which take 32 bytes of a row."""
-    return 256 // WIDTHS[type]
+    return 256 // BITS_OF_TYPE[type]
 
 
 def _widening(instructions: tuple[Instruction, ...], *types: str) -> tuple[Instruction, ...]:
@@ -330,7 +330,7 @@ def _intel(name: str, cards: str, n: int) -> Target:
 
 
 def _block_loads(bits: int) -> tuple[BlockLoad, ...]:
-    """Return Intel's block loads for A, for B and for a transposed B, for a type of so many bits."""
+    """Return Intel's block loads for A, for B and for a transposed B, for a type of the given bits."""
     k = 256 // bits
     return (
         BlockLoad("A", False, bits, bits, 8, k),

@@ -13,8 +13,8 @@ from typing import Any
 import triton.language as tl
 
 from dotwise.hardware import TARGETS, Dot, Shape, Target, find_target, toolchain
-from dotwise.hardware.dot_plan import SUM_TYPES, DotPlan, interpreted, plan_dot
-from dotwise.hardware.facts import WIDTHS
+from dotwise.hardware.dot_plan import SUM_TYPES, DotPlan, for_interpreter, plan_dot
+from dotwise.hardware.facts import BITS_OF_TYPE
 from dotwise.numerics.schemes import DOT_PRECISIONS, SCHEMES, Level, Scheme
 
 _NAMES = ", ".join(f'"{name}"' for name in DOT_PRECISIONS)
@@ -63,7 +63,7 @@ def read_call(
         listener(operands.name, dot, precision.name, plan)
     if _semantic is not None:
         return tl.constexpr(Call(plan, operands, tl.dtype(plan.given), sums, result, False))
-    plan = plan if toolchain.imitation.emulated else interpreted(plan, target)
+    plan = plan if toolchain.imitation.emulated else for_interpreter(plan, target)
     return Call(plan, operands, tl.dtype(plan.given), sums, result, True)
 
 
@@ -130,13 +130,13 @@ def _common_type(a: tl.dtype, b: tl.dtype) -> tl.dtype:
 
     Two kinds of 8-bit float stay as they are, and give one of them.
     """
-    if a.name not in WIDTHS or b.name not in WIDTHS or a.is_int() != b.is_int():
+    if a.name not in BITS_OF_TYPE or b.name not in BITS_OF_TYPE or a.is_int() != b.is_int():
         raise TypeError(
             f"tl_dot takes two tiles of floats or two of int8, not {a} and {b}; convert with .to()"
         )
     if {a.name, b.name} == {"fp16", "bf16"}:
         return tl.float32
-    return max(a, b, key=lambda type: WIDTHS[type.name])
+    return max(a, b, key=lambda type: BITS_OF_TYPE[type.name])
 
 
 def _check_acc(acc: Any, shape: list[int], operands: tl.dtype, sums: tl.dtype) -> None:

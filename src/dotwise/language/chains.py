@@ -45,7 +45,7 @@ def wait_for_each_dot() -> None:
 
 
 @triton.jit
-def hide(x: tl.tensor, INTERPRETED: tl.constexpr) -> tl.tensor:
+def hide_from_compiler(x: tl.tensor, INTERPRETED: tl.constexpr) -> tl.tensor:
     """Return a dot's 32-bit sums unchanged, by a way that the compiler cannot see through."""
     if INTERPRETED:
         hidden = x * 1

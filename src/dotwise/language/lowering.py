@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from dotwise.language.call import read_call
-from dotwise.language.chains import hide, is_sum, mark_as_sum, wait_for_each_dot
+from dotwise.language.chains import hide_from_compiler, is_sum, mark_as_sum, wait_for_each_dot
 from dotwise.language.guard import (
     SCALE,
     UNSCALE,
@@ -20,7 +20,7 @@ from dotwise.language.guard import (
     multiply_term_by_term,
 )
 from dotwise.language.rounding import convert, round_bits, round_or_nan
-from dotwise.language.tiles import first_columns, halves, pad, resized
+from dotwise.language.tiles import column_halves, first_columns, pad, resized_shape
 
 
 @triton.jit
@@ -53,7 +53,7 @@ def lower(
 
     if CALL.plan.unchained and acc is None:
         # The compiler would fold `acc += tl_dot(...)` into the dot, and so make a chain.
-        total = hide(total, CALL.interpreted)
+        total = hide_from_compiler(total, CALL.interpreted)
     if CALL.plan.dot.n > N:
         total = first_columns(total, N)
     if CALL.result != CALL.sums:
@@ -78,7 +78,7 @@ def multiply(a: tl.tensor, b: tl.tensor, acc: tl.tensor, CALL: tl.constexpr) -> 
 @triton.jit
 def multiply_guarded(a: tl.tensor, b: tl.tensor, acc: tl.tensor, CALL: tl.constexpr) -> tl.tensor:
     """Multiply the scaled tiles on the tensor cores, or by FMA where they could overflow."""
-    total = tl.zeros(resized(a.shape, -1, b.shape[-1]), tl.float32) if acc is None else acc
+    total = tl.zeros(resized_shape(a.shape, -1, b.shape[-1]), tl.float32) if acc is None else acc
     is_huge = could_overflow(a, b)
     if is_huge:
         total = multiply_term_by_term(a, b, total)
@@ -122,7 +122,7 @@ def multiply_pieces(a: tl.tuple, b: tl.tuple, acc: tl.tensor, CALL: tl.constexpr
     if COUNT == 0:
         total = tl.dot(a[0], b[0], acc, CALL.plan.mode)
     else:
-        total = tl.zeros(resized(a[0].shape, -1, b[0].shape[-1]), tl.float32)
+        total = tl.zeros(resized_shape(a[0].shape, -1, b[0].shape[-1]), tl.float32)
         for index in tl.static_range(COUNT):
             x, y = a[CALL.plan.cut.corrections[index][0]], b[CALL.plan.cut.corrections[index][1]]
             total = tl.dot(x, y, total, CALL.plan.mode)
@@ -151,7 +151,7 @@ def multiply_by_fma(a: tl.tensor, b: tl.tensor, acc: tl.tensor, CALL: tl.constex
     a, b = convert(a, CALL.sums, CALL.interpreted), convert(b, CALL.sums, CALL.interpreted)
     if CALL.plan.cut is not None:
         a, b = cut(a, CALL)[0], cut(b, CALL)[0]
-    start = tl.zeros(resized(a.shape, -1, b.shape[-1]), CALL.sums) if acc is None else acc
+    start = tl.zeros(resized_shape(a.shape, -1, b.shape[-1]), CALL.sums) if acc is None else acc
     return chain(a, tl.trans(b), start)
 
 
@@ -159,7 +159,7 @@ def multiply_by_fma(a: tl.tensor, b: tl.tensor, acc: tl.tensor, CALL: tl.constex
 def chain(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     """Return total + a @ b.T, by fused multiply-adds in the order of K."""
     if a.shape[-1] > 1:
-        x, y = halves(a), halves(b)
+        x, y = column_halves(a), column_halves(b)
         total = chain(x[1], y[1], chain(x[0], y[0], total))
     elif total.dtype.is_int():
         total += a * tl.trans(b)

@@ -7,6 +7,8 @@ from dotwise.numerics import schemes
 
 FP32_BITS = tl.constexpr(schemes.FP32.bits)
 BF16_BITS = tl.constexpr(schemes.BF16.bits)
+INFINITY_BITS = tl.constexpr(0x7F800000)
+"""The bits of Inf in float32. Those of every finite magnitude are less."""
 
 
 @triton.jit
@@ -17,7 +19,7 @@ def magnitude_bits(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def round_bits(x: tl.tensor, BITS: tl.constexpr, ROUNDING: tl.constexpr) -> tl.tensor:
-    """Return x with that many significant bits, still as float32. A NaN may come out as anything."""
+    """Return x with `BITS` significant bits, still as float32. A NaN may come out as anything."""
     SPARE: tl.constexpr = FP32_BITS - BITS
     HALF: tl.constexpr = tl.constexpr(1) << (SPARE - 1)
     bits = x.to(tl.int32, bitcast=True)
@@ -30,7 +32,7 @@ def round_bits(x: tl.tensor, BITS: tl.constexpr, ROUNDING: tl.constexpr) -> tl.t
 
 @triton.jit
 def round_or_nan(x: tl.tensor, BITS: tl.constexpr, ROUNDING: tl.constexpr) -> tl.tensor:
-    """Return x with that many significant bits, still as float32. A NaN stays a NaN."""
+    """Return x with `BITS` significant bits, still as float32. A NaN stays a NaN."""
     return tl.where(x == x, round_bits(x, BITS, ROUNDING), float("nan"))
 
 

@@ -13,7 +13,7 @@ from dotwise.numerics.bounds import U, dot_bound, splitting_bound
 from dotwise.numerics.schemes import FP16X1, FP16X3, Scheme
 from dotwise.numerics.units import Unit
 
-FUSED = {scheme.name: replace(scheme, lifted=False) for scheme in (FP16X3, FP16X1)}
+ATTENTION_SCHEMES = {scheme.name: replace(scheme, lifted=False) for scheme in (FP16X3, FP16X1)}
 """The schemes that attention has, as its kernels cut them. Registers hold no second sum for lifted pieces."""
 
 LONGEST_BLOCK = 128
@@ -34,7 +34,7 @@ LSE_ROUNDING = 2.0**-21
 A backward pass that finds a larger gap to its own total has been given only some of that row's keys.
 """
 
-MIXERS = (0x9E3779B97F4A7C15 - 2**64, 0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
+SPLITMIX64_FACTORS = (0x9E3779B97F4A7C15 - 2**64, 0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
 """The three factors of SplitMix64, as signed numbers. It turns a seed and a token into a code for dropout."""
 
 

@@ -9,14 +9,14 @@ that its pieces lose bits, which costs a scaled sum at most the scheme's `loss`.
 elements that faint values may have spoiled.
 
 A `Unit` is the model of one kind of tensor core, in which an addend keeps `fraction_bits` below a step's
-largest exponent. `REACHED` lists the units that Triton's kernels reach, and `IDLE` those that only the
-vendor's libraries use.
+largest exponent. `TRITON_UNITS` lists the units that Triton's kernels reach, and `VENDOR_ONLY_UNITS` those
+that only the vendor's libraries use.
 """
 
 from math import ceil
 
 from dotwise.numerics.schemes import FP32, GUARD_SHARE, GUARD_TERMS, ROW_TOP, Format, Scheme
-from dotwise.numerics.units import IDLE, REACHED, Unit
+from dotwise.numerics.units import TRITON_UNITS, VENDOR_ONLY_UNITS, Unit
 
 U = 2.0**-FP32.bits
 """Float32's unit roundoff."""
@@ -30,7 +30,7 @@ def relative_bound(scheme: Scheme, k: int, unit: Unit | None = None) -> float:
     if not scheme.pieces or k == 0:
         return k * U
     if unit is None:
-        return max(relative_bound(scheme, k, each) for each in REACHED)
+        return max(relative_bound(scheme, k, each) for each in TRITON_UNITS)
 
     splitting, adding, growth = _parts(scheme, k, unit, scheme.steps)
     # A faint value's pieces may be out of proportion to it, and are added up like the others.
@@ -47,7 +47,7 @@ def dot_bound(scheme: Scheme, k: int, unit: Unit | None = None, exact_operands: 
     if not scheme.pieces:
         return (1 + k * U) * (1 + U) - 1
     if unit is None:
-        return max(dot_bound(scheme, k, each, exact_operands) for each in REACHED)
+        return max(dot_bound(scheme, k, each, exact_operands) for each in TRITON_UNITS)
     splitting, adding, _ = _parts(scheme, k, unit, None)
     return adding if exact_operands else splitting + adding
 
@@ -64,7 +64,7 @@ def underflow_bound(k: int) -> float:
 
 def units_for(format: Format) -> set[Unit]:
     """Return every kind of tensor core that may get values of that format, from any library."""
-    return {*REACHED, *(unit for unit in IDLE if format in unit.formats)}
+    return {*TRITON_UNITS, *(unit for unit in VENDOR_ONLY_UNITS if format in unit.formats)}
 
 
 def step_bound(unit: Unit, format: Format) -> float:
@@ -72,7 +72,7 @@ def step_bound(unit: Unit, format: Format) -> float:
     return (unit.step(format) + 1) * 2.0**-unit.fraction_bits + 2 * U
 
 
-def shrinkage(scheme: Scheme, depth: int, unit: Unit) -> float:
+def truncation_share(scheme: Scheme, depth: int, unit: Unit) -> float:
     """Return the share of a sum that is given back for truncation, in blocks of `depth` terms.
 
     Sums of mixed signs lose 0.37u for each step on Hopper and 0.27u on Ampere, and sparse ones less.

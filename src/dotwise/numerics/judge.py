@@ -57,7 +57,7 @@ class Judge:
         if not kept.any():
             return None
         actual, exact = actual[kept], self.exact[kept]
-        error = distance(actual, exact)
+        error = element_errors(actual, exact)
         shares = torch.where(error == 0, 0, error / (allowed[kept] + rounding_of(actual)))
         return Errors(normwise([actual], [exact]), shares.max().item())
 
@@ -67,7 +67,7 @@ class Judge:
         return (terms / self.exact[self.comparable].norm().clamp(min=torch.finfo(terms.dtype).tiny)).item()
 
 
-def widened(x: Tensor) -> Tensor:
+def as_float64(x: Tensor) -> Tensor:
     """Return the tensor in float64, or in complex128."""
     return x.to(torch.promote_types(x.dtype, torch.float64))
 
@@ -77,7 +77,7 @@ def same_values(x: Tensor, y: Tensor) -> Tensor:
     return (x == y) | (x.isnan() & y.isnan())
 
 
-def distance(actual: Tensor, exact: Tensor) -> Tensor:
+def element_errors(actual: Tensor, exact: Tensor) -> Tensor:
     """Return each element's error.
 
     Inf and NaN err by 0 where both tensors have them, and otherwise by Inf.
@@ -87,7 +87,7 @@ def distance(actual: Tensor, exact: Tensor) -> Tensor:
 
 def normwise(actual: Sequence[Tensor], exact: Sequence[Tensor]) -> float:
     """Return ‖actual - exact‖ / ‖exact‖, over all of these tensors together."""
-    error = torch.stack([distance(x, y).norm() for x, y in zip(actual, exact, strict=True)]).norm()
+    error = torch.stack([element_errors(x, y).norm() for x, y in zip(actual, exact, strict=True)]).norm()
     size = torch.stack([y.norm() for y in exact]).norm()
     return (error / size.clamp(min=torch.finfo(size.dtype).tiny)).item()
 

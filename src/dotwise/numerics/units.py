@@ -53,7 +53,7 @@ CAUTIOUS = replace(AMPERE, evidence="unknown")
 """The model that stands in for a tensor core which nobody has described."""
 CDNA4 = replace(CAUTIOUS, formats=(FP16, BF16))
 
-REACHED = (AMPERE, HOPPER, CDNA2, CDNA3, CAUTIOUS, CDNA4)
+TRITON_UNITS = (AMPERE, HOPPER, CDNA2, CDNA3, CAUTIOUS, CDNA4)
 """The tensor cores that Triton's kernels reach. A bound that names none holds on all of them."""
-IDLE = (VOLTA,)
+VENDOR_ONLY_UNITS = (VOLTA,)
 """The tensor cores that only the vendor's libraries use."""

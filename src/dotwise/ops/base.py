@@ -1,8 +1,8 @@
 """What an operator gives, so that the drop-in, the report, `explain` and `dotwise bench` can serve it.
 
-A call is routed, and then run by `follow`. If a kernel fails, it is barred from all routes, and the call is
-routed again. A route to our kernels ends in a pipeline: a plan's compiled kernels with the sizes of one
-shape. A shortcut launches a repeated call with no further checks.
+A call is routed, and then run by `follow_route`. If a kernel fails, it is barred from all routes, and the
+call is routed again. A route to our kernels ends in a pipeline: a plan's compiled kernels with the sizes of
+one shape. A shortcut launches a repeated call with no further checks.
 
 A watcher, such as the report, is shown each call that the drop-in sees. A target is `fast_reduced` if PyTorch
 counts it as having TF32.
@@ -29,11 +29,11 @@ from dotwise.runtime.settings import setting_in_force
 
 _Route = TypeVar("_Route", bound="Route")
 
-Yardstick = Literal["theirs", "model"] | None
+ErrorBaseline = Literal["pytorch", "model"] | None
 """The source of float32's usual error: PyTorch's result, or a model of it where PyTorch would use TF32."""
 
-RETRIED = (torch.OutOfMemoryError, fallback.KernelError)
-"""After one of these errors from a shortcut, nothing has been written, and the call goes through `follow`."""
+RETRIED_ERRORS = (torch.OutOfMemoryError, fallback.KernelError)
+"""A shortcut that raises one of these has written nothing, so the call goes through `follow_route`."""
 
 
 @dataclass(eq=False)
@@ -76,9 +76,9 @@ class Forecast(NamedTuple):
     reason: str
     host: float
     """What the drop-in adds to the host's time."""
-    ours: float
+    dotwise_seconds: float
     """The seconds under the drop-in."""
-    theirs: float
+    pytorch_seconds: float
     """PyTorch's seconds under the program's own flags."""
     float32: float
     """PyTorch's seconds with its flags for TF32 all off."""
@@ -100,7 +100,7 @@ class Call(ABC, Generic[_Route]):
 
     sizes: str
     """The magnitudes that the call's bound is relative to, as `explain` prints them."""
-    delegates = False
+    makes_inner_calls = False
     """Whether PyTorch's kernel makes further calls that the drop-in sees, which the report counts instead."""
     new_shape_host = 400e-6
     """The host's seconds for the first routed call of a shape."""
@@ -121,7 +121,7 @@ class Call(ABC, Generic[_Route]):
         """Return the two operands of a plain product, and nothing for any other call."""
         return ()
 
-    def obstacle(self) -> str | None:
+    def why_declined(self) -> str | None:
         """Return why the call is PyTorch's at any precision, or None. PyTorch then raises its own errors."""
         return None
 
@@ -143,7 +143,7 @@ class Call(ABC, Generic[_Route]):
         """
         return None
 
-    def rehearse(self, route: _Route) -> Any:
+    def run_out_of_place(self, route: _Route) -> Any:
         """Run the same kernels as `run`, with no argument changed."""
         return self.run(route)
 
@@ -157,12 +157,12 @@ class Call(ABC, Generic[_Route]):
         return None
 
     @abstractmethod
-    def theirs(self) -> Any:
+    def run_pytorch(self) -> Any:
         """Return what PyTorch's kernel gives in place of `run`, with no argument changed."""
 
     def baseline(self) -> Callable[[], Any]:
         """Return the function that is timed in place of `run`. Whatever it needs first is done here."""
-        return self.theirs
+        return self.run_pytorch
 
     @abstractmethod
     def judge(self, quick: bool) -> Judging:
@@ -175,9 +175,9 @@ class Call(ABC, Generic[_Route]):
     def bound(self, route: _Route) -> Relative | None:
         """Return each element's greatest error as the judge takes it, or None if nothing is promised."""
 
-    def yardstick(self, route: _Route) -> Yardstick:
+    def error_baseline(self, route: _Route) -> ErrorBaseline:
         """Return the baseline error that `--check` compares this call's with, or None if there is none."""
-        return "theirs"
+        return "pytorch"
 
     @abstractmethod
     def route_on(self, precision: str | None, gpu: Gpu) -> _Route | None:
@@ -206,7 +206,7 @@ class Call(ABC, Generic[_Route]):
             route.scheme, why, max(host, HANDING_BACK), ours, theirs, float32, tf32, route.coarse()
         )
 
-    def floor(self, route: _Route) -> float | None:
+    def least_seconds(self, route: _Route) -> float | None:
         """Return the least seconds that our kernels could take at the hardware table's rates, if it has
         any."""
         return None
@@ -266,7 +266,7 @@ class Offer(NamedTuple):
     precision: str | None
     reason: str | None
     """The reason why the call must stay PyTorch's, or None."""
-    theirs: Callable[[], Any]
+    run_pytorch: Callable[[], Any]
     """A function that runs PyTorch's steps, whose calls the drop-in sees in their turn."""
     note: Callable[[Counted], None] | None
     """A function that adds a row to a watcher's report, or None without a watcher.
@@ -361,7 +361,7 @@ class Operator:
     """A function of the launches that idle cores compile at once when the kernel cache is empty."""
 
 
-def follow(route: _Route, run: Callable[..., Any], *arguments: Any) -> tuple[_Route, Any]:
+def follow_route(route: _Route, run: Callable[..., Any], *arguments: Any) -> tuple[_Route, Any]:
     """Call `run(route, *arguments)`. Return the route that succeeded, and the result or None if it is
     PyTorch's.
 

@@ -29,8 +29,8 @@ def prepare_for_dtensor() -> bool:
     return True
 
 
-def knows(x: Tensor) -> bool:
+def is_known_subclass(x: Tensor) -> bool:
     """Return whether this is a tensor subclass that the operators work on."""
     if prepare_for_dtensor() and isinstance(x, sys.modules["torch.distributed.tensor"].DTensor):
         return True
-    return isinstance(x, tracers.TRACED)
+    return isinstance(x, tracers.TRACING_SUBCLASSES)

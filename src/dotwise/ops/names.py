@@ -16,14 +16,14 @@ FOLDERS = {
 NAMES = (*FOLDERS, "kernels")
 """The names for `ops=`. The last is for the dots in other libraries' Triton kernels."""
 
-OTHERS = "others"
+OTHER_OPERATORS = "others"
 """The name of the record that lists further operators for a watcher."""
 
 CUBLAS, CUDNN_CONVOLUTION, CUDNN_RECURRENT = "cuBLAS", "cuDNN's convolution", "cuDNN's recurrent layer"
 FLEX_ATTENTION, BARE_DOT, TL_DOT, DOTWISE = "FlexAttention", "tl.dot", "tl_dot", "a coarse scheme"
 """What a report may find to be coarser than float32."""
 
-UNASKED = "PyTorch allows it TF32 by default"
+TF32_BY_DEFAULT = "PyTorch allows it TF32 by default"
 """These words end the reason of a route that has TF32's error though the program has not asked for it."""
 
 

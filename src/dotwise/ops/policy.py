@@ -25,13 +25,13 @@ from dotwise.runtime.fallback import cache_routes
 from dotwise.runtime.machine import Machine
 
 MARGIN = 1.05
-"""PyTorch's kernel must be estimated to take so many times as long as ours. It wins a close call."""
+"""PyTorch's kernel must be estimated to take this many times as long as ours. It wins a close call."""
 
 SIGNIFICANT_BITS = 5
 
 OUT_OF_MEMORY = "the pieces did not fit in memory"
 TOO_LARGE = "it is too large for the kernels"
-INDICES = 2**31 - 2**16
+INDEX_LIMIT = 2**31 - 2**16
 """The most that a kernel's 32-bit indices may count, with room for the end of a tile."""
 TOO_SMALL = "PyTorch is done before our kernels would be launched"
 
@@ -62,7 +62,7 @@ class Rules(ABC):
         """Return why the kernels cannot take it at any precision, or None."""
         return None
 
-    def obstacle(self, gpu: Gpu) -> str | None:
+    def why_level_declines(self, gpu: Gpu) -> str | None:
         """Return why a level must not use the kernels, though a named scheme may, or None."""
         return None
 
@@ -70,7 +70,7 @@ class Rules(ABC):
     def plans(self, scheme: Scheme, gpu: Gpu, named: bool) -> Iterable[Any]:
         """List the candidates. Each has `kernels`, the names of all that it may launch."""
 
-    def flaw(self, plan: Any, named: bool) -> str | None:
+    def why_unusable(self, plan: Any, named: bool) -> str | None:
         """Return why that candidate cannot be used after all, or None."""
         return None
 
@@ -124,7 +124,7 @@ class Choice(NamedTuple):
 
 
 def round_size(size: int, exact: int = 0, bits: int = SIGNIFICANT_BITS) -> int:
-    """Round a size over `exact` up to so many significant bits."""
+    """Round a size over `exact` up to the given number of significant bits."""
     if size <= exact or (spare := size.bit_length() - bits) <= 0:
         return size
     return -(-size >> spare) << spare
@@ -179,7 +179,7 @@ def _for_scheme(rules: Rules, scheme: Scheme, machine: Machine) -> Choice:
         return Choice(rules, "torch", limit)
     machine.check_runs(scheme)
     if machine.gpu is None:
-        return Choice(rules, "reference", f"the scheme was named, and {machine.obstacle}", scheme)
+        return Choice(rules, "reference", f"the scheme was named, and {machine.why_no_kernels}", scheme)
     plan, flaw, barred = _best(rules, scheme, machine, named=True)
     if plan is not None:
         return Choice(rules, "triton", f"the scheme was named{barred}", scheme, plan)
@@ -191,13 +191,15 @@ def _for_scheme(rules: Rules, scheme: Scheme, machine: Machine) -> Choice:
 def _refusal(rules: Rules, scheme: Scheme, machine: Machine, may_decline: bool) -> str | None:
     """Return why a level leaves this call to PyTorch whatever the estimates say, or None."""
     if (gpu := machine.gpu) is None:
-        return machine.obstacle
+        return machine.why_no_kernels
     if machine.short_of_memory:
         return OUT_OF_MEMORY
     if not (gpu.target.rates or (rules.falls_to_float64 and gpu.target.runs(scheme))):
         return f"the hardware table does not say that splitting pays on this {gpu.target.name} card"
     return (
-        rules.limit() or rules.obstacle(gpu) or (rules.why_small if rules.is_small and may_decline else None)
+        rules.limit()
+        or rules.why_level_declines(gpu)
+        or (rules.why_small if rules.is_small and may_decline else None)
     )
 
 
@@ -227,6 +229,6 @@ def _best(rules: Rules, scheme: Scheme, machine: Machine, named: bool) -> tuple[
     for plan in rank(rules, scheme, machine, named):
         if machine.failures and (failure := machine.barring(plan.kernels)):
             barred = barred or f"; {failure}"
-        elif not (flaw := rules.flaw(plan, named)):
+        elif not (flaw := rules.why_unusable(plan, named)):
             return plan, None, barred
     return None, flaw, barred

@@ -6,7 +6,7 @@ Such a problem is a probe, and its result is held against float64.
 import torch
 from torch import Tensor
 
-from dotwise.runtime.shapes import span
+from dotwise.runtime.shapes import element_span
 from dotwise.split.operand import NARROW_VECTOR
 
 
@@ -23,7 +23,7 @@ def packed_strides(sizes: tuple[int, ...], strides: tuple[int, ...]) -> tuple[in
     return tuple(packed)
 
 
-def draw(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+def draw_values(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
     """Draw a probe's values.
 
     In every other row they and their second pieces are positive, so a lost product shows.
@@ -33,12 +33,12 @@ def draw(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
     return values
 
 
-def stored(values: Tensor, strides: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+def stored_with_gaps(values: Tensor, strides: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     """Return memory with NaN in its gaps, and the tensor that lies in it.
 
     Of elements that share a place, one wins.
     """
-    length = span(values.shape, strides)
+    length = element_span(values.shape, strides)
     memory = values.new_full((length,), torch.nan)
     memory[torch.arange(length, device="cpu").as_strided(values.shape, strides)] = values
     return memory, memory.as_strided(values.shape, strides)

@@ -1,8 +1,7 @@
 """The hooks around assigned modules, which let a 16-bit model take their float32 results.
 
 `Matching` is the mode that rounds such a result where a 16-bit operation would refuse it. A module counts as
-called if it has a `forward` of its own. A container such as `ModuleList` has none. `NARROW` holds the 16-bit
-dtypes.
+called if it has a `forward` of its own. A container such as `ModuleList` has none.
 """
 
 import sys
@@ -18,7 +17,7 @@ from dotwise.override.casts import Matching
 from dotwise.override.reach import is_called
 from dotwise.runtime import regions
 from dotwise.runtime.compat import dynamo, nn_modules
-from dotwise.runtime.dtypes import NARROW
+from dotwise.runtime.dtypes import FLOATS_OF_16_BITS
 
 PICKLE_VERSION = 1
 
@@ -31,7 +30,7 @@ def add_boundaries(model: nn.Module, assigned: set[nn.Module], undo: list[Callab
         for child in model.children():
             add_boundaries(child, assigned, undo)
         return
-    parts = _unassigned_parts(model, assigned, nn_modules.has_weights_of(model, NARROW, True))
+    parts = _unassigned_parts(model, assigned, nn_modules.has_weights_of(model, FLOATS_OF_16_BITS, True))
     for module in dict.fromkeys((model, *parts)):
         hooks = Boundary(suspends=module is not model)
         nn_modules.add_hooks(module, hooks.before, hooks.after, undo)

@@ -4,7 +4,7 @@ They lie above autograd, so each gradient is computed in float32 and rounded onc
 `torch.compile` traces them, and so knows every dtype.
 
 A dtype is called narrow if it has 16 bits. A watcher, such as the report, is shown each call that the drop-in
-sees. `NARROW` holds the 16-bit dtypes.
+sees.
 """
 
 from collections.abc import Callable, Iterable
@@ -20,7 +20,7 @@ from dotwise.ops.registry import OPERATORS
 from dotwise.override import hooks
 from dotwise.runtime import regions
 from dotwise.runtime.compat import dynamo, flags, function_modes, nodes, tracers
-from dotwise.runtime.dtypes import NARROW, UP_TO_FLOAT32
+from dotwise.runtime.dtypes import FLOATS_OF_16_BITS, UP_TO_FLOAT32
 
 AUTOCAST_DEVICES = ("cuda", "cpu", "xpu")
 
@@ -109,7 +109,7 @@ class Widening(Casting):
         if multiplies or (name in LAYERS and dtypes[:1] == [torch.float32]):
             options = options and {key: x for key, x in options.items() if key != "out_dtype"}
             arguments, options = self.cast(arguments, options, torch.float32)
-        elif any(each in NARROW for each in dtypes):
+        elif any(each in FLOATS_OF_16_BITS for each in dtypes):
             # Autocast stays on, since it can only raise these to float32.
             if dtype := _common_dtype(name, dtypes):
                 arguments, options = self.cast(arguments, options, dtype)
@@ -184,7 +184,7 @@ def _cast(given: Any, dtype: torch.dtype) -> Any:
 
 def _common_dtype(name: str, dtypes: list[torch.dtype]) -> torch.dtype | None:
     """Return the dtype that a call must be cast to, or None if PyTorch takes it as it is."""
-    narrow = [each for each in dtypes if each in NARROW]
+    narrow = [each for each in dtypes if each in FLOATS_OF_16_BITS]
     if name not in _MATCHED or not narrow or torch.float32 not in dtypes:
         return None
     if name in WRITES or name in IN_PLACE:
@@ -202,7 +202,7 @@ def _common_dtype(name: str, dtypes: list[torch.dtype]) -> torch.dtype | None:
 def check_traced(function: Any, arguments: tuple) -> None:
     """Raise for the products of an assigned module that `torch.compile` hides from `__torch_function__`."""
     _check_not_quantised(name := _name_of(function))
-    if name == "_grouped_mm" and arguments[0].dtype in NARROW:
+    if name == "_grouped_mm" and arguments[0].dtype in FLOATS_OF_16_BITS:
         raise TypeError(f"PyTorch cannot compile {name} in float32, as dotwise.assign needs; {_LEAVE_OUT}")
 
 
@@ -215,7 +215,7 @@ def _check_can_widen(name: str, arguments: tuple, options: dict[str, Any]) -> No
     """Raise for a product that cannot give a float32 result."""
     _check_not_quantised(name)
     written = arguments[0] if name in IN_PLACE else options.get("out") if name in PRODUCTS else None
-    if isinstance(written, Tensor) and written.dtype in NARROW:
+    if isinstance(written, Tensor) and written.dtype in FLOATS_OF_16_BITS:
         raise TypeError(
             f"dotwise.assign cannot give {name} a float32 result, since it writes into a tensor of "
             f"{written.dtype}; {_LEAVE_OUT}"

@@ -5,10 +5,9 @@ precision, with the operators that it covers. That comes from the drop-in, or fr
 module to which `assign` has given a precision. For a backward pass, `history` has recorded the forward pass's
 choice. `will_do` says whether PyTorch's own setting keeps a precision's promise.
 
-To `follow` a route is to run it, and to route the call again after an error in `RETRIED`, such as a failed
-kernel. A shortcut launches a repeated call with no further checks. A composite operator gets an `Offer`
-instead: its precision, and a way to run PyTorch's steps. A watcher, such as the report, is shown each call
-that the drop-in sees.
+`follow_route` runs a route, and routes the call again if a kernel fails or memory runs out. A shortcut
+launches a repeated call with no further checks. A composite operator gets an `Offer` instead: its precision,
+and a way to run PyTorch's steps. A watcher, such as the report, is shown each call that the drop-in sees.
 """
 
 import time
@@ -20,7 +19,17 @@ from typing import Any, Literal, Protocol, TypeVar
 import torch
 
 from dotwise.numerics.schemes import SCHEMES, level_of
-from dotwise.ops.base import RETRIED, Call, Composite, Counted, Offer, Operator, Route, Taken, follow
+from dotwise.ops.base import (
+    RETRIED_ERRORS,
+    Call,
+    Composite,
+    Counted,
+    Offer,
+    Operator,
+    Route,
+    Taken,
+    follow_route,
+)
 from dotwise.override.slots import Kernel, Slot, is_gone
 from dotwise.runtime import choices, fallback, history, regions
 from dotwise.runtime.bypass import past_the_drop_in, this_thread
@@ -64,13 +73,13 @@ class Watcher(Protocol):
     others: Operator
     """Further aten operators that it is to be shown, as `counted`."""
 
-    def left(self, call: Call, reason: str, theirs: Original) -> Any:
+    def left(self, call: Call, reason: str, pytorch_kernel: Original) -> Any:
         """Run a call that goes to PyTorch."""
 
-    def routed(self, call: Call, route: Route, theirs: Original) -> Any:
-        """Run a call that must `follow` the route, `on_our_own`. That may end at PyTorch's kernel."""
+    def routed(self, call: Call, route: Route, pytorch_kernel: Original) -> Any:
+        """Run a call that must `follow_route` the route, `on_our_own`. That may end at PyTorch's kernel."""
 
-    def counted(self, count: Callable[[Any], Counted], theirs: Original) -> Any:
+    def counted(self, count: Callable[[Any], Counted], pytorch_kernel: Original) -> Any:
         """Run a call that dotwise never takes. `count` describes it, given its result."""
 
 
@@ -134,10 +143,10 @@ def precision_for(
     return precision, None
 
 
-def run_by(route: Route, call: Call, theirs: Original) -> Any:
+def run_by(route: Route, call: Call, pytorch_kernel: Original) -> Any:
     """Run a call by its route, for a watcher that changes nothing."""
-    result = on_our_own(follow, route, call.run)[1]
-    return theirs() if result is None else on_our_own(call.finish, result)
+    result = on_our_own(follow_route, route, call.run)[1]
+    return pytorch_kernel() if result is None else on_our_own(call.finish, result)
 
 
 def on_our_own(function: Callable[..., _Result], *arguments: Any) -> _Result:
@@ -167,9 +176,9 @@ def _taking(operator: Operator, taken: Taken, device_type: str, in_place: bool, 
             if choice.covers(operator.name):
                 return serve(choice.precision, arguments, options)
             if choice.on and state.watcher is not None:
-                theirs = Original(original, arguments, options)
+                pytorch_kernel = Original(original, arguments, options)
                 call = on_our_own(partial(taken.parse, *arguments, **options))
-                return state.watcher.left(call, KEPT_OUT, theirs)
+                return state.watcher.left(call, KEPT_OUT, pytorch_kernel)
             return original(*arguments, **options)
         result = serve(region.precision, arguments, options)
         regions.note(result, region)
@@ -185,13 +194,13 @@ def _taking(operator: Operator, taken: Taken, device_type: str, in_place: bool, 
     def serve(precision: str | None, arguments: tuple, options: dict[str, Any]) -> Any:
         watcher = state.watcher
         if watcher is not None:
-            theirs = Original(original, arguments, options)
+            pytorch_kernel = Original(original, arguments, options)
             call = on_our_own(partial(taken.parse, *arguments, **options))
             route = on_our_own(route_of, operator, call, precision, device_type)
             return (
-                watcher.left(call, route, theirs)
+                watcher.left(call, route, pytorch_kernel)
                 if isinstance(route, str)
-                else watcher.routed(call, route, theirs)
+                else watcher.routed(call, route, pytorch_kernel)
             )
         if not state.passes_small and is_left_at_once(precision, arguments):
             return original(*arguments, **options)
@@ -205,7 +214,7 @@ def _taking(operator: Operator, taken: Taken, device_type: str, in_place: bool, 
             if memo.shortcut is not None:
                 try:
                     result = memo.shortcut(*arguments, **options)
-                except RETRIED:
+                except RETRIED_ERRORS:
                     memo.shortcut = None
             if result is None and not memo.is_left:
                 call = taken.parse(*arguments, **options)
@@ -231,17 +240,17 @@ def _offering(function: Any, operator: Operator, composite: Composite, device_ty
         return serve(arguments, options)
 
     def serve(arguments: tuple, options: dict[str, Any]) -> Any:
-        theirs, watcher = partial(steps, *arguments, **options), state.watcher
+        pytorch_kernel, watcher = partial(steps, *arguments, **options), state.watcher
         assigned, choice = regions.precision_in_force(), choices.in_force().choice
         if this_thread.wants_torch or device_type == "meta" or not (assigned or choice.covers(operator.name)):
-            return theirs()
+            return pytorch_kernel()
         precision = assigned or choice.precision
         with flags.without_torch_function():
             small = watcher is None and not state.passes_small and too_small(*arguments)
             if small and will_do(precision, operator.setting(device_type, precision)):
-                return theirs()
+                return pytorch_kernel()
             note = None if watcher is None else partial(_note, watcher, arguments, options)
-            offer = Offer(*precision_for(precision, device_type, operator), theirs, note, _run)
+            offer = Offer(*precision_for(precision, device_type, operator), pytorch_kernel, note, _run)
             return composite.take(offer, *arguments, **options)
 
     return hook
@@ -250,7 +259,7 @@ def _offering(function: Any, operator: Operator, composite: Composite, device_ty
 def _run(call: Call, route: Route, operand: torch.Tensor) -> Any:
     """Run a composite operator's call by its route, through the watcher if there is one."""
     if state.watcher is None:
-        return on_our_own(follow, route, call.run)[1]
+        return on_our_own(follow_route, route, call.run)[1]
     return state.watcher.routed(call, route, Original(lambda _: None, (operand,), {}))
 
 
@@ -261,7 +270,7 @@ def _note(watcher: Watcher, arguments: tuple, options: dict[str, Any], row: Coun
 
 def route_of(operator: Operator, call: Call, precision: str | None, device_type: str) -> Route | str:
     """Return the route, or the reason to leave the call to PyTorch."""
-    if (reason := call.obstacle()) is None:
+    if (reason := call.why_declined()) is None:
         precision, reason = precision_for(call.precision or precision, device_type, operator)
     return reason or call.route(precision)
 
@@ -290,7 +299,7 @@ def _take(memo: _Memo, operator: Operator, call: Call, precision: str | None, de
     if isinstance(route, str) or route.engine == "torch":
         memo.is_left = True
         return None
-    memo.route, (followed, result) = route, follow(route, call.run)
+    memo.route, (followed, result) = route, follow_route(route, call.run)
     if not (is_new or memo.has_asked) and followed is route:
         memo.shortcut, memo.has_asked = call.shortcut(route), True
     return None if result is None else call.finish(result)
@@ -300,9 +309,9 @@ def _counting(count: Callable[..., Counted], slot: Slot) -> Kernel:
     """Make the hook of an operator that the report only counts."""
 
     def hook(*arguments: Any, **options: Any) -> Any:
-        theirs = Original(slot.call_original, arguments, options)
+        pytorch_kernel = Original(slot.call_original, arguments, options)
         if state.watcher is None or this_thread.wants_torch:
-            return theirs()
-        return state.watcher.counted(lambda result: count(result, *arguments), theirs)
+            return pytorch_kernel()
+        return state.watcher.counted(lambda result: count(result, *arguments), pytorch_kernel)
 
     return hook

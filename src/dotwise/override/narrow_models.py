@@ -4,7 +4,7 @@
 where a 16-bit operation would refuse them.
 
 A region is the work inside one assigned module. `Tags` keep one value for each autograd node. `spread` tags
-the nodes that lead to some results. `NARROW` holds the 16-bit dtypes.
+the nodes that lead to some results.
 """
 
 import sys
@@ -23,7 +23,7 @@ from dotwise.override.casts import Casting, Matching, Widening
 from dotwise.override.reach import check_can_widen
 from dotwise.runtime import regions
 from dotwise.runtime.compat import checkpointing, dynamo, flags, function_modes, nn_modules, nodes, tracers
-from dotwise.runtime.dtypes import NARROW
+from dotwise.runtime.dtypes import FLOATS_OF_16_BITS
 from dotwise.runtime.tags import Tags
 
 _CONTAINERS = (tuple, dict, list)
@@ -211,5 +211,7 @@ def _holds(inputs: Iterable, dtypes: tuple[torch.dtype, ...]) -> bool:
 
 def _would_use_16_bits(module: nn.Module, inputs: tuple, recurse: bool = True) -> bool:
     return (
-        flags.any_autocast() or _holds(inputs, NARROW) or nn_modules.has_weights_of(module, NARROW, recurse)
+        flags.any_autocast()
+        or _holds(inputs, FLOATS_OF_16_BITS)
+        or nn_modules.has_weights_of(module, FLOATS_OF_16_BITS, recurse)
     )

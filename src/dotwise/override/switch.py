@@ -20,7 +20,7 @@ import torch
 from dotwise.hardware import devices, toolchain
 from dotwise.numerics.schemes import SCHEMES, lookup
 from dotwise.ops.base import Operator
-from dotwise.ops.names import OTHERS, check_names
+from dotwise.ops.names import OTHER_OPERATORS, check_names
 from dotwise.ops.registry import OPERATORS
 from dotwise.override import autotune, caches, checkpoints, hooks, kernels, slots
 from dotwise.override.kernels import flex
@@ -180,7 +180,7 @@ def _install() -> None:
             precisions |= assigned
             _install_for(operator, {key for each in precisions for key in _keys(each)})
         watcher = hooks.state.watcher
-        others = watcher.others if watcher else Operator(OTHERS)
+        others = watcher.others if watcher else Operator(OTHER_OPERATORS)
         _install_for(others, _keys(None) if watcher and others.counted else set())
 
 

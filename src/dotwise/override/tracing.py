@@ -2,7 +2,7 @@
 
 A `Choice` holds a precision and the operators that it covers. A call is taken if dotwise has an operator for
 it. In a graph, the precision `DROP_IN` stands for whatever is in force when the graph runs. `Tags` keep one
-value for each autograd node. An obstacle is a reason why a call must stay with PyTorch.
+value for each autograd node.
 
 `spread` tags the nodes that lead to some results.
 """
@@ -61,12 +61,12 @@ class Rewriting(tracers.DispatchMode):
             return function(*arguments, **options)
         tensors, call = [x for x in arguments if isinstance(x, Tensor)], taken.parse(*arguments, **options)
         precision, reason = precision_for(self.precision, tensors[0].device.type, operator)
-        if not all(isinstance(x, tracers.TRACED) for x in tensors):
+        if not all(isinstance(x, tracers.TRACING_SUBCLASSES) for x in tensors):
             # A subclass such as DTensor makes calls on its plain parts, which come here in their turn.
             return NotImplemented
         # A level is written on the CPU too, or a scheme further out would take the call.
         left = reason and not (self.precision and reason == ON_CPU)
-        result = None if left or call.obstacle() else call.trace(precision)
+        result = None if left or call.why_declined() else call.trace(precision)
         return function(*arguments, **options) if result is None else result
 
 

@@ -1,9 +1,9 @@
 """What every operator runs on: PyTorch's settings, compiling and launching, self-checks and fallbacks.
 
 **Failures.** A plan names its kernels. One that fails to build is barred, by its name, scheme and tile, and
-`follow` in `ops/base.py` routes the call again, so a plan that is left must still beat PyTorch. Only an error
-from Triton counts as a failed build, and a kernel that needs more tensor memory than a card has. Any other is
-a fault of ours, and is raised.
+`follow_route` in `ops/base.py` routes the call again, so a plan that is left must still beat PyTorch. Only an
+error from Triton counts as a failed build, and a kernel that needs more tensor memory than a card has. Any
+other is a fault of ours, and is raised.
 
 **Probes.** The hardware table lists the versions of Triton on which each architecture has passed the GPU
 tests. On any other pair, or under another assembler than Triton's, `selfcheck.py` first runs a problem of two

@@ -21,7 +21,7 @@ import torch
 
 from dotwise.hardware import devices, toolchain
 from dotwise.runtime import compiling_ahead
-from dotwise.runtime.fallback import building
+from dotwise.runtime.fallback import as_kernel_error
 from dotwise.runtime.launch import Launch
 
 PATIENCE = 2.0
@@ -76,7 +76,7 @@ def load(launch: Launch, device: int) -> Any:
         if (device, launch.binary) not in _loaded:
             # Triton's object holds the handles of one device. This one comes from its cache on disk.
             kernel = launch.compile()
-            with building(launch.name):
+            with as_kernel_error(launch.name):
                 kernel._init_handles()
             _loaded[device, launch.binary] = kernel
         return _loaded[device, launch.binary]

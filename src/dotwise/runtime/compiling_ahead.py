@@ -24,7 +24,7 @@ from dotwise.hardware import Gpu
 from dotwise.runtime import fallback
 
 MANY_CORES = 8
-"""With so many idle cores, the kernels that most networks need are compiled too."""
+"""With this many idle cores, the kernels that most networks need are compiled too."""
 MOST_WORKERS = 16
 HELPER = os.path.join(os.path.dirname(__file__), "helper", "compile.py")
 

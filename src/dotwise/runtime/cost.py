@@ -9,9 +9,9 @@ from dotwise.numerics.schemes import TF32, Scheme
 
 TWO_LAUNCHES = 27e-6
 """The host's time for a routed call of two launches that is not replayed as a graph."""
-LAUNCH = 6e-6
+LAUNCH_SECONDS = 6e-6
 """The host's time for each launch after a call's second."""
-DELAY = 9e-6
+DELAY_SECONDS = 9e-6
 """How much longer the GPU waits for the host before a routed call than before PyTorch's own."""
 TORCH_START = 10e-6
 """What PyTorch's own kernel takes on the smallest problem."""
@@ -20,11 +20,11 @@ HANDING_BACK = 8e-6
 
 # For the prediction of a whole program, fitted to those of `dotwise bench --models`.
 
-OPERATOR = 12e-6
+OPERATOR_SECONDS = 12e-6
 """The host's time for an operator that launches a kernel, with the Python around it."""
 SLOW_HOST = 2
 """How many times as long the slowest host that was measured takes for all of its work."""
-VIEW = 4e-6
+VIEW_SECONDS = 4e-6
 """The host's time for an operator that launches no kernel."""
 KERNEL_START = 2e-6
 """What the card takes for a kernel that moves no data."""

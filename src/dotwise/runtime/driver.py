@@ -19,7 +19,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from dotwise.hardware import NEWEST_TRITON, toolchain
-from dotwise.runtime.fallback import building
+from dotwise.runtime.fallback import as_kernel_error
 from dotwise.runtime.launch import Argument, Descriptor, Launch, leaves
 
 _CODES = {"i32": "i4x", "i64": "q", "fp32": "f4x"}
@@ -230,7 +230,7 @@ class Launcher:
 
 def _step(launch: Launch, kernel: Any, table: list[int]) -> Step:
     """Load a kernel, and return its launch with this table of the arguments' addresses."""
-    with building(launch.name):
+    with as_kernel_error(launch.name):
         function = _load(kernel, torch.cuda.current_device())
     cuda = bindings()
     config, early_start = cuda.CUlaunchConfig(), cuda.CUlaunchAttribute()

@@ -2,13 +2,13 @@
 
 import torch
 
-NARROW = (torch.float16, torch.bfloat16)
+FLOATS_OF_16_BITS = (torch.float16, torch.bfloat16)
 """The 16-bit floats."""
 
-UP_TO_FLOAT32 = (torch.float32, *NARROW)
+UP_TO_FLOAT32 = (torch.float32, *FLOATS_OF_16_BITS)
 """The floats that mix in one product, since float32 holds all of their values."""
 
-TYPES = {
+TRITON_TYPES = {
     torch.float64: "fp64",
     torch.float32: "fp32",
     torch.float16: "fp16",

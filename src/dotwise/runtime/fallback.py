@@ -47,7 +47,7 @@ _warned: set[str] = set()
 
 
 @contextmanager
-def building(kernel: str) -> Iterator[None]:
+def as_kernel_error(kernel: str) -> Iterator[None]:
     """Turn an error into a `KernelError`.
 
     Wrap only calls into Triton, so that our own faults are raised as they are.

@@ -17,11 +17,12 @@ from dotwise.runtime import driver, fallback
 from dotwise.runtime.driver import check, result_of
 
 REPEATS = 8
-"""After so many launches, a call has lost about the time that building its graph takes."""
+"""After this many launches, a call has lost about the time that building its graph takes."""
 MOST_GRAPHS = 512
 """The driver takes about 115 kB of GPU memory for each graph."""
 PERIOD = 2**13
-"""After so many calls without a graph, counting starts anew, and graphs that have lain unused are dropped."""
+"""After this many calls without a graph, counting starts anew, and graphs that have lain unused are
+dropped."""
 LEAST_DRIVER = 12030
 """Drivers before CUDA 12.3 cannot let a kernel of a graph start early."""
 

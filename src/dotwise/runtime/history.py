@@ -51,7 +51,8 @@ _others = deque[list[Span]](maxlen=MOST_THREADS)
 def extend(source: object, spare: int) -> bool:
     """Add the running call's node to this thread's last span, and return False if that has another source.
 
-    The nodes of a view that is changed in place are made after its kernel, so so many `spare` ones count too.
+    The nodes of a view that is changed in place are made after its kernel, so the next `spare` nodes count
+    too.
     """
     spans = _thread.spans
     if not spans or spans[-1].source is not source:

@@ -22,9 +22,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from dotwise.hardware import devices
 from dotwise.language import tl_dot
-from dotwise.runtime.dtypes import TYPES
-from dotwise.runtime.fallback import building
-from dotwise.runtime.shapes import span
+from dotwise.runtime.dtypes import TRITON_TYPES
+from dotwise.runtime.fallback import as_kernel_error
+from dotwise.runtime.shapes import element_span
 from dotwise.runtime.source import FrontEnd, Source
 from dotwise.runtime.symbolic import smaller
 
@@ -68,7 +68,7 @@ class Descriptor:
     @property
     def span(self) -> int:
         """The bytes from its first element to its last."""
-        return span(self.shape, self.strides) * (4 if self.element == "fp32" else 2)
+        return element_span(self.shape, self.strides) * (4 if self.element == "fp32" else 2)
 
 
 class _Unchecked(TensorDescriptor):
@@ -129,7 +129,7 @@ class Launch:
     def compile(self, target: Any = None, front_end: FrontEnd = nullcontext) -> Any:
         """Compile for a `GPUTarget`, or for the current device."""
         source = self.source
-        with building(self.name):
+        with as_kernel_error(self.name):
             return source.compile(target, front_end)
 
     def grid(self, device: int) -> int:
@@ -183,15 +183,15 @@ class Launch:
 
 
 def pointer_to(dtype: torch.dtype, aligned: bool = True) -> Argument:
-    return Argument(f"*{TYPES[dtype]}", divisor=16 if aligned else dtype.itemsize)
+    return Argument(f"*{TRITON_TYPES[dtype]}", divisor=16 if aligned else dtype.itemsize)
 
 
-def floats(name: str, aligned: bool = True) -> tuple[str, Argument]:
+def float_buffer(name: str, aligned: bool = True) -> tuple[str, Argument]:
     """Return the entry of `Launch.buffers` for the float32 buffer of that name."""
     return name, pointer_to(torch.float32, aligned)
 
 
-def integers(*values: int) -> tuple[Argument, ...]:
+def int_arguments(*values: int) -> tuple[Argument, ...]:
     """Return 32-bit arguments with these values. A bool becomes 0 or 1."""
     return tuple(Argument("i32", +each) for each in values)
 

@@ -12,11 +12,11 @@ from dotwise.runtime import choices, history, regions
 from dotwise.runtime.compat import dynamo, flags
 from dotwise.runtime.settings import reduced_precision, torch_setting
 
-KERNELS = "kernels"
+KERNELS_OP = "kernels"
 """The name in `ops=` for the dots of Triton kernels."""
 
 
-def named_precision(operator: str = KERNELS) -> str | None:
+def named_precision(operator: str = KERNELS_OP) -> str | None:
     """Return the precision that `assign`, `enabled` or `enable` names for that operator's call, if any."""
     if assigned := regions.precision_in_force():
         return assigned
@@ -63,7 +63,7 @@ def _named_for_kernels() -> str | None:
     if marks := dynamo.traced_marks():
         assigned = [choice for choice, is_assigned in marks if is_assigned]
         choice = assigned[-1] if assigned else marks[-1][0]
-        return choice.precision if choice.covers(KERNELS) or choice.covers("matmul") else None
+        return choice.precision if choice.covers(KERNELS_OP) or choice.covers("matmul") else None
     if not (choices.summary or regions.in_use or history.in_use):
         return None
     return named_precision() or named_precision("matmul")

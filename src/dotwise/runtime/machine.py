@@ -20,7 +20,7 @@ class Machine(NamedTuple):
     name: str
     gpu: Gpu | None
     """The GPU, or None where the kernels do not run."""
-    obstacle: str = ""
+    why_no_kernels: str = ""
     """The reason why the kernels do not run, if they do not."""
     float64: bool = True
     gluon: bool = True
@@ -37,7 +37,7 @@ class Machine(NamedTuple):
         """Raise `ValueError` unless the scheme can run, in kernels or in PyTorch operations."""
         if self.gpu is None and (self.name.startswith("cuda") or not self.float64):
             raise ValueError(
-                f"scheme {scheme.name!r} cannot run on {self.name}: {self.obstacle}; use a level"
+                f"scheme {scheme.name!r} cannot run on {self.name}: {self.why_no_kernels}; use a level"
             )
         if self.gpu is not None and not (target := self.gpu.target).runs(scheme):
             usable = ", ".join(name for name, other in SCHEMES.items() if target.runs(other))
@@ -56,22 +56,22 @@ def imitation_for(device_type: str, precision: str | None) -> toolchain.Imitatio
     return toolchain.imitation if interpreted else None
 
 
-def find_machine(request: Any, device: torch.device, opaque: bool = False) -> Machine:
+def find_machine(request: Any, device: torch.device, has_opaque_subclass: bool = False) -> Machine:
     """Describe the device for a request's `card`, `imitation` and `short_of_memory`.
 
-    `opaque` is for a tensor subclass whose values need not lie in its memory.
+    `has_opaque_subclass` is for a tensor subclass whose values need not lie in its memory.
     """
     if request.card:
         return Machine(str(device), request.card)
-    obstacle: str | None
+    why: str | None
     if device.type != "cuda" and not request.imitation:
-        obstacle = f"there are no kernels for {device.type} tensors"
-    elif opaque:
-        obstacle = "the kernels cannot read this tensor subclass"
+        why = f"there are no kernels for {device.type} tensors"
+    elif has_opaque_subclass:
+        why = "the kernels cannot read this tensor subclass"
     else:
-        obstacle = toolchain.triton_shortfall()
-    if obstacle:
-        return Machine(str(device), None, obstacle, devices.has_float64(device))
+        why = toolchain.triton_shortfall()
+    if why:
+        return Machine(str(device), None, why, devices.has_float64(device))
     gpu = Gpu(request.imitation.target, 1) if request.imitation else devices.describe_gpu(device)
     failures, gluon = fallback.failures_on(gpu.target.name), not toolchain.interpreting()
     return Machine(str(device), gpu, "", True, gluon, failures, request.short_of_memory)

@@ -25,7 +25,7 @@ EPOCH = "epoch"
 """The name of a number that is new in each call. Meeting it by chance in old memory must cost only time."""
 
 ALIGNMENT = 128
-"""Scratch buffers are aligned to so many bytes. TMA needs 16, and reads fastest from whole cache lines."""
+"""Scratch buffers are aligned to this many bytes. TMA needs 16, and reads fastest from whole cache lines."""
 
 # An epoch fits an int32. Each variant counts from a start of its own, far from the others'.
 _EPOCHS = 2**31

@@ -25,7 +25,7 @@ def is_dense(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
     return all(stride == before for (stride, _), before in zip(steps, filled, strict=False))
 
 
-def span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+def element_span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
     """Return the number of elements from a tensor's first to its last, gaps included."""
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
@@ -44,6 +44,6 @@ def broadcast_batch(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...] |
     return tuple(y if x == 1 else x for x, y in reversed(pairs))
 
 
-def spelt(sizes: tuple[int, ...]) -> str:
+def format_sizes(sizes: tuple[int, ...]) -> str:
     """Spell sizes as in "2x3x4"."""
     return "x".join(map(str, sizes))

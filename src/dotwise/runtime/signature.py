@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dotwise.runtime.compat.storage import has_names
 
-PLAIN = (Tensor, torch.nn.Parameter)
+PLAIN_TENSOR_TYPES = (Tensor, torch.nn.Parameter)
 """The classes whose values lie in their memory, and which change no operator."""
 
 

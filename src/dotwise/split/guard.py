@@ -6,7 +6,7 @@ scaled sum at most `SCHEME.loss`. The test reads four statistics of each row:
 - its number of faint values;
 - its `weight`, which bounds the sum of its scaled magnitudes;
 - its `shift`, the exponent of its scale;
-- its `term`, the place of its only nonzero value, or `EMPTY` if it has none.
+- its `term`, the place of its only nonzero value, or `NO_TERM` if it has none.
 """
 
 import triton
@@ -14,7 +14,7 @@ import triton.language as tl
 
 from dotwise.numerics import schemes
 from dotwise.split.pieces import unscale
-from dotwise.split.statistics import EMPTY, RowStatistics
+from dotwise.split.statistics import NO_TERM, RowStatistics
 
 GUARD_SHARE = tl.constexpr(schemes.GUARD_SHARE)
 GUARD_TERMS = tl.constexpr(schemes.GUARD_TERMS)
@@ -34,6 +34,6 @@ def is_sound(
     """Return whether the most that faint values may have cost an element is small beside that element."""
     faint = tl.minimum(a.faint, b.weight).to(tl.float32) + tl.minimum(b.faint, a.weight).to(tl.float32)
     # A faint value costs nothing against a row of zeros.
-    loss = tl.where((a.term != EMPTY) & (b.term != EMPTY), faint * SCHEME.loss, 0.0)
+    loss = tl.where((a.term != NO_TERM) & (b.term != NO_TERM), faint * SCHEME.loss, 0.0)
     least = unscale(loss * (1 / allowed_share(depth)), a.shift, b.shift)
     return (least <= tl.abs(product)) & (tl.abs(product) < NEAR_OVERFLOW)

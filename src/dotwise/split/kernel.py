@@ -6,10 +6,10 @@ reads a `Panel` of rows, and writes their pieces to the operand's `Region` of on
 pieces of each group's K are padded to a multiple of `GROUP_UNIT`.
 
 A row is multiplied by 2^shift before it is cut. A value is **faint** if it is so small beside the largest of
-its row that its pieces lose bits, and any other nonzero value is strong. Each row has `FIELDS` statistics, in
-which the shift `NONFINITE` marks a row that holds Inf or NaN, and `UNWEIGHED` one whose magnitudes have not
-been added up. A row is unusual if it is huge, has faint values or has a single term, and then it raises a
-flag for the guard by storing the call's `epoch`.
+its row that its pieces lose bits, and any other nonzero value is strong. Each row has four statistics, in
+which the shift `NONFINITE_SHIFT` marks a row that holds Inf or NaN, and `UNKNOWN_WEIGHT` one whose magnitudes
+have not been added up. A row is unusual if it is huge, has faint values or has a single term, and then it
+raises a flag for the guard by storing the call's `epoch`.
 """
 
 import triton
@@ -27,11 +27,18 @@ from dotwise.split.addressing import (
 )
 from dotwise.split.groups import GROUP_UNIT, LEAST_DEPTH, find_piece_row, find_sums, open_rows
 from dotwise.split.low_pieces import flag_low_pieces
-from dotwise.split.pieces import NONFINITE, cut, power_of_two, shift_for
+from dotwise.split.pieces import NONFINITE_SHIFT, cut_pieces, power_of_two, shift_for
 from dotwise.split.sampling import sample
-from dotwise.split.statistics import FIELDS, UNWEIGHED, any_unusual, raise_flag, store_statistics, summarise
+from dotwise.split.statistics import (
+    STATISTICS_FIELDS,
+    UNKNOWN_WEIGHT,
+    any_unusual,
+    raise_flag,
+    store_statistics,
+    summarise_rows,
+)
 
-# The pass for unusual rows reads so many values at a time, to take few registers from the others.
+# The pass for unusual rows reads this many values at a time, to take few registers from the others.
 RARE_BLOCK = tl.constexpr(2048)
 # This bit shares a register with a count of blocks, which stays below it.
 LOW = tl.constexpr(2**30)
@@ -52,7 +59,7 @@ def store_pieces(
     Return 1 for each value that is neither faint nor zero, plus `LOW` if its last piece is not zero.
     """
     rows, ks = tl.arange(0, scaled.shape[0])[:, None], tl.arange(0, scaled.shape[1])[None, :]
-    inside, parts = (rows < panel.rows) & (ks < width - k), cut(scaled, SCHEME)
+    inside, parts = (rows < panel.rows) & (ks < width - k), cut_pieces(scaled, SCHEME)
     for piece in tl.static_range(len(parts)):
         first = start + space.rows * piece * space.pitch + k
         tl.store(first + (rows.to(tl.int64) * space.pitch + ks), parts[piece], mask=inside)
@@ -117,15 +124,15 @@ def split_rows(
     if GROUPED == "k":
         # The guard takes a row with this shift to hold Inf or NaN, and so recomputes it.
         if (panel.depth > 0) & (panel.depth < LEAST_DEPTH):
-            shift = tl.full((ROWS,), NONFINITE, tl.int32)
-    taken = summarise(
+            shift = tl.full((ROWS,), NONFINITE_SHIFT, tl.int32)
+    taken = summarise_rows(
         shift,
         terms - tl.sum(strong & (LOW - 1), 1),
         terms == 0,
         terms == 1,
-        tl.full((ROWS,), UNWEIGHED, tl.int32),
+        tl.full((ROWS,), UNKNOWN_WEIGHT, tl.int32),
     )
-    store_statistics(statistics + offset * FIELDS, panel, taken, min(DEPTH, RARE_BLOCK // ROWS))
+    store_statistics(statistics + offset * STATISTICS_FIELDS, panel, taken, min(DEPTH, RARE_BLOCK // ROWS))
     if any_unusual(taken):
         raise_flag(flag[0], flag[1], offset, ROWS)
 

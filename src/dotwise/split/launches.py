@@ -9,12 +9,20 @@ pieces. A kernel's `Constant` is compiled in.
 from collections.abc import Iterable
 from math import prod
 
-from dotwise.runtime.launch import Argument, Constant, Launch, floats, pointer_to
+from dotwise.runtime.launch import Argument, Constant, Launch, float_buffer, pointer_to
 from dotwise.split.gather import dotwise_gather
 from dotwise.split.kernel import dotwise_split
-from dotwise.split.layout import FLAGS, PIECES, STATISTICS, Layout, Source, divisor_of, group_arguments
+from dotwise.split.layout import (
+    FLAGS_AND_EPOCH,
+    PIECES_BUFFER,
+    STATISTICS_BUFFER,
+    Layout,
+    Source,
+    divisor_of,
+    group_arguments,
+)
 from dotwise.split.plan import GATHER_KERNEL, Block, split_kernel
-from dotwise.split.statistics import SAMPLES
+from dotwise.split.statistics import SAMPLE_COUNT
 
 SPLIT_WARPS = 8
 GATHER_SIDE = 64
@@ -31,7 +39,14 @@ def split_launch(layout: Layout, blocks: Iterable[tuple[Source, Block]], sampled
     programs = [prod(layout.own_batch(x)) * -(-x.operand.rows // block.rows) for x, block in order]
     (x, x_block), (y, y_block) = order[0], order[-1]
     ends, grouped = group_arguments("k" if layout.runs_of_k else "")
-    buffers = (x.buffer, y.buffer, (PIECES, pointer_to(layout.piece_type)), STATISTICS, *FLAGS, ends)
+    buffers = (
+        x.buffer,
+        y.buffer,
+        (PIECES_BUFFER, pointer_to(layout.piece_type)),
+        STATISTICS_BUFFER,
+        *FLAGS_AND_EPOCH,
+        ends,
+    )
     places = (
         layout.view(x),
         layout.view(y),
@@ -39,14 +54,14 @@ def split_launch(layout: Layout, blocks: Iterable[tuple[Source, Block]], sampled
         layout.extent(),
         layout.space(),
     )
-    name, samples = split_kernel(layout.scheme), SAMPLES.value * sampled
+    name, samples = split_kernel(layout.scheme), SAMPLE_COUNT.value * sampled
     constants = map(Constant, (layout.scheme, x_block, y_block))
     fixed = (*places, Argument("i32", samples), Argument("i32", programs[0]), *constants, grouped)
     return Launch(name, dotwise_split, samples + sum(programs), buffers, fixed, SPLIT_WARPS, 1)
 
 
 def gather_launch(source: Source, copy: str, count: int, k: int) -> Launch:
-    """Return the launch that copies so many interleaved matrices into the buffer `copy`, as rows along K."""
+    """Return the launch that copies interleaved matrices into the buffer `copy`, as rows along K."""
     x = source.operand
     sizes = (
         Argument("i32", count, divisor_of(count)),
@@ -56,7 +71,7 @@ def gather_launch(source: Source, copy: str, count: int, k: int) -> Launch:
     strides = (Argument("i64", stride, divisor_of(stride)) for stride in (x.row_stride, x.k_stride))
     programs = x.rows * -(-count // GATHER_SIDE) * -(-k // GATHER_SIDE)
     buffers, fixed = (
-        (source.buffer, floats(copy)),
+        (source.buffer, float_buffer(copy)),
         (*sizes, *strides, Constant(GATHER_SIDE)),
     )
     return Launch(GATHER_KERNEL, dotwise_gather, programs, buffers, fixed, 4, 1)

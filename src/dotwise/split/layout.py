@@ -1,10 +1,9 @@
 """Where operands, their pieces and their statistics lie, as arguments for the kernels.
 
 A `View` holds an operand's sizes and strides, and an `Extent` the sizes that both operands share. An operand
-is read `across` if neighbours in memory belong to different rows. A `VECTOR` is the four float32 values of
-the widest load. An operand's pieces go to its `Region` of one matrix, the `Workspace`, in which each group's
-K is padded to a multiple of `GROUP_UNIT`. Each row's statistics and flags tell the guard whether its pieces
-may have lost bits.
+is read `across` if neighbours in memory belong to different rows. An operand's pieces go to its `Region` of
+one matrix, the `Workspace`, in which each group's K is padded to a multiple of `GROUP_UNIT`. Each row's
+statistics and flags tell the guard whether its pieces may have lost bits.
 
 A kernel's `Constant` is compiled in, and the compiled kernels with the sizes of one shape make a pipeline.
 The `imitation` is the GPU that Triton's interpreter stands in for.
@@ -19,22 +18,22 @@ import torch
 
 from dotwise.hardware import toolchain
 from dotwise.numerics.schemes import BF16, FP16, Scheme
-from dotwise.runtime.dtypes import TYPES
+from dotwise.runtime.dtypes import TRITON_TYPES
 from dotwise.runtime.launch import INTERPRETED, Argument, Constant, Descriptor, pointer_to
 from dotwise.runtime.pipeline import EPOCH
 from dotwise.runtime.shapes import contiguous_strides, round_up
 from dotwise.runtime.symbolic import larger
 from dotwise.split.addressing import Extent, Region, View, Workspace
 from dotwise.split.groups import GROUP_UNIT
-from dotwise.split.operand import NARROW_VECTOR, VECTOR, Operand
+from dotwise.split.operand import NARROW_VECTOR, VECTOR_FLOATS, Operand
 from dotwise.split.statistics import FLAG_ROWS, ROW_FLAGS, RowStatistics
 
 PITCH_UNIT = 16
 """Rows of pieces are padded to a multiple of this, so that each starts on a 32-byte memory sector."""
 
-PIECES, ENDS = "pieces", "ends"
-STATISTICS = ("statistics", pointer_to(torch.int32))
-FLAGS = (("flags", pointer_to(torch.int32)), (EPOCH, Argument("i32")))
+PIECES_BUFFER, ENDS_BUFFER = "pieces", "ends"
+STATISTICS_BUFFER = ("statistics", pointer_to(torch.int32))
+FLAGS_AND_EPOCH = (("flags", pointer_to(torch.int32)), (EPOCH, Argument("i32")))
 
 
 class Source(NamedTuple):
@@ -89,9 +88,9 @@ class Layout:
         """Return the buffers that a pipeline must hold for this layout."""
         rows = self._rows(self.presplit + self.streamed)
         return {
-            PIECES: (self._piece_rows * self.pitch, self.piece_type),
-            STATISTICS[0]: (len(RowStatistics._fields) * rows, torch.int32),
-            FLAGS[0][0]: (ROW_FLAGS.value + 2 * (rows // FLAG_ROWS.value + 3), torch.int32),
+            PIECES_BUFFER: (self._piece_rows * self.pitch, self.piece_type),
+            STATISTICS_BUFFER[0]: (len(RowStatistics._fields) * rows, torch.int32),
+            FLAGS_AND_EPOCH[0][0]: (ROW_FLAGS.value + 2 * (rows // FLAG_ROWS.value + 3), torch.int32),
         }
 
     def own_batch(self, source: Source) -> tuple[int, ...]:
@@ -137,7 +136,7 @@ class Layout:
     def describe_pieces(self, rows: int, depth: int) -> Descriptor:
         """Return a descriptor that loads the pieces in blocks of this shape."""
         return Descriptor(
-            TYPES[self.piece_type], (self._piece_rows, self.pitch), (self.pitch, 1), (rows, depth)
+            TRITON_TYPES[self.piece_type], (self._piece_rows, self.pitch), (self.pitch, 1), (rows, depth)
         )
 
     def describe(self, source: Source, rows: int, depth: int) -> Descriptor:
@@ -165,7 +164,9 @@ class Layout:
 
 def group_arguments(grouped: str) -> tuple[tuple[str, Argument | Constant], Constant]:
     """Return a kernel's arguments `ends` and `GROUPED`. A plain product gets None for `ends`."""
-    return (ENDS, pointer_to(torch.int32, False)) if grouped else (EPOCH, Constant(None)), Constant(grouped)
+    return (ENDS_BUFFER, pointer_to(torch.int32, False)) if grouped else (EPOCH, Constant(None)), Constant(
+        grouped
+    )
 
 
 def stride_argument(value: int) -> Argument | Constant:
@@ -174,10 +175,11 @@ def stride_argument(value: int) -> Argument | Constant:
 
 
 def divisor_of(count: int, is_narrow: bool = False) -> int:
-    """Return how many values a thread can move at once along so many, which are 16-bit if `is_narrow`."""
+    """Return how many values a thread can move at once along a run of them, which are 16-bit if
+    `is_narrow`."""
     if is_narrow and count % NARROW_VECTOR == 0:
         return NARROW_VECTOR
-    return 1 if count % VECTOR else VECTOR
+    return 1 if count % VECTOR_FLOATS else VECTOR_FLOATS
 
 
 def _each(type: str, values: tuple[int, ...], divisor: int = 1) -> tuple[Argument, ...]:

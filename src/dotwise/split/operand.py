@@ -7,10 +7,10 @@ from itertools import repeat
 from operator import mod
 from typing import NamedTuple
 
-VECTOR, NARROW_VECTOR = 4, 8
+VECTOR_FLOATS, NARROW_VECTOR = 4, 8
 """The numbers of float32 and of 16-bit values in the widest load."""
 
-SECTOR = 8
+SECTOR_FLOATS = 8
 """The number of float32 values in a memory sector, which is the least that memory delivers."""
 
 
@@ -38,7 +38,7 @@ class Operand(NamedTuple):
     @property
     def vector(self) -> int:
         """The number of its values in the widest load."""
-        return VECTOR if self.element == "fp32" else NARROW_VECTOR
+        return VECTOR_FLOATS if self.element == "fp32" else NARROW_VECTOR
 
     @property
     def across(self) -> bool:
@@ -48,7 +48,7 @@ class Operand(NamedTuple):
     @property
     def step(self) -> int:
         """How many values memory delivers for each that is wanted."""
-        return max(min(self.row_stride, self.k_stride, SECTOR), 1)
+        return max(min(self.row_stride, self.k_stride, SECTOR_FLOATS), 1)
 
     def own_batch(self, batch: tuple[int, ...]) -> tuple[int, ...]:
         """Return the batch's sizes, with 1 where the operand is broadcast."""

@@ -20,7 +20,7 @@ ROW_TOP = tl.constexpr(schemes.ROW_TOP)
 MAX_SHIFT = tl.constexpr(schemes.MAX_SHIFT)
 
 # The shift that `shift_for` gives to a row with Inf or NaN, and to no other.
-NONFINITE = tl.constexpr(schemes.ROW_TOP - 129)
+NONFINITE_SHIFT = tl.constexpr(schemes.ROW_TOP - 129)
 
 
 @triton.jit
@@ -58,7 +58,7 @@ def round_piece(x: tl.tensor, SCHEME: tl.constexpr, PIECE: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def cut(x: tl.tensor, SCHEME: tl.constexpr) -> tl.tuple:
+def cut_pieces(x: tl.tensor, SCHEME: tl.constexpr) -> tl.tuple:
     """Split scaled values into the scheme's pieces, largest first."""
     pieces = (round_piece(x, SCHEME, 0),)
     for piece in tl.static_range(1, len(SCHEME.roundings)):
@@ -68,7 +68,7 @@ def cut(x: tl.tensor, SCHEME: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def fetch(
+def load_pieces(
     source: tl.tensor,
     space: Workspace,
     row: tl.tensor,

@@ -1,7 +1,8 @@
 """How the split pass reads an operand, and how long that takes.
 
 An operand is read `across` if neighbours in memory belong to different rows. It is narrow if it has 16 bits,
-and streamed if the product kernel splits it in registers. A `SECTOR` is the values that memory gives at once.
+and streamed if the product kernel splits it in registers. A sector is the eight float32 values that memory
+delivers at the least.
 """
 
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 from math import ceil
 
 from dotwise.numerics.schemes import Scheme
-from dotwise.split.operand import SECTOR, Operand
+from dotwise.split.operand import SECTOR_FLOATS, Operand
 
 GATHER_KERNEL = "dotwise_gather"
 
@@ -32,7 +33,7 @@ class Block:
 
 
 MANY_ROWS = 2**14
-"""With so many rows, programs that read whole cache lines across them still fill the GPU."""
+"""With this many rows, programs that read whole cache lines across them still fill the GPU."""
 
 LONE_ACROSS = Block(8, 1024)
 """The block for long rows of a lone, smaller operand. It has few programs, so each must keep more loads in
@@ -92,7 +93,7 @@ def _slowness(operand: Operand, k: int) -> float:
     if operand.across:
         return ACROSS
     if not min(operand.row_stride, operand.k_stride):
-        return SECTOR
+        return SECTOR_FLOATS
     if operand.k_stride < operand.row_stride:
         return operand.step
-    return max(operand.step, CACHED * SECTOR / _block(operand, k, False).rows)
+    return max(operand.step, CACHED * SECTOR_FLOATS / _block(operand, k, False).rows)

@@ -4,7 +4,7 @@ A row is scaled by 2^shift, to just under 2^ROW_TOP. As in an online softmax, th
 value so far, and the sum is rescaled when that changes.
 
 A value is **faint** if it is so small beside the largest of its row that its pieces lose bits. A row's weight
-bounds the sum of its scaled magnitudes, and is `UNWEIGHED` if they have not been added up.
+bounds the sum of its scaled magnitudes, and is `UNKNOWN_WEIGHT` if they have not been added up.
 """
 
 from typing import Any, NamedTuple
@@ -13,8 +13,8 @@ import triton
 import triton.language as tl
 
 from dotwise.language.rounding import magnitude_bits
-from dotwise.split.pieces import ROW_TOP, cut, power_of_two, shift_for
-from dotwise.split.statistics import UNWEIGHED, RowStatistics, summarise
+from dotwise.split.pieces import ROW_TOP, cut_pieces, power_of_two, shift_for
+from dotwise.split.statistics import UNKNOWN_WEIGHT, RowStatistics, summarise_rows
 
 
 class RunningStatistics(NamedTuple):
@@ -23,12 +23,12 @@ class RunningStatistics(NamedTuple):
     amax: Any
     """The largest magnitude. It may miss a NaN, which `total` does not."""
     least: Any
-    """The `rank` of the least magnitude that is not zero."""
+    """The `magnitude_rank` of the least magnitude that is not zero."""
     total: Any
 
 
 @triton.jit
-def rank(x: tl.tensor) -> tl.tensor:
+def magnitude_rank(x: tl.tensor) -> tl.tensor:
     """Return unsigned integers that are ordered as |x| is, except that zero wraps around to the end."""
     return x.to(tl.uint32, bitcast=True) * 2 - 1
 
@@ -38,7 +38,7 @@ def cut_below(x: tl.tensor, amax: tl.tensor, amax_before: tl.tensor, SCHEME: tl.
     """Return a block's pieces, and the factor that brings earlier sums to its scale."""
     shift = shift_for(magnitude_bits(amax))
     rescale = tl.maximum(shift - shift_for(magnitude_bits(amax_before)), -126)
-    return cut(x * power_of_two(shift)[:, None], SCHEME), power_of_two(rescale)
+    return cut_pieces(x * power_of_two(shift)[:, None], SCHEME), power_of_two(rescale)
 
 
 @triton.jit
@@ -55,5 +55,5 @@ def close_running(running: RunningStatistics, depth: tl.tensor, SCHEME: tl.const
     single = ~empty & (least == amax) & (running.total == amax)
     # The factor makes up for the total's roundings: at most 64 in a block, and one for each block.
     total = (running.total * power_of_two(shift) + depth) * (depth * 2.0**-26 + (1 + 2.0**-16))
-    weight = tl.where(faint & (total < 2.0**45), (total * 2.0**-ROW_TOP).to(tl.int32) + 1, UNWEIGHED)
-    return summarise(shift, tl.where(faint, depth, 0), empty, single, weight)
+    weight = tl.where(faint & (total < 2.0**45), (total * 2.0**-ROW_TOP).to(tl.int32) + 1, UNKNOWN_WEIGHT)
+    return summarise_rows(shift, tl.where(faint, depth, 0), empty, single, weight)

@@ -1,12 +1,12 @@
 """Sampling: the first programs of the split pass each try the guard's test on one element of the result.
 
 The test, `is_sound`, says whether an element is within its bound despite the bits that the split has lost. It
-is tried at `PLACES` places of the result, a few neighbours at each. If it fails nearly everywhere, the
-product kernel does nothing, and the guard recomputes every tile. A wrong guess costs only time, and the same
-operands always get the same one.
+is tried at a few places of the result, a few neighbours at each. If it fails nearly everywhere, the product
+kernel does nothing, and the guard recomputes every tile. A wrong guess costs only time, and the same operands
+always get the same one.
 
 A `View` holds an operand's sizes and strides, and an `Extent` the sizes that both operands share. A value's
-`rank` orders magnitudes, with zero last, and a row's `term` is negative unless it has a single nonzero value.
+rank orders magnitudes, with zero last, and a row's `term` is negative unless it has a single nonzero value.
 """
 
 import triton
@@ -14,14 +14,14 @@ import triton.language as tl
 
 from dotwise.split.addressing import Extent, View, load_block, open_panel
 from dotwise.split.guard import is_sound
-from dotwise.split.running import RunningStatistics, close_running, rank
-from dotwise.split.statistics import PLACES, SAMPLES
+from dotwise.split.running import RunningStatistics, close_running, magnitude_rank
+from dotwise.split.statistics import SAMPLE_COUNT, SAMPLE_PLACES
 
 # A few failing elements in a hundred get a whole tile recomputed, so a place fails if any of its samples
 # does.
-SAMPLES_PER_PLACE = tl.constexpr(SAMPLES.value // PLACES.value)
+SAMPLES_PER_PLACE = tl.constexpr(SAMPLE_COUNT.value // SAMPLE_PLACES.value)
 # With fewer failing places than this, the product saves more recomputing than it costs.
-MOST_PLACES = tl.constexpr(PLACES.value * 3 // 4)
+MOST_PLACES = tl.constexpr(SAMPLE_PLACES.value * 3 // 4)
 DEPTH = tl.constexpr(1024)
 """The values of K that a sample reads at a time."""
 
@@ -30,14 +30,17 @@ DEPTH = tl.constexpr(1024)
 def see(seen: RunningStatistics, values: tl.tensor) -> RunningStatistics:
     """Add a block of values to the running statistics of its rows."""
     sizes = tl.abs(values)
-    amax, least = tl.maximum(seen.amax, tl.max(sizes, 1)), tl.minimum(seen.least, tl.min(rank(values), 1))
+    amax, least = (
+        tl.maximum(seen.amax, tl.max(sizes, 1)),
+        tl.minimum(seen.least, tl.min(magnitude_rank(values), 1)),
+    )
     return RunningStatistics(amax, least, seen.total + tl.sum(sizes, 1))
 
 
 @triton.jit
 def spread(place: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """Return the middle of one of `PLACES` equal parts of `count`."""
-    return ((place % PLACES * 2 + 1).to(tl.int64) * count // (2 * PLACES)).to(tl.int32)
+    """Return the middle of one of `SAMPLE_PLACES` equal parts of `count`."""
+    return ((place % SAMPLE_PLACES * 2 + 1).to(tl.int64) * count // (2 * SAMPLE_PLACES)).to(tl.int32)
 
 
 @triton.jit
@@ -52,7 +55,7 @@ def sample(
     SCHEME: tl.constexpr,
 ) -> None:
     """Compute one sampled element in float32, and record whether the guard would recompute it."""
-    place, member, matrices = number % PLACES, number // PLACES, 1
+    place, member, matrices = number % SAMPLE_PLACES, number // SAMPLE_PLACES, 1
     for axis in tl.static_range(len(extent.batch)):
         matrices *= extent.batch[axis]
     # Each part of the rows and of the columns has one place, and none lies on the diagonal.
@@ -64,8 +67,8 @@ def sample(
     a = open_panel(x, x_view, extent, matrix, (row + member) % x_view.rows)
     b = open_panel(y, y_view, extent, matrix, (column + member) % y_view.rows)
     product = tl.zeros((1,), tl.float32)
-    a_seen = RunningStatistics(product, rank(product), product)
-    b_seen = RunningStatistics(product, rank(product), product)
+    a_seen = RunningStatistics(product, magnitude_rank(product), product)
+    b_seen = RunningStatistics(product, magnitude_rank(product), product)
     for k in tl.range(0, a.depth, DEPTH, num_stages=1):
         u, v = load_block(a, k, 1, DEPTH), load_block(b, k, 1, DEPTH)
         a_seen, b_seen, product = see(a_seen, u), see(b_seen, v), product + tl.sum(u * v, 1)
@@ -76,9 +79,9 @@ def sample(
 
 @triton.jit
 def most_samples_fail(flags: tl.tensor, places: tl.tensor) -> tl.tensor:
-    """Return whether most sampled places have failed the guard's test. `places` counts up to `PLACES`."""
+    """Return whether most sampled places have failed the guard's test. `places` numbers them all."""
     bad = tl.load(flags + 1 + places)
     for member in tl.static_range(1, SAMPLES_PER_PLACE):
-        bad |= tl.load(flags + 1 + places + member * PLACES)
+        bad |= tl.load(flags + 1 + places + member * SAMPLE_PLACES)
     # The guard also asks where nothing was sampled, and the flags then hold anything.
     return tl.sum(bad & 1, 0) >= MOST_PLACES

@@ -25,35 +25,35 @@ class RowStatistics(NamedTuple):
     faint: Any
     """The row holds at most this many faint values."""
     term: Any
-    """The place along K of the row's only nonzero value, or else `SEVERAL` or `EMPTY`."""
+    """The place along K of the row's only nonzero value, or else `SEVERAL_TERMS` or `NO_TERM`."""
     weight: Any
     """The row's scaled magnitudes add up to less than this times 2^ROW_TOP. It is known only for a faint
     row."""
 
 
-FIELDS = tl.constexpr(len(RowStatistics._fields))
-SEVERAL = tl.constexpr(-1)
-EMPTY = tl.constexpr(-2)
-UNWEIGHED = tl.constexpr(2**31 - 1)
+STATISTICS_FIELDS = tl.constexpr(len(RowStatistics._fields))
+SEVERAL_TERMS = tl.constexpr(-1)
+NO_TERM = tl.constexpr(-2)
+UNKNOWN_WEIGHT = tl.constexpr(2**31 - 1)
 """The `weight` of a row whose magnitudes have not been added up."""
 
 # A flag says that rows are unusual. The first is for the whole call, and each later pair for this many rows.
 FLAG_ROWS = tl.constexpr(128)
-# After the first flag lie the outcomes of so many samples, which are taken at so many places of the result.
-SAMPLES, PLACES = tl.constexpr(64), tl.constexpr(16)
+# After the first flag lie the outcomes of this many samples, taken at this many places of the result.
+SAMPLE_COUNT, SAMPLE_PLACES = tl.constexpr(64), tl.constexpr(16)
 # The flags of the rows start here, after the samples.
-ROW_FLAGS = tl.constexpr(1 + SAMPLES.value)
+ROW_FLAGS = tl.constexpr(1 + SAMPLE_COUNT.value)
 
 # Between rows with at least this shift, no sum of 2^31 terms comes near overflow.
 LEAST_SAFE_SHIFT = tl.constexpr(schemes.ROW_TOP - 47)
 
 
 @triton.jit
-def summarise(
+def summarise_rows(
     shift: tl.tensor, faint: tl.tensor, empty: tl.tensor, single: tl.tensor, weight: tl.tensor
 ) -> RowStatistics:
     """Return statistics in which a single term stands at place 0, until its real place has been found."""
-    return RowStatistics(shift, faint, tl.where(empty, EMPTY, tl.where(single, 0, SEVERAL)), weight)
+    return RowStatistics(shift, faint, tl.where(empty, NO_TERM, tl.where(single, 0, SEVERAL_TERMS)), weight)
 
 
 @triton.jit
@@ -70,14 +70,14 @@ def any_unusual(statistics: RowStatistics) -> tl.tensor:
 
 @triton.jit
 def locate_flags(flags: tl.tensor, offset: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
-    """Return the addresses of the flags of the first and of the last of so many rows from `offset` on."""
+    """Return the addresses of the flags of the first and of the last of a block of rows from `offset` on."""
     first, last = offset // FLAG_ROWS * 2, (offset + ROWS - 1) // FLAG_ROWS * 2
     return flags + ROW_FLAGS + first, flags + ROW_FLAGS + last
 
 
 @triton.jit
 def store_flags(flags: tl.tensor, epoch: tl.tensor, offset: tl.tensor, ROWS: tl.constexpr) -> None:
-    """Store the call's `epoch` in the flags of so many rows from `offset` on."""
+    """Store the call's `epoch` in the flags of a block of rows from `offset` on."""
     first, last = locate_flags(flags, offset, ROWS)
     tl.store(first, epoch)
     tl.store(last, epoch)
@@ -104,7 +104,7 @@ def raise_flag(flags: tl.tensor, epoch: tl.tensor, offset: tl.tensor, ROWS: tl.c
 
 
 @triton.jit
-def flagged(flags: tl.tensor, epoch: tl.tensor, offset: tl.tensor) -> tl.tensor:
+def any_row_flagged(flags: tl.tensor, epoch: tl.tensor, offset: tl.tensor) -> tl.tensor:
     """Return whether any of the `FLAG_ROWS` rows from `offset` on may be unusual."""
     return is_either_up(load_flags(flags, offset), epoch)
 
@@ -115,7 +115,7 @@ def store_statistics(statistics: tl.tensor, panel: Panel, taken: RowStatistics, 
     statistics."""
     ROWS: tl.constexpr = taken.term.shape[0]
     term, weight = taken.term, taken.weight
-    unweighed = (taken.faint > 0) & (weight == UNWEIGHED)
+    unweighed = (taken.faint > 0) & (weight == UNKNOWN_WEIGHT)
     # Both are rare, so they get a pass of their own.
     if tl.max(((term >= 0) | unweighed).to(tl.int32)) > 0:
         # Whole numbers add up to the same in any order.
@@ -134,14 +134,14 @@ def store_statistics(statistics: tl.tensor, panel: Panel, taken: RowStatistics, 
 @triton.jit
 def put_statistics(statistics: tl.tensor, panel: Panel, rows: tl.tensor, complete: RowStatistics) -> None:
     """Store these rows' finished statistics."""
-    for field in tl.static_range(FIELDS):
-        tl.store(statistics + rows * FIELDS + field, complete[field], mask=rows < panel.rows)
+    for field in tl.static_range(STATISTICS_FIELDS):
+        tl.store(statistics + rows * STATISTICS_FIELDS + field, complete[field], mask=rows < panel.rows)
 
 
 @triton.jit
 def load_shifts(statistics: tl.tensor, count: tl.tensor, rows: tl.tensor) -> tl.tensor:
     """Load the exponents of these rows' scales, or 0 for a row past the `count`."""
-    return tl.load(statistics + rows * FIELDS, mask=rows < count, other=0)
+    return tl.load(statistics + rows * STATISTICS_FIELDS, mask=rows < count, other=0)
 
 
 @triton.jit
@@ -149,7 +149,7 @@ def load_statistics(statistics: tl.tensor, panel: Panel, rows: tl.tensor) -> Row
     """Load these rows' statistics. A row past the operand's last counts as empty."""
     return RowStatistics(
         load_shifts(statistics, panel.rows, rows),
-        tl.load(statistics + rows * FIELDS + 1, mask=rows < panel.rows, other=0),
-        tl.load(statistics + rows * FIELDS + 2, mask=rows < panel.rows, other=EMPTY),
-        tl.load(statistics + rows * FIELDS + 3, mask=rows < panel.rows, other=0),
+        tl.load(statistics + rows * STATISTICS_FIELDS + 1, mask=rows < panel.rows, other=0),
+        tl.load(statistics + rows * STATISTICS_FIELDS + 2, mask=rows < panel.rows, other=NO_TERM),
+        tl.load(statistics + rows * STATISTICS_FIELDS + 3, mask=rows < panel.rows, other=0),
     )

@@ -3,16 +3,16 @@
 A row's scale follows its largest value so far. `ACROSS` is set if neighbours in memory belong to different
 rows. A `Panel` is the rows of an operand that one program reads.
 
-A value's `rank` orders magnitudes, with zero last. The corrections are the products with a low piece, which
-the split has multiplied by the scheme's `lift`. The `Workspace` is the matrix that holds all pieces.
+A value's rank orders magnitudes, with zero last. The corrections are the products with a low piece, which the
+split has multiplied by the scheme's `lift`. The `Workspace` is the matrix that holds all pieces.
 """
 
 import triton
 import triton.language as tl
 
 from dotwise.split.addressing import Panel, Workspace, load_block
-from dotwise.split.pieces import add_corrections, fetch, multiply
-from dotwise.split.running import RunningStatistics, close_running, cut_below, rank
+from dotwise.split.pieces import add_corrections, load_pieces, multiply
+from dotwise.split.running import RunningStatistics, close_running, cut_below, magnitude_rank
 
 
 @triton.jit
@@ -22,7 +22,7 @@ def start_running(TILE_M: tl.constexpr, TILE_K: tl.constexpr, ACROSS: tl.constex
     Only the maximum is needed on the way, so the others stay with each thread.
     """
     zeros = tl.zeros((TILE_M, 8 if ACROSS else TILE_K // 4), tl.float32)
-    return RunningStatistics(tl.zeros((TILE_M,), tl.float32), rank(zeros), zeros)
+    return RunningStatistics(tl.zeros((TILE_M,), tl.float32), magnitude_rank(zeros), zeros)
 
 
 @triton.jit
@@ -33,7 +33,7 @@ def split_block(
     # A thread loads four neighbours along K, or across rows every eighth value of K.
     OWN: tl.constexpr = 1 if ACROSS else 2
     lanes = tl.reshape(x, (x.shape[0], x.shape[1] // (8 if ACROSS else 4), 8 if ACROSS else 4))
-    least = tl.minimum(before.least, tl.min(rank(lanes), OWN))
+    least = tl.minimum(before.least, tl.min(magnitude_rank(lanes), OWN))
     total = before.total + tl.sum(tl.abs(lanes), OWN)
     amax = tl.maximum(before.amax, tl.max(tl.abs(x), 1))
     pieces, rescale = cut_below(x, amax, before.amax, SCHEME)
@@ -58,7 +58,7 @@ def multiply_streamed(
     total = tl.zeros((TILE_M, TILE_N), tl.float32)
     for k in range(0, a.depth, TILE_K):
         x, running, rescale = split_block(load_block(a, k, TILE_M, TILE_K), running, SCHEME, ACROSS)
-        y = fetch(pieces, space, b_offset, k, SCHEME, TILE_N, TILE_K, DESCRIPTORS)
+        y = load_pieces(pieces, space, b_offset, k, SCHEME, TILE_N, TILE_K, DESCRIPTORS)
         # No registers are left for a second accumulator, so the main product starts from the corrections.
         block = add_corrections(x, y, tl.zeros_like(total), SCHEME) * (1 / SCHEME.lift)
         total = tl.fma(total, rescale[:, None], multiply(x[0], y[0], block, SCHEME))

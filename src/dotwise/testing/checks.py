@@ -12,9 +12,9 @@ from torch import Tensor
 
 from dotwise.emulate.operands import Values, read_operands, read_tensor
 from dotwise.emulate.product import check_block
-from dotwise.emulate.targets import MODELLED, find_modelled, find_named
+from dotwise.emulate.targets import MODELLED_TARGETS, find_modelled, find_named
 from dotwise.hardware import devices
-from dotwise.numerics.judge import distance, rounding_of, same_values
+from dotwise.numerics.judge import element_errors, rounding_of, same_values
 from dotwise.numerics.schemes import FP32, lookup
 from dotwise.testing import diagnosis
 from dotwise.testing.bits import differing_bits
@@ -73,7 +73,7 @@ def assert_matmul_close(
         )
     actual = actual.to(operands.a.device).reshape(operands.matrices)
     with np.errstate(all="ignore"):
-        if target is None or find_named(target).name not in MODELLED:
+        if target is None or find_named(target).name not in MODELLED_TARGETS:
             failure = _outside_bounds(reference, actual, statistical)
             if statistical and not failure and would_pass_tf32(reference, *_measure(reference, actual)):
                 warnings.warn(_TOO_WEAK.format(precision, operands.shape, operands.k), stacklevel=2)
@@ -97,7 +97,7 @@ def _measure(reference: Reference, actual: Tensor) -> tuple[Tensor, Tensor]:
     exact, values, type = reference.exact, actual.double(), torch.finfo(actual.dtype)
     excused = reference.unbounded & ~values.isfinite()
     excused |= values.isinf() & (values.sign() * exact + reference.bound > type.max)
-    return torch.where(excused, 0, distance(values, exact)), rounding_of(actual)
+    return torch.where(excused, 0, element_errors(values, exact)), rounding_of(actual)
 
 
 def _outside_bounds(reference: Reference, actual: Tensor, statistical: bool) -> list[str]:

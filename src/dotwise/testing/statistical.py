@@ -5,8 +5,8 @@ given for a `Sample`: some elements of the result, each with its row and column.
 root of the sum of its products' squares, and its `span` the most that a partial sum can be. `U` is float32's
 unit roundoff, and a binade is the values between two neighbouring powers of two.
 
-A `Unit` is the model of a tensor core, and `REACHED` lists those that Triton's kernels reach. A step is the
-products that it adds at once, and each addend keeps `fraction_bits` below the step's largest exponent. A
+A `Unit` is the model of a tensor core, and `TRITON_UNITS` lists those that Triton's kernels reach. A step is
+the products that it adds at once, and each addend keeps `fraction_bits` below the step's largest exponent. A
 scheme's `steps` say how long the main product stays in the tensor core before it joins a rounded float32 sum.
 
 A format is `narrow` if its range is smaller than float32's. A row is scaled to just under 2^ROW_TOP, and its
@@ -26,7 +26,7 @@ from torch import Tensor
 from dotwise.emulate.numbers import Array
 from dotwise.numerics.bounds import U, guard_share, splitting_bound, step_bound, units_for
 from dotwise.numerics.schemes import FP32, ROW_TOP, SCHEMES, TILE_DEPTH, Level, Scheme
-from dotwise.numerics.units import HOPPER, REACHED, Unit
+from dotwise.numerics.units import HOPPER, TRITON_UNITS, Unit
 from dotwise.testing.sample import MOST_PRODUCTS, Sample, take_sample
 from dotwise.testing.worst_case import Reference
 
@@ -117,7 +117,7 @@ def _unit_bias(scheme: Scheme, sample: Sample, sums: Array, c: Array | int, is_l
     units = units_for(format)
     step = max(step_bound(unit, format) for unit in units)
     if format.narrow and scheme.steps:
-        kinds = [(scheme.steps, unit) for unit in REACHED if format in unit.formats]
+        kinds = [(scheme.steps, unit) for unit in TRITON_UNITS if format in unit.formats]
         # At "highest", `tl_dot` keeps a whole tile's sum in Hopper's tensor core.
         kinds += [(TILE_DEPTH // HOPPER.step(format), HOPPER)] * is_level
         stays = (

@@ -10,7 +10,7 @@ def printable(name: str) -> str:
     return name if name.isprintable() else repr(name)
 
 
-def plain(text: str) -> str:
+def one_safe_line(text: str) -> str:
     """Return the text on one line, and with nothing that a terminal would obey."""
     return (
         text

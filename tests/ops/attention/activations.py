@@ -7,7 +7,7 @@ from unittest.mock import patch
 import torch
 
 from dotwise.ops.attention.call import Attention
-from dotwise.ops.attention.layout import describe
+from dotwise.ops.attention.layout import describe_layout
 from dotwise.ops.attention.operands import Operands, Saved, result_layouts
 
 TEXT = Path(__file__).parents[3] / "docs" / "design.md"
@@ -47,7 +47,7 @@ def flagged_heads(query, key, value, grad):
         call = Attention(x, saved)
         inputs = [*x[:3], query, query, *(saved[:3] if saved else ())]
         launches = Job(
-            call.problem, describe(call.problem, inputs, False), call.route("fp16x3").plan
+            call.problem, describe_layout(call.problem, inputs, False), call.route("fp16x3").plan
         ).launches()
         scratch = dict(launches.scratch)
         length, dtype = scratch.pop("verdicts")

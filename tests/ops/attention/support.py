@@ -11,7 +11,7 @@ from dotwise.numerics.attention import attention_bound
 from dotwise.numerics.judge import normwise
 from dotwise.numerics.schemes import SCHEMES
 from dotwise.ops.attention.arguments import Arguments
-from dotwise.ops.attention.dropout import seeded
+from dotwise.ops.attention.dropout import with_seed
 from dotwise.ops.attention.judge import judge_pass
 
 CLOSE = 2.0**-18
@@ -60,7 +60,7 @@ def shares(precision, tensors, grad=None, attend=None, scores=None, **options):
     options["enable_gqa"] = query.shape[-3] != key.shape[-3]
     given = Arguments(*tensors, **options)
     with torch.random.fork_rng([query.device] * query.is_cuda):
-        x = seeded(given.operands(given.check()))
+        x = with_seed(given.operands(given.check()))
     results = with_gradients(attend or ours(precision), tensors, grad, **options)
     whole = len(results) == 5 and results[4].shape == (*query.shape[:-1], key.shape[-2])
     judges = judge_pass(x, None, False, scores) + judge_pass(x, grad, whole, scores)

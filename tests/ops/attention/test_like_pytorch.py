@@ -181,7 +181,7 @@ def test_on_rocm_the_log_sum_exp_is_not_padded(cpu, monkeypatch):
 
     def run(name, *arguments):
         call = aten.TAKEN[name].parse(*arguments)
-        assert call.obstacle() is None
+        assert call.why_declined() is None
         return call.finish(call.run(call.route("fp16x3")))
 
     saved = run(aten.EFFICIENT, *tensors, None, True)
@@ -193,7 +193,7 @@ def test_on_rocm_the_log_sum_exp_is_not_padded(cpu, monkeypatch):
 def test_the_fused_operator_never_returns_a_seed_of_another_type_than_pytorchs(cpu):
     """Inductor asserts that type, so a call with dropout must either keep it or stay PyTorch's."""
     call = aten.TAKEN[aten.EFFICIENT].parse(*draw(cpu, 24), None, True, 0.5)
-    assert call.obstacle() or call.finish(call.run(call.route("fp16x3")))[2].dtype == torch.int64
+    assert call.why_declined() or call.finish(call.run(call.route("fp16x3")))[2].dtype == torch.int64
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -10,7 +10,7 @@ import dotwise
 from dotwise.hardware import Gpu
 from dotwise.numerics.bounds import U, relative_bound, underflow_bound
 from dotwise.numerics.schemes import SCHEMES
-from dotwise.ops.conv.arguments import Arguments, describe
+from dotwise.ops.conv.arguments import Arguments, describe_layer
 from dotwise.ops.conv.grid import find_grids
 from dotwise.ops.conv.plan import make_plans
 from tests.support import NAN
@@ -64,7 +64,7 @@ class Layer(NamedTuple):
         )
 
     def problems(self, tensors):
-        return [x for each in self.arguments(*tensors) for x in describe(each, forecast=True).problems]
+        return [x for each in self.arguments(*tensors) for x in describe_layer(each, forecast=True).problems]
 
 
 def channels_last(x):

@@ -11,7 +11,7 @@ import dotwise
 from dotwise.numerics.bounds import U
 from dotwise.numerics.judge import normwise
 from dotwise.ops.conv import route
-from dotwise.ops.conv.arguments import describe
+from dotwise.ops.conv.arguments import describe_layer
 from tests.ops.conv.test_route import H100, LARGE, ways
 from tests.support import DEVICE
 
@@ -34,7 +34,7 @@ FLOAT32 = 64 * U
     ],
 )
 def test_with_no_precision_it_follows_the_flag_that_pytorchs_kernel_reads(baseline, cudnn, matmul, scheme):
-    layer = describe(LARGE.arguments(*LARGE.draw("meta"))[0], forecast=True)._replace(baseline=baseline)
+    layer = describe_layer(LARGE.arguments(*LARGE.draw("meta"))[0], forecast=True)._replace(baseline=baseline)
     request = route.Request(layer, torch.device("cuda"), None, cudnn, matmul, None, card=H100)
     assert route.find_route(request).scheme.name == scheme
 

@@ -104,7 +104,7 @@ def test_a_wrong_kernel_fails_its_self_check(untrusted, fault, kind):
 
 def test_a_divisor_is_exact_at_the_ends_of_its_range():
     values = [1, 2, 3, 7, 57, 2**16 + 1, 2**30 - 1, 2**31 - 1, *torch.randint(1, 2**31, (200,)).tolist()]
-    for value, by in zip(values, parameters.divisors(*values), strict=True):
+    for value, by in zip(values, parameters.make_divisors(*values), strict=True):
         last = (2**31 - 1) // value * value
         for number in (0, value - 1, value, last - 1, last, 2**31 - 1):
             assert number * by.factor.value < 2**63

@@ -7,7 +7,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import dotwise
-from dotwise.ops.base import follow
+from dotwise.ops.base import follow_route
 from dotwise.ops.conv import lookup, pipeline, pytorch, route
 from dotwise.runtime import fallback
 from tests.ops.conv.support import LAYOUTS, Layer, assert_right, check
@@ -158,7 +158,7 @@ def any_size(levels, monkeypatch):
 def run_level(layer, tensors):
     """As the drop-in would, which installs no hook for a level on a CPU."""
     given = layer.arguments(*tensors)[0]
-    return follow(lookup.route_of(given, "highest"), pipeline.run, given)
+    return follow_route(lookup.route_of(given, "highest"), pipeline.run, given)
 
 
 def test_a_level_that_runs_out_of_memory_falls_back_with_one_warning(any_size, lenient, monkeypatch):

@@ -7,7 +7,7 @@ from dotwise.hardware import TARGETS, Gpu, devices
 from dotwise.numerics.schemes import FP16X3
 from dotwise.ops.conv.lookup import route_on
 from dotwise.ops.conv.operator import OPERATOR
-from dotwise.ops.names import UNASKED
+from dotwise.ops.names import TF32_BY_DEFAULT
 from dotwise.ops.policy import MARGIN
 from tests.ops.conv.support import LAYOUTS, Layer
 from tests.support import setting
@@ -111,7 +111,7 @@ def test_a_grouped_layer_with_a_long_filter_is_taken():
 
 def test_a_route_says_when_its_tf32_was_not_asked_for():
     def unasked(layer, precision, tf32):
-        return routes(layer, precision, tf32)[0].reason.endswith(UNASKED)
+        return routes(layer, precision, tf32)[0].reason.endswith(TF32_BY_DEFAULT)
 
     assert [unasked(x, None, True) for x in (LARGE, STEM)] == [True, True]
     assert [unasked(STEM, *x) for x in ((None, False), ("high", True), ("highest", True))] == [False] * 3

@@ -5,9 +5,9 @@ import torch
 
 import dotwise
 from dotwise.hardware import devices, toolchain
-from dotwise.numerics.bounds import U, shrinkage
+from dotwise.numerics.bounds import U, truncation_share
 from dotwise.numerics.schemes import FP16X1, FP16X3
-from dotwise.numerics.units import CDNA3, HOPPER, REACHED
+from dotwise.numerics.units import CDNA3, HOPPER, TRITON_UNITS
 from dotwise.ops.conv.rules import SCHEMES
 from tests.ops.conv.support import Layer
 from tests.support import assert_same_bits
@@ -43,12 +43,12 @@ def test_sums_that_float32_holds_stay_exact(truncating):
     assert_same_bits(found, LAYER(input.double(), weight.double()).float())
 
 
-@pytest.mark.parametrize("unit", REACHED)
+@pytest.mark.parametrize("unit", TRITON_UNITS)
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_what_is_given_back_is_one_place_at_most(scheme, unit):
     largest = torch.tensor(2 - 2 * U, dtype=torch.float64)
-    assert (largest * (1 + shrinkage(scheme, unit.block_depth(scheme), unit))).float() <= 2
+    assert (largest * (1 + truncation_share(scheme, unit.block_depth(scheme), unit))).float() <= 2
 
 
 def test_nothing_is_given_back_where_the_loss_is_not_known():
-    assert shrinkage(FP16X1, 64, HOPPER) == shrinkage(FP16X3, 32, CDNA3) == 0
+    assert truncation_share(FP16X1, 64, HOPPER) == truncation_share(FP16X3, 32, CDNA3) == 0

@@ -42,7 +42,7 @@ def operands(grouped, sizes=SIZES, side=40, k=72):
 def run(a, b, ends, name="presplit"):
     """The result by that plan, and its pipeline."""
     call = GroupedProduct(a, b, ends)
-    assert call.obstacle() is None
+    assert call.why_declined() is None
     route = call.route("fp16x3")
     route = replace(route, plan=replace(get_plan(name), swap_ab=route.plan.swap_ab))
     return call.run(route), *route.pipelines.values()

@@ -10,7 +10,7 @@ pytest.importorskip("triton", minversion="3.6")
 from dotwise.hardware import TARGETS, Gpu
 from dotwise.numerics.bounds import U, relative_bound
 from dotwise.numerics.schemes import BF16X6, FP16X3, LEVELS
-from dotwise.numerics.units import REACHED
+from dotwise.numerics.units import TRITON_UNITS
 from dotwise.ops.gemm.cases import DATA
 from dotwise.ops.gemm.launches import Job
 from dotwise.ops.gemm.pipeline import run
@@ -87,7 +87,7 @@ def test_a_level_recomputes_and_a_named_scheme_keeps_its_bits():
     assert not route_problem(problem, FP16X3, card).plan.recompute
 
 
-@pytest.mark.parametrize("unit", [each for each in REACHED if FP16X3.format in each.formats])
+@pytest.mark.parametrize("unit", [each for each in TRITON_UNITS if FP16X3.format in each.formats])
 def test_a_recomputed_block_errs_less_than_one_of_float16_pieces(unit):
     # Blocks join the sum in the same way, and the guard's share is the same, so that holds for any K.
     depth = unit.block_depth(BF16X6)

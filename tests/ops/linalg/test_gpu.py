@@ -24,9 +24,9 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize("kind", BLOCKED)
 def test_a_large_call_is_routed_whatever_the_flags_with_no_larger_residual(taken, kind):
     call = cases._call(*cases._load(kind, 12288 if kind is LU else 8192, 1e4, DEVICE))
-    judge, theirs = call.judge(quick=True), call.theirs()
+    judge, theirs = call.judge(quick=True), call.run_pytorch()
     with setting("medium"), dotwise.enabled("medium"):
-        ours = call.theirs()
+        ours = call.run_pytorch()
     assert taken[-1] == (kind.name, "fp16x3")
     bound = call.bound(call.route(None))
     ours, theirs = judge.errors(ours, bound), judge.errors(theirs, bound)
@@ -127,9 +127,9 @@ def test_threads_on_streams_of_their_own_get_the_same_bits(fast):
 )
 def test_a_level_takes_a_large_decomposition_whatever_the_flags_with_less_error(taken, kind, shape):
     call = cases._call(*cases._load_of_rank(kind, shape, shape[-1], DEVICE))
-    judge, theirs = call.judge(quick=True), call.theirs()
+    judge, theirs = call.judge(quick=True), call.run_pytorch()
     with setting("medium"), dotwise.enabled():
-        ours = call.theirs()
+        ours = call.run_pytorch()
     assert taken == [(kind.name, "fp16x3")]
     assert [x.stride() for x in ours] == [x.stride() for x in theirs]
     ours, theirs = (judge.errors(x, call.bound(call.route(None))) for x in (ours, theirs))

@@ -179,7 +179,7 @@ def calls():
 @pytest.mark.parametrize("number", range(8))
 def test_the_judge_passes_pytorchs_result_and_fails_one_that_is_a_thousandth_off(cpu, number):
     call = LinalgCall(calls()[number])
-    judge, result, bound = call.judge(quick=True), call.theirs(), call.bound(call.route("fp16x3"))
+    judge, result, bound = call.judge(quick=True), call.run_pytorch(), call.bound(call.route("fp16x3"))
     assert judge.errors(result, bound).share < 1
     (result if torch.is_tensor(result) else result[0]).mul_(1.001)
     assert judge.errors(result, bound).share > 1
@@ -212,7 +212,7 @@ def test_the_report_holds_decompositions_to_their_bounds(cpu, reporting, name, t
 
 def test_the_judge_skips_a_matrix_that_is_not_definite(cpu):
     call = LinalgCall(Arguments(CHOLESKY, -definite(cpu)))
-    assert call.judge(quick=True).errors(call.theirs(), 1) is None
+    assert call.judge(quick=True).errors(call.run_pytorch(), 1) is None
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU's sizes take minutes")

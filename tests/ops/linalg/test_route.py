@@ -8,7 +8,7 @@ import torch
 from dotwise.hardware import TARGETS, Gpu, devices, find_target
 from dotwise.numerics.schemes import FP16X3
 from dotwise.ops import policy
-from dotwise.ops.base import follow
+from dotwise.ops.base import follow_route
 from dotwise.ops.linalg import aten, route, rules
 from dotwise.ops.linalg.arguments import Arguments
 from dotwise.ops.linalg.call import LinalgCall
@@ -120,7 +120,7 @@ def solving(levels, lenient, monkeypatch):
         monkeypatch.setattr(f"dotwise.ops.linalg.{name}", 0)
     t, b = triangle(levels, 256), torch.randn(256, 8, device=levels)
     call = LinalgCall(Arguments(TRIANGULAR, t, b))
-    return call, lambda precision: follow(call.route(precision), call.run)
+    return call, lambda precision: follow_route(call.route(precision), call.run)
 
 
 def test_a_level_that_runs_out_of_memory_falls_back_with_one_warning(solving, monkeypatch):

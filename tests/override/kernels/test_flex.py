@@ -10,7 +10,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import dotwise
 from dotwise.hardware.toolchain import triton_version
-from dotwise.override.kernels import FLEX, MARK, flex
+from dotwise.override.kernels import ALWAYS_RAISE_MARK, FLEX_ATTENTION_MARK, flex
 from tests.override.kernels.test_values import assert_as_right_as_float32
 from tests.support import DEVICE, INF, assert_same_bits, setting
 
@@ -22,7 +22,7 @@ def is_marked(cpu, monkeypatch):
     ran, x = [], torch.randn(1, 1, 128, 16)
 
     def backend(graph, _):
-        return lambda *inputs: ran.append(MARK in graph.code) or graph(*inputs)
+        return lambda *inputs: ran.append(ALWAYS_RAISE_MARK in graph.code) or graph(*inputs)
 
     def call(**options):
         compiled(x, x, x, kernel_options=options)
@@ -67,7 +67,7 @@ def test_a_precision_among_the_kernel_options_is_raised_only_if_it_is_coarse_and
     found = []
     for precision, given in ((None, "'tf32'"), ("highest", "'ieee'"), ("highest", "'tf32'")):
         with dotwise.enabled(precision):
-            found.append(is_marked(**{FLEX: given}))
+            found.append(is_marked(**{FLEX_ATTENTION_MARK: given}))
     assert found == [False, False, True]
 
 
@@ -85,7 +85,7 @@ def test_a_precision_among_the_kernel_options_is_raised_only_if_it_is_coarse_and
     ],
 )
 def test_a_tile_divides_the_masks_blocks_or_the_pass_stays_pytorchs(target, dtype, head, block, held):
-    options = {MARK: True, "QK_HEAD_DIM_ROUNDED": 16, "V_HEAD_DIM_ROUNDED": head}
+    options = {ALWAYS_RAISE_MARK: True, "QK_HEAD_DIM_ROUNDED": 16, "V_HEAD_DIM_ROUNDED": head}
     options |= {"SPARSE_Q_BLOCK_SIZE": 128, "SPARSE_KV_BLOCK_SIZE": block}
     forward, backward = (
         flex._tune(x, SimpleNamespace(device=target, dtype=dtype), options) for x in ("forward", "backward")

@@ -175,6 +175,14 @@ def test_nothing_is_changed_in_a_repository_where_git_cannot_be_asked(lint):
     assert (status, "cannot ask git" in err, Path("it.py").read_text(), lint().status) == (2, True, TEXT, 1)
 
 
+def test_a_check_warns_once_if_git_cannot_be_asked(lint):
+    for folder in (".", "inner"):
+        write(f"{folder}/.git", "gitdir: nowhere")
+        write(f"{folder}/it.py")
+    found = lint("--format", "json")
+    assert (paths(found), found.err.count("warning: cannot ask git")) == (["inner/it.py", "it.py"], 1)
+
+
 def test_two_stars_in_an_exclude_stand_for_no_folder_too(lint):
     write("pyproject.toml", '[tool.dotwise.lint]\nexclude = ["**/gen", "src/**/old/**/x.py"]')
     for name in ("gen/x.py", "a/b/gen/x.py", "src/old/x.py", "src/a/old/x.py", "regen/x.py", "src/bold/x.py"):

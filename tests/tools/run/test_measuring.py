@@ -185,7 +185,7 @@ def test_the_gain_leaves_out_warming_up_and_the_reports_own_work(levels, reporti
         return run
 
     monkeypatch.setattr(aten.AtenProduct, "run", taking(1000, 1))
-    monkeypatch.setattr(aten.AtenProduct, "theirs", taking(500, 4))
+    monkeypatch.setattr(aten.AtenProduct, "run_pytorch", taking(500, 4))
     monkeypatch.setattr(measuring, "_card", lambda device: "a card")
     with reporting("fp16x3") as report:
         for step in range(11):

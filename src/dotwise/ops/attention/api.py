@@ -1,10 +1,8 @@
 """The public function `scaled_dot_product_attention`.
 
-A decision is the route of an eager call on plain tensors, and is cached. `FUSED` holds the two schemes that
-the fused kernels have. The baseline is the way that PyTorch would take, fused or unfused, and it decides the
-output's strides. `past_the_drop_in` calls a function unseen by our hooks.
-
-`PLAIN` holds the tensor classes that change no operator.
+A decision is the route of an eager call on plain tensors, and is cached. The baseline is the way that PyTorch
+would take, fused or unfused, and it decides the output's strides. `past_the_drop_in` calls a function unseen
+by our hooks.
 """
 
 from math import prod
@@ -15,21 +13,21 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from dotwise.hardware.devices import locate
-from dotwise.numerics.attention import FUSED
+from dotwise.numerics.attention import ATTENTION_SCHEMES
 from dotwise.numerics.schemes import LEVELS, lookup
 from dotwise.ops.attention import autograd
-from dotwise.ops.attention.arguments import Arguments, by_torch, uncovered
+from dotwise.ops.attention.arguments import Arguments, by_torch, why_uncovered
 from dotwise.ops.attention.baselines import guess_baseline, puts_tokens_first
-from dotwise.ops.attention.lookup import find_decision, shaped
+from dotwise.ops.attention.lookup import find_decision, shaped_output
 from dotwise.ops.attention.operands import Operands
 from dotwise.ops.attention.rules import beyond_kernels, is_small, too_small
 from dotwise.ops.gemm.api import follows_autocast
-from dotwise.ops.library import knows
+from dotwise.ops.library import is_known_subclass
 from dotwise.runtime import regions
 from dotwise.runtime.bypass import past_the_drop_in
 from dotwise.runtime.compat import dynamo, flags, tracers
 from dotwise.runtime.settings import torch_fp32_precision, will_do
-from dotwise.runtime.signature import PLAIN
+from dotwise.runtime.signature import PLAIN_TENSOR_TYPES
 
 
 def scaled_dot_product_attention(
@@ -82,16 +80,16 @@ def _route(given: Arguments, precision: str | None, compiling: bool) -> Tensor:
     query, mask = given.query, given.attn_mask
     if follows_autocast(query, precision):
         return given.by_torch()
-    if precision is not None and lookup(precision).name not in LEVELS and precision not in FUSED:
+    if precision is not None and lookup(precision).name not in LEVELS and precision not in ATTENTION_SCHEMES:
         raise ValueError(
-            f"attention has the schemes {' and '.join(FUSED)}, and not {precision!r}; "
+            f"attention has the schemes {' and '.join(ATTENTION_SCHEMES)}, and not {precision!r}; "
             "use one of those, or a level as the precision"
         )
-    if mask is not None and type(mask) not in PLAIN:
+    if mask is not None and type(mask) not in PLAIN_TENSOR_TYPES:
         given.check_types()
         given = given.with_dense_mask()
     decision = None if compiling else find_decision(given, precision or regions.precision_in_force())
-    if decision is None or (decision.route is None and precision in FUSED):
+    if decision is None or (decision.route is None and precision in ATTENTION_SCHEMES):
         out = _attend(given, precision)
     else:
         out = None if decision.route is None else decision.run(given)
@@ -107,23 +105,25 @@ def _attend(given: Arguments, precision: str | None) -> Tensor | None:
     """Handle a call that is wrong, traced, transformed or wrapped. Return None if it is PyTorch's."""
     given.check_types()
     batch = () if any(x.is_nested for x in given.tensors) else given.check()
-    if reason := uncovered(given):
-        if precision in FUSED:
+    if reason := why_uncovered(given):
+        if precision in ATTENTION_SCHEMES:
             raise TypeError(f"scheme {precision!r} cannot take this query: {reason}; convert, or use a level")
         return None
     if given.query.is_meta or not (given.query.numel() and given.value.numel()):
         return None
     x, device, transformed = given.operands(batch), given.query.device, autograd.is_transformed()
-    if precision in FUSED and (reason := beyond_kernels(x.problem())):
+    if precision in ATTENTION_SCHEMES and (reason := beyond_kernels(x.problem())):
         raise ValueError(f"scheme {precision!r} cannot take this query, key and value: {reason}; use a level")
-    known = is_dynamo_compiling() or all(type(each) in PLAIN or knows(each) for each in given.tensors)
+    known = is_dynamo_compiling() or all(
+        type(each) in PLAIN_TENSOR_TYPES or is_known_subclass(each) for each in given.tensors
+    )
     if will_do(precision, torch_fp32_precision(device)) and (transformed or not known or _cannot_gain(x)):
         return None
     baseline = guess_baseline(given, device.type)
     if transformed or not known:
         with torch.autocast(device.type, enabled=False):
-            return shaped(autograd.by_steps(x, precision), given.query, batch, baseline)
-    return shaped(
+            return shaped_output(autograd.by_steps(x, precision), given.query, batch, baseline)
+    return shaped_output(
         autograd.by_operator(x, puts_tokens_first(given.query, baseline), precision),
         given.query,
         batch,

@@ -127,7 +127,7 @@ class Arguments(NamedTuple):
             mask = mask[(None,) * (query.ndim - mask.ndim)]
         scale = None if self.scale is None else float(self.scale)
         found = Operands(query, key, value, mask, None, float(self.dropout_p), self.is_causal, scale)
-        return found if query.ndim <= 5 else flattened(found, 5)
+        return found if query.ndim <= 5 else merge_leading(found, 5)
 
 
 def by_torch(
@@ -139,7 +139,7 @@ def by_torch(
     )
 
 
-def flattened(x: Operands, rank: int) -> Operands:
+def merge_leading(x: Operands, rank: int) -> Operands:
     """Merge the leading dimensions, so that `rank` dimensions are left. That may copy."""
     count, mask = x.query.ndim - rank + 1, x.mask
     if mask is not None and any(size != 1 for size in mask.shape[:count]):
@@ -149,7 +149,7 @@ def flattened(x: Operands, rank: int) -> Operands:
 
 
 def _spread(x: Tensor, outer: list[int], heads: int) -> Tensor:
-    """Broadcast a tensor to these batch sizes and so many heads. Grouped heads are repeated."""
+    """Broadcast a tensor to these batch sizes and this number of heads. Grouped heads are repeated."""
     if tuple(x.shape[:-2]) == (*outer, heads):
         return x
     if x.ndim > 2 and x.shape[-3] != 1 and x.shape[-3] != heads:
@@ -157,7 +157,7 @@ def _spread(x: Tensor, outer: list[int], heads: int) -> Tensor:
     return x.expand(*outer, heads, -1, -1)
 
 
-def uncovered(given: Arguments) -> str | None:
+def why_uncovered(given: Arguments) -> str | None:
     """Return why these arguments are PyTorch's at any precision, or None."""
     for x in given.tensors:
         if x.is_nested or x.layout != torch.strided:

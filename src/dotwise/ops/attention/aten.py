@@ -6,9 +6,8 @@ operator into a graph for those.
 
 The drop-in may take the operators in `TAKEN`. Each is a `Taken`, with a parser and a quick test for small
 calls. Those in `WATCHED` and `COUNTED` are only shown to the report. A parsed call has `x`, its query, key,
-value, mask and options. A backward pass also has `saved`: the output, its `lse` and its gradient. An obstacle
-is a reason why a call must stay with PyTorch. Without one, our kernels can run it by a scheme in `FUSED`, and
-`finish` gives their results the form that PyTorch's operator returns.
+value, mask and options. A backward pass also has `saved`: the output, its `lse` and its gradient. If our
+kernels run a call, `finish` gives their results the form that PyTorch's operator returns.
 """
 
 from collections.abc import Callable
@@ -21,10 +20,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dotwise.numerics.attention import FUSED
+from dotwise.numerics.attention import ATTENTION_SCHEMES
 from dotwise.numerics.schemes import LEVELS
 from dotwise.ops.attention import custom_op
-from dotwise.ops.attention.baselines import CHOSEN, kernel_is_chosen
+from dotwise.ops.attention.baselines import KERNEL_WAS_CHOSEN, kernel_is_chosen
 from dotwise.ops.attention.call import Attention, label_of
 from dotwise.ops.attention.operands import Operands, Saved
 from dotwise.ops.attention.problem import LOG_PITCH, Problem
@@ -70,9 +69,9 @@ class _Fused(Attention):
     may_lack_keys = True
     """A program may call the backward pass with only some of the keys, as ring attention does."""
 
-    def obstacle(self) -> str | None:
+    def why_declined(self) -> str | None:
         if _is_chosen(self.saved is not None):
-            return CHOSEN
+            return KERNEL_WAS_CHOSEN
         if self.x.dropout:
             return "PyTorch's fused operator draws its own dropout"
         if self.saved and any(each is None for each in self.saved[:3]):
@@ -93,13 +92,13 @@ class _Fused(Attention):
             return "the shapes do not fit"
         if self.saved and self.saved.lse.shape[-1] != self.problem.pitch:
             return "the forward pass has kept no log-sum-exp"
-        return Attention.obstacle(self)
+        return Attention.why_declined(self)
 
     def trace(self, precision: str | None) -> Any:
-        if precision not in (None, *LEVELS, *FUSED):
+        if precision not in (None, *LEVELS, *ATTENTION_SCHEMES):
             return None
         small = too_small(self.problem.queries, self.problem.heads * self.problem.queries * self.problem.keys)
-        if precision not in FUSED and (not self.x.query.is_cuda or tracers.surely(small)):
+        if precision not in ATTENTION_SCHEMES and (not self.x.query.is_cuda or tracers.surely(small)):
             return None
         if self.saved:
             return self.finish(custom_op.backward(*self.x, *self.saved, precision))
@@ -125,10 +124,10 @@ class _Efficient(_Fused):
 class _OnCpu(_Fused):
     """A pass of PyTorch's flash attention for the CPU."""
 
-    def obstacle(self) -> str | None:
+    def why_declined(self) -> str | None:
         if self.x.query.shape[-1:] != self.x.value.shape[-1:]:
             return "PyTorch's operator takes heads of one size"
-        return _Fused.obstacle(self)
+        return _Fused.why_declined(self)
 
     def finish(self, result: Any) -> Any:
         if self.saved:

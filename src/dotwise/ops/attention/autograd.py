@@ -1,8 +1,8 @@
 """Derivatives of attention. The first is fused. Further ones, and transforms, take the unfused steps.
 
 `x` holds a call's query, key, value, mask and options. `lse` is each query's log-sum-exp of its scores, which
-the forward pass saves. `seeded` draws dropout's seed if there is none yet. `follow` runs a route, and takes
-another if a kernel fails. `Saved` holds what a backward pass needs besides the operands.
+the forward pass saves. `follow_route` runs a route, and takes another if a kernel fails. `Saved` holds what a
+backward pass needs besides the operands.
 """
 
 from collections.abc import Sequence
@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from dotwise.ops.attention import custom_op, unfused
-from dotwise.ops.attention.dropout import seeded
+from dotwise.ops.attention.dropout import with_seed
 from dotwise.ops.attention.operands import Operands, Saved
 from dotwise.ops.attention.pipeline import by_products, run
 from dotwise.ops.attention.route import Route
-from dotwise.ops.base import follow
+from dotwise.ops.base import follow_route
 from dotwise.ops.library import prepare_for_dtensor
 from dotwise.runtime.compat import derivatives, flags, storage, tracers
 
@@ -38,12 +38,12 @@ def differentiable(x: Operands, results: Sequence[Tensor], route: Route) -> Tens
 def by_operator(x: Operands, tokens_first: bool, precision: str | None) -> Tensor:
     """Return the output by `dotwise::attention`, which tracers and tensor subclasses can see."""
     prepare_for_dtensor()
-    return custom_op.forward(*seeded(x), tokens_first, precision)[0]
+    return custom_op.forward(*with_seed(x), tokens_first, precision)[0]
 
 
 def by_steps(x: Operands, precision: str | None) -> Tensor:
     """Return the output by unfused products, which can be differentiated to any order."""
-    return unfused.forward(seeded(x), by_products(precision))[0]
+    return unfused.forward(with_seed(x), by_products(precision))[0]
 
 
 class _Attention(torch.autograd.Function):
@@ -71,7 +71,7 @@ class _Attention(torch.autograd.Function):
         elif ctx.route and type(grad) is Tensor and not tracers.is_watched() and storage.has_memory(grad):
             # The gradients lie as PyTorch's would, since a program may `view` them.
             saved, tokens_first = Saved(out, lse, grad, biased), ctx.route.request.baseline == "fused"
-            grads = follow(ctx.route.back(biased), run, x, saved, tokens_first)[1]
+            grads = follow_route(ctx.route.back(biased), run, x, saved, tokens_first)[1]
         else:
             custom_op.prepare_for_modes()
             grads = custom_op.backward(*x, out, lse, grad, biased, ctx.precision)

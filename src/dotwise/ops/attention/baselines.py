@@ -13,7 +13,7 @@ from dotwise.runtime.compat import sdpa
 FUSES_MORE = torch.__version__ >= "2.14"
 """Whether PyTorch's fused kernels take three dimensions, and grouped heads of float32."""
 
-CHOSEN = "the program has chosen PyTorch's kernel, as with sdpa_kernel"
+KERNEL_WAS_CHOSEN = "the program has chosen PyTorch's kernel, as with sdpa_kernel"
 
 
 def kernel_is_chosen() -> bool:

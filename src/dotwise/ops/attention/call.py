@@ -3,9 +3,8 @@
 `x` holds a call's query, key, value, mask and options. A judge holds a result's exact values in float64, and
 the magnitudes that its error bound multiplies.
 
-The `imitation` is the GPU that Triton's interpreter stands in for. An obstacle is a reason why a call must
-stay with PyTorch. A `Request` holds all that a route depends on. The `yardstick` is the error of float32 that
-`--check` compares a call's with. A precision's `promise` is the scheme whose bound it keeps.
+The `imitation` is the GPU that Triton's interpreter stands in for. A `Request` holds all that a route depends
+on. A precision's `promise` is the scheme whose bound it keeps.
 """
 
 from collections.abc import Callable
@@ -19,18 +18,18 @@ from dotwise.hardware import Gpu, devices
 from dotwise.numerics.attention import Bound, attention_bound
 from dotwise.numerics.judge import Judge
 from dotwise.ops.attention import cost, pipeline, unfused
-from dotwise.ops.attention.arguments import Arguments, uncovered
-from dotwise.ops.attention.dropout import seeded
-from dotwise.ops.attention.judge import joined, judge_pass
+from dotwise.ops.attention.arguments import Arguments, why_uncovered
+from dotwise.ops.attention.dropout import with_seed
+from dotwise.ops.attention.judge import join_judges, judge_pass
 from dotwise.ops.attention.operands import Operands, Saved
 from dotwise.ops.attention.problem import Problem
 from dotwise.ops.attention.route import Request, Route, find_route
 from dotwise.ops.attention.rules import Baseline
-from dotwise.ops.base import Call, Yardstick
+from dotwise.ops.base import Call, ErrorBaseline
 from dotwise.runtime.compat import derivatives
 from dotwise.runtime.machine import imitation_for
 from dotwise.runtime.settings import setting_in_force
-from dotwise.runtime.shapes import spelt
+from dotwise.runtime.shapes import format_sizes
 
 QUICK_SCORES, JUDGED_SCORES = 2**20, 2**25
 """About how many scores a quick judge and a full one compute in float64."""
@@ -59,7 +58,7 @@ class Attention(Call[Route]):
         return f"{'the gradients of ' * bool(self.saved)}attention of {self.label}, on {self.x.query.device}"
 
     @property
-    def delegates(self) -> bool:  # type: ignore[override]
+    def makes_inner_calls(self) -> bool:  # type: ignore[override]
         return self.against == "unfused"
 
     @property
@@ -74,9 +73,9 @@ class Attention(Call[Route]):
     def flops(self) -> float:
         return self.problem.flops(self.saved is not None)
 
-    def obstacle(self) -> str | None:
+    def why_declined(self) -> str | None:
         empty = not (self.x.query.numel() and self.x.value.numel())
-        return uncovered(self.arguments()) or ("there is nothing to multiply" if empty else None)
+        return why_uncovered(self.arguments()) or ("there is nothing to multiply" if empty else None)
 
     def request(self, precision: str | None, device: torch.device) -> Request:
         """Return all that this pass's route depends on, as the key of the cache of routes."""
@@ -94,14 +93,14 @@ class Attention(Call[Route]):
     def _seeded(self) -> Operands:
         """Return the operands with a seed for dropout, which is drawn once, and only for a call that is
         ours."""
-        self.x = seeded(self.x)
+        self.x = with_seed(self.x)
         return self.x
 
     def arguments(self) -> Arguments:
         query, key, value, mask, _, dropout, causal, scale = self.x
         return Arguments(query, key, value, mask, dropout, causal, scale, query.shape[-3] != key.shape[-3])
 
-    def theirs(self) -> tuple[Tensor, ...]:
+    def run_pytorch(self) -> tuple[Tensor, ...]:
         """Run the pass by PyTorch's kernel, or with dropout by unfused float32 that drops the same
         weights."""
         if not self.x.dropout:
@@ -131,7 +130,7 @@ class Attention(Call[Route]):
     def judge(self, quick: bool) -> Judge:
         grad, scores = self.saved.grad if self.saved else None, QUICK_SCORES if quick else JUDGED_SCORES
         given = self.saved[:2] if self.saved and self.may_lack_keys else None
-        return joined(judge_pass(self._seeded(), grad, False, scores, given))
+        return join_judges(judge_pass(self._seeded(), grad, False, scores, given))
 
     def bound(self, route: Route) -> Bound:
         problem = self.problem
@@ -139,8 +138,8 @@ class Attention(Call[Route]):
         channels, unit = max(problem.key_size, problem.value_size), devices.matrix_unit(self.x.query.device)
         return attention_bound(route.scheme or route.precision.promise, channels, tokens, unit)
 
-    def yardstick(self, route: Route) -> Yardstick:
-        return "theirs" if self.against == "fused" or route.request.setting == "ieee" else "model"
+    def error_baseline(self, route: Route) -> ErrorBaseline:
+        return "pytorch" if self.against == "fused" or route.request.setting == "ieee" else "model"
 
     def route_on(self, precision: str | None, gpu: Gpu) -> Route | None:
         if self.x.query.dtype.itemsize == 2:
@@ -150,12 +149,12 @@ class Attention(Call[Route]):
     def unrouted_time(self, gpu: Gpu) -> float:
         return cost.narrow_time(self.problem, self.saved is not None, gpu)
 
-    def floor(self, route: Route) -> float | None:
+    def least_seconds(self, route: Route) -> float | None:
         gpu = route.machine.gpu
         if gpu is None or gpu.target.rates is None or route.scheme is None:
             return None
-        return cost.floor(self.problem, route.scheme, self.saved is not None, gpu)
+        return cost.least_seconds(self.problem, route.scheme, self.saved is not None, gpu)
 
 
 def label_of(query: Tensor, key: Tensor) -> str:
-    return f"{spelt(query.shape)} by {key.shape[-2]} keys"
+    return f"{format_sizes(query.shape)} by {key.shape[-2]} keys"

@@ -1,8 +1,7 @@
 """The calls of attention that `bench` and `calibrate` run, and the ways to run them on a device.
 
 A `Contender` is one way to run a case. A trial gives a small call and its route on our kernels, and a judge
-holds a call's exact values in float64. `Saved` holds what a backward pass needs besides the operands. `FUSED`
-holds the schemes that the kernels have.
+holds a call's exact values in float64. `Saved` holds what a backward pass needs besides the operands.
 """
 
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dotwise.hardware import toolchain
-from dotwise.numerics.attention import FUSED
+from dotwise.numerics.attention import ATTENTION_SCHEMES
 from dotwise.ops.attention.api import scaled_dot_product_attention
 from dotwise.ops.attention.call import Attention
 from dotwise.ops.attention.operands import Operands, Saved
@@ -115,7 +114,7 @@ def trials(device: torch.device) -> list[Trial]:
             call = Attention(call.x, Saved(out, lse, grad, False), True)
         return call, call.route(scheme)
 
-    return [partial(trial, scheme, backward) for scheme in FUSED for backward in (False, True)]
+    return [partial(trial, scheme, backward) for scheme in ATTENTION_SCHEMES for backward in (False, True)]
 
 
 BENCHMARK = Benchmark(_call, {"attention": _suite}, contenders)

@@ -19,7 +19,7 @@ from dotwise.ops.attention.problem import Problem
 from dotwise.runtime.cost import KERNEL_START, MEMORY_SHARE, rate_of
 from dotwise.runtime.shapes import round_up
 
-HOST = (60e-6, 260e-6)
+HOST_SECONDS = (60e-6, 260e-6)
 """The host's time for a routed forward pass, and for a backward pass with autograd's share."""
 UNFUSED_HOST = (110e-6, 400e-6)
 """The host's time for PyTorch's unfused path, forward and backward."""
@@ -98,7 +98,7 @@ def _step_time(problem: Problem, plan: Plan, step: Step, gpu: Gpu) -> float:
 
 
 def _split_time(problem: Problem, plan: Plan, tokens: int, gpu: Gpu) -> float:
-    """Return the seconds to split so many tokens of each key head."""
+    """Return the seconds to split the given number of tokens of each key head."""
     rates, slowness = _rates(gpu)
     moved = problem.key_heads * tokens * (4 * (problem.key_size + problem.value_size) + plan.token_bytes)
     alone = 4 * tokens * plan.slab * slowness / SPLIT_RATE
@@ -136,6 +136,6 @@ def narrow_time(problem: Problem, backward: bool, gpu: Gpu) -> float:
     return problem.flops(backward) / (0.5 * _rates(gpu)[0].fp16 * gpu.sms)
 
 
-def floor(problem: Problem, scheme: Scheme, backward: bool, gpu: Gpu) -> float:
+def least_seconds(problem: Problem, scheme: Scheme, backward: bool, gpu: Gpu) -> float:
     """Return the seconds of the products alone, at the tensor cores' rate."""
     return problem.flops(backward) / (rate_of(scheme, _rates(gpu)[0]) * gpu.sms)

@@ -5,7 +5,7 @@ Saved graphs hold these schemas, so a change needs a new overload.
 
 `logarithms` is each query's log-sum-exp of its scores. With `tokens_first`, a result has each token's heads
 side by side in memory. A `precision` of `DROP_IN` makes an operator in a compiled graph follow the drop-in at
-run time. `FUSED` holds the schemes that the kernels have.
+run time.
 """
 
 from typing import Any
@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dotwise.numerics.attention import FUSED
+from dotwise.numerics.attention import ATTENTION_SCHEMES
 from dotwise.numerics.schemes import LEVELS
 from dotwise.ops.attention.call import Attention
 from dotwise.ops.attention.operands import Operands, Saved, result_layouts
-from dotwise.ops.base import follow
+from dotwise.ops.base import follow_route
 from dotwise.ops.library import library, with_dtensor
 from dotwise.runtime import choices, regions
 from dotwise.runtime.compat import tracers
@@ -51,7 +51,9 @@ def precision_of(given: str | None) -> str:
     if named is None and given is not None:
         choice = choices.for_call("attention", lambda: "ieee")
         named = (
-            choice.precision if choice.covers("attention") and choice.precision in (*LEVELS, *FUSED) else None
+            choice.precision
+            if choice.covers("attention") and choice.precision in (*LEVELS, *ATTENTION_SCHEMES)
+            else None
         )
     return named or "highest"
 
@@ -59,7 +61,7 @@ def precision_of(given: str | None) -> str:
 def _compute(*arguments: Any) -> tuple[Tensor, ...]:
     """Run either operator on real memory."""
     call = Attention(*unpack(*arguments))
-    return follow(call.route(precision_of(arguments[-1])), call.run)[1]
+    return follow_route(call.route(precision_of(arguments[-1])), call.run)[1]
 
 
 def _shapes(*arguments: Any) -> tuple[Tensor, ...]:

@@ -7,11 +7,11 @@ codes, wrapped to 32 bits, reaches a threshold. `x` holds a call's query, key, v
 import torch
 from torch import Tensor
 
-from dotwise.numerics.attention import MIXERS, dropout_threshold
+from dotwise.numerics.attention import SPLITMIX64_FACTORS, dropout_threshold
 from dotwise.ops.attention.operands import Operands
 
 
-def seeded(x: Operands) -> Operands:
+def with_seed(x: Operands) -> Operands:
     """Return the operands with a seed if they need one.
 
     It comes from the device's generator, as graphs and checkpoints expect.
@@ -36,7 +36,7 @@ def find_kept(x: Operands, heads: Tensor, rows: range) -> Tensor:
 
 def _draw_codes(seed: Tensor, numbers: Tensor) -> Tensor:
     """Hash the seed with each of these numbers into an odd int32."""
-    x = numbers * MIXERS[0] + seed
-    for shift, mixer in zip((30, 27), MIXERS[1:], strict=True):
+    x = numbers * SPLITMIX64_FACTORS[0] + seed
+    for shift, mixer in zip((30, 27), SPLITMIX64_FACTORS[1:], strict=True):
         x = (x ^ ((x >> shift) & (2 ** (64 - shift) - 1))) * mixer
     return (x >> 32).int() | 1

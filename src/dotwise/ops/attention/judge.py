@@ -41,7 +41,7 @@ def judge_pass(
 ) -> list[Judge]:
     """Return a judge of the output, or with its `grad` a judge of each gradient.
 
-    They hold whole key heads, evenly spread: at least one, and as many as have so many `scores`. A `saved`
+    They hold whole key heads, evenly spread: at least one, and as many as fit a budget of `scores`. A `saved`
     output and log-sum-exp may count further keys.
     """
     problem = x.problem()
@@ -72,7 +72,7 @@ def judge_pass(
     return [replace(each, pick=pick) for each in found]
 
 
-def joined(judges: Sequence[Judge]) -> Judge:
+def join_judges(judges: Sequence[Judge]) -> Judge:
     """Join judges into one for a tuple of results, of which they judge the first few."""
 
     def gather(tensors: Iterable[Tensor]) -> Tensor:

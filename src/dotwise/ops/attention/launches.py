@@ -26,7 +26,7 @@ from dotwise.ops.attention.kernels.statistics import QueryStatistics
 from dotwise.ops.attention.plan import Plan, Step
 from dotwise.ops.attention.problem import VECTOR_BYTES, Layout, Problem, vector_of
 from dotwise.runtime.driver import LEAST_DESCRIBED
-from dotwise.runtime.fallback import building
+from dotwise.runtime.fallback import as_kernel_error
 from dotwise.runtime.launch import Argument, Constant, Descriptor, Launch, Leaf, pointer_to
 from dotwise.runtime.pipeline import Launches
 from dotwise.runtime.shapes import contiguous_strides, round_up
@@ -119,7 +119,7 @@ class Job:
             stored = Descriptor("fp32", shape, contiguous_strides(shape), (1, tile.block, GROUP_ROWS))
             streams.append(("bias_grad", stored) if wanted[0].bias else streams[-1])
         # Gluon is experimental, so another version of Triton may lack what these import and call.
-        with building(title):
+        with as_kernel_error(title):
             from dotwise.ops.attention.kernels.hopper import kernels
             from dotwise.split.hopper.rings import block_layout
 
@@ -186,7 +186,7 @@ class Job:
             "key_descales": (problem.key_heads * plan.keys.padded, torch.float32),
             "value_descales": (problem.key_heads * plan.values.padded, torch.float32),
             "codes": (self._padded_keys, torch.int32),
-            "verdicts": (1 + verdicts.FIELDS.value * problem.key_heads, torch.int32),
+            "verdicts": (1 + verdicts.VERDICT_FIELDS.value * problem.key_heads, torch.int32),
             "statistics": (larger(statistics, LEAST_DESCRIBED // 4) if self.backward else 1, torch.float32),
         }
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from dotwise.ops.attention.problem import VECTOR_BYTES, Layout, Problem
 
 
-def describe(problem: Problem, inputs: Sequence[Tensor], tokens_first: bool) -> Layout:
+def describe_layout(problem: Problem, inputs: Sequence[Tensor], tokens_first: bool) -> Layout:
     """Return the strides of a pipeline's inputs, and how its kernels can read the mask.
 
     The inputs are the query, key, value, mask and seed. A backward pass adds the output, its log-sum-exp and

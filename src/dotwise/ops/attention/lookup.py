@@ -1,7 +1,7 @@
 """Check an eager call and decide on it, once for each combination of shapes, strides, options and settings.
 
 PyTorch is done with a small call in some microseconds, so a repeated one costs one lookup and no more. That
-needs `PLAIN` tensors, whose classes change no operator.
+needs plain tensors, of no subclass that could change an operator.
 
 The decision is between a pipeline of our compiled kernels and the baseline: PyTorch's fused kernel, or its
 unfused products and softmax. It is made for the tensors' GPU, or for the `imitation`, the GPU that Triton's
@@ -16,19 +16,19 @@ import torch
 from torch import Tensor
 
 from dotwise.ops.attention import autograd, pipeline
-from dotwise.ops.attention.arguments import Arguments, uncovered
+from dotwise.ops.attention.arguments import Arguments, why_uncovered
 from dotwise.ops.attention.baselines import find_baseline, puts_tokens_first
 from dotwise.ops.attention.call import Attention
-from dotwise.ops.attention.dropout import seeded
+from dotwise.ops.attention.dropout import with_seed
 from dotwise.ops.attention.operands import Operands
 from dotwise.ops.attention.route import Route
 from dotwise.ops.attention.rules import Baseline
-from dotwise.ops.base import RETRIED, follow
+from dotwise.ops.base import RETRIED_ERRORS, follow_route
 from dotwise.runtime.compat import sdpa, storage, tracers
 from dotwise.runtime.fallback import cache_routes
 from dotwise.runtime.machine import imitation_for
 from dotwise.runtime.settings import setting_in_force
-from dotwise.runtime.signature import PLAIN
+from dotwise.runtime.signature import PLAIN_TENSOR_TYPES
 
 
 @dataclass(slots=True)
@@ -54,9 +54,9 @@ class Decision:
         """Return the call's tensors as the kernels take them, with a seed if there is dropout."""
         query, key, value, mask, dropout, causal, scale, _ = given
         if not self.standard:
-            return seeded(given.operands(self.batch))
+            return with_seed(given.operands(self.batch))
         x = Operands(query, key, value, mask, None, dropout, causal, scale)
-        return seeded(x) if dropout else x
+        return with_seed(x) if dropout else x
 
     def run(self, given: Arguments) -> Tensor | None:
         """Return the differentiable result, or None if the route ends at PyTorch after all."""
@@ -64,17 +64,17 @@ class Decision:
             query, key, value, mask = given[:4]
             try:
                 return launch((query, key, value, query if mask is None else mask, query), self.numbers)[0]
-            except RETRIED:
+            except RETRIED_ERRORS:
                 self.launch = launch = None
         route, x, results = self.route, self.operands(given), None
         assert route is not None
         if launch is not None:
             try:
                 results = launch(pipeline.inputs_of(x), (x.factor, x.gain))
-            except RETRIED:
+            except RETRIED_ERRORS:
                 self.launch = None
         if results is None:
-            route, results = follow(route, pipeline.run, x, None, self.tokens_first)
+            route, results = follow_route(route, pipeline.run, x, None, self.tokens_first)
             if results is None:
                 return None
             if self.standard and route is self.route and pipeline.is_on_kernels(route, x):
@@ -82,16 +82,21 @@ class Decision:
                 self.numbers = (x.factor, x.gain) if finished else None
                 self.launch = pipeline.built_for(route, pipeline.inputs_of(x), self.tokens_first)
         out = autograd.differentiable(x, results, route) if self.training else results[0]
-        return shaped(out, given.query, self.batch, self.baseline)
+        return shaped_output(out, given.query, self.batch, self.baseline)
 
 
 def find_decision(given: Arguments, precision: str | None) -> Decision | None:
     """Return the call's decision, or None if it is wrong, traced or transformed, or its tensors are not
     plain."""
     query, key, value, mask, dropout, causal, scale, grouped = given
-    if type(query) not in PLAIN or type(key) not in PLAIN or type(value) not in PLAIN or tracers.is_watched():
+    if (
+        type(query) not in PLAIN_TENSOR_TYPES
+        or type(key) not in PLAIN_TENSOR_TYPES
+        or type(value) not in PLAIN_TENSOR_TYPES
+        or tracers.is_watched()
+    ):
         return None
-    if mask is not None and type(mask) not in PLAIN:
+    if mask is not None and type(mask) not in PLAIN_TENSOR_TYPES:
         return None
     device_type = "cuda" if query.is_cuda else query.device.type
     try:
@@ -128,7 +133,7 @@ def _slot(*_: Any) -> list[Decision | None]:
     return []
 
 
-def checked(given: Arguments) -> tuple[int, ...] | None:
+def checked_batch(given: Arguments) -> tuple[int, ...] | None:
     """Return the result's batch, or None if it is empty or there is an error for the caller to raise."""
     try:
         given.check_types()
@@ -140,9 +145,9 @@ def checked(given: Arguments) -> tuple[int, ...] | None:
 
 def _decide(given: Arguments, precision: str | None) -> Decision | None:
     """Check and route the first call of its kind. Return None if it needs the slower, general path."""
-    if (batch := checked(given)) is None or isinstance(given.dropout_p, Tensor) or given.query.is_meta:
+    if (batch := checked_batch(given)) is None or isinstance(given.dropout_p, Tensor) or given.query.is_meta:
         return None
-    if reason := uncovered(given):
+    if reason := why_uncovered(given):
         return Decision(None, reason)
     call = as_call(given, batch, baseline := find_baseline(given))
     if (route := call.route(precision)).engine == "torch":
@@ -160,7 +165,7 @@ def as_call(given: Arguments, batch: tuple[int, ...], baseline: Baseline) -> Att
     return Attention(x, None, puts_tokens_first(given.query, baseline), baseline, autograd.needs_gradients(x))
 
 
-def shaped(out: Tensor, query: Tensor, batch: tuple[int, ...], baseline: Baseline) -> Tensor:
+def shaped_output(out: Tensor, query: Tensor, batch: tuple[int, ...], baseline: Baseline) -> Tensor:
     """Give the output the shape and the strides that the caller expects."""
     if out.ndim != len(batch) + 2:
         out = out.reshape(*batch, *out.shape[-2:])

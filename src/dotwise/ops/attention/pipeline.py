@@ -18,7 +18,7 @@ from torch import Tensor
 from dotwise.hardware import Gpu
 from dotwise.numerics.schemes import Scheme
 from dotwise.ops.attention import low_memory, unfused
-from dotwise.ops.attention.layout import describe
+from dotwise.ops.attention.layout import describe_layout
 from dotwise.ops.attention.operands import Operands, Saved, result_layouts
 from dotwise.ops.attention.problem import VECTOR_BYTES, vector_of
 from dotwise.ops.attention.route import Request, Route
@@ -137,7 +137,7 @@ def _build(
 
     assert route.plan is not None
     problem = route.request.problem
-    job = Job(problem, describe(problem, inputs, tokens_first), route.plan, None, tuple(layouts))
+    job = Job(problem, describe_layout(problem, inputs, tokens_first), route.plan, None, tuple(layouts))
     return find_pipeline(job, inputs[0].get_device(), make_probe, partial(_backward_launches, route, inputs))
 
 
@@ -163,4 +163,8 @@ def _launches_of(route: Route, inputs: list[Tensor]) -> tuple:
     from dotwise.ops.attention.launches import Job
 
     problem = route.request.problem
-    return Job(problem, describe(problem, inputs, True), route.plan).launches().steps if route.plan else ()
+    return (
+        Job(problem, describe_layout(problem, inputs, True), route.plan).launches().steps
+        if route.plan
+        else ()
+    )

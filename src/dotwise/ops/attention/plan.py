@@ -1,8 +1,9 @@
 """The plans of attention: which kernels run a pass, and with which tiles.
 
-A main kernel holds a tile of tokens in pieces, by one of the schemes in `FUSED`, and streams blocks of other
-tokens past it. Each warpgroup takes `GROUP_ROWS` of the tile's rows. A head's channels come in chunks of one
-width. The guard flags a head that the split may have spoiled, and a later kernel recomputes it.
+A main kernel holds a tile of tokens in pieces, by one of the schemes in `ATTENTION_SCHEMES`, and streams
+blocks of other tokens past it. Each warpgroup takes `GROUP_ROWS` of the tile's rows. A head's channels come
+in chunks of one width. The guard flags a head that the split may have spoiled, and a later kernel recomputes
+it.
 
 A target with `warpgroups` can run the warp-specialised kernels. From the Triton version `COPIES_OPERANDS` on,
 a held piece takes twice the registers.
@@ -12,7 +13,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, NamedTuple
 
 from dotwise.hardware import COPIES_OPERANDS, Gpu, Target, toolchain
-from dotwise.numerics.attention import FUSED
+from dotwise.numerics.attention import ATTENTION_SCHEMES
 from dotwise.numerics.schemes import Scheme
 from dotwise.ops.attention import schedule
 from dotwise.ops.attention.kernels.constants import GROUP_ROWS, Channels, Form, Tile
@@ -103,7 +104,7 @@ class Plan:
         """Return the options that are compiled into this plan's kernels for such a problem."""
         masks = problem.mask == "boolean", problem.mask == "bias", mask_adjacent
         options = problem.dropout > 0, self.descriptors, self.warp_specialised
-        return Form(FUSED[self.scheme.name], self.keys, self.values, *masks, *options)
+        return Form(ATTENTION_SCHEMES[self.scheme.name], self.keys, self.values, *masks, *options)
 
     def __str__(self) -> str:
         return ", ".join(f"{step.role} in {step.tile} tiles" for step in self.steps)

@@ -18,7 +18,7 @@ from dotwise.numerics.judge import Judge
 from dotwise.ops.attention import unfused
 from dotwise.ops.attention.judge import judge_pass
 from dotwise.ops.attention.launches import Job
-from dotwise.ops.attention.layout import describe
+from dotwise.ops.attention.layout import describe_layout
 from dotwise.ops.attention.operands import Operands
 from dotwise.runtime.selfcheck import Probe
 
@@ -53,7 +53,7 @@ def make_probe(job: Job) -> Probe:
     if job.backward:
         inputs += out.float(), lse.float(), grad
     small = x.problem(problem.bias_grad)
-    layout = describe(small, inputs, job.backward)._replace(mask_reading=job.layout.mask_reading)
+    layout = describe_layout(small, inputs, job.backward)._replace(mask_reading=job.layout.mask_reading)
     launches = Job(small, layout, job.plan, job.lengths).launches()
     judges = judge_pass(x, grad if job.backward else None, problem.bias_grad)
     if job.backward:

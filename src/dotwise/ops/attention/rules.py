@@ -1,11 +1,12 @@
 """What the routing policy needs to know of a pass of attention.
 
-A `limit` keeps every precision from the kernels, and an `obstacle` only a level. A level also leaves a pass
-that `is_small` to PyTorch, without an estimate. Otherwise it takes a plan of our kernels if its estimated
-time beats the baseline's. `mode_time` is PyTorch's likely time with its TF32 flags all on or all off.
+A `limit` keeps every precision from the kernels, and `why_level_declines` keeps only levels from them. A
+level also leaves a pass that `is_small` to PyTorch, without an estimate. Otherwise it takes a plan of our
+kernels if its estimated time beats the baseline's. `mode_time` is PyTorch's likely time with its TF32 flags
+all on or all off.
 
-With `named`, the caller has asked for a scheme. The `schemes` that the kernels have are those in `FUSED`, and
-`owner` starts the error for any other.
+With `named`, the caller has asked for a scheme. The `schemes` that the kernels have are those in
+`ATTENTION_SCHEMES`, and `owner` starts the error for any other.
 """
 
 from dataclasses import dataclass, replace
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 
 from dotwise.hardware import Gpu
-from dotwise.numerics.attention import FUSED, LONGEST_BLOCK
+from dotwise.numerics.attention import ATTENTION_SCHEMES, LONGEST_BLOCK
 from dotwise.numerics.schemes import Scheme
 from dotwise.ops import policy
 from dotwise.ops.attention import cost
@@ -50,12 +51,12 @@ class Rules(policy.Rules):
     """Whether PyTorch's unfused path would use TF32."""
 
     owner = "attention has"
-    schemes = tuple(FUSED)
+    schemes = tuple(ATTENTION_SCHEMES)
 
     def limit(self) -> str | None:
         return beyond_kernels(self.problem)
 
-    def obstacle(self, gpu: Gpu) -> str | None:
+    def why_level_declines(self, gpu: Gpu) -> str | None:
         if min(self.problem.key_size, self.problem.value_size) < LEAST_HEAD:
             return f"the heads are smaller than {LEAST_HEAD}, where splitting would cost accuracy"
         return None
@@ -64,7 +65,7 @@ class Rules(policy.Rules):
         return make_plans(self.problem, scheme, gpu, self.is_backward)
 
     def time(self, plan: Plan, gpu: Gpu) -> Estimate:
-        return Estimate(cost.plan_time(self.problem, plan, gpu), cost.HOST[self.is_backward])
+        return Estimate(cost.plan_time(self.problem, plan, gpu), cost.HOST_SECONDS[self.is_backward])
 
     def baseline_time(self, gpu: Gpu) -> float:
         if self.baseline != "unfused":

@@ -17,7 +17,7 @@ OPENING = 4
 HEAD_GROUPS = (1, 2, 3, 4, 6, 8, 12, 16, 32)
 """The sizes of head group that are tried."""
 PLAYED = 2**13
-"""Only so many tiles are simulated. More are taken to be shared out as evenly."""
+"""Only this many tiles are simulated. More are taken to be shared out as evenly."""
 
 
 class Work(NamedTuple):
@@ -29,7 +29,7 @@ class Work(NamedTuple):
 
 
 def find_work(problem: Problem, rows: int, block: int, of_keys: bool) -> Work:
-    """Count the blocks that each tile of so many `rows` meets. The tiles are of queries, or `of_keys`."""
+    """Count the blocks that each tile of `rows` tokens meets. The tiles are of queries, or `of_keys`."""
     starts = numpy.arange(0, problem.keys if of_keys else problem.queries, rows)
     if of_keys:
         blocks = numpy.maximum(-(-problem.queries // block) - starts // block * problem.causal, 0)

@@ -67,7 +67,7 @@ def per_key(multiply: Multiply, a: Tensor, b: Tensor, key_heads: int, alpha: flo
 
 
 def _folded(x: Tensor, heads: int) -> Tensor:
-    """Join the tokens of the query heads that share a key head, so that so many `heads` are left."""
+    """Join the tokens of the query heads that share a key head, so that the number left is `heads`."""
     return x.reshape(*x.shape[:-3], heads, x.shape[-3] // heads * x.shape[-2], x.shape[-1])
 
 

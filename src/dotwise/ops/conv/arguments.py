@@ -19,9 +19,9 @@ MIN_FLOPS = {False: 2**31, True: 2**33}
 """With fewer FLOPs, PyTorch is done before our kernels would be launched. The key tells whether it uses
 TF32."""
 MIN_VALUES = 2**25
-"""An input of so many values is never small."""
+"""An input of this many values is never small."""
 DEPTHWISE = 64
-"""A FLOP of a depthwise layer counts so many times, since PyTorch's kernels for those are so slow."""
+"""A FLOP of a depthwise layer counts this many times, since PyTorch's kernels for those are so slow."""
 
 UNKNOWN_LAYOUT = "this PyTorch does not tell how it lays the result out"
 
@@ -102,7 +102,7 @@ def rough_flops(input: Tensor, weight: Tensor) -> float:
     return flops * DEPTHWISE if weight.shape[1:2] == (1,) else flops
 
 
-def uncovered(given: Arguments) -> str | None:
+def why_uncovered(given: Arguments) -> str | None:
     """Return why these tensors are PyTorch's whatever their sizes, or None."""
     device = given.input.device
     if given.wanted and given.grad is None:
@@ -115,7 +115,7 @@ def uncovered(given: Arguments) -> str | None:
     return None
 
 
-def describe(given: Arguments, forecast: bool = False) -> Layer | str:
+def describe_layer(given: Arguments, forecast: bool = False) -> Layer | str:
     """Return the layer, or the reason to leave it to PyTorch. A `forecast` assumes an NVIDIA card."""
     input, weight, bias, *_, grad, wanted = given
     try:

@@ -27,7 +27,7 @@ VOLUMES, VOXEL = 1.5, 1.2e-9
 TF32 = {False: 0.94, True: 0.54}
 """The share of the TF32 rate that cuDNN reaches. The key tells whether the pass is wgrad."""
 TURNING = 1.8
-"""For TF32, cuDNN copies channels last and back, which takes so many times the bytes of a pass."""
+"""For TF32, cuDNN copies channels last and back, which takes this many times the bytes of a pass."""
 WINOGRAD_TILE, WINOGRAD_WEIGHTS = 4, 6
 """The side of Winograd's output tiles, and how many times the weight's bytes that method moves."""
 FFT_SIDES, FFT_TAPS, FFT_SLOWNESS = {1: 256, 2: 32, 3: 16}, 16, 2
@@ -35,11 +35,11 @@ FFT_SIDES, FFT_TAPS, FFT_SLOWNESS = {1: 256, 2: 32, 3: 16}, 16, 2
 ideal."""
 TRANSFORMED_IMAGES, TRANSFORMED_LARGE = 1.3, 2
 """How much longer both transforms take for images, and for a large filter's gradient over several tiles."""
-USUALLY, USUALLY_VOLUMES = 1.1, 3
+USUAL_SLOWDOWN, USUALLY_VOLUMES = 1.1, 3
 """For a prediction, cuDNN's usual time over its best, and the same for wgrad in three dimensions."""
 SMALL_CHANNELS, SMALL_SIDE = 256, 64
-"""A layer with at most so many channels, and images of at most this side, counts as small."""
-FLOAT64 = 4
+"""A layer with at most this many channels, and images of at most this side, counts as small."""
+FLOAT64_SLOWDOWN = 4
 """How many times as long cuDNN takes in float64."""
 TF32_CHANNELS = 128
 """With fewer channels or filters, cuDNN does not always use TF32 where it may."""
@@ -50,7 +50,7 @@ NATIVE = {Pass.FPROP: (230, 24), Pass.DGRAD: (400, 22), Pass.WGRAD: (0, 68)}
 NATIVE_PLANE = 5000
 """What PyTorch's depthwise wgrad takes for each tap of each channel of each image, however small."""
 TUNED_TAPS, TUNED_TAP, STRIDED = 25, 15, 1.4
-"""cuDNN takes depthwise layers with channels last. It has tuned kernels for up to so many taps, with a time
+"""cuDNN takes depthwise layers with channels last. It has tuned kernels for up to this many taps, with a time
 for each tap, and a factor for dgrad with a stride."""
 UNTUNED_TAP = {Pass.FPROP: 20, Pass.DGRAD: 20, Pass.WGRAD: 150}
 """What cuDNN takes for each tap of a larger depthwise filter, in each pass."""
@@ -90,18 +90,18 @@ def likely_time(problem: Problem, tf32: bool, gpu: Gpu) -> float:
     """
     best, (a, _, out) = torch_time(problem, tf32, gpu), problem.images
     if tf32 or problem.is_depthwise:
-        return USUALLY * best
+        return USUAL_SLOWDOWN * best
     if problem.kind is Pass.WGRAD:
-        return (USUALLY_VOLUMES if len(problem.window.stride) == 3 else USUALLY) * best
+        return (USUALLY_VOLUMES if len(problem.window.stride) == 3 else USUAL_SLOWDOWN) * best
     direct = TORCH_START + _directly(problem, gpu) / gpu.sms
     small = max(a.channels, out.channels) <= SMALL_CHANNELS and max(a.sizes) <= SMALL_SIDE
-    return USUALLY * (sqrt(best * direct) if small else direct)
+    return USUAL_SLOWDOWN * (sqrt(best * direct) if small else direct)
 
 
 def unrouted_time(flops: float, values: int, itemsize: int, gpu: Gpu) -> float:
     """Return PyTorch's seconds in a dtype of 16 or of 64 bits."""
     rates = gpu.rates
-    rate = TF32[True] * rates.fp16 if itemsize < 4 else rates.fp32 / FLOAT64
+    rate = TF32[True] * rates.fp16 if itemsize < 4 else rates.fp32 / FLOAT64_SLOWDOWN
     return TORCH_START + max(flops / rate, values * itemsize / rates.memory) / gpu.sms
 
 

@@ -5,8 +5,7 @@ float64, and the magnitudes that its error bound multiplies. The ways "torch", "
 PyTorch's kernel, as it is set or in that type. "kernels" is our split, and "pieces" the same in PyTorch
 operations.
 
-An obstacle is a reason why a call must stay with PyTorch. The `yardstick` is the error of float32 that
-`--check` compares a call's with. A `Sample` says how much of a result is judged.
+A `Sample` says how much of a result is judged.
 """
 
 from collections.abc import Callable
@@ -19,16 +18,16 @@ from dotwise.hardware import Gpu
 from dotwise.numerics.bounds import relative_bound
 from dotwise.numerics.judge import Judge
 from dotwise.numerics.schemes import IEEE, SCHEMES
-from dotwise.ops.base import Call, Yardstick
+from dotwise.ops.base import Call, ErrorBaseline
 from dotwise.ops.conv import baseline, cost, custom_op, pipeline
-from dotwise.ops.conv.arguments import Arguments, OwnFlags, count_flops, describe, uncovered
-from dotwise.ops.conv.judge import Sample, joined, judge_pass
+from dotwise.ops.conv.arguments import Arguments, OwnFlags, count_flops, describe_layer, why_uncovered
+from dotwise.ops.conv.judge import Sample, join_judges, judge_pass
 from dotwise.ops.conv.lookup import route_of, route_on
 from dotwise.ops.conv.problem import Pass
 from dotwise.ops.conv.route import Route, Step
 from dotwise.ops.conv.rules import padded_k
 from dotwise.runtime.bypass import past_the_drop_in
-from dotwise.runtime.shapes import spelt
+from dotwise.runtime.shapes import format_sizes
 
 QUICK, THOROUGH = Sample(2, 8), Sample(4, 32)
 """The images and channels that a quick judge and a thorough one compute in float64."""
@@ -52,14 +51,14 @@ class Convolution(Call[Route]):
 
     @property
     def label(self) -> str:
-        return f"{spelt(self.given.input.shape)} by {spelt(self.given.weight.shape)}"
+        return f"{format_sizes(self.given.input.shape)} by {format_sizes(self.given.weight.shape)}"
 
     @property
     def flops(self) -> float:
         return count_flops(self.given)
 
-    def obstacle(self) -> str | None:
-        return uncovered(self.given)
+    def why_declined(self) -> str | None:
+        return why_uncovered(self.given)
 
     def route(self, precision: str | None) -> Route:
         return route_of(self.given, precision, self.flags)
@@ -87,37 +86,39 @@ class Convolution(Call[Route]):
     def trace(self, precision: str | None) -> Any:
         return self.finish(custom_op.record(self.given, precision))
 
-    def theirs(self) -> Any:
+    def run_pytorch(self) -> Any:
         return self.given.by_torch()
 
     def judge(self, quick: bool) -> Judge:
-        given, layer, sample = self.given, describe(self.given), QUICK if quick else THOROUGH
+        given, layer, sample = self.given, describe_layer(self.given), QUICK if quick else THOROUGH
         assert not isinstance(layer, str), layer
         judges = [judge_pass(x, *given.operands(x.kind), given.bias, sample) for x in layer.problems]
-        return joined(judges, [None if given.grad is None else x.kind is Pass.WGRAD for x in layer.problems])
+        return join_judges(
+            judges, [None if given.grad is None else x.kind is Pass.WGRAD for x in layer.problems]
+        )
 
     def bound(self, route: Route) -> tuple[float, ...] | None:
-        """Return the bound of each part that `joined` gives."""
+        """Return the bound of each part that `join_judges` gives."""
         return tuple(each for step in route.steps for each in _bound(step, route)) or None
 
-    def yardstick(self, route: Route) -> Yardstick:
+    def error_baseline(self, route: Route) -> ErrorBaseline:
         if not route.request.uses_tf32:
-            return "theirs"
+            return "pytorch"
         # cuDNN's float32 may be Winograd's method, which errs more than the model allows.
         return None if any(step.way in ("float32", "torch") for step in route.steps) else "model"
 
     def route_on(self, precision: str | None, gpu: Gpu) -> Route | None:
-        return None if uncovered(self.given) else route_on(self.given, precision, gpu)
+        return None if why_uncovered(self.given) else route_on(self.given, precision, gpu)
 
     def unrouted_time(self, gpu: Gpu) -> float:
         values = sum(x.numel() for x in self.given.tensors)
         return baseline.unrouted_time(self.flops, values, self.given.input.dtype.itemsize, gpu)
 
-    def floor(self, route: Route) -> float | None:
+    def least_seconds(self, route: Route) -> float | None:
         gpu, scheme = route.machine.gpu, route.scheme
         if gpu is None or gpu.target.rates is None or scheme is None:
             return None
-        return sum(cost.floor(step.problem, scheme.products, gpu) for step in route.steps)
+        return sum(cost.least_seconds(step.problem, scheme.products, gpu) for step in route.steps)
 
 
 def _bound(step: Step, route: Route) -> tuple[float, float]:

@@ -58,7 +58,7 @@ def _call(input: Tensor, weight: Tensor, grad: Tensor | None, wanted: tuple[bool
 
 
 def _prepare(*operands: Any) -> Callable[[], Any]:
-    return _call(*operands).theirs
+    return _call(*operands).run_pytorch
 
 
 def contenders(device: torch.device, level: str = "highest", peers: bool = True) -> list[Contender]:

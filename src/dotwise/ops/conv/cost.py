@@ -13,7 +13,7 @@ from dotwise.hardware import Gpu
 from dotwise.ops.conv.grid import Grids
 from dotwise.ops.conv.plan import Plan, find_work
 from dotwise.ops.conv.problem import Problem
-from dotwise.runtime.cost import KERNEL_START, LAUNCH, MEMORY_SHARE, TWO_LAUNCHES, rate_of
+from dotwise.runtime.cost import KERNEL_START, LAUNCH_SECONDS, MEMORY_SHARE, TWO_LAUNCHES, rate_of
 
 ARGUMENTS_HOST = {False: 12e-6, True: 37e-6}
 """What a convolution's hook takes beyond a product's. The key tells whether it is the backward operator's."""
@@ -39,7 +39,7 @@ PORTABLE = 1.8
 
 def host_time(plan: Plan) -> float:
     """Return the host's seconds to launch a plan's kernels."""
-    return TWO_LAUNCHES + LAUNCH * (_launches(plan) - 2)
+    return TWO_LAUNCHES + LAUNCH_SECONDS * (_launches(plan) - 2)
 
 
 def plan_time(problem: Problem, grids: Grids, plan: Plan, gpu: Gpu) -> float:
@@ -73,11 +73,11 @@ def sum_time(problem: Problem, gpu: Gpu) -> float:
 
 
 def copy_time(values: int, gpu: Gpu) -> float:
-    """Return the seconds in which PyTorch copies so many values into another order."""
+    """Return the seconds in which PyTorch copies the given number of values into another order."""
     return 2 * KERNEL_START + 8 * values / (PERMUTING * gpu.rates.memory * gpu.sms)
 
 
-def floor(problem: Problem, products: int, gpu: Gpu) -> float:
+def least_seconds(problem: Problem, products: int, gpu: Gpu) -> float:
     """Return the seconds of the products alone, or of reading the operands and writing the result if that is
     longer."""
     rates = gpu.rates

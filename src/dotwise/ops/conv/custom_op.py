@@ -1,8 +1,8 @@
 """`dotwise::convolution` and `convolution_backward`, for a graph that holds a precision.
 
 They are written below autograd, and so need no derivatives. Saved graphs hold these schemas, so a change
-needs a new overload. `past_the_drop_in` calls a function unseen by our hooks. `follow` runs a route, and
-gives None for a result if that ends at PyTorch's kernel.
+needs a new overload. `past_the_drop_in` calls a function unseen by our hooks. `follow_route` runs a route,
+and gives None for a result if that ends at PyTorch's kernel.
 """
 
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dotwise.ops.base import follow
+from dotwise.ops.base import follow_route
 from dotwise.ops.conv import pipeline
 from dotwise.ops.conv.arguments import Arguments
 from dotwise.ops.conv.lookup import route_of
@@ -55,7 +55,7 @@ def _wanted(given: Arguments, result: Any) -> Tensor | list[Tensor]:
 def _compute(*arguments: Any) -> Tensor | list[Tensor]:
     """Run either operator on real memory."""
     given = _unpack(arguments)
-    result = past_the_drop_in(follow, route_of(given, arguments[-1]), pipeline.run, given)[1]
+    result = past_the_drop_in(follow_route, route_of(given, arguments[-1]), pipeline.run, given)[1]
     return _wanted(given, past_the_drop_in(given.by_torch) if result is None else result)
 
 

@@ -15,7 +15,7 @@ from dotwise.runtime.shapes import contiguous_strides, round_up
 from dotwise.runtime.symbolic import larger, smaller
 
 CELL_UNIT = 64
-"""Wgrad sums over whole blocks of cells, which have at most so many."""
+"""Wgrad sums over whole blocks of cells, which have at most this many."""
 
 
 class Line(NamedTuple):

@@ -53,7 +53,7 @@ def judge_pass(problem: Problem, a: Tensor, b: Tensor, bias: Tensor | None, samp
     return Judge(exact + added, size, slack, whole.float().isfinite(), lambda x: x[outer[:, None], inner])
 
 
-def joined(judges: Sequence[Judge], places: Sequence[int | None]) -> Judge:
+def join_judges(judges: Sequence[Judge], places: Sequence[int | None]) -> Judge:
     """Join the judges of the passes that a call's result holds at these places. None stands for a lone
     result.
 

@@ -1,9 +1,9 @@
 """Turn a convolution's plan into launches: what each kernel is told, and which buffers lie between them.
 
-`Memory` holds an operand's sizes and strides. Where those allow, the split loads a `VECTOR` of four values at
-a time. A slab is one chunk of one group's channels, and a chunk is as many channels as one block holds. All
-pieces go to one matrix, the `Workspace`. There an image lies in cells, each a pixel or a zero of the padding,
-and a stride deals those out to several phases.
+`Memory` holds an operand's sizes and strides. Where those allow, the split loads four values at a time. A
+slab is one chunk of one group's channels, and a chunk is as many channels as one block holds. All pieces go
+to one matrix, the `Workspace`. There an image lies in cells, each a pixel or a zero of the padding, and a
+stride deals those out to several phases.
 
 The product runs over taps, which are the positions of the filter. A `Tiling` describes the tiles of fprop,
 the forward pass, or of dgrad, the input's gradient. In dgrad, taps that lie a `period` apart go to the same
@@ -26,35 +26,52 @@ import torch
 from dotwise.numerics.schemes import Scheme
 from dotwise.ops.conv.grid import Grid, Grids, find_grids
 from dotwise.ops.conv.kernels import guard_images, guard_weight, prepare, reduce
-from dotwise.ops.conv.kernels.addressing import FLAGS, Divisor, Lines, Memory, Region, Slicing, Tap, Tiling
+from dotwise.ops.conv.kernels.addressing import (
+    FLAG_COUNT,
+    Divisor,
+    Lines,
+    Memory,
+    Region,
+    Slicing,
+    Tap,
+    Tiling,
+)
 from dotwise.ops.conv.kernels.portable import dotwise_conv_images, dotwise_conv_weight
 from dotwise.ops.conv.kernels.split import Share, dotwise_conv_split
 from dotwise.ops.conv.parameters import (
-    PARTIALS,
-    RESULT,
+    PARTIAL_SUMS_BUFFER,
+    RESULT_BUFFER,
     Reading,
-    divisors,
     long_integers,
-    operand,
+    make_divisors,
     reading_of,
+    unaligned_buffer,
 )
 from dotwise.ops.conv.plan import Plan, Work, find_work
 from dotwise.ops.conv.problem import Images, Pass, Problem
 from dotwise.runtime.driver import LEAST_DESCRIBED
-from dotwise.runtime.fallback import building
-from dotwise.runtime.launch import Argument, Constant, Descriptor, Launch, floats, integers, pointer_to
+from dotwise.runtime.fallback import as_kernel_error
+from dotwise.runtime.launch import (
+    Argument,
+    Constant,
+    Descriptor,
+    Launch,
+    float_buffer,
+    int_arguments,
+    pointer_to,
+)
 from dotwise.runtime.pipeline import Launches
 from dotwise.runtime.symbolic import larger, smaller
 from dotwise.split.addressing import Workspace
-from dotwise.split.layout import PIECES, STATISTICS
-from dotwise.split.operand import VECTOR
+from dotwise.split.layout import PIECES_BUFFER, STATISTICS_BUFFER
+from dotwise.split.operand import VECTOR_FLOATS
 
 SPLIT_BLOCK, SPLIT_WARPS = 4096, 4
 """The number of values that a program of the split reads, and its warps."""
 GUARD_TILES, GUARD_RESIDENT = 512, 2
 """With fewer tiles of windows than `GUARD_TILES`, the guard also divides their filters among programs."""
 MEASURING_PROGRAMS = 512
-"""About so many programs find the scales of channels. Each ends with an atomic operation on every scale."""
+"""About this many programs find the scales of channels. Each ends with an atomic operation on every scale."""
 REDUCE_RESIDENT = 8
 """How many programs that add up wgrad's slices share an SM."""
 SHARED_REGISTERS = 128
@@ -111,18 +128,21 @@ class Job:
         """List the launches in order: the table of taps, the scales, the split, the product and the guard."""
         problem, work, tile = self.problem, self._work, self.plan.tile
         scratch = {
-            PIECES: (self._piece_rows * tile.width, torch.float16),
-            STATISTICS[0]: (self._statistics[-1], torch.int32),
+            PIECES_BUFFER: (self._piece_rows * tile.width, torch.float16),
+            STATISTICS_BUFFER[0]: (self._statistics[-1], torch.int32),
             TABLE[0]: (self._entries * len(Tap._fields), torch.int64),
         }
         steps = [self._prepare(), self._split(None), self._split(self.plan.scheme), self._product()]
         if self.plan.is_wgrad:
-            scratch[PARTIALS[0]] = (work.slices * problem.weight.shape[0] * self._filter_pitch, torch.float32)
+            scratch[PARTIAL_SUMS_BUFFER[0]] = (
+                work.slices * problem.weight.shape[0] * self._filter_pitch,
+                torch.float32,
+            )
             steps += [self._reduce(again=False), self._guard_weight(), self._reduce(again=True)]
         else:
             steps.append(self._guard_images())
         shape, strides, _ = problem.tensors[2]
-        outputs: dict = {RESULT[0]: ((prod(shape),), torch.float32)}
+        outputs: dict = {RESULT_BUFFER[0]: ((prod(shape),), torch.float32)}
         return Launches(tuple(steps), ("a", "b", "bias"), (), outputs, scratch, ((shape, strides),))
 
     @cached_property
@@ -136,17 +156,17 @@ class Job:
         problem, grids, words = self.problem, self._grids, self._statistics[-1]
         axes, weight = problem.axes, problem.images[2 if self.plan.is_wgrad else 1]
         filter = prepare.Filter(
-            integers(*weight.sizes),
+            int_arguments(*weight.sizes),
             long_integers(*weight.strides),
-            integers(*grids.spreads),
-            integers(*(each.period for each in grids.reaches)),
-            integers(*(each.padding for each in axes)),
-            integers(*(each.dilation for each in axes)),
-            *integers(problem.kind is Pass.DGRAD, grids.first.cells, grids.taps),
+            int_arguments(*grids.spreads),
+            int_arguments(*(each.period for each in grids.reaches)),
+            int_arguments(*(each.padding for each in axes)),
+            int_arguments(*(each.dilation for each in axes)),
+            *int_arguments(problem.kind is Pass.DGRAD, grids.first.cells, grids.taps),
         )
         name, pdl = self.plan.name("prepare"), self.plan.warp_specialised
-        fixed = (*integers(words, self._entries), filter, _lines(grids.first), Constant(pdl))
-        programs, buffers = 1 + ceil(words / prepare.CLEARED.value), (STATISTICS, TABLE)
+        fixed = (*int_arguments(words, self._entries), filter, _lines(grids.first), Constant(pdl))
+        programs, buffers = 1 + ceil(words / prepare.WORDS_PER_CLEAR.value), (STATISTICS_BUFFER, TABLE)
         return Launch(name, prepare.dotwise_conv_prepare, programs, buffers, fixed, 4, 1, pdl=pdl)
 
     def _split(self, scheme: Scheme | None) -> Launch:
@@ -160,11 +180,11 @@ class Job:
         each = ceil(sum(map(mul, blocks, slabs)) / MEASURING_PROGRAMS) if plan.is_wgrad and not scheme else 1
         steps = [ceil(count / each) for count in blocks]
         vectors = [each == "vectors" for each in readings]
-        operands = map(floats, "ab", vectors)
-        buffers = (*operands, (PIECES, pointer_to(torch.float16)), STATISTICS)
+        operands = map(float_buffer, "ab", vectors)
+        buffers = (*operands, (PIECES_BUFFER, pointer_to(torch.float16)), STATISTICS_BUFFER)
         memories = map(_memory, self.problem.images[:2], vectors)
         places = (*memories, tuple(map(_lines, grids)), self._regions)
-        shares = tuple(Share(*integers(*pair)) for pair in zip(blocks, steps, strict=True))
+        shares = tuple(Share(*int_arguments(*pair)) for pair in zip(blocks, steps, strict=True))
         fixed, programs = (*places, shares, self._space, Constant(form)), sum(map(mul, steps, slabs))
         return Launch(
             plan.name("split"), dotwise_conv_split, programs, buffers, fixed, SPLIT_WARPS, 1, pdl=pdl
@@ -176,10 +196,13 @@ class Job:
         name, constants = plan.name("product"), (Constant(plan.scheme), Constant(tile))
         stored: tuple
         if plan.is_wgrad:
-            stored, places = (PARTIALS,), (self._regions, self._slicing(work.down, work.across), self._space)
+            stored, places = (
+                (PARTIAL_SUMS_BUFFER,),
+                (self._regions, self._slicing(work.down, work.across), self._space),
+            )
         else:
             out = _memory(self.problem.images[2], self.variant.channels_last, dense=True)
-            stored = (RESULT, operand("bias"))
+            stored = (RESULT_BUFFER, unaligned_buffer("bias"))
             places = (
                 self._bias_stride,
                 out,
@@ -189,41 +212,53 @@ class Job:
             )  # type: ignore[assignment]
         if not plan.warp_specialised:
             kernel = dotwise_conv_weight if plan.is_wgrad else dotwise_conv_images
-            buffers = (*stored, (PIECES, pointer_to(torch.float16)), STATISTICS, TABLE)
+            buffers = (*stored, (PIECES_BUFFER, pointer_to(torch.float16)), STATISTICS_BUFFER, TABLE)
             layout = () if plan.is_wgrad else (Constant(not self.variant.channels_last),)
             fixed = (*places, Argument("fp32", 1.0), *constants, *layout)
             return Launch(name, kernel, work.tiles, buffers, fixed, tile.warps, tile.stages)
 
         # Gluon is experimental, so another version of Triton may lack what these import and call.
-        with building(name):
+        with as_kernel_error(name):
             from dotwise.ops.conv.kernels import hopper
-            from dotwise.split.hopper.rings import REGISTERS, block_layout
+            from dotwise.split.hopper.rings import THREAD_REGISTERS, block_layout
 
             blocks = [(rows, tile.width) for rows in ((tile.k,) if plan.is_wgrad else (tile.m, tile.n))]
             layouts = [block_layout(block, "fp16") for block in blocks]
         matrix = Descriptor("fp16", (self._piece_rows, tile.width), (tile.width, 1), ())
-        pieces = ((PIECES, replace(matrix, block=x, layout=y)) for x, y in zip(blocks, layouts, strict=True))
+        pieces = (
+            (PIECES_BUFFER, replace(matrix, block=x, layout=y)) for x, y in zip(blocks, layouts, strict=True)
+        )
         kernel = (
             hopper.dotwise_conv_weight_specialised
             if plan.is_wgrad
             else hopper.dotwise_conv_images_specialised
         )
         buffers, fixed = (
-            (*stored, *pieces, STATISTICS, TABLE),
+            (*stored, *pieces, STATISTICS_BUFFER, TABLE),
             (*places, Argument("i32", work.tiles), *constants),
         )
-        registers = REGISTERS if tile.resident == 1 else SHARED_REGISTERS
+        registers = THREAD_REGISTERS if tile.resident == 1 else SHARED_REGISTERS
         return Launch(name, kernel, work.tiles, buffers, fixed, tile.warps, 1, tile.resident, True, registers)
 
     def _guard_images(self) -> Launch:
         """Return the launch of the guard of fprop or dgrad."""
-        problem, grids, side = self.problem, self._grids, guard_images.SIDE.value
-        down, columns = ceil(grids.windows / guard_images.BAND.value), ceil(problem.images[2].channels / side)
+        problem, grids, side = self.problem, self._grids, guard_images.TILE_SIDE.value
+        down, columns = (
+            ceil(grids.windows / guard_images.BAND_WINDOWS.value),
+            ceil(problem.images[2].channels / side),
+        )
         bands = down * problem.window.groups * prod(grids.spreads)
         span = ceil(columns / smaller(ceil(GUARD_TILES / bands), columns))
         is_dgrad, across = problem.kind is Pass.DGRAD, ceil(columns / span)
-        strides = integers(*(1 if is_dgrad else each.stride for each in problem.axes))
-        buffers = (operand("a"), operand("b"), RESULT, operand("bias"), STATISTICS, TABLE)
+        strides = int_arguments(*(1 if is_dgrad else each.stride for each in problem.axes))
+        buffers = (
+            unaligned_buffer("a"),
+            unaligned_buffer("b"),
+            RESULT_BUFFER,
+            unaligned_buffer("bias"),
+            STATISTICS_BUFFER,
+            TABLE,
+        )
         places = (
             self._bias_stride,
             *map(_memory, problem.images),
@@ -233,7 +268,7 @@ class Job:
         )
         fixed = (
             *places,
-            *integers(is_dgrad, problem.k, span * side, bands * across),
+            *int_arguments(is_dgrad, problem.k, span * side, bands * across),
             Constant(self.plan.scheme),
         )
         return self._guard(guard_images.dotwise_conv_guard_images, bands * across, buffers, fixed)
@@ -241,11 +276,21 @@ class Job:
     def _guard_weight(self) -> Launch:
         """Return the launch of the guard of wgrad."""
         problem, width = self.problem, self.plan.tile.width
-        down, across = self._filter_pitch // width, ceil(problem.images[1].channels / guard_weight.SIDE.value)
+        down, across = (
+            self._filter_pitch // width,
+            ceil(problem.images[1].channels / guard_weight.TILE_FILTERS.value),
+        )
         tiles = self._work.slices * problem.window.groups * down * across
-        buffers = (operand("a"), operand("b"), RESULT, PARTIALS, STATISTICS, TABLE)
+        buffers = (
+            unaligned_buffer("a"),
+            unaligned_buffer("b"),
+            RESULT_BUFFER,
+            PARTIAL_SUMS_BUFFER,
+            STATISTICS_BUFFER,
+            TABLE,
+        )
         places = (*map(_memory, problem.images), self._regions, self._slicing(down, across), self._cells)
-        sizes = (integers(*(each.stride for each in problem.axes)), *integers(problem.k, tiles))
+        sizes = (int_arguments(*(each.stride for each in problem.axes)), *int_arguments(problem.k, tiles))
         fixed = (*places, *sizes, Constant(self.plan.scheme), Constant(width))
         return self._guard(guard_weight.dotwise_conv_guard_weight, tiles, buffers, fixed)
 
@@ -261,19 +306,22 @@ class Job:
             self.plan.warp_specialised,
         )
         width = self.plan.tile.width
-        blocks = ceil(weight.pixels / reduce.TAPS.value), ceil(weight.channels / reduce.CHANNELS.value)
-        sizes, pitch = integers(number, weight.pixels, weight.channels), self._work.chunks[0] * width
-        filters = reduce.Filters._make([*sizes, Argument("i32", pitch, 16), *divisors(*blocks)])
+        blocks = (
+            ceil(weight.pixels / reduce.BLOCK_TAPS.value),
+            ceil(weight.channels / reduce.BLOCK_CHANNELS.value),
+        )
+        sizes, pitch = int_arguments(number, weight.pixels, weight.channels), self._work.chunks[0] * width
+        filters = reduce.Filters._make([*sizes, Argument("i32", pitch, 16), *make_divisors(*blocks)])
         fixed = (
             filters,
-            *integers(self._work.slices, again),
+            *int_arguments(self._work.slices, again),
             Constant(self.variant.channels_last),
             Constant(pdl),
         )
         name, kernel, buffers = (
             self.plan.name("reduce"),
             reduce.dotwise_conv_reduce,
-            (PARTIALS, RESULT, STATISTICS),
+            (PARTIAL_SUMS_BUFFER, RESULT_BUFFER, STATISTICS_BUFFER),
         )
         return Launch(name, kernel, number * prod(blocks), buffers, fixed, 4, 1, REDUCE_RESIDENT, pdl)
 
@@ -323,7 +371,7 @@ class Job:
             for amaxes, counts in self._counted
             for each in (amaxes, 2 * counts)
         )
-        return list(accumulate(sizes, initial=FLAGS.value))
+        return list(accumulate(sizes, initial=FLAG_COUNT.value))
 
     @cached_property
     def _regions(self) -> tuple[Region, ...]:
@@ -333,9 +381,9 @@ class Job:
             chunks, (amaxes, counts) = self._work.chunks[side], self._statistics[2 * side : 2 * side + 2]
             return Region._make(
                 [
-                    *integers(self._work.rows[0] * side, grid.cells, grid.phases * grid.cells),
-                    *divisors(chunks, chunks * self.problem.window.groups),
-                    *integers(amaxes, counts, grid.cells * (side == 0), self._counted[side][1]),
+                    *int_arguments(self._work.rows[0] * side, grid.cells, grid.phases * grid.cells),
+                    *make_divisors(chunks, chunks * self.problem.window.groups),
+                    *int_arguments(amaxes, counts, grid.cells * (side == 0), self._counted[side][1]),
                 ]
             )
 
@@ -343,39 +391,43 @@ class Job:
 
     @property
     def _cells(self) -> tuple[Divisor, ...]:
-        return divisors(*(each.cells for each in self._grids.first.lines))
+        return make_divisors(*(each.cells for each in self._grids.first.lines))
 
     @property
     def _bias_stride(self) -> Argument:
         return Argument("i64", -1 if self.bias_stride is None else self.bias_stride)
 
     def _tiling(self, down: int, across: int) -> Tiling:
-        """Return the kernels' description of so many tiles of fprop or dgrad."""
+        """Return the kernels' description of the given number of tiles of fprop or dgrad."""
         grids = self._grids
-        counts = divisors(down, across, prod(grids.spreads))
-        return Tiling._make([*counts, self._cells, divisors(*grids.spreads), *integers(grids.taps)])
+        counts = make_divisors(down, across, prod(grids.spreads))
+        return Tiling._make([*counts, self._cells, make_divisors(*grids.spreads), *int_arguments(grids.taps)])
 
     def _slicing(self, down: int, across: int) -> Slicing:
-        """Return the kernels' description of so many tiles of wgrad."""
-        sizes = integers(self._grids.windows, self._work.depth, self._filter_pitch // self.plan.tile.width)
-        counts = divisors(down, across, self.problem.window.groups)
-        return Slicing._make([*sizes, *counts, *integers(self.problem.images[1].channels)])
+        """Return the kernels' description of the given number of tiles of wgrad."""
+        sizes = int_arguments(
+            self._grids.windows, self._work.depth, self._filter_pitch // self.plan.tile.width
+        )
+        counts = make_divisors(down, across, self.problem.window.groups)
+        return Slicing._make([*sizes, *counts, *int_arguments(self.problem.images[1].channels)])
 
 
 def _memory(x: Images, vectors: bool = False, dense: bool = False) -> Memory:
     """Describe a tensor for a kernel. A `dense` one's channel stride fits 32 bits, which saves arithmetic."""
-    divisor = VECTOR if vectors else 1
+    divisor = VECTOR_FLOATS if vectors else 1
     image, *strides = (
         Argument("i64", stride * (size > 1), divisor)
         for size, stride in zip((x.number, *x.sizes), (x.image_stride, *x.strides), strict=True)
     )
     channel = Constant(1) if vectors else Argument("i32" if dense else "i64", x.channel_stride)
-    counts = Argument("i32", x.number), Argument("i32", x.channels, divisor), integers(*x.sizes)
+    counts = Argument("i32", x.number), Argument("i32", x.channels, divisor), int_arguments(*x.sizes)
     return Memory(*counts, image, Argument("i64", x.group_stride, divisor), channel, tuple(strides))
 
 
 def _lines(grid: Grid) -> Lines:
     """Return an operand's grid as the kernels take it."""
     cells, phases, steps, leads = zip(*grid.lines, strict=True)
-    spans = divisors(*(line.cells * line.phases for line in grid.lines))
-    return Lines(spans, divisors(*phases), integers(*cells), integers(*steps), integers(*leads))
+    spans = make_divisors(*(line.cells * line.phases for line in grid.lines))
+    return Lines(
+        spans, make_divisors(*phases), int_arguments(*cells), int_arguments(*steps), int_arguments(*leads)
+    )

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from dotwise.hardware import Gpu
-from dotwise.ops.conv.arguments import Arguments, OwnFlags, describe
-from dotwise.ops.conv.route import Request, Route, find_route, leave
+from dotwise.ops.conv.arguments import Arguments, OwnFlags, describe_layer
+from dotwise.ops.conv.route import Request, Route, find_route, route_to_pytorch
 from dotwise.runtime.compat import cudnn
 from dotwise.runtime.fallback import cache_routes
 from dotwise.runtime.machine import imitation_for
@@ -59,14 +59,14 @@ def _decide(
     card: Gpu | None = None,
 ) -> Route:
     """Describe a call as numbers, read PyTorch's settings, and route it."""
-    if isinstance(layer := describe(given, forecast=card is not None and not given.input.is_cuda), str):
-        return leave(layer, device, precision)
+    if isinstance(layer := describe_layer(given, forecast=card is not None and not given.input.is_cuda), str):
+        return route_to_pytorch(layer, device, precision)
     allowed = None if flags is None else flags.tf32
     settings = cudnn_setting(device.type, precision, allowed), setting_in_force(device.type, precision)
     if flags is not None and flags.cudnn != cudnn.is_enabled() and device.type == "cuda":
         # PyTorch's choice of kernel can only be asked under the present switch, so either flag may count.
         if precision is None:
-            return leave("it was traced with cuDNN switched the other way", device, precision)
+            return route_to_pytorch("it was traced with cuDNN switched the other way", device, precision)
         settings = "tf32", "tf32"
     return find_route(
         Request(layer, device, precision, *settings, imitation_for(device.type, precision), card=card)

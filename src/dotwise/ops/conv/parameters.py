@@ -2,20 +2,18 @@
 
 `Images` describes a tensor as images in groups of channels. `one_step` lets a function be part of the
 recorded formula from which a new shape gets its sizes.
-
-A `VECTOR` is the four float32 values of the widest load.
 """
 
 from typing import Literal
 
 from dotwise.ops.conv.kernels.addressing import Divisor
 from dotwise.ops.conv.problem import Images
-from dotwise.runtime.launch import Argument, floats
+from dotwise.runtime.launch import Argument, float_buffer
 from dotwise.runtime.symbolic import one_step
-from dotwise.split.operand import VECTOR
+from dotwise.split.operand import VECTOR_FLOATS
 
-PARTIALS = floats("partial sums")
-RESULT = floats("result")
+PARTIAL_SUMS_BUFFER = float_buffer("partial sums")
+RESULT_BUFFER = float_buffer("result")
 
 Reading = Literal["vectors", "along", "across"]
 """How a kernel reads a tensor: along its channels, in vectors or value by value, or else across them."""
@@ -28,22 +26,22 @@ def reading_of(x: Images) -> Reading:
     if (
         x.channel_stride == 1
         and x.aligned
-        and not any(each % VECTOR for each in (x.channels, x.group_stride, *used))
+        and not any(each % VECTOR_FLOATS for each in (x.channels, x.group_stride, *used))
     ):
         return "vectors"
     return "along" if x.channel_stride < min(used, default=2) else "across"
 
 
-def operand(name: str) -> tuple[str, Argument]:
+def unaligned_buffer(name: str) -> tuple[str, Argument]:
     """Declare a float32 buffer of that name, which need not be aligned."""
-    return floats(name, aligned=False)
+    return float_buffer(name, aligned=False)
 
 
 def long_integers(*values: int) -> tuple[Argument, ...]:
     return tuple(Argument("i64", each) for each in values)
 
 
-def divisors(*values: int) -> tuple[Divisor, ...]:
+def make_divisors(*values: int) -> tuple[Divisor, ...]:
     """Make divisors. The factor is 2^shift / value, rounded up, which is exact for any dividend under
     2^31."""
     return tuple(

@@ -15,12 +15,12 @@ from math import ceil, prod
 from typing import ClassVar, NamedTuple
 
 from dotwise.hardware import Gpu, Target
-from dotwise.numerics.bounds import shrinkage
+from dotwise.numerics.bounds import truncation_share
 from dotwise.numerics.schemes import Scheme
 from dotwise.ops.conv.grid import CELL_UNIT, Grids
 from dotwise.ops.conv.problem import Pass, Problem
 
-NARROW, WIDE = 32, 64
+NARROW_CHUNK, WIDE_CHUNK = 32, 64
 """The two widths of a chunk, in channels."""
 MIN_SLICE = 512
 """The fewest cells in a slice that are worth its share of the last launch."""
@@ -31,18 +31,18 @@ SPARE_BYTES = 2**10
 
 SHAPES = {
     3: [
-        (128, 128, WIDE, 8),
-        (128, 64, WIDE, 4),
-        (128, 128, NARROW, 8),
-        (256, 64, NARROW, 8),
-        (256, 32, NARROW, 4),
+        (128, 128, WIDE_CHUNK, 8),
+        (128, 64, WIDE_CHUNK, 4),
+        (128, 128, NARROW_CHUNK, 8),
+        (256, 64, NARROW_CHUNK, 8),
+        (256, 32, NARROW_CHUNK, 4),
     ],
     1: [
-        (128, 256, WIDE, 8),
-        (128, 128, WIDE, 4),
-        (256, 64, WIDE, 4),
-        (128, 128, NARROW, 4),
-        (256, 32, NARROW, 4),
+        (128, 256, WIDE_CHUNK, 8),
+        (128, 128, WIDE_CHUNK, 4),
+        (256, 64, WIDE_CHUNK, 4),
+        (128, 128, NARROW_CHUNK, 4),
+        (256, 32, NARROW_CHUNK, 4),
     ],
 }
 """A Hopper tile's m, n, width and warps, by the products in the scheme. Two programs of four warps share an
@@ -138,7 +138,7 @@ def make_plans(problem: Problem, grids: Grids, scheme: Scheme, gpu: Gpu) -> Iter
     assert target.unit is not None
     for shape in (_specialised if target.warpgroups else _portable)(scheme, target, is_wgrad):
         # The error of a weight's gradient passes through no further layer.
-        tile = shape if is_wgrad else replace(shape, shrinkage=shrinkage(scheme, shape.k, target.unit))
+        tile = shape if is_wgrad else replace(shape, shrinkage=truncation_share(scheme, shape.k, target.unit))
         yield (plan := Plan(scheme, is_wgrad, tile, target.warpgroups))
         if is_wgrad:
             tiles, most = find_work(problem, grids, plan).tiles, grids.windows // MIN_SLICE
@@ -152,15 +152,15 @@ def _specialised(scheme: Scheme, target: Target, is_wgrad: bool) -> Iterator[Til
         tile = Tile(rows, columns, width, width, warps, 0)
         room = (target.shared_memory // tile.resident - SPARE_BYTES) // (2 * scheme.pieces * (rows + columns))
         # Blocks of cells may be shallower than a chunk is wide, which is faster than having two stages.
-        depth = NARROW if is_wgrad and room < 3 * width else width
+        depth = NARROW_CHUNK if is_wgrad and room < 3 * width else width
         yield replace(tile, k=depth, stages=min(room // depth, MOST_STAGES))
 
 
 def _portable(scheme: Scheme, target: Target, is_wgrad: bool) -> Iterator[Tile]:
     """Yield the tiles of the kernels in plain Triton."""
     assert target.unit is not None
-    depth = min(target.unit.block_depth(scheme), WIDE)
-    for width in (WIDE, NARROW):
+    depth = min(target.unit.block_depth(scheme), WIDE_CHUNK)
+    for width in (WIDE_CHUNK, NARROW_CHUNK):
         if is_wgrad:
             yield Tile(width, width, width, depth, 4, 2)
         elif width <= depth:

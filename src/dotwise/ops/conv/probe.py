@@ -22,7 +22,7 @@ from dotwise.ops.conv.judge import Sample, judge_pass
 from dotwise.ops.conv.launches import Job
 from dotwise.ops.conv.problem import Pass, Problem, Window
 from dotwise.ops.conv.rules import padded_k
-from dotwise.ops.probing import draw
+from dotwise.ops.probing import draw_values
 from dotwise.runtime.selfcheck import Probe
 from dotwise.runtime.shapes import Strided
 
@@ -44,7 +44,7 @@ def _split_probe(job: Job) -> Probe:
     summed, made = tile.width + 8, tile.n + 8
 
     def images(count: int, channels: int, sizes: tuple[int, ...]) -> Tensor:
-        return draw((count, *sizes, channels), generator).movedim(-1, 1)
+        return draw_values((count, *sizes, channels), generator).movedim(-1, 1)
 
     a = images(IMAGES, summed, NARROW if kind is Pass.DGRAD else WIDE)
     out = images(IMAGES, made, WIDE if kind is Pass.DGRAD else NARROW)
@@ -55,7 +55,7 @@ def _split_probe(job: Job) -> Probe:
         a[0, 5, 0, 0], b[0] = 2.0**50, 0
         tensors = a, b, out
     else:
-        a[1, 0, 5, 5], b[:, 0], bias = 2.0**50, 0, draw((1, made), generator)[0]
+        a[1, 0, 5, 5], b[:, 0], bias = 2.0**50, 0, draw_values((1, made), generator)[0]
         b = b.transpose(0, 1) if kind is Pass.DGRAD else b
         tensors = (out, a, b) if kind is Pass.DGRAD else (a, out, b)
     problem = Problem(kind, WINDOW, *(Strided(tuple(x.shape), x.stride()) for x in tensors))
@@ -80,7 +80,7 @@ def _direct_probe(job: DirectJob) -> Probe:
     ]
 
     def images(count: int, sizes: Sequence[int], vectors: bool) -> Tensor:
-        values = draw((IMAGES, *sizes, count), generator).movedim(-1, 1)
+        values = draw_values((IMAGES, *sizes, count), generator).movedim(-1, 1)
         return values if vectors else values.contiguous()
 
     vectors = variant[1::-1] if kind is Pass.DGRAD else variant[:2]
@@ -88,10 +88,10 @@ def _direct_probe(job: DirectJob) -> Probe:
         images(groups * channels, inputs, vectors[0]),
         images(filters or groups, outputs, vectors[1]),
     )
-    weight = draw((output.shape[1], channels, *taps), generator)
+    weight = draw_values((output.shape[1], channels, *taps), generator)
     problem = Problem(kind, window, *(Strided(tuple(x.shape), x.stride()) for x in (input, output, weight)))
     a, b = output if kind is Pass.DGRAD else input, output if kind is Pass.WGRAD else weight
-    bias = None if kind is Pass.WGRAD else draw((1, groups), generator)[0]
+    bias = None if kind is Pass.WGRAD else draw_values((1, groups), generator)[0]
     small = DirectJob(problem, replace(job.plan, slices=min(job.plan.slices, 2)), None if bias is None else 1)
     return _probe(small, a, b, bias, relative_bound(IEEE, problem.k))
 

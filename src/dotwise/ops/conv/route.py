@@ -32,13 +32,13 @@ from dotwise.ops.conv.arguments import MIN_FLOPS, Layer
 from dotwise.ops.conv.direct.plan import DirectPlan
 from dotwise.ops.conv.plan import Plan
 from dotwise.ops.conv.problem import Pass, Problem
-from dotwise.ops.conv.rules import Fallback, Rules, rounded
+from dotwise.ops.conv.rules import Fallback, Rules, round_problem
 from dotwise.ops.gemm import route as products
 from dotwise.ops.gemm.plan import SHORT_K
-from dotwise.ops.names import UNASKED
+from dotwise.ops.names import TF32_BY_DEFAULT
 from dotwise.runtime.fallback import cache_routes
 from dotwise.runtime.machine import Machine, find_machine
-from dotwise.runtime.shapes import span
+from dotwise.runtime.shapes import element_span
 
 Way = Literal["kernels", "direct", "product", "pieces"] | Fallback
 """What runs a pass: our kernels with a split or without, those of `ops.gemm`, the scheme in PyTorch
@@ -93,7 +93,7 @@ class Route(base.Route):
     steps: tuple[Step, ...] = ()
 
 
-def leave(reason: str, device: torch.device, precision: str | None) -> Route:
+def route_to_pytorch(reason: str, device: torch.device, precision: str | None) -> Route:
     """Return a route to PyTorch for a call that cannot be described."""
     return Route(lookup(precision or "highest"), Machine(str(device), None), "torch", reason)
 
@@ -108,7 +108,7 @@ def find_route(request: Request) -> Route:
     reason = "for the input, {}; for the weight, {}".format(*reasons) if len(reasons) > 1 else steps[0].reason
     coarse = any((x.way == "torch" and tf32) or (x.scheme is FP16X1 and not name) for x in steps)
     if coarse and name not in LEVELS and request.product_setting == "ieee":
-        reason += f"; {UNASKED}"
+        reason += f"; {TF32_BY_DEFAULT}"
     leader = min(steps, key=lambda each: (each.scheme is None, each.scheme is IEEE, each.plan is None))
     engine: Any = "triton" if leader.plan else "reference" if leader.scheme else "torch"
     plan = leader.plan.plan if leader.way == "product" else leader.plan
@@ -130,11 +130,13 @@ def _find_step(
         precision = level_of("ieee")
     small = layer.rough_flops < MIN_FLOPS[tf32 and not coarse]
     product = _as_product(problem, layer, precision, machine) if machine.gpu else None
-    is_far_apart = max(problem.k, *(span(x.shape, x.strides) for x in problem.tensors)) > policy.INDICES
+    is_far_apart = (
+        max(problem.k, *(element_span(x.shape, x.strides) for x in problem.tensors)) > policy.INDEX_LIMIT
+    )
     is_by_image = product is not None and pointwise.is_by_image(problem, product.shape)
     as_product = product.choices[0] if product else None, is_by_image, patches.has_patches(problem)
     rest = fallback, layer.backward, is_far_apart, *as_product
-    rules = Rules(small, rounded(problem), min(problem.k, SHORT_K) if is_wgrad else 0, tf32, *rest)
+    rules = Rules(small, round_problem(problem), min(problem.k, SHORT_K) if is_wgrad else 0, tf32, *rest)
     # Float64 is the last resort, for a pass that no kernel of ours can take.
     choice = policy.choose(rules, precision, machine, fallback != "float64")
     if fallback == "float64" and choice.engine == "torch" and isinstance(precision, Scheme):

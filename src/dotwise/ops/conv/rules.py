@@ -23,22 +23,23 @@ from dotwise.ops.conv import baseline, cost, patches
 from dotwise.ops.conv.direct import plan as direct
 from dotwise.ops.conv.direct.plan import DirectPlan
 from dotwise.ops.conv.grid import Grids, find_grids
-from dotwise.ops.conv.plan import NARROW, Plan, find_work, make_plans
+from dotwise.ops.conv.plan import NARROW_CHUNK, Plan, find_work, make_plans
 from dotwise.ops.conv.problem import Pass, Problem
 from dotwise.ops.gemm import plan as products
 from dotwise.ops.gemm.plan import SHORT_K
 from dotwise.ops.gemm.rules import MIN_K
 from dotwise.ops.names import CUDNN_CONVOLUTION
-from dotwise.ops.policy import INDICES, TOO_LARGE, Choice, Estimate, round_size
-from dotwise.runtime.cost import OPERATOR, VIEW
+from dotwise.ops.policy import INDEX_LIMIT, TOO_LARGE, Choice, Estimate, round_size
+from dotwise.runtime.cost import OPERATOR_SECONDS, VIEW_SECONDS
 from dotwise.runtime.shapes import Strided, round_up
 
 SCHEMES = (FP16X3, FP16X1)
 
 MOST_ZEROS = 2
-"""A level's sums are at most so many times as long with their padding, which keeps them within its bound."""
+"""A level's sums are at most this many times as long with their padding, which keeps them within its
+bound."""
 MOST_MEMORY, SPARE_MEMORY = 3, 2**26
-"""The pieces may take so many times the bytes of the operands and the result, and then so many more."""
+"""The pieces may take this many times the bytes of the operands and the result, and then this many more."""
 SIZE_BITS = 4
 """Images vary in several sizes at once, so those are rounded more coarsely than a product's."""
 
@@ -76,7 +77,7 @@ class Rules(policy.Rules):
     owner = "convolutions have"
     schemes = tuple(each.name for each in SCHEMES)
 
-    def obstacle(self, gpu: Gpu) -> str | None:
+    def why_level_declines(self, gpu: Gpu) -> str | None:
         if self._terms < MIN_K and not (self.product or direct.make_plan(self.problem, gpu)):
             return f"K = {self._terms} is under {MIN_K}, where splitting would cost accuracy"
         return None
@@ -90,12 +91,12 @@ class Rules(policy.Rules):
             return others
         short = not named and self._terms < SHORT_K and scheme.steps
         plans = make_plans(self.problem, self._grids, scheme, gpu)
-        return others + [each for each in plans if not (short and each.tile.k > NARROW)]
+        return others + [each for each in plans if not (short and each.tile.k > NARROW_CHUNK)]
 
     def scheme_of(self, plan: AnyPlan, scheme: Scheme) -> Scheme:
         return plan.scheme
 
-    def flaw(self, plan: AnyPlan, named: bool) -> str | None:
+    def why_unusable(self, plan: AnyPlan, named: bool) -> str | None:
         """Return why a plan cannot or should not run this pass, or None."""
         if isinstance(plan, DirectPlan):
             return TOO_LARGE if self.is_far_apart else None
@@ -106,7 +107,7 @@ class Rules(policy.Rules):
         rows, filters = plan.scheme.pieces * sum(work.rows), problem.weight.shape[0]
         partials = plan.slices * filters * problem.taps * work.chunks[0] * width * plan.is_wgrad
         counts = 4 * sum(work.rows), grids.first.places, grids.second.places, prod(problem.weight.shape)
-        if max(*counts, partials, problem.images[2].pixels, problem.k, 64 * work.tiles) > INDICES:
+        if max(*counts, partials, problem.images[2].pixels, problem.k, 64 * work.tiles) > INDEX_LIMIT:
             return TOO_LARGE
         if 2 * width * rows + 4 * partials > MOST_MEMORY * problem.bytes + SPARE_MEMORY:
             return "with so few channels or pixels, the pieces would be mostly padding"
@@ -123,10 +124,10 @@ class Rules(policy.Rules):
             assert self.product is not None
             card, host = self.product.rules.time(plan, gpu)
             if self.is_by_image:
-                card, host = card + cost.sum_time(self.problem, gpu), host + OPERATOR
+                card, host = card + cost.sum_time(self.problem, gpu), host + OPERATOR_SECONDS
             if self.has_patches:
                 card += cost.copy_time(patches.count_copied(self.problem), gpu)
-                host += 2 * OPERATOR + 4 * VIEW
+                host += 2 * OPERATOR_SECONDS + 4 * VIEW_SECONDS
         return Estimate(card, host + cost.ARGUMENTS_HOST[self.of_backward])
 
     def baseline_time(self, gpu: Gpu) -> float:
@@ -154,7 +155,7 @@ class Rules(policy.Rules):
 
     @property
     def _slowdown(self) -> float:
-        return baseline.FLOAT64 if self.fallback == "float64" else 1
+        return baseline.FLOAT64_SLOWDOWN if self.fallback == "float64" else 1
 
     @cached_property
     def _grids(self) -> Grids:
@@ -167,7 +168,7 @@ class Rules(policy.Rules):
         return self.short_k if weight else self.problem.images[0].channels * self._grids.taps
 
 
-def rounded(problem: Problem) -> Problem:
+def round_problem(problem: Problem) -> Problem:
     """Round the batch and the images up. The strides then tell only whether the channels come last."""
     kind, window, input, output, weight = problem
     batch, sizes = round_size(output.shape[0], 0, SIZE_BITS), output.shape[2:]

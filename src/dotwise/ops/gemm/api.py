@@ -14,7 +14,7 @@ from dotwise.ops.explanation import Explanation, explain_call
 from dotwise.ops.gemm import arguments
 from dotwise.ops.gemm.autograd import by_operator, is_torchs, needs_operator, product
 from dotwise.ops.gemm.call import MixedProduct, Product
-from dotwise.ops.gemm.complex import add
+from dotwise.ops.gemm.complex import add_bias
 from dotwise.ops.gemm.lookup import find_route
 from dotwise.ops.gemm.nested import needs_float64, nested_product
 from dotwise.ops.gemm.small import hand_back
@@ -132,7 +132,7 @@ def _linear(
         elif bias is None or (weight.ndim == 2 and bias.shape == weight.shape[:1]):
             return product(x, weight.t(), bias, precision, out_dtype, None, route, mixed)
         else:
-            result = add(product(x, weight.t(), None, precision, route=route, mixed=mixed), bias)
+            result = add_bias(product(x, weight.t(), None, precision, route=route, mixed=mixed), bias)
     return result if out_dtype is None else result.to(out_dtype)
 
 

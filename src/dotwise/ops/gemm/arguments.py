@@ -1,7 +1,4 @@
-"""The shapes of what callers pass, and the checks that run before anything is written.
-
-`NARROW` holds the 16-bit dtypes.
-"""
+"""The shapes of what callers pass, and the checks that run before anything is written."""
 
 from typing import Any
 
@@ -9,7 +6,7 @@ import torch
 from torch import Tensor
 
 from dotwise.numerics.schemes import Scheme, lookup
-from dotwise.runtime.dtypes import NARROW, UP_TO_FLOAT32
+from dotwise.runtime.dtypes import FLOATS_OF_16_BITS, UP_TO_FLOAT32
 from dotwise.runtime.shapes import broadcast_batch
 
 _FLOAT32 = torch.finfo(torch.float32)
@@ -43,7 +40,11 @@ def check_alike(name: str, x: Any, other_name: str, other: Any, mixed: bool = Fa
 def is_narrow(a: Tensor, b: Tensor) -> bool:
     """Return whether one operand is float16 or bfloat16, and the other is one of those or float32."""
     first, second = a.dtype, b.dtype
-    return (first in NARROW or second in NARROW) and first in UP_TO_FLOAT32 and second in UP_TO_FLOAT32
+    return (
+        (first in FLOATS_OF_16_BITS or second in FLOATS_OF_16_BITS)
+        and first in UP_TO_FLOAT32
+        and second in UP_TO_FLOAT32
+    )
 
 
 def dtype_if_mixed(

@@ -1,8 +1,8 @@
 """Run an assigned module's plain products on its 16-bit tensors as they are, with no float32 copies.
 
 Each function takes a precision, and the positional arguments of PyTorch's function of the same name. The
-tensors must be `PLAIN`, of classes that change no operator. The product is `mixed`, so 16-bit operands count
-as their float32 values.
+tensors must be plain, of no subclass that could change an operator. The product is `mixed`, so 16-bit
+operands count as their float32 values.
 
 A function returns the float32 result if our kernels take the call, and otherwise None. A wrong call gets None
 too, so that PyTorch raises its own error.
@@ -20,7 +20,7 @@ from dotwise.ops.gemm.autograd import needs_operator, product
 from dotwise.ops.gemm.lookup import find_route
 from dotwise.ops.gemm.small import is_small_with_copies
 from dotwise.runtime.dtypes import UP_TO_FLOAT32
-from dotwise.runtime.signature import PLAIN
+from dotwise.runtime.signature import PLAIN_TENSOR_TYPES
 
 
 def _linear(precision: str, x: Any = None, weight: Any = None, bias: Any = None) -> Tensor | None:
@@ -56,7 +56,12 @@ def _multiply(precision: str, a: Tensor, b: Tensor, bias: Any) -> Tensor | None:
 
 def _is_dense(x: Any) -> bool:
     """Return whether this is a plain, dense tensor of float32 or a 16-bit float."""
-    return type(x) in PLAIN and x.layout is torch.strided and not x.is_nested and x.dtype in UP_TO_FLOAT32
+    return (
+        type(x) in PLAIN_TENSOR_TYPES
+        and x.layout is torch.strided
+        and not x.is_nested
+        and x.dtype in UP_TO_FLOAT32
+    )
 
 
 WITHOUT_CASTS: dict[str, Callable[..., Tensor | None]] = {

@@ -1,13 +1,13 @@
 """The drop-in's handling of PyTorch's operators for products, such as `mm` and `addmm`.
 
 This runs below autograd, autocast, torch.func and tensor subclasses, so the tensors are plain memory.
-Whatever is doubtful goes back to PyTorch, which then raises its own errors. An obstacle is the reason why a
-call must stay there, and a `Counted` describes for the report a call that dotwise never takes.
+Whatever is doubtful goes back to PyTorch, which then raises its own errors. A `Counted` describes for the
+report a call that dotwise never takes.
 
 A `Taken` holds an operator's parser, and its quick test for calls that are too small for our kernels. A
-repeated call is known by its tensors' `traits`, which are their shape, dtype, device, layout, strides and
-alignment. Its shortcut only launches. `rehearse` runs a call without changing its arguments, and `trace`
-writes it into a graph.
+repeated call is known by its tensors' traits, which are their shape, dtype, device, layout, strides and
+alignment. Its shortcut only launches. `run_out_of_place` runs a call without changing its arguments, and
+`trace` writes it into a graph.
 """
 
 from collections.abc import Callable
@@ -23,8 +23,8 @@ from dotwise.ops.base import Counted, Taken
 from dotwise.ops.gemm import custom_op, pipeline
 from dotwise.ops.gemm.arguments import is_normal
 from dotwise.ops.gemm.call import Product
-from dotwise.ops.gemm.complex import add
-from dotwise.ops.gemm.lookup import ROUTED, find_hooked_route, traits
+from dotwise.ops.gemm.complex import add_bias
+from dotwise.ops.gemm.lookup import ROUTED_DTYPES, find_hooked_route, tensor_traits
 from dotwise.ops.gemm.problem import Addition
 from dotwise.ops.gemm.route import Route
 from dotwise.ops.gemm.rules import MIN_FLOPS, MIN_K, is_long_batch
@@ -55,7 +55,7 @@ class AtenProduct(Product):
     """True if GELU follows, False if ReLU follows, and None for neither."""
 
     @property
-    def delegates(self) -> bool:  # type: ignore[override]
+    def makes_inner_calls(self) -> bool:  # type: ignore[override]
         """Whether this is `addbmm`, which PyTorch runs as a loop of `addmm_`."""
         return self.operator == "addbmm"
 
@@ -67,13 +67,13 @@ class AtenProduct(Product):
         """Return the batch's size, M, N and K."""
         return (*self.a.shape[:-1], *self.b.shape[-1:], *self.a.shape[-1:])
 
-    def obstacle(self) -> str | None:
+    def why_declined(self) -> str | None:
         a, b, bias, rank = self.a, self.b, self.bias, RANKS[self.operator]
         dtype, device = a.dtype, a.device
         for x in (a, b, bias, self.out):
             if x is None:
                 continue
-            if x.dtype is not dtype or dtype not in ROUTED:
+            if x.dtype is not dtype or dtype not in ROUTED_DTYPES:
                 return f"only float32 and complex64 are routed, and this is {x.dtype}"
             if x.device != device or storage.has_names(x):
                 return "the tensors have names, or are on different devices"
@@ -106,7 +106,7 @@ class AtenProduct(Product):
     def route(self, precision: str | None) -> Route:
         a, b = self.a, self.b
         if self.operator != "addbmm":
-            return find_hooked_route(traits(a), traits(b), precision)
+            return find_hooked_route(tensor_traits(a), tensor_traits(b), precision)
         (count, m, k), n, kind = a.shape, b.shape[-1], (a.dtype, a.device, torch.strided)
         first, second = ((m, count * k), *kind, (count * k, 1), 0), ((count * k, n), *kind, (n, 1), 0)
         return find_hooked_route(first, second, precision)
@@ -127,7 +127,7 @@ class AtenProduct(Product):
         repeat = pipeline.repeater(route, self.a, self.b, self.addition(), self.out)
         return partial(repeat, None) if repeat and self.bias is None else repeat
 
-    def rehearse(self, route: Route) -> Tensor:
+    def run_out_of_place(self, route: Route) -> Tensor:
         return replace(self, out=None).run(route)
 
     def finish(self, result: Tensor) -> Tensor:
@@ -144,9 +144,9 @@ class AtenProduct(Product):
     def trace(self, precision: str | None) -> Tensor:
         (bias, alpha, beta), result = self.addition(), custom_op.operator(*self.factors(), precision)
         result = result if alpha == 1 else result * alpha
-        return self.finish(result if bias is None else add(result, bias if beta == 1 else beta * bias))
+        return self.finish(result if bias is None else add_bias(result, bias if beta == 1 else beta * bias))
 
-    def theirs(self) -> Tensor:
+    def run_pytorch(self) -> Tensor:
         if self.bias is None:
             return getattr(torch, self.operator)(self.a, self.b)
         return getattr(torch, self.operator)(self.bias, self.a, self.b, alpha=self.alpha, beta=self.beta)
@@ -185,7 +185,7 @@ def _parse_added(
 
 def _small_plain(a: Tensor, b: Tensor, _: object = None) -> bool:
     """Return whether no level takes this call of `mm` or `bmm`."""
-    return a.dtype not in ROUTED or (size := a.numel()) * b.numel() < LEAST_SIZES or _is_thin(size, b)
+    return a.dtype not in ROUTED_DTYPES or (size := a.numel()) * b.numel() < LEAST_SIZES or _is_thin(size, b)
 
 
 def _small_added(bias: Tensor, a: Tensor, b: Tensor, _: object = None) -> bool:
@@ -193,7 +193,7 @@ def _small_added(bias: Tensor, a: Tensor, b: Tensor, _: object = None) -> bool:
 
     The test is written out, since every small product pays for it.
     """
-    return a.dtype not in ROUTED or (size := a.numel()) * b.numel() < LEAST_SIZES or _is_thin(size, b)
+    return a.dtype not in ROUTED_DTYPES or (size := a.numel()) * b.numel() < LEAST_SIZES or _is_thin(size, b)
 
 
 def _is_thin(size: int, b: Tensor) -> bool:

@@ -4,9 +4,8 @@ The operator gets them as PyTorch's own do, from one kernel for the Autograd key
 differentiation. PyTorch's dispatcher stacks that under every transform, so none needs a rule of its own.
 
 A route's `engine` says who runs the call, and is "torch" for PyTorch's kernel. It is `in_memory` if both
-operands are plain memory. Its request is `opaque` if one is a tensor subclass, and not of the `PLAIN` classes
-that change no operator. `NARROW` holds the 16-bit dtypes, and with `mixed` such operands count as their
-float32 values.
+operands are plain memory. A tensor subclass is opaque, since its values need not lie in its memory. With
+`mixed`, 16-bit operands count as their float32 values.
 """
 
 from collections.abc import Callable
@@ -19,15 +18,15 @@ from torch import Tensor
 
 from dotwise.numerics.schemes import Scheme, lookup
 from dotwise.ops.gemm import arguments, custom_op
-from dotwise.ops.gemm.complex import add
-from dotwise.ops.gemm.lookup import ROUTED, find_route
+from dotwise.ops.gemm.complex import add_bias
+from dotwise.ops.gemm.lookup import ROUTED_DTYPES, find_route
 from dotwise.ops.gemm.nested import nested_product
 from dotwise.ops.gemm.pipeline import multiply
 from dotwise.ops.gemm.route import Route
-from dotwise.ops.library import knows, prepare_for_dtensor
+from dotwise.ops.library import is_known_subclass, prepare_for_dtensor
 from dotwise.runtime.compat import derivatives, flags, storage, tracers
-from dotwise.runtime.dtypes import NARROW
-from dotwise.runtime.signature import PLAIN
+from dotwise.runtime.dtypes import FLOATS_OF_16_BITS
+from dotwise.runtime.signature import PLAIN_TENSOR_TYPES
 
 
 def product(
@@ -68,9 +67,9 @@ def needs_operator(a: Tensor, b: Tensor) -> bool:
     """Return whether the tensors stand for others, so that the route can be found only further down."""
     if torch.compiler.is_dynamo_compiling() or tracers.transforms_are_active():
         return True
-    if type(a) in PLAIN and type(b) in PLAIN:
+    if type(a) in PLAIN_TENSOR_TYPES and type(b) in PLAIN_TENSOR_TYPES:
         return a.is_nested or b.is_nested
-    return any(isinstance(x, Tensor) and (x.is_nested or knows(x)) for x in (a, b))
+    return any(isinstance(x, Tensor) and (x.is_nested or is_known_subclass(x)) for x in (a, b))
 
 
 def by_operator(
@@ -91,7 +90,7 @@ def by_operator(
         result = nested_product(torch.matmul, precision, a, b)
     else:
         result = _dense_or_sparse(a, b, precision, mixed)
-    result = result if bias is None else add(result, bias)
+    result = result if bias is None else add_bias(result, bias)
     return result if out_dtype is None else result.to(out_dtype)
 
 
@@ -105,9 +104,9 @@ def is_torchs(route: Route, precision: str | None, a: Tensor, b: Tensor, bias: T
 def _dense_or_sparse(a: Tensor, b: Tensor, precision: str | None, mixed: bool) -> Tensor:
     """Multiply by `dotwise::matmul`, or by PyTorch's function if the dtype or the layout is not routed."""
     shape, chosen = arguments.result_shape(a.shape, b.shape), None if precision is None else lookup(precision)
-    if not (mixed or a.dtype in ROUTED) or a.layout != torch.strided or b.layout != torch.strided:
+    if not (mixed or a.dtype in ROUTED_DTYPES) or a.layout != torch.strided or b.layout != torch.strided:
         if isinstance(chosen, Scheme):
-            raise arguments.not_dense_float32(chosen.name, "sparse" if a.dtype in ROUTED else a.dtype)
+            raise arguments.not_dense_float32(chosen.name, "sparse" if a.dtype in ROUTED_DTYPES else a.dtype)
         with torch.autocast(a.device.type, enabled=False):
             return torch.matmul(a, b)
     if torch.compiler.is_dynamo_compiling():
@@ -136,7 +135,7 @@ def _must_be_dispatched(route: Route, bias: Tensor | None) -> bool:
     if route.in_memory:
         return watched or tracers.forward_mode_is_on() or (bias is not None and not storage.has_memory(bias))
     # A subclass may not know the operator, and no kernel is given its memory.
-    return not route.request.opaque or (watched and route.engine != "torch")
+    return not route.request.has_opaque_subclass or (watched and route.engine != "torch")
 
 
 class _Product(torch.autograd.Function):
@@ -216,7 +215,7 @@ def _summed(x: Tensor, y: Tensor, shape: torch.Size, dtype: torch.dtype, precisi
         # One long sum, in place of a matrix of the weight's size for every batch.
         depth = prod(y.shape[:-1])
         x, y = x.movedim(-2, 0).reshape(shape[0], depth), y.reshape(depth, shape[1])
-    out_dtype = dtype if dtype in NARROW and x.ndim == y.ndim == 2 else None
+    out_dtype = dtype if dtype in FLOATS_OF_16_BITS and x.ndim == y.ndim == 2 else None
     return (
         product(x, y, None, precision, out_dtype, mixed=arguments.is_narrow(x, y))
         .sum_to_size(shape)

@@ -6,8 +6,7 @@ may be mirrored: one triangle is computed, and stored twice. A level's `fast` sc
 where that beats PyTorch.
 
 For `--check`, a judge holds the result's exact values in float64, and the magnitudes that its error bound
-multiplies. A precision's `promise` is the scheme whose bound it keeps, and the `yardstick` is the error of
-float32 that the call's is compared with.
+multiplies. A precision's `promise` is the scheme whose bound it keeps.
 """
 
 from dataclasses import dataclass
@@ -20,15 +19,15 @@ from dotwise.hardware import Gpu, devices
 from dotwise.numerics.bounds import COMPLEX_FACTOR, relative_bound
 from dotwise.numerics.judge import Judge
 from dotwise.numerics.schemes import Level
-from dotwise.ops.base import Call, Yardstick
+from dotwise.ops.base import Call, ErrorBaseline
 from dotwise.ops.gemm import cost, pipeline
 from dotwise.ops.gemm.arguments import as_matrices, result_shape
-from dotwise.ops.gemm.lookup import ROUTED, find_route, find_route_on
+from dotwise.ops.gemm.lookup import ROUTED_DTYPES, find_route, find_route_on
 from dotwise.ops.gemm.problem import NO_ADDITION, Addition, describe
 from dotwise.ops.gemm.reference import judge_product
 from dotwise.ops.gemm.route import Route
 from dotwise.runtime.compat import storage
-from dotwise.runtime.shapes import Strided, spelt
+from dotwise.runtime.shapes import Strided, format_sizes
 
 QUICK_ROWS, QUICK_MATRICES = 64, 4
 """The rows and the matrices that a quick judge computes in float64."""
@@ -52,7 +51,7 @@ class Product(Call[Route]):
 
     @property
     def label(self) -> str:
-        return spelt(self.extents())
+        return format_sizes(self.extents())
 
     @property
     def flops(self) -> float:
@@ -75,7 +74,7 @@ class Product(Call[Route]):
     def run(self, route: Route) -> Tensor:
         return pipeline.run(route, self.a, self.b, NO_ADDITION, torch.float32, None)
 
-    def theirs(self) -> Tensor:
+    def run_pytorch(self) -> Tensor:
         return torch.matmul(self.a, self.b)
 
     def judge(self, quick: bool) -> Judge:
@@ -92,11 +91,11 @@ class Product(Call[Route]):
         bound = relative_bound(route.scheme or route.precision.promise, route.problem.k, unit)
         return bound * COMPLEX_FACTOR if self.a.is_complex() else bound
 
-    def yardstick(self, route: Route) -> Yardstick:
-        return "theirs" if route.request.setting == "ieee" else "model"
+    def error_baseline(self, route: Route) -> ErrorBaseline:
+        return "pytorch" if route.request.setting == "ieee" else "model"
 
     def route_on(self, precision: str | None, gpu: Gpu) -> Route | None:
-        if self.a.dtype not in ROUTED and not self.is_mixed:
+        if self.a.dtype not in ROUTED_DTYPES and not self.is_mixed:
             return None
         route = find_route_on(*(factors := self.factors()), precision, gpu, self.is_mixed)
         mirrors = route.may_mirror and self.addition().bias is None and storage.begin_alike(*factors)
@@ -106,13 +105,13 @@ class Product(Call[Route]):
         problem = describe(*(Strided(x.shape, x.stride()) for x in self.factors()))
         return cost.torch_time_in(self.a.dtype.itemsize, problem, gpu.rates, gpu.sms)
 
-    def floor(self, route: Route) -> float | None:
+    def least_seconds(self, route: Route) -> float | None:
         gpu, scheme = route.machine.gpu, route.precision
         if gpu is None or gpu.target.rates is None or route.problem is None:
             return None
         products = (scheme.fast if isinstance(scheme, Level) else scheme).products
         share = 0.5 if route.plan and route.plan.mirrored else 1
-        return cost.floor(route.problem, share * products, gpu.target.rates, gpu.sms)
+        return cost.least_seconds(route.problem, share * products, gpu.target.rates, gpu.sms)
 
 
 class MixedProduct(Product):
@@ -120,5 +119,5 @@ class MixedProduct(Product):
 
     is_mixed = True
 
-    def theirs(self) -> Tensor:
+    def run_pytorch(self) -> Tensor:
         return torch.matmul(self.a.float(), self.b.float())

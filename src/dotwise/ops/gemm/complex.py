@@ -35,7 +35,7 @@ def as_real(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     return rows, columns.mT if along_k else columns
 
 
-def add(result: Tensor, bias: Tensor) -> Tensor:
+def add_bias(result: Tensor, bias: Tensor) -> Tensor:
     """Return result + bias.
 
     PyTorch's addition first multiplies a complex bias by 1 + 0j, which turns Inf into NaN.

@@ -19,7 +19,7 @@ from typing import NamedTuple
 from dotwise.hardware import Gpu, Rates
 from dotwise.ops.gemm.plan import Plan, Split
 from dotwise.ops.gemm.problem import Problem
-from dotwise.runtime.cost import DELAY, LAUNCH, TORCH_START, TWO_LAUNCHES, rate_of
+from dotwise.runtime.cost import DELAY_SECONDS, LAUNCH_SECONDS, TORCH_START, TWO_LAUNCHES, rate_of
 from dotwise.split.plan import split_time
 
 COMPLEX_HOST = 120e-6
@@ -79,7 +79,7 @@ def torch_time(problem: Problem, rates: Rates, sms: int, tf32: bool) -> float:
     # It also writes a float32 copy of a 16-bit operand, and then reads that.
     copied += [2 * problem.elements(x) for x in (problem.a, problem.b) if x.is_narrow]
     seconds = max(arithmetic, _bytes(problem) / rates.memory) + 4 * sum(copied) / rates.memory
-    return TORCH_START + LAUNCH * len(copied) + seconds / sms
+    return TORCH_START + LAUNCH_SECONDS * len(copied) + seconds / sms
 
 
 def torch_batch_time(problem: Problem, tf32: bool) -> float:
@@ -110,15 +110,16 @@ def plan_time(problem: Problem, plan: Plan, rates: Rates, sms: int) -> float:
 
 def host_time(plan: Plan) -> float:
     """Return the host's seconds to launch a plan's kernels."""
-    return TWO_LAUNCHES + LAUNCH * (plan.guard_apart + (plan.slices > 1))
+    return TWO_LAUNCHES + LAUNCH_SECONDS * (plan.guard_apart + (plan.slices > 1))
 
 
 def card_time(problem: Problem, plan: Plan, rates: Rates, sms: int) -> float:
-    """Return the seconds that a plan's kernels take on a card with these rates and so many SMs."""
+    """Return the seconds that a plan's kernels take on a card with these rates and the given number of
+    SMs."""
     if not plan.scheme.format.narrow:
         # This is rough, since no level picks such a scheme for its speed.
         rate = rate_of(plan.scheme, rates) * PLAIN_SHARE
-        return DELAY + (problem.flops / rate + _bytes(problem) / rates.memory) / sms
+        return DELAY_SECONDS + (problem.flops / rate + _bytes(problem) / rates.memory) / sms
     k, bandwidth, tile = plan.slice_k(problem.k), rates.memory * sms, plan.tile
     small = plan.split is Split.BEFOREHAND and not plan.guard_apart
     kernel = SMALL_TILES if small else KERNELS[plan.split, plan.warp_specialised]
@@ -134,7 +135,7 @@ def card_time(problem: Problem, plan: Plan, rates: Rates, sms: int) -> float:
     # Arithmetic and traffic hide each other, but not fully where they take about as long.
     multiplying = (multiplying**4 + (_bytes(problem) / bandwidth) ** 4) ** 0.25
 
-    time = DELAY + splitting + multiplying
+    time = DELAY_SECONDS + splitting + multiplying
     if plan.slices > 1:
         time += REDUCE_START + 4 * problem.results * (plan.slices + 1) / bandwidth
     return time
@@ -146,8 +147,8 @@ def complex_time(problem: Problem, gpu: Gpu) -> float:
     return COMPLEX_HOST + traffic / (gpu.rates.memory * gpu.sms)
 
 
-def floor(problem: Problem, products: float, rates: Rates, sms: int) -> float:
-    """Return the least time for so many 16-bit products, and for reading the operands and writing the
+def least_seconds(problem: Problem, products: float, rates: Rates, sms: int) -> float:
+    """Return the least time for a number of 16-bit products, and for reading the operands and writing the
     result."""
     return max(problem.flops * products / rates.fp16, _bytes(problem) / rates.memory) / sms
 

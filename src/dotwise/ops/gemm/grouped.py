@@ -4,13 +4,13 @@ The groups are runs of A's rows, of B's columns or of K. Only the device reads w
 the operator's parser and its quick test for small calls.
 
 A call's `Request` holds all that its route depends on, such as the `imitation`, the GPU that Triton's
-interpreter stands in for. An obstacle keeps a call with PyTorch, as when an operand cannot be read a `VECTOR`
-of four values at a time. The call then `delegates`, since PyTorch runs it as a loop of `mm`. Otherwise it
-gets a pipeline of compiled kernels, with an empty `Epilogue`, which applies no bias, alpha or beta. For a
-repeated call, a shortcut only launches it.
+interpreter stands in for. A call stays with PyTorch if, for example, an operand cannot be read four values at
+a time. PyTorch then runs it as a loop of `mm`, which the drop-in sees in their turn. Otherwise it gets a
+pipeline of compiled kernels, with an empty `Epilogue`, which applies no bias, alpha or beta. For a repeated
+call, a shortcut only launches it.
 
 For `--check`, a judge holds the result's exact values in float64. A precision's `promise` is the scheme whose
-bound it keeps, and the `yardstick` is the error of float32 that the call's is compared with.
+bound it keeps.
 """
 
 from collections.abc import Callable
@@ -23,7 +23,7 @@ from torch import Tensor
 from dotwise.hardware import Gpu, devices
 from dotwise.numerics.bounds import relative_bound
 from dotwise.numerics.judge import Judge
-from dotwise.ops.base import Call, Taken, Yardstick
+from dotwise.ops.base import Call, ErrorBaseline, Taken
 from dotwise.ops.gemm import pipeline
 from dotwise.ops.gemm.call import QUICK_ROWS
 from dotwise.ops.gemm.grouped_route import Request
@@ -33,8 +33,8 @@ from dotwise.ops.gemm.route import Route
 from dotwise.runtime.compat import dispatcher, storage
 from dotwise.runtime.machine import imitation_for
 from dotwise.runtime.settings import flag_reader, setting_in_force
-from dotwise.runtime.shapes import spelt
-from dotwise.split.operand import VECTOR, Operand
+from dotwise.runtime.shapes import format_sizes
+from dotwise.split.operand import VECTOR_FLOATS, Operand
 
 GROUPED = {(2, 3): "m", (3, 2): "n", (2, 2): "k"}
 """The size that the groups share out, by the operands' numbers of dimensions."""
@@ -52,7 +52,7 @@ class GroupedProduct(Call[Route]):
     out_dtype: torch.dtype | None = None
 
     sizes = "|a| @ |b|"
-    delegates = True
+    makes_inner_calls = True
     new_shape_host = 90e-6
 
     def __str__(self) -> str:
@@ -61,7 +61,7 @@ class GroupedProduct(Call[Route]):
     @property
     def label(self) -> str:
         problem = self.problem
-        return f"{spelt((problem.a.rows, problem.b.rows, problem.k))} in {problem.matrices} groups"
+        return f"{format_sizes((problem.a.rows, problem.b.rows, problem.k))} in {problem.matrices} groups"
 
     @property
     def flops(self) -> float:
@@ -77,7 +77,7 @@ class GroupedProduct(Call[Route]):
         )
         return Problem((len(self.offs),), self.a.shape[-1], a, b, GROUPED[self.a.ndim, self.b.ndim])
 
-    def obstacle(self) -> str | None:
+    def why_declined(self) -> str | None:
         a, b, offs = self.a, self.b, self.offs
         if not a.dtype is b.dtype is (self.out_dtype or a.dtype) is torch.float32:
             return f"only float32 groups are routed, and this is {a.dtype}"
@@ -90,7 +90,7 @@ class GroupedProduct(Call[Route]):
         if not (a.numel() and b.numel() and offs.numel()):
             return "there is nothing to multiply"
         # PyTorch pads the rows of any other result.
-        if b.shape[-1] % VECTOR or not all(map(_is_aligned, (a, b))):
+        if b.shape[-1] % VECTOR_FLOATS or not all(map(_is_aligned, (a, b))):
             return "a tensor has names, or rows that are not aligned to 16 bytes"
         return None
 
@@ -107,7 +107,7 @@ class GroupedProduct(Call[Route]):
     def shortcut(self, route: Route) -> Callable[..., Any]:
         return lambda a, b, offs, *_, **__: _launch(route, a, b, offs)
 
-    def theirs(self) -> Tensor:
+    def run_pytorch(self) -> Tensor:
         return dispatcher.overload("_grouped_mm")(self.a, self.b, self.offs)
 
     def judge(self, quick: bool) -> Judge:
@@ -125,11 +125,11 @@ class GroupedProduct(Call[Route]):
             route.scheme or route.precision.promise, deepest, devices.matrix_unit(self.a.device)
         )
 
-    def yardstick(self, route: Route) -> Yardstick:
-        return "theirs" if route.request.setting == "ieee" else "model"
+    def error_baseline(self, route: Route) -> ErrorBaseline:
+        return "pytorch" if route.request.setting == "ieee" else "model"
 
     def route_on(self, precision: str | None, gpu: Gpu) -> Route | None:
-        if self.obstacle():
+        if self.why_declined():
             return None
         setting = setting_in_force("cuda", precision)
         return Request(self.problem, torch.device("cuda"), precision, setting, card=gpu).route()
@@ -143,7 +143,7 @@ def _is_aligned(x: Tensor) -> bool:
     """Return whether PyTorch takes an operand: a matrix or its transpose, with whole vectors between rows."""
     (rows, columns), (down, across) = x.shape[-2:], x.stride()[-2:]
     stride = across if down == 1 and across >= rows else down if across == 1 and down >= columns else 1
-    return not (stride % VECTOR or (x.is_cuda and x.data_ptr() % 16) or storage.has_names(x))
+    return not (stride % VECTOR_FLOATS or (x.is_cuda and x.data_ptr() % 16) or storage.has_names(x))
 
 
 def multiply_even_groups(a: Tensor, b: Tensor, offs: Tensor | None = None, *_: Any, **__: Any) -> Tensor:

@@ -4,9 +4,8 @@ A forecast is the estimate of a call's route and time on a GPU, which need not b
 that has failed is barred from all routes. An `imitation` is set where Triton's interpreter stands in for a
 GPU. A problem's `grouped` names the size that its groups share out: "m", "n" or "k".
 
-`Rules` are what this operator tells the shared routing policy. Their `obstacle` keeps a level from the
-kernels, though not a named scheme. Sums of under `SHORT_K` terms take shallow blocks, which lose less to
-truncation.
+`Rules` are what this operator tells the shared routing policy. Sums of under `SHORT_K` terms take shallow
+blocks, which lose less to truncation.
 """
 
 from collections.abc import Iterable
@@ -49,9 +48,9 @@ class GroupedRules(Rules):
         rows = problem.matrices * (problem.a.rows + problem.b.rows) if problem.grouped == "k" else 0
         rows = rows or problem.rows(problem.a) + problem.rows(problem.b)
         most = max(2 * rows, problem.longest + MOST_PADDING * problem.matrices)
-        return policy.TOO_LARGE if most > policy.INDICES else None
+        return policy.TOO_LARGE if most > policy.INDEX_LIMIT else None
 
-    def obstacle(self, gpu: Gpu) -> str | None:
+    def why_level_declines(self, gpu: Gpu) -> str | None:
         if (k := as_even_batch(self.problem, 0).k) < MIN_K:
             return f"a group's K averages {k}, which is under {MIN_K}, where splitting would cost accuracy"
         return None
@@ -102,7 +101,7 @@ def _find(request: Request) -> Route:
     problem, machine = request.problem, find_machine(request, request.device)
     precision = level_of(request.setting) if request.precision is None else lookup(request.precision)
     if machine.gpu is None:
-        return Route(precision, machine, "torch", machine.obstacle, request=request)
+        return Route(precision, machine, "torch", machine.why_no_kernels, request=request)
     # Where TF32 is too coarse, the loop's calls do not get it either.
     tf32 = request.setting != "ieee" and will_do(request.precision, request.setting)
     rules = GroupedRules(problem.flops < MIN_FLOPS, round_problem(problem), tf32)

@@ -21,7 +21,7 @@ ALL = slice(None)
 
 
 def judge_groups(a: Tensor, b: Tensor, grouped: str, ends: Sequence[int], rows: int | None = None) -> Judge:
-    """Return a judge of all groups together, or of so many rows of each."""
+    """Return a judge of all groups together, or of the given number of rows of each."""
     judges = [(judge_product(a[x], b[y], NO_ADDITION, rows), z) for x, y, z in index_groups(grouped, ends)]
 
     def pick(result: Tensor) -> Tensor:

@@ -25,15 +25,23 @@ from dotwise.ops.gemm.kernels.streamed import dotwise_streamed
 from dotwise.ops.gemm.plan import REDUCE_KERNEL, Plan, Split
 from dotwise.ops.gemm.problem import MAX_DIMENSION, Epilogue, Problem
 from dotwise.runtime.driver import LEAST_DESCRIBED
-from dotwise.runtime.fallback import building
-from dotwise.runtime.launch import INTERPRETED, Argument, Constant, Descriptor, Launch, floats, pointer_to
+from dotwise.runtime.fallback import as_kernel_error
+from dotwise.runtime.launch import (
+    INTERPRETED,
+    Argument,
+    Constant,
+    Descriptor,
+    Launch,
+    float_buffer,
+    pointer_to,
+)
 from dotwise.runtime.pipeline import Launches
 from dotwise.split.launches import gather_launch, split_launch
 from dotwise.split.layout import (
-    ENDS,
-    FLAGS,
-    PIECES,
-    STATISTICS,
+    ENDS_BUFFER,
+    FLAGS_AND_EPOCH,
+    PIECES_BUFFER,
+    STATISTICS_BUFFER,
     Layout,
     Source,
     divisor_of,
@@ -46,7 +54,7 @@ from dotwise.split.plan import Block, split_blocks
 GUARD_STAGES = 3
 """The stages of the guard's loops over K."""
 REDUCE_BLOCKS = {16: (4, 512), 64: (32, 64), inf: (128, 32)}
-"""The slices and elements that a program adds at a time, for up to so many slices. Small results need more
+"""The slices and elements that a program adds at a time, for up to this many slices. Small results need more
 programs."""
 
 _PLAIN = {Split.BEFOREHAND: dotwise_presplit, Split.ONE_IN_KERNEL: dotwise_streamed, Split.NONE: dotwise_fma}
@@ -101,7 +109,7 @@ class Job:
             scratch["partial sums"] = (layout.slices * problem.results, torch.float32)
             steps.append(self._reduce(*self.blocks.reduce))
         outputs, layouts = {"c": (self.shape, self.out_type)}, (self.layout,) if self.layout else ()
-        inputs = ("a", "b", "bias", ENDS) if problem.grouped else ("a", "b", "bias")
+        inputs = ("a", "b", "bias", ENDS_BUFFER) if problem.grouped else ("a", "b", "bias")
         return Launches(tuple(steps), inputs, ("alpha", "beta"), outputs, scratch, layouts)
 
     @cached_property
@@ -164,14 +172,14 @@ class Job:
         else:
             described = layout.describe_pieces(tile.n, tile.k)
             buffers += (
-                (PIECES, described if plan.descriptors else pointer_to(layout.piece_type)),
-                STATISTICS,
+                (PIECES_BUFFER, described if plan.descriptors else pointer_to(layout.piece_type)),
+                STATISTICS_BUFFER,
             )
             places = (*self._views, self._regions, layout.extent(), layout.space(), self._output)
             constants = (Constant(self._scheme), *sizes, Constant(plan.descriptors))
             if plan.split is Split.BEFOREHAND:
                 ends, grouped = self._groups
-                buffers += (FLAGS[0], ends)
+                buffers += (FLAGS_AND_EPOCH[0], ends)
                 options = map(Constant, (not plan.guard_apart, self.sampled))
                 fixed = (*places, Argument("fp32", 1.0), *constants, *options, grouped)
             else:
@@ -183,8 +191,8 @@ class Job:
         """Return the launch of the warp-specialised product kernel, which is written in Gluon."""
         plan, layout, tile = self.plan, self._layout, self.plan.tile
         # Gluon is experimental, so another version of Triton may lack what these import and call.
-        with building(plan.product_kernel):
-            from dotwise.split.hopper.rings import REGISTERS, block_layout
+        with as_kernel_error(plan.product_kernel):
+            from dotwise.split.hopper.rings import THREAD_REGISTERS, block_layout
             from dotwise.split.hopper.storing import stored_layout
 
             if plan.split is Split.BEFOREHAND:
@@ -197,12 +205,12 @@ class Job:
                 )
 
         def in_gluon(name: str, descriptor: Descriptor) -> tuple[str, Descriptor]:
-            with building(plan.product_kernel):
+            with as_kernel_error(plan.product_kernel):
                 shared = block_layout(descriptor.block, descriptor.element)
             return name, replace(descriptor, layout=shared)
 
         def pieces(rows: int) -> tuple[str, Descriptor]:
-            return in_gluon(PIECES, layout.describe_pieces(rows, tile.k))
+            return in_gluon(PIECES_BUFFER, layout.describe_pieces(rows, tile.k))
 
         def halves(source: Source) -> tuple[str, Descriptor]:
             return in_gluon(source.name, layout.describe(source, tile.m // 2, tile.k))
@@ -210,20 +218,27 @@ class Job:
         constants: tuple
         if plan.split is Split.BEFOREHAND:
             warps, views, (ends, grouped) = tile.warps, (), self._groups
-            buffers = (*self._stored, pieces(tile.m), pieces(tile.n), STATISTICS, *FLAGS, ends)
+            buffers = (
+                *self._stored,
+                pieces(tile.m),
+                pieces(tile.n),
+                STATISTICS_BUFFER,
+                *FLAGS_AND_EPOCH,
+                ends,
+            )
             constants = (plan.scheme, tile.m, tile.n, tile.k, tile.stages, self.sampled, grouped.value)
         else:
             (a, b), both = self._sources, plan.split is Split.BOTH_IN_KERNEL
             warps, views = tile.warps // 2, self._views
             described = (halves(a), halves(b) if both else pieces(tile.m))
-            buffers = (*self._operands, *self._stored, *described, STATISTICS, *FLAGS)
+            buffers = (*self._operands, *self._stored, *described, STATISTICS_BUFFER, *FLAGS_AND_EPOCH)
             constants = (self._scheme, tile.k, tile.stages, both, tile.n, plan.a_in_smem)
-        with building(plan.product_kernel):
+        with as_kernel_error(plan.product_kernel):
             stored = stored_layout(warps, self._stored_vector, plan.swap_ab)
         tiles = plan.tiles(self.problem) * layout.slices
         places = (*views, self._regions, layout.extent(), layout.space(), self._output)
         fixed = (*places, Argument("i32", tiles), *map(Constant, (*constants, stored)))
-        options: dict[str, Any] = {"resident": 1, "pdl": True, "registers": REGISTERS}
+        options: dict[str, Any] = {"resident": 1, "pdl": True, "registers": THREAD_REGISTERS}
         return Launch(plan.product_kernel, kernel, tiles, buffers, fixed, warps, 1, **options)
 
     def _guard(self) -> Launch:
@@ -232,7 +247,7 @@ class Job:
         tiles = plan.tiles(self.problem, side) * self._layout.slices
         recompute = plan.recompute and replace(plan.recompute, interpreted=INTERPRETED)
         ends, grouped = self._groups
-        buffers = (*self._operands, *self._stored, STATISTICS, *FLAGS, ends)
+        buffers = (*self._operands, *self._stored, STATISTICS_BUFFER, *FLAGS_AND_EPOCH, ends)
         places = (*self._views, self._regions, self._layout.extent(), self._output)
         numbers = Argument("i32", tiles), Argument("i32", int(self.sampled))
         fixed = (*places, *numbers, *map(Constant, (self._scheme, side, pdl, recompute)), grouped)
@@ -242,7 +257,7 @@ class Job:
         )
 
     def _reduce(self, slices: int, elements: int) -> Launch:
-        """Return the launch that adds up the slices of K, so many `slices` and `elements` at a time."""
+        """Return the launch that adds up the slices of K, in blocks of `slices` by `elements`."""
         n, bias, pdl = self.problem.b.rows, self.epilogue.bias_strides, self.plan.warp_specialised
         size = self.problem.a.rows * n
         sizes = (
@@ -253,7 +268,7 @@ class Job:
         strides = tuple(map(stride_argument, bias or (0, 0, 0)))
         fixed = (*sizes, strides, *map(Constant, (bias is not None, slices, elements, pdl)))
         programs = self.problem.matrices * -(-size // elements)
-        buffers = (floats("partial sums"), *_result("c", self.out_type, self.epilogue))
+        buffers = (float_buffer("partial sums"), *_result("c", self.out_type, self.epilogue))
         return Launch(REDUCE_KERNEL, dotwise_reduce, programs, buffers, fixed, 4, 1, pdl=pdl)
 
     @property

@@ -1,8 +1,7 @@
 """Check a call and find its route, once for each combination of shapes, strides, precision and device.
 
 A small product takes PyTorch a few microseconds, so a repeated call costs one lookup and no more. The key
-holds each operand's `Strided`: its shape, strides and alignment. `PLAIN` holds the tensor classes that change
-no operator.
+holds each operand's `Strided`: its shape, strides and alignment.
 
 A route says who runs a call, and a plan which kernels and tiles. A kernel that has failed is barred from all
 routes. An `imitation` is set where Triton's interpreter stands in for a GPU. A forecast is the estimate of a
@@ -21,18 +20,18 @@ from dotwise.ops.gemm.complex import real_problem
 from dotwise.ops.gemm.problem import describe
 from dotwise.ops.gemm.route import Route, can_mirror, route_problem
 from dotwise.runtime import regions
-from dotwise.runtime.dtypes import TYPES
+from dotwise.runtime.dtypes import TRITON_TYPES
 from dotwise.runtime.fallback import cache_routes
 from dotwise.runtime.machine import Machine, find_machine, imitation_for
 from dotwise.runtime.settings import must_be_highest, setting_in_force, will_do
 from dotwise.runtime.shapes import Strided
-from dotwise.runtime.signature import PLAIN
+from dotwise.runtime.signature import PLAIN_TENSOR_TYPES
 
-ROUTED = (torch.float32, torch.complex64)
+ROUTED_DTYPES = (torch.float32, torch.complex64)
 
 
 class _Traits(NamedTuple):
-    """All of one tensor that a route may depend on. `traits` makes plain tuples of this, which is quicker."""
+    """All of one tensor that a route may depend on. `tensor_traits` makes it a plain tuple, for speed."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -47,7 +46,7 @@ class _Traits(NamedTuple):
         return self._replace(shape=self.shape[::-1], strides=self.strides[::-1])
 
 
-def traits(x: Tensor) -> tuple:
+def tensor_traits(x: Tensor) -> tuple:
     """Return a tensor's `_Traits` as a plain tuple."""
     if x.layout is not torch.strided:
         return x.shape, x.dtype, x.device, x.layout
@@ -74,7 +73,7 @@ class Request(NamedTuple):
     setting: str
     """PyTorch's own precision setting."""
     imitation: toolchain.Imitation | None
-    opaque: bool = False
+    has_opaque_subclass: bool = False
     """Whether an operand is a tensor subclass, whose memory no kernel may read."""
     layer: bool = False
     """Whether the call is a linear layer, a @ b.T + bias."""
@@ -94,7 +93,9 @@ class Request(NamedTuple):
 
     def for_operands(self, a: Tensor, b: Tensor, precision: str) -> Route:
         """Return the route for a product of copies that stands in for this one."""
-        return self.changed(a=traits(a), b=traits(b), precision=precision, layer=False, bias=None)
+        return self.changed(
+            a=tensor_traits(a), b=tensor_traits(b), precision=precision, layer=False, bias=None
+        )
 
 
 def find_route(
@@ -111,26 +112,30 @@ def find_route(
     """
     if precision is not None:
         lookup(precision)
-    opaque = type(a) not in PLAIN or type(b) not in PLAIN or (bias is not None and type(bias) not in PLAIN)
-    if opaque:
+    has_opaque_subclass = (
+        type(a) not in PLAIN_TENSOR_TYPES
+        or type(b) not in PLAIN_TENSOR_TYPES
+        or (bias is not None and type(bias) not in PLAIN_TENSOR_TYPES)
+    )
+    if has_opaque_subclass:
         arguments.check_tensor("x" if layer else "a", a)
         arguments.check_tensor("weight" if layer else "b", b)
         arguments.check_tensor("bias", a if bias is None else bias)
     if (
         regions.in_use
         and precision is None
-        and (mixed or a.dtype in ROUTED)
+        and (mixed or a.dtype in ROUTED_DTYPES)
         and a.layout == b.layout == torch.strided
     ):
         precision = regions.precision_in_force()
     device_type = "cuda" if a.is_cuda else a.device.type
     return _find(
-        _opaque_traits(a) if opaque else traits(a),
-        _opaque_traits(b) if opaque else traits(b),
+        _opaque_traits(a) if has_opaque_subclass else tensor_traits(a),
+        _opaque_traits(b) if has_opaque_subclass else tensor_traits(b),
         precision,
         setting_in_force(device_type, precision),
         None if device_type == "cuda" else imitation_for(device_type, precision),
-        opaque,
+        has_opaque_subclass,
         layer,
         bias if bias is None else (bias.shape, bias.dtype, bias.device, torch.strided),
         False,
@@ -140,7 +145,7 @@ def find_route(
 
 
 def find_hooked_route(a: tuple, b: tuple, precision: str | None) -> Route:
-    """Return the route from the `traits` of tensors that have reached the drop-in, and so are plain
+    """Return the route from the `tensor_traits` of tensors that have reached the drop-in, and so are plain
     memory."""
     device_type = a[2].type
     return _find(
@@ -185,7 +190,7 @@ def _find(*fields: Any) -> Route:
     shape = arguments.result_shape(a.shape, b.shape)
     route = _choose(request, a, b)
     route.shape, route.request = shape, request
-    route.in_memory = not request.opaque and None not in (a.misalignment, b.misalignment)
+    route.in_memory = not request.has_opaque_subclass and None not in (a.misalignment, b.misalignment)
     route.may_mirror = a.dtype is torch.float32 and not request.mixed and can_mirror(route)
     return route
 
@@ -195,15 +200,15 @@ def _choose(request: Request, a: _Traits, b: _Traits) -> Route:
     name, setting = request.precision, request.setting
     precision = level_of(setting) if name is None else lookup(name)
     kind = a.layout if a.layout is not torch.strided else a.dtype if b.layout is torch.strided else b.layout
-    if kind not in ROUTED and isinstance(precision, Scheme):
+    if kind not in ROUTED_DTYPES and isinstance(precision, Scheme):
         raise arguments.not_dense_float32(name, kind)
-    if kind not in ROUTED or a.device.type == "meta":
+    if kind not in ROUTED_DTYPES or a.device.type == "meta":
         why = f"only dense float32 and complex64 are routed, and this is {kind}"
         return Route(
             precision,
             Machine(str(a.device), None),
             "torch",
-            "meta tensors hold no data" if kind in ROUTED else why,
+            "meta tensors hold no data" if kind in ROUTED_DTYPES else why,
         )
 
     if complex := kind is torch.complex64:
@@ -212,6 +217,6 @@ def _choose(request: Request, a: _Traits, b: _Traits) -> Route:
         first = Strided(a.shape, a.strides, not a.misalignment)
         problem = describe(first, Strided(b.shape, b.strides, not b.misalignment))
     if request.mixed:
-        problem = problem.with_elements(*(TYPES[_Traits(*x).dtype] for x in (request.a, request.b)))
-    machine = find_machine(request, a.device, request.opaque)
+        problem = problem.with_elements(*(TRITON_TYPES[_Traits(*x).dtype] for x in (request.a, request.b)))
+    machine = find_machine(request, a.device, request.has_opaque_subclass)
     return route_problem(problem, precision, machine, setting, will_do(name, setting), complex)

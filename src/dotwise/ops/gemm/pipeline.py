@@ -2,11 +2,11 @@
 
 Autograd lies above this. A **pipeline** is a plan's compiled kernels with the sizes of one shape, and the
 **epilogue** is how they scale the product and add a bias. An `Addition` holds the bias, alpha and beta.
-`follow` runs a route, and takes another if a kernel fails. `past_the_drop_in` calls a function unseen by our
-hooks.
+`follow_route` runs a route, and takes another if a kernel fails. `past_the_drop_in` calls a function unseen
+by our hooks.
 
 A probe is a small problem on which kernels prove themselves. With `mixed`, 16-bit operands count as their
-float32 values. A `Job` is a plan with its problem. `PLAIN` holds the tensor classes that change no operator.
+float32 values. A `Job` is a plan with its problem.
 """
 
 from collections.abc import Callable, Iterator
@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from dotwise.hardware import Gpu, toolchain
-from dotwise.ops.base import follow
+from dotwise.ops.base import follow_route
 from dotwise.ops.gemm import reference
 from dotwise.ops.gemm.arguments import as_matrices
 from dotwise.ops.gemm.complex import as_real
@@ -26,7 +26,7 @@ from dotwise.ops.gemm.problem import NO_ADDITION, Addition, Epilogue
 from dotwise.ops.gemm.route import Route
 from dotwise.runtime.bypass import past_the_drop_in
 from dotwise.runtime.compat import flags, storage
-from dotwise.runtime.signature import PLAIN
+from dotwise.runtime.signature import PLAIN_TENSOR_TYPES
 
 TYPICAL_TOKENS = 4096
 TYPICAL_WEIGHTS = ((2048, 2048), (512, 2048), (2048, 8192), (32000, 2048)), ((1024, 1024), (4096, 1024))
@@ -50,7 +50,7 @@ def multiply(
     result = None
     if route.engine != "torch":
         addition = NO_ADDITION if bias is None else Addition(bias)
-        result = follow(route, run, a, b, addition, out_dtype or torch.float32, out)[1]
+        result = follow_route(route, run, a, b, addition, out_dtype or torch.float32, out)[1]
         if out is not None and result is out:
             torch.autograd.graph.increment_version(out)
     # Our kernels read a mix of float32 and 16-bit operands as they are, but PyTorch's need float32 copies.
@@ -223,7 +223,7 @@ def _writable(out: Tensor, a: Tensor, b: Tensor) -> bool:
 
     The guard reads its inputs after the first stores.
     """
-    if any(type(x) not in PLAIN or x.layout is not torch.strided for x in (out, a, b)):
+    if any(type(x) not in PLAIN_TENSOR_TYPES or x.layout is not torch.strided for x in (out, a, b)):
         return False
     if not out.is_contiguous() or out.is_neg() or out.data_ptr() % 16:
         return False

@@ -28,7 +28,7 @@ SLICE_UNIT = 64
 MIN_SLICE = 512
 """The least depth of a slice that is worth its share of the last launch."""
 MOST_WAVES = 8
-"""Split-K makes at most so many waves of tiles."""
+"""Split-K makes at most this many waves of tiles."""
 
 SMALL_SIDE = 64
 """The side of the small tiles, whose kernel runs the guard itself."""
@@ -197,12 +197,12 @@ class Plan:
         return problem.matrices * (down * (down + 1) // 2 if self.mirrored else down * across)
 
 
-FMA = Plan(Split.NONE, IEEE, Tile(64, 64, 16, 4, 3))
+FMA_PLAN = Plan(Split.NONE, IEEE, Tile(64, 64, 16, 4, 3))
 
 
 def fixed_plan(scheme: Scheme, target: Target) -> Plan:
     """Return the plan of a named scheme, which gives the same bits whatever the shape."""
-    return make_plan(Split.BEFOREHAND, scheme, target) if scheme.pieces else FMA
+    return make_plan(Split.BEFOREHAND, scheme, target) if scheme.pieces else FMA_PLAN
 
 
 def fast_plans(problem: Problem, scheme: Scheme, gpu: Gpu, mirrored: bool = False) -> Iterator[Plan]:

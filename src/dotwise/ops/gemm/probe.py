@@ -19,8 +19,8 @@ from dotwise.ops.gemm.groups import judge_groups
 from dotwise.ops.gemm.launches import Job
 from dotwise.ops.gemm.problem import Addition
 from dotwise.ops.gemm.reference import judge_product
-from dotwise.ops.probing import draw, packed_strides, stored
-from dotwise.runtime.dtypes import TYPES
+from dotwise.ops.probing import draw_values, packed_strides, stored_with_gaps
+from dotwise.runtime.dtypes import TRITON_TYPES
 from dotwise.runtime.selfcheck import Probe
 from dotwise.split.operand import NARROW_VECTOR, Operand
 from dotwise.split.statistics import FLAG_ROWS
@@ -31,7 +31,7 @@ DEPTH = 576
 # A scaled probe computes `ALPHA` times the product, plus `BETA` times the bias.
 ALPHA, BETA = -0.5, 2.0
 
-DTYPES = {name: dtype for dtype, name in TYPES.items()}
+DTYPES = {name: dtype for dtype, name in TRITON_TYPES.items()}
 # This is the number of groups in the probe of a grouped product.
 GROUPS = 4
 
@@ -40,7 +40,9 @@ def make_probe(job: Job) -> Probe:
     """Build a small product that compiles to the job's kernels and trips their guard."""
     small = shrunk(job)
     problem, epilogue, generator = small.problem, small.epilogue, torch.Generator().manual_seed(0)
-    rows, columns = (draw((*problem.batch, x.rows, problem.k), generator) for x in (problem.a, problem.b))
+    rows, columns = (
+        draw_values((*problem.batch, x.rows, problem.k), generator) for x in (problem.a, problem.b)
+    )
     if job.plan.finds_zero_pieces:
         drop_low_pieces(rows, columns)
     trip_the_guard(rows, columns)
@@ -58,9 +60,9 @@ def make_probe(job: Job) -> Probe:
 
     bias_memory, bias, numbers = a_memory, None, (ALPHA, BETA) if epilogue.scaled else (1.0, 1.0)
     if epilogue.bias_strides is not None:
-        values = draw((problem.matrices, *small.shape[-2:]), generator)
+        values = draw_values((problem.matrices, *small.shape[-2:]), generator)
         values = values + values.mT if job.plan.mirrored else values
-        bias_memory, bias = stored(values, epilogue.bias_strides)
+        bias_memory, bias = stored_with_gaps(values, epilogue.bias_strides)
         bias = bias.reshape(small.shape)
     judge = judge_product(a, b.mT, Addition(bias, *numbers))
     return Probe(small.launches(), (a_memory, b_memory, bias_memory), numbers, (judge,), bound)
@@ -106,9 +108,9 @@ def shrunk(job: Job) -> Job:
 
 
 def _stored(values: Tensor, x: Operand) -> tuple[Tensor, Tensor]:
-    """Store an operand in its own type, as `stored` does."""
+    """Store an operand in its own type, as `stored_with_gaps` does."""
     dtype = DTYPES[x.element]
-    return stored(values.clamp(max=torch.finfo(dtype).max).to(dtype), _strides(x))
+    return stored_with_gaps(values.clamp(max=torch.finfo(dtype).max).to(dtype), _strides(x))
 
 
 def _strides(x: Operand) -> tuple[int, ...]:

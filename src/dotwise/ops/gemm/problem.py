@@ -1,6 +1,6 @@
 """A matmul reduced to numbers: sizes, strides and alignment.
 
-A `Strided` is a tensor's shape, strides and alignment. A `SECTOR` is the eight float32 values that memory
+A `Strided` is a tensor's shape, strides and alignment. A sector is the eight float32 values that memory
 delivers at the least. An `Operand` has its rows, their stride, its stride along K, its batch's strides and
 its alignment.
 """
@@ -9,7 +9,7 @@ from math import prod
 from typing import TYPE_CHECKING, NamedTuple
 
 from dotwise.runtime.shapes import Strided, broadcast_batch
-from dotwise.split.operand import SECTOR, Operand
+from dotwise.split.operand import SECTOR_FLOATS, Operand
 
 if TYPE_CHECKING:
     # The processes that compile kernels import this module, and PyTorch would take them seconds.
@@ -66,7 +66,9 @@ class Problem(NamedTuple):
         return tuple(
             side
             for side, x in enumerate((self.a, self.b))
-            if x.batch_strides == (1,) and self.matrices >= SECTOR and 1 not in (x.row_stride, x.k_stride)
+            if x.batch_strides == (1,)
+            and self.matrices >= SECTOR_FLOATS
+            and 1 not in (x.row_stride, x.k_stride)
         )
 
     def gathered(self, sides: tuple[int, ...]) -> "Problem":

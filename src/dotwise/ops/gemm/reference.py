@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from dotwise.numerics.bounds import U, underflow_bound
-from dotwise.numerics.judge import Judge, widened
+from dotwise.numerics.judge import Judge, as_float64
 from dotwise.numerics.schemes import FP32, Scheme
 from dotwise.ops.gemm.arguments import result_shape
 from dotwise.ops.gemm.problem import Addition
@@ -59,11 +59,11 @@ def judge_product(
         return of_batch(result.reshape(shape))[..., chosen, :]
 
     k = a.shape[-1] * (1 + a.is_complex())
-    x, y = widened(of_batch(a)[..., chosen, :]), widened(of_batch(b))
+    x, y = as_float64(of_batch(a)[..., chosen, :]), as_float64(of_batch(b))
     exact, size = x @ y, x.abs() @ y.abs()
     slack, comparable = size.new_tensor(underflow_bound(k)), size.float().isfinite()
     if bias is not None or alpha != 1:
-        added = exact.new_zeros(()) if bias is None else beta * widened(pick(bias.expand(shape)))
+        added = exact.new_zeros(()) if bias is None else beta * as_float64(pick(bias.expand(shape)))
         exact, size = alpha * exact + added, abs(alpha) * size * (1 + 3 * U)
         # Each term meets up to three roundings: of its factor, of the product with that, and of the sum.
         slack = max(abs(alpha), 1) * slack * (1 + 3 * U) + 3 * U * (size + added.abs()) + underflow_bound(2)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from dotwise.numerics.schemes import IEEE, Level, Scheme
 from dotwise.ops import base, policy
-from dotwise.ops.gemm.plan import FMA, Plan, Split, with_slices
+from dotwise.ops.gemm.plan import FMA_PLAN, Plan, Split, with_slices
 from dotwise.ops.gemm.problem import MAX_DIMENSION, Problem
 from dotwise.ops.gemm.rules import Rules, rules_for
 from dotwise.ops.policy import Choice
@@ -113,11 +113,13 @@ def _in_float32(declined: Choice, problem: Problem, level: Level, machine: Machi
     """Choose the kernel of `ieee`, or float64 in PyTorch operations, since PyTorch's kernel is too coarse."""
     gpu, why = machine.gpu, declined.reason
     if gpu is not None and problem.longest <= MAX_DIMENSION:
-        if plans := [each for each in with_slices(FMA, problem, gpu) if not machine.barring(each.kernels)]:
+        if plans := [
+            each for each in with_slices(FMA_PLAN, problem, gpu) if not machine.barring(each.kernels)
+        ]:
             filling = (each for each in plans if each.tiles(problem) * each.slices >= gpu.sms)
             plan = plans[0] if machine.short_of_memory else next(filling, plans[0])
             return Choice(declined.rules, "triton", why, IEEE, plan)
-        why += f"; {machine.barring(FMA.kernels)}"
+        why += f"; {machine.barring(FMA_PLAN.kernels)}"
     if not machine.float64:
         raise ValueError(f"level {level.name!r} cannot be met on {machine.name}, which lacks float64: {why}")
     return Choice(declined.rules, "reference", why, IEEE)

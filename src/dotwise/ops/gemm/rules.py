@@ -4,10 +4,10 @@ The policy takes a plan of our kernels if its estimated time beats the baseline'
 operand is narrow if it has 16 bits, and interleaved if only its batch is contiguous. Such a one is gathered:
 copied into rows that run along K.
 
-An `obstacle` is a reason why a level leaves a call to PyTorch. A pass `is_small` if a level leaves it to
-PyTorch without an estimate. With `named`, the caller has asked for a scheme. `mode_time` is PyTorch's likely
-time with its TF32 flags all on or all off. A `SECTOR` is the eight float32 values that memory delivers at the
-least. Sums of under `SHORT_K` terms take shallow blocks, which lose less to truncation.
+A pass `is_small` if a level leaves it to PyTorch without an estimate. With `named`, the caller has asked for
+a scheme. `mode_time` is PyTorch's likely time with its TF32 flags all on or all off. A sector is the eight
+float32 values that memory delivers at the least. Sums of under `SHORT_K` terms take shallow blocks, which
+lose less to truncation.
 """
 
 from collections.abc import Iterable
@@ -21,7 +21,7 @@ from dotwise.ops.gemm.plan import SHORT_K, Plan, fast_plans, fixed_plan
 from dotwise.ops.gemm.problem import MAX_DIMENSION, Problem
 from dotwise.ops.names import CUBLAS
 from dotwise.ops.policy import Estimate, round_size
-from dotwise.split.operand import SECTOR, Operand
+from dotwise.split.operand import SECTOR_FLOATS, Operand
 
 MIN_K = 128
 """No level routes a shorter sum. The bound allows 64, but PyTorch's kernel is as accurate there in
@@ -31,7 +31,7 @@ MIN_FLOPS = 2**29
 """With fewer FLOPs, PyTorch is done before our kernels would be launched, or is bound by memory."""
 
 MIN_NARROW = 2**23
-"""From so many 16-bit values up, sparing PyTorch's float32 copies may pay, however few the FLOPs."""
+"""From this many 16-bit values up, sparing PyTorch's float32 copies may pay, however few the FLOPs."""
 
 LONG_K = 2**13
 """From this K up, cuBLAS is so slow on a batch that our split-K may pay, however few the FLOPs."""
@@ -53,7 +53,7 @@ class Rules(policy.Rules):
     mirrored: bool = False
     """Whether B is A's own transpose."""
 
-    def obstacle(self, gpu: Gpu) -> str | None:
+    def why_level_declines(self, gpu: Gpu) -> str | None:
         if self.problem.longest > MAX_DIMENSION:
             return "a dimension is too long for the kernels"
         if self.problem.k < MIN_K:
@@ -102,7 +102,7 @@ def is_long_batch(matrices: int, m: int, n: int, k: int) -> bool:
 
 
 def is_small(flops: float, narrow_elements: int) -> bool:
-    """Return whether a level leaves a product of so many FLOPs and 16-bit values to PyTorch at once."""
+    """Return whether a level leaves a product with these FLOPs and 16-bit values to PyTorch at once."""
     return flops < MIN_FLOPS and narrow_elements < MIN_NARROW
 
 
@@ -118,8 +118,8 @@ def _rounded(x: Operand, k: int) -> Operand:
     """Return an operand that can be read in the same ways, with strides that tell no more than that."""
     rows, down, along, batch, _, element = x
     length = rows if down == 1 != along else k
-    down = down if down <= SECTOR else SECTOR if down < length else _LONG_STRIDE
-    along = along if along <= SECTOR else SECTOR if along < length else _LONG_STRIDE
+    down = down if down <= SECTOR_FLOATS else SECTOR_FLOATS if down < length else _LONG_STRIDE
+    along = along if along <= SECTOR_FLOATS else SECTOR_FLOATS if along < length else _LONG_STRIDE
     if batch != (0,):
         batch = tuple([each if each < 2 else x.vector for each in batch])
     return Operand(round_size(rows), down, along, batch, x.vectorised(k), element)

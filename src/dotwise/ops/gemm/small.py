@@ -4,7 +4,7 @@
 hooks hand a call back.
 
 A precision's `promise` is the scheme whose bound it keeps. A level's `settings` are those of PyTorch's that
-keep its promise. `PLAIN` holds the tensor classes that change no operator. `NARROW` holds the 16-bit dtypes.
+keep its promise.
 """
 
 import torch
@@ -19,9 +19,9 @@ from dotwise.runtime import regions
 from dotwise.runtime.bypass import this_thread
 from dotwise.runtime.compat.flags import any_autocast
 from dotwise.runtime.compat.tracers import forward_mode_is_on, transforms_are_active
-from dotwise.runtime.dtypes import NARROW
+from dotwise.runtime.dtypes import FLOATS_OF_16_BITS
 from dotwise.runtime.settings import setting_in_force
-from dotwise.runtime.signature import PLAIN
+from dotwise.runtime.signature import PLAIN_TENSOR_TYPES
 
 
 def hand_back(
@@ -36,7 +36,12 @@ def hand_back(
 
     The result is float32. A wrong call also gives None, so that our own checks raise its error.
     """
-    if is_dynamo_compiling() or type(a) not in PLAIN or type(b) not in PLAIN or b.is_nested:
+    if (
+        is_dynamo_compiling()
+        or type(a) not in PLAIN_TENSOR_TYPES
+        or type(b) not in PLAIN_TENSOR_TYPES
+        or b.is_nested
+    ):
         return None
     shape = b.shape
     if len(shape) != 2 or 2 * a.numel() * shape[not layer] >= MIN_FLOPS:
@@ -53,7 +58,7 @@ def hand_back(
     if regions.in_use or transforms_are_active() or any_autocast() or a.is_nested:
         return None
     if bias is not None and (
-        type(bias) not in PLAIN or bias.dtype is not torch.float32 or bias.shape != shape[:1]
+        type(bias) not in PLAIN_TENSOR_TYPES or bias.dtype is not torch.float32 or bias.shape != shape[:1]
     ):
         return None
     # PyTorch lets a tensor on "meta" meet one of any device.
@@ -79,7 +84,9 @@ def hand_back(
 def is_small_with_copies(a: Tensor, b: Tensor, columns: int) -> bool:
     """Return whether a level leaves this product to PyTorch, though 16-bit operands must then be upcast."""
     size = a.numel()
-    return is_small(2 * size * columns, size * (a.dtype in NARROW) + b.numel() * (b.dtype in NARROW))
+    return is_small(
+        2 * size * columns, size * (a.dtype in FLOATS_OF_16_BITS) + b.numel() * (b.dtype in FLOATS_OF_16_BITS)
+    )
 
 
 def _keeps_promise(a: Tensor, b: Tensor, precision: object) -> bool:

@@ -1,8 +1,7 @@
 """The matmul that a kernel author would write around one of Triton's own split modes, tuned for each shape.
 
 It either reads the operands as they are, or through tensor descriptors after copying any that is not laid out
-along K. The copy is part of its time. An `Output` holds the layout of the result. A `VECTOR` is the four
-float32 values of the widest load.
+along K. The copy is part of its time. An `Output` holds the layout of the result.
 """
 
 from collections.abc import Callable
@@ -17,7 +16,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from dotwise.language import tl_dot
 from dotwise.ops.gemm.plan import Tile
-from dotwise.split.operand import VECTOR
+from dotwise.split.operand import VECTOR_FLOATS
 from dotwise.split.output import Output, find_tile
 
 # A tile gives its M, N and K, and then its warps and stages. Tuning tries each one.
@@ -91,7 +90,7 @@ def matmul(a: Tensor, b: Tensor, mode: str, tile: Tile, descriptors: bool, wrapp
 
 def _describe(x: Tensor, rows: int, depth: int) -> TensorDescriptor:
     """Return a descriptor of an operand's rows, after padding and copying it as TMA needs."""
-    if spare := -x.shape[-1] % VECTOR:
+    if spare := -x.shape[-1] % VECTOR_FLOATS:
         x = torch.nn.functional.pad(x, (0, spare))
     return TensorDescriptor.from_tensor(x.contiguous().view(-1, x.shape[-1]), [rows, depth])
 

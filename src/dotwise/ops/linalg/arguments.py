@@ -38,7 +38,7 @@ def by_columns(*shape: int) -> Result:
     return Result(shape, (*contiguous_strides(shape)[:-2], 1, shape[-2]))
 
 
-UNWANTED = by_rows(0)
+EMPTY_RESULT = by_rows(0)
 """What PyTorch returns in place of a result that the call has not asked for."""
 
 
@@ -116,7 +116,7 @@ class Arguments(NamedTuple):
         return x.expand((*batch, *own)).reshape(prod(batch), *own)
 
 
-def uncovered(given: Arguments, outs: tuple[Tensor, ...]) -> str | None:
+def why_uncovered(given: Arguments, outs: tuple[Tensor, ...]) -> str | None:
     """Return why the call is PyTorch's at any precision, if it is."""
     a, b, pivots = given.a, given.b, given.pivots
     for x in (a, b):
@@ -129,8 +129,8 @@ def uncovered(given: Arguments, outs: tuple[Tensor, ...]) -> str | None:
         return "the tensors have names, are negated views, or are on different devices"
     if not given.problem.matrices:
         return "the shapes do not fit, or the batch is empty"
-    if obstacle := given.kind.obstacle(given):
-        return obstacle
+    if why := given.kind.why_declined(given):
+        return why
     for out, result in zip(outs, given.kind.results(given) if outs else (), strict=True):
         if out.dtype is not result.dtype or (out.numel() and out.shape != result.shape):
             return "`out` has another type or shape than the result"

@@ -2,8 +2,7 @@
 
 A `Kind` is the record of one sort of factorisation or solve. `given` holds a call's arguments. Its algorithm
 runs on `steps`, which do the operations on blocks. A judge measures a result by its residual in float64. The
-`imitation` is the GPU that Triton's interpreter stands in for. An obstacle is a reason why a call must stay
-with PyTorch.
+`imitation` is the GPU that Triton's interpreter stands in for.
 
 A `Request` holds all that a route depends on.
 """
@@ -18,16 +17,16 @@ from torch import Tensor
 from dotwise.hardware import Gpu
 from dotwise.numerics.schemes import FP16X3
 from dotwise.ops.base import Call, Route
-from dotwise.ops.linalg.arguments import Arguments, Result, uncovered
+from dotwise.ops.linalg.arguments import Arguments, Result, why_uncovered
 from dotwise.ops.linalg.judge import Residual
 from dotwise.ops.linalg.route import Request, find_route
 from dotwise.ops.linalg.steps import Steps
 from dotwise.runtime.compat import solvers
 from dotwise.runtime.cost import rate_of
 from dotwise.runtime.machine import imitation_for
-from dotwise.runtime.shapes import span, spelt
+from dotwise.runtime.shapes import element_span, format_sizes
 
-QUICK, THOROUGH = (2, 32), (4, 256)
+QUICK_SAMPLE, THOROUGH_SAMPLE = (2, 32), (4, 256)
 """The most matrices, and columns of each, that a judge holds."""
 
 
@@ -45,19 +44,19 @@ class LinalgCall(Call[Route]):
         return f"{self.label}, on {self.given.a.device}"
 
     @property
-    def delegates(self) -> bool:  # type: ignore[override]
+    def makes_inner_calls(self) -> bool:  # type: ignore[override]
         return self.given.kind.calls_its_out_form and not self.outs
 
     @property
     def label(self) -> str:
-        return f"{self.given.kind.name} {spelt(self.given.shaping.shape)}"
+        return f"{self.given.kind.name} {format_sizes(self.given.shaping.shape)}"
 
     @property
     def flops(self) -> float:
         return self.given.problem.flops * (4 if self.given.a.is_complex() else 1)
 
-    def obstacle(self) -> str | None:
-        return uncovered(self.given, self.outs)
+    def why_declined(self) -> str | None:
+        return why_uncovered(self.given, self.outs)
 
     def route(self, precision: str | None) -> Route:
         device = self.given.a.device
@@ -77,14 +76,14 @@ class LinalgCall(Call[Route]):
                 return None
         return results[0] if len(results) == 1 else tuple(results)
 
-    def rehearse(self, route: Route) -> Any:
+    def run_out_of_place(self, route: Route) -> Any:
         return replace(self, outs=()).run(route)
 
     def finish(self, result: Any) -> Any:
         results = (result,) if isinstance(result, Tensor) else result
         for out, each in zip(self.outs, results, strict=False):
             if not out.numel():
-                out.resize_(span(each.shape, each.stride()) if each.numel() else 0).as_strided_(
+                out.resize_(element_span(each.shape, each.stride()) if each.numel() else 0).as_strided_(
                     each.shape, each.stride()
                 )
             if out is not each:
@@ -93,11 +92,11 @@ class LinalgCall(Call[Route]):
             solvers.check_errors(results[-1], self.given.kind.name_in_errors, self.given.a.ndim == 2)
         return (self.outs[0] if len(self.outs) == 1 else self.outs) if self.outs else result
 
-    def theirs(self) -> Any:
+    def run_pytorch(self) -> Any:
         return self.given.kind.by_torch(self.given)
 
     def judge(self, quick: bool) -> Residual:
-        return Residual(self.given, *(QUICK if quick else THOROUGH))
+        return Residual(self.given, *(QUICK_SAMPLE if quick else THOROUGH_SAMPLE))
 
     def bound(self, route: Route) -> float:
         kind, problem = self.given.kind, self.given.problem
@@ -106,7 +105,7 @@ class LinalgCall(Call[Route]):
     def route_on(self, precision: str | None, gpu: Gpu) -> Route:
         return find_route(Request(self.given.problem, torch.device("cuda"), precision, card=gpu))
 
-    def floor(self, route: Route) -> float | None:
+    def least_seconds(self, route: Route) -> float | None:
         gpu = route.machine.gpu
         if gpu is None or gpu.target.rates is None or route.scheme is None or not route.plan.products:
             return None

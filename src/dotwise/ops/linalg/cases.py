@@ -18,7 +18,7 @@ from dotwise.numerics.judge import Errors, Relative
 from dotwise.numerics.schemes import FP16X3
 from dotwise.ops.base import Benchmark, Case, Contender, Trial
 from dotwise.ops.linalg.arguments import Arguments
-from dotwise.ops.linalg.call import THOROUGH, LinalgCall
+from dotwise.ops.linalg.call import THOROUGH_SAMPLE, LinalgCall
 from dotwise.ops.linalg.cholesky import CHOLESKY, CHOLESKY_INVERSE
 from dotwise.ops.linalg.judge import compare_factors
 from dotwise.ops.linalg.kind import Kind
@@ -28,7 +28,7 @@ from dotwise.ops.linalg.qr import QR
 from dotwise.ops.linalg.rules import SCHEME_ROWS
 from dotwise.ops.linalg.solves import CHOLESKY_SOLVE, LU_SOLVE, TRIANGULAR
 from dotwise.ops.linalg.svd import SVD
-from dotwise.runtime.shapes import spelt
+from dotwise.runtime.shapes import format_sizes
 
 CONDITIONS = {8192: (1e1, 1e6), 16384: (1e1, 1e6), 32768: (1e3,)}
 """The condition numbers at each size."""
@@ -111,7 +111,7 @@ def _load_of_rank(kind: Kind, shape: tuple[int, ...], rank: int, device: torch.d
 def _decompositions() -> list[Case]:
     """List QR, least squares and the SVD by shape, at full rank and at a tenth of it."""
     return [
-        Case(f"{kind.name} {spelt(shape)}, rank {rank}", partial(_load_of_rank, kind, shape, rank))
+        Case(f"{kind.name} {format_sizes(shape)}, rank {rank}", partial(_load_of_rank, kind, shape, rank))
         for kind, shapes in DECOMPOSITIONS.items()
         for shape in (shapes if torch.cuda.is_available() else [CPU_SHAPE])
         for rank in (shape[-1], shape[-1] // 10)
@@ -126,14 +126,14 @@ class _Inverse(LinalgCall):
     def flops(self) -> float:
         return 2 * self.given.a.shape[-1] ** 3
 
-    def theirs(self) -> Tensor:
+    def run_pytorch(self) -> Tensor:
         return torch.linalg.inv_ex(self.given.a)[0]
 
     def judge(self, quick: bool) -> Any:
         return self
 
     def errors(self, result: Tensor, relative: Relative) -> Errors | None:
-        a, step = self.given.a, -(-len(result) // THOROUGH[1])
+        a, step = self.given.a, -(-len(result) // THOROUGH_SAMPLE[1])
         rows = torch.arange(len(a), device=a.device)
         judge, product = compare_factors(
             [a[None].double()], result[None, :, ::step], rows[None, :, None] == rows[::step]
@@ -151,7 +151,7 @@ def _call(a: Tensor, b: Tensor, kind: Kind) -> LinalgCall:
 
 
 def _prepare(*operands: Any) -> Callable[[], Any]:
-    return _call(*operands).theirs
+    return _call(*operands).run_pytorch
 
 
 def _with_backend(name: str, run: Callable[[], Any]) -> Any:

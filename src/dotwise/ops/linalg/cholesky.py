@@ -2,8 +2,8 @@
 
 A plan cuts the matrix into panels of columns, and leaves a last block, the tail, whole. Their sizes come from
 `share_of(problem, n, most)`, a power of two near an n-th of the matrix's order, up to `most`. `steps` does
-each operation on blocks: by our kernels, by PyTorch's, or as an estimate. A batch of up to `LOOPED` matrices
-is factorised one by one.
+each operation on blocks: by our kernels, by PyTorch's, or as an estimate. A batch of up to
+`MOST_LOOPED_MATRICES` matrices is factorised one by one.
 
 Each of the two calls has a record, its `Kind`. The record's `judge` returns a function that holds a sample of
 the results against the matrix, in float64.
@@ -23,7 +23,7 @@ from dotwise.ops.linalg import cost
 from dotwise.ops.linalg.arguments import Arguments, Operands, Result, by_columns, by_rows
 from dotwise.ops.linalg.judge import Compare, Comparison, Sample, compare_factors, compare_triangles
 from dotwise.ops.linalg.kind import Kind
-from dotwise.ops.linalg.plan import LOOPED, Plan, blocked_plan, share_of
+from dotwise.ops.linalg.plan import MOST_LOOPED_MATRICES, Plan, blocked_plan, share_of
 from dotwise.ops.linalg.problem import Problem
 from dotwise.ops.linalg.solves import CholeskySolve
 from dotwise.ops.linalg.steps import Steps
@@ -50,7 +50,7 @@ class Cholesky(Kind):
         return True
 
     def plan(self, problem: Problem, scheme: Scheme, target: Target | None) -> Plan:
-        if problem.matrices > LOOPED:
+        if problem.matrices > MOST_LOOPED_MATRICES:
             panel = tail = share_of(problem, 8, 1024)
         else:
             panel = max(share_of(problem, 4, 2048), share_of(problem, 8, 4096))

@@ -1,10 +1,10 @@
 """Estimated times in seconds, from the hardware table's rates and from factors measured on Hopper.
 
 The algorithms are made of steps on blocks, such as an update by a product or a substitution. A problem's
-`order` is the length of its matrices' diagonal. `SPARE` is the share of the SMs that updates leave to a panel
-which is factorised beside them. A `Strided` is a tensor's shape, strides and alignment.
+`order` is the length of its matrices' diagonal. `SM_SHARE_FOR_PANEL` is the share of the SMs that updates
+leave to a panel which is factorised beside them. A `Strided` is a tensor's shape, strides and alignment.
 
-A `SECTOR` is the eight float32 values that memory delivers at the least.
+A sector is the eight float32 values that memory delivers at the least.
 """
 
 from collections.abc import Callable
@@ -18,14 +18,14 @@ from dotwise.hardware import Gpu
 from dotwise.ops.gemm import cost as products
 from dotwise.ops.gemm.problem import describe
 from dotwise.ops.linalg.arguments import Arguments, Operands
-from dotwise.ops.linalg.plan import LOOPED, SPARE, STRIP, Plan
+from dotwise.ops.linalg.plan import MOST_LOOPED_MATRICES, SM_SHARE_FOR_PANEL, SUBSTITUTION_BLOCK, Plan
 from dotwise.ops.linalg.problem import Problem
 from dotwise.ops.linalg.steps import Steps
 from dotwise.ops.policy import Estimate
 from dotwise.runtime.cost import KERNEL_START, MEMORY_SHARE, TORCH_START
 from dotwise.runtime.fallback import cache_routes
 from dotwise.runtime.shapes import Strided
-from dotwise.split.operand import SECTOR
+from dotwise.split.operand import SECTOR_FLOATS
 
 STEP_HOST = 50e-6
 """The host's seconds for one operation on blocks."""
@@ -34,7 +34,7 @@ SHARED_SM = 0.68
 TORCH_QR_START = 50e-6
 """What PyTorch's QR takes for each matrix of a batch, however small."""
 TORCH_LOOPS = 8
-"""PyTorch solves so many matrices of a batch one after the other."""
+"""PyTorch solves this many matrices of a batch one after the other."""
 
 
 class Chain(NamedTuple):
@@ -66,7 +66,7 @@ def looped(problem: Problem) -> int:
 
 
 def torch_cholesky_time(matrices: int, n: int, gpu: Gpu) -> float:
-    """Estimate PyTorch's Cholesky of so many matrices with n rows."""
+    """Estimate PyTorch's Cholesky of the given number of matrices with n rows."""
     flops = matrices * n**3 / 3
     if matrices > 1:
         return arithmetic_time(flops, n, 2000, gpu) + BATCH_OF_CHOLESKYS.seconds(n, n)
@@ -85,7 +85,7 @@ def float64_time(flops: float, gpu: Gpu) -> float:
 
 
 def memory_time(size: float, gpu: Gpu) -> float:
-    """Estimate pointwise operations that read and write so many bytes."""
+    """Estimate pointwise operations that read and write the given number of bytes."""
     return size / (MEMORY_SHARE * gpu.rates.memory * gpu.sms)
 
 
@@ -127,15 +127,15 @@ class _DryRun(Steps):
 
     def substitute(self, t: Tensor, b: Tensor, upper: bool, unit: bool) -> None:
         matrices, rows, columns = b.shape
-        waves = ceil(matrices * ceil(columns / STRIP) / self._gpu.sms)
+        waves = ceil(matrices * ceil(columns / SUBSTITUTION_BLOCK) / self._gpu.sms)
         self._add(SUBSTITUTION.seconds(rows, rows) * max(1, SHARED_SM * waves), 0)
 
     def swap(self, b: Tensor, pivots: Tensor, first: int, backwards: bool) -> None:
         # Half of the values that move take a memory sector each, to read and to write.
-        self._add(STEP_HOST / 2, 4 * SECTOR * pivots.numel() * b.shape[2])
+        self._add(STEP_HOST / 2, 4 * SECTOR_FLOATS * pivots.numel() * b.shape[2])
 
     def factorise_cholesky(self, a: Tensor, info: Tensor) -> None:
-        for each in a.split(1) if len(a) <= LOOPED else [a]:
+        for each in a.split(1) if len(a) <= MOST_LOOPED_MATRICES else [a]:
             self._add(torch_cholesky_time(len(each), each.shape[1], self._gpu), 0)
 
     def factorise_lu(self, a: Tensor, pivots: Tensor, info: Tensor, first: int) -> None:
@@ -144,7 +144,7 @@ class _DryRun(Steps):
     def beside(self, panel: Callable[[], None], updates: Callable[[], None]) -> None:
         start = self.seconds
         updates()
-        self.seconds, updated = start, start + (self.seconds - start) / (1 - SPARE)
+        self.seconds, updated = start, start + (self.seconds - start) / (1 - SM_SHARE_FOR_PANEL)
         panel()
         self.seconds = max(self.seconds, updated)
 
@@ -152,6 +152,6 @@ class _DryRun(Steps):
         self._add(STEP_HOST, 0)
 
     def _add(self, seconds: float, values: int) -> None:
-        """Count a launch that takes so many seconds, and also moves so many float32 values."""
+        """Count a launch that takes these seconds, and also moves a number of float32 values."""
         self.seconds += KERNEL_START + seconds + memory_time(4 * values, self._gpu)
         self.count += 1

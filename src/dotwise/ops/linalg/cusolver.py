@@ -23,7 +23,7 @@ _lock = threading.Lock()
 @cache
 def is_available(routine: str = "Sgetrf") -> bool:
     """Return whether PyTorch's copy of cuSOLVER can be loaded, and has that routine."""
-    return solvers.LIBRARY.exists() and hasattr(_library(), f"cusolverDn{routine}")
+    return solvers.TORCH_LINALG_LIBRARY.exists() and hasattr(_library(), f"cusolverDn{routine}")
 
 
 def batches_eigh() -> bool:
@@ -76,7 +76,7 @@ def factorise_lu(panel: Tensor, pivots: Tensor, info: Tensor) -> None:
 
 @cache
 def _library() -> ctypes.CDLL:
-    return ctypes.CDLL(str(solvers.LIBRARY))
+    return ctypes.CDLL(str(solvers.TORCH_LINALG_LIBRARY))
 
 
 @cache

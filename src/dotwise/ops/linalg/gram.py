@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 BLOCK = 256
-"""Products with a triangle go by so many columns, and skip the rest."""
+"""Products with a triangle go by this many columns, and skip the rest."""
 NUDGE = 2.0**-25
 """The norm of the noise that gives a matrix full rank, relative to each column's."""
 

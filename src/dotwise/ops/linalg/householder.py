@@ -3,8 +3,7 @@
 `steps` does each operation on blocks: by our kernels, by PyTorch's, or as an estimate.
 
 A panel's reflections multiply to I - y @ v.T, where v holds their vectors. A leaf is as many columns as our
-own kernel factorises at once. `steps.beside` runs two steps at the same time. A `VECTOR` is the four float32
-values of the widest load.
+own kernel factorises at once. `steps.beside` runs two steps at the same time.
 """
 
 from functools import partial
@@ -15,7 +14,7 @@ from torch import Tensor
 
 from dotwise.ops.linalg.steps import Steps, block_reflector
 from dotwise.runtime.shapes import round_up
-from dotwise.split.operand import VECTOR
+from dotwise.split.operand import VECTOR_FLOATS
 
 
 def factorise(steps: Steps, q: Tensor | None, r: Tensor, a: Tensor, dtype: torch.dtype) -> None:
@@ -25,7 +24,7 @@ def factorise(steps: Steps, q: Tensor | None, r: Tensor, a: Tensor, dtype: torch
     """
     (count, rows, columns), plan = a.shape, steps.plan
     # Every column starts on 16 bytes, as a product in place needs.
-    work = a.new_empty((count, columns, round_up(rows, VECTOR)), dtype=dtype).mT[:, :rows].copy_(a)
+    work = a.new_empty((count, columns, round_up(rows, VECTOR_FLOATS)), dtype=dtype).mT[:, :rows].copy_(a)
     order, blocks = min(rows, columns), list[tuple[Tensor, Tensor]]()
     panels = list(pairwise([*range(0, order, plan.panel), order]))
 

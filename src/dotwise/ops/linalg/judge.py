@@ -31,12 +31,12 @@ class Sample(NamedTuple):
     device: torch.device
 
     def columns(self, count: int) -> Tensor:
-        """Return the numbers of the columns that are judged, out of so many."""
+        """Return the numbers of the columns that are judged, given how many there are."""
         order = torch.randperm(count, generator=torch.Generator().manual_seed(0), device="cpu")
         return order[: self.most_columns].to(self.device)
 
     def rows(self, count: int) -> Tensor:
-        """Return the numbers of so many rows, as a column that broadcasts against `columns`."""
+        """Return the numbers of the given number of rows, as a column that broadcasts against `columns`."""
         return torch.arange(count, device=self.device)[:, None]
 
 

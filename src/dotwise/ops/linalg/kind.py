@@ -24,7 +24,7 @@ from dotwise.ops.policy import Estimate
 
 MIN_ROWS, MIN_FLOPS = 1024, 2**33
 """A level routes no smaller problem by blocks."""
-ROUNDED = 8 * U
+ROUNDED_ONCE_BOUND = 8 * U
 """The bound of a result that is computed in float64 and rounded once. docs/bounds.md derives it."""
 
 
@@ -69,7 +69,7 @@ class Kind(ABC):
     def judge(self, sample: Sample, given: Operands) -> Compare:
         """Copy what the call may overwrite, and return the function that forms the results' residuals."""
 
-    def obstacle(self, given: Arguments) -> str | None:
+    def why_declined(self, given: Arguments) -> str | None:
         """Return why PyTorch must take these arguments at any precision, or None."""
         return None if given.a.shape[-2:] == (given.problem.rows,) * 2 else "the shapes do not fit"
 

@@ -19,16 +19,16 @@ from dotwise.ops.linalg.plan import (
     COPY_KERNEL,
     INNER_KERNEL,
     REFLECT_KERNEL,
-    STRIP,
     SUBSTITUTE_KERNEL,
+    SUBSTITUTION_BLOCK,
     SWAP_KERNEL,
-    SWAPS,
+    SWAPS_PER_LAUNCH,
     TRACE_KERNEL,
 )
 from dotwise.ops.linalg.problem import Matrices
-from dotwise.runtime.launch import Argument, Constant, Launch, floats, pointer_to
+from dotwise.runtime.launch import Argument, Constant, Launch, float_buffer, pointer_to
 from dotwise.runtime.pipeline import Launches
-from dotwise.runtime.shapes import round_up, span
+from dotwise.runtime.shapes import element_span, round_up
 from dotwise.runtime.symbolic import larger
 from dotwise.split.layout import divisor_of
 
@@ -37,7 +37,7 @@ COPY_SIDE = 64
 INNER_SIDE, INNER_BLOCK = 64, 16
 """The side of a tile of inner products, and the rows that it sums at a time."""
 INNER_PROGRAMS, INNER_SLICE = 8, 256
-"""Inner products are cut into slices until each SM has so many programs, or a slice has so few rows."""
+"""Inner products are cut into slices until each SM has this many programs, or a slice has this few rows."""
 TRACED_ROWS, SWAPPED_COLUMNS = 128, 4
 """The rows that a program follows through the swaps, and the columns that a program then moves."""
 
@@ -54,7 +54,7 @@ class Copy(NamedTuple):
     def launches(self) -> Launches:
         matrices, rows, columns = self.x.shape
         programs = matrices * -(-rows // COPY_SIDE) * -(-columns // COPY_SIDE)
-        buffers = (*_buffers(b=self.b, x=self.x), floats("order", aligned=False))
+        buffers = (*_buffers(b=self.b, x=self.x), float_buffer("order", aligned=False))
         constants = map(Constant, (COPY_SIDE, self.mirrored, self.gathered))
         fixed = (_strides(self.b), *_layout(self.x), *constants)
         launch = Launch(COPY_KERNEL, dotwise_copy, programs, buffers, fixed, 8, 1)
@@ -72,8 +72,11 @@ class Substitution(NamedTuple):
 
     def launches(self) -> Launches:
         (matrices, _, columns), unit = self.x.shape, Argument("i32", int(self.unit))
-        fixed = (_strides(self.t), *_layout(self.x), unit, Constant(self.upper), Constant(STRIP))
-        programs, buffers = matrices * -(-columns // STRIP), _buffers(t=self.t, b=self.x, x=self.x)
+        fixed = (_strides(self.t), *_layout(self.x), unit, Constant(self.upper), Constant(SUBSTITUTION_BLOCK))
+        programs, buffers = (
+            matrices * -(-columns // SUBSTITUTION_BLOCK),
+            _buffers(t=self.t, b=self.x, x=self.x),
+        )
         launch = Launch(SUBSTITUTE_KERNEL, dotwise_substitute, programs, buffers, fixed, 4, 3)
         return Launches((launch,), ("t", "b"), (), _memory(self.x), {})
 
@@ -88,7 +91,11 @@ class Swap(NamedTuple):
     backwards: bool
 
     def launches(self) -> Launches:
-        (matrices, _, columns), size, moves = self.x.shape, 2 * SWAPS, ("moves", pointer_to(torch.int32))
+        (matrices, _, columns), size, moves = (
+            self.x.shape,
+            2 * SWAPS_PER_LAUNCH,
+            ("moves", pointer_to(torch.int32)),
+        )
         strides = tuple(Argument("i64", each) for each in self.pivots.strides)
         fixed = (strides, Argument("i32", self.first), Argument("i32", self.pivots.shape[1]), Constant(size))
         buffers = (("pivots", pointer_to(torch.int32, aligned=False)), moves)
@@ -119,8 +126,8 @@ class Reflection(NamedTuple):
         buffers, warps = tuple((name, pointer) for name in "arvt"), self.tile[0] * self.tile[1] // 1024
         launch = Launch(REFLECT_KERNEL, dotwise_reflect, matrices, buffers, fixed, max(warps, 1), 1)
         lengths = {
-            "r": span(*self.a[:2]),
-            "v": span(*self.v[:2]),
+            "r": element_span(*self.a[:2]),
+            "v": element_span(*self.v[:2]),
             "t": matrices * self.tile[1] * self.tile[1],
         }
         outputs: dict = {name: ((length,), torch.float64) for name, length in lengths.items()}
@@ -164,7 +171,7 @@ class Inner(NamedTuple):
 
 
 def _buffers(**named: Matrices) -> tuple[tuple[str, Argument], ...]:
-    return tuple(floats(name, x.aligned) for name, x in named.items())
+    return tuple(float_buffer(name, x.aligned) for name, x in named.items())
 
 
 def _strides(x: Matrices) -> tuple:
@@ -180,4 +187,4 @@ def _layout(x: Matrices) -> tuple:
 
 def _memory(x: Matrices) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
     """Describe the memory that x spans, from its first element to its last."""
-    return {"x": ((span(x.shape, x.strides),), torch.float32)}
+    return {"x": ((element_span(x.shape, x.strides),), torch.float32)}

@@ -1,13 +1,13 @@
 """Least squares, by the normal equations in float64.
 
 They are a.T @ a @ x = a.T @ b, where a.T @ a is the Gram matrix. The `sides` are the columns of b, a
-problem's `order` is the matrix's shorter side, and its `length` the longer. `steps.inner` gives a.T @ b in
-float64, with the sums of b's squares as one more row. `RESOLVED` is the least share of the largest singular
-value that a Gram matrix resolves.
+problem's `order` is the matrix's shorter side, and its `length` the longer. `steps.inner_products` gives a.T
+@ b in float64, with the sums of b's squares as one more row. `LEAST_RESOLVED_RATIO` is the least share of the
+largest singular value that a Gram matrix resolves.
 
-The call's record is a `Kind`. Its obstacle is a reason why a call must stay with PyTorch, and `compute` may
-still return False to leave one there. A `Sample` says how much of a result is judged. `ROUNDED` is the bound
-of a result that is computed in float64 and rounded once, and `U` is float32's unit roundoff.
+The call's record is a `Kind`. Its `compute` may return False, to leave a call to PyTorch after all. A
+`Sample` says how much of a result is judged. `ROUNDED_ONCE_BOUND` is the bound of a result that is computed
+in float64 and rounded once, and `U` is float32's unit roundoff.
 """
 
 from collections.abc import Iterator
@@ -21,14 +21,14 @@ from dotwise.hardware import Gpu, Target
 from dotwise.numerics.bounds import U
 from dotwise.numerics.schemes import Scheme
 from dotwise.ops.linalg import cost
-from dotwise.ops.linalg.arguments import UNWANTED, Arguments, Operands, Result, by_columns, by_rows
+from dotwise.ops.linalg.arguments import EMPTY_RESULT, Arguments, Operands, Result, by_columns, by_rows
 from dotwise.ops.linalg.gram import or_one
 from dotwise.ops.linalg.judge import Compare, Comparison, Sample, compare_normwise
-from dotwise.ops.linalg.kind import ROUNDED, Kind
+from dotwise.ops.linalg.kind import ROUNDED_ONCE_BOUND, Kind
 from dotwise.ops.linalg.plan import INNER_KERNEL, Plan
 from dotwise.ops.linalg.problem import Problem
 from dotwise.ops.linalg.steps import Steps
-from dotwise.ops.linalg.svd import RESOLVED
+from dotwise.ops.linalg.svd import LEAST_RESOLVED_RATIO
 from dotwise.ops.policy import Estimate
 
 SHIFTS = (2.0**-44, 2.0**-38, 2.0**-32)
@@ -56,9 +56,9 @@ class LeastSquares(Kind):
         shape, strides = (*batch, columns, sides), by_columns(*batch, max(rows, columns), sides).strides
         return [
             Result(shape[:-1], strides[:-1]) if given.is_vector else Result(shape, strides),
-            by_rows(*batch, sides) if rows > columns and driver != "gelsy" else UNWANTED,
+            by_rows(*batch, sides) if rows > columns and driver != "gelsy" else EMPTY_RESULT,
             by_rows(*([0] if driver == "gels" else batch), dtype=torch.int64),
-            by_rows(*batch, min(rows, columns)) if driver in ("gelsd", "gelss") else UNWANTED,
+            by_rows(*batch, min(rows, columns)) if driver in ("gelsd", "gelss") else EMPTY_RESULT,
         ]
 
     def by_torch(self, given: Arguments) -> Any:
@@ -66,7 +66,7 @@ class LeastSquares(Kind):
         b = given.b[..., 0] if given.is_vector else given.b
         return torch.linalg.lstsq(given.a, b, given.rcond, driver=given.method)
 
-    def obstacle(self, given: Arguments) -> str | None:
+    def why_declined(self, given: Arguments) -> str | None:
         a, b = given.a, given.b
         if b is None or b.ndim != a.ndim or b.shape[-2] != a.shape[-2] or given.shape != a.shape:
             return "the shapes do not fit, or the matrix is broadcast"
@@ -145,7 +145,7 @@ class LeastSquares(Kind):
         return compare
 
     def bound(self, problem: Problem, plan: Plan) -> float:
-        return ROUNDED
+        return ROUNDED_ONCE_BOUND
 
 
 LEAST_SQUARES = LeastSquares()
@@ -161,7 +161,7 @@ def _reveal_full_rank(
 ) -> bool:
     """Fill the results of the CPU's rank-revealing drivers, and return whether the rank is clearly full."""
     found = torch.linalg.eigvalsh(squares).clamp_(min=0).sqrt_().flip(1)
-    cutoff = max(2 * U * problem.length if given.rcond is None else given.rcond, RESOLVED / 2)
+    cutoff = max(2 * U * problem.length if given.rcond is None else given.rcond, LEAST_RESOLVED_RATIO / 2)
     rank.fill_(problem.order)
     if values.numel():
         values.copy_(found)

@@ -2,13 +2,12 @@
 
 A problem's `order` is the matrix's shorter side, and its `length` the longer. A plan cuts the matrix into
 panels of columns, and `share_of(problem, n, most)` is a power of two near an n-th of its order, up to `most`.
-A `VECTOR` is the four float32 values of the widest load. `steps` does each operation on blocks: by our
-kernels, by PyTorch's, or as an estimate. `steps.beside` runs two of them at the same time.
+`steps` does each operation on blocks: by our kernels, by PyTorch's, or as an estimate. `steps.beside` runs
+two of them at the same time.
 
-The call's record is a `Kind`. Its obstacle is a reason why a call must stay with PyTorch, and its `judge`
-returns a function that holds a sample of the results against the matrix, in float64. For PyTorch's time,
-`arithmetic_time` takes the order at which it reaches half of the float32 rate, and `looped` is the number of
-a batch's matrices that it takes one after another.
+The call's record is a `Kind`. Its `judge` returns a function that holds a sample of the results against the
+matrix, in float64. For PyTorch's time, `arithmetic_time` takes the order at which it reaches half of the
+float32 rate, and `looped` is the number of a batch's matrices that it takes one after another.
 """
 
 from collections.abc import Iterator
@@ -26,10 +25,10 @@ from dotwise.ops.linalg.judge import Compare, Comparison, Sample, compare_triang
 from dotwise.ops.linalg.kind import Kind
 from dotwise.ops.linalg.plan import Plan, blocked_plan, share_of
 from dotwise.ops.linalg.problem import Problem
-from dotwise.ops.linalg.steps import Steps, swapped
+from dotwise.ops.linalg.steps import Steps, with_rows_swapped
 from dotwise.ops.linalg.triangular import solve_in_place, swap_rows
 from dotwise.runtime.shapes import round_up
-from dotwise.split.operand import VECTOR
+from dotwise.split.operand import VECTOR_FLOATS
 
 BATCHES_LU, LEAST_LU_BATCH = torch.__version__ >= "2.16", 4
 """Whether PyTorch has a kernel that factorises a batch side by side, and from how many matrices."""
@@ -51,7 +50,7 @@ class Lu(Kind):
     def by_torch(self, given: Arguments) -> Any:
         return torch.linalg.lu_factor_ex(given.a, pivot=given.pivoting)
 
-    def obstacle(self, given: Arguments) -> str | None:
+    def why_declined(self, given: Arguments) -> str | None:
         return None if given.pivoting else "LU is routed only with pivoting"
 
     def compute(self, steps: Steps, problem: Problem, results: list[Tensor], given: Operands) -> bool:
@@ -76,7 +75,9 @@ class Lu(Kind):
 
         def compare(lu: Tensor, pivots: Tensor, _: Tensor) -> Iterator[Comparison]:
             columns = lu[:, :order, chosen].where(sample.rows(order) <= chosen, 0)
-            yield compare_triangles(triangle(lu[..., :order], False, True), columns, swapped(exact, pivots))
+            yield compare_triangles(
+                triangle(lu[..., :order], False, True), columns, with_rows_swapped(exact, pivots)
+            )
 
         return compare
 
@@ -91,7 +92,7 @@ def factorise(steps: Steps, lu: Tensor, pivots: Tensor, info: Tensor, a: Tensor)
     """
     (_, rows, columns), edges = a.shape, steps.plan.edges(pivots.shape[1])
     # The last panel of a wide matrix takes enough columns more that the rest start on 16 bytes.
-    edges[-1] = min(round_up(edges[-1], VECTOR), columns) if rows < columns else edges[-1]
+    edges[-1] = min(round_up(edges[-1], VECTOR_FLOATS), columns) if rows < columns else edges[-1]
     infos = a.new_empty((len(edges) - 1, len(a)), dtype=torch.int32)
 
     def factorise_panel(number: int) -> None:

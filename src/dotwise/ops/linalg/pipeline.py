@@ -5,7 +5,7 @@ small triangle, an exchange of rows, or a panel's factorisation. A pipeline is a
 the sizes of one shape. A job is a record of all that a step's launches depend on.
 
 A probe is a small problem on which kernels prove themselves. A plan's `leaf` is the largest triangle that one
-kernel solves. `SPARE` is the share of the SMs that products leave to an LU panel.
+kernel solves. `SM_SHARE_FOR_PANEL` is the share of the SMs that products leave to an LU panel.
 """
 
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from dotwise.ops.linalg import cusolver
 from dotwise.ops.linalg.launches import Copy, Inner, Reflection, Substitution, Swap
-from dotwise.ops.linalg.plan import LEAST_BLOCK, SPARE, Plan
+from dotwise.ops.linalg.plan import LEAST_BLOCK, SM_SHARE_FOR_PANEL, Plan
 from dotwise.ops.linalg.probe import make_probe
 from dotwise.ops.linalg.problem import Matrices
 from dotwise.ops.linalg.steps import Steps
@@ -80,7 +80,7 @@ class Kernels(Steps):
         side = _urgent_stream(main := torch.cuda.current_stream(self._device))
         side.wait_stream(main)
         try:
-            self._programs = self._sms - int(SPARE * self._sms)
+            self._programs = self._sms - int(SM_SHARE_FOR_PANEL * self._sms)
             updates()
             with torch.cuda.stream(side):
                 panel()

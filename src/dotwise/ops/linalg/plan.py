@@ -13,18 +13,18 @@ from dotwise.ops.linalg.problem import Problem
 
 LEAST_BLOCK = 128
 """Blocks are multiples of the product's tile, so each starts on 16 bytes, whatever the matrix's size."""
-SWAPS = 1024
+SWAPS_PER_LAUNCH = 1024
 """The most row swaps in one launch. A program holds all the rows that move."""
-STRIP = 32
+SUBSTITUTION_BLOCK = 32
 """Columns that a program of the substitution takes, and rows that it solves at a time."""
-REFLECTED = 2**14
+MOST_PANEL_VALUES = 2**14
 """The most float64 values of a panel that one program of the QR kernel holds in its registers."""
 MANY_COLUMNS = 8192
 """The number of columns from which a product of depth 256 is worth its launches, and leaves are half as
 tall."""
-LOOPED = 4
+MOST_LOOPED_MATRICES = 4
 """The most matrices for which PyTorch's Cholesky is quicker one by one than as a batch."""
-SPARE = 0.3
+SM_SHARE_FOR_PANEL = 0.3
 """The share of the SMs that products leave to an LU panel which is factorised meanwhile."""
 
 COPY_KERNEL, KEEP_KERNEL = "dotwise_copy", "dotwise_keep"
@@ -40,11 +40,11 @@ class Plan:
     method: str
     """How it works, in words."""
     leaf: int = 0
-    """A kernel solves a triangle of up to so many rows, or factorises so many columns of a QR."""
+    """A kernel solves a triangle of up to this many rows, or factorises this many columns of a QR."""
     panel: int = 0
-    """A factorisation takes so many columns at a time."""
+    """A factorisation takes this many columns at a time."""
     tail: int = 0
-    """A factorisation takes its last columns all at once, when no more than so many are left."""
+    """A factorisation takes its last columns all at once, when no more than this many are left."""
     products: tuple[gemm.Plan, ...] = ()
     """The plans of a plain update and of a symmetric one. There are none where PyTorch does those."""
     own_kernels: frozenset[str] = frozenset()
@@ -71,7 +71,7 @@ def share_of(problem: Problem, share: int, most: int) -> int:
 
 
 def blocked_plan(problem: Problem, scheme: Scheme, target: Target | None, panel: int, tail: int) -> Plan:
-    """Return the plan of an algorithm by panels of so many columns, whose updates are our products."""
+    """Return the plan of an algorithm by panels of the given width, whose updates are our products."""
     # Only large tiles have the guard in a launch of its own, as a product in place needs.
     products = [
         gemm.with_recompute(gemm.make_plan(gemm.Split.BEFOREHAND, scheme, target, mirrored=x), target)

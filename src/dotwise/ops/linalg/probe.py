@@ -4,7 +4,7 @@ A probe runs once on a card or a Triton that has not passed the GPU tests, and i
 float64. A job is a record of all that a step's launches depend on. A `Judge` holds the exact values, the
 magnitudes that the probe's bound multiplies, a slack, and a mask of the elements to compare.
 
-A `VECTOR` is the four float32 values of the widest load. `U` is float32's unit roundoff.
+`U` is float32's unit roundoff.
 """
 
 from collections.abc import Callable
@@ -18,13 +18,13 @@ from dotwise.numerics.judge import Judge
 from dotwise.ops.gemm import probe as products
 from dotwise.ops.linalg.launches import COPY_SIDE, Copy, Inner, Reflection, Substitution, Swap
 from dotwise.ops.linalg.problem import Matrices
-from dotwise.ops.linalg.steps import inner, order_of, reflect
+from dotwise.ops.linalg.steps import factorise_panel, inner_products, order_of
 from dotwise.ops.linalg.update import Update
-from dotwise.ops.probing import draw, packed_strides, stored
+from dotwise.ops.probing import draw_values, packed_strides, stored_with_gaps
 from dotwise.runtime.selfcheck import Probe
-from dotwise.split.operand import VECTOR
+from dotwise.split.operand import VECTOR_FLOATS
 
-SIDE = COPY_SIDE + 2 * VECTOR
+SIDE = COPY_SIDE + 2 * VECTOR_FLOATS
 """The side of a probe, which gives two blocks or more each way, with ragged edges."""
 
 
@@ -42,14 +42,14 @@ def make_probe(job: Update | Copy | Substitution | Swap | Reflection | Inner) ->
             _shrunk(job.b),
             torch.rand(*x.shape[:2], 1, generator=generator, device="cpu").argsort(1),
         )
-        memory, b = stored(draw(x.shape, generator), source.strides)
+        memory, b = stored_with_gaps(draw_values(x.shape, generator), source.strides)
         exact = (
             b.tril() + b.tril(-1).mT if job.mirrored else b.take_along_dim(order, 1) if job.gathered else b
         )
         return Probe(
             job._replace(b=source, x=x).launches(), (memory, order.float()), (), (_judge(x, exact),), 0
         )
-    memory, b = stored(draw(x.shape, generator), x.strides)
+    memory, b = stored_with_gaps(draw_values(x.shape, generator), x.strides)
     if isinstance(job, Swap):
         first, count = x.shape[1] // 4, x.shape[1] // 2
         pivots = torch.randint(x.shape[1], (x.shape[0], count), generator=generator, device="cpu").int() + 1
@@ -61,9 +61,9 @@ def make_probe(job: Update | Copy | Substitution | Swap | Reflection | Inner) ->
         return Probe(small.launches(), (pivots, memory), (), (judge,), 0)
     shape = _shrunk(job.t)
     # The diagonal outweighs the rest of its row twice over, so rounding errors at most double on their way.
-    values = draw(shape.shape, generator).clamp(-1, 1) / (2 * shape.shape[1])
+    values = draw_values(shape.shape, generator).clamp(-1, 1) / (2 * shape.shape[1])
     values.diagonal(dim1=1, dim2=2).add_(1.5)
-    t_memory, t = stored(values, shape.strides)
+    t_memory, t = stored_with_gaps(values, shape.strides)
     exact = torch.linalg.solve_triangular(t.double(), b.double(), upper=job.upper, unitriangular=job.unit)
     judge = replace(_judge(x, exact), size=exact.abs().amax(1, keepdim=True).expand_as(exact))
     return Probe(job._replace(t=shape, x=x).launches(), (t_memory, memory), (), (judge,), 2 * U)
@@ -72,9 +72,9 @@ def make_probe(job: Update | Copy | Substitution | Swap | Reflection | Inner) ->
 def _reflection_probe(job: Reflection) -> Probe:
     """Build a panel that fills the QR kernel's tile, with LAPACK's factors to judge it by."""
     (rows, columns), generator = job.tile, torch.Generator().manual_seed(0)
-    a = draw((2, columns, rows - 1), generator).double().mT
+    a = draw_values((2, columns, rows - 1), generator).double().mT
     r, v = a.clone(), torch.empty_like(a)
-    y = reflect(r, v)
+    y = factorise_panel(r, v)
     t = torch.linalg.solve_triangular(v[:, :columns], y[:, :columns], upper=False).contiguous()
     layout, square = (Matrices(x.shape, x.stride(), True) for x in (a, t))
     judges = [
@@ -90,15 +90,17 @@ def _reflection_probe(job: Reflection) -> Probe:
 def _inner_probe(job: Inner) -> Probe:
     """Build two small matrices, with their inner products in float64."""
     small, generator = Inner(_shrunk(job.a), _shrunk(job.b), False, 1), torch.Generator().manual_seed(0)
-    (a_memory, a), (b_memory, b) = (stored(draw(x.shape, generator), x.strides) for x in small[:2])
-    exact, size = inner(a, b), inner(a.abs(), b.abs())
+    (a_memory, a), (b_memory, b) = (
+        stored_with_gaps(draw_values(x.shape, generator), x.strides) for x in small[:2]
+    )
+    exact, size = inner_products(a, b), inner_products(a.abs(), b.abs())
     judge = Judge(exact, size, 0 * size, exact.isfinite(), lambda sums: sums[:, 0])
     return Probe(small.launches(), (a_memory, b_memory), (), (judge,), 2 * a.shape[1] * 2.0**-53)
 
 
 def _shrunk(x: Matrices) -> Matrices:
     """Return a small layout that has the same order of strides and the same alignment."""
-    shape = (min(x.shape[0], 2), *(SIDE + size % VECTOR if size > 1 else 1 for size in x.shape[1:]))
+    shape = (min(x.shape[0], 2), *(SIDE + size % VECTOR_FLOATS if size > 1 else 1 for size in x.shape[1:]))
     return Matrices(shape, packed_strides(shape, x.strides), x.aligned)
 
 

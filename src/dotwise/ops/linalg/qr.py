@@ -1,12 +1,12 @@
 """The record of the QR factorisation, and the choice among its methods.
 
-A leaf is as many columns as our own kernel factorises at once, with at most `REFLECTED` values in one
+A leaf is as many columns as our own kernel factorises at once, with at most `MOST_PANEL_VALUES` values in one
 program's registers. A panel is as many as are applied to the rest together. `share_of(problem, n, most)` is a
 power of two near an n-th of the matrix's order, up to `most`. `steps` does each operation on blocks: by our
 kernels, by PyTorch's, or as an estimate.
 
-The record is a `Kind`. Its obstacle is a reason why a call must stay with PyTorch. A `Sample` says how much
-of a result is judged, and `ROUNDED` is the bound of a result that is computed in float64 and rounded once.
+The record is a `Kind`. A `Sample` says how much of a result is judged, and `ROUNDED_ONCE_BOUND` is the bound
+of a result that is computed in float64 and rounded once.
 """
 
 from collections.abc import Iterator
@@ -20,10 +20,17 @@ from torch import Tensor
 from dotwise.hardware import Gpu, Target
 from dotwise.numerics.schemes import Scheme
 from dotwise.ops.linalg import cost, gram, householder
-from dotwise.ops.linalg.arguments import UNWANTED, Arguments, Operands, Result, by_columns
+from dotwise.ops.linalg.arguments import EMPTY_RESULT, Arguments, Operands, Result, by_columns
 from dotwise.ops.linalg.judge import Compare, Comparison, Sample, compare_normwise, compare_orthogonal
-from dotwise.ops.linalg.kind import ROUNDED, Kind
-from dotwise.ops.linalg.plan import KEEP_KERNEL, REFLECT_KERNEL, REFLECTED, Plan, blocked_plan, share_of
+from dotwise.ops.linalg.kind import ROUNDED_ONCE_BOUND, Kind
+from dotwise.ops.linalg.plan import (
+    KEEP_KERNEL,
+    MOST_PANEL_VALUES,
+    REFLECT_KERNEL,
+    Plan,
+    blocked_plan,
+    share_of,
+)
 from dotwise.ops.linalg.problem import Problem
 from dotwise.ops.linalg.steps import Steps
 from dotwise.ops.policy import Estimate
@@ -32,7 +39,7 @@ from dotwise.runtime.cost import rate_of
 BY_PRODUCTS, IN_FLOAT64 = "Householder's reflections", "Householder's reflections in float64"
 BY_GRAM = "Cholesky QR twice in float64, and then Householder's reflections"
 TALL = 4
-"""A matrix with so many rows for each column goes through its Gram matrix."""
+"""A matrix with this many rows for each column goes through its Gram matrix."""
 LEAF, PANEL = 16, 128
 """The columns that the kernel factorises at once if the rows allow, and that share one block reflector."""
 LEAST_VALUES = 2**16
@@ -52,13 +59,13 @@ class Qr(Kind):
     def results(self, given: Arguments) -> list[Result]:
         *batch, rows, columns = given.shape
         inner = rows if given.full else min(rows, columns)
-        q = by_columns(*batch, rows, inner) if given.vectors else UNWANTED
+        q = by_columns(*batch, rows, inner) if given.vectors else EMPTY_RESULT
         return [q, by_columns(*batch, inner, columns)]
 
     def by_torch(self, given: Arguments) -> Any:
         return torch.linalg.qr(given.a, given.method or "reduced")
 
-    def obstacle(self, given: Arguments) -> str | None:
+    def why_declined(self, given: Arguments) -> str | None:
         return None if given.method in (None, "reduced", "complete", "r") else "the mode is unknown"
 
     def is_small(self, problem: Problem) -> bool:
@@ -134,7 +141,7 @@ class Qr(Kind):
         return compare
 
     def bound(self, problem: Problem, plan: Plan) -> float:
-        return super().bound(problem, plan) if plan.method == BY_PRODUCTS else ROUNDED
+        return super().bound(problem, plan) if plan.method == BY_PRODUCTS else ROUNDED_ONCE_BOUND
 
 
 QR = Qr()
@@ -142,7 +149,7 @@ QR = Qr()
 
 def _leaf(matrices: int, rows: int) -> int:
     """Return how many columns the kernel takes at once, or 0 where cuSOLVER is to factorise the panels."""
-    most = min(LEAF, REFLECTED >> (rows - 1).bit_length())
+    most = min(LEAF, MOST_PANEL_VALUES >> (rows - 1).bit_length())
     return most if matrices > 1 and most >= LEAF // 2 else 0
 
 

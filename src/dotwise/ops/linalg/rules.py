@@ -1,9 +1,9 @@
 """The rules that the routing policy needs for a factorisation or a solve.
 
 The policy takes a plan of our kernels if its estimated time beats the baseline's, which is PyTorch's. A
-`limit` keeps every precision from the kernels, and an `obstacle` only a level. A pass `is_small` if a level
-leaves it to PyTorch without an estimate. With `named`, the caller has asked for a scheme. `owner` starts the
-error for a scheme that is not among `schemes`.
+`limit` keeps every precision from the kernels, and `why_level_declines` keeps only levels from them. A pass
+`is_small` if a level leaves it to PyTorch without an estimate. With `named`, the caller has asked for a
+scheme. `owner` starts the error for a scheme that is not among `schemes`.
 """
 
 from dataclasses import dataclass
@@ -40,7 +40,7 @@ class Rules(policy.Rules):
             return f"a matrix of under {SCHEME_ROWS} rows is too small to have a block for a product"
         return None
 
-    def obstacle(self, gpu: Gpu) -> str | None:
+    def why_level_declines(self, gpu: Gpu) -> str | None:
         # A relative of a listed card may have its instructions at a fraction of their rate, as a B300 does.
         if not gpu.target.multiplies("fp64") or gpu.target.checked == "unknown":
             return f"it needs fast float64, which this {gpu.target.name} card is not known to have"

@@ -1,9 +1,8 @@
 """Solves with a triangle, and with the factors of Cholesky and LU.
 
 Each is one record, a `Kind`, which holds its algorithm, its estimates and its check against float64. `steps`
-does each operation on blocks: by our kernels, by PyTorch's, or as an estimate. An obstacle is a reason why a
-call must stay with PyTorch. `arithmetic_time` takes the order at which PyTorch reaches half of the float32
-rate.
+does each operation on blocks: by our kernels, by PyTorch's, or as an estimate. `arithmetic_time` takes the
+order at which PyTorch reaches half of the float32 rate.
 
 `looped` is the number of a batch's matrices that it takes one after another. A `Sample` says how much of a
 result is judged. `shaping` is the argument whose matrices have the problem's shape.
@@ -23,7 +22,7 @@ from dotwise.ops.linalg.judge import Compare, Comparison, Sample, compare_factor
 from dotwise.ops.linalg.kind import Kind
 from dotwise.ops.linalg.plan import Plan
 from dotwise.ops.linalg.problem import Problem
-from dotwise.ops.linalg.steps import Steps, swapped
+from dotwise.ops.linalg.steps import Steps, with_rows_swapped
 from dotwise.ops.linalg.triangular import solve_in_place, swapped_order
 
 
@@ -80,7 +79,9 @@ class Solve(Kind):
             columns, exact = x[..., chosen], b
             if pivots is not None:
                 columns, exact = (
-                    (swapped(columns, pivots), b) if problem.transposed else (columns, swapped(b, pivots))
+                    (with_rows_swapped(columns, pivots), b)
+                    if problem.transposed
+                    else (columns, with_rows_swapped(b, pivots))
                 )
             yield compare_factors(self.triangles(problem, a), columns, exact)
 
@@ -142,10 +143,10 @@ class LuSolve(Solve):
             self._sweep(steps, problem, a, x)
         return True
 
-    def obstacle(self, given: Arguments) -> str | None:
+    def why_declined(self, given: Arguments) -> str | None:
         pivots = given.pivots
         fit = pivots is not None and pivots.dtype is torch.int32 and pivots.shape == given.a.shape[:-1]
-        return super().obstacle(given) or (None if fit else "the pivots do not fit")
+        return super().why_declined(given) or (None if fit else "the pivots do not fit")
 
     def is_refused_on_cpu(self, given: Arguments) -> bool:
         assert given.pivots is not None

@@ -2,7 +2,7 @@
 
 Each works in place, on batches of blocks. `pipeline.py` puts kernels in their stead, and `cost.py` estimates.
 
-Up to `LOOPED` matrices, PyTorch's Cholesky is quicker one by one than as a batch.
+Up to `MOST_LOOPED_MATRICES` matrices, PyTorch's Cholesky is quicker one by one than as a batch.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from dotwise.ops.gemm.reference import multiply
-from dotwise.ops.linalg.plan import LOOPED, Plan
+from dotwise.ops.linalg.plan import MOST_LOOPED_MATRICES, Plan
 
 
 class Steps:
@@ -32,7 +32,7 @@ class Steps:
         target.copy_(source.take_along_dim(order.long(), 1))
 
     def plain(self, operation: Callable[[], object], values: int) -> None:
-        """Run some of PyTorch's pointwise operations, which read and write so many values in all."""
+        """Run some of PyTorch's pointwise operations, which read and write this total of values."""
         operation()
 
     def update(self, c: Tensor, a: Tensor, b: Tensor | None, sign: float = -1.0) -> None:
@@ -55,7 +55,7 @@ class Steps:
 
     def factorise_cholesky(self, a: Tensor, info: Tensor) -> None:
         """Factorise a diagonal block in place, and clear its upper triangle."""
-        for each in zip(a, info, strict=True) if len(a) <= LOOPED else [(a, info)]:
+        for each in zip(a, info, strict=True) if len(a) <= MOST_LOOPED_MATRICES else [(a, info)]:
             for target, source in zip(each, torch.linalg.cholesky_ex(each[0]), strict=True):
                 target.copy_(source)
 
@@ -71,14 +71,14 @@ class Steps:
 
         R replaces the panel's upper triangle, and the reflections' vectors go to v.
         """
-        return reflect(a, v)
+        return factorise_panel(a, v)
 
     def inner(self, a: Tensor, b: Tensor | None = None) -> Tensor:
         """Return a.T @ b in float64, with the sums of the squares of b's columns as one more row.
 
         None for b stands for a, and then only the lower triangle of a.T @ a is to be read.
         """
-        return inner(a, a if b is None else b)
+        return inner_products(a, a if b is None else b)
 
     def beside(self, panel: Callable[[], None], updates: Callable[[], None]) -> None:
         """Run a panel's factorisation and the updates, which share no block that either writes."""
@@ -109,18 +109,18 @@ def order_of(pivots: Tensor, rows: int, first: int = 0) -> Tensor:
     return torch.tensor(orders, device=pivots.device)
 
 
-def swapped(x: Tensor, pivots: Tensor) -> Tensor:
+def with_rows_swapped(x: Tensor, pivots: Tensor) -> Tensor:
     """Return x with its rows in the order that the pivots give them."""
     return x.take_along_dim(order_of(pivots, x.shape[1])[..., None], 1)
 
 
-def inner(a: Tensor, b: Tensor) -> Tensor:
+def inner_products(a: Tensor, b: Tensor) -> Tensor:
     """Return a.T @ b from copies in float64, with the sums of the squares of b's columns as one more row."""
     b = b.double()
     return torch.cat([a.double().mT @ b, b.square().sum(1, keepdim=True)], 1)
 
 
-def reflect(a: Tensor, v: Tensor) -> Tensor:
+def factorise_panel(a: Tensor, v: Tensor) -> Tensor:
     """Factorise a panel in place by LAPACK or cuSOLVER, and return the `block_reflector` of its vectors v."""
     factors, scales = torch.geqrf(a.double())
     a[:, : a.shape[2]] = factors[:, : a.shape[2]]

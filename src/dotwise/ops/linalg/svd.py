@@ -3,9 +3,9 @@
 The Gram matrix of x is x.T @ x. A problem's `order` is the matrix's shorter side, and its `length` the
 longer. A matrix is graded if its rows or columns differ greatly in norm.
 
-The call's record is a `Kind`. Its obstacle is a reason why a call must stay with PyTorch, and `compute` may
-still return False to leave one there. `judge` returns a function that holds a sample of the results against
-the matrix. `ROUNDED` is the bound of a result that is computed in float64 and rounded once.
+The call's record is a `Kind`. Its `compute` may return False, to leave a call to PyTorch after all. `judge`
+returns a function that holds a sample of the results against the matrix. `ROUNDED_ONCE_BOUND` is the bound of
+a result that is computed in float64 and rounded once.
 """
 
 from collections.abc import Iterator
@@ -18,17 +18,17 @@ from torch import Tensor
 from dotwise.hardware import Gpu, Target
 from dotwise.numerics.schemes import Scheme
 from dotwise.ops.linalg import cost, cusolver
-from dotwise.ops.linalg.arguments import UNWANTED, Arguments, Operands, Result, by_columns, by_rows
+from dotwise.ops.linalg.arguments import EMPTY_RESULT, Arguments, Operands, Result, by_columns, by_rows
 from dotwise.ops.linalg.gram import gram, or_one
 from dotwise.ops.linalg.judge import Compare, Comparison, Sample, compare_normwise, compare_orthogonal
-from dotwise.ops.linalg.kind import ROUNDED, Kind
+from dotwise.ops.linalg.kind import ROUNDED_ONCE_BOUND, Kind
 from dotwise.ops.linalg.plan import Plan
 from dotwise.ops.linalg.problem import Problem
 from dotwise.ops.linalg.steps import Steps
 from dotwise.ops.policy import Estimate
 from dotwise.runtime.compat import solvers
 
-RESOLVED = 2.0**-12
+LEAST_RESOLVED_RATIO = 2.0**-12
 """One Gram matrix resolves singular values down to this share of its largest. Their vectors are then
 orthogonal to about 2^-53 over its square."""
 FLOOR = 2.0**-60
@@ -52,7 +52,7 @@ class Svd(Kind):
         *batch, rows, columns = given.shape
         order = min(rows, columns)
         if not given.vectors:
-            return [UNWANTED, by_rows(*batch, order), UNWANTED]
+            return [EMPTY_RESULT, by_rows(*batch, order), EMPTY_RESULT]
         u = by_columns(*batch, rows, rows if given.full else order)
         vh = (by_rows if given.a.is_cuda else by_columns)(*batch, columns if given.full else order, columns)
         return [u, by_rows(*batch, order), vh]
@@ -62,7 +62,7 @@ class Svd(Kind):
             return torch.linalg.svd(given.a, given.full, driver=given.method)
         return given.a.new_empty(0), torch.linalg.svdvals(given.a, driver=given.method), given.a.new_empty(0)
 
-    def obstacle(self, given: Arguments) -> str | None:
+    def why_declined(self, given: Arguments) -> str | None:
         return given.method and "the call names a driver"
 
     def is_small(self, problem: Problem) -> bool:
@@ -116,7 +116,7 @@ class Svd(Kind):
         return compare
 
     def bound(self, problem: Problem, plan: Plan) -> float:
-        return ROUNDED
+        return ROUNDED_ONCE_BOUND
 
 
 SVD = Svd()
@@ -173,7 +173,7 @@ def _resolve_the_rest(u: Tensor, s: Tensor, v: Tensor, start: int) -> bool:
     U is not yet normalised. Matrices in which as many columns are resolved go on together.
     """
     norms, order = s.cpu(), s.shape[1]
-    least = torch.maximum(RESOLVED * norms[:, start], FLOOR * norms[:, 0])
+    least = torch.maximum(LEAST_RESOLVED_RATIO * norms[:, start], FLOOR * norms[:, 0])
     counts = start + (norms[:, start:] > least[:, None]).cumprod(1).sum(1)
     for done in (groups := sorted({*counts.tolist()} - {order})):
         chosen = (counts == done).nonzero().flatten()
@@ -212,7 +212,7 @@ def _redo_if_graded(x: Tensor, u: Tensor, s: Tensor, v: Tensor) -> None:
 
 
 def complement(basis: Tensor, count: int) -> Tensor:
-    """Return so many orthonormal columns that are orthogonal to those of an orthonormal basis."""
+    """Return the given number of orthonormal columns that are orthogonal to those of an orthonormal basis."""
     matrices, rows, known = basis.shape
     found = basis.new_zeros(matrices, count, rows).mT
     found.diagonal(-known, 1, 2).fill_(1)

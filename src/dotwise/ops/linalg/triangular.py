@@ -1,13 +1,13 @@
 """Solves with triangles, by halving: nearly all of the work is then in large products.
 
 `steps` does each operation on blocks: by our kernels, by PyTorch's, or as an estimate. A leaf is a triangle
-small enough for one kernel, and `SWAPS` is the most rows that one launch swaps.
+small enough for one kernel, and `SWAPS_PER_LAUNCH` is the most rows that one launch swaps.
 """
 
 import torch
 from torch import Tensor
 
-from dotwise.ops.linalg.plan import SWAPS
+from dotwise.ops.linalg.plan import SWAPS_PER_LAUNCH
 from dotwise.ops.linalg.steps import Steps
 
 
@@ -26,8 +26,8 @@ def solve_in_place(steps: Steps, t: Tensor, b: Tensor, upper: bool = False, unit
 
 def swap_rows(steps: Steps, b: Tensor, pivots: Tensor, first: int, backwards: bool = False) -> None:
     """Exchange the rows from `first` on with those that any number of pivots name, or undo that."""
-    for start in range(0, pivots.shape[1], SWAPS)[:: -1 if backwards else 1]:
-        steps.swap(b, pivots[:, start : start + SWAPS], first + start, backwards)
+    for start in range(0, pivots.shape[1], SWAPS_PER_LAUNCH)[:: -1 if backwards else 1]:
+        steps.swap(b, pivots[:, start : start + SWAPS_PER_LAUNCH], first + start, backwards)
 
 
 def swapped_order(steps: Steps, pivots: Tensor, backwards: bool) -> Tensor:

@@ -10,12 +10,12 @@ from typing import Any
 from torch import Tensor
 
 from dotwise.ops.base import Counted
-from dotwise.runtime.shapes import spelt
+from dotwise.runtime.shapes import format_sizes
 
 
 def _counted(why: str, share: float, x: Tensor, flops: float) -> Counted:
     """Describe a call for the report. `share` is the part of the float32 rate that PyTorch reaches."""
-    return Counted(spelt(x.shape), flops, why, True, lambda rates: share * rates.fp32)
+    return Counted(format_sizes(x.shape), flops, why, True, lambda rates: share * rates.fp32)
 
 
 def _eigendecomposition(_: Any, x: Tensor, *rest: Any) -> Counted:

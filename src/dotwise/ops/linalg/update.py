@@ -20,10 +20,10 @@ from dotwise.ops.gemm.problem import Epilogue, Problem
 from dotwise.ops.linalg.kernels.keep import dotwise_keep
 from dotwise.ops.linalg.plan import KEEP_KERNEL
 from dotwise.ops.linalg.problem import Matrices
-from dotwise.runtime.launch import Argument, Constant, Launch, floats
+from dotwise.runtime.launch import Argument, Constant, Launch, float_buffer
 from dotwise.runtime.pipeline import Launches
 from dotwise.runtime.symbolic import smaller
-from dotwise.split.layout import FLAGS, divisor_of
+from dotwise.split.layout import FLAGS_AND_EPOCH, divisor_of
 from dotwise.split.operand import Operand
 from dotwise.split.output import Output
 from dotwise.split.plan import split_blocks
@@ -70,7 +70,7 @@ class Update(Job):
 
     def _keep(self, guard: Launch, out: Output) -> Launch:
         """Return the launch that copies the old values of the tiles which the guard will check."""
-        buffers = (floats(KEPT), floats("bias"), *FLAGS)
+        buffers = (float_buffer(KEPT), float_buffer("bias"), *FLAGS_AND_EPOCH)
         places = (self._regions, self._layout.extent(), out, Argument("i32", guard.programs))
         fixed = (*places, Constant(self.plan.tile.m), Constant(guard.pdl))
         return replace(guard, name=KEEP_KERNEL, kernel=dotwise_keep, buffers=buffers, fixed=fixed, stages=1)

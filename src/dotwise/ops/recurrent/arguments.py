@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dotwise.ops.recurrent.problem import GATES, Problem
+from dotwise.ops.recurrent.problem import GATES_OF_CELL, Problem
 from dotwise.runtime.compat import dispatcher
 
 
@@ -87,7 +87,7 @@ def parse(cell: str, input: Tensor, *rest: Any) -> Arguments:
     return Arguments(cell, input, batch_sizes, [states] if isinstance(states, Tensor) else states, *others)
 
 
-def uncovered(given: Arguments) -> str | None:
+def why_uncovered(given: Arguments) -> str | None:
     """Return why these tensors are PyTorch's whatever their sizes, or None."""
     device = given.input.device
     for x in given.tensors:
@@ -98,7 +98,7 @@ def uncovered(given: Arguments) -> str | None:
     return None
 
 
-def describe(given: Arguments) -> Problem | None:
+def describe_problem(given: Arguments) -> Problem | None:
     """Return the call as numbers, or None if PyTorch is to raise its own error or give empty results."""
     x, states, directions = given.input, given.states, 1 + given.is_bidirectional
     if len(states) != 1 + (given.cell == "lstm") or any(each.ndim != 3 for each in states):
@@ -109,7 +109,7 @@ def describe(given: Arguments) -> Problem | None:
         return None
     sizes = x.numel() // x.shape[-1], x.shape[-1], units, outputs * (outputs != units)
     problem = Problem(given.cell, steps, batch, *sizes, given.layers, directions)
-    gates = GATES[given.cell] * units
+    gates = GATES_OF_CELL[given.cell] * units
     rest = [(gates, outputs), *[(gates,)] * (2 * given.has_biases), *[(outputs, units)] * (outputs != units)]
     shapes: list[tuple[int, ...]] = [
         (given.layers * directions, batch, size) for size in (outputs, units)[: len(states)]

@@ -16,7 +16,7 @@ from dotwise.ops.names import CUDNN_RECURRENT
 from dotwise.ops.recurrent.problem import Problem
 from dotwise.runtime.compat import storage
 from dotwise.runtime.settings import recurrent_setting
-from dotwise.runtime.shapes import spelt
+from dotwise.runtime.shapes import format_sizes
 
 SHARE, TENSOR_CORE_SHARE = 0.9, 0.46
 """The shares of a card's rates that cuDNN's large products reach, without and with tensor cores."""
@@ -33,15 +33,15 @@ ROW = {False: 0, True: 35e-9}
 CELL = 6e-6
 """The least time that a step takes on the card beside its products."""
 PERSISTENT_WEIGHT, PERSISTENT_STEP = {False: 5 * 2**14, True: 2**16}, 0.6e-6
-"""cuDNN runs a pass in one persistent kernel if the weight of a step has up to so many values, and the layer
-has neither a projection nor sequences of different lengths. A step of all directions then takes
+"""cuDNN runs a pass in one persistent kernel if the weight of a step has up to this many values, and the
+layer has neither a projection nor sequences of different lengths. A step of all directions then takes
 `PERSISTENT_STEP` seconds."""
 SPILLED_WEIGHT, SPILLED_STEP, SPILLED_TERM = 4 * 192**2, 4e-6, 1e-12
 """Up to `SPILLED_WEIGHT` values, a forward pass has a slower kernel of that kind. These are the least time of
 its step, and the time for each term."""
-USUALLY = 1.25
+USUAL_SLOWDOWN = 1.25
 """For a prediction, cuDNN's usual time over its best."""
-FLOAT64 = 2.5
+FLOAT64_SLOWDOWN = 2.5
 """How many times as long a layer is taken to run in float64."""
 
 
@@ -68,14 +68,14 @@ def float32_rate(tf32: bool, gpu: Gpu) -> float:
 
 def unrouted_time(problem: Problem, backward: bool, itemsize: int, gpu: Gpu) -> float:
     """Return cuDNN's likely seconds in a dtype of 16 or of 64 bits."""
-    rate = TENSOR_CORE_SHARE * gpu.rates.fp16 if itemsize < 4 else float32_rate(False, gpu) / FLOAT64
-    return USUALLY * torch_time(problem, backward, rate, gpu)
+    rate = TENSOR_CORE_SHARE * gpu.rates.fp16 if itemsize < 4 else float32_rate(False, gpu) / FLOAT64_SLOWDOWN
+    return USUAL_SLOWDOWN * torch_time(problem, backward, rate, gpu)
 
 
-def count(passes: int, _: Any, x: Tensor, weights: list[Tensor], *rest: Any) -> Counted:
+def count_cudnn_call(passes: int, _: Any, x: Tensor, weights: list[Tensor], *rest: Any) -> Counted:
     """Describe a call of cuDNN's own operator, for the report."""
     flops = 2 * passes * prod(x.shape[:-1]) * sum(each.numel() for each in storage.leaves(weights))
-    found = Counted(spelt(x.shape), flops, CUDNN_RECURRENT, False, lambda rates: SHARE * rates.fp32)
+    found = Counted(format_sizes(x.shape), flops, CUDNN_RECURRENT, False, lambda rates: SHARE * rates.fp32)
     if x.dtype.itemsize < 4:
         return found._replace(rate=lambda rates: TENSOR_CORE_SHARE * rates.fp16)
     if x.dtype is not torch.float32:

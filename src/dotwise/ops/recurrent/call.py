@@ -2,12 +2,10 @@
 
 `given` holds a call's arguments, and a `Request` all that its route depends on. That includes the
 `imitation`, the GPU that Triton's interpreter stands in for. A target is `fast_reduced` if PyTorch counts it
-as having TF32. An obstacle is a reason why a call must stay with PyTorch, and a route's engine is "reference"
-where the steps run in PyTorch operations.
+as having TF32. A route's engine is "reference" where the steps run in PyTorch operations.
 
-For the report, `theirs` gives PyTorch's result, and `baseline` the function that is timed beside ours.
-`bound` is a multiple of the error that the same steps make in float32, whose unit roundoff is `U`. The
-`yardstick` is the error of float32 that `--check` compares a call's with.
+For the report, `baseline` gives the function that is timed beside ours. `bound` is a multiple of the error
+that the same steps make in float32, whose unit roundoff is `U`.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,10 +20,10 @@ from torch.nn import functional
 from dotwise.hardware import Gpu
 from dotwise.numerics.bounds import U, splitting_bound
 from dotwise.numerics.schemes import is_float32
-from dotwise.ops.base import Call, Route, Yardstick
+from dotwise.ops.base import Call, ErrorBaseline, Route
 from dotwise.ops.gemm.api import linear
 from dotwise.ops.recurrent import baseline, pipeline, reference
-from dotwise.ops.recurrent.arguments import Arguments, uncovered
+from dotwise.ops.recurrent.arguments import Arguments, why_uncovered
 from dotwise.ops.recurrent.float64 import would_use_tf32
 from dotwise.ops.recurrent.judge import MOST_OVER_FLOAT32, BesideFloat32
 from dotwise.ops.recurrent.problem import Problem
@@ -33,7 +31,7 @@ from dotwise.ops.recurrent.route import Request, backward_route
 from dotwise.runtime.compat import derivatives
 from dotwise.runtime.machine import imitation_for
 from dotwise.runtime.settings import recurrent_setting
-from dotwise.runtime.shapes import spelt
+from dotwise.runtime.shapes import format_sizes
 
 Run = Callable[[Arguments], Sequence[Tensor]]
 
@@ -66,14 +64,16 @@ class Recurrent(Call[Route]):
     def label(self) -> str:
         cell, steps, batch, _, inputs, units, _, layers, directions = self.problem
         name = cell.partition("_")[0].upper()
-        return f"{name} {spelt((steps, batch, inputs))} by {spelt((layers * directions, units))}"
+        return (
+            f"{name} {format_sizes((steps, batch, inputs))} by {format_sizes((layers * directions, units))}"
+        )
 
     @property
     def flops(self) -> float:
         return self.problem.flops(self.backward is not None)
 
-    def obstacle(self) -> str | None:
-        return uncovered(self.given)
+    def why_declined(self) -> str | None:
+        return why_uncovered(self.given)
 
     def route(self, precision: str | None) -> Route:
         x = self.given.input
@@ -82,7 +82,7 @@ class Recurrent(Call[Route]):
         return backward_route(forward) if self.backward else forward
 
     def route_on(self, precision: str | None, gpu: Gpu) -> Route | None:
-        if self.obstacle():
+        if self.why_declined():
             return None
         tf32 = recurrent_setting("cuda", precision) == "tf32" and gpu.target.fast_reduced
         request = Request(
@@ -102,7 +102,7 @@ class Recurrent(Call[Route]):
         """Return a function that runs the layers step by step, with each product at that precision."""
         return partial(reference.run_layers, masks=self.masks, linear=partial(linear, precision=precision))
 
-    def theirs(self) -> Any:
+    def run_pytorch(self) -> Any:
         """Run the pass by PyTorch's layer, or step by step if it has dropout, since that takes no masks."""
         return self._by(self._plain_steps if self.masks else _without_dropout)()
 
@@ -120,7 +120,7 @@ class Recurrent(Call[Route]):
             splitting_bound(scheme) / U if scheme and not is_float32(scheme.name) else 1
         )
 
-    def yardstick(self, route: Route) -> Yardstick:
+    def error_baseline(self, route: Route) -> ErrorBaseline:
         return None
 
     def unrouted_time(self, gpu: Gpu) -> float:

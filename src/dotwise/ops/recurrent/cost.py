@@ -37,7 +37,7 @@ GATE_BYTES = {False: 4, True: 16}
 """The bytes that the products over all steps move for each value of the gates."""
 LARGE_SHARE = 0.8
 """The share of the scheme's rate that the products over all steps reach."""
-HOST = {False: 600e-6, True: 1700e-6}
+HOST_SECONDS = {False: 600e-6, True: 1700e-6}
 """A slow host's time to launch a layer. Such a host slows us more than cuDNN, so close calls are cuDNN's."""
 
 
@@ -47,7 +47,7 @@ def plan_time(problem: Problem, plan: Plan, gpu: Gpu) -> Estimate:
     large = (problem.flops(plan.backward) - problem.step_flops) / rate
     large += GATE_BYTES[plan.backward] * problem.gate_values / gpu.rates.memory
     steps = problem.layers * problem.steps * _step_time(problem, plan, gpu)
-    return Estimate(steps + large / gpu.sms, problem.layers * HOST[plan.backward])
+    return Estimate(steps + large / gpu.sms, problem.layers * HOST_SECONDS[plan.backward])
 
 
 def _step_time(problem: Problem, plan: Plan, gpu: Gpu) -> float:

@@ -1,8 +1,6 @@
 """The last resort for a recurrent layer that must stay out of TF32, where our kernel cannot run: float64.
 
 cuDNN reads a flag of the whole process for these layers, and PyTorch has no switch for a single call.
-
-`PLAIN` holds the tensor classes that change no operator.
 """
 
 from collections.abc import Sequence
@@ -13,7 +11,7 @@ from torch import Tensor
 from dotwise.ops.recurrent.arguments import Arguments
 from dotwise.runtime.compat import storage
 from dotwise.runtime.settings import is_tf32_supported, recurrent_setting
-from dotwise.runtime.signature import PLAIN
+from dotwise.runtime.signature import PLAIN_TENSOR_TYPES
 
 
 def would_use_tf32(x: Tensor, precision: str | None) -> bool:
@@ -31,7 +29,9 @@ def run(given: Arguments) -> tuple[Tensor, ...]:
 
 def widen_weights(weights: Sequence[Tensor]) -> list[Tensor]:
     """Return float64 copies that lie in one buffer as the weights do. Otherwise PyTorch warns, and copies."""
-    if not all(type(x) in PLAIN and storage.has_memory(x) and x.is_contiguous() for x in weights):
+    if not all(
+        type(x) in PLAIN_TENSOR_TYPES and storage.has_memory(x) and x.is_contiguous() for x in weights
+    ):
         return [x.double() for x in weights]
     memory, ordered = weights[0].untyped_storage(), sorted(weights, key=Tensor.storage_offset)
     starts = [*map(Tensor.storage_offset, ordered), memory.nbytes() // weights[0].itemsize]

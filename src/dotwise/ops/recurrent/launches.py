@@ -4,9 +4,8 @@ A chain is one block of sequences in one direction. Its steps follow each other,
 each other. `starts` has the first row of each step of a packed sequence.
 
 A resident plan keeps the whole weight in registers. Any other works by tiles, which leave their partial sums
-in the buffers named "sums", and wait for the step before by `counters`. A `VECTOR` is the four float32 values
-of the widest load. A launch's `Constant` is compiled in, and the compiled kernels with the sizes of one shape
-make a pipeline.
+in the buffers named "sums", and wait for the step before by `counters`. A launch's `Constant` is compiled in,
+and the compiled kernels with the sizes of one shape make a pipeline.
 """
 
 from dataclasses import dataclass, replace
@@ -19,13 +18,13 @@ import torch
 from dotwise.ops.recurrent.kernels.addressing import Buffers, Product, Sizes
 from dotwise.ops.recurrent.kernels.resident import dotwise_recurrent_resident
 from dotwise.ops.recurrent.kernels.steps import dotwise_recurrent
-from dotwise.ops.recurrent.plan import SM_REGISTERS, STAGES, WEIGHTS, Plan
+from dotwise.ops.recurrent.plan import SM_REGISTERS, STAGES, WEIGHT_BUFFERS, Plan
 from dotwise.ops.recurrent.problem import Problem
-from dotwise.runtime.launch import Argument, Constant, Launch, floats, integers, pointer_to
+from dotwise.runtime.launch import Argument, Constant, Launch, float_buffer, int_arguments, pointer_to
 from dotwise.runtime.pipeline import Launches
 from dotwise.split.launches import split_launch
-from dotwise.split.layout import PIECES, STATISTICS, Layout, Source
-from dotwise.split.operand import VECTOR, Operand
+from dotwise.split.layout import PIECES_BUFFER, STATISTICS_BUFFER, Layout, Source
+from dotwise.split.operand import VECTOR_FLOATS, Operand
 from dotwise.split.plan import Block
 
 STARTS, COUNTERS = ("starts", pointer_to(torch.int32)), ("counters", pointer_to(torch.int32))
@@ -37,7 +36,13 @@ SPLIT_BLOCKS = {False: Block(16, 128), True: Block(32, 128)}
 
 def input_names(backward: bool) -> tuple[str, ...]:
     """Return the names of a pass's input buffers, in the order in which its pipeline takes them."""
-    names = (*Buffers._fields, *WEIGHTS, *(f"{each} sums" for each in WEIGHTS), "starts", "counters")
+    names = (
+        *Buffers._fields,
+        *WEIGHT_BUFFERS,
+        *(f"{each} sums" for each in WEIGHT_BUFFERS),
+        "starts",
+        "counters",
+    )
     return tuple(each for each in names if each != RESULTS[backward])
 
 
@@ -62,8 +67,8 @@ class Job:
 
     def _resident(self) -> Launch:
         """Return the launch of the kernel that holds the whole weight in registers."""
-        plan, strides = self.plan, integers(self.problem.units, 1)[:: -1 if self.plan.backward else 1]
-        buffers = (*self._buffers(), floats("weight"), floats("weight sums"), STARTS)
+        plan, strides = self.plan, int_arguments(self.problem.units, 1)[:: -1 if self.plan.backward else 1]
+        buffers = (*self._buffers(), float_buffer("weight"), float_buffer("weight sums"), STARTS)
         fixed, programs = (self._sizes(1), strides, Constant(plan)), plan.count_chains(self.problem)
         launch = Launch(plan.name, dotwise_recurrent_resident, programs, buffers, fixed, plan.warps, 1)
         # Left to itself, ptxas takes very few registers once it must spill at all.
@@ -74,22 +79,28 @@ class Job:
         problem, plan = self.problem, self.plan
         divisor = problem.vector
         splits, operands, products = [], [], []
-        for name, (n, k) in zip(WEIGHTS, problem.products(plan.backward), strict=False):
+        for name, (n, k) in zip(WEIGHT_BUFFERS, problem.products(plan.backward), strict=False):
             source = Source(
-                name, Operand(n, *((1, n) if plan.backward else (k, 1)), (n * k,), divisor == VECTOR)
+                name, Operand(n, *((1, n) if plan.backward else (k, 1)), (n * k,), divisor == VECTOR_FLOATS)
             )
             layout = Layout(plan.scheme, (problem.directions,), k, plan.slice_k(k), (source,))
             sizes = Argument("i32", n, divisor), Argument("i32", k, divisor)
-            slicing = Argument("i32", layout.slice_k, VECTOR), Argument("i32", ceil(k / layout.slice_k))
+            slicing = (
+                Argument("i32", layout.slice_k, VECTOR_FLOATS),
+                Argument("i32", ceil(k / layout.slice_k)),
+            )
             products.append(Product(*sizes, *slicing, layout.space()))
-            pieces = [floats(name)] * 2
+            pieces = [float_buffer(name)] * 2
             if plan.scheme.pieces:
                 own = {each: f"{name} {each}" for each in layout.scratch()}
                 scratch |= {own[each]: size for each, size in layout.scratch().items()}
                 launch = split_launch(layout, [(source, SPLIT_BLOCKS[plan.backward])])
                 splits.append(replace(launch, buffers=tuple((own.get(x, x), y) for x, y in launch.buffers)))
-                pieces = [(own[PIECES], pointer_to(layout.piece_type)), (own[STATISTICS[0]], STATISTICS[1])]
-            operands.append((floats(name), *pieces, floats(f"{name} sums")))
+                pieces = [
+                    (own[PIECES_BUFFER], pointer_to(layout.piece_type)),
+                    (own[STATISTICS_BUFFER[0]], STATISTICS_BUFFER[1]),
+                ]
+            operands.append((float_buffer(name), *pieces, float_buffer(f"{name} sums")))
 
         buffers = (*self._buffers(), *operands[0], *operands[-1], STARTS, COUNTERS)
         ends = list(accumulate(plan.count_tiles(problem)[:: -1 if plan.backward else 1]))
@@ -97,7 +108,7 @@ class Job:
         fixed = (
             tuple(products),
             self._sizes(divisor),
-            integers(*ends),
+            int_arguments(*ends),
             Argument("i32", chains),
             Constant(plan),
         )
@@ -107,11 +118,13 @@ class Job:
     def _buffers(self) -> list[tuple[str, Argument]]:
         # Only a GRU's hidden share of the gates has a gradient of its own.
         same = {"hidden_grads": "input_grads"} if self.problem.gates != 3 else {}
-        return [floats(same.get(each, each)) for each in Buffers._fields]
+        return [float_buffer(same.get(each, each)) for each in Buffers._fields]
 
     def _sizes(self, divisor: int) -> Sizes:
         problem = self.problem
         widths = (Argument("i32", each, divisor) for each in (problem.units, problem.outputs))
         return Sizes(
-            *integers(problem.steps, problem.batch, problem.directions), *widths, *integers(*self.switches)
+            *int_arguments(problem.steps, problem.batch, problem.directions),
+            *widths,
+            *int_arguments(*self.switches),
         )

@@ -18,8 +18,8 @@ from torch import Tensor
 from dotwise.ops.base import Route
 from dotwise.ops.gemm.api import linear, matmul
 from dotwise.ops.recurrent.arguments import Arguments, Weights
-from dotwise.ops.recurrent.recurrence import Recurrence, joined
-from dotwise.ops.recurrent.reference import drop
+from dotwise.ops.recurrent.recurrence import Recurrence, concatenate
+from dotwise.ops.recurrent.reference import apply_dropout
 
 
 class Saved(NamedTuple):
@@ -49,11 +49,11 @@ def forward(route: Route, given: Arguments, masks: Sequence[Tensor], is_saving: 
     run, x = Recurrence(route, given, is_saving), given.as_rows(given.input)
     firsts, lasts, saved = _by_layer(given.states, run), [], []
     for number, layer in enumerate(given.weights()):
-        x = drop(x, masks[number - 1], given.dropout) if number and masks else x
+        x = apply_dropout(x, masks[number - 1], given.dropout) if number and masks else x
         lasts.append([each.clone(memory_format=torch.contiguous_format) for each in firsts[number]])
         x, *own = _run_layer(run, layer, x, lasts[-1], is_saving)
         saved += own
-    return [x, *map(joined, zip(*lasts, strict=True)), *saved]
+    return [x, *map(concatenate, zip(*lasts, strict=True)), *saved]
 
 
 def backward(
@@ -76,11 +76,17 @@ def backward(
         of_firsts.insert(0, of_states)
         of_weights[:0] = _weight_gradients(run, own, inner, flags)
         if number or needs.input:
-            grad = matmul(inner.input_share, joined([each.input for each in layer]), precision=run.precision)
-            grad = drop(grad, masks[number - 1], given.dropout) if number and masks else grad
+            grad = matmul(
+                inner.input_share, concatenate([each.input for each in layer]), precision=run.precision
+            )
+            grad = apply_dropout(grad, masks[number - 1], given.dropout) if number and masks else grad
     states = zip(zip(*of_firsts, strict=True), needs.states, strict=False)
     of_input = given.from_rows(grad) if needs.input else None
-    return [of_input, *(joined(parts) if is_wanted else None for parts, is_wanted in states), *of_weights]
+    return [
+        of_input,
+        *(concatenate(parts) if is_wanted else None for parts, is_wanted in states),
+        *of_weights,
+    ]
 
 
 def _by_layer(states: Sequence[Any], run: Recurrence) -> list[tuple]:
@@ -98,7 +104,9 @@ def _run_layer(
 ) -> list[Tensor]:
     """Advance the states in place, and return the output's rows and anything that is saved."""
     problem, (weight, _, bias, *_) = run.problem, zip(*layer, strict=True)
-    gates = linear(x, joined(weight), None if bias[0] is None else joined(bias), precision=run.precision)
+    gates = linear(
+        x, concatenate(weight), None if bias[0] is None else concatenate(bias), precision=run.precision
+    )
     kept = run.new_rows(problem.units if is_saving and problem.gates > 1 else 0)
     previous = run.new_rows(problem.outputs if is_saving else 0)
     own = Saved(x, gates, kept, previous, run.new_rows(problem.units if problem.projection else 0))

@@ -38,11 +38,11 @@ FMA_TILES, FMA_DEPTH = [Tile(16, 32), Tile(32, 64)], 32
 RESIDENT_UNITS = (32, 64, 128)
 """The sizes to which the kernel that holds a whole weight pads the hidden units."""
 RESIDENT_WARPS = 8
-"""So many warps of that kernel fill an SM's registers."""
+"""This many warps of that kernel fill an SM's registers."""
 SM_REGISTERS = 2**16
 SLICES, STAGES = (1, 2, 4, 8), 3
 """Into how many parts a product's K may be cut, and the stages of its loop."""
-WEIGHTS = ("weight", "projection")
+WEIGHT_BUFFERS = ("weight", "projection")
 """The names of the buffers that hold the weight of each product in a step."""
 COUNTER_PITCH = 32
 """The tickets, and the finished tiles of each chain, are each counted in a cache line of their own."""
@@ -122,7 +122,7 @@ class Plan:
 
     def sums(self, problem: Problem) -> dict[str, tuple[int, ...]]:
         """Return the name and the shape of each product's partial sums."""
-        products = zip(WEIGHTS, problem.products(self.backward), strict=False)
+        products = zip(WEIGHT_BUFFERS, problem.products(self.backward), strict=False)
         return {f"{x} sums": (self.slices, problem.directions, problem.batch, n) for x, (n, _) in products}
 
 

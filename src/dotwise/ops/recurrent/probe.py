@@ -4,7 +4,7 @@ A probe runs once on a card or a Triton that has not passed the GPU tests, and i
 float64. A job is a plan of kernels together with the problem that it runs on. `shares` are the input's terms
 in the gates' sums. A resident plan's kernel holds a whole weight.
 
-A `VECTOR` is the four float32 values of the widest load. `U` is float32's unit roundoff.
+`U` is float32's unit roundoff.
 """
 
 from functools import partial
@@ -15,12 +15,12 @@ from torch.nn import functional
 
 from dotwise.numerics.bounds import U, relative_bound
 from dotwise.numerics.judge import Judge
-from dotwise.ops.probing import draw
+from dotwise.ops.probing import draw_values
 from dotwise.ops.recurrent.arguments import Weights
 from dotwise.ops.recurrent.launches import Job, input_names
-from dotwise.ops.recurrent.reference import recur
+from dotwise.ops.recurrent.reference import run_direction
 from dotwise.runtime.selfcheck import Probe
-from dotwise.split.operand import VECTOR
+from dotwise.split.operand import VECTOR_FLOATS
 
 STEPS = 2
 CELL_ERROR = 16 * U
@@ -30,14 +30,14 @@ CELL_ERROR = 16 * U
 def make_probe(job: Job) -> Probe:
     """Build two steps with two tiles each way. No product or cell of theirs can magnify an error."""
     plan, generator = job.plan, torch.Generator().manual_seed(0)
-    units = max(plan.n, plan.k) + VECTOR + job.problem.vector
+    units = max(plan.n, plan.k) + VECTOR_FLOATS + job.problem.vector
     units = plan.n - 1 if plan.is_resident else units
-    batch, outputs, width = plan.m + 1, units - VECTOR * plan.projected, plan.gates * units
+    batch, outputs, width = plan.m + 1, units - VECTOR_FLOATS * plan.projected, plan.gates * units
     sizes: dict = {"steps": STEPS, "batch": batch, "rows": STEPS * batch, "units": units, "directions": 1}
     problem = job.problem._replace(**sizes, projection=outputs * plan.projected)
 
     def values(*shape: int, most: float = 1) -> Tensor:
-        return (draw(shape, generator).clamp(-2, 2) * (most / 2)).double()
+        return (draw_values(shape, generator).clamp(-2, 2) * (most / 2)).double()
 
     most = 1 / (width if plan.backward else units)
     weight, projection = values(width, outputs, most=most), values(outputs, units, most=1 / units)
@@ -45,7 +45,7 @@ def make_probe(job: Job) -> Probe:
     states = [values(batch, outputs), values(batch, units)][: 1 + (plan.gates == 4)]
     with torch.inference_mode(False), torch.enable_grad():
         shares, grad = values(STEPS, batch, width, most=0.25).requires_grad_(), values(STEPS * batch, outputs)
-        steps = list(recur(problem.cell, shares.unbind(), states, weights, functional.linear))
+        steps = list(run_direction(problem.cell, shares.unbind(), states, weights, functional.linear))
         exact = torch.cat([each.hidden for each in steps])
         exact = torch.autograd.grad(exact, shares, grad)[0].flatten(0, 1) if plan.backward else exact.detach()
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
+GATES_OF_CELL = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 """The number of gates of each cell, by the name of its operator in aten."""
 
 
@@ -23,7 +23,7 @@ class Problem(NamedTuple):
 
     @property
     def gates(self) -> int:
-        return GATES[self.cell]
+        return GATES_OF_CELL[self.cell]
 
     @property
     def outputs(self) -> int:

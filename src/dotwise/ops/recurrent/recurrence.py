@@ -20,7 +20,7 @@ from dotwise.ops.recurrent.plan import Plan
 from dotwise.ops.recurrent.problem import Problem
 
 
-def joined(parts: Sequence[Tensor]) -> Tensor:
+def concatenate(parts: Sequence[Tensor]) -> Tensor:
     """Do as `torch.cat`, with no copy of a single part."""
     return parts[0] if len(parts) == 1 else torch.cat(tuple(parts))
 
@@ -48,7 +48,7 @@ class Recurrence:
             self._starts = starts.to(given.input.device, non_blocking=True)
 
     def new_rows(self, width: int) -> Tensor:
-        """Return an empty buffer with so many values for each direction, sequence and step."""
+        """Return an empty buffer with the given number of values for each direction, sequence and step."""
         return self._like.new_empty(self.problem.rows, self.problem.directions * width)
 
     def sums(self, zeroed: bool) -> dict[str, Tensor]:
@@ -61,7 +61,7 @@ class Recurrence:
         _, weight, _, bias, projection = zip(*layer, strict=True)
         for name, parts in (("weight", weight), ("bias", bias), ("projection", projection)):
             if parts[0] is not None:
-                named = named | {name: joined(parts)}
+                named = named | {name: concatenate(parts)}
         # The programs of the kernel that holds the weight wait for no other, and read no counter.
         make = self._like.new_empty if self._plan.is_resident else self._like.new_zeros
         counters = make(self._plan.count_counters(self.problem), dtype=torch.int32)

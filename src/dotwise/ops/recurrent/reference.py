@@ -38,7 +38,7 @@ def draw_masks(given: Arguments, rows: int, width: int) -> list[Tensor]:
     ]
 
 
-def drop(x: Tensor, mask: Tensor, dropout: float) -> Tensor:
+def apply_dropout(x: Tensor, mask: Tensor, dropout: float) -> Tensor:
     """Apply dropout with this mask of the values that are kept."""
     return (x * mask).mul_(1 / (1 - dropout) if dropout < 1 else 0)
 
@@ -48,18 +48,18 @@ def run_layers(given: Arguments, masks: Sequence[Tensor], linear: Linear) -> tup
     x, batch, finals = given.as_rows(given.input), given.states[0].shape[1], list[Sequence[Tensor]]()
     sizes = [batch] * (len(x) // batch) if given.batch_sizes is None else given.batch_sizes.tolist()
     for number, layer in enumerate(given.weights()):
-        x, outputs = drop(x, masks[number - 1], given.dropout) if number and masks else x, []
+        x, outputs = apply_dropout(x, masks[number - 1], given.dropout) if number and masks else x, []
         for direction, weights in enumerate(layer):
             order, states = -1 if direction else 1, [each[len(finals)] for each in given.states]
             shares = linear(x, weights.input, weights.input_bias).split(sizes)
-            steps = list(recur(given.cell, shares[::order], states, weights, linear))
+            steps = list(run_direction(given.cell, shares[::order], states, weights, linear))
             outputs.append(torch.cat([each.hidden for each in steps[::order]]))
             finals.append(steps[-1].states)
         x = torch.cat(outputs, 1)
     return given.from_rows(x), *map(torch.stack, zip(*finals, strict=True))
 
 
-def recur(
+def run_direction(
     cell: str, shares: Sequence[Tensor], states: Sequence[Tensor], weights: Weights, linear: Linear
 ) -> Iterator[Step]:
     """Run one direction of a layer, given the input's share of the gates at each step."""

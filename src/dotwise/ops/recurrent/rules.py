@@ -47,30 +47,32 @@ class Rules(policy.Rules):
     def scheme_of(self, plan: Plan, scheme: Scheme) -> Scheme:
         return plan.scheme
 
-    def flaw(self, plan: Plan, named: bool) -> str | None:
+    def why_unusable(self, plan: Plan, named: bool) -> str | None:
         """Refuse a plan whose buffers, or whose count of tiles over all steps, 32 bits cannot index."""
         problem, gates = self.problem, self.problem.directions * self.problem.gates * self.problem.units
         tickets = problem.steps * plan.count_chains(problem) * sum(plan.count_tiles(problem))
         states = plan.slices * problem.batch * max(gates, problem.directions * problem.outputs)
         most = max(tickets, states, gates * problem.outputs, problem.steps * problem.batch)
-        return policy.TOO_LARGE if most > policy.INDICES else None
+        return policy.TOO_LARGE if most > policy.INDEX_LIMIT else None
 
     def time(self, plan: Plan, gpu: Gpu) -> Estimate:
         return cost.plan_time(self.problem, plan, gpu)
 
     def baseline_time(self, gpu: Gpu) -> float:
-        return self.plain_time(gpu) / baseline.USUALLY
+        return self.plain_time(gpu) / baseline.USUAL_SLOWDOWN
 
     def plain_time(self, gpu: Gpu) -> float:
         return self.mode_time(gpu, self.tf32)
 
     def mode_time(self, gpu: Gpu, tf32: bool) -> float:
         rate = baseline.float32_rate(tf32, gpu)
-        return baseline.USUALLY * baseline.torch_time(self.problem, self.is_backward, rate, gpu)
+        return baseline.USUAL_SLOWDOWN * baseline.torch_time(self.problem, self.is_backward, rate, gpu)
 
     def declined_time(self, gpu: Gpu) -> float:
         return (
-            baseline.FLOAT64 * self.mode_time(gpu, False) if self.falls_to_float64 else self.plain_time(gpu)
+            baseline.FLOAT64_SLOWDOWN * self.mode_time(gpu, False)
+            if self.falls_to_float64
+            else self.plain_time(gpu)
         )
 
     def tf32_library(self, declined: bool) -> str | None:

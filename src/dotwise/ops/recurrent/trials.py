@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from dotwise.ops.base import Route, Trial
-from dotwise.ops.recurrent.arguments import Arguments, describe
+from dotwise.ops.recurrent.arguments import Arguments, describe_problem
 from dotwise.ops.recurrent.call import Backward, Recurrent
 
 STEPS, BATCH, UNITS = 3, 20, 72
@@ -25,7 +25,7 @@ def _trial(device: torch.device, backward: bool) -> tuple[Recurrent, Route]:
     normal = partial(torch.randn, device=device)
     x, states, weights = normal(STEPS, BATCH, UNITS), normal(2, 1, BATCH, UNITS), normal(2, 4 * UNITS, UNITS)
     given = Arguments("lstm", x, None, states.unbind(), (weights / UNITS).unbind(), False, 1, 0, True, False)
-    problem = describe(given)
+    problem = describe_problem(given)
     assert problem is not None
     call = Recurrent(given, problem, True)
     if backward:

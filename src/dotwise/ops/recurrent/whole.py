@@ -3,8 +3,6 @@
 A forecast is the estimate of a call's route and time on a GPU, which need not be in this machine. A route's
 engine is "torch" for cuDNN, "triton" for our kernel, or "reference" for the steps in PyTorch operations.
 `past_the_drop_in` calls a function unseen by our hooks.
-
-`PLAIN` holds the tensor classes that change no operator.
 """
 
 from dataclasses import replace
@@ -16,37 +14,37 @@ from torch import Tensor
 from dotwise.numerics.schemes import is_finer_than_tf32
 from dotwise.ops.base import Offer, Route
 from dotwise.ops.recurrent import float64, reference
-from dotwise.ops.recurrent.arguments import Arguments, describe, parse, uncovered
+from dotwise.ops.recurrent.arguments import Arguments, describe_problem, parse, why_uncovered
 from dotwise.ops.recurrent.call import Backward, Recurrent
 from dotwise.ops.recurrent.route import backward_route
 from dotwise.ops.recurrent.rules import MIN_FLOPS
 from dotwise.runtime.bypass import past_the_drop_in
 from dotwise.runtime.compat import dispatcher, storage, tracers
-from dotwise.runtime.signature import PLAIN
+from dotwise.runtime.signature import PLAIN_TENSOR_TYPES
 
 
 def take(name: str, offer: Offer, *arguments: Any) -> Any:
     """Run aten's operator of that name.
 
     The `offer` comes from the drop-in. It has the precision, any reason why the call must stay PyTorch's, and
-    `theirs` to run PyTorch's own steps.
+    `run_pytorch` to run PyTorch's own steps.
     """
-    if isinstance(arguments[0], tracers.TRACED):
+    if isinstance(arguments[0], tracers.TRACING_SUBCLASSES):
         # The eager steps read addresses. A compiler's own are products, which the drop-in takes.
         return dispatcher.overload(name).decompose(*arguments)
     given = parse(name.partition(".")[0], *arguments)
-    if uncovered(given) or torch.is_autocast_enabled(given.input.device.type):
-        return offer.theirs()
+    if why_uncovered(given) or torch.is_autocast_enabled(given.input.device.type):
+        return offer.run_pytorch()
     if not offer.reason and (call := as_call(given)) and (results := _route_and_run(call, offer)):
         return results
     if is_finer_than_tf32(offer.precision) and float64.would_use_tf32(given.input, offer.precision):
         return float64.run(given)
-    return offer.theirs()
+    return offer.run_pytorch()
 
 
 def is_small(x: Tensor, *rest: Any) -> bool:
     """Return whether no level takes this eager call for its speed."""
-    if type(x) not in PLAIN:
+    if type(x) not in PLAIN_TENSOR_TYPES:
         return False
     parameters = rest[2] if isinstance(rest[2], list | tuple) else rest[1]
     rows = x.numel() // max(x.shape[-1], 1) if x.ndim else 0
@@ -62,7 +60,7 @@ def on_a_gpu(name: str, *arguments: Any) -> tuple[Recurrent, Recurrent] | None:
 
 def as_call(given: Arguments) -> Recurrent | None:
     """Return the forward pass of these arguments, or None if they are wrong or empty."""
-    problem = describe(given)
+    problem = describe_problem(given)
     is_saving = torch.is_grad_enabled() and any(x.requires_grad for x in given.tensors)
     return problem and Recurrent(given, problem, is_saving)
 
@@ -86,7 +84,9 @@ def _route_and_run(call: Recurrent, offer: Offer) -> tuple[Tensor, ...] | None:
 
 def _is_in_memory(given: Arguments) -> bool:
     """Return whether the kernel can read the tensors, with nothing that must see each operator."""
-    if tracers.is_watched() or not all(type(x) in PLAIN and storage.has_memory(x) for x in given.tensors):
+    if tracers.is_watched() or not all(
+        type(x) in PLAIN_TENSOR_TYPES and storage.has_memory(x) for x in given.tensors
+    ):
         return False
     # A graph would copy a packed sequence's sizes from memory that has long been freed.
     return not (
@@ -121,7 +121,7 @@ class _Layers(torch.autograd.Function):
         count, end = len(wanted), len(wanted) + len(ctx.call.masks)
         given, backward = ctx.call.given.with_tensors(saved[:count]), Backward(saved[end:], grads, wanted)
         call = replace(ctx.call, given=given, masks=saved[count:end], backward=backward)
-        are_plain = all(x is None or (type(x) in PLAIN and storage.has_memory(x)) for x in grads)
+        are_plain = all(x is None or (type(x) in PLAIN_TENSOR_TYPES and storage.has_memory(x)) for x in grads)
         if are_plain and not (torch.is_grad_enabled() or tracers.is_watched()):
             found = ctx.run(call, backward_route(ctx.route), given.input)
         if found is None:

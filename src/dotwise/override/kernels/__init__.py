@@ -19,11 +19,11 @@ from dotwise.numerics.schemes import is_float32
 from dotwise.runtime import fallback
 from dotwise.runtime.choices import Choice
 from dotwise.runtime.imports import after_import
-from dotwise.runtime.level import KERNELS, named_precision
+from dotwise.runtime.level import KERNELS_OP, named_precision
 
-MARK = "DOTWISE_HIGHEST"
+ALWAYS_RAISE_MARK = "DOTWISE_HIGHEST"
 """A kernel whose source holds this word is always raised. Graphs that have a precision in them set it."""
-FLEX = "FLOAT32_PRECISION"
+FLEX_ATTENTION_MARK = "FLOAT32_PRECISION"
 """A word in the source of FlexAttention's kernels, which count as attention too."""
 
 _is_installed = False
@@ -31,7 +31,7 @@ _is_installed = False
 
 def prepare(asked: Iterable[Choice]) -> None:
     """Install the hooks for good, once Triton is imported, if one of these choices needs them."""
-    if any(is_float32(x.precision) and (x.covers(KERNELS) or x.covers("attention")) for x in asked):
+    if any(is_float32(x.precision) and (x.covers(KERNELS_OP) or x.covers("attention")) for x in asked):
         install()
 
 
@@ -42,9 +42,9 @@ def install() -> None:
 
 def is_asked(source: str = "") -> bool:
     """Return whether a launch of the kernel with that source must have float32's accuracy now."""
-    if MARK in source or is_float32(named_precision()):
+    if ALWAYS_RAISE_MARK in source or is_float32(named_precision()):
         return True
-    return FLEX in source and is_float32(named_precision("attention"))
+    return FLEX_ATTENTION_MARK in source and is_float32(named_precision("attention"))
 
 
 def remember_block() -> None:

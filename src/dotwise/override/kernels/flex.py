@@ -3,9 +3,9 @@
 A graph that asks for this holds a mark among its kernel options. So each state of the drop-in has its own
 graph, and the backward pass follows the forward pass.
 
-`FLEX` is Inductor's kernel option for the precision of its dots. A `Choice` is the drop-in's precision, with
-the operators that it covers. `regions` knows the modules to which `assign` has given a precision. A target
-has `warpgroups` if it can run the warp-specialised kernels.
+`FLEX_ATTENTION_MARK` is Inductor's kernel option for the precision of its dots. A `Choice` is the drop-in's
+precision, with the operators that it covers. `regions` knows the modules to which `assign` has given a
+precision. A target has `warpgroups` if it can run the warp-specialised kernels.
 """
 
 from functools import cache
@@ -15,7 +15,7 @@ import torch
 
 from dotwise.hardware import Target, devices
 from dotwise.numerics.schemes import is_float32
-from dotwise.override.kernels import FLEX, MARK
+from dotwise.override.kernels import ALWAYS_RAISE_MARK, FLEX_ATTENTION_MARK
 from dotwise.runtime import regions
 from dotwise.runtime.choices import Choice
 from dotwise.runtime.compat import dynamo, flex
@@ -24,7 +24,7 @@ from dotwise.runtime.settings import torch_setting
 
 
 class Tile(NamedTuple):
-    """A program holds so many tokens, and streams blocks of others past them."""
+    """A program holds a tile of tokens, and streams blocks of others past them."""
 
     held: int
     streamed: int
@@ -72,11 +72,11 @@ def install() -> None:
 
 def marked(options: Options, is_float32_asked: bool) -> Options:
     """Return the kernel options with the mark, unless they or PyTorch's flag may choose the dots."""
-    if FLEX in options:
-        is_wanted = options[FLEX] != "'ieee'" and is_float32_asked
+    if FLEX_ATTENTION_MARK in options:
+        is_wanted = options[FLEX_ATTENTION_MARK] != "'ieee'" and is_float32_asked
     else:
         is_wanted = not _allows_tf32() or is_float32_asked
-    return {**options, MARK: True} if is_wanted else options
+    return {**options, ALWAYS_RAISE_MARK: True} if is_wanted else options
 
 
 def tiles_for(kind: Pass, head: int, target: Target) -> tuple[Tile, ...]:
@@ -111,7 +111,7 @@ def _allows_tf32() -> bool:
 
 def _tune(kind: Pass, layout: Any, options: Options) -> Options | None:
     """Return a marked kernel's options with our tile and the level, or None to leave it as it is."""
-    if MARK not in options or layout.dtype is not torch.float32:
+    if ALWAYS_RAISE_MARK not in options or layout.dtype is not torch.float32:
         return None
     if (target := devices.locate(layout.device).target()) is None:
         return None
@@ -121,8 +121,8 @@ def _tune(kind: Pass, layout: Any, options: Options) -> Options | None:
     held, streamed = _SIZES[kind]
     sizes = {f"BLOCK_{x}": tile.held for x in held} | {f"BLOCK_{x}": tile.streamed for x in streamed}
     # With one stage, the tensors that a `score_mod` reads take no shared memory. It is the fastest too.
-    launch = {"num_warps": tile.warps, "num_stages": 1, "USE_TMA": False, FLEX: _LEVEL}
-    return {name: x for name, x in options.items() if name != MARK} | sizes | launch
+    launch = {"num_warps": tile.warps, "num_stages": 1, "USE_TMA": False, FLEX_ATTENTION_MARK: _LEVEL}
+    return {name: x for name, x in options.items() if name != ALWAYS_RAISE_MARK} | sizes | launch
 
 
 def _fits(kind: Pass, tile: Tile, options: Options) -> bool:
@@ -135,4 +135,8 @@ def _fits(kind: Pass, tile: Tile, options: Options) -> bool:
 
 def _rewrite(source: str, options: Options) -> str:
     """Put `tl_dot` in place of each dot of a kernel that `_tune` has given the level."""
-    return source.replace("tl.dot(", "dot_at_level(") + _DOT if options.get(FLEX) == _LEVEL else source
+    return (
+        source.replace("tl.dot(", "dot_at_level(") + _DOT
+        if options.get(FLEX_ATTENTION_MARK) == _LEVEL
+        else source
+    )

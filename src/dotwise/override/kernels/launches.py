@@ -2,8 +2,9 @@
 
 A twin is compiled from the same source, with its TF32 dots raised to float32's accuracy.
 
-A kernel is coarse if it has such a dot. `is_asked` tells whether float32's accuracy is asked for now. `MARK`
-in a kernel's source asks for it always, and `FLEX` tells FlexAttention's kernels.
+A kernel is coarse if it has such a dot. `is_asked` tells whether float32's accuracy is asked for now.
+`ALWAYS_RAISE_MARK` in a kernel's source asks for it always, and `FLEX_ATTENTION_MARK` tells FlexAttention's
+kernels.
 """
 
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from typing import Any
 from triton.compiler import CompiledKernel
 from triton.runtime.autotuner import Autotuner
 
-from dotwise.override.kernels import FLEX, MARK, is_asked
+from dotwise.override.kernels import ALWAYS_RAISE_MARK, FLEX_ATTENTION_MARK, is_asked
 from dotwise.override.kernels.twins import compile_twin, may_be_coarse
 from dotwise.runtime.compat.inductor_launches import launch_through_triton
 from dotwise.runtime.imports import after_import
@@ -36,7 +37,7 @@ class _Launcher:
     def __init__(self, kernel: Any, launch: Any) -> None:
         self._kernel, self._launch, self._twin = kernel, launch, None
         source = kernel.src.fn.src if hasattr(kernel.src, "fn") else ""
-        self._words = " ".join(word for word in (MARK, FLEX) if word in source)
+        self._words = " ".join(word for word in (ALWAYS_RAISE_MARK, FLEX_ATTENTION_MARK) if word in source)
 
     def __call__(self, x: int, y: int, z: int, stream: int, function: int, packed: Any, *rest: Any) -> Any:
         kernel, launch = self._kernel, self._launch
@@ -69,7 +70,7 @@ class _RaisedKey(tuple):
     """An autotuner's key, which names another file in the cache on disk."""
 
     def __str__(self) -> str:
-        return f"{tuple(self)} {MARK}"
+        return f"{tuple(self)} {ALWAYS_RAISE_MARK}"
 
 
 def _keep_tunings_apart() -> None:

@@ -1,7 +1,7 @@
 """Which kernel PyTorch picks for a convolution, the layout of its results, and TF32 for a single call.
 
 Where PyTorch lacks a private name, its `Feature` warns of the loss, and the given stand-in is used.
-`SHORTCUTS` is the feature of the private names that only stand in for a slower public function.
+`PRIVATE_FAST_PATHS` is the feature of the private names that only stand in for a slower public function.
 """
 
 from typing import Any
@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dotwise.runtime.compat.feature import SHORTCUTS, Feature, do_nothing
+from dotwise.runtime.compat.feature import PRIVATE_FAST_PATHS, Feature, do_nothing
 
 _CHOOSING = Feature("convolutions are left to PyTorch, at the precision of its own flags")
 _SWITCHING = Feature("a convolution that cuDNN would run in TF32 runs in float64")
 
-is_enabled = SHORTCUTS.bind("torch._C._get_cudnn_enabled", lambda: torch.backends.cudnn.enabled)
+is_enabled = PRIVATE_FAST_PATHS.bind("torch._C._get_cudnn_enabled", lambda: torch.backends.cudnn.enabled)
 
 
 @_CHOOSING.or_else(do_nothing)

@@ -1,7 +1,7 @@
 """Which kernels an operator has, and how to call, add and remove one.
 
 Where PyTorch lacks a private name, its `Feature` warns of the loss, and the given stand-in is used.
-`SHORTCUTS` is the feature of the private names that only stand in for a slower public function.
+`PRIVATE_FAST_PATHS` is the feature of the private names that only stand in for a slower public function.
 """
 
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from dotwise.runtime.compat.feature import SHORTCUTS, Feature, do_nothing
+from dotwise.runtime.compat.feature import PRIVATE_FAST_PATHS, Feature, do_nothing
 
 _REMOVAL = Feature("the drop-in's hooks stay installed while it is off")
 _SHARING = Feature("another library needs allow_override=True to replace a kernel that the drop-in has")
@@ -26,7 +26,9 @@ def _public_has_kernel(name: str, key: str) -> bool:
     return True
 
 
-_has_kernel = SHORTCUTS.bind("torch._C._dispatch_has_computed_kernel_for_dispatch_key", _public_has_kernel)
+_has_kernel = PRIVATE_FAST_PATHS.bind(
+    "torch._C._dispatch_has_computed_kernel_for_dispatch_key", _public_has_kernel
+)
 
 
 def has_kernel(namespace: str, name: str, key: str) -> bool:
@@ -55,7 +57,7 @@ def is_composite(operator: Any) -> bool:
     )
 
 
-@SHORTCUTS.or_else(lambda operator: operator.decompose)
+@PRIVATE_FAST_PATHS.or_else(lambda operator: operator.decompose)
 def steps_of(operator: Any) -> Callable[..., Any]:
     """Return the composite kernel that an eager call takes. `decompose` prefers a compiler's own."""
     return partial(operator._op_dk, torch.DispatchKey.CompositeImplicitAutograd)

@@ -64,7 +64,7 @@ class Feature:
         return not self._missing
 
 
-SHORTCUTS = Feature("each call takes a few microseconds longer")
+PRIVATE_FAST_PATHS = Feature("each call takes a few microseconds longer")
 """Private names that only stand in for a public function, which would take longer than a small product
 does."""
 

@@ -1,7 +1,7 @@
 """PyTorch's switches for precision, autocast and `__torch_function__`.
 
 Where PyTorch lacks a private name, its `Feature` warns of the loss, and the given stand-in is used.
-`SHORTCUTS` is the feature of the private names that only stand in for a slower public function.
+`PRIVATE_FAST_PATHS` is the feature of the private names that only stand in for a slower public function.
 """
 
 import ctypes
@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from dotwise.runtime.compat.feature import SHORTCUTS, Feature
+from dotwise.runtime.compat.feature import PRIVATE_FAST_PATHS, Feature
 
 _UNSEEN = Feature("a program's __torch_function__ also sees the calls that dotwise makes")
 
@@ -27,7 +27,7 @@ def _public_without_autocast() -> Iterator[None]:
         yield
 
 
-fp32_precision: Callable[[str, str], str] = SHORTCUTS.bind(
+fp32_precision: Callable[[str, str], str] = PRIVATE_FAST_PATHS.bind(
     "torch._C._get_fp32_precision_getter", _public_precision
 )
 """Reads `torch.backends.<backend>.<operation>.fp32_precision`."""
@@ -42,10 +42,10 @@ def was_set_to_medium() -> bool:
         return False
 
 
-any_autocast = SHORTCUTS.bind(
+any_autocast = PRIVATE_FAST_PATHS.bind(
     "torch._C._is_any_autocast_enabled", lambda: any(map(torch.is_autocast_enabled, ("cuda", "cpu", "xpu")))
 )
-without_autocast = SHORTCUTS.bind("torch._C._DisableAutocast", _public_without_autocast)
+without_autocast = PRIVATE_FAST_PATHS.bind("torch._C._DisableAutocast", _public_without_autocast)
 without_torch_function = _UNSEEN.bind("torch._C.DisableTorchFunction", lambda: nullcontext())
 
 # The state of `at::NoTF32Guard` has no binding for Python. Newer releases have renamed its getter.

@@ -1,7 +1,7 @@
 """The hooks, tensors and wrappers of a `torch.nn.Module`.
 
 Where PyTorch lacks a private name, its `Feature` warns of the loss, and the given stand-in is used.
-`SHORTCUTS` is the feature of the private names that only stand in for a slower public function.
+`PRIVATE_FAST_PATHS` is the feature of the private names that only stand in for a slower public function.
 """
 
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from dotwise.runtime.compat.feature import SHORTCUTS, Feature
+from dotwise.runtime.compat.feature import PRIVATE_FAST_PATHS, Feature
 
 _SHARING = Feature("like blocks with an assigned precision are compiled once each")
 _NESTING = Feature("a later assign() does not see the modules that an earlier one has named")
@@ -83,7 +83,7 @@ def _public_has_weights_of(module: nn.Module, dtypes: tuple[torch.dtype, ...], r
     return any(x.dtype in dtypes for x in (*module.parameters(recurse), *module.buffers(recurse)))
 
 
-@SHORTCUTS.or_else(_public_has_weights_of)
+@PRIVATE_FAST_PATHS.or_else(_public_has_weights_of)
 def _quickly_has_weights_of(module: nn.Module, dtypes: tuple[torch.dtype, ...], recurse: bool) -> bool:
     """Return whether a module has a parameter or a buffer in one of these dtypes."""
     # This runs in every step of a float32 model too, and `parameters()` would take ten times as long.

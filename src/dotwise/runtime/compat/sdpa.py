@@ -1,7 +1,7 @@
 """Which kernel PyTorch picks for `scaled_dot_product_attention`, and its fused backward pass.
 
 Where PyTorch lacks a private name, its `Feature` warns of the loss, and the given stand-in is used.
-`SHORTCUTS` is the feature of the private names that only stand in for a slower public function.
+`PRIVATE_FAST_PATHS` is the feature of the private names that only stand in for a slower public function.
 """
 
 from typing import Any
@@ -10,14 +10,16 @@ import torch
 from torch import Tensor
 from torch.backends import cuda
 
-from dotwise.runtime.compat.feature import SHORTCUTS, Feature, do_nothing
+from dotwise.runtime.compat.feature import PRIVATE_FAST_PATHS, Feature, do_nothing
 
 _CHOOSING = Feature("it has to guess which of PyTorch's kernels for attention it replaces")
 _HANDING_BACK = Feature("a backward pass of attention that is short of memory takes unfused steps")
 
-_allows_math = SHORTCUTS.bind("torch._C._get_math_sdp_enabled", cuda.math_sdp_enabled)
-_allows_flash = SHORTCUTS.bind("torch._C._get_flash_sdp_enabled", cuda.flash_sdp_enabled)
-_allows_efficient = SHORTCUTS.bind("torch._C._get_mem_efficient_sdp_enabled", cuda.mem_efficient_sdp_enabled)
+_allows_math = PRIVATE_FAST_PATHS.bind("torch._C._get_math_sdp_enabled", cuda.math_sdp_enabled)
+_allows_flash = PRIVATE_FAST_PATHS.bind("torch._C._get_flash_sdp_enabled", cuda.flash_sdp_enabled)
+_allows_efficient = PRIVATE_FAST_PATHS.bind(
+    "torch._C._get_mem_efficient_sdp_enabled", cuda.mem_efficient_sdp_enabled
+)
 
 
 def allowed_kernels() -> tuple[bool, bool, bool]:

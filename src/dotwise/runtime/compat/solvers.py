@@ -12,7 +12,7 @@ from dotwise.runtime.compat.feature import Feature
 
 _WORDING = Feature("a factorisation that fails raises an error with other words than PyTorch's")
 
-LIBRARY = Path(torch.__file__).with_name("lib") / "libtorch_cuda_linalg.so"
+TORCH_LINALG_LIBRARY = Path(torch.__file__).with_name("lib") / "libtorch_cuda_linalg.so"
 """The library that links PyTorch's own cuSOLVER. Only builds for CUDA on Linux have it."""
 
 

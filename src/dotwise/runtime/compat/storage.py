@@ -1,7 +1,7 @@
 """What lies behind a tensor: memory of its own, another tensor's, or none.
 
 Where PyTorch lacks a private name, its `Feature` warns of the loss, and the given stand-in is used.
-`SHORTCUTS` is the feature of the private names that only stand in for a slower public function.
+`PRIVATE_FAST_PATHS` is the feature of the private names that only stand in for a slower public function.
 """
 
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from dotwise.runtime.compat.feature import SHORTCUTS, Feature
+from dotwise.runtime.compat.feature import PRIVATE_FAST_PATHS, Feature
 
 _VIEWS = Feature("autograd refuses some in-place changes to the product of a matrix and a vector")
 
@@ -23,12 +23,14 @@ def _public_has_storage(x: Tensor) -> bool:
     return True
 
 
-_has_storage = SHORTCUTS.bind("torch._C._has_storage", _public_has_storage)
+_has_storage = PRIVATE_FAST_PATHS.bind("torch._C._has_storage", _public_has_storage)
 
-is_batched = SHORTCUTS.bind("torch._C._functorch.is_legacy_batchedtensor", lambda x: not _has_storage(x))
+is_batched = PRIVATE_FAST_PATHS.bind(
+    "torch._C._functorch.is_legacy_batchedtensor", lambda x: not _has_storage(x)
+)
 """Tells whether a tensor is one of the gradients of `is_grads_batched`."""
 
-is_view = SHORTCUTS.bind("torch.Tensor._is_view", lambda x: True)
+is_view = PRIVATE_FAST_PATHS.bind("torch.Tensor._is_view", lambda x: True)
 
 reshaped = _VIEWS.bind("torch.ops.aten._unsafe_view", lambda x, shape: x.view(shape))
 """A function that reshapes a new result. Autograd forbids some in-place changes to an ordinary view."""

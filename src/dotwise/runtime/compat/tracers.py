@@ -1,7 +1,7 @@
 """Tell whether a dispatch mode, a transform or a tracer is at work, and must see each operator.
 
 Where PyTorch lacks a private name, its `Feature` warns of the loss, and the given stand-in is used.
-`SHORTCUTS` is the feature of the private names that only stand in for a slower public function.
+`PRIVATE_FAST_PATHS` is the feature of the private names that only stand in for a slower public function.
 """
 
 import sys
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from dotwise.runtime.compat.feature import SHORTCUTS, Feature, do_nothing
+from dotwise.runtime.compat.feature import PRIVATE_FAST_PATHS, Feature, do_nothing
 
 _WATCHING = Feature("every call takes the slower way that tracers and transforms need")
 _RECORDING = Feature("a precision that is set inside a compiled function does not reach its graph")
@@ -35,7 +35,7 @@ class _NoMode:
 DispatchMode: Any = _RECORDING.bind("torch.utils._python_dispatch.TorchDispatchMode", _NoMode)
 HigherOrderOperator: Any = _RECORDING.bind("torch._ops.HigherOrderOperator", _NoMode)
 
-TRACED: tuple[type, ...] = (
+TRACING_SUBCLASSES: tuple[type, ...] = (
     _TRACED.bind("torch._subclasses.fake_tensor.FakeTensor", _NoMode),
     _TRACED.bind("torch._subclasses.functional_tensor.FunctionalTensor", _NoMode),
 )
@@ -43,7 +43,7 @@ TRACED: tuple[type, ...] = (
 
 count_dispatch_modes = _WATCHING.bind("torch._C._len_torch_dispatch_stack", lambda: 1)
 transforms_are_active = _WATCHING.bind("torch._C._are_functorch_transforms_active", lambda: True)
-jit_is_tracing = SHORTCUTS.bind("torch._C._is_tracing", lambda: torch.jit.is_tracing())
+jit_is_tracing = PRIVATE_FAST_PATHS.bind("torch._C._is_tracing", lambda: torch.jit.is_tracing())
 
 _mode_of = _RECORDING.bind("torch._C._get_dispatch_mode", do_nothing)
 _PROXY = _RECORDING.bind("torch._C._TorchDispatchModeKey.PROXY", None)
@@ -105,7 +105,7 @@ def dispatch_modes() -> list[Any]:
 
 def wraps_tensors(kind: type[Tensor]) -> bool:
     """Return whether that subclass carries out operators itself, as DTensor does, and is not traced."""
-    return kind not in TRACED and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return kind not in TRACING_SUBCLASSES and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def can_flatten(x: Tensor) -> bool:

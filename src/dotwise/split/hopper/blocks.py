@@ -6,10 +6,10 @@ number of stages that have passed through it. `ACROSS` is set if neighbours in m
 rows.
 
 A row is scaled by 2^shift. The shift follows its largest value so far, so earlier sums are rescaled when that
-grows. A value's `rank` is an integer that orders magnitudes, with zero last, and a value is faint if it is so
+grows. A value's rank is an integer that orders magnitudes, with zero last, and a value is faint if it is so
 small that its pieces lose bits.
 
-Each row leaves `FIELDS` statistics for the guard. Its `term` is the place of its only nonzero value, or is
+Each row leaves four statistics for the guard. Its `term` is the place of its only nonzero value, or is
 negative if there is no such place. An unusual row raises a flag by storing the call's `epoch`, a number that
 differs from one call to the next.
 """
@@ -31,11 +31,11 @@ from dotwise.split.hopper.rings import (
     wait_until_empty,
     wait_until_full,
 )
-from dotwise.split.running import RunningStatistics, close_running, cut_below, rank
-from dotwise.split.statistics import FIELDS, RowStatistics, any_unusual, put_statistics, raise_flag
+from dotwise.split.running import RunningStatistics, close_running, cut_below, magnitude_rank
+from dotwise.split.statistics import STATISTICS_FIELDS, RowStatistics, any_unusual, put_statistics, raise_flag
 
 # This is the number of rows in a block.
-ROWS = gl.constexpr(64)
+BLOCK_ROWS = gl.constexpr(64)
 # Older versions of Triton keep that method private.
 REINTERPRET = gl.constexpr("_" * (not hasattr(gl.shared_memory_descriptor, "reinterpret")) + "reinterpret")
 
@@ -47,7 +47,7 @@ def sums_layout(columns: int) -> Any:
 
 
 # A block has this layout in registers when it is the left operand of a product.
-OPERAND = gl.constexpr(gl.DotOperandLayout(0, sums_layout(2 * ROWS.value), 2))
+OPERAND = gl.constexpr(gl.DotOperandLayout(0, sums_layout(2 * BLOCK_ROWS.value), 2))
 
 
 class BlockStatistics(NamedTuple):
@@ -65,7 +65,7 @@ def read_layout(depth: int) -> Any:
     conflicts."""
     registers = [[0, 1], [1, 0], *([0, k] for k in (8, 16, 32) if k < depth)]
     lanes = [[0, 2], [0, 4], [2, 0], [4, 0], [8, 0]]
-    return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [ROWS.value, depth])
+    return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [BLOCK_ROWS.value, depth])
 
 
 @gluon.jit
@@ -108,16 +108,20 @@ def fetch_blocks(
     matrix = gl.minimum(matrix, source.shape[0] - 1)
     for group in gl.static_range(2):
         if ACROSS:
-            start_loading(source, [matrix, k, row + group * ROWS], full, ring.blocks.index(2 * stage + group))
+            start_loading(
+                source, [matrix, k, row + group * BLOCK_ROWS], full, ring.blocks.index(2 * stage + group)
+            )
         else:
-            start_loading(source, [matrix, row + group * ROWS, k], full, ring.blocks.index(2 * stage + group))
+            start_loading(
+                source, [matrix, row + group * BLOCK_ROWS, k], full, ring.blocks.index(2 * stage + group)
+            )
 
 
 @gluon.jit
 def start_statistics() -> BlockStatistics:
     """Return the statistics of rows of which nothing has been read yet."""
-    zeros = gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, OPERAND))
-    return BlockStatistics(RunningStatistics(zeros, rank(zeros), zeros), zeros.to(gl.int32))
+    zeros = gl.zeros([BLOCK_ROWS], gl.float32, gl.SliceLayout(1, OPERAND))
+    return BlockStatistics(RunningStatistics(zeros, magnitude_rank(zeros), zeros), zeros.to(gl.int32))
 
 
 @gluon.jit
@@ -151,7 +155,7 @@ def split_block(
 
     least, total, last = before.running.least, before.running.total, before.last
     if recording:
-        least = gl.minimum(least, gl.min(rank(x), 1))
+        least = gl.minimum(least, gl.min(magnitude_rank(x), 1))
         total += gl.sum(gl.abs(x), 1)
         last = gl.where(largest > 0, k, last)
     amax = gl.maximum(before.running.amax, largest)
@@ -163,9 +167,9 @@ def split_block(
 def store_piece_in_smem(ring: Ring, count: gl.tensor, piece: gl.tensor, GROUP: gl.constexpr) -> gl.base_value:
     """Store a piece in the shared memory of the block that it was cut from, which must not have been
     released."""
-    LAYOUT: gl.constexpr = gl.NVMMASharedLayout.get_default_for([ROWS, piece.shape[1]], gl.float16)
+    LAYOUT: gl.constexpr = gl.NVMMASharedLayout.get_default_for([BLOCK_ROWS, piece.shape[1]], gl.float16)
     HALVES: gl.constexpr = 2 if ring.blocks.dtype == gl.float32 else 1
-    SHAPE: gl.constexpr = [HALVES * ring.blocks.shape[0], ROWS, piece.shape[1]]
+    SHAPE: gl.constexpr = [HALVES * ring.blocks.shape[0], BLOCK_ROWS, piece.shape[1]]
     halves = getattr(ring.blocks, REINTERPRET)(gl.float16, SHAPE, LAYOUT)
     place = halves.index(HALVES * (2 * find_stage(ring, count)[0] + GROUP))
     # Each warp overwrites what others have read, and the tensor cores read what all have written.
@@ -202,15 +206,18 @@ def record_rows(
 ) -> None:
     """Store the rows' statistics, and raise their flag if any is unusual."""
     statistics, flags, epoch = records
-    shuffled = gl.arange(0, ROWS, gl.SliceLayout(1, OPERAND))
+    shuffled = gl.arange(0, BLOCK_ROWS, gl.SliceLayout(1, OPERAND))
     rows = shuffled // 16 * 16 + shuffled % 8 * 2 + shuffled // 8 % 2
     taken = close_running(seen.running, panel.depth, SCHEME)
     term = taken.term
     if any_unusual(taken):
-        raise_flag(flags, epoch, offset, ROWS)
+        raise_flag(flags, epoch, offset, BLOCK_ROWS)
         ks = seen.last[:, None] + gl.arange(0, DEPTH, gl.SliceLayout(0, OPERAND))[None, :]
         found = gl.max(gl.where(load_at(panel, rows[:, None], ks) != 0, ks, 0), 1)
         term = gl.where(term >= 0, found, term)
     put_statistics(
-        statistics + offset * FIELDS, panel, rows, RowStatistics(taken.shift, taken.faint, term, taken.weight)
+        statistics + offset * STATISTICS_FIELDS,
+        panel,
+        rows,
+        RowStatistics(taken.shift, taken.faint, term, taken.weight),
     )

@@ -76,6 +76,6 @@ def consume_stage(
 
 
 @gluon.jit
-def pin(x: gl.tensor) -> gl.tensor:
+def compiler_barrier(x: gl.tensor) -> gl.tensor:
     """Return x through a compiler barrier, so that it is computed before this point and used after it."""
     return gl.inline_asm_elementwise("", "=f,0", [x], gl.float32, is_pure=False, pack=1)

@@ -9,7 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-REGISTERS = 168
+THREAD_REGISTERS = 168
 """Each thread's registers in a kernel of three warpgroups. The producer passes most of its share on."""
 
 # Triton has renamed both of these between the versions that are supported.
@@ -48,7 +48,7 @@ def open_ring(
 
 @gluon.jit
 def find_stage(ring: Ring, count: gl.tensor) -> gl.tuple:
-    """Return the stage after so many turns, and the phase of its barriers."""
+    """Return the stage after the given number of turns, and the phase of its barriers."""
     STAGES: gl.constexpr = ring.full.shape[0]
     count = count.to(gl.uint32)
     return (count % STAGES).to(gl.int32), (count // STAGES & 1).to(gl.int32)

@@ -13,14 +13,14 @@ from triton.experimental.gluon import language as gl
 from dotwise.split.output import Output, OutputTile, store_at
 from dotwise.split.statistics import load_shifts
 
-# So many columns pass through shared memory at a time. The rings leave no room for more.
-PART = gl.constexpr(64)
+# This many columns pass through shared memory at a time. The rings leave no room for more.
+STORE_COLUMNS = gl.constexpr(64)
 
 
 def stored_layout(warps: int, vector: int, transposed: bool) -> Any:
     """Return a layout in which a warp stores along a row, and so fills whole sectors even of unaligned
     rows."""
-    step, lanes = -1 if transposed else 1, min(32, PART.value // vector)
+    step, lanes = -1 if transposed else 1, min(32, STORE_COLUMNS.value // vector)
     return gl.BlockedLayout(
         *(pair[::step] for pair in ([1, vector], [32 // lanes, lanes], [warps, 1], [1, 0]))
     )
@@ -53,11 +53,11 @@ def halves(x: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def in_parts(x: gl.tensor) -> gl.tuple:
-    """Cut a tile into parts of at most `PART` columns."""
+    """Cut a tile into parts of at most `STORE_COLUMNS` columns."""
     parts = (x,)
-    if x.shape[1] > PART:
+    if x.shape[1] > STORE_COLUMNS:
         parts = halves(x)
-    if x.shape[1] > 2 * PART:
+    if x.shape[1] > 2 * STORE_COLUMNS:
         parts = halves(parts[0]) + halves(parts[1])
     return parts
 
@@ -67,4 +67,4 @@ def store_in_parts(out_tile: OutputTile, out: Output, products: gl.tensor, STORE
     """Store a tile a part at a time, in the layout `STORED`."""
     parts = in_parts(products)
     for part in gl.static_range(len(parts)):
-        store_part(out_tile, out, parts[part], part * PART, STORED)
+        store_part(out_tile, out, parts[part], part * STORE_COLUMNS, STORED)

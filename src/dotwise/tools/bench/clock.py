@@ -21,7 +21,7 @@ Way = tuple[Callable[[], AbstractContextManager[None]], Callable[[], object]]
 """A way to run a call: a context to run it in, and the call."""
 
 
-def alternate(ways: list[Way], device: torch.device, rounds: int, in_step: bool = True) -> list[float]:
+def time_in_turns(ways: list[Way], device: torch.device, rounds: int, in_step: bool = True) -> list[float]:
     """Time the ways in turns, and return the median seconds of one call of each.
 
     Unless they must stay `in_step`, a call that outlasts two bursts is timed only once. It must be warm.

@@ -12,7 +12,7 @@ import torch
 
 from dotwise.numerics.bounds import U
 from dotwise.ops.base import Call, Case, Contender
-from dotwise.tools.bench.clock import Way, alternate, dotwise_set_to, torch_set_to
+from dotwise.tools.bench.clock import Way, dotwise_set_to, time_in_turns, torch_set_to
 
 # This is the number of timed rounds of each case, of which the median counts.
 ROUNDS = 3
@@ -78,7 +78,7 @@ def measure(
                 errors.append(found if isfinite(found.normwise) else (None, None))
                 ways[contender.name] = (context, run)
         done()
-    seconds = alternate(list(ways.values()), device, ROUNDS, in_step=False)
+    seconds = time_in_turns(list(ways.values()), device, ROUNDS, in_step=False)
     figures = [
         Figures(name, each * 1e6, call.flops / each / 1e12, seconds[0] / each, *error)
         for name, each, error in zip(ways, seconds, errors, strict=True)
@@ -86,6 +86,6 @@ def measure(
     level = next((each.setting for each in contenders if each.name == "dotwise"), "highest")
     with torch_set_to(level):
         route = call.route(level)
-    shapes, floor = [tuple(x.shape) for x in operands[:2]], call.floor(route)
+    shapes, floor = [tuple(x.shape) for x in operands[:2]], call.least_seconds(route)
     taken = route.scheme.name if route.scheme else "torch"
     return Result(case.name, shapes[0], shapes[-1], taken, figures, floor and 1e6 * floor)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from dotwise.numerics.judge import normwise
-from dotwise.tools.bench.clock import alternate, dotwise_set_to, torch_set_to
+from dotwise.tools.bench.clock import dotwise_set_to, time_in_turns, torch_set_to
 from dotwise.tools.bench.models import MODELS
 from dotwise.tools.bench.program import Program
 
@@ -70,7 +70,7 @@ def measure_model(name: str, device: torch.device, compiled: str | None = None) 
     errors = [(None, None)] * len(modes) if compiled else _errors(program, list(modes.values()))
     step = _step(program, compiled)
     ways = {each: (mode, partial(step, each)) for each, mode in modes.items()}
-    seconds = [each / program.steps for each in alternate(list(ways.values()), device, ROUNDS)]
+    seconds = [each / program.steps for each in time_in_turns(list(ways.values()), device, ROUNDS)]
     figures = [
         StepFigures(each, time * 1e3, seconds[0] / time, _peak(*way, device), *error)
         for (each, way), time, error in zip(ways.items(), seconds, errors, strict=True)

@@ -19,7 +19,7 @@ from dotwise.ops.gemm.lookup import find_route
 from dotwise.ops.gemm.plan import Plan
 from dotwise.ops.gemm.problem import NO_ADDITION, Problem
 from dotwise.ops.gemm.route import Route
-from dotwise.tools.bench.clock import Way, alternate, torch_set_to
+from dotwise.tools.bench.clock import Way, time_in_turns, torch_set_to
 
 SHAPES = (
     *((n, n, n) for n in (2048, 4096, 6144)),
@@ -74,7 +74,7 @@ def time_product(a: Tensor, b: Tensor, count: int = PLANS) -> Timing:
         (nullcontext, partial(pipeline.run, replace(route, plan=x), a, b, NO_ADDITION, torch.float32, None))
         for x in plans
     ]
-    float32, tf32, *ours = alternate(ways, a.device, ROUNDS)
+    float32, tf32, *ours = time_in_turns(ways, a.device, ROUNDS)
     return Timing(problem, float32, tf32, dict(zip(plans, ours, strict=True)))
 
 

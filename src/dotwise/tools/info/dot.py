@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from dotwise.hardware import Dot, Instruction, Target, Version
 from dotwise.hardware.dot_plan import DotPlan, plan_dot, step_up
-from dotwise.hardware.facts import WIDTHS
+from dotwise.hardware.facts import BITS_OF_TYPE
 from dotwise.numerics.bounds import U, dot_bound
 from dotwise.numerics.schemes import DOT_PRECISIONS, DOT_SCHEMES, IEEE
 from dotwise.tools.info.target import (
@@ -154,10 +154,14 @@ def _loads(target: Target, type: str, instruction: Instruction | None) -> dict[s
     if instruction is None:
         return dict.fromkeys("AB", "read value by value")
     if blocks := [
-        each for each in target.block_loads if each.bits == WIDTHS[type] == WIDTHS[instruction.type]
+        each
+        for each in target.block_loads
+        if each.bits == BITS_OF_TYPE[type] == BITS_OF_TYPE[instruction.type]
     ]:
         return {each.operand + " transposed" * each.transposed: describe_load(each) for each in blocks}
-    converted = f"converted to {instruction.type}, and " * (WIDTHS[type] != WIDTHS[instruction.type])
+    converted = f"converted to {instruction.type}, and " * (
+        BITS_OF_TYPE[type] != BITS_OF_TYPE[instruction.type]
+    )
     places = zip("AB", instruction.family.operands, strict=True)
     return {operand: f"{converted}read from {place}" for operand, place in places}
 

@@ -117,7 +117,7 @@ def _cause(error: BaseException) -> tuple[str, bool]:
 
 
 if __name__ == "__main__":
-    folder = Path(os.environ[records.FOLDER])
+    folder = Path(os.environ[records.FOLDER_VARIABLE])
     try:
         compile_ahead(folder, *sys.argv[1:])
     except ValueError as wrong:

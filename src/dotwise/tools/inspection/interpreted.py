@@ -14,7 +14,7 @@ from unittest.mock import patch
 from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
 
 from dotwise.hardware import Target, toolchain
-from dotwise.hardware.facts import WIDTHS
+from dotwise.hardware.facts import BITS_OF_TYPE
 from dotwise.tools.inspection.frontend import Seen, listen, listeners
 from dotwise.tools.inspection.records import FMA, Record
 
@@ -79,7 +79,7 @@ def _instruction_or_refusal(seen: Seen, target: Target) -> tuple[str | None, str
     if seen.plan:
         instruction = seen.plan.instruction(target, version)
         return instruction.name if instruction else FMA, None
-    least = target.smallest_tile(seen.type, version) if seen.type in WIDTHS else seen.dot.shape
+    least = target.smallest_tile(seen.type, version) if seen.type in BITS_OF_TYPE else seen.dot.shape
     if seen.precision not in target.precisions:
         return None, f"input_precision must be one of {', '.join(target.precisions)}, not {seen.precision}"
     if seen.dot.at_least(least) != seen.dot:

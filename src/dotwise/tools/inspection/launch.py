@@ -29,7 +29,7 @@ def run_watched(arguments: list[str], target: str | None, quiet: bool) -> tuple[
 
     `quiet` sends the program's output to standard error.
     """
-    settings = _INDUCTOR | ({records.TARGET: target, "TRITON_INTERPRET": "1"} if target else {})
+    settings = _INDUCTOR | ({records.TARGET_VARIABLE: target, "TRITON_INTERPRET": "1"} if target else {})
     with TemporaryDirectory() as folder:
         command, output = [sys.executable, *arguments], sys.__stderr__ if quiet else None
         with subprocess.Popen(command, env=_environment(folder) | settings, stdout=output) as process:
@@ -62,4 +62,4 @@ def compile_for(targets: list[str], path: str, name: str, signature: str, warps:
 
 
 def _environment(folder: str) -> dict[str, str]:
-    return processes.environment({records.FOLDER: folder, "TRITON_STORE_BINARY_ONLY": "0"})
+    return processes.environment({records.FOLDER_VARIABLE: folder, "TRITON_STORE_BINARY_ONLY": "0"})

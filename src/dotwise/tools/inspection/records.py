@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-FOLDER, TARGET = "DOTWISE_INSPECT_FOLDER", "DOTWISE_INSPECT_TARGET"
+FOLDER_VARIABLE, TARGET_VARIABLE = "DOTWISE_INSPECT_FOLDER", "DOTWISE_INSPECT_TARGET"
 """Variables in the environment of a watched process."""
 
 WRONG_CALL = "wrong-call.txt"

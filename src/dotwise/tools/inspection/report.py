@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from dotwise.hardware import find_target
 from dotwise.tools.inspection.records import FMA, NOT_COMPILED, Record
-from dotwise.tools.text import count, plain
+from dotwise.tools.text import count, one_safe_line
 
 
 def _in_tf32(record: Record) -> bool:
@@ -17,7 +17,7 @@ def _in_tf32(record: Record) -> bool:
     return record.runs_as in ("tf32", "tf32rn", "bf16")
 
 
-CHECKS: dict[str, Callable[[Record], bool]] = {
+FAIL_ON_CHECKS: dict[str, Callable[[Record], bool]] = {
     "tf32": _in_tf32,
     "unasked": lambda record: _in_tf32(record) and not record.asked,
     "fma": lambda record: record.instruction == FMA,
@@ -65,15 +65,22 @@ def summary(records: list[Record]) -> str:
 
     if not (total := places(lambda _: True)):
         return "No dot was compiled."
-    return f"{count(total, 'dot')}: {places(_in_tf32)} in TF32, {places(CHECKS['unasked'])} of them unasked."
+    unasked = places(FAIL_ON_CHECKS["unasked"])
+    return f"{count(total, 'dot')}: {places(_in_tf32)} in TF32, {unasked} of them unasked."
 
 
 def failures(records: list[Record], checks: list[str]) -> list[str]:
     """Return a line for each place that fails one of the checks of `--fail-on`."""
     if checks and all(each.evidence == NOT_COMPILED for each in records):
         return ["--fail-on has nothing to check, since no dot was compiled"]
-    failed = {name: dict.fromkeys(_place(each) for each in records if CHECKS[name](each)) for name in checks}
-    return [plain(f"{place}: fails --fail-on {name}") for name, places in failed.items() for place in places]
+    failed = {
+        name: dict.fromkeys(_place(each) for each in records if FAIL_ON_CHECKS[name](each)) for name in checks
+    }
+    return [
+        one_safe_line(f"{place}: fails --fail-on {name}")
+        for name, places in failed.items()
+        for place in places
+    ]
 
 
 def _place(record: Record) -> str:
@@ -96,7 +103,9 @@ def _footer(records: list[Record]) -> list[str]:
     """Return the lines under a table: the kernels' resources, the refusals, and the limits of the
     evidence."""
     notes = [
-        plain(f"{each.target} refuses {_place(each)}: {each.refusal}") for each in records if each.refusal
+        one_safe_line(f"{each.target} refuses {_place(each)}: {each.refusal}")
+        for each in records
+        if each.refusal
     ]
     if any(each.evidence == "table" for each in records):
         notes.append("Triton's interpreter compiles nothing, so these instructions are the hardware table's.")
@@ -129,6 +138,6 @@ def _resources(records: list[Record]) -> list[str]:
 
 def _table(rows: list) -> list[str]:
     """Lay rows out with no cell cut or folded, so that a place or an instruction can be searched for."""
-    cells = [[plain(cell) for cell in row] for row in rows]
+    cells = [[one_safe_line(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]

@@ -23,10 +23,10 @@ def start(variables: dict[str, str]) -> None:
 
     from dotwise.tools.inspection import interpreted
 
-    write = partial(records.write, Path(variables[records.FOLDER]))
+    write = partial(records.write, Path(variables[records.FOLDER_VARIABLE]))
     for_good.enter_context(interpreted.recording(write))
     _record_compiled(write)
-    if name := variables.get(records.TARGET):
+    if name := variables.get(records.TARGET_VARIABLE):
         from dotwise.emulate.libraries import serving_libraries
 
         for_good.enter_context(interpreted.imitating(find_target(name)))

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Optional
 
-from dotwise.tools.lint.conditions import Known, arms
+from dotwise.tools.lint.conditions import Known, facts_by_branch
 from dotwise.tools.lint.operations import last_name
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
@@ -256,7 +256,7 @@ class Bindings(ast.NodeVisitor):
         self.visit(node.test)
         ways = (each if isinstance(each, list) else [each] for each in (node.body, node.orelse))
         before = self._has_tf32
-        self._branch(*zip(ways, arms(node.test), strict=True))
+        self._branch(*zip(ways, facts_by_branch(node.test), strict=True))
         self._has_tf32 = self._has_tf32 if isinstance(node, ast.If) else before
 
     visit_IfExp = visit_If

@@ -10,7 +10,7 @@ leave a call.
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from dotwise.tools.lint.checking import Options, Outcome, check_files, spread, without_collecting
+from dotwise.tools.lint.checking import Options, Outcome, check_files, map_over_cores, without_collecting
 from dotwise.tools.lint.edits import Edits
 from dotwise.tools.lint.fixes import ASKS_FOR_TF32, Plan
 from dotwise.tools.lint.project import Module
@@ -51,7 +51,7 @@ _WHY_LEFT = {"DW002": ASKS_FOR_TF32, "DW005": "it is not checked; see to it, and
 def _silence(outcomes: dict[str, Outcome], options: Options) -> list[str]:
     """Add noqa comments to the files that have findings, and return the paths that have changed."""
     paths = [path for path, outcome in outcomes.items() if outcome.findings]
-    drafts = spread(_draft_comments, [(path, outcomes[path].strict) for path in paths])
+    drafts = map_over_cores(_draft_comments, [(path, outcomes[path].strict) for path in paths])
     return [
         path for path, draft in zip(paths, drafts, strict=True) if _commit({path: draft}, outcomes, options)
     ]
@@ -86,7 +86,7 @@ def _fix(outcomes: dict[str, Outcome], options: Options) -> list[str]:
 
     edited = [module for module, edits in plan.edits.items() if edits]
     jobs = [(module.path, module.source.data, plan.edits[module]) for module in edited]
-    drafts = dict(zip(edited, spread(_draft, jobs, least=3), strict=True))
+    drafts = dict(zip(edited, map_over_cores(_draft, jobs, least=3), strict=True))
     written = []
     for group in _groups(edited, plan.linked):
         written += _commit({module.path: drafts[module] for module in group}, outcomes, options)

@@ -50,10 +50,10 @@ class Outcome:
 
 def check_files(files: list[tuple[str, bool]]) -> list[Outcome]:
     """Check each path, strictly if its flag says so."""
-    return spread(_check_file, files)
+    return map_over_cores(_check_file, files)
 
 
-def spread(work: Callable[[Any], Result], items: Sequence[Any], least: int = 16) -> list[Result]:
+def map_over_cores(work: Callable[[Any], Result], items: Sequence[Any], least: int = 16) -> list[Result]:
     """Do the work for each item, spread over the cores if each then has at least `least` items."""
     if (count := min(os.cpu_count() or 1, len(items) // least)) < 2:
         return list(map(work, items))

@@ -21,12 +21,12 @@ class Known(NamedTuple):
     """The names that cannot be None there."""
 
 
-def arms(test: ast.expr) -> tuple[Known, Known]:
+def facts_by_branch(test: ast.expr) -> tuple[Known, Known]:
     """Return what is known where the test holds, and where it does not."""
     if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
-        return arms(test.operand)[::-1]
+        return facts_by_branch(test.operand)[::-1]
     if isinstance(test, ast.BoolOp):
-        holds, fails = zip(*map(arms, test.values), strict=True)
+        holds, fails = zip(*map(facts_by_branch, test.values), strict=True)
         return (_all(holds), _any(fails)) if isinstance(test.op, ast.And) else (_any(holds), _all(fails))
     if isinstance(test, ast.Compare):
         sign, right = type(test.ops[0]), test.comparators[0]
@@ -34,7 +34,7 @@ def arms(test: ast.expr) -> tuple[Known, Known]:
             return Known(), Known()
         equal = sign in (ast.Eq, ast.Is)
         if isinstance(right, ast.Constant) and right.value is None:
-            return arms(test.left)[::-1] if equal else arms(test.left)
+            return facts_by_branch(test.left)[::-1] if equal else facts_by_branch(test.left)
         if isinstance(right, ast.Constant) and isinstance(right.value, str):
             known = _by_words(f"{ast.unparse(test.left)} {right.value!r}")
             return known if equal else known[::-1]

@@ -7,7 +7,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import NamedTuple
 
-from dotwise.tools.lint.source import NOTEBOOK
+from dotwise.tools.lint.source import NOTEBOOK_SUFFIX
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -50,6 +50,8 @@ class Finder:
         """Whether files will be written, so that it is an error not to know which ones git ignores."""
         self.unreadable: list[OSError] = []
         """The errors of the folders that could not be listed."""
+        self.git_failure: str | None = None
+        """Why git could not list the files that it ignores, which are then found along with the others."""
         self.known: dict[Path, Settings] = {}
 
     def find(self, paths: list[str], force_exclude: bool) -> list[str]:
@@ -81,7 +83,7 @@ class Finder:
             if ".git" in (*folders, *names):
                 ignored |= self._ignored(folder)
             folders[:] = (name for name in folders if wanted(folder, name))
-            ours = (x for x in names if x.lower().endswith((".py", NOTEBOOK)) and wanted(folder, x))
+            ours = (x for x in names if x.lower().endswith((".py", NOTEBOOK_SUFFIX)) and wanted(folder, x))
             files = (os.path.join(folder, name) for name in ours)
             # Reading a pipe would wait for ever. A broken link stays, to be reported.
             yield from (file for file in files if os.path.isfile(file) or not os.path.exists(file))
@@ -96,12 +98,11 @@ class Finder:
         try:
             names = subprocess.run(command, cwd=folder, capture_output=True, check=True).stdout.split(b"\0")
         except (OSError, subprocess.CalledProcessError) as error:
-            if not self._needs_git:
-                return set()
             cause = os.fsdecode(getattr(error, "stderr", b"")).partition("\n")[0] or error
-            raise ValueError(
-                f"cannot ask git which files it ignores in {folder} ({cause}); name the files to change"
-            ) from None
+            self.git_failure = f"cannot ask git which files it ignores in {folder} ({cause})"
+            if self._needs_git:
+                raise ValueError(f"{self.git_failure}; name the files to change") from None
+            return set()
         return {Path(os.path.abspath(folder), os.fsdecode(name)) for name in names[:-1]}
 
     def _excluded(self, path: Path) -> bool:

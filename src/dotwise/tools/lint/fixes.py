@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 from dotwise.numerics.schemes import DOT_PRECISIONS, DOT_SCHEMES, LEVELS, SCHEMES
 from dotwise.tools.lint.edits import DotEdit, Edits
-from dotwise.tools.lint.imports import CURRENT, TL_DOT, provide, spellings
+from dotwise.tools.lint.imports import CURRENT_LEVEL, TL_DOT, import_spellings, provide_import
 from dotwise.tools.lint.operations import DOT_PARAMETERS, dot_arguments
-from dotwise.tools.lint.parameters import DEFAULT, Blocked, Kernel, Parameters
+from dotwise.tools.lint.parameters import DEFAULT_PRECISION, Blocked, Kernel, Parameters
 from dotwise.tools.lint.precisions import Precisions
 from dotwise.tools.lint.project import Module, Project
-from dotwise.tools.lint.rules import UNPORTABLE, Judge, literal, may_be_none
+from dotwise.tools.lint.rules import UNPORTABLE_PRECISIONS, Judge, literal, may_be_none
 from dotwise.tools.lint.tracer import Site
 from dotwise.tools.lint.values import FP16, FP32, FP64, INT, TypeOf
 
@@ -73,9 +73,13 @@ class Plan:
         self.notes: dict[Module, list[Note]] = defaultdict(list)
         self.linked: list[list[Module]] = []
         """Files whose changes need each other."""
-        self._precision, self._plain, self._strict = precision or (DEFAULT if plain else ""), plain, strict
+        self._precision, self._plain, self._strict = (
+            precision or (DEFAULT_PRECISION if plain else ""),
+            plain,
+            strict,
+        )
         names = [each.id for each in ast.walk(ast.parse(self._precision)) if isinstance(each, ast.Name)]
-        self.project = Project(paths, [*names, *spellings(TL_DOT), *spellings(CURRENT)])
+        self.project = Project(paths, [*names, *import_spellings(TL_DOT), *import_spellings(CURRENT_LEVEL)])
         self._precisions = Precisions(self.project)
         self._parameters = Parameters(self.project, self._precision, self._vet)
         self._served: dict[Kernel, list[Module]] = {}
@@ -104,9 +108,9 @@ class Plan:
         _check_arguments(site, given)
         if "input_precision" in given:
             raise Blocked("its precision may be None; give that name a value instead")
-        precision = self._supply(module, site) if allowed is None else DEFAULT
+        precision = self._supply(module, site) if allowed is None else DEFAULT_PRECISION
         self.edits[module].dots[module.source.end(site.call)] = DotEdit(None, precision)
-        if precision.strip('"') in UNPORTABLE:
+        if precision.strip('"') in UNPORTABLE_PRECISIONS:
             self.notes[module].append(Note(site, f"{precision} was asked for, and is a finding too", False))
         if precision.strip('"') in UNINTERPRETED and not self._has_warned:
             self._has_warned = True
@@ -139,7 +143,7 @@ class Plan:
             )
         else:
             precision = self._supply(module, site)
-        callee = provide(TL_DOT, module, site.call, self.edits[module], site.imports)
+        callee = provide_import(TL_DOT, module, site.call, self.edits[module], site.imports)
         self.edits[module].dots[module.source.end(site.call)] = DotEdit(callee, precision, condition)
 
     def _supply(self, module: Module, site: Site) -> str:

@@ -12,23 +12,25 @@ from typing import Any
 from dotwise.tools.lint.edits import Edits
 from dotwise.tools.lint.operations import last_name
 from dotwise.tools.lint.project import Module
-from dotwise.tools.lint.values import LANGUAGE
+from dotwise.tools.lint.values import TRITON_LANGUAGE
 
-TL_DOT, CURRENT = "dotwise.language.tl_dot", "dotwise.current_level"
+TL_DOT, CURRENT_LEVEL = "dotwise.language.tl_dot", "dotwise.current_level"
 
 
-def spellings(whole: str) -> tuple[str, str]:
+def import_spellings(whole: str) -> tuple[str, str]:
     """Return an import's own name, and the name that it gets where that means something else."""
     name = whole.rpartition(".")[2]
     return name, f"dotwise_{name}"
 
 
-def provide(whole: str, module: Module, call: ast.Call, edits: Edits, after: Iterable[int] = ()) -> str:
+def provide_import(
+    whole: str, module: Module, call: ast.Call, edits: Edits, after: Iterable[int] = ()
+) -> str:
     """Return the name by which the call can refer to `whole`, and plan its import if the file has none.
 
     The import goes after each line in `after`, so it runs under the same conditions as the imports there.
     """
-    for name in spellings(whole):
+    for name in import_spellings(whole):
         bound = [each.node for each in module.bindings.at(call, name)]
         if all(_imported_name(module, each) == whole for each in bound):
             break
@@ -50,13 +52,13 @@ def constexpr_in(module: Module, function: ast.FunctionDef) -> str | None:
             return ast.unparse(annotation)
     around = {None, *module.bindings.around(function)}
     found = []
-    for name in ("constexpr", LANGUAGE, "language", "tl", "triton"):
+    for name in ("constexpr", TRITON_LANGUAGE, "language", "tl", "triton"):
         for alias in module.bindings.mentions.get(name, ()):
             home = module.bindings.function_of(alias)
             if isinstance(alias, ast.alias) and alias.lineno < function.lineno and home in around:
-                whole = LANGUAGE if name == "tl" else _imported_name(module, alias)
-                if f"{LANGUAGE}.constexpr".startswith(whole):
-                    found.append((alias.asname or name) + f"{LANGUAGE}.constexpr".removeprefix(whole))
+                whole = TRITON_LANGUAGE if name == "tl" else _imported_name(module, alias)
+                if f"{TRITON_LANGUAGE}.constexpr".startswith(whole):
+                    found.append((alias.asname or name) + f"{TRITON_LANGUAGE}.constexpr".removeprefix(whole))
     for each in function.decorator_list:
         if last_name(callee := getattr(each, "func", each)) == "jit" and isinstance(callee, ast.Attribute):
             found += ["triton.language.constexpr"] * (last_name(callee.value) == "triton")

@@ -1,6 +1,7 @@
 """The type that each of Triton's functions gives. A method is the function of its name.
 
-A `Value` is the set of types that an expression may have. `OPEN` among them is whatever the caller passes.
+A `Value` is the set of types that an expression may have. `UNKNOWN_TYPE` among them is whatever the caller
+passes.
 """
 
 import ast
@@ -17,8 +18,8 @@ from dotwise.tools.lint.values import (
     INT,
     INTEGER,
     NONE,
-    OPEN,
     UNKNOWN,
+    UNKNOWN_TYPE,
     Items,
     Value,
     as_tensor,
@@ -78,8 +79,10 @@ def _dot(arguments: Arguments, out_dtype: Value | None) -> Value:
     """
     operands = as_tensor(arguments.first) | as_tensor(arguments.get(1, "other") or UNKNOWN)
     if known := operands & {INT, FP64}:
-        return known if operands <= known | {OPEN} else known | FLOAT32
-    return FLOAT32 if out_dtype is None or operands - {OPEN} in ({FP32}, {BF16}) else of_type(out_dtype)
+        return known if operands <= known | {UNKNOWN_TYPE} else known | FLOAT32
+    return (
+        FLOAT32 if out_dtype is None or operands - {UNKNOWN_TYPE} in ({FP32}, {BF16}) else of_type(out_dtype)
+    )
 
 
 def _typed(place: int, default: Callable[[Arguments], Value]) -> Callable[[Arguments], Value]:
@@ -121,7 +124,7 @@ _REAL = """exp exp2 log log2 sqrt sqrt_rn rsqrt sin cos erf floor ceil sigmoid s
 
 _RESULTS: dict[str, Callable[[Arguments], Value]] = {
     **dict.fromkeys(_KEEPING.split(), _same),
-    **dict.fromkeys(_REAL.split(), lambda given: widened(given.first, FP16, BF16, FP8, INT, OPEN)),
+    **dict.fromkeys(_REAL.split(), lambda given: widened(given.first, FP16, BF16, FP8, INT, UNKNOWN_TYPE)),
     **dict.fromkeys(
         ("arange", "argmax", "argmin", "program_id", "num_programs", "randint"), lambda _: INTEGER
     ),

@@ -10,7 +10,7 @@ from typing import Any
 
 from dotwise.tools.lint.checking import Options, Outcome
 from dotwise.tools.lint.rules import Finding
-from dotwise.tools.text import count, plain
+from dotwise.tools.text import count, one_safe_line
 
 FORMATS = ("text", "json", "github", "sarif")
 
@@ -25,9 +25,9 @@ def report(outcomes: list[Outcome], options: Options, format: str) -> bool:
     elif format == "json":
         print(json.dumps(list(map(_object, findings)), indent=2))
     elif format == "sarif":
-        from dotwise.tools.lint.sarif import log
+        from dotwise.tools.lint.sarif import sarif_log
 
-        print(json.dumps(log(findings, errors), indent=2))
+        print(json.dumps(sarif_log(findings, errors), indent=2))
     else:
         lines = map(_annotation, errors + findings) if format == "github" else map(_line, findings)
         sys.stdout.writelines(f"{line}\n" for line in lines)
@@ -58,7 +58,7 @@ def _object(finding: Finding) -> dict[str, Any]:
 
 def _line(finding: Finding) -> str:
     line, column, cell = finding.position
-    return plain(
+    return one_safe_line(
         f"{finding.path}:{f'cell {cell}:' if cell else ''}{line}:{column}: {finding.code} {finding.message}"
     )
 
@@ -67,7 +67,9 @@ def _annotation(finding: Finding) -> str:
     """Return a finding as the command by which GitHub Actions marks a line."""
 
     def escape(text: str, more: str = "") -> str:
-        return plain("".join(f"%{ord(each):02X}" if each in f"%\r\n{more}" else each for each in text))
+        return one_safe_line(
+            "".join(f"%{ord(each):02X}" if each in f"%\r\n{more}" else each for each in text)
+        )
 
     title, file = escape(f"dotwise ({finding.code.rstrip(':')})", ":,"), escape(finding.path, ":,")
     line, column, cell = finding.position

@@ -12,12 +12,12 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from dotwise.tools.lint.edits import Edits
-from dotwise.tools.lint.imports import CURRENT, constexpr_in, provide
+from dotwise.tools.lint.imports import CURRENT_LEVEL, constexpr_in, provide_import
 from dotwise.tools.lint.operations import last_name
 from dotwise.tools.lint.project import Module, Origin, Project, Use
 from dotwise.tools.lint.tracer import is_jit
 
-DEFAULT = '"ieee"'
+DEFAULT_PRECISION = '"ieee"'
 """The precision of a launch that no fix has seen, such as a user's own."""
 
 
@@ -69,12 +69,12 @@ class Parameters:
         """Give a kernel the parameter, and return the files that this changes."""
         links, name = self._links[kernel], self._expression
         assert isinstance(links, _Links)
-        edits[kernel.module].parameters[kernel.node.lineno] = name, links.annotation, DEFAULT
+        edits[kernel.module].parameters[kernel.node.lineno] = name, links.annotation, DEFAULT_PRECISION
         for (module, call, _), in_scope in links.calls.items():
             assert isinstance(call, ast.Call)
-            value = name if in_scope else DEFAULT
+            value = name if in_scope else DEFAULT_PRECISION
             if may_import and not in_scope:
-                value = f"{provide(CURRENT, module, call, edits[module])}()"
+                value = f"{provide_import(CURRENT_LEVEL, module, call, edits[module])}()"
             edits[module].keywords[module.source.end(call)] = name, value
         return [kernel.module, *(use.module for use in links.calls)]
 

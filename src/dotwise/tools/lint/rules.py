@@ -17,7 +17,7 @@ from dotwise.tools.lint.source import Position, Source, as_source_errors
 from dotwise.tools.lint.tracer import Site
 from dotwise.tools.lint.unchecked import find_unchecked
 
-UNPORTABLE = ("tf32", "tf32x3")
+UNPORTABLE_PRECISIONS = ("tf32", "tf32x3")
 
 MESSAGES = {
     "DW001": "tl.dot of float32 states no precision, so it runs in TF32 on NVIDIA and MI300 GPUs",
@@ -61,7 +61,7 @@ class Judge:
         given = dot_arguments(site.call)
         precision = given.get("input_precision")
         choices = self._precisions.of(self._module, precision)
-        unportable = [each for each in choices if str(each.value).lower() in UNPORTABLE]
+        unportable = [each for each in choices if str(each.value).lower() in UNPORTABLE_PRECISIONS]
         worst = min(unportable, key=lambda each: each[::-1], default=None)
         if worst and (not worst.has_tf32 or isinstance(literal(precision), str)):
             return Verdict("DW002", str(worst.value))

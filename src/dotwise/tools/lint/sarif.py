@@ -17,7 +17,7 @@ _RULES = {
 }
 
 
-def log(findings: list[Finding], errors: list[Finding]) -> dict[str, Any]:
+def sarif_log(findings: list[Finding], errors: list[Finding]) -> dict[str, Any]:
     """Return the SARIF document of one run."""
     rules = [{"id": code, "shortDescription": {"text": text}} for code, text in _RULES.items()]
     invocation = {"executionSuccessful": not errors, "toolExecutionNotifications": list(map(_entry, errors))}

@@ -5,7 +5,7 @@ A name's `Value` is the set of things that it may be there, and `join` unites tw
 
 from typing import Optional
 
-from dotwise.tools.lint.values import NOTHING, Value, join
+from dotwise.tools.lint.values import NO_VALUE, Value, join
 
 
 class Scope:
@@ -30,7 +30,7 @@ class Scope:
         """Take in what any one of the arms has bound. Returns whether a name that was bound has changed."""
         changed = False
         for name in {name for arm in arms for name in arm.names}:
-            before, value = self.find(name), NOTHING
+            before, value = self.find(name), NO_VALUE
             for arm in arms:
                 value = join(value, arm.names.get(name) or before or value)
             changed |= before is not None and value != before

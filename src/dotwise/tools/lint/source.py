@@ -21,7 +21,7 @@ from dotwise.tools.lint.tracer import MOST_NESTING, NestingError, Site, find_dot
 MOST_BYTES = 32 * 2**20
 FRAMES_FOR_A_LEVEL = 6
 """The most frames of Python's stack that reading one level of nesting takes."""
-NOTEBOOK = ".ipynb"
+NOTEBOOK_SUFFIX = ".ipynb"
 
 
 class Position(NamedTuple):
@@ -131,7 +131,7 @@ def parse_source(data: bytes, path: str | Path = "") -> Source:
 
     The path tells whether it is a notebook.
     """
-    is_notebook = str(path).lower().endswith(NOTEBOOK)
+    is_notebook = str(path).lower().endswith(NOTEBOOK_SUFFIX)
     try:
         with as_source_errors(), warnings.catch_warnings():
             warnings.simplefilter("ignore")

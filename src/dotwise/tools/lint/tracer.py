@@ -3,9 +3,9 @@
 One pass reads the statements in order. Both arms of a branch count, and a function is read after the scope
 that defines it: once with any arguments, and again for each kind of call that the same file makes.
 
-A `Value` is the set of things that an expression may be. `OPEN` among them is whatever the caller passes.
-`WHOLE`, `FRACTION` and `CONSTANT` are a Python int, a Python float, and a compile-time value that may be
-either.
+A `Value` is the set of things that an expression may be. `UNKNOWN_TYPE` among them is whatever the caller
+passes. `PYTHON_INT`, `PYTHON_FLOAT` and `CONSTEXPR` are a Python int, a Python float, and a compile-time
+value that may be either.
 """
 
 import ast
@@ -16,16 +16,16 @@ from typing import Any, NamedTuple
 from dotwise.tools.lint.operations import Arguments, dot_arguments, last_name, result_of
 from dotwise.tools.lint.scope import Scope
 from dotwise.tools.lint.values import (
-    CONSTANT,
+    CONSTEXPR,
     FP32,
-    FRACTION,
     INTEGER,
-    LANGUAGE,
+    NO_VALUE,
     NONE,
-    NOTHING,
-    OPEN,
+    PYTHON_FLOAT,
+    PYTHON_INT,
+    TRITON_LANGUAGE,
     UNKNOWN,
-    WHOLE,
+    UNKNOWN_TYPE,
     Function,
     Imported,
     Items,
@@ -46,13 +46,14 @@ MOST_NESTING = 500
 MOST_CALL_KINDS = 8
 MOST_CALL_DEPTH = 8
 
-DOTS = (f"{LANGUAGE}.dot", f"{LANGUAGE}.core.dot")
+DOTS = (f"{TRITON_LANGUAGE}.dot", f"{TRITON_LANGUAGE}.core.dot")
 
-_USUAL_NAMES = {"tl": LANGUAGE, "triton": "triton"}
+_USUAL_NAMES = {"tl": TRITON_LANGUAGE, "triton": "triton"}
 _LITERALS = {
-    kind: Value([each]) for kind, each in {float: FRACTION, int: WHOLE, bool: WHOLE, type(None): NONE}.items()
+    kind: Value([each])
+    for kind, each in {float: PYTHON_FLOAT, int: PYTHON_INT, bool: PYTHON_INT, type(None): NONE}.items()
 }
-_OTHER_LITERAL = Value([CONSTANT])
+_OTHER_LITERAL = Value([CONSTEXPR])
 _BUILT_IN = ("range", "float", "int", "len", "print")
 
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef
@@ -102,7 +103,7 @@ def _trace(module: ast.Module, imported_globals: dict[str, Value]) -> "_Tracer":
     tracer = _Tracer()
     tracer.block(module.body)
     for name, value in imported_globals.items():
-        tracer.scope.names[name] = join(tracer.scope.find(name) or NOTHING, value)
+        tracer.scope.names[name] = join(tracer.scope.find(name) or NO_VALUE, value)
     while tracer.waiting:
         tracer.enter(tracer.waiting.pop(), None)
     return tracer
@@ -118,7 +119,7 @@ class _Tracer:
         self.homes: dict[ast.AST, Scope] = {}
         self.results: dict[ast.AST, dict[tuple | None, Value]] = {}
         self.callers: list[_Caller] = []
-        self.returned = NOTHING
+        self.returned = NO_VALUE
         self.nesting = self.loops = 0
         self.globals: set[str] = set()
         self.imported_globals: dict[str, Value] = {}
@@ -134,7 +135,7 @@ class _Tracer:
         affordable = len(seen) <= MOST_CALL_KINDS and len(self.callers) <= MOST_CALL_DEPTH
         if key not in seen and (key is None or affordable):
             seen[key] = UNKNOWN
-            self.scope, self.returned, self.loops, self.globals = Scope(self.scope), NOTHING, 0, set()
+            self.scope, self.returned, self.loops, self.globals = Scope(self.scope), NO_VALUE, 0, set()
             self.scope.names |= bound
             self.callers.append(_Caller(is_jit(node), given is None))
             self.block(node.body)
@@ -159,7 +160,7 @@ class _Tracer:
     def _declared(self, annotation: ast.expr | None) -> Value:
         if annotation is None:
             return UNKNOWN
-        return Value([CONSTANT]) if last_name(annotation) == "constexpr" else of_type(self.visit(annotation))
+        return Value([CONSTEXPR]) if last_name(annotation) == "constexpr" else of_type(self.visit(annotation))
 
     def block(self, nodes: Iterable[ast.AST]) -> None:
         for node in nodes:
@@ -187,16 +188,18 @@ class _Tracer:
         for star in self.scope.find("*") or ():
             if not isinstance(star, Imported):
                 continue
-            if star.name.startswith(LANGUAGE) and name not in _BUILT_IN:
+            if star.name.startswith(TRITON_LANGUAGE) and name not in _BUILT_IN:
                 found.add(attribute(star, name))
             if name in _USUAL_NAMES:
                 return Value([Imported(_USUAL_NAMES[name], star.line, guessed=True)])
-        return Value(found) or (Value([Imported(LANGUAGE, 0, guessed=True)]) if name == "tl" else UNKNOWN)
+        return Value(found) or (
+            Value([Imported(TRITON_LANGUAGE, 0, guessed=True)]) if name == "tl" else UNKNOWN
+        )
 
     def _bind(self, name: str, value: Value) -> None:
         self.scope.names[name] = value
         if name in self.globals and Imported in map(type, value):
-            self.imported_globals[name] = join(self.imported_globals.get(name, NOTHING), value)
+            self.imported_globals[name] = join(self.imported_globals.get(name, NO_VALUE), value)
 
     def _import(self, name: str, value: Value) -> None:
         """Bind an imported name.
@@ -241,7 +244,7 @@ class _Tracer:
         module = Imported("." * node.level + (node.module or ""), node.lineno)
         for alias in node.names:
             if alias.name == "*":
-                value = join(self.scope.find("*") or NOTHING, Value([module]))
+                value = join(self.scope.find("*") or NO_VALUE, Value([module]))
             elif alias.name in _USUAL_NAMES:
                 value = Value([Imported(_USUAL_NAMES[alias.name], node.lineno, guessed=True)])
             else:
@@ -254,7 +257,7 @@ class _Tracer:
     def visit_FunctionDef(self, node: _Definition) -> None:
         self.block(node.decorator_list)
         function, self.homes[node] = Function(node), self.scope
-        self.scope.names[node.name] = Value([function if is_jit(node) else OPEN])
+        self.scope.names[node.name] = Value([function if is_jit(node) else UNKNOWN_TYPE])
         self.waiting.append(function)
 
     visit_AsyncFunctionDef = visit_FunctionDef
@@ -358,7 +361,7 @@ class _Tracer:
         return attributes(self.visit(node.value), node.attr)
 
     def visit_Call(self, node: ast.Call) -> Value:
-        receiver, method = NOTHING, ""
+        receiver, method = NO_VALUE, ""
         if isinstance(node.func, ast.Attribute):
             receiver, method = self.visit(node.func.value), node.func.attr
             callee = attributes(receiver, method)
@@ -374,7 +377,7 @@ class _Tracer:
                 if method != "dot"
                 else UNKNOWN
             )
-        result = NOTHING
+        result = NO_VALUE
         for each in callee:
             result = join(result, self._call(node, each, given))
         return result
@@ -399,7 +402,8 @@ class _Tracer:
             site.arguments = given
         # Triton demands one type of both operands.
         a, b = (
-            as_tensor(given.get(*each) or UNKNOWN) & {FP32, OPEN} for each in enumerate(("input", "other"))
+            as_tensor(given.get(*each) or UNKNOWN) & {FP32, UNKNOWN_TYPE}
+            for each in enumerate(("input", "other"))
         )
         if a and b:
             site.float32 |= FP32 in a | b

@@ -8,17 +8,17 @@ Value = frozenset
 
 # A tensor is the name of its type, and the rest of these are what an expression may be besides.
 FP32, FP16, BF16, FP8, FP64, INT = "fp32", "fp16", "bf16", "fp8", "fp64", "int"
-OPEN = "open"
+UNKNOWN_TYPE = "open"
 """The type of whatever the caller passes, or of anything else that the source does not tell."""
-FRACTION, WHOLE, CONSTANT = "fraction", "whole", "constant"
+PYTHON_FLOAT, PYTHON_INT, CONSTEXPR = "fraction", "whole", "constant"
 """A Python float, a Python int, and a compile-time value that may be either."""
 NONE = "none"
 
 TENSORS = (FP32, FP16, BF16, FP8, FP64, INT)
-NOTHING: Value = Value()
-UNKNOWN, FLOAT32, INTEGER = Value([OPEN]), Value([FP32]), Value([INT])
+NO_VALUE: Value = Value()
+UNKNOWN, FLOAT32, INTEGER = Value([UNKNOWN_TYPE]), Value([FP32]), Value([INT])
 
-LANGUAGE = "triton.language"
+TRITON_LANGUAGE = "triton.language"
 MOST_CHOICES = 32
 
 
@@ -68,14 +68,14 @@ def named_type(name: str) -> str | None:
 
 def of_type(dtype: Value) -> Value:
     """Return the value of a tensor with that dtype."""
-    return Value(each.tensor if isinstance(each, TypeOf) else OPEN for each in dtype)
+    return Value(each.tensor if isinstance(each, TypeOf) else UNKNOWN_TYPE for each in dtype)
 
 
 @lru_cache(4096)
 def as_tensor(value: Value) -> Value:
     """Return the types that a value has as a tensor, where a Python float becomes float32."""
-    kinds = {FRACTION: FP32, WHOLE: INT}
-    return Value(each if each in TENSORS else kinds.get(each, OPEN) for each in value)
+    kinds = {PYTHON_FLOAT: FP32, PYTHON_INT: INT}
+    return Value(each if each in TENSORS else kinds.get(each, UNKNOWN_TYPE) for each in value)
 
 
 @lru_cache(4096)
@@ -91,19 +91,25 @@ def promoted(left: Value, right: Value, dividing: bool = False) -> Value:
 
 
 def _promote(x: Any, y: Any, dividing: bool) -> str:
-    """Return the type that Triton gives an arithmetic operation on x and y, or `OPEN` if it is not known."""
-    pair = {each if isinstance(each, str) and each != NONE else OPEN for each in (x, y)}
-    if not (tensors := pair - {FRACTION, WHOLE, CONSTANT}):
-        return FRACTION if dividing or FRACTION in pair else CONSTANT if CONSTANT in pair else WHOLE
+    """Return the type that Triton gives an arithmetic operation on x and y, or `UNKNOWN_TYPE`."""
+    pair = {each if isinstance(each, str) and each != NONE else UNKNOWN_TYPE for each in (x, y)}
+    if not (tensors := pair - {PYTHON_FLOAT, PYTHON_INT, CONSTEXPR}):
+        return (
+            PYTHON_FLOAT
+            if dividing or PYTHON_FLOAT in pair
+            else CONSTEXPR
+            if CONSTEXPR in pair
+            else PYTHON_INT
+        )
     if FP64 in tensors:
         return FP64
-    if FP32 in tensors or dividing or pair == {INT, FRACTION}:
+    if FP32 in tensors or dividing or pair == {INT, PYTHON_FLOAT}:
         return FP32
-    if OPEN in tensors or pair == {INT, CONSTANT}:
-        return OPEN
+    if UNKNOWN_TYPE in tensors or pair == {INT, CONSTEXPR}:
+        return UNKNOWN_TYPE
     if len(tensors) == 1:
         return tensors.pop()
-    return FP16 if FP16 in tensors else FP32 if BF16 in tensors else OPEN
+    return FP16 if FP16 in tensors else FP32 if BF16 in tensors else UNKNOWN_TYPE
 
 
 def imported(name: Any) -> Value:
@@ -119,21 +125,21 @@ def attributes(value: Value, name: str) -> Value:
 
 
 def attribute(owner: Any, name: str) -> Any:
-    """Return what is known of `owner.name`, or `OPEN` if nothing is."""
+    """Return what is known of `owner.name`, or `UNKNOWN_TYPE` if nothing is."""
     if isinstance(owner, Imported):
-        if owner.name.startswith(LANGUAGE) and (type := named_type(name)):
+        if owner.name.startswith(TRITON_LANGUAGE) and (type := named_type(name)):
             return TypeOf(type)
         return owner._replace(name=f"{owner.name}.{name}")
     if isinstance(owner, TypeOf):
-        return owner if name in ("element_ty", "scalar", "value") else OPEN
+        return owner if name in ("element_ty", "scalar", "value") else UNKNOWN_TYPE
     if owner in TENSORS:
-        return {"T": owner, "dtype": TypeOf(owner), "type": TypeOf(owner)}.get(name, OPEN)
-    return OPEN
+        return {"T": owner, "dtype": TypeOf(owner), "type": TypeOf(owner)}.get(name, UNKNOWN_TYPE)
+    return UNKNOWN_TYPE
 
 
 def item(value: Value, place: int, count: int | None = None) -> Value:
     """Return one item of a tuple, which must have `count` items if that is given."""
-    found = NOTHING
+    found = NO_VALUE
     for each in value:
         size = len(each.values) if isinstance(each, Items) else 0
         found = join(found, each.values[place] if place < size and count in (None, size) else UNKNOWN)
@@ -142,4 +148,4 @@ def item(value: Value, place: int, count: int | None = None) -> Value:
 
 def flat(value: Value) -> Value:
     """Return the value with any tuple in it made unknown."""
-    return Value(OPEN if isinstance(each, Items) else each for each in value)
+    return Value(UNKNOWN_TYPE if isinstance(each, Items) else each for each in value)

@@ -11,7 +11,7 @@ _Result = TypeVar("_Result")
 _said: set[type] = set()
 
 
-def aside(function: Callable[..., _Result], *arguments: Any) -> _Result | None:
+def call_or_none(function: Callable[..., _Result], *arguments: Any) -> _Result | None:
     """Call a function, and return None if it fails, as when the GPU is full.
 
     Each kind of cause is printed once.

@@ -4,7 +4,7 @@ Each row of the report is a `Kind` of call, with a tally of its counts, times an
 `plain_seconds` are its time without dotwise. The `steady` rows are those of the program's steps, without its
 set-up, and the report's `namer` names a row by its module, or else by its line.
 
-A module is coarse if it errs more than float32, and `NARROW` holds the 16-bit dtypes.
+A module is coarse if it errs more than float32.
 """
 
 from collections.abc import Iterator
@@ -14,8 +14,8 @@ from math import log10
 from dotwise.tools.run.ledger import Kind, Tally, total
 from dotwise.tools.run.report import Report
 from dotwise.tools.run.summary import LEAST_SHARE
-from dotwise.tools.run.verdict import NARROW, duration
-from dotwise.tools.text import count, plain
+from dotwise.tools.run.verdict import DTYPES_OF_16_BITS, duration
+from dotwise.tools.text import count, one_safe_line
 
 MOST_BARS = 24
 WITHOUT, WITH, COARSE = "#999999", "#0072b2", "#d55e00"
@@ -55,7 +55,7 @@ def chart(report: Report) -> Iterator[str]:
         yield f'<line x1="{x}" x2="{x}" y1="{_TOP - 4}" y2="{bottom}"/>'
         yield f'<text x="{x}" y="{_TOP - 10}" text-anchor="middle">1e{power}</text>'
     for row, (label, tally) in enumerate(bars):
-        yield f'<g transform="translate(0 {_TOP + row * _ROW})"><title>{escape(plain(label))}</title>'
+        yield f'<g transform="translate(0 {_TOP + row * _ROW})"><title>{escape(one_safe_line(label))}</title>'
         yield from _bars(label, tally, scale, label in coarse)
         yield "</g>"
     yield "</svg>"
@@ -68,7 +68,7 @@ def _modules(report: Report) -> tuple[dict[str, Tally], set[str]]:
     name = report.namer(short=len(report.grouped(report.namer(short=False), report.steady)) > MOST_BARS)
 
     def label(kind: Kind) -> str:
-        return f"all in {kind.dtype}" if kind.dtype in NARROW else name(kind)
+        return f"all in {kind.dtype}" if kind.dtype in DTYPES_OF_16_BITS else name(kind)
 
     modules = report.grouped(label, report.steady)
     modules.setdefault("other work", Tally()).add(total(report.others.values()))
@@ -79,7 +79,7 @@ def _modules(report: Report) -> tuple[dict[str, Tally], set[str]]:
 def _bars(label: str, tally: Tally, scale: float, is_coarse: bool) -> Iterator[str]:
     """Yield the SVG of one module's row. `scale` is in pixels a second."""
     short = label if len(label) <= _LONGEST_NAME else "…" + label[-_LONGEST_NAME:]
-    yield f'<text x="{_BARS - 8}" y="17" text-anchor="end">{escape(plain(short))}</text>'
+    yield f'<text x="{_BARS - 8}" y="17" text-anchor="end">{escape(one_safe_line(short))}</text>'
     for y, seconds, colour in (
         (2, tally.plain_seconds, WITHOUT),
         (13, tally.seconds, COARSE if is_coarse else WITH),

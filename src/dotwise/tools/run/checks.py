@@ -2,8 +2,8 @@
 
 A tally holds the counts, times and errors of some calls. A result's share is its worst element's error over
 the bound. A judge holds a result's exact values in float64, and the magnitudes that its error bound
-multiplies. A watcher is shown each call that the drop-in sees. `theirs` is PyTorch's kernel or its errors.
-`aside` runs a step so that its failure cannot stop the program, and `on_our_own` so that no hook sees it.
+multiplies. A watcher is shown each call that the drop-in sees. `call_or_none` runs a step so that its failure
+cannot stop the program, and `on_our_own` so that no hook sees it.
 
 A `Counted` describes for the report a call that dotwise never takes. An `Original` is PyTorch's kernel, ready
 to run on a call's arguments. `Places` finds the module, pass and line that made a call. `U` is float32's unit
@@ -17,10 +17,10 @@ from typing import Any
 from dotwise.numerics.bounds import U
 from dotwise.numerics.judge import Errors, Judge, Judging, Relative
 from dotwise.numerics.schemes import is_float32
-from dotwise.ops.base import Call, Counted, Operator, Route, follow
-from dotwise.ops.names import OTHERS
+from dotwise.ops.base import Call, Counted, Operator, Route, follow_route
+from dotwise.ops.names import OTHER_OPERATORS
 from dotwise.override.hooks import Original, on_our_own
-from dotwise.tools.run.aside import aside
+from dotwise.tools.run.aside import call_or_none
 from dotwise.tools.run.ledger import Tally
 from dotwise.tools.run.places import Place, Places
 
@@ -40,16 +40,16 @@ class Check:
 
     def __init__(self, call: Call) -> None:
         self._call = call
-        self._reference = aside(self._prepare)
+        self._reference = call_or_none(self._prepare)
 
     def tally(self, route: Route, result: Any) -> Tally:
         """Return the call's errors, or count it as unchecked if the check itself has failed."""
-        found = self._reference and aside(self._compare, route, result, *self._reference)
+        found = self._reference and call_or_none(self._compare, route, result, *self._reference)
         return found or Tally(unchecked=1)
 
     def _prepare(self) -> tuple[Judging, Errors | None]:
         judge = self._call.judge(quick=True)
-        return judge, judge.errors(self._call.theirs(), 0)
+        return judge, judge.errors(self._call.run_pytorch(), 0)
 
     def _compare(self, route: Route, result: Any, judge: Judging, theirs: Errors | None) -> Tally:
         """Hold a result to its bound and to its usual error, and return the tally of that."""
@@ -64,14 +64,14 @@ class Check:
     def _most_normwise(self, route: Route, bound: Relative, judge: Judging, theirs: Errors) -> float:
         """Return the largest normwise error that passes, or Inf where only the bound applies.
 
-        A call's yardstick tells where its usual error comes from: PyTorch's result, or a model of the
+        A call's baseline tells where its usual error comes from: PyTorch's result, or a model of the
         roundings.
         """
-        scheme, yardstick = route.scheme, self._call.yardstick(route)
-        if not (yardstick and scheme and scheme.pieces and is_float32(scheme.name)):
+        scheme, baseline = route.scheme, self._call.error_baseline(route)
+        if not (baseline and scheme and scheme.pieces and is_float32(scheme.name)):
             return float("inf")
         usual = theirs.normwise
-        if yardstick == "model" and isinstance(judge, Judge):
+        if baseline == "model" and isinstance(judge, Judge):
             # Roundings of mixed signs add up as the root of their number, and the bound counts them all.
             roundings = (max(bound) if isinstance(bound, tuple) else bound) / U
             usual = U * max(sqrt(roundings), judge.cancellation())
@@ -81,7 +81,7 @@ class Check:
 class Checker:
     """A prediction's watcher. It checks the calls that are really routed, as a scheme's are on a CPU."""
 
-    others = Operator(OTHERS)
+    others = Operator(OTHER_OPERATORS)
 
     def __init__(self) -> None:
         self.sample: Tally | None = None
@@ -98,17 +98,17 @@ class Checker:
         sample, self.sample = self.sample, None
         return sample
 
-    def left(self, call: Call, reason: str, theirs: Original) -> Any:
-        return theirs()
+    def left(self, call: Call, reason: str, pytorch_kernel: Original) -> Any:
+        return pytorch_kernel()
 
-    def counted(self, count: Callable[[Any], Counted], theirs: Original) -> Any:
-        return theirs()
+    def counted(self, count: Callable[[Any], Counted], pytorch_kernel: Original) -> Any:
+        return pytorch_kernel()
 
-    def routed(self, call: Call, route: Route, theirs: Original) -> Any:
+    def routed(self, call: Call, route: Route, pytorch_kernel: Original) -> Any:
         check, self._due = Check(call) if self._due and route.scheme else None, False
-        route, result = on_our_own(follow, route, call.run)
+        route, result = on_our_own(follow_route, route, call.run)
         if result is None:
-            return theirs()
+            return pytorch_kernel()
         if check:
             self.sample = check.tally(route, result)
         return on_our_own(call.finish, result)

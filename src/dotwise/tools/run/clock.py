@@ -12,7 +12,7 @@ from dotwise.runtime.compat import cuda
 
 LONG = 5e-3
 """The seconds from which a time is taken as it is. The wait for a launch is a small part of that."""
-LAUNCHING = 5e-4
+MOST_LAUNCH_SECONDS = 5e-4
 """The most that the host takes to launch a call under the report, in seconds."""
 CYCLES = 2e9
 """The approximate number of a GPU's cycles in a second."""

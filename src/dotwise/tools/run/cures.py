@@ -19,7 +19,7 @@ _TAKEN_AS = {
 """The name in `ops=` that takes each culprit's calls."""
 
 
-def cure(request: Request, what: str) -> str:
+def advice_for(request: Request, what: str) -> str:
     """Return the advice for a culprit such as cuDNN, given what the run has asked for already."""
     if what == names.TL_DOT:
         return 'pass it "highest", or dotwise.current_level()'

@@ -5,7 +5,8 @@ raise a kernel is to give its TF32 dots float32's accuracy. A `Record` is one do
 is the precision that it gets. The `imitation` is the GPU that Triton's interpreter stands in for.
 
 The ledger has a row for each kind of call, with a `Tally` of its counts, times and errors. `Places` finds the
-module, pass and line that made a call. `aside` runs a step so that its failure cannot stop the program.
+module, pass and line that made a call. `call_or_none` runs a step so that its failure cannot stop the
+program.
 """
 
 from collections.abc import Callable, Iterable
@@ -18,9 +19,9 @@ from dotwise.ops.names import BARE_DOT, FLEX_ATTENTION, TL_DOT
 from dotwise.override import kernels
 from dotwise.runtime.imports import patching_once_imported
 from dotwise.tools.inspection.records import Record
-from dotwise.tools.run.aside import aside
-from dotwise.tools.run.ledger import KERNEL, UNREAD, UNSEEN, Ledger, Tally
-from dotwise.tools.run.places import NOWHERE, PACKAGE, Places
+from dotwise.tools.run.aside import call_or_none
+from dotwise.tools.run.ledger import BLIND_SPOT, DOTS_UNREAD, TRITON_KERNEL, Ledger, Tally
+from dotwise.tools.run.places import PACKAGE_FOLDER, UNKNOWN_PLACE, Places
 
 COARSE = ("tf32", "tf32rn", "bf16", "bf16x3")
 
@@ -62,27 +63,27 @@ class Dots:
         if function is None or function.is_gluon():
             # The front end cannot read it, and it is only shown here if it has a TF32 instruction.
             return self._enter(kernel.name, "tf32", BARE_DOT, None)
-        if (records := aside(records_of, kernel)) is None:
+        if (records := call_or_none(records_of, kernel)) is None:
             return self.unread()
         kept = (each for each in records if not (is_raised and each.call == BARE_DOT))
-        self._enter_coarse(kept, kernels.FLEX in function.src)
+        self._enter_coarse(kept, kernels.FLEX_ATTENTION_MARK in function.src)
 
     def unread(self) -> None:
         """Enter that a kernel's dots could not be read, so that an audit does not pass."""
-        self._ledger.add(NOWHERE.kind("", UNSEEN, UNREAD, self._target), Tally())
+        self._ledger.add(UNKNOWN_PLACE.kind("", BLIND_SPOT, DOTS_UNREAD, self._target), Tally())
 
     def interpreted(self, record: Record) -> None:
         self._enter_coarse([record], False)
 
     def _enter_coarse(self, records: Iterable[Record], is_flex: bool) -> None:
         for each in records:
-            if each.runs_as in COARSE and not each.path.startswith(PACKAGE):
+            if each.runs_as in COARSE and not each.path.startswith(PACKAGE_FOLDER):
                 culprit = FLEX_ATTENTION if is_flex else TL_DOT if each.call == TL_DOT else BARE_DOT
                 # Inductor's files lie in its cache, so the program's own line says more.
                 source = None if "torchinductor" in each.path else f"{each.path}:{each.line}"
                 self._enter(each.kernel or each.function, each.runs_as, culprit, source)
 
     def _enter(self, kernel: str, precision: str, culprit: str, source: str | None) -> None:
-        place = aside(self._places.find) or NOWHERE
+        place = call_or_none(self._places.find) or UNKNOWN_PLACE
         place = place._replace(source=source or place.source)
-        self._ledger.add(place.kind(kernel, KERNEL, precision, self._target, coarse=culprit), Tally())
+        self._ledger.add(place.kind(kernel, TRITON_KERNEL, precision, self._target, coarse=culprit), Tally())

@@ -1,8 +1,8 @@
 """Let a program launch Triton kernels in a prediction, where there may be no GPU to run them.
 
 `dots` enters each kernel's TF32 dots in the report. To raise a kernel is to give its TF32 dots float32's
-accuracy. `aside` runs a step so that its failure cannot stop the program. The `imitation` is the GPU that
-Triton's interpreter stands in for.
+accuracy. `call_or_none` runs a step so that its failure cannot stop the program. The `imitation` is the GPU
+that Triton's interpreter stands in for.
 """
 
 from collections.abc import Callable
@@ -20,7 +20,7 @@ from dotwise.hardware import Target, devices, toolchain
 from dotwise.override import kernels
 from dotwise.runtime.compat import storage
 from dotwise.runtime.untimed import untimed_autotuning
-from dotwise.tools.run.aside import aside
+from dotwise.tools.run.aside import call_or_none
 from dotwise.tools.run.dots import Dots
 
 Launching = Callable[[str, list[Tensor], Callable[[], Any]], Any]
@@ -49,7 +49,7 @@ def stand_in(target: Target, dots: Dots, launching: Launching, patches: ExitStac
             return _interpret(target, dots, partial(_run, interpreted_run, kernel, arguments, options))
         is_compiled = isinstance(kernel, JITFunction)
         if is_compiled:
-            aside(list_dots, kernel, arguments, options)
+            call_or_none(list_dots, kernel, arguments, options)
         if any(x.is_meta for x in tensors):
             return None if is_compiled else dots.unread()
         return (compiled_run if is_compiled else interpreted_run)(kernel, *arguments, **options)

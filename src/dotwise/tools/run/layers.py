@@ -12,7 +12,7 @@ from torch import Tensor
 from dotwise.ops.base import Counted
 from dotwise.ops.names import FLEX_ATTENTION
 from dotwise.runtime.settings import torch_setting
-from dotwise.runtime.shapes import spelt
+from dotwise.runtime.shapes import format_sizes
 
 FLEX_SHARES = {"ieee": (0.22, 0.075), "tf32": (0.2, 0.06), "16-bit": (0.5, 0.4)}
 """The shares of the card's rate that FlexAttention reaches, forward and backward.
@@ -30,7 +30,7 @@ RAISED_SLOWDOWN = 2.5
 def flex_passes(query: Tensor, key: Tensor, value: Tensor, density: float) -> list[Counted]:
     """Describe both passes of FlexAttention, whose mask keeps that share of the blocks."""
     flops = 2 * density * prod(query.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1])
-    label = f"{spelt(query.shape)} by {key.shape[-2]} keys"
+    label = f"{format_sizes(query.shape)} by {key.shape[-2]} keys"
     coarse = FLEX_ATTENTION if torch_setting("cuda") == "tf32" else None
 
     def describe(backward: bool) -> Counted:

@@ -18,18 +18,18 @@ from typing import Literal, NamedTuple
 
 OUT_OF_REACH = "out of reach"
 PYTORCH = "PyTorch"
-OTHER, KERNEL, UNSEEN = "other work", "Triton kernel", "unseen"
+OTHER_WORK, TRITON_KERNEL, BLIND_SPOT = "other work", "Triton kernel", "unseen"
 """The routes of the rows that are no calls of ours: other operators, coarse dots, and blind spots."""
 IS_KERNEL = "it is a Triton kernel"
 """Why a launch is out of reach. Its row has the kernel's name in place of a shape."""
-UNREAD = "The dots of a Triton kernel could not be read."
+DOTS_UNREAD = "The dots of a Triton kernel could not be read."
 """The blind spot that keeps the list of what is coarse from being whole."""
-WAITING = "waiting for the host"
+WAITING_FOR_HOST = "waiting for the host"
 """The other work of a GPU that is done before the host has queued more."""
-UPCAST = "upcast"
+UPCAST_DTYPE = "upcast"
 """The dtype of a float32 product whose operands hold 16-bit values."""
 
-COMPLETE = "complete"
+COMPLETE_MARKER = "complete"
 """An empty file beside the ledgers, which is gone if any calls may be missing from them."""
 
 _ROOM = 512
@@ -146,7 +146,7 @@ class Ledger:
                 self._broken = True
                 print(f"dotwise: process {os.getpid()} is left out from here on: {error}", file=sys.stderr)
                 with suppress(OSError):
-                    (self._folder / COMPLETE).unlink()
+                    (self._folder / COMPLETE_MARKER).unlink()
 
     def _write(self, path: Path, kind: Kind) -> None:
         """Open the file anew each time, since the program may close a descriptor and get its number again."""

@@ -1,14 +1,14 @@
 """The counting and timing of the calls that the drop-in sees, and of the time between them.
 
 The measurement is a watcher, so the drop-in shows it each call, with an `Original`: PyTorch's kernel, ready
-to run on the call's arguments. `theirs` runs that kernel. A call `delegates` if PyTorch runs it by further
-calls, which are counted in its place. A forecast estimates a call's route and time on a GPU, which need not
-be in this machine. `aside` runs the report's own work so that a failure in it cannot stop the program.
+to run on the call's arguments. Where PyTorch runs a call by further calls, those are counted in its place. A
+forecast estimates a call's route and time on a GPU, which need not be in this machine. `call_or_none` runs
+the report's own work so that a failure in it cannot stop the program.
 
 A ledger holds one process's rows. Each row is a `Kind` of call: a module, pass, shape and route. Its `Tally`
 holds its counts, times and errors, and `plain_seconds` are its time without dotwise. A call's place is the
 module, pass and line that made it, and a row's `stand_in` holds the times of all shapes at that place. The
-rows `OTHER` are those of operators that are none of ours. An `UPCAST` product is a float32 one of 16-bit
+rows `OTHER_WORK` are those of operators that are none of ours. An upcast product is a float32 one of 16-bit
 values, and `narrow_seconds` are its time had it stayed in 16 bits.
 """
 
@@ -23,24 +23,24 @@ from typing import Any, NamedTuple
 import torch
 
 from dotwise.hardware import Gpu, devices
-from dotwise.ops.base import Call, Counted, Forecast, Route, follow
-from dotwise.ops.names import UNASKED
+from dotwise.ops.base import Call, Counted, Forecast, Route, follow_route
+from dotwise.ops.names import TF32_BY_DEFAULT
 from dotwise.ops.policy import with_rates
 from dotwise.override import switch
 from dotwise.override.hooks import Original, on_our_own
 from dotwise.runtime.compat.compilations import count_compilations
-from dotwise.runtime.cost import HANDING_BACK, OPERATOR
+from dotwise.runtime.cost import HANDING_BACK, OPERATOR_SECONDS
 from dotwise.tools.run import others, upcasts
-from dotwise.tools.run.aside import aside
+from dotwise.tools.run.aside import call_or_none
 from dotwise.tools.run.checks import Check, is_sampled
-from dotwise.tools.run.clock import LAUNCHING, Clock, Mark, Mean, is_capturing
+from dotwise.tools.run.clock import MOST_LAUNCH_SECONDS, Clock, Mark, Mean, is_capturing
 from dotwise.tools.run.dots import Dots, once_triton_is_imported
-from dotwise.tools.run.ledger import OTHER, OUT_OF_REACH, PYTORCH, UPCAST, Kind, Ledger, Tally
-from dotwise.tools.run.places import NOWHERE, Place, Places, dtype_of
+from dotwise.tools.run.ledger import OTHER_WORK, OUT_OF_REACH, PYTORCH, UPCAST_DTYPE, Kind, Ledger, Tally
+from dotwise.tools.run.places import UNKNOWN_PLACE, Place, Places, dtype_of
 from dotwise.tools.run.times import Times
 
 MOST_OPERATORS = 5
-"""A call that takes the host longer than so many usual ones has waited for the GPU."""
+"""A call that takes the host longer than this many usual ones has waited for the GPU."""
 BY_VALUES = "its values need PyTorch's method"
 """The reason for a call that was routed, and then went to PyTorch for what its operands held."""
 
@@ -54,11 +54,17 @@ class _Thread(threading.local):
 class _Visit:
     """One call that is being timed. The report's own work lies outside its marks."""
 
-    def __init__(self, clock: Clock | None, theirs: Original, places: Places, visits: Counter) -> None:
-        self.clock, self.operands, self.device = clock, theirs.tensors, theirs.tensors[0].device
-        self.entered, self.place = self.mark(), aside(places.find) or NOWHERE
+    def __init__(
+        self, clock: Clock | None, pytorch_kernel: Original, places: Places, visits: Counter
+    ) -> None:
+        self.clock, self.operands, self.device = (
+            clock,
+            pytorch_kernel.tensors,
+            pytorch_kernel.tensors[0].device,
+        )
+        self.entered, self.place = self.mark(), call_or_none(places.find) or UNKNOWN_PLACE
         self.spans: list[tuple[str, Mark | None, Mark | None]] = []
-        self.since, self.host = theirs.since, dict[str, float]()
+        self.since, self.host = pytorch_kernel.since, dict[str, float]()
         visits[key := (self.place, *(x.shape for x in self.operands if not x.is_nested))] += 1
         self.is_held = is_sampled(visits[key])
         """Whether the GPU is kept busy, so that it runs the call and the work after it without a wait."""
@@ -67,9 +73,9 @@ class _Visit:
         return self.clock.mark(self.device) if self.clock else None
 
     def timed(self, name: str, function: Callable[[], Any]) -> Any:
-        """Run a function, and note its span under that name, which is "own" or "theirs"."""
+        """Run a function, and note its span under that name, which is "own" or "pytorch"."""
         if self.clock and self.is_held:
-            self.clock.hold(LAUNCHING)
+            self.clock.hold(MOST_LAUNCH_SECONDS)
         start, before, result = self.mark(), perf_counter(), function()
         self.host[name] = perf_counter() - before
         self.spans.append((name, start, self.mark()))
@@ -120,15 +126,15 @@ class Measurer:
 
     def end(self) -> None:
         with self._patches, self._lock:
-            aside(self._clock.collect, True)
+            call_or_none(self._clock.collect, True)
 
-    def left(self, call: Call, reason: str, theirs: Original, route: Route | None = None) -> Any:
+    def left(self, call: Call, reason: str, pytorch_kernel: Original, route: Route | None = None) -> Any:
         """Run and count a call that stays with PyTorch for that reason."""
-        if call.delegates:
-            return theirs()
-        visit = self._visit(theirs)
-        result = self._run(visit, theirs)
-        aside(self._count_left, visit, call, reason, route, result)
+        if call.makes_inner_calls:
+            return pytorch_kernel()
+        visit = self._visit(pytorch_kernel)
+        result = self._run(visit, pytorch_kernel)
+        call_or_none(self._count_left, visit, call, reason, route, result)
         return result
 
     def _count_left(self, visit: _Visit, call: Call, reason: str, route: Route | None, result: Any) -> None:
@@ -137,33 +143,33 @@ class Measurer:
         kind = visit.kind(call.label, PYTORCH, reason, coarse)
         self._count(visit, kind, call.flops, result, found, _hook_time(visit))
 
-    def counted(self, count: Callable[[Any], Counted], theirs: Original) -> Any:
+    def counted(self, count: Callable[[Any], Counted], pytorch_kernel: Original) -> Any:
         """Run an operator that dotwise never takes, and count it as `count` describes it."""
-        visit = self._visit(theirs)
-        result = self._run(visit, theirs)
-        if call := aside(count, result):
-            route = OTHER if not call.label else OUT_OF_REACH if call.out_of_reach else PYTORCH
+        visit = self._visit(pytorch_kernel)
+        result = self._run(visit, pytorch_kernel)
+        if call := call_or_none(count, result):
+            route = OTHER_WORK if not call.label else OUT_OF_REACH if call.out_of_reach else PYTORCH
             kind = visit.kind(call.label, route, call.why, call.coarse)
-            aside(self._count, visit, kind, call.flops, result, visit.gpu and call.forecast(visit.gpu))
+            call_or_none(self._count, visit, kind, call.flops, result, visit.gpu and call.forecast(visit.gpu))
         return result
 
-    def routed(self, call: Call, route: Route, theirs: Original) -> Any:
+    def routed(self, call: Call, route: Route, pytorch_kernel: Original) -> Any:
         """Run and count a call by its route. A sample of the calls is checked, and timed beside PyTorch."""
         if route.scheme is None:
-            return self._hand_back(call, route, theirs)
-        visit, check = self._visit(theirs), None
+            return self._hand_back(call, route, pytorch_kernel)
+        visit, check = self._visit(pytorch_kernel), None
         number = self._ledger.calls(self._routed_kind(visit, call, route)) + 1
         if is_sampled(number) and not is_capturing():
             check = Check(call) if self._check else None
             if route.engine == "triton" and visit.clock:
-                route = aside(_race, visit, call, route, number == 1) or route
-        route, result = self._run(visit, partial(on_our_own, follow, route, call.run))
+                route = call_or_none(_race, visit, call, route, number == 1) or route
+        route, result = self._run(visit, partial(on_our_own, follow_route, route, call.run))
         if result is None:
-            return self.left(call, BY_VALUES if route.scheme else route.reason, theirs, route)
+            return self.left(call, BY_VALUES if route.scheme else route.reason, pytorch_kernel, route)
         kind = self._routed_kind(visit, call, route)
         self._sample(check, kind, route, result)
         result = on_our_own(call.finish, result)
-        aside(self._count_routed, visit, call, kind, route, result)
+        call_or_none(self._count_routed, visit, call, kind, route, result)
         return result
 
     def _routed_kind(self, visit: _Visit, call: Call, route: Route) -> Kind:
@@ -172,15 +178,15 @@ class Measurer:
         assert route.scheme is not None
         kind = visit.kind(call.label, route.scheme.name, route.reason, route.coarse())
         if visit.gpu and visit.clock and visit.place not in self._upcast:
-            self._upcast[visit.place] = bool(aside(upcasts.hold_16_bit_values, call.factors()))
-        return kind._replace(dtype=UPCAST) if self._upcast.get(visit.place) and call.factors() else kind
+            self._upcast[visit.place] = bool(call_or_none(upcasts.hold_16_bit_values, call.factors()))
+        return kind._replace(dtype=UPCAST_DTYPE) if self._upcast.get(visit.place) and call.factors() else kind
 
     def _count_routed(self, visit: _Visit, call: Call, kind: Kind, route: Route, result: Any) -> None:
         """Count a routed call, with the estimate of what it adds to the host's time."""
         found, added = None, 0.0
         if (gpu := visit.gpu) and not self._ledger.calls(kind):
             found = call.forecast(None, gpu, kind.why)
-            if kind.dtype == UPCAST:
+            if kind.dtype == UPCAST_DTYPE:
                 self._times[kind].narrow = upcasts.narrow_time(call.flops, call.factors(), gpu)
         if gpu:
             added = sum(x.rules.time(x.plan, gpu).host for x in route.choices if x.plan)
@@ -189,25 +195,28 @@ class Measurer:
             added += call.new_shape_host if is_new else 0
         self._count(visit, kind, call.flops, result, found, added)
 
-    def _hand_back(self, call: Call, route: Route, theirs: Original) -> Any:
+    def _hand_back(self, call: Call, route: Route, pytorch_kernel: Original) -> Any:
         """Run a call by PyTorch's kernel. One that runs in TF32 unasked is checked too, to show its error."""
-        if not (self._check and route.reason.endswith(UNASKED)):
-            return self.left(call, route.reason, theirs, route)
-        visit = self._visit(theirs)
+        if not (self._check and route.reason.endswith(TF32_BY_DEFAULT)):
+            return self.left(call, route.reason, pytorch_kernel, route)
+        visit = self._visit(pytorch_kernel)
         kind = visit.kind(call.label, PYTORCH, route.reason, route.coarse())
         due = is_sampled(self._ledger.calls(kind) + 1) and not is_capturing()
-        check, result = Check(call) if due else None, self._run(visit, theirs)
+        check, result = Check(call) if due else None, self._run(visit, pytorch_kernel)
         self._sample(check, kind, route, result)
-        aside(self._count_left, visit, call, route.reason, route, result)
+        call_or_none(self._count_left, visit, call, route.reason, route, result)
         return result
 
     def _sample(self, check: Check | None, kind: Kind, route: Route, result: Any) -> None:
         if check:
             self._ledger.add(kind, check.tally(route, result))
 
-    def _visit(self, theirs: Original) -> _Visit:
+    def _visit(self, pytorch_kernel: Original) -> _Visit:
         return _Visit(
-            None if self._thread.inside or is_capturing() else self._clock, theirs, self._places, self._visits
+            None if self._thread.inside or is_capturing() else self._clock,
+            pytorch_kernel,
+            self._places,
+            self._visits,
         )
 
     def _run(self, visit: _Visit, function: Callable[[], Any]) -> Any:
@@ -232,10 +241,10 @@ class Measurer:
                 times.added += added
                 times.note_host(visit.host)
             self._first.setdefault(visit.place, kind)
-            self._update(kind, Tally(int(kind.route != OTHER), flops))
+            self._update(kind, Tally(int(kind.route != OTHER_WORK), flops))
             if visit.clock and visit.entered:
                 if self._last:
-                    self._count_gap(self._last, visit, visit.place.kind("", OTHER, "", kind.gpu))
+                    self._count_gap(self._last, visit, visit.place.kind("", OTHER_WORK, "", kind.gpu))
                 for name, start, end in visit.spans:
                     assert end is not None
                     self._clock.between(
@@ -244,7 +253,7 @@ class Measurer:
                 self._clock.collect()
                 self._compilations = count_compilations()
                 if visit.is_held:
-                    self._clock.hold(LAUNCHING + 2 * self._next_gap.get(visit.place, 0))
+                    self._clock.hold(MOST_LAUNCH_SECONDS + 2 * self._next_gap.get(visit.place, 0))
                 self._last = _End(visit.mark(), perf_counter(), visit.place, visit.is_held)
 
     def _count_gap(self, last: _End, visit: _Visit, kind: Kind) -> None:
@@ -281,33 +290,33 @@ class Measurer:
         """Add `more` to a row, and compute its times anew from their means."""
         times = self._times[kind]
         count, found = times.own.count, times.forecast
-        is_cold = count == 1 and not times.theirs.count
+        is_cold = count == 1 and not times.pytorch.count
         own = times.stand_in if is_cold and times.stand_in else times.own
         with self._ledger.changing(kind) as tally:
             tally.add(more)
             tally.seconds, tally.warm_up_seconds = own.seconds * count, own.warm_up
-            tally.plain_seconds = plain = (times.theirs if times.theirs.count else own).seconds * count
+            tally.plain_seconds = plain = (times.pytorch if times.pytorch.count else own).seconds * count
             tally.host_seconds, tally.plain_host_seconds = times.host_seconds()
             tally.narrow_seconds = times.narrow * count
             tally.float32_seconds, tally.tf32_seconds = (
-                (plain * found.float32 / found.theirs, plain * found.tf32 / found.theirs)
-                if found and found.theirs
+                (plain * found.float32 / found.pytorch_seconds, plain * found.tf32 / found.pytorch_seconds)
+                if found and found.pytorch_seconds
                 else (plain, plain)
             )
 
 
 def _hook_time(visit: _Visit) -> float:
     """Estimate what a hook adds to a call that it hands back, in proportion to this host's time for that."""
-    return min(visit.host["own"], MOST_OPERATORS * OPERATOR) * HANDING_BACK / OPERATOR
+    return min(visit.host["own"], MOST_OPERATORS * OPERATOR_SECONDS) * HANDING_BACK / OPERATOR_SECONDS
 
 
 def _race(visit: _Visit, call: Call, route: Route, first: bool) -> Route:
     """Time PyTorch's kernel too. Before a row's first call both run once, to be loaded or compiled."""
     baseline = call.baseline()
     if first:
-        route = follow(route, call.rehearse)[0]
+        route = follow_route(route, call.run_out_of_place)[0]
         baseline()
-    visit.timed("theirs", baseline)
+    visit.timed("pytorch", baseline)
     return route
 
 

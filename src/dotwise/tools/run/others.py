@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from dotwise.ops.base import Counted, Operator
-from dotwise.ops.names import OTHERS
+from dotwise.ops.names import OTHER_OPERATORS
 
 _WITH_BACKWARD = (
     *("native_layer_norm", "native_group_norm", "native_batch_norm", "cudnn_batch_norm", "native_dropout"),
@@ -26,4 +26,4 @@ def _count(name: str, *_: Any) -> Counted:
 
 
 _NAMES = [*_ALONE, *(name + way for name in _WITH_BACKWARD for way in ("", "_backward"))]
-RECORD = Operator(OTHERS, counted={name: partial(_count, name) for name in _NAMES})
+RECORD = Operator(OTHER_OPERATORS, counted={name: partial(_count, name) for name in _NAMES})

@@ -9,9 +9,9 @@ from html import escape
 
 from dotwise.tools.run.chart import chart
 from dotwise.tools.run.report import Report
-from dotwise.tools.run.summary import NUMBERS, Cells, call_rows, coarse_rows
+from dotwise.tools.run.summary import NUMBER_COLUMNS, Cells, call_rows, coarse_rows
 from dotwise.tools.run.verdict import notes, verdict
-from dotwise.tools.text import plain
+from dotwise.tools.text import one_safe_line
 
 PAGE_ROWS, NOTEBOOK_ROWS = 2000, 30
 
@@ -34,11 +34,11 @@ _PAGE_STYLE = (
 
 def page(report: Report) -> str:
     """Return the report as a whole HTML document."""
-    heading = f"<h1>dotwise</h1><p><code>{escape(plain(shlex.join(report.program)))}</code></p>"
+    heading = f"<h1>dotwise</h1><p><code>{escape(one_safe_line(shlex.join(report.program)))}</code></p>"
     parts = [
         '<!doctype html><html lang="en"><head><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        f"<title>dotwise: {escape(plain(report.program[-1]))}</title>",
+        f"<title>dotwise: {escape(one_safe_line(report.program[-1]))}</title>",
         f"<style>{_PAGE_STYLE}</style></head><body>",
         fragment(report, PAGE_ROWS, heading),
         "</body></html>\n",
@@ -47,7 +47,7 @@ def page(report: Report) -> str:
 
 
 def fragment(report: Report, most_rows: int = NOTEBOOK_ROWS, heading: str = "") -> str:
-    """Return the report as one HTML element, with at most so many rows of calls."""
+    """Return the report as one HTML element, with at most the given number of rows of calls."""
     first, *rest = map(escape, verdict(report))
     (calls, left_out), coarse = call_rows(report, most_rows), coarse_rows(report)
     parts = [
@@ -71,6 +71,6 @@ def _table(rows: list[Cells]) -> Iterator[str]:
     """Yield the lines of an HTML table, with every cell's text escaped."""
     yield "<table>"
     for tag, row in [("th", {each: each for each in rows[0]}), *(("td", each) for each in rows)]:
-        starts = {name: f'<{tag} class="number">' if name in NUMBERS else f"<{tag}>" for name in row}
+        starts = {name: f'<{tag} class="number">' if name in NUMBER_COLUMNS else f"<{tag}>" for name in row}
         yield f"<tr>{''.join(f'{starts[name]}{escape(text)}</{tag}>' for name, text in row.items())}</tr>"
     yield "</table>"

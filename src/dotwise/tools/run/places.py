@@ -22,8 +22,8 @@ from dotwise.runtime.compat import nn_modules, nodes
 from dotwise.runtime.tags import Tags
 from dotwise.tools.run.ledger import Kind
 
-PACKAGE = os.path.dirname(dotwise.__file__) + os.sep
-_NOT_THE_PROGRAM = ("<", PACKAGE, os.path.dirname(torch.__file__) + os.sep)
+PACKAGE_FOLDER = os.path.dirname(dotwise.__file__) + os.sep
+_NOT_THE_PROGRAM = ("<", PACKAGE_FOLDER, os.path.dirname(torch.__file__) + os.sep)
 
 
 class Place(NamedTuple):
@@ -45,7 +45,7 @@ def dtype_of(x: Tensor) -> str:
     return str(x.dtype).removeprefix("torch.")
 
 
-NOWHERE = Place("forward", None, None, None)
+UNKNOWN_PLACE = Place("forward", None, None, None)
 _GENERATED = re.compile(r"torchinductor|[/\\]triton[/\\]runtime[/\\]")
 """The paths of Inductor's code, and of Triton's launchers."""
 # This caps the remembered places of calls that were made in an autograd function's forward pass.

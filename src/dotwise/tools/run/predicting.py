@@ -2,17 +2,16 @@
 
 The times go into the ledger, which has a row for each `Kind` of call. A call's place is the module, pass and
 line that made it, and `Tags` keep one value for each autograd node, which `spread` gives to all nodes that
-lead to some results. The rows `OTHER` are those of operators that are none of ours. An `UPCAST` row is a
-float32 product of values from one of the 16-bit dtypes in `NARROW`. A row's `plain_seconds` are its time
-without dotwise.
+lead to some results. The rows `OTHER_WORK` are those of operators that are none of ours. An upcast row is a
+float32 product of 16-bit values. A row's `plain_seconds` are its time without dotwise.
 
-A `Forecast` holds a call's route on the target and its estimated seconds: `ours`, in `float32`, in `tf32`,
-and on the `host`. The timelines play those through the queues of the host and the GPU. An obstacle is a
-reason why a call must stay with PyTorch, and a `Counted` describes a call that dotwise never takes. A
-composite operator is made of others, and a call `delegates` if PyTorch's kernel makes further calls that the
-drop-in sees. To raise a Triton kernel is to give its TF32 dots float32's accuracy.
+A `Forecast` holds a call's route on the target and its estimated seconds: with dotwise, in `float32`, in
+`tf32`, and on the `host`. The timelines play those through the queues of the host and the GPU. A `Counted`
+describes a call that dotwise never takes. A composite operator is made of others, and the inner calls of a
+PyTorch kernel pass through the drop-in too. To raise a Triton kernel is to give its TF32 dots float32's
+accuracy.
 
-`aside` runs the report's own work so that a failure in it cannot stop the program.
+`call_or_none` runs the report's own work so that a failure in it cannot stop the program.
 """
 
 from collections.abc import Callable, Sequence
@@ -34,27 +33,27 @@ from dotwise.override.kernels import flex
 from dotwise.runtime import choices, cost, regions
 from dotwise.runtime.compat import dispatcher, nodes, storage, tracers
 from dotwise.runtime.compat.layers import FLEX_MODULE, wrap_flex_attention, wrap_recurrent_layers
-from dotwise.runtime.dtypes import NARROW
+from dotwise.runtime.dtypes import FLOATS_OF_16_BITS
 from dotwise.runtime.imports import patching_once_imported
 from dotwise.runtime.tags import Tags
 from dotwise.tools.run import layers, upcasts
-from dotwise.tools.run.aside import aside
+from dotwise.tools.run.aside import call_or_none
 from dotwise.tools.run.autocasting import Autocasting, in_16_bits
 from dotwise.tools.run.checks import Checker
 from dotwise.tools.run.dots import Dots, once_triton_is_imported
 from dotwise.tools.run.ledger import (
+    BLIND_SPOT,
     IS_KERNEL,
-    OTHER,
+    OTHER_WORK,
     OUT_OF_REACH,
     PYTORCH,
-    UNSEEN,
-    UPCAST,
+    UPCAST_DTYPE,
     Kind,
     Ledger,
     Tally,
 )
-from dotwise.tools.run.places import NOWHERE, Place, Places, dtype_of, is_constructing
-from dotwise.tools.run.timeline import WAITS, Timelines, kernel_time, traffic_time
+from dotwise.tools.run.places import UNKNOWN_PLACE, Place, Places, dtype_of, is_constructing
+from dotwise.tools.run.timeline import SYNCHRONISING_OP, Timelines, kernel_time, traffic_time
 
 KERNELS_BY_BYTES = (
     "Triton kernels are charged for their bytes alone, and not for their dots or for raising them."
@@ -130,8 +129,8 @@ class Predictor(tracers.DispatchMode):
         dense = all(x.layout == torch.strided and not x.is_nested for x in operands)
         if dense and any(name in each.callers or name in each.composites for each in OPERATORS):
             run = partial(_run_caller, function, operands[0].device, arguments, options)
-            if aside(self._is_routed_whole, name, arguments, options):
-                aside(self._account, function, arguments, options, operands, result := run(), dense)
+            if call_or_none(self._is_routed_whole, name, arguments, options):
+                call_or_none(self._account, function, arguments, options, operands, result := run(), dense)
                 return result
             with self:
                 return self._whole(name, run, arguments, options) if find_composite(name) else run()
@@ -145,9 +144,9 @@ class Predictor(tracers.DispatchMode):
             return function(*arguments, **options)
 
         if self._checker and (taken := dense and find_taken(name)):
-            aside(self._checker.expect, self._places, taken[1].parse(*arguments, **options))
+            call_or_none(self._checker.expect, self._places, taken[1].parse(*arguments, **options))
         result = function(*arguments, **options)
-        aside(self._account, function, arguments, options, operands, result, dense)
+        call_or_none(self._account, function, arguments, options, operands, result, dense)
         return result
 
     def _is_routed_whole(self, name: str, arguments: tuple, options: dict[str, Any]) -> bool:
@@ -156,7 +155,7 @@ class Predictor(tracers.DispatchMode):
             return False
         arguments, options = self._narrowed(arguments, options)
         call = found[1].parse(*arguments, **options)
-        return not call.obstacle() and self._row_of(found[0], call, arguments).found.scheme is not None
+        return not call.why_declined() and self._row_of(found[0], call, arguments).found.scheme is not None
 
     def _account(
         self, function: Any, arguments: tuple, options: Any, operands: list[Tensor], result: Any, dense: bool
@@ -175,7 +174,7 @@ class Predictor(tracers.DispatchMode):
         elif count:
             row = self._counted_row(count(result, *arguments), operands[0], traffic)
         else:
-            if dense and name == "_to_copy" and operands[0].dtype in NARROW:
+            if dense and name == "_to_copy" and operands[0].dtype in FLOATS_OF_16_BITS:
                 self._upcast[result.untyped_storage()] = True
             return self._pass(name, traffic)
         self._record(row, place := self._places.find())
@@ -192,7 +191,7 @@ class Predictor(tracers.DispatchMode):
         """Forecast a call on the target, at the precision that is in force."""
         assigned, choice = regions.precision_in_force(), choices.in_force().choice
         off = hooks.KEPT_OUT if choice.on else "the drop-in is off"
-        reason = call.obstacle() or (None if assigned or choice.covers(operator.name) else off)
+        reason = call.why_declined() or (None if assigned or choice.covers(operator.name) else off)
         found = call.forecast(assigned or choice.precision, self._gpu, reason)
         row = _Row(call.label, call.flops, dtype_of(arguments[0]), found, PYTORCH)
         if found.scheme is None:
@@ -200,7 +199,7 @@ class Predictor(tracers.DispatchMode):
         factors = call.factors()
         if factors and all(x.untyped_storage() in self._upcast for x in factors):
             row = row._replace(
-                dtype=UPCAST, narrow_seconds=upcasts.narrow_time(call.flops, factors, self._gpu)
+                dtype=UPCAST_DTYPE, narrow_seconds=upcasts.narrow_time(call.flops, factors, self._gpu)
             )
         return row._replace(route=found.scheme.name, new_shape_host=call.new_shape_host)
 
@@ -218,7 +217,7 @@ class Predictor(tracers.DispatchMode):
         if place.direction == "forward" and place in self._visited and not self._ledger.calls(kind):
             found = found._replace(host=found.host + row.new_shape_host)
         self._visited.add(place)
-        tally = self._timelines.run(cost.OPERATOR, found)
+        tally = self._timelines.run(cost.OPERATOR_SECONDS, found)
         tally.add(Tally(1, row.flops, narrow_seconds=row.narrow_seconds))
         if self._checker and (sample := self._checker.take_sample()):
             tally.add(sample)
@@ -229,7 +228,7 @@ class Predictor(tracers.DispatchMode):
         """Count an operator that is none of ours, with the place of the call before it."""
         if self._last is not None:
             found = Forecast.constant("", 0, seconds)
-            tally = self._timelines.run(cost.OPERATOR if seconds else cost.VIEW, found)
+            tally = self._timelines.run(cost.OPERATOR_SECONDS if seconds else cost.VIEW_SECONDS, found)
             # If it waits longer for the host after our call, that counts against the call.
             common = min(tally.seconds, tally.plain_seconds)
             if tally.seconds != tally.plain_seconds:
@@ -238,13 +237,13 @@ class Predictor(tracers.DispatchMode):
             tally.seconds = tally.plain_seconds = common
             place = Place(*self._last[3:7], self._last.setup or (seconds > 0 and is_constructing()))
             operator = name.partition(".")[0] if seconds else "views"
-            self._ledger.add(place.kind("", OTHER, operator, self._target), tally)
-        if name == WAITS:
+            self._ledger.add(place.kind("", OTHER_WORK, operator, self._target), tally)
+        if name == SYNCHRONISING_OP:
             self._timelines.wait()
 
     def _say(self, blind_spot: str) -> None:
         """Enter in the ledger a sentence on something that the prediction cannot see."""
-        self._ledger.add(NOWHERE.kind("", UNSEEN, blind_spot, self._target), Tally())
+        self._ledger.add(UNKNOWN_PLACE.kind("", BLIND_SPOT, blind_spot, self._target), Tally())
 
     @property
     def _target(self) -> str:
@@ -263,7 +262,7 @@ class Predictor(tracers.DispatchMode):
         arguments, options = self._narrowed(arguments, options)
         calls = composite.on_a_gpu(*arguments, **options) or ()
         rows = [self._row_of(operator, call, (*arguments, *options.values())) for call in calls]
-        if not calls or (calls[0].delegates and not rows[0].found.scheme):
+        if not calls or (calls[0].makes_inner_calls and not rows[0].found.scheme):
             return None
         if self._checker:
             self._checker.expect(self._places, calls[0])
@@ -288,14 +287,18 @@ class Predictor(tracers.DispatchMode):
     def _fuse(self, run: Callable[[], Any], passes: Callable[[], Sequence[_Row] | None]) -> Any:
         """Run a function, and count it as the two `passes` in place of its operators, if there are any."""
         # Looking at the arguments makes views, which are not the program's.
-        if self._fusing or get_ident() != self._thread or not (rows := self._as_one(partial(aside, passes))):
+        if (
+            self._fusing
+            or get_ident() != self._thread
+            or not (rows := self._as_one(partial(call_or_none, passes)))
+        ):
             return run()
-        place, first = aside(self._places.find) or NOWHERE, nodes.next_node_number()
+        place, first = call_or_none(self._places.find) or UNKNOWN_PLACE, nodes.next_node_number()
         result = self._as_one(run)
-        aside(self._record, rows[0], place)
+        call_or_none(self._record, rows[0], place)
         self._fused.spread(result, range(first, nodes.next_node_number()), True)
         if outputs := [x for x in storage.leaves(result) if isinstance(x, Tensor) and x.grad_fn is not None]:
-            backward = partial(aside, self._record, rows[1], place._replace(direction="backward"))
+            backward = partial(call_or_none, self._record, rows[1], place._replace(direction="backward"))
             torch.autograd.graph.register_multi_grad_hook(outputs, lambda _: backward(), mode="any")
         return result
 
@@ -318,7 +321,7 @@ class Predictor(tracers.DispatchMode):
         self._say(KERNELS_BY_BYTES)
         found = Forecast.constant(IS_KERNEL, 0, seconds)
         dtype = dtype_of(tensors[0]) if tensors else "float32"
-        aside(lambda: self._record(_Row(name, 0, dtype, found, OUT_OF_REACH), self._places.find()))
+        call_or_none(lambda: self._record(_Row(name, 0, dtype, found, OUT_OF_REACH), self._places.find()))
         return result
 
 
@@ -333,10 +336,10 @@ def _run_caller(function: Any, device: torch.device, arguments: tuple, options: 
 
 def _on_tensor_cores(row: _Row, query: Tensor, backward: bool, gpu: Gpu) -> _Row:
     """Return the row of a pass of FlexAttention under the drop-in."""
-    found, is_raised = row.found, row.found.coarse and kernels.is_asked(kernels.FLEX)
+    found, is_raised = row.found, row.found.coarse and kernels.is_asked(kernels.FLEX_ATTENTION_MARK)
     is_wanted = is_raised or (flex.is_on and not found.coarse and query.dtype is torch.float32)
     if is_wanted and flex.tiles_for("backward" if backward else "forward", query.shape[-1], gpu.target):
         ours = found.float32 / layers.FLEX_GAINS[backward]
-        return row._replace(found=found._replace(ours=ours, coarse=None), route=layers.FLEX_ROUTE)
+        return row._replace(found=found._replace(dotwise_seconds=ours, coarse=None), route=layers.FLEX_ROUTE)
     ours = found.tf32 * layers.RAISED_SLOWDOWN
-    return row._replace(found=found._replace(ours=ours, coarse=None)) if is_raised else row
+    return row._replace(found=found._replace(dotwise_seconds=ours, coarse=None)) if is_raised else row

@@ -1,8 +1,8 @@
 """The ledgers of all of a program's processes as one report. Nothing here imports torch.
 
-Three kinds of row are no calls of ours: `OTHER` holds other operators, `KERNEL` a Triton kernel's coarse
-dots, and `UNSEEN` what the report could not see, such as a kernel whose dots are `UNREAD`. A call is coarse
-if it errs more than float32. A tally's `share` is its worst error over the bound.
+Three kinds of row are no calls of ours: `OTHER_WORK` holds other operators, `TRITON_KERNEL` a Triton kernel's
+coarse dots, and `BLIND_SPOT` what the report could not see, such as a kernel whose dots could not be read. A
+call is coarse if it errs more than float32. A tally's `share` is its worst error over the bound.
 
 A tally's `plain_seconds` are its time without dotwise.
 """
@@ -15,15 +15,15 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from dotwise.ops.names import UNASKED
-from dotwise.tools.run.cures import cure
+from dotwise.ops.names import TF32_BY_DEFAULT
+from dotwise.tools.run.cures import advice_for
 from dotwise.tools.run.ledger import (
-    KERNEL,
-    OTHER,
+    BLIND_SPOT,
+    DOTS_UNREAD,
+    OTHER_WORK,
     OUT_OF_REACH,
     PYTORCH,
-    UNREAD,
-    UNSEEN,
+    TRITON_KERNEL,
     Kind,
     Tally,
     read_ledgers,
@@ -55,20 +55,24 @@ class Report:
         self.processes = sum(any(tally.calls for _, tally in each) for each in ledgers)
         """The number of processes that multiplied."""
         entries = _merged(row for each in ledgers for row in with_waiting(mark_setup(each)))
-        self.rows = {kind: x for kind, x in entries.items() if kind.route not in (OTHER, KERNEL, UNSEEN)}
+        self.rows = {
+            kind: x
+            for kind, x in entries.items()
+            if kind.route not in (OTHER_WORK, TRITON_KERNEL, BLIND_SPOT)
+        }
         """The calls of the whole program, its set-up included."""
         self.steady = {kind: tally for kind, tally in self.rows.items() if not kind.setup}
         self.others = _merged(
-            (kind.why, x) for kind, x in entries.items() if kind.route == OTHER and not kind.setup
+            (kind.why, x) for kind, x in entries.items() if kind.route == OTHER_WORK and not kind.setup
         )
         """The other work of the steps, by operator. What a measurement has not told apart has no name."""
         self.steps = total([*self.steady.values(), *self.others.values()])
         self.setup = total(tally for kind, tally in entries.items() if kind.setup)
         self.whole = total(self.rows.values())
         self.coarse = {kind: tally for kind, tally in entries.items() if kind.coarse}
-        self.unseen = [kind.why for kind in entries if kind.route == UNSEEN]
+        self.unseen = [kind.why for kind in entries if kind.route == BLIND_SPOT]
         self.gpus = sorted({kind.gpu for kind in self.rows if kind.gpu})
-        self.unasked = self.grouped(lambda kind: kind.why.endswith(UNASKED)).get(True)
+        self.unasked = self.grouped(lambda kind: kind.why.endswith(TF32_BY_DEFAULT)).get(True)
         """The calls that had TF32's error, though the program had not asked for that."""
         self.failures = [kind for kind, tally in self.rows.items() if tally.share > 1]
 
@@ -94,7 +98,7 @@ class Report:
             return None
         if self.failures or self.whole.unchecked or not self.complete:
             return "failed"
-        if self.is_audit and (self.coarse or UNREAD in self.unseen):
+        if self.is_audit and (self.coarse or DOTS_UNREAD in self.unseen):
             return "failed"
         # That nothing on a GPU is coarse is a finding too, but a CPU has no TF32 to find.
         return "passed" if self.whole.checked or (self.is_audit and self.gpus) else "failed"
@@ -145,7 +149,7 @@ class Report:
 
         def where(kind: Kind) -> str:
             if not kind.module:
-                return kind.model or nearby(kind.source or "?")
+                return kind.model or short_path(kind.source or "?")
             name = re.sub(r"(?<![^.])\d+(?![^.])", "*", kind.module) if short else kind.module
             return f"{kind.model}.{name}" if several else name
 
@@ -170,7 +174,7 @@ class Report:
             "slow_host_gain": self.slow_host_gain,
             "check": self.check,
             "coarse": [
-                {"what": what, "source": source, "cure": cure(self.request, what)}
+                {"what": what, "source": source, "cure": advice_for(self.request, what)}
                 for what, source in self.grouped(lambda kind: (kind.coarse or "", kind.source), self.coarse)
             ],
             "unseen": self.unseen,
@@ -208,7 +212,7 @@ def _merged(rows: Iterable[tuple[_Key, Tally]]) -> dict[_Key, Tally]:
     return dict(sorted(found.items(), key=lambda row: (-row[1].seconds, -row[1].flops)))
 
 
-def nearby(source: str) -> str:
+def short_path(source: str) -> str:
     """Return a library's path from its package, any other from this folder, or else with its own folder."""
     path, here = Path(source), os.getcwd()
     if "site-packages" in path.parts:

@@ -4,13 +4,13 @@ A `Kind` is a row of the report: a module, pass, shape and route. Its `Tally` ho
 errors. Times named `plain` are without dotwise, and those named `host` are the host's and not the GPU's. A
 tally's `plain_seconds` are its time without dotwise.
 
-The rows `OTHER` are those of operators that are none of ours.
+The rows `OTHER_WORK` are those of operators that are none of ours.
 """
 
 from collections import Counter
 from typing import Any
 
-from dotwise.tools.run.ledger import IS_KERNEL, OTHER, WAITING, Kind, Tally, total
+from dotwise.tools.run.ledger import IS_KERNEL, OTHER_WORK, WAITING_FOR_HOST, Kind, Tally, total
 
 Rows = list[tuple[Kind, Tally]]
 
@@ -41,7 +41,7 @@ def with_waiting(rows: Rows) -> Rows:
     modes = ("plain_seconds", "float32_seconds", "tf32_seconds")
     waits: dict[str, Any] = {x: max(steps.plain_host_seconds - getattr(steps, x), 0) for x in modes}
     waiting = Tally(seconds=max(steps.host_seconds - steps.seconds, 0), **waits)
-    return rows + [(Kind("", OTHER, WAITING, "forward", None, None, None, None), waiting)] * (
+    return rows + [(Kind("", OTHER_WORK, WAITING_FOR_HOST, "forward", None, None, None, None), waiting)] * (
         waiting != Tally()
     )
 

@@ -5,7 +5,6 @@ holds its counts, times and errors. The steady rows are those of the program's r
 report's `namer` names a row by its module, or else by its line.
 
 A call is coarse if it errs more than float32, and its culprit is the library or the kind of dot that ran it.
-`NARROW` holds the 16-bit dtypes.
 """
 
 from collections import defaultdict
@@ -16,11 +15,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from dotwise.tools.run.cures import cure
-from dotwise.tools.run.ledger import KERNEL, OUT_OF_REACH, PYTORCH, Kind, Tally
-from dotwise.tools.run.report import Report, nearby
-from dotwise.tools.run.verdict import NARROW, notes, verdict
-from dotwise.tools.text import count, plain
+from dotwise.tools.run.cures import advice_for
+from dotwise.tools.run.ledger import OUT_OF_REACH, PYTORCH, TRITON_KERNEL, Kind, Tally
+from dotwise.tools.run.report import Report, short_path
+from dotwise.tools.run.verdict import DTYPES_OF_16_BITS, notes, verdict
+from dotwise.tools.text import count, one_safe_line
 
 MOST_ROWS, MOST_NAMES = 30, 3
 PIPE_WIDTH = 200
@@ -29,7 +28,7 @@ WIDE = 140
 """The terminal's width under which the reasons stand below the table."""
 LEAST_SHARE = 0.0005
 """A smaller share of the time would be shown as 0.0%."""
-NUMBERS = ("calls", "FLOPs", "time", "error", "PyTorch's", "of bound")
+NUMBER_COLUMNS = ("calls", "FLOPs", "time", "error", "PyTorch's", "of bound")
 """The headings of the columns that hold numbers."""
 
 Cells = dict[str, str]
@@ -60,7 +59,7 @@ def _lines(report: Report, short: bool, by_shape: bool) -> dict[Line, Tally]:
     name, members = report.namer(short), defaultdict[Line, list[Kind]](list)
 
     def key(kind: Kind) -> Line:
-        if kind.dtype in NARROW:
+        if kind.dtype in DTYPES_OF_16_BITS:
             return Line(
                 f"all in {kind.dtype}", "", "", PYTORCH, "16-bit products already use the tensor cores"
             )
@@ -98,15 +97,15 @@ def _cells(report: Report, line: Line, tally: Tally) -> Cells:
         "of bound": share(tally.share),
     }
     return {
-        "where": plain(line.where),
+        "where": one_safe_line(line.where),
         "pass": line.direction,
-        "shape": plain(line.shape),
+        "shape": one_safe_line(line.shape),
         "calls": str(tally.calls),
         "FLOPs": share(report.of_flops(tally)) if tally.flops else "",
         "time": share(report.of_time(tally)),
         "route": line.route,
         **{name: text if tally.checked else "" for name, text in errors.items() if report.whole.checked},
-        "why": plain(line.why),
+        "why": one_safe_line(line.why),
     }
 
 
@@ -119,14 +118,22 @@ def coarse_rows(report: Report) -> list[Cells]:
     name = report.namer(short=len({kind.module for kind in report.coarse}) > MOST_NAMES)
     members = defaultdict[tuple[str, str], dict[str, None]](dict)
     for kind in report.coarse:
-        inside = f"{kind.shape}, as {kind.why}" if kind.route == KERNEL else name(kind) if kind.model else ""
-        members[kind.coarse or "", nearby(kind.source or "?")].setdefault(inside)
+        inside = (
+            f"{kind.shape}, as {kind.why}"
+            if kind.route == TRITON_KERNEL
+            else name(kind)
+            if kind.model
+            else ""
+        )
+        members[kind.coarse or "", short_path(kind.source or "?")].setdefault(inside)
     return [
         {
             "coarser than float32": what,
-            "line": plain(source),
-            "in": plain(", ".join([*filter(None, inside)][:MOST_NAMES]) + ", …" * (len(inside) > MOST_NAMES)),
-            "cure": cure(report.request, what),
+            "line": one_safe_line(source),
+            "in": one_safe_line(
+                ", ".join([*filter(None, inside)][:MOST_NAMES]) + ", …" * (len(inside) > MOST_NAMES)
+            ),
+            "cure": advice_for(report.request, what),
         }
         for (what, source), inside in members.items()
     ]
@@ -155,9 +162,9 @@ def _table(rows: list[Cells], without: tuple[str, ...] = ()) -> Table:
     headings = [each for each in rows[0] if each not in without]
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
     for each in headings:
-        is_short = each in (*NUMBERS, "pass", "route")
+        is_short = each in (*NUMBER_COLUMNS, "pass", "route")
         table.add_column(
-            each, justify="right" if each in NUMBERS else "left", overflow="fold", no_wrap=is_short
+            each, justify="right" if each in NUMBER_COLUMNS else "left", overflow="fold", no_wrap=is_short
         )
     for row in rows:
         table.add_row(*(Text(row[each]) for each in headings))

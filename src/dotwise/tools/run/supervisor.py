@@ -16,7 +16,7 @@ from zlib import crc32
 from rich.console import Console
 
 from dotwise.tools import processes
-from dotwise.tools.run.ledger import COMPLETE
+from dotwise.tools.run.ledger import COMPLETE_MARKER
 from dotwise.tools.run.report import Report
 from dotwise.tools.run.request import Request
 from dotwise.tools.run.saving import save
@@ -30,11 +30,11 @@ def run_and_report(
     """Return the status as `processes.supervise` does, and whether a check or an output has failed."""
     with _folder(command) as folder:
         _count_in(folder / "started")
-        (folder / COMPLETE).touch()
+        (folder / COMPLETE_MARKER).touch()
         request = request._replace(folder=str(folder))
 
         def save_all() -> tuple[Report, bool]:
-            report = Report.read(name, request, (folder / COMPLETE).exists())
+            report = Report.read(name, request, (folder / COMPLETE_MARKER).exists())
             written = [_write(path, report) for path in outputs]
             return report, all(written)
 
@@ -53,7 +53,7 @@ def _others_are_running(folder: Path) -> bool:
         return _count_in(folder / "ended") < (folder / "started").stat().st_size
     except OSError:
         # The folder has been cleaned, as the report then says.
-        (folder / COMPLETE).unlink(missing_ok=True)
+        (folder / COMPLETE_MARKER).unlink(missing_ok=True)
         return False
 
 

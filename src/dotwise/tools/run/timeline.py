@@ -1,8 +1,8 @@
 """Estimates of a card's time for operators that are bound by memory, and for a queue of operators.
 
-A `Forecast` has a call's seconds on the card: `ours` with dotwise, `theirs` under the program's own flags,
-and in plain float32 and TF32. Its `host` is what dotwise adds to the launch. A tally's `plain_seconds` are
-its time without dotwise.
+A `Forecast` has a call's seconds on the card: with dotwise, under the program's own flags, and in plain
+float32 and TF32. Its `host` is what dotwise adds to the launch. A tally's `plain_seconds` are its time
+without dotwise.
 """
 
 from collections import defaultdict
@@ -34,7 +34,7 @@ _READ_A_PART = {"embedding", "index", "index_select", "gather", "nll_loss_forwar
 """The operators that read no more of their first operand than they write."""
 _READ_TWICE = {f"native_{kind}_norm{way}" for kind in ("batch", "group") for way in ("", "_backward")}
 """The operators whose statistics take a kernel of their own."""
-WAITS = "_local_scalar_dense"
+SYNCHRONISING_OP = "_local_scalar_dense"
 """The operator behind `item`, at which the host waits for the card."""
 
 
@@ -91,12 +91,12 @@ class Timelines:
     def run(self, host: float, found: Forecast) -> Tally:
         """Queue an operator whose launch takes PyTorch `host` seconds, and return its time in each queue."""
         launches = {
-            "seconds": (host + found.host, found.ours),
-            "plain_seconds": (host, found.theirs),
+            "seconds": (host + found.host, found.dotwise_seconds),
+            "plain_seconds": (host, found.pytorch_seconds),
             "float32_seconds": (host, found.float32),
             "tf32_seconds": (host, found.tf32),
-            "slow_seconds": (SLOW_HOST * (host + found.host), found.ours),
-            "slow_plain_seconds": (SLOW_HOST * host, found.theirs),
+            "slow_seconds": (SLOW_HOST * (host + found.host), found.dotwise_seconds),
+            "slow_plain_seconds": (SLOW_HOST * host, found.pytorch_seconds),
         }
         times: dict[str, Any] = {name: self._queues[name].run(*each) for name, each in launches.items()}
         return Tally(**times)

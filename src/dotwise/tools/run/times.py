@@ -1,14 +1,14 @@
 """What a measurement has timed for one row of the report, on the GPU and on the host.
 
-"own" is a call as it has run under the drop-in, and "theirs" the same call by PyTorch's kernel. An upcast
-product is a float32 one of 16-bit values. `LAUNCHING` is the most that the host takes for a launch.
+"own" is a call as it has run under the drop-in, and "pytorch" the same call by PyTorch's kernel. An upcast
+product is a float32 one of 16-bit values.
 """
 
 from dataclasses import dataclass, field
 from math import inf
 
 from dotwise.ops.base import Forecast
-from dotwise.tools.run.clock import LAUNCHING, Mean
+from dotwise.tools.run.clock import MOST_LAUNCH_SECONDS, Mean
 
 COLD = 1.7
 """The factor by which the report inflates measured host time, since its work leaves the CPU's caches cold.
@@ -20,14 +20,14 @@ class Times:
     """The mean times of one row's calls."""
 
     own: Mean = field(default_factory=Mean)
-    theirs: Mean = field(default_factory=Mean)
+    pytorch: Mean = field(default_factory=Mean)
     """The time of PyTorch's kernel, which is run beside a sample of the routed calls."""
     forecast: Forecast | None = None
     """The estimates, whose ratios carry PyTorch's time over to flags that the program has not set."""
     narrow: float = 0
     """The estimated time of an upcast product in 16 bits."""
     host: dict[str, float] = field(default_factory=dict)
-    """The least time that the host has taken for "own" and "theirs". Longer ones have waited for the GPU."""
+    """The least time that the host has taken for "own" and "pytorch". Longer ones have waited for the GPU."""
     added: float = 0
     """What dotwise adds to the host's time for all of the row's calls, by the estimates of its routes."""
     stand_in: Mean | None = None
@@ -40,8 +40,8 @@ class Times:
     def host_seconds(self) -> tuple[float, float]:
         """Return the host's time for all of the row's calls, with dotwise and without."""
         own, count = self.host.get("own", 0), self.own.count
-        if "theirs" not in self.host:
+        if "pytorch" not in self.host:
             return own * count / COLD + self.added, own * count / COLD
         # A routed call is slower under the report. PyTorch's may have waited for the work before it.
-        plain = min(self.host["theirs"], self.theirs.seconds + LAUNCHING) * count / COLD
+        plain = min(self.host["pytorch"], self.pytorch.seconds + MOST_LAUNCH_SECONDS) * count / COLD
         return min(plain + self.added, own * count), plain

@@ -1,7 +1,4 @@
-"""Find the float32 products of 16-bit values, which PyTorch could multiply as they were.
-
-`NARROW` holds the 16-bit dtypes.
-"""
+"""Find the float32 products of 16-bit values, which PyTorch could multiply as they were."""
 
 from collections.abc import Sequence
 
@@ -10,7 +7,7 @@ from torch import Tensor
 
 from dotwise.hardware import Gpu
 from dotwise.runtime.cost import TORCH_START
-from dotwise.runtime.dtypes import NARROW
+from dotwise.runtime.dtypes import FLOATS_OF_16_BITS
 
 SAMPLE = 64
 """The rows and the columns of an operand that are looked at."""
@@ -24,7 +21,7 @@ def hold_16_bit_values(factors: Sequence[Tensor]) -> bool:
     # Zeros, ones and other whole numbers fit as well, and say nothing of where they came from.
     if any(torch.equal(x, x.round()) for x in samples):
         return False
-    return any(all(torch.equal(x.to(type).float(), x) for x in samples) for type in NARROW)
+    return any(all(torch.equal(x.to(type).float(), x) for x in samples) for type in FLOATS_OF_16_BITS)
 
 
 def narrow_time(flops: float, factors: Sequence[Tensor], gpu: Gpu) -> float:

@@ -5,17 +5,26 @@ errors. A call is coarse if it errs more than float32. The `steady` rows are tho
 without its set-up. A tally's `plain_seconds` are its time without dotwise.
 
 The report's `namer` names a row by its module, or else by its line. A check `is_audit` if it also asks that
-nothing is coarser than float32. An `UPCAST` product is a float32 one of 16-bit values.
+nothing is coarser than float32. An upcast product is a float32 one of 16-bit values.
 """
 
 from dotwise.numerics.schemes import is_float32
-from dotwise.tools.run.ledger import IS_KERNEL, OUT_OF_REACH, PYTORCH, UNREAD, UPCAST, Kind, Tally, total
+from dotwise.tools.run.ledger import (
+    DOTS_UNREAD,
+    IS_KERNEL,
+    OUT_OF_REACH,
+    PYTORCH,
+    UPCAST_DTYPE,
+    Kind,
+    Tally,
+    total,
+)
 from dotwise.tools.run.report import ROUTED, Report, reach
-from dotwise.tools.text import count, plain
+from dotwise.tools.text import count, one_safe_line
 
 WORTHWHILE = 1.05
 """A smaller gain is within the noise of timing a program."""
-NARROW = ("bfloat16", "float16")
+DTYPES_OF_16_BITS = ("bfloat16", "float16")
 MOST_OPERATORS = 8
 _LOST = "Some calls may be missing: the temporary folder was cleaned or could not be written during the run."
 
@@ -56,12 +65,12 @@ def _why_nothing_gains(report: Report) -> str:
     """Return the cause that accounts for most of the products' time."""
 
     def cause(kind: Kind) -> str:
-        if kind.dtype in NARROW:
+        if kind.dtype in DTYPES_OF_16_BITS:
             return "its products are in 16 bits, and already use the tensor cores"
         if kind.why == IS_KERNEL:
             return "its time goes to Triton kernels, which dotwise can make more accurate but not faster"
         if kind.route == OUT_OF_REACH:
-            return f"most of its products are out of reach ({plain(kind.why)})"
+            return f"most of its products are out of reach ({one_safe_line(kind.why)})"
         if kind.route == PYTORCH and kind.coarse:
             return "its products run in TF32 already, which dotwise does not beat here"
         if kind.route == PYTORCH:
@@ -95,7 +104,7 @@ def _gains(report: Report) -> list[str]:
 
 def _upcasts(report: Report) -> list[str]:
     """Return the advice for products of 16-bit values that were made float32, if there are any."""
-    if not (found := report.grouped(lambda kind: kind.dtype, report.steady).get(UPCAST)):
+    if not (found := report.grouped(lambda kind: kind.dtype, report.steady).get(UPCAST_DTYPE)):
         return []
     return [
         f"Products with {report.of_time(found):.0%} of the time are of 16-bit values that were made float32. "
@@ -108,9 +117,9 @@ def _upcasts(report: Report) -> list[str]:
 def _coarse(report: Report) -> str:
     """Return the verdict's sentence on what is coarser than float32."""
     if not report.coarse:
-        doubt = UNREAD in report.unseen
+        doubt = DOTS_UNREAD in report.unseen
         return (
-            f"Nothing that was seen is coarser than float32. {UNREAD}"
+            f"Nothing that was seen is coarser than float32. {DOTS_UNREAD}"
             if doubt
             else "Nothing is coarser than float32."
         )
@@ -126,9 +135,9 @@ def _check(report: Report) -> str:
     """Return the verdict's sentence on the outcome of `--check`."""
     if report.failures:
         name = report.namer(short=False)
-        places = dict.fromkeys(f"{kind.shape} in {plain(name(kind))}" for kind in report.failures)
+        places = dict.fromkeys(f"{kind.shape} in {one_safe_line(name(kind))}" for kind in report.failures)
         return f"FAILED: outside the error bound at {', '.join(places)}."
-    if report.whole.unchecked or not report.complete or (report.is_audit and UNREAD in report.unseen):
+    if report.whole.unchecked or not report.complete or (report.is_audit and DOTS_UNREAD in report.unseen):
         return "FAILED: some of the calls could not be checked."
     if report.is_audit and report.coarse:
         return "FAILED: 'highest' was asked for, and something is coarser than float32."
@@ -161,7 +170,9 @@ def notes(report: Report) -> list[str]:
     shares = ((name or "unnamed operators", report.of_time(x)) for name, x in report.others.items())
     named = [each for each in shares if each[1] >= 0.001]
     if named:
-        lines.append(f"Other work: {', '.join(f'{plain(x)} {y:.1%}' for x, y in named[:MOST_OPERATORS])}.")
+        lines.append(
+            f"Other work: {', '.join(f'{one_safe_line(x)} {y:.1%}' for x, y in named[:MOST_OPERATORS])}."
+        )
     return [*lines, *_setup(report)]
 
 
@@ -172,7 +183,7 @@ def _setup(report: Report) -> list[str]:
         return []
     line = f"Set-up is left out of these figures: {duration(seconds)} for work that happens once"
     rows = {kind: tally for kind, tally in report.rows.items() if kind.setup}
-    places = [plain(each) for each in report.grouped(report.namer(short=True), rows)]
+    places = [one_safe_line(each) for each in report.grouped(report.namer(short=True), rows)]
     where = f", with {count(setup.calls, 'call')}, most of all in {', '.join(places[:3])}" * bool(places)
     return [f"{line}{where}."]
 

@@ -23,7 +23,7 @@ from dotwise.runtime.bypass import this_thread
 from dotwise.tools.tune.costs import Costs
 from dotwise.tools.tune.runs import Runs
 from dotwise.tools.tune.search import Picks, Search
-from dotwise.tools.tune.table import modules_table, outcome, progress_bar, show
+from dotwise.tools.tune.table import closing_sentences, modules_table, progress_bar, show
 
 USUAL_K = 1024
 """The length of sum at which choices are ranked by their bounds."""
@@ -125,7 +125,7 @@ def _search(
         warnings.warn(f"no module would be faster here than at {choices[0]!r}{hint}", stacklevel=3)
     show(
         modules_table(seconds, choices, search, settled(picks)),
-        outcome(search, picks, choices, tolerance, runs.count),
+        closing_sentences(search, picks, choices, tolerance, runs.count),
     )
     return named(picks)
 

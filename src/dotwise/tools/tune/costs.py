@@ -2,10 +2,9 @@
 
 A choice is one of the precisions that `tune` may pick. A watcher is shown each call that the drop-in sees,
 and a region is the call of one module. A module is widening if it would run in 16 bits without its
-assignment. A call `delegates` if PyTorch runs it by further calls, which are counted in its place.
+assignment. Where PyTorch runs a call by further calls, those are counted in its place.
 
-An obstacle is a reason why a call must stay with PyTorch. An `Original` is PyTorch's kernel, ready to run on
-a call's arguments.
+An `Original` is PyTorch's kernel, ready to run on a call's arguments.
 """
 
 from collections import defaultdict
@@ -17,7 +16,7 @@ from torch import nn
 from dotwise.hardware import devices
 from dotwise.numerics.schemes import FP16X1, IEEE, SCHEMES, Scheme
 from dotwise.ops.base import Call, Counted, Operator, Route
-from dotwise.ops.names import OTHERS
+from dotwise.ops.names import OTHER_OPERATORS
 from dotwise.override.hooks import Original, on_our_own, run_by
 from dotwise.override.narrow_models import is_widening
 from dotwise.runtime import regions
@@ -32,7 +31,7 @@ STAND_IN = "sm_90"
 class Costs:
     """A watcher for one run in which each of these modules has a precision of its own."""
 
-    others = Operator(OTHERS)
+    others = Operator(OTHER_OPERATORS)
 
     def __init__(self, modules: Mapping[str, nn.Module], choices: Sequence[str]) -> None:
         self._modules, self._choices = modules, choices
@@ -51,21 +50,21 @@ class Costs:
             for name, seconds in self.seconds.items()
         }
 
-    def left(self, call: Call, reason: str, theirs: Original) -> Any:
-        result = theirs()
-        if not call.delegates and not call.obstacle():
-            self._add(call, theirs)
+    def left(self, call: Call, reason: str, pytorch_kernel: Original) -> Any:
+        result = pytorch_kernel()
+        if not call.makes_inner_calls and not call.why_declined():
+            self._add(call, pytorch_kernel)
         return result
 
-    def routed(self, call: Call, route: Route, theirs: Original) -> Any:
-        if route.scheme or not call.delegates:
-            self._add(call, theirs)
-        return run_by(route, call, theirs)
+    def routed(self, call: Call, route: Route, pytorch_kernel: Original) -> Any:
+        if route.scheme or not call.makes_inner_calls:
+            self._add(call, pytorch_kernel)
+        return run_by(route, call, pytorch_kernel)
 
-    def counted(self, count: Callable[[Any], Counted], theirs: Original) -> Any:
-        return theirs()
+    def counted(self, count: Callable[[Any], Counted], pytorch_kernel: Original) -> Any:
+        return pytorch_kernel()
 
-    def _add(self, call: Call, theirs: Original) -> None:
+    def _add(self, call: Call, pytorch_kernel: Original) -> None:
         """Add a call's time at each choice to the module that makes it."""
         self._names = self._names or {y: name for name, x in self._modules.items() for y in regions_of(x)}
         if (region := regions.in_force()) in self._names:
@@ -73,7 +72,7 @@ class Costs:
             self._narrow_seconds[name] += _seconds_by_rate(call, FP16X1)
             if is_widening():
                 self._narrow.add(name)
-            seconds, device_type = self.seconds[name], theirs.tensors[0].device.type
+            seconds, device_type = self.seconds[name], pytorch_kernel.tensors[0].device.type
             for place, choice in enumerate(self._choices):
                 seconds[place] += on_our_own(_seconds, call, choice, device_type)
 
@@ -84,9 +83,9 @@ def _seconds(call: Call, precision: str, device_type: str) -> float:
         precision = "highest"
     route = call.route(precision)
     if device_type == "cuda" and route.machine.gpu and route.machine.gpu.target.rates:
-        return call.forecast(precision, route.machine.gpu).ours
-    theirs = SCHEMES["tf32"] if device_type == "cuda" and torch_setting(device_type) == "tf32" else IEEE
-    return _seconds_by_rate(call, route.scheme or theirs)
+        return call.forecast(precision, route.machine.gpu).dotwise_seconds
+    scheme = SCHEMES["tf32"] if device_type == "cuda" and torch_setting(device_type) == "tf32" else IEEE
+    return _seconds_by_rate(call, route.scheme or scheme)
 
 
 def _seconds_by_rate(call: Call, scheme: Scheme) -> float:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dotwise.numerics.judge import distance, widened
+from dotwise.numerics.judge import as_float64, element_errors
 from dotwise.override.assignment import Assignment
 from dotwise.runtime.compat import storage
 from dotwise.tools.tune.state import Saved
@@ -77,8 +77,8 @@ def _normwise(x: Tensor, finest: Tensor) -> float:
 
     An Inf that both have must not hide the other values.
     """
-    error = distance(widened(x), widened(finest)).norm().item()
-    size = widened(finest).abs().nan_to_num(0, 0).norm().item()
+    error = element_errors(as_float64(x), as_float64(finest)).norm().item()
+    size = as_float64(finest).abs().nan_to_num(0, 0).norm().item()
     return error and (error / size if size else float("inf"))
 
 

@@ -12,7 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from rich.table import Table
 from rich.text import Text
 
-from dotwise.tools.text import count, plain
+from dotwise.tools.text import count, one_safe_line
 from dotwise.tools.tune.search import Picks, Search
 
 
@@ -48,7 +48,7 @@ def modules_table(
     for name, times in seconds.items():
         choice = choices[picks.get(name, 0)]
         table.add_row(
-            Text(plain(name) or "(the model itself)"),
+            Text(one_safe_line(name) or "(the model itself)"),
             f"{times[0] / whole:.1%}",
             effects.get(name, ""),
             choice,
@@ -56,7 +56,9 @@ def modules_table(
     return table
 
 
-def outcome(search: Search, picks: Picks, choices: Sequence[str], tolerance: float, runs: int) -> str:
+def closing_sentences(
+    search: Search, picks: Picks, choices: Sequence[str], tolerance: float, runs: int
+) -> str:
     """Return the two sentences under the table, which explain its columns and sum the search up."""
     lines = [
         f"Time is a share of the products' estimated time at {choices[0]!r}. The effect is how far the "

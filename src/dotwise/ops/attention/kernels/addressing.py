@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from dotwise.ops.attention.kernels.layouts import span
+from dotwise.ops.attention.kernels.layouts import tile_indices
 from dotwise.split.addressing import batch_offset
 
 
@@ -151,7 +151,7 @@ def locate(head: Head, tokens: tl.tensor, channels: tl.tensor, SIZE: tl.constexp
 @triton.jit
 def locate_chunk(head: Head, tokens: tl.tensor, CHUNK: tl.constexpr, CHANNELS: tl.constexpr) -> tl.tuple:
     """Return the pointers to one chunk of these tokens' channels, and a mask of those that exist."""
-    rows, channels = span(tokens, CHANNELS.width)
+    rows, channels = tile_indices(tokens, CHANNELS.width)
     return locate(head, rows, channels + CHUNK * CHANNELS.width, CHANNELS.size)
 
 
@@ -173,6 +173,6 @@ def load_lse(buffers: Buffers, geometry: Geometry, head: tl.tensor, queries: tl.
 
 
 @triton.jit
-def filled(like: tl.tensor, VALUE: tl.constexpr) -> tl.tensor:
+def filled_like(like: tl.tensor, VALUE: tl.constexpr) -> tl.tensor:
     """Return a float32 tensor of one value, in the shape and layout of these indices."""
     return tl.where(like == like, VALUE, 0.0)

@@ -1,10 +1,10 @@
 """The steps that compute the gradients of the keys and the values.
 
-A program takes a tile of keys, which `hold` splits into pieces once, and visits the `geometry.batch[3]` query
-heads that share them. So nothing is added up between programs. A block's rows are keys here, and its columns
-are queries. P is the attention weights, dO the output's gradient, and dP and dS the gradients of the weights
-and of the scores. A delta is a query's sum of dO * O, and the `gain` is the factor on the weights that
-dropout keeps.
+A program takes a tile of keys, which `split_held_rows` splits into pieces once, and visits the
+`geometry.batch[3]` query heads that share them. So nothing is added up between programs. A block's rows are
+keys here, and its columns are queries. P is the attention weights, dO the output's gradient, and dP and dS
+the gradients of the weights and of the scores. A delta is a query's sum of dO * O, and the `gain` is the
+factor on the weights that dropout keeps.
 
 A descale is the inverse of the power of two by which a channel was scaled for its split. A value far below
 its channel's largest is faint: it loses bits in the split. The dQ kernel has left each head two allowances,
@@ -20,11 +20,11 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from dotwise.ops.attention.kernels.addressing import Buffers, Geometry, filled, load_rows, open_head
-from dotwise.ops.attention.kernels.operands import hold, load_descales
-from dotwise.ops.attention.kernels.scores import exponents, is_kept, key_codes, score_factor, sign_of
+from dotwise.ops.attention.kernels.addressing import Buffers, Geometry, filled_like, load_rows, open_head
+from dotwise.ops.attention.kernels.operands import load_descales, split_held_rows
+from dotwise.ops.attention.kernels.scores import is_kept, key_codes, score_factor, shifted_scores, sign_of
 from dotwise.ops.attention.kernels.sums import Sum, store_sum
-from dotwise.ops.attention.kernels.verdicts import DP, SCORES, flag_unless, load_allowance
+from dotwise.ops.attention.kernels.verdicts import DP_FIELD, SCORES_FIELD, flag_unless, load_allowance
 
 
 class Keys(NamedTuple):
@@ -50,7 +50,7 @@ def open_keys(
     first_head = key_head * geometry.batch[3]
     rows = load_rows(open_head(buffers.key, geometry.key, geometry, first_head, geometry.keys), tokens, KEYS)
     descales = load_descales(buffers.key_descales, key_head, tokens, KEYS)
-    held, descale = hold(rows, descales, sign_of(buffers.scale), tokens, SCHEME)
+    held, descale = split_held_rows(rows, descales, sign_of(buffers.scale), tokens, SCHEME)
     codes = key_codes(buffers, tokens) if FORM.dropout else tokens
     return Keys(key_head, first_head, tokens, score_factor(descale, buffers.scale), codes), held
 
@@ -65,7 +65,9 @@ def open_values(tile: Keys, buffers: Buffers, geometry: Geometry, FORM: tl.const
     VALUES: tl.constexpr = FORM.values
     values = open_head(buffers.value, geometry.value, geometry, tile.first_head, geometry.keys)
     descales = load_descales(buffers.value_descales, tile.key_head, tile.tokens, VALUES)
-    held, descale = hold(load_rows(values, tile.tokens, VALUES), descales, 1.0, tile.tokens, SCHEME)
+    held, descale = split_held_rows(
+        load_rows(values, tile.tokens, VALUES), descales, 1.0, tile.tokens, SCHEME
+    )
     return descale * buffers.gain, held
 
 
@@ -74,11 +76,13 @@ def recompute_key_weights(
     tile: Keys, scores: tl.tensor, row_maxes: tl.tensor, weights: tl.tensor, FORM: tl.constexpr
 ) -> tl.tensor:
     """Return a block of P transposed, from the row maxima and inverse sums that the dQ kernel has left."""
-    return tl.exp2(exponents(scores, tile.factor[:, None], row_maxes[None, :], FORM)) * weights[None, :]
+    return tl.exp2(shifted_scores(scores, tile.factor[:, None], row_maxes[None, :], FORM)) * weights[None, :]
 
 
 @triton.jit
-def keep(tile: Keys, geometry: Geometry, x: tl.tensor, codes: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+def apply_dropout(
+    tile: Keys, geometry: Geometry, x: tl.tensor, codes: tl.tensor, FORM: tl.constexpr
+) -> tl.tensor:
     """Zero the places of a block that dropout drops. `codes` has each query's random number."""
     if FORM.dropout:
         x = tl.where(is_kept(tile.codes, codes.to(tl.int32, bitcast=True), geometry), x, 0.0)
@@ -106,11 +110,11 @@ def close_key_grad(
     out = open_head(buffers.key_grad, geometry.key_grad, geometry, tile.first_head, geometry.keys)
     descales, factor = (
         load_descales(buffers.key_descales, tile.key_head, tile.tokens, KEYS),
-        filled(tile.tokens, 1.0),
+        filled_like(tile.tokens, 1.0),
     )
     passed = store_sum(out, tile.tokens, gradient, descales, factor * buffers.scale, KEYS, BLOCK, FORM)
-    passed &= tile.factor <= load_allowance(buffers.verdicts, tile.key_head, SCORES)
-    passed &= value_factor <= load_allowance(buffers.verdicts, tile.key_head, DP)
+    passed &= tile.factor <= load_allowance(buffers.verdicts, tile.key_head, SCORES_FIELD)
+    passed &= value_factor <= load_allowance(buffers.verdicts, tile.key_head, DP_FIELD)
     flag_unless(passed | (tile.tokens >= geometry.keys), buffers.verdicts, tile.key_head)
 
 
@@ -123,7 +127,7 @@ def close_value_grad(
     out = open_head(buffers.value_grad, geometry.value_grad, geometry, tile.first_head, geometry.keys)
     descales, factor = (
         load_descales(buffers.value_descales, tile.key_head, tile.tokens, VALUES),
-        filled(tile.tokens, 1.0),
+        filled_like(tile.tokens, 1.0),
     )
     passed = store_sum(out, tile.tokens, gradient, descales, factor * buffers.gain, VALUES, BLOCK, FORM)
     flag_unless(passed | (tile.tokens >= geometry.keys), buffers.verdicts, tile.key_head)

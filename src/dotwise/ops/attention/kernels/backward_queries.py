@@ -20,14 +20,21 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from dotwise.ops.attention.kernels.addressing import Buffers, Geometry, filled, load_lse, load_rows, open_head
+from dotwise.ops.attention.kernels.addressing import (
+    Buffers,
+    Geometry,
+    filled_like,
+    load_lse,
+    load_rows,
+    open_head,
+)
 from dotwise.ops.attention.kernels.forward import Queries
 from dotwise.ops.attention.kernels.layouts import in_layout_of
-from dotwise.ops.attention.kernels.operands import hold, largest_bits, load_descales
-from dotwise.ops.attention.kernels.scores import LOG2_E, exponents, is_kept, lacks_keys, score_allowance
+from dotwise.ops.attention.kernels.operands import largest_bits, load_descales, split_held_rows
+from dotwise.ops.attention.kernels.scores import LOG2_E, is_kept, lacks_keys, score_allowance, shifted_scores
 from dotwise.ops.attention.kernels.statistics import find_statistics
 from dotwise.ops.attention.kernels.sums import Sum, make_term, store_sum
-from dotwise.ops.attention.kernels.verdicts import DP, SCORES, flag_unless, lower_allowance
+from dotwise.ops.attention.kernels.verdicts import DP_FIELD, SCORES_FIELD, flag_unless, lower_allowance
 from dotwise.split.pieces import ROW_TOP, power_of_two, shift_for
 
 # The saved log-sum-exp is of no use if it leaves a row's sum outside these limits.
@@ -64,7 +71,7 @@ def open_grads(tile: Queries, buffers: Buffers, geometry: Geometry, FORM: tl.con
     bits = largest_bits(rows)
     shift = tl.maximum(shift_for(bits) - (ROW_TOP - 1), -126)
     up, down = power_of_two(shift), in_layout_of(tl.where(bits == 0, 0.0, power_of_two(-shift)), tokens)
-    delta, size = filled(tokens, 0.0), filled(tokens, 0.0)
+    delta, size = filled_like(tokens, 0.0), filled_like(tokens, 0.0)
     for chunk in tl.static_range(len(rows)):
         terms = rows[chunk] * up[:, None] * outs[chunk]
         delta, size = (
@@ -72,7 +79,7 @@ def open_grads(tile: Queries, buffers: Buffers, geometry: Geometry, FORM: tl.con
             size + in_layout_of(tl.sum(tl.abs(terms), 1), tokens),
         )
     descales = load_descales(buffers.value_descales, tile.key_head, tokens, VALUES)
-    held, descale = hold(rows, descales, up[:, None], tokens, SCHEME)
+    held, descale = split_held_rows(rows, descales, up[:, None], tokens, SCHEME)
 
     own, stored = find_statistics(buffers, geometry, head), tokens < geometry.padded_queries
     tl.store(own.factors + tokens, in_layout_of(up, tokens), stored)
@@ -86,13 +93,13 @@ def open_grads(tile: Queries, buffers: Buffers, geometry: Geometry, FORM: tl.con
 @triton.jit
 def start_row_sums(tokens: tl.tensor) -> tl.tuple:
     """Return zeros for each row's sum of all weights, and for its sum of those that dropout keeps."""
-    return filled(tokens, 0.0), filled(tokens, 0.0)
+    return filled_like(tokens, 0.0), filled_like(tokens, 0.0)
 
 
 @triton.jit
 def recompute_weights(tile: Queries, grads: Grads, scores: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
     """Return a block of P, before the division by each row's sum."""
-    return tl.exp2(exponents(scores, tile.factor[:, None], grads.row_max[:, None], FORM))
+    return tl.exp2(shifted_scores(scores, tile.factor[:, None], grads.row_max[:, None], FORM))
 
 
 @triton.jit
@@ -138,7 +145,7 @@ def close_query_grad(
     total, kept = row_sums[0], row_sums[1 if FORM.dropout else 0]
     tokens, inside = tile.tokens, tile.tokens < geometry.queries
     lse = load_lse(buffers, geometry, tile.head, tokens)
-    saved_sum = filled(tokens, 1.0) if FORM.biased else tl.exp2(lse * LOG2_E - grads.row_max)
+    saved_sum = filled_like(tokens, 1.0) if FORM.biased else tl.exp2(lse * LOG2_E - grads.row_max)
     row_sum = tl.where(lacks_keys(tl.log(total / saved_sum), lse), saved_sum, total)
     weight = tl.where(inside & (total != 0), tl.div_rn(grads.descale, row_sum), 0.0)
     own = find_statistics(buffers, geometry, tile.head)
@@ -155,5 +162,5 @@ def close_query_grad(
     for_scores = tl.where(inside, score_allowance(row_max, FORM), float("inf"))
     passed &= (tile.factor <= for_scores) & (grads.factor <= for_dp)
     flag_unless(passed | (tokens >= geometry.queries), buffers.verdicts, tile.key_head)
-    lower_allowance(buffers.verdicts, tile.key_head, SCORES, for_scores)
-    lower_allowance(buffers.verdicts, tile.key_head, DP, for_dp)
+    lower_allowance(buffers.verdicts, tile.key_head, SCORES_FIELD, for_scores)
+    lower_allowance(buffers.verdicts, tile.key_head, DP_FIELD, for_dp)

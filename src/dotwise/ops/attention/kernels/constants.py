@@ -12,7 +12,7 @@ from dotwise.numerics.schemes import Scheme
 GROUP_ROWS = 64
 """The rows of a tile that one warpgroup takes."""
 REGISTERS = 512
-"""A Hopper SM has so many registers for each thread of a warpgroup, to share among all warpgroups."""
+"""A Hopper SM has this many registers for each thread of a warpgroup, to share among all warpgroups."""
 
 
 def _power_of_two(size: int) -> int:

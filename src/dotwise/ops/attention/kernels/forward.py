@@ -1,7 +1,7 @@
 """The steps of the forward pass. A program holds a tile of queries, and streams keys and values past it.
 
-To `hold` the tile is to split it into float16 pieces once, for all the blocks that stream past it. A term is
-a block of weights, scaled and split, and a descale is the inverse of the power of two by which a row or a
+The tile is held: it is split into float16 pieces once, for all the blocks that stream past it. A term is a
+block of weights, scaled and split, and a descale is the inverse of the power of two by which a row or a
 channel was scaled. The `gain` is the factor on the weights that dropout keeps.
 
 A value far below the largest of its row or channel is faint: its pieces lose bits. An allowance is the
@@ -18,16 +18,16 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from dotwise.ops.attention.kernels.addressing import Buffers, Geometry, filled, load_rows, open_head
-from dotwise.ops.attention.kernels.operands import hold, load_descales
+from dotwise.ops.attention.kernels.addressing import Buffers, Geometry, filled_like, load_rows, open_head
+from dotwise.ops.attention.kernels.operands import load_descales, split_held_rows
 from dotwise.ops.attention.kernels.scores import (
     LOG2_E,
-    exponents,
     is_kept,
     open_mask,
     query_codes,
     score_allowance,
     score_factor,
+    shifted_scores,
     sign_of,
 )
 from dotwise.ops.attention.kernels.sums import Sum, make_term, scaled_term, shift_block, store_sum
@@ -61,7 +61,7 @@ def open_queries(
     key_head = head // geometry.batch[3]
     rows = load_rows(open_head(buffers.query, geometry.query, geometry, head, geometry.queries), tokens, KEYS)
     descales = load_descales(buffers.key_descales, key_head, tokens, KEYS)
-    held, descale = hold(rows, descales, sign_of(buffers.scale), tokens, SCHEME)
+    held, descale = split_held_rows(rows, descales, sign_of(buffers.scale), tokens, SCHEME)
     codes = query_codes(buffers, geometry, head, tokens) if FORM.dropout else tokens
     mask = open_mask(buffers, geometry, head)
     return Queries(head, key_head, tokens, score_factor(descale, buffers.scale), codes, mask), held
@@ -70,7 +70,7 @@ def open_queries(
 @triton.jit
 def start_softmax(tokens: tl.tensor) -> tl.tuple:
     """Return each row's running maximum and sum before its first block of keys."""
-    return filled(tokens, LOWEST), filled(tokens, 0.0)
+    return filled_like(tokens, LOWEST), filled_like(tokens, 0.0)
 
 
 @triton.jit
@@ -94,20 +94,20 @@ def online_softmax(
         row_max = tl.maximum(old_max, tl.ceil(block_max * (factor * LOG2_E)))
         row_scale = tl.exp2(old_max - row_max)
     if FORM.dropout:
-        weights = tl.exp2(exponents(scores, factor[:, None], row_max[:, None], FORM))
+        weights = tl.exp2(shifted_scores(scores, factor[:, None], row_max[:, None], FORM))
         block_sum = tl.sum(weights, 1)
         term = make_term(
             output, row_scale, tl.where(is_kept(tile.codes, codes, geometry), weights, 0.0), SCHEME
         )
     else:
-        largest = tl.exp2(exponents(block_max, factor, row_max, FORM))
+        largest = tl.exp2(shifted_scores(block_max, factor, row_max, FORM))
         shift = shift_block(output, row_scale, largest)
         if SCHEME.steps is None and not FORM.biased:
             # A shift in the exponent saves a product, and costs bits that one piece does not hold.
-            scaled = tl.exp2(exponents(scores, factor[:, None], (row_max - shift)[:, None], FORM))
+            scaled = tl.exp2(shifted_scores(scores, factor[:, None], (row_max - shift)[:, None], FORM))
             block_sum = tl.sum(scaled, 1) * power_of_two(-shift)
         else:
-            weights = tl.exp2(exponents(scores, factor[:, None], row_max[:, None], FORM))
+            weights = tl.exp2(shifted_scores(scores, factor[:, None], row_max[:, None], FORM))
             scaled, block_sum = weights * power_of_two(shift)[:, None], tl.sum(weights, 1)
         term = scaled_term(output, row_scale, largest, shift, scaled, SCHEME)
     return term, (row_max, row_sum * row_scale + block_sum)
@@ -130,7 +130,7 @@ def close_output(
     VALUES: tl.constexpr = FORM.values
     row_max, row_sum = softmax
     tokens, outside = tile.tokens, tile.tokens >= geometry.queries
-    inverse = tl.where(row_sum == 0, 0.0, tl.div_rn(filled(tokens, 1.0) * buffers.gain, row_sum))
+    inverse = tl.where(row_sum == 0, 0.0, tl.div_rn(filled_like(tokens, 1.0) * buffers.gain, row_sum))
     out = open_head(buffers.out, geometry.out, geometry, tile.head, geometry.queries)
     descales = load_descales(buffers.value_descales, tile.key_head, tokens, VALUES)
     passed = store_sum(out, tokens, output, descales, inverse, VALUES, BLOCK, FORM)

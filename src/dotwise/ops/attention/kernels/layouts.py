@@ -27,7 +27,7 @@ def in_layout_of(x: Any, other: Any, _semantic: Any = None) -> Any:
     )
 
 
-def span(rows: Any, width: Any, _semantic: Any = None) -> Any:
+def tile_indices(rows: Any, width: Any, _semantic: Any = None) -> Any:
     """Return these row indices and the column indices, both in the layout of a tile of that width."""
     width = getattr(width, "value", width)
     if _semantic is None:
@@ -40,5 +40,5 @@ def span(rows: Any, width: Any, _semantic: Any = None) -> Any:
 
 
 # The compiler passes `_semantic` to a builtin, and the interpreter does not.
-for _builtin in (in_layout_of, span):
+for _builtin in (in_layout_of, tile_indices):
     _builtin.__triton_builtin__ = True  # type: ignore[union-attr]

@@ -26,10 +26,10 @@ from dotwise.ops.attention.kernels.addressing import (
     seen_keys,
 )
 from dotwise.ops.attention.kernels.backward_keys import (
+    apply_dropout,
     close_key_grad,
     close_value_grad,
     find_ds,
-    keep,
     open_keys,
     open_values,
     recompute_key_weights,
@@ -46,7 +46,7 @@ from dotwise.ops.attention.kernels.scores import find_scores, load_mask, open_ma
 from dotwise.ops.attention.kernels.statistics import find_statistics
 from dotwise.ops.attention.kernels.sums import Sum, Term, make_term, start_sum
 from dotwise.split.addressing import Workspace
-from dotwise.split.pieces import add_corrections, fetch, multiply
+from dotwise.split.pieces import add_corrections, load_pieces, multiply
 
 
 @triton.jit
@@ -58,12 +58,14 @@ def fetch_block(
     BLOCK: tl.constexpr,
     FORM: tl.constexpr,
 ) -> tl.tuple:
-    """Load a block's pieces, chunk by chunk, from a buffer with so many `rows` for each piece."""
+    """Load a block's pieces, chunk by chunk, from a buffer in which each piece has `rows` rows."""
     SCHEME: tl.constexpr = FORM.scheme
     WIDTH: tl.constexpr = CHANNELS.width
     space, chunks = Workspace(rows, tl.cast(CHANNELS.padded, tl.int32)), ()
     for chunk in tl.static_range(tl.constexpr(CHANNELS.chunks)):
-        chunks = chunks + (fetch(pieces, space, row, chunk * WIDTH, SCHEME, BLOCK, WIDTH, FORM.descriptors),)
+        chunks = chunks + (
+            load_pieces(pieces, space, row, chunk * WIDTH, SCHEME, BLOCK, WIDTH, FORM.descriptors),
+        )
     return chunks
 
 
@@ -220,10 +222,12 @@ def dotwise_attention_keys(
                 tile, scores, tl.load(own.row_maxes + queries), tl.load(own.weights + queries), FORM
             )
             if WANTED.values:
-                term = make_term(dv, 1.0, keep(tile, geometry, weights, codes, FORM), SCHEME)
+                term = make_term(dv, 1.0, apply_dropout(tile, geometry, weights, codes, FORM), SCHEME)
                 dv = add_term(dv, term, grads, SCHEME)
             if WANTED.keys:
-                products = keep(tile, geometry, multiply_rows(held_values, grads, SCHEME, 1), codes, FORM)
+                products = apply_dropout(
+                    tile, geometry, multiply_rows(held_values, grads, SCHEME, 1), codes, FORM
+                )
                 ds = find_ds(weights, products, value_factor, tl.load(own.deltas + queries))
                 if WANTED.bias:
                     store_bias_grad(buffers, geometry, head, keys, start, ds, True)

@@ -18,13 +18,13 @@ import triton.language as tl
 
 from dotwise.numerics import attention
 from dotwise.ops.attention.kernels.addressing import Buffers, Geometry, Head, open_head
-from dotwise.ops.attention.kernels.layouts import span
-from dotwise.ops.attention.kernels.sums import TINY
+from dotwise.ops.attention.kernels.layouts import tile_indices
+from dotwise.ops.attention.kernels.sums import LEAST_NORMAL
 
 LOG2_E = tl.constexpr(log2(e))
 MOST_SCORE_LOSS = tl.constexpr(attention.MOST_SCORE_LOSS)
 LSE_ROUNDING = tl.constexpr(attention.LSE_ROUNDING)
-STEP, FIRST_MIXER, SECOND_MIXER = map(tl.constexpr, attention.MIXERS)
+STEP, FIRST_MIXER, SECOND_MIXER = map(tl.constexpr, attention.SPLITMIX64_FACTORS)
 
 
 @triton.jit
@@ -39,7 +39,7 @@ def part_columns(rows: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
 
     On NVIDIA's GPUs the first is one value a thread, the second a constant.
     """
-    columns = span(rows, BLOCK)[1][None, :]
+    columns = tile_indices(rows, BLOCK)[1][None, :]
     return columns & 6, columns & -7
 
 
@@ -62,7 +62,7 @@ def locate_scores(
         pointers = pointers + fixed.to(tl.int64) * stride + (rows[:, None] & 8).to(tl.int64) * step
         inside = fixed < tl.where(rows[:, None] < geometry.keys, geometry.queries - start - own, 0)
     else:
-        keys = start + span(rows, BLOCK)[1][None, :]
+        keys = start + tile_indices(rows, BLOCK)[1][None, :]
         pointers = head.base + rows[:, None].to(tl.int64) * head.stride + keys.to(tl.int64) * step
         inside = (rows[:, None] < geometry.queries) & (keys < geometry.keys)
     return pointers, inside
@@ -112,7 +112,7 @@ def score_factor(descale: tl.tensor, scale: tl.tensor) -> tl.tensor:
     It is never 0, which would turn -Inf into NaN.
     """
     factor = descale * tl.abs(scale)
-    return tl.where(factor < TINY, TINY, factor)
+    return tl.where(factor < LEAST_NORMAL, LEAST_NORMAL, factor)
 
 
 @triton.jit
@@ -148,8 +148,8 @@ def find_scores(
 ) -> tl.tensor:
     """Apply the mask or the bias to a block's products.
 
-    Without a bias the scores still lack their factor, which `exponents` applies at no cost. Rows of keys past
-    the last are not masked, since nothing of them is stored.
+    Without a bias the scores still lack their factor, which `shifted_scores` applies at no cost. Rows of keys
+    past the last are not masked, since nothing of them is stored.
     """
     scores = products
     if FORM.biased:
@@ -167,7 +167,7 @@ def find_scores(
 
 
 @triton.jit
-def exponents(scores: tl.tensor, factor: tl.tensor, row_max: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+def shifted_scores(scores: tl.tensor, factor: tl.tensor, row_max: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
     """Return the scores minus the row's maximum, in base 2.
 
     With a bias, which may be huge, `row_max` is a score. Without one, it is already a whole power of two.

@@ -20,7 +20,7 @@ from dotwise.ops.attention.kernels.scores import key_codes
 from dotwise.ops.attention.kernels.statistics import find_statistics
 from dotwise.ops.attention.kernels.verdicts import clear_verdict
 from dotwise.split.addressing import grid_dependency_wait
-from dotwise.split.pieces import cut, power_of_two, shift_for
+from dotwise.split.pieces import cut_pieces, power_of_two, shift_for
 
 
 @triton.jit
@@ -85,7 +85,7 @@ def split_slab(
         # The tokens that were read last are the likeliest to be in the cache.
         for turn in range(tl.cdiv(padded, TOKENS)):
             tokens = (tl.cdiv(padded, TOKENS) - 1 - turn) * TOKENS + tl.arange(0, TOKENS)
-            parts = cut(
+            parts = cut_pieces(
                 load_slab(head, factors, tokens, channels, CHANNELS.size, FACTORED, "evict_first") * up,
                 SCHEME,
             )

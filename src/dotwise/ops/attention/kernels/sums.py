@@ -13,14 +13,14 @@ import triton
 import triton.language as tl
 
 from dotwise.language.rounding import magnitude_bits
-from dotwise.ops.attention.kernels.addressing import Head, filled, locate_chunk
-from dotwise.ops.attention.kernels.layouts import in_layout_of, span
-from dotwise.split.pieces import ROW_TOP, cut, power_of_two, shift_for
+from dotwise.ops.attention.kernels.addressing import Head, filled_like, locate_chunk
+from dotwise.ops.attention.kernels.layouts import in_layout_of, tile_indices
+from dotwise.split.pieces import ROW_TOP, cut_pieces, power_of_two, shift_for
 
 # A block's scale stays within this factor of the blocks before it, so that their sum cannot overflow.
 LEAST_BLOCK = tl.constexpr(2.0**-50)
 # The least normal float32 stands in for a scale of zero, which could not be inverted.
-TINY = tl.constexpr(2.0**-126)
+LEAST_NORMAL = tl.constexpr(2.0**-126)
 
 
 class Sum(NamedTuple):
@@ -47,11 +47,11 @@ class Term(NamedTuple):
 @triton.jit
 def start_sum(tokens: tl.tensor, CHANNELS: tl.constexpr) -> Sum:
     """Return a sum of zeros, with a row for each token."""
-    rows, channels = span(tokens, CHANNELS.width)
+    rows, channels = tile_indices(tokens, CHANNELS.width)
     chunks = ()
     for _ in tl.static_range(tl.constexpr(CHANNELS.chunks)):
-        chunks = chunks + (filled(rows[:, None] + channels[None, :], 0.0),)
-    return Sum(chunks, filled(tokens, TINY), filled(tokens, 0.0))
+        chunks = chunks + (filled_like(rows[:, None] + channels[None, :], 0.0),)
+    return Sum(chunks, filled_like(tokens, LEAST_NORMAL), filled_like(tokens, 0.0))
 
 
 @triton.jit
@@ -74,7 +74,9 @@ def scaled_term(
     `row_scale` is the factor on the sum so far.
     """
     ratio = in_layout_of(before.descale * power_of_two(shift) * row_scale, before.chunks[0])
-    return Term(cut(scaled, SCHEME), ratio[:, None], power_of_two(-shift), before.mass * row_scale + largest)
+    return Term(
+        cut_pieces(scaled, SCHEME), ratio[:, None], power_of_two(-shift), before.mass * row_scale + largest
+    )
 
 
 @triton.jit
@@ -108,12 +110,12 @@ def store_sum(
         in_layout_of(total.descale, total.chunks[0])[:, None],
         in_layout_of(factor, total.chunks[0])[:, None],
     )
-    strength, size = filled(tokens, 0.0), filled(tokens, 0.0)
+    strength, size = filled_like(tokens, 0.0), filled_like(tokens, 0.0)
     for chunk in tl.static_range(len(descales)):
         rows = total.chunks[chunk] * descale * factor * descales[chunk][None, :]
         pointers, inside = locate_chunk(head, tokens, chunk, CHANNELS)
         tl.store(pointers, rows, inside)
-        shares = descales[chunk] * invert(tl.maximum(widest, TINY))
+        shares = descales[chunk] * invert(tl.maximum(widest, LEAST_NORMAL))
         strength = tl.maximum(
             strength, in_layout_of(tl.max(tl.abs(total.chunks[chunk]) * shares[None, :], 1), tokens)
         )

@@ -9,17 +9,17 @@ recomputed in float64.
 import triton
 import triton.language as tl
 
-# Each key head has three int32: its flag first, and then the two allowances at `SCORES` and `DP`.
-FIELDS = tl.constexpr(3)
-SCORES, DP = tl.constexpr(1), tl.constexpr(2)
-# An allowance starts as Inf, which has these bits.
-INFINITY = tl.constexpr(0x7F800000)
+from dotwise.language.rounding import INFINITY_BITS
+
+# Each key head has three int32: its flag first, and then the two allowances at `SCORES_FIELD` and `DP_FIELD`.
+VERDICT_FIELDS = tl.constexpr(3)
+SCORES_FIELD, DP_FIELD = tl.constexpr(1), tl.constexpr(2)
 
 
 @triton.jit
 def find_verdict(verdicts: tl.tensor, key_head: tl.tensor) -> tl.tensor:
     """Return a pointer to a key head's flag, which its two allowances follow."""
-    return verdicts + 1 + key_head.to(tl.int64) * FIELDS
+    return verdicts + 1 + key_head.to(tl.int64) * VERDICT_FIELDS
 
 
 @triton.jit
@@ -27,8 +27,8 @@ def clear_verdict(verdicts: tl.tensor, key_head: tl.tensor) -> None:
     """Lower a key head's flag and set its allowances to Inf. Head 0 also lowers the call's flag."""
     if key_head == 0:
         tl.store(verdicts, 0)
-    for field in tl.static_range(FIELDS):
-        tl.store(find_verdict(verdicts, key_head) + field, INFINITY * (field > 0))
+    for field in tl.static_range(VERDICT_FIELDS):
+        tl.store(find_verdict(verdicts, key_head) + field, INFINITY_BITS * (field > 0))
 
 
 @triton.jit

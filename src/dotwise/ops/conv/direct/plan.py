@@ -15,16 +15,16 @@ from dotwise.hardware import Gpu
 from dotwise.numerics.schemes import IEEE
 from dotwise.ops.conv.problem import Pass, Problem
 from dotwise.ops.policy import Estimate
-from dotwise.runtime.cost import KERNEL_START, LAUNCH, TWO_LAUNCHES
+from dotwise.runtime.cost import KERNEL_START, LAUNCH_SECONDS, TWO_LAUNCHES
 from dotwise.runtime.shapes import round_up
 
 REDUCE_KERNEL = "dotwise_direct_reduce"
 STRIPS = (3, 4, 5, 7, 8)
 """The numbers of taps that a kernel may unroll."""
 PROGRAMS = {True: 12, False: 4}
-"""wgrad is cut into slices until each SM has about so many programs. The key tells if it is depthwise."""
+"""wgrad is cut into slices until each SM has about this many programs. The key tells if it is depthwise."""
 LEAST_BLOCKS = 4
-"""A slice has at least so many tiles of pixels."""
+"""A slice has at least this many tiles of pixels."""
 
 # The times are fitted on an H200, and counted in the FLOPs of plain FMA that would take as long.
 PIXEL, TAP = 100, 12
@@ -130,7 +130,7 @@ def estimate(problem: Problem, plan: DirectPlan, gpu: Gpu) -> Estimate:
         work = held * round_up(filters, form.columns) * (PIXEL + TAP * taps)
         work *= 1 if problem.kind is Pass.FPROP else GRADIENT
     card = max(work / gpu.rates.fp32, problem.bytes / gpu.rates.memory) / gpu.sms
-    return Estimate(card + (1 + launches) * KERNEL_START, TWO_LAUNCHES + (launches - 2) * LAUNCH)
+    return Estimate(card + (1 + launches) * KERNEL_START, TWO_LAUNCHES + (launches - 2) * LAUNCH_SECONDS)
 
 
 def _has_channels_last(problem: Problem) -> bool:

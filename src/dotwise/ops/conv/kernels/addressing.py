@@ -70,7 +70,8 @@ class Region(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    """The tiles of the forward pass or the input's gradient: so many `down` the cells, and `across`."""
+    """The tiles of the forward pass or the input's gradient, counted `down` the cells and `across` the
+    channels."""
 
     down: Any
     across: Any
@@ -120,8 +121,8 @@ class Tap(NamedTuple):
 TAP_FIELDS = tl.constexpr(len(Tap._fields))
 
 # The statistics begin with three flags: the first operand is unusual, the second is, and a sum was redone.
-FLAGS = tl.constexpr(3)
-REDONE = tl.constexpr(2)
+FLAG_COUNT = tl.constexpr(3)
+REDONE_FLAG = tl.constexpr(2)
 
 
 @triton.jit
@@ -169,7 +170,7 @@ def lanes_down(start: tl.tensor, offsets: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def scaled(cell: tl.tuple, factors: tl.tuple, addends: tl.tuple) -> tl.tuple:
+def scale_cell(cell: tl.tuple, factors: tl.tuple, addends: tl.tuple) -> tl.tuple:
     """Return cell * factor + addend along each of the three axes."""
     z = cell[0] * factors[0] + addends[0]
     return z, cell[1] * factors[1] + addends[1], cell[2] * factors[2] + addends[2]
@@ -183,7 +184,7 @@ def locate_outputs(
     pixel."""
     image, cell = unravel(rows, tiling.cells)
     spreads = (tiling.spreads[0].value, tiling.spreads[1].value, tiling.spreads[2].value)
-    offset, inside = locate(out, group, image, scaled(cell, spreads, unravel(phase, tiling.spreads)[1]))
+    offset, inside = locate(out, group, image, scale_cell(cell, spreads, unravel(phase, tiling.spreads)[1]))
     return image, cell, offset, inside
 
 

@@ -15,8 +15,8 @@ The split has left these statistics in each operand's `Region`:
 
 - The largest magnitudes start at `amaxes`. Each gives a row's shift, the exponent of its scale. A row with a
   shift under `LEAST_SAFE_SHIFT` may overflow.
-- A row's `term` is `EMPTY` if it has no nonzero value, at least 0 if it has one, and -1 if it has more.
-- `UNWEIGHED` marks a row whose magnitudes have not been added up.
+- A row's `term` is `NO_TERM` if it has no nonzero value, at least 0 if it has one, and -1 if it has more.
+- `UNKNOWN_WEIGHT` marks a row whose magnitudes have not been added up.
 """
 
 from typing import Any, NamedTuple
@@ -36,25 +36,25 @@ from dotwise.ops.conv.kernels.addressing import (
     load_tap,
     locate,
     locate_outputs,
-    scaled,
+    scale_cell,
 )
 from dotwise.ops.conv.kernels.storing import load_bias, load_shift
 from dotwise.split.addressing import grid_dependency_wait
 from dotwise.split.guard import NEAR_OVERFLOW, allowed_share, is_sound
 from dotwise.split.pieces import power_of_two, shift_for
 from dotwise.split.statistics import (
-    EMPTY,
     LEAST_SAFE_SHIFT,
-    UNWEIGHED,
+    NO_TERM,
+    UNKNOWN_WEIGHT,
     RowStatistics,
     any_unusual,
     is_unusual,
-    summarise,
+    summarise_rows,
 )
 
-BAND, SCREENED = tl.constexpr(512), tl.constexpr(16)
+BAND_WINDOWS, SCREENED_FILTERS = tl.constexpr(512), tl.constexpr(16)
 """The windows that a program takes at a time, and the filters that it screens them against at a time."""
-SIDE, DEPTH = tl.constexpr(64), tl.constexpr(16)
+TILE_SIDE, DEPTH = tl.constexpr(64), tl.constexpr(16)
 """The windows and filters in a tile that is summed again, and the channels that it takes at a time."""
 TAPS = tl.constexpr(8)
 """The taps whose counts are loaded at a time."""
@@ -101,7 +101,9 @@ def open_windows(
         )
         faint += tl.sum(load_flat(counts + 2 * cells, met), 0, keep_dims=True)
         terms += tl.sum(load_flat(counts + 2 * cells + 1, met), 0, keep_dims=True)
-    return Windows(image, cell, offset, inside, summarise(shift, faint, terms == 0, terms == 1, UNWEIGHED))
+    return Windows(
+        image, cell, offset, inside, summarise_rows(shift, faint, terms == 0, terms == 1, UNKNOWN_WEIGHT)
+    )
 
 
 @triton.jit
@@ -109,7 +111,9 @@ def of_filters(statistics: tl.tensor, region: Region, index: tl.tensor, mask: tl
     """Load the scales and the counts that the split has left for these filters."""
     counts = statistics + region.counts + 2 * index
     faint, terms = tl.load(counts, mask, 0), tl.load(counts + 1, mask, 0)
-    return summarise(load_shift(statistics, region, index, mask), faint, terms == 0, terms == 1, UNWEIGHED)
+    return summarise_rows(
+        load_shift(statistics, region, index, mask), faint, terms == 0, terms == 1, UNKNOWN_WEIGHT
+    )
 
 
 @triton.jit
@@ -118,7 +122,7 @@ def least_sum(x: RowStatistics, k: tl.tensor, SCHEME: tl.constexpr) -> tl.tensor
     # It is doubled, so that no rounding here matters.
     least = x.faint.to(tl.float32) * (2 * SCHEME.loss / allowed_share(k))
     least = tl.where((x.shift < LEAST_SAFE_SHIFT) | (x.term >= 0), float("inf"), least)
-    return tl.where(x.term == EMPTY, float("-inf"), least)
+    return tl.where(x.term == NO_TERM, float("-inf"), least)
 
 
 @triton.jit
@@ -138,17 +142,19 @@ def screen(
     """
     result, bias, statistics = buffers
     start, end = span
-    worst = tl.zeros((BAND,), tl.float32)
-    for first in tl.range(start, end, BAND, num_stages=1):
-        own = first + tl.arange(0, BAND)
+    worst = tl.zeros((BAND_WINDOWS,), tl.float32)
+    for first in tl.range(start, end, BAND_WINDOWS, num_stages=1):
+        own = first + tl.arange(0, BAND_WINDOWS)
         y = of_filters(statistics, region, group * out.channels + own, own < end)
         worst = tl.maximum(worst, least_sum(y, k, SCHEME))
     of_span = tl.max(worst)
     doubted = band.inside & (is_unusual(band.statistics) | (tl.full((1, 1), of_span, tl.float32) > 0))
     least = (least_sum(band.statistics, k, SCHEME) + of_span) * power_of_two(-band.statistics.shift)
     failing = 0 * band.image
-    for first in tl.range(start, tl.where(tl.max(doubted.to(tl.int32)) > 0, end, 0), SCREENED, num_stages=1):
-        filters = tl.minimum(first + tl.arange(0, SCREENED)[:, None], end - 1)
+    for first in tl.range(
+        start, tl.where(tl.max(doubted.to(tl.int32)) > 0, end, 0), SCREENED_FILTERS, num_stages=1
+    ):
+        filters = tl.minimum(first + tl.arange(0, SCREENED_FILTERS)[:, None], end - 1)
         amax = tl.load(statistics + region.amaxes + group * out.channels + filters)
         stored = result + band.offset + filters.to(tl.int64) * out.channel_stride
         sums = load_flat(stored, tl.broadcast_to(doubted, stored.shape)) - load_bias(
@@ -204,10 +210,10 @@ def sum_windows(
     a, b = operands
     a_memory, b_memory = memories
     weights = b + group.to(tl.int64) * b_memory.group_stride + filters.to(tl.int64) * b_memory.image_stride
-    total = tl.zeros((SIDE, SIDE), tl.float64)
+    total = tl.zeros((TILE_SIDE, TILE_SIDE), tl.float64)
     for place in range(load_tap(taps, 0).total):
         tap = load_tap(taps, place)
-        pixel = scaled(windows.cell, strides, (tap.z, tap.y, tap.x))
+        pixel = scale_cell(windows.cell, strides, (tap.z, tap.y, tap.x))
         offset, inside = locate(a_memory, group, windows.image, pixel)
         more = total
         for first in range(0, a_memory.channels, DEPTH):
@@ -245,7 +251,7 @@ def dotwise_conv_guard_images(
     SCHEME: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Check `BAND` windows by `span` filters at a time, or end at once if the split raised no flag."""
+    """Check `BAND_WINDOWS` windows by `span` filters at a time, unless the split raised no flag."""
     if PDL:
         grid_dependency_wait()
     # The first two statistics are the flags of the images and of the filters.
@@ -254,7 +260,7 @@ def dotwise_conv_guard_images(
         for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=1):
             group, phase, down, across = find_image_tile(tl.cast(tile, tl.int32), tiling)
             numbers, taps = (
-                down * BAND + tl.arange(0, BAND)[None, :],
+                down * BAND_WINDOWS + tl.arange(0, BAND_WINDOWS)[None, :],
                 table + phase * tiling.taps * TAP_FIELDS,
             )
             band = open_windows(statistics, taps, out, regions[0], tiling, (group, phase), numbers)
@@ -267,13 +273,13 @@ def dotwise_conv_guard_images(
                 failing = screen(buffers, out, regions[1], group, band, (start, end), k, SCHEME)
             else:
                 failing = 0 * numbers
-            queue = tl.where(failing > 0, numbers // SIDE, -1)
+            queue = tl.where(failing > 0, numbers // TILE_SIDE, -1)
             part = tl.max(queue)
             while part >= 0:
-                own = part * SIDE + tl.arange(0, SIDE)[None, :]
+                own = part * TILE_SIDE + tl.arange(0, TILE_SIDE)[None, :]
                 windows = open_windows(statistics, taps, out, regions[0], tiling, (group, phase), own)
-                for left in tl.range(start, end, SIDE, num_stages=1):
-                    filters = left + tl.arange(0, SIDE)[:, None]
+                for left in tl.range(start, end, TILE_SIDE, num_stages=1):
+                    filters = left + tl.arange(0, TILE_SIDE)[:, None]
                     stored, added, spoiled = find_spoiled(
                         buffers, out, regions[1], group, windows, filters, k, SCHEME
                     )

@@ -7,11 +7,11 @@ block holds. A unit of wgrad's rows is one chunk at one tap. `Memory` holds a te
 A value is **faint** if it is so small beside its scale that its float16 pieces lose bits. Only a channel that
 is huge or has faint values is unusual, and needs the test, `is_sound`. The split's statistics lie in each
 operand's `Region`. The largest magnitudes start at `amaxes`, and each gives a channel's shift, the exponent
-of its scale. `UNWEIGHED` marks a row whose magnitudes have not been added up.
+of its scale. `UNKNOWN_WEIGHT` marks a row whose magnitudes have not been added up.
 
-What fails the test is summed again in float64, slice by slice, and the statistic `REDONE` tells the reduction
-to add the slices again. Two sparse channels often never meet, and their sum of zero fails beside a single
-faint value. So a tile with few failures is redone element by element.
+What fails the test is summed again in float64, slice by slice, and the statistic `REDONE_FLAG` tells the
+reduction to add the slices again. Two sparse channels often never meet, and their sum of zero fails beside a
+single faint value. So a tile with few failures is redone element by element.
 """
 
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ import triton.language as tl
 
 from dotwise.language import tl_dot
 from dotwise.ops.conv.kernels.addressing import (
-    REDONE,
+    REDONE_FLAG,
     Memory,
     Region,
     Slicing,
@@ -30,15 +30,15 @@ from dotwise.ops.conv.kernels.addressing import (
     load_flat,
     load_tap,
     locate,
-    scaled,
+    scale_cell,
     unravel,
 )
 from dotwise.ops.conv.kernels.storing import load_shift, locate_partials
 from dotwise.split.addressing import grid_dependency_wait
 from dotwise.split.guard import is_sound
-from dotwise.split.statistics import UNWEIGHED, RowStatistics, any_unusual, summarise
+from dotwise.split.statistics import UNKNOWN_WEIGHT, RowStatistics, any_unusual, summarise_rows
 
-SIDE = tl.constexpr(64)
+TILE_FILTERS = tl.constexpr(64)
 """The filters in a tile."""
 FEW = tl.constexpr(64)
 """With up to this many failed elements, redoing each one is faster than redoing the whole tile."""
@@ -65,7 +65,9 @@ def of_channels(statistics: tl.tensor, region: Region, index: tl.tensor, mask: t
     """Load the statistics of channels. Their terms are not counted, so none is known to have a single one."""
     faint = tl.load(statistics + region.counts + 2 * index, mask, 0)
     empty = (tl.load(statistics + region.amaxes + index, mask, 0) == 0) & (faint == 0)
-    return summarise(load_shift(statistics, region, index, mask), faint, empty, faint < 0, UNWEIGHED)
+    return summarise_rows(
+        load_shift(statistics, region, index, mask), faint, empty, faint < 0, UNKNOWN_WEIGHT
+    )
 
 
 @triton.jit
@@ -76,7 +78,7 @@ def load_factors(
     a_memory, b_memory, cells, strides = geometry
     image, cell = unravel(numbers, cells)
     in_output, used = locate(b_memory, terms.group, image, cell)
-    in_input, inside = locate(a_memory, terms.group, image, scaled(cell, strides, terms.tap))
+    in_input, inside = locate(a_memory, terms.group, image, scale_cell(cell, strides, terms.tap))
     used &= numbers < terms.end
     x = terms.input + in_input + channels.to(tl.int64) * a_memory.channel_stride
     y = terms.grad + in_output + filters.to(tl.int64) * b_memory.channel_stride
@@ -89,7 +91,7 @@ def load_factors(
 @triton.jit
 def sum_tile(terms: Terms, geometry: tl.tuple, channels: tl.tensor, filters: tl.tensor) -> tl.tensor:
     """Return the sums of a column of channels against a column of filters, as channels by filters."""
-    total = tl.zeros((channels.shape[0], SIDE), tl.float64)
+    total = tl.zeros((channels.shape[0], TILE_FILTERS), tl.float64)
     for first in range(terms.start, terms.end, TILE_DEPTH):
         x, y = load_factors(terms, geometry, first + tl.arange(0, TILE_DEPTH)[None, :], channels, filters)
         total = tl_dot(x, y.T, "ieee", total)
@@ -131,8 +133,8 @@ def dotwise_conv_guard_weight(
 ) -> None:
     """Check the whole sums, and replace the partial sums of those that fail.
 
-    A tile is `WIDTH` channels at one tap by `SIDE` filters. The kernel ends at once unless the split has
-    raised a flag.
+    A tile is `WIDTH` channels at one tap by `TILE_FILTERS` filters. The kernel ends at once unless the split
+    has raised a flag.
     """
     if PDL:
         grid_dependency_wait()
@@ -140,7 +142,10 @@ def dotwise_conv_guard_weight(
         for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=1):
             part, group, unit, across, start, end = find_weight_tile(tl.cast(tile, tl.int32), slicing)
             place, chunk = divide(unit, regions[0].chunks)
-            lanes, columns = tl.arange(0, WIDTH)[:, None], across * SIDE + tl.arange(0, SIDE)[None, :]
+            lanes, columns = (
+                tl.arange(0, WIDTH)[:, None],
+                across * TILE_FILTERS + tl.arange(0, TILE_FILTERS)[None, :],
+            )
             channels = (chunk * WIDTH + lanes).to(tl.int64)
             there, present = channels < a_memory.channels, columns < slicing.filters
             x = of_channels(statistics, regions[0], group * regions[0].chunks.value * WIDTH + channels, there)
@@ -158,18 +163,24 @@ def dotwise_conv_guard_weight(
                     geometry = a_memory, b_memory, cells, strides
                     if count > FEW:
                         total = sum_tile(
-                            terms, geometry, channels, across * SIDE + tl.arange(0, SIDE)[:, None]
+                            terms,
+                            geometry,
+                            channels,
+                            across * TILE_FILTERS + tl.arange(0, TILE_FILTERS)[:, None],
                         )
                     else:
-                        total = tl.zeros((WIDTH, SIDE), tl.float32)
-                        queue = tl.where(spoiled, lanes * SIDE + columns % SIDE, -1)
+                        total = tl.zeros((WIDTH, TILE_FILTERS), tl.float32)
+                        queue = tl.where(spoiled, lanes * TILE_FILTERS + columns % TILE_FILTERS, -1)
                         for _ in range(count):
                             last = tl.max(queue)
-                            channel, filter = chunk * WIDTH + last // SIDE, across * SIDE + last % SIDE
+                            channel, filter = (
+                                chunk * WIDTH + last // TILE_FILTERS,
+                                across * TILE_FILTERS + last % TILE_FILTERS,
+                            )
                             total = tl.where(
                                 queue == last, sum_element(terms, geometry, channel, filter), total
                             )
                             queue = tl.where(queue == last, -1, queue)
                     offsets = locate_partials(slicing, (part, group), unit * WIDTH + lanes, columns, WIDTH)[0]
                     tl.store(partials + offsets, total, spoiled)
-                    tl.store(statistics + REDONE, 1)
+                    tl.store(statistics + REDONE_FLAG, 1)

@@ -40,7 +40,7 @@ from dotwise.split.hopper.rings import (
     start_loading,
     wait_until_empty,
 )
-from dotwise.split.hopper.storing import PART, in_parts
+from dotwise.split.hopper.storing import STORE_COLUMNS, in_parts
 
 # Older versions of Triton keep this method private.
 reinterpret = (
@@ -57,7 +57,7 @@ def sum_blocks(
     TILE: gl.constexpr,
     TRANSPOSED: gl.constexpr,
 ) -> gl.tuple:
-    """Return the scaled sums of the ring's next blocks, in parts of at most `PART` columns."""
+    """Return the scaled sums of the ring's next blocks, in parts of at most `STORE_COLUMNS` columns."""
     SHAPE: gl.constexpr = [TILE.m, TILE.n]
     LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, TILE.n, 16])
     total, block = gl.zeros(SHAPE, gl.float32, LAYOUT), gl.zeros(SHAPE, gl.float32, LAYOUT)
@@ -69,7 +69,7 @@ def sum_blocks(
     accumulated = hopper.warpgroup_mma_wait(0, deps=[accumulator])
     mbarrier.arrive(ring.empty.index(find_stage(ring, first + blocks - 1)[0]), pred=blocks > 0)
     total = accumulated if SCHEME.steps is None else close_sums(total, accumulated, SCHEME, TILE)
-    return in_parts(total) if TILE.n > PART else (total,)
+    return in_parts(total) if TILE.n > STORE_COLUMNS else (total,)
 
 
 @gluon.jit
@@ -125,7 +125,7 @@ def consume_images(
         parts = sum_blocks(ring, count, blocks, SCHEME, TILE, False)
         count += blocks
         for part in gl.static_range(len(parts)):
-            sums, first = parts[part], across * TILE.n + part * PART
+            sums, first = parts[part], across * TILE.n + part * STORE_COLUMNS
             # A thread holds many columns, and gets their values sooner from other threads than from memory.
             columns = first + gl.arange(0, sums.shape[1], gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
             shift, bias = load_filters(buffers, out, regions[1], group, columns)
@@ -215,7 +215,7 @@ def consume_wgrad(buffers: gl.tuple, given: gl.tuple, SCHEME: gl.constexpr, TILE
         parts = sum_blocks(ring, count, blocks, SCHEME, TILE, True)
         count += blocks
         for part in gl.static_range(len(parts)):
-            rows, columns = indices(parts[part], down * TILE.m, across * TILE.n + part * PART)
+            rows, columns = indices(parts[part], down * TILE.m, across * TILE.n + part * STORE_COLUMNS)
             store_partials(
                 buffers,
                 regions,

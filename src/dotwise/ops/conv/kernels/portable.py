@@ -27,7 +27,7 @@ from dotwise.ops.conv.kernels.addressing import (
 )
 from dotwise.ops.conv.kernels.storing import close_sums, load_filters, store_images, store_partials
 from dotwise.split.addressing import Workspace
-from dotwise.split.pieces import add_corrections, fetch, multiply
+from dotwise.split.pieces import add_corrections, load_pieces, multiply
 
 
 @triton.jit
@@ -75,8 +75,8 @@ def dotwise_conv_images(
         tap = load_tap(table, phase * tiling.taps + place)
         a_row = first_row(a, group, chunk) + tap.row + down * TILE_M
         b_row = first_row(b, group, chunk) + tap.number * b.cells + across * TILE_N
-        x = fetch(pieces, space, a_row.to(tl.int64), 0, SCHEME, TILE_M, WIDTH, False)
-        y = fetch(pieces, space, b_row.to(tl.int64), 0, SCHEME, TILE_N, WIDTH, False)
+        x = load_pieces(pieces, space, a_row.to(tl.int64), 0, SCHEME, TILE_M, WIDTH, False)
+        y = load_pieces(pieces, space, b_row.to(tl.int64), 0, SCHEME, TILE_N, WIDTH, False)
         sums = add_block(x, y, sums, one, SCHEME)
     rows, columns = down * TILE_M + tl.arange(0, TILE_M), across * TILE_N + tl.arange(0, TILE_N)
     buffers, total = (result, (bias, bias_stride), statistics), close_sums(sums[0], sums[1], SCHEME, TILE)
@@ -92,7 +92,7 @@ def fetch_transposed(
     """Load a block of pieces, transposed to channels by cells."""
     TILE_K: tl.constexpr = TILE.k
     WIDTH: tl.constexpr = TILE.width
-    blocks, turned = fetch(pieces, space, row.to(tl.int64), 0, SCHEME, TILE_K, WIDTH, False), ()
+    blocks, turned = load_pieces(pieces, space, row.to(tl.int64), 0, SCHEME, TILE_K, WIDTH, False), ()
     for piece in tl.static_range(len(blocks)):
         turned = turned + (blocks[piece].T,)
     return turned

@@ -15,7 +15,7 @@ import triton.language as tl
 from dotwise.ops.conv.kernels.addressing import TAP_FIELDS, Lines, Tap
 from dotwise.split.addressing import grid_dependency_wait
 
-CLEARED = tl.constexpr(4096)
+WORDS_PER_CLEAR = tl.constexpr(4096)
 """The words of statistics that one program clears."""
 TAPS = tl.constexpr(128)
 """The entries of the table that are written at a time."""
@@ -84,7 +84,7 @@ def dotwise_conv_prepare(
     if PDL:
         grid_dependency_wait()
     if tl.program_id(0) > 0:
-        cleared = (tl.program_id(0) - 1) * CLEARED + tl.arange(0, CLEARED)
+        cleared = (tl.program_id(0) - 1) * WORDS_PER_CLEAR + tl.arange(0, WORDS_PER_CLEAR)
         tl.store(statistics + cleared, 0, mask=cleared < words)
     else:
         # A phase may have no taps.

@@ -10,8 +10,8 @@ phases, so a place's pieces go to a cell of one phase. `Lines` holds that grid o
 
 A `Region` is an operand's part of the statistics, and of the `Workspace`, the matrix that holds all pieces.
 The largest magnitudes start at its `amaxes`, and each gives a shift, the exponent of a scale. The other
-statistics count faint values, whose pieces lose bits, and terms, which are any nonzero values. `UNWEIGHED`
-marks a row whose magnitudes have not been added up.
+statistics count faint values, whose pieces lose bits, and terms, which are any nonzero values.
+`UNKNOWN_WEIGHT` marks a row whose magnitudes have not been added up.
 
 `SIDE` is 0 for the first operand, and 1 for the second. `FORM` holds the options that are compiled in, such
 as `pdl`: programmatic dependent launch, which lets a kernel start while the one before it ends.
@@ -22,15 +22,12 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from dotwise.language.rounding import magnitude_bits
+from dotwise.language.rounding import INFINITY_BITS, magnitude_bits
 from dotwise.ops.conv.kernels.addressing import Lines, Memory, Region, divide, load_flat, locate, unravel
 from dotwise.ops.conv.kernels.storing import load_shift
 from dotwise.split.addressing import Workspace, grid_dependency_wait
-from dotwise.split.pieces import cut, power_of_two
-from dotwise.split.statistics import UNWEIGHED, any_unusual, summarise
-
-# These are the bits of Inf. Those of every finite magnitude are less.
-INFINITY = tl.constexpr(0x7F800000)
+from dotwise.split.pieces import cut_pieces, power_of_two
+from dotwise.split.statistics import UNKNOWN_WEIGHT, any_unusual, summarise_rows
 
 
 class Share(NamedTuple):
@@ -80,7 +77,7 @@ def load_block(
 @triton.jit
 def finite_bits(values: tl.tensor) -> tl.tensor:
     """Return the bits of each value's magnitude, or 0 for Inf and NaN."""
-    return tl.where(magnitude_bits(values) < INFINITY, magnitude_bits(values), 0)
+    return tl.where(magnitude_bits(values) < INFINITY_BITS, magnitude_bits(values), 0)
 
 
 @triton.jit
@@ -150,13 +147,16 @@ def cut_block(
     else:
         shift = load_shift(statistics, region, group * memory.number + image, image < memory.number)
         scaled = values * power_of_two(shift)[:, None]
-    rows, parts = region.first + slab * region.slab_rows + phase * region.cells + cell, cut(scaled, SCHEME)
+    rows, parts = (
+        region.first + slab * region.slab_rows + phase * region.cells + cell,
+        cut_pieces(scaled, SCHEME),
+    )
     for piece in tl.static_range(len(parts)):
         start = pieces + (rows + piece * space.rows).to(tl.int64) * WIDTH
         tl.store(start[:, None] + lanes[None, :], parts[piece], (cell < region.cells)[:, None])
 
     # Inf and NaN count as faint, so that the guard looks at their sums.
-    strong = (magnitude_bits(values) < INFINITY) & (tl.abs(scaled) >= SCHEME.faint)
+    strong = (magnitude_bits(values) < INFINITY_BITS) & (tl.abs(scaled) >= SCHEME.faint)
     faint, counts = ((values != 0) & ~strong).to(tl.int32), statistics + region.counts
     if FORM.by_channel:
         found = 0 * shift
@@ -174,7 +174,7 @@ def record(flag: tl.tensor, counts: tl.tensor, shift: tl.tensor, faint: tl.tenso
     """Add to the counts of faint values and of terms, and raise the guard's flag if a row is unusual."""
     tl.atomic_add(counts, faint, faint > 0, "relaxed")
     tl.atomic_add(counts + 1, terms, terms > 0, "relaxed")
-    if any_unusual(summarise(shift, faint, terms == 0, terms == 1, UNWEIGHED)):
+    if any_unusual(summarise_rows(shift, faint, terms == 0, terms == 1, UNKNOWN_WEIGHT)):
         tl.store(flag, 1)
 
 

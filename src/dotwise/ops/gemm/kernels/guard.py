@@ -5,25 +5,25 @@ operand's sizes and strides, an `Extent` the sizes that both operands share, and
 result. A `Panel` is the rows of A, or the columns of B, that one tile needs. `GROUPED` is "rows" or "k" if
 `ends` cuts that dimension into groups.
 
-The split has raised a flag for unusual rows, by storing the call's `epoch`, and has left `FIELDS` statistics
-for each row. These matter here:
+The split has raised a flag for unusual rows, by storing the call's `epoch`, and has left four statistics for
+each row. These matter here:
 
-- The **shift** is the exponent of the row's scale. It is `NONFINITE` if the row holds Inf or NaN, and a row
-  with a shift under `LEAST_SAFE_SHIFT` may overflow.
+- The **shift** is the exponent of the row's scale. It is `NONFINITE_SHIFT` if the row holds Inf or NaN, and a
+  row with a shift under `LEAST_SAFE_SHIFT` may overflow.
 - **Faint** values are counted. Their pieces lose bits, and each can cost a scaled sum the scheme's `loss`.
   `is_sound` tests whether an element is large enough to keep the bound despite them.
-- The `term` is the place of the row's only nonzero value, or `EMPTY` if it has none, or else -1. A row with a
-  single nonzero value gives one exact product.
+- The `term` is the place of the row's only nonzero value, or `NO_TERM` if it has none, or else -1. A row with
+  a single nonzero value gives one exact product.
 
 With `RECOMPUTE`, a tile with many spoiled elements is first redone in bfloat16 pieces. With `sampled`, the
-split has tried the test at `PLACES` places of the result, and the product was skipped if most of them failed.
+split has tried the test at a few places of the result, and the product was skipped if most of them failed.
 """
 
 import triton
 import triton.language as tl
 
 from dotwise.ops.gemm.kernels.recompute import recompute_tile
-from dotwise.ops.gemm.kernels.redo import FEW, redo
+from dotwise.ops.gemm.kernels.redo import MOST_SINGLE_REDOS, redo
 from dotwise.split.addressing import (
     Extent,
     Panel,
@@ -35,16 +35,16 @@ from dotwise.split.addressing import (
 from dotwise.split.groups import find_work, open_rows
 from dotwise.split.guard import NEAR_OVERFLOW, allowed_share, is_sound
 from dotwise.split.output import Output, OutputTile, load_products, open_tile, store_at
-from dotwise.split.pieces import NONFINITE, power_of_two
+from dotwise.split.pieces import NONFINITE_SHIFT, power_of_two
 from dotwise.split.sampling import most_samples_fail
 from dotwise.split.statistics import (
-    EMPTY,
-    FIELDS,
     FLAG_ROWS,
     LEAST_SAFE_SHIFT,
-    PLACES,
+    NO_TERM,
+    SAMPLE_PLACES,
+    STATISTICS_FIELDS,
     RowStatistics,
-    flagged,
+    any_row_flagged,
     load_statistics,
 )
 
@@ -76,8 +76,8 @@ def needs_review(
         )
         # The rank is 2 for a faint row, 0 for an empty one, and 1 for any other.
         x_rank, y_rank = (
-            tl.where(x.faint > 0, 2, (x.term != EMPTY).to(tl.int32)),
-            tl.where(y.faint > 0, 2, (y.term != EMPTY).to(tl.int32)),
+            tl.where(x.faint > 0, 2, (x.term != NO_TERM).to(tl.int32)),
+            tl.where(y.faint > 0, 2, (y.term != NO_TERM).to(tl.int32)),
         )
         doubted = x_rank[:, None] * y_rank[None, :] > 1
         size = tl.abs(load_products(out_tile, out, places[:, None], places[None, :], doubted))
@@ -110,7 +110,7 @@ def review_strip(
         # Once the tile has been recomputed, faint values have spoiled no element that is not NaN.
         x = RowStatistics(x.shift, x.faint * first_look, x.term, x.weight)
         y = RowStatistics(y.shift, y.faint * first_look, y.term, y.weight)
-    finite = (x.shift != NONFINITE) & (y.shift != NONFINITE)
+    finite = (x.shift != NONFINITE_SHIFT) & (y.shift != NONFINITE_SHIFT)
     sound = finite & is_sound(load_products(out_tile, out, rows, columns, True), x, y, a.depth, SCHEME)
     if SCHEME.exact_single_terms:
         ks = tl.maximum(x.term, y.term)
@@ -123,7 +123,7 @@ def review_strip(
     count = tl.sum((~sound).to(tl.int32))
     marked = count < 0
     if RECOMPUTE is not None:
-        marked = (count > FEW) & first_look
+        marked = (count > MOST_SINGLE_REDOS) & first_look
         if marked:
             store_at(out_tile, out, rows, columns, tl.full(sound.shape, float("nan"), tl.float32), ~sound)
     redo(out_tile, out, a, b, rows, columns, ~sound, tl.where(marked, 0, count))
@@ -131,7 +131,7 @@ def review_strip(
 
 
 @triton.jit
-def review(
+def review_strips(
     out_tile: OutputTile,
     out: Output,
     a: Panel,
@@ -201,7 +201,7 @@ def dotwise_guard(
         grid_dependency_wait()
     raised, missing = tl.load(flags) == epoch, sampled != 0
     if RECOMPUTE is not None:
-        missing &= most_samples_fail(flags, tl.arange(0, PLACES))
+        missing &= most_samples_fail(flags, tl.arange(0, SAMPLE_PLACES))
     if raised | missing:
         for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=1):
             matrix, row, column, end, _, _ = find_work(tile, out, extent, ends, SIDE, SIDE, GROUPED)
@@ -209,10 +209,13 @@ def dotwise_guard(
                 row_offset(regions[0], extent, matrix, row),
                 row_offset(regions[1], extent, matrix, column),
             )
-            if missing | flagged(flags, epoch, a_offset) | flagged(flags, epoch, b_offset):
+            if missing | any_row_flagged(flags, epoch, a_offset) | any_row_flagged(flags, epoch, b_offset):
                 a_panel = open_rows(a, a_view, extent, ends, matrix, row, end, GROUPED)
                 b_panel = open_rows(b, b_view, extent, ends, matrix, column, b_view.rows, GROUPED)
-                a_statistics, b_statistics = statistics + a_offset * FIELDS, statistics + b_offset * FIELDS
+                a_statistics, b_statistics = (
+                    statistics + a_offset * STATISTICS_FIELDS,
+                    statistics + b_offset * STATISTICS_FIELDS,
+                )
                 out_tile = open_tile(c, (bias, alpha, beta), out, matrix, row, column, end)
                 needed = missing
                 if needed == 0:
@@ -220,7 +223,7 @@ def dotwise_guard(
                         out_tile, out, a_panel, b_panel, a_statistics, b_statistics, SCHEME, SIDE
                     )
                 if needed:
-                    review(
+                    review_strips(
                         out_tile,
                         out,
                         a_panel,

@@ -5,7 +5,7 @@ the second slots hold the next block of K instead. All three loops give the same
 
 The ring is the stages in shared memory, and `count` the number of stages that have passed through it. The sum
 of the products with a low piece is divided by the scheme's `lift`. A scheme's `steps` is None if it has a
-single product. `pin` keeps the compiler from moving a value's computation.
+single product. `compiler_barrier` keeps the compiler from moving a value's computation.
 
 A `Work` is a tile, whose sums start at the column `piece_k` of the pieces and have `depth` terms. `lows` says
 whether A's rows, and B's, have low pieces. `consume_stage` multiplies one stage's pieces.
@@ -18,7 +18,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from dotwise.split.addressing import Workspace
 from dotwise.split.groups import Work
-from dotwise.split.hopper.mainloop import consume_stage, pin
+from dotwise.split.hopper.mainloop import compiler_barrier, consume_stage
 from dotwise.split.hopper.rings import Ring, find_stage, start_loading, wait_until_empty, wait_until_full
 
 
@@ -102,7 +102,7 @@ def sum_two_products(
     accumulated = hopper.warpgroup_mma_wait(0, deps=[accumulator])
     release_previous(ring, count, depth)
     # Merged with the end of `sum_all_products`, this would make the assembler wait after every product.
-    return pin(total + accumulated * (1 / SCHEME.lift)), count
+    return compiler_barrier(total + accumulated * (1 / SCHEME.lift)), count
 
 
 @gluon.jit
@@ -115,11 +115,11 @@ def sum_main_products(ring: Ring, count: gl.tensor, depth: gl.tensor, zeros: gl.
     for k in range(0, depth, 2 * ring.blocks[0].shape[2]):
         slot = wait_until_full(ring, count) * 2
         earlier = start_pair(ring, slot, slot, first, False)
-        total = pin(total + pin(second))
+        total = compiler_barrier(total + compiler_barrier(second))
         later = start_pair(ring, slot + 1, slot + 1, second, False)
         release_previous(ring, count, k)
         first = hopper.warpgroup_mma_wait(1, deps=[earlier])
-        total = pin(total + first)
+        total = compiler_barrier(total + first)
         # If this product ran on into the next turn, the assembler would wait after every instruction.
         second = hopper.warpgroup_mma_wait(0, deps=[later])
         count += 1

@@ -1,10 +1,9 @@
 """The product of two operands that the split pass has cut into pieces.
 
 The pieces lie in one matrix, the `Workspace`. Each row has been scaled by a power of two, whose exponent, the
-shift, is among the row's `FIELDS` statistics. The scale is undone as the tile is stored, and the guard then
-recomputes any element that the split may have spoiled. With `SAMPLED`, the split pass has tried the guard's
-test at `PLACES` places of the result. If most fail, the kernel ends at once and leaves every tile to the
-guard.
+shift, is among the row's statistics. The scale is undone as the tile is stored, and the guard then recomputes
+any element that the split may have spoiled. With `SAMPLED`, the split pass has tried the guard's test at a
+few places of the result. If most fail, the kernel ends at once and leaves every tile to the guard.
 
 A scheme's `corrections` are its products with a low piece, whose sum is divided by its `lift`. If its `steps`
 is None, the main product stays on the tensor cores for all of K.
@@ -17,14 +16,14 @@ for a plain product.
 import triton
 import triton.language as tl
 
-from dotwise.ops.gemm.kernels.guard import review
+from dotwise.ops.gemm.kernels.guard import review_strips
 from dotwise.ops.gemm.kernels.metadata import describe_product
 from dotwise.split.addressing import Extent, View, Workspace, row_offset
 from dotwise.split.groups import find_piece_row, find_work, open_rows
 from dotwise.split.output import Output, open_tile, store_tile
-from dotwise.split.pieces import add_corrections, fetch, multiply, unscale
+from dotwise.split.pieces import add_corrections, load_pieces, multiply, unscale
 from dotwise.split.sampling import most_samples_fail
-from dotwise.split.statistics import FIELDS, PLACES, any_unusual, load_statistics
+from dotwise.split.statistics import SAMPLE_PLACES, STATISTICS_FIELDS, any_unusual, load_statistics
 
 
 @triton.jit(launch_metadata=describe_product)
@@ -58,7 +57,7 @@ def dotwise_presplit(
     """Compute and store one tile from both operands' pieces. With `GUARDED`, run the guard on it too."""
     tl.static_assert(TILE_M == TILE_N, "one descriptor serves both operands")
     if SAMPLED:
-        if most_samples_fail(flags, tl.arange(0, PLACES)):
+        if most_samples_fail(flags, tl.arange(0, SAMPLE_PLACES)):
             return
     matrix, row, column, end, piece_k, depth = find_work(
         tl.program_id(0), out, extent, ends, TILE_M, TILE_N, GROUPED
@@ -71,15 +70,18 @@ def dotwise_presplit(
         open_rows(a, a_view, extent, ends, matrix, row, end, GROUPED),
         open_rows(b, b_view, extent, ends, matrix, column, b_view.rows, GROUPED),
     )
-    a_statistics, b_statistics = statistics + a_offset * FIELDS, statistics + b_offset * FIELDS
+    a_statistics, b_statistics = (
+        statistics + a_offset * STATISTICS_FIELDS,
+        statistics + b_offset * STATISTICS_FIELDS,
+    )
 
     a_row = find_piece_row(regions[0], extent, matrix, row, GROUPED)
     b_row = find_piece_row(regions[1], extent, matrix, column, GROUPED)
     total = tl.zeros((TILE_M, TILE_N), tl.float32)
     corrections = tl.zeros((TILE_M, TILE_N), tl.float32)
     for k in range(0, depth, TILE_K):
-        x = fetch(pieces, space, a_row, piece_k + k, SCHEME, TILE_M, TILE_K, DESCRIPTORS)
-        y = fetch(pieces, space, b_row, piece_k + k, SCHEME, TILE_N, TILE_K, DESCRIPTORS)
+        x = load_pieces(pieces, space, a_row, piece_k + k, SCHEME, TILE_M, TILE_K, DESCRIPTORS)
+        y = load_pieces(pieces, space, b_row, piece_k + k, SCHEME, TILE_N, TILE_K, DESCRIPTORS)
         if SCHEME.steps is None:
             total = multiply(x[0], y[0], total, SCHEME)
         else:
@@ -98,4 +100,4 @@ def dotwise_presplit(
     store_tile(out_tile, out, unscale(total, a_rows.shift[:, None], b_rows.shift[None, :]), True)
     if GUARDED:
         if any_unusual(a_rows) | any_unusual(b_rows):
-            review(out_tile, out, a_panel, b_panel, a_statistics, b_statistics, SCHEME, TILE_M, TILE_N)
+            review_strips(out_tile, out, a_panel, b_panel, a_statistics, b_statistics, SCHEME, TILE_M, TILE_N)

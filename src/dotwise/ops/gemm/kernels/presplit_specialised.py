@@ -4,9 +4,9 @@ The kernel is persistent, so the next tile's pieces arrive while this tile's res
 is that of `presplit`, bit for bit. The producer fills a ring of stages in shared memory, and `count` is the
 number of stages that have passed through it.
 
-The split pass has left all pieces in one matrix, the `Workspace`, and `FIELDS` statistics for each row. Among
+The split pass has left all pieces in one matrix, the `Workspace`, and four statistics for each row. Among
 them is the shift, the exponent of the row's scale. It has flagged the rows whose low pieces are not all zero,
-by storing the call's `epoch`. With `SAMPLED`, it has also tried the guard's test at `PLACES` places of the
+by storing the call's `epoch`. With `SAMPLED`, it has also tried the guard's test at a few places of the
 result. If most fail, the kernel ends at once and leaves every tile to the guard.
 
 An `Extent` holds the sizes that both operands share. `GROUPED` is "rows" or "k" if `ends` cuts that dimension
@@ -28,12 +28,12 @@ from dotwise.split.addressing import Extent, Workspace, grid_dependency_wait, ro
 from dotwise.split.groups import find_piece_row, find_work
 from dotwise.split.hopper.mainloop import PRODUCER_REGISTERS
 from dotwise.split.hopper.rings import open_ring
-from dotwise.split.hopper.storing import PART, in_parts, prefetch_shifts, store_in_parts, store_part
+from dotwise.split.hopper.storing import STORE_COLUMNS, in_parts, prefetch_shifts, store_in_parts, store_part
 from dotwise.split.low_pieces import load_low_flags
 from dotwise.split.output import Output, open_tile
 from dotwise.split.pieces import unscale
 from dotwise.split.sampling import most_samples_fail
-from dotwise.split.statistics import FIELDS, PLACES, is_either_up, load_shifts
+from dotwise.split.statistics import SAMPLE_PLACES, STATISTICS_FIELDS, is_either_up, load_shifts
 
 
 @gluon.jit
@@ -97,15 +97,17 @@ def consume_tiles(
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         matrix, row, column, end, _, depth = work
         a_low, b_low = is_either_up(a_flags, flag[1]), is_either_up(b_flags, flag[1])
-        a_statistics = statistics + row_offset(regions[0], extent, matrix, row) * FIELDS
-        b_statistics = statistics + row_offset(regions[1], extent, matrix, column) * FIELDS
+        a_statistics = statistics + row_offset(regions[0], extent, matrix, row) * STATISTICS_FIELDS
+        b_statistics = statistics + row_offset(regions[1], extent, matrix, column) * STATISTICS_FIELDS
         if LATE:
             a_shift = load_shifts(
                 a_statistics, out.rows - row, gl.arange(0, TILE_M, gl.SliceLayout(1, STORED))
             )
             b_shifts = ()
-            for part in gl.static_range(TILE_N // PART):
-                columns = gl.arange(part * PART, (part + 1) * PART, gl.SliceLayout(0, STORED))
+            for part in gl.static_range(TILE_N // STORE_COLUMNS):
+                columns = gl.arange(
+                    part * STORE_COLUMNS, (part + 1) * STORE_COLUMNS, gl.SliceLayout(0, STORED)
+                )
                 b_shifts = b_shifts + (load_shifts(b_statistics, out.columns - column, columns),)
         else:
             a_shift = load_shifts(
@@ -132,7 +134,7 @@ def consume_tiles(
                 products = unscale(
                     gl.convert_layout(parts[part], STORED), a_shift[:, None], b_shifts[part][None, :]
                 )
-                store_part(out_tile, out, products, part * PART, STORED)
+                store_part(out_tile, out, products, part * STORE_COLUMNS, STORED)
         elif out.mirrored:
             # The accumulator's own layout suits a tile and its mirror image alike.
             store_part(out_tile, out, unscale(total, a_shift[:, None], b_spread[None, :]), 0, LAYOUT)
@@ -173,7 +175,7 @@ def dotwise_presplit_specialised(
     ring = open_ring((a, b), STAGES, 1, 1)
     grid_dependency_wait()
     if SAMPLED:
-        sampled = gl.arange(0, PLACES, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+        sampled = gl.arange(0, SAMPLE_PLACES, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
         if most_samples_fail(flags, sampled):
             return
     places = (ring, (flags, epoch), regions, extent, tiles)

@@ -15,7 +15,7 @@ from dotwise.split.addressing import Panel, load_at
 from dotwise.split.output import Output, OutputTile, store_at
 
 # Up to this many elements are faster one by one than the whole strip is.
-FEW = tl.constexpr(16)
+MOST_SINGLE_REDOS = tl.constexpr(16)
 ELEMENT_DEPTH = tl.constexpr(1024)
 """The values of K that are summed at a time for one element."""
 STRIP_DEPTH = tl.constexpr(32)
@@ -69,7 +69,7 @@ def redo(
     count: tl.tensor,
 ) -> None:
     """Redo a strip's `count` spoiled elements. Only those are stored, so that the others keep their bits."""
-    if count > FEW:
+    if count > MOST_SINGLE_REDOS:
         store_at(out_tile, out, rows, columns, multiply_in_float64(a, b, rows, columns), spoiled)
     else:
         WIDTH: tl.constexpr = spoiled.shape[1]

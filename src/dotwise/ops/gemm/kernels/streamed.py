@@ -6,18 +6,18 @@ rows of an operand that one program reads, and `regions` gives each operand's pl
 
 A `View` holds an operand's sizes and strides, and is `across` if neighbours in memory belong to different
 rows. An `Extent` holds the sizes that both operands share, and an `Output` the layout of the result. Each row
-has `FIELDS` statistics.
+has four statistics.
 """
 
 import triton
 import triton.language as tl
 
-from dotwise.ops.gemm.kernels.guard import review
+from dotwise.ops.gemm.kernels.guard import review_strips
 from dotwise.ops.gemm.kernels.metadata import describe_product
 from dotwise.split.addressing import Extent, View, Workspace, open_panel, row_offset
 from dotwise.split.output import Output, find_tile, open_tile, store_tile
 from dotwise.split.pieces import unscale
-from dotwise.split.statistics import FIELDS, any_unusual, load_statistics, store_statistics
+from dotwise.split.statistics import STATISTICS_FIELDS, any_unusual, load_statistics, store_statistics
 from dotwise.split.streaming import multiply_streamed
 
 SEARCH_DEPTH = tl.constexpr(32)
@@ -57,11 +57,14 @@ def dotwise_streamed(
         a_panel, pieces, space, b_offset, SCHEME, TILE_M, TILE_N, TILE_K, a_view.across, DESCRIPTORS
     )
 
-    a_statistics, b_statistics = statistics + a_offset * FIELDS, statistics + b_offset * FIELDS
+    a_statistics, b_statistics = (
+        statistics + a_offset * STATISTICS_FIELDS,
+        statistics + b_offset * STATISTICS_FIELDS,
+    )
     b_rows = load_statistics(b_statistics, b_panel, tl.arange(0, TILE_N))
     out_tile = open_tile(c, (bias, alpha, beta), out, matrix, row, column)
     store_tile(out_tile, out, unscale(total, a_rows.shift[:, None], b_rows.shift[None, :]), True)
     if any_unusual(a_rows) | any_unusual(b_rows):
         # Programs that share rows store the same statistics.
         store_statistics(a_statistics, a_panel, a_rows, SEARCH_DEPTH)
-        review(out_tile, out, a_panel, b_panel, a_statistics, b_statistics, SCHEME, TILE_M, TILE_N)
+        review_strips(out_tile, out, a_panel, b_panel, a_statistics, b_statistics, SCHEME, TILE_M, TILE_N)

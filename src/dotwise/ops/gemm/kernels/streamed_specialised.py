@@ -8,7 +8,7 @@ share each split of A.
 
 A row is scaled by 2^shift before it is split. The shift follows the row's running maximum, so earlier sums
 are rescaled. A scheme's `corrections` are its products with a low piece, whose sum is divided by its `lift`.
-For the guard, each row leaves `FIELDS` statistics, and an unusual one raises a flag by storing the call's
+For the guard, each row leaves four statistics, and an unusual one raises a flag by storing the call's
 `epoch`, a number that differs from one call to the next.
 
 A `View` holds an operand's sizes and strides, and the operand is read `across` if neighbours in memory belong
@@ -36,7 +36,7 @@ from dotwise.split.addressing import (
     slice_depth,
 )
 from dotwise.split.hopper.blocks import (
-    ROWS,
+    BLOCK_ROWS,
     as_operands,
     fetch_blocks,
     open_blocks,
@@ -52,9 +52,9 @@ from dotwise.split.hopper.rings import Ring, fetch_pieces, open_ring, wait_until
 from dotwise.split.hopper.storing import prefetch_shifts, store_in_parts
 from dotwise.split.output import Output, find_tile, open_tile
 from dotwise.split.pieces import shift_for, unscale
-from dotwise.split.statistics import FIELDS
+from dotwise.split.statistics import STATISTICS_FIELDS
 
-SIDE = gl.constexpr(2 * ROWS.value)
+SIDE = gl.constexpr(2 * BLOCK_ROWS.value)
 # These are the register budgets per thread of a consumer warpgroup and of the producer warp.
 CONSUMER_REGISTERS, PRODUCER_REGISTERS = gl.constexpr(240), gl.constexpr(24)
 
@@ -132,9 +132,13 @@ def share_pieces(
     pieces, rescale, seen = split
     stage = wait_until_empty(shared.pieces, count)
     for piece in gl.static_range(len(pieces)):
-        shared.pieces.blocks.index(stage * len(pieces) + piece).slice(GROUP * ROWS, ROWS).store(pieces[piece])
-    shared.rescales.index(stage).slice(GROUP * ROWS, ROWS).store(rescale)
-    shared.shifts.index(turn).slice(GROUP * ROWS, ROWS).store(shift_for(magnitude_bits(seen.running.amax)))
+        shared.pieces.blocks.index(stage * len(pieces) + piece).slice(GROUP * BLOCK_ROWS, BLOCK_ROWS).store(
+            pieces[piece]
+        )
+    shared.rescales.index(stage).slice(GROUP * BLOCK_ROWS, BLOCK_ROWS).store(rescale)
+    shared.shifts.index(turn).slice(GROUP * BLOCK_ROWS, BLOCK_ROWS).store(
+        shift_for(magnitude_bits(seen.running.amax))
+    )
     hopper.fence_async_shared()
     mbarrier.arrive(shared.pieces.full.index(stage))
 
@@ -175,7 +179,7 @@ def add_block(
     if BOTH:
         # A warp's loads from shared memory queue behind its products, so this one comes first.
         total *= shared.rescales.index(stage).load(gl.SliceLayout(0, SUMS))[None, :]
-    block, high = gl.zeros([ROWS, WIDTH], gl.float32, SUMS), x[0]
+    block, high = gl.zeros([BLOCK_ROWS, WIDTH], gl.float32, SUMS), x[0]
     if len(SCHEME.corrections) > 0:
         running = hopper.warpgroup_mma_init(block)
         for each in gl.static_range(len(SCHEME.corrections)):
@@ -201,11 +205,11 @@ def load_part_shifts(
     TILE_N: gl.constexpr,
 ) -> gl.tuple:
     """Load the shifts of a tile's columns, as one tensor for each part of the tile."""
-    statistics += row_offset(region, extent, matrix, column) * FIELDS
+    statistics += row_offset(region, extent, matrix, column) * STATISTICS_FIELDS
     shifts = (prefetch_shifts(statistics, out.columns - column, SIDE),)
     if TILE_N > SIDE:
         left = out.columns - column - SIDE
-        shifts = shifts + (prefetch_shifts(statistics + SIDE * FIELDS, left, TILE_N - SIDE),)
+        shifts = shifts + (prefetch_shifts(statistics + SIDE * STATISTICS_FIELDS, left, TILE_N - SIDE),)
     return shifts
 
 
@@ -243,9 +247,9 @@ def consume_tiles(
         matrix, row, column = find_tile(tile, out, SIDE, TILE_N)
         if PARTS == 1 and not BOTH:
             b_shifts = load_part_shifts(records[0], regions[1], extent, out, matrix, column, TILE_N)
-        totals = (gl.zeros([ROWS, SIDE], gl.float32, sums_layout(SIDE)),)
+        totals = (gl.zeros([BLOCK_ROWS, SIDE], gl.float32, sums_layout(SIDE)),)
         if PARTS > 1:
-            totals = totals + (gl.zeros([ROWS, TILE_N - SIDE], gl.float32, sums_layout(TILE_N - SIDE)),)
+            totals = totals + (gl.zeros([BLOCK_ROWS, TILE_N - SIDE], gl.float32, sums_layout(TILE_N - SIDE)),)
         a_seen, b_seen = start_statistics(), start_statistics()
         for k in range(0, slice_depth(extent, matrix), TILE_K):
             if BOTH:
@@ -272,7 +276,7 @@ def consume_tiles(
         elif PARTS > 1:
             # No register is left to hold these shifts while the tile is computed.
             b_shifts = load_part_shifts(records[0], regions[1], extent, out, matrix, column, TILE_N)
-        a_shift, first = shift_for(magnitude_bits(a_seen.running.amax)), row + GROUP * ROWS
+        a_shift, first = shift_for(magnitude_bits(a_seen.running.amax)), row + GROUP * BLOCK_ROWS
         for part in gl.static_range(PARTS):
             products = unshuffle(unscale_part(totals[part], a_shift, b_shifts[part]))
             if BOTH:
@@ -285,7 +289,7 @@ def consume_tiles(
             offset = row_offset(regions[0], extent, matrix, first)
             record_rows(a_seen, open_panel(a, a_view, extent, matrix, first), records, offset, TILE_K, SCHEME)
         if BOTH:
-            first = column + GROUP * ROWS
+            first = column + GROUP * BLOCK_ROWS
             if row == 0:
                 offset = row_offset(regions[1], extent, matrix, first)
                 record_rows(

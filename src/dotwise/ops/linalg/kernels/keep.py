@@ -10,7 +10,7 @@ import triton.language as tl
 
 from dotwise.split.addressing import Extent, grid_dependency_wait, row_offset
 from dotwise.split.output import Output, add_bias, find_tile, locate, open_tile
-from dotwise.split.statistics import flagged
+from dotwise.split.statistics import any_row_flagged
 
 
 @triton.jit
@@ -35,7 +35,7 @@ def dotwise_keep(
             matrix, row, column = find_tile(tile, out, SIDE, SIDE)
             a_offset = row_offset(regions[0], extent, matrix, row)
             b_offset = row_offset(regions[1], extent, matrix, column)
-            if flagged(flags, epoch, a_offset) | flagged(flags, epoch, b_offset):
+            if any_row_flagged(flags, epoch, a_offset) | any_row_flagged(flags, epoch, b_offset):
                 out_tile = open_tile(kept, (bias, 1.0, 1.0), out, matrix, row, column)
                 values = add_bias(out_tile, out, rows, columns, tl.zeros((SIDE, SIDE), tl.float32), 1.0)
                 pointers, inside = locate(out_tile, rows, columns)

@@ -5,8 +5,8 @@ needs. `FORM` is the plan, with the tile's sizes m, n and k. The state is split 
 registers. The weight has been split beforehand, into the product's `space`.
 
 A faint value is one whose pieces lose bits, and the guard is the test that finds the sums that those may have
-spoiled. It reads each row's `FIELDS` statistics. The shift is the exponent of the row's scale, or `NONFINITE`
-if it holds Inf or NaN, and the `term` is the place of its only nonzero value.
+spoiled. It reads each row's statistics. The shift is the exponent of the row's scale, or `NONFINITE_SHIFT` if
+it holds Inf or NaN, and the `term` is the place of its only nonzero value.
 """
 
 from typing import Any, NamedTuple
@@ -19,8 +19,8 @@ from dotwise.ops.gemm.kernels.redo import multiply_in_float64
 from dotwise.ops.recurrent.kernels.addressing import Place, Product, Sizes
 from dotwise.split.addressing import Panel
 from dotwise.split.guard import is_sound
-from dotwise.split.pieces import NONFINITE, unscale
-from dotwise.split.statistics import FIELDS, RowStatistics, any_unusual, load_statistics
+from dotwise.split.pieces import NONFINITE_SHIFT, unscale
+from dotwise.split.statistics import STATISTICS_FIELDS, RowStatistics, any_unusual, load_statistics
 from dotwise.split.streaming import multiply_streamed
 
 REDONE_M, REDONE_N = tl.constexpr(16), tl.constexpr(32)
@@ -59,12 +59,16 @@ def multiply_guarded(
     total, x = multiply_streamed(
         a, operands.pieces, product.space, b_offset, SCHEME, FORM.m, FORM.n, FORM.k, False, False
     )
-    y = load_statistics(operands.statistics + b_offset * FIELDS, b, columns)
+    y = load_statistics(operands.statistics + b_offset * STATISTICS_FIELDS, b, columns)
     x = RowStatistics(x.shift[:, None], x.faint[:, None], x.term[:, None], x.weight[:, None])
     total = unscale(total, x.shift, y.shift)
     store_sums(out, rows, columns, total)
     if any_unusual(x) | any_unusual(y):
-        sound = (x.shift != NONFINITE) & (y.shift != NONFINITE) & is_sound(total, x, y, a.depth, SCHEME)
+        sound = (
+            (x.shift != NONFINITE_SHIFT)
+            & (y.shift != NONFINITE_SHIFT)
+            & is_sound(total, x, y, a.depth, SCHEME)
+        )
         if tl.max((~sound & (rows < a.rows) & (columns < b.rows)).to(tl.int32)) > 0:
             # Other threads may have stored these elements. Small parts spare the product's registers.
             tl.debug_barrier()

@@ -10,7 +10,7 @@ ring.
 
 A consumer holds its rows of one operand in float16 pieces, while blocks of the others stream past. A term is
 a block of weights, scaled and split. `FORM` holds the options that are compiled in, and a code is a token's
-random number for dropout. A `TILE` holds so many `rows`, and streams a `block` of tokens past them at a time.
+random number for dropout. A `TILE` holds `rows` tokens, and streams a `block` of tokens past them at a time.
 """
 
 from triton.experimental import gluon
@@ -26,10 +26,10 @@ from dotwise.ops.attention.kernels.addressing import (
     seen_keys,
 )
 from dotwise.ops.attention.kernels.backward_keys import (
+    apply_dropout,
     close_key_grad,
     close_value_grad,
     find_ds,
-    keep,
     open_keys,
     open_values,
     recompute_key_weights,
@@ -43,7 +43,7 @@ from dotwise.ops.attention.kernels.backward_queries import (
 )
 from dotwise.ops.attention.kernels.forward import close_output, online_softmax, open_queries, start_softmax
 from dotwise.ops.attention.kernels.hopper.producer import (
-    STREAMED,
+    STREAMED_STATISTICS,
     count_turns,
     open_stream,
     produce_keys,
@@ -52,15 +52,15 @@ from dotwise.ops.attention.kernels.hopper.producer import (
     tile_at,
 )
 from dotwise.ops.attention.kernels.hopper.products import (
-    ROWS,
+    WARPGROUP_ROWS,
     add_term,
     allocate_held_smem,
-    finish,
     own_columns,
     own_rows,
     place_held,
     rewrite_registers,
     start_rows,
+    wait_for_product,
 )
 from dotwise.ops.attention.kernels.hopper.storing import allocate_ds_smem, store_ds, wait_for_ds_stores
 from dotwise.ops.attention.kernels.scores import find_scores, load_mask, open_mask
@@ -72,8 +72,8 @@ from dotwise.split.hopper.rings import wait_until_full
 @gluon.jit
 def own_keys(geometry: Geometry, first: gl.tensor, GROUP: gl.constexpr, TILE: gl.constexpr) -> gl.tuple:
     """Return `seen_keys` for one consumer's rows, and how many more blocks the whole tile needs."""
-    own = first + GROUP * ROWS
-    edge, end = seen_keys(geometry, own, ROWS, TILE.block)
+    own = first + GROUP * WARPGROUP_ROWS
+    edge, end = seen_keys(geometry, own, WARPGROUP_ROWS, TILE.block)
     end = gl.where(own < geometry.queries, end, 0)
     return (
         edge,
@@ -94,7 +94,7 @@ def consume_forward(
     count = 0
     for turn in range(count_turns(order)):
         head, first = find_tile(tile_at(turn), order, TILE.rows, False)
-        queries = own_rows(first + GROUP * ROWS, BLOCK)
+        queries = own_rows(first + GROUP * WARPGROUP_ROWS, BLOCK)
         tile, pieces = open_queries(buffers, geometry, head, queries, FORM)
         held = place_held(pieces, smem[0][GROUP], TILE)
         output, softmax = start_sum(queries, VALUES), start_softmax(queries)
@@ -105,7 +105,7 @@ def consume_forward(
             codes = gl.load(buffers.codes + keys) if FORM.dropout else keys
             held = rewrite_registers(held, geometry, TILE)
             stage = wait_until_full(ring, count)
-            products = finish(start_rows(held, ring.blocks[0], stage, SCHEME, 0))
+            products = wait_for_product(start_rows(held, ring.blocks[0], stage, SCHEME, 0))
             scores = find_scores(
                 products, tile.factor, mask, geometry, queries, start, start >= edge, False, FORM
             )
@@ -129,7 +129,7 @@ def consume_dq(
     count = 0
     for turn in range(count_turns(order)):
         head, first = find_tile(tile_at(turn), order, TILE.rows, False)
-        queries = own_rows(first + GROUP * ROWS, BLOCK)
+        queries = own_rows(first + GROUP * WARPGROUP_ROWS, BLOCK)
         tile, pieces = open_queries(buffers, geometry, head, queries, FORM)
         grads, grad_pieces = open_grads(tile, buffers, geometry, FORM)
         held, held_grads = (
@@ -151,7 +151,7 @@ def consume_dq(
             stage = wait_until_full(ring, count)
             with_keys = start_rows(held, ring.blocks[0], stage, SCHEME, 0)
             with_values = start_rows(held_grads, ring.blocks[1], stage, SCHEME, 0)
-            products = finish(with_keys, SCHEME.products * FORM.values.chunks)
+            products = wait_for_product(with_keys, SCHEME.products * FORM.values.chunks)
             scores = find_scores(
                 products, tile.factor, mask, geometry, queries, start, start >= edge, False, FORM
             )
@@ -159,7 +159,7 @@ def consume_dq(
                 mask = load_mask(tile.mask, geometry, queries, start + BLOCK, BLOCK, False, FORM)
             weights = recompute_weights(tile, grads, scores, FORM)
             term, row_sums = dq_term(
-                tile, grads, geometry, row_sums, gradient, weights, finish(with_values), codes, FORM
+                tile, grads, geometry, row_sums, gradient, weights, wait_for_product(with_values), codes, FORM
             )
             gradient = add_term(gradient, term, ring.blocks[0], stage, SCHEME)
             mbarrier.arrive(ring.empty.index(stage))
@@ -172,7 +172,7 @@ def consume_dq(
 def read_statistic(ring: gl.tuple, stage: gl.tensor, FIELD: gl.constexpr, queries: gl.tensor) -> gl.tensor:
     """Read one field of a stage's query statistics: 0 for row maxima, 1 for inverse sums, 2 for deltas, or 3
     for dropout's codes."""
-    return ring.blocks[2].index(stage * STREAMED + FIELD).load(queries.type.layout)
+    return ring.blocks[2].index(stage * STREAMED_STATISTICS + FIELD).load(queries.type.layout)
 
 
 @gluon.jit
@@ -188,15 +188,15 @@ def consume_dkdv(
     count = 0
     for turn in range(count_turns(order)):
         key_head, first = find_tile(tile_at(turn), order, TILE.rows, True)
-        keys = own_rows(first + GROUP * ROWS, BLOCK)
+        keys = own_rows(first + GROUP * WARPGROUP_ROWS, BLOCK)
         tile, pieces = open_keys(buffers, geometry, key_head, keys, FORM)
         if WANTED.keys:
             value_factor, value_pieces = open_values(tile, buffers, geometry, FORM)
             held_values = place_held(value_pieces, smem[1][GROUP], TILE)
         held = place_held(pieces, smem[0][GROUP], TILE)
         dk, dv = start_sum(keys, KEYS), start_sum(keys, VALUES)
-        begin, edge = seeing_queries(geometry, first + GROUP * ROWS, ROWS, BLOCK)
-        begin = gl.where(first + GROUP * ROWS < geometry.keys, begin, geometry.padded_queries)
+        begin, edge = seeing_queries(geometry, first + GROUP * WARPGROUP_ROWS, WARPGROUP_ROWS, BLOCK)
+        begin = gl.where(first + GROUP * WARPGROUP_ROWS < geometry.keys, begin, geometry.padded_queries)
         for head in range(tile.first_head, tile.first_head + geometry.batch[3]):
             count = skip_stages(
                 ring, count, (begin - seeing_queries(geometry, first, TILE.rows, BLOCK)[0]) // BLOCK
@@ -212,7 +212,7 @@ def consume_dkdv(
                 with_queries = start_rows(held, ring.blocks[0], stage, SCHEME, 1)
                 if WANTED.keys:
                     with_grads = start_rows(held_values, ring.blocks[1], stage, SCHEME, 1)
-                products = finish(with_queries, SCHEME.products * VALUES.chunks * WANTED.keys)
+                products = wait_for_product(with_queries, SCHEME.products * VALUES.chunks * WANTED.keys)
                 scores = find_scores(
                     products, tile.factor, mask, geometry, keys, start, start < edge, True, FORM
                 )
@@ -223,13 +223,15 @@ def consume_dkdv(
                 weights = recompute_key_weights(tile, scores, row_maxes, inverses, FORM)
                 codes = read_statistic(ring, stage, 3, queries)
                 if WANTED.keys:
-                    products = keep(tile, geometry, finish(with_grads), codes, FORM)
+                    products = apply_dropout(tile, geometry, wait_for_product(with_grads), codes, FORM)
                     ds = find_ds(weights, products, value_factor, read_statistic(ring, stage, 2, queries))
                     if WANTED.bias:
-                        store_ds(smem[2][GROUP], head, start, first + GROUP * ROWS, ds)
+                        store_ds(smem[2][GROUP], head, start, first + GROUP * WARPGROUP_ROWS, ds)
                     key_term = make_term(dk, 1.0, ds, SCHEME)
                 if WANTED.values:
-                    value_term = make_term(dv, 1.0, keep(tile, geometry, weights, codes, FORM), SCHEME)
+                    value_term = make_term(
+                        dv, 1.0, apply_dropout(tile, geometry, weights, codes, FORM), SCHEME
+                    )
                 if WANTED.keys:
                     dk = add_term(dk, key_term, ring.blocks[0], stage, SCHEME)
                 if WANTED.values:

@@ -25,8 +25,8 @@ from dotwise.ops.attention.kernels.addressing import (
 )
 from dotwise.split.hopper.rings import Ring, open_ring, start_loading, wait_until_empty, wait_until_full
 
-# So many of the query statistics are streamed along with the queries.
-STREAMED = gl.constexpr(4)
+# This many of the query statistics are streamed along with the queries.
+STREAMED_STATISTICS = gl.constexpr(4)
 # This is the number of float32 values in a cache line.
 LINE = gl.constexpr(32)
 
@@ -64,7 +64,9 @@ def open_stream(sources: gl.tuple, FORM: gl.constexpr, TILE: gl.constexpr) -> Ri
     )
     if len(sources) > 2:
         blocks = blocks + (
-            gl.allocate_shared_memory(gl.float32, [STREAMED * TILE.stages, TILE.block], sources[2].layout),
+            gl.allocate_shared_memory(
+                gl.float32, [STREAMED_STATISTICS * TILE.stages, TILE.block], sources[2].layout
+            ),
         )
     return open_ring(blocks, TILE.stages, 1, TILE.groups)
 
@@ -86,12 +88,12 @@ def find_piece(
 def fetch_stage(
     sources: gl.tuple, ring: Ring, count: gl.tensor, rows: gl.tensor, row: gl.tensor, FORM: gl.constexpr
 ) -> None:
-    """Load the next stage by TMA, from buffers with so many `rows` for each piece."""
+    """Load the next stage by TMA, from buffers in which each piece has `rows` rows."""
     PIECES: gl.constexpr = FORM.scheme.pieces
     BLOCK: gl.constexpr = ring.blocks[0].shape[1]
     stage = wait_until_empty(ring, count)
     full = ring.full.index(stage)
-    BYTES: gl.constexpr = 2 * PIECES * (FORM.keys.padded + FORM.values.padded) + 4 * STREAMED * (
+    BYTES: gl.constexpr = 2 * PIECES * (FORM.keys.padded + FORM.values.padded) + 4 * STREAMED_STATISTICS * (
         len(sources) - 2
     )
     mbarrier.expect(full, BLOCK * BYTES)
@@ -100,9 +102,12 @@ def fetch_stage(
             sources[operand], ring.blocks[operand], stage, full, rows, row, ring.full.shape[0], PIECES
         )
     if len(sources) > 2:
-        for field in gl.static_range(STREAMED):
+        for field in gl.static_range(STREAMED_STATISTICS):
             start_loading(
-                sources[2], [rows * field + row], full, ring.blocks[2].index(stage * STREAMED + field)
+                sources[2],
+                [rows * field + row],
+                full,
+                ring.blocks[2].index(stage * STREAMED_STATISTICS + field),
             )
 
 
@@ -209,7 +214,7 @@ def produce_queries(
 
 @gluon.jit
 def skip_stages(ring: Ring, count: gl.tensor, blocks: gl.tensor) -> gl.tensor:
-    """Release so many stages that only another consumer needs, and return the new count."""
+    """Release the given number of stages that only another consumer needs, and return the new count."""
     for turn in range(count, count + blocks):
         mbarrier.arrive(ring.empty.index(wait_until_full(ring, turn)))
     return count + blocks

@@ -22,13 +22,13 @@ from dotwise.ops.attention.kernels.sums import Sum, Term
 from dotwise.split.hopper.blocks import sums_layout
 from dotwise.split.hopper.rings import barrier
 
-ROWS = gl.constexpr(GROUP_ROWS)
+WARPGROUP_ROWS = gl.constexpr(GROUP_ROWS)
 
 
 @gluon.jit
 def own_rows(first: gl.tensor, BLOCK: gl.constexpr) -> gl.tensor:
     """Return a consumer's 64 row indices from `first` on, laid out as its accumulator's rows."""
-    return first + gl.arange(0, ROWS, gl.SliceLayout(1, sums_layout(BLOCK)))
+    return first + gl.arange(0, WARPGROUP_ROWS, gl.SliceLayout(1, sums_layout(BLOCK)))
 
 
 @gluon.jit
@@ -39,7 +39,7 @@ def own_columns(start: gl.tensor, BLOCK: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def as_operand(x: gl.tensor, WIDTH: gl.constexpr) -> gl.tensor:
-    """Give a tile the layout of the A operand of a product with so many columns."""
+    """Give a tile the layout of the A operand of a product with the given number of columns."""
     return gl.convert_layout(x, gl.DotOperandLayout(0, sums_layout(WIDTH), 2), assert_trivial=True)
 
 
@@ -60,12 +60,14 @@ def unpack(pairs: gl.tensor) -> gl.tensor:
 @gluon.jit
 def allocate_held_smem(CHANNELS: gl.constexpr, FORM: gl.constexpr, TILE: gl.constexpr) -> gl.tuple:
     """Allocate each consumer's shared memory for the held pieces that its registers have no room for."""
-    LAYOUT: gl.constexpr = gl.NVMMASharedLayout.get_default_for([ROWS, CHANNELS.width], gl.float16)
+    LAYOUT: gl.constexpr = gl.NVMMASharedLayout.get_default_for([WARPGROUP_ROWS, CHANNELS.width], gl.float16)
     COUNT: gl.constexpr = (FORM.scheme.pieces - TILE.in_registers) * CHANNELS.chunks
     smem = ()
     for _ in gl.static_range(gl.constexpr(TILE.groups)):
         if COUNT > 0:
-            smem = smem + ((gl.allocate_shared_memory(gl.float16, [COUNT, ROWS, CHANNELS.width], LAYOUT),),)
+            smem = smem + (
+                (gl.allocate_shared_memory(gl.float16, [COUNT, WARPGROUP_ROWS, CHANNELS.width], LAYOUT),),
+            )
         else:
             smem = smem + ((),)
     return smem
@@ -119,7 +121,7 @@ def start_rows(
     """Start held @ block.T, with the products in the order of `portable.multiply_rows`."""
     BLOCK: gl.constexpr = blocks.shape[1]
     CHUNKS: gl.constexpr = len(held)
-    total = hopper.warpgroup_mma_init(gl.zeros([ROWS, BLOCK], gl.float32, sums_layout(BLOCK)))
+    total = hopper.warpgroup_mma_init(gl.zeros([WARPGROUP_ROWS, BLOCK], gl.float32, sums_layout(BLOCK)))
     for each in gl.static_range(gl.constexpr(SCHEME.products)):
         for chunk in gl.static_range(CHUNKS):
             block = find_piece(blocks, stage, chunk, SCHEME.order[each][1 - SIDE], CHUNKS, SCHEME.pieces)
@@ -133,8 +135,8 @@ def start_rows(
 
 
 @gluon.jit
-def finish(started: gl.base_value, LATER: gl.constexpr = 0) -> gl.tensor:
-    """Wait for a product. So many that were started `LATER` may still be running."""
+def wait_for_product(started: gl.base_value, LATER: gl.constexpr = 0) -> gl.tensor:
+    """Wait for a product. `LATER` counts the later products that may still be running."""
     return hopper.warpgroup_mma_wait(LATER, deps=[started])
 
 

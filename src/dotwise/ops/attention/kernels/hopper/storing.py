@@ -1,6 +1,6 @@
 """Store the bias's gradient through shared memory and TMA, since plain stores would stall a consumer.
 
-That gradient is dS, the gradient of the scores. A `TILE` holds so many `rows`, and streams a `block` of
+That gradient is dS, the gradient of the scores. A `TILE` holds `rows` tokens, and streams a `block` of
 tokens past them at a time.
 """
 
