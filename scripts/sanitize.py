@@ -98,7 +98,7 @@ def multiply_groups() -> None:
 
 def main(names: list[str]) -> None:
     # Each program of a persistent kernel must take several tiles, as it does of a large problem.
-    Launch.grid = lambda launch, _: min(launch.programs, 2) if launch.resident else launch.programs
+    Launch.grid = lambda launch, _: min(launch.programs, 2) if launch.programs_per_sm else launch.programs
     operators = {
         "narrow": multiply_narrow,
         "grouped": multiply_groups,

@@ -80,7 +80,7 @@ def get_plan(name, scheme=FP16X3, gluon=True):
     target = devices.locate(DEVICE).target() or toolchain.imitation.target.without_gluon()
     if not name.startswith("hopper"):
         return plans_for(target if gluon else target.without_gluon(), scheme)[name]
-    if not target.warpgroups:
+    if not target.has_wgmma:
         pytest.skip("needs Hopper")
     return hopper_plans_for(target, scheme)[name]
 

@@ -79,7 +79,9 @@ def test_a_level_keeps_its_bound_and_is_never_both_slower_and_coarser_than_ieee(
                 continue
             assert found.instruction(target, triton)
             assert found.cost(target, triton).time < exact.cost(target, triton).time
-            promised = relative_bound(IEEE, tile[2]) if found.guarded else dot_bound(level.promise, tile[2])
+            promised = (
+                relative_bound(IEEE, tile[2]) if found.guarded else dot_bound(level.promised_scheme, tile[2])
+            )
             assert dot_bound(found.scheme, tile[2], target.unit) <= promised
 
 

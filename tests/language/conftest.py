@@ -19,5 +19,5 @@ def like_nvidia():
     from tests.support import DEVICE
 
     target = devices.locate(DEVICE).target()
-    if target and not (target.name.startswith("sm_") and target.fast_reduced):
+    if target and not (target.name.startswith("sm_") and target.has_tf32):
         pytest.skip("needs NVIDIA's TF32, or the interpreter")

@@ -60,7 +60,9 @@ def bound_of(a_type, b_type, precision, k):
     if "fp64" in types:
         return 2 * (k + 1) * ROUNDOFF["fp64"]
     if max(BITS_OF_TYPE[type] for type in types) == 32 or types == {"fp16", "bf16"}:
-        return dot_bound(LEVELS[precision].promise if precision in LEVELS else DOT_SCHEMES[precision], k)
+        return dot_bound(
+            LEVELS[precision].promised_scheme if precision in LEVELS else DOT_SCHEMES[precision], k
+        )
     return dot_bound(FP16X1, k, exact_operands=True)
 
 

@@ -20,11 +20,14 @@ LENGTHS = [*range(64, 700), *(2**power + offset for power in range(10, 25) for o
 def test_a_levels_fast_scheme_keeps_its_promise_on_every_unit(level):
     for unit in UNITS:
         for k in LENGTHS:
-            assert relative_bound(level.fast, k, unit) <= relative_bound(level.promise, k, unit), (unit, k)
+            assert relative_bound(level.fast, k, unit) <= relative_bound(level.promised_scheme, k, unit), (
+                unit,
+                k,
+            )
 
 
 def test_the_highest_promise_is_the_textbook_bound():
-    assert relative_bound(LEVELS["highest"].promise, 4096) == 4096 * 2.0**-24
+    assert relative_bound(LEVELS["highest"].promised_scheme, 4096) == 4096 * 2.0**-24
 
 
 def test_shorter_stays_in_the_unit_keep_the_bound_of_fp16x3():

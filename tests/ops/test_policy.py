@@ -50,7 +50,7 @@ class Rules(policy.Rules):
         return self.soft
 
     def plans(self, scheme, gpu, named):
-        own = [each for each in self.candidates if each.gluon and gpu.target.warpgroups]
+        own = [each for each in self.candidates if each.gluon and gpu.target.has_wgmma]
         return own or [each for each in self.candidates if not each.gluon]
 
     def why_unusable(self, plan, named):

@@ -115,7 +115,7 @@ def first_product():
     else:
         from dotwise.runtime import compiling
         compiling.devices.describe_gpu = lambda _: SimpleNamespace(target=SimpleNamespace(name="sm_90"))
-        print(*compiling.compile_all([SimpleNamespace(binary=0, compile=lambda *_: 256)], 0))
+        print(*compiling.compile_all([SimpleNamespace(binary_key=0, compile=lambda *_: 256)], 0))
 
 if sys.argv[1] == "thread":
     threading.Thread(target=lambda: (threading.main_thread().join(), first_product())).start()

@@ -40,10 +40,10 @@ def test_if_the_helper_fails_the_program_compiles_the_kernel_and_warns_once_with
 )
 def test_only_idle_cores_work_ahead_and_only_many_take_the_common_kernels(monkeypatch, cores, expected):
     def launches(*names):
-        return [SimpleNamespace(binary=name, resident=1) for name in names]
+        return [SimpleNamespace(binary_key=name, programs_per_sm=1) for name in names]
 
     def hand_over(workers, _, launches):
-        handed.append((workers, *(each.binary for each in launches)))
+        handed.append((workers, *(each.binary_key for each in launches)))
 
     handed, groups = [], [launches("likely", "later"), launches("rare")]
     monkeypatch.setattr(compiling_ahead, "_spawn", lambda _, workers: workers)

@@ -1,7 +1,7 @@
 """Roundings that NumPy lacks. Inf and NaN pass through all of them.
 
-A scheme cuts a value into pieces. Each later piece is what the earlier ones leave, times the scheme's `lift`.
-A format is `narrow` if its range is smaller than float32's.
+A scheme cuts a value into pieces. Each later piece is what the earlier ones leave, times the scheme's
+`low_piece_scale`. A format is `narrow` if its range is smaller than float32's.
 """
 
 import numpy as np
@@ -37,7 +37,7 @@ def nth_piece(x: Array, scheme: Scheme, index: int, by_hand: bool = False) -> Ar
         cut = (
             np.where(huge, round_to(x, format, "truncate"), cut) if by_hand else np.where(np.isnan(x), x, cut)
         )
-        x = (x - cut) * np.float32(scheme.lift)
+        x = (x - cut) * np.float32(scheme.low_piece_scale)
     return cut
 
 

@@ -2,7 +2,8 @@
 
 A row's shift is the exponent of the power of two by which the split scales it. The guard recomputes in
 float64 each element that the pieces cannot give within its bound. A scheme's `corrections` are its products
-with a low piece, whose sum is divided by its `lift`. Its `steps` is None if it has a single product.
+with a low piece, whose sum is divided by its `low_piece_scale`. Its `steps` is None if it has a single
+product.
 """
 
 from functools import partial
@@ -53,4 +54,4 @@ def _scaled_product(
         total = total + add(x, y, zeros, cut(a_shift, 0), cut(b_shift, 0))
         for i, j in scheme.corrections:
             corrections = add(x, y, corrections, cut(a_shift, i), cut(b_shift, j))
-    return total + corrections * np.float32(1 / scheme.lift)
+    return total + corrections * np.float32(1 / scheme.low_piece_scale)

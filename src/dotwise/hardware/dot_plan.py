@@ -1,11 +1,11 @@
 """The plan by which `tl_dot` computes one dot on one target. It needs no Triton, so `info` prints it too.
 
 A scheme cuts each value into pieces of a narrower format. A level promises the error bound of one scheme, its
-`promise`, and takes the fastest plan that keeps it.
+`promised_scheme`, and takes the fastest plan that keeps it.
 
-A target is `fast_reduced` if PyTorch counts it as having TF32. It `splits` if Triton carries out its split
-precisions, and `fits_long_chains` if six dots in a row fit its tensor memory. Its `unit` is the model of its
-tensor cores. `past_faults` pads a dot past the sizes that Triton gets wrong.
+A target `splits` if Triton carries out its split precisions, and `fits_long_chains` if six dots in a row fit
+its tensor memory. Its `unit` is the model of its tensor cores. `past_faults` pads a dot past the sizes that
+Triton gets wrong.
 """
 
 from collections.abc import Callable
@@ -126,7 +126,7 @@ def plan_dot(
 def plans_for(level: Level, target: Target, triton: Version, dot: Dot) -> list[DotPlan]:
     """List the plans that keep a level's bound on that target, the most accurate first."""
     plans = [plan_float32(target, IEEE, dot)]
-    if level.promise is IEEE:
+    if level.promised_scheme is IEEE:
         if (
             dot.k <= TILE_DEPTH
             and target.runs(BF16X6)
@@ -136,15 +136,15 @@ def plans_for(level: Level, target: Target, triton: Version, dot: Dot) -> list[D
             plans.append(replace(_cut_here(BF16X6, dot), guarded=True))
         return plans
     # Nothing bounds the sums of the other targets' matrix instructions.
-    if not (target.unit or target.fast_reduced):
+    if not (target.unit or target.has_tf32):
         return plans
     has_tf32 = step_up(target, SCHEMES["tf32"]).format == TF32
     plans.append(_cut_here(SCHEMES["tf32rn" if has_tf32 else WITHOUT_TF32["tf32rn"]], dot))
-    if level.promise.format == BF16:
+    if level.promised_scheme.format == BF16:
         # Hardware that rounds would turn the largest floats into Inf.
         if has_tf32 and target.tf32_rounding == "truncate":
             plans.append(plan_float32(target, SCHEMES["tf32"], dot))
-        plans.append(_cut_here(level.promise, dot))
+        plans.append(_cut_here(level.promised_scheme, dot))
     return plans
 
 
@@ -175,7 +175,7 @@ def step_up(target: Target, scheme: Scheme) -> Scheme:
     native = "tf32" if scheme.name == "tf32rn" else scheme.name
     if native in target.precisions and target.multiplies(scheme.format.name):
         return scheme
-    if scheme.format == TF32 and target.fast_reduced and target.multiplies(BF16.name):
+    if scheme.format == TF32 and target.has_tf32 and target.multiplies(BF16.name):
         return DOT_SCHEMES[WITHOUT_TF32[scheme.name]]
     return IEEE
 

@@ -169,7 +169,7 @@ class Target:
     """Whether Triton can compile a dot of int8."""
     tf32_rounding: Rounding = "truncate"
     """The rounding that the float32 operands of a "tf32" dot get."""
-    fast_reduced: bool = False
+    has_tf32: bool = False
     """Whether PyTorch counts it as having TF32: its float32 products are much faster if less precise."""
     block_loads: tuple[BlockLoad, ...] = ()
     speedups: Speedups = Speedups()  # noqa: RUF009
@@ -178,7 +178,7 @@ class Target:
 
     unit: Unit | None = None
     """The model of its tensor cores, or None where Triton reaches none or nothing bounds their error."""
-    idle_unit: Unit | None = None
+    vendor_only_unit: Unit | None = None
     """The model of tensor cores that the vendor's libraries use, and Triton does not."""
     shared_memory: int = 64 * 1024
     """The bytes of shared memory that one program may use."""
@@ -186,7 +186,7 @@ class Target:
     """The registers that one thread may use."""
     descriptors: bool = False
     """Whether tiles load through tensor descriptors."""
-    warpgroups: bool = False
+    has_wgmma: bool = False
     """Whether it has the asynchronous products that the warp-specialised kernels are written for."""
     rates: Rates | None = None
     """The card's rates, which are given only where splitting pays. A level takes our kernels nowhere else."""
@@ -194,7 +194,7 @@ class Target:
     @property
     def modelled_unit(self) -> Unit | None:
         """Return the model of its tensor cores, if that is known to the last bit."""
-        unit = self.unit or self.idle_unit
+        unit = self.unit or self.vendor_only_unit
         return unit if unit and unit.evidence != "unknown" else None
 
     def runs(self, scheme: Scheme) -> bool:
@@ -242,7 +242,7 @@ class Target:
 
     def without_gluon(self) -> "Target":
         """Return the same architecture as the portable kernels see it."""
-        return replace(self, warpgroups=False)
+        return replace(self, has_wgmma=False)
 
     def __hash__(self) -> int:
         """Routes are cached by card, and hashing every field would take longer than a call."""

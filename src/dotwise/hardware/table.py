@@ -5,10 +5,10 @@ Triton uses it. One that `widens` a type serves that narrower type too. `Smalles
 `tl.dot` accepts for a width in bits. A `Fault` names types and tiles on which `tl.dot` crashes or errs, and
 the shape to pad them to. `since` and `before` are versions of Triton.
 
-A `unit` is the model of how the tensor cores add, and an `idle_unit` that of ones which Triton does not use.
-`Speedups` are their rates over FMA's, for TF32 and for 16 bits. A target is `fast_reduced` if PyTorch counts
-it as having TF32. A family's `chains_since` and `lean_since` are the versions from which two dots through one
-accumulator are right, and share their tensor memory. OCP and FNUZ are the two families of 8-bit floats.
+A `unit` is the model of how the tensor cores add, and a `vendor_only_unit` that of ones which Triton does
+not use. `Speedups` are their rates over FMA's, for TF32 and for 16 bits. A family's `chains_since` and
+`lean_since` are the versions from which two dots through one accumulator are right, and share their tensor
+memory. OCP and FNUZ are the two families of 8-bit floats.
 """
 
 import re
@@ -145,13 +145,13 @@ _NVIDIA = Target(
     int8=False,
 )
 _SM_80 = replace(
-    _NVIDIA, faults=(_COLUMN_FAULT,), int8=True, fast_reduced=True, unit=units.AMPERE, shared_memory=99 * 1024
+    _NVIDIA, faults=(_COLUMN_FAULT,), int8=True, has_tf32=True, unit=units.AMPERE, shared_memory=99 * 1024
 )
 _CONSUMER = replace(_SM_80, speedups=Speedups(1, 2))
 _SM_90 = replace(_SM_80, float8=_OCP, unit=units.HOPPER, shared_memory=227 * 1024, descriptors=True)
 
 _NVIDIA_TARGETS = (
-    replace(_NVIDIA, name="sm_70", cards="V100", idle_unit=units.VOLTA),
+    replace(_NVIDIA, name="sm_70", cards="V100", vendor_only_unit=units.VOLTA),
     replace(_NVIDIA, name="sm_75", cards="T4, RTX 20"),
     replace(
         _SM_80,
@@ -171,7 +171,7 @@ _NVIDIA_TARGETS = (
         run_on=((3, 6), (3, 9)),
         instructions=_HOPPER,
         faults=(_COLUMN_FAULT, _NARROW_FAULT),
-        warpgroups=True,
+        has_wgmma=True,
         rates=find_rates("sm_90"),
     ),
     replace(
@@ -294,7 +294,7 @@ _AMD_TARGETS = (
             Fault(("tf32",), _one_step(32, 4), Shape(1, 1, 8), before=(3, 9)),
         ),
         precisions=(*_NO_TF32, "tf32"),
-        fast_reduced=True,
+        has_tf32=True,
         unit=units.CDNA3,
     ),
     replace(
@@ -302,7 +302,7 @@ _AMD_TARGETS = (
         name="gfx950",
         cards="MI350",
         instructions=_CDNA4,
-        fast_reduced=True,
+        has_tf32=True,
         speedups=Speedups(bf16=32),
         unit=units.CDNA4,
         shared_memory=160 * 1024,
@@ -326,7 +326,7 @@ def _dpas(type: str, n: int, tiles: tuple[Shape, ...]) -> Instruction:
 def _intel(name: str, cards: str, n: int) -> Target:
     smallest = tuple(Smallest(bits, Shape(1, n, 256 // bits)) for bits in (8, 16, 32, 64))
     entry = Target(name, cards, "source", smallest=smallest, precisions=_EVERY_MODE, splits=False)
-    return replace(entry, float8=_OCP, tf32_rounding="even", fast_reduced=True, lanes=16)
+    return replace(entry, float8=_OCP, tf32_rounding="even", has_tf32=True, lanes=16)
 
 
 def _block_loads(bits: int) -> tuple[BlockLoad, ...]:

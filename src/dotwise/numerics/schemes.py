@@ -92,7 +92,7 @@ class Scheme:
     """Whether the later pieces are scaled up. If not, all products have one scale, and share one sum."""
 
     @property
-    def promise(self) -> "Scheme":
+    def promised_scheme(self) -> "Scheme":
         """The scheme whose bound is promised, as for a level. A scheme promises its own."""
         return self
 
@@ -115,7 +115,7 @@ class Scheme:
         return (*self.corrections, (0, 0))
 
     @property
-    def lift(self) -> float:
+    def low_piece_scale(self) -> float:
         """Return the factor on the later pieces that keeps them clear of a narrow format's subnormals."""
         return 2.0**self.format.bits if self.format.narrow and self.lifted else 1.0
 
@@ -133,7 +133,7 @@ class Scheme:
         if self.format.narrow:
             # Without one of its corrections, a scheme keeps only the first piece of that operand.
             kept = self.pieces if len(self.corrections) > 1 else 1
-            lost = 2.0 ** (self.format.min_exponent - self.format.bits) / self.lift ** (kept - 1)
+            lost = 2.0 ** (self.format.min_exponent - self.format.bits) / self.low_piece_scale ** (kept - 1)
         else:
             lost = 2.0**self.format.min_exponent
         return 4 * lost * 2.0**ROW_TOP
@@ -154,7 +154,9 @@ class Scheme:
     @property
     def cache_key(self) -> str:
         """Return all that a kernel reads of this scheme, as its key in Triton's cache."""
-        return repr((self, self.format.narrow, self.lift, self.faint, self.loss, self.exact_single_terms))
+        return repr(
+            (self, self.format.narrow, self.low_piece_scale, self.faint, self.loss, self.exact_single_terms)
+        )
 
     def without_low_pieces(self, of_a: bool, of_b: bool) -> "Scheme":
         """Return the scheme for operands of 16 bits, whose first piece holds all but their faint values."""
@@ -201,7 +203,7 @@ class Level:
     """A promised error bound, met by whichever route is fastest."""
 
     name: str
-    promise: Scheme
+    promised_scheme: Scheme
     """The scheme whose bound is promised."""
     fast: Scheme
     """The scheme that is used where it beats PyTorch."""

@@ -4,8 +4,7 @@ A call is routed, and then run by `follow_route`. If a kernel fails, it is barre
 call is routed again. A route to our kernels ends in a pipeline: a plan's compiled kernels with the sizes of
 one shape. A shortcut launches a repeated call with no further checks.
 
-A watcher, such as the report, is shown each call that the drop-in sees. A target is `fast_reduced` if PyTorch
-counts it as having TF32.
+A watcher, such as the report, is shown each call that the drop-in sees.
 """
 
 from abc import ABC, abstractmethod
@@ -63,7 +62,7 @@ class Route:
         """Return what would err more than float32 in any pass: on this route, or if the call `is_left`."""
         if self.scheme and not is_left and not is_float32(self.scheme.name):
             return DOTWISE
-        has_tf32 = self.machine.gpu is not None and self.machine.gpu.target.fast_reduced
+        has_tf32 = self.machine.gpu is not None and self.machine.gpu.target.has_tf32
         theirs = (x.rules.tf32_library(not is_left) for x in self.choices if is_left or x.engine == "torch")
         return next(filter(None, theirs), None) if has_tf32 else None
 

@@ -4,7 +4,7 @@ Triton's front end holds Python's lock, and that of 3.6 changes the filters of w
 it one by one while the caller waits, and the rest of the work overlaps. Kernels that will be needed later are
 left to other processes, by `compiling_ahead`.
 
-A launch's `binary` is a key that is equal for launches which compile to the same code.
+A launch's `binary_key` is equal for launches which compile to the same code.
 """
 
 import sys
@@ -59,41 +59,43 @@ def compile_all(
         if not told:
             told.append(True)
             taken = {binary for target, binary in [*_jobs] if target == name}
-            compiling_ahead.start(gpu, later, taken.union(each.binary for each in launches), len(launches))
+            compiling_ahead.start(
+                gpu, later, taken.union(each.binary_key for each in launches), len(launches)
+            )
 
     with _lock:
-        if any((name, each.binary) not in _jobs for each in launches):
+        if any((name, each.binary_key) not in _jobs for each in launches):
             # A guard comes last, and takes longest.
             _start([*launches[::-1]], name, on_a_miss)
-        jobs = [_jobs[name, each.binary] for each in launches]
+        jobs = [_jobs[name, each.binary_key] for each in launches]
     # Other threads may start theirs meanwhile.
-    return [_finish((name, each.binary), job) for each, job in zip(launches, jobs, strict=True)]
+    return [_finish((name, each.binary_key), job) for each, job in zip(launches, jobs, strict=True)]
 
 
 def load(launch: Launch, device: int) -> Any:
     """Return a kernel that is loaded on the current device, for Triton's launcher."""
     with _lock:
-        if (device, launch.binary) not in _loaded:
+        if (device, launch.binary_key) not in _loaded:
             # Triton's object holds the handles of one device. This one comes from its cache on disk.
             kernel = launch.compile()
             with as_kernel_error(launch.name):
                 kernel._init_handles()
-            _loaded[device, launch.binary] = kernel
-        return _loaded[device, launch.binary]
+            _loaded[device, launch.binary_key] = kernel
+        return _loaded[device, launch.binary_key]
 
 
 def _start(launches: list[Launch], name: str, on_a_miss: Callable[[], None]) -> None:
     """Start a thread for each kernel, and wait for its front end. `on_a_miss` runs in this thread."""
     idle, target = threading.Semaphore(compiling_ahead.count_cores()), toolchain.gpu_target(name)
     for each in sorted(launches, key=lambda each: compiling_ahead.job_of(name, each) is not None):
-        if (name, each.binary) not in _jobs:
+        if (name, each.binary_key) not in _jobs:
             if (elsewhere := compiling_ahead.job_of(name, each)) is not None:
                 _wait_for_any(elsewhere)
                 compiling_ahead.report_failure()
             missed, parsed, job = Future[None](), Future[None](), Future[Any]()
             idle.acquire()
             _run_aside(partial(each.compile, target, partial(_between, missed, parsed)), job, idle.release)
-            _jobs[name, each.binary] = job
+            _jobs[name, each.binary_key] = job
             _wait_for_any(missed, job)
             if missed.done():
                 on_a_miss()

@@ -3,8 +3,7 @@
 They never hand over a kernel. The program waits for one that is on its way, and finds it in the cache, or
 else compiles it itself. This module does not import Triton.
 
-A launch's `binary` is a key that is equal for launches which compile to the same code. A persistent kernel
-has at most `resident` programs on each SM.
+A launch's `binary_key` is equal for launches which compile to the same code.
 """
 
 import atexit
@@ -55,7 +54,7 @@ def count_cores() -> int:
 
 def job_of(target: str, launch: Any) -> Future | None:
     """Return the helper's job for this launch, or None if it has not been given that kernel."""
-    return _jobs.get((target, launch.binary))
+    return _jobs.get((target, launch.binary_key))
 
 
 def start(gpu: Gpu, later: Callable[[], Iterable[Any]], taken: set[tuple], busy: int) -> None:
@@ -66,8 +65,8 @@ def start(gpu: Gpu, later: Callable[[], Iterable[Any]], taken: set[tuple], busy:
 
     def new(launches: Iterable[Any]) -> dict[tuple, Any]:
         # Persistent kernels and those in Gluon take longest, so they go first.
-        order = sorted(launches, key=lambda each: not (each.resident or each.kernel.is_gluon()))
-        return {x.binary: x for x in order if x.binary not in taken and not job_of(target, x)}
+        order = sorted(launches, key=lambda each: not (each.programs_per_sm or each.kernel.is_gluon()))
+        return {x.binary_key: x for x in order if x.binary_key not in taken and not job_of(target, x)}
 
     many = idle >= MANY_CORES and gpu.target.rates
     common = {name: x for name, x in [*_common.items()] if many and (target, name) not in _offered}
@@ -109,7 +108,7 @@ def _spawn(target: str, workers: int) -> subprocess.Popen:
 
 def _hand_over(helper: subprocess.Popen, target: str, launches: list[Any]) -> None:
     """Give the helper these launches, from a thread that then listens for its answers."""
-    jobs = {(target, each.binary): Future[None]() for each in launches}
+    jobs = {(target, each.binary_key): Future[None]() for each in launches}
     given = helper, pickle.dumps([each.source for each in launches]), list(jobs.values())
     # Python starts no thread while it shuts down, and then nothing is needed later.
     with suppress(RuntimeError):

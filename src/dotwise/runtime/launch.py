@@ -95,7 +95,7 @@ class Launch:
     """The other arguments, each an `Argument`, a `Constant` or a tuple of those."""
     warps: int
     stages: int
-    resident: int | None = None
+    programs_per_sm: int | None = None
     """For a persistent kernel, the most programs to launch for each SM."""
     pdl: bool = False
     """Whether it uses programmatic dependent launch: it may start early, and waits for the kernel before it
@@ -110,7 +110,7 @@ class Launch:
         return tuple(kind for _, kind in self.buffers)
 
     @cached_property
-    def binary(self) -> tuple:
+    def binary_key(self) -> tuple:
         """A key that is the same for two launches if, and only if, they compile to the same code."""
         return self.kernel.fn, repr((self._signature, self._options))
 
@@ -134,10 +134,10 @@ class Launch:
 
     def grid(self, device: int) -> int:
         """Return the number of programs to launch on that device."""
-        if self.resident is None:
+        if self.programs_per_sm is None:
             return self.programs
         sms = devices.describe_gpu(torch.device("cuda", device)).sms if device >= 0 else 1
-        return smaller(self.programs, self.resident * sms)
+        return smaller(self.programs, self.programs_per_sm * sms)
 
     def bind(self, loaded: Any, programs: int, sizes: Iterator[Any]) -> Callable[[tuple], None]:
         """Return a function of the buffers that runs the `loaded` kernel by Triton, or interprets it.

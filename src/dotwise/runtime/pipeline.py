@@ -1,7 +1,7 @@
 """Run a list of launches over named buffers: allocate the results and the scratch memory, and launch.
 
 A variant is the compiled kernels, which serve any sizes. A pipeline is a variant with the sizes of one shape.
-A launch's `binary` is a key that is equal for launches which compile to the same code.
+A launch's `binary_key` is equal for launches which compile to the same code.
 """
 
 import itertools
@@ -65,7 +65,7 @@ class Launches:
 
     @property
     def binaries(self) -> tuple:
-        return tuple(step.binary for step in self.steps)
+        return tuple(step.binary_key for step in self.steps)
 
     @property
     def has_small_descriptor(self) -> bool:

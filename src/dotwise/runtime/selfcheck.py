@@ -1,8 +1,7 @@
 """Where the hardware table has no record of a run, kernels first prove themselves on a small problem.
 
 A variant is a list of compiled kernels, for any sizes. A judge holds a result's exact values in float64, and
-the magnitudes that its error bound multiplies. A persistent kernel has at most `resident` programs on each
-SM.
+the magnitudes that its error bound multiplies.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -81,7 +80,9 @@ def is_trusted(device: int) -> bool:
 def _prove(probe: Probe, device: int) -> None:
     """Run a probe, and raise `KernelError` if any result is outside its bound."""
     # One program of a persistent kernel takes every tile, as each takes many of a large problem's.
-    steps = tuple(replace(each, programs=1) if each.resident else each for each in probe.launches.steps)
+    steps = tuple(
+        replace(each, programs=1) if each.programs_per_sm else each for each in probe.launches.steps
+    )
     pipeline = for_one_shape(replace(probe.launches, steps=steps), device)
     place = torch.device("cuda", device) if device >= 0 else torch.device("cpu")
     with _aside(place) if device >= 0 else nullcontext():

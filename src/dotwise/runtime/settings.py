@@ -1,8 +1,7 @@
 """Read PyTorch's settings, and turn them into a precision for a device. Nothing here writes a flag.
 
 A level, such as "highest", is a promise of accuracy. Its `settings` are those of PyTorch's that keep it. The
-`imitation` is the GPU that Triton's interpreter stands in for. A target is `fast_reduced` if PyTorch counts
-it as having TF32.
+`imitation` is the GPU that Triton's interpreter stands in for.
 """
 
 import os
@@ -119,7 +118,7 @@ def torch_fp32_precision(device: Device = None) -> str:
 def is_tf32_supported(device: Device = None) -> bool:
     """Return whether PyTorch can use TF32 on that device, and False if there is no such device."""
     target = locate(device).target()
-    return target is not None and target.fast_reduced
+    return target is not None and target.has_tf32
 
 
 @read_while_tracing
@@ -131,6 +130,6 @@ def has_fast_reduced_precision_fp32_dot(device: Device = None) -> bool:
 
 def reduced_precision(target: Target | None) -> str:
     """Return the precision of a dot where PyTorch allows TF32."""
-    if target is None or not target.fast_reduced:
+    if target is None or not target.has_tf32:
         return "ieee"
     return "tf32" if "tf32" in target.precisions else WITHOUT_TF32["tf32"]

@@ -1,7 +1,7 @@
 """The split and the guard's rule in PyTorch operations, for the CPU path and the emulator.
 
 A format is `narrow` if its range is smaller than float32's. A row is scaled so that its largest value lies
-just under 2^ROW_TOP. A scheme's `lift` is the power of two by which a low piece is multiplied.
+just under 2^ROW_TOP. A scheme's `low_piece_scale` is the power of two by which a low piece is multiplied.
 
 A value is **faint** if it is so small beside the largest of its row that its pieces lose bits, which costs a
 scaled sum at most the scheme's `loss`. The **guard** finds the elements of a product that faint values may
@@ -93,8 +93,8 @@ def cut(x: Tensor, shift: Tensor, scheme: Scheme) -> list[Tensor]:
     rest, pieces = x * power_of_two(shift), []
     for index, rounding in enumerate(scheme.roundings):
         piece = round_to(rest, scheme.format, rounding)
-        pieces.append(piece.double() / scheme.lift**index)
-        rest = (rest - piece) * scheme.lift
+        pieces.append(piece.double() / scheme.low_piece_scale**index)
+        rest = (rest - piece) * scheme.low_piece_scale
     return pieces
 
 

@@ -2,7 +2,7 @@
 
 A row's shift is the exponent of the power of two by which the split scales it. It brings the row's largest
 value to just under 2^ROW_TOP. Each further piece is what the ones before left over, times the scheme's
-`lift`.
+`low_piece_scale`.
 
 A format is `narrow` if its range is smaller than float32's. The `Workspace` is the matrix of all pieces. A
 scheme's `corrections` are its products with a low piece.
@@ -62,7 +62,7 @@ def cut_pieces(x: tl.tensor, SCHEME: tl.constexpr) -> tl.tuple:
     """Split scaled values into the scheme's pieces, largest first."""
     pieces = (round_piece(x, SCHEME, 0),)
     for piece in tl.static_range(1, len(SCHEME.roundings)):
-        x = (x - pieces[piece - 1].to(tl.float32)) * SCHEME.lift
+        x = (x - pieces[piece - 1].to(tl.float32)) * SCHEME.low_piece_scale
         pieces = pieces + (round_piece(x, SCHEME, piece),)
     return pieces
 

@@ -4,7 +4,7 @@ A row's scale follows its largest value so far. `ACROSS` is set if neighbours in
 rows. A `Panel` is the rows of an operand that one program reads.
 
 A value's rank orders magnitudes, with zero last. The corrections are the products with a low piece, which the
-split has multiplied by the scheme's `lift`. The `Workspace` is the matrix that holds all pieces.
+split has multiplied by the scheme's `low_piece_scale`. The `Workspace` is the matrix that holds all pieces.
 """
 
 import triton
@@ -60,7 +60,7 @@ def multiply_streamed(
         x, running, rescale = split_block(load_block(a, k, TILE_M, TILE_K), running, SCHEME, ACROSS)
         y = load_pieces(pieces, space, b_offset, k, SCHEME, TILE_N, TILE_K, DESCRIPTORS)
         # No registers are left for a second accumulator, so the main product starts from the corrections.
-        block = add_corrections(x, y, tl.zeros_like(total), SCHEME) * (1 / SCHEME.lift)
+        block = add_corrections(x, y, tl.zeros_like(total), SCHEME) * (1 / SCHEME.low_piece_scale)
         total = tl.fma(total, rescale[:, None], multiply(x[0], y[0], block, SCHEME))
     whole = RunningStatistics(running.amax, tl.min(running.least, 1), tl.sum(running.total, 1))
     return total, close_running(whole, a.depth, SCHEME)

@@ -3,8 +3,8 @@
 A `Reference` holds a product's exact values and worst-case bounds, in float64. `wrong` marks the elements
 that fail, and `rank` is each one's error over its bound.
 
-An element's `norm` is the root of the sum of its products' squares. A precision's `promise` is the scheme
-whose bound it keeps. A scheme's `corrections` are its products with a low piece.
+An element's `norm` is the root of the sum of its products' squares. A scheme's `corrections` are its products
+with a low piece.
 """
 
 from math import log
@@ -25,7 +25,7 @@ from dotwise.testing.worst_case import Reference
 _LOOKS = {
     SCHEMES["tf32"]: "TF32's error, with the operands truncated as by 'tf32'",
     SCHEMES["tf32rn"]: "TF32's error, with the operands rounded as by 'tf32rn' or to float16",
-    LEVELS["medium"].promise: "bfloat16's error",
+    LEVELS["medium"].promised_scheme: "bfloat16's error",
     SCHEMES["bf16x3"]: "the error of 'bf16x3'",
 }
 """The words for the error of each scheme that a kernel may have used by mistake."""

@@ -1,7 +1,7 @@
 """The exact product, and how far from it any correct kernel can be, on any input.
 
 A scheme cuts each operand into `pieces`, and its `corrections` are the products with a low piece. U is
-float32's unit roundoff, 2^-24. A precision's `promise` is the scheme whose bound it keeps.
+float32's unit roundoff, 2^-24.
 
 A format is `narrow` if its range is smaller than float32's.
 """
@@ -35,7 +35,7 @@ class Reference:
         """Return the scheme whose bound applies. Operands of 16 bits are their own only piece."""
         if (format := self.operands.format) != FP32:
             return Scheme(format.name, format, ("even",))
-        return self.precision.promise
+        return self.precision.promised_scheme
 
     @property
     def scaled(self) -> bool:

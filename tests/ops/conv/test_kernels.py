@@ -25,7 +25,7 @@ SMALL = Layer((2, 68, 9, 7), 68, (3, 2), (2, 1))
 
 def target(gluon):
     found = devices.locate(DEVICE).target() or TARGETS["sm_90"]
-    if gluon and not found.warpgroups:
+    if gluon and not found.has_wgmma:
         pytest.skip("needs Hopper")
     return found if gluon else found.without_gluon()
 
@@ -55,7 +55,7 @@ def assert_tile_is_right(layer, tensors, scheme, gluon, number):
 )
 def test_each_tile_is_within_the_bound_with_ragged_edges(kernels, monkeypatch, scheme, gluon, number):
     # Each program of a persistent kernel must take several tiles, as it does of a large problem.
-    monkeypatch.setattr(Launch, "grid", lambda x, _: min(x.programs, 3) if x.resident else x.programs)
+    monkeypatch.setattr(Launch, "grid", lambda x, _: min(x.programs, 3) if x.programs_per_sm else x.programs)
     layer = RAGGED if kernels.type == "cuda" else SMALL
     assert_tile_is_right(layer, layer.draw(kernels), scheme, gluon, number)
 
@@ -69,7 +69,7 @@ def test_a_phase_that_no_tap_reaches_gets_zeros(kernels, gluon):
 
 def probed(layout, kind):
     problem = SMALL.problems(SMALL.draw(DEVICE, LAYOUTS[layout]))[kind]
-    gluon = DEVICE.type == "cuda" and devices.describe_gpu(DEVICE).target.warpgroups
+    gluon = DEVICE.type == "cuda" and devices.describe_gpu(DEVICE).target.has_wgmma
     return launches.Job(problem, plans_for(problem, "fp16x3", target(gluon))[-1])
 
 

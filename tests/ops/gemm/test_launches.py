@@ -27,7 +27,7 @@ def kernels_over_all_heights(route):
         if plan := route(problem).plan:
             steps = Job(problem, plan, (m, 3072)).launches().steps
             assert {each.name for each in steps} == plan.kernels
-            found |= {each.binary: each.name for each in steps}
+            found |= {each.binary_key: each.name for each in steps}
     return sorted(found.values())
 
 

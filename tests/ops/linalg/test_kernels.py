@@ -28,7 +28,7 @@ INDEX = -1 if DEVICE.type == "cpu" else 0
 
 def steps_for(gluon=False):
     target = devices.locate(DEVICE).target() or TARGETS["sm_90"]
-    if gluon and not target.warpgroups:
+    if gluon and not target.has_wgmma:
         pytest.skip("needs Hopper")
     plan = plan_for(target if gluon else target.without_gluon())
     return Kernels(plan, INDEX, 1)

@@ -2,7 +2,8 @@
 
 `x` holds a call's query, key, value, mask and options. `lse` is each query's log-sum-exp of its scores, which
 the forward pass saves. `follow_route` runs a route, and takes another if a kernel fails. `Saved` holds what a
-backward pass needs besides the operands.
+backward pass needs besides the operands. With `tokens_first`, a result lies in memory as (batch, tokens,
+heads, channels), as those of PyTorch's fused kernel do.
 """
 
 from collections.abc import Sequence

@@ -4,7 +4,7 @@
 the magnitudes that its error bound multiplies.
 
 The `imitation` is the GPU that Triton's interpreter stands in for. A `Request` holds all that a route depends
-on. A precision's `promise` is the scheme whose bound it keeps.
+on.
 """
 
 from collections.abc import Callable
@@ -136,7 +136,7 @@ class Attention(Call[Route]):
         problem = self.problem
         tokens = max(problem.keys, problem.queries * problem.batch[-1] * (self.saved is not None))
         channels, unit = max(problem.key_size, problem.value_size), devices.matrix_unit(self.x.query.device)
-        return attention_bound(route.scheme or route.precision.promise, channels, tokens, unit)
+        return attention_bound(route.scheme or route.precision.promised_scheme, channels, tokens, unit)
 
     def error_baseline(self, route: Route) -> ErrorBaseline:
         return "pytorch" if self.against == "fused" or route.request.setting == "ieee" else "model"

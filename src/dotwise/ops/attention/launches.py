@@ -4,10 +4,9 @@ A main kernel holds a tile of one operand, and streams blocks of the other past 
 `GROUP_ROWS` of the tile's rows. A step is one launch of such a kernel, and its role is what it computes.
 Before it, each program of the split pass takes a slab of channels.
 
-A launch's `Constant` is compiled in, and a persistent kernel has at most `resident` programs on each SM. With
-`pdl`, programmatic dependent launch lets a kernel start while the one before it ends. A size may be a
-recorded formula and not a number, so it is compared by `smaller` and `larger`. The compiled kernels with the
-sizes of one shape make a pipeline.
+A launch's `Constant` is compiled in. With `pdl`, programmatic dependent launch lets a kernel start while the
+one before it ends. A size may be a recorded formula and not a number, so it is compared by `smaller` and
+`larger`. The compiled kernels with the sizes of one shape make a pipeline.
 """
 
 from dataclasses import dataclass, replace
@@ -128,7 +127,7 @@ class Job:
         fixed = (order, *map(Constant, (self._form, tile, *wanted)))
         kernel = getattr(kernels, f"dotwise_attention_{name}_specialised")
         launch = self._launch(title, kernel, heads * tiles, tuple(streams), fixed, 4)
-        return replace(launch, resident=1, registers=tile.registers if tile.groups > 1 else None)
+        return replace(launch, programs_per_sm=1, registers=tile.registers if tile.groups > 1 else None)
 
     def _redo(self, kernel: Any, *wanted: Wanted) -> Launch:
         """Return the launch of a kernel that recomputes flagged heads in float64."""
@@ -140,7 +139,7 @@ class Job:
         launch = self._launch(
             self.plan.name("redo"), kernel, heads * -(-tokens // rows), (), constants, warps
         )
-        return replace(launch, resident=REDO_PROGRAMS)
+        return replace(launch, programs_per_sm=REDO_PROGRAMS)
 
     def _launch(
         self, name: str, kernel: Any, programs: int, buffers: tuple, fixed: tuple, warps: int, stages: int = 1

@@ -5,7 +5,7 @@ blocks of other tokens past it. Each warpgroup takes `GROUP_ROWS` of the tile's 
 in chunks of one width. The guard flags a head that the split may have spoiled, and a later kernel recomputes
 it.
 
-A target with `warpgroups` can run the warp-specialised kernels. From the Triton version `COPIES_OPERANDS` on,
+A target with `has_wgmma` can run the warp-specialised kernels. From the Triton version `COPIES_OPERANDS` on,
 a held piece takes twice the registers.
 """
 
@@ -123,11 +123,11 @@ def make_plans(problem: Problem, scheme: Scheme, gpu: Gpu, backward: bool) -> li
     # A chunk's product needs registers beside the sum that it joins.
     widest = 64 if backward or size > 128 else 128
     keys, values = in_chunks(problem.key_size, widest), in_chunks(problem.value_size, widest)
-    plan = Plan(scheme, keys, values, (), target.descriptors, target.warpgroups)
+    plan = Plan(scheme, keys, values, (), target.descriptors, target.has_wgmma)
     # Registers hold the sums of both gradients only for small heads.
     apart: tuple[Role, ...] = ("both",) if size <= 64 else ("keys", "values")
     roles: tuple[Role, ...] = ("queries", *apart) if backward else ("forward",)
-    tiles = _specialised_tile if target.warpgroups else _portable_tile
+    tiles = _specialised_tile if target.has_wgmma else _portable_tile
     choices = [[Step(role, tiles(role, problem, plan)) for role in roles]]
     if (first := choices[0][0]).tile.groups == 3:
         # Smaller tiles waste less of a short or ragged length.

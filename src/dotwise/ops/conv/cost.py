@@ -3,8 +3,6 @@
 A block is one chunk of channels at one position of the filter. In the weight's gradient it is a run of
 pixels. `grids` tells where the split puts each pixel. Its `spreads` are the strides in an input's gradient,
 and otherwise ones. Rates are those of one SM.
-
-A persistent kernel has at most `resident` programs on each SM.
 """
 
 from math import ceil, prod
@@ -55,7 +53,7 @@ def plan_time(problem: Problem, grids: Grids, plan: Plan, gpu: Gpu) -> float:
     blocks = work.depth / tile.k if plan.is_wgrad else work.chunks[0] * problem.taps / prod(grids.spreads)
     scattered = grids.spreads[-1] > 1 and problem.images[2].channel_stride != 1
     storing = STORING * 4 * tile.m * tile.n / rates.memory * (SCATTERED if scattered else 1)
-    shared = tile.resident > 1 and work.tiles > gpu.sms
+    shared = tile.programs_per_sm > 1 and work.tiles > gpu.sms
     exposed = SHARING if shared else 1
     each = blocks * tile.k * max(products, fetching) + exposed * (blocks * BLOCK + storing)
     multiplying = ceil(work.tiles / gpu.sms) * each

@@ -9,9 +9,8 @@ The product runs over taps, which are the positions of the filter. A `Tiling` de
 the forward pass, or of dgrad, the input's gradient. In dgrad, taps that lie a `period` apart go to the same
 pixels. A `Slicing` describes the tiles of wgrad, the weight's gradient.
 
-A launch's `Constant` is compiled in, and a persistent kernel has at most `resident` programs on each SM. With
-`pdl`, programmatic dependent launch lets a kernel start while the one before it ends. The compiled kernels
-with the sizes of one shape make a pipeline.
+A launch's `Constant` is compiled in. With `pdl`, programmatic dependent launch lets a kernel start while the
+one before it ends. The compiled kernels with the sizes of one shape make a pipeline.
 """
 
 from dataclasses import dataclass, replace
@@ -237,8 +236,10 @@ class Job:
             (*stored, *pieces, STATISTICS_BUFFER, TABLE),
             (*places, Argument("i32", work.tiles), *constants),
         )
-        registers = THREAD_REGISTERS if tile.resident == 1 else SHARED_REGISTERS
-        return Launch(name, kernel, work.tiles, buffers, fixed, tile.warps, 1, tile.resident, True, registers)
+        registers = THREAD_REGISTERS if tile.programs_per_sm == 1 else SHARED_REGISTERS
+        return Launch(
+            name, kernel, work.tiles, buffers, fixed, tile.warps, 1, tile.programs_per_sm, True, registers
+        )
 
     def _guard_images(self) -> Launch:
         """Return the launch of the guard of fprop or dgrad."""

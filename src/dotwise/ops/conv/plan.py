@@ -5,8 +5,8 @@ filter. The split lays an image out in **cells**, each a pixel or a zero of the 
 those out to several **phases**.
 
 A window is the part of an image that one output pixel sums over, and a chunk is as many channels as one block
-holds. `Grids` holds the grids of a pass's two operands, and how the taps move over the first. A target has
-`warpgroups` if it can run the warp-specialised kernels.
+holds. `Grids` holds the grids of a pass's two operands, and how the taps move over the first. A target with
+`has_wgmma` can run the warp-specialised kernels.
 """
 
 from collections.abc import Iterator
@@ -65,7 +65,7 @@ class Tile:
     """The share of a sum that is given back for the tensor cores' truncation."""
 
     @property
-    def resident(self) -> int:
+    def programs_per_sm(self) -> int:
         """The number of programs that share an SM."""
         return 8 // self.warps
 
@@ -136,13 +136,13 @@ def make_plans(problem: Problem, grids: Grids, scheme: Scheme, gpu: Gpu) -> Iter
     """Yield a plan for each tile that the card has, and for wgrad with each useful number of slices."""
     target, is_wgrad = gpu.target, problem.kind is Pass.WGRAD
     assert target.unit is not None
-    for shape in (_specialised if target.warpgroups else _portable)(scheme, target, is_wgrad):
+    for shape in (_specialised if target.has_wgmma else _portable)(scheme, target, is_wgrad):
         # The error of a weight's gradient passes through no further layer.
         tile = shape if is_wgrad else replace(shape, shrinkage=truncation_share(scheme, shape.k, target.unit))
-        yield (plan := Plan(scheme, is_wgrad, tile, target.warpgroups))
+        yield (plan := Plan(scheme, is_wgrad, tile, target.has_wgmma))
         if is_wgrad:
             tiles, most = find_work(problem, grids, plan).tiles, grids.windows // MIN_SLICE
-            counts = {min(waves * tile.resident * gpu.sms // tiles, most) for waves in range(1, 7)}
+            counts = {min(waves * tile.programs_per_sm * gpu.sms // tiles, most) for waves in range(1, 7)}
             yield from (replace(plan, slices=count) for count in sorted(counts) if count > 1)
 
 
@@ -150,7 +150,9 @@ def _specialised(scheme: Scheme, target: Target, is_wgrad: bool) -> Iterator[Til
     """Yield Hopper's tiles, each with as many stages as shared memory holds."""
     for rows, columns, width, warps in SHAPES[scheme.products]:
         tile = Tile(rows, columns, width, width, warps, 0)
-        room = (target.shared_memory // tile.resident - SPARE_BYTES) // (2 * scheme.pieces * (rows + columns))
+        room = (target.shared_memory // tile.programs_per_sm - SPARE_BYTES) // (
+            2 * scheme.pieces * (rows + columns)
+        )
         # Blocks of cells may be shallower than a chunk is wide, which is faster than having two stages.
         depth = NARROW_CHUNK if is_wgrad and room < 3 * width else width
         yield replace(tile, k=depth, stages=min(room // depth, MOST_STAGES))

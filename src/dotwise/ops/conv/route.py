@@ -5,8 +5,8 @@ routes. An `imitation` is set where Triton's interpreter stands in for a GPU. A 
 call's route and time on a GPU, which need not be in this machine. A layer is a call as numbers, with a
 problem for each pass. Its `baseline` is what PyTorch would run: cuDNN, BLAS or a plain kernel.
 
-`Rules` are what this operator tells the shared routing policy. A target is `fast_reduced` if PyTorch counts
-it as having TF32. Sums of under `SHORT_K` terms take shallow blocks, which lose less to truncation.
+`Rules` are what this operator tells the shared routing policy. Sums of under `SHORT_K` terms take shallow
+blocks, which lose less to truncation.
 """
 
 from dataclasses import dataclass, replace
@@ -80,7 +80,7 @@ class Request(NamedTuple):
         if setting != "tf32":
             return False
         target = self.card.target if self.card else devices.locate(self.device).target()
-        return target is None or target.fast_reduced
+        return target is None or target.has_tf32
 
     def route(self) -> "Route":
         return find_route(self)

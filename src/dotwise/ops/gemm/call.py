@@ -6,7 +6,7 @@ may be mirrored: one triangle is computed, and stored twice. A level's `fast` sc
 where that beats PyTorch.
 
 For `--check`, a judge holds the result's exact values in float64, and the magnitudes that its error bound
-multiplies. A precision's `promise` is the scheme whose bound it keeps.
+multiplies.
 """
 
 from dataclasses import dataclass
@@ -88,7 +88,7 @@ class Product(Call[Route]):
         if route.problem is None:
             return None
         unit = card.target.unit if (card := route.request.card) else devices.matrix_unit(self.a.device)
-        bound = relative_bound(route.scheme or route.precision.promise, route.problem.k, unit)
+        bound = relative_bound(route.scheme or route.precision.promised_scheme, route.problem.k, unit)
         return bound * COMPLEX_FACTOR if self.a.is_complex() else bound
 
     def error_baseline(self, route: Route) -> ErrorBaseline:

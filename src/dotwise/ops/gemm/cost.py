@@ -51,7 +51,7 @@ class Kernel(NamedTuple):
     per_k: dict[int, float]
     """The time for each value of K, by the number of products in the scheme."""
     fixed: float
-    resident: int
+    programs_per_sm: int
     """The number of programs that share an SM."""
 
 
@@ -114,8 +114,7 @@ def host_time(plan: Plan) -> float:
 
 
 def card_time(problem: Problem, plan: Plan, rates: Rates, sms: int) -> float:
-    """Return the seconds that a plan's kernels take on a card with these rates and the given number of
-    SMs."""
+    """Return the seconds that a plan's kernels take on a card with these rates and SMs."""
     if not plan.scheme.format.narrow:
         # This is rough, since no level picks such a scheme for its speed.
         rate = rate_of(plan.scheme, rates) * PLAIN_SHARE
@@ -128,10 +127,10 @@ def card_time(problem: Problem, plan: Plan, rates: Rates, sms: int) -> float:
     split = (plan.operands(problem)[side] for side in plan.presplit)
     splitting = split_time([(x, problem.elements(x)) for x in split], k, plan.scheme, bandwidth)
 
-    waves = ceil(plan.tiles(problem) * ceil(problem.k / k) / (sms * kernel.resident))
+    waves = ceil(plan.tiles(problem) * ceil(problem.k / k) / (sms * kernel.programs_per_sm))
     per_k = kernel.per_k[plan.scheme.products] - SKIPPED_PRODUCT * _count_skipped(problem, plan)
     depth = ceil(k / tile.k) * tile.k * per_k + kernel.fixed
-    multiplying = waves * kernel.resident * 2 * tile.m * tile.n * depth / rates.fp16
+    multiplying = waves * kernel.programs_per_sm * 2 * tile.m * tile.n * depth / rates.fp16
     # Arithmetic and traffic hide each other, but not fully where they take about as long.
     multiplying = (multiplying**4 + (_bytes(problem) / bandwidth) ** 4) ** 0.25
 

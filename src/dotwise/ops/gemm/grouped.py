@@ -9,8 +9,7 @@ a time. PyTorch then runs it as a loop of `mm`, which the drop-in sees in their 
 pipeline of compiled kernels, with an empty `Epilogue`, which applies no bias, alpha or beta. For a repeated
 call, a shortcut only launches it.
 
-For `--check`, a judge holds the result's exact values in float64. A precision's `promise` is the scheme whose
-bound it keeps.
+For `--check`, a judge holds the result's exact values in float64.
 """
 
 from collections.abc import Callable
@@ -122,7 +121,7 @@ class GroupedProduct(Call[Route]):
             int(self.offs.diff(prepend=self.offs.new_zeros(1)).max()) if problem.grouped == "k" else problem.k
         )
         return relative_bound(
-            route.scheme or route.precision.promise, deepest, devices.matrix_unit(self.a.device)
+            route.scheme or route.precision.promised_scheme, deepest, devices.matrix_unit(self.a.device)
         )
 
     def error_baseline(self, route: Route) -> ErrorBaseline:

@@ -238,7 +238,7 @@ class Job:
         tiles = plan.tiles(self.problem) * layout.slices
         places = (*views, self._regions, layout.extent(), layout.space(), self._output)
         fixed = (*places, Argument("i32", tiles), *map(Constant, (*constants, stored)))
-        options: dict[str, Any] = {"resident": 1, "pdl": True, "registers": THREAD_REGISTERS}
+        options: dict[str, Any] = {"programs_per_sm": 1, "pdl": True, "registers": THREAD_REGISTERS}
         return Launch(plan.product_kernel, kernel, tiles, buffers, fixed, warps, 1, **options)
 
     def _guard(self) -> Launch:
@@ -251,7 +251,7 @@ class Job:
         places = (*self._views, self._regions, self._layout.extent(), self._output)
         numbers = Argument("i32", tiles), Argument("i32", int(self.sampled))
         fixed = (*places, *numbers, *map(Constant, (self._scheme, side, pdl, recompute)), grouped)
-        options: dict[str, Any] = {"resident": 1, "pdl": pdl}
+        options: dict[str, Any] = {"programs_per_sm": 1, "pdl": pdl}
         return Launch(
             plan.guard_kernel, dotwise_guard, tiles, buffers, fixed, plan.tile.warps, GUARD_STAGES, **options
         )

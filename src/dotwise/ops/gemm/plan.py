@@ -6,7 +6,7 @@ plan, while a named scheme has one. A value is faint if it is so small beside th
 pieces lose bits.
 
 A format is `narrow` if its range is smaller than float32's. A scheme's `corrections` are its products with a
-low piece. A target has `warpgroups` if it can run the warp-specialised kernels.
+low piece. A target with `has_wgmma` can run the warp-specialised kernels.
 """
 
 from collections.abc import Iterator
@@ -236,7 +236,7 @@ def _unsliced_plans(
     plans = [make_plan(Split.BEFOREHAND, scheme, target, short, small, mirrored) for small in (False, True)]
     if not mirrored and swap_ab is not None:
         plans.append(replace(make_plan(Split.ONE_IN_KERNEL, scheme, target, short), swap_ab=swap_ab))
-    if target.warpgroups and not mirrored:
+    if target.has_wgmma and not mirrored:
         widths = (None, *(WIDE_COLUMNS if scheme.corrections and not short else ()))
         ones = [make_streamed_specialised(Split.ONE_IN_KERNEL, scheme, target, short, x) for x in widths]
         both = make_streamed_specialised(Split.BOTH_IN_KERNEL, scheme, target, short)
@@ -275,7 +275,7 @@ def make_plan(
     depth = target.unit.block_depth(scheme)
     if short:
         depth, stages = depth // 2, 4
-    if specialised := target.warpgroups and scheme.format.narrow and rows > SMALL_SIDE:
+    if specialised := target.has_wgmma and scheme.format.narrow and rows > SMALL_SIDE:
         # One piece needs one accumulator in place of three, which leaves room for a wider tile.
         columns, stages = columns * (2 if scheme.pieces == 1 and not mirrored else 1), 6
     stage = scheme.pieces * (rows + columns) * depth * scheme.format.itemsize

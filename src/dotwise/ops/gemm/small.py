@@ -3,8 +3,7 @@
 `regions.in_use` tells whether `assign` has given any module a precision. `this_thread.wants_torch` makes our
 hooks hand a call back.
 
-A precision's `promise` is the scheme whose bound it keeps. A level's `settings` are those of PyTorch's that
-keep its promise.
+A level's `settings` are those of PyTorch's that keep its promise.
 """
 
 import torch

@@ -36,7 +36,7 @@ class Sample(NamedTuple):
         return order[: self.most_columns].to(self.device)
 
     def rows(self, count: int) -> Tensor:
-        """Return the numbers of the given number of rows, as a column that broadcasts against `columns`."""
+        """Return the indices of `count` rows, as a column that broadcasts against `columns`."""
         return torch.arange(count, device=self.device)[:, None]
 
 

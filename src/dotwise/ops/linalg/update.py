@@ -5,8 +5,8 @@ the tiles that the split has flagged, and needs their values from before the pro
 kernels with its problem. An `Output` gives the kernels the strides of the result and the bias, and an
 `Epilogue` says how they apply the bias, alpha and beta.
 
-A launch's `Constant` is compiled in, and a persistent kernel has at most `resident` programs on each SM. With
-`pdl`, programmatic dependent launch lets a kernel start while the one before it ends.
+A launch's `Constant` is compiled in. With `pdl`, programmatic dependent launch lets a kernel start while the
+one before it ends.
 """
 
 from dataclasses import dataclass, replace
@@ -60,7 +60,7 @@ class Update(Job):
         kept = (self.problem.a.rows * self.problem.b.rows, self.problem.b.rows, 1)
         result = block if self.in_place else kept
         product = _storing(product, self._strided(result, block))
-        if product.resident and self.programs:
+        if product.programs_per_sm and self.programs:
             product = replace(product, programs=smaller(product.programs, self.programs))
         buffers = tuple((KEPT if name == "bias" else name, kind) for name, kind in guard.buffers)
         guard = replace(_storing(guard, self._strided(result, kept)), buffers=buffers)

@@ -1,8 +1,8 @@
 """A pass of a recurrent layer as a `Call`, which is how the drop-in and the report see it.
 
 `given` holds a call's arguments, and a `Request` all that its route depends on. That includes the
-`imitation`, the GPU that Triton's interpreter stands in for. A target is `fast_reduced` if PyTorch counts it
-as having TF32. A route's engine is "reference" where the steps run in PyTorch operations.
+`imitation`, the GPU that Triton's interpreter stands in for. A route's engine is "reference" where the steps
+run in PyTorch operations.
 
 For the report, `baseline` gives the function that is timed beside ours. `bound` is a multiple of the error
 that the same steps make in float32, whose unit roundoff is `U`.
@@ -84,7 +84,7 @@ class Recurrent(Call[Route]):
     def route_on(self, precision: str | None, gpu: Gpu) -> Route | None:
         if self.why_declined():
             return None
-        tf32 = recurrent_setting("cuda", precision) == "tf32" and gpu.target.fast_reduced
+        tf32 = recurrent_setting("cuda", precision) == "tf32" and gpu.target.has_tf32
         request = Request(
             self.problem, torch.device("cuda"), precision, tf32, None, self._is_training, card=gpu
         )

@@ -113,7 +113,7 @@ class Job:
             Constant(plan),
         )
         launch = Launch(plan.name, dotwise_recurrent, ends[-1] * chains, buffers, fixed, plan.warps, STAGES)
-        return [*splits, replace(launch, resident=plan.programs, group=Buffers)]
+        return [*splits, replace(launch, programs_per_sm=plan.programs, group=Buffers)]
 
     def _buffers(self) -> list[tuple[str, Argument]]:
         # Only a GRU's hidden share of the gates has a gradient of its own.

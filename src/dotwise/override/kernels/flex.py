@@ -5,7 +5,7 @@ graph, and the backward pass follows the forward pass.
 
 `FLEX_ATTENTION_MARK` is Inductor's kernel option for the precision of its dots. A `Choice` is the drop-in's
 precision, with the operators that it covers. `regions` knows the modules to which `assign` has given a
-precision. A target has `warpgroups` if it can run the warp-specialised kernels.
+precision. A target with `has_wgmma` can run the warp-specialised kernels.
 """
 
 from functools import cache
@@ -81,7 +81,7 @@ def marked(options: Options, is_float32_asked: bool) -> Options:
 
 def tiles_for(kind: Pass, head: int, target: Target) -> tuple[Tile, ...]:
     """Return a pass's tiles, the fastest first, or none where PyTorch's kernel is to stay."""
-    table = TILES[kind] if target.warpgroups and target.rates else {}
+    table = TILES[kind] if target.has_wgmma and target.rates else {}
     return next((tiles for most, tiles in table.items() if head <= most), ())
 
 

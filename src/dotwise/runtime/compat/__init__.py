@@ -21,8 +21,8 @@ These are patched when a feature first needs them:
   compilation that fails leaves no precision in force.
 - Once float32's accuracy is named, Inductor's `CachingAutotuner.run` and
   `StaticTritonCompileResult.can_statically_launch` are wrapped, and so are Triton's `CompiledKernel.run`,
-  `TritonSemantic.dot`, `Autotuner.cache` and `Autotuner.check_disk_cache`. Each launch then picks a kernel or
-  its raised twin.
+  `TritonSemantic.dot`, `Autotuner.cache` and `Autotuner.check_disk_cache`. Each launch then picks a Triton
+  kernel, or its copy whose dots have float32's accuracy.
 - Once attention is taken, `flex_attention._apply_kernel_options` and Inductor's three templates for it are
   wrapped, so that FlexAttention gets `tl_dot` and our tiles.
 - For the length of a prediction, `torch.autocast`, the recurrent functions of `torch._VF`, FlexAttention's

@@ -73,9 +73,9 @@ def _describe(device: str) -> DeviceReport:
         why = "a CPU has no faster dot at less precision"
     elif setting != "tf32":
         why = "PyTorch does not allow TF32"
-        if target.fast_reduced:
+        if target.has_tf32:
             why += f"; if it did, this would be {settings.reduced_precision(target)}"
-    elif not target.fast_reduced:
+    elif not target.has_tf32:
         why = "PyTorch allows TF32, but this device has no faster dot at less precision"
     elif precision != "tf32":
         why = "PyTorch allows TF32, but Triton has none for this device"

@@ -94,7 +94,7 @@ def describe_target(target: Target, triton: Version) -> TargetReport:
         target.cards,
         "{}.{}".format(*triton),
         target.checked,
-        target.fast_reduced,
+        target.has_tf32,
         list(target.precisions),
         {name: step_up(target, scheme).name for name, scheme in DOT_SCHEMES.items()},
         {name: str(target.smallest_tile(type, triton)) for name, type in types.items()},

@@ -2,7 +2,7 @@
 
 Each row of the report is a `Kind` of call, with a tally of its counts, times and errors. A tally's
 `plain_seconds` are its time without dotwise. The `steady` rows are those of the program's steps, without its
-set-up, and the report's `namer` names a row by its module, or else by its line.
+set-up, and the report's `row_namer` names a row by its module, or else by its line.
 
 A module is coarse if it errs more than float32.
 """
@@ -65,7 +65,9 @@ def chart(report: Report) -> Iterator[str]:
 
 def _modules(report: Report) -> tuple[dict[str, Tally], set[str]]:
     """Return the time of each module and of the other work, and the names of those that are coarse."""
-    name = report.namer(short=len(report.grouped(report.namer(short=False), report.steady)) > MOST_BARS)
+    name = report.row_namer(
+        short=len(report.grouped(report.row_namer(short=False), report.steady)) > MOST_BARS
+    )
 
     def label(kind: Kind) -> str:
         return f"all in {kind.dtype}" if kind.dtype in DTYPES_OF_16_BITS else name(kind)

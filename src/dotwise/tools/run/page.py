@@ -47,7 +47,7 @@ def page(report: Report) -> str:
 
 
 def fragment(report: Report, most_rows: int = NOTEBOOK_ROWS, heading: str = "") -> str:
-    """Return the report as one HTML element, with at most the given number of rows of calls."""
+    """Return the report as one HTML element, with a limit on its rows of calls."""
     first, *rest = map(escape, verdict(report))
     (calls, left_out), coarse = call_rows(report, most_rows), coarse_rows(report)
     parts = [

@@ -140,7 +140,7 @@ class Report:
         """Return a tally's share of the steps' time."""
         return tally.seconds / (self.steps.seconds or 1)
 
-    def namer(self, short: bool) -> Callable[[Kind], str]:
+    def row_namer(self, short: bool) -> Callable[[Kind], str]:
         """Return a function that names a row by its module, or else its line.
 
         `short` names join like layers.

@@ -2,7 +2,7 @@
 
 A ledger holds one process's rows. Each row is a `Kind` of call: a module, pass, shape and route. Its `Tally`
 holds its counts, times and errors. The steady rows are those of the program's repeated steps, and the
-report's `namer` names a row by its module, or else by its line.
+report's `row_namer` names a row by its module, or else by its line.
 
 A call is coarse if it errs more than float32, and its culprit is the library or the kind of dot that ran it.
 """
@@ -56,7 +56,7 @@ def lines_of(report: Report, most: int) -> dict[Line, Tally]:
 
 def _lines(report: Report, short: bool, by_shape: bool) -> dict[Line, Tally]:
     """Group the report's calls into the table's lines, and add up each line's counts."""
-    name, members = report.namer(short), defaultdict[Line, list[Kind]](list)
+    name, members = report.row_namer(short), defaultdict[Line, list[Kind]](list)
 
     def key(kind: Kind) -> Line:
         if kind.dtype in DTYPES_OF_16_BITS:
@@ -115,7 +115,7 @@ def share(part: float) -> str:
 
 def coarse_rows(report: Report) -> list[Cells]:
     """Return the rows of the list of what is coarser than float32, one for each culprit and line."""
-    name = report.namer(short=len({kind.module for kind in report.coarse}) > MOST_NAMES)
+    name = report.row_namer(short=len({kind.module for kind in report.coarse}) > MOST_NAMES)
     members = defaultdict[tuple[str, str], dict[str, None]](dict)
     for kind in report.coarse:
         inside = (

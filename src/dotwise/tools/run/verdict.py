@@ -4,8 +4,8 @@ A `Kind` is a row of the report: a module, pass, shape and route. Its `Tally` ho
 errors. A call is coarse if it errs more than float32. The `steady` rows are those of the program's steps,
 without its set-up. A tally's `plain_seconds` are its time without dotwise.
 
-The report's `namer` names a row by its module, or else by its line. A check `is_audit` if it also asks that
-nothing is coarser than float32. An upcast product is a float32 one of 16-bit values.
+The report's `row_namer` names a row by its module, or else by its line. A check `is_audit` if it also asks
+that nothing is coarser than float32. An upcast product is a float32 one of 16-bit values.
 """
 
 from dotwise.numerics.schemes import is_float32
@@ -134,7 +134,7 @@ def _coarse(report: Report) -> str:
 def _check(report: Report) -> str:
     """Return the verdict's sentence on the outcome of `--check`."""
     if report.failures:
-        name = report.namer(short=False)
+        name = report.row_namer(short=False)
         places = dict.fromkeys(f"{kind.shape} in {one_safe_line(name(kind))}" for kind in report.failures)
         return f"FAILED: outside the error bound at {', '.join(places)}."
     if report.whole.unchecked or not report.complete or (report.is_audit and DOTS_UNREAD in report.unseen):
@@ -183,7 +183,7 @@ def _setup(report: Report) -> list[str]:
         return []
     line = f"Set-up is left out of these figures: {duration(seconds)} for work that happens once"
     rows = {kind: tally for kind, tally in report.rows.items() if kind.setup}
-    places = [one_safe_line(each) for each in report.grouped(report.namer(short=True), rows)]
+    places = [one_safe_line(each) for each in report.grouped(report.row_namer(short=True), rows)]
     where = f", with {count(setup.calls, 'call')}, most of all in {', '.join(places[:3])}" * bool(places)
     return [f"{line}{where}."]
 

@@ -1,8 +1,7 @@
 """The function `dotwise.tune`, and the checks of its arguments.
 
-`Picks` gives modules the number of their choice, from 0 for the finest.
-
-A precision's `promise` is the scheme whose bound it keeps.
+`Picks` gives modules the number of their choice, from 0 for the finest. A watcher is shown each call that the
+drop-in sees, and `Costs` is the one that notes each module's estimated seconds at each choice.
 """
 
 import warnings
@@ -142,7 +141,7 @@ def _finest_first(choices: Sequence[str]) -> list[str]:
 
     def bound(name: str) -> float:
         precision = lookup(name)
-        return relative_bound(precision.promise, USUAL_K)
+        return relative_bound(precision.promised_scheme, USUAL_K)
 
     return sorted(dict.fromkeys(choices), key=bound)
 

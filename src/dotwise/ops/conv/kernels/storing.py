@@ -3,8 +3,8 @@
 The split has scaled each image, filter or channel by a power of two, whose exponent is its **shift**. The
 shift follows from the largest magnitude. In an operand's `Region` of the statistics, the largest magnitudes
 start at `amaxes`. The epilogue undoes the scales. It divides the corrections, which are the products with a
-low piece, by the scheme's `lift`. It also gives back `TILE.shrinkage`, the share of a sum that the tensor
-cores' truncation is expected to take.
+low piece, by the scheme's `low_piece_scale`. It also gives back `TILE.shrinkage`, the share of a sum that the
+tensor cores' truncation is expected to take.
 
 A `Tiling` describes the tiles of fprop, the forward pass, or of dgrad, the input's gradient, where a stride
 deals the pixels out to several phases. A `Slicing` describes those of wgrad, the weight's gradient. A unit of
@@ -33,9 +33,9 @@ def close_sums(
 ) -> tl.tensor:
     """Add the corrections to the main sum, and give back what truncation took, unless the total may be
     exact."""
-    total = main + corrections * (1 / SCHEME.lift)
+    total = main + corrections * (1 / SCHEME.low_piece_scale)
     if TILE.shrinkage > 0:
-        lost = (total - main) * -SCHEME.lift + corrections
+        lost = (total - main) * -SCHEME.low_piece_scale + corrections
         # Scaled, any loss that matters is the larger. A comparison would take twice the instructions.
         total = tl.fma(total, tl.minimum(tl.abs(lost), TILE.shrinkage), total)
     return total

@@ -4,8 +4,8 @@ A stage has two slots for each operand, for its high and its low piece. Where ne
 the second slots hold the next block of K instead. All three loops give the same bits.
 
 The ring is the stages in shared memory, and `count` the number of stages that have passed through it. The sum
-of the products with a low piece is divided by the scheme's `lift`. A scheme's `steps` is None if it has a
-single product. `compiler_barrier` keeps the compiler from moving a value's computation.
+of the products with a low piece is divided by the scheme's `low_piece_scale`. A scheme's `steps` is None if
+it has a single product. `compiler_barrier` keeps the compiler from moving a value's computation.
 
 A `Work` is a tile, whose sums start at the column `piece_k` of the pieces and have `depth` terms. `lows` says
 whether A's rows, and B's, have low pieces. `consume_stage` multiplies one stage's pieces.
@@ -81,7 +81,7 @@ def sum_all_products(
         count += 1
     accumulated = hopper.warpgroup_mma_wait(0, deps=[accumulator])
     release_previous(ring, count, depth)
-    return accumulated if SCHEME.steps is None else total + accumulated * (1 / SCHEME.lift), count
+    return accumulated if SCHEME.steps is None else total + accumulated * (1 / SCHEME.low_piece_scale), count
 
 
 @gluon.jit
@@ -102,7 +102,7 @@ def sum_two_products(
     accumulated = hopper.warpgroup_mma_wait(0, deps=[accumulator])
     release_previous(ring, count, depth)
     # Merged with the end of `sum_all_products`, this would make the assembler wait after every product.
-    return compiler_barrier(total + accumulated * (1 / SCHEME.lift)), count
+    return compiler_barrier(total + accumulated * (1 / SCHEME.low_piece_scale)), count
 
 
 @gluon.jit

@@ -5,8 +5,8 @@ shift, is among the row's statistics. The scale is undone as the tile is stored,
 any element that the split may have spoiled. With `SAMPLED`, the split pass has tried the guard's test at a
 few places of the result. If most fail, the kernel ends at once and leaves every tile to the guard.
 
-A scheme's `corrections` are its products with a low piece, whose sum is divided by its `lift`. If its `steps`
-is None, the main product stays on the tensor cores for all of K.
+A scheme's `corrections` are its products with a low piece, whose sum is divided by its `low_piece_scale`. If
+its `steps` is None, the main product stays on the tensor cores for all of K.
 
 A `View` holds an operand's sizes and strides, an `Extent` the sizes that both operands share, and an `Output`
 the layout of the result. `GROUPED` is "rows" or "k" if `ends` cuts that dimension into groups, and is empty
@@ -92,7 +92,7 @@ def dotwise_presplit(
             corrections = add_corrections(x, y, corrections, SCHEME)
             total = tl.fma(block, one, total)
     if len(SCHEME.corrections) > 0:
-        total += corrections * (1 / SCHEME.lift)
+        total += corrections * (1 / SCHEME.low_piece_scale)
 
     a_rows = load_statistics(a_statistics, a_panel, tl.arange(0, TILE_M))
     b_rows = load_statistics(b_statistics, b_panel, tl.arange(0, TILE_N))

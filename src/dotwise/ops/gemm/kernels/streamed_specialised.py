@@ -7,9 +7,9 @@ bits are those of `streamed`. A tile may then be wider than it is tall, and its 
 share each split of A.
 
 A row is scaled by 2^shift before it is split. The shift follows the row's running maximum, so earlier sums
-are rescaled. A scheme's `corrections` are its products with a low piece, whose sum is divided by its `lift`.
-For the guard, each row leaves four statistics, and an unusual one raises a flag by storing the call's
-`epoch`, a number that differs from one call to the next.
+are rescaled. A scheme's `corrections` are its products with a low piece, whose sum is divided by its
+`low_piece_scale`. For the guard, each row leaves four statistics, and an unusual one raises a flag by storing
+the call's `epoch`, a number that differs from one call to the next.
 
 A `View` holds an operand's sizes and strides, and the operand is read `across` if neighbours in memory belong
 to different rows. An `Extent` holds the sizes that both operands share. An `Output` holds the layout of the
@@ -187,7 +187,7 @@ def add_block(
             running = start_product(x[SCHEME.corrections[each][0]], ring, slot, running, WIDTH, each > 0)
         low = x[SCHEME.corrections[0][0]]
         block, high, _ = hopper.warpgroup_mma_wait(0, deps=[running, x[0], low])
-        block *= 1 / SCHEME.lift
+        block *= 1 / SCHEME.low_piece_scale
     running = start_product(high, ring, stage * len(x), block, WIDTH, len(SCHEME.corrections) > 0)
     block, high = hopper.warpgroup_mma_wait(0, deps=[running, high])
     mbarrier.arrive(ring.empty.index(stage))
