@@ -33,7 +33,7 @@ def launch(name, work=bool, front_end=bool):
             work()
         return name, target.arch
 
-    return SimpleNamespace(name=name, binary=name, compile=compile)
+    return SimpleNamespace(name=name, binary_key=name, compile=compile)
 
 
 def test_the_kernels_of_a_call_compile_at_the_same_time_and_only_once():

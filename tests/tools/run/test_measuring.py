@@ -408,7 +408,7 @@ def test_a_step_takes_the_longer_of_its_hosts_time_and_its_gpus(host, gain):
     assert Report([], Request(None, False, None), [[(kind, tally)]]).gain == pytest.approx(gain)
 
 
-@pytest.mark.parametrize("host", [{"own": 17e-6}, {"own": 90e-6, "theirs": 17e-6}])
+@pytest.mark.parametrize("host", [{"own": 17e-6}, {"own": 90e-6, "pytorch": 17e-6}])
 def test_the_hosts_measured_time_is_corrected_for_the_report_and_dotwises_share_is_added_in_full(host):
     times = Times(host=host, added=60e-6)
     for _ in range(3):

@@ -54,9 +54,9 @@ def write_taps(table: tl.tensor, numbers: tl.tensor, filter: Filter, lines: Line
         inner //= filter.taps[axis]
         tap, spread, period = numbers // inner % filter.taps[axis], filter.spreads[axis], filter.periods[axis]
         # Whole spreads are added and taken off again, so that the division rounds down.
-        lift = filter.paddings[axis]
-        moved = tap * filter.dilations[axis] - lift + lift * spread
-        shift = tl.where(filter.is_dgrad != 0, lift - moved // spread, moved - lift)
+        padding = filter.paddings[axis]
+        moved = tap * filter.dilations[axis] - padding + padding * spread
+        shift = tl.where(filter.is_dgrad != 0, padding - moved // spread, moved - padding)
         alike = (filter.taps[axis] - tap % period + period - 1) // period
         phase, rank, total = phase * spread + moved % spread, rank * alike + tap // period, total * alike
         place, phases = (shift + lines.leads[axis]) // lines.steps[axis], lines.phases[axis].value
