@@ -276,7 +276,7 @@ def draw_chart(reports: list[dict]) -> None:
     for contender, label, colour, shift in bars:
         gains = [figure(model, contender, "speedup") for model in models]
         drawn = axes.barh([i + shift for i in range(len(models))], gains, 0.4, label=label, color=colour)
-        axes.bar_label(drawn, fmt="%.2f", padding=2, fontsize=8)
+        axes.bar_label(drawn, fmt="%.2f", padding=2, fontsize=8, bbox={"color": "white", "pad": 0})
     axes.axvline(1, color="black", linewidth=0.6, zorder=0)
     axes.set_yticks(range(len(models)), [CHARTED[model["name"]] for model in models])
     axes.set_xlabel(f"speed-up over plain float32 on an {reports[0]['device'].split()[1]}")
