@@ -98,7 +98,7 @@ def _check_kernel_call(path: str, arguments: list[str], targets: list[str], warp
     """End with a wrong call unless the options suit the compiling of one kernel."""
     from dotwise.hardware.toolchain import triton_shortfall
 
-    check_program(path, False)
+    check_program(path, module=False)
     if arguments:
         wrong_call(
             f"a kernel takes no argument {arguments[0]!r}; give its types as one --signature, in quotes"

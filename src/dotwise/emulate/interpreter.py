@@ -59,7 +59,9 @@ def emulating(target: Target) -> Iterator[None]:
         stack.callback(devices.forget_places)
         stack.enter_context(patch.multiple(builder, **changes))
         stack.enter_context(intercept.handling(_note_the_start))
-        stack.enter_context(patch.object(toolchain, "imitation", toolchain.Imitation(target, True, True)))
+        stack.enter_context(
+            patch.object(toolchain, "imitation", toolchain.Imitation(target, named=True, emulated=True))
+        )
         devices.forget_places()
         yield
 

@@ -79,6 +79,7 @@ def _enter_in_graph(precision: str | None, ops: tuple[str, ...] | None, assigned
         regions.enter(region, dynamo.running_the_graph(sys._getframe(1)))
         end = partial(regions.leave, region, ())
     else:
+        # A choice's first field says whether the drop-in is on.
         switch.push(scopes := [Scope(Choice(True, precision, ops))])
         end = partial(switch.pop, scopes)
     _thread.endings.append(end)

@@ -56,6 +56,7 @@ class Enabled:
             switch.pop([scope])
 
     def _scope(self) -> Scope:
+        # A choice's first field says whether the drop-in is on.
         return Scope(Choice(True, self._precision, self._ops))
 
     def __call__(self, function: _Function) -> _Function:

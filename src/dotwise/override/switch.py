@@ -66,6 +66,7 @@ def choose(precision: str | None, ops: Iterable[str] | None) -> Choice:
     """Check the arguments of `enable` or `enabled`."""
     if precision is not None:
         lookup(precision)
+    # A choice's first field says whether the drop-in is on.
     return Choice(True, precision, check_names(ops))
 
 

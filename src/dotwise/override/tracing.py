@@ -2,9 +2,7 @@
 
 A `Choice` holds a precision and the operators that it covers. A call is taken if dotwise has an operator for
 it. In a graph, the precision `DROP_IN` stands for whatever is in force when the graph runs. `Tags` keep one
-value for each autograd node.
-
-`spread` tags the nodes that lead to some results.
+value for each autograd node, and `spread` tags the nodes that lead to some results.
 """
 
 from typing import Any
@@ -33,6 +31,7 @@ class Rewriting(tracers.DispatchMode):
         """Make the mode. An `assigned` precision also holds for dotwise's own functions that are given
         none."""
         super().__init__()
+        # A choice's first field says whether the drop-in is on.
         self.precision, self.assigned, self._choice = precision, assigned, Choice(True, precision, ops)
 
     def end(self) -> None:
@@ -43,8 +42,10 @@ class Rewriting(tracers.DispatchMode):
     ) -> Any:
         options = options or {}
         if isinstance(function, tracers.HigherOrderOperator):
+            # It holds a graph or Triton kernels, whose dots are marked if they need float32's accuracy.
             return call_marked(function, self._choice, arguments, options)
         if self.assigned:
+            # This raises for a product that cannot give float32, such as a quantised one.
             check_traced(function, arguments)
         # The last argument of each of our operators is its precision.
         if function.namespace == "dotwise" and arguments[-1] in (DROP_IN, *[None] * self.assigned):
@@ -60,6 +61,7 @@ class Rewriting(tracers.DispatchMode):
         if not self._choice.covers(operator.name):
             return function(*arguments, **options)
         tensors, call = [x for x in arguments if isinstance(x, Tensor)], taken.parse(*arguments, **options)
+        # A `reason`, such as that the tensors are on the CPU, leaves the call to PyTorch.
         precision, reason = precision_for(self.precision, tensors[0].device.type, operator)
         if not all(isinstance(x, tracers.TRACING_SUBCLASSES) for x in tensors):
             # A subclass such as DTensor makes calls on its plain parts, which come here in their turn.

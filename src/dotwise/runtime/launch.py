@@ -4,6 +4,8 @@ Triton's own launcher inspects every argument at every call and compiles again w
 multiple of 16. Here each argument says what the compiler may assume, so sizes are never compiled in, and the
 ahead-of-time tests build the very kernels that run. A pipeline is a plan's compiled kernels with the sizes of
 one shape.
+
+`smaller` is `min` for sizes that may be symbolic.
 """
 
 import threading

@@ -4,6 +4,9 @@ An operand is read `across` if neighbours in memory belong to different rows.
 
 A `Source` is an operand with the buffer that holds it, and a `Layout` is the scratch memory for the operands'
 pieces. A kernel's `Constant` is compiled in.
+
+A `Launch` takes a name, the kernel, its number of programs, its buffers, its other arguments, its warps and
+its stages.
 """
 
 from collections.abc import Iterable

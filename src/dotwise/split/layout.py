@@ -7,6 +7,8 @@ statistics and flags tell the guard whether its pieces may have lost bits.
 
 A kernel's `Constant` is compiled in, and the compiled kernels with the sizes of one shape make a pipeline.
 The `imitation` is the GPU that Triton's interpreter stands in for.
+
+`larger` is `max` for sizes that may be symbolic.
 """
 
 from dataclasses import dataclass
@@ -164,6 +166,7 @@ class Layout:
 
 def group_arguments(grouped: str) -> tuple[tuple[str, Argument | Constant], Constant]:
     """Return a kernel's arguments `ends` and `GROUPED`. A plain product gets None for `ends`."""
+    # False says that the buffer need not be aligned.
     return (ENDS_BUFFER, pointer_to(torch.int32, False)) if grouped else (EPOCH, Constant(None)), Constant(
         grouped
     )

@@ -54,7 +54,7 @@ class Sample:
 def _piece(values: Array, scheme: Scheme, index: int) -> Array:
     # Once scaled, float16 keeps as many bits as TF32.
     scheme = replace(scheme, format=TF32) if scheme.format.narrow else scheme
-    return round_to(nth_piece(values, scheme, index, True), scheme.format, "truncate")
+    return round_to(nth_piece(values, scheme, index, by_hand=True), scheme.format, "truncate")
 
 
 def take_sample(operands: Operands, chosen: Tensor, rank: Tensor, most: int = MOST_PRODUCTS) -> Sample:

@@ -202,6 +202,7 @@ def _on_cpu_backward(
 ) -> Attention:
     """Parse the arguments of the CPU's backward operator."""
     call = _on_cpu(query, key, value, *rest, **options)
+    # False says that no bias's gradient is wanted.
     call.saved = Saved(out, _padded(lse, query), grad, False)
     return call
 
@@ -238,6 +239,7 @@ def _count(backward: bool, _: Any, *arguments: Any) -> Counted:
     """Describe for the report a call of flash or cuDNN attention, which only 16-bit floats take."""
     query, key, value = arguments[backward : backward + 3]
     problem = Problem(tuple(query.shape[:-2]), query.shape[-2], key.shape[-2], key.shape[-1], value.shape[-1])
+    # False says that no missing operator of ours could make this call faster.
     return Counted(label_of(query, key), problem.flops(backward), f"this kernel takes {query.dtype}", False)
 
 

@@ -2,6 +2,9 @@
 
 A `Contender` is one way to run a case. A trial gives a small call and its route on our kernels, and a judge
 holds a call's exact values in float64. `Saved` holds what a backward pass needs besides the operands.
+
+The True in each `Attention` lays its results out with the tokens before the heads. The False in a `Saved`
+says that no bias's gradient is wanted.
 """
 
 from collections.abc import Callable

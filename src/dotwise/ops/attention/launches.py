@@ -7,6 +7,10 @@ Before it, each program of the split pass takes a slab of channels.
 A launch's `Constant` is compiled in. With `pdl`, programmatic dependent launch lets a kernel start while the
 one before it ends. A size may be a recorded formula and not a number, so it is compared by `smaller` and
 `larger`. The compiled kernels with the sizes of one shape make a pipeline.
+
+A `Launch` takes a name, the kernel, its number of programs, its buffers, its other arguments, its warps and
+its stages. `Launches` takes the steps, the names of the tensors and floats that a call gives, the outputs,
+and the scratch buffers.
 """
 
 from dataclasses import dataclass, replace
@@ -83,6 +87,7 @@ class Job:
         else:
             steps += unmasked._split(True), *map(self._main, others)
             steps.append(self._redo(redo.dotwise_attention_redo_queries))
+            # The gradients of the keys and of the values are always wanted.
             steps.append(self._redo(redo.dotwise_attention_redo_keys, Wanted(True, True, problem.bias_grad)))
         buffers = self._inputs, ("scale", "gain"), self._outputs, self._scratch
         return Launches(tuple(steps), *buffers, self.result_layouts)

@@ -7,6 +7,9 @@ it.
 
 A target with `has_wgmma` can run the warp-specialised kernels. From the Triton version `COPIES_OPERANDS` on,
 a held piece takes twice the registers.
+
+A `Tile` takes the tokens that it holds, the tokens in a block, and its stages. `Channels` takes a head's
+size, and the width of the chunks that it is held in.
 """
 
 from dataclasses import dataclass, replace

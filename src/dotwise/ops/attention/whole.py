@@ -99,6 +99,8 @@ def _leave(offer: Offer, given: Arguments, reason: str) -> Tensor:
         and not given.query.is_nested
         and (only_unfused() or guess_baseline(given, out.device.type) == "unfused")
     ):
+        # The row has no FLOPs, since its products are counted by themselves, and False says that it is within
+        # our reach.
         offer.note(Counted(label_of(given.query, given.key), 0, f"unfused attention: {reason}", False))
     return out
 
@@ -152,6 +154,7 @@ def _on_a_gpu(*arguments: Any, **options: Any) -> tuple[Attention, Attention] | 
     call = as_call(given, batch, guess_baseline(given, "cuda"))
     mask = given.attn_mask
     saved = Saved(given.query, given.query, given.query, mask is not None and mask.requires_grad)
+    # True lays the gradients out with the tokens before the heads.
     return call, Attention(call.x, saved, True, call.against)
 
 

@@ -54,6 +54,8 @@ def _suite() -> list[Case]:
 
 
 def _call(input: Tensor, weight: Tensor, grad: Tensor | None, wanted: tuple[bool, ...]) -> Convolution:
+    # After the bias come `aten.convolution`'s stride, padding, dilation, transposed, output padding and
+    # groups.
     return Convolution(Arguments(input, weight, None, [1, 1], [1, 1], [1, 1], False, [0, 0], 1, grad, wanted))
 
 

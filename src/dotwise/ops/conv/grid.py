@@ -5,6 +5,8 @@ the padding between. One line's left padding is also the right padding of the li
 the pixels of an axis out to s **phases**, each with such a grid of **cells**.
 
 A tap is one position of the filter. dgrad is the input's gradient, and wgrad the weight's.
+
+`larger` and `smaller` are `max` and `min` for sizes that may be symbolic.
 """
 
 from math import gcd, prod

@@ -11,6 +11,12 @@ pixels. A `Slicing` describes the tiles of wgrad, the weight's gradient.
 
 A launch's `Constant` is compiled in. With `pdl`, programmatic dependent launch lets a kernel start while the
 one before it ends. The compiled kernels with the sizes of one shape make a pipeline.
+
+A `Launch` takes a name, the kernel, its number of programs, its buffers, its other arguments, its warps and
+its stages. `Launches` takes the steps, the names of the tensors and floats that a call gives, the outputs,
+and the scratch buffers.
+
+`larger` and `smaller` are `max` and `min` for sizes that may be symbolic.
 """
 
 from dataclasses import dataclass, replace

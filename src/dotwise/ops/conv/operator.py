@@ -37,6 +37,7 @@ def _with_own_flags(*arguments: Any) -> Convolution:
 def _with_relu(input: Tensor, weight: Tensor, bias: Tensor | None, *window: Any) -> Convolution:
     """Parse `cudnn_convolution_relu`."""
     stride, padding, dilation, groups = window
+    # The convolution is not transposed, and so has no output padding.
     given = Arguments(input, weight, bias, stride, padding, dilation, False, [0], groups)
     return Convolution(given, relu=True)
 

@@ -27,6 +27,7 @@ from dotwise.runtime.selfcheck import Probe
 from dotwise.runtime.shapes import Strided
 
 # The probe has a stride of 2 along one axis, so that its pixels fall into more than one phase.
+# A window gives the stride, the padding, the dilation and the groups.
 WINDOW = Window((2, 1), (1, 1), (1, 1), 1)
 WIDE, NARROW, TAPS = (13, 14), (7, 14), (3, 3)
 """The sizes of the input, the output and the filter."""

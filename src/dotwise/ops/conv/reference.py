@@ -37,6 +37,7 @@ def by_pieces(problem: Problem, a: Tensor, b: Tensor, bias: Tensor | None, schem
         faint, terms = (convolve(problem, x.sum(2).double(), ones)[:, :, None] for x in first.marks)
         rows = rows._replace(faint=faint, terms=terms)
     grouped /= host.power_of_two(rows.shift).double() * host.power_of_two(columns.shift).double()
+    # The guard sums an element again if it has a single term, or if faint values may have spoiled it.
     again = torch.logical_or(*host.judge_elements(grouped.float(), rows, columns, problem.k, scheme))
     if again.any():
         total = torch.where(again.reshape(total.shape), convolve(problem, a.double(), b.double()), total)
@@ -49,6 +50,7 @@ class _Operand:
     def __init__(self, x: Tensor, grouped: int, groups: int, kept: tuple[int, int], scheme: Scheme) -> None:
         x, self._summed = x.unflatten(grouped, (groups, -1)), [i for i in range(x.ndim + 1) if i not in kept]
         amaxes = x.nan_to_num(0, 0, 0).abs().amax(self._summed, keepdim=True)
+        # Each largest magnitude stands for its row, as a row of one value.
         self._shift = host.row_statistics(amaxes.reshape(-1, 1), scheme, 1).shift.view(amaxes.shape)
         self.pieces = [each.flatten(grouped, grouped + 1) for each in host.cut(x, self._shift, scheme)]
         strong = x.isfinite() & ((x * host.power_of_two(self._shift)).abs() >= scheme.faint)
@@ -58,4 +60,5 @@ class _Operand:
     def statistics(self, shape: tuple[int, ...]) -> host.RowStatistics:
         """Return each scale's exponent and its counts of faint values and of terms, in that shape."""
         faint, terms = (each.sum(self._summed, dtype=torch.float64).view(shape) for each in self.marks)
+        # The last two fields say that every row counts as finite, and that its magnitudes' sum is unknown.
         return host.RowStatistics(self._shift.view(shape), faint, terms, faint >= 0, faint + torch.inf)

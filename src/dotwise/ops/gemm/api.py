@@ -87,6 +87,7 @@ def linear(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Compute `x @ weight.T + bias` as `torch.nn.functional.linear` does, with the options of `matmul`."""
+    # True asks for a layer's product, x @ weight.T + bias.
     if (result := hand_back(x, weight, precision, out_dtype, True, bias)) is not None:
         return result
     if out_dtype is None and follows_autocast(x, precision):

@@ -240,6 +240,7 @@ CALLERS = (
 def _count_with_vector(_: Tensor, *arguments: Tensor) -> Counted:
     a, vector = arguments[-2:]
     product = Product(torch.atleast_2d(a), vector[:, None])
+    # False says that no missing operator of ours could make this call faster.
     return Counted(product.label, product.flops, "a product with a vector is bound by memory", False)
 
 

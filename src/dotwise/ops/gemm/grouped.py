@@ -70,6 +70,7 @@ class GroupedProduct(Call[Route]):
     def problem(self) -> Problem:
         """The call as numbers, with a matrix for each group."""
         assert self.offs is not None
+        # An operand gives its rows, its strides along the rows, K and the batch, and that it is aligned.
         a, b = (
             Operand(x.shape[-2], x.stride(-2), x.stride(-1), (x.stride(0) if x.ndim == 3 else 0,), True)
             for x in (self.a, self.b.mT)

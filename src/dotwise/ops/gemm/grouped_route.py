@@ -51,6 +51,7 @@ class GroupedRules(Rules):
         return policy.TOO_LARGE if most > policy.INDEX_LIMIT else None
 
     def why_level_declines(self, gpu: Gpu) -> str | None:
+        # The second argument is the number of rows by which each group is padded.
         if (k := as_even_batch(self.problem, 0).k) < MIN_K:
             return f"a group's K averages {k}, which is under {MIN_K}, where splitting would cost accuracy"
         return None

@@ -7,6 +7,10 @@ the guard's test on a few elements, to see if the product is worth running.
 The product's epilogue scales it, adds the bias, and stores it in the layout that an `Output` holds. A
 mirrored product computes one triangle. With `guard_apart`, the guard follows as a launch of its own. A
 launch's `Constant` is compiled in, and the compiled kernels with the sizes of one shape make a pipeline.
+
+A `Launch` takes a name, the kernel, its number of programs, its buffers, its other arguments, its warps and
+its stages. `Launches` takes the steps, the names of the tensors and floats that a call gives, the outputs,
+and the scratch buffers.
 """
 
 from dataclasses import dataclass, replace

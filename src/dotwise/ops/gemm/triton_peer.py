@@ -42,6 +42,7 @@ def _kernel(
     WRAPPED: tl.constexpr,
 ) -> None:
     """Compute one tile in Triton's own `MODE`: by `tl_dot` if `WRAPPED`, and otherwise by `tl.dot`."""
+    # Only the result's rows and columns are read, so its strides and its bias are left at zero.
     matrix, row, column = find_tile(tl.program_id(0), Output(m, n, 0, 0, 0, 0, 0, 0, 0, False), ROWS, COLUMNS)
     rows = (row + tl.arange(0, ROWS)[:, None]).to(tl.int64)
     columns = (column + tl.arange(0, COLUMNS)[None, :]).to(tl.int64)

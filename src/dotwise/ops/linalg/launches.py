@@ -4,6 +4,12 @@ Each job reads its inputs, and all but `Reflection` and `Inner` write one output
 
 `Matrices` is the shape, strides and alignment of a batch. A job is a record of all that a step's launches
 depend on. A kernel's `Constant` is compiled in.
+
+A `Launch` takes a name, the kernel, its number of programs, its buffers, its other arguments, its warps and
+its stages. `Launches` takes the steps, the names of the tensors and floats that a call gives, the outputs,
+and the scratch buffers.
+
+`larger` is `max` for sizes that may be symbolic.
 """
 
 from typing import NamedTuple

@@ -75,6 +75,7 @@ class Lu(Kind):
 
         def compare(lu: Tensor, pivots: Tensor, _: Tensor) -> Iterator[Comparison]:
             columns = lu[:, :order, chosen].where(sample.rows(order) <= chosen, 0)
+            # L is the lower triangle, with ones on its diagonal.
             yield compare_triangles(
                 triangle(lu[..., :order], False, True), columns, with_rows_swapped(exact, pivots)
             )

@@ -5,6 +5,9 @@ float64. A job is a record of all that a step's launches depend on. A `Judge` ho
 magnitudes that the probe's bound multiplies, a slack, and a mask of the elements to compare.
 
 `U` is float32's unit roundoff.
+
+A `Probe` takes the launches, their tensors and floats, the judges, and a bound, which is 0 where the result
+must be exact. The True in a `Matrices` says that they are aligned.
 """
 
 from collections.abc import Callable
@@ -89,6 +92,7 @@ def _reflection_probe(job: Reflection) -> Probe:
 
 def _inner_probe(job: Inner) -> Probe:
     """Build two small matrices, with their inner products in float64."""
+    # The small job is no Gram matrix, and is cut into slices as for one SM.
     small, generator = Inner(_shrunk(job.a), _shrunk(job.b), False, 1), torch.Generator().manual_seed(0)
     (a_memory, a), (b_memory, b) = (
         stored_with_gaps(draw_values(x.shape, generator), x.strides) for x in small[:2]

@@ -1,6 +1,7 @@
 """The steps that the algorithms are made of, in PyTorch operations.
 
-Each works in place, on batches of blocks. `pipeline.py` puts kernels in their stead, and `cost.py` estimates.
+Each works in place, on batches of blocks, and `multiply` is a product by the pieces of the plan's scheme.
+`pipeline.py` puts kernels in their stead, and `cost.py` estimates.
 
 Up to `MOST_LOOPED_MATRICES` matrices, PyTorch's Cholesky is quicker one by one than as a batch.
 """
@@ -32,7 +33,7 @@ class Steps:
         target.copy_(source.take_along_dim(order.long(), 1))
 
     def plain(self, operation: Callable[[], object], values: int) -> None:
-        """Run some of PyTorch's pointwise operations, which read and write this total of values."""
+        """Run some of PyTorch's pointwise operations, which read and write `values` values in all."""
         operation()
 
     def update(self, c: Tensor, a: Tensor, b: Tensor | None, sign: float = -1.0) -> None:

@@ -89,6 +89,7 @@ class Svd(Kind):
         """Estimate a matrix of full rank, as fitted on an H200. A lower rank slows PyTorch as much as us."""
         count, m, n = problem.matrices, problem.length, problem.order
         products = cost.float64_time(count * 4 * m * n * (m if problem.full else n), gpu)
+        # With no FLOPs, this is the time of cuSOLVER's chain of reflections alone.
         rest = count * cost.torch_qr_time(m, n, 0, gpu) if problem.full and m > n else 0
         seconds = 1.2e-3 + _eigh_time(count, n, _is_batched(count, n)) + products + rest
         return Estimate(seconds + cost.memory_time(60 * count * m * n, gpu), seconds)

@@ -75,6 +75,7 @@ def unrouted_time(problem: Problem, backward: bool, itemsize: int, gpu: Gpu) -> 
 def count_cudnn_call(passes: int, _: Any, x: Tensor, weights: list[Tensor], *rest: Any) -> Counted:
     """Describe a call of cuDNN's own operator, for the report."""
     flops = 2 * passes * prod(x.shape[:-1]) * sum(each.numel() for each in storage.leaves(weights))
+    # False says that no missing operator of ours could make this call faster.
     found = Counted(format_sizes(x.shape), flops, CUDNN_RECURRENT, False, lambda rates: SHARE * rates.fp32)
     if x.dtype.itemsize < 4:
         return found._replace(rate=lambda rates: TENSOR_CORE_SHARE * rates.fp16)

@@ -6,6 +6,10 @@ each other. `starts` has the first row of each step of a packed sequence.
 A resident plan keeps the whole weight in registers. Any other works by tiles, which leave their partial sums
 in the buffers named "sums", and wait for the step before by `counters`. A launch's `Constant` is compiled in,
 and the compiled kernels with the sizes of one shape make a pipeline.
+
+A `Launch` takes a name, the kernel, its number of programs, its buffers, its other arguments, its warps and
+its stages. `Launches` takes the steps, the names of the tensors and floats that a call gives, the outputs,
+and the scratch buffers.
 """
 
 from dataclasses import dataclass, replace
@@ -30,6 +34,7 @@ from dotwise.split.plan import Block
 STARTS, COUNTERS = ("starts", pointer_to(torch.int32)), ("counters", pointer_to(torch.int32))
 RESULTS = {False: "hidden", True: "input_grads"}
 """The buffer that a pass gives as its result, forward and backward. The others are changed in place."""
+# A block gives the rows and the values of K that a program of the split takes at a time.
 SPLIT_BLOCKS = {False: Block(16, 128), True: Block(32, 128)}
 """How the split pass reads a weight, forward and backward. It runs only once for all steps."""
 

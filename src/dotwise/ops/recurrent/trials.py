@@ -24,9 +24,11 @@ def _trial(device: torch.device, backward: bool) -> tuple[Recurrent, Route]:
     torch.manual_seed(0)
     normal = partial(torch.randn, device=device)
     x, states, weights = normal(STEPS, BATCH, UNITS), normal(2, 1, BATCH, UNITS), normal(2, 4 * UNITS, UNITS)
+    # After the weights come no biases, one layer, no dropout, training mode and one direction.
     given = Arguments("lstm", x, None, states.unbind(), (weights / UNITS).unbind(), False, 1, 0, True, False)
     problem = describe_problem(given)
     assert problem is not None
+    # True saves what the backward pass needs.
     call = Recurrent(given, problem, True)
     if backward:
         results = call.run(call.route("fp16x3"))

@@ -266,7 +266,14 @@ def _decoder(small: bool) -> Program:
 def _unet(small: bool) -> Program:
     side, width = (16, 4) if small else (96, 32)
     inputs = torch.randn(2, 1, side, side, side), torch.randint(4, (2, side, side, side))
-    return Program(networks.UNet(width, 4), inputs, lambda m, volumes, _: m(volumes), "train", class_loss, 2)
+    return Program(
+        networks.UNet(width, classes=4),
+        inputs,
+        lambda m, volumes, _: m(volumes),
+        "train",
+        class_loss,
+        parts=2,
+    )
 
 
 MODELS = {

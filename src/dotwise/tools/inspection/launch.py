@@ -55,7 +55,7 @@ def compile_for(targets: list[str], path: str, name: str, signature: str, warps:
                 return records.read(Path(folder))
         words = next((line for line in reversed(done.stderr.splitlines()) if "rror" in line), "")
         refusal = f"the compiler ended with status {done.returncode}. {words}".strip()
-        return [Record(os.path.abspath(path), 1, name, target, refusal=refusal)]
+        return [Record(os.path.abspath(path), line=1, function=name, target=target, refusal=refusal)]
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         return [record for found in pool.map(compile, targets) for record in found]

@@ -193,7 +193,7 @@ class _Tracer:
             if name in _USUAL_NAMES:
                 return Value([Imported(_USUAL_NAMES[name], star.line, guessed=True)])
         return Value(found) or (
-            Value([Imported(TRITON_LANGUAGE, 0, guessed=True)]) if name == "tl" else UNKNOWN
+            Value([Imported(TRITON_LANGUAGE, line=0, guessed=True)]) if name == "tl" else UNKNOWN
         )
 
     def _bind(self, name: str, value: Value) -> None:

@@ -35,7 +35,7 @@ def flex_passes(query: Tensor, key: Tensor, value: Tensor, density: float) -> li
 
     def describe(backward: bool) -> Counted:
         ieee, tf32, narrow = (each[backward] for each in FLEX_SHARES.values())
-        found = Counted(label, flops * FLEX_BACKWARD**backward, FLEX_ATTENTION, True)
+        found = Counted(label, flops * FLEX_BACKWARD**backward, FLEX_ATTENTION, out_of_reach=True)
         if query.dtype is not torch.float32:
             return found._replace(rate=lambda rates: narrow * rates.fp16)
         return found._replace(rate=lambda x: ieee * x.fp32, tf32_rate=lambda x: tf32 * x.tf32, coarse=coarse)

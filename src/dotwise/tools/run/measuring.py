@@ -126,7 +126,7 @@ class Measurer:
 
     def end(self) -> None:
         with self._patches, self._lock:
-            call_or_none(self._clock.collect, True)
+            call_or_none(partial(self._clock.collect, wait=True))
 
     def left(self, call: Call, reason: str, pytorch_kernel: Original, route: Route | None = None) -> Any:
         """Run and count a call that stays with PyTorch for that reason."""

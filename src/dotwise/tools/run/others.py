@@ -22,7 +22,7 @@ _ALONE = (
 
 def _count(name: str, *_: Any) -> Counted:
     """Describe a call by its operator alone. With no label, it gets no row of its own."""
-    return Counted("", 0, name, False)
+    return Counted(label="", flops=0, why=name, out_of_reach=False)
 
 
 _NAMES = [*_ALONE, *(name + way for name in _WITH_BACKWARD for way in ("", "_backward"))]

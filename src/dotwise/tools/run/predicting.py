@@ -218,7 +218,7 @@ class Predictor(tracers.DispatchMode):
             found = found._replace(host=found.host + row.new_shape_host)
         self._visited.add(place)
         tally = self._timelines.run(cost.OPERATOR_SECONDS, found)
-        tally.add(Tally(1, row.flops, narrow_seconds=row.narrow_seconds))
+        tally.add(Tally(calls=1, flops=row.flops, narrow_seconds=row.narrow_seconds))
         if self._checker and (sample := self._checker.take_sample()):
             tally.add(sample)
         self._ledger.add(kind, tally)
@@ -227,7 +227,7 @@ class Predictor(tracers.DispatchMode):
     def _pass(self, name: str, seconds: float) -> None:
         """Count an operator that is none of ours, with the place of the call before it."""
         if self._last is not None:
-            found = Forecast.constant("", 0, seconds)
+            found = Forecast.constant("", host=0, seconds=seconds)
             tally = self._timelines.run(cost.OPERATOR_SECONDS if seconds else cost.VIEW_SECONDS, found)
             # If it waits longer for the host after our call, that counts against the call.
             common = min(tally.seconds, tally.plain_seconds)
@@ -319,7 +319,7 @@ class Predictor(tracers.DispatchMode):
         """Run a Triton kernel's launch, and charge it for the bytes of its tensors."""
         result, seconds = self._as_one(run), kernel_time(tensors, self._gpu)
         self._say(KERNELS_BY_BYTES)
-        found = Forecast.constant(IS_KERNEL, 0, seconds)
+        found = Forecast.constant(IS_KERNEL, host=0, seconds=seconds)
         dtype = dtype_of(tensors[0]) if tensors else "float32"
         call_or_none(lambda: self._record(_Row(name, 0, dtype, found, OUT_OF_REACH), self._places.find()))
         return result

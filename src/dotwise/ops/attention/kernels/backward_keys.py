@@ -65,6 +65,7 @@ def open_values(tile: Keys, buffers: Buffers, geometry: Geometry, FORM: tl.const
     VALUES: tl.constexpr = FORM.values
     values = open_head(buffers.value, geometry.value, geometry, tile.first_head, geometry.keys)
     descales = load_descales(buffers.value_descales, tile.key_head, tile.tokens, VALUES)
+    # The values have no factor of their own.
     held, descale = split_held_rows(
         load_rows(values, tile.tokens, VALUES), descales, 1.0, tile.tokens, SCHEME
     )

@@ -12,6 +12,9 @@ single product.
 A `Term` is a block of weights, scaled and split. Its `ratio` rescales the running `Sum`, whose `mass` adds up
 each block's largest weight. A descale is the inverse of the power of two by which a row or a channel was
 scaled.
+
+A True or False that is passed to `find_tile`, `load_mask`, `find_scores` or `store_bias_grad` says whether
+the tile holds keys, and not queries. The second argument of `make_term` is a factor for each row.
 """
 
 import triton

@@ -124,6 +124,7 @@ def exact_scores(block: Block, q: tl.tensor, k: tl.tensor, FORM: tl.constexpr) -
     """Return a block's masked scores, summed in float64 and rounded once."""
     geometry = block.geometry
     scores = (tl_dot(q, k.T, "ieee") * block.buffers.scale).to(tl.float32)
+    # False says that the block's rows are queries.
     mask = load_mask(
         open_mask(block.buffers, geometry, block.head),
         geometry,
@@ -317,6 +318,7 @@ def dotwise_attention_redo_keys(
                 delta = tl.load(own.deltas + queries, stored, 0.0)
                 ds = exact_ds(block, weights, find_dp(block, g, v, FORM), delta)
                 if WANTED.bias:
+                    # False says that the block's rows are queries.
                     store_bias_grad(buffers, geometry, head, queries, first, ds.to(tl.float32), False)
                 dv = tl_dot(drop(block, weights, FORM).T, finite_part(g, start == diagonal), "ieee", dv)
                 dk = tl_dot(ds.T, finite_part(q, start == diagonal), "ieee", dk)

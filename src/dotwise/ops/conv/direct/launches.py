@@ -6,6 +6,10 @@ holds a tile of the input's. Each filter tap then reads the other tensor. wgrad 
 The plan's `form` and each `Constant` are compiled in, and the form's `filters` is 0 for a depthwise kernel. A
 tensor's shape, strides and alignment, its `Strided`, decide whether it can be read four values at a time. The
 compiled kernels with the sizes of one shape make a pipeline.
+
+A `Launch` takes a name, the kernel, its number of programs, its buffers, its other arguments, its warps and
+its stages. `Launches` takes the steps, the names of the tensors and floats that a call gives, the outputs,
+and the scratch buffers.
 """
 
 from dataclasses import dataclass, replace

@@ -103,6 +103,7 @@ def produce_images(sources: gl.tuple, space: Workspace, given: gl.tuple, PIECES:
                 stage = wait_until_empty(ring, count)
                 full = ring.full.index(stage)
                 mbarrier.expect(full, PIECES * (sources[0].block_type.nbytes + sources[1].block_type.nbytes))
+                # A row of pieces is one chunk wide, so each load starts at column 0.
                 fetch_pieces(
                     sources[0], space, first_row(regions[0], group, chunk) + a_row, 0, a, stage, full, PIECES
                 )
@@ -131,6 +132,7 @@ def consume_images(
             shift, bias = load_filters(buffers, out, regions[1], group, columns)
             filters = (spread(shift, sums), spread(bias, sums))
             places = indices(sums, down * TILE.m, first)
+            # False keeps the accumulator's own order of lanes for the store.
             store_images(buffers, out, regions[0], tiling, (group, phase), places, filters, sums, False)
 
 
@@ -155,6 +157,7 @@ def dotwise_conv_images_specialised(
     PIECES: gl.constexpr = SCHEME.pieces
     a = gl.allocate_shared_memory(gl.float16, [TILE.stages * PIECES, TILE.m, TILE.width], a_pieces.layout)
     b = gl.allocate_shared_memory(gl.float16, [TILE.stages * PIECES, TILE.n, TILE.width], b_pieces.layout)
+    # Each ring has one producer and one consumer.
     given = (open_ring((a, b), TILE.stages, 1, 1), table, regions, tiling, tiles)
     grid_dependency_wait()
     gl.warp_specialize(

@@ -9,6 +9,9 @@ The split has written each operand's pieces to its `Region` of one matrix, the `
 lies in cells, each a pixel or a zero of the padding, and a stride deals those out to several phases. A tap is
 one position of the filter. `table` lists each phase's taps, with their `total` number and the row of the
 pieces at which each starts. A unit of wgrad's rows is one chunk at one tap.
+
+`load_pieces` reads rows from column 0 here, and its last argument, False, says that it uses pointers and not
+TMA.
 """
 
 import triton

@@ -111,6 +111,7 @@ def review_strip(
         x = RowStatistics(x.shift, x.faint * first_look, x.term, x.weight)
         y = RowStatistics(y.shift, y.faint * first_look, y.term, y.weight)
     finite = (x.shift != NONFINITE_SHIFT) & (y.shift != NONFINITE_SHIFT)
+    # True stands for a mask that lets every element through.
     sound = finite & is_sound(load_products(out_tile, out, rows, columns, True), x, y, a.depth, SCHEME)
     if SCHEME.exact_single_terms:
         ks = tl.maximum(x.term, y.term)

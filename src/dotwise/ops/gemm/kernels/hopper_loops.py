@@ -77,6 +77,7 @@ def sum_all_products(
     """Return a tile's sums of all of the scheme's products, and the new count."""
     total, block, accumulator = zeros, zeros, hopper.warpgroup_mma_init(zeros)
     for k in range(0, depth, ring.blocks[0].shape[2]):
+        # The loop starts at 0, and False says that the pieces are not transposed.
         total, block, accumulator = consume_stage(ring, count, k, 0, total, block, accumulator, SCHEME, False)
         count += 1
     accumulated = hopper.warpgroup_mma_wait(0, deps=[accumulator])

@@ -137,6 +137,7 @@ def consume_tiles(
                 store_part(out_tile, out, products, part * STORE_COLUMNS, STORED)
         elif out.mirrored:
             # The accumulator's own layout suits a tile and its mirror image alike.
+            # The part to store starts at the tile's column 0.
             store_part(out_tile, out, unscale(total, a_shift[:, None], b_spread[None, :]), 0, LAYOUT)
         else:
             store_in_parts(out_tile, out, unscale(total, a_shift[:, None], b_spread[None, :]), STORED)
@@ -172,6 +173,7 @@ def dotwise_presplit_specialised(
     SLOTS: gl.constexpr = STAGES * len(SCHEME.roundings)
     a = gl.allocate_shared_memory(gl.float16, [SLOTS, TILE_M, TILE_K], a_pieces.layout)
     b = gl.allocate_shared_memory(gl.float16, [SLOTS, TILE_N, TILE_K], b_pieces.layout)
+    # Each ring has one producer and one consumer.
     ring = open_ring((a, b), STAGES, 1, 1)
     grid_dependency_wait()
     if SAMPLED:

@@ -1,4 +1,7 @@
-"""Copy matrices from one layout to another, reading and writing whole lines of the cache."""
+"""Copy matrices from one layout to another, reading and writing whole lines of the cache.
+
+The last argument of a load or a store is a mask, and True lets every element of the matrix through.
+"""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,7 @@
-"""Inner products of the columns of float32 matrices, taken in float64 with no copy in that type."""
+"""Inner products of the columns of float32 matrices, taken in float64 with no copy in that type.
+
+The last argument of a load or a store is a mask, and True lets every element of the matrix through.
+"""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,7 @@
-"""Factorise a narrow panel by Householder's reflections, in float64 and in one program's registers."""
+"""Factorise a narrow panel by Householder's reflections, in float64 and in one program's registers.
+
+The last argument of a load or a store is a mask, and True lets every element of the matrix through.
+"""
 
 import triton
 import triton.language as tl

@@ -1,6 +1,8 @@
 """Solve with a small triangle by substitution. No block is inverted, so conditioning does not matter.
 
 A `Panel` is the rows of an operand that one program reads.
+
+The last argument of a load or a store is a mask, and True lets every element of the matrix through.
 """
 
 import triton

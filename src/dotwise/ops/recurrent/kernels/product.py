@@ -56,6 +56,7 @@ def multiply_guarded(
     SCHEME: tl.constexpr = FORM.scheme
     PARTS: tl.constexpr = tl.constexpr(FORM.m * FORM.n) // (REDONE_M * REDONE_N)
     rows, columns = tl.arange(0, FORM.m)[:, None], tl.arange(0, FORM.n)[None, :]
+    # A's values lie along K in memory, and the pieces are loaded by pointers and not by TMA.
     total, x = multiply_streamed(
         a, operands.pieces, product.space, b_offset, SCHEME, FORM.m, FORM.n, FORM.k, False, False
     )
@@ -95,6 +96,7 @@ def multiply_tile(
     start = slice * product.slice_k
     depth = tl.minimum(product.k - start, product.slice_k)
     weight = operands.weight + place.direction * product.n * product.k
+    # A panel gives its address, its rows, its depth, and its strides along the rows and along K.
     a_panel = Panel(a + start, place.count, depth, a_stride, 1)
     if FORM.backward:
         b_panel = Panel(weight + start * product.n + column, product.n - column, depth, 1, product.n)

@@ -11,6 +11,10 @@ ring.
 A consumer holds its rows of one operand in float16 pieces, while blocks of the others stream past. A term is
 a block of weights, scaled and split. `FORM` holds the options that are compiled in, and a code is a token's
 random number for dropout. A `TILE` holds `rows` tokens, and streams a `block` of tokens past them at a time.
+
+A True or False that is passed to `find_tile`, `load_mask` or `find_scores` says whether the tile holds keys,
+and not queries. `start_rows` takes 1 or 0 for the same. The second argument of `make_term` is a factor for
+each row.
 """
 
 from triton.experimental import gluon
