@@ -1,7 +1,9 @@
 """The hooks around assigned modules, which let a 16-bit model take their float32 results.
 
 `Matching` is the mode that rounds such a result where a 16-bit operation would refuse it. A module counts as
-called if it has a `forward` of its own. A container such as `ModuleList` has none.
+called if it has a `forward` of its own. A container such as `ModuleList` has none. `regions` knows which
+assignments reach a module, and counts how often assignments have changed. `narrow_models` enters, suspends
+and leaves the mode, in eager and in traced code.
 """
 
 import sys

@@ -1,7 +1,8 @@
 """Keep what torch.compile stores on disk under one state of the drop-in apart from that of any other.
 
 The hook on attention changes what is traced. And `max-autotune` picks its own kernel over PyTorch's by
-timings that it keeps, so with cuBLAS's time it would pass over ours.
+timings that it keeps, so with cuBLAS's time it would pass over ours. `regions` tracks the running modules to
+which `assign` has given a precision.
 """
 
 from functools import cache

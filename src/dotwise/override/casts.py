@@ -4,7 +4,7 @@ They lie above autograd, so each gradient is computed in float32 and rounded onc
 `torch.compile` traces them, and so knows every dtype.
 
 A dtype is called narrow if it has 16 bits. A watcher, such as the report, is shown each call that the drop-in
-sees.
+sees. `regions` tracks the running modules to which `assign` has given a precision.
 """
 
 from collections.abc import Callable, Iterable

@@ -2,7 +2,7 @@
 
 A decision is the route of an eager call on plain tensors, and is cached. The baseline is the way that PyTorch
 would take, fused or unfused, and it decides the output's strides. `past_the_drop_in` calls a function unseen
-by our hooks.
+by our hooks. `regions` tracks the running modules to which `assign` has given a precision.
 """
 
 from math import prod

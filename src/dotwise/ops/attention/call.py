@@ -4,7 +4,7 @@
 the magnitudes that its error bound multiplies.
 
 The `imitation` is the GPU that Triton's interpreter stands in for. A `Request` holds all that a route depends
-on.
+on. `problem.batch[-1]` query heads share each key head.
 """
 
 from collections.abc import Callable

@@ -6,6 +6,8 @@ A main kernel holds a tile of one operand in pieces, and streams blocks of the o
 takes `GROUP_ROWS` of the tile's rows. The tables are keyed by what a kernel computes: the output, or the
 gradient of the queries, keys or values, or of "both" the last two. Pairs are for the forward and the backward
 pass. A step is one launch of a main kernel, and a slab the channels that one program of the split pass takes.
+
+`problem.batch[-1]` query heads share each key head.
 """
 
 import numpy
@@ -94,6 +96,7 @@ def _step_time(problem: Problem, plan: Plan, step: Step, gpu: Gpu) -> float:
     work = schedule.find_work(problem, tile.rows, tile.block, step.of_keys)
     work = work._replace(blocks=numpy.maximum(work.blocks, LEAST_BLOCKS))
     block *= ONE_STAGE if tile.stages == 1 else 1
+    # The schedule counts in blocks, and charges each tile for its opening.
     return block * schedule.busiest(work, step.head_group, gpu.sms, opening / block)
 
 

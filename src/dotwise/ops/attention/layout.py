@@ -1,6 +1,7 @@
 """Describe where the tensors of a pass lie, as its launches need to know.
 
-A pipeline is a plan's compiled kernels with the sizes of one shape.
+A pipeline is a plan's compiled kernels with the sizes of one shape. `problem.batch[-1]` query heads share
+each key head.
 """
 
 from collections.abc import Sequence

@@ -9,7 +9,7 @@ A target with `has_wgmma` can run the warp-specialised kernels. From the Triton 
 a held piece takes twice the registers.
 
 A `Tile` takes the tokens that it holds, the tokens in a block, and its stages. `Channels` takes a head's
-size, and the width of the chunks that it is held in.
+size, and the width of the chunks that it is held in. `problem.batch[-1]` query heads share each key head.
 """
 
 from dataclasses import dataclass, replace

@@ -3,7 +3,7 @@
 A program holds a tile of queries, or of keys, and walks over blocks of the other. Under a causal mask the
 tiles differ in length. So the heads are taken in **head groups**, whose operands fit in the L2 cache
 together, and a group's longest tiles come first. Programs take tiles in turns, every second turn in reverse
-order.
+order. `problem.batch[-1]` query heads share each key head.
 """
 
 from typing import NamedTuple

@@ -2,7 +2,8 @@
 
 A block is one chunk of channels at one position of the filter. In the weight's gradient it is a run of
 pixels. `grids` tells where the split puts each pixel. Its `spreads` are the strides in an input's gradient,
-and otherwise ones. Rates are those of one SM.
+and otherwise ones. Rates are those of one SM. A problem's `images` describe its two operands and its result,
+in that order. `work.chunks` counts each operand's chunks of channels.
 """
 
 from math import ceil, prod

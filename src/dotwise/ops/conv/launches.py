@@ -16,7 +16,8 @@ A `Launch` takes a name, the kernel, its number of programs, its buffers, its ot
 its stages. `Launches` takes the steps, the names of the tensors and floats that a call gives, the outputs,
 and the scratch buffers.
 
-`larger` and `smaller` are `max` and `min` for sizes that may be symbolic.
+`larger` and `smaller` are `max` and `min` for sizes that may be symbolic. A problem's `images` describe its
+two operands and its result, in that order. `work.chunks` counts each operand's chunks of channels.
 """
 
 from dataclasses import dataclass, replace

@@ -4,7 +4,8 @@ A route has a step for each pass. Its `way` is our kernels with a split or witho
 product, a scheme's "pieces" in PyTorch operations, or PyTorch's kernel: as it is set ("torch"), in "float32"
 or in "float64". A job is a plan of kernels with its problem, and a pipeline is the job's compiled kernels.
 
-A probe is a small problem on which kernels prove themselves.
+A probe is a small problem on which kernels prove themselves. `problem.tensors[2]` is the layout of the pass's
+result.
 """
 
 from collections.abc import Callable

@@ -4,6 +4,8 @@ A tap is one position of the filter. wgrad is the weight's gradient. A problem's
 operands and its result. A pipeline launches a product's kernels on a, b and a bias, with alpha and beta. A
 `Window` holds a layer's stride, padding, dilation and groups. An `Epilogue` says how a kernel applies the
 bias, alpha and beta. A `Strided` is a tensor's shape, strides and alignment.
+
+Its `tensors` are their layouts.
 """
 
 from collections.abc import Callable

@@ -17,6 +17,7 @@ WIDENED = 2**25
 
 def convolve(problem: Problem, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """Run the pass on operands that may have other numbers of images and channels than the problem's."""
+    # A window starts with its stride, padding and dilation.
     window, groups, rank = problem.window[:3], problem.window.groups, a.ndim - 2
     axes, none, spare = problem.axes[AXES - rank :], [0] * rank, _spare(problem)
     if problem.kind is Pass.DGRAD:

@@ -7,7 +7,8 @@ which must run whatever it costs. `owner` starts the error for a scheme that is 
 
 Each operand is a `Strided`: a shape, strides and alignment. `Grids` holds the grids of the two, and how the
 taps move over the first. wgrad is the weight's gradient. Sums of under `SHORT_K` terms take shallow blocks,
-which lose less to the tensor cores' truncation.
+which lose less to the tensor cores' truncation. A problem's `images` describe its two operands and its
+result, in that order. `work.chunks` counts each operand's chunks of channels.
 """
 
 from collections.abc import Iterable

@@ -5,7 +5,8 @@ holds each operand's `Strided`: its shape, strides and alignment.
 
 A route says who runs a call, and a plan which kernels and tiles. A kernel that has failed is barred from all
 routes. An `imitation` is set where Triton's interpreter stands in for a GPU. A forecast is the estimate of a
-call's route and time on a GPU, which need not be in this machine.
+call's route and time on a GPU, which need not be in this machine. `regions` tracks the running modules to
+which `assign` has given a precision.
 """
 
 from typing import Any, NamedTuple

@@ -1,4 +1,7 @@
-"""Follow a program's autocast blocks on a device that does not carry them out, as "meta" does not."""
+"""Follow a program's autocast blocks on a device that does not carry them out, as "meta" does not.
+
+`regions` tracks the running modules to which `assign` has given a precision.
+"""
 
 import warnings
 from bisect import bisect_right

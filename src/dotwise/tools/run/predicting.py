@@ -11,7 +11,8 @@ describes a call that dotwise never takes. A composite operator is made of other
 PyTorch kernel pass through the drop-in too. To raise a Triton kernel is to give its TF32 dots float32's
 accuracy.
 
-`call_or_none` runs the report's own work so that a failure in it cannot stop the program.
+`call_or_none` runs the report's own work so that a failure in it cannot stop the program. `regions` tracks
+the running modules to which `assign` has given a precision.
 """
 
 from collections.abc import Callable, Sequence

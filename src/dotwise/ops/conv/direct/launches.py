@@ -9,7 +9,7 @@ compiled kernels with the sizes of one shape make a pipeline.
 
 A `Launch` takes a name, the kernel, its number of programs, its buffers, its other arguments, its warps and
 its stages. `Launches` takes the steps, the names of the tensors and floats that a call gives, the outputs,
-and the scratch buffers.
+and the scratch buffers. `problem.tensors[2]` is the layout of the pass's result.
 """
 
 from dataclasses import dataclass, replace

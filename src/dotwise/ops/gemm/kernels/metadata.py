@@ -1,4 +1,7 @@
-"""Launch metadata for Triton's profiler."""
+"""Launch metadata for Triton's profiler.
+
+The last of an extent's `batch` sizes counts the slices of K.
+"""
 
 from typing import Any
 

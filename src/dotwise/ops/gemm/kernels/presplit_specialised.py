@@ -11,7 +11,8 @@ result. If most fail, the kernel ends at once and leaves every tile to the guard
 
 An `Extent` holds the sizes that both operands share. `GROUPED` is "rows" or "k" if `ends` cuts that dimension
 into groups, and is empty for a plain product. An `Output` holds the layout of the result, and `STORED` that
-of a tile in registers as it is stored. A mirrored result has only one triangle computed.
+of a tile in registers as it is stored. A mirrored result has only one triangle computed. A tile's rows may
+span two flags, so `is_either_up` tests a pair.
 """
 
 from triton.experimental import gluon
@@ -137,7 +138,7 @@ def consume_tiles(
                 store_part(out_tile, out, products, part * STORE_COLUMNS, STORED)
         elif out.mirrored:
             # The accumulator's own layout suits a tile and its mirror image alike.
-            # The part to store starts at the tile's column 0.
+            # It is stored whole, from column 0.
             store_part(out_tile, out, unscale(total, a_shift[:, None], b_spread[None, :]), 0, LAYOUT)
         else:
             store_in_parts(out_tile, out, unscale(total, a_shift[:, None], b_spread[None, :]), STORED)

@@ -13,7 +13,8 @@ the call's `epoch`, a number that differs from one call to the next.
 
 A `View` holds an operand's sizes and strides, and the operand is read `across` if neighbours in memory belong
 to different rows. An `Extent` holds the sizes that both operands share. An `Output` holds the layout of the
-result, and `STORED` that of a tile in registers as it is stored.
+result, and `STORED` that of a tile in registers as it is stored. `extent.batch[1]` is the number of slices of
+K.
 """
 
 from typing import Any, NamedTuple

@@ -14,7 +14,7 @@ random number for dropout. A `TILE` holds `rows` tokens, and streams a `block` o
 
 A True or False that is passed to `find_tile`, `load_mask` or `find_scores` says whether the tile holds keys,
 and not queries. `start_rows` takes 1 or 0 for the same. The second argument of `make_term` is a factor for
-each row.
+each row. `geometry.batch[3]` query heads share each key head.
 """
 
 from triton.experimental import gluon
