@@ -1,4 +1,7 @@
-"""The namespace `dotwise` among PyTorch's operators, and the tensor subclasses that its operators work on."""
+"""The namespace `dotwise` among PyTorch's operators, and the tensor subclasses that its operators work on.
+
+`torch.compile` takes the result of a `read_while_tracing` function as a constant.
+"""
 
 import sys
 from collections.abc import Callable

@@ -4,7 +4,8 @@ They lie above autograd, so each gradient is computed in float32 and rounded onc
 `torch.compile` traces them, and so knows every dtype.
 
 A dtype is called narrow if it has 16 bits. A watcher, such as the report, is shown each call that the drop-in
-sees. `regions` tracks the running modules to which `assign` has given a precision.
+sees. `regions` tracks the running modules to which `assign` has given a precision. `torch.compile` takes the
+result of a `read_while_tracing` function as a constant.
 """
 
 from collections.abc import Callable, Iterable

@@ -3,6 +3,7 @@
 The compiler's front end puts them into its graph, which is then traced, or run as it stands. Between two
 marks, the dispatch mode `Rewriting` writes dotwise's operators into the graph. It follows a `Choice`, which
 holds a precision and the operators that it covers. A region is the work inside one assigned module.
+`torch.compile` takes the result of a `read_while_tracing` function as a constant.
 """
 
 import sys

@@ -4,7 +4,8 @@
 where a 16-bit operation would refuse them.
 
 A region is the work inside one assigned module. `Tags` keep one value for each autograd node. `spread` tags
-the nodes that lead to some results.
+the nodes that lead to some results. `torch.compile` takes the result of a `read_while_tracing` function as a
+constant.
 """
 
 import sys

@@ -4,7 +4,8 @@ A mark is what `enabled` or `assign` leaves in a function while `torch.compile` 
 
 A choice is what one call of `enable` or `enabled` has asked for, and `choices.summary` is a string that
 changes whenever the choices in force do. A region is the work inside one module that `assign` has named.
-`history` remembers each forward pass's precision for its backward pass.
+`history` remembers each forward pass's precision for its backward pass. `torch.compile` takes the result of a
+`read_while_tracing` function as a constant.
 """
 
 from dotwise.hardware.devices import Device, locate

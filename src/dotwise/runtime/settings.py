@@ -1,7 +1,8 @@
 """Read PyTorch's settings, and turn them into a precision for a device. Nothing here writes a flag.
 
 A level, such as "highest", is a promise of accuracy. Its `settings` are those of PyTorch's that keep it. The
-`imitation` is the GPU that Triton's interpreter stands in for.
+`imitation` is the GPU that Triton's interpreter stands in for. `torch.compile` takes the result of a
+`read_while_tracing` function as a constant.
 """
 
 import os

@@ -8,7 +8,8 @@ statistics and flags tell the guard whether its pieces may have lost bits.
 A kernel's `Constant` is compiled in, and the compiled kernels with the sizes of one shape make a pipeline.
 The `imitation` is the GPU that Triton's interpreter stands in for.
 
-`larger` is `max` for sizes that may be symbolic.
+`larger` is `max` for sizes that may be symbolic. An `Argument` takes a type, a value, and a number that is
+known to divide it. A `Descriptor` takes the type, shape, strides and block of a tensor that TMA reads.
 """
 
 from dataclasses import dataclass

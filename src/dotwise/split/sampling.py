@@ -7,6 +7,7 @@ always get the same one.
 
 A `View` holds an operand's sizes and strides, and an `Extent` the sizes that both operands share. A value's
 rank orders magnitudes, with zero last, and a row's `term` is negative unless it has a single nonzero value.
+`RunningStatistics` holds each row's largest and least magnitude so far, and their sum.
 """
 
 import triton

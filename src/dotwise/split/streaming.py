@@ -5,6 +5,7 @@ rows. A `Panel` is the rows of an operand that one program reads.
 
 A value's rank orders magnitudes, with zero last. The corrections are the products with a low piece, which the
 split has multiplied by the scheme's `low_piece_scale`. The `Workspace` is the matrix that holds all pieces.
+`RunningStatistics` holds each row's largest and least magnitude so far, and their sum.
 """
 
 import triton

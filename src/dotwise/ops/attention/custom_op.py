@@ -5,7 +5,8 @@ Saved graphs hold these schemas, so a change needs a new overload.
 
 `logarithms` is each query's log-sum-exp of its scores. With `tokens_first`, a result has each token's heads
 side by side in memory. A `precision` of `DROP_IN` makes an operator in a compiled graph follow the drop-in at
-run time. `regions` tracks the running modules to which `assign` has given a precision.
+run time. `regions` tracks the running modules to which `assign` has given a precision. A `with_dtensor`
+function runs once, when DTensor first needs it.
 """
 
 from typing import Any

@@ -10,7 +10,8 @@ one before it ends. A size may be a recorded formula and not a number, so it is 
 
 A `Launch` takes a name, the kernel, its number of programs, its buffers, its other arguments, its warps and
 its stages. `Launches` takes the steps, the names of the tensors and floats that a call gives, the outputs,
-and the scratch buffers.
+and the scratch buffers. An `Argument` takes a type, a value, and a number that is known to divide it. A
+`Descriptor` takes the type, shape, strides and block of a tensor that TMA reads.
 """
 
 from dataclasses import dataclass, replace

@@ -4,7 +4,9 @@ A probe runs once on a card or a Triton that has not passed the GPU tests, and i
 float64 by a judge for each result. A job is a plan of kernels together with the problem that it runs on. A
 value is faint if it is so small beside the largest that its pieces lose bits.
 
-A judge's `pick` takes the judged elements from a whole result.
+A judge's `pick` takes the judged elements from a whole result. A `Judge` takes the exact values, the
+magnitudes that its bound multiplies, a further slack, a mask of what can be compared, and the function that
+picks those elements. A `Probe` takes the launches, their tensors and floats, the judges, and the bound.
 """
 
 from dataclasses import replace
@@ -66,6 +68,7 @@ def make_probe(job: Job) -> Probe:
     bound = attention_bound(
         job.plan.scheme, max(problem.key_size, problem.value_size), max(2 * queries, keys)
     )
+    # The floats are the factors on the scores and on the weights that dropout keeps.
     return Probe(launches, tuple(each.flatten() for each in inputs), (x.factor, x.gain), tuple(judges), bound)
 
 

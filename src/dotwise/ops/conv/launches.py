@@ -17,7 +17,9 @@ its stages. `Launches` takes the steps, the names of the tensors and floats that
 and the scratch buffers.
 
 `larger` and `smaller` are `max` and `min` for sizes that may be symbolic. A problem's `images` describe its
-two operands and its result, in that order. `work.chunks` counts each operand's chunks of channels.
+two operands and its result, in that order. `work.chunks` counts each operand's chunks of channels. An
+`Argument` takes a type, a value, and a number that is known to divide it. A `Descriptor` takes the type,
+shape, strides and block of a tensor that TMA reads.
 """
 
 from dataclasses import dataclass, replace

@@ -1,11 +1,10 @@
 """Run a filter of one tap, one as large as the image, or a patch embedding as a product of `ops.gemm`.
 
 A tap is one position of the filter. wgrad is the weight's gradient. A problem's `images` describe its two
-operands and its result. A pipeline launches a product's kernels on a, b and a bias, with alpha and beta. A
-`Window` holds a layer's stride, padding, dilation and groups. An `Epilogue` says how a kernel applies the
-bias, alpha and beta. A `Strided` is a tensor's shape, strides and alignment.
-
-Its `tensors` are their layouts.
+operands and its result, and its `tensors` are their layouts. A pipeline launches a product's kernels on a, b
+and a bias, with alpha and beta. A `Window` holds a layer's stride, padding, dilation and groups. An
+`Epilogue` says how a kernel applies the bias, alpha and beta. A `Strided` is a tensor's shape, strides and
+alignment.
 """
 
 from collections.abc import Callable

@@ -13,7 +13,7 @@ each row's running maximum. It must be readable 16 bytes at a time.
 
 - Their form in Gluon has the same bits. TMA reads the operand, which may therefore have one batch dimension
   and no overlapping rows.
-- Where one side is up to about 1024, a tile of 192 or 256 columns splits each block once for two parts.
+- Where one side is up to about 1024, a tile of 192 or 256 columns splits each block once for both halves.
 - For a small result of a long K, the kernel splits B too, into shared memory, and there is no split pass.
 
 With few tiles and a long K, any of them runs with **split-K**. The slices run as batches with scales of their

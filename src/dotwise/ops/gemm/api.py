@@ -2,7 +2,8 @@
 
 A mixed product takes 16-bit operands at their float32 values, and adds in float32. `hand_back` gives a small
 call straight to PyTorch. A route says who runs any other, and cannot be found yet if the tensors are traced
-or wrapped, so those go through the operator `dotwise::matmul`.
+or wrapped, so those go through the operator `dotwise::matmul`. `torch.compile` takes the result of a
+`read_while_tracing` function as a constant.
 """
 
 import torch

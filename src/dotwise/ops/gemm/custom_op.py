@@ -2,7 +2,7 @@
 
 That is torch.compile, torch.export, torch.func, dispatch modes and DTensor. An eager call on plain tensors
 does not pay for the detour. `autograd` gives it its derivatives. With `mixed`, 16-bit operands count as their
-float32 values.
+float32 values. A `with_dtensor` function runs once, when DTensor first needs it.
 """
 
 from math import prod

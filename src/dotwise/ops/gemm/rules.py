@@ -8,6 +8,8 @@ A pass `is_small` if a level leaves it to PyTorch without an estimate. With `nam
 a scheme. `mode_time` is PyTorch's likely time with its TF32 flags all on or all off. A sector is the eight
 float32 values that memory delivers at the least. Sums of under `SHORT_K` terms take shallow blocks, which
 lose less to truncation.
+
+An `Operand` takes its rows, its strides along the rows, K and the batch, and whether it is aligned.
 """
 
 from collections.abc import Iterable

@@ -9,7 +9,8 @@ A `Launch` takes a name, the kernel, its number of programs, its buffers, its ot
 its stages. `Launches` takes the steps, the names of the tensors and floats that a call gives, the outputs,
 and the scratch buffers.
 
-`larger` is `max` for sizes that may be symbolic.
+`larger` is `max` for sizes that may be symbolic. An `Argument` takes a type, a value, and a number that is
+known to divide it.
 """
 
 from typing import NamedTuple

@@ -8,7 +8,8 @@ kernels with its problem. An `Output` gives the kernels the strides of the resul
 A launch's `Constant` is compiled in. With `pdl`, programmatic dependent launch lets a kernel start while the
 one before it ends.
 
-`smaller` is `min` for sizes that may be symbolic.
+`smaller` is `min` for sizes that may be symbolic. An `Operand` takes its rows, its strides along the rows, K
+and the batch, and whether it is aligned.
 """
 
 from dataclasses import dataclass, replace

@@ -9,7 +9,8 @@ and the compiled kernels with the sizes of one shape make a pipeline.
 
 A `Launch` takes a name, the kernel, its number of programs, its buffers, its other arguments, its warps and
 its stages. `Launches` takes the steps, the names of the tensors and floats that a call gives, the outputs,
-and the scratch buffers.
+and the scratch buffers. An `Argument` takes a type, a value, and a number that is known to divide it. An
+`Operand` takes its rows, its strides along the rows, K and the batch, and whether it is aligned.
 """
 
 from dataclasses import dataclass, replace

@@ -4,7 +4,9 @@ A probe runs once on a card or a Triton that has not passed the GPU tests, and i
 float64. A job is a plan of kernels together with the problem that it runs on. `shares` are the input's terms
 in the gates' sums. A resident plan's kernel holds a whole weight.
 
-`U` is float32's unit roundoff.
+`U` is float32's unit roundoff. A `Judge` takes the exact values, the magnitudes that its bound multiplies, a
+further slack, a mask of what can be compared, and the function that picks those elements. A `Probe` takes the
+launches, their tensors and floats, the judges, and the bound.
 """
 
 from functools import partial

@@ -5,7 +5,8 @@ graph, and the backward pass follows the forward pass.
 
 `FLEX_ATTENTION_MARK` is Inductor's kernel option for the precision of its dots. A `Choice` is the drop-in's
 precision, with the operators that it covers. `regions` knows the modules to which `assign` has given a
-precision. A target with `has_wgmma` can run the warp-specialised kernels.
+precision. A target with `has_wgmma` can run the warp-specialised kernels. `torch.compile` takes the result of
+a `read_while_tracing` function as a constant.
 """
 
 from functools import cache

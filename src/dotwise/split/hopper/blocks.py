@@ -11,7 +11,8 @@ small that its pieces lose bits.
 
 Each row leaves four statistics for the guard. Its `term` is the place of its only nonzero value, or is
 negative if there is no such place. An unusual row raises a flag by storing the call's `epoch`, a number that
-differs from one call to the next.
+differs from one call to the next. `RunningStatistics` holds each row's largest and least magnitude so far,
+and their sum.
 """
 
 from typing import Any, NamedTuple

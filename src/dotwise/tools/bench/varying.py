@@ -1,6 +1,8 @@
 """The programs of `dotwise bench --models` whose sizes are drawn anew for every step.
 
-Each builder takes `small`, which asks for sizes that a CPU runs in seconds.
+Each builder takes `small`, which asks for sizes that a CPU runs in seconds. A `Program` takes a module, its
+inputs, the forward function, the mode, the loss, and the number of parts that its batch is cut into for
+float64.
 """
 
 from itertools import pairwise

@@ -9,7 +9,8 @@ compiled kernels with the sizes of one shape make a pipeline.
 
 A `Launch` takes a name, the kernel, its number of programs, its buffers, its other arguments, its warps and
 its stages. `Launches` takes the steps, the names of the tensors and floats that a call gives, the outputs,
-and the scratch buffers. `problem.tensors[2]` is the layout of the pass's result.
+and the scratch buffers. `problem.tensors[2]` is the layout of the pass's result. An `Argument` takes a type,
+a value, and a number that is known to divide it.
 """
 
 from dataclasses import dataclass, replace

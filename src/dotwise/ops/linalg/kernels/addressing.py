@@ -1,4 +1,7 @@
-"""Load and store blocks of a batch of matrices, in any strides."""
+"""Load and store blocks of a batch of matrices, in any strides.
+
+A `Panel` takes an address, its rows and columns, and the stride along each.
+"""
 
 import triton
 import triton.language as tl
