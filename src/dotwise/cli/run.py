@@ -1,6 +1,6 @@
 """`dotwise run`: start a program with dotwise enabled, and report on it if that is asked for.
 
-A `Request` holds the options of one run.
+A `Request` holds the options of one run. `become` replaces this process by the program.
 """
 
 import os

@@ -2,7 +2,8 @@
 
 A `DotPlan` says which of Triton's modes a dot takes, and whether `tl_dot` cuts the pieces by hand. A scheme's
 `corrections` are its products with a low piece. A guarded plan scales its operands, and leaves a tile that
-could overflow to FMA. `CAUTIOUS` is the model of a tensor core that nobody has described.
+could overflow to FMA. `CAUTIOUS` is the model of a tensor core that nobody has described. Both tiles are
+multiplied by `TILE_SCALE`, so that no bfloat16 piece is subnormal.
 """
 
 from dataclasses import replace

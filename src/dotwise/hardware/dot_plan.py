@@ -5,7 +5,8 @@ A scheme cuts each value into pieces of a narrower format. A level promises the 
 
 A target `splits` if Triton carries out its split precisions, and `fits_long_chains` if six dots in a row fit
 its tensor memory. Its `unit` is the model of its tensor cores. `past_faults` pads a dot past the sizes that
-Triton gets wrong.
+Triton gets wrong. `WITHOUT_TF32` gives each TF32 scheme the cheapest bfloat16 one that is as accurate.
+`TILE_DEPTH` is the greatest K that `tl_dot` takes in pieces at "highest".
 """
 
 from collections.abc import Callable

@@ -23,6 +23,8 @@ tile in shared memory that anything but a dot reads. These designs are left out:
   fallback.
 - Testing the result for overflow is no faster, nor is passing the pieces through shared memory.
 - One reduction for both tiles gains a twelfth, and needs a reshape that Triton 3.10 removes.
+
+`hash_from_below` computes a kernel's cache key with its callees first.
 """
 
 from dotwise.hardware.toolchain import triton_shortfall

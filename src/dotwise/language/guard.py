@@ -2,6 +2,7 @@
 
 Scaling both tiles up keeps the pieces of the least floats normal, but lets the greatest overflow. So a pair
 of tiles that holds Inf, NaN or huge values is multiplied by FMA instead. docs/bounds.md has the argument.
+Both tiles are multiplied by `TILE_SCALE`, so that no bfloat16 piece is subnormal.
 """
 
 import triton

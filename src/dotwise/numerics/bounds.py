@@ -10,7 +10,8 @@ elements that faint values may have spoiled.
 
 A `Unit` is the model of one kind of tensor core, in which an addend keeps `fraction_bits` below a step's
 largest exponent. `TRITON_UNITS` lists the units that Triton's kernels reach, and `VENDOR_ONLY_UNITS` those
-that only the vendor's libraries use.
+that only the vendor's libraries use. Faint values may cost an element `GUARD_SHARE * min(K, GUARD_TERMS)` of
+itself.
 """
 
 from math import ceil

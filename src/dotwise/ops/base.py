@@ -4,7 +4,10 @@ A call is routed, and then run by `follow_route`. If a kernel fails, it is barre
 call is routed again. A route to our kernels ends in a pipeline: a plan's compiled kernels with the sizes of
 one shape. A shortcut launches a repeated call with no further checks.
 
-A watcher, such as the report, is shown each call that the drop-in sees.
+A watcher, such as the report, is shown each call that the drop-in sees. `DOTWISE` names our own coarse
+schemes as the cause of an error. `HANDING_BACK` is the host's time for a hook that leaves its call to
+PyTorch. A choice's `rules` estimate one pass: `plain_time` without dotwise, `mode_time` with TF32 all on or
+all off, and `declined_time` if it is left to PyTorch.
 """
 
 from abc import ABC, abstractmethod

@@ -1,4 +1,7 @@
-"""What `explain` returns: the route that a call would take, and why."""
+"""What `explain` returns: the route that a call would take, and why.
+
+`U` is float32's unit roundoff.
+"""
 
 from dataclasses import dataclass, field
 

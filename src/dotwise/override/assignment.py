@@ -4,6 +4,8 @@ A region is the work inside one module, with its precision. In a 16-bit model, `
 float32 results. In compiled code the hooks leave marks in the graph instead. A region is `named` if its
 module has an entry of its own, and `shared` if the module takes the precision of whichever parent calls it.
 A boundary is a pair of hooks around assigned modules, which lets a 16-bit model take their results.
+
+`refuse_to_be_dropped` raises under a tracer whose graph would lose the precision.
 """
 
 import sys

@@ -5,7 +5,7 @@ They lie above autograd, so each gradient is computed in float32 and rounded onc
 
 A dtype is called narrow if it has 16 bits. A watcher, such as the report, is shown each call that the drop-in
 sees. `regions` tracks the running modules to which `assign` has given a precision. `torch.compile` takes the
-result of a `read_while_tracing` function as a constant.
+result of a `read_while_tracing` function as a constant. `UP_TO_FLOAT32` holds float32 and the 16-bit dtypes.
 """
 
 from collections.abc import Callable, Iterable

@@ -8,6 +8,9 @@ choice. `will_do` says whether PyTorch's own setting keeps a precision's promise
 `follow_route` runs a route, and routes the call again if a kernel fails or memory runs out. A shortcut
 launches a repeated call with no further checks. A composite operator gets an `Offer` instead: its precision,
 and a way to run PyTorch's steps. A watcher, such as the report, is shown each call that the drop-in sees.
+`past_the_drop_in` runs a function on PyTorch's own kernels. `must_be_highest` is true where PyTorch has
+switched TF32 off for a step of its own. `steps_of` gives the kernel that runs a composite operator as
+PyTorch's own steps. Autograd makes `AFTER_A_VIEW` nodes after an in-place kernel on a view.
 """
 
 import time

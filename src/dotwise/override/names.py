@@ -1,4 +1,7 @@
-"""Turn names and patterns into the precision of each module."""
+"""Turn names and patterns into the precision of each module.
+
+A precision's grade is lower the more accurate it is.
+"""
 
 import re
 from collections import defaultdict

@@ -2,7 +2,8 @@
 
 A scope is one open block. In compiled code a block leaves two marks in the graph instead.
 
-A `Choice` says whether the drop-in is on, at which precision, and for which operators.
+A `Choice` says whether the drop-in is on, at which precision, and for which operators. `refuse_to_be_dropped`
+raises under a tracer whose graph would lose the precision.
 """
 
 import inspect

@@ -1,4 +1,7 @@
-"""Put a Python kernel in place of one of PyTorch's, beside other threads and other libraries that do so."""
+"""Put a Python kernel in place of one of PyTorch's, beside other threads and other libraries that do so.
+
+`past_the_drop_in` runs a function on PyTorch's own kernels.
+"""
 
 import sys
 import threading

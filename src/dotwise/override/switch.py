@@ -6,7 +6,8 @@ one operator's kernel for one dispatch key.
 
 A composite operator, such as `linear`, is one that PyTorch writes in terms of others. A region is the work
 inside one assigned module. `history` remembers each autograd node's precision for the backward pass. A
-block's `older` threads were already running when it was entered, and it does not hold for them.
+block's `older` threads were already running when it was entered, and it does not hold for them. `keep_apart`
+adds the drop-in's state to the keys of Inductor's caches.
 """
 
 import threading

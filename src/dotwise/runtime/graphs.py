@@ -2,7 +2,8 @@
 
 PyTorch's allocator repeats its addresses in a steady loop, and a graph takes the host as long as one launch.
 Graphs are built node by node, since a capture would fail if another thread synchronised the device meanwhile.
-A pipeline is a plan's compiled kernels with the sizes of one shape.
+A pipeline is a plan's compiled kernels with the sizes of one shape. `beside_capture` lets a thread wait for
+another stream while a CUDA graph is captured.
 """
 
 import ctypes

@@ -1,7 +1,8 @@
 """Run a list of launches over named buffers: allocate the results and the scratch memory, and launch.
 
 A variant is the compiled kernels, which serve any sizes. A pipeline is a variant with the sizes of one shape.
-A launch's `binary_key` is equal for launches which compile to the same code.
+A launch's `binary_key` is equal for launches which compile to the same code. Some drivers encode a TMA
+descriptor wrongly unless it spans `LEAST_DESCRIBED` bytes.
 """
 
 import itertools

@@ -1,7 +1,8 @@
 """Where the hardware table has no record of a run, kernels first prove themselves on a small problem.
 
 A variant is a list of compiled kernels, for any sizes. A judge holds a result's exact values in float64, and
-the magnitudes that its error bound multiplies.
+the magnitudes that its error bound multiplies. `past_the_drop_in` runs a function on PyTorch's own kernels.
+`beside_capture` lets a thread wait for another stream while a CUDA graph is captured.
 """
 
 from collections.abc import Callable, Iterable, Iterator

@@ -2,7 +2,8 @@
 
 A level, such as "highest", is a promise of accuracy. Its `settings` are those of PyTorch's that keep it. The
 `imitation` is the GPU that Triton's interpreter stands in for. `torch.compile` takes the result of a
-`read_while_tracing` function as a constant.
+`read_while_tracing` function as a constant. `WITHOUT_TF32` gives each TF32 scheme the cheapest bfloat16 one
+that is as accurate.
 """
 
 import os

@@ -1,4 +1,7 @@
-"""All that Triton needs to compile a kernel. It can be pickled, and nothing here imports PyTorch."""
+"""All that Triton needs to compile a kernel. It can be pickled, and nothing here imports PyTorch.
+
+`hash_from_below` computes a kernel's cache key with its callees first.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext

@@ -7,6 +7,9 @@ scaled sum at most `SCHEME.loss`. The test reads four statistics of each row:
 - its `weight`, which bounds the sum of its scaled magnitudes;
 - its `shift`, the exponent of its scale;
 - its `term`, the place of its only nonzero value, or `NO_TERM` if it has none.
+
+Faint values may cost an element `GUARD_SHARE * min(K, GUARD_TERMS)` of itself. An element that reaches
+`NEAR_OVERFLOW` is recomputed, so that no rounding of ours decides what overflows.
 """
 
 import triton

@@ -5,7 +5,8 @@ just under 2^ROW_TOP. A scheme's `low_piece_scale` is the power of two by which 
 
 A value is **faint** if it is so small beside the largest of its row that its pieces lose bits, which costs a
 scaled sum at most the scheme's `loss`. The **guard** finds the elements of a product that faint values may
-have spoiled, and redoes them in float64.
+have spoiled, and redoes them in float64. An element that reaches `NEAR_OVERFLOW` is recomputed, so that no
+rounding of ours decides what overflows.
 """
 
 from typing import NamedTuple

@@ -6,7 +6,7 @@ A `Source` is an operand with the buffer that holds it, and a `Layout` is the sc
 pieces. A kernel's `Constant` is compiled in.
 
 A `Launch` takes a name, the kernel, its number of programs, its buffers, its other arguments, its warps and
-its stages.
+its stages. `divisor_of` gives the number of values that a thread can move at once along a size.
 """
 
 from collections.abc import Iterable

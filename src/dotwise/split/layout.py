@@ -9,7 +9,8 @@ A kernel's `Constant` is compiled in, and the compiled kernels with the sizes of
 The `imitation` is the GPU that Triton's interpreter stands in for.
 
 `larger` is `max` for sizes that may be symbolic. An `Argument` takes a type, a value, and a number that is
-known to divide it. A `Descriptor` takes the type, shape, strides and block of a tensor that TMA reads.
+known to divide it. A `Descriptor` takes the type, shape, strides and block of a tensor that TMA reads. The
+argument `EPOCH` is a number that is new in each call, which a kernel stores to raise a flag.
 """
 
 from dataclasses import dataclass

@@ -5,7 +5,8 @@ rows. A `Panel` is the rows of an operand that one program reads.
 
 A value's rank orders magnitudes, with zero last. The corrections are the products with a low piece, which the
 split has multiplied by the scheme's `low_piece_scale`. The `Workspace` is the matrix that holds all pieces.
-`RunningStatistics` holds each row's largest and least magnitude so far, and their sum.
+`RunningStatistics` holds each row's largest and least magnitude so far, and their sum. `cut_below` splits a
+block at its rows' running scales, and returns the factor for the earlier sums.
 """
 
 import triton

@@ -1,6 +1,7 @@
 """Check a product against its error bounds or a target's bits, and word the failure.
 
-A `Reference` holds a product's exact values and worst-case bounds, in float64.
+A `Reference` holds a product's exact values and worst-case bounds, in float64. `whereabouts`, `likeness` and
+`other_bits` return words on where the wrong elements lie, and on what mistake they resemble.
 """
 
 import warnings

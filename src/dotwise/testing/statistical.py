@@ -11,7 +11,7 @@ scheme's `steps` say how long the main product stays in the tensor core before i
 
 A format is `narrow` if its range is smaller than float32's. A row is scaled to just under 2^ROW_TOP, and its
 faint values are those whose pieces lose bits. A level's `fast` scheme is the one that it takes where that
-beats PyTorch.
+beats PyTorch. `TILE_DEPTH` is the greatest K that `tl_dot` takes in pieces at "highest".
 """
 
 from dataclasses import replace

@@ -4,6 +4,8 @@ A decision is the route of an eager call on plain tensors, and is cached. The ba
 would take, fused or unfused, and it decides the output's strides. `past_the_drop_in` calls a function unseen
 by our hooks. `regions` tracks the running modules to which `assign` has given a precision. `torch.compile`
 takes the result of a `read_while_tracing` function as a constant.
+
+`will_do` tells whether PyTorch's kernel is accurate enough under its present setting.
 """
 
 from math import prod

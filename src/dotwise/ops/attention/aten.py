@@ -8,6 +8,8 @@ The drop-in may take the operators in `TAKEN`. Each is a `Taken`, with a parser 
 calls. Those in `WATCHED` and `COUNTED` are only shown to the report. A parsed call has `x`, its query, key,
 value, mask and options. A backward pass also has `saved`: the output, its `lse` and its gradient. If our
 kernels run a call, `finish` gives their results the form that PyTorch's operator returns.
+
+`surely` tests a condition for every value of its symbolic sizes.
 """
 
 from collections.abc import Callable

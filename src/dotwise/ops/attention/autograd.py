@@ -4,6 +4,8 @@
 the forward pass saves. `follow_route` runs a route, and takes another if a kernel fails. `Saved` holds what a
 backward pass needs besides the operands. With `tokens_first`, a result lies in memory as (batch, tokens,
 heads, channels), as those of PyTorch's fused kernel do.
+
+`is_watched` tells whether a mode, a transform or a tracer must see each operator.
 """
 
 from collections.abc import Sequence

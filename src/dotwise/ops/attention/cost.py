@@ -7,7 +7,8 @@ takes `GROUP_ROWS` of the tile's rows. The tables are keyed by what a kernel com
 gradient of the queries, keys or values, or of "both" the last two. Pairs are for the forward and the backward
 pass. A step is one launch of a main kernel, and a slab the channels that one program of the split pass takes.
 
-`problem.batch[-1]` query heads share each key head.
+`problem.batch[-1]` query heads share each key head. `KERNEL_START` is the card's time for an empty kernel.
+PyTorch's pointwise kernels reach `MEMORY_SHARE` of the memory's rate.
 """
 
 import numpy

@@ -12,6 +12,9 @@ A `Launch` takes a name, the kernel, its number of programs, its buffers, its ot
 its stages. `Launches` takes the steps, the names of the tensors and floats that a call gives, the outputs,
 and the scratch buffers. An `Argument` takes a type, a value, and a number that is known to divide it. A
 `Descriptor` takes the type, shape, strides and block of a tensor that TMA reads.
+
+Some drivers encode a TMA descriptor wrongly unless it spans `LEAST_DESCRIBED` bytes. `one_step` keeps a
+function's branches out of the formulas that are recorded for symbolic sizes.
 """
 
 from dataclasses import dataclass, replace

@@ -6,6 +6,8 @@ needs plain tensors, of no subclass that could change an operator.
 The decision is between a pipeline of our compiled kernels and the baseline: PyTorch's fused kernel, or its
 unfused products and softmax. It is made for the tensors' GPU, or for the `imitation`, the GPU that Triton's
 interpreter stands in for. With `tokens_first`, a result has each token's heads side by side in memory.
+`is_watched` tells whether a mode, a transform or a tracer must see each operator. `built_for` returns a
+route's pipeline for some inputs, if it has been built.
 """
 
 from collections.abc import Callable

@@ -6,6 +6,7 @@ mask and options. A backward pass also gets `saved`: the output, its log-sum-exp
 
 The `gain` is the factor on the weights that dropout keeps. A probe is a small problem on which kernels prove
 themselves. A `Request` holds all that a route depends on. A `Job` is a plan with its problem.
+`past_the_drop_in` runs a function on PyTorch's own kernels.
 """
 
 from collections.abc import Callable, Iterator, Sequence

@@ -2,7 +2,8 @@
 
 A route says who runs a call, and a plan which kernels and tiles. A kernel that has failed is barred from all
 routes. An `imitation` is set where Triton's interpreter stands in for a GPU. A forecast is the estimate of a
-call's route and time on a GPU, which need not be in this machine.
+call's route and time on a GPU, which need not be in this machine. `will_do` tells whether PyTorch's kernel is
+accurate enough under its present setting. A precision's grade is lower the more accurate it is.
 """
 
 from dataclasses import dataclass

@@ -9,7 +9,8 @@ What is traced or wrapped goes on to the fused operators that `aten.py` takes, u
 graph gets our own operator, which `DROP_IN` makes follow the drop-in at run time.
 
 For the report, a forecast estimates a call's route and time on a GPU, which need not be in this machine, and
-a `Counted` describes a call that dotwise never takes.
+a `Counted` describes a call that dotwise never takes. `past_the_drop_in` runs a function on PyTorch's own
+kernels. `left_alone` marks an output whose backward pass must be PyTorch's too.
 """
 
 from typing import Any

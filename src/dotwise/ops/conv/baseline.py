@@ -5,6 +5,7 @@ best, so that a close call is left to it.
 
 fprop is the forward pass, dgrad the input's gradient, and wgrad the weight's. A problem's `images` describe
 its two operands and its result, and its `k` is the length of each sum. Rates are those of one SM.
+`TORCH_START` is the time of PyTorch's kernel on the smallest problem.
 """
 
 from math import ceil, inf, prod, sqrt

@@ -5,7 +5,7 @@ float64, and the magnitudes that its error bound multiplies. The ways "torch", "
 PyTorch's kernel, as it is set or in that type. "kernels" is our split, and "pieces" the same in PyTorch
 operations.
 
-A `Sample` says how much of a result is judged.
+A `Sample` says how much of a result is judged. `past_the_drop_in` runs a function on PyTorch's own kernels.
 """
 
 from collections.abc import Callable

@@ -4,6 +4,9 @@ A block is one chunk of channels at one position of the filter. In the weight's 
 pixels. `grids` tells where the split puts each pixel. Its `spreads` are the strides in an input's gradient,
 and otherwise ones. Rates are those of one SM. A problem's `images` describe its two operands and its result,
 in that order. `work.chunks` counts each operand's chunks of channels.
+
+`KERNEL_START` is the card's time for an empty kernel. PyTorch's pointwise kernels reach `MEMORY_SHARE` of the
+memory's rate. `TWO_LAUNCHES` is the host's time for a routed call that makes two launches.
 """
 
 from math import ceil, prod

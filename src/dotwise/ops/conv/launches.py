@@ -20,6 +20,8 @@ and the scratch buffers.
 two operands and its result, in that order. `work.chunks` counts each operand's chunks of channels. An
 `Argument` takes a type, a value, and a number that is known to divide it. A `Descriptor` takes the type,
 shape, strides and block of a tensor that TMA reads.
+
+Some drivers encode a TMA descriptor wrongly unless it spans `LEAST_DESCRIBED` bytes.
 """
 
 from dataclasses import dataclass, replace

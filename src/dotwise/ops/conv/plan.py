@@ -6,7 +6,7 @@ those out to several **phases**.
 
 A window is the part of an image that one output pixel sums over, and a chunk is as many channels as one block
 holds. `Grids` holds the grids of a pass's two operands, and how the taps move over the first. A target with
-`has_wgmma` can run the warp-specialised kernels.
+`has_wgmma` can run the warp-specialised kernels. wgrad sums over blocks of `CELL_UNIT` cells.
 """
 
 from collections.abc import Iterator

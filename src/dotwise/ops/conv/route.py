@@ -6,7 +6,7 @@ call's route and time on a GPU, which need not be in this machine. A layer is a 
 problem for each pass. Its `baseline` is what PyTorch would run: cuDNN, BLAS or a plain kernel.
 
 `Rules` are what this operator tells the shared routing policy. Sums of under `SHORT_K` terms take shallow
-blocks, which lose less to truncation.
+blocks, which lose less to truncation. A precision's grade is lower the more accurate it is.
 """
 
 from dataclasses import dataclass, replace

@@ -9,6 +9,8 @@ Each operand is a `Strided`: a shape, strides and alignment. `Grids` holds the g
 taps move over the first. wgrad is the weight's gradient. Sums of under `SHORT_K` terms take shallow blocks,
 which lose less to the tensor cores' truncation. A problem's `images` describe its two operands and its
 result, in that order. `work.chunks` counts each operand's chunks of channels.
+
+`ARGUMENTS_HOST` is the host's time to parse a convolution's arguments.
 """
 
 from collections.abc import Iterable

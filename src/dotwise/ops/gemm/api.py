@@ -4,6 +4,9 @@ A mixed product takes 16-bit operands at their float32 values, and adds in float
 call straight to PyTorch. A route says who runs any other, and cannot be found yet if the tensors are traced
 or wrapped, so those go through the operator `dotwise::matmul`. `torch.compile` takes the result of a
 `read_while_tracing` function as a constant.
+
+`past_the_drop_in` runs a function on PyTorch's own kernels. `is_torchs` tells whether PyTorch's own function
+can take a call as it stands.
 """
 
 import torch

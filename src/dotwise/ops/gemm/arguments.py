@@ -1,4 +1,7 @@
-"""The shapes of what callers pass, and the checks that run before anything is written."""
+"""The shapes of what callers pass, and the checks that run before anything is written.
+
+`UP_TO_FLOAT32` holds float32 and the 16-bit dtypes.
+"""
 
 from typing import Any
 

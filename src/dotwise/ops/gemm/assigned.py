@@ -5,7 +5,7 @@ tensors must be plain, of no subclass that could change an operator. The product
 operands count as their float32 values.
 
 A function returns the float32 result if our kernels take the call, and otherwise None. A wrong call gets None
-too, so that PyTorch raises its own error.
+too, so that PyTorch raises its own error. `UP_TO_FLOAT32` holds float32 and the 16-bit dtypes.
 """
 
 from collections.abc import Callable

@@ -8,6 +8,8 @@ A `Taken` holds an operator's parser, and its quick test for calls that are too 
 repeated call is known by its tensors' traits, which are their shape, dtype, device, layout, strides and
 alignment. Its shortcut only launches. `run_out_of_place` runs a call without changing its arguments, and
 `trace` writes it into a graph.
+
+`repeater` returns a function that only launches, for a repeated call.
 """
 
 from collections.abc import Callable

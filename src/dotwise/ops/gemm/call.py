@@ -6,7 +6,8 @@ may be mirrored: one triangle is computed, and stored twice. A level's `fast` sc
 where that beats PyTorch.
 
 For `--check`, a judge holds the result's exact values in float64, and the magnitudes that its error bound
-multiplies.
+multiplies. `begin_alike` tells whether two tensors start at the same element of one storage. A complex
+product's bound is `COMPLEX_FACTOR` times that of its real form.
 """
 
 from dataclasses import dataclass

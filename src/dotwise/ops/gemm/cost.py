@@ -10,7 +10,8 @@ launch of its own. It saves products if it `drops_low_pieces` of 16-bit operands
 `finds_zero_pieces` as it runs.
 
 An operand is narrow if it has 16 bits, and interleaved if only its batch is contiguous. Its `step` is how
-many values memory delivers for each one wanted.
+many values memory delivers for each one wanted. `TORCH_START` is the time of PyTorch's kernel on the smallest
+problem. `TWO_LAUNCHES` is the host's time for a routed call that makes two launches.
 """
 
 from math import ceil

@@ -5,7 +5,8 @@ that has failed is barred from all routes. An `imitation` is set where Triton's 
 GPU. A problem's `grouped` names the size that its groups share out: "m", "n" or "k".
 
 `Rules` are what this operator tells the shared routing policy. Sums of under `SHORT_K` terms take shallow
-blocks, which lose less to truncation.
+blocks, which lose less to truncation. `will_do` tells whether PyTorch's kernel is accurate enough under its
+present setting.
 """
 
 from collections.abc import Iterable

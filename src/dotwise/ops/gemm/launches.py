@@ -10,7 +10,8 @@ launch's `Constant` is compiled in, and the compiled kernels with the sizes of o
 
 A `Launch` takes a name, the kernel, its number of programs, its buffers, its other arguments, its warps and
 its stages. `Launches` takes the steps, the names of the tensors and floats that a call gives, the outputs,
-and the scratch buffers.
+and the scratch buffers. Some drivers encode a TMA descriptor wrongly unless it spans `LEAST_DESCRIBED` bytes.
+`divisor_of` gives the number of values that a thread can move at once along a size.
 """
 
 from dataclasses import dataclass, replace

@@ -7,6 +7,9 @@ A route says who runs a call, and a plan which kernels and tiles. A kernel that 
 routes. An `imitation` is set where Triton's interpreter stands in for a GPU. A forecast is the estimate of a
 call's route and time on a GPU, which need not be in this machine. `regions` tracks the running modules to
 which `assign` has given a precision.
+
+`will_do` tells whether PyTorch's kernel is accurate enough under its present setting. `must_be_highest` is
+true where PyTorch has switched TF32 off for a step of its own.
 """
 
 from typing import Any, NamedTuple

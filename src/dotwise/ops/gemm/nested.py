@@ -1,6 +1,7 @@
 """Products of nested tensors, which have no one shape and so stay PyTorch's.
 
-A level's `settings` are those of PyTorch's that keep its promise.
+A level's `settings` are those of PyTorch's that keep its promise. `past_the_drop_in` runs a function on
+PyTorch's own kernels.
 """
 
 from collections.abc import Callable

@@ -4,7 +4,8 @@ A route says who runs a call: our kernels, PyTorch's kernel, or the reference in
 promises an error bound, and a scheme fixes the arithmetic. A plan says which kernels and tiles, and a kernel
 that has failed is barred from all plans.
 
-`Rules` are what this operator tells the shared routing policy.
+`Rules` are what this operator tells the shared routing policy. `will_do` tells whether PyTorch's kernel is
+accurate enough under its present setting.
 """
 
 from dataclasses import dataclass, replace

@@ -2,7 +2,8 @@
 
 `dotwise calibrate` runs each trial, and holds its result against float64.
 
-A level's `fast` scheme is the one that it takes where that beats PyTorch.
+A level's `fast` scheme is the one that it takes where that beats PyTorch. `trip_the_guard` plants values that
+the guard must recompute.
 """
 
 from dataclasses import replace

@@ -1,7 +1,8 @@
 """The factorisations and solves that `bench` and `calibrate` run, and the ways to run them on a device.
 
 A `Kind` is the record of one sort of factorisation or solve. A `Contender` is one way to run a case. A trial
-gives a small call and its route on our kernels, and a judge measures a result by its residual in float64.
+gives a small call and its route on our kernels, and a judge measures a result by its residual in float64. A
+named scheme takes no matrix with under `SCHEME_ROWS` rows.
 """
 
 import time

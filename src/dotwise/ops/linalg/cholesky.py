@@ -6,7 +6,7 @@ each operation on blocks: by our kernels, by PyTorch's, or as an estimate. A bat
 `MOST_LOOPED_MATRICES` matrices is factorised one by one.
 
 Each of the two calls has a record, its `Kind`. The record's `judge` returns a function that holds a sample of
-the results against the matrix, in float64.
+the results against the matrix, in float64. `by_columns` describes a column-major result.
 """
 
 from collections.abc import Iterator

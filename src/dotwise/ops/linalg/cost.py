@@ -4,7 +4,9 @@ The algorithms are made of steps on blocks, such as an update by a product or a 
 `order` is the length of its matrices' diagonal. `SM_SHARE_FOR_PANEL` is the share of the SMs that updates
 leave to a panel which is factorised beside them. A `Strided` is a tensor's shape, strides and alignment.
 
-A sector is the eight float32 values that memory delivers at the least.
+A sector is the eight float32 values that memory delivers at the least. `KERNEL_START` is the card's time for
+an empty kernel. PyTorch's pointwise kernels reach `MEMORY_SHARE` of the memory's rate. `TORCH_START` is the
+time of PyTorch's kernel on the smallest problem.
 """
 
 from collections.abc import Callable

@@ -2,6 +2,7 @@
 
 PyTorch gives a matrix that is not square to MAGMA, which takes several times as long and waits for the host.
 Only a global flag would change that. It also loops over the matrices of an `eigh` in float64.
+`beside_capture` lets a thread wait for another stream while a CUDA graph is captured.
 """
 
 import ctypes

@@ -10,7 +10,7 @@ its stages. `Launches` takes the steps, the names of the tensors and floats that
 and the scratch buffers.
 
 `larger` is `max` for sizes that may be symbolic. An `Argument` takes a type, a value, and a number that is
-known to divide it.
+known to divide it. `divisor_of` gives the number of values that a thread can move at once along a size.
 """
 
 from typing import NamedTuple

@@ -7,7 +7,7 @@ largest singular value that a Gram matrix resolves.
 
 The call's record is a `Kind`. Its `compute` may return False, to leave a call to PyTorch after all. A
 `Sample` says how much of a result is judged. `ROUNDED_ONCE_BOUND` is the bound of a result that is computed
-in float64 and rounded once, and `U` is float32's unit roundoff.
+in float64 and rounded once, and `U` is float32's unit roundoff. `by_columns` describes a column-major result.
 """
 
 from collections.abc import Iterator

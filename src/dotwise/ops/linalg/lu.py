@@ -1,13 +1,14 @@
 """LU factorisation with partial pivoting.
 
 A problem's `order` is the matrix's shorter side, and its `length` the longer. A plan cuts the matrix into
-panels of columns, and `share_of(problem, n, most)` is a power of two near an n-th of its order, up to `most`.
-`steps` does each operation on blocks: by our kernels, by PyTorch's, or as an estimate. `steps.beside` runs
-two of them at the same time.
+panels of columns at its `edges`, and `share_of(problem, n, most)` is a power of two near an n-th of its
+order, up to `most`. `steps` does each operation on blocks: by our kernels, by PyTorch's, or as an estimate.
+`steps.beside` runs two of them at the same time.
 
 The call's record is a `Kind`. Its `judge` returns a function that holds a sample of the results against the
 matrix, in float64. For PyTorch's time, `arithmetic_time` takes the order at which it reaches half of the
-float32 rate, and `looped` is the number of a batch's matrices that it takes one after another.
+float32 rate, and `looped` is the number of a batch's matrices that it takes one after another. `by_columns`
+describes a column-major result.
 """
 
 from collections.abc import Iterator

@@ -6,7 +6,7 @@ power of two near an n-th of the matrix's order, up to `most`. `steps` does each
 kernels, by PyTorch's, or as an estimate.
 
 The record is a `Kind`. A `Sample` says how much of a result is judged, and `ROUNDED_ONCE_BOUND` is the bound
-of a result that is computed in float64 and rounded once.
+of a result that is computed in float64 and rounded once. `by_columns` describes a column-major result.
 """
 
 from collections.abc import Iterator

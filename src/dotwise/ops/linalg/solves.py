@@ -5,7 +5,8 @@ does each operation on blocks: by our kernels, by PyTorch's, or as an estimate. 
 order at which PyTorch reaches half of the float32 rate.
 
 `looped` is the number of a batch's matrices that it takes one after another. A `Sample` says how much of a
-result is judged. `shaping` is the argument whose matrices have the problem's shape.
+result is judged. `shaping` is the argument whose matrices have the problem's shape. `by_columns` describes a
+column-major result.
 """
 
 from abc import abstractmethod

@@ -5,7 +5,7 @@ longer. A matrix is graded if its rows or columns differ greatly in norm.
 
 The call's record is a `Kind`. Its `compute` may return False, to leave a call to PyTorch after all. `judge`
 returns a function that holds a sample of the results against the matrix. `ROUNDED_ONCE_BOUND` is the bound of
-a result that is computed in float64 and rounded once.
+a result that is computed in float64 and rounded once. `by_columns` describes a column-major result.
 """
 
 from collections.abc import Iterator

@@ -9,7 +9,8 @@ A launch's `Constant` is compiled in. With `pdl`, programmatic dependent launch 
 one before it ends.
 
 `smaller` is `min` for sizes that may be symbolic. An `Operand` takes its rows, its strides along the rows, K
-and the batch, and whether it is aligned.
+and the batch, and whether it is aligned. `divisor_of` gives the number of values that a thread can move at
+once along a size.
 """
 
 from dataclasses import dataclass, replace

@@ -1,4 +1,7 @@
-"""The arguments of aten's recurrent operators, in one form for padded and for packed sequences."""
+"""The arguments of aten's recurrent operators, in one form for padded and for packed sequences.
+
+`steps_of` gives the kernel that runs a composite operator as PyTorch's own steps.
+"""
 
 from collections.abc import Sequence
 from itertools import pairwise

@@ -2,7 +2,8 @@
 
 A forecast is the estimate of a call's route and time on a GPU, which need not be in this machine. A route's
 engine is "torch" for cuDNN, "triton" for our kernel, or "reference" for the steps in PyTorch operations.
-`past_the_drop_in` calls a function unseen by our hooks.
+`past_the_drop_in` calls a function unseen by our hooks. `is_watched` tells whether a mode, a transform or a
+tracer must see each operator.
 """
 
 from dataclasses import replace

@@ -13,6 +13,8 @@ Each row leaves four statistics for the guard. Its `term` is the place of its on
 negative if there is no such place. An unusual row raises a flag by storing the call's `epoch`, a number that
 differs from one call to the next. `RunningStatistics` holds each row's largest and least magnitude so far,
 and their sum.
+
+`cut_below` splits a block at its rows' running scales, and returns the factor for the earlier sums.
 """
 
 from typing import Any, NamedTuple

@@ -2,7 +2,7 @@
 
 Where a target lacks a precision, `tl_dot` steps up to a more accurate one. DPAS is Intel's matrix
 instruction. A plan has a `cut` if `tl_dot` rounds or splits the operands itself, and no `mode` if it calls no
-`tl.dot` at all.
+`tl.dot` at all. `U` is float32's unit roundoff.
 """
 
 import re

@@ -1,4 +1,7 @@
-"""Run the report's own work inside a user's program, unseen by the hooks and unable to end the program."""
+"""Run the report's own work inside a user's program, unseen by the hooks and unable to end the program.
+
+`on_our_own` runs a function unseen by the drop-in and by any `__torch_function__`.
+"""
 
 import sys
 from collections.abc import Callable

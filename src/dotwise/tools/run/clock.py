@@ -1,4 +1,7 @@
-"""Times between marks, by a GPU's own clock where there is one. The host never waits for it."""
+"""Times between marks, by a GPU's own clock where there is one. The host never waits for it.
+
+`spin` keeps a stream busy for a number of cycles.
+"""
 
 import time
 from collections import deque

@@ -10,6 +10,9 @@ holds its counts, times and errors, and `plain_seconds` are its time without dot
 module, pass and line that made it, and a row's `stand_in` holds the times of all shapes at that place. The
 rows `OTHER_WORK` are those of operators that are none of ours. An upcast product is a float32 one of 16-bit
 values, and `narrow_seconds` are its time had it stayed in 16 bits.
+
+`HANDING_BACK` is the host's time for a hook that leaves its call to PyTorch. `on_our_own` runs a function
+unseen by the drop-in and by any `__torch_function__`.
 """
 
 import threading

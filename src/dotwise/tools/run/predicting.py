@@ -12,7 +12,8 @@ PyTorch kernel pass through the drop-in too. To raise a Triton kernel is to give
 accuracy.
 
 `call_or_none` runs the report's own work so that a failure in it cannot stop the program. `regions` tracks
-the running modules to which `assign` has given a precision.
+the running modules to which `assign` has given a precision. `steps_of` gives the kernel that runs a composite
+operator as PyTorch's own steps. `stand_in` lets Triton kernels be launched on CPU and "meta" tensors.
 """
 
 from collections.abc import Callable, Sequence

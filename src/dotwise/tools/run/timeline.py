@@ -2,7 +2,8 @@
 
 A `Forecast` has a call's seconds on the card: with dotwise, under the program's own flags, and in plain
 float32 and TF32. Its `host` is what dotwise adds to the launch. A tally's `plain_seconds` are its time
-without dotwise.
+without dotwise. `KERNEL_START` is the card's time for an empty kernel. PyTorch's pointwise kernels reach
+`MEMORY_SHARE` of the memory's rate. A slow host takes `SLOW_HOST` times as long.
 """
 
 from collections import defaultdict

@@ -1,4 +1,7 @@
-"""Find the float32 products of 16-bit values, which PyTorch could multiply as they were."""
+"""Find the float32 products of 16-bit values, which PyTorch could multiply as they were.
+
+`TORCH_START` is the time of PyTorch's kernel on the smallest problem.
+"""
 
 from collections.abc import Sequence
 

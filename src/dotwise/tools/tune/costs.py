@@ -4,7 +4,9 @@ A choice is one of the precisions that `tune` may pick. A watcher is shown each 
 and a region is the call of one module. A module is widening if it would run in 16 bits without its
 assignment. Where PyTorch runs a call by further calls, those are counted in its place.
 
-An `Original` is PyTorch's kernel, ready to run on a call's arguments.
+An `Original` is PyTorch's kernel, ready to run on a call's arguments. `must_be_highest` is true where PyTorch
+has switched TF32 off for a step of its own. `on_our_own` runs a function unseen by the drop-in and by any
+`__torch_function__`.
 """
 
 from collections import defaultdict

@@ -10,6 +10,8 @@ are compiled in. Those are the tile's `rows` of pixels, its `columns` of channel
 in a `strip`, and the `strips` that a program of wgrad sums. `spreads` are the layer's strides in dgrad, and
 otherwise 1. A line is `ragged` if its last strip reaches past the filter. `vectors` say whether the read and
 the held tensor have their channels last, in aligned fours.
+
+`lanes_down` adds offsets so that a warp's lanes lie along the first axis.
 """
 
 from typing import Any, NamedTuple

@@ -5,6 +5,8 @@ output's pixels, or in dgrad of the input's, and each filter tap reads the other
 lines along its last axis, and each line in unrolled strips of taps.
 
 A problem's `tensors` are its two operands and its result, and its `k` is the length of each sum.
+`KERNEL_START` is the card's time for an empty kernel. `TWO_LAUNCHES` is the host's time for a routed call
+that makes two launches.
 """
 
 from dataclasses import dataclass

@@ -17,6 +17,8 @@ The split has left these statistics in each operand's `Region`:
   shift under `LEAST_SAFE_SHIFT` may overflow.
 - A row's `term` is `NO_TERM` if it has no nonzero value, at least 0 if it has one, and -1 if it has more.
 - `UNKNOWN_WEIGHT` marks a row whose magnitudes have not been added up.
+
+An element that reaches `NEAR_OVERFLOW` is recomputed, so that no rounding of ours decides what overflows.
 """
 
 from typing import Any, NamedTuple

@@ -10,6 +10,8 @@ A `Tiling` describes the tiles of fprop, the forward pass, or of dgrad, the inpu
 deals the pixels out to several phases. A `Slicing` describes those of wgrad, the weight's gradient. A unit of
 its rows is one chunk of channels at one position of the filter. `Memory` holds the result's sizes and
 strides.
+
+`lanes_down` adds offsets so that a warp's lanes lie along the first axis.
 """
 
 import triton

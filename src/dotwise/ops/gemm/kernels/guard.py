@@ -16,7 +16,8 @@ each row. These matter here:
   a single nonzero value gives one exact product.
 
 With `RECOMPUTE`, a tile with many spoiled elements is first redone in bfloat16 pieces. With `sampled`, the
-split has tried the test at a few places of the result, and the product was skipped if most of them failed.
+split has tried the test at a few places of the result, and the product was skipped if most of them failed. An
+element that reaches `NEAR_OVERFLOW` is recomputed, so that no rounding of ours decides what overflows.
 """
 
 import triton

@@ -4,7 +4,8 @@ Three pieces hold a value exactly, so only underflow can spoil an element. docs/
 
 A `Panel` is the rows of A, or the columns of B, that one tile needs. A row's **shift** is the exponent of the
 power of two by which the split has scaled it. `FORM` holds the options that are compiled in. An `Output`
-holds the layout of the result.
+holds the layout of the result. An element that reaches `NEAR_OVERFLOW` is recomputed, so that no rounding of
+ours decides what overflows.
 """
 
 from math import log2
