@@ -4,9 +4,9 @@ A probe runs once on a card or a Triton that has not passed the GPU tests, and i
 float64 by a judge for each result. A job is a plan of kernels together with the problem that it runs on. A
 value is faint if it is so small beside the largest that its pieces lose bits.
 
-A judge's `pick` takes the judged elements from a whole result. A `Judge` takes the exact values, the
-magnitudes that its bound multiplies, a further slack, a mask of what can be compared, and the function that
-picks those elements. A `Probe` takes the launches, their tensors and floats, the judges, and the bound.
+A `Judge` takes the exact values, the magnitudes that its bound multiplies, a further slack, a mask of what
+can be compared, and `pick`, which takes the judged elements from a whole result. A `Probe` takes the
+launches, their tensors and floats, the judges, and the bound.
 """
 
 from dataclasses import replace
@@ -51,6 +51,7 @@ def make_probe(job: Job) -> Probe:
 
     inputs = [query, key, value, query if mask is None else mask, seed]
     wide = x._replace(query=query.double(), key=key.double(), value=value.double())
+    # These are attention's steps one by one, with PyTorch's own products.
     out, lse = unfused.forward(wide, unfused.plain)
     if job.backward:
         inputs += out.float(), lse.float(), grad
@@ -84,6 +85,6 @@ def _tokens_first(judge: Judge) -> Judge:
 
 def _of_lse(exact: Tensor) -> Judge:
     """Judge the log-sum-exp, whose sum may be off by a factor of two: it only keeps exponentials in range."""
-    # The slack of 0.69 is the logarithm of two.
+    # Only the slack counts, and 0.69 is the logarithm of two. The bound's three parts all multiply zeros.
     zeros = torch.zeros_like(exact)
     return Judge(exact, zeros, zeros + 0.69, exact < inf, lambda x: x, (zeros,) * 3)
