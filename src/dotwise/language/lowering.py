@@ -1,10 +1,12 @@
 """The code that `tl_dot` compiles to.
 
 Every branch is taken at compile time, and most calls are one `tl.dot`. `CALL` holds the types of the
-operands, the sums and the result, and the plan that was made for the target.
+operands, the sums and the result, and the plan that was made for the target. Its `given` is the type that
+`tl.dot` gets.
 
 A plan is `unchained` where Triton would miscompile two dots through one accumulator, so they are kept apart.
-It is `guarded` if it scales the tiles, and takes FMA where they could overflow.
+Its results are marked, so that `is_sum` knows one that comes back as an accumulator. It is `guarded` if it
+scales the tiles, and takes FMA where they could overflow.
 """
 
 import triton

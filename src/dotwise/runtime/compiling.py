@@ -94,6 +94,7 @@ def _start(launches: list[Launch], name: str, on_a_miss: Callable[[], None]) -> 
                 compiling_ahead.report_failure()
             missed, parsed, job = Future[None](), Future[None](), Future[Any]()
             idle.acquire()
+            # `compile` runs Triton's front end inside the given block, which it enters only on a cache miss.
             _run_aside(partial(each.compile, target, partial(_between, missed, parsed)), job, idle.release)
             _jobs[name, each.binary_key] = job
             _wait_for_any(missed, job)
