@@ -141,6 +141,7 @@ class Attention(Call[Route]):
         return attention_bound(route.scheme or route.precision.promised_scheme, channels, tokens, unit)
 
     def error_baseline(self, route: Route) -> ErrorBaseline:
+        """Compare with PyTorch's error, or with a model of float32's where PyTorch would use TF32."""
         return "pytorch" if self.against == "fused" or route.request.setting == "ieee" else "model"
 
     def route_on(self, precision: str | None, gpu: Gpu) -> Route | None:

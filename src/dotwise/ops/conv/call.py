@@ -102,6 +102,7 @@ class Convolution(Call[Route]):
         return tuple(each for step in route.steps for each in _bound(step, route)) or None
 
     def error_baseline(self, route: Route) -> ErrorBaseline:
+        """Compare with PyTorch's error, or with a model of float32's where PyTorch would use TF32."""
         if not route.request.uses_tf32:
             return "pytorch"
         # cuDNN's float32 may be Winograd's method, which errs more than the model allows.

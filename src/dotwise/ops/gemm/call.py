@@ -93,6 +93,7 @@ class Product(Call[Route]):
         return bound * COMPLEX_FACTOR if self.a.is_complex() else bound
 
     def error_baseline(self, route: Route) -> ErrorBaseline:
+        """Compare with PyTorch's error, or with a model of float32's where PyTorch would use TF32."""
         return "pytorch" if route.request.setting == "ieee" else "model"
 
     def route_on(self, precision: str | None, gpu: Gpu) -> Route | None:

@@ -126,6 +126,7 @@ class GroupedProduct(Call[Route]):
         )
 
     def error_baseline(self, route: Route) -> ErrorBaseline:
+        """Compare with PyTorch's error, or with a model of float32's where PyTorch would use TF32."""
         return "pytorch" if route.request.setting == "ieee" else "model"
 
     def route_on(self, precision: str | None, gpu: Gpu) -> Route | None:

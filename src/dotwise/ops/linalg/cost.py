@@ -6,7 +6,8 @@ leave to a panel which is factorised beside them. A `Strided` is a tensor's shap
 
 A sector is the eight float32 values that memory delivers at the least. `KERNEL_START` is the card's time for
 an empty kernel. PyTorch's pointwise kernels reach `MEMORY_SHARE` of the memory's rate. `TORCH_START` is the
-time of PyTorch's kernel on the smallest problem.
+time of PyTorch's kernel on the smallest problem. `plan.products` holds the plans of a general update and of a
+symmetric one.
 """
 
 from collections.abc import Callable

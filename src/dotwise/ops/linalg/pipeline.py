@@ -5,7 +5,9 @@ small triangle, an exchange of rows, or a panel's factorisation. A pipeline is a
 the sizes of one shape. A job is a record of all that a step's launches depend on.
 
 A probe is a small problem on which kernels prove themselves. A plan's `leaf` is the largest triangle that one
-kernel solves. `SM_SHARE_FOR_PANEL` is the share of the SMs that products leave to an LU panel.
+kernel solves. `SM_SHARE_FOR_PANEL` is the share of the SMs that products leave to an LU panel. A pipeline is
+called with its input tensors, its floats, and any outputs to write into. `plan.products` holds the plans of a
+general update and of a symmetric one.
 """
 
 from collections.abc import Callable

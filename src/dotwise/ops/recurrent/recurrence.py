@@ -4,7 +4,8 @@ A pipeline is a plan's compiled kernels with the sizes of one shape. `starts` ha
 of a packed sequence, and by `counters` a step's programs wait for the step before. A probe is a small problem
 on which kernels prove themselves.
 
-A `Job` is a plan with its problem.
+A `Job` is a plan with its problem. A pipeline is called with its input tensors, its floats, and any outputs
+to write into.
 """
 
 from collections.abc import Sequence
