@@ -50,6 +50,7 @@ def precision_of(given: str | None) -> str:
         return str(given)
     named = regions.precision_in_force()
     if named is None and given is not None:
+        # "ieee" stands for PyTorch's own setting, since its fused attention has float32's accuracy.
         choice = choices.for_call("attention", lambda: "ieee")
         named = (
             choice.precision

@@ -136,6 +136,7 @@ def _traced_with_dropout(offer: Offer, given: Arguments, batch: tuple[int, ...])
         return offer.run_pytorch()
     call = as_call(given, batch, baseline := guess_baseline(given, given.query.device.type))
     request = call.request(offer.precision, given.query.device)
+    # The route is sought for the example's sizes: those of the batch, the two lengths and the two head sizes.
     sizes, lengths = (
         tuple(map(tracers.example_size, x)) for x in (request.problem.batch, request.problem[1:5])
     )

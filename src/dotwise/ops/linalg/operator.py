@@ -14,6 +14,7 @@ OPERATOR = Operator(
     TAKEN,
     COUNTED,
     (*CALLERS, "linalg_pinv.atol_rtol_tensor"),
+    # On "meta" tensors their kernels call nothing, so a prediction runs these functions in their place.
     CALLERS,
     benchmark=BENCHMARK,
     trials=trials,

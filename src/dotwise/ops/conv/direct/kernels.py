@@ -11,8 +11,8 @@ in a `strip`, and the `strips` that a program of wgrad sums. `spreads` are the l
 otherwise 1. A line is `ragged` if its last strip reaches past the filter. `vectors` say whether the read and
 the held tensor have their channels last, in aligned fours.
 
-`lanes_down` adds offsets so that a warp's lanes lie along the first axis. `load_flat` loads a tile as one
-flat run, and `unravel` turns a number into an image and its places along the axes.
+`lanes_down` adds offsets so that a warp's lanes lie along the first axis. `load_flat` loads a tile with those
+lanes along its last axis, and `unravel` turns a number into an image and its places along the axes.
 """
 
 from typing import Any, NamedTuple

@@ -62,7 +62,8 @@ class Region(NamedTuple):
     amaxes: Any
     """The start of the operand's largest magnitudes: one per image of each group, or one per channel."""
     counts: Any
-    """The start of the operand's counts: two for each pixel or filter of each group, or for each channel."""
+    """The start of the operand's counts of faint values and of nonzero ones. There is a pair for each pixel
+    or filter of each group, or for each channel."""
     count_step: Any
     """The distance from one phase's counts to the next. The taps of a filter share their counts."""
     group_counts: Any

@@ -19,6 +19,7 @@ The split has left these statistics in each operand's `Region`:
 - `UNKNOWN_WEIGHT` marks a row whose magnitudes have not been added up.
 
 An element that reaches `NEAR_OVERFLOW` is recomputed, so that no rounding of ours decides what overflows.
+`load_flat` loads a tile with a warp's lanes along its last axis.
 """
 
 from typing import Any, NamedTuple

@@ -11,7 +11,8 @@ of its scale. `UNKNOWN_WEIGHT` marks a row whose magnitudes have not been added 
 
 What fails the test is summed again in float64, slice by slice, and the statistic `REDONE_FLAG` tells the
 reduction to add the slices again. Two sparse channels often never meet, and their sum of zero fails beside a
-single faint value. So a tile with few failures is redone element by element.
+single faint value. So a tile with few failures is redone element by element. `load_flat` loads a tile with a
+warp's lanes along its last axis.
 """
 
 from typing import Any, NamedTuple

@@ -14,7 +14,8 @@ statistics count faint values, whose pieces lose bits, and terms, which are any 
 `UNKNOWN_WEIGHT` marks a row whose magnitudes have not been added up.
 
 `SIDE` is 0 for the first operand, and 1 for the second. `FORM` holds the options that are compiled in, such
-as `pdl`: programmatic dependent launch, which lets a kernel start while the one before it ends.
+as `pdl`: programmatic dependent launch, which lets a kernel start while the one before it ends. `load_flat`
+loads a tile with a warp's lanes along its last axis.
 """
 
 from typing import Any, NamedTuple
