@@ -75,12 +75,14 @@ def main(given: Namespace) -> int:
             from dotwise.tools.lint.fixes import read_precision
 
             given.precision = read_precision(given.precision, plain=change == "fix-findings")
-        finder = Finder(needs_git=bool(change) and not given.diff)
+        finder = Finder()
         files = finder.find(given.paths or ["."], given.force_exclude)
         jobs = [(path, given.strict or finder.is_strict(path)) for path in files]
     except ValueError as error:
         wrong_call(str(error))
     if finder.git_failure:
+        if change and not given.diff:
+            wrong_call(f"{finder.git_failure}; name the files to change")
         print(one_safe_line(f"warning: {finder.git_failure}, so they are checked too"), file=sys.stderr)
     options = Options(change, given.diff, given.precision)
     outcomes = check_files(jobs)

@@ -1,8 +1,8 @@
 """The guard that lets `tl_dot` at "highest" keep float32's bound on every value, with bfloat16 pieces.
 
-Scaling both tiles up keeps the pieces of the least floats normal, but lets the greatest overflow. So a pair
-of tiles that holds Inf, NaN or huge values is multiplied by FMA instead. docs/bounds.md has the argument.
-Both tiles are multiplied by `TILE_SCALE`, so that no bfloat16 piece is subnormal.
+Scaling both tiles up by `TILE_SCALE` keeps the pieces of the least floats normal, but lets the greatest
+overflow. So a pair of tiles that holds Inf, NaN or huge values is multiplied by FMA instead. docs/bounds.md
+has the argument.
 """
 
 import triton

@@ -5,8 +5,8 @@ operands, the sums and the result, and the plan that was made for the target. It
 `tl.dot` gets.
 
 A plan is `unchained` where Triton would miscompile two dots through one accumulator, so they are kept apart.
-Its results are marked, so that `is_sum` knows one that comes back as an accumulator. It is `guarded` if it
-scales the tiles, and takes FMA where they could overflow.
+Such a plan marks its result, so that `is_sum` knows it when it comes back as an accumulator. A plan is
+`guarded` if it scales the tiles, and takes FMA where they could overflow.
 """
 
 import triton

@@ -4,8 +4,7 @@ A block holds for the thread that entered it. A thread with no block of its own 
 also follows a block during which it was started, as a worker of that block would, unless that is coarser.
 
 A precision's grade is lower the more accurate it is. A span is a run of autograd nodes that were made under
-one precision. `history` keeps the spans, so that a backward pass can find its forward pass's precision. A
-precision's grade is lower the more accurate it is.
+one precision. `history` keeps the spans, so that a backward pass can find its forward pass's precision.
 """
 
 import sys

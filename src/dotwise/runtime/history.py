@@ -3,7 +3,7 @@
 Each thread numbers its nodes in order, so a few spans of numbers hold that, and no node has to be touched.
 A node does not tell which thread made it. Where that leaves a doubt, the more accurate precision wins.
 
-A precision's grade is lower the more accurate it is. A precision's grade is lower the more accurate it is.
+A precision's grade is lower the more accurate it is.
 """
 
 import threading

@@ -5,7 +5,7 @@ the operator's parser and its quick test for small calls.
 
 A call's `Request` holds all that its route depends on, such as the `imitation`, the GPU that Triton's
 interpreter stands in for. A call stays with PyTorch if, for example, an operand cannot be read four values at
-a time. PyTorch then runs it as a loop of `mm`, which the drop-in sees in their turn. Otherwise it gets a
+a time. PyTorch then runs it as a loop of `mm`, and the drop-in sees each of those. Otherwise it gets a
 pipeline of compiled kernels, with an empty `Epilogue`, which applies no bias, alpha or beta. For a repeated
 call, a shortcut only launches it.
 

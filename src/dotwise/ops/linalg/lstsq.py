@@ -1,8 +1,8 @@
 """Least squares, by the normal equations in float64.
 
 They are a.T @ a @ x = a.T @ b, where a.T @ a is the Gram matrix. The `sides` are the columns of b, a
-problem's `order` is the matrix's shorter side, and its `length` the longer. `steps.inner_products` gives a.T
-@ b in float64, with the sums of b's squares as one more row. `LEAST_RESOLVED_RATIO` is the least share of the
+problem's `order` is the matrix's shorter side, and its `length` the longer. `steps.inner` gives a.T @ b in
+float64, with the sums of b's squares as one more row. `LEAST_RESOLVED_RATIO` is the least share of the
 largest singular value that a Gram matrix resolves.
 
 The call's record is a `Kind`. Its `compute` may return False, to leave a call to PyTorch after all. A

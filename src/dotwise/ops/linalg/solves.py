@@ -4,9 +4,9 @@ Each is one record, a `Kind`, which holds its algorithm, its estimates and its c
 does each operation on blocks: by our kernels, by PyTorch's, or as an estimate. `arithmetic_time` takes the
 order at which PyTorch reaches half of the float32 rate.
 
-`looped` is the number of a batch's matrices that it takes one after another. A `Sample` says how much of a
-result is judged. `shaping` is the argument whose matrices have the problem's shape. `by_columns` describes a
-column-major result.
+`looped` is the number of a batch's matrices that PyTorch takes one after another. A `Sample` says how much of
+a result is judged. `shaping` is the argument whose matrices have the problem's shape. `by_columns` describes
+a column-major result.
 """
 
 from abc import abstractmethod

@@ -1,9 +1,8 @@
 """The programs of `dotwise bench --models` that spend their time in cuDNN's layers.
 
-Each builder takes `small`, which asks for sizes that a CPU runs in seconds. A `Program` is a module, its
-inputs, and how a step runs. Its last number cuts the batch into parts, so that float64 fits in memory. A
-`Program` takes a module, its inputs, the forward function, the mode, the loss, and the number of parts that
-its batch is cut into for float64.
+Each builder takes `small`, which asks for sizes that a CPU runs in seconds. A `Program` takes a module, its
+inputs, the forward function, the mode, the loss, and the number of parts that its batch is cut into for
+float64.
 """
 
 from dataclasses import replace

@@ -45,9 +45,7 @@ def _spellings(pattern: str) -> list[str]:
 class Finder:
     """A finder of the files to check. It raises ValueError for settings that it cannot read."""
 
-    def __init__(self, needs_git: bool = False) -> None:
-        self._needs_git = needs_git
-        """Whether files will be written, so that it is an error not to know which ones git ignores."""
+    def __init__(self) -> None:
         self.unreadable: list[OSError] = []
         """The errors of the folders that could not be listed."""
         self.git_failure: str | None = None
@@ -100,8 +98,6 @@ class Finder:
         except (OSError, subprocess.CalledProcessError) as error:
             cause = os.fsdecode(getattr(error, "stderr", b"")).partition("\n")[0] or error
             self.git_failure = f"cannot ask git which files it ignores in {folder} ({cause})"
-            if self._needs_git:
-                raise ValueError(f"{self.git_failure}; name the files to change") from None
             return set()
         return {Path(os.path.abspath(folder), os.fsdecode(name)) for name in names[:-1]}
 
