@@ -35,7 +35,8 @@ def dot(target: Target, plan: DotPlan, format: Format, a: Array, b: Array, c: Ar
     by_hand = plan.cut is not None
     if plan.mode is None:
         x, y = (
-            round_to(nth_piece(each, scheme, 0, by_hand=True), scheme.format, "truncate") for each in (a, b)
+            round_to(nth_piece(each, scheme, index=0, by_hand=True), scheme.format, "truncate")
+            for each in (a, b)
         )
         return fma_chain(x, y, c)
     if scheme.name == "tf32" and target.tf32_rounding != "truncate":

@@ -147,7 +147,7 @@ _NVIDIA = Target(
 _SM_80 = replace(
     _NVIDIA, faults=(_COLUMN_FAULT,), int8=True, has_tf32=True, unit=units.AMPERE, shared_memory=99 * 1024
 )
-_CONSUMER = replace(_SM_80, speedups=Speedups(1, 2))
+_CONSUMER = replace(_SM_80, speedups=Speedups(tf32=1, bf16=2))
 _SM_90 = replace(_SM_80, float8=_OCP, unit=units.HOPPER, shared_memory=227 * 1024, descriptors=True)
 
 _NVIDIA_TARGETS = (
@@ -180,7 +180,7 @@ _NVIDIA_TARGETS = (
         cards="B200",
         instructions=_BLACKWELL,
         faults=(_COLUMN_FAULT, _BYTES_FAULT),
-        speedups=Speedups(16, 32),
+        speedups=Speedups(tf32=16, bf16=32),
         rates=find_rates("sm_100"),
     ),
     replace(_CONSUMER, name="sm_120", cards="RTX 50", instructions=_ADA, float8=_OCP, unit=units.CAUTIOUS),
@@ -333,9 +333,9 @@ def _block_loads(bits: int) -> tuple[BlockLoad, ...]:
     """Return Intel's block loads for A, for B and for a transposed B, for a type of the given bits."""
     k = 256 // bits
     return (
-        BlockLoad("A", False, bits, bits, 8, k),
-        BlockLoad("B", False, bits, bits, k, 16, vnni=bits < 32),
-        BlockLoad("B", True, bits, 32, 16, 8),
+        BlockLoad("A", transposed=False, bits=bits, element_bits=bits, rows=8, columns=k),
+        BlockLoad("B", transposed=False, bits=bits, element_bits=bits, rows=k, columns=16, vnni=bits < 32),
+        BlockLoad("B", transposed=True, bits=bits, element_bits=32, rows=16, columns=8),
     )
 
 

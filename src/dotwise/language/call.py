@@ -62,9 +62,9 @@ def read_call(
     for listener in listeners:
         listener(operands.name, dot, precision.name, plan)
     if _semantic is not None:
-        return tl.constexpr(Call(plan, operands, tl.dtype(plan.given), sums, result, False))
+        return tl.constexpr(Call(plan, operands, tl.dtype(plan.given), sums, result, interpreted=False))
     plan = plan if toolchain.imitation.emulated else for_interpreter(plan, target)
-    return Call(plan, operands, tl.dtype(plan.given), sums, result, True)
+    return Call(plan, operands, tl.dtype(plan.given), sums, result, interpreted=True)
 
 
 read_call.__triton_builtin__ = True  # type: ignore[attr-defined]

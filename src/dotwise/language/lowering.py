@@ -37,14 +37,14 @@ def lower(
     if a.dtype != b.dtype and not CALL.operands.is_fp8():
         a, b = convert(a, CALL.operands, CALL.interpreted), convert(b, CALL.operands, CALL.interpreted)
     if a.shape[-1] < CALL.plan.dot.k:
-        a, b = pad(a, -1, CALL.plan.dot.k), pad(b, -2, CALL.plan.dot.k)
+        a, b = pad(a, AXIS=-1, SIZE=CALL.plan.dot.k), pad(b, AXIS=-2, SIZE=CALL.plan.dot.k)
     if CALL.plan.dot.n > N:
-        b = pad(b, -1, CALL.plan.dot.n)
+        b = pad(b, AXIS=-1, SIZE=CALL.plan.dot.n)
     if acc is not None:
         if acc.dtype != CALL.sums:
             acc = convert(acc, CALL.sums, CALL.interpreted)
         if CALL.plan.dot.n > N:
-            acc = pad(acc, -1, CALL.plan.dot.n)
+            acc = pad(acc, AXIS=-1, SIZE=CALL.plan.dot.n)
 
     if CALL.plan.mode is None:
         total = multiply_by_fma(a, b, acc, CALL)

@@ -32,8 +32,9 @@ def add_boundaries(model: nn.Module, assigned: set[nn.Module], undo: list[Callab
         for child in model.children():
             add_boundaries(child, assigned, undo)
         return
-    # True counts the weights of the modules inside it too.
-    parts = _unassigned_parts(model, assigned, nn_modules.has_weights_of(model, FLOATS_OF_16_BITS, True))
+    parts = _unassigned_parts(
+        model, assigned, nn_modules.has_weights_of(model, FLOATS_OF_16_BITS, recurse=True)
+    )
     for module in dict.fromkeys((model, *parts)):
         hooks = Boundary(suspends=module is not model)
         nn_modules.add_hooks(module, hooks.before, hooks.after, undo)

@@ -80,8 +80,7 @@ def _enter_in_graph(precision: str | None, ops: tuple[str, ...] | None, assigned
         regions.enter(region, dynamo.running_the_graph(sys._getframe(1)))
         end = partial(regions.leave, region, ())
     else:
-        # A choice's first field says whether the drop-in is on.
-        switch.push(scopes := [Scope(Choice(True, precision, ops))])
+        switch.push(scopes := [Scope(Choice(on=True, precision=precision, ops=ops))])
         end = partial(switch.pop, scopes)
     _thread.endings.append(end)
 
@@ -103,7 +102,7 @@ def _begin_tracing(precision: str | None, ops: tuple[str, ...] | None, assigned:
     """Note a block or a module for `current_level`. This runs while the front end reads the function."""
     torch.compiler.allow_in_graph([_enter_in_graph, _leave_in_graph])
     dynamo.after_each_compilation(_end_unfinished)
-    choice, marks = Choice(True, precision, ops), dynamo.traced_marks()
+    choice, marks = Choice(on=True, precision=precision, ops=ops), dynamo.traced_marks()
     kernels.prepare([choice])
     marks.append((choice, assigned and not (shared and any(each[1] for each in marks))))
 

@@ -66,12 +66,12 @@ def _choose(
 ) -> Choice | None:
     """Choose a module's precision from all of its names. A named precision wins over an inherited one."""
     if given := [named[each] for each in names if each in named]:
-        return Choice(module, given[-1], True, False)
+        return Choice(module, given[-1], named=True, shared=False)
     inherited = list(dict.fromkeys(found[each] for each in names))
     # With no hooks it runs as its caller does, which is right too for a caller that has no precision.
     if None in inherited:
         return None
-    return Choice(module, min(filter(None, inherited), key=grade_of), False, len(inherited) > 1)
+    return Choice(module, min(filter(None, inherited), key=grade_of), named=False, shared=len(inherited) > 1)
 
 
 def _matches(pattern: str, modules: Mapping[str, nn.Module]) -> list[str]:

@@ -57,8 +57,7 @@ class Enabled:
             switch.pop([scope])
 
     def _scope(self) -> Scope:
-        # A choice's first field says whether the drop-in is on.
-        return Scope(Choice(True, self._precision, self._ops))
+        return Scope(Choice(on=True, precision=self._precision, ops=self._ops))
 
     def __call__(self, function: _Function) -> _Function:
         precision, ops = self._precision, self._ops

@@ -67,8 +67,7 @@ def choose(precision: str | None, ops: Iterable[str] | None) -> Choice:
     """Check the arguments of `enable` or `enabled`."""
     if precision is not None:
         lookup(precision)
-    # A choice's first field says whether the drop-in is on.
-    return Choice(True, precision, check_names(ops))
+    return Choice(on=True, precision=precision, ops=check_names(ops))
 
 
 def watch(watcher: hooks.Watcher | None) -> hooks.Watcher | None:
@@ -167,7 +166,9 @@ def _apply() -> None:
         cuda.when_cuda_starts(_install)
     _install()
     flex.follow(choices.common().choice)
-    kernels.prepare([*(each.choice for each in choices.scopes), *(Choice(True, x) for x in assigned)])
+    kernels.prepare(
+        [*(each.choice for each in choices.scopes), *(Choice(on=True, precision=x) for x in assigned)]
+    )
 
 
 def _install() -> None:

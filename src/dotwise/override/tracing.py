@@ -31,8 +31,11 @@ class Rewriting(tracers.DispatchMode):
         """Make the mode. An `assigned` precision also holds for dotwise's own functions that are given
         none."""
         super().__init__()
-        # A choice's first field says whether the drop-in is on.
-        self.precision, self.assigned, self._choice = precision, assigned, Choice(True, precision, ops)
+        self.precision, self.assigned, self._choice = (
+            precision,
+            assigned,
+            Choice(on=True, precision=precision, ops=ops),
+        )
 
     def end(self) -> None:
         self.__exit__(None, None, None)

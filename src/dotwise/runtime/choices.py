@@ -33,7 +33,7 @@ class Choice(NamedTuple):
         return self.on and (self.ops is None or operator in self.ops)
 
 
-OFF = Choice(False)
+OFF = Choice(on=False)
 
 
 class Scope:
@@ -104,9 +104,9 @@ def for_call(operator: str, setting: Callable[[], str], spare: int = 0) -> Choic
     scope = shared or in_force()
     choice, start = scope.choice, scope.start
     if history.in_use and (span := _finer_forward_pass(scope, operator, setting)):
-        choice = Choice(True, span.precision, span.ops)
+        choice = Choice(on=True, precision=span.precision, ops=span.ops)
         if not history.extend(span, spare):
-            history.begin(span.precision, span.ops, span, None, spare)
+            history.begin(span.precision, span.ops, span, first=None, spare=spare)
     elif choice.precision is not None and not history.extend(start, spare):
         history.begin(
             choice.precision, choice.ops, start, start[1] if start[0] == get_ident() else None, spare

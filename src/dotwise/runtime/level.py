@@ -23,7 +23,7 @@ def named_precision(operator: str = KERNELS_OP) -> str | None:
     if assigned := regions.precision_in_force():
         return assigned
     # A kernel's own dots would be TF32, so in a backward pass a finer forward pass's precision holds.
-    choice = choices.for_call(operator, lambda: "tf32")
+    choice = choices.for_call(operator, setting=lambda: "tf32")
     return choice.precision if choice.covers(operator) else None
 
 

@@ -98,7 +98,7 @@ def split_rows(
     start += find_sums(extent, ends, matrix, GROUPED)[0]
     width = tl.cdiv(panel.depth, GROUP_UNIT) * GROUP_UNIT if GROUPED == "k" else space.pitch
     if BLOCK.whole:
-        values = load_block(panel, 0, ROWS, DEPTH)
+        values = load_block(panel, k=0, ROWS=ROWS, DEPTH=DEPTH)
         shift, nonzero = shift_for(tl.max(magnitude_bits(values), 1)), (values != 0).to(tl.int32)
         strong = store_pieces(start, width, space, panel, values * power_of_two(shift)[:, None], 0, SCHEME)
         terms = tl.sum(nonzero, 1)

@@ -5,8 +5,7 @@ An operand is read `across` if neighbours in memory belong to different rows.
 A `Source` is an operand with the buffer that holds it, and a `Layout` is the scratch memory for the operands'
 pieces. A kernel's `Constant` is compiled in.
 
-A `Launch` takes a name, the kernel, its number of programs, its buffers, its other arguments, its warps and
-its stages. `divisor_of` gives the number of values that a thread can move at once along a size.
+`divisor_of` gives the number of values that a thread can move at once along a size.
 """
 
 from collections.abc import Iterable
@@ -60,7 +59,7 @@ def split_launch(layout: Layout, blocks: Iterable[tuple[Source, Block]], sampled
     name, samples = split_kernel(layout.scheme), SAMPLE_COUNT.value * sampled
     constants = map(Constant, (layout.scheme, x_block, y_block))
     fixed = (*places, Argument("i32", samples), Argument("i32", programs[0]), *constants, grouped)
-    return Launch(name, dotwise_split, samples + sum(programs), buffers, fixed, SPLIT_WARPS, 1)
+    return Launch(name, dotwise_split, samples + sum(programs), buffers, fixed, warps=SPLIT_WARPS, stages=1)
 
 
 def gather_launch(source: Source, copy: str, count: int, k: int) -> Launch:
@@ -77,4 +76,4 @@ def gather_launch(source: Source, copy: str, count: int, k: int) -> Launch:
         (source.buffer, float_buffer(copy)),
         (*sizes, *strides, Constant(GATHER_SIDE)),
     )
-    return Launch(GATHER_KERNEL, dotwise_gather, programs, buffers, fixed, 4, 1)
+    return Launch(GATHER_KERNEL, dotwise_gather, programs, buffers, fixed, warps=4, stages=1)

@@ -168,10 +168,10 @@ class Layout:
 
 def group_arguments(grouped: str) -> tuple[tuple[str, Argument | Constant], Constant]:
     """Return a kernel's arguments `ends` and `GROUPED`. A plain product gets None for `ends`."""
-    # False says that the buffer need not be aligned.
-    return (ENDS_BUFFER, pointer_to(torch.int32, False)) if grouped else (EPOCH, Constant(None)), Constant(
-        grouped
-    )
+    return (ENDS_BUFFER, pointer_to(torch.int32, aligned=False)) if grouped else (
+        EPOCH,
+        Constant(None),
+    ), Constant(grouped)
 
 
 def stride_argument(value: int) -> Argument | Constant:

@@ -59,7 +59,7 @@ def split_time(operands: Sequence[tuple[Operand, int]], k: int, scheme: Scheme, 
     k."""
     size = scheme.pieces * scheme.format.itemsize
     traffic = sum((x.itemsize + size) * elements * _slowness(x, k) for x, elements in operands)
-    steps = max((2 * ceil(k / _block(x, k, False).depth) for x, _ in operands), default=0)
+    steps = max((2 * ceil(k / _block(x, k, crowded=False).depth) for x, _ in operands), default=0)
     return max(traffic / bandwidth, steps * STEP)
 
 
@@ -96,4 +96,4 @@ def _slowness(operand: Operand, k: int) -> float:
         return SECTOR_FLOATS
     if operand.k_stride < operand.row_stride:
         return operand.step
-    return max(operand.step, CACHED * SECTOR_FLOATS / _block(operand, k, False).rows)
+    return max(operand.step, CACHED * SECTOR_FLOATS / _block(operand, k, crowded=False).rows)

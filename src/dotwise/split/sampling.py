@@ -71,8 +71,7 @@ def sample(
     a_seen = RunningStatistics(product, magnitude_rank(product), product)
     b_seen = RunningStatistics(product, magnitude_rank(product), product)
     for k in tl.range(0, a.depth, DEPTH, num_stages=1):
-        # Each block is one row, from place k on.
-        u, v = load_block(a, k, 1, DEPTH), load_block(b, k, 1, DEPTH)
+        u, v = load_block(a, k, ROWS=1, DEPTH=DEPTH), load_block(b, k, ROWS=1, DEPTH=DEPTH)
         a_seen, b_seen, product = see(a_seen, u), see(b_seen, v), product + tl.sum(u * v, 1)
     a_row, b_row = close_running(a_seen, a.depth, SCHEME), close_running(b_seen, a.depth, SCHEME)
     spoiled = ~is_sound(product, a_row, b_row, a.depth, SCHEME) & (tl.maximum(a_row.term, b_row.term) < 0)

@@ -152,8 +152,8 @@ def _efficient(
 ) -> Attention:
     """Parse the arguments of the memory-efficient forward operator."""
     x = Operands(query, key, value, bias, None, dropout, causal, scale)
-    # The output has each token's heads side by side, and the baseline is PyTorch's fused kernel.
-    return _Efficient(x, None, True, "fused", keeps_lse)
+    # The baseline is PyTorch's fused kernel.
+    return _Efficient(x, None, tokens_first=True, against="fused", training=keeps_lse)
 
 
 def _efficient_backward(
@@ -174,7 +174,12 @@ def _efficient_backward(
 ) -> Attention:
     """Parse the arguments of the memory-efficient backward operator."""
     saved = Saved(out, _padded(lse, query), grad, bias is not None and wanted[3])
-    return _Efficient(Operands(query, key, value, bias, None, dropout, causal, scale), saved, True, "fused")
+    return _Efficient(
+        Operands(query, key, value, bias, None, dropout, causal, scale),
+        saved,
+        tokens_first=True,
+        against="fused",
+    )
 
 
 def _on_cpu(
@@ -189,7 +194,12 @@ def _on_cpu(
 ) -> Attention:
     """Parse the arguments of the CPU's forward operator."""
     mask = attn_mask[None, None] if attn_mask is not None and attn_mask.ndim == 2 else attn_mask
-    return _OnCpu(Operands(query, key, value, mask, None, dropout, causal, scale), None, True, "fused")
+    return _OnCpu(
+        Operands(query, key, value, mask, None, dropout, causal, scale),
+        None,
+        tokens_first=True,
+        against="fused",
+    )
 
 
 def _on_cpu_backward(
@@ -204,8 +214,7 @@ def _on_cpu_backward(
 ) -> Attention:
     """Parse the arguments of the CPU's backward operator."""
     call = _on_cpu(query, key, value, *rest, **options)
-    # False says that no bias's gradient is wanted.
-    call.saved = Saved(out, _padded(lse, query), grad, False)
+    call.saved = Saved(out, _padded(lse, query), grad, bias_grad=False)
     return call
 
 
@@ -241,8 +250,9 @@ def _count(backward: bool, _: Any, *arguments: Any) -> Counted:
     """Describe for the report a call of flash or cuDNN attention, which only 16-bit floats take."""
     query, key, value = arguments[backward : backward + 3]
     problem = Problem(tuple(query.shape[:-2]), query.shape[-2], key.shape[-2], key.shape[-1], value.shape[-1])
-    # False says that no missing operator of ours could make this call faster.
-    return Counted(label_of(query, key), problem.flops(backward), f"this kernel takes {query.dtype}", False)
+    return Counted(
+        label_of(query, key), problem.flops(backward), f"this kernel takes {query.dtype}", out_of_reach=False
+    )
 
 
 COUNTED: dict[str, Callable[..., Counted]] = {

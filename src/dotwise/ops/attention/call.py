@@ -107,8 +107,11 @@ class Attention(Call[Route]):
             return self.baseline()()
         x, saved, multiply = self._seeded(), self.saved, pipeline.by_products("highest")
         with torch.no_grad():
-            # False says that no bias's gradient is wanted.
-            return unfused.backward(x, saved.grad, False, multiply) if saved else unfused.forward(x, multiply)
+            return (
+                unfused.backward(x, saved.grad, bias_grad=False, multiply=multiply)
+                if saved
+                else unfused.forward(x, multiply)
+            )
 
     def baseline(self) -> Callable[[], tuple[Tensor, ...]]:
         """Return a function that runs PyTorch's pass without dropout, which would change the program's random
@@ -131,8 +134,7 @@ class Attention(Call[Route]):
     def judge(self, quick: bool) -> Judge:
         grad, scores = self.saved.grad if self.saved else None, QUICK_SCORES if quick else JUDGED_SCORES
         given = self.saved[:2] if self.saved and self.may_lack_keys else None
-        # False leaves the bias's gradient out.
-        return join_judges(judge_pass(self._seeded(), grad, False, scores, given))
+        return join_judges(judge_pass(self._seeded(), grad, bias_grad=False, scores=scores, saved=given))
 
     def bound(self, route: Route) -> Bound:
         problem = self.problem

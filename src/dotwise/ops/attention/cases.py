@@ -2,9 +2,6 @@
 
 A `Contender` is one way to run a case. A trial gives a small call and its route on our kernels, and a judge
 holds a call's exact values in float64. `Saved` holds what a backward pass needs besides the operands.
-
-The True in each `Attention` lays its results out with the tokens before the heads. The False in a `Saved`
-says that no bias's gradient is wanted.
 """
 
 from collections.abc import Callable
@@ -61,7 +58,9 @@ def _call(
 ) -> Attention:
     """Return the call whose FLOPs, route and judge the benchmark needs. None of those reads the output."""
     saved = None if grad is None else Saved(grad, grad, grad, bias is not None)
-    return Attention(Operands(query, key, value, bias, causal=causal), saved, True, "fused")
+    return Attention(
+        Operands(query, key, value, bias, causal=causal), saved, tokens_first=True, against="fused"
+    )
 
 
 def _prepare(attend: Callable[..., Tensor], dtype: torch.dtype, *operands: Any) -> Callable[[], Any]:
@@ -108,13 +107,13 @@ def trials(device: torch.device) -> list[Trial]:
     """List a small forward and backward pass for each scheme, which `dotwise calibrate` checks."""
 
     def trial(scheme: str, backward: bool) -> tuple[Attention, Any]:
-        query, key, value, _, grad, _ = _load((1, 2, 160, 64), "", True, device)
+        query, key, value, _, grad, _ = _load((1, 2, 160, 64), "", backward=True, device=device)
         # A huge value that only the last query sees leaves the others faint, so the guard redoes that head.
         value[0, 1, -1] = 2.0**60
-        call = Attention(Operands(query, key, value, causal=True), None, True)
+        call = Attention(Operands(query, key, value, causal=True), None, tokens_first=True)
         if backward:
             out, lse = call.run(call.route(scheme))
-            call = Attention(call.x, Saved(out, lse, grad, False), True)
+            call = Attention(call.x, Saved(out, lse, grad, bias_grad=False), tokens_first=True)
         return call, call.route(scheme)
 
     return [partial(trial, scheme, backward) for scheme in ATTENTION_SCHEMES for backward in (False, True)]

@@ -51,7 +51,7 @@ def precision_of(given: str | None) -> str:
     named = regions.precision_in_force()
     if named is None and given is not None:
         # "ieee" stands for PyTorch's own setting, since its fused attention has float32's accuracy.
-        choice = choices.for_call("attention", lambda: "ieee")
+        choice = choices.for_call("attention", setting=lambda: "ieee")
         named = (
             choice.precision
             if choice.covers("attention") and choice.precision in (*LEVELS, *ATTENTION_SCHEMES)

@@ -96,8 +96,8 @@ def _reach(block: unfused.Block, x: Operands) -> Tensor:
     if x.mask is not None and x.mask.is_floating_point():
         terms = terms + unfused.mask_rows(x.mask, block.rows).abs()
     terms = (terms + block.lse.abs()[..., None] + 1).masked_fill(block.scores == -torch.inf, 0)
-    # Only the bound of the scores is needed, so the number of tokens is 0.
-    doubt = terms * attention_bound(IEEE, x.query.shape[-1], 0).score
+    # The bound of the scores does not depend on the number of tokens.
+    doubt = terms * attention_bound(IEEE, x.query.shape[-1], tokens=0).score
     loose = ((doubt > 0.5) & (block.scores + doubt - block.lse[..., None] > VANISHED)).any(-1, True)
     return (terms + (block.weights * terms).sum(-1, keepdim=True)).masked_fill(loose, torch.nan)
 
@@ -115,7 +115,7 @@ def _judge(sums: Tensor, floor: Tensor | float, terms: int) -> Judge:
     exact, moved, size, flushed = sums
     comparable = (moved + floor).isfinite() & size.float().isfinite()
     slack = flushed + underflow_bound(terms)
-    return Judge(exact, moved + size, slack, comparable, lambda x: x, (moved, size, moved + floor))
+    return Judge(exact, moved + size, slack, comparable, pick=lambda x: x, parts=(moved, size, moved + floor))
 
 
 def _output_sums(block: unfused.Block, x: Operands, reach: Tensor) -> Tensor:

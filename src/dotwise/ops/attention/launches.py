@@ -8,10 +8,8 @@ A launch's `Constant` is compiled in. With `pdl`, programmatic dependent launch 
 one before it ends. A size may be a recorded formula and not a number, so it is compared by `smaller` and
 `larger`. The compiled kernels with the sizes of one shape make a pipeline.
 
-A `Launch` takes a name, the kernel, its number of programs, its buffers, its other arguments, its warps and
-its stages. `Launches` takes the steps, the names of the tensors and floats that a call gives, the outputs,
-and the scratch buffers. An `Argument` takes a type, a value, and a number that is known to divide it. A
-`Descriptor` takes the type, shape, strides and block of a tensor that TMA reads.
+An `Argument` takes a type, a value, and a number that is known to divide it. A `Descriptor` takes the type,
+shape, strides and block of a tensor that TMA reads.
 
 Some drivers encode a TMA descriptor wrongly unless it spans `LEAST_DESCRIBED` bytes. `one_step` keeps a
 function's branches out of the formulas that are recorded for symbolic sizes.
@@ -91,8 +89,11 @@ class Job:
         else:
             steps += unmasked._split(True), *map(self._main, others)
             steps.append(self._redo(redo.dotwise_attention_redo_queries))
-            # The gradients of the keys and of the values are always wanted.
-            steps.append(self._redo(redo.dotwise_attention_redo_keys, Wanted(True, True, problem.bias_grad)))
+            steps.append(
+                self._redo(
+                    redo.dotwise_attention_redo_keys, Wanted(keys=True, values=True, bias=problem.bias_grad)
+                )
+            )
         buffers = self._inputs, ("scale", "gain"), self._outputs, self._scratch
         return Launches(tuple(steps), *buffers, self.result_layouts)
 
@@ -122,7 +123,7 @@ class Job:
 
         if wanted:
             length = self._scratch["statistics"][0]
-            streams.append(("statistics", Descriptor("fp32", (length,), (1,), (tile.block,))))
+            streams.append(("statistics", Descriptor("fp32", (length,), strides=(1,), block=(tile.block,))))
             shape = self._outputs["bias_grad"][0]
             stored = Descriptor("fp32", shape, contiguous_strides(shape), (1, tile.block, GROUP_ROWS))
             streams.append(("bias_grad", stored) if wanted[0].bias else streams[-1])
@@ -266,7 +267,7 @@ class Job:
             threshold=Argument("i32", one_step(dropout_threshold)(problem.dropout)),
             mask_step=Argument("i64", self.layout.mask[-1]),
             mask=_strides(self.layout.mask[:-1], self._mask_vector),
-            **{name: Argument("i32", length, 16) for name, length in lengths.items()},
+            **{name: Argument("i32", length, divisor=16) for name, length in lengths.items()},
             **{name: _strides(self._strides_of(name), self._vector(name)) for name in _OF_KEYS + _OF_VALUES},
         )
 

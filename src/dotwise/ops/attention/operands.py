@@ -61,12 +61,12 @@ def result_layouts(x: Operands, saved: Saved | None, tokens_first: bool) -> list
     heads, problem = x.query.shape[:-2], x.problem()
     if saved is None:
         out = _layout((*heads, problem.queries, problem.value_size), tokens_first)
-        return [out, _layout((*heads, problem.pitch), False)]
-    scores = _layout((*heads, 0, 0), False)
+        return [out, _layout((*heads, problem.pitch), tokens_first=False)]
+    scores = _layout((*heads, 0, 0), tokens_first=False)
     if saved.bias_grad:
         scores = (
             (*heads, problem.queries, problem.keys),
-            _layout((*heads, problem.queries, problem.bias_pitch), False)[1],
+            _layout((*heads, problem.queries, problem.bias_pitch), tokens_first=False)[1],
         )
     return [*(_layout(tuple(each.shape), tokens_first) for each in x[:3]), scores]
 

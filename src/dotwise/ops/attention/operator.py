@@ -12,8 +12,8 @@ from dotwise.ops.base import Operator
 
 OPERATOR = Operator(
     "attention",
-    aten.TAKEN,
-    aten.COUNTED,
+    taken=aten.TAKEN,
+    counted=aten.COUNTED,
     composites={"scaled_dot_product_attention": WHOLE},
     watched=aten.WATCHED,
     benchmark=BENCHMARK,

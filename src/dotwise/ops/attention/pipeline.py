@@ -147,8 +147,17 @@ def common_launches(gpu: Gpu) -> Iterator[tuple]:
     for size in USUAL_HEADS:
         x, device = torch.empty(8, 16, 1024, size, device="meta"), torch.device("cuda")
         problem = Operands(x, x, x, causal=True).problem()
-        # This is the forward pass of a training call, under PyTorch's default setting.
-        route = Request(problem, device, None, "ieee", None, False, True, None, card=gpu).route()
+        route = Request(
+            problem,
+            device,
+            precision=None,
+            setting="ieee",
+            imitation=None,
+            backward=False,
+            training=True,
+            baseline=None,
+            card=gpu,
+        ).route()
         yield *_launches_of(route, [x] * 5), *_backward_launches(route, [x] * 5)
 
 
@@ -165,9 +174,8 @@ def _launches_of(route: Route, inputs: list[Tensor]) -> tuple:
     from dotwise.ops.attention.launches import Job
 
     problem = route.request.problem
-    # True lays the results out with the tokens before the heads.
     return (
-        Job(problem, describe_layout(problem, inputs, True), route.plan).launches().steps
+        Job(problem, describe_layout(problem, inputs, tokens_first=True), route.plan).launches().steps
         if route.plan
         else ()
     )

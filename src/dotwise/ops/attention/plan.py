@@ -8,8 +8,8 @@ it.
 A target with `has_wgmma` can run the warp-specialised kernels. From the Triton version `COPIES_OPERANDS` on,
 a held piece takes twice the registers.
 
-A `Tile` takes the tokens that it holds, the tokens in a block, and its stages. `Channels` takes a head's
-size, and the width of the chunks that it is held in. `problem.batch[-1]` query heads share each key head.
+`Channels` takes a head's size, and the width of the chunks that it is held in. `problem.batch[-1]` query
+heads share each key head.
 """
 
 from dataclasses import dataclass, replace
@@ -150,23 +150,29 @@ def _specialised_tile(role: Role, problem: Problem, plan: Plan) -> Tile:
     """Return the largest tile that spills few registers or none."""
     size, single = max(plan.keys.padded, plan.values.padded), plan.scheme.pieces == 1
     if size > 128:
-        return Tile(128 if single else 64, 32, 4)
+        return Tile(rows=128 if single else 64, block=32, stages=4)
     long = single and not (problem.mask or problem.dropout)
     if role == "forward":
-        return Tile(192 if size <= 64 else 128, 128 if long else 64, 4, in_registers=1)
+        return Tile(rows=192 if size <= 64 else 128, block=128 if long else 64, stages=4, in_registers=1)
     small = size <= (32 if problem.mask else 64) and (role == "queries" or problem.bias_grad)
     held = plan.scheme.pieces if small else 1
     if toolchain.table_version() >= COPIES_OPERANDS and not single and size > 32 and role != "values":
         held -= 1
     prefetch_mask = small and role == "queries" and problem.mask is not None
-    return Tile(128, 128 if small and long else 64, 4, in_registers=held, prefetch_mask=prefetch_mask)
+    return Tile(
+        rows=128,
+        block=128 if small and long else 64,
+        stages=4,
+        in_registers=held,
+        prefetch_mask=prefetch_mask,
+    )
 
 
 def _portable_tile(role: Role, problem: Problem, plan: Plan) -> Tile:
     size = max(plan.keys.padded, plan.values.padded)
     if size > 128:
-        return Tile(16, 16, 1)
-    return Tile(64, 64 if size <= 64 and role == "forward" else 32, 2)
+        return Tile(rows=16, block=16, stages=1)
+    return Tile(rows=64, block=64 if size <= 64 and role == "forward" else 32, stages=2)
 
 
 def _fitted(step: Step, problem: Problem, plan: Plan, target: Target) -> Step:

@@ -87,4 +87,4 @@ def _of_lse(exact: Tensor) -> Judge:
     """Judge the log-sum-exp, whose sum may be off by a factor of two: it only keeps exponentials in range."""
     # Only the slack counts, and 0.69 is the logarithm of two. The bound's three parts all multiply zeros.
     zeros = torch.zeros_like(exact)
-    return Judge(exact, zeros, zeros + 0.69, exact < inf, lambda x: x, (zeros,) * 3)
+    return Judge(exact, zeros, zeros + 0.69, exact < inf, pick=lambda x: x, parts=(zeros,) * 3)

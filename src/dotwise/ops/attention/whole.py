@@ -100,9 +100,15 @@ def _leave(offer: Offer, given: Arguments, reason: str) -> Tensor:
         and not given.query.is_nested
         and (only_unfused() or guess_baseline(given, out.device.type) == "unfused")
     ):
-        # The row has no FLOPs, since its products are counted by themselves, and False says that it is within
-        # our reach.
-        offer.note(Counted(label_of(given.query, given.key), 0, f"unfused attention: {reason}", False))
+        # The row has no FLOPs, since its products are counted by themselves.
+        offer.note(
+            Counted(
+                label_of(given.query, given.key),
+                flops=0,
+                why=f"unfused attention: {reason}",
+                out_of_reach=False,
+            )
+        )
     return out
 
 
@@ -117,7 +123,7 @@ def _traced(offer: Offer, given: Arguments, batch: tuple[int, ...]) -> Tensor:
     if guess_baseline(given, device_type) == "fused":
         return offer.run_pytorch()
     x = given.operands(batch)
-    query, key, value, mask = (merge_leading(x, 4) if x.query.ndim > 4 else x)[:4]
+    query, key, value, mask = (merge_leading(x, rank=4) if x.query.ndim > 4 else x)[:4]
     if (group := query.shape[1] // key.shape[1]) != 1:
         key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
     query, key, value = (each if each.stride(-1) == 1 else each.contiguous() for each in (query, key, value))
@@ -156,8 +162,7 @@ def _on_a_gpu(*arguments: Any, **options: Any) -> tuple[Attention, Attention] | 
     call = as_call(given, batch, guess_baseline(given, "cuda"))
     mask = given.attn_mask
     saved = Saved(given.query, given.query, given.query, mask is not None and mask.requires_grad)
-    # True lays the gradients out with the tokens before the heads.
-    return call, Attention(call.x, saved, True, call.against)
+    return call, Attention(call.x, saved, tokens_first=True, against=call.against)
 
 
 WHOLE = Composite(_take, is_small, _on_a_gpu)

@@ -29,7 +29,7 @@ from dotwise.ops.conv.rules import padded_k
 from dotwise.runtime.bypass import past_the_drop_in
 from dotwise.runtime.shapes import format_sizes
 
-QUICK, THOROUGH = Sample(2, 8), Sample(4, 32)
+QUICK, THOROUGH = Sample(images=2, channels=8), Sample(images=4, channels=32)
 """The images and channels that a quick judge and a thorough one compute in float64."""
 
 

@@ -54,9 +54,21 @@ def _suite() -> list[Case]:
 
 
 def _call(input: Tensor, weight: Tensor, grad: Tensor | None, wanted: tuple[bool, ...]) -> Convolution:
-    # After the bias come `aten.convolution`'s stride, padding, dilation, transposed, output padding and
-    # groups.
-    return Convolution(Arguments(input, weight, None, [1, 1], [1, 1], [1, 1], False, [0, 0], 1, grad, wanted))
+    return Convolution(
+        Arguments(
+            input,
+            weight,
+            bias=None,
+            stride=[1, 1],
+            padding=[1, 1],
+            dilation=[1, 1],
+            transposed=False,
+            output_padding=[0, 0],
+            groups=1,
+            grad=grad,
+            wanted=wanted,
+        )
+    )
 
 
 def _prepare(*operands: Any) -> Callable[[], Any]:

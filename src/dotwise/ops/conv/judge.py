@@ -50,7 +50,9 @@ def judge_pass(problem: Problem, a: Tensor, b: Tensor, bias: Tensor | None, samp
     added = exact.new_zeros(()) if bias is None else bias[inner].double().view(-1, *[1] * (a.ndim - 2))
     whole = size + added.abs()
     slack = underflow_bound(problem.k) + 2 * U * whole * (bias is not None)
-    return Judge(exact + added, size, slack, whole.float().isfinite(), lambda x: x[outer[:, None], inner])
+    return Judge(
+        exact + added, size, slack, whole.float().isfinite(), pick=lambda x: x[outer[:, None], inner]
+    )
 
 
 def join_judges(judges: Sequence[Judge], places: Sequence[int | None]) -> Judge:

@@ -12,10 +12,6 @@ pixels. A `Slicing` describes the tiles of wgrad, the weight's gradient.
 A launch's `Constant` is compiled in. With `pdl`, programmatic dependent launch lets a kernel start while the
 one before it ends. The compiled kernels with the sizes of one shape make a pipeline.
 
-A `Launch` takes a name, the kernel, its number of programs, its buffers, its other arguments, its warps and
-its stages. `Launches` takes the steps, the names of the tensors and floats that a call gives, the outputs,
-and the scratch buffers.
-
 `larger` and `smaller` are `max` and `min` for sizes that may be symbolic. A problem's `images` describe its
 two operands and its result, in that order. `work.chunks` counts each operand's chunks of channels. An
 `Argument` takes a type, a value, and a number that is known to divide it. A `Descriptor` takes the type,
@@ -153,7 +149,14 @@ class Job:
             steps.append(self._guard_images())
         shape, strides, _ = problem.tensors[2]
         outputs: dict = {RESULT_BUFFER[0]: ((prod(shape),), torch.float32)}
-        return Launches(tuple(steps), ("a", "b", "bias"), (), outputs, scratch, ((shape, strides),))
+        return Launches(
+            tuple(steps),
+            inputs=("a", "b", "bias"),
+            numbers=(),
+            outputs=outputs,
+            scratch=scratch,
+            layouts=((shape, strides),),
+        )
 
     @cached_property
     def variant(self) -> Variant:
@@ -177,7 +180,9 @@ class Job:
         name, pdl = self.plan.name("prepare"), self.plan.warp_specialised
         fixed = (*int_arguments(words, self._entries), filter, _lines(grids.first), Constant(pdl))
         programs, buffers = 1 + ceil(words / prepare.WORDS_PER_CLEAR.value), (STATISTICS_BUFFER, TABLE)
-        return Launch(name, prepare.dotwise_conv_prepare, programs, buffers, fixed, 4, 1, pdl=pdl)
+        return Launch(
+            name, prepare.dotwise_conv_prepare, programs, buffers, fixed, warps=4, stages=1, pdl=pdl
+        )
 
     def _split(self, scheme: Scheme | None) -> Launch:
         """Return the launch that cuts both operands into a scheme's pieces, or with None finds their
@@ -197,7 +202,14 @@ class Job:
         shares = tuple(Share(*int_arguments(*pair)) for pair in zip(blocks, steps, strict=True))
         fixed, programs = (*places, shares, self._space, Constant(form)), sum(map(mul, steps, slabs))
         return Launch(
-            plan.name("split"), dotwise_conv_split, programs, buffers, fixed, SPLIT_WARPS, 1, pdl=pdl
+            plan.name("split"),
+            dotwise_conv_split,
+            programs,
+            buffers,
+            fixed,
+            warps=SPLIT_WARPS,
+            stages=1,
+            pdl=pdl,
         )
 
     def _product(self) -> Launch:
@@ -234,7 +246,7 @@ class Job:
 
             blocks = [(rows, tile.width) for rows in ((tile.k,) if plan.is_wgrad else (tile.m, tile.n))]
             layouts = [block_layout(block, "fp16") for block in blocks]
-        matrix = Descriptor("fp16", (self._piece_rows, tile.width), (tile.width, 1), ())
+        matrix = Descriptor("fp16", (self._piece_rows, tile.width), (tile.width, 1), block=())
         pieces = (
             (PIECES_BUFFER, replace(matrix, block=x, layout=y)) for x, y in zip(blocks, layouts, strict=True)
         )
@@ -249,7 +261,16 @@ class Job:
         )
         registers = THREAD_REGISTERS if tile.programs_per_sm == 1 else SHARED_REGISTERS
         return Launch(
-            name, kernel, work.tiles, buffers, fixed, tile.warps, 1, tile.programs_per_sm, True, registers
+            name,
+            kernel,
+            work.tiles,
+            buffers,
+            fixed,
+            warps=tile.warps,
+            stages=1,
+            programs_per_sm=tile.programs_per_sm,
+            pdl=True,
+            registers=registers,
         )
 
     def _guard_images(self) -> Launch:
@@ -308,7 +329,17 @@ class Job:
 
     def _guard(self, kernel: Any, tiles: int, buffers: tuple, fixed: tuple) -> Launch:
         name, pdl = self.plan.name("guard"), self.plan.warp_specialised
-        return Launch(name, kernel, tiles, buffers, (*fixed, Constant(pdl)), 4, 2, GUARD_RESIDENT, pdl)
+        return Launch(
+            name,
+            kernel,
+            tiles,
+            buffers,
+            (*fixed, Constant(pdl)),
+            warps=4,
+            stages=2,
+            programs_per_sm=GUARD_RESIDENT,
+            pdl=pdl,
+        )
 
     def _reduce(self, again: bool) -> Launch:
         """Return the launch that adds up wgrad's slices."""
@@ -323,7 +354,7 @@ class Job:
             ceil(weight.channels / reduce.BLOCK_CHANNELS.value),
         )
         sizes, pitch = int_arguments(number, weight.pixels, weight.channels), self._work.chunks[0] * width
-        filters = reduce.Filters._make([*sizes, Argument("i32", pitch, 16), *make_divisors(*blocks)])
+        filters = reduce.Filters._make([*sizes, Argument("i32", pitch, divisor=16), *make_divisors(*blocks)])
         fixed = (
             filters,
             *int_arguments(self._work.slices, again),
@@ -335,7 +366,17 @@ class Job:
             reduce.dotwise_conv_reduce,
             (PARTIAL_SUMS_BUFFER, RESULT_BUFFER, STATISTICS_BUFFER),
         )
-        return Launch(name, kernel, number * prod(blocks), buffers, fixed, 4, 1, REDUCE_RESIDENT, pdl)
+        return Launch(
+            name,
+            kernel,
+            number * prod(blocks),
+            buffers,
+            fixed,
+            warps=4,
+            stages=1,
+            programs_per_sm=REDUCE_RESIDENT,
+            pdl=pdl,
+        )
 
     @cached_property
     def _grids(self) -> Grids:
@@ -355,7 +396,9 @@ class Job:
 
     @property
     def _space(self) -> Workspace:
-        return Workspace(Argument("i32", sum(self._work.rows)), Argument("i32", self.plan.tile.width, 16))
+        return Workspace(
+            Argument("i32", sum(self._work.rows)), Argument("i32", self.plan.tile.width, divisor=16)
+        )
 
     @property
     def _entries(self) -> int:

@@ -37,8 +37,9 @@ def _with_own_flags(*arguments: Any) -> Convolution:
 def _with_relu(input: Tensor, weight: Tensor, bias: Tensor | None, *window: Any) -> Convolution:
     """Parse `cudnn_convolution_relu`."""
     stride, padding, dilation, groups = window
-    # The convolution is not transposed, and so has no output padding.
-    given = Arguments(input, weight, bias, stride, padding, dilation, False, [0], groups)
+    given = Arguments(
+        input, weight, bias, stride, padding, dilation, transposed=False, output_padding=[0], groups=groups
+    )
     return Convolution(given, relu=True)
 
 
@@ -58,7 +59,7 @@ def _is_small(input: Tensor, weight: Tensor, *_: object) -> bool:
         return True
     flops = rough_flops(input, weight)
     # The smallest calls are spared the reading of the flag.
-    return flops < MIN_FLOPS[False] or flops < MIN_FLOPS[cudnn_setting("cuda", None) == "tf32"]
+    return flops < MIN_FLOPS[False] or flops < MIN_FLOPS[cudnn_setting("cuda", precision=None) == "tf32"]
 
 
 def _is_small_with_own_flags(input: Tensor, weight: Tensor, *rest: Any) -> bool:
@@ -80,7 +81,7 @@ _taken = partial(Taken, flags=_flags)
 
 OPERATOR = Operator(
     "convolution",
-    {
+    taken={
         "convolution": _taken(_forward, _is_small, hooked=False),
         "_convolution": _taken(_with_own_flags, _is_small_with_own_flags, lambda *arguments: arguments[-1]),
         "cudnn_convolution_relu": _taken(_with_relu, _is_small),

@@ -34,9 +34,12 @@ def as_one_tap(problem: Problem) -> Problem:
     (images, _, *pixels), size, ones = output.shape, prod(weight.shape[1:]), (1,) * len(window.stride)
     filters = Strided((weight.shape[0], size, *ones), (size, 1, *ones), weight.aligned)
     output = channels_last(output.shape) if kind is Pass.WGRAD else output
-    # The new window has a stride and a dilation of 1, and one group.
     return Problem(
-        kind, Window(ones, window.padding, ones, 1), channels_last((images, size, *pixels)), output, filters
+        kind,
+        Window(stride=ones, padding=window.padding, dilation=ones, groups=1),
+        channels_last((images, size, *pixels)),
+        output,
+        filters,
     )
 
 

@@ -96,8 +96,9 @@ def _flattened(problem: Problem) -> Problem:
     input, weight = (
         Strided((x.shape[0], size, *ones), (x.strides[0], 1, *ones), x.aligned) for x in (input, weight)
     )
-    # The new window has a stride and a dilation of 1, and one group.
-    return Problem(kind, Window(ones, window.padding, ones, 1), input, output, weight)
+    return Problem(
+        kind, Window(stride=ones, padding=window.padding, dilation=ones, groups=1), input, output, weight
+    )
 
 
 def _by_pixel(x: Images, whole_batch: bool = False) -> Strided | None:

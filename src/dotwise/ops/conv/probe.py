@@ -27,8 +27,7 @@ from dotwise.runtime.selfcheck import Probe
 from dotwise.runtime.shapes import Strided
 
 # The probe has a stride of 2 along one axis, so that its pixels fall into more than one phase.
-# A window gives the stride, the padding, the dilation and the groups.
-WINDOW = Window((2, 1), (1, 1), (1, 1), 1)
+WINDOW = Window(stride=(2, 1), padding=(1, 1), dilation=(1, 1), groups=1)
 WIDE, NARROW, TAPS = (13, 14), (7, 14), (3, 3)
 """The sizes of the input, the output and the filter."""
 IMAGES = 3
@@ -102,4 +101,4 @@ def _probe(job: Job | DirectJob, a: Tensor, b: Tensor, bias: Tensor | None, boun
     judge, (shape, strides, _) = judge_pass(job.problem, a, b, bias, Sample()), job.problem.tensors[2]
     judge = replace(judge, pick=lambda flat, pick=judge.pick: pick(flat.as_strided(shape, strides)))  # type: ignore[misc]
     inputs = tuple(x.as_strided((x.numel(),), (1,)) for x in (a, b, a if bias is None else bias))
-    return Probe(job.launches(), inputs, (), (judge,), bound)
+    return Probe(job.launches(), inputs, numbers=(), judges=(judge,), bound=bound)

@@ -51,7 +51,7 @@ class _Operand:
         x, self._summed = x.unflatten(grouped, (groups, -1)), [i for i in range(x.ndim + 1) if i not in kept]
         amaxes = x.nan_to_num(0, 0, 0).abs().amax(self._summed, keepdim=True)
         # Each largest magnitude stands for its row, as a row of one value.
-        self._shift = host.row_statistics(amaxes.reshape(-1, 1), scheme, 1).shift.view(amaxes.shape)
+        self._shift = host.row_statistics(amaxes.reshape(-1, 1), scheme, depth=1).shift.view(amaxes.shape)
         self.pieces = [each.flatten(grouped, grouped + 1) for each in host.cut(x, self._shift, scheme)]
         strong = x.isfinite() & ((x * host.power_of_two(self._shift)).abs() >= scheme.faint)
         self.marks = (x != 0) & ~strong, x != 0
@@ -60,5 +60,7 @@ class _Operand:
     def statistics(self, shape: tuple[int, ...]) -> host.RowStatistics:
         """Return each scale's exponent and its counts of faint values and of terms, in that shape."""
         faint, terms = (each.sum(self._summed, dtype=torch.float64).view(shape) for each in self.marks)
-        # The last two fields say that every row counts as finite, and that its magnitudes' sum is unknown.
-        return host.RowStatistics(self._shift.view(shape), faint, terms, faint >= 0, faint + torch.inf)
+        # Every row counts as finite, and its weight, the sum of its magnitudes, is unknown.
+        return host.RowStatistics(
+            self._shift.view(shape), faint, terms, finite=faint >= 0, weight=faint + torch.inf
+        )

@@ -95,7 +95,7 @@ class Route(base.Route):
 
 def route_to_pytorch(reason: str, device: torch.device, precision: str | None) -> Route:
     """Return a route to PyTorch for a call that cannot be described."""
-    return Route(lookup(precision or "highest"), Machine(str(device), None), "torch", reason)
+    return Route(lookup(precision or "highest"), Machine(str(device), gpu=None), "torch", reason)
 
 
 @cache_routes

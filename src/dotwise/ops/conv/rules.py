@@ -174,9 +174,9 @@ class Rules(policy.Rules):
 def round_problem(problem: Problem) -> Problem:
     """Round the batch and the images up. The strides then tell only whether the channels come last."""
     kind, window, input, output, weight = problem
-    # With 0, no size is small enough to be kept exact.
-    batch, sizes = round_size(output.shape[0], 0, SIZE_BITS), output.shape[2:]
-    steps = [round_size(each, 0, SIZE_BITS) for each in sizes]
+    # Even the smallest sizes are rounded.
+    batch, sizes = round_size(output.shape[0], exact=0, bits=SIZE_BITS), output.shape[2:]
+    steps = [round_size(each, exact=0, bits=SIZE_BITS) for each in sizes]
     spans = [
         x + (new - old) * by
         for x, new, old, by in zip(input.shape[2:], steps, sizes, window.stride, strict=True)

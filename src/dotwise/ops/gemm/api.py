@@ -91,8 +91,7 @@ def linear(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Compute `x @ weight.T + bias` as `torch.nn.functional.linear` does, with the options of `matmul`."""
-    # True asks for a layer's product, x @ weight.T + bias.
-    if (result := hand_back(x, weight, precision, out_dtype, True, bias)) is not None:
+    if (result := hand_back(x, weight, precision, out_dtype, layer=True, bias=bias)) is not None:
         return result
     if out_dtype is None and follows_autocast(x, precision):
         return torch.nn.functional.linear(x, weight, bias)
@@ -102,7 +101,7 @@ def linear(
     if out_dtype is not None:
         arguments.check_tensor("x", x)
         arguments.check_out_dtype(out_dtype, x.dtype)
-    return _linear(x, weight, bias, precision, out_dtype, False)
+    return _linear(x, weight, bias, precision, out_dtype, mixed=False)
 
 
 def _as_mixed(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, bool]:

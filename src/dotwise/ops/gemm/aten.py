@@ -163,7 +163,7 @@ def _parse_plain(
     operator: str, a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None, out: Tensor | None = None
 ) -> AtenProduct:
     """Parse the arguments of `mm` or `bmm`."""
-    return AtenProduct(a, b, operator, None, 1, 1, out, False, out_dtype)
+    return AtenProduct(a, b, operator, None, 1, 1, out, in_place=False, out_dtype=out_dtype)
 
 
 def _parse_added(
@@ -242,8 +242,9 @@ CALLERS = (
 def _count_with_vector(_: Tensor, *arguments: Tensor) -> Counted:
     a, vector = arguments[-2:]
     product = Product(torch.atleast_2d(a), vector[:, None])
-    # False says that no missing operator of ours could make this call faster.
-    return Counted(product.label, product.flops, "a product with a vector is bound by memory", False)
+    return Counted(
+        product.label, product.flops, "a product with a vector is bound by memory", out_of_reach=False
+    )
 
 
 COUNTED: dict[str, Callable[..., Counted]] = dict.fromkeys(

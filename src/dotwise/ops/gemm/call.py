@@ -73,7 +73,7 @@ class Product(Call[Route]):
         return find_route(self.a, self.b, precision, mixed=self.is_mixed).on(self.a, self.b)
 
     def run(self, route: Route) -> Tensor:
-        return pipeline.run(route, self.a, self.b, NO_ADDITION, torch.float32, None)
+        return pipeline.run(route, self.a, self.b, NO_ADDITION, torch.float32, out=None)
 
     def run_pytorch(self) -> Tensor:
         return torch.matmul(self.a, self.b)

@@ -66,7 +66,7 @@ def _generate(sizes: tuple[int, ...], data: str, transposed: bool, device: torch
 
 def _gram(sizes: tuple[int, ...], form: str, device: torch.device) -> Pair:
     """Draw a matrix, and return it with its own transpose in the order that `form` names."""
-    a, b = _generate(sizes, "normal", False, device)
+    a, b = _generate(sizes, "normal", transposed=False, device=device)
     return (a, a.mT) if form == "a@a.T" else (b.mT, b)
 
 

@@ -70,9 +70,10 @@ class GroupedProduct(Call[Route]):
     def problem(self) -> Problem:
         """The call as numbers, with a matrix for each group."""
         assert self.offs is not None
-        # An operand gives its rows, its strides along the rows, K and the batch, and that it is aligned.
         a, b = (
-            Operand(x.shape[-2], x.stride(-2), x.stride(-1), (x.stride(0) if x.ndim == 3 else 0,), True)
+            Operand(
+                x.shape[-2], x.stride(-2), x.stride(-1), (x.stride(0) if x.ndim == 3 else 0,), aligned=True
+            )
             for x in (self.a, self.b.mT)
         )
         return Problem((len(self.offs),), self.a.shape[-1], a, b, GROUPED[self.a.ndim, self.b.ndim])

@@ -52,13 +52,12 @@ class GroupedRules(Rules):
         return policy.TOO_LARGE if most > policy.INDEX_LIMIT else None
 
     def why_level_declines(self, gpu: Gpu) -> str | None:
-        # The second argument is the number of rows by which each group is padded.
-        if (k := as_even_batch(self.problem, 0).k) < MIN_K:
+        if (k := as_even_batch(self.problem, padding=0).k) < MIN_K:
             return f"a group's K averages {k}, which is under {MIN_K}, where splitting would cost accuracy"
         return None
 
     def plans(self, scheme: Scheme, gpu: Gpu, named: bool) -> Iterable[Plan]:
-        short = not named and as_even_batch(self.problem, 0).k < SHORT_K and scheme.steps is not None
+        short = not named and as_even_batch(self.problem, padding=0).k < SHORT_K and scheme.steps is not None
         for small in (False,) if named else (False, True):
             plan = make_plan(Split.BEFOREHAND, scheme, gpu.target, short, small)
             yield replace(plan, swap_ab=self.problem.grouped == "n")
@@ -75,7 +74,7 @@ class GroupedRules(Rules):
         )
 
     def plain_time(self, gpu: Gpu) -> float:
-        one = as_even_batch(self.problem, 1)._replace(batch=(1,))
+        one = as_even_batch(self.problem, padding=1)._replace(batch=(1,))
         each = max(cost.torch_time(one, gpu.rates, gpu.sms, self.tf32), GROUP_HOST)
         return READING_ENDS + self.problem.matrices * each
 

@@ -8,10 +8,8 @@ The product's epilogue scales it, adds the bias, and stores it in the layout tha
 mirrored product computes one triangle. With `guard_apart`, the guard follows as a launch of its own. A
 launch's `Constant` is compiled in, and the compiled kernels with the sizes of one shape make a pipeline.
 
-A `Launch` takes a name, the kernel, its number of programs, its buffers, its other arguments, its warps and
-its stages. `Launches` takes the steps, the names of the tensors and floats that a call gives, the outputs,
-and the scratch buffers. Some drivers encode a TMA descriptor wrongly unless it spans `LEAST_DESCRIBED` bytes.
-`divisor_of` gives the number of values that a thread can move at once along a size.
+Some drivers encode a TMA descriptor wrongly unless it spans `LEAST_DESCRIBED` bytes. `divisor_of` gives the
+number of values that a thread can move at once along a size.
 """
 
 from dataclasses import dataclass, replace
@@ -244,7 +242,7 @@ class Job:
         places = (*views, self._regions, layout.extent(), layout.space(), self._output)
         fixed = (*places, Argument("i32", tiles), *map(Constant, (*constants, stored)))
         options: dict[str, Any] = {"programs_per_sm": 1, "pdl": True, "registers": THREAD_REGISTERS}
-        return Launch(plan.product_kernel, kernel, tiles, buffers, fixed, warps, 1, **options)
+        return Launch(plan.product_kernel, kernel, tiles, buffers, fixed, warps=warps, stages=1, **options)
 
     def _guard(self) -> Launch:
         """Return the launch of the guard, for a plan that gives it one of its own."""
@@ -274,7 +272,7 @@ class Job:
         fixed = (*sizes, strides, *map(Constant, (bias is not None, slices, elements, pdl)))
         programs = self.problem.matrices * -(-size // elements)
         buffers = (float_buffer("partial sums"), *_result("c", self.out_type, self.epilogue))
-        return Launch(REDUCE_KERNEL, dotwise_reduce, programs, buffers, fixed, 4, 1, pdl=pdl)
+        return Launch(REDUCE_KERNEL, dotwise_reduce, programs, buffers, fixed, warps=4, stages=1, pdl=pdl)
 
     @property
     def _scheme(self) -> Scheme:

@@ -210,7 +210,7 @@ def _choose(request: Request, a: _Traits, b: _Traits) -> Route:
         why = f"only dense float32 and complex64 are routed, and this is {kind}"
         return Route(
             precision,
-            Machine(str(a.device), None),
+            Machine(str(a.device), gpu=None),
             "torch",
             "meta tensors hold no data" if kind in ROUTED_DTYPES else why,
         )

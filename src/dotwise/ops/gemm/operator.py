@@ -14,10 +14,10 @@ from dotwise.ops.gemm.trials import trials
 PRODUCTS = Benchmark(Product, cases.SUITES, contenders)
 OPERATOR = Operator(
     "matmul",
-    aten.TAKEN | grouped.TAKEN,
-    aten.COUNTED,
-    aten.CALLERS,
-    grouped.ON_META,
+    taken=aten.TAKEN | grouped.TAKEN,
+    counted=aten.COUNTED,
+    callers=aten.CALLERS,
+    on_meta=grouped.ON_META,
     without_casts=assigned.WITHOUT_CASTS,
     benchmark=PRODUCTS,
     trials=trials,

@@ -174,8 +174,8 @@ def _describe(route: Route, bias: Tensor, scaled: bool) -> tuple[Tensor, Epilogu
     bias, problem = bias.resolve_neg(), route.problem
     assert problem is not None
     if bias.shape == (problem.b.rows,):
-        # The bias varies along the columns alone, and is not taken to be aligned.
-        return bias, Epilogue((0, 0, bias.stride(0)), False, scaled)
+        # The bias varies along the columns alone.
+        return bias, Epilogue((0, 0, bias.stride(0)), bias_aligned=False, scaled=scaled)
     sizes = (problem.matrices, problem.a.rows, problem.b.rows)
     bias = bias.expand(route.shape).reshape(sizes)
     strides = tuple(stride * (size > 1) for size, stride in zip(sizes, bias.stride(), strict=True))

@@ -56,7 +56,13 @@ def make_probe(job: Job) -> Probe:
         ends = torch.tensor([last - 5, last, last, total], dtype=torch.int32, device="cpu")
         a, b = a if problem.grouped == "n" else a[0], b if problem.grouped == "m" else b[0]
         judges = (judge_groups(a, b.mT, problem.grouped, ends.tolist()),)
-        return Probe(small.launches(), (a_memory, b_memory, a_memory, ends), (1.0, 1.0), judges, bound)
+        return Probe(
+            small.launches(),
+            (a_memory, b_memory, a_memory, ends),
+            numbers=(1.0, 1.0),
+            judges=judges,
+            bound=bound,
+        )
 
     bias_memory, bias, numbers = a_memory, None, (ALPHA, BETA) if epilogue.scaled else (1.0, 1.0)
     if epilogue.bias_strides is not None:

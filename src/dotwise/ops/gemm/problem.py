@@ -75,9 +75,10 @@ class Problem(NamedTuple):
         """Return the problem with these operands copied into rows that run along K."""
         if not sides:
             return self
-        # The copy is contiguous along K, and aligned.
         a, b = (
-            Operand(x.rows, self.k, 1, (x.rows * self.k,), True) if side in sides else x
+            Operand(x.rows, self.k, k_stride=1, batch_strides=(x.rows * self.k,), aligned=True)
+            if side in sides
+            else x
             for side, x in enumerate((self.a, self.b))
         )
         return self._replace(a=a, b=b)

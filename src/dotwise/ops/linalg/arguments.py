@@ -92,7 +92,7 @@ class Arguments(NamedTuple):
         """Describe the call in numbers. Wrong shapes give a problem with nothing to compute."""
         kind, b, batch = self.kind, self.a if self.b is None else self.b, self.batch
         if batch is None or min(self.a.ndim, b.ndim) < 2:
-            return Problem(kind, 0, 0, 0)
+            return Problem(kind, matrices=0, rows=0, columns=0)
         rows, columns = self.shaping.shape[-2:][:: 1 if self.left else -1]
         options = self.upper, self.unit, self.adjoint == self.left, self.vectors, self.full
         sides = 0 if self.b is None or kind.solves else b.shape[-1]

@@ -34,7 +34,10 @@ def _lu(a: Tensor, *, pivot: bool = True, check_errors: bool = False, **outs: Te
 def _triangular(
     a: Tensor, b: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False, **outs: Tensor
 ) -> LinalgCall:
-    return LinalgCall(Arguments(TRIANGULAR, a, b, None, upper, unitriangular, left), _named(outs, "out"))
+    return LinalgCall(
+        Arguments(TRIANGULAR, a, b, pivots=None, upper=upper, unit=unitriangular, left=left),
+        _named(outs, "out"),
+    )
 
 
 def _cholesky_solve(b: Tensor, a: Tensor, upper: bool = False) -> LinalgCall:

@@ -51,10 +51,10 @@ class Cholesky(Kind):
 
     def plan(self, problem: Problem, scheme: Scheme, target: Target | None) -> Plan:
         if problem.matrices > MOST_LOOPED_MATRICES:
-            panel = tail = share_of(problem, 8, 1024)
+            panel = tail = share_of(problem, share=8, most=1024)
         else:
-            panel = max(share_of(problem, 4, 2048), share_of(problem, 8, 4096))
-            tail = share_of(problem, 2, 4096)
+            panel = max(share_of(problem, share=4, most=2048), share_of(problem, share=8, most=4096))
+            tail = share_of(problem, share=2, most=4096)
         return blocked_plan(problem, scheme, target, panel, tail)
 
     def torch_time(self, problem: Problem, gpu: Gpu) -> float:

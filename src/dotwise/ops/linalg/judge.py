@@ -64,7 +64,7 @@ def compare_factors(factors: list[Tensor], columns: Tensor, exact: Tensor) -> Co
     for factor in reversed(factors):
         magnitudes = factor.abs()
         columns, size, slack = factor @ columns, magnitudes @ size, magnitudes @ (slack + lost) + lost
-    return Judge(exact.double(), size, slack, exact.isfinite() & size.isfinite(), lambda x: x), columns
+    return Judge(exact.double(), size, slack, exact.isfinite() & size.isfinite(), pick=lambda x: x), columns
 
 
 def compare_triangles(lower: Tensor, columns: Tensor, exact: Tensor) -> Comparison:
@@ -79,7 +79,7 @@ def compare_normwise(product: Tensor, exact: Tensor, norms: Tensor, terms: int) 
     """Compare each element relative to a norm. Nothing is compared where that is past float32's range."""
     size, slack = norms.expand_as(product), torch.full_like(norms, underflow_bound(terms))
     comparable = size <= torch.finfo(torch.float32).max
-    return Judge(exact.double().expand_as(product), size, slack, comparable, lambda x: x), product
+    return Judge(exact.double().expand_as(product), size, slack, comparable, pick=lambda x: x), product
 
 
 def compare_orthogonal(sample: Sample, q: Tensor, is_finite: Tensor) -> Comparison:

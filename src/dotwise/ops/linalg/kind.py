@@ -86,7 +86,7 @@ class Kind(ABC):
 
     def plan(self, problem: Problem, scheme: Scheme, target: Target | None) -> Plan:
         """Plan a problem's blocks and kernels. With no target, the plan is for PyTorch operations."""
-        panel = max(share_of(problem, 4, 1024), share_of(problem, 8, 2048))
+        panel = max(share_of(problem, share=4, most=1024), share_of(problem, share=8, most=2048))
         return blocked_plan(problem, scheme, target, panel, panel)
 
     def time(self, problem: Problem, plan: Plan, gpu: Gpu) -> Estimate:

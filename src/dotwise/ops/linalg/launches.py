@@ -5,10 +5,6 @@ Each job reads its inputs, and all but `Reflection` and `Inner` write one output
 `Matrices` is the shape, strides and alignment of a batch. A job is a record of all that a step's launches
 depend on. A kernel's `Constant` is compiled in.
 
-A `Launch` takes a name, the kernel, its number of programs, its buffers, its other arguments, its warps and
-its stages. `Launches` takes the steps, the names of the tensors and floats that a call gives, the outputs,
-and the scratch buffers.
-
 `larger` is `max` for sizes that may be symbolic. An `Argument` takes a type, a value, and a number that is
 known to divide it. `divisor_of` gives the number of values that a thread can move at once along a size.
 """
@@ -64,8 +60,8 @@ class Copy(NamedTuple):
         buffers = (*_buffers(b=self.b, x=self.x), float_buffer("order", aligned=False))
         constants = map(Constant, (COPY_SIDE, self.mirrored, self.gathered))
         fixed = (_strides(self.b), *_layout(self.x), *constants)
-        launch = Launch(COPY_KERNEL, dotwise_copy, programs, buffers, fixed, 8, 1)
-        return Launches((launch,), ("b", "order"), (), _memory(self.x), {})
+        launch = Launch(COPY_KERNEL, dotwise_copy, programs, buffers, fixed, warps=8, stages=1)
+        return Launches((launch,), inputs=("b", "order"), numbers=(), outputs=_memory(self.x), scratch={})
 
 
 class Substitution(NamedTuple):
@@ -84,8 +80,8 @@ class Substitution(NamedTuple):
             matrices * -(-columns // SUBSTITUTION_BLOCK),
             _buffers(t=self.t, b=self.x, x=self.x),
         )
-        launch = Launch(SUBSTITUTE_KERNEL, dotwise_substitute, programs, buffers, fixed, 4, 3)
-        return Launches((launch,), ("t", "b"), (), _memory(self.x), {})
+        launch = Launch(SUBSTITUTE_KERNEL, dotwise_substitute, programs, buffers, fixed, warps=4, stages=3)
+        return Launches((launch,), inputs=("t", "b"), numbers=(), outputs=_memory(self.x), scratch={})
 
 
 class Swap(NamedTuple):
@@ -107,13 +103,25 @@ class Swap(NamedTuple):
         fixed = (strides, Argument("i32", self.first), Argument("i32", self.pivots.shape[1]), Constant(size))
         buffers = (("pivots", pointer_to(torch.int32, aligned=False)), moves)
         programs = matrices * size // TRACED_ROWS
-        trace = Launch(TRACE_KERNEL, dotwise_trace, programs, buffers, (*fixed, Constant(TRACED_ROWS)), 4, 1)
+        trace = Launch(
+            TRACE_KERNEL, dotwise_trace, programs, buffers, (*fixed, Constant(TRACED_ROWS)), warps=4, stages=1
+        )
         backwards = Argument("i32", int(self.backwards))
         rest = (*_layout(self.x), backwards, Constant(size), Constant(SWAPPED_COLUMNS))
         programs = matrices * -(-columns // SWAPPED_COLUMNS)
-        swap = Launch(SWAP_KERNEL, dotwise_swap, programs, (*_buffers(b=self.x, x=self.x), moves), rest, 8, 1)
+        swap = Launch(
+            SWAP_KERNEL,
+            dotwise_swap,
+            programs,
+            (*_buffers(b=self.x, x=self.x), moves),
+            rest,
+            warps=8,
+            stages=1,
+        )
         scratch = {"moves": (2 * matrices * size, torch.int32)}
-        return Launches((trace, swap), ("pivots", "b"), (), _memory(self.x), scratch)
+        return Launches(
+            (trace, swap), inputs=("pivots", "b"), numbers=(), outputs=_memory(self.x), scratch=scratch
+        )
 
 
 class Reflection(NamedTuple):
@@ -131,14 +139,16 @@ class Reflection(NamedTuple):
         )
         fixed = (*strides, Argument("i32", rows), Argument("i32", columns), *map(Constant, self.tile))
         buffers, warps = tuple((name, pointer) for name in "arvt"), self.tile[0] * self.tile[1] // 1024
-        launch = Launch(REFLECT_KERNEL, dotwise_reflect, matrices, buffers, fixed, max(warps, 1), 1)
+        launch = Launch(
+            REFLECT_KERNEL, dotwise_reflect, matrices, buffers, fixed, warps=max(warps, 1), stages=1
+        )
         lengths = {
             "r": element_span(*self.a[:2]),
             "v": element_span(*self.v[:2]),
             "t": matrices * self.tile[1] * self.tile[1],
         }
         outputs: dict = {name: ((length,), torch.float64) for name, length in lengths.items()}
-        return Launches((launch,), ("a",), (), outputs, {})
+        return Launches((launch,), inputs=("a",), numbers=(), outputs=outputs, scratch={})
 
 
 class Inner(NamedTuple):
@@ -171,10 +181,16 @@ class Inner(NamedTuple):
             -(-rows // depth),
         )
         launch = Launch(
-            INNER_KERNEL, dotwise_inner, matrices * slices * (down + 1) * across, buffers, fixed, 4, 3
+            INNER_KERNEL,
+            dotwise_inner,
+            matrices * slices * (down + 1) * across,
+            buffers,
+            fixed,
+            warps=4,
+            stages=3,
         )
         outputs: dict = {"sums": ((matrices, slices, height + 1, width), torch.float64)}
-        return Launches((launch,), ("a", "b"), (), outputs, {})
+        return Launches((launch,), inputs=("a", "b"), numbers=(), outputs=outputs, scratch={})
 
 
 def _buffers(**named: Matrices) -> tuple[tuple[str, Argument], ...]:

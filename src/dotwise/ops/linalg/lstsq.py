@@ -117,8 +117,7 @@ class LeastSquares(Kind):
         count, m, n, sides = problem.matrices, problem.length, problem.order, problem.sides
         flops = count * n * (1.2 * m * n + n * n / 3 + 2 * (m + n) * sides)
         card = cost.float64_time(flops, gpu) + cost.memory_time(8 * count * m * (n + sides), gpu)
-        # An estimate gives the seconds on the card, and then on the host.
-        return Estimate(card + 1e-3 + 0.8e-6 * n, 1.7e-3)
+        return Estimate(card=card + 1e-3 + 0.8e-6 * n, host=1.7e-3)
 
     def torch_time(self, problem: Problem, gpu: Gpu) -> float:
         count, m, n = problem.matrices, problem.length, problem.order
@@ -139,8 +138,8 @@ class LeastSquares(Kind):
             largest = sides / (SHIFTS[0] ** 0.5 * norms.where(norms > 0, torch.inf).amin(2, keepdim=True))
             overflows = x.isinf().any(1, keepdim=True) & (largest > torch.finfo(torch.float32).max)
             size = (norms @ x.abs().nan_to_num(0, 0) + sides).masked_fill(overflows, torch.inf)
-            # The last argument is the number of terms that may underflow.
-            judge, product = compare_normwise(directions @ (a @ x), directions @ b, size, 1)
+            # One term may underflow.
+            judge, product = compare_normwise(directions @ (a @ x), directions @ b, size, terms=1)
             judge.slack.mul_(norms.sum(2, keepdim=True))
             yield judge, product
 

@@ -60,15 +60,15 @@ class Lu(Kind):
         return True
 
     def plan(self, problem: Problem, scheme: Scheme, target: Target | None) -> Plan:
-        panel = share_of(problem, 4, 1024)
+        panel = share_of(problem, share=4, most=1024)
         return blocked_plan(problem, scheme, target, panel, panel)
 
     def torch_time(self, problem: Problem, gpu: Gpu) -> float:
         n = problem.order
         if BATCHES_LU and problem.matrices >= LEAST_LU_BATCH:
             # That kernel has not been timed here, so it is taken at the best that float32 products allow.
-            return cost.arithmetic_time(problem.flops, n, 0, gpu)
-        return cost.arithmetic_time(problem.flops, n, 11500, gpu) + 2.1e-6 * n * cost.looped(problem)
+            return cost.arithmetic_time(problem.flops, n, half=0, gpu=gpu)
+        return cost.arithmetic_time(problem.flops, n, half=11500, gpu=gpu) + 2.1e-6 * n * cost.looped(problem)
 
     def judge(self, sample: Sample, given: Operands) -> Compare:
         order, chosen = sample.problem.order, sample.columns(sample.problem.columns)
@@ -76,9 +76,8 @@ class Lu(Kind):
 
         def compare(lu: Tensor, pivots: Tensor, _: Tensor) -> Iterator[Comparison]:
             columns = lu[:, :order, chosen].where(sample.rows(order) <= chosen, 0)
-            # L is the lower triangle, with ones on its diagonal.
             yield compare_triangles(
-                triangle(lu[..., :order], False, True), columns, with_rows_swapped(exact, pivots)
+                triangle(lu[..., :order], upper=False, unit=True), columns, with_rows_swapped(exact, pivots)
             )
 
         return compare

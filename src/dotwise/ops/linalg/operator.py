@@ -11,11 +11,11 @@ from dotwise.ops.linalg.unreached import COUNTED
 
 OPERATOR = Operator(
     "linalg",
-    TAKEN,
-    COUNTED,
-    (*CALLERS, "linalg_pinv.atol_rtol_tensor"),
+    taken=TAKEN,
+    counted=COUNTED,
+    callers=(*CALLERS, "linalg_pinv.atol_rtol_tensor"),
     # On "meta" tensors their kernels call nothing, so a prediction runs these functions in their place.
-    CALLERS,
+    on_meta=CALLERS,
     benchmark=BENCHMARK,
     trials=trials,
     setting=lambda *_: "ieee",

@@ -7,7 +7,7 @@ magnitudes that the probe's bound multiplies, a slack, and a mask of the element
 `U` is float32's unit roundoff.
 
 A `Probe` takes the launches, their tensors and floats, the judges, and a bound, which is 0 where the result
-must be exact. The True in a `Matrices` says that they are aligned.
+must be exact.
 """
 
 from collections.abc import Callable
@@ -50,7 +50,7 @@ def make_probe(job: Update | Copy | Substitution | Swap | Reflection | Inner) ->
             b.tril() + b.tril(-1).mT if job.mirrored else b.take_along_dim(order, 1) if job.gathered else b
         )
         return Probe(
-            job._replace(b=source, x=x).launches(), (memory, order.float()), (), (_judge(x, exact),), 0
+            job._replace(b=source, x=x).launches(), (memory, order.float()), (), (_judge(x, exact),), bound=0
         )
     memory, b = stored_with_gaps(draw_values(x.shape, generator), x.strides)
     if isinstance(job, Swap):
@@ -59,9 +59,9 @@ def make_probe(job: Update | Copy | Substitution | Swap | Reflection | Inner) ->
         order = order_of(pivots, x.shape[1], first)
         order = (order.argsort() if job.backwards else order)[..., None]
         moved = (order != torch.arange(x.shape[1], device="cpu")[:, None]).expand(x.shape)
-        small = Swap(Matrices(pivots.shape, pivots.stride(), True), x, first, job.backwards)
+        small = Swap(Matrices(pivots.shape, pivots.stride(), aligned=True), x, first, job.backwards)
         judge = replace(_judge(x, b.take_along_dim(order, 1)), comparable=moved)
-        return Probe(small.launches(), (pivots, memory), (), (judge,), 0)
+        return Probe(small.launches(), (pivots, memory), (), (judge,), bound=0)
     shape = _shrunk(job.t)
     # The diagonal outweighs the rest of its row twice over, so rounding errors at most double on their way.
     values = draw_values(shape.shape, generator).clamp(-1, 1) / (2 * shape.shape[1])
@@ -79,7 +79,7 @@ def _reflection_probe(job: Reflection) -> Probe:
     r, v = a.clone(), torch.empty_like(a)
     y = factorise_panel(r, v)
     t = torch.linalg.solve_triangular(v[:, :columns], y[:, :columns], upper=False).contiguous()
-    layout, square = (Matrices(x.shape, x.stride(), True) for x in (a, t))
+    layout, square = (Matrices(x.shape, x.stride(), aligned=True) for x in (a, t))
     judges = [
         replace(_judge(*each), size=each[1].abs().amax().expand_as(each[1]))
         for each in ((layout, r), (layout, v), (square, t))
@@ -92,13 +92,15 @@ def _reflection_probe(job: Reflection) -> Probe:
 
 def _inner_probe(job: Inner) -> Probe:
     """Build two small matrices, with their inner products in float64."""
-    # The small job is no Gram matrix, and is cut into slices as for one SM.
-    small, generator = Inner(_shrunk(job.a), _shrunk(job.b), False, 1), torch.Generator().manual_seed(0)
+    small, generator = (
+        Inner(_shrunk(job.a), _shrunk(job.b), is_gram=False, sms=1),
+        torch.Generator().manual_seed(0),
+    )
     (a_memory, a), (b_memory, b) = (
         stored_with_gaps(draw_values(x.shape, generator), x.strides) for x in small[:2]
     )
     exact, size = inner_products(a, b), inner_products(a.abs(), b.abs())
-    judge = Judge(exact, size, 0 * size, exact.isfinite(), lambda sums: sums[:, 0])
+    judge = Judge(exact, size, 0 * size, exact.isfinite(), pick=lambda sums: sums[:, 0])
     return Probe(small.launches(), (a_memory, b_memory), (), (judge,), 2 * a.shape[1] * 2.0**-53)
 
 

@@ -80,9 +80,9 @@ class Qr(Kind):
         if is_tall:
             leaf = _leaf(problem.matrices, 2 * problem.columns)
             return Plan(scheme, BY_GRAM, leaf, PANEL, own_kernels=frozenset([REFLECT_KERNEL] * bool(leaf)))
-        panel = max(share_of(problem, 4, 512), share_of(problem, 16, 1024))
-        # With 0, no last columns are factorised all at once.
-        blocked = blocked_plan(problem, scheme, target, panel, 0)
+        panel = max(share_of(problem, share=4, most=512), share_of(problem, share=16, most=1024))
+        # No tail of columns is factorised all at once.
+        blocked = blocked_plan(problem, scheme, target, panel, tail=0)
         return replace(blocked, method=BY_PRODUCTS, leaf=0, own_kernels=frozenset([KEEP_KERNEL]))
 
     def compute(self, steps: Steps, problem: Problem, results: list[Tensor], given: Operands) -> bool:
@@ -105,7 +105,10 @@ class Qr(Kind):
         count, m, n = problem.matrices, problem.rows, problem.order
         if plan.method == BY_PRODUCTS:
             # With no FLOPs, this is the time of cuSOLVER's chain of reflections alone.
-            chain, rate = cost.torch_qr_time(m, n, 0, gpu), rate_of(plan.scheme, gpu.rates) * gpu.sms
+            chain, rate = (
+                cost.torch_qr_time(m, n, flops=0, gpu=gpu),
+                rate_of(plan.scheme, gpu.rates) * gpu.sms,
+            )
             return Estimate(1.15 * count * chain + problem.flops / (0.6 * rate), 1.5e-3 * n / plan.panel)
         traffic = cost.memory_time(90 * count * m * problem.columns, gpu)
         card = traffic + cost.float64_time(2 * problem.flops, gpu)

@@ -65,7 +65,7 @@ class Solve(Kind):
         n, count = problem.order, len(self.sweeps(problem))
         flops = problem.matrices * count * n * n * problem.columns
         # PyTorch reaches half of float32's rate at order 2500, and each row is a step that takes 0.2 µs.
-        return cost.arithmetic_time(flops, n, 2500, gpu) + 0.2e-6 * n * count * cost.looped(problem)
+        return cost.arithmetic_time(flops, n, half=2500, gpu=gpu) + 0.2e-6 * n * count * cost.looped(problem)
 
     def triangles(self, problem: Problem, a: Tensor) -> list[Tensor]:
         """Return the factors whose product is the matrix of the system, in float64."""
@@ -112,7 +112,7 @@ class CholeskySolve(Solve):
     name = "Cholesky solve"
 
     def sweeps(self, problem: Problem) -> tuple[Sweep, ...]:
-        return Sweep(problem.upper, False), Sweep(not problem.upper, True)
+        return Sweep(problem.upper, upper=False), Sweep(not problem.upper, upper=True)
 
     def by_torch(self, given: Arguments) -> Tensor:
         return torch.cholesky_solve(given.shaping, given.a, given.upper)
@@ -125,7 +125,9 @@ class LuSolve(Solve):
 
     def sweeps(self, problem: Problem) -> tuple[Sweep, ...]:
         transposed = problem.transposed
-        return Sweep(transposed, False, not transposed), Sweep(transposed, True, transposed)
+        return Sweep(transposed, upper=False, unit=not transposed), Sweep(
+            transposed, upper=True, unit=transposed
+        )
 
     def results(self, given: Arguments) -> list[Result]:
         return [by_columns(*given.shape) if given.left else by_rows(*given.shape)]

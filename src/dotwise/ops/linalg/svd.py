@@ -90,7 +90,7 @@ class Svd(Kind):
         count, m, n = problem.matrices, problem.length, problem.order
         products = cost.float64_time(count * 4 * m * n * (m if problem.full else n), gpu)
         # With no FLOPs, this is the time of cuSOLVER's chain of reflections alone.
-        rest = count * cost.torch_qr_time(m, n, 0, gpu) if problem.full and m > n else 0
+        rest = count * cost.torch_qr_time(m, n, flops=0, gpu=gpu) if problem.full and m > n else 0
         seconds = 1.2e-3 + _eigh_time(count, n, _is_batched(count, n)) + products + rest
         return Estimate(seconds + cost.memory_time(60 * count * m * n, gpu), seconds)
 
@@ -164,7 +164,7 @@ def _eigh_time(count: int, n: int, is_batched: bool) -> float:
 
 def _is_batched(count: int, n: int) -> bool:
     """Return whether cuSOLVER's `eigh` for a batch can take these matrices, and is the faster."""
-    is_faster = count > 1 and _eigh_time(count, n, True) < _eigh_time(count, n, False)
+    is_faster = count > 1 and _eigh_time(count, n, is_batched=True) < _eigh_time(count, n, is_batched=False)
     return is_faster and count * n * n < 2**31 and cusolver.batches_eigh()
 
 

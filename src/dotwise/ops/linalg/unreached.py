@@ -15,8 +15,9 @@ from dotwise.runtime.shapes import format_sizes
 
 def _counted(why: str, share: float, x: Tensor, flops: float) -> Counted:
     """Describe a call for the report. `share` is the part of the float32 rate that PyTorch reaches."""
-    # True says that the call might gain from an operator that dotwise lacks.
-    return Counted(format_sizes(x.shape), flops, why, True, lambda rates: share * rates.fp32)
+    return Counted(
+        format_sizes(x.shape), flops, why, out_of_reach=True, rate=lambda rates: share * rates.fp32
+    )
 
 
 def _eigendecomposition(_: Any, x: Tensor, *rest: Any) -> Counted:

@@ -68,18 +68,27 @@ def float32_rate(tf32: bool, gpu: Gpu) -> float:
 
 def unrouted_time(problem: Problem, backward: bool, itemsize: int, gpu: Gpu) -> float:
     """Return cuDNN's likely seconds in a dtype of 16 or of 64 bits."""
-    rate = TENSOR_CORE_SHARE * gpu.rates.fp16 if itemsize < 4 else float32_rate(False, gpu) / FLOAT64_SLOWDOWN
+    rate = (
+        TENSOR_CORE_SHARE * gpu.rates.fp16
+        if itemsize < 4
+        else float32_rate(tf32=False, gpu=gpu) / FLOAT64_SLOWDOWN
+    )
     return USUAL_SLOWDOWN * torch_time(problem, backward, rate, gpu)
 
 
 def count_cudnn_call(passes: int, _: Any, x: Tensor, weights: list[Tensor], *rest: Any) -> Counted:
     """Describe a call of cuDNN's own operator, for the report."""
     flops = 2 * passes * prod(x.shape[:-1]) * sum(each.numel() for each in storage.leaves(weights))
-    # False says that no missing operator of ours could make this call faster.
-    found = Counted(format_sizes(x.shape), flops, CUDNN_RECURRENT, False, lambda rates: SHARE * rates.fp32)
+    found = Counted(
+        format_sizes(x.shape),
+        flops,
+        CUDNN_RECURRENT,
+        out_of_reach=False,
+        rate=lambda rates: SHARE * rates.fp32,
+    )
     if x.dtype.itemsize < 4:
         return found._replace(rate=lambda rates: TENSOR_CORE_SHARE * rates.fp16)
     if x.dtype is not torch.float32:
         return found
-    coarse = CUDNN_RECURRENT if recurrent_setting("cuda", None) == "tf32" else None
+    coarse = CUDNN_RECURRENT if recurrent_setting("cuda", precision=None) == "tf32" else None
     return found._replace(tf32_rate=lambda rates: TENSOR_CORE_SHARE * rates.tf32, coarse=coarse)

@@ -7,10 +7,8 @@ A resident plan keeps the whole weight in registers. Any other works by tiles, w
 in the buffers named "sums", and wait for the step before by `counters`. A launch's `Constant` is compiled in,
 and the compiled kernels with the sizes of one shape make a pipeline.
 
-A `Launch` takes a name, the kernel, its number of programs, its buffers, its other arguments, its warps and
-its stages. `Launches` takes the steps, the names of the tensors and floats that a call gives, the outputs,
-and the scratch buffers. An `Argument` takes a type, a value, and a number that is known to divide it. An
-`Operand` takes its rows, its strides along the rows, K and the batch, and whether it is aligned.
+An `Argument` takes a type, a value, and a number that is known to divide it. An `Operand` takes its rows, its
+strides along the rows, K and the batch, and whether it is aligned.
 """
 
 from dataclasses import dataclass, replace
@@ -35,8 +33,7 @@ from dotwise.split.plan import Block
 STARTS, COUNTERS = ("starts", pointer_to(torch.int32)), ("counters", pointer_to(torch.int32))
 RESULTS = {False: "hidden", True: "input_grads"}
 """The buffer that a pass gives as its result, forward and backward. The others are changed in place."""
-# A block gives the rows and the values of K that a program of the split takes at a time.
-SPLIT_BLOCKS = {False: Block(16, 128), True: Block(32, 128)}
+SPLIT_BLOCKS = {False: Block(rows=16, depth=128), True: Block(rows=32, depth=128)}
 """How the split pass reads a weight, forward and backward. It runs only once for all steps."""
 
 
@@ -69,14 +66,18 @@ class Job:
         steps = [self._resident()] if plan.is_resident else self._by_tiles(scratch)
         width = problem.gates * problem.units if plan.backward else problem.outputs
         result: dict = {RESULTS[plan.backward]: ((problem.rows, problem.directions * width), torch.float32)}
-        return Launches(tuple(steps), input_names(plan.backward), (), result, scratch)
+        return Launches(
+            tuple(steps), inputs=input_names(plan.backward), numbers=(), outputs=result, scratch=scratch
+        )
 
     def _resident(self) -> Launch:
         """Return the launch of the kernel that holds the whole weight in registers."""
         plan, strides = self.plan, int_arguments(self.problem.units, 1)[:: -1 if self.plan.backward else 1]
         buffers = (*self._buffers(), float_buffer("weight"), float_buffer("weight sums"), STARTS)
         fixed, programs = (self._sizes(1), strides, Constant(plan)), plan.count_chains(self.problem)
-        launch = Launch(plan.name, dotwise_recurrent_resident, programs, buffers, fixed, plan.warps, 1)
+        launch = Launch(
+            plan.name, dotwise_recurrent_resident, programs, buffers, fixed, warps=plan.warps, stages=1
+        )
         # Left to itself, ptxas takes very few registers once it must spill at all.
         return replace(launch, registers=min(SM_REGISTERS // (32 * plan.warps), 255), group=Buffers)
 

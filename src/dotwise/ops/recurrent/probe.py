@@ -66,7 +66,9 @@ def make_probe(job: Job) -> Probe:
     inputs |= {"counters": counters, "starts": counters}
 
     ones = torch.ones_like(exact)
-    judge = Judge(exact, ones, 0 * ones, exact.isfinite(), lambda x: x)
+    judge = Judge(exact, ones, 0 * ones, exact.isfinite(), pick=lambda x: x)
     products = sum(relative_bound(plan.scheme, k) + CELL_ERROR for _, k in problem.products(plan.backward))
     given = tuple(inputs.get(name, inputs["gates"]) for name in input_names(plan.backward))
-    return Probe(Job(problem, plan, (0, 0, 0)).launches(), given, (), (judge,), STEPS * products)
+    return Probe(
+        Job(problem, plan, (0, 0, 0)).launches(), given, numbers=(), judges=(judge,), bound=STEPS * products
+    )

@@ -24,12 +24,21 @@ def _trial(device: torch.device, backward: bool) -> tuple[Recurrent, Route]:
     torch.manual_seed(0)
     normal = partial(torch.randn, device=device)
     x, states, weights = normal(STEPS, BATCH, UNITS), normal(2, 1, BATCH, UNITS), normal(2, 4 * UNITS, UNITS)
-    # After the weights come no biases, one layer, no dropout, training mode and one direction.
-    given = Arguments("lstm", x, None, states.unbind(), (weights / UNITS).unbind(), False, 1, 0, True, False)
+    given = Arguments(
+        "lstm",
+        x,
+        batch_sizes=None,
+        states=states.unbind(),
+        parameters=(weights / UNITS).unbind(),
+        has_biases=False,
+        layers=1,
+        dropout=0,
+        is_training=True,
+        is_bidirectional=False,
+    )
     problem = describe_problem(given)
     assert problem is not None
-    # True saves what the backward pass needs.
-    call = Recurrent(given, problem, True)
+    call = Recurrent(given, problem, is_saving=True)
     if backward:
         results = call.run(call.route("fp16x3"))
         call.backward = Backward(results[3:], [normal(each.shape) for each in results[:3]], [True] * 5)

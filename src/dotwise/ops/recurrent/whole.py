@@ -56,7 +56,7 @@ def on_a_gpu(name: str, *arguments: Any) -> tuple[Recurrent, Recurrent] | None:
     """Return the forward and backward pass that a GPU would make of a call, for a forecast."""
     if (call := as_call(parse(name.partition(".")[0], *arguments))) is None:
         return None
-    return call, replace(call, backward=Backward((), (), ()))
+    return call, replace(call, backward=Backward(saved=(), grads=(), wanted=()))
 
 
 def as_call(given: Arguments) -> Recurrent | None:

@@ -92,7 +92,7 @@ def _mark_if_on(query: torch.Tensor, options: Options) -> Options:
         return options
     # A module that is compiled as a whole runs its own hooks outside the graph.
     if regions.in_use and _is_assigned_float32():
-        return marked(options, True)
+        return marked(options, is_float32_asked=True)
     return marked(options, is_asked) if is_on else options
 
 

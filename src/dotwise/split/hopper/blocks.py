@@ -90,8 +90,9 @@ def unshuffle(x: gl.tensor) -> gl.tensor:
 def open_blocks(source: gl.base_value, STAGES: gl.constexpr) -> Ring:
     """Allocate a ring whose stages each hold a block of the operand for each of two consumers."""
     SHAPE: gl.constexpr = [2 * STAGES, 1, source.block_shape[1], source.block_shape[2]]
-    # The ring has one producer and two consumers.
-    return open_ring(gl.allocate_shared_memory(source.dtype, SHAPE, source.layout), STAGES, 1, 2)
+    return open_ring(
+        gl.allocate_shared_memory(source.dtype, SHAPE, source.layout), STAGES, PRODUCERS=1, CONSUMERS=2
+    )
 
 
 @gluon.jit

@@ -61,12 +61,14 @@ def consume_stage(
     PENDING: gl.constexpr = max(len(SCHEME.corrections), 1)
     slot = wait_until_full(ring, count) * SCHEME.pieces
     if SCHEME.steps is None:
-        accumulator = start_product(ring, slot, SCHEME, -1, accumulator, True, TRANSPOSED)
+        accumulator = start_product(ring, slot, SCHEME, -1, accumulator, USE_ACC=True, TRANSPOSED=TRANSPOSED)
         accumulator = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(PENDING, deps=[accumulator]))
     else:
-        main = start_product(ring, slot, SCHEME, -1, block, False, TRANSPOSED)
+        main = start_product(ring, slot, SCHEME, -1, block, USE_ACC=False, TRANSPOSED=TRANSPOSED)
         for each in gl.static_range(PENDING):
-            accumulator = start_product(ring, slot, SCHEME, each, accumulator, True, TRANSPOSED)
+            accumulator = start_product(
+                ring, slot, SCHEME, each, accumulator, USE_ACC=True, TRANSPOSED=TRANSPOSED
+            )
         block = hopper.warpgroup_mma_wait(PENDING, deps=[main])
     # Only this stage's products are still running, so the stage before it can be released.
     mbarrier.arrive(ring.empty.index(find_stage(ring, count - 1)[0]), pred=position > start)

@@ -42,8 +42,7 @@ def store_part(
     """Store the columns of a tile from `FIRST` on, in the layout `STORED`."""
     rows = gl.arange(0, part.shape[0], gl.SliceLayout(1, STORED))[:, None]
     columns = gl.arange(FIRST, FIRST + part.shape[1], gl.SliceLayout(0, STORED))[None, :]
-    # True stands for a mask that lets every element through.
-    store_at(out_tile, out, rows, columns, gl.convert_layout(part, STORED), True)
+    store_at(out_tile, out, rows, columns, gl.convert_layout(part, STORED), mask=True)
 
 
 @gluon.jit

@@ -1,8 +1,6 @@
 """The programs of `dotwise bench --models` that spend their time in cuDNN's layers.
 
-Each builder takes `small`, which asks for sizes that a CPU runs in seconds. A `Program` takes a module, its
-inputs, the forward function, the mode, the loss, and the number of parts that its batch is cut into for
-float64.
+Each builder takes `small`, which asks for sizes that a CPU runs in seconds.
 """
 
 from dataclasses import replace
@@ -23,7 +21,14 @@ def classifier(name: str, batch: int, small: bool) -> Program:
     # ResNet's and ConvNeXt's blocks would start out as the identity, and hide any error.
     options: dict[str, dict] = {"resnet": {"zero_init_last": False}, "convnext_tiny": {"ls_init_value": 1.0}}
     model = timm.create_model(name, **options.get(name.rstrip("0123456789"), {}))
-    return Program(model, inputs, lambda m, images, _: m(images), "train", class_loss, 1 if small else 4)
+    return Program(
+        model,
+        inputs,
+        forward=lambda m, images, _: m(images),
+        mode="train",
+        loss=class_loss,
+        parts=1 if small else 4,
+    )
 
 
 def _at_highest(name: str, small: bool) -> Program:
@@ -37,13 +42,15 @@ def _wav2vec2(small: bool) -> Program:
     sizes = {"hidden_size": 48, "intermediate_size": 64, "conv_dim": [32] * 7} if small else {}
     model = Wav2Vec2Model(Wav2Vec2Config(num_hidden_layers=1 if small else 6, **sizes))
     sound = torch.randn(1, 2000) if small else torch.randn(16, 160_000)
-    return Program(model, (sound,), lambda m, x: m(x).last_hidden_state, parts=1 if small else 4)
+    return Program(model, (sound,), forward=lambda m, x: m(x).last_hidden_state, parts=1 if small else 4)
 
 
 def _recurrent(cell: str, steps: int, batch: int, inputs: int, units: int, small: bool) -> Program:
     x = torch.randn(4, 2, inputs) if small else torch.randn(steps, batch, inputs)
     layer = getattr(nn, cell)(inputs, min(units, 64) if small else units)
-    return Program(layer, (x,), lambda m, x: m(x)[0], "train", lambda y, _: y[::8].square().mean())
+    return Program(
+        layer, (x,), forward=lambda m, x: m(x)[0], mode="train", loss=lambda y, _: y[::8].square().mean()
+    )
 
 
 def _layer(cell: str, steps: int, batch: int, inputs: int, units: int) -> Model:

@@ -45,7 +45,14 @@ def _language_training(model: Any, shape: tuple[int, int]) -> Program:
         labels = functional.pad(tokens[:, 1:], (0, 1), value=-100)
         return functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
 
-    return Program(model, (tokens,), lambda m, x: m(x, use_cache=False).logits, "train", loss, len(tokens))
+    return Program(
+        model,
+        (tokens,),
+        forward=lambda m, x: m(x, use_cache=False).logits,
+        mode="train",
+        loss=loss,
+        parts=len(tokens),
+    )
 
 
 def _gpt2_decoding(small: bool) -> Program:
@@ -121,7 +128,14 @@ def _vit(small: bool) -> Program:
     model = timm.create_model("vit_base_patch16_224", **({"depth": 1} if small else {}))
     count = 2 if small else 128
     inputs = torch.randn(count, 3, 224, 224), torch.randint(1000, (count,))
-    return Program(model, inputs, lambda m, images, _: m(images), "train", class_loss, 1 if small else 4)
+    return Program(
+        model,
+        inputs,
+        forward=lambda m, images, _: m(images),
+        mode="train",
+        loss=class_loss,
+        parts=1 if small else 4,
+    )
 
 
 class TriangleMultiplication(nn.Module):
@@ -164,9 +178,9 @@ def _pairformer(mode: Literal["infer", "train"], small: bool) -> Program:
     return Program(
         PairBlock(channels),
         (pairs, target),
-        lambda m, x, _: m(x),
-        mode,
-        lambda y, _, t: functional.mse_loss(y, t),
+        forward=lambda m, x, _: m(x),
+        mode=mode,
+        loss=lambda y, _, t: functional.mse_loss(y, t),
     )
 
 
@@ -187,7 +201,7 @@ def _newton_schulz(small: bool) -> Program:
 
 def _cdist(small: bool) -> Program:
     queries, points = (torch.randn(count // (256 if small else 1), 768) for count in (16384, 65536))
-    return Program(nn.Identity(), (queries, points), lambda _, x, y: torch.cdist(x, y))
+    return Program(nn.Identity(), (queries, points), forward=lambda _, x, y: torch.cdist(x, y))
 
 
 class GaussianProcess(nn.Module):
@@ -210,7 +224,13 @@ class GaussianProcess(nn.Module):
 def _gaussian_process(small: bool) -> Program:
     points = torch.randn(256 if small else 16384, 8)
     values = points.sin().sum(1, keepdim=True) + torch.randn(len(points), 1) / 4
-    return Program(GaussianProcess(8), (points, values), lambda m, *x: m(*x), "train", lambda y, *_: y.mean())
+    return Program(
+        GaussianProcess(8),
+        (points, values),
+        forward=lambda m, *x: m(*x),
+        mode="train",
+        loss=lambda y, *_: y.mean(),
+    )
 
 
 def _randomised_svd(small: bool) -> Program:
@@ -236,7 +256,7 @@ def _swin(small: bool) -> Program:
     count, sizes = (1, {"depths": (1, 1), "num_heads": (3, 6), "img_size": 56}) if small else (32, {})
     model, side = timm.create_model("swin_small_patch4_window7_224", **sizes), 56 if small else 224
     inputs = torch.randn(count, 3, side, side), torch.randint(1000, (count,))
-    return Program(model, inputs, lambda m, images, _: m(images), "train", class_loss)
+    return Program(model, inputs, forward=lambda m, images, _: m(images), mode="train", loss=class_loss)
 
 
 def _mobilenet(small: bool) -> Program:
@@ -249,7 +269,7 @@ def _mobilenet(small: bool) -> Program:
         each.momentum = 1.0
     with torch.no_grad():
         model(torch.randn(4, 3, side, side))
-    return Program(model, (torch.randn(1, 3, side, side),), lambda m, x: m(x))
+    return Program(model, (torch.randn(1, 3, side, side),), forward=lambda m, x: m(x))
 
 
 def _fine_tuning(small: bool) -> Program:
@@ -260,7 +280,9 @@ def _fine_tuning(small: bool) -> Program:
 
 def _decoder(small: bool) -> Program:
     latents = torch.randn(1, 4, 2, 2) if small else torch.randn(4, 4, 64, 64)
-    return Program(networks.decoder(32 if small else 128), (latents,), lambda m, x: m(x), parts=len(latents))
+    return Program(
+        networks.decoder(32 if small else 128), (latents,), forward=lambda m, x: m(x), parts=len(latents)
+    )
 
 
 def _unet(small: bool) -> Program:
@@ -269,9 +291,9 @@ def _unet(small: bool) -> Program:
     return Program(
         networks.UNet(width, classes=4),
         inputs,
-        lambda m, volumes, _: m(volumes),
-        "train",
-        class_loss,
+        forward=lambda m, volumes, _: m(volumes),
+        mode="train",
+        loss=class_loss,
         parts=2,
     )
 

@@ -1,8 +1,6 @@
 """The programs of `dotwise bench --models` whose sizes are drawn anew for every step.
 
-Each builder takes `small`, which asks for sizes that a CPU runs in seconds. A `Program` takes a module, its
-inputs, the forward function, the mode, the loss, and the number of parts that its batch is cut into for
-float64.
+Each builder takes `small`, which asks for sizes that a CPU runs in seconds.
 """
 
 from itertools import pairwise
@@ -48,9 +46,9 @@ def graphsage(small: bool) -> Program:
     return Program(
         GraphSage(*[width] * 4),
         draw(Random(0)),
-        lambda m, x, edges, _: m(x, edges),
-        "train",
-        lambda logits, *inputs: functional.cross_entropy(logits, inputs[-1]),
+        forward=lambda m, x, edges, _: m(x, edges),
+        mode="train",
+        loss=lambda logits, *inputs: functional.cross_entropy(logits, inputs[-1]),
         draw=draw,
         steps=1 if small else 16,
     )
@@ -74,9 +72,9 @@ def bert(small: bool) -> Program:
     return Program(
         BertForMaskedLM(config),
         draw(Random(0)),
-        lambda m, x, mask: m(x, mask).logits,
-        "train",
-        lambda logits, x, _: functional.cross_entropy(logits.flatten(0, 1), x.flatten()),
+        forward=lambda m, x, mask: m(x, mask).logits,
+        mode="train",
+        loss=lambda logits, x, _: functional.cross_entropy(logits.flatten(0, 1), x.flatten()),
         draw=draw,
         steps=1 if small else 3,
     )

@@ -98,9 +98,9 @@ def _hear_plan(type: str, tile: Dot, precision: str, plan: DotPlan) -> None:
     # `torch.compile` makes a copy of `tl_dot` in a file of its own.
     place = next(x for x in intercept.places() if not x.is_in("language") and x.function != "tl_dot")
     if replaced := raising.this_thread.replaced:
-        _tell(Seen(place, type, tile, replaced, _was_asked(replaced), plan, True))
+        _tell(Seen(place, type, tile, replaced, _was_asked(replaced), plan, is_raised=True))
     else:
-        _tell(Seen(place, type, tile, precision, True, plan))
+        _tell(Seen(place, type, tile, precision, asked=True, plan=plan))
 
 
 def _hear_dot(proceed: Proceed, dot: DotCall) -> tl.tensor:

@@ -23,7 +23,7 @@ def append(items: Sequence[Item], new: Item, opening: Gap) -> list[Item]:
             ending = ending.with_changes(first_line=cst.TrailingWhitespace(newline=ending.first_line.newline))
     return [
         *others,
-        _with_gap(last, between, True),
+        _with_gap(last, between, comma=True),
         _with_gap(new, ending, isinstance(last.comma, cst.Comma)),
     ]
 

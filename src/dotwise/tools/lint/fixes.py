@@ -111,13 +111,15 @@ class Plan:
         precision = self._supply(module, site) if allowed is None else DEFAULT_PRECISION
         self.edits[module].dots[module.source.end(site.call)] = DotEdit(None, precision)
         if precision.strip('"') in UNPORTABLE_PRECISIONS:
-            self.notes[module].append(Note(site, f"{precision} was asked for, and is a finding too", False))
+            self.notes[module].append(
+                Note(site, f"{precision} was asked for, and is a finding too", fails=False)
+            )
         if precision.strip('"') in UNINTERPRETED and not self._has_warned:
             self._has_warned = True
             words = (
                 f"TRITON_INTERPRET=1 refuses {precision}; pytest --dotwise-target runs it, and so does tl_dot"
             )
-            self.notes[module].append(Note(site, words, False))
+            self.notes[module].append(Note(site, words, fails=False))
 
     def _convert(self, module: Module, site: Site) -> None:
         """Plan the change of one `tl.dot` into `tl_dot`, or raise `Unfit` with the reason against it."""

@@ -249,13 +249,13 @@ def _classify(module: Module, node: ast.AST) -> tuple[Use | None, str | None]:
     while node in _passed_on(parent := parents[node]):
         node = parent
     if isinstance(parent, ast.Call) and node is parent.func:
-        return Use(module, parent, True), None
+        return Use(module, parent, called=True), None
     targets = getattr(parent, "targets", None) or [getattr(parent, "target", None)]
     if isinstance(parent, ast.Assign | ast.AnnAssign) and len(targets) == 1 and last_name(targets[0]):
         return None, last_name(targets[0])
     # What `warmup` returns is launched with a value for every parameter, by position.
     harmless = isinstance(parent, ast.Compare | ast.Expr) or last_name(parent) not in ("", "warmup")
-    return None if harmless else Use(module, node, False), None
+    return None if harmless else Use(module, node, called=False), None
 
 
 def _assigned(target: ast.AST, bindings: Bindings) -> ast.expr | None:

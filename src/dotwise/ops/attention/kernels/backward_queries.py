@@ -122,8 +122,10 @@ def dq_term(
         kept_sum += tl.sum(tl.where(kept, weights, 0.0), 1)
         products = tl.where(kept, products, 0.0)
     ds = weights * (products * grads.factor[:, None] - grads.delta[:, None])
-    # The rows of dS need no further factor.
-    return make_term(gradient, 1.0, ds, SCHEME), (total + tl.sum(weights, 1), kept_sum)
+    return make_term(gradient, row_scale=1.0, weights=ds, SCHEME=SCHEME), (
+        total + tl.sum(weights, 1),
+        kept_sum,
+    )
 
 
 @triton.jit

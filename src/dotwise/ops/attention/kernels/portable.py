@@ -12,9 +12,6 @@ single product.
 A `Term` is a block of weights, scaled and split. Its `ratio` rescales the running `Sum`, whose `mass` adds up
 each block's largest weight. A descale is the inverse of the power of two by which a row or a channel was
 scaled.
-
-A True or False that is passed to `find_tile`, `load_mask`, `find_scores` or `store_bias_grad` says whether
-the tile holds keys, and not queries. The second argument of `make_term` is a factor for each row.
 """
 
 import triton
@@ -122,7 +119,7 @@ def dotwise_attention_forward(
     SCHEME: tl.constexpr = FORM.scheme
     KEYS: tl.constexpr = FORM.keys
     VALUES: tl.constexpr = FORM.values
-    head, first = find_tile(tl.program_id(0), order, ROWS, False)
+    head, first = find_tile(tl.program_id(0), order, ROWS, OF_KEYS=False)
     queries = first + tl.arange(0, ROWS)
     tile, held = open_queries(buffers, geometry, head, queries, FORM)
     rows = (geometry.heads // geometry.batch[3]).to(tl.int64) * geometry.padded_keys
@@ -131,13 +128,13 @@ def dotwise_attention_forward(
     edge, end = seen_keys(geometry, first, ROWS, BLOCK)
     for start in range(0, end, BLOCK):
         keys = start + tl.arange(0, BLOCK)
-        mask = load_mask(tile.mask, geometry, queries, start, BLOCK, False, FORM)
+        mask = load_mask(tile.mask, geometry, queries, start, BLOCK, OF_KEYS=False, FORM=FORM)
         codes = tl.load(buffers.codes + keys) if FORM.dropout else keys
         products = multiply_rows(
             held, fetch_block(key_pieces, rows, row + start, KEYS, BLOCK, FORM), SCHEME, 0
         )
         scores = find_scores(
-            products, tile.factor, mask, geometry, queries, start, start >= edge, False, FORM
+            products, tile.factor, mask, geometry, queries, start, start >= edge, OF_KEYS=False, FORM=FORM
         )
         term, softmax = online_softmax(tile, geometry, softmax, output, scores, codes, FORM)
         output = add_term(
@@ -161,7 +158,7 @@ def dotwise_attention_queries(
     SCHEME: tl.constexpr = FORM.scheme
     KEYS: tl.constexpr = FORM.keys
     VALUES: tl.constexpr = FORM.values
-    head, first = find_tile(tl.program_id(0), order, ROWS, False)
+    head, first = find_tile(tl.program_id(0), order, ROWS, OF_KEYS=False)
     queries = first + tl.arange(0, ROWS)
     tile, held = open_queries(buffers, geometry, head, queries, FORM)
     grads, held_grads = open_grads(tile, buffers, geometry, FORM)
@@ -171,12 +168,12 @@ def dotwise_attention_queries(
     edge, end = seen_keys(geometry, first, ROWS, BLOCK)
     for start in range(0, end, BLOCK):
         keys = start + tl.arange(0, BLOCK)
-        mask = load_mask(tile.mask, geometry, queries, start, BLOCK, False, FORM)
+        mask = load_mask(tile.mask, geometry, queries, start, BLOCK, OF_KEYS=False, FORM=FORM)
         codes = tl.load(buffers.codes + keys) if FORM.dropout else keys
         block = fetch_block(key_pieces, rows, row + start, KEYS, BLOCK, FORM)
         products = multiply_rows(held, block, SCHEME, 0)
         scores = find_scores(
-            products, tile.factor, mask, geometry, queries, start, start >= edge, False, FORM
+            products, tile.factor, mask, geometry, queries, start, start >= edge, OF_KEYS=False, FORM=FORM
         )
         weights = recompute_weights(tile, grads, scores, FORM)
         values = fetch_block(value_pieces, rows, row + start, VALUES, BLOCK, FORM)
@@ -202,7 +199,7 @@ def dotwise_attention_keys(
     SCHEME: tl.constexpr = FORM.scheme
     KEYS: tl.constexpr = FORM.keys
     VALUES: tl.constexpr = FORM.values
-    key_head, first = find_tile(tl.program_id(0), order, ROWS, True)
+    key_head, first = find_tile(tl.program_id(0), order, ROWS, OF_KEYS=True)
     keys = first + tl.arange(0, ROWS)
     tile, held = open_keys(buffers, geometry, key_head, keys, FORM)
     value_factor, held_values = open_values(tile, buffers, geometry, FORM)
@@ -215,17 +212,24 @@ def dotwise_attention_keys(
         row = head.to(tl.int64) * geometry.padded_queries
         for start in range(begin, geometry.queries, BLOCK):
             queries = start + tl.arange(0, BLOCK)
-            mask = load_mask(own_mask, geometry, keys, start, BLOCK, True, FORM)
+            mask = load_mask(own_mask, geometry, keys, start, BLOCK, OF_KEYS=True, FORM=FORM)
             codes = tl.load(own.codes + queries) if FORM.dropout else queries
             block = fetch_block(query_pieces, rows, row + start, KEYS, BLOCK, FORM)
             grads = fetch_block(grad_pieces, rows, row + start, VALUES, BLOCK, FORM)
             products = multiply_rows(held, block, SCHEME, 1)
-            scores = find_scores(products, tile.factor, mask, geometry, keys, start, start < edge, True, FORM)
+            scores = find_scores(
+                products, tile.factor, mask, geometry, keys, start, start < edge, OF_KEYS=True, FORM=FORM
+            )
             weights = recompute_key_weights(
                 tile, scores, tl.load(own.row_maxes + queries), tl.load(own.weights + queries), FORM
             )
             if WANTED.values:
-                term = make_term(dv, 1.0, apply_dropout(tile, geometry, weights, codes, FORM), SCHEME)
+                term = make_term(
+                    dv,
+                    row_scale=1.0,
+                    weights=apply_dropout(tile, geometry, weights, codes, FORM),
+                    SCHEME=SCHEME,
+                )
                 dv = add_term(dv, term, grads, SCHEME)
             if WANTED.keys:
                 products = apply_dropout(
@@ -233,8 +237,8 @@ def dotwise_attention_keys(
                 )
                 ds = find_ds(weights, products, value_factor, tl.load(own.deltas + queries))
                 if WANTED.bias:
-                    store_bias_grad(buffers, geometry, head, keys, start, ds, True)
-                dk = add_term(dk, make_term(dk, 1.0, ds, SCHEME), block, SCHEME)
+                    store_bias_grad(buffers, geometry, head, keys, start, ds, OF_KEYS=True)
+                dk = add_term(dk, make_term(dk, row_scale=1.0, weights=ds, SCHEME=SCHEME), block, SCHEME)
     if WANTED.keys:
         close_key_grad(tile, buffers, geometry, dk, value_factor, BLOCK, FORM)
     if WANTED.values:

@@ -70,8 +70,8 @@ def load_keys(block: Block, FORM: tl.constexpr) -> tl.tuple:
     """Load a block's keys and values in float64."""
     KEYS: tl.constexpr = FORM.keys
     VALUES: tl.constexpr = FORM.values
-    keys = load_float64(block.buffers.key, block.geometry.key, block, True, KEYS)
-    return keys, load_float64(block.buffers.value, block.geometry.value, block, True, VALUES)
+    keys = load_float64(block.buffers.key, block.geometry.key, block, OF_KEYS=True, CHANNELS=KEYS)
+    return keys, load_float64(block.buffers.value, block.geometry.value, block, OF_KEYS=True, CHANNELS=VALUES)
 
 
 @triton.jit
@@ -79,8 +79,10 @@ def load_queries(block: Block, FORM: tl.constexpr) -> tl.tuple:
     """Load a block's queries and dO in float64."""
     KEYS: tl.constexpr = FORM.keys
     VALUES: tl.constexpr = FORM.values
-    queries = load_float64(block.buffers.query, block.geometry.query, block, False, KEYS)
-    return queries, load_float64(block.buffers.grad, block.geometry.grad, block, False, VALUES)
+    queries = load_float64(block.buffers.query, block.geometry.query, block, OF_KEYS=False, CHANNELS=KEYS)
+    return queries, load_float64(
+        block.buffers.grad, block.geometry.grad, block, OF_KEYS=False, CHANNELS=VALUES
+    )
 
 
 @triton.jit
@@ -124,15 +126,14 @@ def exact_scores(block: Block, q: tl.tensor, k: tl.tensor, FORM: tl.constexpr) -
     """Return a block's masked scores, summed in float64 and rounded once."""
     geometry = block.geometry
     scores = (tl_dot(q, k.T, "ieee") * block.buffers.scale).to(tl.float32)
-    # False says that the block's rows are queries.
     mask = load_mask(
         open_mask(block.buffers, geometry, block.head),
         geometry,
         block.queries,
         block.first_key,
         k.shape[0],
-        False,
-        FORM,
+        OF_KEYS=False,
+        FORM=FORM,
     )
     if FORM.biased:
         scores += mask
@@ -224,7 +225,7 @@ def dotwise_attention_redo_forward(
         flagged = lse != lse
         if tl.max(flagged.to(tl.int32)) > 0:
             tile = Block(buffers, geometry, head, queries, queries, head)
-            q = load_float64(buffers.query, geometry.query, tile, False, KEYS)
+            q = load_float64(buffers.query, geometry.query, tile, OF_KEYS=False, CHANNELS=KEYS)
             diagonal = number % tiles * ROWS + geometry.diagonal
             end = tl.minimum(diagonal + ROWS, geometry.keys)
             row_max, row_sum, _ = softmax_statistics(tile, end, q, None, FORM)
@@ -234,8 +235,10 @@ def dotwise_attention_redo_forward(
                 k, v = load_keys(block, FORM)
                 weights = exact_weights(exact_scores(block, q, k, FORM), row_max, row_sum)
                 output = tl_dot(drop(block, weights, FORM), finite_part(v, first == diagonal), "ieee", output)
-            pointers, inside = find_rows(buffers.out, geometry.out, tile, False, VALUES)
-            specials = nonfinite_part(buffers.value, geometry.value, with_keys(tile, diagonal), True, VALUES)
+            pointers, inside = find_rows(buffers.out, geometry.out, tile, OF_KEYS=False, CHANNELS=VALUES)
+            specials = nonfinite_part(
+                buffers.value, geometry.value, with_keys(tile, diagonal), OF_KEYS=True, CHANNELS=VALUES
+            )
             tl.store(pointers, output.to(tl.float32) + specials, inside & flagged[:, None])
             # After this barrier, every thread has read which rows are flagged.
             tl.debug_barrier()
@@ -263,7 +266,7 @@ def dotwise_attention_redo_queries(
             row_max, row_sum, delta = softmax_statistics(tile, end, q, g, FORM)
             lse = load_lse(buffers, geometry, head, queries)
             partial = lacks_keys(row_max - lse + tl.log(row_sum), lse)
-            out = load_float64(buffers.out, geometry.out, tile, False, VALUES)
+            out = load_float64(buffers.out, geometry.out, tile, OF_KEYS=False, CHANNELS=VALUES)
             row_max, row_sum = tl.where(partial, lse, row_max), tl.where(partial, 1.0, row_sum)
             delta = tl.where(partial, tl.sum(g * out, 1).to(tl.float32), delta)
             gradient = tl.zeros(q.shape, tl.float64)
@@ -273,9 +276,13 @@ def dotwise_attention_redo_queries(
                 weights = exact_weights(exact_scores(block, q, k, FORM), row_max, row_sum)
                 ds = exact_ds(block, weights, find_dp(block, g, v, FORM), delta)
                 gradient = tl_dot(ds, finite_part(k, first == diagonal), "ieee", gradient)
-            pointers, inside = find_rows(buffers.query_grad, geometry.query_grad, tile, False, KEYS)
+            pointers, inside = find_rows(
+                buffers.query_grad, geometry.query_grad, tile, OF_KEYS=False, CHANNELS=KEYS
+            )
             # A key that is not finite has a dS of 0 or NaN, so what it adds is NaN.
-            specials = 0.0 * nonfinite_part(buffers.key, geometry.key, with_keys(tile, diagonal), True, KEYS)
+            specials = 0.0 * nonfinite_part(
+                buffers.key, geometry.key, with_keys(tile, diagonal), OF_KEYS=True, CHANNELS=KEYS
+            )
             tl.store(pointers, (gradient * buffers.scale).to(tl.float32) + specials, inside)
             own, stored = find_statistics(buffers, geometry, head), queries < geometry.queries
             tl.store(own.row_maxes + queries, row_max, stored)
@@ -318,18 +325,23 @@ def dotwise_attention_redo_keys(
                 delta = tl.load(own.deltas + queries, stored, 0.0)
                 ds = exact_ds(block, weights, find_dp(block, g, v, FORM), delta)
                 if WANTED.bias:
-                    # False says that the block's rows are queries.
-                    store_bias_grad(buffers, geometry, head, queries, first, ds.to(tl.float32), False)
+                    store_bias_grad(buffers, geometry, head, queries, first, ds.to(tl.float32), OF_KEYS=False)
                 dv = tl_dot(drop(block, weights, FORM).T, finite_part(g, start == diagonal), "ieee", dv)
                 dk = tl_dot(ds.T, finite_part(q, start == diagonal), "ieee", dk)
             key_grad, value_grad = (dk * buffers.scale).to(tl.float32), dv.to(tl.float32)
             for member in range(tl.where(diagonal >= 0, group, 0)):
                 crossing = Block(buffers, geometry, first_head + member, keys, keys, first)
-                key_grad += 0.0 * nonfinite_part(buffers.query, geometry.query, crossing, False, KEYS)
-                value_grad += nonfinite_part(buffers.grad, geometry.grad, crossing, False, VALUES)
-            key_places, key_inside = find_rows(buffers.key_grad, geometry.key_grad, tile, True, KEYS)
+                key_grad += 0.0 * nonfinite_part(
+                    buffers.query, geometry.query, crossing, OF_KEYS=False, CHANNELS=KEYS
+                )
+                value_grad += nonfinite_part(
+                    buffers.grad, geometry.grad, crossing, OF_KEYS=False, CHANNELS=VALUES
+                )
+            key_places, key_inside = find_rows(
+                buffers.key_grad, geometry.key_grad, tile, OF_KEYS=True, CHANNELS=KEYS
+            )
             tl.store(key_places, key_grad, key_inside)
             value_places, value_inside = find_rows(
-                buffers.value_grad, geometry.value_grad, tile, True, VALUES
+                buffers.value_grad, geometry.value_grad, tile, OF_KEYS=True, CHANNELS=VALUES
             )
             tl.store(value_places, value_grad, value_inside)

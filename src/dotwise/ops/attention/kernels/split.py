@@ -126,7 +126,7 @@ def dotwise_attention_split(
     if start < KEYS.padded:
         split_slab(
             first[0], first[1], first_pieces, buffers.key_descales, buffers, geometry, key_head,
-            channels, KEYS, SCHEME, TOKENS, QUERIES, False,
+            channels, KEYS, SCHEME, TOKENS, QUERIES, FACTORED=False,
         )  # fmt: skip
     else:
         split_slab(

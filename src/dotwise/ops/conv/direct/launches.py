@@ -7,10 +7,8 @@ The plan's `form` and each `Constant` are compiled in, and the form's `filters` 
 tensor's shape, strides and alignment, its `Strided`, decide whether it can be read four values at a time. The
 compiled kernels with the sizes of one shape make a pipeline.
 
-A `Launch` takes a name, the kernel, its number of programs, its buffers, its other arguments, its warps and
-its stages. `Launches` takes the steps, the names of the tensors and floats that a call gives, the outputs,
-and the scratch buffers. `problem.tensors[2]` is the layout of the pass's result. An `Argument` takes a type,
-a value, and a number that is known to divide it.
+`problem.tensors[2]` is the layout of the pass's result. An `Argument` takes a type, a value, and a number
+that is known to divide it.
 """
 
 from dataclasses import dataclass, replace
@@ -65,14 +63,25 @@ class DirectJob:
             scratch[PARTIAL_SUMS_BUFFER[0]] = self._slices * size, torch.float32
             steps = [self._weight(PARTIAL_SUMS_BUFFER), self._reduce(size)]
         outputs: dict = {RESULT_BUFFER[0]: ((size,), torch.float32)}
-        return Launches(tuple(steps), ("a", "b", "bias"), (), outputs, scratch, ((shape, strides),))
+        return Launches(
+            tuple(steps),
+            inputs=("a", "b", "bias"),
+            numbers=(),
+            outputs=outputs,
+            scratch=scratch,
+            layouts=((shape, strides),),
+        )
 
     @cached_property
     def variant(self) -> Variant:
         read, held = self._read_and_held
         if self.plan.form.filters:
             filters = held.shape[1] // self.problem.window.groups
-            return Variant(False, _has_vectors(held) and filters % VECTOR_FLOATS == 0, False)
+            return Variant(
+                read_in_vectors=False,
+                held_in_vectors=_has_vectors(held) and filters % VECTOR_FLOATS == 0,
+                adjacent_taps=False,
+            )
         adjacent = read.strides[-1] * self.problem.window.dilation[-1] == 1 and not _has_vectors(read)
         return Variant(_has_vectors(read), _has_vectors(held), adjacent)
 
@@ -91,7 +100,9 @@ class DirectJob:
         )
         bias = Argument("i32", -1 if self.bias_stride is None else self.bias_stride)
         fixed, programs = (*self._geometry(), bias, Constant(form)), count_tiles(self.problem, form)
-        return Launch(self.plan.name, kernels.dotwise_depthwise_images, programs, buffers, fixed, WARPS, 1)
+        return Launch(
+            self.plan.name, kernels.dotwise_depthwise_images, programs, buffers, fixed, warps=WARPS, stages=1
+        )
 
     def _weight(self, sums: tuple[str, Argument]) -> Launch:
         """Return the launch of wgrad, which writes its `sums` to the result or to the partial sums."""
@@ -101,7 +112,7 @@ class DirectJob:
         if form.filters:
             kernel, groups = kernels.dotwise_direct_weight, problem.window.groups
             filters = Argument("i32", problem.weight.shape[0] // groups, VECTOR_FLOATS if variant[1] else 1)
-            fixed += (_strides(problem.weight, False), Argument("i32", groups), filters)
+            fixed += (_strides(problem.weight, vectors=False), Argument("i32", groups), filters)
         programs = self._slices * count_tiles(problem, form)
         return Launch(self.plan.name, kernel, programs, buffers, (*fixed, Constant(form)), WARPS, STAGES)
 
@@ -113,8 +124,8 @@ class DirectJob:
             programs,
             (PARTIAL_SUMS_BUFFER, RESULT_BUFFER),
             fixed,
-            4,
-            1,
+            warps=4,
+            stages=1,
         )
 
     def _geometry(self) -> tuple:

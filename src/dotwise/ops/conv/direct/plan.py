@@ -99,10 +99,10 @@ def make_plan(problem: Problem, gpu: Gpu) -> DirectPlan | None:
         return None
     form = _depthwise_form(problem) if problem.is_depthwise else _gemm_form(problem, gpu)
     if not is_wgrad:
-        return DirectPlan(False, form)
+        return DirectPlan(is_wgrad=False, form=form)
     programs = PROGRAMS[problem.is_depthwise] * gpu.sms
     slices = min(programs // count_tiles(problem, form), problem.k // (LEAST_BLOCKS * form.rows))
-    return DirectPlan(True, form, max(slices, 1))
+    return DirectPlan(is_wgrad=True, form=form, slices=max(slices, 1))
 
 
 def count_tiles(problem: Problem, form: Form) -> int:

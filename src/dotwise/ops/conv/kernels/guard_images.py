@@ -93,7 +93,10 @@ def open_windows(
     """
     group, phase = place
     image, cell, offset, inside = locate_outputs(out, tiling, group, phase, numbers)
-    counts, total = statistics + region.counts + 2 * group * region.group_counts, load_tap(taps, 0).total
+    counts, total = (
+        statistics + region.counts + 2 * group * region.group_counts,
+        load_tap(taps, place=0).total,
+    )
     shift = load_shift(statistics, region, group * out.number + image, inside)
     faint, terms = 0 * numbers, 0 * numbers
     for first in tl.range(0, total, TAPS, num_stages=1):
@@ -214,7 +217,7 @@ def sum_windows(
     a_memory, b_memory = memories
     weights = b + group.to(tl.int64) * b_memory.group_stride + filters.to(tl.int64) * b_memory.image_stride
     total = tl.zeros((TILE_SIDE, TILE_SIDE), tl.float64)
-    for place in range(load_tap(taps, 0).total):
+    for place in range(load_tap(taps, place=0).total):
         tap = load_tap(taps, place)
         pixel = scale_cell(windows.cell, strides, (tap.z, tap.y, tap.x))
         offset, inside = locate(a_memory, group, windows.image, pixel)
@@ -272,7 +275,7 @@ def dotwise_conv_guard_images(
             across = divide(across + turn, tiling.across)[1]
             start, end = across * span, tl.minimum((across + 1) * span, out.channels)
             # With a stride, dgrad has phases without any tap.
-            if any_unusual(band.statistics) | (odd_filters & (load_tap(taps, 0).total > 0)):
+            if any_unusual(band.statistics) | (odd_filters & (load_tap(taps, place=0).total > 0)):
                 failing = screen(buffers, out, regions[1], group, band, (start, end), k, SCHEME)
             else:
                 failing = 0 * numbers

@@ -123,7 +123,7 @@ def consume_images(
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         group, phase, down, across = find_image_tile(tile, tiling)
         blocks = load_tap(table, phase * tiling.taps).total * regions[0].chunks.value
-        parts = sum_blocks(ring, count, blocks, SCHEME, TILE, False)
+        parts = sum_blocks(ring, count, blocks, SCHEME, TILE, TRANSPOSED=False)
         count += blocks
         for part in gl.static_range(len(parts)):
             sums, first = parts[part], across * TILE.n + part * STORE_COLUMNS
@@ -132,8 +132,10 @@ def consume_images(
             shift, bias = load_filters(buffers, out, regions[1], group, columns)
             filters = (spread(shift, sums), spread(bias, sums))
             places = indices(sums, down * TILE.m, first)
-            # False keeps the accumulator's own order of lanes for the store.
-            store_images(buffers, out, regions[0], tiling, (group, phase), places, filters, sums, False)
+            # The store keeps the accumulator's own order of lanes.
+            store_images(
+                buffers, out, regions[0], tiling, (group, phase), places, filters, sums, LANES_DOWN=False
+            )
 
 
 @gluon.jit
@@ -157,8 +159,7 @@ def dotwise_conv_images_specialised(
     PIECES: gl.constexpr = SCHEME.pieces
     a = gl.allocate_shared_memory(gl.float16, [TILE.stages * PIECES, TILE.m, TILE.width], a_pieces.layout)
     b = gl.allocate_shared_memory(gl.float16, [TILE.stages * PIECES, TILE.n, TILE.width], b_pieces.layout)
-    # Each ring has one producer and one consumer.
-    given = (open_ring((a, b), TILE.stages, 1, 1), table, regions, tiling, tiles)
+    given = (open_ring((a, b), TILE.stages, PRODUCERS=1, CONSUMERS=1), table, regions, tiling, tiles)
     grid_dependency_wait()
     gl.warp_specialize(
         [
@@ -215,7 +216,7 @@ def consume_wgrad(buffers: gl.tuple, given: gl.tuple, SCHEME: gl.constexpr, TILE
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         section, group, down, across, start, end = find_weight_tile(tile, slicing)
         blocks = (end - start) // TILE.k
-        parts = sum_blocks(ring, count, blocks, SCHEME, TILE, True)
+        parts = sum_blocks(ring, count, blocks, SCHEME, TILE, TRANSPOSED=True)
         count += blocks
         for part in gl.static_range(len(parts)):
             rows, columns = indices(parts[part], down * TILE.m, across * TILE.n + part * STORE_COLUMNS)
@@ -254,7 +255,7 @@ def dotwise_conv_weight_specialised(
         reinterpret(a, gl.float16, [SLOTS * TILE.m // TILE.width, TILE.k, TILE.width], pieces.layout),
         reinterpret(b, gl.float16, [SLOTS * TILE.n // TILE.width, TILE.k, TILE.width], pieces.layout),
     )
-    given = (open_ring((a, b), TILE.stages, 1, 1), table, regions, slicing, tiles)
+    given = (open_ring((a, b), TILE.stages, PRODUCERS=1, CONSUMERS=1), table, regions, slicing, tiles)
     grid_dependency_wait()
     gl.warp_specialize(
         [

@@ -9,9 +9,6 @@ The split has written each operand's pieces to its `Region` of one matrix, the `
 lies in cells, each a pixel or a zero of the padding, and a stride deals those out to several phases. A tap is
 one position of the filter. `table` lists each phase's taps, with their `total` number and the row of the
 pieces at which each starts. A unit of wgrad's rows is one chunk at one tap.
-
-`load_pieces` reads rows from column 0 here, and its last argument, False, says that it uses pointers and not
-TMA.
 """
 
 import triton
@@ -78,8 +75,12 @@ def dotwise_conv_images(
         tap = load_tap(table, phase * tiling.taps + place)
         a_row = first_row(a, group, chunk) + tap.row + down * TILE_M
         b_row = first_row(b, group, chunk) + tap.number * b.cells + across * TILE_N
-        x = load_pieces(pieces, space, a_row.to(tl.int64), 0, SCHEME, TILE_M, WIDTH, False)
-        y = load_pieces(pieces, space, b_row.to(tl.int64), 0, SCHEME, TILE_N, WIDTH, False)
+        x = load_pieces(
+            pieces, space, a_row.to(tl.int64), k=0, SCHEME=SCHEME, ROWS=TILE_M, DEPTH=WIDTH, DESCRIPTORS=False
+        )
+        y = load_pieces(
+            pieces, space, b_row.to(tl.int64), k=0, SCHEME=SCHEME, ROWS=TILE_N, DEPTH=WIDTH, DESCRIPTORS=False
+        )
         sums = add_block(x, y, sums, one, SCHEME)
     rows, columns = down * TILE_M + tl.arange(0, TILE_M), across * TILE_N + tl.arange(0, TILE_N)
     buffers, total = (result, (bias, bias_stride), statistics), close_sums(sums[0], sums[1], SCHEME, TILE)
@@ -95,7 +96,12 @@ def fetch_transposed(
     """Load a block of pieces, transposed to channels by cells."""
     TILE_K: tl.constexpr = TILE.k
     WIDTH: tl.constexpr = TILE.width
-    blocks, turned = load_pieces(pieces, space, row.to(tl.int64), 0, SCHEME, TILE_K, WIDTH, False), ()
+    blocks, turned = (
+        load_pieces(
+            pieces, space, row.to(tl.int64), k=0, SCHEME=SCHEME, ROWS=TILE_K, DEPTH=WIDTH, DESCRIPTORS=False
+        ),
+        (),
+    )
     for piece in tl.static_range(len(blocks)):
         turned = turned + (blocks[piece].T,)
     return turned

@@ -48,5 +48,4 @@ def dotwise_fma(
         open_panel(b, b_view, extent, matrix, column),
     )
     total = multiply_by_fma(a_panel, b_panel, TILE_M, TILE_N, TILE_K)
-    # True stands for a mask that lets every element through.
-    store_tile(open_tile(c, (bias, alpha, beta), out, matrix, row, column), out, total, True)
+    store_tile(open_tile(c, (bias, alpha, beta), out, matrix, row, column), out, total, mask=True)

@@ -112,8 +112,7 @@ def review_strip(
         x = RowStatistics(x.shift, x.faint * first_look, x.term, x.weight)
         y = RowStatistics(y.shift, y.faint * first_look, y.term, y.weight)
     finite = (x.shift != NONFINITE_SHIFT) & (y.shift != NONFINITE_SHIFT)
-    # True stands for a mask that lets every element through.
-    sound = finite & is_sound(load_products(out_tile, out, rows, columns, True), x, y, a.depth, SCHEME)
+    sound = finite & is_sound(load_products(out_tile, out, rows, columns, mask=True), x, y, a.depth, SCHEME)
     if SCHEME.exact_single_terms:
         ks = tl.maximum(x.term, y.term)
         single = finite & (ks >= 0)
@@ -155,7 +154,16 @@ def review_strips(
     if RECOMPUTE is None:
         for strip in tl.range(STRIPS, num_stages=1):
             rows = strip * STRIP + tl.arange(0, STRIP)[:, None]
-            review_strip(out_tile, out, panels, statistics, (rows, columns), True, SCHEME, RECOMPUTE)
+            review_strip(
+                out_tile,
+                out,
+                panels,
+                statistics,
+                (rows, columns),
+                first_look=True,
+                SCHEME=SCHEME,
+                RECOMPUTE=RECOMPUTE,
+            )
     else:
         marked = missing
         # Addresses that are worked out before the loop would spill a kilobyte for each thread.

@@ -77,8 +77,9 @@ def sum_all_products(
     """Return a tile's sums of all of the scheme's products, and the new count."""
     total, block, accumulator = zeros, zeros, hopper.warpgroup_mma_init(zeros)
     for k in range(0, depth, ring.blocks[0].shape[2]):
-        # The loop starts at 0, and False says that the pieces are not transposed.
-        total, block, accumulator = consume_stage(ring, count, k, 0, total, block, accumulator, SCHEME, False)
+        total, block, accumulator = consume_stage(
+            ring, count, k, 0, total, block, accumulator, SCHEME, TRANSPOSED=False
+        )
         count += 1
     accumulated = hopper.warpgroup_mma_wait(0, deps=[accumulator])
     release_previous(ring, count, depth)
@@ -94,8 +95,8 @@ def sum_two_products(
     a_piece = a_low.to(gl.int32)
     for k in range(0, depth, ring.blocks[0].shape[2]):
         slot = wait_until_full(ring, count) * 2
-        main = start_pair(ring, slot, slot, block, False)
-        accumulator = start_pair(ring, slot + a_piece, slot + 1 - a_piece, accumulator, True)
+        main = start_pair(ring, slot, slot, block, USE_ACC=False)
+        accumulator = start_pair(ring, slot + a_piece, slot + 1 - a_piece, accumulator, USE_ACC=True)
         block = hopper.warpgroup_mma_wait(1, deps=[main])
         release_previous(ring, count, k)
         total += block
@@ -115,9 +116,9 @@ def sum_main_products(ring: Ring, count: gl.tensor, depth: gl.tensor, zeros: gl.
     total, first, second = zeros, zeros, zeros
     for k in range(0, depth, 2 * ring.blocks[0].shape[2]):
         slot = wait_until_full(ring, count) * 2
-        earlier = start_pair(ring, slot, slot, first, False)
+        earlier = start_pair(ring, slot, slot, first, USE_ACC=False)
         total = compiler_barrier(total + compiler_barrier(second))
-        later = start_pair(ring, slot + 1, slot + 1, second, False)
+        later = start_pair(ring, slot + 1, slot + 1, second, USE_ACC=False)
         release_previous(ring, count, k)
         first = hopper.warpgroup_mma_wait(1, deps=[earlier])
         total = compiler_barrier(total + first)

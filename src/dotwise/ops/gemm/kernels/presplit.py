@@ -97,8 +97,7 @@ def dotwise_presplit(
     a_rows = load_statistics(a_statistics, a_panel, tl.arange(0, TILE_M))
     b_rows = load_statistics(b_statistics, b_panel, tl.arange(0, TILE_N))
     out_tile = open_tile(c, (bias, alpha, beta), out, matrix, row, column, end)
-    # True stands for a mask that lets every element through.
-    store_tile(out_tile, out, unscale(total, a_rows.shift[:, None], b_rows.shift[None, :]), True)
+    store_tile(out_tile, out, unscale(total, a_rows.shift[:, None], b_rows.shift[None, :]), mask=True)
     if GUARDED:
         if any_unusual(a_rows) | any_unusual(b_rows):
             review_strips(out_tile, out, a_panel, b_panel, a_statistics, b_statistics, SCHEME, TILE_M, TILE_N)

@@ -138,8 +138,9 @@ def consume_tiles(
                 store_part(out_tile, out, products, part * STORE_COLUMNS, STORED)
         elif out.mirrored:
             # The accumulator's own layout suits a tile and its mirror image alike.
-            # It is stored whole, from column 0.
-            store_part(out_tile, out, unscale(total, a_shift[:, None], b_spread[None, :]), 0, LAYOUT)
+            store_part(
+                out_tile, out, unscale(total, a_shift[:, None], b_spread[None, :]), FIRST=0, STORED=LAYOUT
+            )
         else:
             store_in_parts(out_tile, out, unscale(total, a_shift[:, None], b_spread[None, :]), STORED)
 
@@ -174,8 +175,7 @@ def dotwise_presplit_specialised(
     SLOTS: gl.constexpr = STAGES * len(SCHEME.roundings)
     a = gl.allocate_shared_memory(gl.float16, [SLOTS, TILE_M, TILE_K], a_pieces.layout)
     b = gl.allocate_shared_memory(gl.float16, [SLOTS, TILE_N, TILE_K], b_pieces.layout)
-    # Each ring has one producer and one consumer.
-    ring = open_ring((a, b), STAGES, 1, 1)
+    ring = open_ring((a, b), STAGES, PRODUCERS=1, CONSUMERS=1)
     grid_dependency_wait()
     if SAMPLED:
         sampled = gl.arange(0, SAMPLE_PLACES, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))

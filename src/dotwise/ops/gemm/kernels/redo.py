@@ -33,8 +33,7 @@ def redo_element(
     for k in range(0, a.depth, ELEMENT_DEPTH):
         ks = k + tl.arange(0, ELEMENT_DEPTH)
         total += load_at(a, rows, ks).to(tl.float64) * load_at(b, columns, ks).to(tl.float64)
-    # True stands for a mask that lets every element through.
-    store_at(out_tile, out, row, column, tl.sum(total).to(tl.float32), True)
+    store_at(out_tile, out, row, column, tl.sum(total).to(tl.float32), mask=True)
 
 
 @triton.jit

@@ -63,8 +63,7 @@ def dotwise_streamed(
     )
     b_rows = load_statistics(b_statistics, b_panel, tl.arange(0, TILE_N))
     out_tile = open_tile(c, (bias, alpha, beta), out, matrix, row, column)
-    # True stands for a mask that lets every element through.
-    store_tile(out_tile, out, unscale(total, a_rows.shift[:, None], b_rows.shift[None, :]), True)
+    store_tile(out_tile, out, unscale(total, a_rows.shift[:, None], b_rows.shift[None, :]), mask=True)
     if any_unusual(a_rows) | any_unusual(b_rows):
         # Programs that share rows store the same statistics.
         store_statistics(a_statistics, a_panel, a_rows, SEARCH_DEPTH)

@@ -254,8 +254,9 @@ def consume_tiles(
         a_seen, b_seen = start_statistics(), start_statistics()
         for k in range(0, slice_depth(extent, matrix), TILE_K):
             if BOTH:
-                # True releases the stage once it has been read.
-                split = split_block(shared.b, count, k, b_seen, row == 0, GROUP, b_view.across, SCHEME, True)
+                split = split_block(
+                    shared.b, count, k, b_seen, row == 0, GROUP, b_view.across, SCHEME, RELEASE=True
+                )
                 share_pieces(shared, count, turn, split, GROUP)
                 b_seen = split[2]
             x, rescale, a_seen = split_block(
@@ -335,8 +336,7 @@ def dotwise_streamed_specialised(
     TURNS: gl.constexpr = STAGES * count_parts(TILE_N)
     LAYOUT: gl.constexpr = gl.NVMMASharedLayout.get_default_for([SIDE, TILE_K], gl.float16)
     blocks = gl.allocate_shared_memory(gl.float16, [TURNS * len(SCHEME.roundings), SIDE, TILE_K], LAYOUT)
-    # The last two arguments are the numbers of producers and of consumers.
-    a_ring, pieces = open_blocks(a_source, STAGES), open_ring(blocks, TURNS, 1 + BOTH, 2)
+    a_ring, pieces = open_blocks(a_source, STAGES), open_ring(blocks, TURNS, PRODUCERS=1 + BOTH, CONSUMERS=2)
     if BOTH:
         PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
         rescales = gl.allocate_shared_memory(gl.float32, [STAGES, SIDE], PLAIN)

@@ -1,7 +1,4 @@
-"""Copy matrices from one layout to another, reading and writing whole lines of the cache.
-
-The last argument of a load or a store is a mask, and True lets every element of the matrix through.
-"""
+"""Copy matrices from one layout to another, reading and writing whole lines of the cache."""
 
 import triton
 import triton.language as tl
@@ -34,12 +31,12 @@ def dotwise_copy(
     y = open_block(target, target_strides, matrix, height, width)
     if MIRRORED and top == left:
         values = load_where(x, rows, columns, rows >= columns)
-        store_where(y, rows, columns, tl.where(rows >= columns, values, values.T), True)
+        store_where(y, rows, columns, tl.where(rows >= columns, values, values.T), mask=True)
     elif not MIRRORED or top > left:
         sources = rows
         if GATHERED:
             sources = tl.load(order + matrix.to(tl.int64) * height + rows, rows < height, 0.0).to(tl.int32)
-        values = load_where(x, sources, columns, True)
-        store_where(y, rows, columns, values, True)
+        values = load_where(x, sources, columns, mask=True)
+        store_where(y, rows, columns, values, mask=True)
         if MIRRORED:
-            store_where(y, columns, rows, values, True)
+            store_where(y, columns, rows, values, mask=True)

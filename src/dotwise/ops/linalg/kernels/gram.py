@@ -1,7 +1,4 @@
-"""Inner products of the columns of float32 matrices, taken in float64 with no copy in that type.
-
-The last argument of a load or a store is a mask, and True lets every element of the matrix through.
-"""
+"""Inner products of the columns of float32 matrices, taken in float64 with no copy in that type."""
 
 import triton
 import triton.language as tl
@@ -41,13 +38,13 @@ def dotwise_inner(
     if top < height:
         total = tl.zeros((SIDE, SIDE), tl.float64)
         for k in range(first, tl.where((is_gram != 0) & (top < left), first, end), BLOCK):
-            u, v = load_where(x, k + block, own, True), load_where(y, k + block, columns, True)
+            u, v = load_where(x, k + block, own, mask=True), load_where(y, k + block, columns, mask=True)
             total = tl_dot(u.T.to(tl.float64), v.to(tl.float64), "ieee", total)
         tl.store(sums + own.T.to(tl.int64) * width, total, (height > own.T) & (columns < width))
     else:
         squares = tl.zeros((BLOCK, SIDE), tl.float64)
         for k in tl.range(first, tl.where(is_gram != 0, first, end), BLOCK, num_stages=4):
-            values = load_where(y, k + block, columns, True).to(tl.float64)
+            values = load_where(y, k + block, columns, mask=True).to(tl.float64)
             squares = tl.fma(values, values, squares)
         tl.store(
             sums + tl.cast(height, tl.int64) * width, tl.sum(squares, 0, keep_dims=True), columns < width

@@ -38,6 +38,8 @@ def dotwise_keep(
             if any_row_flagged(flags, epoch, a_offset) | any_row_flagged(flags, epoch, b_offset):
                 out_tile = open_tile(kept, (bias, 1.0, 1.0), out, matrix, row, column)
                 # Adding the bias once to zeros loads it.
-                values = add_bias(out_tile, out, rows, columns, tl.zeros((SIDE, SIDE), tl.float32), 1.0)
+                values = add_bias(
+                    out_tile, out, rows, columns, tl.zeros((SIDE, SIDE), tl.float32), factor=1.0
+                )
                 pointers, inside = locate(out_tile, rows, columns)
                 tl.store(pointers, values, mask=inside)

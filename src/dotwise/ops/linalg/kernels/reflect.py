@@ -1,7 +1,4 @@
-"""Factorise a narrow panel by Householder's reflections, in float64 and in one program's registers.
-
-The last argument of a load or a store is a mask, and True lets every element of the matrix through.
-"""
+"""Factorise a narrow panel by Householder's reflections, in float64 and in one program's registers."""
 
 import triton
 import triton.language as tl
@@ -31,7 +28,7 @@ def dotwise_reflect(
     """
     matrix, places = tl.program_id(0), tl.arange(0, COLUMNS)
     rows, columns = tl.arange(0, ROWS)[:, None], places[None, :]
-    panel = load_where(open_block(a, a_strides, matrix, height, width), rows, columns, True)
+    panel = load_where(open_block(a, a_strides, matrix, height, width), rows, columns, mask=True)
     weights, negligible = tl.zeros((COLUMNS, COLUMNS), tl.float64), tl.full((), NEGLIGIBLE, tl.float64)
     is_reflected = tl.zeros((1, COLUMNS), tl.int1)
     for j in tl.range(width, num_stages=1):
@@ -54,5 +51,5 @@ def dotwise_reflect(
         is_reflected = tl.where(columns == j, reflects, is_reflected)
     store_where(open_block(r, a_strides, matrix, height, width), rows, columns, panel, rows <= columns)
     vectors = tl.where(rows > columns, panel, tl.where((rows == columns) & is_reflected, 1, 0))
-    store_where(open_block(v, v_strides, matrix, height, width), rows, columns, vectors, True)
+    store_where(open_block(v, v_strides, matrix, height, width), rows, columns, vectors, mask=True)
     tl.store(t + (matrix.to(tl.int64) * COLUMNS + places[:, None]) * COLUMNS + columns, weights)

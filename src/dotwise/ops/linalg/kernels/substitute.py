@@ -1,8 +1,6 @@
 """Solve with a small triangle by substitution. No block is inverted, so conditioning does not matter.
 
 A `Panel` is the rows of an operand that one program reads.
-
-The last argument of a load or a store is a mask, and True lets every element of the matrix through.
 """
 
 import triton
@@ -65,6 +63,6 @@ def dotwise_substitute(
             weights, solved = load_at(triangle, rows, ks[None, :]), load_at(found, ks[:, None], columns)
             total = tl_dot(weights.to(tl.float64), solved.to(tl.float64), "ieee", total)
         solution = eliminate(values.to(tl.float64) - total, triangle, top, unit, UPPER)
-        store_where(found, rows, columns, solution.to(tl.float32), True)
+        store_where(found, rows, columns, solution.to(tl.float32), mask=True)
         # Threads read what others have stored.
         tl.debug_barrier()

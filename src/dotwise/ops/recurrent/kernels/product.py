@@ -56,9 +56,17 @@ def multiply_guarded(
     SCHEME: tl.constexpr = FORM.scheme
     PARTS: tl.constexpr = tl.constexpr(FORM.m * FORM.n) // (REDONE_M * REDONE_N)
     rows, columns = tl.arange(0, FORM.m)[:, None], tl.arange(0, FORM.n)[None, :]
-    # A's values lie along K in memory, and the pieces are loaded by pointers and not by TMA.
     total, x = multiply_streamed(
-        a, operands.pieces, product.space, b_offset, SCHEME, FORM.m, FORM.n, FORM.k, False, False
+        a,
+        operands.pieces,
+        product.space,
+        b_offset,
+        SCHEME,
+        FORM.m,
+        FORM.n,
+        FORM.k,
+        ACROSS=False,
+        DESCRIPTORS=False,
     )
     y = load_statistics(operands.statistics + b_offset * STATISTICS_FIELDS, b, columns)
     x = RowStatistics(x.shift[:, None], x.faint[:, None], x.term[:, None], x.weight[:, None])
@@ -96,14 +104,23 @@ def multiply_tile(
     start = slice * product.slice_k
     depth = tl.minimum(product.k - start, product.slice_k)
     weight = operands.weight + place.direction * product.n * product.k
-    # A panel gives its address, its rows, its depth, and its strides along the rows and along K.
-    a_panel = Panel(a + start, place.count, depth, a_stride, 1)
+    a_panel = Panel(a + start, place.count, depth, row_stride=a_stride, k_stride=1)
     if FORM.backward:
-        b_panel = Panel(weight + start * product.n + column, product.n - column, depth, 1, product.n)
+        b_panel = Panel(
+            weight + start * product.n + column, product.n - column, depth, row_stride=1, k_stride=product.n
+        )
     else:
-        b_panel = Panel(weight + column * product.k + start, product.n - column, depth, product.k, 1)
+        b_panel = Panel(
+            weight + column * product.k + start, product.n - column, depth, row_stride=product.k, k_stride=1
+        )
     state = (slice * sizes.directions + place.direction) * sizes.batch + place.sequence
-    out = Panel(operands.sums + (state * product.n + column), place.count, b_panel.rows, product.n, 1)
+    out = Panel(
+        operands.sums + (state * product.n + column),
+        place.count,
+        b_panel.rows,
+        row_stride=product.n,
+        k_stride=1,
+    )
     if FORM.scheme.pieces > 0:
         b_offset = (place.direction * product.slices + slice) * product.n + column
         multiply_guarded(a_panel, b_panel, out, operands, product, b_offset.to(tl.int64), FORM)

@@ -12,9 +12,7 @@ A consumer holds its rows of one operand in float16 pieces, while blocks of the 
 a block of weights, scaled and split. `FORM` holds the options that are compiled in, and a code is a token's
 random number for dropout. A `TILE` holds `rows` tokens, and streams a `block` of tokens past them at a time.
 
-A True or False that is passed to `find_tile`, `load_mask` or `find_scores` says whether the tile holds keys,
-and not queries. `start_rows` takes 1 or 0 for the same. The second argument of `make_term` is a factor for
-each row. `geometry.batch[3]` query heads share each key head.
+`geometry.batch[3]` query heads share each key head.
 """
 
 from triton.experimental import gluon
@@ -97,7 +95,7 @@ def consume_forward(
     ring, smem, buffers, geometry, order = given
     count = 0
     for turn in range(count_turns(order)):
-        head, first = find_tile(tile_at(turn), order, TILE.rows, False)
+        head, first = find_tile(tile_at(turn), order, TILE.rows, OF_KEYS=False)
         queries = own_rows(first + GROUP * WARPGROUP_ROWS, BLOCK)
         tile, pieces = open_queries(buffers, geometry, head, queries, FORM)
         held = place_held(pieces, smem[0][GROUP], TILE)
@@ -105,13 +103,13 @@ def consume_forward(
         edge, end, rest = own_keys(geometry, first, GROUP, TILE)
         for start in range(0, end, BLOCK):
             keys = own_columns(start, BLOCK)
-            mask = load_mask(tile.mask, geometry, queries, start, BLOCK, False, FORM)
+            mask = load_mask(tile.mask, geometry, queries, start, BLOCK, OF_KEYS=False, FORM=FORM)
             codes = gl.load(buffers.codes + keys) if FORM.dropout else keys
             held = rewrite_registers(held, geometry, TILE)
             stage = wait_until_full(ring, count)
-            products = wait_for_product(start_rows(held, ring.blocks[0], stage, SCHEME, 0))
+            products = wait_for_product(start_rows(held, ring.blocks[0], stage, SCHEME, SIDE=0))
             scores = find_scores(
-                products, tile.factor, mask, geometry, queries, start, start >= edge, False, FORM
+                products, tile.factor, mask, geometry, queries, start, start >= edge, OF_KEYS=False, FORM=FORM
             )
             term, softmax = online_softmax(tile, geometry, softmax, output, scores, codes, FORM)
             output = add_term(output, term, ring.blocks[1], stage, SCHEME)
@@ -132,7 +130,7 @@ def consume_dq(
     ring, smem, buffers, geometry, order = given
     count = 0
     for turn in range(count_turns(order)):
-        head, first = find_tile(tile_at(turn), order, TILE.rows, False)
+        head, first = find_tile(tile_at(turn), order, TILE.rows, OF_KEYS=False)
         queries = own_rows(first + GROUP * WARPGROUP_ROWS, BLOCK)
         tile, pieces = open_queries(buffers, geometry, head, queries, FORM)
         grads, grad_pieces = open_grads(tile, buffers, geometry, FORM)
@@ -142,25 +140,25 @@ def consume_dq(
         )
         gradient, row_sums = start_sum(queries, KEYS), start_row_sums(queries)
         edge, end, rest = own_keys(geometry, first, GROUP, TILE)
-        mask = load_mask(tile.mask, geometry, queries, 0, BLOCK, False, FORM)
+        mask = load_mask(tile.mask, geometry, queries, start=0, BLOCK=BLOCK, OF_KEYS=False, FORM=FORM)
         for start in range(0, end, BLOCK):
             keys = own_columns(start, BLOCK)
             if not TILE.prefetch_mask:
-                mask = load_mask(tile.mask, geometry, queries, start, BLOCK, False, FORM)
+                mask = load_mask(tile.mask, geometry, queries, start, BLOCK, OF_KEYS=False, FORM=FORM)
             codes = gl.load(buffers.codes + keys) if FORM.dropout else keys
             held, held_grads = (
                 rewrite_registers(held, geometry, TILE),
                 rewrite_registers(held_grads, geometry, TILE),
             )
             stage = wait_until_full(ring, count)
-            with_keys = start_rows(held, ring.blocks[0], stage, SCHEME, 0)
-            with_values = start_rows(held_grads, ring.blocks[1], stage, SCHEME, 0)
+            with_keys = start_rows(held, ring.blocks[0], stage, SCHEME, SIDE=0)
+            with_values = start_rows(held_grads, ring.blocks[1], stage, SCHEME, SIDE=0)
             products = wait_for_product(with_keys, SCHEME.products * FORM.values.chunks)
             scores = find_scores(
-                products, tile.factor, mask, geometry, queries, start, start >= edge, False, FORM
+                products, tile.factor, mask, geometry, queries, start, start >= edge, OF_KEYS=False, FORM=FORM
             )
             if TILE.prefetch_mask:
-                mask = load_mask(tile.mask, geometry, queries, start + BLOCK, BLOCK, False, FORM)
+                mask = load_mask(tile.mask, geometry, queries, start + BLOCK, BLOCK, OF_KEYS=False, FORM=FORM)
             weights = recompute_weights(tile, grads, scores, FORM)
             term, row_sums = dq_term(
                 tile, grads, geometry, row_sums, gradient, weights, wait_for_product(with_values), codes, FORM
@@ -191,7 +189,7 @@ def consume_dkdv(
     ring, smem, buffers, geometry, order = given
     count = 0
     for turn in range(count_turns(order)):
-        key_head, first = find_tile(tile_at(turn), order, TILE.rows, True)
+        key_head, first = find_tile(tile_at(turn), order, TILE.rows, OF_KEYS=True)
         keys = own_rows(first + GROUP * WARPGROUP_ROWS, BLOCK)
         tile, pieces = open_keys(buffers, geometry, key_head, keys, FORM)
         if WANTED.keys:
@@ -208,17 +206,17 @@ def consume_dkdv(
             own_mask = open_mask(buffers, geometry, head)
             for start in range(begin, geometry.padded_queries, BLOCK):
                 queries = own_columns(start, BLOCK)
-                mask = load_mask(own_mask, geometry, keys, start, BLOCK, True, FORM)
+                mask = load_mask(own_mask, geometry, keys, start, BLOCK, OF_KEYS=True, FORM=FORM)
                 held = rewrite_registers(held, geometry, TILE)
                 if WANTED.keys:
                     held_values = rewrite_registers(held_values, geometry, TILE)
                 stage = wait_until_full(ring, count)
-                with_queries = start_rows(held, ring.blocks[0], stage, SCHEME, 1)
+                with_queries = start_rows(held, ring.blocks[0], stage, SCHEME, SIDE=1)
                 if WANTED.keys:
-                    with_grads = start_rows(held_values, ring.blocks[1], stage, SCHEME, 1)
+                    with_grads = start_rows(held_values, ring.blocks[1], stage, SCHEME, SIDE=1)
                 products = wait_for_product(with_queries, SCHEME.products * VALUES.chunks * WANTED.keys)
                 scores = find_scores(
-                    products, tile.factor, mask, geometry, keys, start, start < edge, True, FORM
+                    products, tile.factor, mask, geometry, keys, start, start < edge, OF_KEYS=True, FORM=FORM
                 )
                 row_maxes, inverses = (
                     read_statistic(ring, stage, 0, queries),
@@ -231,10 +229,13 @@ def consume_dkdv(
                     ds = find_ds(weights, products, value_factor, read_statistic(ring, stage, 2, queries))
                     if WANTED.bias:
                         store_ds(smem[2][GROUP], head, start, first + GROUP * WARPGROUP_ROWS, ds)
-                    key_term = make_term(dk, 1.0, ds, SCHEME)
+                    key_term = make_term(dk, row_scale=1.0, weights=ds, SCHEME=SCHEME)
                 if WANTED.values:
                     value_term = make_term(
-                        dv, 1.0, apply_dropout(tile, geometry, weights, codes, FORM), SCHEME
+                        dv,
+                        row_scale=1.0,
+                        weights=apply_dropout(tile, geometry, weights, codes, FORM),
+                        SCHEME=SCHEME,
                     )
                 if WANTED.keys:
                     dk = add_term(dk, key_term, ring.blocks[0], stage, SCHEME)
@@ -342,7 +343,7 @@ def dotwise_attention_forward_specialised(
         geometry,
         order,
     )
-    specialise(consume_forward, produce_keys, sources, given, FORM, TILE, False)
+    specialise(consume_forward, produce_keys, sources, given, FORM, TILE, OPTION=False)
 
 
 @gluon.jit
@@ -363,7 +364,7 @@ def dotwise_attention_queries_specialised(
         (allocate_held_smem(KEYS, FORM, TILE), allocate_held_smem(VALUES, FORM, TILE)),
     )
     given = open_stream(sources, FORM, TILE), smem, buffers, geometry, order
-    specialise(consume_dq, produce_keys, sources, given, FORM, TILE, True)
+    specialise(consume_dq, produce_keys, sources, given, FORM, TILE, OPTION=True)
 
 
 @gluon.jit

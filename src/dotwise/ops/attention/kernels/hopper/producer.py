@@ -68,8 +68,7 @@ def open_stream(sources: gl.tuple, FORM: gl.constexpr, TILE: gl.constexpr) -> Ri
                 gl.float32, [STREAMED_STATISTICS * TILE.stages, TILE.block], sources[2].layout
             ),
         )
-    # One producer fills the ring, and each warpgroup is a consumer.
-    return open_ring(blocks, TILE.stages, 1, TILE.groups)
+    return open_ring(blocks, TILE.stages, PRODUCERS=1, CONSUMERS=TILE.groups)
 
 
 @gluon.jit
@@ -153,8 +152,7 @@ def produce_keys(
     ring, _, buffers, geometry, order = given
     rows, count = geometry.heads // geometry.batch[3] * geometry.padded_keys, 0
     for turn in range(count_turns(order)):
-        # False says that the tile holds queries.
-        head, first = find_tile(tile_at(turn), order, TILE.rows, False)
+        head, first = find_tile(tile_at(turn), order, TILE.rows, OF_KEYS=False)
         prefetch(
             open_head(buffers.query, geometry.query, geometry, head, geometry.queries),
             first,
@@ -192,8 +190,7 @@ def produce_queries(
     ring, _, buffers, geometry, order = given
     rows, count = geometry.heads * geometry.padded_queries, 0
     for turn in range(count_turns(order)):
-        # True says that the tile holds keys.
-        key_head, first = find_tile(tile_at(turn), order, TILE.rows, True)
+        key_head, first = find_tile(tile_at(turn), order, TILE.rows, OF_KEYS=True)
         first_head = key_head * geometry.batch[3]
         prefetch(
             open_head(buffers.key, geometry.key, geometry, first_head, geometry.keys),
