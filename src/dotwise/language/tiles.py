@@ -17,7 +17,7 @@ def pad(x: tl.tensor, AXIS: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
     if AXIS == -2:
         copies = copies[:, :, None]
     # As integers, since 8-bit floats have no arithmetic.
-    bits = x.to(tl.core.get_int_dtype(x.dtype.primitive_bitwidth, True), bitcast=True)
+    bits = x.to(tl.core.get_int_dtype(x.dtype.primitive_bitwidth, signed=True), bitcast=True)
     bits = tl.where(copies == 0, tl.expand_dims(bits, AXIS - 1), 0)
     return tl.reshape(bits, resized_shape(x.shape, AXIS, SIZE)).to(x.dtype, bitcast=True)
 

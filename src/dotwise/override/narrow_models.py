@@ -80,7 +80,7 @@ def leave(results: Any, caller: FrameType) -> None:
         return
     _end(visit := _thread.visits.pop())
     if visit.first is not None and visit.mode.inside_custom:
-        for node in Tags[bool]().spread(results, range(visit.first, nodes.next_node_number()), True):
+        for node in Tags[bool]().spread(results, range(visit.first, nodes.next_node_number()), value=True):
             if isinstance(node, BackwardCFunction):
                 node.register_prehook(partial(_enter_for_node, type(visit.mode)))
 

@@ -31,11 +31,8 @@ class Rewriting(tracers.DispatchMode):
         """Make the mode. An `assigned` precision also holds for dotwise's own functions that are given
         none."""
         super().__init__()
-        self.precision, self.assigned, self._choice = (
-            precision,
-            assigned,
-            Choice(on=True, precision=precision, ops=ops),
-        )
+        self.precision, self.assigned = precision, assigned
+        self._choice = Choice(on=True, precision=precision, ops=ops)
 
     def end(self) -> None:
         self.__exit__(None, None, None)
@@ -95,7 +92,7 @@ class _RewritingBothPasses(Rewriting):
 
     def end(self) -> None:
         super().end()
-        for node in _claimed.spread(self._results, range(self._first, nodes.next_node_number()), True):
+        for node in _claimed.spread(self._results, range(self._first, nodes.next_node_number()), value=True):
             _hold(node, Rewriting(self.precision, self._choice.ops, self.assigned))
 
     def __torch_dispatch__(

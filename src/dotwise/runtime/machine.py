@@ -74,12 +74,4 @@ def find_machine(request: Any, device: torch.device, has_opaque_subclass: bool =
         return Machine(str(device), None, why, devices.has_float64(device))
     gpu = Gpu(request.imitation.target, sms=1) if request.imitation else devices.describe_gpu(device)
     failures, gluon = fallback.failures_on(gpu.target.name), not toolchain.interpreting()
-    return Machine(
-        str(device),
-        gpu,
-        "",
-        float64=True,
-        gluon=gluon,
-        failures=failures,
-        short_of_memory=request.short_of_memory,
-    )
+    return Machine(str(device), gpu, gluon=gluon, failures=failures, short_of_memory=request.short_of_memory)

@@ -95,6 +95,7 @@ def split_rows(
     offset = row_offset(region, extent, matrix, row)
 
     start = pieces + find_piece_row(region, extent, matrix, row, GROUPED) * space.pitch
+    # Where K is cut into groups, the pieces of each group start at a column of their own.
     start += find_sums(extent, ends, matrix, GROUPED)[0]
     width = tl.cdiv(panel.depth, GROUP_UNIT) * GROUP_UNIT if GROUPED == "k" else space.pitch
     if BLOCK.whole:

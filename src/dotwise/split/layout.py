@@ -168,10 +168,8 @@ class Layout:
 
 def group_arguments(grouped: str) -> tuple[tuple[str, Argument | Constant], Constant]:
     """Return a kernel's arguments `ends` and `GROUPED`. A plain product gets None for `ends`."""
-    return (ENDS_BUFFER, pointer_to(torch.int32, aligned=False)) if grouped else (
-        EPOCH,
-        Constant(None),
-    ), Constant(grouped)
+    ends = (ENDS_BUFFER, pointer_to(torch.int32, aligned=False)) if grouped else (EPOCH, Constant(None))
+    return ends, Constant(grouped)
 
 
 def stride_argument(value: int) -> Argument | Constant:

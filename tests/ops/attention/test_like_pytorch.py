@@ -144,8 +144,12 @@ def no_memory_backward(levels, lenient, monkeypatch):
             raise torch.OutOfMemoryError
         return build(route, *rest)
 
+    def record(x, *rest, **options):
+        met.append(x.query.shape)
+        return steps(x, *rest, **options)
+
     monkeypatch.setattr(pipeline, "_build", refuse)
-    monkeypatch.setattr(unfused, "backward", lambda x, *rest: met.append(x.query.shape) or steps(x, *rest))
+    monkeypatch.setattr(unfused, "backward", record)
     return met
 
 

@@ -72,7 +72,7 @@ def test_each_operators_trials_pass(kernels, operator):
 
 def test_a_kernel_that_is_a_little_wrong_is_named(kernels, monkeypatch):
     run = pipeline.run
-    monkeypatch.setattr(pipeline, "run", lambda *arguments: run(*arguments) * (1 + 2.0**-12))
+    monkeypatch.setattr(pipeline, "run", lambda *given, **options: run(*given, **options) * (1 + 2.0**-12))
     (verdict,) = checking.check(checking.find_trials(kernels)[1:2])
     assert "times the allowed error, with both operands split beforehand" in verdict.fault
 

@@ -151,9 +151,9 @@ def _efficient(
     scale: float | None = None,
 ) -> Attention:
     """Parse the arguments of the memory-efficient forward operator."""
-    x = Operands(query, key, value, bias, None, dropout, causal, scale)
+    x = Operands(query, key, value, bias, dropout=dropout, causal=causal, scale=scale)
     # The baseline is PyTorch's fused kernel.
-    return _Efficient(x, None, tokens_first=True, against="fused", training=keeps_lse)
+    return _Efficient(x, saved=None, tokens_first=True, against="fused", training=keeps_lse)
 
 
 def _efficient_backward(
@@ -174,12 +174,8 @@ def _efficient_backward(
 ) -> Attention:
     """Parse the arguments of the memory-efficient backward operator."""
     saved = Saved(out, _padded(lse, query), grad, bias is not None and wanted[3])
-    return _Efficient(
-        Operands(query, key, value, bias, None, dropout, causal, scale),
-        saved,
-        tokens_first=True,
-        against="fused",
-    )
+    x = Operands(query, key, value, bias, dropout=dropout, causal=causal, scale=scale)
+    return _Efficient(x, saved, tokens_first=True, against="fused")
 
 
 def _on_cpu(
@@ -194,12 +190,8 @@ def _on_cpu(
 ) -> Attention:
     """Parse the arguments of the CPU's forward operator."""
     mask = attn_mask[None, None] if attn_mask is not None and attn_mask.ndim == 2 else attn_mask
-    return _OnCpu(
-        Operands(query, key, value, mask, None, dropout, causal, scale),
-        None,
-        tokens_first=True,
-        against="fused",
-    )
+    x = Operands(query, key, value, mask, dropout=dropout, causal=causal, scale=scale)
+    return _OnCpu(x, saved=None, tokens_first=True, against="fused")
 
 
 def _on_cpu_backward(

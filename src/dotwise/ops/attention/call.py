@@ -107,11 +107,9 @@ class Attention(Call[Route]):
             return self.baseline()()
         x, saved, multiply = self._seeded(), self.saved, pipeline.by_products("highest")
         with torch.no_grad():
-            return (
-                unfused.backward(x, saved.grad, bias_grad=False, multiply=multiply)
-                if saved
-                else unfused.forward(x, multiply)
-            )
+            if saved:
+                return unfused.backward(x, saved.grad, bias_grad=False, multiply=multiply)
+            return unfused.forward(x, multiply)
 
     def baseline(self) -> Callable[[], tuple[Tensor, ...]]:
         """Return a function that runs PyTorch's pass without dropout, which would change the program's random

@@ -131,7 +131,9 @@ def unfused_time(problem: Problem, backward: bool, tf32: bool, gpu: Gpu) -> floa
     """Return the seconds of PyTorch's unfused path, which skips no masked score."""
     rates, whole = _rates(gpu)[0], problem._replace(causal=False)
     passes = UNFUSED_PASSES[backward] + 2 * (problem.causal + bool(problem.mask)) * (not backward)
-    products = whole.flops(False) * (1 + backward) / (UNFUSED_SHARE * (rates.tf32 if tf32 else rates.fp32))
+    products = (
+        whole.flops(backward=False) * (1 + backward) / (UNFUSED_SHARE * (rates.tf32 if tf32 else rates.fp32))
+    )
     return (products + 4 * passes * whole.scores / (MEMORY_SHARE * rates.memory)) / gpu.sms
 
 

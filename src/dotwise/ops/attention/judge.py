@@ -98,7 +98,7 @@ def _reach(block: unfused.Block, x: Operands) -> Tensor:
     terms = (terms + block.lse.abs()[..., None] + 1).masked_fill(block.scores == -torch.inf, 0)
     # The bound of the scores does not depend on the number of tokens.
     doubt = terms * attention_bound(IEEE, x.query.shape[-1], tokens=0).score
-    loose = ((doubt > 0.5) & (block.scores + doubt - block.lse[..., None] > VANISHED)).any(-1, True)
+    loose = ((doubt > 0.5) & (block.scores + doubt - block.lse[..., None] > VANISHED)).any(-1, keepdim=True)
     return (terms + (block.weights * terms).sum(-1, keepdim=True)).masked_fill(loose, torch.nan)
 
 

@@ -83,17 +83,14 @@ class Job:
         # The split pass reads no mask, so one compiled kernel serves them all.
         layout = self.layout._replace(mask_reading="strided")
         unmasked = replace(self, problem=problem._replace(mask=None), layout=layout)
-        steps = [unmasked._split(False), self._main(first)]
+        steps = [unmasked._split(queries=False), self._main(first)]
         if not self.backward:
             steps.append(self._redo(redo.dotwise_attention_redo_forward))
         else:
-            steps += unmasked._split(True), *map(self._main, others)
+            steps += unmasked._split(queries=True), *map(self._main, others)
             steps.append(self._redo(redo.dotwise_attention_redo_queries))
-            steps.append(
-                self._redo(
-                    redo.dotwise_attention_redo_keys, Wanted(keys=True, values=True, bias=problem.bias_grad)
-                )
-            )
+            wanted = Wanted(keys=True, values=True, bias=problem.bias_grad)
+            steps.append(self._redo(redo.dotwise_attention_redo_keys, wanted))
         buffers = self._inputs, ("scale", "gain"), self._outputs, self._scratch
         return Launches(tuple(steps), *buffers, self.result_layouts)
 

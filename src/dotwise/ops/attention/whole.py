@@ -101,14 +101,8 @@ def _leave(offer: Offer, given: Arguments, reason: str) -> Tensor:
         and (only_unfused() or guess_baseline(given, out.device.type) == "unfused")
     ):
         # The row has no FLOPs, since its products are counted by themselves.
-        offer.note(
-            Counted(
-                label_of(given.query, given.key),
-                flops=0,
-                why=f"unfused attention: {reason}",
-                out_of_reach=False,
-            )
-        )
+        label = label_of(given.query, given.key)
+        offer.note(Counted(label, flops=0, why=f"unfused attention: {reason}", out_of_reach=False))
     return out
 
 

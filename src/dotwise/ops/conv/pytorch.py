@@ -21,10 +21,10 @@ def convolve(problem: Problem, a: Tensor, b: Tensor, bias: Tensor | None = None)
     window, groups, rank = problem.window[:3], problem.window.groups, a.ndim - 2
     axes, none, spare = problem.axes[AXES - rank :], [0] * rank, _spare(problem)
     if problem.kind is Pass.DGRAD:
-        return torch.convolution(a, b, bias, *window, True, spare, groups)
+        return torch.convolution(a, b, bias, *window, transposed=True, output_padding=spare, groups=groups)
     if problem.kind is Pass.FPROP:
         # A transposed convolution's output may be padded by more than a stride.
-        result = torch.convolution(a, b, bias, *window, False, none, groups)
+        result = torch.convolution(a, b, bias, *window, transposed=False, output_padding=none, groups=groups)
         for dimension, size in enumerate(problem.output.shape[2:], 2):
             result = result if result.shape[dimension] == size else result.narrow(dimension, 0, size)
         return result

@@ -140,9 +140,8 @@ def _find_step(
     # Float64 is the last resort, for a pass that no kernel of ours can take.
     choice = policy.choose(rules, precision, machine, fallback != "float64")
     if fallback == "float64" and choice.engine == "torch" and isinstance(precision, Scheme):
-        # False says that the policy may not leave the pass to PyTorch for being small or slow.
         unsplit = policy.choose(
-            replace(rules, product=None, is_unsplit=True), LEVELS["highest"], machine, False
+            replace(rules, product=None, is_unsplit=True), LEVELS["highest"], machine, may_decline=False
         )
         choice = unsplit._replace(reason=choice.reason) if unsplit.plan else choice
     _, engine, why, scheme, plan = choice

@@ -184,7 +184,7 @@ def _prepare_fastest(*operands: Any) -> Callable[[], Any]:
 
 def _prepare_gesvda(a: Tensor, _: Tensor, kind: Kind) -> Callable[[], Any] | None:
     """Return cuSOLVER's own SVD by a Gram matrix, unless it refuses the matrix's rank."""
-    run = partial(torch.linalg.svd, a, False, driver="gesvda")
+    run = partial(torch.linalg.svd, a, full_matrices=False, driver="gesvda")
     try:
         return run if kind is SVD and run() else None
     except torch.linalg.LinAlgError:

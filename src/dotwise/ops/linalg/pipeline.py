@@ -40,7 +40,10 @@ class Kernels(Steps):
         self._find(Copy, describe(source), describe(target), mirrored)((source, source), (), (target,))
 
     def gather(self, target: Tensor, source: Tensor, order: Tensor) -> None:
-        self._find(Copy, describe(source), describe(target), False, True)((source, order), (), (target,))
+        mirrored, gathered = False, True
+        self._find(Copy, describe(source), describe(target), mirrored, gathered)(
+            (source, order), (), (target,)
+        )
 
     def update(self, c: Tensor, a: Tensor, b: Tensor | None, sign: float = -1.0) -> None:
         mirrored, b = b is None, a if b is None else b.mT

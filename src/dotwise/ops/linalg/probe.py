@@ -92,10 +92,8 @@ def _reflection_probe(job: Reflection) -> Probe:
 
 def _inner_probe(job: Inner) -> Probe:
     """Build two small matrices, with their inner products in float64."""
-    small, generator = (
-        Inner(_shrunk(job.a), _shrunk(job.b), is_gram=False, sms=1),
-        torch.Generator().manual_seed(0),
-    )
+    small = Inner(_shrunk(job.a), _shrunk(job.b), is_gram=False, sms=1)
+    generator = torch.Generator().manual_seed(0)
     (a_memory, a), (b_memory, b) = (
         stored_with_gaps(draw_values(x.shape, generator), x.strides) for x in small[:2]
     )

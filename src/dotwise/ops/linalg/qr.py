@@ -105,10 +105,8 @@ class Qr(Kind):
         count, m, n = problem.matrices, problem.rows, problem.order
         if plan.method == BY_PRODUCTS:
             # With no FLOPs, this is the time of cuSOLVER's chain of reflections alone.
-            chain, rate = (
-                cost.torch_qr_time(m, n, flops=0, gpu=gpu),
-                rate_of(plan.scheme, gpu.rates) * gpu.sms,
-            )
+            chain = cost.torch_qr_time(m, n, flops=0, gpu=gpu)
+            rate = rate_of(plan.scheme, gpu.rates) * gpu.sms
             return Estimate(1.15 * count * chain + problem.flops / (0.6 * rate), 1.5e-3 * n / plan.panel)
         traffic = cost.memory_time(90 * count * m * problem.columns, gpu)
         card = traffic + cost.float64_time(2 * problem.flops, gpu)

@@ -125,9 +125,8 @@ class LuSolve(Solve):
 
     def sweeps(self, problem: Problem) -> tuple[Sweep, ...]:
         transposed = problem.transposed
-        return Sweep(transposed, upper=False, unit=not transposed), Sweep(
-            transposed, upper=True, unit=transposed
-        )
+        forward = Sweep(transposed, upper=False, unit=not transposed)
+        return forward, Sweep(transposed, upper=True, unit=transposed)
 
     def results(self, given: Arguments) -> list[Result]:
         return [by_columns(*given.shape) if given.left else by_rows(*given.shape)]

@@ -99,12 +99,12 @@ def make_update(plan: Plan, c: Matrices, a: Matrices, b: Matrices, programs: int
     operands = [Operand(x.shape[1], x.strides[1], x.strides[2], x.strides[:1], x.aligned) for x in (a, b)]
     k = a.shape[2]
     split = split_blocks([operands[side] for side in plan.presplit], SHORT if k <= 2 * SHORT else LONG)
+    problem = Problem(c.shape[:1], k, operands[0], operands[1])
     # The block itself is the bias.
-    problem, epilogue = (
-        Problem(c.shape[:1], k, operands[0], operands[1]),
-        Epilogue(bias_strides=c.strides, bias_aligned=True, scaled=True),
+    epilogue = Epilogue(bias_strides=c.strides, bias_aligned=True, scaled=True)
+    return Update(
+        problem, plan, c.shape, torch.float32, epilogue, Blocks(split, reduce=None), programs=programs
     )
-    return Update(problem, plan, c.shape, torch.float32, epilogue, Blocks(split, None), programs=programs)
 
 
 def _storing(launch: Launch, out: Output) -> Launch:

@@ -65,11 +65,8 @@ def backward(
     wanted: Sequence[bool],
 ) -> list[Tensor | None]:
     """Return the gradient of each of `given.tensors` that is `wanted`, and None for the others."""
-    run, size, needs = (
-        Recurrence(route, given, is_saving=True),
-        len(Saved._fields),
-        given.with_tensors(wanted),
-    )
+    run = Recurrence(route, given, is_saving=True)
+    size, needs = len(Saved._fields), given.with_tensors(wanted)
     grad = run.new_rows(run.problem.outputs).zero_() if grads[0] is None else given.as_rows(grads[0])
     of_lasts, needs_hidden = _by_layer(grads[1:], run), bool(needs.states[0])
     of_firsts: list[Sequence[Tensor]] = []

@@ -112,7 +112,14 @@ def differentiate(
         leaves = [x for x, is_wanted in zip(tensors, wanted, strict=True) if is_wanted]
         results, grads = zip(*used, strict=True)
         found = iter(
-            torch.autograd.grad(results, leaves, grads, True, torch.is_grad_enabled(), materialize_grads=True)
+            torch.autograd.grad(
+                results,
+                leaves,
+                grads,
+                retain_graph=True,
+                create_graph=torch.is_grad_enabled(),
+                materialize_grads=True,
+            )
         )
         return [next(found) if is_wanted else None for is_wanted in wanted]
 

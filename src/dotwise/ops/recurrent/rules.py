@@ -70,7 +70,7 @@ class Rules(policy.Rules):
 
     def declined_time(self, gpu: Gpu) -> float:
         return (
-            baseline.FLOAT64_SLOWDOWN * self.mode_time(gpu, False)
+            baseline.FLOAT64_SLOWDOWN * self.mode_time(gpu, tf32=False)
             if self.falls_to_float64
             else self.plain_time(gpu)
         )
@@ -90,4 +90,6 @@ def rules_for(
     steps, batch, rows = (round_size(each) for each in problem[1:4])
     rows = min(rows, steps * batch - 1) if problem.is_ragged else steps * batch
     rounded = problem._replace(steps=steps, batch=batch, rows=rows)
-    return Rules(problem.flops(False) < MIN_FLOPS, rounded, is_backward, is_training, tf32, falls_to_float64)
+    return Rules(
+        problem.flops(backward=False) < MIN_FLOPS, rounded, is_backward, is_training, tf32, falls_to_float64
+    )

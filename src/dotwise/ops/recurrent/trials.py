@@ -40,6 +40,7 @@ def _trial(device: torch.device, backward: bool) -> tuple[Recurrent, Route]:
     assert problem is not None
     call = Recurrent(given, problem, is_saving=True)
     if backward:
-        results = call.run(call.route("fp16x3"))
-        call.backward = Backward(results[3:], [normal(each.shape) for each in results[:3]], [True] * 5)
+        output, hidden, cell, *saved = call.run(call.route("fp16x3"))
+        grads = [normal(each.shape) for each in (output, hidden, cell)]
+        call.backward = Backward(saved, grads, wanted=[True] * len(given.tensors))
     return call, call.route("fp16x3")

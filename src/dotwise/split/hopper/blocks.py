@@ -196,7 +196,9 @@ def as_operands(pieces: gl.tuple, SUMS: gl.constexpr) -> gl.tuple:
     """Give pieces the layout of A operands for accumulators of another width. No value moves."""
     operands = ()
     for each in gl.static_range(len(pieces)):
-        operands = operands + (gl.convert_layout(pieces[each], gl.DotOperandLayout(0, SUMS, 2), True),)
+        operands = operands + (
+            gl.convert_layout(pieces[each], gl.DotOperandLayout(0, SUMS, 2), assert_trivial=True),
+        )
     return operands
 
 

@@ -94,7 +94,7 @@ def _highest_by_name() -> Iterator[None]:
     """Switch the drop-in on at "highest", with cuDNN's TF32 allowed as it is by default."""
     with (
         dotwise_set_to("highest", "highest"),
-        torch.backends.cudnn.flags(True, benchmark=True, allow_tf32=True),
+        torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=True),
     ):
         yield
 

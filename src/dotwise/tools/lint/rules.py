@@ -104,7 +104,9 @@ def check_lines(path: str, source: Source, strict: bool) -> tuple[list[tuple[int
     The number that follows counts the DW003 dots that are left out since the check is not strict.
     """
     judge = Judge(path, source)
-    verdicts = [(site.call, verdict) for site in source.sites if (verdict := judge.reported(site, True))]
+    verdicts = [
+        (site.call, verdict) for site in source.sites if (verdict := judge.reported(site, strict=True))
+    ]
     unlisted = sum(verdict.code == "DW003" and not strict for _, verdict in verdicts)
     found = [
         (call.lineno, call.col_offset, verdict.code, verdict.detail)

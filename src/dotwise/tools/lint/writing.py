@@ -48,7 +48,8 @@ def replace_files(changes: list[Change]) -> None:
 
 def diff(change: Change) -> bytes:
     """Return a change as a unified diff."""
-    name, old, new = _quoted(change.path), change.old.splitlines(True), change.new.splitlines(True)
+    name = _quoted(change.path)
+    old, new = change.old.splitlines(keepends=True), change.new.splitlines(keepends=True)
     lines = difflib.diff_bytes(difflib.unified_diff, old, new, name, name)
     return b"".join(
         line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n" for line in lines

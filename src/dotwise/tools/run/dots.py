@@ -73,7 +73,7 @@ class Dots:
         self._ledger.add(UNKNOWN_PLACE.kind("", BLIND_SPOT, DOTS_UNREAD, self._target), Tally())
 
     def interpreted(self, record: Record) -> None:
-        self._enter_coarse([record], False)
+        self._enter_coarse([record], is_flex=False)
 
     def _enter_coarse(self, records: Iterable[Record], is_flex: bool) -> None:
         for each in records:

@@ -40,7 +40,7 @@ def flex_passes(query: Tensor, key: Tensor, value: Tensor, density: float) -> li
             return found._replace(rate=lambda rates: narrow * rates.fp16)
         return found._replace(rate=lambda x: ieee * x.fp32, tf32_rate=lambda x: tf32 * x.tf32, coarse=coarse)
 
-    return [describe(False), describe(True)]
+    return [describe(backward=False), describe(backward=True)]
 
 
 def flex_density(block_mask: tuple) -> float | None:

@@ -298,7 +298,7 @@ class Predictor(tracers.DispatchMode):
         place, first = call_or_none(self._places.find) or UNKNOWN_PLACE, nodes.next_node_number()
         result = self._as_one(run)
         call_or_none(self._record, rows[0], place)
-        self._fused.spread(result, range(first, nodes.next_node_number()), True)
+        self._fused.spread(result, range(first, nodes.next_node_number()), value=True)
         if outputs := [x for x in storage.leaves(result) if isinstance(x, Tensor) and x.grad_fn is not None]:
             backward = partial(call_or_none, self._record, rows[1], place._replace(direction="backward"))
             torch.autograd.graph.register_multi_grad_hook(outputs, lambda _: backward(), mode="any")

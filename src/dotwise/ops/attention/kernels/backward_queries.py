@@ -122,10 +122,8 @@ def dq_term(
         kept_sum += tl.sum(tl.where(kept, weights, 0.0), 1)
         products = tl.where(kept, products, 0.0)
     ds = weights * (products * grads.factor[:, None] - grads.delta[:, None])
-    return make_term(gradient, row_scale=1.0, weights=ds, SCHEME=SCHEME), (
-        total + tl.sum(weights, 1),
-        kept_sum,
-    )
+    term = make_term(gradient, row_scale=1.0, weights=ds, SCHEME=SCHEME)
+    return term, (total + tl.sum(weights, 1), kept_sum)
 
 
 @triton.jit

@@ -23,7 +23,7 @@ def in_layout_of(x: Any, other: Any, _semantic: Any = None) -> Any:
     if (layout := getattr(other.type, "layout", None)) is None:
         return x
     return _semantic.convert_layout(
-        x, layout if len(other.shape) == 1 else row_layout(other.shape[1].value), True
+        x, layout if len(other.shape) == 1 else row_layout(other.shape[1].value), assert_trivial=True
     )
 
 
@@ -36,7 +36,7 @@ def tile_indices(rows: Any, width: Any, _semantic: Any = None) -> Any:
         return tl.tuple([rows, _semantic.arange(0, width)])
     layout = row_layout(width)
     columns = _semantic.arange(0, width, type(layout)(0, layout.parent))
-    return tl.tuple([_semantic.convert_layout(rows, layout, True), columns])
+    return tl.tuple([_semantic.convert_layout(rows, layout, assert_trivial=True), columns])
 
 
 # The compiler passes `_semantic` to a builtin, and the interpreter does not.

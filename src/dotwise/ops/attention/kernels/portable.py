@@ -224,12 +224,8 @@ def dotwise_attention_keys(
                 tile, scores, tl.load(own.row_maxes + queries), tl.load(own.weights + queries), FORM
             )
             if WANTED.values:
-                term = make_term(
-                    dv,
-                    row_scale=1.0,
-                    weights=apply_dropout(tile, geometry, weights, codes, FORM),
-                    SCHEME=SCHEME,
-                )
+                after_dropout = apply_dropout(tile, geometry, weights, codes, FORM)
+                term = make_term(dv, row_scale=1.0, weights=after_dropout, SCHEME=SCHEME)
                 dv = add_term(dv, term, grads, SCHEME)
             if WANTED.keys:
                 products = apply_dropout(

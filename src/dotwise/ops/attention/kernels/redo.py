@@ -80,9 +80,8 @@ def load_queries(block: Block, FORM: tl.constexpr) -> tl.tuple:
     KEYS: tl.constexpr = FORM.keys
     VALUES: tl.constexpr = FORM.values
     queries = load_float64(block.buffers.query, block.geometry.query, block, OF_KEYS=False, CHANNELS=KEYS)
-    return queries, load_float64(
-        block.buffers.grad, block.geometry.grad, block, OF_KEYS=False, CHANNELS=VALUES
-    )
+    grads = load_float64(block.buffers.grad, block.geometry.grad, block, OF_KEYS=False, CHANNELS=VALUES)
+    return queries, grads
 
 
 @triton.jit

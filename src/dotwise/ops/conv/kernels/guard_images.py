@@ -93,10 +93,8 @@ def open_windows(
     """
     group, phase = place
     image, cell, offset, inside = locate_outputs(out, tiling, group, phase, numbers)
-    counts, total = (
-        statistics + region.counts + 2 * group * region.group_counts,
-        load_tap(taps, place=0).total,
-    )
+    counts = statistics + region.counts + 2 * group * region.group_counts
+    total = load_tap(taps, place=0).total
     shift = load_shift(statistics, region, group * out.number + image, inside)
     faint, terms = 0 * numbers, 0 * numbers
     for first in tl.range(0, total, TAPS, num_stages=1):

@@ -96,12 +96,10 @@ def fetch_transposed(
     """Load a block of pieces, transposed to channels by cells."""
     TILE_K: tl.constexpr = TILE.k
     WIDTH: tl.constexpr = TILE.width
-    blocks, turned = (
-        load_pieces(
-            pieces, space, row.to(tl.int64), k=0, SCHEME=SCHEME, ROWS=TILE_K, DEPTH=WIDTH, DESCRIPTORS=False
-        ),
-        (),
+    blocks = load_pieces(
+        pieces, space, row.to(tl.int64), k=0, SCHEME=SCHEME, ROWS=TILE_K, DEPTH=WIDTH, DESCRIPTORS=False
     )
+    turned = ()
     for piece in tl.static_range(len(blocks)):
         turned = turned + (blocks[piece].T,)
     return turned

@@ -231,12 +231,8 @@ def consume_dkdv(
                         store_ds(smem[2][GROUP], head, start, first + GROUP * WARPGROUP_ROWS, ds)
                     key_term = make_term(dk, row_scale=1.0, weights=ds, SCHEME=SCHEME)
                 if WANTED.values:
-                    value_term = make_term(
-                        dv,
-                        row_scale=1.0,
-                        weights=apply_dropout(tile, geometry, weights, codes, FORM),
-                        SCHEME=SCHEME,
-                    )
+                    after_dropout = apply_dropout(tile, geometry, weights, codes, FORM)
+                    value_term = make_term(dv, row_scale=1.0, weights=after_dropout, SCHEME=SCHEME)
                 if WANTED.keys:
                     dk = add_term(dk, key_term, ring.blocks[0], stage, SCHEME)
                 if WANTED.values:

@@ -137,7 +137,9 @@ def prefetch(head: Head, first: gl.tensor, ROWS: gl.constexpr, SIZE: gl.constexp
         tokens = gl.minimum(start + gl.arange(0, 32, gl.BlockedLayout([1], [32], [1], [0])), head.tokens - 1)
         for channel in gl.static_range(0, SIZE, LINE):
             line = head.base + tokens.to(gl.int64) * head.stride + channel
-            gl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [line], gl.int32, False, 1)
+            gl.inline_asm_elementwise(
+                "prefetch.global.L2 [$1]; // $0", "=r,l", [line], gl.int32, is_pure=False, pack=1
+            )
 
 
 @gluon.jit

@@ -47,14 +47,16 @@ def as_operand(x: gl.tensor, WIDTH: gl.constexpr) -> gl.tensor:
 def pack(x: gl.tensor) -> gl.tensor:
     """Pack two float16 into each int32, as registers hold them. A loop would carry each half by itself."""
     first, second = gl.split(x.reshape([x.shape[0], x.shape[1] // 2, 2]))
-    return gl.inline_asm_elementwise("mov.b32 $0, {$1, $2};", "=r,h,h", [first, second], gl.int32, True, 1)
+    return gl.inline_asm_elementwise(
+        "mov.b32 $0, {$1, $2};", "=r,h,h", [first, second], gl.int32, is_pure=True, pack=1
+    )
 
 
 @gluon.jit
 def unpack(pairs: gl.tensor) -> gl.tensor:
     """Undo `pack`, and return the float16 values."""
     twice = gl.join(pairs, pairs).reshape([pairs.shape[0], 2 * pairs.shape[1]])
-    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [twice], gl.float16, True, 2)
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [twice], gl.float16, is_pure=True, pack=2)
 
 
 @gluon.jit
