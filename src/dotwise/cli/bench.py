@@ -112,11 +112,9 @@ def main(given: Namespace) -> int:
     except (ValueError, RuntimeError) as error:
         wrong_call(str(error))
 
-    lineups, results, stepped = (
-        [each.contenders(device, given.precision, given.peers) for each, _ in chosen],
-        [],
-        [],
-    )
+    lineups = [each.contenders(device, given.precision, given.peers) for each, _ in chosen]
+    results = []
+    stepped = []
     with progress_bar(sum(map(len, lineups)) + len(programs)) as show:
         for (benchmark, case), lineup in zip(chosen, lineups, strict=True):
             show(title := printable(case.name), 0)

@@ -76,10 +76,8 @@ def accumulate(
     """
     width, step = unit.step(format) // unit.groups, _STEPS[unit.adding]
     for rows, columns in zip(k_panels(a), k_panels(b), strict=True):
-        x, y = (
-            _factors(cut_a(rows), unit, format, width, -1),
-            _factors(cut_b(columns), unit, format, width, -2),
-        )
+        x = _factors(cut_a(rows), unit, format, width, -1)
+        y = _factors(cut_b(columns), unit, format, width, -2)
         for pair in zip(x, y, strict=True):
             total = step(unit, *pair, total)
     return total

@@ -229,11 +229,9 @@ def _taking(operator: Operator, taken: Taken, device_type: str, in_place: bool, 
 
 def _offering(function: Any, operator: Operator, composite: Composite, device_type: str, _: Slot) -> Kernel:
     """Make the hook of a composite operator such as attention. It runs above autograd."""
-    name, steps, too_small = (
-        dispatcher.aten_name(function),
-        dispatcher.steps_of(function),
-        composite.too_small,
-    )
+    name = dispatcher.aten_name(function)
+    steps = dispatcher.steps_of(function)
+    too_small = composite.too_small
 
     def hook(*arguments: Any, **options: Any) -> Any:
         if state.interceptor is not None:

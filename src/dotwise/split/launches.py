@@ -72,8 +72,6 @@ def gather_launch(source: Source, copy: str, count: int, k: int) -> Launch:
     )
     strides = (Argument("i64", stride, divisor_of(stride)) for stride in (x.row_stride, x.k_stride))
     programs = x.rows * -(-count // GATHER_SIDE) * -(-k // GATHER_SIDE)
-    buffers, fixed = (
-        (source.buffer, float_buffer(copy)),
-        (*sizes, *strides, Constant(GATHER_SIDE)),
-    )
+    buffers = source.buffer, float_buffer(copy)
+    fixed = *sizes, *strides, Constant(GATHER_SIDE)
     return Launch(GATHER_KERNEL, dotwise_gather, programs, buffers, fixed, warps=4, stages=1)

@@ -149,10 +149,8 @@ def add_bias(
     factor: tl.tensor,
 ) -> tl.tensor:
     """Return the values plus `factor` times their bias, if the result has one."""
-    down, across = (
-        rows.to(tl.int64) * out_tile.bias_row_stride,
-        columns.to(tl.int64) * out_tile.bias_column_stride,
-    )
+    down = rows.to(tl.int64) * out_tile.bias_row_stride
+    across = columns.to(tl.int64) * out_tile.bias_column_stride
     if out.bias_axis == 0:
         values += tl.load(out_tile.bias + down, mask=rows < out_tile.rows, other=0.0) * factor
     elif out.bias_axis == 1:

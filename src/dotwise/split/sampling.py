@@ -31,10 +31,8 @@ DEPTH = tl.constexpr(1024)
 def see(seen: RunningStatistics, values: tl.tensor) -> RunningStatistics:
     """Add a block of values to the running statistics of its rows."""
     sizes = tl.abs(values)
-    amax, least = (
-        tl.maximum(seen.amax, tl.max(sizes, 1)),
-        tl.minimum(seen.least, tl.min(magnitude_rank(values), 1)),
-    )
+    amax = tl.maximum(seen.amax, tl.max(sizes, 1))
+    least = tl.minimum(seen.least, tl.min(magnitude_rank(values), 1))
     return RunningStatistics(amax, least, seen.total + tl.sum(sizes, 1))
 
 
@@ -60,11 +58,9 @@ def sample(
     for axis in tl.static_range(len(extent.batch)):
         matrices *= extent.batch[axis]
     # Each part of the rows and of the columns has one place, and none lies on the diagonal.
-    matrix, row, column = (
-        spread(place, matrices),
-        spread(7 * place, x_view.rows),
-        spread(11 * place + 5, y_view.rows),
-    )
+    matrix = spread(place, matrices)
+    row = spread(7 * place, x_view.rows)
+    column = spread(11 * place + 5, y_view.rows)
     a = open_panel(x, x_view, extent, matrix, (row + member) % x_view.rows)
     b = open_panel(y, y_view, extent, matrix, (column + member) % y_view.rows)
     product = tl.zeros((1,), tl.float32)

@@ -106,11 +106,9 @@ def _outside_bounds(reference: Reference, actual: Tensor, statistical: bool) -> 
     error, rounding = _measure(reference, actual)
     bound, kind, least = reference.bound + rounding, "worst-case", ""
     if statistical and not (error > bound).any():
-        bound, kind, least = (
-            statistical_bound(reference, error - rounding) + rounding,
-            "statistical",
-            "At least ",
-        )
+        bound = statistical_bound(reference, error - rounding) + rounding
+        kind = "statistical"
+        least = "At least "
     if not (wrong := error > bound).any():
         return []
     rank, name = error / bound, reference.precision.name

@@ -118,11 +118,9 @@ class Arguments(NamedTuple):
         *outer, heads = (1, 1, *batch)[-max(len(batch), 2) :]
         key_heads, value_heads = (each.shape[-3] if each.ndim > 2 else 1 for each in (key, value))
         shared = key_heads if key_heads == value_heads else lcm(key_heads, value_heads)
-        query, key, value = (
-            _spread(query, outer, heads),
-            _spread(key, outer, shared),
-            _spread(value, outer, shared),
-        )
+        query = _spread(query, outer, heads)
+        key = _spread(key, outer, shared)
+        value = _spread(value, outer, shared)
         if mask is not None and mask.ndim < query.ndim:
             mask = mask[(None,) * (query.ndim - mask.ndim)]
         scale = None if self.scale is None else float(self.scale)

@@ -155,10 +155,8 @@ def _of_gradients(
         flushed = (
             weights.clamp(max=FLUSHED) * size + weights * mean_flushed + (weights * size).clamp(max=FLUSHED)
         )
-        slopes, sizes = (
-            unfused.score_slopes(block, x, own, unfused.plain),
-            torch.stack([moved, 3 * weights * size, flushed]),
-        )
+        slopes = unfused.score_slopes(block, x, own, unfused.plain)
+        sizes = torch.stack([moved, 3 * weights * size, flushed])
 
         of_queries.append(
             torch.cat([_per_query(slopes, x.key, x.factor)[None], _per_query(sizes, x.key.abs(), scale)])

@@ -164,10 +164,8 @@ def backward(
     if x.causal:
         # A query or a key that is not finite has slopes of 0 or NaN, so what it adds is NaN.
         of_query = of_query + 0 * _from_earlier_keys(x, x.key)
-        of_keys, of_values = (
-            of_keys + 0 * _from_later_queries(x, x.query),
-            of_values + _from_later_queries(x, grad),
-        )
+        of_keys = of_keys + 0 * _from_later_queries(x, x.query)
+        of_values = of_values + _from_later_queries(x, grad)
     return of_query, of_keys, of_values, torch.cat(of_scores, -2)
 
 

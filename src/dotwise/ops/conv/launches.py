@@ -218,10 +218,8 @@ class Job:
         name, constants = plan.name("product"), (Constant(plan.scheme), Constant(tile))
         stored: tuple
         if plan.is_wgrad:
-            stored, places = (
-                (PARTIAL_SUMS_BUFFER,),
-                (self._regions, self._slicing(work.down, work.across), self._space),
-            )
+            stored = (PARTIAL_SUMS_BUFFER,)
+            places = self._regions, self._slicing(work.down, work.across), self._space
         else:
             out = _memory(self.problem.images[2], self.variant.channels_last, dense=True)
             stored = (RESULT_BUFFER, unaligned_buffer("bias"))
@@ -255,10 +253,8 @@ class Job:
             if plan.is_wgrad
             else hopper.dotwise_conv_images_specialised
         )
-        buffers, fixed = (
-            (*stored, *pieces, STATISTICS_BUFFER, TABLE),
-            (*places, Argument("i32", work.tiles), *constants),
-        )
+        buffers = *stored, *pieces, STATISTICS_BUFFER, TABLE
+        fixed = *places, Argument("i32", work.tiles), *constants
         registers = THREAD_REGISTERS if tile.programs_per_sm == 1 else SHARED_REGISTERS
         return Launch(
             name,
@@ -276,10 +272,8 @@ class Job:
     def _guard_images(self) -> Launch:
         """Return the launch of the guard of fprop or dgrad."""
         problem, grids, side = self.problem, self._grids, guard_images.TILE_SIDE.value
-        down, columns = (
-            ceil(grids.windows / guard_images.BAND_WINDOWS.value),
-            ceil(problem.images[2].channels / side),
-        )
+        down = ceil(grids.windows / guard_images.BAND_WINDOWS.value)
+        columns = ceil(problem.images[2].channels / side)
         bands = down * problem.window.groups * prod(grids.spreads)
         span = ceil(columns / smaller(ceil(GUARD_TILES / bands), columns))
         is_dgrad, across = problem.kind is Pass.DGRAD, ceil(columns / span)
@@ -309,10 +303,8 @@ class Job:
     def _guard_weight(self) -> Launch:
         """Return the launch of the guard of wgrad."""
         problem, width = self.problem, self.plan.tile.width
-        down, across = (
-            self._filter_pitch // width,
-            ceil(problem.images[1].channels / guard_weight.TILE_FILTERS.value),
-        )
+        down = self._filter_pitch // width
+        across = ceil(problem.images[1].channels / guard_weight.TILE_FILTERS.value)
         tiles = self._work.slices * problem.window.groups * down * across
         buffers = (
             unaligned_buffer("a"),
@@ -343,11 +335,9 @@ class Job:
 
     def _reduce(self, again: bool) -> Launch:
         """Return the launch that adds up wgrad's slices."""
-        number, weight, pdl = (
-            self.problem.weight.shape[0],
-            self.problem.images[2],
-            self.plan.warp_specialised,
-        )
+        number = self.problem.weight.shape[0]
+        weight = self.problem.images[2]
+        pdl = self.plan.warp_specialised
         width = self.plan.tile.width
         blocks = (
             ceil(weight.pixels / reduce.BLOCK_TAPS.value),
@@ -361,11 +351,9 @@ class Job:
             Constant(self.variant.channels_last),
             Constant(pdl),
         )
-        name, kernel, buffers = (
-            self.plan.name("reduce"),
-            reduce.dotwise_conv_reduce,
-            (PARTIAL_SUMS_BUFFER, RESULT_BUFFER, STATISTICS_BUFFER),
-        )
+        name = self.plan.name("reduce")
+        kernel = reduce.dotwise_conv_reduce
+        buffers = PARTIAL_SUMS_BUFFER, RESULT_BUFFER, STATISTICS_BUFFER
         return Launch(
             name,
             kernel,

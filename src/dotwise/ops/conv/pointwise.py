@@ -55,10 +55,8 @@ def _as_matrices(problem: Problem) -> tuple[Strided, Strided] | None:
             if (input := _by_pixel(a, whole_batch)) and (output := _by_pixel(b, whole_batch)):
                 return _turned(output), input
         return None
-    filters, images = (
-        Strided((b.number, b.channels), (b.image_stride, b.channel_stride), b.aligned),
-        _by_pixel(a),
-    )
+    filters = Strided((b.number, b.channels), (b.image_stride, b.channel_stride), b.aligned)
+    images = _by_pixel(a)
     if images is None:
         return None
     return (images, _turned(filters)) if out.channel_stride == 1 else (filters, _turned(images))

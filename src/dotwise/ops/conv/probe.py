@@ -84,10 +84,8 @@ def _direct_probe(job: DirectJob) -> Probe:
         return values if vectors else values.contiguous()
 
     vectors = variant[1::-1] if kind is Pass.DGRAD else variant[:2]
-    input, output = (
-        images(groups * channels, inputs, vectors[0]),
-        images(filters or groups, outputs, vectors[1]),
-    )
+    input = images(groups * channels, inputs, vectors[0])
+    output = images(filters or groups, outputs, vectors[1])
     weight = draw_values((output.shape[1], channels, *taps), generator)
     problem = Problem(kind, window, *(Strided(tuple(x.shape), x.stride()) for x in (input, output, weight)))
     a, b = output if kind is Pass.DGRAD else input, output if kind is Pass.WGRAD else weight

@@ -156,10 +156,8 @@ class _Product(torch.autograd.Function):
         ctx.save_for_forward(a, b)
         result = compute()
         ctx.precision, ctx.result = precision, (result.shape, result.dtype)
-        ctx.operands, ctx.b_is_transposed = (
-            [(x.shape, x.dtype) for x in (a, b)],
-            b.ndim == 2 and b.stride(0) == 1,
-        )
+        ctx.operands = [(x.shape, x.dtype) for x in (a, b)]
+        ctx.b_is_transposed = b.ndim == 2 and b.stride(0) == 1
         # Autograd forbids in-place changes to a view that was made in here.
         return result.detach() if storage.is_view(result) else result
 

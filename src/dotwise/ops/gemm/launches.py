@@ -165,10 +165,8 @@ class Job:
     def _product(self) -> Launch:
         """Return the launch of the portable product kernel."""
         plan, layout, tile = self.plan, self._layout, self.plan.tile
-        buffers, sizes = (
-            (*self._operands, *self._stored),
-            map(Constant, (tile.m, tile.n, tile.k)),
-        )
+        buffers = *self._operands, *self._stored
+        sizes = map(Constant, (tile.m, tile.n, tile.k))
         fixed: tuple
         if plan.split is Split.NONE:
             fixed = (*self._views, layout.extent(), self._output, *sizes)

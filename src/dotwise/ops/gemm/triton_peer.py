@@ -81,10 +81,8 @@ def matmul(a: Tensor, b: Tensor, mode: str, tile: Tile, descriptors: bool, wrapp
     x, y = (_describe(a, tile.m, tile.k), _describe(b.mT, tile.n, tile.k)) if descriptors else (a, b)
     strides = ((0,), (0,)) if descriptors else (a.stride(), b.stride())
     launch = _kernel[count * triton.cdiv(m, tile.m) * triton.cdiv(n, tile.n),]
-    sizes, options = (
-        (tile.m, tile.n, tile.k),
-        {"num_warps": tile.warps, "num_stages": tile.stages},
-    )
+    sizes = tile.m, tile.n, tile.k
+    options = {"num_warps": tile.warps, "num_stages": tile.stages}
     launch(x, y, c, m, n, k, *strides, mode, *sizes, descriptors, wrapped, **options)
     return c
 

@@ -115,11 +115,9 @@ def factorise(steps: Steps, lower: Tensor, info: Tensor, a: Tensor) -> None:
     infos = a.new_empty((len(edges) - 1, len(a)), dtype=torch.int32)
     steps.copy(lower, a, mirrored=True)
     for number, (start, end) in enumerate(pairwise(edges)):
-        block, panel, above = (
-            lower[:, start:end, start:end],
-            lower[:, end:, start:end],
-            lower[:, start:end, end:],
-        )
+        block = lower[:, start:end, start:end]
+        panel = lower[:, end:, start:end]
+        above = lower[:, start:end, end:]
         steps.factorise_cholesky(block, infos[number])
         if end < edges[-1]:
             solve_in_place(steps, block, panel.mT)

@@ -52,10 +52,8 @@ def find_eigenvectors(squares: Tensor) -> tuple[Tensor, Tensor]:
         _check(
             library.cusolverDnXsyevBatched_bufferSize(*call, byref(on_card), byref(on_host), c_int64(count))
         )
-        work, host = (
-            squares.new_empty(on_card.value, dtype=torch.uint8),
-            ctypes.create_string_buffer(on_host.value),
-        )
+        work = squares.new_empty(on_card.value, dtype=torch.uint8)
+        host = ctypes.create_string_buffer(on_host.value)
         buffers = (c_void_p(work.data_ptr()), on_card, host, on_host, c_void_p(info.data_ptr()))
         _check(library.cusolverDnXsyevBatched(*call, *buffers, c_int64(count)))
         # The host's buffer must outlast the work.

@@ -76,10 +76,8 @@ class Substitution(NamedTuple):
     def launches(self) -> Launches:
         (matrices, _, columns), unit = self.x.shape, Argument("i32", int(self.unit))
         fixed = (_strides(self.t), *_layout(self.x), unit, Constant(self.upper), Constant(SUBSTITUTION_BLOCK))
-        programs, buffers = (
-            matrices * -(-columns // SUBSTITUTION_BLOCK),
-            _buffers(t=self.t, b=self.x, x=self.x),
-        )
+        programs = matrices * -(-columns // SUBSTITUTION_BLOCK)
+        buffers = _buffers(t=self.t, b=self.x, x=self.x)
         launch = Launch(SUBSTITUTE_KERNEL, dotwise_substitute, programs, buffers, fixed, warps=4, stages=3)
         return Launches((launch,), inputs=("t", "b"), numbers=(), outputs=_memory(self.x), scratch={})
 
@@ -94,11 +92,9 @@ class Swap(NamedTuple):
     backwards: bool
 
     def launches(self) -> Launches:
-        (matrices, _, columns), size, moves = (
-            self.x.shape,
-            2 * SWAPS_PER_LAUNCH,
-            ("moves", pointer_to(torch.int32)),
-        )
+        matrices, _, columns = self.x.shape
+        size = 2 * SWAPS_PER_LAUNCH
+        moves = "moves", pointer_to(torch.int32)
         strides = tuple(Argument("i64", each) for each in self.pivots.strides)
         fixed = (strides, Argument("i32", self.first), Argument("i32", self.pivots.shape[1]), Constant(size))
         buffers = (("pivots", pointer_to(torch.int32, aligned=False)), moves)
@@ -176,10 +172,8 @@ class Inner(NamedTuple):
             Constant(INNER_SIDE),
             Constant(INNER_BLOCK),
         )
-        buffers, slices = (
-            (*_buffers(a=self.a, b=self.b), ("sums", pointer_to(torch.float64))),
-            -(-rows // depth),
-        )
+        buffers = *_buffers(a=self.a, b=self.b), ("sums", pointer_to(torch.float64))
+        slices = -(-rows // depth)
         launch = Launch(
             INNER_KERNEL,
             dotwise_inner,

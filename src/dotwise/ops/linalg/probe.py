@@ -41,10 +41,8 @@ def make_probe(job: Update | Copy | Substitution | Swap | Reflection | Inner) ->
         return products.make_probe(replace(job, in_place=False, programs=None))
     generator, x = torch.Generator().manual_seed(0), _shrunk(job.x)
     if isinstance(job, Copy):
-        source, order = (
-            _shrunk(job.b),
-            torch.rand(*x.shape[:2], 1, generator=generator, device="cpu").argsort(1),
-        )
+        source = _shrunk(job.b)
+        order = torch.rand(*x.shape[:2], 1, generator=generator, device="cpu").argsort(1)
         memory, b = stored_with_gaps(draw_values(x.shape, generator), source.strides)
         exact = (
             b.tril() + b.tril(-1).mT if job.mirrored else b.take_along_dim(order, 1) if job.gathered else b

@@ -128,10 +128,8 @@ def _differentiate_layer(
     The hidden state's is None unless the caller `needs_hidden`.
     """
     problem, sums = run.problem, run.sums(zeroed=True)
-    carried, of_projected = (
-        grad.new_zeros(problem.directions, problem.batch, problem.units),
-        run.new_rows(problem.projection),
-    )
+    carried = grad.new_zeros(problem.directions, problem.batch, problem.units)
+    of_projected = run.new_rows(problem.projection)
     if of_lasts[0] is not None:
         sums["weight sums"][0].copy_(of_lasts[0])
     if problem.cell == "lstm" and of_lasts[1] is not None:

@@ -140,8 +140,6 @@ def _commit(drafts: dict[str, _Draft | str], outcomes: dict[str, Outcome], optio
         reason = failed.get(path) or f"it must change together with {next(iter(failed))}"
         outcomes[path].fail(SourceError(f"is not fixed: {reason}"))
     for path, draft in () if failed else sound.items():
-        outcomes[path].changed, outcomes[path].diff = (
-            draft.changed,
-            diff(draft.change) if options.diff else b"",
-        )
+        outcomes[path].changed = draft.changed
+        outcomes[path].diff = diff(draft.change) if options.diff else b""
     return [] if failed else list(sound)

@@ -73,11 +73,9 @@ class Plan:
         self.notes: dict[Module, list[Note]] = defaultdict(list)
         self.linked: list[list[Module]] = []
         """Files whose changes need each other."""
-        self._precision, self._plain, self._strict = (
-            precision or (DEFAULT_PRECISION if plain else ""),
-            plain,
-            strict,
-        )
+        self._precision = precision or (DEFAULT_PRECISION if plain else "")
+        self._plain = plain
+        self._strict = strict
         names = [each.id for each in ast.walk(ast.parse(self._precision)) if isinstance(each, ast.Name)]
         self.project = Project(paths, [*names, *import_spellings(TL_DOT), *import_spellings(CURRENT_LEVEL)])
         self._precisions = Precisions(self.project)
@@ -139,10 +137,8 @@ class Plan:
         elif stated:
             self._vet(module, stated)
         elif allowed:
-            precision, condition = (
-                '"tf32"' if literal(allowed) else '"ieee"',
-                isinstance(literal(allowed), ast.AST),
-            )
+            precision = '"tf32"' if literal(allowed) else '"ieee"'
+            condition = isinstance(literal(allowed), ast.AST)
         else:
             precision = self._supply(module, site)
         callee = provide_import(TL_DOT, module, site.call, self.edits[module], site.imports)

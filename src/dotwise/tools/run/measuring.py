@@ -60,11 +60,9 @@ class _Visit:
     def __init__(
         self, clock: Clock | None, pytorch_kernel: Original, places: Places, visits: Counter
     ) -> None:
-        self.clock, self.operands, self.device = (
-            clock,
-            pytorch_kernel.tensors,
-            pytorch_kernel.tensors[0].device,
-        )
+        self.clock = clock
+        self.operands = pytorch_kernel.tensors
+        self.device = pytorch_kernel.tensors[0].device
         self.entered, self.place = self.mark(), call_or_none(places.find) or UNKNOWN_PLACE
         self.spans: list[tuple[str, Mark | None, Mark | None]] = []
         self.since, self.host = pytorch_kernel.since, dict[str, float]()

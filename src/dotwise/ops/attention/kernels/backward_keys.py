@@ -109,10 +109,8 @@ def close_key_grad(
     """Store a tile of dK, and flag its head if faint values could have spoiled a row."""
     KEYS: tl.constexpr = FORM.keys
     out = open_head(buffers.key_grad, geometry.key_grad, geometry, tile.first_head, geometry.keys)
-    descales, factor = (
-        load_descales(buffers.key_descales, tile.key_head, tile.tokens, KEYS),
-        filled_like(tile.tokens, 1.0),
-    )
+    descales = load_descales(buffers.key_descales, tile.key_head, tile.tokens, KEYS)
+    factor = filled_like(tile.tokens, 1.0)
     passed = store_sum(out, tile.tokens, gradient, descales, factor * buffers.scale, KEYS, BLOCK, FORM)
     passed &= tile.factor <= load_allowance(buffers.verdicts, tile.key_head, SCORES_FIELD)
     passed &= value_factor <= load_allowance(buffers.verdicts, tile.key_head, DP_FIELD)
@@ -126,9 +124,7 @@ def close_value_grad(
     """Store a tile of dV, and flag its head if faint values could have spoiled a row."""
     VALUES: tl.constexpr = FORM.values
     out = open_head(buffers.value_grad, geometry.value_grad, geometry, tile.first_head, geometry.keys)
-    descales, factor = (
-        load_descales(buffers.value_descales, tile.key_head, tile.tokens, VALUES),
-        filled_like(tile.tokens, 1.0),
-    )
+    descales = load_descales(buffers.value_descales, tile.key_head, tile.tokens, VALUES)
+    factor = filled_like(tile.tokens, 1.0)
     passed = store_sum(out, tile.tokens, gradient, descales, factor * buffers.gain, VALUES, BLOCK, FORM)
     flag_unless(passed | (tile.tokens >= geometry.keys), buffers.verdicts, tile.key_head)

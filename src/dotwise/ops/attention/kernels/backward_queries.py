@@ -74,10 +74,8 @@ def open_grads(tile: Queries, buffers: Buffers, geometry: Geometry, FORM: tl.con
     delta, size = filled_like(tokens, 0.0), filled_like(tokens, 0.0)
     for chunk in tl.static_range(len(rows)):
         terms = rows[chunk] * up[:, None] * outs[chunk]
-        delta, size = (
-            delta + in_layout_of(tl.sum(terms, 1), tokens),
-            size + in_layout_of(tl.sum(tl.abs(terms), 1), tokens),
-        )
+        delta = delta + in_layout_of(tl.sum(terms, 1), tokens)
+        size = size + in_layout_of(tl.sum(tl.abs(terms), 1), tokens)
     descales = load_descales(buffers.value_descales, tile.key_head, tokens, VALUES)
     held, descale = split_held_rows(rows, descales, up[:, None], tokens, SCHEME)
 

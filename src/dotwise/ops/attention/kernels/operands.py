@@ -38,10 +38,8 @@ def load_descales(
     descales: tl.tensor, key_head: tl.tensor, tokens: tl.tensor, CHANNELS: tl.constexpr
 ) -> tl.tuple:
     """Load the inverse scales of a streamed operand's channels, in chunks, for a tile of these tokens."""
-    own, chunks = (
-        descales + key_head.to(tl.int64) * CHANNELS.padded + tile_indices(tokens, CHANNELS.width)[1],
-        (),
-    )
+    own = descales + key_head.to(tl.int64) * CHANNELS.padded + tile_indices(tokens, CHANNELS.width)[1]
+    chunks = ()
     for chunk in tl.static_range(tl.constexpr(CHANNELS.chunks)):
         chunks = chunks + (tl.load(own + chunk * CHANNELS.width),)
     return chunks

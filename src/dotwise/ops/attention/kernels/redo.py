@@ -314,10 +314,8 @@ def dotwise_attention_redo_keys(
                 block = Block(buffers, geometry, head, queries, keys, first)
                 q, g = load_queries(block, FORM)
                 own, stored = find_statistics(buffers, geometry, head), queries < geometry.queries
-                row_max, row_sum = (
-                    tl.load(own.row_maxes + queries, stored, 0.0),
-                    tl.load(own.weights + queries, stored, 0.0),
-                )
+                row_max = tl.load(own.row_maxes + queries, stored, 0.0)
+                row_sum = tl.load(own.weights + queries, stored, 0.0)
                 weights = tl.where(
                     is_seen(block), exact_weights(exact_scores(block, q, k, FORM), row_max, row_sum), 0.0
                 )

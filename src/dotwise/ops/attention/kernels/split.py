@@ -74,10 +74,8 @@ def split_slab(
             amax = tl.maximum(amax, tl.max(magnitude_bits(slab), 0))
     tl.store(descales + key_head.to(tl.int64) * CHANNELS.padded + channels, descale_for(amax))
 
-    up, rows = (
-        power_of_two(shift_for(amax))[None, :],
-        (geometry.heads // group * members).to(tl.int64) * padded,
-    )
+    up = power_of_two(shift_for(amax))[None, :]
+    rows = (geometry.heads // group * members).to(tl.int64) * padded
     for member in range(members):
         head = open_head(x, strides, geometry, key_head * group + member, length)
         factors = find_statistics(buffers, geometry, key_head * group + member).factors

@@ -106,10 +106,8 @@ def store_sum(
     widest = tl.max(descales[0])
     for chunk in tl.static_range(1, len(descales)):
         widest = tl.maximum(widest, tl.max(descales[chunk]))
-    descale, factor = (
-        in_layout_of(total.descale, total.chunks[0])[:, None],
-        in_layout_of(factor, total.chunks[0])[:, None],
-    )
+    descale = in_layout_of(total.descale, total.chunks[0])[:, None]
+    factor = in_layout_of(factor, total.chunks[0])[:, None]
     strength, size = filled_like(tokens, 0.0), filled_like(tokens, 0.0)
     for chunk in tl.static_range(len(descales)):
         rows = total.chunks[chunk] * descale * factor * descales[chunk][None, :]

@@ -99,10 +99,8 @@ def open_windows(
     faint, terms = 0 * numbers, 0 * numbers
     for first in tl.range(0, total, TAPS, num_stages=1):
         places = first + tl.arange(0, TAPS)[:, None]
-        cells, met = (
-            numbers + tl.load(taps + places * TAP_FIELDS, places < total, 0),
-            inside & (places < total),
-        )
+        cells = numbers + tl.load(taps + places * TAP_FIELDS, places < total, 0)
+        met = inside & (places < total)
         faint += tl.sum(load_flat(counts + 2 * cells, met), 0, keep_dims=True)
         terms += tl.sum(load_flat(counts + 2 * cells + 1, met), 0, keep_dims=True)
     return Windows(
@@ -263,10 +261,8 @@ def dotwise_conv_guard_images(
     if (tl.load(statistics) != 0) | odd_filters:
         for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=1):
             group, phase, down, across = find_image_tile(tl.cast(tile, tl.int32), tiling)
-            numbers, taps = (
-                down * BAND_WINDOWS + tl.arange(0, BAND_WINDOWS)[None, :],
-                table + phase * tiling.taps * TAP_FIELDS,
-            )
+            numbers = down * BAND_WINDOWS + tl.arange(0, BAND_WINDOWS)[None, :]
+            taps = table + phase * tiling.taps * TAP_FIELDS
             band = open_windows(statistics, taps, out, regions[0], tiling, (group, phase), numbers)
             # One filter may spoil all its sums, so a program's tiles must not all hold the same filters.
             turn = (tl.cast(tile, tl.int32) - across) // tl.num_programs(0)

@@ -143,10 +143,8 @@ def dotwise_conv_guard_weight(
         for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=1):
             part, group, unit, across, start, end = find_weight_tile(tl.cast(tile, tl.int32), slicing)
             place, chunk = divide(unit, regions[0].chunks)
-            lanes, columns = (
-                tl.arange(0, WIDTH)[:, None],
-                across * TILE_FILTERS + tl.arange(0, TILE_FILTERS)[None, :],
-            )
+            lanes = tl.arange(0, WIDTH)[:, None]
+            columns = across * TILE_FILTERS + tl.arange(0, TILE_FILTERS)[None, :]
             channels = (chunk * WIDTH + lanes).to(tl.int64)
             there, present = channels < a_memory.channels, columns < slicing.filters
             x = of_channels(statistics, regions[0], group * regions[0].chunks.value * WIDTH + channels, there)
@@ -174,10 +172,8 @@ def dotwise_conv_guard_weight(
                         queue = tl.where(spoiled, lanes * TILE_FILTERS + columns % TILE_FILTERS, -1)
                         for _ in range(count):
                             last = tl.max(queue)
-                            channel, filter = (
-                                chunk * WIDTH + last // TILE_FILTERS,
-                                across * TILE_FILTERS + last % TILE_FILTERS,
-                            )
+                            channel = chunk * WIDTH + last // TILE_FILTERS
+                            filter = across * TILE_FILTERS + last % TILE_FILTERS
                             total = tl.where(
                                 queue == last, sum_element(terms, geometry, channel, filter), total
                             )

@@ -60,10 +60,8 @@ def dotwise_conv_reduce(
                         channels < filters.pitch
                     )
                     total += tl.load(partials + (rows * filters.pitch + channels), held, 0.0).to(tl.float64)
-            start, inside = (
-                result + filter * filters.taps * filters.channels,
-                (taps < filters.taps) & (channels < filters.channels),
-            )
+            start = result + filter * filters.taps * filters.channels
+            inside = (taps < filters.taps) & (channels < filters.channels)
             if CHANNELS_LAST:
                 tl.store(start + (taps * filters.channels + channels), total.to(tl.float32), inside)
             else:

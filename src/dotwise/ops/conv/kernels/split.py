@@ -135,11 +135,9 @@ def cut_block(
     WIDTH: tl.constexpr = FORM.width
     SCHEME: tl.constexpr = FORM.scheme
     block, slab = divide(program, region.slabs)
-    places, lanes, group = (
-        find_places(block, lines, ROWS),
-        tl.arange(0, WIDTH),
-        divide(slab, region.chunks)[0],
-    )
+    places = find_places(block, lines, ROWS)
+    lanes = tl.arange(0, WIDTH)
+    group = divide(slab, region.chunks)[0]
     values = load_block(x, memory, region, slab, places, SIDE, FORM)
     image, _, phase, cell = places
     if FORM.by_channel:
@@ -148,10 +146,8 @@ def cut_block(
     else:
         shift = load_shift(statistics, region, group * memory.number + image, image < memory.number)
         scaled = values * power_of_two(shift)[:, None]
-    rows, parts = (
-        region.first + slab * region.slab_rows + phase * region.cells + cell,
-        cut_pieces(scaled, SCHEME),
-    )
+    rows = region.first + slab * region.slab_rows + phase * region.cells + cell
+    parts = cut_pieces(scaled, SCHEME)
     for piece in tl.static_range(len(parts)):
         start = pieces + (rows + piece * space.rows).to(tl.int64) * WIDTH
         tl.store(start[:, None] + lanes[None, :], parts[piece], (cell < region.cells)[:, None])

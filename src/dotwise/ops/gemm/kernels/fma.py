@@ -43,9 +43,7 @@ def dotwise_fma(
 ) -> None:
     """Compute and store one tile of the scheme `ieee`."""
     matrix, row, column = find_tile(tl.program_id(0), out, TILE_M, TILE_N)
-    a_panel, b_panel = (
-        open_panel(a, a_view, extent, matrix, row),
-        open_panel(b, b_view, extent, matrix, column),
-    )
+    a_panel = open_panel(a, a_view, extent, matrix, row)
+    b_panel = open_panel(b, b_view, extent, matrix, column)
     total = multiply_by_fma(a_panel, b_panel, TILE_M, TILE_N, TILE_K)
     store_tile(open_tile(c, (bias, alpha, beta), out, matrix, row, column), out, total, mask=True)

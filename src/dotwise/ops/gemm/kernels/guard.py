@@ -76,10 +76,8 @@ def needs_review(
             tl.max(tl.maximum(x.faint, y.faint)).to(tl.float32) * (4 * SCHEME.loss) / allowed_share(a.depth)
         )
         # The rank is 2 for a faint row, 0 for an empty one, and 1 for any other.
-        x_rank, y_rank = (
-            tl.where(x.faint > 0, 2, (x.term != NO_TERM).to(tl.int32)),
-            tl.where(y.faint > 0, 2, (y.term != NO_TERM).to(tl.int32)),
-        )
+        x_rank = tl.where(x.faint > 0, 2, (x.term != NO_TERM).to(tl.int32))
+        y_rank = tl.where(y.faint > 0, 2, (y.term != NO_TERM).to(tl.int32))
         doubted = x_rank[:, None] * y_rank[None, :] > 1
         size = tl.abs(load_products(out_tile, out, places[:, None], places[None, :], doubted))
         scaled = size * power_of_two(x.shift)[:, None] * power_of_two(y.shift)[None, :]
@@ -215,17 +213,13 @@ def dotwise_guard(
     if raised | missing:
         for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=1):
             matrix, row, column, end, _, _ = find_work(tile, out, extent, ends, SIDE, SIDE, GROUPED)
-            a_offset, b_offset = (
-                row_offset(regions[0], extent, matrix, row),
-                row_offset(regions[1], extent, matrix, column),
-            )
+            a_offset = row_offset(regions[0], extent, matrix, row)
+            b_offset = row_offset(regions[1], extent, matrix, column)
             if missing | any_row_flagged(flags, epoch, a_offset) | any_row_flagged(flags, epoch, b_offset):
                 a_panel = open_rows(a, a_view, extent, ends, matrix, row, end, GROUPED)
                 b_panel = open_rows(b, b_view, extent, ends, matrix, column, b_view.rows, GROUPED)
-                a_statistics, b_statistics = (
-                    statistics + a_offset * STATISTICS_FIELDS,
-                    statistics + b_offset * STATISTICS_FIELDS,
-                )
+                a_statistics = statistics + a_offset * STATISTICS_FIELDS
+                b_statistics = statistics + b_offset * STATISTICS_FIELDS
                 out_tile = open_tile(c, (bias, alpha, beta), out, matrix, row, column, end)
                 needed = missing
                 if needed == 0:

@@ -62,18 +62,12 @@ def dotwise_presplit(
     matrix, row, column, end, piece_k, depth = find_work(
         tl.program_id(0), out, extent, ends, TILE_M, TILE_N, GROUPED
     )
-    a_offset, b_offset = (
-        row_offset(regions[0], extent, matrix, row),
-        row_offset(regions[1], extent, matrix, column),
-    )
-    a_panel, b_panel = (
-        open_rows(a, a_view, extent, ends, matrix, row, end, GROUPED),
-        open_rows(b, b_view, extent, ends, matrix, column, b_view.rows, GROUPED),
-    )
-    a_statistics, b_statistics = (
-        statistics + a_offset * STATISTICS_FIELDS,
-        statistics + b_offset * STATISTICS_FIELDS,
-    )
+    a_offset = row_offset(regions[0], extent, matrix, row)
+    b_offset = row_offset(regions[1], extent, matrix, column)
+    a_panel = open_rows(a, a_view, extent, ends, matrix, row, end, GROUPED)
+    b_panel = open_rows(b, b_view, extent, ends, matrix, column, b_view.rows, GROUPED)
+    a_statistics = statistics + a_offset * STATISTICS_FIELDS
+    b_statistics = statistics + b_offset * STATISTICS_FIELDS
 
     a_row = find_piece_row(regions[0], extent, matrix, row, GROUPED)
     b_row = find_piece_row(regions[1], extent, matrix, column, GROUPED)

@@ -57,10 +57,8 @@ def dotwise_streamed(
         a_panel, pieces, space, b_offset, SCHEME, TILE_M, TILE_N, TILE_K, a_view.across, DESCRIPTORS
     )
 
-    a_statistics, b_statistics = (
-        statistics + a_offset * STATISTICS_FIELDS,
-        statistics + b_offset * STATISTICS_FIELDS,
-    )
+    a_statistics = statistics + a_offset * STATISTICS_FIELDS
+    b_statistics = statistics + b_offset * STATISTICS_FIELDS
     b_rows = load_statistics(b_statistics, b_panel, tl.arange(0, TILE_N))
     out_tile = open_tile(c, (bias, alpha, beta), out, matrix, row, column)
     store_tile(out_tile, out, unscale(total, a_rows.shift[:, None], b_rows.shift[None, :]), mask=True)

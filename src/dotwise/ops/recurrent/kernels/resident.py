@@ -103,11 +103,9 @@ def run_forward(
     for turn in tl.range(sizes.steps, num_stages=1):
         # The next step's loads are under way while this one is computed.
         next_tile = open_row(turn + 1, starts, sizes, FORM)
-        next_inputs, sums, hidden = (
-            load_gates(at.gates, next_tile, units, FORM),
-            multiply_forward(weights, state),
-            (),
-        )
+        next_inputs = load_gates(at.gates, next_tile, units, FORM)
+        sums = multiply_forward(weights, state)
+        hidden = ()
         for gate in tl.static_range(len(weights)):
             hidden = hidden + (sums[gate] + biases[gate],)
         gates, kept, after, next_cell = run_cell(inputs, hidden, state, cell, FORM.relu)

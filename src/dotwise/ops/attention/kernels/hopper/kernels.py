@@ -134,10 +134,8 @@ def consume_dq(
         queries = own_rows(first + GROUP * WARPGROUP_ROWS, BLOCK)
         tile, pieces = open_queries(buffers, geometry, head, queries, FORM)
         grads, grad_pieces = open_grads(tile, buffers, geometry, FORM)
-        held, held_grads = (
-            place_held(pieces, smem[0][GROUP], TILE),
-            place_held(grad_pieces, smem[1][GROUP], TILE),
-        )
+        held = place_held(pieces, smem[0][GROUP], TILE)
+        held_grads = place_held(grad_pieces, smem[1][GROUP], TILE)
         gradient, row_sums = start_sum(queries, KEYS), start_row_sums(queries)
         edge, end, rest = own_keys(geometry, first, GROUP, TILE)
         mask = load_mask(tile.mask, geometry, queries, start=0, BLOCK=BLOCK, OF_KEYS=False, FORM=FORM)
@@ -146,10 +144,8 @@ def consume_dq(
             if not TILE.prefetch_mask:
                 mask = load_mask(tile.mask, geometry, queries, start, BLOCK, OF_KEYS=False, FORM=FORM)
             codes = gl.load(buffers.codes + keys) if FORM.dropout else keys
-            held, held_grads = (
-                rewrite_registers(held, geometry, TILE),
-                rewrite_registers(held_grads, geometry, TILE),
-            )
+            held = rewrite_registers(held, geometry, TILE)
+            held_grads = rewrite_registers(held_grads, geometry, TILE)
             stage = wait_until_full(ring, count)
             with_keys = start_rows(held, ring.blocks[0], stage, SCHEME, SIDE=0)
             with_values = start_rows(held_grads, ring.blocks[1], stage, SCHEME, SIDE=0)
@@ -218,10 +214,8 @@ def consume_dkdv(
                 scores = find_scores(
                     products, tile.factor, mask, geometry, keys, start, start < edge, OF_KEYS=True, FORM=FORM
                 )
-                row_maxes, inverses = (
-                    read_statistic(ring, stage, 0, queries),
-                    read_statistic(ring, stage, 1, queries),
-                )
+                row_maxes = read_statistic(ring, stage, 0, queries)
+                inverses = read_statistic(ring, stage, 1, queries)
                 weights = recompute_key_weights(tile, scores, row_maxes, inverses, FORM)
                 codes = read_statistic(ring, stage, 3, queries)
                 if WANTED.keys:
@@ -355,10 +349,8 @@ def dotwise_attention_queries_specialised(
     """Compute dQ, with a producer warp that streams the keys and values to the consumers."""
     KEYS: gl.constexpr = FORM.keys
     VALUES: gl.constexpr = FORM.values
-    sources, smem = (
-        (key_pieces, value_pieces),
-        (allocate_held_smem(KEYS, FORM, TILE), allocate_held_smem(VALUES, FORM, TILE)),
-    )
+    sources = key_pieces, value_pieces
+    smem = allocate_held_smem(KEYS, FORM, TILE), allocate_held_smem(VALUES, FORM, TILE)
     given = open_stream(sources, FORM, TILE), smem, buffers, geometry, order
     specialise(consume_dq, produce_keys, sources, given, FORM, TILE, OPTION=True)
 
