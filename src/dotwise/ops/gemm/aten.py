@@ -102,7 +102,7 @@ class AtenProduct(Product):
     def addition(self) -> Addition:
         """Return the bias, alpha and beta. With a beta of 0, PyTorch ignores the bias and any NaN in it."""
         if self.bias is None or self.beta == 0:
-            return Addition(None, float(self.alpha))
+            return Addition(bias=None, alpha=float(self.alpha))
         return Addition(self.bias, float(self.alpha), float(self.beta))
 
     def route(self, precision: str | None) -> Route:
@@ -163,7 +163,7 @@ def _parse_plain(
     operator: str, a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None, out: Tensor | None = None
 ) -> AtenProduct:
     """Parse the arguments of `mm` or `bmm`."""
-    return AtenProduct(a, b, operator, None, 1, 1, out, in_place=False, out_dtype=out_dtype)
+    return AtenProduct(a, b, operator, out=out, out_dtype=out_dtype)
 
 
 def _parse_added(
@@ -205,6 +205,7 @@ def _is_thin(size: int, b: Tensor) -> bool:
         return True
     if (2 if b.dtype is torch.float32 else 8) * size * shape[-1] >= MIN_FLOPS:
         return False
+    # A batch with a long K is worth an estimate, though its FLOPs are few.
     return len(shape) != 3 or not is_long_batch(shape[0], size // (shape[0] * shape[1]), shape[2], shape[1])
 
 

@@ -41,9 +41,8 @@ class Kernels(Steps):
 
     def gather(self, target: Tensor, source: Tensor, order: Tensor) -> None:
         mirrored, gathered = False, True
-        self._find(Copy, describe(source), describe(target), mirrored, gathered)(
-            (source, order), (), (target,)
-        )
+        pipeline = self._find(Copy, describe(source), describe(target), mirrored, gathered)
+        pipeline((source, order), (), (target,))
 
     def update(self, c: Tensor, a: Tensor, b: Tensor | None, sign: float = -1.0) -> None:
         mirrored, b = b is None, a if b is None else b.mT

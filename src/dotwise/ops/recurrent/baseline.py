@@ -90,5 +90,5 @@ def count_cudnn_call(passes: int, _: Any, x: Tensor, weights: list[Tensor], *res
         return found._replace(rate=lambda rates: TENSOR_CORE_SHARE * rates.fp16)
     if x.dtype is not torch.float32:
         return found
-    coarse = CUDNN_RECURRENT if recurrent_setting("cuda", precision=None) == "tf32" else None
-    return found._replace(tf32_rate=lambda rates: TENSOR_CORE_SHARE * rates.tf32, coarse=coarse)
+    tf32_library = CUDNN_RECURRENT if recurrent_setting("cuda", precision=None) == "tf32" else None
+    return found._replace(tf32_rate=lambda rates: TENSOR_CORE_SHARE * rates.tf32, coarse=tf32_library)

@@ -28,7 +28,7 @@ from dotwise.split.addressing import Panel, load_at, widen
 from dotwise.split.hopper.rings import (
     Ring,
     barrier,
-    find_stage,
+    find_turn,
     open_ring,
     start_loading,
     wait_until_empty,
@@ -176,7 +176,7 @@ def store_piece_in_smem(ring: Ring, count: gl.tensor, piece: gl.tensor, GROUP: g
     HALVES: gl.constexpr = 2 if ring.blocks.dtype == gl.float32 else 1
     SHAPE: gl.constexpr = [HALVES * ring.blocks.shape[0], BLOCK_ROWS, piece.shape[1]]
     halves = getattr(ring.blocks, REINTERPRET)(gl.float16, SHAPE, LAYOUT)
-    place = halves.index(HALVES * (2 * find_stage(ring, count)[0] + GROUP))
+    place = halves.index(HALVES * (2 * find_turn(ring, count).stage + GROUP))
     # Each warp overwrites what others have read, and the tensor cores read what all have written.
     barrier()
     place.store(piece)
@@ -188,7 +188,7 @@ def store_piece_in_smem(ring: Ring, count: gl.tensor, piece: gl.tensor, GROUP: g
 @gluon.jit
 def release_block(ring: Ring, count: gl.tensor) -> None:
     """Hand the stage of this turn back to the producer."""
-    mbarrier.arrive(ring.empty.index(find_stage(ring, count)[0]))
+    mbarrier.arrive(ring.empty.index(find_turn(ring, count).stage))
 
 
 @gluon.jit

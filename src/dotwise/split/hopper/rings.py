@@ -46,18 +46,25 @@ def open_ring(
     return Ring(blocks, full, empty)
 
 
+class Turn(NamedTuple):
+    """One use of a ring: the stage that it takes, and the phase of that stage's barriers."""
+
+    stage: Any
+    phase: Any
+
+
 @gluon.jit
-def find_stage(ring: Ring, count: gl.tensor) -> gl.tuple:
-    """Return the stage after the given number of turns, and the phase of its barriers."""
+def find_turn(ring: Ring, count: gl.tensor) -> Turn:
+    """Return the turn that follows `count` earlier ones."""
     STAGES: gl.constexpr = ring.full.shape[0]
     count = count.to(gl.uint32)
-    return (count % STAGES).to(gl.int32), (count // STAGES & 1).to(gl.int32)
+    return Turn((count % STAGES).to(gl.int32), (count // STAGES & 1).to(gl.int32))
 
 
 @gluon.jit
 def wait_until_empty(ring: Ring, count: gl.tensor) -> gl.tensor:
     """Wait until the consumers have released the stage of this turn, and return it."""
-    stage, phase = find_stage(ring, count)
+    stage, phase = find_turn(ring, count)
     mbarrier.wait(ring.empty.index(stage), phase ^ 1)
     return stage
 
@@ -65,7 +72,7 @@ def wait_until_empty(ring: Ring, count: gl.tensor) -> gl.tensor:
 @gluon.jit
 def wait_until_full(ring: Ring, count: gl.tensor) -> gl.tensor:
     """Wait until the loads into the stage of this turn have landed, and return it."""
-    stage, phase = find_stage(ring, count)
+    stage, phase = find_turn(ring, count)
     mbarrier.wait(ring.full.index(stage), phase)
     return stage
 

@@ -31,14 +31,16 @@ def flex_passes(query: Tensor, key: Tensor, value: Tensor, density: float) -> li
     """Describe both passes of FlexAttention, whose mask keeps that share of the blocks."""
     flops = 2 * density * prod(query.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1])
     label = f"{format_sizes(query.shape)} by {key.shape[-2]} keys"
-    coarse = FLEX_ATTENTION if torch_setting("cuda") == "tf32" else None
+    tf32_library = FLEX_ATTENTION if torch_setting("cuda") == "tf32" else None
 
     def describe(backward: bool) -> Counted:
         ieee, tf32, narrow = (each[backward] for each in FLEX_SHARES.values())
         found = Counted(label, flops * FLEX_BACKWARD**backward, FLEX_ATTENTION, out_of_reach=True)
         if query.dtype is not torch.float32:
             return found._replace(rate=lambda rates: narrow * rates.fp16)
-        return found._replace(rate=lambda x: ieee * x.fp32, tf32_rate=lambda x: tf32 * x.tf32, coarse=coarse)
+        return found._replace(
+            rate=lambda x: ieee * x.fp32, tf32_rate=lambda x: tf32 * x.tf32, coarse=tf32_library
+        )
 
     return [describe(backward=False), describe(backward=True)]
 

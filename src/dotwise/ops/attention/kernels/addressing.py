@@ -119,20 +119,34 @@ def find_tile(number: tl.tensor, order: Order, ROWS: tl.constexpr, OF_KEYS: tl.c
     return first + place % count, (turn if OF_KEYS else order.tiles - 1 - turn) * ROWS
 
 
+class KeyRange(NamedTuple):
+    """The keys that a tile of queries sees. They start at 0, and need masking from the block at `edge` on."""
+
+    edge: Any
+    end: Any
+
+
+class QueryRange(NamedTuple):
+    """The queries that see a tile of keys. Their blocks start at `begin`, and need masking before `edge`."""
+
+    begin: Any
+    edge: Any
+
+
 @triton.jit
-def seen_keys(geometry: Geometry, first: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
-    """Return the first key block that needs masking for a tile of queries, and the end of the keys that it
-    sees."""
+def seen_keys(geometry: Geometry, first: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr) -> KeyRange:
+    """Return the keys that the `ROWS` queries from `first` on see."""
     edge = tl.minimum(first + geometry.diagonal + 1, geometry.keys) // BLOCK * BLOCK
-    return edge, tl.minimum(first + ROWS + geometry.diagonal, geometry.keys)
+    return KeyRange(edge, tl.minimum(first + ROWS + geometry.diagonal, geometry.keys))
 
 
 @triton.jit
-def seeing_queries(geometry: Geometry, first: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
-    """Return the first query block that sees a tile of keys, and the first query that sees all of the
-    tile."""
+def seeing_queries(
+    geometry: Geometry, first: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr
+) -> QueryRange:
+    """Return the queries that see any of the `ROWS` keys from `first` on."""
     start = tl.maximum(first - geometry.diagonal, 0) // BLOCK * BLOCK
-    return tl.minimum(start, geometry.padded_queries), first + ROWS - 1 - geometry.diagonal
+    return QueryRange(tl.minimum(start, geometry.padded_queries), first + ROWS - 1 - geometry.diagonal)
 
 
 @triton.jit

@@ -189,7 +189,7 @@ def dotwise_depthwise_images(
     for line in tl.range(window.lines, num_stages=1):
         for first in tl.range(0, width, FORM.strip, num_stages=1):
             number = tl.cast(line * width + first, tl.int32)
-            values, masks = read_strip(start, pixels, unravel(number, window.taps)[1], window, read, FORM)
+            values, masks = read_strip(start, pixels, unravel(number, window.taps).places, window, read, FORM)
             for tap in tl.static_range(tl.constexpr(FORM.strip)):
                 is_tap = tl.full(channels.shape, first + tap, tl.int32) < width if FORM.ragged else True
                 factor = tl.load(weight + number + tap, is_tap)
@@ -232,7 +232,7 @@ def dotwise_depthwise_weight(
         )
         updated = ()
         for strip in tl.static_range(tl.constexpr(FORM.strips)):
-            taps = unravel(find_strip(first_strip + strip, width, FORM), window.taps)[1]
+            taps = unravel(find_strip(first_strip + strip, width, FORM), window.taps).places
             values, masks = read_strip(start, pixels, taps, window, read, FORM)
             for tap in tl.static_range(tl.constexpr(FORM.strip)):
                 total = totals[strip * FORM.strip + tap]

@@ -126,21 +126,35 @@ FLAG_COUNT = tl.constexpr(3)
 REDONE_FLAG = tl.constexpr(2)
 
 
+class Division(NamedTuple):
+    """The result of `divide`."""
+
+    quotient: Any
+    remainder: Any
+
+
+class Unravelled(NamedTuple):
+    """The result of `unravel`."""
+
+    left_over: Any
+    places: Any
+
+
 @triton.jit
-def divide(number: tl.tensor, by: Divisor) -> tl.tuple:
+def divide(number: tl.tensor, by: Divisor) -> Division:
     """Return the quotient and the remainder of a number from 0 to 2^31."""
     quotient = ((number.to(tl.int64) * by.factor) >> by.shift).to(tl.int32)
-    return quotient, number - quotient * by.value
+    return Division(quotient, number - quotient * by.value)
 
 
 @triton.jit
-def unravel(number: tl.tensor, sizes: tl.tuple) -> tl.tuple:
+def unravel(number: tl.tensor, sizes: tl.tuple) -> Unravelled:
     """Return the number that is left over, and the place along each axis."""
     places = ()
     for axis in tl.static_range(len(sizes) - 1, -1, -1):
         number, place = divide(number, sizes[axis])
         places = (place,) + places
-    return number, places
+    return Unravelled(number, places)
 
 
 @triton.jit
@@ -185,7 +199,9 @@ def locate_outputs(
     pixel."""
     image, cell = unravel(rows, tiling.cells)
     spreads = (tiling.spreads[0].value, tiling.spreads[1].value, tiling.spreads[2].value)
-    offset, inside = locate(out, group, image, scale_cell(cell, spreads, unravel(phase, tiling.spreads)[1]))
+    offset, inside = locate(
+        out, group, image, scale_cell(cell, spreads, unravel(phase, tiling.spreads).places)
+    )
     return image, cell, offset, inside
 
 
@@ -212,7 +228,7 @@ def find_image_tile(index: tl.tensor, tiling: Tiling) -> tl.tuple:
     group, down = divide(band, tiling.down)
     # Phases differ in their taps, so a program that takes tile after tile must not stay with one.
     turn = band * tiling.phases.value * tiling.across.value // tl.num_programs(0)
-    return group, divide(phase + turn, tiling.phases)[1], down, across
+    return group, divide(phase + turn, tiling.phases).remainder, down, across
 
 
 @triton.jit

@@ -99,12 +99,17 @@ def open_windows(
     faint, terms = 0 * numbers, 0 * numbers
     for first in tl.range(0, total, TAPS, num_stages=1):
         places = first + tl.arange(0, TAPS)[:, None]
+        # The first field of a tap is the distance from a window's cell to the cell that the tap meets.
         cells = numbers + tl.load(taps + places * TAP_FIELDS, places < total, 0)
         met = inside & (places < total)
         faint += tl.sum(load_flat(counts + 2 * cells, met), 0, keep_dims=True)
         terms += tl.sum(load_flat(counts + 2 * cells + 1, met), 0, keep_dims=True)
     return Windows(
-        image, cell, offset, inside, summarise_rows(shift, faint, terms == 0, terms == 1, UNKNOWN_WEIGHT)
+        image,
+        cell,
+        offset,
+        inside,
+        summarise_rows(shift, faint, empty=terms == 0, single=terms == 1, weight=UNKNOWN_WEIGHT),
     )
 
 
@@ -114,7 +119,11 @@ def of_filters(statistics: tl.tensor, region: Region, index: tl.tensor, mask: tl
     counts = statistics + region.counts + 2 * index
     faint, terms = tl.load(counts, mask, 0), tl.load(counts + 1, mask, 0)
     return summarise_rows(
-        load_shift(statistics, region, index, mask), faint, terms == 0, terms == 1, UNKNOWN_WEIGHT
+        load_shift(statistics, region, index, mask),
+        faint,
+        empty=terms == 0,
+        single=terms == 1,
+        weight=UNKNOWN_WEIGHT,
     )
 
 
@@ -266,7 +275,7 @@ def dotwise_conv_guard_images(
             band = open_windows(statistics, taps, out, regions[0], tiling, (group, phase), numbers)
             # One filter may spoil all its sums, so a program's tiles must not all hold the same filters.
             turn = (tl.cast(tile, tl.int32) - across) // tl.num_programs(0)
-            across = divide(across + turn, tiling.across)[1]
+            across = divide(across + turn, tiling.across).remainder
             start, end = across * span, tl.minimum((across + 1) * span, out.channels)
             # With a stride, dgrad has phases without any tap.
             if any_unusual(band.statistics) | (odd_filters & (load_tap(taps, place=0).total > 0)):

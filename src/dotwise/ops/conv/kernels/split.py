@@ -108,9 +108,9 @@ def measure(
     else:
         places = find_places(first, lines, ROWS)
         amax = tl.max(finite_bits(load_block(x, memory, region, slab, places, SIDE, FORM)), 1)
-        amaxes = statistics + region.amaxes + divide(slab, region.chunks)[0] * memory.number
+        amaxes = statistics + region.amaxes + divide(slab, region.chunks).quotient * memory.number
         # Most blocks lie in one image.
-        image, leader = places[0], unravel(first * ROWS, lines.spans)[0]
+        image, leader = places[0], unravel(first * ROWS, lines.spans).left_over
         tl.atomic_max(
             amaxes + leader, tl.max(tl.where(image == leader, amax, 0)), leader < memory.number, "relaxed"
         )
@@ -137,7 +137,7 @@ def cut_block(
     block, slab = divide(program, region.slabs)
     places = find_places(block, lines, ROWS)
     lanes = tl.arange(0, WIDTH)
-    group = divide(slab, region.chunks)[0]
+    group = divide(slab, region.chunks).quotient
     values = load_block(x, memory, region, slab, places, SIDE, FORM)
     image, _, phase, cell = places
     if FORM.by_channel:

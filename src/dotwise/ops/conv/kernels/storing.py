@@ -100,9 +100,8 @@ def locate_partials(
     """Return the offsets of partial sums and a mask. They lie by slice, group, filter, unit and channel."""
     part, group = place
     filters = (part * slicing.groups.value + group).to(tl.int64) * slicing.filters + columns
-    return filters * (slicing.units * WIDTH) + rows, (rows < slicing.units * WIDTH) & (
-        columns < slicing.filters
-    )
+    offsets = filters * (slicing.units * WIDTH) + rows
+    return offsets, (rows < slicing.units * WIDTH) & (columns < slicing.filters)
 
 
 @triton.jit
@@ -119,7 +118,7 @@ def store_partials(
     """Unscale and store a tile of wgrad's partial sums."""
     partials, statistics = buffers
     a, b = regions
-    channels = (place[1] * a.chunks.value + divide(rows // WIDTH, a.chunks)[1]) * WIDTH + rows % WIDTH
+    channels = (place[1] * a.chunks.value + divide(rows // WIDTH, a.chunks).remainder) * WIDTH + rows % WIDTH
     a_shift = load_shift(statistics, a, channels, rows < slicing.units * WIDTH)
     b_shift = load_shift(
         statistics, b, place[1] * b.chunks.value * WIDTH + columns, columns < slicing.filters

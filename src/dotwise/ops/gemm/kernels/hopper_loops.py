@@ -19,7 +19,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from dotwise.split.addressing import Workspace
 from dotwise.split.groups import Work
 from dotwise.split.hopper.mainloop import compiler_barrier, consume_stage
-from dotwise.split.hopper.rings import Ring, find_stage, start_loading, wait_until_empty, wait_until_full
+from dotwise.split.hopper.rings import Ring, find_turn, start_loading, wait_until_empty, wait_until_full
 
 
 @gluon.jit
@@ -67,7 +67,7 @@ def start_pair(
 @gluon.jit
 def release_previous(ring: Ring, count: gl.tensor, k: gl.tensor) -> None:
     """Release the stage before this count, unless the loop has not got past the start of K."""
-    mbarrier.arrive(ring.empty.index(find_stage(ring, count - 1)[0]), pred=k > 0)
+    mbarrier.arrive(ring.empty.index(find_turn(ring, count - 1).stage), pred=k > 0)
 
 
 @gluon.jit

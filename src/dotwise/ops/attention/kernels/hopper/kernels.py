@@ -80,7 +80,7 @@ def own_keys(geometry: Geometry, first: gl.tensor, GROUP: gl.constexpr, TILE: gl
     return (
         edge,
         end,
-        gl.cdiv(seen_keys(geometry, first, TILE.rows, TILE.block)[1], TILE.block) - gl.cdiv(end, TILE.block),
+        gl.cdiv(seen_keys(geometry, first, TILE.rows, TILE.block).end, TILE.block) - gl.cdiv(end, TILE.block),
     )
 
 
@@ -197,7 +197,7 @@ def consume_dkdv(
         begin = gl.where(first + GROUP * WARPGROUP_ROWS < geometry.keys, begin, geometry.padded_queries)
         for head in range(tile.first_head, tile.first_head + geometry.batch[3]):
             count = skip_stages(
-                ring, count, (begin - seeing_queries(geometry, first, TILE.rows, BLOCK)[0]) // BLOCK
+                ring, count, (begin - seeing_queries(geometry, first, TILE.rows, BLOCK).begin) // BLOCK
             )
             own_mask = open_mask(buffers, geometry, head)
             for start in range(begin, geometry.padded_queries, BLOCK):

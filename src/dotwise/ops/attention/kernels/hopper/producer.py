@@ -175,7 +175,7 @@ def produce_keys(
                 FORM.values.size,
             )
         row = head // geometry.batch[3] * geometry.padded_keys
-        for start in range(0, seen_keys(geometry, first, TILE.rows, TILE.block)[1], TILE.block):
+        for start in range(0, seen_keys(geometry, first, TILE.rows, TILE.block).end, TILE.block):
             fetch_stage(sources, ring, count, rows, row + start, FORM)
             count += 1
 
@@ -207,7 +207,7 @@ def produce_queries(
                 TILE.rows,
                 FORM.values.size,
             )
-        begin = seeing_queries(geometry, first, TILE.rows, TILE.block)[0]
+        begin = seeing_queries(geometry, first, TILE.rows, TILE.block).begin
         for head in range(first_head, first_head + geometry.batch[3]):
             for start in range(begin, geometry.padded_queries, TILE.block):
                 fetch_stage(sources, ring, count, rows, head * geometry.padded_queries + start, FORM)
