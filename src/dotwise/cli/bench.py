@@ -117,14 +117,16 @@ def main(given: Namespace) -> int:
     stepped = []
     with progress_bar(sum(map(len, lineups)) + len(programs)) as show:
         for (benchmark, case), lineup in zip(chosen, lineups, strict=True):
-            show(title := printable(case.name), 0)
+            show(title := printable(case.name), steps=0)
             with _measuring(case.name, device):
-                results.append(measure.measure(case, benchmark.call, lineup, device, partial(show, title, 1)))
+                results.append(
+                    measure.measure(case, benchmark.call, lineup, device, partial(show, title, steps=1))
+                )
         for name in programs:
-            show(name, 0)
+            show(name, steps=0)
             with _measuring(name, device):
                 stepped.append(steps.measure_model(name, device, given.compile))
-            show(name, 1)
+            show(name, steps=1)
 
     found = report.make_report(device, results, stepped)
     if given.format == "json":

@@ -31,17 +31,17 @@ def main(given: Namespace) -> int:
         wrong_call(str(error))
     trials, verdicts, timings = checking.find_trials(place), [], []
     with progress_bar(len(trials) + len(timing.SHAPES)) as show:
-        show("checking kernels", 0)
+        show("checking kernels", steps=0)
         for verdict in checking.check(trials):
             verdicts.append(verdict)
-            show("checking kernels", 1)
+            show("checking kernels", steps=1)
         faults = list(dict.fromkeys(each.fault for each in verdicts if each.fault))
         if not faults:
-            show("compiling products", 0)
+            show("compiling products", steps=0)
             timing.compile_for(pair for shape in timing.SHAPES for pair in timing.operands(shape, place))
             for shape in timing.SHAPES:
                 timings += [timing.time_product(*pair) for pair in timing.operands(shape, place)]
-                show("timing products", 1)
+                show("timing products", steps=1)
     if faults:
         print(
             f"dotwise: no rates are saved, since kernels fail on {card}:",

@@ -8,8 +8,8 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 
 @contextmanager
-def progress_bar(total: int) -> Iterator[Callable[[str, int], None]]:
-    """Show a bar on a terminal, and yield a function of the current task and the steps just taken."""
+def progress_bar(total: int) -> Iterator[Callable[..., None]]:
+    """Show a bar on a terminal, and yield a function of the current task and the `steps` just taken."""
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn())
     errors = Console(stderr=True)
     # It is redrawn between measurements only: a drawing thread would disturb the clock.

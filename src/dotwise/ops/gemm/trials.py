@@ -36,6 +36,7 @@ def trials(device: torch.device) -> list[Trial]:
 def _trial(plan: Plan, device: torch.device) -> tuple[Product, Route]:
     """Return a small product, and a route that forces this plan on it."""
     call = _product(device)
+    # The forced plan reads B as it lies, with no contiguous copy.
     return call, replace(call.route(plan.scheme.name), plan=plan, copy_b=False)
 
 

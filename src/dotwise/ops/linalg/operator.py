@@ -18,6 +18,6 @@ OPERATOR = Operator(
     on_meta=CALLERS,
     benchmark=BENCHMARK,
     trials=trials,
+    # PyTorch's factorisations have float32's accuracy whatever its flags say.
     setting=lambda *_: "ieee",
 )
-"""No setting of PyTorch's makes its own any coarser."""

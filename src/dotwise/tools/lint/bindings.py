@@ -67,7 +67,7 @@ class Bindings(ast.NodeVisitor):
         while self._waiting:
             self._enter(*self._waiting.pop())
 
-    def at(self, node: ast.AST, name: str) -> Collection[Binding]:
+    def visible_at(self, node: ast.AST, name: str) -> Collection[Binding]:
         """Return the bindings that a name can have at a node.
 
         There are none if the module does not bind it.
@@ -90,14 +90,14 @@ class Bindings(ast.NodeVisitor):
             if isinstance(node, ast.Name):
                 self._read[node, node.id] = self._read[call, node.id]
 
-    def around(self, node: ast.AST) -> Iterator[ast.AST]:
+    def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
         """Yield the nodes that enclose a node, the innermost first."""
         while node in self.parents:
             yield (node := self.parents[node])
 
     def function_of(self, node: Any) -> Any:
         """Return the innermost function around a node, or None."""
-        return next((each for each in self.around(node) if isinstance(each, FUNCTIONS)), None)
+        return next((each for each in self.ancestors(node) if isinstance(each, FUNCTIONS)), None)
 
     def _index(self, node: ast.AST) -> None:
         """File a node under the names that it mentions, and under the keys that it gives values."""

@@ -31,7 +31,7 @@ def provide_import(
     The import goes after each line in `after`, so it runs under the same conditions as the imports there.
     """
     for name in import_spellings(whole):
-        bound = [each.node for each in module.bindings.at(call, name)]
+        bound = [each.node for each in module.bindings.visible_at(call, name)]
         if all(_imported_name(module, each) == whole for each in bound):
             break
     else:
@@ -50,7 +50,7 @@ def constexpr_in(module: Module, function: ast.FunctionDef) -> str | None:
     for annotation in (parameter.annotation for parameter in function.args.args):
         if annotation and last_name(annotation) == "constexpr":
             return ast.unparse(annotation)
-    around = {None, *module.bindings.around(function)}
+    around = {None, *module.bindings.ancestors(function)}
     found = []
     for name in ("constexpr", TRITON_LANGUAGE, "language", "tl", "triton"):
         for alias in module.bindings.mentions.get(name, ()):
@@ -75,7 +75,7 @@ def _imported_name(module: Module, node: ast.AST | None) -> str:
 
 def _first_import(module: Module, call: ast.Call) -> int:
     """Return the line of an import that has surely run by then, or else of the statement before."""
-    path: list[Any] = [call, *module.bindings.around(call)][::-1]
+    path: list[Any] = [call, *module.bindings.ancestors(call)][::-1]
     for outer, inner in pairwise(path):
         body = getattr(outer, "body", None)
         if isinstance(body, list) and inner in body and not isinstance(outer, ast.ClassDef):
@@ -87,7 +87,7 @@ def _first_import(module: Module, call: ast.Call) -> int:
 
 def _is_shared(module: Module, call: ast.Call, line: int) -> bool:
     """Whether the line is in another function, which hands `tl` on as a global."""
-    around = set(module.bindings.around(call))
+    around = set(module.bindings.ancestors(call))
     return any(
         function not in around and function.lineno < line <= function.end_lineno
         for function in module.bindings.with_globals

@@ -82,7 +82,7 @@ class Parameters:
         """Return the kernel around the call, unless the expression can be written there as it is."""
         node, function = self._at(module, call), module.bindings.function_of(call)
         for name in (each for each in ast.walk(node) if isinstance(each, ast.Name)):
-            bound = [each.node for each in module.bindings.at(name, name.id)]
+            bound = [each.node for each in module.bindings.visible_at(name, name.id)]
             if None in bound:
                 raise Blocked(f"{name.id} is assigned in this function, but not on every way to the call")
             if bound and (module.bindings.function_of(bound[0]) is function or self._is_global(module, name)):
@@ -107,7 +107,7 @@ class Parameters:
 
     def _is_global(self, module: Module, name: ast.Name) -> bool:
         """Whether a kernel may read it from outside. Triton refuses a plain string or number."""
-        bound = [each.node for each in module.bindings.at(name, name.id)]
+        bound = [each.node for each in module.bindings.visible_at(name, name.id)]
         for end in self._project.ends(Origin(module, name)):
             if end.node is None and bound and all(isinstance(each, ast.alias) for each in bound):
                 continue
@@ -167,7 +167,7 @@ class Parameters:
             links.others += filter(None, [self._lacking(module, call)])
             links.calls[use] = True
         else:
-            bound = [each.node for each in module.bindings.at(call, name)]
+            bound = [each.node for each in module.bindings.visible_at(call, name)]
             links.calls[use] = in_scope = bool(bound) and None not in bound
             if in_scope:
                 self._vet(module, self._at(module, call))

@@ -96,7 +96,7 @@ class Project:
         """Yield what a name or an attribute was given."""
         module, node = origin.module, origin.node
         if isinstance(node, ast.Name):
-            yield from self._named(origin, node.id, module.bindings.at(node, node.id))
+            yield from self._named(origin, node.id, module.bindings.visible_at(node, node.id))
             return
         for owner in self.ends(origin.to(node.value)):
             if isinstance(owner.node, ast.Module):
@@ -104,7 +104,9 @@ class Project:
                 continue
             found = owner.module.bindings.attributes.get(node.attr, [])
             if isinstance(owner.node, ast.ClassDef):
-                found = [each for each in found if owner.node in owner.module.bindings.around(each)] or found
+                found = [
+                    each for each in found if owner.node in owner.module.bindings.ancestors(each)
+                ] or found
             elif last_name(node.value) not in ("self", "cls"):
                 yield origin.to(None)
             yield from self._named(owner, "", [Binding(each) for each in found])
