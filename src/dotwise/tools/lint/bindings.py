@@ -149,7 +149,7 @@ class Bindings(ast.NodeVisitor):
         self._names[name], self._bound_after[name] = frozenset([Binding(node)]), self._functions
 
     def _note(self, node: ast.AST, name: str) -> None:
-        """Remember the bindings that a name has at this node, for `at`."""
+        """Remember the bindings that a name has at this node, for `visible_at`."""
         before = self._read.get((node, name), (None, frozenset()))[1]
         found = self._names.get(name, frozenset())
         self._read[node, name] = self._frame, before | found if before else found

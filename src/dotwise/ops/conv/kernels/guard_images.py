@@ -104,13 +104,8 @@ def open_windows(
         met = inside & (places < total)
         faint += tl.sum(load_flat(counts + 2 * cells, met), 0, keep_dims=True)
         terms += tl.sum(load_flat(counts + 2 * cells + 1, met), 0, keep_dims=True)
-    return Windows(
-        image,
-        cell,
-        offset,
-        inside,
-        summarise_rows(shift, faint, empty=terms == 0, single=terms == 1, weight=UNKNOWN_WEIGHT),
-    )
+    summary = summarise_rows(shift, faint, empty=terms == 0, single=terms == 1, weight=UNKNOWN_WEIGHT)
+    return Windows(image, cell, offset, inside, summary)
 
 
 @triton.jit
@@ -118,13 +113,8 @@ def of_filters(statistics: tl.tensor, region: Region, index: tl.tensor, mask: tl
     """Load the scales and the counts that the split has left for these filters."""
     counts = statistics + region.counts + 2 * index
     faint, terms = tl.load(counts, mask, 0), tl.load(counts + 1, mask, 0)
-    return summarise_rows(
-        load_shift(statistics, region, index, mask),
-        faint,
-        empty=terms == 0,
-        single=terms == 1,
-        weight=UNKNOWN_WEIGHT,
-    )
+    shift = load_shift(statistics, region, index, mask)
+    return summarise_rows(shift, faint, empty=terms == 0, single=terms == 1, weight=UNKNOWN_WEIGHT)
 
 
 @triton.jit
