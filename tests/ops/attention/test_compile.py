@@ -32,7 +32,13 @@ def test_the_main_kernels_run_on_the_tensor_cores(compiler, target, kernel, size
 
 @pytest.mark.parametrize(
     ("target", "kernel"),
-    [("sm_80", "split"), on_oldest("sm_80", "redo_forward"), ("gfx942", "split"), ("gfx942", "redo_keys")],
+    [
+        ("sm_80", "split"),
+        on_oldest("sm_80", "redo_forward"),
+        ("gfx942", "split"),
+        ("gfx942", "redo_queries"),
+        ("gfx942", "redo_keys"),
+    ],
 )
 def test_the_others_compile(compiler, target, kernel):
     assert compiler(compile_kernel, target, kernel, "fp16x3", 32, torch.bool)
