@@ -124,7 +124,9 @@ class Arguments(NamedTuple):
         if mask is not None and mask.ndim < query.ndim:
             mask = mask[(None,) * (query.ndim - mask.ndim)]
         scale = None if self.scale is None else float(self.scale)
-        found = Operands(query, key, value, mask, None, float(self.dropout_p), self.is_causal, scale)
+        found = Operands(
+            query, key, value, mask, dropout=float(self.dropout_p), causal=self.is_causal, scale=scale
+        )
         return found if query.ndim <= 5 else merge_leading(found, 5)
 
 

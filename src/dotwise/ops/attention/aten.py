@@ -153,7 +153,7 @@ def _efficient(
     """Parse the arguments of the memory-efficient forward operator."""
     x = Operands(query, key, value, bias, dropout=dropout, causal=causal, scale=scale)
     # The baseline is PyTorch's fused kernel.
-    return _Efficient(x, saved=None, tokens_first=True, against="fused", training=keeps_lse)
+    return _Efficient(x, tokens_first=True, against="fused", training=keeps_lse)
 
 
 def _efficient_backward(
@@ -191,7 +191,7 @@ def _on_cpu(
     """Parse the arguments of the CPU's forward operator."""
     mask = attn_mask[None, None] if attn_mask is not None and attn_mask.ndim == 2 else attn_mask
     x = Operands(query, key, value, mask, dropout=dropout, causal=causal, scale=scale)
-    return _OnCpu(x, saved=None, tokens_first=True, against="fused")
+    return _OnCpu(x, tokens_first=True, against="fused")
 
 
 def _on_cpu_backward(

@@ -110,7 +110,7 @@ def trials(device: torch.device) -> list[Trial]:
         query, key, value, _, grad, _ = _load((1, 2, 160, 64), "", backward=True, device=device)
         # A huge value that only the last query sees leaves the others faint, so the guard redoes that head.
         value[0, 1, -1] = 2.0**60
-        call = Attention(Operands(query, key, value, causal=True), None, tokens_first=True)
+        call = Attention(Operands(query, key, value, causal=True), tokens_first=True)
         if backward:
             out, lse = call.run(call.route(scheme))
             call = Attention(call.x, Saved(out, lse, grad, bias_grad=False), tokens_first=True)

@@ -57,7 +57,7 @@ class Decision:
         query, key, value, mask, dropout, causal, scale, _ = given
         if not self.standard:
             return with_seed(given.operands(self.batch))
-        x = Operands(query, key, value, mask, None, dropout, causal, scale)
+        x = Operands(query, key, value, mask, dropout=dropout, causal=causal, scale=scale)
         return with_seed(x) if dropout else x
 
     def run(self, given: Arguments) -> Tensor | None:
@@ -65,6 +65,7 @@ class Decision:
         if (launch := self.launch) is not None and self.numbers:
             query, key, value, mask = given[:4]
             try:
+                # The query stands in for a missing mask, and for dropout's seed.
                 return launch((query, key, value, query if mask is None else mask, query), self.numbers)[0]
             except RETRIED_ERRORS:
                 self.launch = launch = None
@@ -76,6 +77,7 @@ class Decision:
             except RETRIED_ERRORS:
                 self.launch = None
         if results is None:
+            # A forward pass has no saved tensors.
             route, results = follow_route(route, pipeline.run, x, None, self.tokens_first)
             if results is None:
                 return None
@@ -164,7 +166,8 @@ def _decide(given: Arguments, precision: str | None) -> Decision | None:
 def as_call(given: Arguments, batch: tuple[int, ...], baseline: Baseline) -> Attention:
     """Return the forward pass of checked arguments, against the way that PyTorch would take."""
     x = given.operands(batch)
-    return Attention(x, None, puts_tokens_first(given.query, baseline), baseline, autograd.needs_gradients(x))
+    tokens_first = puts_tokens_first(given.query, baseline)
+    return Attention(x, tokens_first=tokens_first, against=baseline, training=autograd.needs_gradients(x))
 
 
 def shaped_output(out: Tensor, query: Tensor, batch: tuple[int, ...], baseline: Baseline) -> Tensor:

@@ -27,10 +27,12 @@ def backward(x: Operands, saved: Saved, tokens_first: bool, multiply: unfused.Mu
     """Run PyTorch's fused kernel if it can take the call, or else unfused steps on a few heads at a time."""
     layouts = result_layouts(x, saved, tokens_first)
     if found := _by_fused_kernel(x, saved):
-        found = (*found[:3], found[3] if saved.bias_grad else x.query.new_empty(layouts[3][0]))
+        # The fourth result is the bias's gradient, which is empty unless it is wanted.
+        bias_shape, _ = layouts[3]
+        found = (*found[:3], found[3] if saved.bias_grad else x.query.new_empty(bias_shape))
         return tuple(
-            each if each.stride() == layout[1] else each.new_empty_strided(*layout).copy_(each)
-            for each, layout in zip(found, layouts, strict=True)
+            each if each.stride() == strides else each.new_empty_strided(shape, strides).copy_(each)
+            for each, (shape, strides) in zip(found, layouts, strict=True)
         )
     results = tuple(x.query.new_empty_strided(*each) for each in layouts)
     numbers = torch.arange(x.problem().heads, device=x.query.device).view(x.query.shape[:-2])
@@ -44,7 +46,7 @@ def backward(x: Operands, saved: Saved, tokens_first: bool, multiply: unfused.Mu
             return each.narrow(axis, start * group, min(length, size - start) * group) if group else each
 
         mask = None if x.mask is None else part(x.mask)
-        own = Operands(part(x.query), part(x.key), part(x.value), mask, *x[4:])
+        own = x._replace(query=part(x.query), key=part(x.key), value=part(x.value), mask=mask)
         forward = part(saved.out), part(saved.lse)
         found = unfused.backward(own, part(saved.grad), saved.bias_grad, multiply, forward, part(numbers))
         for result, each in zip(results, found, strict=True):

@@ -83,7 +83,7 @@ def by_products(precision: str | None) -> unfused.Multiply:
     """Return a differentiable product at that precision, for the unfused steps."""
 
     def multiply(a: Tensor, b: Tensor, alpha: float) -> Tensor:
-        result = product(a, b, None, precision)
+        result = product(a, b, bias=None, precision=precision)
         return result if alpha == 1 else result * alpha
 
     return multiply
@@ -138,7 +138,9 @@ def _build(
 
     assert route.plan is not None
     problem = route.request.problem
-    job = Job(problem, describe_layout(problem, inputs, tokens_first), route.plan, None, tuple(layouts))
+    job = Job(
+        problem, describe_layout(problem, inputs, tokens_first), route.plan, result_layouts=tuple(layouts)
+    )
     return find_pipeline(job, inputs[0].get_device(), make_probe, partial(_backward_launches, route, inputs))
 
 

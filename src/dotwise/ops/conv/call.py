@@ -68,6 +68,7 @@ class Convolution(Call[Route]):
 
     def shortcut(self, route: Route) -> Callable[..., Any] | None:
         if self.given.grad is not None:
+            # The settings run from the stride to the groups, and a backward pass has no bias.
             settings, wanted = self.given[3:9], self.given.wanted
             return lambda grad, input, weight, *_: past_the_drop_in(
                 pipeline.run, route, Arguments(input, weight, None, *settings, grad, wanted)

@@ -55,7 +55,7 @@ def matmul(
     if dtype := arguments.dtype_if_mixed(precision, out_dtype, a=a, b=b):
         (a, b, mixed), out_dtype = _as_mixed(a, b), dtype
     if out_dtype is None and out is None:
-        return product(a, b, None, precision)
+        return product(a, b, bias=None, precision=precision)
 
     if needs_operator(a, b):
         arguments.check_tensors(a=a, b=b)
@@ -70,15 +70,17 @@ def matmul(
         if out_dtype != a.dtype and a.dtype.itemsize == 1:
             return matmul(a.float(), b.float(), precision=precision, out_dtype=out_dtype, out=out)
     if out is None:
-        return product(a, b, None, precision, out_dtype, None, route, mixed)
+        return product(a, b, bias=None, precision=precision, out_dtype=out_dtype, route=route, mixed=mixed)
     if a.is_nested or b.is_nested:
         raise TypeError("out= cannot take the product of nested tensors; leave it out")
     shape = route.shape if route else arguments.result_shape(a.shape, b.shape)
     arguments.check_out(out, a, b, shape, out_dtype)
-    if out.shape != shape:
-        result = product(a, b, None, precision, out_dtype, None, route, mixed)
+    fitting = out if out.shape == shape else None
+    result = product(
+        a, b, bias=None, precision=precision, out_dtype=out_dtype, out=fitting, route=route, mixed=mixed
+    )
+    if fitting is None:
         return out.resize_(shape).copy_(result)
-    result = product(a, b, None, precision, out_dtype, out, route, mixed)
     return out if result is out else out.copy_(result)
 
 
@@ -134,9 +136,10 @@ def _linear(
             x, weight = (x.float(), weight.float()) if mixed else (x, weight)
             result = past_the_drop_in(torch.nn.functional.linear, x, weight, bias)
         elif bias is None or (weight.ndim == 2 and bias.shape == weight.shape[:1]):
-            return product(x, weight.t(), bias, precision, out_dtype, None, route, mixed)
+            return product(x, weight.t(), bias, precision, out_dtype, route=route, mixed=mixed)
         else:
-            result = add_bias(product(x, weight.t(), None, precision, route=route, mixed=mixed), bias)
+            plain = product(x, weight.t(), bias=None, precision=precision, route=route, mixed=mixed)
+            result = add_bias(plain, bias)
     return result if out_dtype is None else result.to(out_dtype)
 
 
@@ -156,14 +159,17 @@ def explain(
     card = None if target is None else devices.predicted_card(target)
     call = f"nested tensors, {a.dtype} on {a.device}" if a.is_nested or b.is_nested else str(Product(a, b))
     if out_dtype is None and follows_autocast(a, precision):
-        return Explanation("autocast", "torch", None, "no precision was given", None, call)
+        return _left_to_pytorch("autocast", "no precision was given", call)
     if not (a.is_nested or b.is_nested):
         is_mixed = arguments.dtype_if_mixed(precision, out_dtype, a=a, b=b)
         return explain_call((MixedProduct if is_mixed else Product)(a, b), precision, card)
     why = "nested tensors are not routed" + ", and are widened to float64" * needs_float64(a, precision)
-    return Explanation(
-        precision or level_of(torch_fp32_precision(a.device)).name, "torch", None, why, None, call
-    )
+    return _left_to_pytorch(precision or level_of(torch_fp32_precision(a.device)).name, why, call)
+
+
+def _left_to_pytorch(precision: str, reason: str, call: str) -> Explanation:
+    """Explain a call that is PyTorch's without having been routed."""
+    return Explanation(precision, route="torch", scheme=None, reason=reason, bound=None, _call=call)
 
 
 def follows_autocast(a: Tensor, precision: str | None) -> bool:

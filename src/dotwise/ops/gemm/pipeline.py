@@ -139,7 +139,12 @@ def _run_complex(route: Route, a: Tensor, b: Tensor, addition: Addition) -> Tens
         product = multiply(inner, x, y).mul_(alpha)
     else:
         product = run(
-            inner, x, y, Addition(None, alpha), torch.float32, rows if rows.shape == inner.shape else None
+            inner,
+            x,
+            y,
+            Addition(bias=None, alpha=alpha),
+            torch.float32,
+            rows if rows.shape == inner.shape else None,
         )
     if product is not rows:
         rows.copy_(product)
@@ -198,7 +203,7 @@ def build(
 
     assert route.problem is not None
     assert route.plan is not None
-    job = Job(route.problem, route.plan, route.shape, out_dtype, epilogue, None, layout)
+    job = Job(route.problem, route.plan, route.shape, out_dtype, epilogue, layout=layout)
     return find_pipeline(job, device, make_probe, partial(_launches_of, [], [route] * training))
 
 
@@ -206,7 +211,10 @@ def common_launches(gpu: Gpu) -> Iterator[Iterator[Any]]:
     """Yield the launches of each typical transformer's linear layers, forward and backward."""
     empty = partial(torch.empty, device="meta")
     for weights in TYPICAL_WEIGHTS:
-        routes = [find_route_on(empty(TYPICAL_TOKENS, k), empty(n, k).T, None, gpu) for n, k in weights]
+        routes = [
+            find_route_on(empty(TYPICAL_TOKENS, k), empty(n, k).T, precision=None, card=gpu)
+            for n, k in weights
+        ]
         yield _launches_of(routes, routes)
 
 

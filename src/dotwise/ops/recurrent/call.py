@@ -86,7 +86,13 @@ class Recurrent(Call[Route]):
             return None
         tf32 = recurrent_setting("cuda", precision) == "tf32" and gpu.target.has_tf32
         request = Request(
-            self.problem, torch.device("cuda"), precision, tf32, None, self._is_training, card=gpu
+            self.problem,
+            torch.device("cuda"),
+            precision,
+            tf32,
+            imitation=None,
+            is_training=self._is_training,
+            card=gpu,
         )
         return backward_route(request.route()) if self.backward else request.route()
 

@@ -43,7 +43,9 @@ def make_probe(job: Job) -> Probe:
 
     most = 1 / (width if plan.backward else units)
     weight, projection = values(width, outputs, most=most), values(outputs, units, most=1 / units)
-    weights = Weights(weight, weight, None, None, projection if plan.projected else None)
+    weights = Weights(
+        weight, weight, input_bias=None, hidden_bias=None, projection=projection if plan.projected else None
+    )
     states = [values(batch, outputs), values(batch, units)][: 1 + (plan.gates == 4)]
     with torch.inference_mode(False), torch.enable_grad():
         shares, grad = values(STEPS, batch, width, most=0.25).requires_grad_(), values(STEPS * batch, outputs)

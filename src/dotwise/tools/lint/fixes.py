@@ -107,7 +107,7 @@ class Plan:
         if "input_precision" in given:
             raise Blocked("its precision may be None; give that name a value instead")
         precision = self._supply(module, site) if allowed is None else DEFAULT_PRECISION
-        self.edits[module].dots[module.source.end(site.call)] = DotEdit(None, precision)
+        self.edits[module].dots[module.source.end(site.call)] = DotEdit(name=None, precision=precision)
         if precision.strip('"') in UNPORTABLE_PRECISIONS:
             self.notes[module].append(
                 Note(site, f"{precision} was asked for, and is a finding too", fails=False)

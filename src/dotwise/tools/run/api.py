@@ -83,7 +83,7 @@ def report(
 @contextmanager
 def _recording(request: Request, drop_in: Enabled) -> Iterator[Findings]:
     """Record the calls of a block under the drop-in, and yield the findings that they fill."""
-    recorder = make_recorder(request, ledger := Ledger(None))
+    recorder = make_recorder(request, ledger := Ledger(folder=None))
     with drop_in, ExitStack() as stack:
         if request.target:
             # A prediction must see each operator, and cannot look into a compiled kernel.

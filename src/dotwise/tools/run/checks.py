@@ -49,7 +49,7 @@ class Check:
 
     def _prepare(self) -> tuple[Judging, Errors | None]:
         judge = self._call.judge(quick=True)
-        return judge, judge.errors(self._call.run_pytorch(), 0)
+        return judge, judge.errors(self._call.run_pytorch(), relative=0)
 
     def _compare(self, route: Route, result: Any, judge: Judging, theirs: Errors | None) -> Tally:
         """Hold a result to its bound and to its usual error, and return the tally of that."""
@@ -73,6 +73,7 @@ class Check:
         usual = theirs.normwise
         if baseline == "model" and isinstance(judge, Judge):
             # Roundings of mixed signs add up as the root of their number, and the bound counts them all.
+            # Where terms cancel, the error grows by the ratio of their magnitudes to the result.
             roundings = (max(bound) if isinstance(bound, tuple) else bound) / U
             usual = U * max(sqrt(roundings), judge.cancellation())
         return MOST_OVER_USUAL * max(usual, LEAST_USUAL)

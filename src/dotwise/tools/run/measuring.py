@@ -123,7 +123,8 @@ class Measurer:
 
     def begin(self) -> None:
         self._patches.callback(switch.watch, switch.watch(self))
-        self._patches.enter_context(once_triton_is_imported(Dots(self._ledger, self._places, None).watch))
+        dots = Dots(self._ledger, self._places, target=None)
+        self._patches.enter_context(once_triton_is_imported(dots.watch))
 
     def end(self) -> None:
         with self._patches, self._lock:

@@ -41,9 +41,8 @@ def with_waiting(rows: Rows) -> Rows:
     modes = ("plain_seconds", "float32_seconds", "tf32_seconds")
     waits: dict[str, Any] = {x: max(steps.plain_host_seconds - getattr(steps, x), 0) for x in modes}
     waiting = Tally(seconds=max(steps.host_seconds - steps.seconds, 0), **waits)
-    return rows + [(Kind("", OTHER_WORK, WAITING_FOR_HOST, "forward", None, None, None, None), waiting)] * (
-        waiting != Tally()
-    )
+    kind = Kind("", OTHER_WORK, WAITING_FOR_HOST, "forward", model=None, module=None, source=None, gpu=None)
+    return rows + [(kind, waiting)] * (waiting != Tally())
 
 
 def _place(kind: Kind) -> tuple:

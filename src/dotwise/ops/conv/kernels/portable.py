@@ -40,7 +40,7 @@ def add_block(x: tl.tuple, y: tl.tuple, sums: tl.tuple, one: tl.tensor, SCHEME: 
     if SCHEME.steps is None:
         sums = (multiply(x[0], y[0], sums[0], SCHEME), sums[1])
     else:
-        block = multiply(x[0], y[0], None, SCHEME)
+        block = multiply(x[0], y[0], total=None, SCHEME=SCHEME)
         corrections = add_corrections(x, y, sums[1], SCHEME)
         sums = (tl.fma(block, one, sums[0]), corrections)
     return sums

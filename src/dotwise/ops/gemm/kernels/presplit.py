@@ -82,7 +82,7 @@ def dotwise_presplit(
             # Tensor cores truncate as they add, so the main product restarts from zero in every block. It
             # joins the sum by a rounded addition, which runs while they work on the corrections. Triton would
             # fold a plain sum back into the dot, and a factor of 1.0 that it cannot see stops that.
-            block = multiply(x[0], y[0], None, SCHEME)
+            block = multiply(x[0], y[0], total=None, SCHEME=SCHEME)
             corrections = add_corrections(x, y, corrections, SCHEME)
             total = tl.fma(block, one, total)
     if len(SCHEME.corrections) > 0:
