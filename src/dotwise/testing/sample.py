@@ -54,6 +54,7 @@ class Sample:
 def _piece(values: Array, scheme: Scheme, index: int) -> Array:
     # Once scaled, float16 keeps as many bits as TF32.
     scheme = replace(scheme, format=TF32) if scheme.format.narrow else scheme
+    # `tl_dot` cuts by hand, and then truncates a value that would round to Inf.
     return round_to(nth_piece(values, scheme, index, by_hand=True), scheme.format, "truncate")
 
 

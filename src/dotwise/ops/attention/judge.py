@@ -5,7 +5,7 @@ score. A block is some queries with all keys. Its rows are `partial` if their sa
 that this call lacks. `x.factor` scales the scores, and `x.gain` the weights that dropout keeps.
 
 A judge's `pick` takes the judged elements from a whole result. Its `slack` is what underflow may add to the
-bound, and it skips what is not `comparable`.
+bound, and it skips what is not `comparable`. Its `parts` are one magnitude for each term of the bound.
 """
 
 from collections.abc import Iterable, Sequence
@@ -61,7 +61,7 @@ def judge_pass(
     numbers = torch.arange(problem.heads, device=x.query.device).view(*x.query.shape[:-2], 1, 1)
     mask = None if x.mask is None else pick(x.mask.expand(*x.query.shape[:-2], -1, -1))
     query, key, value = (pick(each).double() for each in x[:3])
-    sample, heads = Operands(query, key, value, mask, *x[4:]), pick(numbers)[..., 0, 0]
+    sample, heads = x._replace(query=query, key=key, value=value, mask=mask), pick(numbers)[..., 0, 0]
     if saved is not None:
         saved = pick(saved[0]).double(), pick(saved[1][..., None])[..., 0].double()
     found = (
@@ -161,11 +161,11 @@ def _of_gradients(
         of_queries.append(
             torch.cat([_per_query(slopes, x.key, x.factor)[None], _per_query(sizes, x.key.abs(), scale)])
         )
-        of_keys[0] += _per_key(slopes, queries, 1, x.factor)
-        of_keys[1:] += _per_key(sizes, queries.abs(), 1, scale)
-        of_values[0] += _per_key(kept, own, 1)
+        of_keys[0] += _per_key(slopes, queries, key_heads=1, alpha=x.factor)
+        of_keys[1:] += _per_key(sizes, queries.abs(), key_heads=1, alpha=scale)
+        of_values[0] += _per_key(kept, own, key_heads=1)
         of_values[1:] += _per_key(
-            torch.stack([kept * reach, 2 * kept, kept.clamp(max=FLUSHED * x.gain)]), own.abs(), 1
+            torch.stack([kept * reach, 2 * kept, kept.clamp(max=FLUSHED * x.gain)]), own.abs(), key_heads=1
         )
         of_scores += [torch.cat([slopes[None], sizes])] * bias_grad
 

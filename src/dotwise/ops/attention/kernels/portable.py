@@ -9,6 +9,8 @@ dropout.
 pieces to multiply. Its `corrections` are the pairs with a low piece, and its `steps` is None if it has a
 single product.
 
+Only the blocks on one side of an `edge` cross the diagonal or the last key, and need masking for that.
+
 A `Term` is a block of weights, scaled and split. Its `ratio` rescales the running `Sum`, whose `mass` adds up
 each block's largest weight. A descale is the inverse of the power of two by which a row or a channel was
 scaled.

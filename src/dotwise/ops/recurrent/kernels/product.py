@@ -38,7 +38,7 @@ class Operands(NamedTuple):
 
 @triton.jit
 def store_sums(out: Panel, rows: tl.tensor, columns: tl.tensor, values: tl.tensor) -> None:
-    """Store partial sums where the tile has such rows and columns."""
+    """Store partial sums where the tile has such rows and columns. The panel's `depth` counts its columns."""
     tl.store(out.base + (rows * out.row_stride + columns), values, (rows < out.rows) & (columns < out.depth))
 
 
