@@ -142,7 +142,7 @@ FAULTS = {
         "add_corrections((x[0], x[1] * 0), y,",
     ),
     "a-missing-wait": ("dotwise_presplit", "(x, y, corrections,", "(x, y, tl.zeros_like(total),"),
-    "no-store": ("dotwise_presplit", "shift[None, :]), True)", "shift[None, :]), total > 0)"),
+    "no-store": ("dotwise_presplit", "shift[None, :]), mask=True)", "shift[None, :]), mask=total > 0)"),
     "no-guard": ("dotwise_guard", "tl.load(flags) == epoch,", "tl.load(flags) != epoch,"),
     "a-lost-slice": ("dotwise_reduce", "(index < slices)", "(index < slices - 1)"),
 }

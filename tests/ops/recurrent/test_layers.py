@@ -24,9 +24,12 @@ pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 def passes(monkeypatch):
     """Gives the plan of each pass that has run on the kernel."""
     found, start = [], recurrence.Recurrence.__init__
-    monkeypatch.setattr(
-        recurrence.Recurrence, "__init__", lambda x, *rest: found.append(rest[0].plan) or start(x, *rest)
-    )
+
+    def record(self, route, *rest, **options):
+        found.append(route.plan)
+        start(self, route, *rest, **options)
+
+    monkeypatch.setattr(recurrence.Recurrence, "__init__", record)
     return found
 
 
