@@ -17,7 +17,7 @@ from torch.profiler import ProfilerActivity, profile
 import dotwise
 from dotwise.tools.bench.clock import torch_set_to
 from dotwise.tools.bench.models import MODELS
-from dotwise.tools.bench.program import Model, Program, class_loss
+from dotwise.tools.bench.program import Model, Program, class_loss, classifier_training
 from dotwise.tools.bench.steps import measure_model
 
 BATCH, DEVICE = 128, torch.device("cuda")
@@ -30,7 +30,7 @@ def build(name: str, is_trained: bool, folder: Path) -> Program:
         crop = timm.data.create_transform(224, is_training=True)
         images = torch.stack([crop(photos[i % len(photos)]) for i in range(BATCH)])
     inputs = images.to(DEVICE), torch.randint(1000, (BATCH,), device=DEVICE)
-    return Program(model.to(DEVICE), inputs, lambda m, x, _: m(x), "train", class_loss, 4)
+    return classifier_training(model.to(DEVICE), inputs, parts=4)
 
 
 def guards_share(program: Program) -> float:

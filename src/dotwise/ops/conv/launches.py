@@ -48,6 +48,7 @@ from dotwise.ops.conv.parameters import (
     PARTIAL_SUMS_BUFFER,
     RESULT_BUFFER,
     Reading,
+    launches_of_pass,
     long_integers,
     make_divisors,
     reading_of,
@@ -147,16 +148,7 @@ class Job:
             steps += [self._reduce(again=False), self._guard_weight(), self._reduce(again=True)]
         else:
             steps.append(self._guard_images())
-        shape, strides, _ = problem.tensors[2]
-        outputs: dict = {RESULT_BUFFER[0]: ((prod(shape),), torch.float32)}
-        return Launches(
-            tuple(steps),
-            inputs=("a", "b", "bias"),
-            numbers=(),
-            outputs=outputs,
-            scratch=scratch,
-            layouts=((shape, strides),),
-        )
+        return launches_of_pass(problem, steps, scratch)
 
     @cached_property
     def variant(self) -> Variant:

@@ -4,11 +4,15 @@
 recorded formula from which a new shape gets its sizes.
 """
 
+from math import prod
 from typing import Literal
 
+import torch
+
 from dotwise.ops.conv.kernels.addressing import Divisor
-from dotwise.ops.conv.problem import Images
-from dotwise.runtime.launch import Argument, float_buffer
+from dotwise.ops.conv.problem import Images, Problem
+from dotwise.runtime.launch import Argument, Launch, float_buffer
+from dotwise.runtime.pipeline import Launches
 from dotwise.runtime.symbolic import one_step
 from dotwise.split.operand import VECTOR_FLOATS
 
@@ -17,6 +21,19 @@ RESULT_BUFFER = float_buffer("result")
 
 Reading = Literal["vectors", "along", "across"]
 """How a kernel reads a tensor: along its channels, in vectors or value by value, or else across them."""
+
+
+def launches_of_pass(problem: Problem, steps: list[Launch], scratch: dict) -> Launches:
+    """Describe the launches of a pass, which reads two operands and a bias and writes one result."""
+    _, _, result = problem.tensors
+    return Launches(
+        tuple(steps),
+        inputs=("a", "b", "bias"),
+        numbers=(),
+        outputs={RESULT_BUFFER[0]: ((prod(result.shape),), torch.float32)},
+        scratch=scratch,
+        layouts=((result.shape, result.strides),),
+    )
 
 
 def reading_of(x: Images) -> Reading:

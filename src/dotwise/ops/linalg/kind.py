@@ -5,8 +5,8 @@ call's arguments.
 
 A `Sample` says how much of a result is judged. `U` is float32's unit roundoff.
 
-`share_of(problem, n, most)` is a power of two near an n-th of the matrix's order, up to `most`. `dry_run`
-adds up the estimates of an algorithm's steps, on tensors that hold no data.
+`share_of` gives a power of two near 1 / `share` of the matrix's order, up to `most`. `dry_run` adds up the
+estimates of an algorithm's steps, on tensors that hold no data.
 """
 
 from abc import ABC, abstractmethod

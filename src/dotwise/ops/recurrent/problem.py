@@ -59,13 +59,8 @@ class Problem(NamedTuple):
     @property
     def step_flops(self) -> float:
         """The FLOPs of a pass's products that depend on the step before."""
-        return (
-            2.0
-            * self.layers
-            * self.rows
-            * self.directions
-            * sum(n * k for n, k in self.products(backward=False))
-        )
+        weights = sum(n * k for n, k in self.products(backward=False))
+        return 2.0 * self.layers * self.rows * self.directions * weights
 
     def flops(self, backward: bool) -> float:
         of_inputs = 2.0 * self.gate_values / self.layers * sum(self.layer_inputs)

@@ -186,12 +186,6 @@ def store_piece_in_smem(ring: Ring, count: gl.tensor, piece: gl.tensor, GROUP: g
 
 
 @gluon.jit
-def release_block(ring: Ring, count: gl.tensor) -> None:
-    """Hand the stage of this turn back to the producer."""
-    mbarrier.arrive(ring.empty.index(find_turn(ring, count).stage))
-
-
-@gluon.jit
 def as_operands(pieces: gl.tuple, SUMS: gl.constexpr) -> gl.tuple:
     """Give pieces the layout of A operands for accumulators of another width. No value moves."""
     operands = ()

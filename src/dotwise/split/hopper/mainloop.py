@@ -9,9 +9,8 @@ product.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from dotwise.split.hopper.rings import Ring, find_turn, wait_until_full
+from dotwise.split.hopper.rings import Ring, release, wait_until_full
 
 # This is the producer warp's register budget per thread.
 PRODUCER_REGISTERS = gl.constexpr(40)
@@ -71,7 +70,7 @@ def consume_stage(
             )
         block = hopper.warpgroup_mma_wait(PENDING, deps=[main])
     # Only this stage's products are still running, so the stage before it can be released.
-    mbarrier.arrive(ring.empty.index(find_turn(ring, count - 1).stage), pred=position > start)
+    release(ring, count - 1, pred=position > start)
     if SCHEME.steps is not None:
         total += block
     return total, block, accumulator

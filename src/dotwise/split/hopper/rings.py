@@ -78,6 +78,12 @@ def wait_until_full(ring: Ring, count: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def release(ring: Ring, count: gl.tensor, pred: gl.tensor = True) -> None:
+    """Hand the stage of this turn back to the producer, if the predicate holds."""
+    mbarrier.arrive(ring.empty.index(find_turn(ring, count).stage), pred=pred)
+
+
+@gluon.jit
 def fetch_pieces(
     source: gl.base_value,
     space: gl.tuple,

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import nn
 
-from dotwise.tools.bench.program import Model, Program, class_loss
+from dotwise.tools.bench.program import Model, Program, classifier_training
 
 
 def classifier(name: str, batch: int, small: bool) -> Program:
@@ -21,14 +21,7 @@ def classifier(name: str, batch: int, small: bool) -> Program:
     # ResNet's and ConvNeXt's blocks would start out as the identity, and hide any error.
     options: dict[str, dict] = {"resnet": {"zero_init_last": False}, "convnext_tiny": {"ls_init_value": 1.0}}
     model = timm.create_model(name, **options.get(name.rstrip("0123456789"), {}))
-    return Program(
-        model,
-        inputs,
-        forward=lambda m, images, _: m(images),
-        mode="train",
-        loss=class_loss,
-        parts=1 if small else 4,
-    )
+    return classifier_training(model, inputs, parts=1 if small else 4)
 
 
 def _at_highest(name: str, small: bool) -> Program:

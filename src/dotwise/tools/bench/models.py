@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dotwise.tools.bench import layers, networks, varying
-from dotwise.tools.bench.program import Model, Program, class_loss
+from dotwise.tools.bench.program import Model, Program, classifier_training
 
 
 def _gpt2(layers: int, width: int, small: bool) -> Any:
@@ -128,14 +128,7 @@ def _vit(small: bool) -> Program:
     model = timm.create_model("vit_base_patch16_224", **({"depth": 1} if small else {}))
     count = 2 if small else 128
     inputs = torch.randn(count, 3, 224, 224), torch.randint(1000, (count,))
-    return Program(
-        model,
-        inputs,
-        forward=lambda m, images, _: m(images),
-        mode="train",
-        loss=class_loss,
-        parts=1 if small else 4,
-    )
+    return classifier_training(model, inputs, parts=1 if small else 4)
 
 
 class TriangleMultiplication(nn.Module):
@@ -256,7 +249,7 @@ def _swin(small: bool) -> Program:
     count, sizes = (1, {"depths": (1, 1), "num_heads": (3, 6), "img_size": 56}) if small else (32, {})
     model, side = timm.create_model("swin_small_patch4_window7_224", **sizes), 56 if small else 224
     inputs = torch.randn(count, 3, side, side), torch.randint(1000, (count,))
-    return Program(model, inputs, forward=lambda m, images, _: m(images), mode="train", loss=class_loss)
+    return classifier_training(model, inputs)
 
 
 def _mobilenet(small: bool) -> Program:
@@ -288,14 +281,7 @@ def _decoder(small: bool) -> Program:
 def _unet(small: bool) -> Program:
     side, width = (16, 4) if small else (96, 32)
     inputs = torch.randn(2, 1, side, side, side), torch.randint(4, (2, side, side, side))
-    return Program(
-        networks.UNet(width, classes=4),
-        inputs,
-        forward=lambda m, volumes, _: m(volumes),
-        mode="train",
-        loss=class_loss,
-        parts=2,
-    )
+    return classifier_training(networks.UNet(width, classes=4), inputs, parts=2)
 
 
 MODELS = {

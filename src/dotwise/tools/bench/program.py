@@ -46,3 +46,10 @@ class Model:
 
 def class_loss(logits: Tensor, _: Tensor, labels: Tensor) -> Tensor:
     return nn.functional.cross_entropy(logits, labels)
+
+
+def classifier_training(model: nn.Module, inputs: tuple[Tensor, ...], parts: int = 1) -> Program:
+    """Return the training of a classifier, whose `inputs` are a batch of images and their labels."""
+    return Program(
+        model, inputs, forward=lambda m, images, _: m(images), mode="train", loss=class_loss, parts=parts
+    )

@@ -20,7 +20,13 @@ import torch
 
 from dotwise.ops.conv.direct import kernels
 from dotwise.ops.conv.direct.plan import REDUCE_KERNEL, DirectPlan, Form, count_tiles
-from dotwise.ops.conv.parameters import PARTIAL_SUMS_BUFFER, RESULT_BUFFER, make_divisors, unaligned_buffer
+from dotwise.ops.conv.parameters import (
+    PARTIAL_SUMS_BUFFER,
+    RESULT_BUFFER,
+    launches_of_pass,
+    make_divisors,
+    unaligned_buffer,
+)
 from dotwise.ops.conv.problem import Pass, Problem
 from dotwise.runtime.launch import Argument, Constant, Launch, float_buffer, int_arguments
 from dotwise.runtime.pipeline import Launches
@@ -53,8 +59,7 @@ class DirectJob:
     """The fields that may differ between calls which share their compiled kernels."""
 
     def launches(self) -> Launches:
-        shape, strides, _ = self.problem.tensors[2]
-        size, scratch = prod(shape), {}
+        size, scratch = prod(self.problem.tensors[2].shape), {}
         if not self.plan.is_wgrad:
             steps = [self._images()]
         elif self.plan.slices == 1:
@@ -62,15 +67,7 @@ class DirectJob:
         else:
             scratch[PARTIAL_SUMS_BUFFER[0]] = self._slices * size, torch.float32
             steps = [self._weight(PARTIAL_SUMS_BUFFER), self._reduce(size)]
-        outputs: dict = {RESULT_BUFFER[0]: ((size,), torch.float32)}
-        return Launches(
-            tuple(steps),
-            inputs=("a", "b", "bias"),
-            numbers=(),
-            outputs=outputs,
-            scratch=scratch,
-            layouts=((shape, strides),),
-        )
+        return launches_of_pass(self.problem, steps, scratch)
 
     @cached_property
     def variant(self) -> Variant:

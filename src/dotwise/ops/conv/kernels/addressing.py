@@ -127,14 +127,14 @@ REDONE_FLAG = tl.constexpr(2)
 
 
 class Division(NamedTuple):
-    """The result of `divide`."""
+    """A quotient and a remainder, as `divmod` gives them."""
 
     quotient: Any
     remainder: Any
 
 
 class Unravelled(NamedTuple):
-    """The result of `unravel`."""
+    """A flat index as its place along each axis, with the part that is left over for an outer dimension."""
 
     left_over: Any
     places: Any

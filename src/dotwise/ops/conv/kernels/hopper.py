@@ -35,8 +35,8 @@ from dotwise.split.hopper.mainloop import PRODUCER_REGISTERS, consume_stage
 from dotwise.split.hopper.rings import (
     Ring,
     fetch_pieces,
-    find_turn,
     open_ring,
+    release,
     start_loading,
     wait_until_empty,
 )
@@ -67,7 +67,7 @@ def sum_blocks(
             ring, count, count, first, total, block, accumulator, SCHEME, TRANSPOSED
         )
     accumulated = hopper.warpgroup_mma_wait(0, deps=[accumulator])
-    mbarrier.arrive(ring.empty.index(find_turn(ring, first + blocks - 1).stage), pred=blocks > 0)
+    release(ring, first + blocks - 1, pred=blocks > 0)
     total = accumulated if SCHEME.steps is None else close_sums(total, accumulated, SCHEME, TILE)
     return in_parts(total) if TILE.n > STORE_COLUMNS else (total,)
 

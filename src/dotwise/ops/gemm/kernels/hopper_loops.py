@@ -19,7 +19,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from dotwise.split.addressing import Workspace
 from dotwise.split.groups import Work
 from dotwise.split.hopper.mainloop import compiler_barrier, consume_stage
-from dotwise.split.hopper.rings import Ring, find_turn, start_loading, wait_until_empty, wait_until_full
+from dotwise.split.hopper.rings import Ring, release, start_loading, wait_until_empty, wait_until_full
 
 
 @gluon.jit
@@ -67,7 +67,7 @@ def start_pair(
 @gluon.jit
 def release_previous(ring: Ring, count: gl.tensor, k: gl.tensor) -> None:
     """Release the stage before this count, unless the loop has not got past the start of K."""
-    mbarrier.arrive(ring.empty.index(find_turn(ring, count - 1).stage), pred=k > 0)
+    release(ring, count - 1, pred=k > 0)
 
 
 @gluon.jit
@@ -77,6 +77,7 @@ def sum_all_products(
     """Return a tile's sums of all of the scheme's products, and the new count."""
     total, block, accumulator = zeros, zeros, hopper.warpgroup_mma_init(zeros)
     for k in range(0, depth, ring.blocks[0].shape[2]):
+        # The loop starts at position 0 along K.
         total, block, accumulator = consume_stage(
             ring, count, k, 0, total, block, accumulator, SCHEME, TRANSPOSED=False
         )

@@ -42,14 +42,20 @@ from dotwise.split.hopper.blocks import (
     fetch_blocks,
     open_blocks,
     record_rows,
-    release_block,
     split_block,
     start_statistics,
     store_piece_in_smem,
     sums_layout,
     unshuffle,
 )
-from dotwise.split.hopper.rings import Ring, fetch_pieces, open_ring, wait_until_empty, wait_until_full
+from dotwise.split.hopper.rings import (
+    Ring,
+    fetch_pieces,
+    open_ring,
+    release,
+    wait_until_empty,
+    wait_until_full,
+)
 from dotwise.split.hopper.storing import prefetch_shifts, store_in_parts
 from dotwise.split.output import Output, find_tile, open_tile
 from dotwise.split.pieces import shift_for, unscale
@@ -271,7 +277,7 @@ def consume_tiles(
                 )
             totals = added
             if A_IN_SMEM:
-                release_block(shared.a, count)
+                release(shared.a, count)
             count += 1
 
         if BOTH:

@@ -56,6 +56,7 @@ def multiply_guarded(
     SCHEME: tl.constexpr = FORM.scheme
     PARTS: tl.constexpr = tl.constexpr(FORM.m * FORM.n) // (REDONE_M * REDONE_N)
     rows, columns = tl.arange(0, FORM.m)[:, None], tl.arange(0, FORM.n)[None, :]
+    # A's values lie along K in memory, and the pieces are loaded by pointers and not by TMA.
     total, x = multiply_streamed(
         a,
         operands.pieces,

@@ -277,7 +277,11 @@ def specialise(
     TILE: gl.constexpr,
     OPTION: gl.constexpr,
 ) -> None:
-    """Give each consumer warpgroup its `work`, and let one more warp be the producer."""
+    """Give each consumer warpgroup its `work`, and let one more warp be the producer.
+
+    `OPTION` is passed on to both. It tells the producer of keys whether the pass is backward, and the kernel
+    for dK and dV which gradients are wanted.
+    """
     OWN: gl.constexpr = TILE.consumer_registers
     LEFT: gl.constexpr = TILE.producer_registers
     grid_dependency_wait()
