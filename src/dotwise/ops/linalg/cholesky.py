@@ -5,6 +5,10 @@ A plan cuts the matrix into panels of columns, and leaves a last block, the tail
 each operation on blocks: by our kernels, by PyTorch's, or as an estimate. A batch of up to
 `MOST_LOOPED_MATRICES` matrices is factorised one by one.
 
+`steps.update(c, a, b)` takes a @ b from c, or adds it with a `sign` of 1. None for b stands for a's
+transpose. `steps.pointwise` runs a function, whose time is estimated from the number of `values` that it
+moves. A `mirrored` copy is symmetric, with its source's lower triangle.
+
 Each of the two calls has a record, its `Kind`. The record's `judge` returns a function that holds a sample of
 the results against the matrix, in float64. `by_columns` describes a column-major result.
 """
@@ -75,7 +79,9 @@ class Cholesky(Kind):
 class CholeskyInverse(CholeskySolve):
     """The inverse from a Cholesky factor, which PyTorch computes as a solve with the whole identity."""
 
-    name, solves, calls_its_out_form = "Cholesky inverse", False, True
+    name = "Cholesky inverse"
+    # The call has no right-hand sides. PyTorch's kernel for it calls `cholesky_inverse(out=...)`.
+    solves, calls_its_out_form = False, True
 
     def flops(self, problem: Problem) -> float:
         return 2 * problem.order**3 / 3
@@ -121,11 +127,11 @@ def factorise(steps: Steps, lower: Tensor, info: Tensor, a: Tensor) -> None:
         steps.factorise_cholesky(block, infos[number])
         if end < edges[-1]:
             solve_in_place(steps, block, panel.mT)
-            steps.update(lower[:, end:, end:], panel, None)
-            steps.plain(above.zero_, above.numel())
+            steps.update(lower[:, end:, end:], panel, b=None)
+            steps.pointwise(above.zero_, values=above.numel())
     steps.first_failure(info, infos, lower.diagonal(dim1=1, dim2=2))
     if a.is_cuda and len(a) > 1:
-        steps.plain(lambda: _pass_nan_on(info, a), len(a) * a.shape[1])
+        steps.pointwise(lambda: _pass_nan_on(info, a), values=len(a) * a.shape[1])
 
 
 def _pass_nan_on(info: Tensor, a: Tensor) -> None:
@@ -142,7 +148,7 @@ def invert(steps: Steps, x: Tensor, upper: Tensor) -> None:
     """
     panels, v = list(pairwise(steps.plan.edges(x.shape[1]))), x.new_empty(x.shape)
     diagonal = v.diagonal(dim1=1, dim2=2)
-    steps.plain(lambda: (v.zero_(), diagonal.fill_(1)), v.numel())
+    steps.pointwise(lambda: (v.zero_(), diagonal.fill_(1)), values=v.numel())
     for start, end in reversed(panels):
         solved = v[:, start:end, start:]
         solve_in_place(steps, upper[:, start:end, start:end], solved, upper=True)
@@ -150,9 +156,9 @@ def invert(steps: Steps, x: Tensor, upper: Tensor) -> None:
             steps.update(v[:, :start, start:], upper[:, :start, start:end], solved)
     # The terms with v's diagonal are kept out of the tensor cores. They are often much the largest, and the
     # others would be cut short beside them.
-    steps.plain(
-        lambda: (torch.mul(v, diagonal[:, None].contiguous(), out=x), diagonal.zero_()), 2 * v.numel()
+    steps.pointwise(
+        lambda: (torch.mul(v, diagonal[:, None].contiguous(), out=x), diagonal.zero_()), values=2 * v.numel()
     )
     steps.copy(x, x.mT, mirrored=True)
     for start, end in panels:
-        steps.update(x[:, :end, :end], v[:, :end, start:end], None, sign=1.0)
+        steps.update(x[:, :end, :end], v[:, :end, start:end], b=None, sign=1.0)

@@ -120,7 +120,7 @@ class _DryRun(Steps):
     def gather(self, target: Tensor, source: Tensor, order: Tensor) -> None:
         self._add(0, 3 * target.numel())
 
-    def plain(self, operation: Callable[[], object], values: int) -> None:
+    def pointwise(self, operation: Callable[[], object], values: int) -> None:
         self._add(0, values)
 
     def update(self, c: Tensor, a: Tensor, b: Tensor | None, sign: float = -1.0) -> None:

@@ -32,7 +32,7 @@ class Steps:
         """
         target.copy_(source.take_along_dim(order.long(), 1))
 
-    def plain(self, operation: Callable[[], object], values: int) -> None:
+    def pointwise(self, operation: Callable[[], object], values: int) -> None:
         """Run some of PyTorch's pointwise operations, which read and write `values` values in all."""
         operation()
 

@@ -2,6 +2,9 @@
 
 `steps` does each operation on blocks: by our kernels, by PyTorch's, or as an estimate. A leaf is a triangle
 small enough for one kernel, and `SWAPS_PER_LAUNCH` is the most rows that one launch swaps.
+
+`steps.update(c, a, b)` takes a @ b from c. `steps.pointwise` runs a function, whose time is estimated from
+the number of `values` that it moves.
 """
 
 import torch
@@ -36,6 +39,8 @@ def swapped_order(steps: Steps, pivots: Tensor, backwards: bool) -> Tensor:
     Float32 holds them exactly.
     """
     order = pivots.new_empty((*pivots.shape, 1), dtype=torch.float32)
-    steps.plain(lambda: order.copy_(torch.arange(pivots.shape[1], device=pivots.device)[:, None]), 0)
+    steps.pointwise(
+        lambda: order.copy_(torch.arange(pivots.shape[1], device=pivots.device)[:, None]), values=0
+    )
     swap_rows(steps, order, pivots, 0, backwards)
     return order
