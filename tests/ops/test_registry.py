@@ -38,7 +38,7 @@ class Trace(base.Call):
     """`torch.trace` in float64, which has one operand and no M, N or K."""
 
     x: torch.Tensor
-    sizes = "the diagonal's magnitudes"
+    bound_relative_to = "the diagonal's magnitudes"
     label = property(lambda self: f"trace of {len(self.x)}")
     flops = property(lambda self: len(self.x))
 

@@ -100,7 +100,7 @@ class Call(ABC, Generic[_Route]):
 
     __slots__ = ()
 
-    sizes: str
+    bound_relative_to: str
     """The magnitudes that the call's bound is relative to, as `explain` prints them."""
     makes_inner_calls = False
     """Whether PyTorch's kernel makes further calls that the drop-in sees, which the report counts instead."""

@@ -52,4 +52,4 @@ def explain_call(call: Call, precision: str | None, card: Gpu | None = None) -> 
     largest = max(bound) if isinstance(bound, tuple) else bound
     facts = (route.precision.name, route.engine, scheme, route.reason, largest)
     heading = f"{call}, as if on {card.target.name}" if card else str(call)
-    return Explanation(*facts, heading, route.plan, call.sizes)
+    return Explanation(*facts, heading, route.plan, call.bound_relative_to)

@@ -49,7 +49,7 @@ class Attention(Call[Route]):
     """Whether a backward pass will follow this forward pass."""
     precision: str | None = None
 
-    sizes = "the magnitudes of its terms"
+    bound_relative_to = "the magnitudes of its terms"
     """What an element's bound is relative to, in the words of the report."""
     may_lack_keys = False
     """Whether a program may call the backward pass with only some of the keys, as ring attention does."""

@@ -43,7 +43,7 @@ class Convolution(Call[Route]):
     addend: tuple[Tensor, float] | None = None
     """A tensor that is added before the ReLU, and its factor."""
 
-    sizes = "the same of |input| and |weight|"
+    bound_relative_to = "the same of |input| and |weight|"
 
     def __str__(self) -> str:
         backward = "the gradients of " * (self.given.grad is not None)

@@ -44,7 +44,7 @@ class Product(Call[Route]):
     b: Tensor
 
     is_mixed = False
-    sizes = "|a| @ |b|"
+    bound_relative_to = "|a| @ |b|"
     new_shape_host = 90e-6
 
     def __str__(self) -> str:

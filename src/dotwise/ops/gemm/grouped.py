@@ -50,7 +50,7 @@ class GroupedProduct(Call[Route]):
     bias: Tensor | None = None
     out_dtype: torch.dtype | None = None
 
-    sizes = "|a| @ |b|"
+    bound_relative_to = "|a| @ |b|"
     makes_inner_calls = True
     new_shape_host = 90e-6
 

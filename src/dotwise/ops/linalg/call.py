@@ -38,7 +38,7 @@ class LinalgCall(Call[Route]):
     outs: tuple[Tensor, ...] = ()
     check_errors: bool = False
 
-    sizes = "the factors' magnitudes, in the residual,"
+    bound_relative_to = "the factors' magnitudes, in the residual,"
 
     def __str__(self) -> str:
         return f"{self.label}, on {self.given.a.device}"

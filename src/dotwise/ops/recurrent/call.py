@@ -55,7 +55,7 @@ class Recurrent(Call[Route]):
     """Dropout's masks, for the output of each layer but the last."""
     backward: Backward | None = None
 
-    sizes = "the error of the same steps in float32"
+    bound_relative_to = "the error of the same steps in float32"
 
     def __str__(self) -> str:
         return f"{'the gradients of ' * bool(self.backward)}{self.label}, on {self.given.input.device}"
@@ -127,6 +127,7 @@ class Recurrent(Call[Route]):
         )
 
     def error_baseline(self, route: Route) -> ErrorBaseline:
+        """Give `--check` no usual error to compare with, since the bound is already a multiple of that."""
         return None
 
     def unrouted_time(self, gpu: Gpu) -> float:

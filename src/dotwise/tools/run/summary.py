@@ -4,6 +4,9 @@ A ledger holds one process's rows. Each row is a `Kind` of call: a module, pass,
 holds its counts, times and errors. The steady rows are those of the program's repeated steps, and the
 report's `row_namer` names a row by its module, or else by its line.
 
+A route is a scheme, PyTorch's kernel, or `OUT_OF_REACH` where the drop-in cannot take the call. A tally's
+`share` is its worst error over its bound.
+
 A call is coarse if it errs more than float32, and its culprit is the library or the kind of dot that ran it.
 """
 

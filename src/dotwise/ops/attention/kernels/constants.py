@@ -58,8 +58,9 @@ class Form(_Compiled):
     keys: Channels
     values: Channels
     boolean: bool
-    """Whether there is a boolean mask. With `biased`, a float mask is added to the scores."""
+    """Whether there is a boolean mask."""
     biased: bool
+    """Whether a float mask is added to the scores."""
     mask_adjacent: bool
     """Whether the mask has a stride of 1 along the keys."""
     dropout: bool
