@@ -97,7 +97,9 @@ def contenders(device: torch.device, level: str = "highest", peers: bool = True)
     )
     return found + [
         Contender(
-            name, partial(_prepare, partial(scaled_dot_product_attention, precision=each), single), level
+            name,
+            partial(_prepare, partial(scaled_dot_product_attention, precision=each), single),
+            setting=level,
         )
         for name, each in precisions.items()
     ]

@@ -1,6 +1,7 @@
 """The convolutions that `bench` and `calibrate` run, and the ways to run them on a device.
 
-A `Contender` is one way to run a case. A trial gives a small call, and its route on our kernels.
+A `Contender` is one way to run a case, with PyTorch's matmul precision at its `setting`. A trial gives a
+small call, and its route on our kernels.
 """
 
 from collections.abc import Callable
@@ -77,9 +78,9 @@ def _prepare(*operands: Any) -> Callable[[], Any]:
 
 def contenders(device: torch.device, level: str = "highest", peers: bool = True) -> list[Contender]:
     """List the ways to run a pass. All make the same call of PyTorch's, under different settings."""
-    ours = Contender("dotwise", _prepare, level, drop_in=level)
+    ours = Contender("dotwise", _prepare, setting=level, drop_in=level)
     if device.type == "cuda":
-        return [Contender("cuDNN float32", _prepare), Contender("cuDNN TF32", _prepare, "high"), ours]
+        return [Contender("cuDNN float32", _prepare), Contender("cuDNN TF32", _prepare, setting="high"), ours]
     pieces = [] if toolchain.interpreting() else [Contender("dotwise fp16x3", _prepare, drop_in="fp16x3")]
     return [Contender("PyTorch float32", _prepare), ours, *pieces]
 

@@ -2,7 +2,8 @@
 
 A judge holds a result's exact values in float64, and the magnitudes that its error bound multiplies. fprop is
 the forward pass, dgrad the input's gradient, and wgrad the weight's. A problem's `tensors` are its two
-operands and its result. A judge's `pick` takes the judged elements from a whole result.
+operands and its result. A judge's `pick` takes the judged elements from a whole result. Its `slack` is the
+error that is allowed beyond the bound, and an element is `comparable` unless float32 may overflow there.
 
 `U` is float32's unit roundoff.
 """

@@ -26,13 +26,13 @@ def contenders(device: torch.device, level: str = "highest", peers: bool = True)
     unit = devices.matrix_unit(device)
     formats = unit.formats if unit else ()
     if TF32 in formats:
-        found.append(Contender("PyTorch TF32", partial(partial, torch.matmul), "high"))
+        found.append(Contender("PyTorch TF32", partial(partial, torch.matmul), setting="high"))
     if peers and not toolchain.triton_shortfall():
         modes = {"tf32x3": TF32 in formats and not torch.version.hip, "bf16x6": BF16 in formats}
         found += [
             Contender(f"Triton {mode}", partial(_triton, mode)) for mode, exists in modes.items() if exists
         ]
-    found.append(Contender("dotwise", lambda a, b: partial(matmul, a, b, precision=level), level))
+    found.append(Contender("dotwise", lambda a, b: partial(matmul, a, b, precision=level), setting=level))
     if device.type == "cpu" and not toolchain.interpreting():
         found.append(Contender("dotwise fp16x3", lambda a, b: partial(matmul, a, b, precision="fp16x3")))
     return found

@@ -193,7 +193,7 @@ def _prepare_gesvda(a: Tensor, _: Tensor, kind: Kind) -> Callable[[], Any] | Non
 
 def contenders(device: torch.device, level: str = "highest", peers: bool = True) -> list[Contender]:
     """List the ways to run a call. All make the same call of PyTorch's, under different settings."""
-    ours = Contender("dotwise", _prepare, level, drop_in=level)
+    ours = Contender("dotwise", _prepare, setting=level, drop_in=level)
     if device.type == "cuda":
         return [Contender("PyTorch", _prepare_fastest), Contender("gesvda", _prepare_gesvda), ours]
     pieces = [] if toolchain.interpreting() else [Contender("dotwise fp16x3", _prepare, drop_in="fp16x3")]

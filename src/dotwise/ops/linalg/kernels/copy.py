@@ -1,4 +1,8 @@
-"""Copy matrices from one layout to another, reading and writing whole lines of the cache."""
+"""Copy matrices from one layout to another, reading and writing whole lines of the cache.
+
+`open_block` picks one matrix of a batch. `load_where` gives zeros outside it, and `store_where` skips those
+places.
+"""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,7 @@
-"""Inner products of the columns of float32 matrices, taken in float64 with no copy in that type."""
+"""Inner products of the columns of float32 matrices, taken in float64 with no copy in that type.
+
+`open_block` picks one matrix of a batch, and `load_where` gives zeros outside it.
+"""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,8 @@
-"""Factorise a narrow panel by Householder's reflections, in float64 and in one program's registers."""
+"""Factorise a narrow panel by Householder's reflections, in float64 and in one program's registers.
+
+`open_block` picks one matrix of a batch. `load_where` gives zeros outside it, and `store_where` skips those
+places.
+"""
 
 import triton
 import triton.language as tl

@@ -1,6 +1,7 @@
 """Solve with a small triangle by substitution. No block is inverted, so conditioning does not matter.
 
-A `Panel` is the rows of an operand that one program reads.
+`open_block` picks one matrix of a batch, as a `Panel`. `load_where` gives zeros outside it, and `store_where`
+skips those places.
 """
 
 import triton

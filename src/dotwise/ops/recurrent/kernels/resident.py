@@ -6,6 +6,10 @@ another.
 A row is one sequence at one step, and a turn counts a pass's steps in its own order. `at` holds the layer's
 buffers, and `FORM` is the plan. `starts` has the first row of each step of a packed sequence. `kept` is an
 LSTM's cell state before the step, or the hidden share of a GRU's new gate.
+
+`FORM.n` is the number of units, padded to a power of two. `whole` is the sequence's place among the states.
+In the backward pass the argument `sums` holds the hidden state's gradient. `carried` is the gradient that
+reaches the step before without a product: that of an LSTM's cell state, or a GRU's through its update gate.
 """
 
 import triton
