@@ -4,7 +4,9 @@ A probe runs once on a card or a Triton that has not passed the GPU tests, and i
 float64. A job is a record of all that a step's launches depend on. A `Judge` holds the exact values, the
 magnitudes that the probe's bound multiplies, a slack, and a mask of the elements to compare.
 
-`U` is float32's unit roundoff.
+A job's fields `a`, `b`, `t`, `v` and `x` are layouts. A copy goes from b to x, a swap moves x's rows, and a
+substitution solves with the triangle t for x. A reflection factorises a into R, the vectors v and their
+triangular factor. `U` is float32's unit roundoff.
 
 A `Probe` takes the launches, their tensors and floats, the judges, and a bound, which is 0 where the result
 must be exact.

@@ -6,6 +6,9 @@ weight's gradient.
 A **row** is one sequence at one step. Names that begin with `of_` are gradients. A `Recurrence` launches all
 steps of one layer, on buffers that it is given by name. The "weight sums" are the partial sums of a step's
 product, which in a backward pass add up to the hidden state's gradient.
+
+`given` holds the call's arguments, and `masks` dropout's between the layers. A direction's `Weights` are the
+input's weight, the hidden state's, their two biases and the projection, in that order.
 """
 
 from collections.abc import Callable, Sequence
@@ -158,8 +161,8 @@ def _weight_gradients(
         # cuBLAS cuts a long K into slices for a single product, and not for a batch.
         return [multiply(a.T, b) for a, b in zip(parts(grad, 1), parts(x, 1), strict=True)]
 
-    needs = [any(flags) for flags in zip(*wanted, strict=True)]
-    of_bias: Any = inner.input_share.sum(0) if needs[2] or needs[3] else None
+    needs = Weights._make(any(flags) for flags in zip(*wanted, strict=True))
+    of_bias: Any = inner.input_share.sum(0) if needs.input_bias or needs.hidden_bias else None
     is_shared = inner.hidden_share is inner.input_share
     makers: tuple[Callable[[], Sequence[Tensor]], ...] = (
         lambda: parts(multiply(inner.input_share.T, own.input), 0),
