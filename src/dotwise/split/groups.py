@@ -9,7 +9,7 @@ among the pieces. That leaves room for every group without a running sum of thei
 The records are those of a plain product. A `View` holds an operand's sizes and strides, an `Extent` the sizes
 that both operands share, and an `Output` the layout of the result. A `Panel` is the rows of an operand that
 one program reads, and a `Region` is the operand's place among the pieces. `extent.batch[0]` is the number of
-groups.
+groups. `place_in_bands` gives a tile's row and column, and `slice_depth` a plain product's share of K.
 """
 
 from typing import Any, NamedTuple

@@ -2,7 +2,7 @@
 
 An operand is read `across` if neighbours in memory belong to different rows. It is narrow if it has 16 bits,
 and streamed if the product kernel splits it in registers. A sector is the eight float32 values that memory
-delivers at the least.
+delivers at the least. An operand's `step` is how many values memory delivers for each that is wanted.
 """
 
 from collections.abc import Sequence

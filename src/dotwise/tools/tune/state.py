@@ -48,7 +48,8 @@ class Saved:
         for module, training in self._modes:
             module.training = training
         for module, name, x, is_cache in self._bound:
-            # A cache that has grown goes with attributes that say so, and those are not ours to put back.
+            # A cache is a buffer that `state_dict` leaves out. One that has grown goes with attributes that
+            # say so, and those are not ours to put back.
             grown = is_cache and getattr(getattr(module, name), "shape", None) != getattr(x, "shape", None)
             if getattr(module, name) is not x and not grown:
                 setattr(module, name, x)
