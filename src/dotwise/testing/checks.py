@@ -2,6 +2,9 @@
 
 A `Reference` holds a product's exact values and worst-case bounds, in float64. `whereabouts`, `likeness` and
 `other_bits` return words on where the wrong elements lie, and on what mistake they resemble.
+
+An element is `unbounded` if a correct result need not be finite there. `hand_back` gives a result as the
+caller's kind of array.
 """
 
 import warnings

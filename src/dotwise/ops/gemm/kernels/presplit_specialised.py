@@ -13,6 +13,9 @@ An `Extent` holds the sizes that both operands share. `GROUPED` is "rows" or "k"
 into groups, and is empty for a plain product. An `Output` holds the layout of the result, and `STORED` that
 of a tile in registers as it is stored. A mirrored result has only one triangle computed. A tile's rows may
 span two flags, so `is_either_up` tests a pair.
+
+`regions` has each operand's place among the pieces and statistics. A tile's `Work` is its matrix, its first
+row and column, the row at which its matrix ends, and the start and depth of its sums.
 """
 
 from triton.experimental import gluon
