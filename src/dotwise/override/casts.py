@@ -48,7 +48,7 @@ _LEAVE_OUT = "leave its module out of the assignment"
 _SEQUENCES = (list, tuple)
 _MATCHED = PRODUCTS | IN_PLACE | LAYERS | STATEFUL | WRITES
 _WITHOUT_CASTS = {name: run for each in OPERATORS for name, run in each.without_casts.items()}
-"""Our own form of some of PyTorch's products, by name. Each gives float32 from 16-bit operands, or None."""
+"""These replace PyTorch's products by name. Each gives a float32 result from 16-bit operands, or None."""
 
 
 class Casting(TorchFunctionMode):

@@ -5,7 +5,7 @@ A plan cuts the matrix into panels of columns, and leaves a last block, the tail
 each operation on blocks: by our kernels, by PyTorch's, or as an estimate. A batch of up to
 `MOST_LOOPED_MATRICES` matrices is factorised one by one.
 
-`steps.update(c, a, b)` takes a @ b from c, or adds it with a `sign` of 1. None for b stands for a's
+`steps.update(c, a, b)` subtracts a @ b from c, or adds it with a `sign` of 1. None for b stands for a's
 transpose. `steps.pointwise` runs a function, whose time is estimated from the number of `values` that it
 moves. A `mirrored` copy is symmetric, with its source's lower triangle.
 

@@ -3,8 +3,8 @@
 `steps` does each operation on blocks: by our kernels, by PyTorch's, or as an estimate. A leaf is a triangle
 small enough for one kernel, and `SWAPS_PER_LAUNCH` is the most rows that one launch swaps.
 
-`steps.update(c, a, b)` takes a @ b from c. `steps.pointwise` runs a function, whose time is estimated from
-the number of `values` that it moves.
+`steps.update(c, a, b)` subtracts a @ b from c. `steps.pointwise` runs a function, whose time is estimated
+from the number of `values` that it moves.
 """
 
 import torch

@@ -127,7 +127,7 @@ class Recurrent(Call[Route]):
         )
 
     def error_baseline(self, route: Route) -> ErrorBaseline:
-        """Give `--check` no usual error to compare with, since the bound is already a multiple of that."""
+        """Return None, since the bound is already a multiple of float32's own error on this call."""
         return None
 
     def unrouted_time(self, gpu: Gpu) -> float:

@@ -12,7 +12,8 @@ A consumer holds its rows of one operand in float16 pieces, while blocks of the 
 a block of weights, scaled and split. `FORM` holds the options that are compiled in, and a code is a token's
 random number for dropout. A `TILE` holds `rows` tokens, and streams a `block` of tokens past them at a time.
 
-`geometry.batch[3]` query heads share each key head.
+`geometry.batch[3]` query heads share each key head. `SIDE` is 0 where the held rows are queries, and 1 where
+they are keys, so that every kernel adds a score's products in the same order.
 """
 
 from triton.experimental import gluon
