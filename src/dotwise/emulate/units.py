@@ -21,9 +21,9 @@ every bit. The published recordings hold ordinary values, so the other NVIDIA ca
 - Inf and NaN follow IEEE arithmetic, with two exceptions. Inf times a value that the pieces lose is NaN. A
   NaN whose payload lies in its low 13 bits is Inf in "tf32" and "tf32x3".
 
-Operands are rows that run along K: (matrices, M, K) and (matrices, N, K). A tensor core's `fraction_bits` are
-those that an addend keeps below a step's largest exponent. Its `reach` is how far that exponent may lie under
-the least normal one.
+Operands are rows that run along K: (matrices, M, K) and (matrices, N, K). A tensor core's `fraction_bits`,
+or F, are those that an addend keeps below a step's largest exponent. Its `reach` is how far that exponent may
+lie under the least normal one. A step's products fall into `groups`, which join the accumulator in turn.
 """
 
 from collections.abc import Callable, Iterator

@@ -3,7 +3,8 @@
 A scope is one open block. In compiled code a block leaves two marks in the graph instead.
 
 A `Choice` says whether the drop-in is on, at which precision, and for which operators. `refuse_to_be_dropped`
-raises under a tracer whose graph would lose the precision.
+raises under a tracer whose graph would lose the precision. `own_block` is the innermost scope of this thread,
+and `from_here_on` gives a scope with those that its thread has opened since.
 """
 
 import inspect

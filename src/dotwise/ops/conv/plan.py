@@ -1,8 +1,9 @@
 """The plans of a convolution: which kernels can compute a pass, and with which tiles.
 
 fprop is the forward pass, dgrad the input's gradient, and wgrad the weight's. A tap is one position of the
-filter. The split lays an image out in **cells**, each a pixel or a zero of the padding, and a stride deals
-those out to several **phases**.
+filter. The split cuts each value into 16-bit pieces, and lays an image out in **cells**, each a pixel or a
+zero of the padding. With a stride of s, every s-th cell of an axis belongs to the same **phase**. In dgrad
+one cell then makes s pixels of the result, which is that axis's entry in `spreads`.
 
 A window is the part of an image that one output pixel sums over, and a chunk is as many channels as one block
 holds. `Grids` holds the grids of a pass's two operands, and how the taps move over the first. A target with
@@ -23,7 +24,7 @@ from dotwise.ops.conv.problem import Pass, Problem
 NARROW_CHUNK, WIDE_CHUNK = 32, 64
 """The two widths of a chunk, in channels."""
 MIN_SLICE = 512
-"""The fewest cells in a slice that are worth its share of the last launch."""
+"""The fewest cells in a slice. wgrad sums its slices apart, and a last launch adds them up."""
 # This caps the number of pipeline stages in shared memory, however many would fit.
 MOST_STAGES = 8
 SPARE_BYTES = 2**10

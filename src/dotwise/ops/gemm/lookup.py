@@ -9,7 +9,8 @@ call's route and time on a GPU, which need not be in this machine. `regions` tra
 which `assign` has given a precision.
 
 `will_do` tells whether PyTorch's kernel is accurate enough under its present setting. `must_be_highest` is
-true where PyTorch has switched TF32 off for a step of its own.
+true where PyTorch has switched TF32 off for a step of its own. A route `may_mirror` if B could be A's own
+transpose, so that one triangle of the result would do.
 """
 
 from typing import Any, NamedTuple

@@ -1,4 +1,6 @@
-"""Raising the coarse dots of other libraries' Triton kernels, wherever float32's accuracy is asked for.
+"""Raise the coarse dots of other libraries' Triton kernels, wherever float32's accuracy is asked for.
+
+A dot is coarse if it is less accurate than float32, and to raise it is to give it that accuracy.
 
 Triton compiles and caches each kernel as ever. One with a coarse dot gets a **twin**, which is compiled from
 the same source with `tl_dot` in that dot's place, under a cache key of its own. Each launch picks one of the

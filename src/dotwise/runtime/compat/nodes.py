@@ -24,6 +24,7 @@ AFTER_A_VIEW = 2
 _forward_mode_is_allowed = _FOLLOWING.bind("torch._C._is_fwd_grad_enabled", lambda: True)
 
 STARTS_BACKWARD = _FOLLOWING.bind("torch.autograd.graph._engine_run_backward.__code__", None)
+"""The code of the function that starts a backward pass, at which a walk up the Python stack stops."""
 
 
 @_FOLLOWING.or_else(lambda node: -1)

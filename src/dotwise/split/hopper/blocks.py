@@ -9,10 +9,11 @@ A row is scaled by 2^shift. The shift follows its largest value so far, so earli
 grows. A value's rank is an integer that orders magnitudes, with zero last, and a value is faint if it is so
 small that its pieces lose bits.
 
-Each row leaves four statistics for the guard. Its `term` is the place of its only nonzero value, or is
-negative if there is no such place. An unusual row raises a flag by storing the call's `epoch`, a number that
-differs from one call to the next. `RunningStatistics` holds each row's largest and least magnitude so far,
-and their sum.
+Each row leaves four statistics for the guard: its `shift`, its count of `faint` values, a `weight` that
+bounds the sum of its magnitudes, and its `term`. That is the place of its only nonzero value, or is negative
+if there is no such place. An unusual row raises a flag by storing the call's `epoch`, a number that differs
+from one call to the next. `RunningStatistics` holds each row's largest and least magnitude so far, and their
+sum.
 
 `cut_below` splits a block at its rows' running scales, and returns the factor for the earlier sums.
 """
@@ -145,6 +146,7 @@ def split_block(
     shuffled.
 
     Of the tiles that share these rows, only one is `recording`. The others need just the largest value.
+    `RELEASE` hands the block's stage back to the producer once it has been read.
     """
     stage = wait_until_full(ring, count)
     block = ring.blocks.index(2 * stage + GROUP).reshape([ring.blocks.shape[2], ring.blocks.shape[3]])

@@ -13,7 +13,7 @@ from triton.experimental.gluon import language as gl
 from dotwise.split.output import Output, OutputTile, store_at
 from dotwise.split.statistics import load_shifts
 
-# This many columns pass through shared memory at a time. The rings leave no room for more.
+# This many columns pass through shared memory at a time. The operands' stages leave no room for more.
 STORE_COLUMNS = gl.constexpr(64)
 
 

@@ -1,4 +1,4 @@
-"""A Jupyter notebook as one Python module, and the way back.
+"""Read a Jupyter notebook as one Python module, and write a fixed module back into its cells.
 
 Each cell follows a marked line. What is not Python, such as a magic, gives its place to a marked line too. A
 mark is a comment with a character from Unicode's private range.

@@ -5,7 +5,10 @@ values of all directions. A **state** holds the latest values of each direction 
 
 A **chain** is one block of sequences in one direction, and a **turn** counts a pass's steps in its own order.
 
-A gate is the sum of two shares: the input's and the hidden state's. `FORM` is the plan.
+A gate is the sum of two shares: the input's and the hidden state's.
+
+`FORM` is the plan. A chain has `FORM.m` sequences, and a cell's tile is `cell_m` sequences by `cell_n` units.
+A cell has `FORM.gates` gates, and a product's K is cut into at most `FORM.slices` slices.
 """
 
 from typing import Any, NamedTuple

@@ -1,7 +1,7 @@
 """Store the bias's gradient through shared memory and TMA, since plain stores would stall a consumer.
 
-That gradient is dS, the gradient of the scores. A `TILE` holds `rows` tokens, and streams a `block` of
-tokens past them at a time.
+That gradient is dS, the gradient of the scores. `TILE.groups` is the number of consumer warpgroups, and
+`target` is the TMA descriptor of the gradient.
 """
 
 from triton.experimental import gluon
