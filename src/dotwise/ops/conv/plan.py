@@ -2,7 +2,7 @@
 
 fprop is the forward pass, dgrad the input's gradient, and wgrad the weight's. A tap is one position of the
 filter. The split cuts each value into 16-bit pieces, and lays an image out in **cells**, each a pixel or a
-zero of the padding. With a stride of s, every s-th cell of an axis belongs to the same **phase**. In dgrad
+zero of the padding. With a stride of s, every s-th pixel of an axis belongs to the same **phase**. In dgrad
 one cell then makes s pixels of the result, which is that axis's entry in `spreads`.
 
 A window is the part of an image that one output pixel sums over, and a chunk is as many channels as one block
@@ -24,7 +24,7 @@ from dotwise.ops.conv.problem import Pass, Problem
 NARROW_CHUNK, WIDE_CHUNK = 32, 64
 """The two widths of a chunk, in channels."""
 MIN_SLICE = 512
-"""The fewest cells in a slice. wgrad sums its slices apart, and a last launch adds them up."""
+"""The fewest cells in a slice of wgrad. With fewer, adding up the slices' partial sums would not pay."""
 # This caps the number of pipeline stages in shared memory, however many would fit.
 MOST_STAGES = 8
 SPARE_BYTES = 2**10

@@ -1,8 +1,7 @@
 """Tell a program's steps from its set-up, by how often each place in it multiplies.
 
 A `Kind` is a row of the report: a module, pass, shape and route. Its `Tally` holds its counts, times and
-errors. Times named `plain` are without dotwise, and those named `host` are the host's and not the GPU's. A
-tally's `plain_seconds` are its time without dotwise.
+errors. Times named `plain` are without dotwise, and those named `host` are the host's and not the GPU's.
 
 The rows `OTHER_WORK` are those of operators that are none of ours.
 """
